@@ -1,0 +1,3 @@
+//! The outcore command.
+
+fn main() {}

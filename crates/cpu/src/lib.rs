@@ -1,0 +1,1 @@
+//! SIMD kernels chosen at run time, and their thread pool.

@@ -1,0 +1,1 @@
+//! Runs language models whose weights and context are larger than GPU memory.

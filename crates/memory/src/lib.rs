@@ -1,0 +1,1 @@
+//! Budgets, the planner and the page pool, as pure state machines.

@@ -1,0 +1,1 @@
+//! Model architectures as lists of operations.
