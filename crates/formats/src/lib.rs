@@ -1,5 +1,26 @@
 //! GGUF and safetensors as one view of named tensors and settings.
+//!
+//! [`ModelFile::open`] reads and checks the headers, and no weights. The view is always in GGUF's conventions: its
+//! tensor names, its setting keys, its order of query and key rows, and experts stacked into one [`Tensor`]. A folder
+//! of safetensors is converted as it is read, so nothing above this crate knows two formats, and [`write_quantized`]
+//! only copies the view.
 
 mod block_type;
+mod codec;
+mod disk;
+mod error;
+mod gguf;
+mod model_file;
+mod safetensors;
+mod settings;
+mod tensor;
+mod value;
 
 pub use block_type::BlockType;
+pub use codec::{dequantize, quantize};
+pub use error::Error;
+pub use gguf::{QUANTIZE_TYPES, write_quantized};
+pub use model_file::ModelFile;
+pub use settings::Settings;
+pub use tensor::Tensor;
+pub use value::{Array, Strings, Value};

@@ -1,0 +1,76 @@
+//! One open file of a model. All that is particular to the operating system in this crate is here.
+
+use std::fs::{self, File, Metadata};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::Error;
+
+#[derive(Debug)]
+pub(crate) struct Shard {
+    pub path: PathBuf,
+    pub file: File,
+    at_open: Metadata,
+}
+
+impl Shard {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        // Asked before opening, because opening a pipe waits for its writer.
+        if !fs::metadata(path).map_err(Error::read(path))?.is_file() {
+            return Err(Error::refused(path, "this is not a regular file", "save the model to a file, and name that"));
+        }
+        let file = File::open(path).map_err(Error::read(path))?;
+        let at_open = file.metadata().map_err(Error::read(path))?;
+        let shard = Self { path: path.into(), file, at_open };
+        if shard.starts_with(b"version https://git-lfs")? {
+            let cause = "this is a Git LFS pointer, not the file that it stands for";
+            return Err(Error::refused(path, cause, "run `git lfs pull` in its repository, or download the file"));
+        }
+        Ok(shard)
+    }
+
+    /// Opens one of several files that make up a model.
+    pub fn open_part(path: &Path) -> Result<Self, Error> {
+        if !path.try_exists().map_err(Error::read(path))? {
+            let way_out = "download it, and keep all shards in one folder under their own names";
+            return Err(Error::refused(path, "this shard of the model is missing", way_out));
+        }
+        Self::open(path)
+    }
+
+    pub fn len(&self) -> u64 {
+        self.at_open.len()
+    }
+
+    pub fn starts_with(&self, prefix: &[u8]) -> Result<bool, Error> {
+        let mut start = vec![0; self.len().min(prefix.len() as u64) as usize];
+        self.read_at(0, &mut start)?;
+        Ok(start == prefix)
+    }
+
+    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
+        let read = self.file.read_exact_at(out, offset);
+        // Asked after the read, so that a write that overlaps it is seen too.
+        let now = self.file.metadata().map_err(Error::read(&self.path))?;
+        if now.len() != self.len() || now.modified().ok() != self.at_open.modified().ok() {
+            let way_out = "wait until nothing writes to it, then load the model again";
+            return Err(Error::refused(&self.path, "the file changed while it was in use", way_out));
+        }
+        read.map_err(Error::read(&self.path))
+    }
+
+    /// Checks that named tensors, whose bytes are counted from `base`, lie apart and within the file.
+    pub fn check_extents(&self, base: u64, mut extents: Vec<(Range<u64>, &str)>) -> Result<(), Error> {
+        extents.sort_by_key(|(bytes, _)| (bytes.start, bytes.end));
+        if let Some(pair) = extents.windows(2).find(|pair| pair[0].0.end > pair[1].0.start) {
+            return Err(Error::damaged(&self.path, format!("the tensors {} and {} overlap", pair[0].1, pair[1].1)));
+        }
+        let needed = extents.last().map_or(0, |(bytes, _)| base.saturating_add(bytes.end));
+        if needed > self.len() {
+            let cause = format!("the file is cut short: it has {} bytes, and its tensors need {needed}", self.len());
+            return Err(Error::damaged(&self.path, cause));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! What can go wrong with a model's files.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Each message has the cause on its first line, and the way out on its second.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot read {path}: {cause}\n  check the path and its permissions")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("cannot write {path}: {cause}\n  check that its folder exists, is writable and has room")]
+    Write { path: PathBuf, cause: io::Error },
+    /// A file that is damaged, foreign, or uses something that is not supported.
+    #[error("{path}: {cause}\n  {way_out}")]
+    Refused { path: PathBuf, cause: String, way_out: String },
+    #[error("the model's setting {key} should be {expected}, and is {found}\n  {DAMAGED}")]
+    Setting { key: String, expected: &'static str, found: String },
+    /// The caller's progress function asked to stop.
+    #[error("interrupted; nothing was written")]
+    Interrupted,
+}
+
+const DAMAGED: &str = "the file is damaged or incomplete: download or convert it again";
+
+impl Error {
+    pub(crate) fn read(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Read { path: path.into(), cause }
+    }
+
+    pub(crate) fn write(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Write { path: path.into(), cause }
+    }
+
+    pub(crate) fn refused(path: &Path, cause: impl Into<String>, way_out: impl Into<String>) -> Self {
+        Self::Refused { path: path.into(), cause: cause.into(), way_out: way_out.into() }
+    }
+
+    pub(crate) fn damaged(path: &Path, cause: impl Into<String>) -> Self {
+        Self::refused(path, cause, DAMAGED)
+    }
+}

@@ -1,0 +1,13 @@
+//! GGUF, versions 2 and 3: settings, a list of tensors, then their aligned bytes.
+
+mod header;
+mod read;
+mod wire;
+mod write;
+
+pub(crate) use read::open;
+pub use write::{QUANTIZE_TYPES, write_quantized};
+
+const MAGIC: &[u8; 4] = b"GGUF";
+const ALIGNMENT_KEY: &str = "general.alignment";
+const DEFAULT_ALIGNMENT: usize = 32;

@@ -1,0 +1,181 @@
+//! Writes a model as one GGUF file, with its matrices in a chosen type.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use super::wire::{Wire, write_str};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
+use crate::model_file::chunks;
+use crate::{BlockType, Error, ModelFile, Settings, Tensor, quantize};
+
+/// The types that [`write_quantized`] writes.
+pub const QUANTIZE_TYPES: [BlockType; 3] = [BlockType::F16, BlockType::Q8_0, BlockType::Q4_0];
+/// `general.file_type` for each of them.
+const FILE_TYPES: [u32; 3] = [1, 7, 2];
+const VERSION: u32 = 3;
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// Copies `model` to `out` with its matrices as `kind`, and with `extra` added to its settings, in a few MiB of memory.
+///
+/// Vectors and routers are written as F32, and matrices whose rows are not whole blocks as F16. `progress` gets the
+/// bytes of tensors written and their total, and may stop the work. `out` appears only once it is whole.
+pub fn write_quantized(
+    model: &ModelFile,
+    extra: &Settings,
+    kind: BlockType,
+    out: &Path,
+    progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
+) -> Result<(), Error> {
+    let settings = settings(model, extra, kind, out)?;
+    check_destination(model, out)?;
+    let tensors: Vec<_> = model.tensors().iter().map(|tensor| (tensor, written_type(tensor, kind))).collect();
+    let total = tensors.iter().map(|&(tensor, kind)| written_bytes(tensor, kind) as u64).sum();
+
+    let mut file = PartialFile::create(out)?;
+    let header = header(&settings, &tensors);
+    file.write(&header)?;
+    file.pad(header.len())?;
+    let (mut done, mut values, mut bytes) = (0, Vec::new(), Vec::new());
+    for (tensor, kind) in tensors {
+        for rows in chunks(tensor, 0..tensor.rows * tensor.stack) {
+            bytes.resize(rows.len() * kind.bytes(tensor.columns), 0);
+            if kind == tensor.kind {
+                model.read_rows(tensor, rows, &mut bytes)?;
+            } else {
+                values.resize(rows.len() * tensor.columns, 0.0);
+                model.read_f32(tensor, rows, &mut values)?;
+                check_range(&values, tensor, kind, out)?;
+                quantize(kind, &values, &mut bytes);
+            }
+            file.write(&bytes)?;
+            done += bytes.len() as u64;
+            if progress(done, total).is_break() {
+                return Err(Error::Interrupted);
+            }
+        }
+        file.pad(written_bytes(tensor, kind))?;
+    }
+    file.finish()
+}
+
+fn settings(model: &ModelFile, extra: &Settings, kind: BlockType, out: &Path) -> Result<Settings, Error> {
+    let Some(index) = QUANTIZE_TYPES.iter().position(|&known| known == kind) else {
+        let known = QUANTIZE_TYPES.map(|kind| kind.to_string()).join(", ");
+        return Err(Error::refused(out, format!("outcore does not write {kind}"), format!("choose among {known}")));
+    };
+    let mut settings = model.settings().clone();
+    for (key, value) in extra.iter() {
+        settings.insert(key, value.clone());
+    }
+    // These describe how the input was made, and are not true of the output.
+    settings.remove_prefix(ALIGNMENT_KEY);
+    settings.remove_prefix("quantize.");
+    settings.insert("general.file_type", FILE_TYPES[index]);
+    settings.insert("general.quantization_version", QUANTIZATION_VERSION);
+    Ok(settings)
+}
+
+fn check_destination(model: &ModelFile, out: &Path) -> Result<(), Error> {
+    let Ok(existing) = out.canonicalize() else { return Ok(()) };
+    let mut inputs: Vec<PathBuf> = model.paths().map(Path::to_owned).collect();
+    if let Some(folder) = model.folder() {
+        let files = fs::read_dir(folder).map_err(Error::read(folder))?.flatten().map(|entry| entry.path());
+        inputs.extend(files.filter(|path| path.extension().is_some_and(|kind| kind == "json" || kind == "jinja")));
+    }
+    if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
+        return Err(Error::refused(out, "this file is part of the model that is being read", "write to another name"));
+    }
+    if !existing.is_file() {
+        return Err(Error::refused(out, "this is not a regular file", "name the file to write, such as model.gguf"));
+    }
+    Ok(())
+}
+
+/// F16, as a value or as a block's scale, would turn larger values into infinities without a word.
+fn check_range(values: &[f32], tensor: &Tensor, kind: BlockType, out: &Path) -> Result<(), Error> {
+    let limit = if kind == BlockType::F32 { f32::MAX } else { half::f16::MAX.to_f32() };
+    match values.iter().find(|value| value.is_nan() || value.abs() > limit) {
+        None => Ok(()),
+        Some(value) => Err(Error::refused(
+            out,
+            format!("the tensor {} holds the value {value}, which cannot be written as {kind}", tensor.name),
+            "check that the model is not damaged, or run it as it is",
+        )),
+    }
+}
+
+fn written_type(tensor: &Tensor, wanted: BlockType) -> BlockType {
+    if tensor.needs_full_precision() {
+        BlockType::F32
+    } else if tensor.columns.is_multiple_of(wanted.block().0) {
+        wanted
+    } else {
+        BlockType::F16
+    }
+}
+
+fn written_bytes(tensor: &Tensor, kind: BlockType) -> usize {
+    kind.bytes(tensor.columns) * tensor.rows * tensor.stack
+}
+
+fn header(settings: &Settings, tensors: &[(&Tensor, BlockType)]) -> Vec<u8> {
+    let mut out = MAGIC.to_vec();
+    VERSION.write(&mut out);
+    (tensors.len() as u64).write(&mut out);
+    (settings.iter().len() as u64).write(&mut out);
+    for (key, value) in settings.iter() {
+        write_str(key, &mut out);
+        value.write(&mut out);
+    }
+    let mut offset = 0;
+    for &(tensor, kind) in tensors {
+        let dimensions = [tensor.columns, tensor.rows, tensor.stack];
+        let rank = dimensions.iter().rposition(|&size| size > 1).map_or(1, |last| last + 1);
+        tensor.name.write(&mut out);
+        (rank as u32).write(&mut out);
+        dimensions[..rank].iter().for_each(|&size| (size as u64).write(&mut out));
+        (kind as u32).write(&mut out);
+        (offset as u64).write(&mut out);
+        offset += written_bytes(tensor, kind).next_multiple_of(DEFAULT_ALIGNMENT);
+    }
+    out
+}
+
+/// A file beside its destination, which takes that name when it is finished and is removed otherwise.
+struct PartialFile<'a> {
+    file: File,
+    path: PathBuf,
+    destination: &'a Path,
+}
+
+impl<'a> PartialFile<'a> {
+    fn create(destination: &'a Path) -> Result<Self, Error> {
+        let mut path = destination.as_os_str().to_owned();
+        path.push(format!(".{}.partial", std::process::id()));
+        let file = File::create_new(&path).map_err(Error::write(destination))?;
+        Ok(Self { file, path: path.into(), destination })
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.file.write_all(bytes).map_err(Error::write(self.destination))
+    }
+
+    /// Fills up a section of `written` bytes to the alignment.
+    fn pad(&mut self, written: usize) -> Result<(), Error> {
+        self.write(&[0; DEFAULT_ALIGNMENT][..written.next_multiple_of(DEFAULT_ALIGNMENT) - written])
+    }
+
+    fn finish(self) -> Result<(), Error> {
+        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.path, self.destination));
+        renamed.map_err(Error::write(self.destination))
+    }
+}
+
+impl Drop for PartialFile<'_> {
+    fn drop(&mut self) {
+        // After the rename there is nothing to remove, and before it the first error is the one to report.
+        let _ = fs::remove_file(&self.path);
+    }
+}

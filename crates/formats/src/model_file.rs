@@ -1,0 +1,95 @@
+//! The view of a model that every other crate reads.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use crate::disk::Shard;
+use crate::tensor::split;
+use crate::{Error, Settings, Tensor, dequantize, gguf, safetensors};
+
+/// The most that a conversion reads at a time, unless one row is longer.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// What a format's reader finds.
+#[derive(Debug)]
+pub(crate) struct Contents {
+    pub shards: Vec<Shard>,
+    pub settings: Settings,
+    pub tensors: Vec<Tensor>,
+}
+
+/// An open model. Any number of threads may read from it at once.
+#[derive(Debug)]
+pub struct ModelFile {
+    contents: Contents,
+    by_name: HashMap<String, usize>,
+    folder: Option<PathBuf>,
+}
+
+impl ModelFile {
+    /// Opens a GGUF file, the first shard of one, or a folder of safetensors, and checks that every tensor is there.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let folder = path.is_dir().then(|| path.to_owned());
+        let contents = if folder.is_some() { safetensors::open(path)? } else { gguf::open(path)? };
+        let mut by_name = HashMap::new();
+        for (index, tensor) in contents.tensors.iter().enumerate() {
+            if by_name.insert(tensor.name.clone(), index).is_some() {
+                return Err(Error::damaged(path, format!("there are two tensors named {}", tensor.name)));
+            }
+        }
+        Ok(Self { contents, by_name, folder })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.contents.settings
+    }
+
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.contents.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.contents.tensors[index])
+    }
+
+    /// For safetensors, the folder, which also holds the tokenizer's files.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// The files that hold the tensors.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.contents.shards.iter().map(|shard| shard.path.as_path())
+    }
+
+    /// Reads rows as blocks of `tensor.kind`. Rows count through the stack: row `r` of expert `e` is `e * rows + r`.
+    ///
+    /// # Panics
+    /// If `rows` leaves the tensor, or `out` is not exactly their size.
+    pub fn read_rows(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        assert!(rows.start <= rows.end && rows.end <= tensor.rows * tensor.stack, "{} lacks {rows:?}", tensor.name);
+        assert_eq!(out.len(), rows.len() * tensor.row_bytes(), "the room for rows {rows:?} of {}", tensor.name);
+        tensor.read(&self.contents.shards, rows, out)
+    }
+
+    /// As [`Self::read_rows`], but gives the values.
+    pub fn read_f32(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
+        assert_eq!(out.len(), rows.len() * tensor.columns, "the room for rows {rows:?} of {}", tensor.name);
+        let mut bytes = Vec::new();
+        for run in chunks(tensor, rows.clone()) {
+            let values = &mut out[(run.start - rows.start) * tensor.columns..][..run.len() * tensor.columns];
+            bytes.resize(run.len() * tensor.row_bytes(), 0);
+            self.read_rows(tensor, run, &mut bytes)?;
+            dequantize(tensor.kind, &bytes, values);
+        }
+        Ok(())
+    }
+}
+
+/// Cuts `rows` into runs that are small enough to convert in the processor's caches.
+pub(crate) fn chunks(tensor: &Tensor, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+    // A power of two, so that runs and attention heads share their boundaries.
+    let size = 1 << (CHUNK_BYTES / tensor.row_bytes()).max(1).ilog2();
+    split(rows, size).map(|(_, run)| run)
+}

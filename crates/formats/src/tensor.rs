@@ -1,0 +1,107 @@
+//! A named tensor, and how its rows are gathered from the files.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::disk::Shard;
+use crate::{BlockType, Error, dequantize, quantize};
+
+/// A stack of matrices. A vector is one row.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    pub kind: BlockType,
+    /// Values in a row: the inputs of a matrix.
+    pub columns: usize,
+    /// Rows in one matrix of the stack: its outputs.
+    pub rows: usize,
+    /// The number of experts, or 1.
+    pub stack: usize,
+    pub(crate) source: Source,
+}
+
+/// A byte in one of the model's files.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub shard: usize,
+    pub offset: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    /// All rows, one after another.
+    Whole(Place),
+    /// Each matrix of the stack in a place of its own.
+    Matrices(Arc<[Place]>),
+    /// Heads of `head_rows` rows, whose two halves the view interleaves, so that RoPE turns neighbours.
+    Halves { place: Place, head_rows: usize },
+    /// Rows stored as another type than the view's.
+    Converted { place: Place, stored: BlockType },
+    /// Bytes that no file holds.
+    Computed(Arc<[u8]>),
+}
+
+impl Tensor {
+    /// The bytes of one row.
+    pub fn row_bytes(&self) -> usize {
+        self.kind.bytes(self.columns)
+    }
+
+    /// The bytes of all rows of the whole stack.
+    pub fn bytes(&self) -> usize {
+        self.row_bytes() * self.rows * self.stack
+    }
+
+    /// Whether GGUF keeps this tensor as F32 in a file of any type: vectors and routers are small and sensitive.
+    pub(crate) fn needs_full_precision(&self) -> bool {
+        self.rows * self.stack == 1 || self.name.ends_with(".ffn_gate_inp.weight")
+    }
+
+    pub(crate) fn read(&self, shards: &[Shard], rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        let row_bytes = self.row_bytes();
+        let read =
+            |place: Place, skip: usize, out: &mut [u8]| shards[place.shard].read_at(place.offset + skip as u64, out);
+        let in_out = |row: usize| (row - rows.start) * row_bytes;
+        match self.source {
+            Source::Whole(place) => read(place, rows.start * row_bytes, out)?,
+            Source::Matrices(ref places) => {
+                for (matrix, run) in split(rows.clone(), self.rows) {
+                    let out = &mut out[in_out(run.start)..in_out(run.end)];
+                    read(places[matrix], run.start % self.rows * row_bytes, out)?;
+                }
+            }
+            Source::Halves { place, head_rows } => {
+                let mut stored = vec![0; head_rows * row_bytes];
+                for (head, run) in split(rows.clone(), head_rows) {
+                    read(place, head * stored.len(), &mut stored)?;
+                    for row in run {
+                        let from = row % head_rows / 2 + row % 2 * (head_rows / 2);
+                        out[in_out(row)..][..row_bytes].copy_from_slice(&stored[from * row_bytes..][..row_bytes]);
+                    }
+                }
+            }
+            Source::Converted { place, stored } => {
+                let mut values = vec![0.0; rows.len() * self.columns];
+                let mut bytes = vec![0; stored.bytes(values.len())];
+                read(place, rows.start * stored.bytes(self.columns), &mut bytes)?;
+                dequantize(stored, &bytes, &mut values);
+                quantize(self.kind, &values, out);
+            }
+            Source::Computed(ref bytes) => out.copy_from_slice(&bytes[rows.start * row_bytes..rows.end * row_bytes]),
+        }
+        Ok(())
+    }
+}
+
+/// Cuts `rows` at the multiples of `size`, and gives each piece with the number of its group.
+pub(crate) fn split(rows: Range<usize>, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (rows.start / size..rows.end.div_ceil(size))
+        .map(move |group| (group, rows.start.max(group * size)..rows.end.min((group + 1) * size)))
+}
+
+/// The bytes of a tensor with these dimensions, unless it is empty or they overflow.
+pub(crate) fn checked_bytes(kind: BlockType, dimensions: &[usize]) -> Option<u64> {
+    let values = dimensions.iter().try_fold(1_usize, |product, &size| product.checked_mul(size))?;
+    let (block_values, block_bytes) = kind.block();
+    (values / block_values).checked_mul(block_bytes).filter(|&bytes| bytes > 0).map(|bytes| bytes as u64)
+}
