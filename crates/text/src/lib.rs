@@ -1,1 +1,24 @@
 //! Tokenizers, chat templates and streamed decoding.
+//!
+//! A folder's `tokenizer.json` and a GGUF's `tokenizer.*` keys are both read into one vocabulary. From that come the
+//! [`Tokenizer`], and the keys that a new GGUF needs ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into
+//! a prompt's ids, and a [`Decoder`] turns generated ids back into text as they arrive.
+
+mod decoder;
+mod error;
+mod folder;
+mod gguf;
+mod jinja;
+mod message;
+mod python_json;
+mod splitting;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+pub use decoder::Decoder;
+pub use error::Error;
+pub use gguf::gguf_settings;
+pub use message::Message;
+pub use template::ChatTemplate;
+pub use tokenizer::Tokenizer;
