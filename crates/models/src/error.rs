@@ -1,0 +1,17 @@
+//! Why a file does not make a model.
+
+/// Each message has the cause on its first line, and the way out on its second.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] outcore_formats::Error),
+    #[error("outcore does not run the architecture {name:?}\n  use a model whose architecture is among {known}")]
+    Architecture { name: String, known: String },
+    /// The file is sound, and needs something that outcore lacks.
+    #[error("this model has {0}, which outcore does not support\n  use another model")]
+    Unsupported(String),
+    /// The file contradicts itself.
+    #[error("{0}\n  the model is damaged or incomplete: download or convert it again")]
+    Inconsistent(String),
+}

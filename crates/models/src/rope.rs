@@ -1,0 +1,84 @@
+//! RoPE's frequencies, with their scalings. They come from `libm`, so that every machine has the same bits.
+
+use std::f64::consts::TAU;
+
+use outcore_ops::{Pairing, Rope};
+
+use crate::Error;
+use crate::blocks::head_size;
+use crate::source::{ANY, Source};
+
+/// The tensor that divides each frequency, as Llama 3 scales them.
+pub(crate) const DIVISORS: &str = "rope_freqs";
+
+pub(crate) fn load(model: &Source<'_>, pairing: Pairing) -> Result<Rope, Error> {
+    let size = head_size(model)?;
+    if let Some(turned) = model.optional_count("rope.dimension_count", ANY)?.filter(|&turned| turned != size) {
+        return Err(Error::Unsupported(format!("RoPE over {turned} of a head's {size} values")));
+    }
+    let pairs = size / 2;
+    let base = f64::from(model.optional_factor("rope.freq_base")?.unwrap_or(10_000.0));
+    let mut divisors = vec![1.0; pairs];
+    if model.has(DIVISORS) {
+        model.file.read_f32(model.shaped(DIVISORS, [pairs, 1, 1])?, 0..1, &mut divisors)?;
+    }
+
+    let scaling = Scaling::load(model, base, pairs)?;
+    let frequency = |(pair, divisor): (usize, f32)| {
+        (libm::pow(base, -(pair as f64) / pairs as f64) / f64::from(divisor) * scaling.multiplier(pair)) as f32
+    };
+    let frequencies: Vec<f32> = divisors.into_iter().enumerate().map(frequency).collect();
+    let magnitude = scaling.magnitude() as f32 * model.optional_factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
+    if let Some(wrong) = frequencies.iter().chain([&magnitude]).find(|value| !value.is_finite() || **value <= 0.0) {
+        return Err(Error::Inconsistent(format!("the RoPE settings give a frequency or magnitude of {wrong}")));
+    }
+    Ok(Rope { pairing, frequencies, magnitude })
+}
+
+enum Scaling {
+    /// Every pair turns `factor` times more slowly.
+    Linear { factor: f64 },
+    /// Pairs up to `kept` keep their speed, those from `slowed` on are as in `Linear`, and those between are blended.
+    Yarn { factor: f64, kept: f64, slowed: f64 },
+}
+
+impl Scaling {
+    fn load(model: &Source<'_>, base: f64, pairs: usize) -> Result<Self, Error> {
+        let factor = model.optional_factor("rope.scaling.factor")?.or(model.optional_factor("rope.scale_linear")?);
+        let factor = f64::from(factor.unwrap_or(1.0));
+        match model.file.settings().string(&model.key("rope.scaling.type"))? {
+            Some("none") => Ok(Self::Linear { factor: 1.0 }),
+            Some("linear") | None => Ok(Self::Linear { factor }),
+            Some("yarn") => {
+                let original = model.optional_count("rope.scaling.original_context_length", ANY)?;
+                let context = original.map_or_else(|| model.count("context_length", ANY), Ok)? as f64;
+                // The pair, as a fraction, that turns so many times within the original context.
+                let pair_with = |key: &str, turns: f32| -> Result<f64, Error> {
+                    let turns = f64::from(model.optional_factor(key)?.unwrap_or(turns));
+                    Ok(pairs as f64 * libm::log(context / (turns * TAU)) / libm::log(base))
+                };
+                let kept = pair_with("rope.scaling.yarn_beta_fast", 32.0)?.floor().max(0.0);
+                let slowed = pair_with("rope.scaling.yarn_beta_slow", 1.0)?.ceil().min((2 * pairs - 1) as f64);
+                Ok(Self::Yarn { factor, kept, slowed })
+            }
+            Some(other) => Err(Error::Unsupported(format!("the RoPE scaling {other:?}"))),
+        }
+    }
+
+    fn multiplier(&self, pair: usize) -> f64 {
+        match *self {
+            Self::Linear { factor } => 1.0 / factor,
+            Self::Yarn { factor, kept, slowed } => {
+                let share = ((pair as f64 - kept) / (slowed - kept).max(0.001)).clamp(0.0, 1.0);
+                1.0 - share + share / factor
+            }
+        }
+    }
+
+    fn magnitude(&self) -> f64 {
+        match *self {
+            Self::Linear { .. } => 1.0,
+            Self::Yarn { factor, .. } => 1.0 + 0.1 * libm::log(factor.max(1.0)),
+        }
+    }
+}
