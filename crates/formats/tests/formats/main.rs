@@ -1,0 +1,68 @@
+//! Tests through the public API. What is right comes from the `gguf` Python package, by way of `oracle.py`.
+
+mod codecs;
+mod gguf;
+mod mutation;
+mod safetensors;
+mod writing;
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use outcore_formats::{ModelFile, Tensor};
+use tempfile::TempDir;
+
+fn oracle(arguments: &[&OsStr]) {
+    let python = std::env::var_os("OUTCORE_TEST_PYTHON").expect("OUTCORE_TEST_PYTHON is not set: run tools/test");
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/oracle.py");
+    let output = Command::new(python).arg(script).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// A file that the `gguf` package wrote.
+fn sample(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("gguf-samples");
+        fs::create_dir_all(&folder).unwrap();
+        oracle(&["write".as_ref(), folder.as_ref()]);
+        folder
+    });
+    FOLDER.join(name)
+}
+
+/// A folder with copies of samples, to do harm to.
+fn copies(names: &[&str]) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for name in names {
+        fs::copy(sample(name), folder.path().join(name)).unwrap();
+    }
+    folder
+}
+
+fn bytes(file: &ModelFile, tensor: &Tensor) -> Vec<u8> {
+    let mut out = vec![0; tensor.bytes()];
+    file.read_rows(tensor, 0..tensor.rows * tensor.stack, &mut out).unwrap();
+    out
+}
+
+fn values(file: &ModelFile, name: &str) -> Vec<f32> {
+    let tensor = file.tensor(name).unwrap();
+    let mut out = vec![0.0; tensor.columns * tensor.rows * tensor.stack];
+    file.read_f32(tensor, 0..tensor.rows * tensor.stack, &mut out).unwrap();
+    out
+}
+
+#[track_caller]
+fn assert_message(error: outcore_formats::Error, words: &[&str]) {
+    let message = error.to_string();
+    assert!(message.contains("\n  "), "no way out in: {message}");
+    assert!(words.iter().all(|word| message.contains(word)), "{words:?} are not all in: {message}");
+}
+
+#[track_caller]
+fn assert_refused(path: &Path, words: &[&str]) {
+    assert_message(ModelFile::open(path).unwrap_err(), words);
+}

@@ -1,0 +1,183 @@
+//! The layout of converted rows, and bad folders. `outcore-models` checks whole conversions against transformers.
+
+use std::fs;
+
+use outcore_formats::{BlockType, ModelFile, quantize};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+use crate::{assert_refused, bytes, values};
+
+/// Tensors of BF16, in which each value is the number of its row.
+pub struct Folder {
+    config: Value,
+    tensors: Vec<(String, Vec<usize>)>,
+}
+
+impl Folder {
+    pub fn granite() -> Self {
+        let config = json!({
+            "model_type": "granitemoe", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1,
+            "intermediate_size": 2, "num_local_experts": 3, "num_experts_per_tok": 1, "vocab_size": 5,
+            "max_position_embeddings": 64, "tie_word_embeddings": true, "rope_scaling": null, "rope_theta": 500,
+        });
+        Self { config, tensors: vec![] }
+            .with("model.embed_tokens.weight", &[5, 8])
+            .with("model.norm.weight", &[8])
+            .with("model.layers.0.self_attn.q_proj.weight", &[8, 8])
+            .with("model.layers.0.block_sparse_moe.router.layer.weight", &[3, 8])
+            .with("model.layers.0.block_sparse_moe.input_linear.weight", &[3, 4, 8])
+            .with("model.layers.0.mlp.experts.1.down_proj.weight", &[2, 8])
+            .with("model.layers.0.mlp.experts.0.down_proj.weight", &[2, 8])
+    }
+
+    fn with(mut self, name: &str, shape: &[usize]) -> Self {
+        self.tensors.push((name.into(), shape.into()));
+        self
+    }
+
+    fn set(mut self, key: &str, value: Value) -> Self {
+        self.config[key] = value;
+        self
+    }
+
+    fn weights(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
+        let (mut header, mut data) = (Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]), vec![]);
+        for (name, shape) in tensors {
+            let values: Vec<_> =
+                (0..shape.iter().product()).map(|i: usize| (i / shape[shape.len() - 1]) as f32).collect();
+            let start = data.len();
+            data.resize(start + 2 * values.len(), 0);
+            quantize(BlockType::BF16, &values, &mut data[start..]);
+            header.insert(name.clone(), json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, data.len()]}));
+        }
+        let header = serde_json::to_vec(&header).unwrap();
+        [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()
+    }
+
+    pub fn save(&self) -> TempDir {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
+        fs::write(folder.path().join("model.safetensors"), Self::weights(&self.tensors)).unwrap();
+        folder
+    }
+
+    /// With a file for each tensor.
+    fn save_sharded(&self) -> TempDir {
+        let (folder, mut map) = (self.save(), Map::new());
+        fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+        for (index, tensor) in self.tensors.chunks(1).enumerate() {
+            fs::write(folder.path().join(format!("{index}.safetensors")), Self::weights(tensor)).unwrap();
+            map.insert(tensor[0].0.clone(), json!(format!("{index}.safetensors")));
+        }
+        fs::write(folder.path().join("model.safetensors.index.json"), json!({"weight_map": map}).to_string()).unwrap();
+        folder
+    }
+}
+
+#[test]
+fn rows_are_interleaved_split_and_stacked() {
+    let model = Folder::granite().with("lm_head.weight", &[5, 8]);
+    for folder in [model.save(), model.save_sharded()] {
+        let file = ModelFile::open(folder.path()).unwrap();
+        let rows = |name| values(&file, name).chunks(8).map(|row| row[0] as u8).collect::<Vec<_>>();
+        assert_eq!(rows("blk.0.attn_q.weight"), [0, 2, 1, 3, 4, 6, 5, 7]);
+        assert_eq!(rows("blk.0.ffn_gate_exps.weight"), [0, 1, 4, 5, 8, 9]);
+        assert_eq!(rows("blk.0.ffn_up_exps.weight"), [2, 3, 6, 7, 10, 11]);
+        assert_eq!(rows("blk.0.ffn_down_exps.weight"), [0, 1, 0, 1]);
+        assert_eq!(rows("blk.0.ffn_gate_inp.weight"), [0, 1, 2]);
+        let kinds = ["blk.0.ffn_gate_inp.weight", "output_norm.weight", "token_embd.weight", "output.weight"]
+            .map(|name| file.tensor(name).map(|tensor| tensor.kind));
+        assert_eq!(kinds, [Some(BlockType::F32), Some(BlockType::F32), Some(BlockType::BF16), None]);
+    }
+}
+
+#[test]
+fn every_range_of_rows_is_a_slice_of_the_whole() {
+    let folder = Folder::granite().save();
+    let file = ModelFile::open(folder.path()).unwrap();
+    for tensor in file.tensors() {
+        let (whole, size) = (bytes(&file, tensor), tensor.row_bytes());
+        for (start, end) in (0..=tensor.rows * tensor.stack).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+            let mut part = vec![0; (end - start) * size];
+            file.read_rows(tensor, start..end, &mut part).unwrap();
+            assert_eq!(part, whole[start * size..end * size], "{} {start}..{end}", tensor.name);
+        }
+    }
+}
+
+#[test]
+fn both_generations_of_rope_settings_mean_the_same() {
+    let settings = |model: Folder| ModelFile::open(model.save().path()).unwrap().settings().clone();
+    let old = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 16});
+    let new = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500});
+    let expected = settings(Folder::granite().set("rope_theta", Value::Null).set("rope_parameters", new));
+    assert_eq!(expected.float("granitemoe.rope.freq_base").unwrap(), Some(500.0));
+    assert_eq!(expected.string("granitemoe.rope.scaling.type").unwrap(), Some("yarn"));
+    let edited =
+        Folder::granite().set("rope_parameters", json!({"rope_type": "default"})).set("rope_scaling", old.clone());
+    assert_eq!(settings(edited), expected);
+    assert_eq!(settings(Folder::granite().set("rope_scaling", old)), expected);
+}
+
+#[test]
+fn a_config_saved_on_windows_reads_the_same() {
+    let model = Folder::granite();
+    let folder = model.save();
+    let clean = ModelFile::open(folder.path()).unwrap();
+    fs::write(folder.path().join("config.json"), format!("\u{feff}{:#}\n\n", model.config).replace('\n', "\r\n"))
+        .unwrap();
+    assert_eq!(ModelFile::open(folder.path()).unwrap().settings(), clean.settings());
+}
+
+#[test]
+fn what_cannot_be_converted_is_refused_by_name() {
+    let settings: [(&str, Value, &[&str]); 11] = [
+        ("model_type", json!("mamba"), &["mamba", "qwen3_moe"]),
+        ("model_type", json!("qwen3_moe"), &["norm_topk_prob"]),
+        ("quantization_config", json!({"quant_method": "awq"}), &["awq", "GGUF"]),
+        ("hidden_act", json!("gelu"), &["hidden_act", "gelu"]),
+        ("use_sliding_window", json!(true), &["use_sliding_window"]),
+        ("partial_rotary_factor", json!(0.5), &["partial_rotary_factor"]),
+        ("rope_scaling", json!({"rope_type": "longrope"}), &["longrope"]),
+        ("num_hidden_layers", json!(-1), &["num_hidden_layers", "-1"]),
+        ("vocab_size", Value::Null, &["vocab_size", "missing"]),
+        ("num_attention_heads", json!(0), &["head size"]),
+        ("tie_word_embeddings", json!(false), &["lm_head"]),
+    ];
+    for (key, value, words) in settings {
+        assert_refused(Folder::granite().set(key, value).save().path(), words);
+    }
+    let tensors: [(&str, &[usize], &str); 4] = [
+        ("model.layers.0.self_attn.k_proj.bias", &[8], "k_proj.bias"),
+        ("model.layers.0.self_attn.k_proj.weight", &[6, 8], "[6, 8]"),
+        ("model.layers.0.mlp.experts.3.down_proj.weight", &[2, 8], "not all there"),
+        ("model.layers.0.mlp.gate.weight", &[3, 8], "two tensors"),
+    ];
+    for (name, shape, word) in tensors {
+        assert_refused(Folder::granite().with(name, shape).save().path(), &[word]);
+    }
+}
+
+#[test]
+fn a_bad_shard_is_named() {
+    let folder = Folder::granite().save_sharded();
+    let shard = folder.path().join("2.safetensors");
+    let whole = fs::read(&shard).unwrap();
+    for length in 0..whole.len() {
+        fs::write(&shard, &whole[..length]).unwrap();
+        assert_refused(folder.path(), &["2.safetensors", "cut short"]);
+    }
+    let mut integers = whole.clone();
+    let dtype = whole.windows(6).position(|window| window == b"\"BF16\"").unwrap();
+    integers[dtype..dtype + 6].copy_from_slice(b"\"I16\" ");
+    fs::write(&shard, integers).unwrap();
+    assert_refused(folder.path(), &["2.safetensors", "I16", "GGUF"]);
+    fs::remove_file(&shard).unwrap();
+    assert_refused(folder.path(), &["2.safetensors", "missing"]);
+    let index = folder.path().join("model.safetensors.index.json");
+    fs::write(&index, r#"{"weight_map": {"a": "../0.safetensors"}}"#).unwrap();
+    assert_refused(folder.path(), &["not a file of this folder"]);
+    fs::remove_file(&index).unwrap();
+    assert_refused(folder.path(), &["neither model.safetensors"]);
+}

@@ -1,0 +1,64 @@
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use outcore_formats::{BlockType, Error, ModelFile, QUANTIZE_TYPES, Settings, Strings, write_quantized};
+
+use crate::gguf::SHARDS;
+use crate::{assert_message, copies, oracle, sample};
+
+fn write(model: &Path, kind: BlockType, out: &Path) -> Result<(), Error> {
+    let mut extra = Settings::new();
+    extra.insert("tokenizer.ggml.tokens", Strings::from_iter(["a", "é"]));
+    let mut last = (0, 1);
+    write_quantized(&ModelFile::open(model)?, &extra, kind, out, &mut |done, total| {
+        assert!(done > last.0);
+        last = (done, total);
+        ControlFlow::Continue(())
+    })?;
+    assert_eq!(last.0, last.1);
+    Ok(())
+}
+
+#[test]
+fn the_package_reads_what_we_write() {
+    let (folder, source) = (copies(&[]), sample("small.gguf"));
+    let (out, merged) = (folder.path().join("out.gguf"), folder.path().join("merged.gguf"));
+    for kind in QUANTIZE_TYPES {
+        write(&source, kind, &out).unwrap();
+        oracle(&["compare".as_ref(), source.as_ref(), out.as_ref(), kind.to_string().as_ref()]);
+        write(&sample(SHARDS[0]), kind, &merged).unwrap();
+        assert_eq!(fs::read(&out).unwrap(), fs::read(&merged).unwrap());
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+}
+
+#[test]
+fn a_write_that_stops_leaves_the_folder_as_it_was() {
+    let folder = copies(&[]);
+    let out = folder.path().join("out.gguf");
+    fs::write(&out, "earlier").unwrap();
+    let model = ModelFile::open(&sample("small.gguf")).unwrap();
+    let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, &mut |_, _| ControlFlow::Break(()));
+    assert!(matches!(stopped, Err(Error::Interrupted)));
+    assert_message(write(&sample("huge-value.gguf"), BlockType::F16, &out).unwrap_err(), &["matrix", "1000000"]);
+    assert_message(write(&sample("small.gguf"), BlockType::Q6_K, &out).unwrap_err(), &["Q6_K", "Q4_0"]);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert_eq!(fs::read(&out).unwrap(), b"earlier");
+}
+
+#[test]
+fn bad_destinations_are_refused() {
+    let folder = copies(&SHARDS);
+    let refusal =
+        |out: &str| write(&folder.path().join(SHARDS[0]), BlockType::F16, &folder.path().join(out)).unwrap_err();
+    assert_message(refusal(&format!("./{}", SHARDS[2])), &["being read"]);
+    assert_message(refusal("."), &["not a regular file"]);
+    assert_message(refusal("absent/out.gguf"), &["cannot write", "absent/out.gguf"]);
+
+    let folder = crate::safetensors::Folder::granite().save();
+    assert_message(
+        write(folder.path(), BlockType::F16, &folder.path().join("config.json")).unwrap_err(),
+        &["being read"],
+    );
+}

@@ -1,0 +1,79 @@
+//! Files whose settings and tensors do not make a model that we can run.
+
+use outcore_formats::{ModelFile, Settings, Value};
+use proptest::collection::vec;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use tempfile::TempDir;
+
+use crate::{MODELS, rewritten, tiny};
+
+#[test]
+fn each_refusal_names_its_cause() {
+    let cases: [(&str, &str, Value, &[&str]); 17] = [
+        ("llama", "general.architecture", "mamba".into(), &["mamba", "granitemoe"]),
+        ("llama", "general.architecture", "qwen3".into(), &["lacks the setting qwen3.embedding_length"]),
+        ("llama", "general.type", "adapter".into(), &["adapter"]),
+        ("llama", "llama.block_count", 3.into(), &["lacks the tensor blk.2."]),
+        ("llama", "llama.block_count", 1.into(), &["the tensor blk.1.", "not support"]),
+        ("llama", "llama.block_count", "two".into(), &["llama.block_count", "whole number"]),
+        (
+            "llama",
+            "llama.feed_forward_length",
+            64.into(),
+            &["blk.0.ffn_gate.weight", "352 rows of 192", "64 rows of 192"],
+        ),
+        ("llama", "llama.attention.head_count_kv", 3.into(), &["4 query heads", "3 key heads"]),
+        ("llama", "llama.attention.head_count", 0.into(), &["llama.attention.head_count = 0"]),
+        ("llama", "llama.attention.value_length", 32.into(), &["keys of 48", "values of 32"]),
+        ("llama", "llama.attention.sliding_window", 64.into(), &["sliding-window"]),
+        ("llama", "llama.attention.causal", false.into(), &["both directions"]),
+        ("llama", "llama.rope.dimension_count", 24.into(), &["RoPE over 24"]),
+        ("llama", "llama.rope.scaling.type", "longrope".into(), &["longrope"]),
+        ("llama", "llama.rope.freq_base", (-1.0).into(), &["llama.rope.freq_base", "positive"]),
+        ("granitemoe", "granitemoe.expert_used_count", 7.into(), &["expert_used_count = 7", "1 to 6"]),
+        ("granitemoe", "granitemoe.rope.scaling.finetuned", false.into(), &["without RoPE"]),
+    ];
+    let folder = TempDir::new().unwrap();
+    for (name, key, value, words) in cases {
+        let mut changes = Settings::new();
+        changes.insert(key, value);
+        let file = rewritten(&ModelFile::open(&tiny(name)).unwrap(), &changes, &folder);
+        let message = outcore_models::build(&file).unwrap_err().to_string();
+        assert!(message.contains("\n  ") && words.iter().all(|word| message.contains(word)), "{key}: {message}");
+    }
+}
+
+#[test]
+fn experts_under_the_name_llama_are_refused() {
+    let granite = ModelFile::open(&tiny("granitemoe")).unwrap();
+    let mut changes = Settings::new();
+    for (key, value) in granite.settings().iter() {
+        changes.insert(key.replace("granitemoe.", "llama."), value.clone());
+    }
+    changes.insert("general.architecture", "llama");
+    let error = outcore_models::build(&rewritten(&granite, &changes, &TempDir::new().unwrap())).unwrap_err();
+    assert!(error.to_string().contains("experts in the architecture llama"), "{error}");
+}
+
+#[test]
+fn no_settings_break_the_graphs_assertions() {
+    let counts = [0, 1, 2, 3, 16, 48, 64, 512, 1 << 31, u64::MAX].map(Value::U64);
+    let others = [Value::I32(-1), f32::NAN.into(), f32::MAX.into(), 1e-40.into(), 1.0.into(), "yarn".into()];
+    let (values, folder) = ([&counts[..], &others].concat(), TempDir::new().unwrap());
+    for name in MODELS {
+        let model = ModelFile::open(&tiny(name)).unwrap();
+        let keys: Vec<String> = model.settings().iter().map(|(key, _)| key.into()).collect();
+        let config = Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let result = TestRunner::new(config).run(&vec((select(keys), select(values.clone())), 1..3), |picked| {
+            let mut changes = Settings::new();
+            picked.into_iter().for_each(|(key, value)| drop(changes.insert(key, value)));
+            match outcore_models::build(&rewritten(&model, &changes, &folder)) {
+                Ok(graph) => assert!(graph.rope.frequencies.iter().all(|frequency| frequency.is_finite())),
+                Err(error) => assert!(error.to_string().contains("\n  "), "{error}"),
+            }
+            Ok(())
+        });
+        result.unwrap();
+    }
+}
