@@ -1,0 +1,43 @@
+//! The instruction sets that there are kernels for.
+
+use std::fmt;
+
+use crate::kernels::{Kernels, Scalar};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Isa {
+    /// The definitions themselves, on any CPU.
+    Scalar,
+    /// With FMA and F16C.
+    Avx2,
+    /// F, BW, VL and VNNI.
+    Avx512,
+}
+
+impl Isa {
+    /// Those that this CPU runs, worst first.
+    pub fn available() -> Vec<Self> {
+        [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|isa| isa.kernels().is_some()).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available().into_iter().fold(Self::Scalar, Self::max)
+    }
+
+    pub(crate) fn kernels(self) -> Option<Box<dyn Kernels>> {
+        match self {
+            Self::Scalar => Some(Box::new(Scalar)),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "AVX2",
+            Self::Avx512 => "AVX-512",
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! What one thread computes at a time. Kernels see slices, and know nothing of graphs, places or threads.
+
+mod scalar;
+
+use std::ops::Range;
+
+use half::f16;
+use outcore_formats::BlockType;
+use outcore_ops::scalar::{Choice, Fold};
+use outcore_ops::{Norm, Pairing};
+
+pub use scalar::Scalar;
+
+/// What inputs become before a matrix takes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    Quantized,
+    /// To 11 significant bits.
+    Rounded,
+}
+
+impl Form {
+    /// F32 matrices take their inputs as they are.
+    pub fn of(kind: BlockType) -> Option<Self> {
+        match kind {
+            BlockType::F32 => None,
+            _ if kind.is_quantized() => Some(Self::Quantized),
+            _ => Some(Self::Rounded),
+        }
+    }
+}
+
+/// Some strips of a matrix, and the inputs that go through them.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub kind: BlockType,
+    pub columns: usize,
+    pub strips: &'a [u8],
+    /// At most [`Self::MAX_INPUTS`] rows, each in the type's [`Form`].
+    pub inputs: &'a [&'a [u8]],
+}
+
+impl Product<'_> {
+    pub const MAX_INPUTS: usize = 132;
+}
+
+/// Takes an input's index, a strip's index, and the results of whole strips from that one on.
+pub type EmitStrips<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
+
+/// Query heads that read one history.
+#[derive(Clone, Copy)]
+pub struct Queries<'a> {
+    /// `[query][size]`, with at most [`Self::MAX`] queries.
+    pub heads: &'a [f16],
+    pub size: usize,
+    /// How many positions each query sees, in rising order.
+    pub lengths: &'a [usize],
+    pub scale: f32,
+    /// The keys and then the values in a page.
+    pub page: &'a dyn Fn(usize) -> &'a [f16],
+}
+
+impl Queries<'_> {
+    pub const MAX: usize = 48;
+}
+
+/// Takes a query's index, a segment's index, and the query's result over that segment alone.
+pub type EmitSegment<'a> = dyn FnMut(usize, usize, Fold, &[f32]) + 'a;
+
+/// One thread's buffers.
+#[derive(Default)]
+pub struct Workspace;
+
+/// The operations of [`outcore_ops::scalar`], for one instruction set.
+pub trait Kernels: Send + Sync {
+    fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]);
+    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
+    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]);
+    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]);
+
+    /// The bytes that [`Self::encode`] makes of `columns` inputs, which are whole blocks.
+    fn encoded_bytes(&self, form: Form, columns: usize) -> usize;
+    fn encode(&self, form: Form, input: &[f32], out: &mut [u8]);
+    /// A product with this many inputs wastes no work if its strips are a multiple of this.
+    fn strips_together(&self, kind: BlockType, inputs: usize) -> usize;
+    fn project(&self, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips);
+
+    fn to_halves(&self, head: &[f32], out: &mut [f16]);
+    fn prepare_head(
+        &self,
+        head: &[f32],
+        norm: Option<(&[f32], Norm)>,
+        pairing: Pairing,
+        rotations: &[f32],
+        out: &mut [f16],
+    );
+    /// Emits each query's result, in order.
+    fn attend(&self, queries: Queries, workspace: &mut Workspace, emit: &mut dyn FnMut(&[f32]));
+    fn segments(&self) -> Option<&dyn Segments>;
+}
+
+/// Attention in parts, which lets threads share one history.
+pub trait Segments: Sync {
+    /// Emits nothing for a query that sees none of a segment.
+    fn attend_segments(
+        &self,
+        queries: Queries,
+        segments: Range<usize>,
+        workspace: &mut Workspace,
+        emit: &mut EmitSegment,
+    );
+}

@@ -1,0 +1,93 @@
+//! The definitions, called as they are.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use outcore_formats::BlockType;
+use outcore_ops::layout::{self, BLOCK};
+use outcore_ops::scalar::{self, Choice, InputBlock, math};
+use outcore_ops::{Heads, Norm, Pairing};
+
+use super::{EmitStrips, Form, Kernels, Product, Queries, Segments, Workspace};
+
+pub struct Scalar;
+
+impl Kernels for Scalar {
+    fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]) {
+        out.copy_from_slice(input);
+        scalar::norm(out, weight, norm);
+    }
+
+    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        scalar::gate(gate, up, out);
+    }
+
+    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]) {
+        scalar::add(base, delta, scale, out);
+    }
+
+    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]) {
+        scalar::mix(slots, choices, out);
+    }
+
+    fn encoded_bytes(&self, form: Form, columns: usize) -> usize {
+        match form {
+            Form::Quantized => columns / BLOCK * size_of::<InputBlock>(),
+            Form::Rounded => columns * size_of::<f32>(),
+        }
+    }
+
+    fn encode(&self, form: Form, input: &[f32], out: &mut [u8]) {
+        match form {
+            Form::Quantized => {
+                input.as_chunks().0.iter().zip(cast_slice_mut(out)).for_each(|(x, out)| *out = scalar::quantize(x));
+            }
+            Form::Rounded => input.iter().zip(cast_slice_mut(out)).for_each(|(x, out)| *out = math::round11(*x)),
+        }
+    }
+
+    fn strips_together(&self, _: BlockType, _: usize) -> usize {
+        1
+    }
+
+    fn project(&self, Product { kind, columns, strips, inputs }: Product, _: &mut Workspace, emit: &mut EmitStrips) {
+        for (strip, weights) in strips.chunks_exact(layout::strip_bytes(kind, columns)).enumerate() {
+            for (index, input) in inputs.iter().enumerate() {
+                let results = if kind.is_quantized() {
+                    scalar::project_quantized(kind, weights, cast_slice(input))
+                } else {
+                    scalar::project_floats(kind, weights, cast_slice(input))
+                };
+                emit(index, strip, &results);
+            }
+        }
+    }
+
+    fn to_halves(&self, head: &[f32], out: &mut [f16]) {
+        head.iter().zip(out).for_each(|(x, out)| *out = math::to_half(*x));
+    }
+
+    fn prepare_head(
+        &self,
+        head: &[f32],
+        norm: Option<(&[f32], Norm)>,
+        pairing: Pairing,
+        rotations: &[f32],
+        out: &mut [f16],
+    ) {
+        let copy = &mut [0.0; Heads::MAX_SIZE][..head.len()];
+        copy.copy_from_slice(head);
+        scalar::prepare_head(copy, norm, pairing, rotations, out);
+    }
+
+    fn attend(&self, queries: Queries, _: &mut Workspace, emit: &mut dyn FnMut(&[f32])) {
+        let out = &mut [0.0; Heads::MAX_SIZE][..queries.size];
+        for (query, &length) in queries.heads.chunks_exact(queries.size).zip(queries.lengths) {
+            scalar::attend(query, queries.scale, length, queries.page, out);
+            emit(out);
+        }
+    }
+
+    fn segments(&self) -> Option<&dyn Segments> {
+        None
+    }
+}

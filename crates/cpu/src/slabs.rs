@@ -1,0 +1,83 @@
+//! Slabs, and the bounds-checked views through which threads share them.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+use outcore_ops::{Error, Place, SlabId, Tier};
+
+use crate::system::Mapping;
+
+#[derive(Default)]
+pub struct Slabs(Vec<Option<Mapping>>);
+
+impl Slabs {
+    pub fn allocate(&mut self, slab: SlabId, bytes: usize) -> Result<(), Error> {
+        let index = slab.0 as usize;
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?);
+        Ok(())
+    }
+
+    pub fn release(&mut self, slab: SlabId) {
+        self.0.get_mut(slab.0 as usize).and_then(Option::take);
+    }
+
+    /// Panics unless the rows lie within a slab.
+    pub fn grid<T: Pod>(&self, place: Place, rows: usize, width: usize) -> Grid<'_, T> {
+        let slab = self.0[place.slab.0 as usize].as_ref().expect("a place is in an allocated slab").bytes();
+        let bytes = rows.saturating_mul(width).saturating_mul(size_of::<T>());
+        assert!(place.offset.saturating_add(bytes) <= slab.len(), "{bytes} bytes at {place:?} overrun the slab");
+        assert!(place.offset.is_multiple_of(align_of::<T>()));
+        // SAFETY: the offset is within the slab.
+        let start = unsafe { slab.cast::<u8>().add(place.offset) }.cast();
+        Grid { start, rows, width, slabs: PhantomData }
+    }
+}
+
+/// Rows in a slab, of which different threads may hold different parts.
+#[derive(Clone, Copy)]
+pub struct Grid<'a, T> {
+    start: NonNull<T>,
+    rows: usize,
+    width: usize,
+    slabs: PhantomData<&'a Slabs>,
+}
+
+// SAFETY: a grid holds plain data, and its users answer for keeping threads apart.
+unsafe impl<T: Pod> Sync for Grid<'_, T> {}
+
+impl<'a, T: Pod> Grid<'a, T> {
+    pub fn width(self) -> usize {
+        self.width
+    }
+
+    fn span(self, row: usize, columns: Range<usize>) -> NonNull<[T]> {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.width);
+        // SAFETY: the span is within the grid, which is within its slab.
+        NonNull::slice_from_raw_parts(unsafe { self.start.add(row * self.width + columns.start) }, columns.len())
+    }
+
+    /// # Safety
+    /// Nothing writes these elements while the slice lives.
+    pub unsafe fn read(self, row: usize, columns: Range<usize>) -> &'a [T] {
+        // SAFETY: mapped bytes are valid plain data, and the caller rules out writers.
+        unsafe { self.span(row, columns).as_ref() }
+    }
+
+    /// # Safety
+    /// As for [`Self::read`].
+    pub unsafe fn row(self, row: usize) -> &'a [T] {
+        // SAFETY: passed on to the caller.
+        unsafe { self.read(row, 0..self.width) }
+    }
+
+    /// # Safety
+    /// Nothing else reads or writes these elements while the slice lives.
+    pub unsafe fn write(self, row: usize, columns: Range<usize>) -> &'a mut [T] {
+        // SAFETY: mapped bytes are valid plain data, and the caller rules out other users.
+        unsafe { self.span(row, columns).as_mut() }
+    }
+}

@@ -1,0 +1,113 @@
+//! Cuts each stage of a step into tasks.
+//!
+//! Tasks share slabs without locks. That is sound because the schedule gives the buffers of one stage bytes of their
+//! own, a placement's extents do not overlap, and no task reads or writes what another of its round writes.
+#![allow(unsafe_code)]
+
+mod attend;
+mod project;
+mod rows;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use outcore_ops::{Graph, Limits, Place, Placement, Rows, Run, Value, VectorId};
+
+use crate::kernels::{Form, Kernels, Workspace};
+use crate::pool::Pool;
+use crate::schedule::{Item, Schedule, Stage};
+use crate::slabs::{Grid, Slabs};
+
+/// A graph, and where everything that it uses is.
+pub struct Bound {
+    pub graph: Arc<Graph>,
+    pub limits: Limits,
+    pub placement: Placement,
+    pub schedule: Schedule,
+}
+
+pub struct Step<'a> {
+    bound: &'a Bound,
+    graph: &'a Graph,
+    slabs: &'a Slabs,
+    kernels: &'a dyn Kernels,
+    runs: &'a [Run<'a>],
+    tokens: Vec<Token>,
+    /// The token of each output.
+    picked: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Token {
+    run: usize,
+    position: usize,
+}
+
+impl<'a> Step<'a> {
+    pub fn new(bound: &'a Bound, slabs: &'a Slabs, kernels: &'a dyn Kernels, runs: &'a [Run<'a>]) -> Self {
+        let (mut tokens, mut picked) = (Vec::new(), Vec::new());
+        for (index, run) in runs.iter().enumerate() {
+            assert!(run.outputs <= run.tokens && run.start + run.tokens <= bound.limits.context);
+            tokens.extend((run.start..run.start + run.tokens).map(|position| Token { run: index, position }));
+            picked.extend(tokens.len() - run.outputs..tokens.len());
+        }
+        assert!(tokens.len() <= bound.limits.tokens && picked.len() <= bound.limits.outputs);
+        Self { bound, graph: &bound.graph, slabs, kernels, runs, tokens, picked }
+    }
+
+    pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>) {
+        match stage {
+            Stage::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
+            Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool),
+            Stage::Attend { layer, output } => self.attend(layer, *output, pool),
+        }
+    }
+
+    fn count(&self, rows: Rows) -> usize {
+        rows.count(self.tokens.len(), self.picked.len())
+    }
+
+    fn scratch(&self, item: Item) -> Place {
+        self.bound.placement.scratch.after(self.bound.schedule.scratch[&item])
+    }
+
+    fn place(&self, value: Value) -> Place {
+        match value {
+            Graph::INPUT => self.bound.placement.exchange,
+            _ if value == self.graph.logits() => self.bound.placement.exchange.after(self.bound.schedule.logits),
+            _ => self.scratch(Item::Value(value.0)),
+        }
+    }
+
+    fn value(&self, value: Value) -> Grid<'a, f32> {
+        let shape = self.graph.shape(value);
+        self.slabs.grid(self.place(value), self.count(shape.rows), shape.width)
+    }
+
+    /// A value of slots, with each token's in one row.
+    fn by_token(&self, value: Value) -> Grid<'a, f32> {
+        let shape = self.graph.shape(value);
+        self.slabs.grid(self.place(value), self.tokens.len(), shape.rows.count(1, 0) * shape.width)
+    }
+
+    /// A value as matrices take it.
+    fn encoded(&self, value: Value, form: Option<Form>) -> Grid<'a, u8> {
+        let shape = self.graph.shape(value);
+        let (place, bytes) = match form {
+            Some(form) => (self.scratch(Item::Encoded(value.0, form)), self.kernels.encoded_bytes(form, shape.width)),
+            None => (self.place(value), shape.width * size_of::<f32>()),
+        };
+        self.slabs.grid(place, self.count(shape.rows), bytes)
+    }
+
+    fn vector(&self, vector: VectorId) -> &'a [f32] {
+        let grid = self.slabs.grid(self.bound.placement.vectors[vector.0], 1, self.graph.vectors[vector.0].length);
+        // SAFETY: no step writes weights.
+        unsafe { grid.row(0) }
+    }
+}
+
+/// Piece `index` of `0..total`, cut into pieces of `size`.
+fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}
