@@ -15,6 +15,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -85,7 +86,10 @@ COMMON = {
 }
 # Multiples of 256, so that llama-quantize can write Q4_K and Q6_K.
 QWEN = {"hidden_size": 256, "intermediate_size": 512}
-EXPERTS = {"moe_intermediate_size": 256, "num_experts": 8, "num_experts_per_tok": 3, "norm_topk_prob": True}
+# Not 8 experts: llama-quantize takes that for Mixtral, and mixes in Q5_K.
+EXPERTS = {"moe_intermediate_size": 256, "num_experts": 12, "num_experts_per_tok": 3, "norm_topk_prob": True}
+LLAMA = {"hidden_size": 192, "intermediate_size": 352}
+LINEAR = rope("linear", factor=2.0)
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
 GRANITE = {
@@ -99,27 +103,21 @@ GRANITE = {
     "logits_scaling": 1.5,
 }
 
-# The name, the configuration, the stored type, and how the model is saved.
-MODELS = [
-    (
-        "qwen3",
-        transformers.Qwen3Config(**COMMON, **QWEN, **YARN, head_dim=128, tie_word_embeddings=True),
-        torch.bfloat16,
-        {},
-    ),
-    ("qwen3moe", transformers.Qwen3MoeConfig(**COMMON, **QWEN, **EXPERTS), torch.bfloat16, {}),
-    (
-        "llama",
-        transformers.LlamaConfig(**COMMON, **LLAMA3, hidden_size=192, intermediate_size=352),
-        torch.float16,
-        {"max_shard_size": "700KB"},
-    ),
-    (
-        "granitemoe",
-        transformers.GraniteMoeConfig(**COMMON, **GRANITE, **rope("linear", factor=2.0)),
-        torch.float32,
-        {"save_original_format": False},
-    ),
+
+class Recipe(NamedTuple):
+    name: str
+    model_type: str
+    settings: dict
+    stored_type: torch.dtype
+    saving: dict
+
+
+RECIPES = [
+    Recipe("qwen3", "qwen3", {**QWEN, **YARN, "head_dim": 128, "tie_word_embeddings": True}, torch.bfloat16, {}),
+    Recipe("qwen3moe", "qwen3_moe", {**QWEN, **EXPERTS}, torch.bfloat16, {}),
+    Recipe("llama", "llama", {**LLAMA, **LLAMA3}, torch.float16, {"max_shard_size": "700KB"}),
+    # Saved with its experts fused, as transformers 5 holds them. The real Granite has the older names.
+    Recipe("granitemoe", "granitemoe", {**GRANITE, **LINEAR}, torch.float32, {"save_original_format": False}),
 ]
 
 
@@ -161,10 +159,11 @@ def record(model, tokenizer):
 @torch.no_grad()
 def main():
     transformers.logging.disable_progress_bar()
-    for name, config, stored_type, saving in MODELS:
+    for name, model_type, settings, stored_type, saving in RECIPES:
         folder = Path(sys.argv[1]) / name
         shutil.rmtree(folder, ignore_errors=True)
         tokenizer = make_tokenizer(like_llama=name == "llama")
+        config = transformers.AutoConfig.for_model(model_type, **COMMON, **settings)
         config.bos_token_id, config.eos_token_id = tokenizer.convert_tokens_to_ids([START, END])
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         randomize(model, stored_type)
