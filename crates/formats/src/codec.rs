@@ -152,6 +152,8 @@ fn encode_q4_0(values: &[f32; 32], block: &mut [u8; 18]) {
 fn encode_q8_0(values: &[f32; 32], block: &mut [u8; 34]) {
     let inverse = put_scale(block, values.iter().fold(0.0, |most, value| value.abs().max(most)) / 127.0);
     for (byte, value) in block[2..].iter_mut().zip(values) {
-        *byte = (value * inverse).round() as i8 as u8;
+        // Exactly `round`, which is a call into the C library on plain x86-64.
+        let level = value * inverse;
+        *byte = (level + 0.5_f32.next_down().copysign(level)) as i8 as u8;
     }
 }
