@@ -1,0 +1,255 @@
+//! A small seeded model that uses every operation, for comparing back ends in tests and in the self-check at load.
+
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use outcore_formats::BlockType;
+
+use crate::layout::{self, PAGE};
+use crate::{
+    Backend, ByClass, Embedding, Error, Graph, Heads, Limits, Matrix, MatrixPlace, Norm, Op, PageClass, Pairing, Place,
+    Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
+};
+
+/// A seeded generator (SplitMix64).
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ z >> 31
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.bits() % limit as u64) as usize
+    }
+
+    /// Uniform between -1 and 1.
+    pub fn signed(&mut self) -> f32 {
+        (self.bits() >> 40) as f32 / (1 << 23) as f32 - 1.0
+    }
+
+    /// Rows in GGUF's form that keep an input's size. Quantized ones have every byte value, and some subnormal scales.
+    pub fn weights(&mut self, kind: BlockType, columns: usize, rows: usize) -> Vec<u8> {
+        let size = 1.7 / (columns as f32).sqrt();
+        let mut bytes: Vec<u8> = (0..kind.bytes(columns) * rows).map(|_| self.bits() as u8).collect();
+        for block in bytes.chunks_exact_mut(kind.block().1) {
+            let value = self.signed() * size * if self.below(16) == 0 { 1e-3 } else { 1.0 };
+            let mut half = |at: usize, x: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(x).to_le_bytes());
+            match kind {
+                BlockType::F32 => block.copy_from_slice(&value.to_le_bytes()),
+                BlockType::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                BlockType::F16 => half(0, value),
+                BlockType::Q4_0 => half(0, value / 5.0),
+                BlockType::Q5_0 => half(0, value / 9.0),
+                BlockType::Q8_0 => half(0, value / 74.0),
+                BlockType::Q6_K => half(208, value / 1400.0),
+                BlockType::Q4_K => [(0, 250.0), (2, 33.0)].into_iter().for_each(|(at, size)| half(at, value / size)),
+            }
+        }
+        bytes
+    }
+}
+
+/// The settings of a probe model. It has a layer for each type in `kinds`.
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub kinds: Vec<BlockType>,
+    /// A multiple of every type's block, as `query_heads * head_size` must be.
+    pub width: usize,
+    pub query_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub head_norms: bool,
+    pub pairing: Pairing,
+    /// How many experts a layer has, and how many a token uses.
+    pub experts: Option<(usize, usize)>,
+    pub vocabulary: usize,
+}
+
+/// A step of a probe: sequences, numbered from 0, each with how many more tokens it takes.
+pub type Step = Vec<(usize, usize)>;
+
+impl Probe {
+    /// A probe with the types, head size and features of a real model.
+    pub fn like(graph: &Graph) -> Self {
+        let mut kinds: Vec<BlockType> = graph.matrices.iter().map(|matrix| matrix.kind).collect();
+        kinds.sort();
+        kinds.dedup();
+        let head_size = graph.rope.width();
+        let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
+        let query_heads = (4..).step_by(2).find(|heads| (heads * head_size).is_multiple_of(block)).unwrap_or(4);
+        Self {
+            kinds,
+            width: layout::GROUP,
+            query_heads,
+            kv_heads: 2,
+            head_size,
+            head_norms: graph.ops.iter().any(|op| matches!(op, Op::Attend(layer) if layer.heads.key_norm.is_some())),
+            pairing: graph.rope.pairing,
+            experts: graph.ops.iter().any(|op| matches!(op, Op::Route { .. })).then_some((4, 2)),
+            vocabulary: 43,
+        }
+    }
+
+    pub fn graph(&self) -> Graph {
+        let (width, size) = (self.width, self.head_size);
+        let embedding = Embedding { name: String::new(), width, vocabulary: self.vocabulary, scale: 1.0 };
+        let frequencies = (0..size / 2).map(|pair| libm::powf(1e4, -2.0 * pair as f32 / size as f32)).collect();
+        let mut graph = Graph::new(embedding, Rope { pairing: self.pairing, frequencies, magnitude: 1.0 }, usize::MAX);
+        let norm = |graph: &mut Graph, length| Norm {
+            weight: graph.vector(Vector { name: String::new(), length }),
+            epsilon: 1e-5,
+            gain: 0.9,
+        };
+        let normed = |graph: &mut Graph, x| {
+            let norm = norm(graph, width);
+            graph.norm(x, norm)
+        };
+        let project = |graph: &mut Graph, kind, x, rows, routing: Option<Value>| {
+            let stack = routing.and(self.experts).map_or(1, |(count, _)| count);
+            let matrix = graph.matrix(Matrix { name: String::new(), kind, columns: graph.shape(x).width, rows, stack });
+            match routing {
+                Some(routing) => graph.project_experts(x, matrix, routing),
+                None => graph.project(x, matrix),
+            }
+        };
+
+        let (g, mut x) = (&mut graph, Graph::INPUT);
+        for &kind in &self.kinds {
+            let input = normed(g, x);
+            let [query, key, value] = [self.query_heads, self.kv_heads, self.kv_heads]
+                .map(|heads| project(g, kind, input, heads * size, None));
+            let [query_norm, key_norm] = [(); 2].map(|()| self.head_norms.then(|| norm(g, size)));
+            let scale = 2.0 / (size as f32).sqrt();
+            let heads = Heads { queries: self.query_heads, kv: self.kv_heads, size, query_norm, key_norm, scale };
+            let attended = g.attend(query, key, value, heads);
+            let delta = project(g, kind, attended, width, None);
+            x = g.add(x, delta, 1.0);
+
+            let input = normed(g, x);
+            let routing = self.experts.map(|(count, used)| {
+                let logits = project(g, BlockType::F32, input, count, None);
+                g.route(logits, used)
+            });
+            let [gate, up] = [(); 2].map(|()| project(g, kind, input, width, routing));
+            let gated = g.gate(gate, up);
+            let delta = project(g, kind, gated, width, routing);
+            let delta = routing.map_or(delta, |routing| g.mix(delta, routing));
+            x = g.add(x, delta, 0.7);
+        }
+        let picked = g.pick(x);
+        let input = normed(g, picked);
+        project(g, self.kinds[0], input, self.vocabulary, None);
+        graph
+    }
+
+    /// Runs the steps in a slab that it takes from `tier` and one from RAM, both freed again. Returns, for each
+    /// sequence, the logits of all its tokens: these must not depend on how the tokens were cut into steps.
+    pub fn run(&self, backend: &mut dyn Backend, tier: Tier, steps: &[Step]) -> Result<Vec<Vec<f32>>, Error> {
+        let graph = Arc::new(self.graph());
+        let mut lengths = vec![0; steps.iter().flatten().map(|(sequence, _)| sequence + 1).max().unwrap_or(0)];
+        steps.iter().flatten().for_each(|&(sequence, tokens)| lengths[sequence] += tokens);
+        let tokens = steps.iter().map(|step| step.iter().map(|(_, tokens)| tokens).sum()).max().unwrap_or(1);
+        let context = lengths.iter().copied().max().unwrap_or(1);
+        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context };
+        let needs = backend.needs(&graph, limits);
+
+        let mut image = Image::default();
+        let (matrices, vectors) = image.weights(&graph);
+        let poison = vec![0xff; graph.page_bytes[PageClass::Full]];
+        let mut table = |length: &usize| (0..length.div_ceil(PAGE)).map(|_| image.push(&poison)).collect();
+        let mut pages: Vec<Vec<Place>> = lengths.iter().map(&mut table).collect();
+        pages.iter_mut().for_each(|table| table.reverse());
+        let scratch = image.push(&vec![0xff; needs.scratch]);
+        let placement = Placement { matrices, vectors, scratch, exchange: Place { slab: EXCHANGE, offset: 0 } };
+
+        backend.allocate(MAIN, tier, image.0.len())?;
+        let logits = backend.allocate(EXCHANGE, Tier::Ram, needs.exchange).and_then(|()| {
+            let logits = (backend.write(Place { slab: MAIN, offset: 0 }, &image.0))
+                .and_then(|()| backend.bind(graph.clone(), limits, placement))
+                .and_then(|()| run_steps(backend, &graph, &pages, steps));
+            backend.release(EXCHANGE);
+            logits
+        });
+        backend.release(MAIN);
+        logits
+    }
+}
+
+const MAIN: SlabId = SlabId(0);
+const EXCHANGE: SlabId = SlabId(1);
+
+/// The bytes of the main slab.
+#[derive(Default)]
+struct Image(Vec<u8>);
+
+impl Image {
+    fn push(&mut self, bytes: &[u8]) -> Place {
+        let offset = self.0.len();
+        self.0.extend(bytes);
+        self.0.resize(self.0.len().next_multiple_of(Place::GRANULE), 0xff);
+        Place { slab: MAIN, offset }
+    }
+
+    fn weights(&mut self, graph: &Graph) -> (Vec<MatrixPlace>, Vec<Place>) {
+        let (mut random, mut matrices, mut vectors) = (Random(1), Vec::new(), Vec::new());
+        for (index, matrix) in graph.matrices.iter().enumerate() {
+            let mut strips = || {
+                let mut strips = vec![0; matrix.strips() * matrix.strip_bytes()];
+                let stored = random.weights(matrix.kind, matrix.columns, matrix.rows);
+                layout::repack(matrix.kind, matrix.columns, &stored, &mut strips);
+                strips
+            };
+            matrices.push(if matrix.stack > 1 {
+                MatrixPlace::Experts((0..matrix.stack).map(|_| self.push(&strips())).collect())
+            } else {
+                // Every other matrix is split unevenly, as a budget would split it.
+                let (strips, cut) = (strips(), index % 2 * matrix.strips() / 3);
+                let runs = [0..cut, cut..matrix.strips()].into_iter().filter(|run| !run.is_empty()).map(|run| RowRun {
+                    place: self.push(&strips[run.start * matrix.strip_bytes()..run.end * matrix.strip_bytes()]),
+                    strips: run,
+                });
+                MatrixPlace::Rows(runs.collect())
+            });
+        }
+        for vector in &graph.vectors {
+            let values: Vec<f32> = (0..vector.length).map(|_| 1.0 + 0.5 * random.signed()).collect();
+            vectors.push(self.push(bytemuck::cast_slice(&values)));
+        }
+        (matrices, vectors)
+    }
+}
+
+fn run_steps(
+    backend: &mut dyn Backend,
+    graph: &Graph,
+    pages: &[Vec<Place>],
+    steps: &[Step],
+) -> Result<Vec<Vec<f32>>, Error> {
+    let Embedding { width, vocabulary, .. } = graph.embedding;
+    let mut logits = vec![Vec::new(); pages.len()];
+    for step in steps {
+        let run = |&(sequence, tokens): &(usize, usize)| {
+            let start = logits[sequence].len() / vocabulary;
+            Run { start, tokens, outputs: tokens, pages: ByClass([&pages[sequence]]) }
+        };
+        let runs: Vec<Run> = step.iter().map(run).collect();
+        let inputs = backend.inputs(runs.iter().map(|run| run.tokens).sum());
+        let mut rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(graph.rope.width()));
+        for (run, (sequence, _)) in runs.iter().zip(step) {
+            for (position, (embedding, rotations)) in (run.start..run.start + run.tokens).zip(&mut rows) {
+                let mut random = Random((sequence << 32 | position) as u64);
+                embedding.fill_with(|| random.signed());
+                graph.rope.rotations(position, rotations);
+            }
+        }
+        let mut found = backend.step(&runs)?.iter();
+        for &(sequence, tokens) in step {
+            logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
+        }
+    }
+    Ok(logits)
+}

@@ -1,0 +1,79 @@
+//! Attention for one query head. History is cut at fixed positions, so a result never depends on the batch.
+
+use half::f16;
+
+use super::math::{LOWEST, exp, reciprocal, round11, settle, to_half};
+use crate::layout::{PAGE, SEGMENT, page_index};
+use crate::{Norm, Pairing};
+
+/// Turns a projected query or key head into the f16s that attention uses. Value heads only pass through `to_half`.
+#[inline]
+pub fn prepare_head(
+    head: &mut [f32],
+    norm: Option<(&[f32], Norm)>,
+    pairing: Pairing,
+    rotations: &[f32],
+    out: &mut [f16],
+) {
+    if let Some((weight, norm)) = norm {
+        super::norm(head, weight, norm);
+    }
+    for (pair, [cos, sin]) in rotations.as_chunks().0.iter().enumerate() {
+        let (a, b) = match pairing {
+            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+            Pairing::Halves => (pair, pair + head.len() / 2),
+        };
+        out[a] = to_half(head[a] * cos - head[b] * sin);
+        out[b] = to_half(head[b] * cos + head[a] * sin);
+    }
+}
+
+/// The softmax's state over some segments. Its vector is kept by the caller.
+#[derive(Clone, Copy, Debug)]
+pub struct Fold {
+    pub maximum: f32,
+    pub sum: f32,
+}
+
+impl Fold {
+    /// Goes with a vector of zeros.
+    pub const EMPTY: Self = Self { maximum: LOWEST, sum: 0.0 };
+
+    /// Folds in the next segment.
+    #[inline]
+    pub fn add(&mut self, vector: &mut [f32], segment: Self, segment_vector: &[f32]) {
+        let maximum = self.maximum.max(segment.maximum);
+        let (old, new) = (exp(self.maximum - maximum), exp(segment.maximum - maximum));
+        *self = Self { maximum, sum: self.sum * old + segment.sum * new };
+        vector.iter_mut().zip(segment_vector).for_each(|(x, segment)| *x = *x * old + segment * new);
+    }
+
+    #[inline]
+    pub fn finish(self, vector: &mut [f32]) {
+        let inverse = reciprocal(self.sum);
+        vector.iter_mut().for_each(|x| *x = settle(*x * inverse));
+    }
+}
+
+/// Attends over the first `length` positions. `page(i)` gives the KV head's keys and then values in page `i`.
+///
+/// Products with keys and with values are exact. Probabilities are summed within a page, and then by pages.
+pub fn attend<'a>(query: &[f16], scale: f32, length: usize, page: impl Fn(usize) -> &'a [f16], out: &mut [f32]) {
+    let size = query.len();
+    let stored = |side: usize, position: usize, dimension: usize| {
+        page(position / PAGE)[side * PAGE * size + page_index(position, dimension)].to_f32()
+    };
+    let mut fold = Fold::EMPTY;
+    out.fill(0.0);
+    for first in (0..length).step_by(SEGMENT) {
+        let positions = first..length.min(first + SEGMENT);
+        let score = |position| (0..size).fold(0.0, |sum, d| sum + query[d].to_f32() * stored(0, position, d)) * scale;
+        let scores: Vec<f32> = positions.clone().map(score).collect();
+        let maximum = scores.iter().copied().fold(LOWEST, f32::max);
+        let weights: Vec<f32> = scores.iter().map(|score| round11(exp(score - maximum))).collect();
+        let sum = weights.chunks(PAGE).fold(0.0, |sum, page| sum + page.iter().fold(0.0, |sum, weight| sum + weight));
+        let weigh = |d| positions.clone().zip(&weights).fold(0.0, |sum, (at, weight)| sum + weight * stored(1, at, d));
+        fold.add(out, Fold { maximum, sum }, &(0..size).map(weigh).collect::<Vec<f32>>());
+    }
+    fold.finish(out);
+}

@@ -1,0 +1,59 @@
+//! One row of inputs through one strip of a matrix. Blocks are summed within a group, and then groups.
+
+use outcore_formats::BlockType;
+
+use super::math::{ROUNDER, reciprocal, settle};
+use crate::layout::{self, BLOCK, GROUP_BLOCKS, STRIP, Unit};
+
+/// Inputs as quantized matrices take them.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct InputBlock {
+    /// Within ±127.
+    pub values: [i8; BLOCK],
+    pub scale: f32,
+    /// Of `values`.
+    pub sum: i32,
+}
+
+#[inline]
+pub fn quantize(inputs: &[f32; BLOCK]) -> InputBlock {
+    let largest = f32::from_bits(inputs.iter().map(|x| x.abs().to_bits()).fold(0, u32::max));
+    let scale = settle(largest * (1.0 / 127.0));
+    let inverse = if scale == 0.0 { 0.0 } else { reciprocal(scale) };
+    let values = inputs.map(|x| (x * inverse + ROUNDER).to_bits() as i8);
+    InputBlock { values, scale, sum: values.iter().map(|&value| i32::from(value)).sum() }
+}
+
+pub fn project_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -> [f32; STRIP] {
+    sum_groups(kind, strip, inputs, |partial, unit, row, block, input| {
+        let weights = layout::unpack(kind, unit, row, block);
+        let half =
+            |h: usize| (16 * h..16 * h + 16).map(|i| weights.values[i] as i32 * input.values[i] as i32).sum::<i32>();
+        let dot = weights.halves[0] * half(0) + weights.halves[1] * half(1); // under 2^24, so it converts exactly
+        let partial = partial + dot as f32 * (weights.scale * input.scale);
+        weights.minimum.map_or(partial, |minimum| partial - minimum * (input.scale * input.sum as f32))
+    })
+}
+
+/// For F16 and BF16 the caller passes each input through [`super::math::round11`], and the products are exact.
+pub fn project_floats(kind: BlockType, strip: &[u8], inputs: &[f32]) -> [f32; STRIP] {
+    sum_groups(kind, strip, inputs.as_chunks::<BLOCK>().0, |partial, unit, row, block, input| {
+        let weights = layout::unpack_floats(kind, unit, row, block);
+        partial + weights.iter().zip(input).fold(0.0, |sum, (weight, input)| sum + weight * input)
+    })
+}
+
+fn sum_groups<T>(
+    kind: BlockType,
+    strip: &[u8],
+    blocks: &[T],
+    add_block: impl Fn(f32, &[u8], usize, usize, &T) -> f32,
+) -> [f32; STRIP] {
+    std::array::from_fn(|row| {
+        let groups = strip.chunks(Unit::of(kind).bytes(GROUP_BLOCKS)).zip(blocks.chunks(GROUP_BLOCKS));
+        settle(groups.fold(0.0, |total, (unit, blocks)| {
+            total + blocks.iter().enumerate().fold(0.0, |sum, (block, input)| add_block(sum, unit, row, block, input))
+        }))
+    })
+}

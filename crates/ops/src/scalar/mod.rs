@@ -1,0 +1,13 @@
+//! The definition of each operation's bits. Every portable kernel, on every device, gives exactly these.
+//!
+//! Only additions, multiplications, comparisons and integer operations appear, each rounded once and in a fixed
+//! order. Where a product is exact in f32, which the comments say, a kernel may fuse it with the addition.
+
+mod attention;
+pub mod math;
+mod matrix;
+mod rows;
+
+pub use attention::{Fold, attend, prepare_head};
+pub use matrix::{InputBlock, project_floats, project_quantized, quantize};
+pub use rows::{Choice, add, gate, mix, norm, route};
