@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+#[cfg(target_arch = "x86_64")]
+use crate::kernels::simd::{Vectorized, x86};
 use crate::kernels::{Kernels, Scalar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,7 +29,12 @@ impl Isa {
     pub(crate) fn kernels(self) -> Option<Box<dyn Kernels>> {
         match self {
             Self::Scalar => Some(Box::new(Scalar)),
-            _ => None,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Some(Box::new(Vectorized(x86::Avx2::detect()?))),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Some(Box::new(Vectorized(x86::Avx512::detect()?))),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => None,
         }
     }
 }

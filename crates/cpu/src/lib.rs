@@ -11,6 +11,8 @@ mod schedule;
 mod slabs;
 mod step;
 mod system;
+#[cfg(test)]
+mod tests;
 
 pub use backend::Cpu;
 pub use isa::Isa;

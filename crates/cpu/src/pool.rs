@@ -1,10 +1,13 @@
 //! Threads that claim numbered tasks. A round ends when its tasks do, so it never waits for a sleeping thread.
+//!
+//! Each thread starts on a share of consecutive tasks, which keeps its reads in one stream, and then helps the others.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::cell::UnsafeCell;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -26,8 +29,9 @@ pub struct Pool<T: 'static> {
 struct Shared<T: 'static> {
     /// The round's work and its number of tasks.
     round: UnsafeCell<(&'static Work<'static, T>, usize)>,
-    /// Threads that come late take this below zero.
-    unclaimed: Line<AtomicIsize>,
+    /// The tasks left in each thread's share. Threads that come late take it below zero.
+    unclaimed: Vec<Line<AtomicIsize>>,
+    rounds: Line<AtomicUsize>,
     unfinished: Line<AtomicUsize>,
     started: Line<Signal>,
     finished: Signal,
@@ -47,7 +51,8 @@ impl<T: Default> Pool<T> {
     pub fn new(threads: usize) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             round: UnsafeCell::new((&|_, _| (), 0)),
-            unclaimed: Line::default(),
+            unclaimed: (0..threads).map(|_| Line::default()).collect(),
+            rounds: Line::default(),
             unfinished: Line::default(),
             started: Line::default(),
             finished: Signal::default(),
@@ -57,7 +62,8 @@ impl<T: Default> Pool<T> {
         let mut pool = Self { shared, workers: Vec::new(), own: T::default() };
         for index in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(thread::Builder::new().name(format!("outcore-{index}")).spawn(move || shared.serve())?);
+            pool.workers
+                .push(thread::Builder::new().name(format!("outcore-{index}")).spawn(move || shared.serve(index))?);
         }
         Ok(pool)
     }
@@ -66,7 +72,7 @@ impl<T: Default> Pool<T> {
         self.workers.len() + 1
     }
 
-    /// Runs tasks `0..tasks`, claimed in that order. If one panics, so does this, after the others have ended.
+    /// Runs tasks `0..tasks`. If one panics, so does this, after the others have ended.
     pub fn run(&mut self, tasks: usize, work: &Work<T>) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, &mut self.own));
@@ -75,9 +81,12 @@ impl<T: Default> Pool<T> {
         // SAFETY: no task is unfinished now, and none is when this returns, so `work` outlives its last use.
         unsafe { *shared.round.get() = (mem::transmute::<&Work<T>, &'static Work<'static, T>>(work), tasks) };
         shared.unfinished.0.store(tasks, SeqCst);
-        shared.unclaimed.0.store(tasks as isize, SeqCst);
+        for (thread, unclaimed) in shared.unclaimed.iter().enumerate() {
+            unclaimed.0.store(shared.share(thread, tasks).len() as isize, Release);
+        }
+        shared.rounds.0.fetch_add(1, SeqCst);
         shared.started.0.raise();
-        shared.claim(&mut self.own);
+        shared.claim(0, &mut self.own);
         shared.finished.wait(|| shared.unfinished.0.load(SeqCst) == 0);
         let payload = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(payload) = payload {
@@ -95,23 +104,34 @@ impl<T> Drop for Pool<T> {
 }
 
 impl<T: Default> Shared<T> {
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let mut own = T::default();
         while !self.stop.load(SeqCst) {
-            self.claim(&mut own);
-            self.started.0.wait(|| self.unclaimed.0.load(SeqCst) > 0 || self.stop.load(SeqCst));
+            let seen = self.rounds.0.load(SeqCst);
+            self.claim(thread, &mut own);
+            self.started.0.wait(|| self.rounds.0.load(SeqCst) != seen || self.stop.load(SeqCst));
         }
     }
 
-    fn claim(&self, own: &mut T) {
+    fn share(&self, thread: usize, tasks: usize) -> Range<usize> {
+        (thread * tasks).div_ceil(self.unclaimed.len())..((thread + 1) * tasks).div_ceil(self.unclaimed.len())
+    }
+
+    fn claim(&self, thread: usize, own: &mut T) {
         let mut done = 0;
-        while let left @ 1.. = self.unclaimed.0.fetch_sub(1, SeqCst) {
-            // SAFETY: this thread holds an unfinished task, so the round cannot end.
-            let (work, tasks) = unsafe { *self.round.get() };
-            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| work(tasks - left as usize, own))) {
-                self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
+        for owner in (thread..self.unclaimed.len()).chain(0..thread) {
+            let unclaimed = &self.unclaimed[owner].0;
+            while unclaimed.load(SeqCst) > 0
+                && let left @ 1.. = unclaimed.fetch_sub(1, SeqCst)
+            {
+                // SAFETY: this thread holds an unfinished task, so the round cannot end.
+                let (work, tasks) = unsafe { *self.round.get() };
+                let task = self.share(owner, tasks).end - left as usize;
+                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| work(task, own))) {
+                    self.panic.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(payload);
+                }
+                done += 1;
             }
-            done += 1;
         }
         if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
             self.finished.raise();

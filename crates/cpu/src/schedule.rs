@@ -6,7 +6,7 @@ use outcore_ops::layout::SEGMENT;
 use outcore_ops::scratch::{self, Buffer};
 use outcore_ops::{Attention, Graph, Limits, MatrixId, Needs, Op, Place, Rows, Value};
 
-use crate::kernels::{Form, Kernels};
+use crate::kernels::{Form, Kernels, LINE};
 
 /// In a step of at most this many tokens, threads share each head's history by segments.
 pub const SPLIT_TOKENS: usize = 4;
@@ -61,7 +61,7 @@ impl Schedule {
         let value_bytes = |value: usize| rows(value) * graph.values[value].width * size_of::<f32>();
         let bytes = |item: Item| match item {
             Item::Value(value) => value_bytes(value),
-            Item::Encoded(value, form) => rows(value) * kernels.encoded_bytes(form, graph.values[value].width),
+            Item::Encoded(value, form) => rows(value) * encoded_row_bytes(kernels, form, graph.values[value].width),
             Item::Segments(value) => {
                 let (size, width) = (graph.rope.width(), graph.values[value].width);
                 let heads = limits.tokens.min(SPLIT_TOKENS) * width / size;
@@ -88,6 +88,11 @@ impl Schedule {
         let needs = Needs { scratch, exchange: logits + value_bytes(graph.logits().0) };
         Self { stages, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
     }
+}
+
+/// An odd number of cache lines, so that the rows which a kernel reads side by side fall in different sets.
+pub fn encoded_row_bytes(kernels: &dyn Kernels, form: Form, width: usize) -> usize {
+    (kernels.encoded_bytes(form, width).div_ceil(LINE) | 1) * LINE
 }
 
 /// One head's result over one segment: its vector, its maximum and its sum.

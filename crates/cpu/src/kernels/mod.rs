@@ -1,6 +1,8 @@
 //! What one thread computes at a time. Kernels see slices, and know nothing of graphs, places or threads.
 
 mod scalar;
+pub mod simd;
+mod workspace;
 
 use std::ops::Range;
 
@@ -10,6 +12,10 @@ use outcore_ops::scalar::{Choice, Fold};
 use outcore_ops::{Norm, Pairing};
 
 pub use scalar::Scalar;
+pub use workspace::{Room, Workspace};
+
+/// The bytes of a cache line.
+pub const LINE: usize = 64;
 
 /// What inputs become before a matrix takes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,10 +72,6 @@ impl Queries<'_> {
 
 /// Takes a query's index, a segment's index, and the query's result over that segment alone.
 pub type EmitSegment<'a> = dyn FnMut(usize, usize, Fold, &[f32]) + 'a;
-
-/// One thread's buffers.
-#[derive(Default)]
-pub struct Workspace;
 
 /// The operations of [`outcore_ops::scalar`], for one instruction set.
 pub trait Kernels: Send + Sync {

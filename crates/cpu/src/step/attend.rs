@@ -97,8 +97,9 @@ impl<'a> Step<'a> {
         let results: Grid<f32> = self.slabs.grid(self.scratch(Item::Segments(output.0)), all_heads, segments * floats);
         let tiles = self.tiles(&layer.heads, Queries::MAX);
         let task_segments = (segments * tiles.len() / (8 * pool.threads())).clamp(1, segments);
-        pool.run(tiles.len() * segments.div_ceil(task_segments), &|task, workspace| {
-            let (tile, range) = (&tiles[task % tiles.len()], piece(task / tiles.len(), task_segments, segments));
+        let parts = segments.div_ceil(task_segments);
+        pool.run(tiles.len() * parts, &|task, workspace| {
+            let (tile, range) = (&tiles[task / parts], piece(task % parts, task_segments, segments));
             self.with_queries(layer, tile, workspace, |queries, workspace| {
                 kernel.attend_segments(queries, range, workspace, &mut |query, segment, fold, vector| {
                     let (token, head) = tile.members(&layer.heads).nth(query).expect("a query of the tile");

@@ -15,7 +15,7 @@ use outcore_ops::{Graph, Limits, Place, Placement, Rows, Run, Value, VectorId};
 
 use crate::kernels::{Form, Kernels, Workspace};
 use crate::pool::Pool;
-use crate::schedule::{Item, Schedule, Stage};
+use crate::schedule::{Item, Schedule, Stage, encoded_row_bytes};
 use crate::slabs::{Grid, Slabs};
 
 /// A graph, and where everything that it uses is.
@@ -94,7 +94,9 @@ impl<'a> Step<'a> {
     fn encoded(&self, value: Value, form: Option<Form>) -> Grid<'a, u8> {
         let shape = self.graph.shape(value);
         let (place, bytes) = match form {
-            Some(form) => (self.scratch(Item::Encoded(value.0, form)), self.kernels.encoded_bytes(form, shape.width)),
+            Some(form) => {
+                (self.scratch(Item::Encoded(value.0, form)), encoded_row_bytes(self.kernels, form, shape.width))
+            }
             None => (self.place(value), shape.width * size_of::<f32>()),
         };
         self.slabs.grid(place, self.count(shape.rows), bytes)

@@ -40,8 +40,8 @@ impl Step<'_> {
             return;
         }
         let experts: Vec<usize> = match routing.map(|routing| (self.value(routing), self.graph.shape(routing).rows)) {
-            // SAFETY: an earlier stage wrote the routing.
             Some((grid, slots)) => {
+                // SAFETY: an earlier stage wrote the routing.
                 (0..self.count(slots)).map(|slot| unsafe { grid.row(slot) }[0].to_bits() as _).collect()
             }
             None => vec![0; input_rows],
@@ -50,9 +50,11 @@ impl Step<'_> {
         let mut rows: Vec<usize> = (0..experts.len()).collect();
         rows.sort_by_key(|&row| experts[row]);
         let gather = |&(matrix, _): &(MatrixId, Value)| {
-            let grid = self.encoded(input, Form::of(self.graph.matrices[matrix.0].kind));
+            let Matrix { kind, columns, .. } = self.graph.matrices[matrix.0];
+            let grid = self.encoded(input, Form::of(kind));
+            let bytes = Form::of(kind).map_or(grid.width(), |form| self.kernels.encoded_bytes(form, columns));
             // SAFETY: an earlier stage wrote the input.
-            rows.iter().map(|row| unsafe { grid.row(row / (rows.len() / input_rows)) }).collect()
+            rows.iter().map(|row| unsafe { grid.read(row / (rows.len() / input_rows), 0..bytes) }).collect()
         };
         let inputs: Vec<Vec<&[u8]>> = outputs.iter().map(gather).collect();
 

@@ -1,0 +1,183 @@
+//! The loops of a matrix product, for every type. A lane is a row, so each sum keeps the order of its definition.
+//!
+//! One input streams the weights through registers. For more, a group of a few panels is unpacked into a buffer that
+//! stays in the first cache, and tiles of inputs pass over it.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use outcore_formats::BlockType;
+use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
+use outcore_ops::scalar::math::settle;
+
+use super::lanes::{Simd, vectorized};
+use crate::kernels::{EmitStrips, LINE, Product, Workspace};
+
+/// The panels that a tile of inputs meets at once.
+pub const PAIR: usize = 2;
+/// What unpacked weights may take of the first cache.
+const UNPACKED_BYTES: usize = 24 << 10;
+const MAX_PAIRS: usize = 4;
+/// How far ahead of its use a strip is fetched, in bytes.
+const AHEAD: usize = 2048;
+
+/// A type of weight. Each method covers one group, and returns that group's sums.
+pub trait Weights<S: Simd> {
+    const KIND: BlockType;
+    /// The inputs that fill the registers: 4, 6 or 12.
+    const TILE: usize;
+    /// A block of one input.
+    type Input: Pod;
+    /// A block of a pair of panels.
+    type Unpacked: Pod;
+
+    fn stream(simd: S, panel: Panel, input: &[Self::Input]) -> S::Vector;
+    /// Fills one panel's side of the pair.
+    fn unpack(simd: S, panel: Panel, side: usize, out: &mut [Self::Unpacked]);
+    fn tile<const T: usize>(simd: S, weights: &[Self::Unpacked], inputs: [&[Self::Input]; T])
+    -> [[S::Vector; PAIR]; T];
+}
+
+/// One group of a panel: a unit of each of its strips.
+#[derive(Clone, Copy)]
+pub struct Panel<'a> {
+    pub units: [&'a [u8]; 2],
+    /// From a plane to one that is needed soon.
+    ahead: usize,
+}
+
+impl<'a> Panel<'a> {
+    /// Strips past the end repeat the last. `together` strips are being read side by side.
+    #[inline(always)]
+    fn new<S: Simd, W: Weights<S>>(product: &Product<'a>, strip: usize, group: usize, together: usize) -> Self {
+        let (strip_bytes, unit_bytes) =
+            (layout::strip_bytes(W::KIND, product.columns), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
+        let (start, last) = (group * unit_bytes, product.strips.len() - strip_bytes);
+        let bytes = unit_bytes.min(strip_bytes - start);
+        let unit = |strip: usize| &product.strips[last.min(strip * strip_bytes) + start..][..bytes];
+        let ahead = AHEAD.next_multiple_of(unit_bytes).min(strip_bytes);
+        let skipped = if start + ahead < strip_bytes { 0 } else { (together - 1) * strip_bytes };
+        Self { units: [unit(strip), unit(strip + S::STRIPS - 1)], ahead: ahead + skipped }
+    }
+
+    /// The four words of each row's cell in a plane.
+    #[inline(always)]
+    pub fn words<S: Simd>(self, simd: S, plane: usize) -> [S::Vector; 4] {
+        let planes = [&self.units[0].as_chunks::<PLANE>().0[plane], &self.units[1].as_chunks::<PLANE>().0[plane]];
+        for plane in &planes[..S::STRIPS] {
+            simd.prefetch(plane.as_ptr().wrapping_add(self.ahead));
+            simd.prefetch(plane.as_ptr().wrapping_add(self.ahead + LINE));
+        }
+        simd.words(planes)
+    }
+}
+
+/// How many pairs of panels are unpacked together.
+fn pairs<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
+    let fitting = UNPACKED_BYTES / (GROUP_BLOCKS * size_of::<W::Unpacked>());
+    if inputs > W::TILE { fitting.clamp(1, MAX_PAIRS) } else { 1 }
+}
+
+pub fn strips_together<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
+    S::STRIPS * if inputs == 1 { 1 } else { PAIR * pairs::<S, W>(inputs) }
+}
+
+pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
+    let strips = product.strips.len() / layout::strip_bytes(W::KIND, product.columns);
+    if let [input] = product.inputs {
+        return vectorized!(simd, stream::<S, W>(simd, &product, strips, cast_slice(input), emit));
+    }
+    let together = strips_together::<S, W>(product.inputs.len());
+    for first in (0..strips).step_by(together) {
+        let count = together.min(strips - first);
+        let (pairs, mut room) = (count.div_ceil(PAIR * S::STRIPS), workspace.room());
+        let unpacked: &mut [[W::Unpacked; GROUP_BLOCKS]] = room.take(pairs);
+        let totals: &mut [[S::Vector; PAIR]] = room.take(product.inputs.len() * pairs);
+        bytemuck::fill_zeroes(totals);
+        for group in 0..product.columns.div_ceil(GROUP) {
+            let blocks = GROUP_BLOCKS.min(product.columns / BLOCK - group * GROUP_BLOCKS);
+            vectorized!(simd, {
+                for index in 0..pairs * PAIR {
+                    let panel = Panel::new::<S, W>(&product, first + index * S::STRIPS, group, together);
+                    W::unpack(simd, panel, index % PAIR, &mut unpacked[index / PAIR][..blocks]);
+                }
+            });
+            let mut tiles = Tiles::<S, W> { simd, unpacked, group, blocks, inputs: product.inputs, totals };
+            match W::TILE {
+                12 => tiles.run::<12>(),
+                6 => tiles.run::<6>(),
+                _ => {}
+            }
+            tiles.run::<4>();
+            tiles.run::<2>();
+            tiles.run::<1>();
+        }
+        vectorized!(simd, finish(simd, totals.as_flattened_mut()));
+        for (input, results) in totals.chunks_exact(pairs).enumerate() {
+            emit(input, first, &cast_slice(results)[..count * STRIP]);
+        }
+    }
+}
+
+#[inline(always)]
+fn stream<S: Simd, W: Weights<S>>(
+    simd: S,
+    product: &Product,
+    strips: usize,
+    input: &[W::Input],
+    emit: &mut EmitStrips,
+) {
+    for first in (0..strips).step_by(S::STRIPS) {
+        let mut total = [simd.zero()];
+        for (group, input) in input.chunks(GROUP_BLOCKS).enumerate() {
+            let panel = Panel::new::<S, W>(product, first, group, S::STRIPS);
+            total[0] = simd.add(total[0], W::stream(simd, panel, input));
+        }
+        finish(simd, &mut total);
+        emit(0, first, &cast_slice(&total)[..S::STRIPS.min(strips - first) * STRIP]);
+    }
+}
+
+#[inline(always)]
+fn finish<S: Simd>(simd: S, totals: &mut [S::Vector]) {
+    for total in totals.iter_mut() {
+        *total = simd.in_order(*total);
+    }
+    for result in cast_slice_mut(totals) {
+        *result = settle(*result);
+    }
+}
+
+/// The inputs that have yet to pass over an unpacked group.
+struct Tiles<'a, S: Simd, W: Weights<S>> {
+    simd: S,
+    unpacked: &'a [[W::Unpacked; GROUP_BLOCKS]],
+    group: usize,
+    blocks: usize,
+    inputs: &'a [&'a [u8]],
+    /// `[input][pair]`
+    totals: &'a mut [[S::Vector; PAIR]],
+}
+
+impl<S: Simd, W: Weights<S>> Tiles<'_, S, W> {
+    /// Takes as many tiles of `T` inputs as there are.
+    fn run<const T: usize>(&mut self) {
+        let Self { simd, unpacked, group, blocks, .. } = *self;
+        let (start, bytes) = (group * GROUP_BLOCKS * size_of::<W::Input>(), blocks * size_of::<W::Input>());
+        vectorized!(simd, {
+            while let Some((rows, rest)) = self.inputs.split_first_chunk::<T>() {
+                let mut inputs: [&[W::Input]; T] = [&[]; T];
+                for t in 0..T {
+                    inputs[t] = &cast_slice(&rows[t][start..][..bytes])[..blocks];
+                }
+                let totals = self.totals.split_off_mut(..T * unpacked.len()).expect("each input has totals");
+                for (pair, weights) in unpacked.iter().enumerate() {
+                    let sums = W::tile(simd, &weights[..blocks], inputs);
+                    for t in 0..T {
+                        let total = &mut totals[t * unpacked.len() + pair];
+                        *total = [simd.add(total[0], sums[t][0]), simd.add(total[1], sums[t][1])];
+                    }
+                }
+                self.inputs = rest;
+            }
+        });
+    }
+}

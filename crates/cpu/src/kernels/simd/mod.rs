@@ -1,0 +1,183 @@
+//! Kernels written once, over [`Simd`]. Operations on rows are the scalar definitions, which the compiler vectorizes.
+// Counted loops over small arrays are what the compiler reliably unrolls into registers.
+#![allow(clippy::needless_range_loop)]
+
+mod attention;
+#[cfg(test)]
+pub mod emulated;
+mod floats;
+mod lanes;
+mod matrix;
+mod quantized;
+mod unpack;
+#[cfg(target_arch = "x86_64")]
+pub mod x86;
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use half::f16;
+use outcore_formats::BlockType;
+use outcore_ops::layout::{BLOCK, SEGMENT};
+use outcore_ops::scalar::{self, Choice, Fold, math};
+use outcore_ops::{Heads, Norm, Pairing};
+
+use self::attention::Attention;
+use self::floats::Floats;
+use self::lanes::{Simd, vectorized};
+use self::quantized::{Input, Quantized};
+use super::{EmitSegment, EmitStrips, Form, Kernels, Product, Queries, Segments, Workspace};
+
+/// Calls a function of `matrix` with the weights of a block type.
+macro_rules! for_kind {
+    ($kind:expr, $function:ident $arguments:tt) => {
+        match $kind {
+            BlockType::F32 => matrix::$function::<S, Floats<floats::F32>> $arguments,
+            BlockType::F16 => matrix::$function::<S, Floats<floats::F16>> $arguments,
+            BlockType::BF16 => matrix::$function::<S, Floats<floats::BF16>> $arguments,
+            BlockType::Q4_0 => matrix::$function::<S, Quantized<unpack::Q4_0<S>>> $arguments,
+            BlockType::Q5_0 => matrix::$function::<S, Quantized<unpack::Q5_0<S>>> $arguments,
+            BlockType::Q8_0 => matrix::$function::<S, Quantized<unpack::Q8_0<S>>> $arguments,
+            BlockType::Q4_K => matrix::$function::<S, Quantized<unpack::Q4K<S>>> $arguments,
+            BlockType::Q6_K => matrix::$function::<S, Quantized<unpack::Q6K<S>>> $arguments,
+        }
+    };
+}
+
+pub struct Vectorized<S>(pub S);
+
+impl<S: Simd> Kernels for Vectorized<S> {
+    fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]) {
+        out.copy_from_slice(input);
+        vectorized!(self.0, scalar::norm(out, weight, norm));
+    }
+
+    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        vectorized!(self.0, scalar::gate(gate, up, out));
+    }
+
+    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]) {
+        vectorized!(self.0, scalar::add(base, delta, scale, out));
+    }
+
+    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]) {
+        vectorized!(self.0, scalar::mix(slots, choices, out));
+    }
+
+    fn encoded_bytes(&self, form: Form, columns: usize) -> usize {
+        match form {
+            Form::Quantized => columns / BLOCK * size_of::<Input>(),
+            Form::Rounded => columns * size_of::<f32>(),
+        }
+    }
+
+    fn encode(&self, form: Form, input: &[f32], out: &mut [u8]) {
+        vectorized!(self.0, {
+            match form {
+                Form::Quantized => {
+                    for (block, out) in input.as_chunks().0.iter().zip(cast_slice_mut(out)) {
+                        *out = Input::new(block);
+                    }
+                }
+                Form::Rounded => {
+                    for (x, out) in input.iter().zip(cast_slice_mut(out)) {
+                        *out = math::round11(*x);
+                    }
+                }
+            }
+        });
+    }
+
+    fn strips_together(&self, kind: BlockType, inputs: usize) -> usize {
+        for_kind!(kind, strips_together(inputs))
+    }
+
+    fn project(&self, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
+        for_kind!(product.kind, project(self.0, product, workspace, emit));
+    }
+
+    fn to_halves(&self, head: &[f32], out: &mut [f16]) {
+        vectorized!(self.0, {
+            for (mut cell, out) in head.as_chunks::<8>().0.iter().copied().zip(out.as_chunks_mut().0) {
+                for x in &mut cell {
+                    *x = x.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+                }
+                *out = self.0.narrow(cell);
+            }
+        });
+    }
+
+    fn prepare_head(
+        &self,
+        head: &[f32],
+        norm: Option<(&[f32], Norm)>,
+        pairing: Pairing,
+        rotations: &[f32],
+        out: &mut [f16],
+    ) {
+        let copy = &mut [0.0; Heads::MAX_SIZE][..head.len()];
+        match norm {
+            Some((weight, norm)) => self.norm(head, weight, norm, copy),
+            None => copy.copy_from_slice(head),
+        }
+        let rotations = rotations.as_chunks().0;
+        let rotate =
+            |a: &mut f32, b: &mut f32, [cos, sin]: [f32; 2]| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        vectorized!(self.0, {
+            match pairing {
+                Pairing::Adjacent => {
+                    copy.as_chunks_mut().0.iter_mut().zip(rotations).for_each(|([a, b], by)| rotate(a, b, *by));
+                }
+                Pairing::Halves => {
+                    let (low, high) = copy.split_at_mut(rotations.len());
+                    low.iter_mut().zip(high).zip(rotations).for_each(|((a, b), by)| rotate(a, b, *by));
+                }
+            }
+        });
+        self.to_halves(copy, out);
+    }
+
+    fn attend(&self, queries: Queries, workspace: &mut Workspace, emit: &mut dyn FnMut(&[f32])) {
+        let (size, mut room) = (queries.size, workspace.room());
+        let (vectors, mut folds) = (room.take(queries.heads.len()), [Fold::EMPTY; Queries::MAX]);
+        vectors.fill(0.0);
+        let page = |index| (queries.page)(index);
+        let mut attention = Attention::new(self.0, Queries { page: &page, ..queries }, &mut room);
+        for segment in 0..queries.lengths[queries.lengths.len() - 1].div_ceil(SEGMENT) {
+            let seeing = attention.run(segment);
+            vectorized!(self.0, {
+                for query in seeing {
+                    let (fold, vector) = attention.result(query);
+                    folds[query].add(&mut vectors[query * size..][..size], fold, vector);
+                }
+            });
+        }
+        for (fold, vector) in folds.iter().zip(vectors.chunks_exact_mut(size)) {
+            vectorized!(self.0, fold.finish(vector));
+            emit(vector);
+        }
+    }
+
+    fn segments(&self) -> Option<&dyn Segments> {
+        Some(self)
+    }
+}
+
+impl<S: Simd> Segments for Vectorized<S> {
+    fn attend_segments(
+        &self,
+        queries: Queries,
+        segments: Range<usize>,
+        workspace: &mut Workspace,
+        emit: &mut EmitSegment,
+    ) {
+        let page = |index| (queries.page)(index);
+        let mut attention = Attention::new(self.0, Queries { page: &page, ..queries }, &mut workspace.room());
+        for segment in segments {
+            for query in attention.run(segment) {
+                let (fold, vector) = attention.result(query);
+                emit(query, segment, fold, vector);
+            }
+        }
+    }
+}

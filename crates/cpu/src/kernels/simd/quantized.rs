@@ -1,0 +1,184 @@
+//! The kernel bodies that all quantized types share, and their inputs.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use outcore_formats::BlockType;
+use outcore_ops::layout::BLOCK;
+use outcore_ops::scalar;
+
+use super::lanes::Simd;
+use super::matrix::{PAIR, Panel, Weights};
+
+/// Words of four values in a block.
+pub const WORDS: usize = BLOCK / 4;
+
+/// [`scalar::InputBlock`], with the sums that take a type's offset out again.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Input {
+    words: [u32; WORDS],
+    scale: f32,
+    sum: f32,
+    half_sums: [f32; 2],
+}
+
+impl Input {
+    #[inline(always)]
+    pub fn new(inputs: &[f32; BLOCK]) -> Self {
+        let scalar::InputBlock { values, scale, sum } = scalar::quantize(inputs);
+        let first: i32 = values[..BLOCK / 2].iter().map(|&value| i32::from(value)).sum();
+        Self { words: bytemuck::cast(values), scale, sum: sum as f32, half_sums: [first as f32, (sum - first) as f32] }
+    }
+}
+
+/// [`outcore_ops::layout::Block`] for each row of a panel, with values made unsigned by [`Unpacker::OFFSET`].
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub struct Block<V> {
+    pub words: [V; WORDS],
+    pub scale: V,
+    pub minimum: V,
+    /// As floats.
+    pub halves: [V; 2],
+}
+
+// SAFETY: fields of one plain type leave no padding.
+unsafe impl<V: Pod> Pod for Block<V> {}
+
+/// A quantized type. A value holds what the blocks of one unit share.
+pub trait Unpacker<S: Simd> {
+    const KIND: BlockType;
+    /// Unpacked values are below `1 << BITS`, and too large by `OFFSET`.
+    const BITS: usize;
+    const OFFSET: u8;
+    /// Whether blocks have these fields.
+    const MINIMUM: bool = false;
+    const HALVES: bool = false;
+
+    fn new(simd: S, panel: Panel) -> Self;
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector>;
+}
+
+pub struct Quantized<U>(PhantomData<U>);
+
+impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
+    const KIND: BlockType = U::KIND;
+    const TILE: usize = if S::REGISTERS >= 32 { 6 } else { 4 };
+    type Input = Input;
+    type Unpacked = [Block<S::Vector>; PAIR];
+
+    #[inline(always)]
+    fn stream(simd: S, panel: Panel, input: &[Input]) -> S::Vector {
+        let (unit, mut sums) = (U::new(simd, panel), [[simd.zero()]]);
+        for (block, input) in input.iter().enumerate() {
+            add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], &mut sums);
+        }
+        sums[0][0]
+    }
+
+    #[inline(always)]
+    fn unpack(simd: S, panel: Panel, side: usize, out: &mut [Self::Unpacked]) {
+        let unit = U::new(simd, panel);
+        for (block, out) in out.iter_mut().enumerate() {
+            let (block, out) = (unit.block(simd, panel, block), &mut out[side]);
+            (out.words, out.scale) = (block.words, block.scale);
+            if U::MINIMUM {
+                out.minimum = block.minimum;
+            }
+            if U::HALVES {
+                out.halves = block.halves;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tile<const T: usize>(simd: S, weights: &[Self::Unpacked], inputs: [&[Input]; T]) -> [[S::Vector; PAIR]; T] {
+        let mut sums = [[simd.zero(); PAIR]; T];
+        for (block, weights) in weights.iter().enumerate() {
+            let mut blocks = [&inputs[0][block]; T];
+            for t in 0..T {
+                blocks[t] = &inputs[t][block];
+            }
+            add_block::<S, U, PAIR, T>(simd, weights, blocks, &mut sums);
+        }
+        sums
+    }
+}
+
+/// Adds one block of `P` panels by `T` inputs. Until the scales come in, every float is an exact integer.
+#[inline(always)]
+fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
+    simd: S,
+    weights: &[Block<S::Vector>; P],
+    inputs: [&Input; T],
+    sums: &mut [[S::Vector; P]; T],
+) {
+    let (offset, middle) = (simd.splat_float(-f32::from(U::OFFSET)), if U::HALVES { WORDS / 2 } else { WORDS });
+    let mut dots = unsigned_dots::<S, U, P, T>(simd, weights, inputs, 0..middle);
+    let mut second = dots;
+    if U::HALVES {
+        second = unsigned_dots::<S, U, P, T>(simd, weights, inputs, middle..WORDS);
+    }
+    for t in 0..T {
+        let (input, scale) = (inputs[t], simd.splat_float(inputs[t].scale));
+        for p in 0..P {
+            let (dot, sum, block) = (&mut dots[t][p], &mut sums[t][p], &weights[p]);
+            *dot = simd.to_float(*dot);
+            if U::HALVES {
+                let low = simd.mul_add(simd.splat_float(input.half_sums[0]), offset, *dot);
+                let high = simd.mul_add(simd.splat_float(input.half_sums[1]), offset, simd.to_float(second[t][p]));
+                *dot = simd.mul_add(high, block.halves[1], simd.mul(low, block.halves[0]));
+            } else if U::OFFSET > 0 {
+                *dot = simd.mul_add(simd.splat_float(input.sum), offset, *dot);
+            }
+            *sum = simd.add(*sum, simd.mul(*dot, simd.mul(block.scale, scale)));
+            if U::MINIMUM {
+                *sum = simd.sub(*sum, simd.mul(block.minimum, simd.mul(scale, simd.splat_float(input.sum))));
+            }
+        }
+    }
+}
+
+/// The integer dot products over some words, in runs short enough for the instruction set. Values too large for even
+/// one word go a nibble at a time.
+#[inline(always)]
+fn unsigned_dots<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
+    simd: S,
+    weights: &[Block<S::Vector>; P],
+    inputs: [&Input; T],
+    words: Range<usize>,
+) -> [[S::Vector; P]; T] {
+    let by_nibbles = S::DOT_LIMIT < (1 << U::BITS) - 1;
+    let (parts, bits) = if by_nibbles { (2, 4) } else { (1, U::BITS) };
+    let length = words.len().min(1 << (S::DOT_LIMIT / ((1 << bits) - 1)).ilog2());
+    let mut dots = [[simd.zero(); P]; T];
+    for part in 0..parts {
+        for run in 0..words.len() / length {
+            let mut runs = [[simd.zero(); P]; T];
+            for word in 0..length {
+                let word = words.start + run * length + word;
+                let mut values = [simd.zero(); P];
+                for p in 0..P {
+                    values[p] = weights[p].words[word];
+                    if by_nibbles {
+                        values[p] = simd.and(simd.shift_right(values[p], 4 * part), simd.splat(0x0f0f_0f0f));
+                    }
+                }
+                for t in 0..T {
+                    for p in 0..P {
+                        runs[t][p] = simd.dot(runs[t][p], values[p], simd.splat(inputs[t].words[word]));
+                    }
+                }
+            }
+            for t in 0..T {
+                for p in 0..P {
+                    dots[t][p] = simd.add_integers(dots[t][p], simd.shift_left(simd.end_dot(runs[t][p]), 4 * part));
+                }
+            }
+        }
+    }
+    dots
+}

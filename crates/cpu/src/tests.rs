@@ -1,0 +1,217 @@
+//! Every instruction set against the scalar definitions, bit for bit.
+
+use half::f16;
+use outcore_formats::BlockType;
+use outcore_ops::layout::{self, PAGE, STRIP, page_index};
+use outcore_ops::probe::{Probe, Random, Step};
+use outcore_ops::{Backend, Error, Heads, Pairing, SlabId, Tier};
+
+use crate::kernels::simd::Vectorized;
+use crate::kernels::simd::emulated::Emulated;
+use crate::kernels::{Form, Kernels, Product, Queries, Scalar, Workspace};
+use crate::{Cpu, Isa};
+
+/// The kernels that this machine can run, apart from the scalar ones.
+fn vectorized() -> Vec<(String, Box<dyn Kernels>)> {
+    let real = Isa::available().into_iter().skip(1).map(|isa| (isa.to_string(), isa.kernels().unwrap()));
+    real.chain([("16 emulated lanes".into(), Box::new(Vectorized(Emulated)) as _)]).collect()
+}
+
+fn bits(floats: &[f32]) -> Vec<u32> {
+    floats.iter().map(|x| x.to_bits()).collect()
+}
+
+fn probe(kinds: &[BlockType], width: usize, [query_heads, kv_heads, head_size]: [usize; 3]) -> Probe {
+    let (kinds, pairing) = (kinds.to_vec(), Pairing::Adjacent);
+    Probe { kinds, width, query_heads, kv_heads, head_size, head_norms: false, pairing, experts: None, vocabulary: 43 }
+}
+
+/// Steps in which each sequence that has tokens left takes the next of `sizes`, round and round.
+fn cut(lengths: &[usize], sizes: &[usize]) -> Vec<Step> {
+    let (mut left, mut sizes, mut steps) = (lengths.to_vec(), sizes.iter().cycle(), Vec::new());
+    while left.iter().any(|&left| left > 0) {
+        let take = |(sequence, left): (usize, &mut usize)| {
+            let tokens = (*left).min(*sizes.next().unwrap());
+            *left -= tokens;
+            (tokens > 0).then_some((sequence, tokens))
+        };
+        steps.push(left.iter_mut().enumerate().filter_map(take).collect());
+    }
+    steps
+}
+
+fn assert_same_bits(probe: &Probe, lengths: &[usize]) {
+    let run = |kernels, threads, sizes: &[usize]| {
+        probe.run(&mut Cpu::with_kernels(kernels, threads).unwrap(), Tier::Ram, &cut(lengths, sizes)).unwrap().concat()
+    };
+    let expected = run(Box::new(Scalar), 2, &[usize::MAX]);
+    assert!(expected.iter().all(|logit| logit.is_normal()));
+    for (threads, sizes) in [(1, &[usize::MAX][..]), (2, &[1]), (5, &[7, 2, 3, 33, 1])] {
+        for (name, kernels) in vectorized() {
+            let found = run(kernels, threads, sizes);
+            assert!(bits(&found) == bits(&expected), "{name}, {threads} threads, steps of {sizes:?}: {probe:?}");
+        }
+    }
+}
+
+#[test]
+fn dense_layers_of_every_type() {
+    assert_same_bits(&probe(&BlockType::ALL, 256, [4, 2, 64]), &[19, 3]);
+}
+
+#[test]
+fn experts_of_every_type() {
+    assert_same_bits(&Probe { experts: Some((5, 2)), ..probe(&BlockType::ALL, 256, [2, 1, 128]) }, &[17, 2]);
+}
+
+#[test]
+fn a_short_last_group() {
+    assert_same_bits(&probe(&[BlockType::Q4_0, BlockType::BF16], 576, [9, 3, 64]), &[9]);
+}
+
+#[test]
+fn a_row_that_threads_share() {
+    assert_same_bits(&probe(&[BlockType::Q8_0], 2080, [2, 2, 16]), &[2]);
+}
+
+#[test]
+fn histories_of_several_segments() {
+    let shapes = [[14, 2, 16], [2, 2, 64], [2, 1, 80], [4, 1, 128], [1, 1, Heads::MAX_SIZE]];
+    for (index, heads) in shapes.into_iter().enumerate() {
+        let (pairing, head_norms) = ([Pairing::Adjacent, Pairing::Halves][index % 2], index >= 2);
+        assert_same_bits(&Probe { pairing, head_norms, ..probe(&[BlockType::Q8_0], 32, heads) }, &[270, 129, 5]);
+    }
+}
+
+#[test]
+fn scalar_kernels_ignore_threads_and_steps() {
+    let probe = Probe { experts: Some((4, 2)), ..probe(&[BlockType::Q4_0, BlockType::F16], 64, [4, 2, 16]) };
+    let run = |threads, sizes: &[usize]| {
+        probe.run(&mut Cpu::new(Isa::Scalar, threads).unwrap(), Tier::Ram, &cut(&[140, 3], sizes)).unwrap()
+    };
+    assert_eq!(run(1, &[usize::MAX]), run(3, &[1, 7, 2]));
+}
+
+/// `[input][row]`, for rows stored as in GGUF.
+fn project(kernels: &dyn Kernels, kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) -> Vec<f32> {
+    let rows = stored.len() / kind.bytes(columns);
+    let mut strips = vec![0; rows / STRIP * layout::strip_bytes(kind, columns)];
+    layout::repack(kind, columns, stored, &mut strips);
+    let encode = |input: &[f32]| {
+        let Some(form) = Form::of(kind) else { return input.to_vec() };
+        let mut out = vec![0.0; kernels.encoded_bytes(form, columns) / size_of::<f32>()];
+        kernels.encode(form, input, bytemuck::cast_slice_mut(&mut out));
+        out
+    };
+    let encoded: Vec<Vec<f32>> = inputs.chunks(columns).map(encode).collect();
+    let inputs: Vec<&[u8]> = encoded.iter().map(|input| bytemuck::cast_slice(input)).collect();
+    let mut out = vec![f32::NAN; inputs.len() * rows];
+    let product = Product { kind, columns, strips: &strips, inputs: &inputs };
+    kernels.project(product, &mut Workspace::default(), &mut |input, strip, results| {
+        out[input * rows..][..rows][strip * STRIP..][..results.len()].copy_from_slice(results);
+    });
+    out
+}
+
+fn assert_same_products(kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) {
+    let expected = project(&Scalar, kind, columns, stored, inputs);
+    assert!(expected.iter().all(|x| x.is_finite()));
+    for (name, kernels) in vectorized() {
+        let (found, count) = (project(&*kernels, kind, columns, stored, inputs), inputs.len() / columns);
+        assert!(bits(&found) == bits(&expected), "{name}: {kind}, {columns} columns, {count} inputs");
+    }
+}
+
+#[test]
+fn products_of_any_shape() {
+    let mut random = Random(3);
+    for kind in BlockType::ALL {
+        for count in [1, 1, 1, 2, 3, 5, 6, 11, 19, Product::MAX_INPUTS] {
+            let block = kind.block().0.max(layout::BLOCK);
+            let (columns, strips) = (block * (1 + random.below(768 / block)), 1 + random.below(11));
+            let stored = random.weights(kind, columns, strips * STRIP);
+            // Some blocks are zero, and some so small that they settle to it.
+            let sizes: Vec<f32> =
+                (0..count * columns / 32).map(|_| [0.0, 1e-30, 1e-9, 1.0, 1e4][random.below(5)]).collect();
+            let inputs: Vec<f32> = (0..count * columns).map(|index| random.signed() * sizes[index / 32]).collect();
+            assert_same_products(kind, columns, &stored, &inputs);
+        }
+    }
+}
+
+#[test]
+fn extreme_values_do_not_saturate() {
+    for kind in BlockType::ALL.into_iter().filter(|kind| kind.is_quantized()) {
+        let mut stored: Vec<u8> =
+            (0..16).flat_map(|row| vec![[0, 0x7f, 0x80, 0xff][row % 4]; kind.bytes(256)]).collect();
+        for (index, block) in stored.chunks_mut(kind.block().1).enumerate() {
+            let factors = match kind {
+                BlockType::Q6_K => 208..210,
+                BlockType::Q4_K => 0..4,
+                _ => 0..2,
+            };
+            block[factors].fill(0x3c);
+            if kind == BlockType::Q6_K {
+                block[192..208].fill([0x80, 0x7f][index / 4 % 2]);
+            }
+        }
+        for signs in [&[1.0][..], &[-1.0], &[1.0, -1.0, -1.0, 1.0, 1.0, -1.0, 1.0]] {
+            let inputs: Vec<f32> = signs.iter().flat_map(|&sign| [sign; 256]).collect();
+            assert_same_products(kind, 256, &stored, &inputs);
+        }
+    }
+}
+
+#[test]
+fn a_later_nan_reaches_no_earlier_query() {
+    let (mut random, size, lengths) = (Random(5), 16, [3, 4, 5, 6, 7, 8]);
+    let mut halves = |count: usize| -> Vec<f16> { (0..count).map(|_| f16::from_f32(random.signed())).collect() };
+    let (heads, mut page) = (halves(lengths.len() * size), halves(2 * PAGE * size));
+    page[PAGE * size + page_index(4, 0)] = f16::NAN;
+    for (name, kernels) in vectorized() {
+        let queries = Queries { heads: &heads, size, lengths: &lengths, scale: 1.0, page: &|_| &page };
+        let mut spoiled = Vec::new();
+        kernels.attend(queries, &mut Workspace::default(), &mut |vector| spoiled.push(vector[0].is_nan()));
+        assert_eq!(spoiled, lengths.map(|length| length > 4), "{name}");
+    }
+}
+
+#[test]
+fn halves_round_as_defined() {
+    let edges = [1e9, -1e9, f32::INFINITY, 65519.0, 65520.0, -0.0, 2.98e-8, 2.99e-8];
+    let head = [edges, [2049.0, 2051.0, -2049.0, 6.1e-5, 6e-6, 1e-30, 0.1, -0.3]].concat();
+    let convert = |kernels: &dyn Kernels| {
+        let mut out = [f16::NAN; 16];
+        kernels.to_halves(&head, &mut out);
+        out.map(f16::to_bits)
+    };
+    for (name, kernels) in vectorized() {
+        assert_eq!(convert(&*kernels), convert(&Scalar), "{name}");
+    }
+}
+
+#[test]
+fn a_profile_counts_each_kind_of_stage() {
+    let mut cpu = Cpu::new(Isa::best(), 1).unwrap();
+    assert_eq!(cpu.profile(), []);
+    probe(&[BlockType::Q4_0], 32, [2, 1, 16]).run(&mut cpu, Tier::Ram, &cut(&[3], &[1])).unwrap();
+    let times = cpu.profile();
+    let calls = |name: &str| times.iter().find(|time| time.name == name).map(|time| time.calls);
+    assert_eq!([calls("attend"), calls("project Q4_0"), calls("gate + encode")], [Some(3), Some(15), Some(3)]);
+    assert_eq!(cpu.profile(), []);
+}
+
+#[test]
+fn what_cannot_be_had_is_refused() {
+    for isa in [Isa::Scalar, Isa::Avx2, Isa::Avx512] {
+        let refusal = Cpu::new(isa, 1).err().map(|error| error.to_string());
+        let expected = (isa > Isa::best()).then(|| format!("this CPU lacks {isa}\n  use {}", Isa::best()));
+        assert_eq!(refusal, expected);
+    }
+    for threads in [0, usize::MAX] {
+        assert!(Cpu::new(Isa::Scalar, threads).err().unwrap().to_string().contains("--threads"));
+    }
+    let mut cpu = Cpu::new(Isa::Scalar, 1).unwrap();
+    assert!(matches!(cpu.allocate(SlabId(0), Tier::Ram, 1 << 60), Err(Error::OutOfMemory { .. })));
+    assert!(matches!(cpu.allocate(SlabId(0), Tier::Vram, 256), Err(Error::Device(_))));
+}
