@@ -1,3 +1,80 @@
-//! The outcore command.
+//! The `outcore` command: flags to the engine's API, and its results to text or JSON.
 
-fn main() {}
+mod commands;
+mod flags;
+mod hub;
+mod input;
+mod interrupt;
+mod report;
+mod terminal;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+
+use commands::{bench, doctor, plan, quantize, run, tokenize};
+
+/// What shells report for a program that SIGINT ended.
+const INTERRUPTED: u8 = 130;
+const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environment: --ctx-size as OUTCORE_CTX_SIZE.";
+
+/// Runs language models whose weights and context are larger than GPU memory.
+#[derive(Parser)]
+#[command(name = "outcore", version)]
+enum Command {
+    /// Chat with a model, or answer one prompt
+    Run(run::Args),
+    /// Show what would go where, and the expected speed, without loading weights
+    Plan(plan::Args),
+    /// Measure how fast a model reads a prompt and generates
+    Bench(bench::Args),
+    /// Print the ids of a text as a JSON list, adding no BOS
+    Tokenize(tokenize::Args),
+    /// Write a model as a GGUF file with smaller weights
+    Quantize(quantize::Args),
+    /// Show the devices, check their kernels, and say what to fix
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    let Err(error) = execute() else {
+        return ExitCode::SUCCESS;
+    };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.exit();
+    }
+    // The reader has had all that it wanted.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    if matches!(error.downcast_ref(), Some(outcore::Error::Interrupted)) {
+        terminal::note("interrupted");
+        return ExitCode::from(INTERRUPTED);
+    }
+    terminal::error(&error);
+    ExitCode::FAILURE
+}
+
+fn execute() -> Result<()> {
+    let parser =
+        Command::command().mut_subcommands(|command| command.mut_args(read_environment).after_help(ENVIRONMENT_HELP));
+    match Command::from_arg_matches(&parser.try_get_matches()?)? {
+        Command::Run(args) => run::execute(args),
+        Command::Plan(args) => plan::execute(args),
+        Command::Bench(args) => bench::execute(args),
+        Command::Tokenize(args) => tokenize::execute(args),
+        Command::Quantize(args) => quantize::execute(args),
+        Command::Doctor(args) => doctor::execute(args),
+    }
+}
+
+fn read_environment(arg: Arg) -> Arg {
+    let Some(variable) = arg.get_long().map(|long| format!("OUTCORE_{}", long.to_uppercase().replace('-', "_"))) else {
+        return arg;
+    };
+    let arg = arg.env(variable).hide_env(true);
+    if matches!(arg.get_action(), ArgAction::SetTrue) { arg.value_parser(BoolishValueParser::new()) } else { arg }
+}

@@ -1,0 +1,127 @@
+//! `outcore bench`: the rates of prefill and decode.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use outcore::{Bench, BenchReport, KernelTime, Options};
+use serde_json::{Value, json};
+
+use crate::flags::{ModelArg, PlanFlags};
+use crate::interrupt::Interrupt;
+use crate::{input, report, terminal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Prompt tokens, timed
+    #[arg(long, value_name = "N", default_value_t = Bench::default().pp)]
+    pp: usize,
+    /// Steps after the prompt, not timed
+    #[arg(long, value_name = "N", default_value_t = Bench::default().warm)]
+    warm: usize,
+    /// Steps after those, timed
+    #[arg(long, value_name = "N", default_value_t = Bench::default().tg)]
+    tg: usize,
+    /// Positions of history to fill with seeded values first
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: usize,
+    /// Ids that each step feeds
+    #[arg(long, value_name = "N", default_value = "1")]
+    step_tokens: NonZeroUsize,
+    /// Sequences, which start at different places in the ids
+    #[arg(long, value_name = "N", default_value = "1")]
+    parallel: NonZeroUsize,
+    /// Give all the sequences one prompt
+    #[arg(long)]
+    shared: bool,
+    /// The ids to feed [default: seeded ones]
+    #[arg(long, value_name = "FILE")]
+    tokens: Option<PathBuf>,
+    /// Also give the GPU's time in each kernel. Timing them slows the run
+    #[arg(long)]
+    profile_kernels: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    let bench = Bench {
+        pp: args.pp,
+        warm: args.warm,
+        tg: args.tg,
+        depth: args.depth,
+        step_tokens: args.step_tokens.get(),
+        shared: args.shared,
+        tokens: args.tokens.as_deref().map(input::ids).transpose()?,
+        profile: args.profile_kernels,
+    };
+    let options = Options { parallel: args.parallel.get(), ..args.plan.options() };
+    let mut setup = bench.setup(&args.model.open()?, &options)?;
+    terminal::notices(setup.take_notices());
+    let measured = bench.run(setup, &mut terminal::progress("Loading", &Interrupt::on_ctrl_c()?))?;
+    terminal::notices(&measured.notices);
+
+    let profiles = [("prefill", &measured.prefill_kernels), ("decode", &measured.decode_kernels)];
+    let profiles: Vec<_> = profiles.into_iter().filter(|(_, kernels)| !kernels.is_empty()).collect();
+    if args.profile_kernels && profiles.is_empty() {
+        terminal::notices(["this device does not time its kernels"]);
+    }
+    if args.json {
+        let mut object = as_json(&measured);
+        for (phase, kernels) in profiles {
+            let kernel = |each: &KernelTime| json!({"name": each.name, "calls": each.calls, "seconds": each.seconds});
+            object[format!("{phase}_kernels")] = kernels.iter().map(kernel).collect();
+        }
+        terminal::print_line(object)?;
+    } else {
+        let tables: String = profiles.into_iter().map(|(phase, kernels)| kernel_table(phase, kernels)).collect();
+        terminal::print(as_text(&measured) + &tables)?;
+    }
+    Ok(())
+}
+
+fn as_json(measured: &BenchReport) -> Value {
+    json!({
+        "prefill_tok_s": measured.prefill_tok_s,
+        "decode_tok_s": measured.decode_tok_s,
+        "limit_tok_s": measured.limit_tok_s,
+        "expert_hit_rate": measured.expert_hit_rate,
+        "bytes_per_token": report::traffic_json(&measured.bytes_per_token),
+        "logits_digest": measured.logits_digest,
+        "peak_bytes": report::usage_json(&measured.peak_bytes),
+        "device": measured.device,
+    })
+}
+
+fn as_text(measured: &BenchReport) -> String {
+    let rate = |rate: f64| format!("{rate:.1} tokens a second");
+    let rows = [
+        ("Device", Some(measured.device.clone())),
+        ("Prefill", measured.prefill_tok_s.map(rate)),
+        ("Decode", measured.decode_tok_s.map(rate)),
+        ("Decode limit", Some(rate(measured.limit_tok_s))),
+        ("A token reads", Some(report::traffic(&measured.bytes_per_token))),
+        ("Expert hits", measured.expert_hit_rate.map(|share| format!("{:.1}%", 100.0 * share))),
+        ("Peak", Some(report::usage(&measured.peak_bytes))),
+        ("Logits digest", Some(measured.logits_digest.clone())),
+    ];
+    report::fields(rows.into_iter().filter_map(|(label, value)| Some((label, value?))))
+}
+
+/// The slowest kernel comes first.
+fn kernel_table(phase: &str, kernels: &[KernelTime]) -> String {
+    let mut kernels = kernels.to_vec();
+    kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let total: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
+    let row = |KernelTime { name, calls, seconds }: &KernelTime| {
+        let (each, share) = (1e6 * seconds / *calls as f64, 100.0 * seconds / total);
+        format!("{share:>5.1}% {:>10.2} {calls:>8} {each:>10.1}  {name}\n", 1e3 * seconds)
+    };
+    let rows: String = kernels.iter().map(row).collect();
+    format!("\n share         ms    calls  µs a call  {phase}, {:.2} ms in all\n{rows}", 1e3 * total)
+}

@@ -1,0 +1,65 @@
+//! `outcore run` in a terminal: a conversation over one sequence, so that each turn reads only what is new.
+
+use anyhow::{Result, anyhow};
+use outcore::{Error, Message, Request, Setup, TextError};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+
+use super::session::{Echo, Session};
+use crate::terminal;
+
+const CLEAR: &str = "/clear";
+
+/// Chats until the input ends. Each turn is `request` with the whole conversation, through `encode`, as its prompt.
+pub fn hold(
+    setup: Setup,
+    opening: Vec<Message>,
+    encode: impl Fn(&[Message]) -> Result<Vec<u32>>,
+    request: Request,
+) -> Result<()> {
+    // A template that cannot take a first turn, or a context that cannot hold one, shows before the load.
+    setup.check_prompt(&encode(&[&opening[..], &[Message::new("user", "Hi")]].concat())?)?;
+    let mut session = Session::load(setup)?;
+    let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
+    let mut editor = DefaultEditor::with_config(config)?;
+    terminal::note(format_args!("Ctrl-C stops an answer, Ctrl-D ends the chat, and {CLEAR} starts a new one."));
+
+    let mut messages = opening.clone();
+    loop {
+        terminal::note("");
+        let line = match editor.readline("> ") {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(anyhow!("cannot read from the terminal: {error}\n  give -p TEXT or -f FILE")),
+        };
+        match line.trim() {
+            "" => {}
+            CLEAR => messages.clone_from(&opening),
+            _ => {
+                messages.push(Message::new("user", line));
+                match turn(&mut session, &messages, &encode, &request)? {
+                    Some(answer) => messages.push(Message::new("assistant", answer)),
+                    None => drop(messages.pop()),
+                }
+            }
+        }
+    }
+}
+
+/// Gives `None` where the last message got no answer, and the chat goes on without it.
+fn turn(
+    session: &mut Session,
+    messages: &[Message],
+    encode: impl Fn(&[Message]) -> Result<Vec<u32>>,
+    request: &Request,
+) -> Result<Option<String>> {
+    match encode(messages).and_then(|prompt| session.answer(Request { prompt, ..request.clone() }, Echo::On)) {
+        Ok(generation) => Ok((!generation.tokens.is_empty()).then_some(generation.text)),
+        Err(error) if error.is::<TextError>() || matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
+            terminal::error(&anyhow!("{error}\n  the message was dropped, and {CLEAR} starts a new chat"));
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,10 @@
+//! One module for each command, with its flags.
+
+pub mod bench;
+mod chat;
+pub mod doctor;
+pub mod plan;
+pub mod quantize;
+pub mod run;
+mod session;
+pub mod tokenize;

@@ -1,0 +1,95 @@
+//! `outcore plan`: what would go where.
+
+use anyhow::Result;
+use outcore::{ContextSource, Estimate, Plan, Setup, Tier, Usage};
+use serde_json::{Value, json};
+
+use crate::flags::{ModelArg, PlanFlags};
+use crate::{report, terminal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    let mut setup = Setup::new(&args.model.open()?, &args.plan.options())?;
+    let estimate = setup.estimate()?;
+    terminal::notices(setup.take_notices());
+    if args.json {
+        terminal::print_line(as_json(&setup, &estimate))?;
+    } else {
+        terminal::print(as_text(&setup, &estimate))?;
+    }
+    Ok(())
+}
+
+fn tier_name(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Vram => "vram",
+        Tier::Ram => "ram",
+    }
+}
+
+/// The context's length, and what decided it.
+fn context(plan: &Plan) -> String {
+    let source = match plan.context_source {
+        ContextSource::Asked => "",
+        ContextSource::Model => " (the model's own)",
+        ContextSource::Budgets => " (as much of the model's as the budgets hold)",
+    };
+    format!("{} tokens{source}", plan.context)
+}
+
+fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
+    let plan = setup.plan();
+    let accounts = plan
+        .accounts
+        .iter()
+        .map(|entry| json!({"tier": tier_name(entry.tier), "name": entry.account.to_string(), "bytes": entry.bytes.0}));
+    json!({
+        "bytes": report::usage_json(&plan.bytes),
+        "minimum_bytes": report::usage_json(&plan.minimum_bytes),
+        "budget_bytes": report::usage_json(&plan.budgets),
+        "accounts": accounts.collect::<Value>(),
+        "decode_tok_s": estimate.decode_tok_s,
+        "limit_tok_s": estimate.limit_tok_s,
+        "bottleneck": estimate.bottleneck.to_string(),
+        "bytes_per_token": report::traffic_json(&estimate.traffic),
+        "device": setup.device(),
+        "ctx_size": plan.context,
+        "ubatch_size": plan.ubatch,
+    })
+}
+
+fn as_text(setup: &Setup, estimate: &Estimate) -> String {
+    let plan = setup.plan();
+    let mut text = report::fields([
+        ("Device", setup.device()),
+        ("Context", context(plan)),
+        ("Step", format!("up to {} tokens", plan.ubatch)),
+    ]);
+    let tiers = [(Tier::Vram, plan.bytes.vram, plan.budgets.vram), (Tier::Ram, plan.bytes.ram, plan.budgets.ram)];
+    for (tier, bytes, budget) in tiers.into_iter().filter(|(_, bytes, _)| bytes.0 > 0) {
+        text += &format!("\n{:<26} {:>10} of {budget}\n", tier_name(tier).to_uppercase(), bytes.to_string());
+        for entry in plan.accounts.iter().filter(|entry| entry.tier == tier) {
+            text += &format!("  {:<24} {:>10}\n", entry.account.to_string(), entry.bytes.to_string());
+        }
+    }
+    // Rounded up, so that the printed sizes work as budgets.
+    let Usage { vram, ram, disk } = plan.minimum_bytes;
+    let least = Usage { vram: vram.rounded_up(), ram: ram.rounded_up(), disk: disk.rounded_up() };
+    let outlook = report::fields([
+        ("Runs in", format!("{} or more", report::usage(&least))),
+        ("A token reads", report::traffic(&estimate.traffic)),
+        ("Expect", format!("about {:.1} tokens a second", estimate.decode_tok_s)),
+        ("Bottleneck", estimate.bottleneck.to_string()),
+    ]);
+    format!("{text}\n{outlook}")
+}

@@ -1,0 +1,29 @@
+//! `outcore quantize`: a model as a GGUF file of one type.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use outcore::{BlockType, Bytes, QUANTIZE_TYPES};
+
+use crate::flags::{ModelArg, one_of};
+use crate::interrupt::Interrupt;
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The file to write. It appears only once it is whole
+    #[arg(value_name = "OUT.gguf")]
+    out: PathBuf,
+    /// The weights' type: F16, Q8_0 or Q4_0
+    #[arg(long = "type", value_name = "TYPE", value_parser = |text: &str| one_of(&QUANTIZE_TYPES, text))]
+    kind: BlockType,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    let model = args.model.open()?;
+    model.quantize(args.kind, &args.out, &mut terminal::progress("Writing", &Interrupt::on_any_signal()?))?;
+    terminal::note(format_args!("Wrote {}, {}", args.out.display(), Bytes(args.out.metadata()?.len())));
+    Ok(())
+}

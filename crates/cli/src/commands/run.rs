@@ -1,0 +1,156 @@
+//! `outcore run`: one answer, or the start of a chat.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use outcore::{ChatTemplate, Message, Model, Request, Setup, Stop};
+use serde_json::json;
+
+use super::chat;
+use super::session::{Echo, Session};
+use crate::flags::{ModelArg, OrUnset, PlanFlags, SamplingFlags, usage};
+use crate::{input, report, terminal};
+
+/// How many of the best ids `--json` lists for each token.
+const TOP_LOGPROBS: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Answer this once. So does piped input; with neither, a chat starts
+    #[arg(short, long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Answer the text in this file once
+    #[arg(short, long, group = "source")]
+    file: Option<PathBuf>,
+    /// Answer a JSON list of messages, each with a role and a content
+    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["raw", "system"])]
+    messages: Option<PathBuf>,
+    /// Continue the ids in this file
+    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["system", "chat_template_file"])]
+    tokens: Option<PathBuf>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "chat_template_file"])]
+    raw: bool,
+    /// The system prompt
+    #[arg(long, alias = "system-prompt", value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// The most tokens in an answer. -1 is no limit
+    #[arg(short, long, value_name = "N", default_value = "-1")]
+    n_predict: OrUnset<usize>,
+    /// Go on past the tokens that end an answer
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Print one JSON object, with the ids and their log probabilities
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+/// What there is to answer.
+enum Prompt {
+    Ids(Vec<u32>),
+    Raw(String),
+    Messages(Vec<Message>),
+    /// Whatever the user will type.
+    Chat,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    // The user's own input is checked first, since a model may have to be downloaded.
+    let request = Request {
+        max_tokens: args.n_predict.0,
+        sampling: args.sampling.sampling()?,
+        ignore_eos: args.ignore_eos,
+        top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
+        ..Request::new(Vec::new())
+    };
+    let prompt = args.read_prompt()?;
+    let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
+    let model = args.model.open()?;
+    let setup = || Setup::new(&model, &args.plan.options());
+    let prompt = match prompt {
+        Prompt::Ids(ids) => ids,
+        Prompt::Raw(text) => model.tokenizer()?.encode_prompt(&text)?,
+        Prompt::Messages(messages) => template(&model, source)?.encode(model.tokenizer()?, &messages)?,
+        Prompt::Chat => {
+            let (template, tokenizer) = (template(&model, source)?, model.tokenizer()?);
+            let encode = |messages: &[Message]| Ok(template.encode(tokenizer, messages)?);
+            return chat::hold(setup()?, args.opening(), encode, request);
+        }
+    };
+    let setup = setup()?;
+    setup.check_prompt(&prompt)?;
+    answer_once(Session::load(setup)?, Request { prompt, ..request }, args.json)
+}
+
+fn answer_once(mut session: Session, request: Request, as_json: bool) -> Result<()> {
+    let generation = session.answer(request.clone(), if as_json { Echo::Off } else { Echo::On })?;
+    if generation.stop == Stop::Cancelled {
+        return Err(outcore::Error::Interrupted.into());
+    }
+    if as_json {
+        terminal::print_line(json!({
+            "text": generation.text,
+            "prompt_tokens": request.prompt,
+            "tokens": generation.tokens,
+            "top_logprobs": generation.top_logprobs,
+            "logits_digest": generation.logits_digest,
+            "cached_tokens": generation.cached_tokens,
+            "peak_bytes": report::usage_json(&session.engine.peak_bytes()),
+            "device": session.engine.device(),
+            "seed": request.sampling.seed,
+        }))?;
+    }
+    Ok(())
+}
+
+fn template(model: &Model, source: Option<String>) -> Result<ChatTemplate> {
+    let tokenizer = model.tokenizer()?;
+    Ok(source.map_or_else(|| ChatTemplate::of_model(tokenizer), |source| ChatTemplate::new(&source, tokenizer))?)
+}
+
+impl Args {
+    /// The messages before the user's first.
+    fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(|text| Message::new("system", text)).collect()
+    }
+
+    fn read_prompt(&self) -> Result<Prompt> {
+        if let Some(path) = &self.tokens {
+            return input::ids(path).map(Prompt::Ids);
+        }
+        if let Some(path) = &self.messages {
+            return input::messages(path).map(Prompt::Messages);
+        }
+        let text = match (&self.prompt, &self.file) {
+            (Some(text), _) => text.clone(),
+            (None, None) if io::stdin().is_terminal() => {
+                if self.raw || self.json {
+                    return Err(usage(
+                        "--raw and --json answer once, and there is no prompt\n  give -p TEXT or -f FILE",
+                    ));
+                }
+                return Ok(Prompt::Chat);
+            }
+            (None, file) => {
+                let text = input::text_or_piped(file.as_deref())?.replace("\r\n", "\n");
+                // A message does not include the blank lines that a file has around it.
+                if self.raw { text } else { text.trim_start_matches('\n').trim_end().to_owned() }
+            }
+        };
+        if self.raw {
+            return Ok(Prompt::Raw(text));
+        }
+        ensure!(!text.is_empty(), "the prompt is empty\n  give -p TEXT or -f FILE, or run in a terminal to chat");
+        Ok(Prompt::Messages([self.opening(), vec![Message::new("user", text)]].concat()))
+    }
+}

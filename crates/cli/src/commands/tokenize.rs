@@ -1,0 +1,32 @@
+//! `outcore tokenize`: a text's ids.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::flags::{ModelArg, usage};
+use crate::{input, terminal};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The text, where it is neither piped in nor in a file
+    #[arg(short, long, value_name = "TEXT", conflicts_with = "file", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file with the text, which is taken exactly as it is
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+}
+
+pub fn execute(args: Args) -> Result<()> {
+    let text = match (args.prompt, args.file) {
+        (Some(text), _) => text,
+        (None, None) if io::stdin().is_terminal() => return Err(usage("there is no text\n  give -p TEXT or -f FILE")),
+        (None, file) => input::text_or_piped(file.as_deref())?,
+    };
+    let ids = args.model.open()?.tokenizer()?.encode(&text)?;
+    Ok(terminal::print_line(json!(ids))?)
+}

@@ -1,0 +1,190 @@
+//! The flags that several commands share.
+
+use std::fmt::Display;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::Result;
+use outcore::{Bytes, Device, Features, Isa, Model, Numerics, Options, Sampling};
+
+use crate::hub;
+
+#[derive(clap::Args)]
+pub struct ModelArg {
+    /// A GGUF file or its first shard, a folder of safetensors, or a Hugging Face name (owner/repo, owner/repo:Q4_K_M)
+    model: PathBuf,
+}
+
+impl ModelArg {
+    pub fn open(&self) -> Result<Model> {
+        Ok(Model::open(&hub::locate(&self.model)?)?)
+    }
+}
+
+/// Which kernels run, and on how many threads.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Kernels")]
+pub struct KernelFlags {
+    /// CPU threads [default: chosen from the cores]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The CPU's kernels: scalar, avx2 or avx512 [default: the best that it runs]
+    #[arg(long, value_name = "ISA", value_parser = isa)]
+    cpu_isa: Option<Isa>,
+    /// The optional GPU features that may be used: all, none, or a list of those that `doctor` shows
+    #[arg(long, value_name = "LIST", default_value = "all")]
+    gpu_features: Features,
+}
+
+impl KernelFlags {
+    pub fn options(&self) -> Options {
+        Options {
+            threads: self.threads.map(usize::from),
+            isa: self.cpu_isa,
+            gpu_features: self.gpu_features,
+            ..Options::default()
+        }
+    }
+}
+
+/// All that decides a plan.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device and memory")]
+pub struct PlanFlags {
+    /// auto, cpu or vulkan:N. auto prefers a discrete card, and never picks a software driver
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// exact (the same bits on one device), portable (the same bits everywhere) or fast
+    #[arg(long, value_name = "MODE", default_value = "exact")]
+    numerics: Numerics,
+    /// All that is allocated on the card, as in 8GiB or 1.5G [default: what is free, less --headroom]
+    #[arg(long, value_name = "SIZE")]
+    vram: Option<Bytes>,
+    /// VRAM to leave for the desktop, where --vram is not given
+    #[arg(long, value_name = "SIZE")]
+    headroom: Option<Bytes>,
+    /// The process's peak resident size [default: what is available, less a floor]
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<Bytes>,
+    /// The longest sequence, in tokens. 0 is the model's own, or as much of it as the budgets hold
+    #[arg(short, long, value_name = "N", default_value_t = 0)]
+    ctx_size: usize,
+    /// The most tokens in one step [default: chosen from the budgets]
+    #[arg(long, value_name = "N")]
+    ubatch_size: Option<NonZeroUsize>,
+    /// The largest single allocation, for a driver that refuses what it claims to allow
+    #[arg(long, value_name = "SIZE")]
+    max_allocation: Option<Bytes>,
+    #[command(flatten)]
+    kernels: KernelFlags,
+}
+
+impl PlanFlags {
+    pub fn options(&self) -> Options {
+        Options {
+            device: self.device,
+            numerics: self.numerics,
+            vram: self.vram,
+            headroom: self.headroom,
+            ram: self.ram,
+            context: NonZeroUsize::new(self.ctx_size).map(usize::from),
+            ubatch: self.ubatch_size.map(usize::from),
+            max_allocation: self.max_allocation,
+            ..self.kernels.options()
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
+pub struct SamplingFlags {
+    /// The temperature. 0 always takes the likeliest token
+    #[arg(long, alias = "temperature", value_name = "T", default_value_t = Sampling::default().temperature)]
+    temp: f32,
+    /// Keep the N likeliest tokens. 0 keeps all
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k)]
+    top_k: usize,
+    /// Keep the likeliest tokens that add up to P. 1 keeps all
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
+    top_p: f32,
+    /// Keep tokens at least P times as likely as the best. 0 keeps all
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
+    min_p: f32,
+    /// Divide the logits of recent tokens by X. 1 is off
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
+    repeat_penalty: f32,
+    /// Subtract X from the logits of recent tokens
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
+    presence_penalty: f32,
+    /// Subtract X from the logits of recent tokens, once for each use
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
+    frequency_penalty: f32,
+    /// How many tokens count as recent. -1 is all
+    #[arg(long, value_name = "N", default_value_t = OrUnset(Some(Sampling::default().repeat_last_n)))]
+    repeat_last_n: OrUnset<usize>,
+    /// The same seed gives the same answer. -1 picks one at random
+    #[arg(short, long, value_name = "N", default_value = "-1")]
+    seed: OrUnset<u64>,
+}
+
+impl SamplingFlags {
+    pub fn sampling(&self) -> Result<Sampling> {
+        let sampling = Sampling {
+            temperature: self.temp,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repeat_penalty: self.repeat_penalty,
+            presence_penalty: self.presence_penalty,
+            frequency_penalty: self.frequency_penalty,
+            repeat_last_n: self.repeat_last_n.0.unwrap_or(usize::MAX),
+            // Below 2^53, so that every reader of JSON can give it back.
+            seed: self.seed.0.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32),
+            ..Sampling::default()
+        };
+        sampling.check().map_err(usage)?;
+        Ok(sampling)
+    }
+}
+
+/// A number, or llama.cpp's -1 for "no limit" and "any".
+#[derive(Clone, Copy)]
+pub struct OrUnset<T>(pub Option<T>);
+
+impl<T: FromStr> FromStr for OrUnset<T> {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        (text != "-1").then(|| text.parse()).transpose().map(Self).map_err(|_| "give a whole number, or -1")
+    }
+}
+
+impl<T: Display> Display for OrUnset<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.0 {
+            Some(number) => number.fmt(f),
+            None => f.pad("-1"),
+        }
+    }
+}
+
+/// A mistake in the command line that the parser cannot see. It exits with the parser's status.
+pub fn usage(message: impl Display) -> anyhow::Error {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
+}
+
+/// The one of `choices` that `text` names, whatever its case and hyphens.
+pub fn one_of<T: Copy + Display>(choices: &[T], text: &str) -> Result<T, String> {
+    let plain = |name: &str| name.to_lowercase().replace('-', "");
+    choices
+        .iter()
+        .copied()
+        .find(|choice| plain(&choice.to_string()) == plain(text))
+        .ok_or_else(|| format!("give one of {}", choices.iter().map(T::to_string).collect::<Vec<_>>().join(", ")))
+}
+
+fn isa(text: &str) -> Result<Isa, String> {
+    one_of(&[Isa::Scalar, Isa::Avx2, Isa::Avx512], text)
+}

@@ -1,0 +1,39 @@
+//! Signals as a request to stop, which long work checks between its steps.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::flag;
+
+#[derive(Default)]
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// Catches Ctrl-C. A second one, before [`clear`](Self::clear), ends the process at once.
+    pub fn on_ctrl_c() -> Result<Self> {
+        let interrupt = Self::default();
+        flag::register_conditional_default(SIGINT, interrupt.0.clone())?;
+        flag::register(SIGINT, interrupt.0.clone())?;
+        Ok(interrupt)
+    }
+
+    /// Catches every polite way to end a process, for work that must clean up after itself.
+    pub fn on_any_signal() -> Result<Self> {
+        let interrupt = Self::default();
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            flag::register(signal, interrupt.0.clone())?;
+        }
+        Ok(interrupt)
+    }
+
+    pub fn check(&self) -> ControlFlow<()> {
+        if self.0.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+
+    pub fn clear(&self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,184 @@
+//! Usage errors, bad input, files as people save them, and clean endings.
+
+mod common;
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use common::*;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// The ids of the prompt that `args` make, where the file `input` holds `contents`.
+fn prompt_ids(args: &[&str], contents: impl AsRef<[u8]>) -> Value {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("input"), contents).unwrap();
+    let mut command = outcore(folder.path(), &["run", TINY, "--json", "-n", "1"]);
+    json(with_input(command.args(args), ""))["prompt_tokens"].take()
+}
+
+fn tokenize(text: &str) -> Value {
+    json(with_input(&mut outcore(TempDir::new().unwrap().path(), &["tokenize", TINY]), text))
+}
+
+#[test]
+fn wrong_usage_exits_with_2() {
+    let folder = TempDir::new().unwrap();
+    for (args, cause) in [
+        (&["walk"][..], "'walk'"),
+        (&["run"], "<MODEL>"),
+        (&["run", TINY, "-p", "a", "-f", "b"], "cannot be used with"),
+        (&["run", TINY, "--raw", "--system", "a"], "cannot be used with"),
+        (&["run", TINY, "-p", "a", "-n", "-5"], "or -1"),
+        (&["run", TINY, "-p", "a", "--top-p", "7"], "top-p"),
+        (&["plan", TINY, "--vram", "lots"], "--vram"),
+        (&["plan", TINY, "--device", "cuda"], "vulkan:"),
+        (&["plan", TINY, "--numerics", "close"], "portable"),
+        (&["plan", TINY, "--threads", "0"], "--threads"),
+        (&["bench", TINY, "--parallel", "0"], "--parallel"),
+        (&["quantize", TINY, "out.gguf", "--type", "Q3"], "F16, Q8_0, Q4_0"),
+    ] {
+        assert_fails(&mut outcore(folder.path(), args), 2, cause);
+    }
+}
+
+#[test]
+fn bad_input_exits_with_1_and_names_its_cause() {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, contents: &[u8]| fs::write(folder.path().join(name), contents).unwrap();
+    write("foreign.gguf", &b"<html>Not found</html>".repeat(9));
+    write("latin1", b"caf\xe9");
+    write("long", &b"word ".repeat(600));
+    write("object.json", br#"{"role": "user", "content": "hi"}"#);
+    write("nested.json", &[&br#"[{"role": "user", "content": "#[..], &b"[".repeat(100_000)].concat());
+    write("words", b"1 2\nthree");
+    write("large-id", b"1 70000");
+    write("broken.jinja", b"{% for %}");
+    File::create(folder.path().join("huge")).unwrap().set_len(1 << 32).unwrap();
+    fs::create_dir(folder.path().join("models")).unwrap();
+    for (args, cause) in [
+        (&["run", "models/absent.gguf", "-p", "a"][..], "no file or folder models/absent.gguf\n"),
+        (&["run", "models/absent", "-p", "a"], "no file or folder models/absent\n"),
+        (&["run", "owner/absent", "-p", "a"], "HF_HUB_OFFLINE"),
+        (&["plan", "foreign.gguf"], "foreign.gguf"),
+        (&["plan", "models"], "models"),
+        (&["plan", TINY, "--ram", "1MiB"], "--ram"),
+        (&["plan", TINY, "--device", "vulkan:9"], "vulkan:9"),
+        (&["run", TINY], "the prompt is empty"),
+        (&["run", TINY, "-f", "absent"], "cannot read absent"),
+        (&["run", TINY, "-f", "latin1"], "not UTF-8"),
+        (&["run", TINY, "-f", "huge"], "32 MiB"),
+        (&["run", TINY, "-f", "long"], "512"),
+        (&["run", TINY, "--messages", "object.json"], "a JSON list"),
+        (&["run", TINY, "--messages", "nested.json"], "recursion limit"),
+        (&["run", TINY, "--tokens", "words"], "\"three\" on line 2"),
+        (&["run", TINY, "--tokens", "large-id"], "70000"),
+        (&["run", TINY, "-p", "a", "--chat-template-file", "broken.jinja"], "chat template"),
+        (&["quantize", TINY, "absent/out.gguf", "--type", "q8_0"], "absent/out.gguf"),
+    ] {
+        assert_fails(&mut outcore(folder.path(), args), 1, cause);
+    }
+}
+
+#[test]
+fn every_way_to_give_a_prompt_gives_the_same_ids() {
+    let template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let with_template = prompt_ids(&["--chat-template-file", "input", "--system", "s", "-p", "- é"], template);
+    assert_eq!(with_template, tokenize("[system]s[user]- é"));
+
+    let plain = prompt_ids(&["-p", "one\n\ntwo é"], "");
+    let saved = "\u{feff}\r\none\r\n\r\ntwo é\r\n\r\n";
+    let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let messages = "\u{feff}\r\n[{\"role\": \"USER\",\r\n\"content\": \"one\\n\\ntwo é\"}]\r\n\r\n";
+    assert_eq!(prompt_ids(&["-f", "input"], saved), plain);
+    assert_eq!(prompt_ids(&["-f", "input"], utf16), plain);
+    assert_eq!(prompt_ids(&["--messages", "input"], messages), plain);
+    assert_eq!(prompt_ids(&["--tokens", "input"], format!("\u{feff}{plain:#}\r\n")), plain);
+    let mut piped = outcore(TINY.as_ref(), &["run", TINY, "--json", "-n", "1"]);
+    assert_eq!(json(with_input(&mut piped, saved))["prompt_tokens"], plain);
+
+    assert_eq!(prompt_ids(&["--raw", "-f", "input"], "\u{feff} a\r\n"), tokenize(" a\n"));
+    assert_ne!(tokenize("a\r\n"), tokenize("a\n"));
+}
+
+#[test]
+fn the_environment_sets_flags_and_the_command_line_wins() {
+    let plan = |args: &[&str]| {
+        let mut command = outcore(TINY.as_ref(), &["plan", TINY]);
+        json(with_input(command.envs([("OUTCORE_JSON", "1"), ("OUTCORE_CTX_SIZE", "64")]).args(args), ""))
+    };
+    assert_eq!(plan(&[])["ctx_size"], 64);
+    assert_eq!(plan(&["-c", "96"])["ctx_size"], 96);
+}
+
+#[test]
+fn streamed_text_is_the_json_text() {
+    let run = |more: &[&str]| {
+        with_input(outcore(TINY.as_ref(), &["run", TINY, "-n", "40", "--ignore-eos", "--seed", "7"]).args(more), "hi")
+    };
+    let result = json(run(&["--json"]));
+    assert_eq!(result["tokens"].as_array().unwrap().len(), 40);
+    assert_eq!(result["top_logprobs"][39].as_array().unwrap().len(), 5);
+    let streamed = String::from_utf8(run(&[]).stdout).unwrap();
+    assert_eq!(streamed.trim_end_matches('\n'), result["text"].as_str().unwrap().trim_end_matches('\n'));
+}
+
+#[test]
+fn bench_takes_the_scoreboards_flags() {
+    let folder = TempDir::new().unwrap();
+    let digest = |first: u32| {
+        fs::write(folder.path().join("ids"), (first..first + 99).map(|id| format!("{id}\n")).collect::<String>())
+            .unwrap();
+        let args =
+            ["bench", TINY, "--json", "--tokens=ids", "--vram=1GiB", "--pp=32", "--warm=2", "--tg=4", "--depth=16"];
+        let mut result = json(with_input(&mut outcore(folder.path(), &args), ""));
+        for rate in ["prefill_tok_s", "decode_tok_s", "limit_tok_s"] {
+            assert!(result[rate].as_f64().unwrap() > 0.0, "{result}");
+        }
+        assert!(result["bytes_per_token"]["cpu"].as_u64().unwrap() > 0, "{result}");
+        result["logits_digest"].take()
+    };
+    assert_eq!(digest(1), digest(1));
+    assert_ne!(digest(1), digest(2));
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = with_input(outcore(TINY.as_ref(), &["run", TINY, "--ignore-eos"]).stdout(writer), "hi");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !stderr.contains("error") && !stderr.contains("wrote"), "{stderr}");
+}
+
+#[test]
+fn ctrl_c_ends_a_run_with_130() {
+    // With its output full, the run cannot finish before the signal arrives.
+    let (mut reader, mut writer) = UnixStream::pair().unwrap();
+    writer.set_nonblocking(true).unwrap();
+    while writer.write(&[0; 4096]).is_ok() {}
+    writer.set_nonblocking(false).unwrap();
+    let args = ["run", TINY, "-p", "hi", "--ignore-eos"];
+    let mut child = outcore(TINY.as_ref(), &args).stdout(OwnedFd::from(writer)).spawn().unwrap();
+    child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    reader.read_to_end(&mut Vec::new()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(130), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn doctor_works_with_a_driver_and_without() {
+    let found = json(with_input(&mut outcore(TINY.as_ref(), &["doctor", "--json"]), ""));
+    assert_eq!(found["cpu"]["health"]["works"], true);
+    assert_eq!(found["gpus"][0]["kind"], "software", "{found}");
+    assert_eq!(found["gpus"][0]["health"]["works"], true, "{found}");
+    assert_eq!(found["auto"], "cpu");
+
+    let output = with_input(outcore(TINY.as_ref(), &["doctor"]).env("VK_DRIVER_FILES", "absent.json"), "");
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && text.contains("auto picks cpu") && text.contains("Vulkan driver"), "{text}");
+}
