@@ -1,0 +1,214 @@
+//! Times prefill and decode on given ids, with no sampling, cache or look-ahead.
+
+use std::time::Instant;
+
+use outcore_memory::{Demand, PageTable};
+use outcore_ops::probe::Random;
+
+use crate::error::{unless_interrupted, within};
+use crate::executor::{Executor, Feed};
+use crate::logits::{Digest, best};
+use crate::{Error, KernelTime, Model, Notice, Options, Progress, Setup, Traffic, Usage, scheduler};
+
+/// An untimed chunk of this size comes first, and then one of the full size, so that kernels are compiled.
+const SMALL_CHUNK: usize = 64;
+
+/// What each of [`Options::parallel`] sequences does.
+#[derive(Clone, Debug)]
+pub struct Bench {
+    /// Timed prompt tokens.
+    pub pp: usize,
+    /// Untimed steps after the prompt.
+    pub warm: usize,
+    /// Timed steps.
+    pub tg: usize,
+    /// Positions of seeded history before the prompt.
+    pub depth: usize,
+    /// The ids in a step, each of which gives logits.
+    pub step_tokens: usize,
+    /// Gives all sequences one prompt. Each still computes it.
+    pub shared: bool,
+    /// Sequences start at even distances in these ids, and go round at their end. Default: seeded ids.
+    pub tokens: Option<Vec<u32>>,
+    /// Times each kernel, which slows the steps.
+    pub profile: bool,
+}
+
+impl Default for Bench {
+    fn default() -> Self {
+        Self { pp: 512, warm: 4, tg: 128, depth: 0, step_tokens: 1, shared: false, tokens: None, profile: false }
+    }
+}
+
+/// Rates are over all sequences together.
+#[derive(Clone, Debug)]
+pub struct BenchReport {
+    pub device: String,
+    pub prefill_tok_s: Option<f64>,
+    pub decode_tok_s: Option<f64>,
+    /// The decode rate if only `bytes_per_token` took time, at the rates measured before the load.
+    pub limit_tok_s: f64,
+    /// This and `bytes_per_token` are not counted: they follow from the placement, with routing taken to be uniform.
+    pub expert_hit_rate: Option<f64>,
+    pub bytes_per_token: Traffic,
+    /// Of the logits of the last prompt position and of every step.
+    pub logits_digest: String,
+    pub peak_bytes: Usage,
+    pub prefill_kernels: Vec<KernelTime>,
+    pub decode_kernels: Vec<KernelTime>,
+    pub notices: Vec<Notice>,
+}
+
+impl Bench {
+    /// Checks the benchmark, and plans for it. The context defaults to what it needs.
+    pub fn setup(&self, model: &Model, options: &Options) -> Result<Setup, Error> {
+        options.check()?;
+        for (name, count) in [("--pp", self.pp), ("--warm", self.warm), ("--tg", self.tg), ("--depth", self.depth)] {
+            within(name, count, 0..=Demand::MAX_CONTEXT)?;
+        }
+        within("--step-tokens", self.step_tokens, 1..=Options::MAX_UBATCH / options.parallel)?;
+        if self.pp + self.tg == 0 {
+            return Err(Error::option("--pp", "0 when --tg is", "1 or more, so that there is something to time"));
+        }
+        if let Some(ids) = &self.tokens {
+            model.check_prompt(ids, usize::MAX)?;
+        }
+        let (needed, context) = (self.positions(), options.context.unwrap_or(self.positions()));
+        if context < needed {
+            return Err(Error::option(
+                "--ctx-size",
+                context,
+                format!("at least the {needed} that this benchmark fills"),
+            ));
+        }
+        let options = Options { context: Some(context), ..options.clone() };
+        Setup::with_outputs(model, &options, options.parallel * self.step_tokens)
+    }
+
+    /// Measures the device, loads the model and runs. The setup must come from [`Self::setup`]. `progress` follows the
+    /// load, and after it is called between steps, so that it can stop them.
+    pub fn run(&self, mut setup: Setup, progress: Progress) -> Result<BenchReport, Error> {
+        setup.check_kernels()?;
+        let (rates, sequences) = (setup.measure()?, setup.options.parallel);
+        let history = sequences * (self.positions() - self.tg * self.step_tokens / 2);
+        let estimate = setup.plan.estimate(&setup.model.graph, rates, sequences * self.step_tokens, history);
+        let mut lanes: Vec<Lane> = (0..sequences).map(|lane| self.lane(lane, &setup)).collect();
+        let mut total = 0;
+        let executor = Executor::load(setup, &mut |done, all| {
+            total = all;
+            progress(done, all)
+        })?;
+        let mut track = Track { executor, between: &mut || unless_interrupted(progress(total, total)) };
+
+        for lane in &mut lanes {
+            track.executor.extend(&mut lane.pages, self.positions())?;
+        }
+        for tokens in [SMALL_CHUNK, track.executor.setup.plan.ubatch] {
+            track.feed(&mut lanes[..1], tokens.min(self.pp), 1)?;
+            (lanes[0].fed, lanes[0].digest) = Default::default();
+        }
+        for (seed, lane) in (0..).zip(&mut lanes).filter(|_| self.depth > 0) {
+            track.executor.invent_history(&lane.pages, self.depth, if self.shared { 0 } else { seed })?;
+            lane.depth = self.depth;
+        }
+
+        let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes, 1, self.pp, 1, self.profile)?;
+        track.time(&mut lanes, self.warm, self.step_tokens, self.step_tokens, false)?;
+        let (decode_tok_s, decode_kernels) =
+            track.time(&mut lanes, self.tg, self.step_tokens, self.step_tokens, self.profile)?;
+
+        // Each sequence has its own digest, so that the way they are packed into steps changes nothing.
+        let (first, others) = lanes.split_first_mut().expect("there is a sequence");
+        others.iter().for_each(|lane| first.digest.include(&lane.digest));
+        Ok(BenchReport {
+            device: track.executor.setup.device(),
+            prefill_tok_s,
+            decode_tok_s,
+            limit_tok_s: estimate.limit_tok_s,
+            expert_hit_rate: estimate.expert_hit_rate,
+            bytes_per_token: estimate.traffic,
+            logits_digest: first.digest.text(),
+            peak_bytes: track.executor.peak_bytes(),
+            prefill_kernels,
+            decode_kernels,
+            notices: track.executor.setup.take_notices(),
+        })
+    }
+
+    fn positions(&self) -> usize {
+        self.depth + self.pp + (self.warm + self.tg) * self.step_tokens
+    }
+
+    fn lane(&self, lane: usize, setup: &Setup) -> Lane {
+        let id = |index: usize| {
+            let lane = if self.shared && index < self.pp { 0 } else { lane };
+            match &self.tokens {
+                Some(ids) => ids[(lane * ids.len() / setup.options.parallel + index) % ids.len()],
+                None => Random((lane << 32 | index) as u64).below(setup.model.vocabulary()) as u32,
+            }
+        };
+        Lane { ids: (0..self.positions() - self.depth).map(id).collect(), ..Lane::default() }
+    }
+}
+
+/// One sequence of the benchmark.
+#[derive(Default)]
+struct Lane {
+    ids: Vec<u32>,
+    fed: usize,
+    /// The position of the first id.
+    depth: usize,
+    pages: PageTable,
+    digest: Digest,
+}
+
+struct Track<'a> {
+    executor: Executor,
+    between: &'a mut dyn FnMut() -> Result<(), Error>,
+}
+
+impl Track<'_> {
+    /// Feeds `rounds` times, and returns the tokens a second and, if asked, the kernels' times.
+    fn time(
+        &mut self,
+        lanes: &mut [Lane],
+        rounds: usize,
+        tokens: usize,
+        outputs: usize,
+        profile: bool,
+    ) -> Result<(Option<f64>, Vec<KernelTime>), Error> {
+        let kernels =
+            |track: &mut Self| if profile { track.executor.setup.processor.backend().profile() } else { vec![] };
+        kernels(self);
+        let (started, total) = (Instant::now(), rounds * tokens * lanes.len());
+        (0..rounds).try_for_each(|_| self.feed(lanes, tokens, outputs))?;
+        Ok(((total > 0).then(|| total as f64 / started.elapsed().as_secs_f64()), kernels(self)))
+    }
+
+    /// Gives each lane its next `tokens` ids, in as few steps as will do, and reads the logits of the last `outputs`.
+    fn feed(&mut self, lanes: &mut [Lane], tokens: usize, outputs: usize) -> Result<(), Error> {
+        let (ubatch, vocabulary) = (self.executor.setup.plan.ubatch, self.executor.setup.model.vocabulary());
+        let mut pending = vec![tokens; lanes.len()];
+        while pending.iter().any(|&tokens| tokens > 0) {
+            (self.between)()?;
+            let shares = scheduler::pack(&pending, ubatch);
+            pending.iter_mut().zip(&shares).for_each(|(pending, share)| *pending -= share);
+            let wanted = |lane: usize| outputs.saturating_sub(pending[lane]).min(shares[lane]);
+            let feeds = lanes.iter().enumerate().filter(|&(index, _)| shares[index] > 0).map(|(index, lane)| Feed {
+                ids: &lane.ids[lane.fed..][..shares[index]],
+                start: lane.depth + lane.fed,
+                outputs: wanted(index),
+                pages: &lane.pages,
+            });
+            let mut rows = self.executor.step(&feeds.collect::<Vec<_>>())?.chunks(vocabulary);
+            for (index, lane) in lanes.iter_mut().enumerate() {
+                lane.fed += shares[index];
+                for logits in rows.by_ref().take(wanted(index)) {
+                    lane.digest.add(logits);
+                    best(logits, 1).ok_or(Error::NotFinite { position: lane.depth + lane.fed })?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! What this machine offers, whether it works, and what to fix.
+
+use outcore_cpu::Cpu;
+use outcore_ops::Pairing;
+use outcore_ops::probe::Probe;
+use outcore_vulkan::Gpu;
+
+use crate::device::cause_of;
+use crate::measure::Gauge;
+use crate::self_check::SelfCheck;
+use crate::{BlockType, Bytes, Description, DeviceKind, Error, Features, Isa, Notice, Options, Rates, system};
+
+const GAUGE: Gauge = Gauge { kind: BlockType::Q4_0, columns: 4096 };
+
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    pub isa: Isa,
+    pub threads: usize,
+    pub ram_total: Bytes,
+    pub ram_available: Bytes,
+    pub cpu: Result<Health, String>,
+    /// Or why Vulkan cannot be used at all.
+    pub gpus: Result<Vec<GpuDiagnosis>, String>,
+    pub advice: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuDiagnosis {
+    pub description: Description,
+    /// Whether `--device auto` picks it.
+    pub chosen: bool,
+    pub health: Result<Health, String>,
+}
+
+/// A device that passed the self-check, with every block type.
+#[derive(Clone, Debug)]
+pub struct Health {
+    /// What had to be switched off first.
+    pub notices: Vec<Notice>,
+    /// What a GPU passed with.
+    pub features: Option<Features>,
+    /// Measured on Q4_0 matrices.
+    pub rates: Rates,
+}
+
+/// Checks every device against the scalar code, and measures it.
+pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
+    options.check()?;
+    let ram = system::ram().ok_or(Error::UnknownRam)?;
+    let ram_room = options.ram.unwrap_or(ram.available).as_usize() / 4;
+    let probe = Probe {
+        kinds: BlockType::ALL.to_vec(),
+        width: 256,
+        query_heads: 4,
+        kv_heads: 2,
+        head_size: 64,
+        head_norms: true,
+        pairing: Pairing::Halves,
+        experts: Some((4, 2)),
+        vocabulary: 43,
+    };
+    let check = SelfCheck::new(probe, &mut Cpu::new(Isa::Scalar, options.threads())?)?;
+
+    let mut cpu = Cpu::new(options.isa(), options.threads())?;
+    let cpu = match check.fault(&mut cpu, false)? {
+        Some(fault) => Err(format!("against the scalar code, {fault}")),
+        None => Ok(Health { notices: Vec::new(), features: None, rates: GAUGE.rates(&mut cpu, false, [0, ram_room])? }),
+    };
+    let gpus = outcore_vulkan::devices().map_err(|error| cause_of(&error)).map(|devices| {
+        let chosen = outcore_vulkan::choose(&devices).map(|gpu| gpu.index);
+        let examine = |description: Description| GpuDiagnosis {
+            chosen: chosen == Some(description.index),
+            health: gpu_health(&description, options, &check, ram_room).map_err(|error| cause_of(&error)),
+            description,
+        };
+        devices.into_iter().map(examine).collect()
+    });
+    let (isa, threads) = (options.isa(), options.threads());
+    let found =
+        Diagnosis { isa, threads, ram_total: ram.total, ram_available: ram.available, cpu, gpus, advice: vec![] };
+    Ok(Diagnosis { advice: advice(&found), ..found })
+}
+
+fn gpu_health(gpu: &Description, options: &Options, check: &SelfCheck, ram_room: usize) -> Result<Health, Error> {
+    let vram_room = match gpu.kind {
+        DeviceKind::Discrete => options.vram.unwrap_or(Bytes(gpu.vram_free)).as_usize() / 4,
+        DeviceKind::Integrated | DeviceKind::Software => 0,
+    };
+    let room = [vram_room, ram_room].map(|room| room.min(Bytes(gpu.max_allocation).as_usize()));
+    let (mut gpu, mut notices) = (Gpu::open(gpu, options.allowed_features())?, Vec::new());
+    check.settle(&mut gpu, &mut notices)?;
+    Ok(Health { notices, features: Some(gpu.features()), rates: GAUGE.rates(&mut gpu, true, room)? })
+}
+
+fn advice(found: &Diagnosis) -> Vec<String> {
+    let mut advice = Vec::new();
+    if found.cpu.is_err() {
+        advice.push("The CPU's kernels give wrong results. Use --cpu-isa scalar, and report this as a bug.".into());
+    } else if Isa::best() == Isa::Scalar {
+        advice
+            .push("This CPU has no AVX2, so models run slowly on it. In a virtual machine, pass AVX2 through.".into());
+    }
+    let gpus = found.gpus.as_deref().unwrap_or_default();
+    if gpus.iter().all(|gpu| gpu.description.kind == DeviceKind::Software) {
+        let missing = if found.gpus.is_err() { "the Vulkan loader (libvulkan1) and its" } else { "its" };
+        advice.push(format!("Models run on the CPU. If this machine has a GPU, install {missing} Vulkan driver."));
+    }
+    for GpuDiagnosis { description: Description { name, kind, vram, vram_free, .. }, chosen, health } in gpus {
+        if *kind != DeviceKind::Software && !health.as_ref().is_ok_and(|health| health.notices.is_empty()) {
+            advice.push(format!("Update the driver of {name}."));
+        }
+        if *chosen && *kind == DeviceKind::Discrete && *vram_free < vram / 2 {
+            let held = Bytes(vram - vram_free);
+            advice.push(format!("Other programs hold {held} of the VRAM of {name}. Close them to run faster."));
+        }
+    }
+    advice
+}

@@ -1,0 +1,86 @@
+//! What can go wrong.
+
+use std::fmt::Display;
+use std::ops::{ControlFlow, RangeInclusive};
+
+use outcore_memory::{PageError, PlanError};
+
+/// Each message has the cause on its first line, and the way out on its second.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    File(outcore_formats::Error),
+    #[error(transparent)]
+    Model(#[from] outcore_models::Error),
+    #[error(transparent)]
+    Text(#[from] outcore_text::Error),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    #[error(transparent)]
+    Pages(#[from] PageError),
+    #[error(transparent)]
+    Backend(#[from] outcore_ops::Error),
+    /// An option is outside its range.
+    #[error("{name} cannot be {found}\n  set it to {expected}")]
+    Option { name: &'static str, found: String, expected: String },
+    #[error("cannot use vulkan:{index}: {cause}\n  see `outcore doctor` for the devices, or use --device cpu")]
+    NoDevice { index: usize, cause: String },
+    #[error("even the GPU's plainest kernels fail the self-check: {cause}\n  update its driver, or use --device cpu")]
+    SelfCheck { cause: String },
+    #[error("cannot tell how much RAM is available\n  set --ram")]
+    UnknownRam,
+    #[error("the prompt has no tokens\n  give some text to start from")]
+    EmptyPrompt,
+    #[error(
+        "the prompt of {tokens} tokens exceeds the available context size of {context}\n  \
+         shorten it, or raise --ctx-size"
+    )]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error("there is no token {id}: this model's ids are below {vocabulary}\n  use ids from its own tokenizer")]
+    UnknownToken { id: u32, vocabulary: usize },
+    #[error("all {0} sequences are in use\n  release one, or raise --parallel")]
+    NoFreeSequence(usize),
+    #[error("this sequence has been released\n  start another")]
+    Released,
+    #[error("this sequence has no request\n  submit one first")]
+    Idle,
+    #[error(
+        "the logits after {position} tokens are not finite numbers\n  \
+         the weights may be damaged: download or convert the model again"
+    )]
+    NotFinite { position: usize },
+    /// A progress function asked to stop.
+    #[error("interrupted")]
+    Interrupted,
+}
+
+impl From<outcore_formats::Error> for Error {
+    fn from(error: outcore_formats::Error) -> Self {
+        match error {
+            outcore_formats::Error::Interrupted => Self::Interrupted,
+            error => Self::File(error),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn option(name: &'static str, found: impl Display, expected: impl Into<String>) -> Self {
+        Self::Option { name, found: found.to_string(), expected: expected.into() }
+    }
+}
+
+pub(crate) fn within<T: PartialOrd + Display>(
+    name: &'static str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<(), Error> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::option(name, value, format!("a number from {} to {}", range.start(), range.end())))
+}
+
+pub(crate) fn unless_interrupted(flow: ControlFlow<()>) -> Result<(), Error> {
+    flow.continue_value().ok_or(Error::Interrupted)
+}

@@ -1,0 +1,156 @@
+//! One request, from its prompt to its answer.
+
+use std::time::{Duration, Instant};
+
+use crate::logits::{Digest, top_logprobs};
+use crate::{Decoder, Error, Sampling, Tokenizer};
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// The whole sequence so far. What the sequence has already computed of it is reused.
+    pub prompt: Vec<u32>,
+    /// Without a limit, the answer goes on to an end token or to the end of the context.
+    pub max_tokens: Option<usize>,
+    pub sampling: Sampling,
+    /// Never picks an end token.
+    pub ignore_eos: bool,
+    /// How many of the best tokens to report at each position.
+    pub top_logprobs: usize,
+}
+
+impl Request {
+    pub fn new(prompt: Vec<u32>) -> Self {
+        Self { prompt, max_tokens: None, sampling: Sampling::default(), ignore_eos: false, top_logprobs: 0 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A chunk of the prompt has been computed. Reused tokens count as done.
+    Prefill { done: usize, total: usize },
+    /// The texts add up to [`Generation::text`]. An end token has none, nor has the start of a character.
+    Token { id: u32, text: String },
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The model gave an end token.
+    End,
+    /// It reached [`Request::max_tokens`].
+    Length,
+    ContextFull,
+    Cancelled,
+}
+
+#[derive(Clone, Debug)]
+pub struct Generation {
+    pub text: String,
+    /// With the end token, if there was one.
+    pub tokens: Vec<u32>,
+    /// For each token, if they were asked for: the best ids and their log probabilities, before any sampling.
+    pub top_logprobs: Vec<Vec<(u32, f32)>>,
+    pub stop: Stop,
+    /// The tokens of the prompt that were not computed again.
+    pub cached_tokens: usize,
+    /// A hash of the bits of every logit that a token was chosen from.
+    pub logits_digest: String,
+    /// From the request to the end of its prompt, which gives the first token.
+    pub prefill_time: Duration,
+    /// From the first token to the last.
+    pub decode_time: Duration,
+}
+
+/// A request in progress. Its `prompt` has moved to the sequence.
+pub(crate) struct Job {
+    request: Request,
+    prompt_tokens: usize,
+    banned: Vec<u32>,
+    decoder: Decoder,
+    digest: Digest,
+    started: Instant,
+    answer: Generation,
+    /// `None` while it runs.
+    outcome: Option<Result<Stop, Error>>,
+}
+
+impl Job {
+    pub fn new(request: Request, prompt_tokens: usize, cached_tokens: usize, tokenizer: &Tokenizer) -> Self {
+        let ids = 0..tokenizer.vocabulary_size() as u32;
+        Self {
+            banned: if request.ignore_eos { ids.filter(|&id| tokenizer.is_end(id)).collect() } else { Vec::new() },
+            request,
+            prompt_tokens,
+            decoder: Decoder::default(),
+            digest: Digest::default(),
+            started: Instant::now(),
+            answer: Generation {
+                text: String::new(),
+                tokens: Vec::new(),
+                top_logprobs: Vec::new(),
+                stop: Stop::Cancelled,
+                cached_tokens,
+                logits_digest: String::new(),
+                prefill_time: Duration::ZERO,
+                decode_time: Duration::ZERO,
+            },
+            outcome: None,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.outcome.is_none()
+    }
+
+    /// Notes that a step has computed the sequence up to `done`.
+    pub fn computed(&mut self, done: usize) -> Option<Event> {
+        (done <= self.prompt_tokens).then(|| {
+            self.answer.prefill_time = self.started.elapsed();
+            Event::Prefill { done, total: self.prompt_tokens }
+        })
+    }
+
+    /// Picks the token that follows `ids`, and adds it to them.
+    pub fn advance(
+        &mut self,
+        logits: &[f32],
+        ids: &mut Vec<u32>,
+        tokenizer: &Tokenizer,
+        context: usize,
+    ) -> Option<Event> {
+        if self.request.max_tokens == Some(0) {
+            self.outcome = Some(Ok(Stop::Length));
+            return None;
+        }
+        let Some(id) = self.request.sampling.pick(logits, ids, &self.banned) else {
+            self.outcome = Some(Err(Error::NotFinite { position: ids.len() }));
+            return None;
+        };
+        self.digest.add(logits);
+        if self.request.top_logprobs > 0 {
+            self.answer.top_logprobs.extend(top_logprobs(logits, self.request.top_logprobs));
+        }
+        ids.push(id);
+        self.answer.tokens.push(id);
+
+        let stops = [
+            (tokenizer.is_end(id), Stop::End),
+            (self.request.max_tokens == Some(self.answer.tokens.len()), Stop::Length),
+            (ids.len() >= context, Stop::ContextFull),
+        ];
+        let stop = stops.into_iter().find_map(|(reached, stop)| reached.then_some(stop));
+        let mut text = if stop == Some(Stop::End) { String::new() } else { self.decoder.push(tokenizer, id) };
+        if stop.is_some() {
+            text += &std::mem::take(&mut self.decoder).finish();
+        }
+        self.outcome = stop.map(Ok);
+        self.answer.text += &text;
+        self.answer.decode_time = self.started.elapsed().saturating_sub(self.answer.prefill_time);
+        Some(Event::Token { id, text })
+    }
+
+    pub fn finish(self) -> Result<Generation, Error> {
+        let stop = self.outcome.unwrap_or(Ok(Stop::Cancelled))?;
+        Ok(Generation { stop, logits_digest: self.digest.text(), ..self.answer })
+    }
+}

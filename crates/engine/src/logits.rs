@@ -1,0 +1,104 @@
+//! Passes over a whole row of logits. They run once a token, so each is written for the compiler to vectorize.
+
+use std::cmp::Ordering;
+
+use outcore_ops::scalar::math::exp;
+use twox_hash::XxHash3_128;
+
+/// Logits that are compared, or summed, side by side.
+const LANES: usize = 64;
+
+/// A token's id and its logit.
+pub(crate) type Candidate = (u32, f32);
+
+/// Best first, and ties to the lower id.
+pub(crate) fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
+    // Adding zero makes the two zeros equal.
+    (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0))
+}
+
+/// The `count` best candidates, at least one, in order; or `None` if a logit is NaN or the best is infinite.
+pub(crate) fn best(logits: &[f32], count: usize) -> Option<Vec<Candidate>> {
+    let count = count.clamp(1, logits.len());
+    let (mut kept, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    for (chunk, first) in logits.chunks(LANES).zip((0..).step_by(LANES)) {
+        if chunk.iter().fold(true, |all, &logit| all & (logit <= floor)) {
+            continue;
+        }
+        if chunk.iter().any(|logit| logit.is_nan()) {
+            return None;
+        }
+        kept.extend((first..).zip(chunk.iter().copied()).filter(|&(_, logit)| logit > floor));
+        if kept.len() >= 2 * count {
+            floor = kept.select_nth_unstable_by(count - 1, by_rank).1.1;
+            kept.truncate(count);
+        }
+    }
+    kept.sort_unstable_by(by_rank);
+    kept.truncate(count);
+    kept.first()?.1.is_finite().then_some(kept)
+}
+
+/// The `count` best tokens with their log probabilities.
+pub(crate) fn top_logprobs(logits: &[f32], count: usize) -> Option<Vec<Candidate>> {
+    let top = best(logits, count)?;
+    let (highest, mut sums) = (top[0].1, [0.0; LANES]);
+    for chunk in logits.chunks(LANES) {
+        sums.iter_mut().zip(chunk).for_each(|(sum, logit)| *sum += exp(logit - highest));
+    }
+    let log_total = libm::logf(sums.iter().sum());
+    Some(top.into_iter().map(|(id, logit)| (id, logit - highest - log_total)).collect())
+}
+
+/// XXH3-128 of logits' bytes.
+#[derive(Default)]
+pub(crate) struct Digest(XxHash3_128);
+
+impl Digest {
+    pub fn add(&mut self, logits: &[f32]) {
+        self.0.write(bytemuck::cast_slice(logits));
+    }
+
+    pub fn include(&mut self, other: &Self) {
+        self.0.write(&other.0.finish_128().to_le_bytes());
+    }
+
+    pub fn text(&self) -> String {
+        format!("{:032x}", self.0.finish_128())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore_ops::probe::Random;
+
+    use super::*;
+
+    #[test]
+    fn the_best_are_those_of_a_stable_sort() {
+        let mut random = Random(1);
+        for _ in 0..500 {
+            let levels = 1 + random.below(300);
+            let mut logits: Vec<f32> = (0..1 + random.below(700)).map(|_| random.below(levels) as f32 - 9.0).collect();
+            let mut sorted: Vec<Candidate> = (0..).zip(logits.iter().copied()).collect();
+            sorted.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap());
+            let count = [1, 1 + random.below(50), usize::MAX][random.below(3)];
+            sorted.truncate(count);
+            assert_eq!(best(&logits, count), Some(sorted));
+
+            let spoiled = random.below(logits.len());
+            logits[spoiled] = [f32::NAN, -f32::NAN, f32::INFINITY][random.below(3)];
+            assert_eq!(best(&logits, count), None);
+        }
+        assert_eq!(best(&[f32::NEG_INFINITY; 3], 1), None);
+        assert_eq!(best(&[-0.0, 0.0], 1).unwrap()[0].0, 0);
+    }
+
+    #[test]
+    fn logprobs_are_those_of_a_softmax() {
+        let logits: Vec<f32> = (1..=100).map(|weight| (weight as f32).ln() + 30.0).collect();
+        for ((id, logprob), weight) in top_logprobs(&logits, 5).unwrap().into_iter().zip([100, 99, 98, 97, 96]) {
+            assert!(id + 1 == weight && (logprob - (weight as f32 / 5050.0).ln()).abs() < 1e-5);
+        }
+    }
+}

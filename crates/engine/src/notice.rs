@@ -1,0 +1,66 @@
+//! What a user should be told, though the work goes on.
+
+use std::fmt;
+
+use crate::{Bytes, Features};
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// No context was asked for, and the budgets hold less than the model's own.
+    ContextShortened {
+        context: usize,
+        own: usize,
+    },
+    ContextBeyondModel {
+        context: usize,
+        own: usize,
+    },
+    /// The VRAM budget was more than is free, and has been lowered.
+    VramLowered {
+        asked: Bytes,
+        free: Bytes,
+    },
+    RamAboveAvailable {
+        asked: Bytes,
+        available: Bytes,
+    },
+    /// There is a VRAM budget, and the CPU runs the model.
+    VramUnused,
+    /// The driver refused VRAM that the budget allowed.
+    VramRefused,
+    /// The self-check failed with some device features, and fewer are now in use.
+    PlainerKernels {
+        failed: Features,
+        cause: String,
+        next: Features,
+    },
+    /// `--device auto` chose a GPU that does not work, and the CPU runs the model.
+    GpuFailed {
+        name: String,
+        cause: String,
+    },
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ContextShortened { context, own } => {
+                write!(f, "the context is {context} tokens, which is what the budgets hold of the model's {own}")
+            }
+            Self::ContextBeyondModel { context, own } => {
+                write!(f, "the model was made for a context of {own}, not {context}, and may answer badly beyond it")
+            }
+            Self::VramLowered { asked, free } => write!(f, "--vram is {asked}, but only {free} is free: using that"),
+            Self::RamAboveAvailable { asked, available } => {
+                write!(f, "--ram is {asked}, but only {available} is available: the system may swap, or end the run")
+            }
+            Self::VramUnused => write!(f, "--vram has no effect, because the CPU runs the model"),
+            Self::VramRefused => write!(f, "the driver refused some VRAM, so RAM takes its place, which is slower"),
+            Self::PlainerKernels { failed, cause, next } => {
+                write!(f, "the GPU failed the self-check with features {failed} ({cause}): going on with {next}")
+            }
+            Self::GpuFailed { name, cause } => write!(f, "using the CPU, because {name} does not work: {cause}"),
+        }
+    }
+}

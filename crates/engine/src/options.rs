@@ -1,0 +1,145 @@
+//! How to run a model.
+
+use std::fmt;
+use std::num::NonZero;
+use std::str::FromStr;
+
+use outcore_memory::Demand;
+
+use crate::error::within;
+use crate::{Bytes, Error, Features, Isa};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    /// A discrete card, else an integrated one, else the CPU. Never a software driver.
+    #[default]
+    Auto,
+    Cpu,
+    Vulkan(usize),
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            other => (other.strip_prefix("vulkan:").and_then(|index| index.parse().ok()).map(Self::Vulkan))
+                .ok_or_else(|| Error::option("--device", format!("`{text}`"), "auto, cpu or vulkan:N")),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Vulkan(index) => write!(f, "vulkan:{index}"),
+        }
+    }
+}
+
+/// What the logits' bits may depend on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Numerics {
+    /// On one device and build, only on the model and the tokens.
+    #[default]
+    Exact,
+    /// Only on the model and the tokens, on every device.
+    Portable,
+    /// On anything. It uses the kernels of `Exact`.
+    Fast,
+}
+
+impl FromStr for Numerics {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let named = |mode: &Self| mode.to_string().eq_ignore_ascii_case(text.trim());
+        let mode = [Self::Exact, Self::Portable, Self::Fast].into_iter().find(named);
+        mode.ok_or_else(|| Error::option("--numerics", format!("`{text}`"), "exact, portable or fast"))
+    }
+}
+
+impl fmt::Display for Numerics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Exact => "exact",
+            Self::Portable => "portable",
+            Self::Fast => "fast",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub device: Device,
+    /// All that is allocated on the card. Default: what is free, less `headroom`; and none on a device that shares RAM.
+    pub vram: Option<Bytes>,
+    /// The VRAM that the default budget leaves to the desktop and the driver. Default: 768 MiB.
+    pub headroom: Option<Bytes>,
+    /// The process's peak resident size. Default: what is available, less a sixteenth.
+    pub ram: Option<Bytes>,
+    pub numerics: Numerics,
+    /// The longest sequence. Default: the model's own, or as much of it as the budgets hold.
+    pub context: Option<usize>,
+    /// Default: one for each processor that the process may use.
+    pub threads: Option<usize>,
+    /// The most tokens in one step. Default: up to 4,096 on a GPU and 512 on the CPU, as the budgets allow.
+    pub ubatch: Option<usize>,
+    /// How many sequences may exist at once.
+    pub parallel: usize,
+    /// The CPU's instruction set. Default: the best that it has.
+    pub isa: Option<Isa>,
+    /// The optional features that a GPU may use, where it has them.
+    pub gpu_features: Features,
+    /// Lowers the size of the largest allocation.
+    pub max_allocation: Option<Bytes>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            device: Device::Auto,
+            vram: None,
+            headroom: None,
+            ram: None,
+            numerics: Numerics::Exact,
+            context: None,
+            threads: None,
+            ubatch: None,
+            parallel: 1,
+            isa: None,
+            gpu_features: Features::ALL,
+            max_allocation: None,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) const MAX_UBATCH: usize = 1 << 15;
+    const MAX_PARALLEL: usize = 1024;
+    const MAX_THREADS: usize = 1024;
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        within("--ctx-size", self.context.unwrap_or(1), 1..=Demand::MAX_CONTEXT)?;
+        within("--threads", self.threads(), 1..=Self::MAX_THREADS)?;
+        within("--ubatch-size", self.ubatch.unwrap_or(1), 1..=Self::MAX_UBATCH)?;
+        within("--parallel", self.parallel, 1..=Self::MAX_PARALLEL)
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        let processors = || std::thread::available_parallelism().map_or(1, NonZero::get).min(Self::MAX_THREADS);
+        self.threads.unwrap_or_else(processors)
+    }
+
+    pub(crate) fn isa(&self) -> Isa {
+        self.isa.unwrap_or_else(Isa::best)
+    }
+
+    pub(crate) fn allowed_features(&self) -> Features {
+        self.gpu_features.and(Features { float_matrices: self.numerics != Numerics::Portable, ..Features::ALL })
+    }
+}
