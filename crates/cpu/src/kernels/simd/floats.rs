@@ -126,9 +126,10 @@ fn add_blocks<S: Simd, F: Float, const N: usize>(
     mut sum: S::Vector,
 ) -> S::Vector {
     let (unit, count, mut blocks) = (Unit::of(F::KIND), 4 * F::PER_WORD, [simd.zero(); N]);
+    let panel = panel.planes(unit.plane(first), unit.plane(N));
     for plane in 0..unit.block_planes {
         for n in 0..N {
-            let values = cell_values::<S, F>(simd, panel.words(simd, unit.plane(first + n) + plane));
+            let values = cell_values::<S, F>(simd, panel.words(simd, unit.plane(n) + plane));
             for i in 0..count {
                 blocks[n] = add_product(simd, F::EXACT, values[i], input[n][plane * count + i], blocks[n]);
             }
@@ -153,8 +154,10 @@ pub fn add_products<S: Simd, const P: usize, const T: usize>(
         *input = &input[..weights.len()];
     }
     for i in 0..weights.len() {
-        for t in 0..T {
-            for p in 0..P {
+        // The shorter side goes inside, where it stays in registers.
+        for outer in 0..const { if P < T { T } else { P } } {
+            for inner in 0..const { if P < T { P } else { T } } {
+                let (t, p) = if P < T { (outer, inner) } else { (inner, outer) };
                 sums[t][p] = add_product(simd, exact, weights[i][p], inputs[t][i], sums[t][p]);
             }
         }

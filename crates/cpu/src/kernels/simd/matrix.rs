@@ -22,7 +22,7 @@ const AHEAD: usize = 2048;
 /// A type of weight. Each method covers one group, and returns that group's sums.
 pub trait Weights<S: Simd> {
     const KIND: BlockType;
-    /// The inputs that fill the registers: 4, 6 or 12.
+    /// The inputs that fill the registers: 2, 4, 6 or 12.
     const TILE: usize;
     /// A block of one input.
     type Input: Pod;
@@ -56,6 +56,13 @@ impl<'a> Panel<'a> {
         let ahead = AHEAD.next_multiple_of(unit_bytes).min(strip_bytes);
         let skipped = if start + ahead < strip_bytes { 0 } else { (together - 1) * strip_bytes };
         Self { units: [unit(strip), unit(strip + S::STRIPS - 1)], ahead: ahead + skipped }
+    }
+
+    /// Some planes alone. Checking their bounds once keeps branches out of the code that reads them.
+    #[inline(always)]
+    pub fn planes(self, first: usize, count: usize) -> Self {
+        let [low, high] = self.units;
+        Self { units: [&low[first * PLANE..][..count * PLANE], &high[first * PLANE..][..count * PLANE]], ..self }
     }
 
     /// The four words of each row's cell in a plane.
@@ -106,7 +113,9 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
                 6 => tiles.run::<6>(),
                 _ => {}
             }
-            tiles.run::<4>();
+            if W::TILE >= 4 {
+                tiles.run::<4>();
+            }
             tiles.run::<2>();
             tiles.run::<1>();
         }

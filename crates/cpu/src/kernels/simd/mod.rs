@@ -74,11 +74,7 @@ impl<S: Simd> Kernels for Vectorized<S> {
     fn encode(&self, form: Form, input: &[f32], out: &mut [u8]) {
         vectorized!(self.0, {
             match form {
-                Form::Quantized => {
-                    for (block, out) in input.as_chunks().0.iter().zip(cast_slice_mut(out)) {
-                        *out = Input::new(block);
-                    }
-                }
+                Form::Quantized => quantized::quantize(input.as_chunks().0, cast_slice_mut(out)),
                 Form::Rounded => {
                     for (x, out) in input.iter().zip(cast_slice_mut(out)) {
                         *out = math::round11(*x);
@@ -141,8 +137,7 @@ impl<S: Simd> Kernels for Vectorized<S> {
         let (size, mut room) = (queries.size, workspace.room());
         let (vectors, mut folds) = (room.take(queries.heads.len()), [Fold::EMPTY; Queries::MAX]);
         vectors.fill(0.0);
-        let page = |index| (queries.page)(index);
-        let mut attention = Attention::new(self.0, Queries { page: &page, ..queries }, &mut room);
+        let mut attention = Attention::new(self.0, queries, &mut room);
         for segment in 0..queries.lengths[queries.lengths.len() - 1].div_ceil(SEGMENT) {
             let seeing = attention.run(segment);
             vectorized!(self.0, {
@@ -171,8 +166,7 @@ impl<S: Simd> Segments for Vectorized<S> {
         workspace: &mut Workspace,
         emit: &mut EmitSegment,
     ) {
-        let page = |index| (queries.page)(index);
-        let mut attention = Attention::new(self.0, Queries { page: &page, ..queries }, &mut workspace.room());
+        let mut attention = Attention::new(self.0, queries, &mut workspace.room());
         for segment in segments {
             for query in attention.run(segment) {
                 let (fold, vector) = attention.result(query);

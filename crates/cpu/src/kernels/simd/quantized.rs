@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use outcore_formats::BlockType;
-use outcore_ops::layout::BLOCK;
-use outcore_ops::scalar;
+use outcore_ops::layout::{BLOCK, GROUP_BLOCKS};
+use outcore_ops::scalar::math::{ROUNDER, reciprocal, settle};
 
 use super::lanes::Simd;
 use super::matrix::{PAIR, Panel, Weights};
@@ -15,7 +15,7 @@ use super::matrix::{PAIR, Panel, Weights};
 /// Words of four values in a block.
 pub const WORDS: usize = BLOCK / 4;
 
-/// [`scalar::InputBlock`], with the sums that take a type's offset out again.
+/// [`outcore_ops::scalar::InputBlock`], with the sums that take a type's offset out again.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Input {
@@ -25,12 +25,30 @@ pub struct Input {
     half_sums: [f32; 2],
 }
 
-impl Input {
-    #[inline(always)]
-    pub fn new(inputs: &[f32; BLOCK]) -> Self {
-        let scalar::InputBlock { values, scale, sum } = scalar::quantize(inputs);
-        let first: i32 = values[..BLOCK / 2].iter().map(|&value| i32::from(value)).sum();
-        Self { words: bytemuck::cast(values), scale, sum: sum as f32, half_sums: [first as f32, (sum - first) as f32] }
+/// [`outcore_ops::scalar::quantize`], a group at a time, so that the blocks' reciprocals share a vector.
+#[inline(always)]
+pub fn quantize(inputs: &[[f32; BLOCK]], out: &mut [Input]) {
+    for (blocks, out) in inputs.chunks(GROUP_BLOCKS).zip(out.chunks_mut(GROUP_BLOCKS)) {
+        let (mut scales, mut inverses) = ([0.0; GROUP_BLOCKS], [0.0; GROUP_BLOCKS]);
+        for (scale, block) in scales.iter_mut().zip(blocks) {
+            *scale = f32::from_bits(block.iter().fold(0, |largest, x| largest.max(x.abs().to_bits())));
+        }
+        for (scale, inverse) in scales.iter_mut().zip(&mut inverses) {
+            *scale = settle(*scale * (1.0 / 127.0));
+            *inverse = if *scale == 0.0 { 0.0 } else { reciprocal(*scale) };
+        }
+        for (index, (block, out)) in blocks.iter().zip(out).enumerate() {
+            let mut values = [0; BLOCK];
+            for i in 0..BLOCK {
+                values[i] = (block[i] * inverses[index] + ROUNDER).to_bits() as i8;
+            }
+            let mut half_sums = [0.0; 2];
+            for (sum, half) in half_sums.iter_mut().zip(values.as_chunks::<{ BLOCK / 2 }>().0) {
+                *sum = half.iter().fold(0, |sum, &value| sum + i16::from(value)).into();
+            }
+            let sum = half_sums[0] + half_sums[1];
+            *out = Input { words: bytemuck::cast(values), scale: scales[index], sum, half_sums };
+        }
     }
 }
 
@@ -66,7 +84,11 @@ pub struct Quantized<U>(PhantomData<U>);
 
 impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     const KIND: BlockType = U::KIND;
-    const TILE: usize = if S::REGISTERS >= 32 { 6 } else { 4 };
+    const TILE: usize = match (S::REGISTERS, U::HALVES || by_nibbles::<S, U>()) {
+        (32.., false) => 6,
+        (32.., true) | (_, false) => 4,
+        (_, true) => 2,
+    };
     type Input = Input;
     type Unpacked = [Block<S::Vector>; PAIR];
 
@@ -151,15 +173,15 @@ fn unsigned_dots<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
     inputs: [&Input; T],
     words: Range<usize>,
 ) -> [[S::Vector; P]; T] {
-    let by_nibbles = S::DOT_LIMIT < (1 << U::BITS) - 1;
+    let by_nibbles = by_nibbles::<S, U>();
     let (parts, bits) = if by_nibbles { (2, 4) } else { (1, U::BITS) };
     let length = words.len().min(1 << (S::DOT_LIMIT / ((1 << bits) - 1)).ilog2());
     let mut dots = [[simd.zero(); P]; T];
-    for part in 0..parts {
-        for run in 0..words.len() / length {
-            let mut runs = [[simd.zero(); P]; T];
-            for word in 0..length {
-                let word = words.start + run * length + word;
+    for run in 0..words.len() / length {
+        let mut runs = [[[simd.zero(); P]; T]; 2];
+        for word in 0..length {
+            let word = words.start + run * length + word;
+            for part in 0..parts {
                 let mut values = [simd.zero(); P];
                 for p in 0..P {
                     values[p] = weights[p].words[word];
@@ -169,16 +191,23 @@ fn unsigned_dots<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
                 }
                 for t in 0..T {
                     for p in 0..P {
-                        runs[t][p] = simd.dot(runs[t][p], values[p], simd.splat(inputs[t].words[word]));
+                        runs[part][t][p] = simd.dot(runs[part][t][p], values[p], simd.splat(inputs[t].words[word]));
                     }
                 }
             }
+        }
+        for part in 0..parts {
             for t in 0..T {
                 for p in 0..P {
-                    dots[t][p] = simd.add_integers(dots[t][p], simd.shift_left(simd.end_dot(runs[t][p]), 4 * part));
+                    let sum = simd.shift_left(simd.end_dot(runs[part][t][p]), 4 * part);
+                    dots[t][p] = simd.add_integers(dots[t][p], sum);
                 }
             }
         }
     }
     dots
+}
+
+const fn by_nibbles<S: Simd, U: Unpacker<S>>() -> bool {
+    S::DOT_LIMIT < (1 << U::BITS) - 1
 }
