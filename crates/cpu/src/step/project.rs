@@ -10,8 +10,11 @@ use crate::kernels::{Form, Product, Workspace};
 use crate::pool::Pool;
 use crate::slabs::Grid;
 
-/// The weights that a task with few inputs streams: enough to hide the claim, and few enough to end together.
-const TASK_BYTES: usize = 48 << 10;
+/// Bounds on a task's bytes of weights times its inputs. Long streams read faster, and short tasks end together.
+const LEAST_WORK: usize = 32 << 10;
+const MOST_WORK: usize = 512 << 10;
+/// Between those bounds, each thread has about this many tasks in a round.
+const TASKS_EACH: usize = 16;
 
 /// Consecutive strips in one extent, and the inputs that go through them.
 struct Share<'a> {
@@ -58,6 +61,10 @@ impl Step<'_> {
         };
         let inputs: Vec<Vec<&[u8]>> = outputs.iter().map(gather).collect();
 
+        let bytes =
+            |(id, _): &(MatrixId, Value)| self.graph.matrices[id.0].strips() * self.graph.matrices[id.0].strip_bytes();
+        let work = outputs.iter().map(bytes).sum::<usize>() * rows.len();
+        let task_work = (work / (TASKS_EACH * pool.threads())).clamp(LEAST_WORK, MOST_WORK);
         let (mut shares, mut tasks) = (Vec::new(), 0);
         for (&(id, output), mut inputs) in outputs.iter().zip(inputs.iter().map(Vec::as_slice)) {
             let (matrix, output) = (&self.graph.matrices[id.0], self.value(output));
@@ -65,7 +72,7 @@ impl Step<'_> {
                 let inputs = inputs.split_off(..rows.len()).expect("each row has an input");
                 let task_inputs = rows.len().div_ceil(rows.len().div_ceil(Product::MAX_INPUTS));
                 let together = self.kernels.strips_together(matrix.kind, task_inputs);
-                let task_strips = (TASK_BYTES / (matrix.strip_bytes() * task_inputs * together)).max(1) * together;
+                let task_strips = (task_work / (matrix.strip_bytes() * task_inputs * together)).max(1) * together;
                 let mut share = |strips: Range<usize>, place: Place| {
                     // SAFETY: no step writes weights.
                     let weights = unsafe { self.slabs.grid(place, 1, strips.len() * matrix.strip_bytes()).row(0) };

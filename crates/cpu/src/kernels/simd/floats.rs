@@ -6,10 +6,7 @@ use outcore_formats::BlockType;
 use outcore_ops::layout::{BLOCK, Unit};
 
 use super::lanes::Simd;
-use super::matrix::{PAIR, Panel, Weights};
-
-/// The blocks that one input sums side by side, since each sum waits for its last addition.
-const CHAINS: usize = 4;
+use super::matrix::{PAIR, Panel, STREAMS, Weights};
 
 pub trait Float {
     const KIND: BlockType;
@@ -71,16 +68,23 @@ impl<S: Simd, F: Float> Weights<S> for Floats<F> {
     type Unpacked = [[S::Vector; PAIR]; BLOCK];
 
     #[inline(always)]
-    fn stream(simd: S, panel: Panel, input: &[[f32; BLOCK]]) -> S::Vector {
-        let (whole, rest) = input.as_chunks::<CHAINS>();
-        let mut sum = simd.zero();
-        for (index, blocks) in whole.iter().enumerate() {
-            sum = add_blocks::<S, F, CHAINS>(simd, panel, index * CHAINS, blocks, sum);
+    fn stream(simd: S, panels: &[Panel], input: &[[f32; BLOCK]]) -> [S::Vector; STREAMS] {
+        let mut sums = [simd.zero(); STREAMS];
+        for (block, input) in input.iter().enumerate() {
+            let mut products = [simd.zero(); STREAMS];
+            for (plane, input) in input.chunks_exact(4 * F::PER_WORD).enumerate() {
+                for (panel, sum) in panels.iter().zip(&mut products) {
+                    let values = cell_values::<S, F>(simd, panel.words(simd, Unit::of(F::KIND).plane(block) + plane));
+                    for i in 0..4 * F::PER_WORD {
+                        *sum = add_product(simd, F::EXACT, values[i], input[i], *sum);
+                    }
+                }
+            }
+            for p in 0..STREAMS / S::STRIPS {
+                sums[p] = simd.add(sums[p], products[p]);
+            }
         }
-        for (index, block) in rest.iter().enumerate() {
-            sum = add_blocks::<S, F, 1>(simd, panel, whole.len() * CHAINS + index, std::array::from_ref(block), sum);
-        }
-        sum
+        sums
     }
 
     #[inline(always)]
@@ -114,31 +118,6 @@ impl<S: Simd, F: Float> Weights<S> for Floats<F> {
         }
         sums
     }
-}
-
-/// Adds `N` blocks of one input, from block `first` on.
-#[inline(always)]
-fn add_blocks<S: Simd, F: Float, const N: usize>(
-    simd: S,
-    panel: Panel,
-    first: usize,
-    input: &[[f32; BLOCK]; N],
-    mut sum: S::Vector,
-) -> S::Vector {
-    let (unit, count, mut blocks) = (Unit::of(F::KIND), 4 * F::PER_WORD, [simd.zero(); N]);
-    let panel = panel.planes(unit.plane(first), unit.plane(N));
-    for plane in 0..unit.block_planes {
-        for n in 0..N {
-            let values = cell_values::<S, F>(simd, panel.words(simd, unit.plane(n) + plane));
-            for i in 0..count {
-                blocks[n] = add_product(simd, F::EXACT, values[i], input[n][plane * count + i], blocks[n]);
-            }
-        }
-    }
-    for block in blocks {
-        sum = simd.add(sum, block);
-    }
-    sum
 }
 
 /// Adds `weights[i][p] * inputs[t][i]` to `sums[t][p]`, in the order of `i`.

@@ -16,8 +16,10 @@ pub const PAIR: usize = 2;
 /// What unpacked weights may take of the first cache.
 const UNPACKED_BYTES: usize = 24 << 10;
 const MAX_PAIRS: usize = 4;
-/// How far ahead of its use a strip is fetched, in bytes.
-const AHEAD: usize = 2048;
+/// The strips that one input reads side by side. One stream does not keep enough of a core's reads in flight.
+pub const STREAMS: usize = 4;
+/// How far ahead of its use each of those is fetched, in bytes.
+const STREAM_AHEAD: usize = 640;
 
 /// A type of weight. Each method covers one group, and returns that group's sums.
 pub trait Weights<S: Simd> {
@@ -29,7 +31,7 @@ pub trait Weights<S: Simd> {
     /// A block of a pair of panels.
     type Unpacked: Pod;
 
-    fn stream(simd: S, panel: Panel, input: &[Self::Input]) -> S::Vector;
+    fn stream(simd: S, panels: &[Panel], input: &[Self::Input]) -> [S::Vector; STREAMS];
     /// Fills one panel's side of the pair.
     fn unpack(simd: S, panel: Panel, side: usize, out: &mut [Self::Unpacked]);
     fn tile<const T: usize>(simd: S, weights: &[Self::Unpacked], inputs: [&[Self::Input]; T])
@@ -37,7 +39,7 @@ pub trait Weights<S: Simd> {
 }
 
 /// One group of a panel: a unit of each of its strips.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Panel<'a> {
     pub units: [&'a [u8]; 2],
     /// From a plane to one that is needed soon.
@@ -45,24 +47,15 @@ pub struct Panel<'a> {
 }
 
 impl<'a> Panel<'a> {
-    /// Strips past the end repeat the last. `together` strips are being read side by side.
+    /// Strips past the end repeat the last.
     #[inline(always)]
-    fn new<S: Simd, W: Weights<S>>(product: &Product<'a>, strip: usize, group: usize, together: usize) -> Self {
+    fn new(product: &Product<'a>, kind: BlockType, strips: [usize; 2], group: usize, ahead: usize) -> Self {
         let (strip_bytes, unit_bytes) =
-            (layout::strip_bytes(W::KIND, product.columns), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
+            (layout::strip_bytes(kind, product.columns), Unit::of(kind).bytes(GROUP_BLOCKS));
         let (start, last) = (group * unit_bytes, product.strips.len() - strip_bytes);
         let bytes = unit_bytes.min(strip_bytes - start);
         let unit = |strip: usize| &product.strips[last.min(strip * strip_bytes) + start..][..bytes];
-        let ahead = AHEAD.next_multiple_of(unit_bytes).min(strip_bytes);
-        let skipped = if start + ahead < strip_bytes { 0 } else { (together - 1) * strip_bytes };
-        Self { units: [unit(strip), unit(strip + S::STRIPS - 1)], ahead: ahead + skipped }
-    }
-
-    /// Some planes alone. Checking their bounds once keeps branches out of the code that reads them.
-    #[inline(always)]
-    pub fn planes(self, first: usize, count: usize) -> Self {
-        let [low, high] = self.units;
-        Self { units: [&low[first * PLANE..][..count * PLANE], &high[first * PLANE..][..count * PLANE]], ..self }
+        Self { units: [unit(strips[0]), unit(strips[1])], ahead }
     }
 
     /// The four words of each row's cell in a plane.
@@ -84,11 +77,13 @@ fn pairs<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
 }
 
 pub fn strips_together<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
-    S::STRIPS * if inputs == 1 { 1 } else { PAIR * pairs::<S, W>(inputs) }
+    if inputs == 1 { STREAMS } else { pairs::<S, W>(inputs) * PAIR * S::STRIPS }
 }
 
 pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
-    let strips = product.strips.len() / layout::strip_bytes(W::KIND, product.columns);
+    let (strip_bytes, unit_bytes) =
+        (layout::strip_bytes(W::KIND, product.columns), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
+    let (strips, groups) = (product.strips.len() / strip_bytes, product.columns.div_ceil(GROUP));
     if let [input] = product.inputs {
         return vectorized!(simd, stream::<S, W>(simd, &product, strips, cast_slice(input), emit));
     }
@@ -99,11 +94,14 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
         let unpacked: &mut [[W::Unpacked; GROUP_BLOCKS]] = room.take(pairs);
         let totals: &mut [[S::Vector; PAIR]] = room.take(product.inputs.len() * pairs);
         bytemuck::fill_zeroes(totals);
-        for group in 0..product.columns.div_ceil(GROUP) {
+        for group in 0..groups {
             let blocks = GROUP_BLOCKS.min(product.columns / BLOCK - group * GROUP_BLOCKS);
+            // Unpacking fetches what the next unpacking reads.
+            let ahead = if group + 1 < groups { unit_bytes } else { together * strip_bytes - group * unit_bytes };
             vectorized!(simd, {
                 for index in 0..pairs * PAIR {
-                    let panel = Panel::new::<S, W>(&product, first + index * S::STRIPS, group, together);
+                    let strip = first + index * S::STRIPS;
+                    let panel = Panel::new(&product, W::KIND, [strip, strip + S::STRIPS - 1], group, ahead);
                     W::unpack(simd, panel, index % PAIR, &mut unpacked[index / PAIR][..blocks]);
                 }
             });
@@ -126,6 +124,7 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
     }
 }
 
+/// Each stream goes through consecutive strips.
 #[inline(always)]
 fn stream<S: Simd, W: Weights<S>>(
     simd: S,
@@ -134,14 +133,26 @@ fn stream<S: Simd, W: Weights<S>>(
     input: &[W::Input],
     emit: &mut EmitStrips,
 ) {
-    for first in (0..strips).step_by(S::STRIPS) {
-        let mut total = [simd.zero()];
+    let length = strips.div_ceil(STREAMS);
+    for first in 0..length {
+        let streams = (strips - first).div_ceil(length).min(STREAMS);
+        let (count, mut totals) = (streams.div_ceil(S::STRIPS), [simd.zero(); STREAMS]);
         for (group, input) in input.chunks(GROUP_BLOCKS).enumerate() {
-            let panel = Panel::new::<S, W>(product, first, group, S::STRIPS);
-            total[0] = simd.add(total[0], W::stream(simd, panel, input));
+            let mut panels = [Panel::default(); STREAMS];
+            for p in 0..count {
+                let strip = first + p * S::STRIPS * length;
+                panels[p] =
+                    Panel::new(product, W::KIND, [strip, strip + (S::STRIPS - 1) * length], group, STREAM_AHEAD);
+            }
+            let sums = W::stream(simd, &panels[..count], input);
+            for p in 0..STREAMS / S::STRIPS {
+                totals[p] = simd.add(totals[p], sums[p]);
+            }
         }
-        finish(simd, &mut total);
-        emit(0, first, &cast_slice(&total)[..S::STRIPS.min(strips - first) * STRIP]);
+        finish(simd, &mut totals);
+        for (stream, results) in cast_slice(&totals).chunks_exact(STRIP).take(streams).enumerate() {
+            emit(0, first + stream * length, results);
+        }
     }
 }
 

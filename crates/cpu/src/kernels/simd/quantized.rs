@@ -10,7 +10,7 @@ use outcore_ops::layout::{BLOCK, GROUP_BLOCKS};
 use outcore_ops::scalar::math::{ROUNDER, reciprocal, settle};
 
 use super::lanes::Simd;
-use super::matrix::{PAIR, Panel, Weights};
+use super::matrix::{PAIR, Panel, STREAMS, Weights};
 
 /// Words of four values in a block.
 pub const WORDS: usize = BLOCK / 4;
@@ -93,12 +93,19 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     type Unpacked = [Block<S::Vector>; PAIR];
 
     #[inline(always)]
-    fn stream(simd: S, panel: Panel, input: &[Input]) -> S::Vector {
-        let (unit, mut sums) = (U::new(simd, panel), [[simd.zero()]]);
-        for (block, input) in input.iter().enumerate() {
-            add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], &mut sums);
+    fn stream(simd: S, panels: &[Panel], input: &[Input]) -> [S::Vector; STREAMS] {
+        let (mut units, mut sums) = ([const { None }; STREAMS], [[[simd.zero()]]; STREAMS]);
+        for (unit, &panel) in units.iter_mut().zip(panels) {
+            *unit = Some(U::new(simd, panel));
         }
-        sums[0][0]
+        for (block, input) in input.iter().enumerate() {
+            for ((&panel, unit), sum) in panels.iter().zip(&units).zip(&mut sums) {
+                if let Some(unit) = unit {
+                    add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], sum);
+                }
+            }
+        }
+        bytemuck::cast(sums)
     }
 
     #[inline(always)]
