@@ -20,7 +20,7 @@ pub(crate) enum Processor {
         /// Whether GPU drivers were loaded on the way.
         listed_gpus: bool,
     },
-    Gpu(Box<Gpu>, Description),
+    Gpu(Box<Gpu>, Box<Description>),
 }
 
 impl Processor {
@@ -50,7 +50,7 @@ impl Processor {
     }
 
     fn gpu(options: &Options, description: &Description) -> Result<Self, Error> {
-        Ok(Self::Gpu(Box::new(Gpu::open(description, options.allowed_features())?), description.clone()))
+        Ok(Self::Gpu(Box::new(Gpu::open(description, options.allowed_features())?), Box::new(description.clone())))
     }
 
     pub fn backend(&mut self) -> &mut dyn Backend {

@@ -57,11 +57,6 @@ impl Engine {
         self.executor.setup.take_notices()
     }
 
-    /// Refuses a prompt that [`Self::submit`] would refuse.
-    pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), Error> {
-        self.executor.setup.check_prompt(prompt)
-    }
-
     /// The VRAM that has been allocated, and the whole process's peak resident size as the system reports it.
     pub fn peak_bytes(&self) -> Usage {
         self.executor.peak_bytes()

@@ -1,0 +1,92 @@
+//! Budgets hold, by the system's own count. Each case runs in a process of its own, whose peak is only its own.
+
+use std::env;
+use std::ops::ControlFlow::Continue;
+use std::process::Command;
+
+use outcore::{Bytes, Engine, Error, Model, Options, PlanError, Setup, Stop};
+
+use crate::fixtures::*;
+
+fn in_own_process(case: impl FnOnce()) {
+    const MARK: &str = "OUTCORE_TEST_OWN_PROCESS";
+    if env::var_os(MARK).is_some() {
+        return case();
+    }
+    let (thread, mut command) = (std::thread::current(), Command::new(env::current_exe().unwrap()));
+    // The validation layer's memory is no part of a budget.
+    command.args(["--exact", thread.name().unwrap(), "--nocapture"]).env(MARK, "1").env_remove("VK_INSTANCE_LAYERS");
+    let output = run(&mut command);
+    assert!(output.contains("1 passed"), "{output}");
+    println!("{output}");
+}
+
+/// Loads within the least budgets that the plan names, after checking that a byte less is refused.
+fn load_at_minimum(model: &Model, options: Options) -> Engine {
+    let minimum = Setup::new(model, &options).unwrap().plan().minimum_bytes;
+    let least = Options { vram: options.vram.map(|_| minimum.vram), ram: Some(minimum.ram), ..options };
+    let refusal = |options| match Setup::new(model, &options) {
+        Err(Error::Plan(PlanError::Ram { needed, available, .. } | PlanError::Vram { needed, available, .. })) => {
+            (needed, available)
+        }
+        other => panic!("{:?}", other.err()),
+    };
+    let less = minimum.ram - Bytes(1);
+    assert_eq!(refusal(Options { ram: Some(less), ..least.clone() }), (minimum.ram, less));
+    if let Some(less) = least.vram.map(|vram| vram - Bytes(1)) {
+        assert_eq!(refusal(Options { vram: Some(less), ..least.clone() }), (minimum.vram, less));
+    }
+    model.tokenizer().unwrap();
+    load(model, &least)
+}
+
+fn assert_within_budgets(engine: &Engine) {
+    let (peak, budgets) = (engine.peak_bytes(), engine.plan().budgets);
+    println!("{}: {} of {} in RAM, {} of {} in VRAM", engine.device(), peak.ram, budgets.ram, peak.vram, budgets.vram);
+    assert!(peak.ram <= budgets.ram && peak.vram <= budgets.vram);
+    assert!(peak.ram > engine.plan().layout.pool.arena().slab_bytes(outcore::Tier::Ram), "the peak is a real reading");
+}
+
+fn fill_the_context(mut engine: Engine) {
+    let context = engine.plan().context;
+    let prompt: Vec<u32> = (0..context as u32).map(|position| position * 7 % 400).collect();
+    let sequence = engine.sequence().unwrap();
+    for (length, tokens) in [(context - 3, 3), (context, 1)] {
+        let answer = engine.generate(sequence, greedy(&prompt[..length], 100), &mut |_| Continue(())).unwrap();
+        assert_eq!((answer.stop, answer.tokens.len()), (Stop::ContextFull, tokens));
+    }
+    assert_within_budgets(&engine);
+}
+
+#[test]
+fn the_least_ram_finishes_a_full_context() {
+    in_own_process(|| fill_the_context(load_at_minimum(&open(&real(SMOLLM2)), cpu())));
+}
+
+#[test]
+fn the_least_vram_and_ram_finish_a_full_context() {
+    in_own_process(|| {
+        let options = Options { vram: Some(Bytes::mib(1024)), ..lavapipe() };
+        fill_the_context(load_at_minimum(&open(&tiny("qwen3moe")), options));
+    });
+}
+
+#[test]
+fn thirty_turns_and_a_hundred_prompts_stay_within_the_least_ram() {
+    in_own_process(|| {
+        let (mut engine, text) = (load_at_minimum(&open(&tiny("qwen3")), cpu()), tiny_prompt("qwen3"));
+        let (sequence, mut chat) = (engine.sequence().unwrap(), Vec::new());
+        for turn in text.chunks(5) {
+            let known = chat.len().saturating_sub(1);
+            chat.extend(turn);
+            let answer = engine.generate(sequence, greedy(&chat, 12), &mut |_| Continue(())).unwrap();
+            assert_eq!((answer.cached_tokens, answer.tokens.len()), (known, 12));
+            chat.extend(answer.tokens);
+        }
+        engine.release(sequence);
+        for start in 0..100 {
+            assert_eq!(answer(&mut engine, greedy(&chat[start..][..100], 2)).stop, Stop::Length);
+        }
+        assert_within_budgets(&engine);
+    });
+}

@@ -1,0 +1,128 @@
+//! Models, devices and short ways to run them.
+
+use std::ops::ControlFlow::Continue;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use outcore::{BlockType, Device, DeviceKind, Engine, Generation, Model, Options, Request, Sampling, Setup};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const SMOLLM2: &str = "smollm2-135m";
+pub const GRANITE: &str = "granite-1b-a400m";
+pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).expect("tools/test makes the models")).unwrap()
+}
+
+pub fn ids(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+pub fn tiny(name: &str) -> PathBuf {
+    in_repository("target/test-data/tiny").join(name)
+}
+
+/// What transformers computes with a tiny model.
+pub fn tiny_reference(name: &str) -> Value {
+    read_json(&tiny(name).join("expected.json"))
+}
+
+/// 150 ids, which cross a segment of attention.
+pub fn tiny_prompt(name: &str) -> Vec<u32> {
+    ids(&tiny_reference(name)["prompt_tokens"])
+}
+
+pub fn reference(name: &str) -> Value {
+    read_json(&in_repository(&format!("tests/reference/{name}.json")))
+}
+
+/// A real model's folder in the Hugging Face cache.
+pub fn real(name: &str) -> PathBuf {
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let caches = variable("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap().join(".cache"));
+    let hub = variable("HF_HUB_CACHE").unwrap_or(variable("HF_HOME").unwrap_or(caches.join("huggingface")).join("hub"));
+    let repository = hub.join(format!("models--{}", reference(name)["model"].as_str().unwrap().replace('/', "--")));
+    let commit = fs::read_to_string(repository.join("refs/main")).expect("tools/test downloads the models");
+    repository.join("snapshots").join(commit)
+}
+
+pub fn open(path: &Path) -> Model {
+    Model::open(path).unwrap()
+}
+
+pub fn cpu() -> Options {
+    Options { device: Device::Cpu, ..Options::default() }
+}
+
+pub fn lavapipe() -> Options {
+    let devices = outcore_vulkan::devices().expect("tools/test sets up lavapipe");
+    let software = devices.iter().find(|device| device.kind == DeviceKind::Software).expect("lavapipe is installed");
+    Options { device: Device::Vulkan(software.index), ..Options::default() }
+}
+
+/// Loads a model, whose self-check must pass with every feature that was allowed.
+pub fn load(model: &Model, options: &Options) -> Engine {
+    let mut setup = Setup::new(model, options).unwrap();
+    setup.take_notices();
+    let mut engine = setup.load(&mut |_, _| Continue(())).unwrap();
+    assert_eq!(engine.take_notices(), []);
+    engine
+}
+
+pub fn greedy(prompt: &[u32], tokens: usize) -> Request {
+    let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
+    Request { max_tokens: Some(tokens), sampling, ignore_eos: true, ..Request::new(prompt.to_vec()) }
+}
+
+/// The answer on a fresh sequence.
+pub fn answer(engine: &mut Engine, request: Request) -> Generation {
+    let sequence = engine.sequence().unwrap();
+    let answer = engine.generate(sequence, request, &mut |_| Continue(())).unwrap();
+    engine.release(sequence);
+    answer
+}
+
+pub fn llama_cpp(program: &str) -> Command {
+    Command::new(Path::new(&env::var_os("OUTCORE_TEST_LLAMA_BIN").expect("tools/test sets this")).join(program))
+}
+
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{command:?}: {text}");
+    text
+}
+
+/// GGUF files made from one model.
+pub struct Conversions {
+    source: Model,
+    pub folder: TempDir,
+}
+
+impl Conversions {
+    pub fn of(path: &Path) -> Self {
+        Self { source: open(path), folder: TempDir::new().unwrap() }
+    }
+
+    pub fn by_us(&self, kind: BlockType) -> PathBuf {
+        let path = self.folder.path().join(format!("ours-{kind}.gguf"));
+        if !path.exists() {
+            self.source.quantize(kind, &path, &mut |_, _| Continue(())).unwrap();
+        }
+        path
+    }
+
+    pub fn by_llama_cpp(&self, kind: &str) -> PathBuf {
+        let path = self.folder.path().join(format!("theirs-{kind}.gguf"));
+        run(llama_cpp("llama-quantize").args([&self.by_us(BlockType::F16), &path]).arg(kind));
+        path
+    }
+}

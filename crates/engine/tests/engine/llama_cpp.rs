@@ -1,0 +1,97 @@
+//! llama.cpp runs what we write, and we run what it writes.
+
+use std::fs;
+use std::path::Path;
+
+use outcore::{BlockType, Model, QUANTIZE_TYPES, Request};
+use tempfile::TempDir;
+
+use crate::fixtures::*;
+
+const TEXTS: [&str; 3] = [
+    "The harbour wakes before the town does",
+    "Visitors ask why the clock on the customs house runs nine minutes fast. It was set so in a",
+    "At 5:30 the first boats are already past the",
+];
+
+/// llama.cpp's ids for a text, and its logits after them.
+fn theirs(path: &Path, text: &str) -> (Vec<u32>, Vec<f32>) {
+    let out = TempDir::new().unwrap();
+    let flags =
+        ["--device", "none", "--threads", "1", "--ctx-size", "256", "--save-logits", "--prompt", text, "--model"];
+    run(llama_cpp("llama-debug").args(flags).arg(path).arg("--logits-output-dir").arg(out.path()));
+    let stem = path.file_stem().unwrap().display();
+    let read = |end: &str| fs::read(out.path().join(format!("llamacpp-{stem}{end}"))).unwrap();
+    (bytemuck::pod_collect_to_vec(&read("-tokens.bin")), bytemuck::pod_collect_to_vec(&read(".bin")))
+}
+
+/// How far our logits are from llama.cpp's, as a share of their spread. The two round activations differently, which
+/// can send a token to another expert, so this is the middle figure of three texts.
+fn distance(path: &Path) -> f32 {
+    let model = open(path);
+    let mut engine = load(&model, &cpu());
+    let mut distances = TEXTS.map(|text| {
+        let (prompt, logits) = theirs(path, text);
+        assert_eq!(model.tokenizer().unwrap().encode_prompt(text).unwrap(), prompt);
+        let ours =
+            answer(&mut engine, Request { top_logprobs: usize::MAX, ..greedy(&prompt, 1) }).top_logprobs.concat();
+        assert_eq!(ours.len(), logits.len());
+        spread(&ours.iter().map(|&(id, logprob)| logprob - logits[id as usize]).collect::<Vec<_>>()) / spread(&logits)
+    });
+    distances.sort_by(f32::total_cmp);
+    println!("{}: {distances:?}", path.file_name().unwrap().display());
+    distances[1]
+}
+
+fn spread(values: &[f32]) -> f32 {
+    let mean = values.iter().sum::<f32>() / values.len() as f32;
+    values.iter().map(|value| (value - mean).powi(2)).sum::<f32>().sqrt()
+}
+
+#[test]
+fn it_runs_what_we_write() {
+    for name in TINY {
+        let files = Conversions::of(&tiny(name));
+        for kind in QUANTIZE_TYPES {
+            assert!(distance(&files.by_us(kind)) < if kind.is_quantized() { 0.08 } else { 0.01 }, "{name}, {kind}");
+        }
+    }
+}
+
+#[test]
+fn we_run_what_it_writes() {
+    for name in TINY {
+        let files = Conversions::of(&tiny(name));
+        for kind in ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K", "BF16"] {
+            assert!(distance(&files.by_llama_cpp(kind)) < if kind == "BF16" { 0.03 } else { 0.08 }, "{name}, {kind}");
+        }
+    }
+}
+
+#[test]
+fn both_ways_hold_for_a_real_model() {
+    let files = Conversions::of(&real(SMOLLM2));
+    assert!(distance(&files.by_us(BlockType::Q4_0)) < 0.08);
+    assert!(distance(&files.by_llama_cpp("Q4_K_M")) < 0.08);
+}
+
+#[test]
+fn three_shards_give_the_bits_of_one_file_and_a_bad_one_is_named() {
+    let files = Conversions::of(&tiny("qwen3moe"));
+    let (whole, prefix) = (files.by_us(BlockType::Q8_0), files.folder.path().join("part"));
+    let tensors = outcore_formats::ModelFile::open(&whole).unwrap().tensors().len();
+    run(llama_cpp("llama-gguf-split")
+        .arg("--split-max-tensors")
+        .arg(tensors.div_ceil(3).to_string())
+        .args([&whole, &prefix]));
+    let [first, second] = [1, 2].map(|shard| files.folder.path().join(format!("part-0000{shard}-of-00003.gguf")));
+    let digest = |path| answer(&mut load(&open(path), &cpu()), greedy(&tiny_prompt("qwen3moe"), 4)).logits_digest;
+    assert_eq!(digest(&first), digest(&whole));
+
+    let error = || Model::open(&first).err().unwrap().to_string();
+    let bytes = fs::read(&second).unwrap();
+    fs::write(&second, &bytes[..bytes.len() / 2]).unwrap();
+    assert!(error().contains("part-00002-of-00003.gguf") && error().contains("cut short"), "{}", error());
+    fs::remove_file(&second).unwrap();
+    assert!(error().contains("part-00002-of-00003.gguf") && error().contains("missing"), "{}", error());
+}

@@ -1,0 +1,8 @@
+//! The engine from end to end. `tools/test` sets up the models, lavapipe and llama.cpp.
+
+mod budgets;
+mod digests;
+mod fixtures;
+mod llama_cpp;
+mod references;
+mod requests;

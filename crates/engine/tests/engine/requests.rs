@@ -1,0 +1,156 @@
+//! Streaming, stopping, cancelling, and bad input.
+
+use std::fs;
+use std::ops::ControlFlow::{Break, Continue};
+
+use outcore::{Bench, BlockType, Bytes, Device, Error, Event, Notice, Options, Request, Sampling, Setup, Stop};
+
+use crate::fixtures::*;
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T, Error>, cause: &str) {
+    let message = result.err().expect("this should fail").to_string();
+    let (first, way_out) = message.split_once("\n  ").unwrap_or_else(|| panic!("no way out: {message}"));
+    assert!(first.contains(cause) && !way_out.is_empty(), "{message}");
+}
+
+#[test]
+fn streamed_text_adds_up_and_an_end_token_stops_it() {
+    let model = open(&tiny("qwen3"));
+    let (tokenizer, mut engine) = (model.tokenizer().unwrap(), load(&model, &Options { ubatch: Some(8), ..cpu() }));
+    let (sequence, prompt) = (engine.sequence().unwrap(), tiny_prompt("qwen3")[..20].to_vec());
+    // Nearly uniform draws, which soon meet an end token and cut many characters.
+    let sampling =
+        |seed| Sampling { seed, temperature: 100.0, top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
+    let mut ended = Vec::new();
+    for seed in 0..6 {
+        let (request, mut events) = (Request { sampling: sampling(seed), ..Request::new(prompt.clone()) }, Vec::new());
+        let mut listener = |event| {
+            events.push(event);
+            Continue(())
+        };
+        let answer = engine.generate(sequence, request, &mut listener).unwrap();
+        let (mut chunks, mut tokens, mut streamed) = (Vec::new(), Vec::new(), String::new());
+        for event in events {
+            match event {
+                Event::Prefill { done, total } => chunks.push((done, total)),
+                Event::Token { id, text } => (tokens, streamed) = ([tokens, vec![id]].concat(), streamed + &text),
+            }
+        }
+        assert_eq!(chunks, if seed == 0 { vec![(8, 20), (16, 20), (20, 20)] } else { vec![(20, 20)] });
+        assert_eq!((&tokens, &streamed), (&answer.tokens, &answer.text));
+        let end = tokens.iter().position(|&id| tokenizer.is_end(id));
+        assert_eq!(streamed, tokenizer.decode(&tokens[..end.unwrap_or(tokens.len())]));
+        match answer.stop {
+            Stop::End => ended.push((seed, tokens.len())),
+            stop => assert_eq!((stop, end, prompt.len() + tokens.len()), (Stop::ContextFull, None, 512)),
+        }
+    }
+    let (seed, length) = ended[0];
+    let endless = Request { sampling: sampling(seed), ..greedy(&prompt, length) };
+    let answer = engine.generate(sequence, endless, &mut |_| Continue(())).unwrap();
+    assert!(answer.stop == Stop::Length && !answer.tokens.iter().any(|&id| tokenizer.is_end(id)));
+    let nothing = engine.generate(sequence, greedy(&prompt, 0), &mut |_| Continue(())).unwrap();
+    assert_eq!((nothing.stop, nothing.tokens), (Stop::Length, vec![]));
+}
+
+#[test]
+fn a_cancelled_prefill_is_kept() {
+    let (model, prompt) = (open(&tiny("llama")), tiny_prompt("llama"));
+    let mut engine = load(&model, &Options { ubatch: Some(50), ..cpu() });
+    let expected = answer(&mut engine, greedy(&prompt, 3));
+    let sequence = engine.sequence().unwrap();
+    let cancelled = engine.generate(sequence, greedy(&prompt, 3), &mut |_| Break(())).unwrap();
+    assert_eq!((cancelled.stop, cancelled.tokens), (Stop::Cancelled, vec![]));
+    let retried = engine.generate(sequence, greedy(&prompt, 3), &mut |_| Continue(())).unwrap();
+    assert_eq!((retried.cached_tokens, retried.logits_digest), (50, expected.logits_digest));
+}
+
+#[test]
+fn loading_reports_progress_and_can_be_stopped() {
+    let (model, mut seen) = (open(&tiny("qwen3moe")), Vec::new());
+    let mut follow = |done, total| {
+        seen.push((done, total));
+        Continue(())
+    };
+    Setup::new(&model, &cpu()).unwrap().load(&mut follow).unwrap();
+    assert!(seen.is_sorted() && seen[0].0 == 0 && seen.last() == Some(&(seen[0].1, seen[0].1)));
+    let stopped =
+        Setup::new(&model, &cpu()).unwrap().load(&mut |done, _| if done > 0 { Break(()) } else { Continue(()) });
+    assert!(matches!(stopped, Err(Error::Interrupted)));
+}
+
+#[test]
+fn bad_input_is_refused_before_the_load() {
+    let model = open(&tiny("qwen3"));
+    let setup = Setup::new(&model, &Options { context: Some(8), ..cpu() }).unwrap();
+    assert_refused(setup.check_prompt(&[]), "no tokens");
+    assert_refused(setup.check_prompt(&[1; 9]), "9 tokens exceeds the available context size of 8");
+    assert_refused(setup.check_prompt(&[1, 512]), "no token 512");
+    let options = [
+        (Options { context: Some(0), ..cpu() }, "--ctx-size"),
+        (Options { context: Some(usize::MAX), ..cpu() }, "--ctx-size"),
+        (Options { context: Some(1 << 24), parallel: 1024, ..cpu() }, ""),
+        (Options { threads: Some(0), ..cpu() }, "--threads"),
+        (Options { ubatch: Some(0), ..cpu() }, "--ubatch-size"),
+        (Options { parallel: 0, ..cpu() }, "--parallel"),
+        (Options { ram: Some(Bytes::mib(1)), ..cpu() }, "(--ram) is 1 MiB"),
+        (Options { vram: Some(Bytes::ZERO), ..lavapipe() }, "(--vram) is 0 B"),
+        (Options { max_allocation: Some(Bytes(1000)), ..cpu() }, "in one piece"),
+        (Options { device: Device::Vulkan(99), ..cpu() }, "vulkan:99"),
+    ];
+    for (options, cause) in options {
+        assert_refused(Setup::new(&model, &options), cause);
+    }
+    let benches = [
+        (Bench { pp: 0, tg: 0, ..Bench::default() }, "--pp"),
+        (Bench { depth: usize::MAX, ..Bench::default() }, "--depth"),
+        (Bench { step_tokens: 0, ..Bench::default() }, "--step-tokens"),
+        (Bench { tokens: Some(vec![]), ..Bench::default() }, "no tokens"),
+        (Bench { tokens: Some(vec![9999]), ..Bench::default() }, "no token 9999"),
+        (Bench { pp: 1000, ..Bench::default() }, "--ctx-size"),
+    ];
+    for (bench, cause) in benches {
+        assert_refused(bench.setup(&model, &Options { context: Some(700), ..cpu() }), cause);
+    }
+}
+
+#[test]
+fn the_context_is_the_models_own_or_a_notice_says_why_not() {
+    let model = open(&real(SMOLLM2));
+    let outcome = |options| {
+        let mut setup = Setup::new(&model, &options).unwrap();
+        (setup.plan().clone(), setup.take_notices())
+    };
+    let (roomy, notices) = outcome(cpu());
+    assert_eq!((roomy.context, roomy.ubatch, notices), (8192, 512, vec![]));
+    let (tight, notices) = outcome(Options { ram: Some(roomy.bytes.ram - Bytes::mib(10)), ..cpu() });
+    assert!((7000..8192).contains(&tight.context));
+    assert_eq!(notices, [Notice::ContextShortened { context: tight.context, own: 8192 }]);
+    let beyond = Notice::ContextBeyondModel { context: 9000, own: 8192 };
+    assert_eq!(outcome(Options { context: Some(9000), ..cpu() }).1, [beyond]);
+}
+
+#[test]
+fn sequences_are_limited_and_a_released_one_is_gone() {
+    let mut engine = load(&open(&tiny("llama")), &cpu());
+    let first = engine.sequence().unwrap();
+    assert_refused(engine.sequence(), "in use");
+    assert_refused(engine.finish(first), "no request");
+    engine.release(first);
+    assert_ne!(engine.sequence().unwrap(), first);
+    assert_refused(engine.submit(first, greedy(&[1], 1)), "released");
+}
+
+#[test]
+fn damaged_weights_give_an_error_and_no_text() {
+    let files = Conversions::of(&tiny("llama"));
+    let path = files.by_us(BlockType::F16);
+    let mut bytes = fs::read(&path).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle..].fill(0xff);
+    fs::write(&path, bytes).unwrap();
+    let mut engine = load(&open(&path), &cpu());
+    let sequence = engine.sequence().unwrap();
+    assert_refused(engine.generate(sequence, greedy(&[1, 2, 3], 4), &mut |_| Continue(())), "not finite");
+}

@@ -1,0 +1,58 @@
+// What both attention kernels share. A workgroup takes one KV head, ROWS of the query heads that read it, from one
+// token or several, and a range of segments. It leaves a maximum, a sum and a vector for rows.comp to finish.
+
+#include "common.glsl"
+#include "math.glsl"
+
+ARGUMENTS(
+    uint layer_offset;
+    float scale;
+    Address items;
+    Address tokens;
+    Address pages;
+    Address prepared;
+    Address vectors;
+    Address states;
+)
+
+const uint PLANES = HEAD_SIZE / 8, SEGMENT_PAGES = SEGMENT / PAGE, SHARERS = HEADS / KV_HEADS;
+const uint TOKEN_ROWS = SHARERS < ROWS ? SHARERS : ROWS;  // z counts the rest of a token's heads
+
+uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
+
+// Returns false for the empty items that fill a recorded dispatch.
+bool find_item() {
+    uvec4 item = Quads(items).at[GROUP_Y];
+    first_token = item.x & 0xffffffu;
+    token_count = item.x >> 24;
+    first_position = item.y;
+    last_position = first_position + token_count - 1;
+    first_page = item.z;
+    first_segment = item.w;
+    end_segment = SPLIT ? first_segment + 1 : last_position / SEGMENT + 1;
+    return token_count > 0;
+}
+
+uint row_sharer(uint row) { return gl_WorkGroupID.z * ROWS + row % TOKEN_ROWS; }
+uint row_head(uint row) { return gl_WorkGroupID.x * SHARERS + row_sharer(row); }
+uint row_position(uint row) { return first_position + row / TOKEN_ROWS; }
+
+bool row_lives(uint row) {
+    return row / TOKEN_ROWS < token_count && row_sharer(row) < SHARERS && row_position(row) >= first_segment * SEGMENT;
+}
+
+uvec4 query_cell(uint row, uint plane) {
+    uint line = (first_token + row / TOKEN_ROWS) * HEADS + row_head(row);
+    return row_lives(row) ? Quads(prepared).at[line * PLANES + plane] : uvec4(0);
+}
+
+// A live row's index in `states`, and its line of `vectors`.
+uint row_result(uint row) {
+    return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + first_segment) * HEADS + row_head(row);
+}
+
+// The head's keys (side 0) or values (side 1) in a page. Pages past the item's last are not there, so they repeat it.
+Address head_in_page(uint page, uint side) {
+    Address start = Pairs(pages).at[first_page + min(page, last_position / PAGE)];
+    return after(start, layer_offset + (2 * gl_WorkGroupID.x + side) * PAGE * HEAD_SIZE * 2);
+}

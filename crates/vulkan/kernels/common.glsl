@@ -1,0 +1,77 @@
+// What every kernel starts with: its settings, and memory by address.
+
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+
+// The build script turns these into the Rust enum `Setting`. A kernel is compiled once for each set of values.
+layout(constant_id = 0) const uint THREADS = 64;
+layout(constant_id = 1) const bool HARDWARE_HALF = true;  // the device's own f16 conversion keeps subnormals
+layout(constant_id = 2) const uint WIDTH = 256;           // values in an input row
+layout(constant_id = 3) const uint ITEMS = 1;             // pieces of work for each thread
+layout(constant_id = 4) const uint KIND = 0;              // the weights' type, and the parts of its unit
+layout(constant_id = 5) const uint HEADER_PLANES = 0;
+layout(constant_id = 6) const uint BLOCK_PLANES = 1;
+layout(constant_id = 7) const uint UNIT_BYTES = 16;
+layout(constant_id = 8) const uint STRIP_BYTES = 16;
+layout(constant_id = 9) const bool ROUTED = false;
+layout(constant_id = 10) const uint SHARING = 1;  // consecutive slots that read one input row
+layout(constant_id = 11) const uint ROWS = 16;    // a workgroup's tile
+layout(constant_id = 12) const uint TOKENS = 16;
+layout(constant_id = 13) const uint STEP = 1;  // blocks in shared memory at once
+layout(constant_id = 14) const uint DOWN = 1;  // fragments, or single outputs, that a subgroup or thread holds
+layout(constant_id = 15) const uint ACROSS = 1;
+layout(constant_id = 16) const uint LANES = 32;  // the subgroup's size, where a kernel fixes it
+layout(constant_id = 17) const uint M = 16;      // the matrix units' shape
+layout(constant_id = 18) const uint N = 16;
+layout(constant_id = 19) const uint K = 16;
+layout(constant_id = 20) const uint HEADS = 1;
+layout(constant_id = 21) const uint KV_HEADS = 1;
+layout(constant_id = 22) const uint HEAD_SIZE = 16;
+layout(constant_id = 23) const bool HALVES = false;  // rotary pairs are half a head apart
+layout(constant_id = 24) const bool SPLIT = false;   // each segment of history has a workgroup of its own
+layout(constant_id = 25) const uint USED = 1;        // experts for each token
+layout(constant_id = 26) const uint SOURCE = 0;      // see rows.comp
+layout(constant_id = 27) const uint STAGES = 0;
+
+layout(local_size_x_id = 0) in;
+
+const uint BLOCK = 32, GROUP = 256, STRIP = 8, PAGE = 16, SEGMENT = 128;
+const uint BLOCKS = (WIDTH + BLOCK - 1) / BLOCK, GROUPS = (WIDTH + GROUP - 1) / GROUP;
+
+// Encoded inputs go by groups. As int8: 16 quads of values, 2 of scales, and 2 of scales times sums.
+// As f16: 32 quads of values, then the power of two that they were divided by.
+const uint INT8_GROUP_BYTES = 320, INT8_SCALES = 16, INT8_SUMS = 18, HALF_GROUP_BYTES = 544, HALF_SCALE = 32;
+
+#ifdef ROLLED
+#define EACH(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
+#else
+#define EACH(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+#endif
+
+// In VRAM or in pinned RAM: a kernel cannot tell. Two words, so that no device needs 64-bit integers.
+#define Address uvec2
+
+#define VIEW(Name, Type, bytes) \
+    layout(buffer_reference, buffer_reference_align = bytes) restrict readonly buffer Name { Type at[]; }; \
+    layout(buffer_reference, buffer_reference_align = bytes) restrict writeonly buffer Name##Out { Type at[]; };
+VIEW(Words, uint, 4)
+VIEW(Pairs, uvec2, 8)
+VIEW(Quads, uvec4, 16)
+VIEW(Floats, float, 4)
+VIEW(Vec2s, vec2, 8)
+VIEW(Vec4s, vec4, 16)
+
+Address after(Address address, uint bytes) {
+    uint carry, low = uaddCarry(address.x, bytes, carry);
+    return Address(low, address.y + carry);
+}
+
+// Selection keeps the vector in registers, where indexing may not.
+uint pick(uvec4 words, uint index) {
+    return index < 2 ? (index == 0 ? words.x : words.y) : (index == 2 ? words.z : words.w);
+}
+
+// A long dispatch is cut along y, so each kernel's arguments start with `first_y`. Addresses come last.
+#define ARGUMENTS(fields) layout(push_constant) uniform Arguments { uint first_y; fields };
+#define GROUP_Y (gl_WorkGroupID.y + first_y)

@@ -1,0 +1,81 @@
+#version 460
+// Norms and rotates a token's queries and keys, and puts its keys and values in their page. A thread takes 8 values.
+
+#include "common.glsl"
+#include "math.glsl"
+
+const bool QUERY_NORM = (STAGES & 1) != 0, KEY_NORM = (STAGES & 2) != 0;
+const uint PLANES = HEAD_SIZE / 8;  // THREADS is a multiple of this
+
+ARGUMENTS(
+    uint layer_offset;
+    vec2 query_norm;  // epsilon and gain
+    vec2 key_norm;
+    float inverse_size;
+    Address queries;
+    Address keys;
+    Address values;
+    Address query_weight;
+    Address key_weight;
+    Address rotations;
+    Address tokens;  // for each: its page's address, its position, and its first slot of attention's results
+    Address prepared;
+)
+
+shared float squares[THREADS * 2];
+
+void main() {
+    uint thread = gl_LocalInvocationID.x, token = GROUP_Y, plane = thread % PLANES;
+    uint index = (gl_WorkGroupID.x * THREADS + thread) / PLANES;  // over query, key and value heads
+    bool query = index < HEADS, value = index >= HEADS + KV_HEADS, normed = query ? QUERY_NORM : KEY_NORM && !value;
+    uint head = query ? index : (index - HEADS) % KV_HEADS, line = token * (query ? HEADS : KV_HEADS) + head;
+    Vec4s projected = Vec4s(after(query ? queries : value ? values : keys, line * HEAD_SIZE * 4));
+    Vec4s weight = Vec4s(query ? query_weight : key_weight), turns = Vec4s(after(rotations, token * HEAD_SIZE * 4));
+    uvec4 entry = Quads(tokens).at[token];
+
+    uint opposite = (plane + PLANES / 2) % PLANES;
+    precise vec4 own[2], other[2];
+    vec4 own_weight[2], other_weight[2], cosines[2], sines[2];
+    EACH(i, 2) {
+        own[i] = projected.at[2 * plane + i];
+        other[i] = HALVES ? projected.at[2 * opposite + i] : own[i].yxwz;
+        if (normed) {
+            own_weight[i] = weight.at[2 * plane + i];
+            other_weight[i] = HALVES ? weight.at[2 * opposite + i] : own_weight[i].yxwz;
+        }
+        if (HALVES) {
+            uint at = plane % (PLANES / 2) * 4 + 2 * i;
+            vec4 a = turns.at[at], b = turns.at[at + 1];
+            cosines[i] = vec4(a.xz, b.xz);
+            sines[i] = plane < PLANES / 2 ? -vec4(a.yw, b.yw) : vec4(a.yw, b.yw);
+        } else {
+            vec4 a = turns.at[2 * plane + i];
+            cosines[i] = a.xxzz;
+            sines[i] = vec4(-a.y, a.y, -a.w, a.w);
+        }
+    }
+    if (QUERY_NORM || KEY_NORM) {
+        EACH(i, 2) squares[2 * thread + i] = sum_of_squares(own[i]);
+        barrier();
+        precise float total = 0.0;
+        EACH(block, (HEAD_SIZE + BLOCK - 1) / BLOCK) {
+            precise float sum = 0.0;
+            EACH(i, 8) if (block * 8 + i < 2 * PLANES) sum += squares[2 * (thread - plane) + block * 8 + i];
+            total += sum;
+        }
+        float factor = norm_factor(total, vec3(query ? query_norm : key_norm, inverse_size));
+        if (normed) EACH(i, 2) {
+            own[i] = own[i] * factor * own_weight[i];
+            other[i] = other[i] * factor * other_weight[i];
+        }
+    }
+    if (!value) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
+
+    uvec4 cell = uvec4(to_halves(own[0]), to_halves(own[1]));
+    if (query) {
+        QuadsOut(prepared).at[line * PLANES + plane] = cell;
+    } else if (index < HEADS + 2 * KV_HEADS) {
+        uint side = 2 * head + uint(value);
+        QuadsOut(after(entry.xy, layer_offset)).at[(side * PLANES + plane) * PAGE + entry.z % PAGE] = cell;
+    }
+}

@@ -1,0 +1,39 @@
+#version 460
+// A float matrix and a few tokens. A workgroup takes one strip, and a thread one row of one block at a time.
+
+#include "project.glsl"
+
+const uint ROUND = THREADS / STRIP;  // blocks: whole groups
+shared float sums[TOKENS * THREADS];
+
+void main() {
+    uint thread = gl_LocalInvocationID.x, lane = thread % STRIP, row = GROUP_Y * STRIP + lane;
+    find_matrix();
+    precise float total = 0.0;
+    for (uint first = 0; first < BLOCKS; first += ROUND) {
+        uint block = first + thread / STRIP;
+        float sum[TOKENS];
+        EACH(token, TOKENS) sum[token] = 0.0;
+        if (block < BLOCKS) {
+            Quads planes = Quads(after(cell_of(matrix, row, block / 8), block % 8 * BLOCK_PLANES * STRIP * 16));
+            EACH(four, 8) {
+                vec4 weights = unpack_floats(planes.at[four * BLOCK_PLANES / 8 * STRIP], four);
+                EACH(token, TOKENS) {
+                    Vec4s x = Vec4s(after(inputs, (input_row(token) * BLOCKS + block) * BLOCK * 4));
+                    sum[token] = add_products(sum[token], weights, x.at[four]);
+                }
+            }
+        }
+        barrier();
+        EACH(token, TOKENS) sums[token * THREADS + thread] = sum[token];
+        barrier();
+
+        // Blocks past the end add zero, which changes nothing.
+        if (thread < TOKENS * STRIP) EACH(group, ROUND / 8) {
+            precise float partial = 0.0;
+            EACH(i, 8) partial += sums[thread / STRIP * THREADS + (group * 8 + i) * STRIP + lane];
+            total += partial;
+        }
+    }
+    if (thread < TOKENS * STRIP) store(thread / STRIP, row, total);
+}

@@ -1,0 +1,40 @@
+// A workgroup's tile of ROWS by TOKENS outputs, in the kernels of many tokens. THREADS is a multiple of ROWS.
+
+#include "project.glsl"
+
+// Each token's row of `outputs`, or -1. These are floats so that matrix units can load them beside the totals.
+shared float lines[TOKENS];
+
+uint first_row;   // of the tile
+uint own_row;     // that this thread fetches: rows past the end repeat the last
+uint live_tokens;
+
+// Returns false for a tile with no tokens.
+bool find_tile() {
+    uint thread = gl_LocalInvocationID.x, first = gl_WorkGroupID.x * TOKENS, end = count;
+    matrix = weights;
+    first_row = GROUP_Y * ROWS;
+    if (ROUTED) {
+        uvec4 tile = Quads(routing).at[GROUP_Y];  // the expert, and a range of the sorted slots
+        first = tile.y + gl_WorkGroupID.z * TOKENS;
+        end = tile.z;
+        if (first >= end) return false;
+        matrix = Pairs(weights).at[tile.x];
+        first_row = gl_WorkGroupID.x * ROWS;
+    }
+    own_row = min(first_row + thread % ROWS, rows - 1);
+    live_tokens = min(end - first, TOKENS);
+    for (uint token = thread; token < TOKENS; token += THREADS) {
+        uint at = first + token;
+        lines[token] = at >= end ? -1.0 : float(ROUTED ? Words(routing).at[4 * count + at] : at);
+    }
+    barrier();
+    return true;
+}
+
+// Tokens past the end read row 0.
+uint tile_input_row(uint token) { return uint(max(lines[token], 0.0)) / SHARING; }
+
+void store_total(float line, uint row, float total) {
+    if (line >= 0.0 && row < rows) FloatsOut(outputs).at[uint(line) * stride + row] = settle(total);
+}

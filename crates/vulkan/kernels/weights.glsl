@@ -1,0 +1,114 @@
+// Reads weights as `outcore_ops::layout` stores them. A block type is a case in `fetch_body` and one in `unpack`.
+
+const uint F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30;
+const bool HAS_MINIMUM = KIND == Q4_K, HAS_HALVES = KIND == Q6_K;
+
+// A row's cell in the first plane of a unit. Plane `p` is then at `[p * STRIP]`.
+Address cell_of(Address matrix, uint row, uint group) {
+    return after(matrix, row / STRIP * STRIP_BYTES + group * UNIT_BYTES + row % STRIP * 16);
+}
+
+// Fetching is apart from unpacking, so that a kernel can have its next loads in flight while it multiplies.
+struct Header {
+    uvec4 scales;
+    uint factor;
+};
+
+struct Body {
+    uvec4 first, second;
+};
+
+Header fetch_header(Address cell, uint row) {
+    Header header = Header(Quads(cell).at[0], 0);
+    if (KIND == Q6_K) header.factor = Words(cell).at[13 * 32 + row % STRIP / 2 - row % STRIP * 4];
+    return header;
+}
+
+Body fetch_body(Address cell, uint block) {
+    Quads planes = Quads(cell);
+    uint plane = HEADER_PLANES + block * BLOCK_PLANES;
+    Body body = Body(planes.at[plane * STRIP], uvec4(0));
+    if (KIND == Q8_0) body.second = planes.at[(plane + 1) * STRIP];
+    if (KIND == Q5_0) body.second = planes.at[(1 + block / 4) * STRIP];
+    if (KIND == Q6_K) body.second = planes.at[(1 + block / 2) * STRIP];
+    return body;
+}
+
+// `outcore_ops::layout::Block`. Values with an offset move to the top of their bytes, where flipping the sign bit
+// subtracts it, and the scale shrinks by the same power of two: the products keep their bits.
+struct Block {
+    uvec4 low, high;
+    ivec2 halves;
+    float scale, minimum;
+};
+
+Block unpack(Header header, Body body, uint row, uint block) {
+    const uint NIBBLES = 0x0f0f0f0fu, SIGNS = 0x80808080u;
+    uvec4 low = body.first & NIBBLES, high = body.first >> 4 & NIBBLES, head = header.scales;
+    uint own = pick(head, block / 2) >> block % 2 * 16;  // the block's 16 bits of the header
+    Block result = Block(low, high, ivec2(1), 0.0, 0.0);
+    if (KIND == Q8_0) {
+        result = Block(body.first, body.second, ivec2(1), from_half(own), 0.0);
+    } else if (KIND == Q4_0) {
+        result.low = (body.first << 4 & ~NIBBLES) ^ SIGNS;
+        result.high = (body.first & ~NIBBLES) ^ SIGNS;
+        result.scale = from_half(own) * 0.0625;
+    } else if (KIND == Q5_0) {
+        uvec4 fifths = uvec4(~pick(body.second, block % 4));
+        result.low = low << 3 | (fifths << uvec4(7, 6, 5, 4) & SIGNS);
+        result.high = high << 3 | (fifths << uvec4(3, 2, 1, 0) & SIGNS);
+        result.scale = from_half(own) * 0.125;
+    } else if (KIND == Q4_K) {
+        uvec2 sixes = block < 4 ? head.yz & 0x3f3f3f3fu
+                                : (uvec2(head.w, head.w >> 4) & NIBBLES) | (head.yz >> 2 & 0x30303030u);
+        vec2 factors = from_halves(head.x) * vec2(sixes >> block % 4 * 8 & 0xffu);
+        result.scale = factors.x;
+        result.minimum = factors.y;
+    } else if (KIND == Q6_K) {
+        uvec2 tops = block % 2 == 0 ? body.second.xy : body.second.zw;
+        result.low = (low << 2 | (tops.xxxx << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
+        result.high = (high << 2 | (tops.yyyy << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
+        result.halves = ivec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), 8, 8));
+        result.scale = from_half(header.factor >> row % 2 * 16) * 0.25;
+    }
+    return result;
+}
+
+int dot16(uvec4 left, uvec4 right) {
+    int sum = 0;
+    EACH(word, 4) {
+#ifdef INTEGER_DOT
+        sum += dotPacked4x8EXT(int(left[word]), int(right[word]));
+#else
+        EACH(i, 4) sum += bitfieldExtract(int(left[word]), int(8 * i), 8) * bitfieldExtract(int(right[word]), int(8 * i), 8);
+#endif
+    }
+    return sum;
+}
+
+// `weights` is the block's scale and minimum, and `inputs` the input's scale and its scale times its sum.
+float add_block(float partial, float product, vec2 weights, vec2 inputs) {
+    precise float sum = partial + product * (weights.x * inputs.x);
+    if (HAS_MINIMUM) sum = sum - weights.y * inputs.y;
+    return sum;
+}
+
+float add_block(float partial, Block block, uvec4 low, uvec4 high, vec2 inputs) {
+    ivec2 dots = ivec2(dot16(block.low, low), dot16(block.high, high));
+    if (HAS_HALVES) dots *= block.halves;
+    return add_block(partial, float(dots.x + dots.y), vec2(block.scale, block.minimum), inputs);
+}
+
+// Values `4 * four` and on, of a float type's block, from the cell that holds them.
+vec4 unpack_floats(uvec4 cell, uint four) {
+    uvec2 bits = four % 2 == 0 ? cell.xy : cell.zw;
+    if (KIND == F16) return vec4(from_halves(bits.x), from_halves(bits.y));
+    if (KIND == BF16) return uintBitsToFloat(uvec4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u));
+    return uintBitsToFloat(cell);
+}
+
+float add_products(float start, vec4 weights, vec4 inputs) {
+    precise float sum = start;
+    EACH(i, 4) sum = KIND == F32 ? sum + weights[i] * inputs[i] : fma(weights[i], inputs[i], sum);
+    return sum;
+}

@@ -1,0 +1,176 @@
+//! A device as plain data, and the choices that follow from that alone.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use ash::vk::{self, MemoryPropertyFlags as Flags};
+use outcore_ops::Tier;
+
+use crate::Features;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DeviceKind {
+    Software,
+    Integrated,
+    Discrete,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Software => "software",
+            Self::Integrated => "integrated",
+            Self::Discrete => "discrete",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// The `N` of `--device vulkan:N`.
+    pub index: usize,
+    pub name: String,
+    pub driver: String,
+    pub kind: DeviceKind,
+    /// What the device lacks, if it cannot run outcore.
+    pub unusable: Option<String>,
+    /// Bytes. Unless the device is discrete, this is the system's RAM over again.
+    pub vram: u64,
+    pub vram_free: u64,
+    pub max_allocation: u64,
+    pub features: Features,
+    pub(crate) hardware: Hardware,
+    pub(crate) memory_types: Vec<MemoryType>,
+}
+
+/// What kernels are shaped to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hardware {
+    pub shared_bytes: usize,
+    pub max_threads: usize,
+    pub software: bool,
+    /// There if either matrix feature is.
+    pub units: Option<Units>,
+}
+
+/// Matrix units, which multiply `m` by `k` with `k` by `n` in subgroups of `lanes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Units {
+    pub m: usize,
+    pub n: usize,
+    pub float_k: usize,
+    pub integer_k: Option<usize>,
+    pub lanes: usize,
+}
+
+impl Units {
+    /// Picks from the `[m, n, k]` on offer for f16 and for int8. The integer kernel scales its sums in float
+    /// fragments, so both must have one `m` and `n`. All must divide a page of 16 positions, or a block of 32 inputs.
+    pub fn choose(floats: &[[usize; 3]], integers: &[[usize; 3]], lanes: usize) -> Option<Self> {
+        let fitting = floats.iter().filter(|shape| shape.iter().all(|side| [8, 16].contains(side)));
+        let candidates = fitting.map(|&[m, n, float_k]| {
+            let integer_k = [32, 16, 8].into_iter().find(|&k| integers.contains(&[m, n, k]));
+            Self { m, n, float_k, integer_k, lanes }
+        });
+        candidates.max_by_key(|units| (units.integer_k.is_some(), units.m * units.n * units.float_k))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MemoryType {
+    pub flags: vk::MemoryPropertyFlags,
+    pub heap_bytes: u64,
+}
+
+/// The best of the memory types in the bit set `allowed`, for a tier.
+pub(crate) fn memory_type(types: &[MemoryType], allowed: u32, tier: Tier) -> Option<usize> {
+    let plain = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT | Flags::HOST_CACHED;
+    let needed = match tier {
+        Tier::Vram => Flags::DEVICE_LOCAL,
+        Tier::Ram => Flags::HOST_VISIBLE | Flags::HOST_COHERENT,
+    };
+    let usable = (0..types.len()).filter(|&i| allowed >> i & 1 == 1 && plain.contains(types[i].flags));
+    usable.filter(|&i| types[i].flags.contains(needed)).min_by_key(|&i| {
+        let MemoryType { flags, heap_bytes } = types[i];
+        match tier {
+            Tier::Vram => (false, Reverse(heap_bytes), flags.contains(Flags::HOST_VISIBLE)),
+            Tier::Ram => (!flags.contains(Flags::HOST_CACHED), Reverse(0), flags.contains(Flags::DEVICE_LOCAL)),
+        }
+    })
+}
+
+/// The device for `--device auto`: a discrete card before an integrated one, and never a software driver.
+pub fn choose(devices: &[Description]) -> Option<&Description> {
+    let usable = devices.iter().filter(|device| device.unusable.is_none() && device.kind != DeviceKind::Software);
+    usable.min_by_key(|device| Reverse((device.kind, device.vram)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    fn device(name: &str, kind: DeviceKind, vram: u64) -> Description {
+        Description {
+            index: 0,
+            name: name.into(),
+            driver: String::new(),
+            kind,
+            unusable: None,
+            vram,
+            vram_free: vram,
+            max_allocation: GIB,
+            features: Features::NONE,
+            hardware: Hardware { shared_bytes: 32768, max_threads: 1024, software: false, units: None },
+            memory_types: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn the_discrete_card_is_chosen_in_any_order() {
+        let mut devices = vec![
+            device("integrated", DeviceKind::Integrated, 32 * GIB),
+            device("software", DeviceKind::Software, 64 * GIB),
+            device("discrete", DeviceKind::Discrete, 8 * GIB),
+            Description { unusable: Some("Vulkan 1.2".into()), ..device("old", DeviceKind::Discrete, 12 * GIB) },
+        ];
+        for _ in 0..devices.len() {
+            devices.rotate_left(1);
+            assert_eq!(choose(&devices).unwrap().name, "discrete");
+        }
+        assert_eq!(choose(&devices[..2]).unwrap().name, "integrated");
+        assert!(choose(&devices[1..2]).is_none());
+    }
+
+    #[test]
+    fn weights_go_to_the_plain_heap_and_pinned_memory_is_cached() {
+        let mapped = Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
+        let types = [
+            (Flags::DEVICE_LOCAL | mapped, GIB / 4),
+            (Flags::DEVICE_LOCAL | Flags::DEVICE_COHERENT_AMD, 12 * GIB),
+            (mapped, 16 * GIB),
+            (Flags::DEVICE_LOCAL | mapped, 12 * GIB),
+            (Flags::DEVICE_LOCAL, 12 * GIB),
+            (mapped | Flags::HOST_CACHED, 16 * GIB),
+        ]
+        .map(|(flags, heap_bytes)| MemoryType { flags, heap_bytes });
+        assert_eq!(memory_type(&types, !0, Tier::Vram), Some(4));
+        assert_eq!(memory_type(&types, !0, Tier::Ram), Some(5));
+        assert_eq!(memory_type(&types, 0b11111, Tier::Ram), Some(2));
+        assert_eq!(memory_type(&types, 0b100, Tier::Vram), None);
+    }
+
+    #[test]
+    fn matrix_shapes_of_each_make() {
+        let chosen = |floats: &[[usize; 3]], integers: &[[usize; 3]]| {
+            Units::choose(floats, integers, 32).map(|units| (units.m, units.n, units.float_k, units.integer_k))
+        };
+        let nvidia = chosen(&[[16, 8, 8], [16, 16, 16], [16, 8, 16]], &[[16, 16, 32], [16, 8, 32], [8, 8, 32]]);
+        assert_eq!(nvidia, Some((16, 16, 16, Some(32))));
+        assert_eq!(chosen(&[[16, 16, 16]], &[[16, 16, 16]]), Some((16, 16, 16, Some(16))));
+        assert_eq!(chosen(&[[8, 16, 16]], &[[8, 16, 32]]), Some((8, 16, 16, Some(32))));
+        assert_eq!(chosen(&[[16, 16, 16]], &[]), Some((16, 16, 16, None)));
+        assert_eq!(chosen(&[[64, 64, 16]], &[[64, 64, 32]]), None);
+    }
+}

@@ -1,0 +1,118 @@
+//! An allocation that kernels can address.
+
+use std::sync::Arc;
+
+use ash::vk;
+use memmap2::{MmapMut, MmapRaw};
+use outcore_ops::{Error, Tier};
+
+use super::{Device, failed};
+use crate::description::memory_type;
+
+const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
+
+pub struct Buffer {
+    device: Arc<Device>,
+    pub(super) raw: vk::Buffer,
+    memory: vk::DeviceMemory,
+    pub address: u64,
+    pub bytes: usize,
+    /// Null in VRAM, which is never mapped, even where it could be.
+    host: *mut u8,
+    /// Our own pages, if the memory is an import of them.
+    pages: Option<MmapRaw>,
+}
+
+// SAFETY: the handles and the mapping belong to no thread.
+unsafe impl Send for Buffer {}
+// SAFETY: through a shared reference there is only `write`, whose callers keep their ranges apart.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub fn new(device: &Arc<Device>, tier: Tier, bytes: usize) -> Result<Self, Error> {
+        let import = device.import.as_ref().filter(|_| tier == Tier::Ram);
+        let pages = import.and_then(|(_, alignment)| huge_pages(bytes.next_multiple_of(*alignment), *alignment));
+        // A driver may refuse to import what it would allocate.
+        let imported = pages.and_then(|pages| Self::make(device, tier, bytes, Some(pages)).ok());
+        imported.map_or_else(|| Self::make(device, tier, bytes, None), Ok).map_err(|result| match result {
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => {
+                Error::OutOfMemory { tier, bytes }
+            }
+            _ => failed("allocate memory")(result),
+        })
+    }
+
+    fn make(device: &Arc<Device>, tier: Tier, bytes: usize, pages: Option<MmapRaw>) -> Result<Self, vk::Result> {
+        use vk::BufferUsageFlags as Usage;
+        let usage = Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_ALLOCATION);
+        let info = vk::BufferCreateInfo::default().size(bytes.max(1) as u64).usage(usage);
+        let info = if pages.is_some() { info.push_next(&mut external) } else { info };
+        // SAFETY: the buffer is new and bound once, to memory of an allowed type and at least its size. Imported
+        // pages are aligned, and outlive the memory. If a call fails, `drop` frees what was made.
+        unsafe {
+            let raw = device.raw.create_buffer(&info, None)?;
+            let (memory, host) = (vk::DeviceMemory::null(), std::ptr::null_mut());
+            let mut buffer = Self { device: device.clone(), raw, memory, address: 0, bytes, host, pages };
+            let vk::MemoryRequirements { size, mut memory_type_bits, .. } =
+                device.raw.get_buffer_memory_requirements(raw);
+            let mut flags = vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
+            let mut info = vk::MemoryAllocateInfo::default().allocation_size(size).push_next(&mut flags);
+            let mut import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST_ALLOCATION);
+            if let (Some(pages), Some((extension, _))) = (&buffer.pages, &device.import) {
+                buffer.host = pages.as_mut_ptr();
+                import = import.host_pointer(buffer.host.cast());
+                let mut allowed = vk::MemoryHostPointerPropertiesEXT::default();
+                let query = extension.fp().get_memory_host_pointer_properties_ext;
+                query(device.raw.handle(), HOST_ALLOCATION, import.p_host_pointer, &mut allowed).result()?;
+                memory_type_bits &= if size <= pages.len() as u64 { allowed.memory_type_bits } else { 0 };
+                info = info.allocation_size(pages.len() as u64).push_next(&mut import);
+            }
+            let index = memory_type(&device.description.memory_types, memory_type_bits, tier);
+            let index = index.ok_or(vk::Result::ERROR_FEATURE_NOT_PRESENT)?;
+            buffer.memory = device.raw.allocate_memory(&info.memory_type_index(index as u32), None)?;
+            device.raw.bind_buffer_memory(raw, buffer.memory, 0)?;
+            buffer.address = device.raw.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(raw));
+            if tier == Tier::Ram && buffer.host.is_null() {
+                buffer.host =
+                    device.raw.map_memory(buffer.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty())?.cast();
+            }
+            Ok(buffer)
+        }
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        !self.host.is_null()
+    }
+
+    /// The bytes of a buffer in RAM.
+    pub fn mapped(&mut self) -> &mut [u8] {
+        assert!(self.is_mapped());
+        // SAFETY: the mapping is this long, and the device is idle between steps.
+        unsafe { std::slice::from_raw_parts_mut(self.host, self.bytes) }
+    }
+
+    /// Copies into a buffer in RAM. Threads that do so at once must not overlap.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        assert!(self.is_mapped() && offset + bytes.len() <= self.bytes);
+        // SAFETY: the range is inside the mapping, and no reference to it lives beside `&self`.
+        unsafe { self.host.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+}
+
+fn huge_pages(bytes: usize, alignment: usize) -> Option<MmapRaw> {
+    let pages = MmapMut::map_anon(bytes).ok().filter(|pages| pages.as_ptr().addr().is_multiple_of(alignment))?;
+    #[cfg(target_os = "linux")]
+    pages.advise(memmap2::Advice::HugePage).ok(); // small pages only pin more slowly
+    Some(pages.into())
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: no work is pending, and freeing null memory is allowed.
+        unsafe {
+            self.device.raw.destroy_buffer(self.raw, None);
+            self.device.raw.free_memory(self.memory, None);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Compiles kernels on first use, on all cores, and keeps them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use ash::vk;
+use outcore_ops::Error;
+
+use super::{Device, failed};
+use crate::kernels::{Arguments, Kernel, Setting};
+
+pub struct Pipelines {
+    pub(super) device: Arc<Device>,
+    pub(super) layout: vk::PipelineLayout,
+    pub(super) compiled: HashMap<Kernel, vk::Pipeline>,
+}
+
+impl Pipelines {
+    pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
+        let range =
+            [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(Arguments::MAX_BYTES)];
+        let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&range);
+        // SAFETY: every device has this many bytes of push constants.
+        let layout =
+            unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(failed("make a pipeline layout"))?;
+        Ok(Self { device: device.clone(), layout, compiled: HashMap::new() })
+    }
+
+    pub(super) fn prepare<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Error> {
+        let missing: HashSet<&Kernel> = kernels.filter(|kernel| !self.compiled.contains_key(kernel)).collect();
+        // A compiler's working memory counts against the RAM budget, so there are only a few at once.
+        let workers = missing.len().min(thread::available_parallelism().map_or(1, usize::from)).min(4);
+        let (missing, results) = (Mutex::new(missing.into_iter()), Mutex::new(Vec::new()));
+        let next = || missing.lock().unwrap().next();
+        thread::scope(|scope| {
+            for _ in 0..workers {
+                scope.spawn(|| {
+                    while let Some(kernel) = next() {
+                        let result = self.compile(kernel);
+                        results.lock().unwrap().push((kernel.clone(), result));
+                    }
+                });
+            }
+        });
+        let mut outcome = Ok(());
+        for (kernel, result) in results.into_inner().unwrap() {
+            outcome = outcome.and(result.map(|pipeline| _ = self.compiled.insert(kernel, pipeline)));
+        }
+        outcome.map_err(failed("compile a kernel"))?;
+        self.device.instance.check()
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<vk::Pipeline, vk::Result> {
+        let code: Vec<u32> = bytemuck::pod_collect_to_vec(kernel.code());
+        let values: Vec<u32> = kernel.settings.values().copied().collect();
+        let entry = |(index, setting): (u32, &Setting)| {
+            vk::SpecializationMapEntry::default().constant_id(*setting as u32).offset(4 * index).size(4)
+        };
+        let entries: Vec<_> = (0..).zip(kernel.settings.keys()).map(entry).collect();
+        let settings = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&values));
+        let mut stage = vk::PipelineShaderStageCreateInfo::default()
+            .stage(vk::ShaderStageFlags::COMPUTE)
+            .name(c"main")
+            .specialization_info(&settings);
+        let mut size = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
+        if let Some(&lanes) = kernel.settings.get(&Setting::Lanes) {
+            size.required_subgroup_size = lanes;
+            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS).push_next(&mut size);
+        }
+        let device = &self.device.raw;
+        // SAFETY: the code is valid SPIR-V, and kernels are chosen within the device's features and limits.
+        unsafe {
+            let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)?;
+            let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module)).layout(self.layout);
+            let stats = crate::tune::tune("stats", 0) == 1; //TUNE
+            let info = if stats { info.flags(vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR) } else { info }; //TUNE
+            let made = device.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
+            made.iter()
+                .filter(|_| stats)
+                .for_each(|made| crate::tune::stats(&self.device.instance.raw, device, made[0], kernel)); //TUNE
+            device.destroy_shader_module(module, None);
+            made.map(|pipelines| pipelines[0]).map_err(|(_, result)| result)
+        }
+    }
+}
+
+impl Drop for Pipelines {
+    fn drop(&mut self) {
+        // SAFETY: no work is pending.
+        unsafe {
+            self.compiled.values().for_each(|&pipeline| self.device.raw.destroy_pipeline(pipeline, None));
+            self.device.raw.destroy_pipeline_layout(self.layout, None);
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Every kernel against the scalar code, on every usable Vulkan device.
+
+use outcore_cpu::{Cpu, Isa};
+use outcore_formats::BlockType;
+use outcore_ops::probe::{Probe, Step};
+use outcore_ops::{Pairing, Tier};
+use outcore_vulkan::{Features, Gpu, devices};
+
+const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
+const NO_MATRICES: Features = Features { integer_matrices: false, ..PORTABLE };
+
+fn gpus(allowed: Features) -> Vec<Gpu> {
+    let usable: Vec<_> = devices().unwrap().into_iter().filter(|device| device.unusable.is_none()).collect();
+    assert!(!usable.is_empty(), "these tests need a Vulkan device: run tools/test");
+    let open = |device| Gpu::open(device, allowed).unwrap();
+    usable.iter().map(open).inspect(|gpu| assert_eq!(gpu.features(), allowed, "the device lacks a feature")).collect()
+}
+
+fn probe(kinds: &[BlockType]) -> Probe {
+    Probe {
+        kinds: kinds.to_vec(),
+        width: 512,
+        query_heads: 4,
+        kv_heads: 2,
+        head_size: 64,
+        head_norms: true,
+        pairing: Pairing::Halves,
+        experts: None,
+        vocabulary: 43,
+    }
+}
+
+/// One sequence in chunks of these sizes.
+fn chunks(sizes: &[usize]) -> Vec<Step> {
+    sizes.iter().map(|&tokens| vec![(0, tokens)]).collect()
+}
+
+fn assert_same(found: &[Vec<f32>], expected: &[Vec<f32>], what: &str) {
+    let (found, expected) = (found.concat(), expected.concat());
+    assert!(found.len() == expected.len() && expected.iter().all(|logit| logit.is_finite()));
+    if let Some(at) = (0..found.len()).find(|&at| found[at].to_bits() != expected[at].to_bits()) {
+        panic!("{what}: logit {at} is {}, not {}", found[at], expected[at]);
+    }
+}
+
+fn scalar(probe: &Probe, steps: &[Step]) -> Vec<Vec<f32>> {
+    probe.run(&mut Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, steps).unwrap()
+}
+
+fn check_portable(probe: &Probe, steps: &[Step], feature_sets: &[Features]) {
+    let expected = scalar(probe, steps);
+    for (&features, tier) in feature_sets.iter().zip([Tier::Vram, Tier::Ram].into_iter().cycle()) {
+        for mut gpu in gpus(features) {
+            assert_same(&probe.run(&mut gpu, tier, steps).unwrap(), &expected, &format!("{probe:?} with {features}"));
+        }
+    }
+}
+
+/// Float matrix units have bits of their own, which must be close to the scalar ones and the same for every cut.
+fn check_exact(probe: &Probe, cuts: &[Vec<Step>]) {
+    let expected = scalar(probe, &cuts[0]).concat();
+    for mut gpu in gpus(Features::ALL) {
+        let first = probe.run(&mut gpu, Tier::Vram, &cuts[0]).unwrap();
+        let error: f32 = first.concat().iter().zip(&expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+        let error = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+        assert!(error < 0.01, "{probe:?} is off by {error}");
+        for steps in &cuts[1..] {
+            assert_same(&probe.run(&mut gpu, Tier::Ram, steps).unwrap(), &first, &format!("{probe:?} in {steps:?}"));
+        }
+    }
+}
+
+#[test]
+fn every_type_has_the_scalar_bits() {
+    for kind in BlockType::ALL {
+        let sets = [Features::NONE, PORTABLE, NO_MATRICES];
+        check_portable(&probe(&[kind]), &chunks(&[70, 1]), &sets[..if kind.is_quantized() { 3 } else { 2 }]);
+    }
+}
+
+#[test]
+fn short_groups_and_every_tile() {
+    let probe = Probe {
+        width: 288,
+        query_heads: 6,
+        head_size: 16,
+        head_norms: false,
+        pairing: Pairing::Adjacent,
+        ..probe(&[BlockType::Q5_0, BlockType::BF16])
+    };
+    check_portable(&probe, &chunks(&[40, 9, 7, 2]), &[PORTABLE, Features::NONE]);
+}
+
+#[test]
+fn wide_rows() {
+    let probe = Probe { width: 8704, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
+    check_portable(&probe, &chunks(&[1]), &[PORTABLE]);
+}
+
+#[test]
+fn experts_alone_and_in_tiles() {
+    let probe = Probe { width: 256, experts: Some((5, 3)), ..probe(&[BlockType::Q4_K, BlockType::F16]) };
+    check_portable(&probe, &chunks(&[90, 11, 2]), &[PORTABLE, Features::NONE]);
+}
+
+fn ragged() -> Vec<Step> {
+    vec![vec![(0, 250), (1, 3)], vec![(1, 1), (2, 17), (0, 9)], vec![(0, 1), (2, 1)], vec![(0, 3)], vec![(0, 1)]]
+}
+
+#[test]
+fn long_and_ragged_attention() {
+    for (query_heads, kv_heads, head_size) in [(2, 2, 80), (18, 1, 16), (2, 1, 256)] {
+        let probe = Probe { width: 64, query_heads, kv_heads, head_size, ..probe(&[BlockType::Q8_0]) };
+        check_portable(&probe, &ragged(), &[PORTABLE]);
+    }
+}
+
+#[test]
+fn attention_on_float_units_is_the_same_for_every_cut() {
+    let alone = vec![vec![(0, 127)], vec![(0, 2)], vec![(0, 135)], vec![(1, 4)], vec![(2, 18)]];
+    for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256)] {
+        let probe = Probe { width: 64, query_heads, kv_heads, head_size, ..probe(&[BlockType::F32]) };
+        check_exact(&probe, &[ragged(), alone.clone()]);
+    }
+}
+
+#[test]
+fn matrices_on_float_units_are_the_same_for_every_cut() {
+    let cuts = [chunks(&[90]), chunks(&[1, 20, 66, 3])];
+    check_exact(&Probe { width: 288, ..probe(&[BlockType::F16]) }, &cuts);
+    check_exact(&Probe { width: 64, experts: Some((3, 3)), ..probe(&[BlockType::BF16]) }, &cuts);
+}
