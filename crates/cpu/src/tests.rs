@@ -23,7 +23,18 @@ fn bits(floats: &[f32]) -> Vec<u32> {
 
 fn probe(kinds: &[BlockType], width: usize, [query_heads, kv_heads, head_size]: [usize; 3]) -> Probe {
     let (kinds, pairing) = (kinds.to_vec(), Pairing::Adjacent);
-    Probe { kinds, width, query_heads, kv_heads, head_size, head_norms: false, pairing, experts: None, vocabulary: 43 }
+    Probe {
+        kinds,
+        width,
+        query_heads,
+        kv_heads,
+        head_size,
+        head_norms: false,
+        pairing,
+        experts: None,
+        vocabulary: 43,
+        packed: false,
+    }
 }
 
 /// Steps in which each sequence that has tokens left takes the next of `sizes`, round and round.

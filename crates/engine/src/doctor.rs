@@ -58,6 +58,7 @@ pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
         pairing: Pairing::Halves,
         experts: Some((4, 2)),
         vocabulary: 43,
+        packed: false,
     };
     let check = SelfCheck::new(probe, &mut Cpu::new(Isa::Scalar, options.threads())?)?;
 

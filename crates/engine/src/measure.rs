@@ -74,7 +74,7 @@ struct Stand<'a> {
 impl Stand<'_> {
     /// The seconds that a step takes to apply one matrix in `tier`, `times` over.
     fn time(&mut self, Gauge { kind, columns }: Gauge, tier: Tier, strips: usize, times: usize) -> Result<f64, Error> {
-        let matrix = Matrix { name: String::new(), kind, columns, rows: strips * STRIP, stack: 1 };
+        let matrix = Matrix { name: String::new(), kind, columns, rows: strips * STRIP, stack: 1, packing: None };
         let embedding = Embedding { name: String::new(), width: columns, vocabulary: matrix.rows, scale: 1.0 };
         let mut graph =
             Graph::new(embedding, Rope { pairing: Pairing::Halves, frequencies: vec![0.0; 8], magnitude: 1.0 }, 1);

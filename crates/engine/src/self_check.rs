@@ -174,6 +174,7 @@ mod tests {
             pairing: Pairing::Halves,
             experts: None,
             vocabulary: 20,
+            packed: false,
         };
         let mut cpu = Cpu::new(Isa::best(), 1)?;
         let (check, mut notices) = (SelfCheck::new(probe, &mut cpu)?, Vec::new());

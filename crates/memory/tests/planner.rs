@@ -27,7 +27,18 @@ fn card(vram: Bytes) -> Budgets {
 impl Case {
     fn new(kinds: Vec<BlockType>, width: usize, experts: Option<(usize, usize)>, vocabulary: usize) -> Self {
         let (query_heads, kv_heads, head_size, head_norms, pairing) = (8, 2, 64, true, Pairing::Halves);
-        let probe = Probe { kinds, width, query_heads, kv_heads, head_size, head_norms, pairing, experts, vocabulary };
+        let probe = Probe {
+            kinds,
+            width,
+            query_heads,
+            kv_heads,
+            head_size,
+            head_norms,
+            pairing,
+            experts,
+            vocabulary,
+            packed: false,
+        };
         Self { graph: Graph { context: 20_000, ..probe.graph() }, context: None, ubatch: None, sequences: 1 }
     }
 

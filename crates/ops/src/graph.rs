@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut};
 use outcore_formats::{BlockType, Tensor};
 
 use crate::layout;
+use crate::packing::Packing;
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,6 +55,8 @@ pub struct Matrix {
     pub columns: usize,
     pub rows: usize,
     pub stack: usize,
+    /// Set if its strips are as [`crate::packing`] says.
+    pub packing: Option<Packing>,
 }
 
 impl Matrix {
@@ -63,14 +66,14 @@ impl Matrix {
     }
 
     pub fn strip_bytes(&self) -> usize {
-        layout::strip_bytes(self.kind, self.columns)
+        self.packing.map_or(layout::strip_bytes(self.kind, self.columns), |packing| packing.strip_bytes(self.columns))
     }
 }
 
 impl From<&Tensor> for Matrix {
     fn from(tensor: &Tensor) -> Self {
         let Tensor { name, kind, columns, rows, stack, .. } = tensor.clone();
-        Self { name, kind, columns, rows, stack }
+        Self { name, kind, columns, rows, stack, packing: None }
     }
 }
 

@@ -7,6 +7,7 @@
 mod backend;
 mod graph;
 pub mod layout;
+pub mod packing;
 pub mod probe;
 pub mod scalar;
 pub mod scratch;

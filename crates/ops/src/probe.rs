@@ -6,6 +6,7 @@ use half::{bf16, f16};
 use outcore_formats::BlockType;
 
 use crate::layout::{self, PAGE};
+use crate::packing::{self, Packing};
 use crate::{
     Backend, ByClass, Embedding, Error, Graph, Heads, Limits, Matrix, MatrixPlace, Norm, Op, PageClass, Pairing, Place,
     Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
@@ -67,6 +68,8 @@ pub struct Probe {
     /// How many experts a layer has, and how many a token uses.
     pub experts: Option<(usize, usize)>,
     pub vocabulary: usize,
+    /// Whether its F16 and BF16 matrices are packed. Their values are the same either way.
+    pub packed: bool,
 }
 
 /// A step of a probe: sequences, numbered from 0, each with how many more tokens it takes.
@@ -91,6 +94,7 @@ impl Probe {
             pairing: graph.rope.pairing,
             experts: graph.ops.iter().any(|op| matches!(op, Op::Route { .. })).then_some((4, 2)),
             vocabulary: 43,
+            packed: graph.matrices.iter().any(|matrix| matrix.packing.is_some()),
         }
     }
 
@@ -110,7 +114,10 @@ impl Probe {
         };
         let project = |graph: &mut Graph, kind, x, rows, routing: Option<Value>| {
             let stack = routing.and(self.experts).map_or(1, |(count, _)| count);
-            let matrix = graph.matrix(Matrix { name: String::new(), kind, columns: graph.shape(x).width, rows, stack });
+            let columns = graph.shape(x).width;
+            // Room for over a quarter of the weights: about a tenth are exceptions.
+            let packing = (self.packed && Packing::suits(kind)).then_some(Packing { exceptions: 2 * columns + 32 });
+            let matrix = graph.matrix(Matrix { name: String::new(), kind, columns, rows, stack, packing });
             match routing {
                 Some(routing) => graph.project_experts(x, matrix, routing),
                 None => graph.project(x, matrix),
@@ -199,8 +206,16 @@ impl Image {
         for (index, matrix) in graph.matrices.iter().enumerate() {
             let mut strips = || {
                 let mut strips = vec![0; matrix.strips() * matrix.strip_bytes()];
-                let stored = random.weights(matrix.kind, matrix.columns, matrix.rows);
-                layout::repack(matrix.kind, matrix.columns, &stored, &mut strips);
+                let mut stored = random.weights(matrix.kind, matrix.columns, matrix.rows);
+                if matrix.kind == BlockType::F16 {
+                    // Most have only the bits of a BF16, which is what packs.
+                    stored.iter_mut().step_by(2).filter(|low| **low >= 8).for_each(|low| *low &= !7);
+                }
+                match matrix.packing {
+                    Some(room) => packing::pack(matrix.kind, matrix.columns, room, &stored, &mut strips)
+                        .expect("the room is ample"),
+                    None => layout::repack(matrix.kind, matrix.columns, &stored, &mut strips),
+                }
                 strips
             };
             matrices.push(if matrix.stack > 1 {

@@ -27,6 +27,7 @@ fn probe(kinds: &[BlockType]) -> Probe {
         pairing: Pairing::Halves,
         experts: None,
         vocabulary: 43,
+        packed: false,
     }
 }
 
