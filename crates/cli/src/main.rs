@@ -23,7 +23,7 @@ const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environmen
 
 /// Runs language models whose weights and context are larger than GPU memory.
 #[derive(Parser)]
-#[command(name = "outcore", version)]
+#[command(name = "outcore", version, args_override_self = true)]
 enum Command {
     /// Chat with a model, or answer one prompt
     Run(run::Args),

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use common::*;
 use serde_json::Value;
@@ -112,6 +112,28 @@ fn the_environment_sets_flags_and_the_command_line_wins() {
     };
     assert_eq!(plan(&[])["ctx_size"], 64);
     assert_eq!(plan(&["-c", "96"])["ctx_size"], 96);
+}
+
+#[test]
+fn the_last_of_a_repeated_flag_wins() {
+    let args = ["plan", TINY, "--json", "-c", "64", "--json", "--ctx-size", "96"];
+    assert_eq!(json(with_input(&mut outcore(TINY.as_ref(), &args), ""))["ctx_size"], 96);
+    assert_eq!(prompt_ids(&["--raw", "-p", "one", "-p", "two"], ""), tokenize("two"));
+}
+
+#[test]
+fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
+    let chat = outcore(TINY.as_ref(), &["run", TINY, "-n", "4", "--temp", "0", "--ignore-eos"]);
+    let mut terminal = Command::new(std::env::var_os("OUTCORE_TEST_PYTHON").expect("tools/test sets this"));
+    terminal.args(["-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"]);
+    // On a dumb terminal, the line editor keeps what is typed ahead.
+    terminal.arg(chat.get_program()).args(chat.get_args()).env("TERM", "dumb");
+    let typed = format!("one\none\n{}\nthree\n/clear\none\n/exit\nunread\n\x04", "word ".repeat(600));
+    let output = with_input(terminal.stdin(Stdio::piped()).stdout(Stdio::piped()), &typed);
+    let screen = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && screen.contains("the message was dropped"), "{screen}");
+    let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("[read ")?.0)).collect();
+    assert!(turns.len() == 4 && turns[3] == turns[0] && turns[1] != turns[0], "{screen}");
 }
 
 #[test]

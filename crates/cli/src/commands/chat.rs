@@ -9,6 +9,7 @@ use super::session::{Echo, Session};
 use crate::terminal;
 
 const CLEAR: &str = "/clear";
+const EXIT: &str = "/exit";
 
 /// Chats until the input ends. Each turn is `request` with the whole conversation, through `encode`, as its prompt.
 pub fn hold(
@@ -22,7 +23,9 @@ pub fn hold(
     let mut session = Session::load(setup)?;
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config)?;
-    terminal::note(format_args!("Ctrl-C stops an answer, Ctrl-D ends the chat, and {CLEAR} starts a new one."));
+    terminal::note(format_args!(
+        "Ctrl-C stops an answer, Ctrl-D or {EXIT} ends the chat, and {CLEAR} starts a new one."
+    ));
 
     let mut messages = opening.clone();
     loop {
@@ -35,6 +38,7 @@ pub fn hold(
         };
         match line.trim() {
             "" => {}
+            EXIT => return Ok(()),
             CLEAR => messages.clone_from(&opening),
             _ => {
                 messages.push(Message::new("user", line));
