@@ -1,7 +1,7 @@
 //! llama.cpp runs what we write, and we run what it writes.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use outcore::{BlockType, Model, QUANTIZE_TYPES, Request};
 use tempfile::TempDir;
@@ -25,13 +25,21 @@ fn theirs(path: &Path, text: &str) -> (Vec<u32>, Vec<f32>) {
     (bytemuck::pod_collect_to_vec(&read("-tokens.bin")), bytemuck::pod_collect_to_vec(&read(".bin")))
 }
 
-/// How far our logits are from llama.cpp's, as a share of their spread. The two round activations differently, which
-/// can send a token to another expert, so this is the middle figure of three texts.
-fn distance(path: &Path) -> f32 {
+/// llama.cpp's own decoding of a file, as F32. It runs that without rounding activations, whereas beside K types it
+/// rounds them in blocks of 256, coarsely enough to change most texts' experts.
+fn decoded(path: &Path) -> PathBuf {
+    let out = path.with_extension("f32.gguf");
+    run(llama_cpp("llama-quantize").arg("--allow-requantize").args([path, &out]).arg("F32"));
+    out
+}
+
+/// How far our logits with `path` are from llama.cpp's with `reference`, as a share of their spread. Rounded
+/// activations can send a token to another expert, so this is the middle figure of three texts.
+fn distance(path: &Path, reference: &Path) -> f32 {
     let model = open(path);
     let mut engine = load(&model, &cpu());
     let mut distances = TEXTS.map(|text| {
-        let (prompt, logits) = theirs(path, text);
+        let (prompt, logits) = theirs(reference, text);
         assert_eq!(model.tokenizer().unwrap().encode_prompt(text).unwrap(), prompt);
         let ours =
             answer(&mut engine, Request { top_logprobs: usize::MAX, ..greedy(&prompt, 1) }).top_logprobs.concat();
@@ -53,7 +61,8 @@ fn it_runs_what_we_write() {
     for name in TINY {
         let files = Conversions::of(&tiny(name));
         for kind in QUANTIZE_TYPES {
-            assert!(distance(&files.by_us(kind)) < if kind.is_quantized() { 0.08 } else { 0.01 }, "{name}, {kind}");
+            let path = files.by_us(kind);
+            assert!(distance(&path, &path) < if kind.is_quantized() { 0.08 } else { 0.01 }, "{name}, {kind}");
         }
     }
 }
@@ -63,7 +72,8 @@ fn we_run_what_it_writes() {
     for name in TINY {
         let files = Conversions::of(&tiny(name));
         for kind in ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K", "BF16"] {
-            assert!(distance(&files.by_llama_cpp(kind)) < if kind == "BF16" { 0.03 } else { 0.08 }, "{name}, {kind}");
+            let path = files.by_llama_cpp(kind);
+            assert!(distance(&path, &decoded(&path)) < if kind == "BF16" { 0.01 } else { 0.04 }, "{name}, {kind}");
         }
     }
 }
@@ -71,8 +81,9 @@ fn we_run_what_it_writes() {
 #[test]
 fn both_ways_hold_for_a_real_model() {
     let files = Conversions::of(&real(SMOLLM2));
-    assert!(distance(&files.by_us(BlockType::Q4_0)) < 0.08);
-    assert!(distance(&files.by_llama_cpp("Q4_K_M")) < 0.08);
+    for path in [files.by_us(BlockType::Q4_0), files.by_llama_cpp("Q4_K_M")] {
+        assert!(distance(&path, &path) < 0.08, "{path:?}");
+    }
 }
 
 #[test]

@@ -144,7 +144,8 @@ fn sequences_are_limited_and_a_released_one_is_gone() {
 
 #[test]
 fn damaged_weights_give_an_error_and_no_text() {
-    let files = Conversions::of(&tiny("llama"));
+    // Not the Llama: its file ends with RoPE factors, which are refused before the load.
+    let files = Conversions::of(&tiny("qwen3"));
     let path = files.by_us(BlockType::F16);
     let mut bytes = fs::read(&path).unwrap();
     let middle = bytes.len() / 2;
