@@ -33,6 +33,7 @@ layout(constant_id = 24) const bool SPLIT = false;   // each segment of history 
 layout(constant_id = 25) const uint USED = 1;        // experts for each token
 layout(constant_id = 26) const uint SOURCE = 0;      // see rows.comp
 layout(constant_id = 27) const uint STAGES = 0;
+layout(constant_id = 28) const bool PACKED = false;  // see packing.glsl
 
 layout(local_size_x_id = 0) in;
 

@@ -8,12 +8,14 @@ const uint WEIGHT_ITEMS = ROWS * 8 / THREADS, INPUT_ITEMS = TOKENS * 8 / THREADS
 shared vec4 weight_tile[ROWS * PITCH], input_tile[TOKENS * PITCH];
 
 uvec4 next_weights[WEIGHT_ITEMS];
+PackedBlock next_packed;
 vec4 next_inputs[INPUT_ITEMS];
 
 void fetch(uint block) {
     uint thread = gl_LocalInvocationID.x;
     Quads planes = Quads(cell_of(matrix, own_row, block / 8));
-    EACH(i, WEIGHT_ITEMS) {
+    if (PACKED) next_packed = fetch_packed(matrix, own_row, block);
+    else EACH(i, WEIGHT_ITEMS) {
         uint four = thread / ROWS * WEIGHT_ITEMS + i;
         next_weights[i] = planes.at[(block % 8 * 8 + four) * BLOCK_PLANES / 8 * STRIP];
     }
@@ -33,6 +35,7 @@ void main() {
     for (uint block = 0; block < BLOCKS; block++) {
         EACH(i, WEIGHT_ITEMS) {
             uint four = thread / ROWS * WEIGHT_ITEMS + i;
+            if (PACKED) next_weights[i] = i % 2 == 0 ? raw_cell(next_packed, block, four / 2) : next_weights[i & ~1u];
             weight_tile[thread % ROWS * PITCH + four] = unpack_floats(next_weights[i], four);
         }
         EACH(i, INPUT_ITEMS) input_tile[(i * THREADS + thread) / 8 * PITCH + thread % 8] = next_inputs[i];

@@ -6,23 +6,28 @@
 #include "tile_units.glsl"
 
 const uint LINE = STEP * 4, PITCH = LINE + 1, STEPS = (BLOCKS + STEP - 1) / STEP;  // in quads
-const uint WEIGHT_ITEMS = ROWS * LINE / THREADS, INPUT_ITEMS = (TOKENS * LINE + THREADS - 1) / THREADS;
+const uint LEAST = PACKED ? 4 : 1, SHARE = ROWS * LINE / THREADS, CELLS = SHARE < LEAST ? LEAST : SHARE;
+const uint INPUT_ITEMS = (TOKENS * LINE + THREADS - 1) / THREADS;
 const uint SCALE_ITEMS = (TOKENS + THREADS - 1) / THREADS;
 shared uvec4 weight_tile[ROWS * PITCH], input_tile[TOKENS * PITCH];
 shared float scales[TOKENS];
 
-uvec4 next_weights[WEIGHT_ITEMS], next_inputs[INPUT_ITEMS];
+#include "tile_halves.glsl"
+
+uvec4 next_inputs[INPUT_ITEMS];
 float next_scales[SCALE_ITEMS];
 
 bool in_matrix(uint step, uint quad) { return BLOCKS % STEP == 0 || step * LINE + quad < BLOCKS * 4; }
 
+// This thread's first cell in a step. Where there are more threads than packed blocks, some are past the row's end.
+uint first_cell(uint step) {
+    uint quad = gl_LocalInvocationID.x / ROWS * CELLS;
+    return quad < LINE ? step * LINE + quad : GROUPS * 32;
+}
+
 void fetch(uint step) {
     uint thread = gl_LocalInvocationID.x, group = step * STEP / 8, first = step * STEP % 8 * 4;
-    Quads planes = Quads(after(cell_of(matrix, own_row, group), first * STRIP * 16));
-    EACH(i, WEIGHT_ITEMS) {
-        uint quad = thread / ROWS * WEIGHT_ITEMS + i;
-        if (in_matrix(step, quad)) next_weights[i] = planes.at[quad * STRIP];
-    }
+    fetch_weights(own_row, first_cell(step), LINE);
     EACH(i, INPUT_ITEMS) {
         uint item = i * THREADS + thread, row = tile_input_row(item / LINE % TOKENS);
         next_inputs[i] = Quads(after(inputs, (row * GROUPS + group) * HALF_GROUP_BYTES)).at[first + item % LINE];
@@ -33,17 +38,9 @@ void fetch(uint step) {
     }
 }
 
-void share() {
+void share(uint step) {
     uint thread = gl_LocalInvocationID.x;
-    EACH(i, WEIGHT_ITEMS) {
-        uvec4 cell = next_weights[i];
-        if (KIND == BF16) EACH(four, 2) {
-            vec4 values = clamp(unpack_floats(next_weights[i], four), -65504.0, 65504.0);
-            cell[2 * four] = packHalf2x16(values.xy);
-            cell[2 * four + 1] = packHalf2x16(values.zw);
-        }
-        weight_tile[thread % ROWS * PITCH + thread / ROWS * WEIGHT_ITEMS + i] = cell;
-    }
+    share_weights(first_cell(step), thread % ROWS * PITCH + thread / ROWS * CELLS);
     EACH(i, INPUT_ITEMS) {
         uint item = i * THREADS + thread;
         if (item < TOKENS * LINE) input_tile[item / LINE * PITCH + item % LINE] = next_inputs[i];
@@ -54,9 +51,10 @@ void share() {
 void main() {
     if (!find_tile()) return;
     find_part();
+    fetch_early(own_row, first_cell(0));
     fetch(0);
     for (uint step = 0; step < STEPS; step++) {
-        share();
+        share(step);
         barrier();
         if (step + 1 < STEPS) fetch(step + 1);
 

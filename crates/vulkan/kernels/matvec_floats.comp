@@ -16,8 +16,13 @@ void main() {
         EACH(token, TOKENS) sum[token] = 0.0;
         if (block < BLOCKS) {
             Quads planes = Quads(after(cell_of(matrix, row, block / 8), block % 8 * BLOCK_PLANES * STRIP * 16));
+            PackedBlock stored;
+            if (PACKED) stored = fetch_packed(matrix, row, block);
+            uvec4 cell;
             EACH(four, 8) {
-                vec4 weights = unpack_floats(planes.at[four * BLOCK_PLANES / 8 * STRIP], four);
+                if (!PACKED) cell = planes.at[four * BLOCK_PLANES / 8 * STRIP];
+                else if (four % 2 == 0) cell = raw_cell(stored, block, four / 2);
+                vec4 weights = unpack_floats(cell, four);
                 EACH(token, TOKENS) {
                     Vec4s x = Vec4s(after(inputs, (input_row(token) * BLOCKS + block) * BLOCK * 4));
                     sum[token] = add_products(sum[token], weights, x.at[four]);

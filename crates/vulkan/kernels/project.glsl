@@ -6,6 +6,7 @@
 #include "common.glsl"
 #include "math.glsl"
 #include "weights.glsl"
+#include "packing.glsl"
 
 ARGUMENTS(
     uint rows;        // in this run of the matrix

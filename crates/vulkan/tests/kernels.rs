@@ -131,3 +131,22 @@ fn matrices_on_float_units_are_the_same_for_every_cut() {
     check_exact(&Probe { width: 288, ..probe(&[BlockType::F16]) }, &cuts);
     check_exact(&Probe { width: 64, experts: Some((3, 3)), ..probe(&[BlockType::BF16]) }, &cuts);
 }
+
+#[test]
+fn packed_weights_have_the_bits_of_raw_ones() {
+    // Five groups, the last of them short, take the kernel of few tokens through more than one round.
+    let dense = Probe { width: 1120, query_heads: 2, head_size: 16, ..probe(&[BlockType::F16]) };
+    let routed = Probe { width: 160, experts: Some((3, 2)), kinds: vec![BlockType::BF16], ..dense.clone() };
+    for (raw, steps) in [(dense, chunks(&[66, 1])), (routed, chunks(&[17, 3]))] {
+        let packed = Probe { packed: true, ..raw.clone() };
+        let expected = raw.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
+        for mut gpu in gpus(PORTABLE) {
+            assert_same(&packed.run(&mut gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?}"));
+        }
+        for mut gpu in gpus(Features::ALL) {
+            let whole = chunks(&[steps.iter().map(|step| step[0].1).sum()]);
+            let expected = raw.run(&mut gpu, Tier::Vram, &whole).unwrap();
+            assert_same(&packed.run(&mut gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?} on units"));
+        }
+    }
+}

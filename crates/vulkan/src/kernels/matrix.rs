@@ -2,7 +2,7 @@
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::{BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
-use outcore_ops::{Matrix, MatrixId, MatrixPlace, Value};
+use outcore_ops::{Matrix, MatrixId, MatrixPlace, Value, packing};
 
 use super::{Arguments, Dispatch, Kernel, Setting, Shader, Step, Wave};
 use crate::description::Units;
@@ -84,10 +84,11 @@ impl Step<'_> {
     }
 
     fn matrix_kernel(&self, shader: Shader, threads: usize, matrix: &Matrix, rows: usize, tokens: usize) -> Tiled {
-        let unit = Unit::of(matrix.kind);
+        let unit = if matrix.packing.is_some() { packing::UNIT } else { Unit::of(matrix.kind) };
         let kernel = self.kernel(shader, threads).with([
             (Setting::Width, matrix.columns),
             (Setting::Kind, matrix.kind as usize),
+            (Setting::Packed, matrix.packing.is_some().into()),
             (Setting::HeaderPlanes, unit.header_planes),
             (Setting::BlockPlanes, unit.block_planes),
             (Setting::UnitBytes, unit.bytes(GROUP_BLOCKS)),
@@ -121,6 +122,9 @@ impl Step<'_> {
 
     fn matmul(&self, matrix: &Matrix, count: usize) -> Tiled {
         match (Form::taken_by(matrix.kind, self.features), self.hardware.units) {
+            (Form::Halves, Some(units)) if count <= tune("few_halves", 16) && units.lanes >= units.m => {
+                self.matvec_halves(matrix, count, units)
+            }
             (Form::Halves, Some(units)) => self.matmul_halves(matrix, count, units),
             (Form::Int8, Some(units @ Units { integer_k: Some(k), .. })) if self.features.integer_matrices => {
                 self.matmul_units(matrix, count, units, k)
@@ -153,6 +157,19 @@ impl Step<'_> {
         };
         let block_bytes = tiled.rows * weight_bytes + tiled.tokens * (16 * input_quads + 4 * input_factors);
         self.with_step(tiled, block_bytes, tune("step", 4))
+    }
+
+    fn matvec_halves(&self, matrix: &Matrix, count: usize, units: Units) -> Tiled {
+        let (groups, tokens) = (matrix.columns.div_ceil(GROUP), count.next_power_of_two());
+        let (across, line_bytes) = (tokens.div_ceil(units.n), 2 * GROUP + 16);
+        // As matvec_halves.comp declares them: for each subgroup, lines of weights and inputs, sums, and scales.
+        let subgroup_bytes = (units.m + tokens) * line_bytes + 4 * across * units.n * (units.m + 1);
+        let fixed = units.n.saturating_sub(units.m) * line_bytes + 4 * tokens + 64;
+        let fitting =
+            ((self.hardware.shared_bytes - fixed) / subgroup_bytes).min(self.hardware.max_threads / units.lanes);
+        let subgroups = groups.div_ceil(groups.div_ceil(fitting.clamp(1, tune("few_subgroups", 4))));
+        let tiled = self.matrix_kernel(Shader::MatvecHalves, subgroups * units.lanes, matrix, units.m, tokens);
+        Tiled { kernel: tiled.kernel.on(units, units.float_k).with([(Setting::Across, across)]), ..tiled }
     }
 
     fn matmul_halves(&self, matrix: &Matrix, count: usize, units: Units) -> Tiled {
