@@ -81,6 +81,19 @@ fn a_short_last_group() {
 }
 
 #[test]
+fn packed_weights_have_the_bits_of_raw_ones() {
+    for (width, experts) in [(608, None), (96, Some((3, 2)))] {
+        let raw = Probe { experts, ..probe(&[BlockType::F16, BlockType::BF16], width, [4, 2, 16]) };
+        let packed = Probe { packed: true, ..raw.clone() };
+        assert!(Probe::like(&packed.graph()).packed && !Probe::like(&raw.graph()).packed);
+        let run =
+            |probe: &Probe| probe.run(&mut Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, &cut(&[3], &[3])).unwrap();
+        assert_eq!(bits(&run(&packed)[0]), bits(&run(&raw)[0]));
+        assert_same_bits(&packed, &[14, 2]);
+    }
+}
+
+#[test]
 fn a_row_that_threads_share() {
     assert_same_bits(&probe(&[BlockType::Q8_0], 2080, [2, 2, 16]), &[2]);
 }
@@ -117,7 +130,7 @@ fn project(kernels: &dyn Kernels, kind: BlockType, columns: usize, stored: &[u8]
     let encoded: Vec<Vec<f32>> = inputs.chunks(columns).map(encode).collect();
     let inputs: Vec<&[u8]> = encoded.iter().map(|input| bytemuck::cast_slice(input)).collect();
     let mut out = vec![f32::NAN; inputs.len() * rows];
-    let product = Product { kind, columns, strips: &strips, inputs: &inputs };
+    let product = Product { kind, columns, packing: None, strips: &strips, inputs: &inputs };
     kernels.project(product, &mut Workspace::default(), &mut |input, strip, results| {
         out[input * rows..][..rows][strip * STRIP..][..results.len()].copy_from_slice(results);
     });

@@ -4,7 +4,7 @@
 //! mantissa bits above that. Most ranks in a row's group are its *base* plus a *code* of 3 bits. The others are
 //! *exceptions*, whose codes mean nothing.
 //!
-//! A strip is its units, then a header for each group and row, then a pool of exceptions in the same order, and
+//! A strip is its units, then a [`Header`] for each group and row, then a pool of exceptions in the same order, and
 //! zeros up to a whole plane. In the terms of [`crate::layout`]:
 //!
 //! - A unit has 3 planes of codes for each 4 blocks, 6 in all, and then 2 plain planes for each block. A word in any
@@ -13,8 +13,6 @@
 //!   by 8 bits.
 //! - A block's codes are 12 bits in each half of a word, 3 for each raw plane. Three blocks have theirs at the bottom
 //!   of a plane each, and the fourth has 4 bits at the top of each.
-//! - A header is 3 bytes for the index of its first exception, the base, and how many exceptions there are up to the
-//!   end of each pair of blocks.
 //! - An exception is its index in the group and its rank, a byte each.
 
 use std::array::from_fn;
@@ -26,8 +24,8 @@ use crate::layout::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
 
 /// The parts of a packed unit.
 pub const UNIT: Unit = Unit { header_planes: 6, block_planes: 2, tail_bytes: 0 };
-pub const HEADER_BYTES: usize = 8;
-pub const EXCEPTION_BYTES: usize = 2;
+const HEADER_BYTES: usize = size_of::<Header>();
+const EXCEPTION_BYTES: usize = 2;
 
 const PLAIN: u32 = 0x807f_807f;
 const SIGNS: u32 = 0x8000_8000;
@@ -52,6 +50,17 @@ impl Packing {
     }
 }
 
+/// What a strip says of one row's group.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Header {
+    /// The index in the pool of its first exception, little-endian.
+    first: [u8; 3],
+    pub base: u8,
+    /// How many exceptions there are up to the end of each pair of blocks.
+    ends: [u8; 4],
+}
+
 /// Some strip has more exceptions than there is room for, or than the format can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("these weights have more exceptions than their packing has room for")]
@@ -63,7 +72,7 @@ pub const fn headers_start(columns: usize) -> usize {
 }
 
 /// Where a strip's pool starts, in bytes.
-pub const fn pool_start(columns: usize) -> usize {
+const fn pool_start(columns: usize) -> usize {
     headers_start(columns) + columns.div_ceil(GROUP) * STRIP * HEADER_BYTES
 }
 
@@ -94,8 +103,8 @@ pub fn pack(kind: BlockType, columns: usize, packing: Packing, rows: &[u8], out:
                 let ranks = Ranks::of(kind, stored);
                 u8::try_from(ranks.exceptions).map_err(|_| Overflow)?;
                 let ends = ranks.list(pool.get_mut(used..used + ranks.exceptions).ok_or(Overflow)?);
-                let first = (used as u32 | u32::from(ranks.base) << 24).to_le_bytes();
-                headers.as_chunks_mut::<HEADER_BYTES>().0[group * STRIP + row] = cast([first, ends]);
+                let header = Header { first: from_fn(|i| (used >> (8 * i)) as u8), base: ranks.base, ends };
+                bytemuck::cast_slice_mut(headers)[group * STRIP + row] = header;
                 used += ranks.exceptions;
                 pack_cells(kind, stored, &ranks, unit.as_chunks_mut().0, row);
             }
@@ -198,26 +207,11 @@ pub type Plane = [u32; PLANE / 4];
 /// Room for a raw unit of 16-bit values.
 pub type RawUnit = [[Plane; 4]; GROUP_BLOCKS];
 
-/// Writes the raw unit of one group of a packed strip. It is inlined so that it vectorizes as its caller does.
-///
-/// `visit` is given each plane before it is read, for a caller that fetches ahead.
-#[inline(always)]
-pub fn expand(
-    kind: BlockType,
-    columns: usize,
-    strip: &[u8],
-    group: usize,
-    out: &mut RawUnit,
-    visit: impl Fn(&[u8; PLANE]),
-) {
+/// Writes the raw unit of one group of a packed strip.
+pub fn expand(kind: BlockType, columns: usize, strip: &[u8], group: usize, out: &mut RawUnit) {
     let blocks = GROUP_BLOCKS.min(columns / BLOCK - group * GROUP_BLOCKS);
     let planes = strip[group * UNIT.bytes(GROUP_BLOCKS)..][..UNIT.bytes(blocks)].as_chunks::<PLANE>().0;
-    let headers = &strip[headers_start(columns)..].as_chunks::<HEADER_BYTES>().0[group * STRIP..][..STRIP];
-    let mut bases: Plane = [0; _];
-    for (cell, header) in bases.as_chunks_mut::<4>().0.iter_mut().zip(headers) {
-        *cell = [(u32::from(header[3]) * BOTH) << 7; 4];
-    }
-    planes[..UNIT.header_planes].iter().for_each(&visit);
+    let bases: Plane = from_fn(|w| (u32::from(headers(columns, strip, group)[w / 4].base) * BOTH) << 7);
     for (block, out) in out[..blocks].iter_mut().enumerate() {
         let mut codes: Plane = pod_read_unaligned(&planes[block / 4 * 3 + block % 4 % 3]);
         if block % 4 == 3 {
@@ -228,7 +222,6 @@ pub fn expand(
             }
         }
         let plain = &planes[UNIT.plane(block)..][..2];
-        plain.iter().for_each(&visit);
         let [low, high]: [Plane; 2] = pod_read_unaligned(plain.as_flattened());
         for (w, code) in codes.into_iter().enumerate() {
             out[0][w] = raw_word(kind, low[w], code << 7, bases[w]);
@@ -237,18 +230,38 @@ pub fn expand(
             out[3][w] = raw_word(kind, high[w].rotate_left(8), code >> 2, bases[w]);
         }
     }
+    restore_exceptions(kind, columns, strip, group, out);
+}
 
-    let values: &mut [u16; STRIP * GROUP] = bytemuck::cast_mut(out);
-    let pool = strip[pool_start(columns)..].as_chunks::<EXCEPTION_BYTES>().0;
-    for (row, header) in headers.iter().enumerate() {
-        let first = u32::from_le_bytes([header[0], header[1], header[2], 0]) as usize;
-        for &[index, rank] in &pool[first..][..header[7].into()] {
-            let (index, rank) = (usize::from(index), u16::from(rank));
-            let value = &mut values[(index / 8 * STRIP + row) * 8 + index % 8];
-            let (bits, mask) =
-                if kind == BlockType::F16 { (rank << 10 | rank >> 5, 0x7c07) } else { (rank << 7, 0x7f80) };
-            *value = *value & !mask | bits & mask;
+/// The headers of a group's rows.
+#[inline(always)]
+pub fn headers(columns: usize, strip: &[u8], group: usize) -> &[Header; STRIP] {
+    bytemuck::from_bytes(&strip[headers_start(columns)..].as_chunks::<{ STRIP * HEADER_BYTES }>().0[group])
+}
+
+/// The last step of [`expand`].
+#[inline(always)]
+pub fn restore_exceptions(kind: BlockType, columns: usize, strip: &[u8], group: usize, out: &mut RawUnit) {
+    // One loop takes all rows, since the end of each row's own would be mispredicted. Most rows have under `SHORT`.
+    const SHORT: usize = 16;
+    let (headers, mut rows, mut count) = (headers(columns, strip, group), [0; STRIP * GROUP], 0);
+    for (row, header) in (0_u8..).zip(headers) {
+        let own = usize::from(header.ends[3]);
+        rows[count..][..SHORT].fill(row);
+        if own > SHORT {
+            rows[count..][..own].fill(row);
         }
+        count += own;
+    }
+    let [low, middle, high] = headers[0].first;
+    let pool = strip[pool_start(columns)..].as_chunks::<EXCEPTION_BYTES>().0;
+    let exceptions = &pool[u32::from_le_bytes([low, middle, high, 0]) as usize..][..count];
+    let values: &mut [u16; STRIP * GROUP] = bytemuck::cast_mut(out);
+    for (&[index, rank], &row) in exceptions.iter().zip(&rows) {
+        let (index, rank) = (usize::from(index), u16::from(rank));
+        let value = &mut values[(index / 8 * STRIP + usize::from(row) % STRIP) * 8 + index % 8];
+        let (bits, mask) = if kind == BlockType::F16 { (rank << 10 | rank >> 5, 0x7c07) } else { (rank << 7, 0x7f80) };
+        *value = *value & !mask | bits & mask;
     }
 }
 
@@ -296,7 +309,7 @@ mod tests {
         for (packed, raw) in packed.chunks(packed.len() / strips).zip(raw.chunks(raw.len() / strips)) {
             for (group, expected) in raw.chunks(size_of::<RawUnit>()).enumerate() {
                 let mut unit = RawUnit::default();
-                expand(kind, columns, packed, group, &mut unit, |_| ());
+                expand(kind, columns, packed, group, &mut unit);
                 assert!(bytemuck::bytes_of(&unit).starts_with(expected), "{kind}, {columns} columns, group {group}");
             }
         }

@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use half::f16;
 use outcore_formats::BlockType;
+use outcore_ops::packing::Packing;
 use outcore_ops::scalar::{Choice, Fold};
-use outcore_ops::{Norm, Pairing};
+use outcore_ops::{Norm, Pairing, layout};
 
 pub use scalar::Scalar;
 pub use workspace::{Room, Workspace};
@@ -41,6 +42,7 @@ impl Form {
 pub struct Product<'a> {
     pub kind: BlockType,
     pub columns: usize,
+    pub packing: Option<Packing>,
     pub strips: &'a [u8],
     /// At most [`Self::MAX_INPUTS`] rows, each in the type's [`Form`].
     pub inputs: &'a [&'a [u8]],
@@ -48,6 +50,11 @@ pub struct Product<'a> {
 
 impl Product<'_> {
     pub const MAX_INPUTS: usize = 132;
+
+    #[inline(always)]
+    pub fn strip_bytes(&self) -> usize {
+        self.packing.map_or(layout::strip_bytes(self.kind, self.columns), |packing| packing.strip_bytes(self.columns))
+    }
 }
 
 /// Takes an input's index, a strip's index, and the results of whole strips from that one on.

@@ -3,7 +3,8 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use outcore_formats::BlockType;
-use outcore_ops::layout::{self, BLOCK};
+use outcore_ops::layout::{BLOCK, GROUP};
+use outcore_ops::packing::{RawUnit, expand};
 use outcore_ops::scalar::{self, Choice, InputBlock, math};
 use outcore_ops::{Heads, Norm, Pairing};
 
@@ -49,8 +50,16 @@ impl Kernels for Scalar {
         1
     }
 
-    fn project(&self, Product { kind, columns, strips, inputs }: Product, _: &mut Workspace, emit: &mut EmitStrips) {
-        for (strip, weights) in strips.chunks_exact(layout::strip_bytes(kind, columns)).enumerate() {
+    fn project(&self, product: Product, _: &mut Workspace, emit: &mut EmitStrips) {
+        let Product { kind, columns, packing, strips, inputs } = product;
+        let mut expanded = vec![RawUnit::default(); packing.map_or(0, |_| columns.div_ceil(GROUP))];
+        for (strip, mut weights) in strips.chunks_exact(product.strip_bytes()).enumerate() {
+            if packing.is_some() {
+                for (group, unit) in expanded.iter_mut().enumerate() {
+                    expand(kind, columns, weights, group, unit);
+                }
+                weights = cast_slice(&expanded);
+            }
             for (index, input) in inputs.iter().enumerate() {
                 let results = if kind.is_quantized() {
                     scalar::project_quantized(kind, weights, cast_slice(input))

@@ -111,6 +111,7 @@ impl Step<'_> {
         let product = Product {
             kind: matrix.kind,
             columns: matrix.columns,
+            packing: matrix.packing,
             strips: &share.weights[strips.start * matrix.strip_bytes()..strips.end * matrix.strip_bytes()],
             inputs: &share.inputs[inputs.clone()],
         };

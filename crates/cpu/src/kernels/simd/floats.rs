@@ -70,13 +70,16 @@ impl<S: Simd, F: Float> Weights<S> for Floats<F> {
     #[inline(always)]
     fn stream(simd: S, panels: &[Panel], input: &[[f32; BLOCK]]) -> [S::Vector; STREAMS] {
         let mut sums = [simd.zero(); STREAMS];
+        // A fixed count keeps the sums in registers, so missing panels repeat the last.
+        let panels: [Panel; STREAMS] = std::array::from_fn(|p| panels[p.min(panels.len() - 1)]);
         for (block, input) in input.iter().enumerate() {
             let mut products = [simd.zero(); STREAMS];
             for (plane, input) in input.chunks_exact(4 * F::PER_WORD).enumerate() {
-                for (panel, sum) in panels.iter().zip(&mut products) {
-                    let values = cell_values::<S, F>(simd, panel.words(simd, Unit::of(F::KIND).plane(block) + plane));
+                for p in 0..STREAMS / S::STRIPS {
+                    let values =
+                        cell_values::<S, F>(simd, panels[p].words(simd, Unit::of(F::KIND).plane(block) + plane));
                     for i in 0..4 * F::PER_WORD {
-                        *sum = add_product(simd, F::EXACT, values[i], input[i], *sum);
+                        products[p] = add_product(simd, F::EXACT, values[i], input[i], products[p]);
                     }
                 }
             }

@@ -1,14 +1,16 @@
 //! The loops of a matrix product, for every type. A lane is a row, so each sum keeps the order of its definition.
 //!
 //! One input streams the weights through registers. For more, a group of a few panels is unpacked into a buffer that
-//! stays in the first cache, and tiles of inputs pass over it.
+//! stays in the first cache, and tiles of inputs pass over it. Packed units are first expanded, a few at a time.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
+use outcore_ops::packing::{self, Packing, RawUnit};
 use outcore_ops::scalar::math::settle;
 
 use super::lanes::{Simd, vectorized};
+use super::packed;
 use crate::kernels::{EmitStrips, LINE, Product, Workspace};
 
 /// The panels that a tile of inputs meets at once.
@@ -42,8 +44,8 @@ pub trait Weights<S: Simd> {
 #[derive(Clone, Copy, Default)]
 pub struct Panel<'a> {
     pub units: [&'a [u8]; 2],
-    /// From a plane to one that is needed soon.
-    ahead: usize,
+    /// From a plane of each unit to bytes that are needed soon.
+    ahead: [usize; 2],
 }
 
 impl<'a> Panel<'a> {
@@ -55,19 +57,55 @@ impl<'a> Panel<'a> {
         let (start, last) = (group * unit_bytes, product.strips.len() - strip_bytes);
         let bytes = unit_bytes.min(strip_bytes - start);
         let unit = |strip: usize| &product.strips[last.min(strip * strip_bytes) + start..][..bytes];
-        Self { units: [unit(strips[0]), unit(strips[1])], ahead }
+        Self { units: [unit(strips[0]), unit(strips[1])], ahead: [ahead; 2] }
+    }
+
+    /// The same for packed strips, each of which is followed by the one that is `step` further on.
+    #[inline(always)]
+    fn expanded<S: Simd>(
+        simd: S,
+        product: &Product,
+        kind: BlockType,
+        strips: [usize; 2],
+        group: usize,
+        step: usize,
+        out: &'a mut [RawUnit],
+    ) -> Self {
+        let (strip_bytes, groups) = (product.strip_bytes(), product.columns.div_ceil(GROUP));
+        let (unit_bytes, tail) = (packing::UNIT.bytes(GROUP_BLOCKS), packing::headers_start(product.columns));
+        let tail_lines = (strip_bytes - tail).div_ceil(groups * LINE);
+        let mut panel = Self::default();
+        for (side, out) in out[..S::STRIPS].iter_mut().enumerate() {
+            let strip = &product.strips[(product.strips.len() - strip_bytes).min(strips[side] * strip_bytes)..];
+            // Each group fetches a share of the next strip's headers and exceptions.
+            for line in group * tail_lines..(group + 1) * tail_lines {
+                simd.prefetch(strip.as_ptr().wrapping_add(step * strip_bytes + tail + line * LINE));
+            }
+            packed::expand(simd, kind, product.columns, strip, group, out);
+            let next = if group + 1 < groups { (group + 1) * unit_bytes } else { step * strip_bytes };
+            panel.ahead[side] = (strip.as_ptr().addr() + next).wrapping_sub(out.as_ptr().addr());
+            panel.units[side..].fill(bytemuck::bytes_of(out));
+        }
+        panel
     }
 
     /// The four words of each row's cell in a plane.
     #[inline(always)]
     pub fn words<S: Simd>(self, simd: S, plane: usize) -> [S::Vector; 4] {
         let planes = [&self.units[0].as_chunks::<PLANE>().0[plane], &self.units[1].as_chunks::<PLANE>().0[plane]];
-        for plane in &planes[..S::STRIPS] {
-            simd.prefetch(plane.as_ptr().wrapping_add(self.ahead));
-            simd.prefetch(plane.as_ptr().wrapping_add(self.ahead + LINE));
+        for side in 0..S::STRIPS {
+            let ahead = planes[side].as_ptr().wrapping_add(self.ahead[side]);
+            simd.prefetch(ahead);
+            simd.prefetch(ahead.wrapping_add(LINE));
         }
         simd.words(planes)
     }
+}
+
+/// Constant for the types that are never packed, whose loops then have no such branch.
+#[inline(always)]
+fn is_packed(product: &Product, kind: BlockType) -> bool {
+    Packing::suits(kind) && product.packing.is_some()
 }
 
 /// How many pairs of panels are unpacked together.
@@ -81,11 +119,11 @@ pub fn strips_together<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
 }
 
 pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
-    let (strip_bytes, unit_bytes) =
-        (layout::strip_bytes(W::KIND, product.columns), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
+    let (strip_bytes, unit_bytes) = (product.strip_bytes(), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
     let (strips, groups) = (product.strips.len() / strip_bytes, product.columns.div_ceil(GROUP));
     if let [input] = product.inputs {
-        return vectorized!(simd, stream::<S, W>(simd, &product, strips, cast_slice(input), emit));
+        let expanded = workspace.room().take(STREAMS);
+        return vectorized!(simd, stream::<S, W>(simd, &product, strips, cast_slice(input), expanded, emit));
     }
     let together = strips_together::<S, W>(product.inputs.len());
     for first in (0..strips).step_by(together) {
@@ -93,6 +131,7 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
         let (pairs, mut room) = (count.div_ceil(PAIR * S::STRIPS), workspace.room());
         let unpacked: &mut [[W::Unpacked; GROUP_BLOCKS]] = room.take(pairs);
         let totals: &mut [[S::Vector; PAIR]] = room.take(product.inputs.len() * pairs);
+        let expanded = room.take(S::STRIPS);
         bytemuck::fill_zeroes(totals);
         for group in 0..groups {
             let blocks = GROUP_BLOCKS.min(product.columns / BLOCK - group * GROUP_BLOCKS);
@@ -101,7 +140,12 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
             vectorized!(simd, {
                 for index in 0..pairs * PAIR {
                     let strip = first + index * S::STRIPS;
-                    let panel = Panel::new(&product, W::KIND, [strip, strip + S::STRIPS - 1], group, ahead);
+                    let strips = [strip, strip + S::STRIPS - 1];
+                    let panel = if is_packed(&product, W::KIND) {
+                        Panel::expanded(simd, &product, W::KIND, strips, group, together, expanded)
+                    } else {
+                        Panel::new(&product, W::KIND, strips, group, ahead)
+                    };
                     W::unpack(simd, panel, index % PAIR, &mut unpacked[index / PAIR][..blocks]);
                 }
             });
@@ -131,6 +175,7 @@ fn stream<S: Simd, W: Weights<S>>(
     product: &Product,
     strips: usize,
     input: &[W::Input],
+    expanded: &mut [RawUnit],
     emit: &mut EmitStrips,
 ) {
     let length = strips.div_ceil(STREAMS);
@@ -139,10 +184,14 @@ fn stream<S: Simd, W: Weights<S>>(
         let (count, mut totals) = (streams.div_ceil(S::STRIPS), [simd.zero(); STREAMS]);
         for (group, input) in input.chunks(GROUP_BLOCKS).enumerate() {
             let mut panels = [Panel::default(); STREAMS];
-            for p in 0..count {
+            for (p, expanded) in expanded.chunks_exact_mut(S::STRIPS).enumerate().take(count) {
                 let strip = first + p * S::STRIPS * length;
-                panels[p] =
-                    Panel::new(product, W::KIND, [strip, strip + (S::STRIPS - 1) * length], group, STREAM_AHEAD);
+                let strips = [strip, strip + (S::STRIPS - 1) * length];
+                panels[p] = if is_packed(product, W::KIND) {
+                    Panel::expanded(simd, product, W::KIND, strips, group, 1, expanded)
+                } else {
+                    Panel::new(product, W::KIND, strips, group, STREAM_AHEAD)
+                };
             }
             let sums = W::stream(simd, &panels[..count], input);
             for p in 0..STREAMS / S::STRIPS {

@@ -8,6 +8,7 @@ pub mod emulated;
 mod floats;
 mod lanes;
 mod matrix;
+mod packed;
 mod quantized;
 mod unpack;
 #[cfg(target_arch = "x86_64")]
