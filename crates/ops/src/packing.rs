@@ -177,15 +177,17 @@ impl Ranks {
 }
 
 fn pack_cells(kind: BlockType, stored: &[u8], ranks: &Ranks, cells: &mut [[u8; CELL]], row: usize) {
-    let mut planes = [[0; CELL]; GROUP / CELL];
-    let plain =
-        |word: u32| if kind == BlockType::F16 { word >> 3 & PLAIN & !SIGNS | word & SIGNS } else { word & PLAIN };
-    for (out, two) in planes.iter_mut().zip(stored.as_chunks::<{ 2 * CELL }>().0) {
-        let [first, second]: [[u32; 4]; 2] = pod_read_unaligned(two);
-        *out = cast(from_fn::<u32, 4, _>(|w| plain(first[w]) | plain(second[w]).rotate_right(8)));
+    // Flat loops vectorize, which more than pays for joining each cell with the next when only half are wanted.
+    let (mut plain, mut joined) = ([0; GROUP / 2 + 4], [0; GROUP / 2]);
+    let shift = if kind == BlockType::F16 { 3 } else { 0 };
+    for (plain, word) in plain.iter_mut().zip(stored.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes))) {
+        *plain = word >> shift & PLAIN & !SIGNS | word & SIGNS;
     }
-    for (plane, cell) in planes[..stored.len() / (2 * CELL)].iter().enumerate() {
-        cells[(UNIT.header_planes + plane) * STRIP + row] = *cell;
+    for (w, joined) in joined.iter_mut().enumerate() {
+        *joined = plain[w] | plain[w + 4].rotate_right(8);
+    }
+    for (plane, cell) in joined[..stored.len() / 4].as_chunks::<4>().0.iter().step_by(2).enumerate() {
+        cells[(UNIT.header_planes + plane) * STRIP + row] = cast(*cell);
     }
     let mut codes = [0; GROUP];
     for (code, rank) in codes.iter_mut().zip(&ranks.ranks) {
