@@ -118,6 +118,9 @@ RECIPES = [
     Recipe("llama", "llama", {**LLAMA, **LLAMA3}, torch.float16, {"max_shard_size": "700KB"}),
     # Saved with its experts fused, as transformers 5 holds them. The real Granite has the older names.
     Recipe("granitemoe", "granitemoe", {**GRANITE, **LINEAR}, torch.float32, {"save_original_format": False}),
+    # With enough layers that weights outweigh working memory, so that a budget can cut them anywhere.
+    Recipe("deep", "qwen3", {**QWEN, "head_dim": 64, "num_hidden_layers": 8}, torch.bfloat16, {}),
+    Recipe("deepmoe", "qwen3_moe", {**QWEN, **EXPERTS, "num_hidden_layers": 4}, torch.bfloat16, {}),
 ]
 
 
@@ -163,7 +166,7 @@ def main():
         folder = Path(sys.argv[1]) / name
         shutil.rmtree(folder, ignore_errors=True)
         tokenizer = make_tokenizer(like_llama=name == "llama")
-        config = transformers.AutoConfig.for_model(model_type, **COMMON, **settings)
+        config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings))
         config.bos_token_id, config.eos_token_id = tokenizer.convert_tokens_to_ids([START, END])
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         randomize(model, stored_type)

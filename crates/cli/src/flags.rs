@@ -27,7 +27,7 @@ impl ModelArg {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Kernels")]
 pub struct KernelFlags {
-    /// CPU threads [default: chosen from the cores]
+    /// CPU threads [default: as many as measure fastest]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// The CPU's kernels: scalar, avx2 or avx512 [default: the best that it runs]
@@ -36,6 +36,9 @@ pub struct KernelFlags {
     /// The optional GPU features that may be used: all, none, or a list of those that `doctor` shows
     #[arg(long, value_name = "LIST", default_value = "all")]
     gpu_features: Features,
+    /// Where the machine's measured rates are kept [default: outcore in the user's cache folder]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
 }
 
 impl KernelFlags {
@@ -44,6 +47,7 @@ impl KernelFlags {
             threads: self.threads.map(usize::from),
             isa: self.cpu_isa,
             gpu_features: self.gpu_features,
+            cache_dir: self.cache_dir.clone().or_else(|| Some(hub::user_caches()?.join("outcore"))),
             ..Options::default()
         }
     }
@@ -77,6 +81,12 @@ pub struct PlanFlags {
     /// The largest single allocation, for a driver that refuses what it claims to allow
     #[arg(long, value_name = "SIZE")]
     max_allocation: Option<Bytes>,
+    /// Leave the CPU free: the GPU reads all weights that are in RAM itself
+    #[arg(long)]
+    no_cpu_share: bool,
+    /// Keep F16 and BF16 weights as they are stored, which loads sooner and holds less
+    #[arg(long)]
+    no_packing: bool,
     #[command(flatten)]
     kernels: KernelFlags,
 }
@@ -92,6 +102,8 @@ impl PlanFlags {
             context: NonZeroUsize::new(self.ctx_size).map(usize::from),
             ubatch: self.ubatch_size.map(usize::from),
             max_allocation: self.max_allocation,
+            cpu_share: !self.no_cpu_share,
+            packing: !self.no_packing,
             ..self.kernels.options()
         }
     }

@@ -1,6 +1,6 @@
 //! Pieces of output that several commands share.
 
-use outcore::{Traffic, Usage};
+use outcore::{Rates, Traffic, Usage};
 use serde_json::{Value, json};
 
 pub fn usage_json(usage: &Usage) -> Value {
@@ -9,6 +9,23 @@ pub fn usage_json(usage: &Usage) -> Value {
 
 pub fn traffic_json(traffic: &Traffic) -> Value {
     json!({"vram": traffic.vram.0, "link": traffic.link.0, "cpu": traffic.cpu.0, "disk": traffic.disk.0})
+}
+
+pub fn rates_json(rates: &Rates) -> Value {
+    let together = rates.together.map(|[link, cpu]| json!({"link": link, "cpu": cpu}));
+    json!({"vram": rates.vram, "link": rates.link, "cpu": rates.cpu, "together": together, "disk": rates.disk})
+}
+
+/// The paths that were measured.
+pub fn rates(rates: &Rates) -> String {
+    let paths = [
+        (rates.vram, "from VRAM"),
+        (rates.link, "over the link"),
+        (rates.cpu, "by the CPU"),
+        (rates.together.map(|[link, cpu]| link + cpu), "by both"),
+        (rates.disk, "from disk"),
+    ];
+    list(paths.into_iter().filter_map(|(rate, path)| Some(format!("{:.1} GB/s {path}", rate? / 1e9))))
 }
 
 /// The tiers that are used at all.

@@ -60,6 +60,9 @@ pub fn spinner(label: &'static str) -> ProgressBar {
 /// Moves `bar`, and takes it away when it is full.
 pub fn advance(bar: &ProgressBar, done: u64, total: u64) {
     if done < total {
+        if bar.is_finished() {
+            bar.reset();
+        }
         bar.set_length(total);
         bar.set_position(done);
     } else if !bar.is_finished() {

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use outcore_ops::{Backend, Error, Graph, Inputs, KernelTime, Limits, Needs, Place, Placement, Run, SlabId, Tier};
+use outcore_ops::{
+    Backend, Error, Graph, Host, Inputs, KernelTime, Limits, Move, Needs, Placement, Run, SlabId, Tier, Writer,
+};
 
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
@@ -16,8 +18,8 @@ use crate::step::{Bound, Step};
 
 /// Runs graphs in RAM. The instruction set and the number of threads change no bit of a result.
 pub struct Cpu {
-    kernels: Box<dyn Kernels>,
-    pool: Pool<Workspace>,
+    pub(crate) kernels: Box<dyn Kernels>,
+    pub(crate) pool: Pool<Workspace>,
     slabs: Slabs,
     bound: Option<Bound>,
     /// Calls and seconds by name, once profiling has begun.
@@ -60,20 +62,24 @@ impl Backend for Cpu {
         self.slabs.release(slab);
     }
 
-    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
-        // SAFETY: steps and their results borrow the back end exclusively, and writers keep to their own ranges.
-        unsafe { self.slabs.grid(place, 1, bytes.len()).write(0, 0..bytes.len()) }.copy_from_slice(bytes);
-        Ok(())
+    fn writer(&self) -> Box<dyn Writer> {
+        Box::new(self.slabs.clone())
+    }
+
+    fn start_moves(&mut self, moves: &[Move]) -> Result<(), Error> {
+        // SAFETY: no step is running, and a move's two extents lie apart.
+        let source = |step: &Move| unsafe { self.slabs.grid(step.from, 1, step.bytes).row(0) };
+        moves.iter().try_for_each(|step| self.slabs.write(step.to, source(step)))
     }
 
     fn bind(&mut self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<(), Error> {
-        let schedule = Schedule::new(&graph, limits, &*self.kernels);
-        self.bound = Some(Bound { graph, limits, placement, schedule });
+        let (schedule, layers) = (Schedule::new(&graph, limits, &*self.kernels), graph.expert_layers());
+        self.bound = Some(Bound { graph, limits, placement, schedule, layers });
         Ok(())
     }
 
     fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
-        let Bound { graph, limits, placement, schedule } = self.bound.as_ref().expect("a graph is bound");
+        let Bound { graph, limits, placement, schedule, .. } = self.bound.as_ref().expect("a graph is bound");
         assert!(tokens <= limits.tokens);
         let [embeddings, rotations] =
             [(0, graph.embedding.width), (schedule.rotations, graph.rope.width())].map(|(offset, width)| {
@@ -84,12 +90,12 @@ impl Backend for Cpu {
         Inputs { embeddings, rotations }
     }
 
-    fn step(&mut self, runs: &[Run]) -> Result<&[f32], Error> {
+    fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
         let bound = self.bound.as_ref().expect("a graph is bound");
         let step = Step::new(bound, &self.slabs, &*self.kernels, runs);
         for stage in &bound.schedule.stages {
             let start = Instant::now();
-            step.run(stage, &mut self.pool);
+            step.run(stage, &mut self.pool, host)?;
             if let Some(times) = &mut self.times {
                 let seconds = start.elapsed().as_secs_f64();
                 let total = times.entry(stage.name(&bound.graph)).or_default();

@@ -2,11 +2,14 @@
 //!
 //! [`Cpu`] cuts a graph into stages (`schedule`), cuts each stage into tasks (`step`), and lets its threads claim
 //! them (`pool`). A task calls the `kernels` of one [`Isa`], all of which give the bits of [`outcore_ops::scalar`].
+//! A [`Helper`] uses the same kernels for the share of a step that a GPU leaves to the CPU.
 
 mod backend;
+mod helper;
 mod isa;
 mod kernels;
 mod pool;
+mod products;
 mod schedule;
 mod slabs;
 mod step;
@@ -15,4 +18,5 @@ mod system;
 mod tests;
 
 pub use backend::Cpu;
+pub use helper::Helper;
 pub use isa::Isa;

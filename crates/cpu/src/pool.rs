@@ -19,6 +19,11 @@ const SPIN: Duration = Duration::from_micros(300);
 
 type Work<'a, T> = dyn Fn(usize, &mut T) + Sync + 'a;
 
+/// Piece `index` of `0..total`, cut into pieces of `size`.
+pub fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
+    index * size..total.min((index + 1) * size)
+}
+
 /// Each thread, the caller included, has a `T` of its own.
 pub struct Pool<T: 'static> {
     shared: Arc<Shared<T>>,

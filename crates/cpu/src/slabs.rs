@@ -4,20 +4,29 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use outcore_ops::{Error, Place, SlabId, Tier};
+use outcore_ops::{Error, Place, SlabId, Tier, Writer};
 
 use crate::system::Mapping;
 
-#[derive(Default)]
-pub struct Slabs(Vec<Option<Mapping>>);
+#[derive(Clone, Default)]
+pub struct Slabs(Vec<Option<Arc<Mapping>>>);
+
+impl Writer for Slabs {
+    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
+        // SAFETY: writers keep to ranges that nothing else is using.
+        unsafe { self.grid(place, 1, bytes.len()).write(0, 0..bytes.len()) }.copy_from_slice(bytes);
+        Ok(())
+    }
+}
 
 impl Slabs {
     pub fn allocate(&mut self, slab: SlabId, bytes: usize) -> Result<(), Error> {
         let index = slab.0 as usize;
         self.0.resize_with(self.0.len().max(index + 1), || None);
-        self.0[index] = Some(Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?);
+        self.0[index] = Some(Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?.into());
         Ok(())
     }
 
@@ -50,6 +59,10 @@ pub struct Grid<'a, T> {
 unsafe impl<T: Pod> Sync for Grid<'_, T> {}
 
 impl<'a, T: Pod> Grid<'a, T> {
+    pub fn over(values: &'a mut [T], width: usize) -> Self {
+        Self { rows: values.len() / width, start: NonNull::from(values).cast(), width, slabs: PhantomData }
+    }
+
     pub fn width(self) -> usize {
         self.width
     }

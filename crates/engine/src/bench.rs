@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use outcore_memory::{Demand, PageTable};
+use outcore_memory::{Demand, PageTable, Uses};
 use outcore_ops::probe::Random;
 
 use crate::error::{unless_interrupted, within};
@@ -48,7 +48,7 @@ pub struct BenchReport {
     pub decode_tok_s: Option<f64>,
     /// The decode rate if only `bytes_per_token` took time, at the rates measured before the load.
     pub limit_tok_s: f64,
-    /// This and `bytes_per_token` are not counted: they follow from the placement, with routing taken to be uniform.
+    /// This and `bytes_per_token` follow from the placement and from the routing of the timed steps.
     pub expert_hit_rate: Option<f64>,
     pub bytes_per_token: Traffic,
     /// Of the logits of the last prompt position and of every step.
@@ -88,10 +88,9 @@ impl Bench {
     /// Measures the device, loads the model and runs. The setup must come from [`Self::setup`]. `progress` follows the
     /// load, and after it is called between steps, so that it can stop them.
     pub fn run(&self, mut setup: Setup, progress: Progress) -> Result<BenchReport, Error> {
-        setup.check_kernels()?;
-        let (rates, sequences) = (setup.measure()?, setup.options.parallel);
-        let history = sequences * (self.positions() - self.tg * self.step_tokens / 2);
-        let estimate = setup.plan.estimate(&setup.model.graph, rates, sequences * self.step_tokens, history);
+        setup.prepare(progress)?;
+        let rates = setup.tune()?;
+        let (rates, sequences) = (setup.with_disk(rates)?, setup.options.parallel);
         let mut lanes: Vec<Lane> = (0..sequences).map(|lane| self.lane(lane, &setup)).collect();
         let mut total = 0;
         let executor = Executor::load(setup, &mut |done, all| {
@@ -114,8 +113,15 @@ impl Bench {
 
         let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes, 1, self.pp, 1, self.profile)?;
         track.time(&mut lanes, self.warm, self.step_tokens, self.step_tokens, false)?;
+        track.executor.tiers.take_uses();
         let (decode_tok_s, decode_kernels) =
             track.time(&mut lanes, self.tg, self.step_tokens, self.step_tokens, self.profile)?;
+
+        let steps = self.tg as f64;
+        let each = |Uses { vram, ram, disk }| Uses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
+        let (uses, setup) = (track.executor.tiers.take_uses().filter(|_| self.tg > 0).map(each), &track.executor.setup);
+        let history = sequences * (self.positions() - self.tg * self.step_tokens / 2);
+        let estimate = setup.plan.estimate(&setup.model.graph, rates, sequences * self.step_tokens, history, uses);
 
         // Each sequence has its own digest, so that the way they are packed into steps changes nothing.
         let (first, others) = lanes.split_first_mut().expect("there is a sequence");

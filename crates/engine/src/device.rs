@@ -6,7 +6,7 @@ use outcore_ops::Backend;
 use outcore_vulkan::Gpu;
 
 use crate::system::Ram;
-use crate::{Bytes, Description, Device, DeviceKind, Error, Notice, Options};
+use crate::{Bytes, Description, Device, DeviceKind, Error, Isa, Notice, Options};
 
 const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);
 /// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
@@ -26,7 +26,7 @@ pub(crate) enum Processor {
 impl Processor {
     pub fn open(options: &Options, notices: &mut Vec<Notice>) -> Result<Self, Error> {
         match options.device {
-            Device::Cpu => Self::cpu(options, false),
+            Device::Cpu => Self::cpu(options, options.threads(), false),
             Device::Vulkan(index) => {
                 let missing = |cause| Error::NoDevice { index, cause };
                 let devices = outcore_vulkan::devices().map_err(|error| missing(cause_of(&error)))?;
@@ -35,18 +35,22 @@ impl Processor {
                 Self::gpu(options, found)
             }
             Device::Auto => {
-                let Ok(devices) = outcore_vulkan::devices() else { return Self::cpu(options, false) };
-                let Some(chosen) = outcore_vulkan::choose(&devices) else { return Self::cpu(options, true) };
+                let Ok(devices) = outcore_vulkan::devices() else {
+                    return Self::cpu(options, options.threads(), false);
+                };
+                let Some(chosen) = outcore_vulkan::choose(&devices) else {
+                    return Self::cpu(options, options.threads(), true);
+                };
                 Self::gpu(options, chosen).or_else(|error| {
                     notices.push(Notice::GpuFailed { name: chosen.name.clone(), cause: cause_of(&error) });
-                    Self::cpu(options, true)
+                    Self::cpu(options, options.threads(), true)
                 })
             }
         }
     }
 
-    pub fn cpu(options: &Options, listed_gpus: bool) -> Result<Self, Error> {
-        Ok(Self::Cpu { cpu: Box::new(Cpu::new(options.isa(), options.threads())?), listed_gpus })
+    pub fn cpu(options: &Options, threads: usize, listed_gpus: bool) -> Result<Self, Error> {
+        Ok(Self::Cpu { cpu: Box::new(Cpu::new(options.isa(), threads)?), listed_gpus })
     }
 
     fn gpu(options: &Options, description: &Description) -> Result<Self, Error> {
@@ -67,11 +71,11 @@ impl Processor {
         }
     }
 
-    pub fn name(&self, options: &Options) -> String {
-        match (self.description(), options.threads()) {
+    pub fn name(&self, isa: Isa, threads: usize) -> String {
+        match (self.description(), threads) {
             (Some(gpu), _) => format!("{} ({})", Device::Vulkan(gpu.index), gpu.name),
-            (None, 1) => format!("cpu ({}, 1 thread)", options.isa()),
-            (None, threads) => format!("cpu ({}, {threads} threads)", options.isa()),
+            (None, 1) => format!("cpu ({isa}, 1 thread)"),
+            (None, threads) => format!("cpu ({isa}, {threads} threads)"),
         }
     }
 

@@ -6,11 +6,9 @@ use outcore_ops::probe::Probe;
 use outcore_vulkan::Gpu;
 
 use crate::device::cause_of;
-use crate::measure::Gauge;
+use crate::measure::{FULL_ROOM, Gauge};
 use crate::self_check::SelfCheck;
-use crate::{BlockType, Bytes, Description, DeviceKind, Error, Features, Isa, Notice, Options, Rates, system};
-
-const GAUGE: Gauge = Gauge { kind: BlockType::Q4_0, columns: 4096 };
+use crate::{BlockType, Bytes, Description, DeviceKind, Error, Features, Isa, Notice, Options, Rates, profile, system};
 
 #[derive(Clone, Debug)]
 pub struct Diagnosis {
@@ -43,11 +41,14 @@ pub struct Health {
     pub rates: Rates,
 }
 
-/// Checks every device against the scalar code, and measures it.
+/// Checks every device against the scalar code, and measures it. Rates that were kept are forgotten, so that the next
+/// run measures again.
 pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
     options.check()?;
     let ram = system::ram().ok_or(Error::UnknownRam)?;
-    let ram_room = options.ram.unwrap_or(ram.available).as_usize() / 4;
+    options.cache_dir.as_deref().into_iter().for_each(profile::forget);
+    let ram_room = (options.ram.unwrap_or(ram.available).as_usize() / 4).min(FULL_ROOM[1]);
+    let gauge = Gauge::seeded(BlockType::Q4_0, 4096)?;
     let probe = Probe {
         kinds: BlockType::ALL.to_vec(),
         width: 256,
@@ -65,13 +66,17 @@ pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
     let mut cpu = Cpu::new(options.isa(), options.threads())?;
     let cpu = match check.fault(&mut cpu, false)? {
         Some(fault) => Err(format!("against the scalar code, {fault}")),
-        None => Ok(Health { notices: Vec::new(), features: None, rates: GAUGE.rates(&mut cpu, false, [0, ram_room])? }),
+        None => Ok(Health {
+            notices: Vec::new(),
+            features: None,
+            rates: gauge.cpu(options.isa(), &[options.threads()], ram_room)?.rates,
+        }),
     };
     let gpus = outcore_vulkan::devices().map_err(|error| cause_of(&error)).map(|devices| {
         let chosen = outcore_vulkan::choose(&devices).map(|gpu| gpu.index);
         let examine = |description: Description| GpuDiagnosis {
             chosen: chosen == Some(description.index),
-            health: gpu_health(&description, options, &check, ram_room).map_err(|error| cause_of(&error)),
+            health: gpu_health(&description, options, &check, &gauge, ram_room).map_err(|error| cause_of(&error)),
             description,
         };
         devices.into_iter().map(examine).collect()
@@ -82,15 +87,25 @@ pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
     Ok(Diagnosis { advice: advice(&found), ..found })
 }
 
-fn gpu_health(gpu: &Description, options: &Options, check: &SelfCheck, ram_room: usize) -> Result<Health, Error> {
+fn gpu_health(
+    gpu: &Description,
+    options: &Options,
+    check: &SelfCheck,
+    gauge: &Gauge,
+    ram_room: usize,
+) -> Result<Health, Error> {
     let vram_room = match gpu.kind {
         DeviceKind::Discrete => options.vram.unwrap_or(Bytes(gpu.vram_free)).as_usize() / 4,
         DeviceKind::Integrated | DeviceKind::Software => 0,
     };
-    let room = [vram_room, ram_room].map(|room| room.min(Bytes(gpu.max_allocation).as_usize()));
+    let room = [vram_room.min(FULL_ROOM[0]), ram_room].map(|room| room.min(Bytes(gpu.max_allocation).as_usize()));
     let (mut gpu, mut notices) = (Gpu::open(gpu, options.allowed_features())?, Vec::new());
     check.settle(&mut gpu, &mut notices)?;
-    Ok(Health { notices, features: Some(gpu.features()), rates: GAUGE.rates(&mut gpu, true, room)? })
+    Ok(Health {
+        notices,
+        features: Some(gpu.features()),
+        rates: gauge.gpu(&mut gpu, options.isa(), &[options.threads()], room)?.rates,
+    })
 }
 
 fn advice(found: &Diagnosis) -> Vec<String> {
@@ -103,7 +118,11 @@ fn advice(found: &Diagnosis) -> Vec<String> {
     }
     let gpus = found.gpus.as_deref().unwrap_or_default();
     if gpus.iter().all(|gpu| gpu.description.kind == DeviceKind::Software) {
-        let missing = if found.gpus.is_err() { "the Vulkan loader (libvulkan1) and its" } else { "its" };
+        let missing = if found.gpus.as_ref().is_err_and(|cause| cause.starts_with("no Vulkan loader")) {
+            "the Vulkan loader (libvulkan1) and its"
+        } else {
+            "its"
+        };
         advice.push(format!("Models run on the CPU. If this machine has a GPU, install {missing} Vulkan driver."));
     }
     for GpuDiagnosis { description: Description { name, kind, vram, vram_free, .. }, chosen, health } in gpus {

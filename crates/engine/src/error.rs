@@ -20,7 +20,7 @@ pub enum Error {
     #[error(transparent)]
     Pages(#[from] PageError),
     #[error(transparent)]
-    Backend(#[from] outcore_ops::Error),
+    Backend(outcore_ops::Error),
     /// An option is outside its range.
     #[error("{name} cannot be {found}\n  set it to {expected}")]
     Option { name: &'static str, found: String, expected: String },
@@ -60,6 +60,15 @@ impl From<outcore_formats::Error> for Error {
         match error {
             outcore_formats::Error::Interrupted => Self::Interrupted,
             error => Self::File(error),
+        }
+    }
+}
+
+impl From<outcore_ops::Error> for Error {
+    fn from(error: outcore_ops::Error) -> Self {
+        match error {
+            outcore_ops::Error::File(error) => error.into(),
+            error => Self::Backend(error),
         }
     }
 }

@@ -1,10 +1,13 @@
 //! A loaded model, and the one kind of step that it takes.
 
+use outcore_cpu::Helper;
 use outcore_memory::{PagePool, PageTable};
 use outcore_ops::probe::Random;
-use outcore_ops::{Inputs, PageClass, Run};
+use outcore_ops::{Inputs, Misses, PageClass, Path, Run};
 
-use crate::{Bytes, Error, Notice, Progress, Setup, Tier, Usage, loader, system, workers};
+use crate::loader::Reader;
+use crate::tiers::Tiers;
+use crate::{Bytes, Error, Notice, Progress, Setup, Tier, Usage, system, workers};
 
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
@@ -21,20 +24,54 @@ pub(crate) struct Feed<'a> {
 
 pub(crate) struct Executor {
     pub setup: Setup,
+    pub tiers: Tiers,
     pool: PagePool,
     threads: usize,
 }
 
+/// Makes the plan's slabs. Where the system refuses one, it plans again with what was given, and says so once.
+fn allocate(setup: &mut Setup) -> Result<PagePool, Error> {
+    loop {
+        let (mut pool, backend, limits) =
+            (setup.plan.layout.pool.clone(), setup.processor.backend(), setup.options.refuse_after);
+        let (mut slabs, mut made) = (Vec::new(), [Bytes::ZERO; 2]);
+        let result = pool.make_slabs(&mut |slab, tier, bytes| {
+            if limits[tier as usize].is_some_and(|limit| made[tier as usize] + Bytes::of(bytes) > limit) {
+                return Err(outcore_ops::Error::OutOfMemory { tier, bytes });
+            }
+            backend.allocate(slab, tier, bytes)?;
+            slabs.push(slab);
+            made[tier as usize] += Bytes::of(bytes);
+            Ok(())
+        });
+        let Err(refusal @ outcore_ops::Error::OutOfMemory { tier, bytes }) = result else {
+            return Ok(result.map(|()| pool)?);
+        };
+        slabs.into_iter().for_each(|slab| backend.release(slab));
+        setup.shrink(tier, made[tier as usize], bytes).map_err(|_| refusal)?;
+        let notice = if tier == Tier::Vram { Notice::VramRefused } else { Notice::RamRefused };
+        if !setup.notices.contains(&notice) {
+            setup.notices.push(notice);
+        }
+    }
+}
+
 impl Executor {
     pub fn load(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
-        let (layout, threads) = (setup.plan.layout.clone(), setup.options.threads());
-        let (mut pool, backend) = (layout.pool, setup.processor.backend());
-        pool.make_slabs(&mut |slab, tier, bytes| backend.allocate(slab, tier, bytes))?;
-        setup.notices.extend(pool.arena().demoted().then_some(Notice::VramRefused));
-        loader::load(&setup.model, backend, &layout.placement, threads, progress)?;
-        backend.bind(setup.model.graph.clone(), layout.limits, layout.placement)?;
+        let pool = allocate(&mut setup)?;
+        let (layout, threads, on_disk) = (setup.plan.layout.clone(), setup.options.threads(), setup.plan.on_disk);
+        // RAM that could not be pinned can still cache the files.
+        let beyond_ram = on_disk > Bytes::ZERO && !setup.notices.contains(&Notice::RamRefused);
+        setup.notices.extend(beyond_ram.then_some(Notice::OnDisk(on_disk)));
+        let (reader, writer) = (Reader::new(&setup.model, threads, beyond_ram)?, setup.processor.backend().writer());
+        reader.load(&*writer, &layout, progress)?;
 
-        let mut executor = Self { setup, pool, threads };
+        let placement = &layout.decode.placement;
+        let shares =
+            placement.misses == Misses::Cpu || placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu);
+        let helper = shares.then(|| Helper::new(setup.options.isa(), setup.threads)).transpose()?;
+        let tiers = Tiers::new(layout, reader, writer, helper, setup.terms.rates.link.unwrap_or(0.0));
+        let mut executor = Self { setup, tiers, pool, threads };
         if executor.setup.processor.description().is_some() {
             // A GPU compiles kernels on first use, which would stall the first answer halfway.
             let mut pages = PageTable::default();
@@ -62,6 +99,7 @@ impl Executor {
         let (embedding, rope) = (&model.graph.embedding, &model.graph.rope);
         let table = model.tensor(&embedding.name);
         let tokens: Vec<(&u32, usize)> = feeds.iter().flat_map(|feed| feed.ids.iter().zip(feed.start..)).collect();
+        self.tiers.prepare(backend, tokens.len())?;
         let inputs = backend.inputs(tokens.len());
         let embeddings = inputs.embeddings.chunks_mut(TOKENS_A_TASK * embedding.width);
         let rotations = inputs.rotations.chunks_mut(TOKENS_A_TASK * rope.width());
@@ -74,9 +112,9 @@ impl Executor {
                 values.iter_mut().for_each(|value| *value *= embedding.scale);
                 rope.rotations(position, rotations);
             }
-            Ok(())
+            Ok::<_, Error>(())
         };
-        workers::share(self.threads.min(tasks.len()), tasks, fill, &mut || Ok(()))?;
+        workers::share(&mut vec![(); self.threads.min(tasks.len())], tasks, fill, &mut || Ok(()))?;
 
         let runs = feeds.iter().map(|&Feed { ids, start, outputs, pages }| Run {
             start,
@@ -84,21 +122,21 @@ impl Executor {
             outputs,
             pages: pages.pages(),
         });
-        Ok(backend.step(&runs.collect::<Vec<_>>())?)
+        Ok(self.tiers.step(backend, &runs.collect::<Vec<_>>())?)
     }
 
     /// Fills the pages of the first `positions` with seeded keys and values, in place of a history.
     pub fn invent_history(&mut self, pages: &PageTable, positions: usize, seed: u64) -> Result<(), Error> {
         /// Each page is a window on one stream of values, at one of this many offsets.
         const OFFSETS: usize = 1 << 16;
-        let (backend, mut random) = (&*self.setup.processor.backend(), Random(seed));
+        let (writer, mut random) = (self.setup.processor.backend().writer(), Random(seed));
         for class in PageClass::ALL {
             let values = self.setup.model.graph.page_bytes[class] / size_of::<half::f16>();
             let stream: Vec<half::f16> = (0..values + OFFSETS).map(|_| half::f16::from_f32(random.signed())).collect();
             let filled = &pages.pages()[class][..positions.div_ceil(outcore_ops::layout::PAGE)];
             let windows = filled.iter().map(|&page| (page, &stream[random.below(OFFSETS)..][..values]));
-            let write = |_: &mut (), (page, window)| Ok(backend.write(page, bytemuck::cast_slice(window))?);
-            workers::share(self.threads, windows, write, &mut || Ok(()))?;
+            let write = |_: &mut (), (page, window)| writer.write(page, bytemuck::cast_slice(window));
+            workers::share(&mut vec![(); self.threads], windows, write, &mut || Ok(()))?;
         }
         Ok(())
     }

@@ -33,11 +33,15 @@ mod measure;
 mod model;
 mod notice;
 mod options;
+mod packing;
+mod profile;
 mod sampler;
 mod scheduler;
 mod self_check;
 mod setup;
 mod system;
+mod tiers;
+mod tuning;
 mod workers;
 
 pub use bench::{Bench, BenchReport};

@@ -1,15 +1,19 @@
 //! Moves weights from the model's files to their places, in pieces, on many threads.
 
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use outcore_formats::Files;
+use outcore_memory::Layout;
 use outcore_ops::layout::{STRIP, repack};
-use outcore_ops::{Backend, Matrix, MatrixPlace, Place, Placement};
+use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, Writer, packing};
 
-use crate::error::unless_interrupted;
-use crate::{Bytes, Error, Model, Progress, workers};
+use crate::{Bytes, Model, Progress, workers};
 
+/// A little work is cut finer, down to the least that a disk reads at its full rate, so that it ends sooner.
 const PIECE_BYTES: usize = 2 << 20;
+const LEAST_PIECE_BYTES: usize = 256 << 10;
 /// More threads than this only wait for the disk and the link.
 const MAX_THREADS: usize = 16;
 
@@ -18,68 +22,149 @@ pub(crate) fn buffer_bytes(threads: usize) -> Bytes {
     Bytes::of(threads.min(MAX_THREADS) * 3 * PIECE_BYTES)
 }
 
-/// Strips of one matrix of a stack, and where they go.
-struct Piece<'a> {
-    matrix: &'a Matrix,
-    expert: usize,
-    strips: Range<usize>,
-    place: Place,
+/// Strips of one matrix of a stack, and each place that they go to.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub matrix: MatrixId,
+    /// Its index in the stack.
+    pub expert: usize,
+    pub strips: Range<usize>,
+    pub places: Vec<Place>,
 }
 
-impl<'a> Piece<'a> {
-    fn all(matrix: &'a Matrix, place: &MatrixPlace) -> impl Iterator<Item = Self> + use<'a> {
-        let extents: Vec<(usize, Range<usize>, Place)> = match place {
-            MatrixPlace::Rows(runs) => runs.iter().map(|run| (0, run.strips.clone(), run.place)).collect(),
-            MatrixPlace::Experts(places) => {
-                (0..).zip(places).map(|(i, &place)| (i, 0..matrix.strips(), place)).collect()
-            }
+impl Extent {
+    pub fn of_run(matrix: MatrixId, run: &RowRun) -> Self {
+        Self { matrix, expert: 0, strips: run.strips.clone(), places: vec![run.place] }
+    }
+
+    /// A whole matrix that goes nowhere.
+    pub fn unplaced(model: &Model, matrix: MatrixId, expert: usize) -> Self {
+        Self { matrix, expert, strips: 0..model.graph.matrices[matrix.0].strips(), places: Vec::new() }
+    }
+
+    /// `expert` is numbered through all layers.
+    pub fn of_expert(model: &Model, layer: &ExpertLayer, expert: usize, slots: Vec<Place>) -> Vec<Self> {
+        let part = |&(matrix, offset): &(MatrixId, usize)| Self {
+            places: slots.iter().map(|slot| slot.after(offset)).collect(),
+            ..Self::unplaced(model, matrix, expert - layer.experts.start)
         };
-        let most = (PIECE_BYTES / matrix.strip_bytes()).max(1);
-        extents.into_iter().flat_map(move |(expert, strips, place)| {
-            strips.clone().step_by(most).map(move |first| Self {
-                matrix,
-                expert,
-                strips: first..strips.end.min(first + most),
-                place: place.after((first - strips.start) * matrix.strip_bytes()),
-            })
-        })
+        layer.matrices.iter().filter(|_| !slots.is_empty()).map(part).collect()
     }
 }
 
-pub(crate) fn load(
-    model: &Model,
-    backend: &dyn Backend,
-    placement: &Placement,
-    threads: usize,
-    progress: Progress,
-) -> Result<(), Error> {
-    let graph = &model.graph;
-    let total =
-        graph.matrices.iter().map(|matrix| (matrix.stack * matrix.strips() * matrix.strip_bytes()) as u64).sum();
-    unless_interrupted(progress(0, total))?;
-    for (vector, &place) in graph.vectors.iter().zip(&placement.vectors) {
-        let mut values = vec![0.0_f32; vector.length];
-        model.file.read_f32(model.tensor(&vector.name), 0..1, &mut values)?;
-        backend.write(place, bytemuck::cast_slice(&values))?;
+#[derive(Default)]
+struct Buffers {
+    stored: Vec<u8>,
+    repacked: Vec<u8>,
+}
+
+/// Is given a piece, its rows as the file stores them, and a buffer of its own.
+type Visit<'a> = &'a (dyn Fn(&Extent, &[u8], &mut Vec<u8>) -> Result<(), Error> + Sync);
+
+/// Reads a model's matrices. Callers take turns, so that there are never more buffers than [`buffer_bytes`] allows.
+pub(crate) struct Reader {
+    model: Model,
+    files: Files,
+    buffers: Mutex<Vec<Buffers>>,
+}
+
+impl Reader {
+    /// Reads that are `direct` go round the system's cache, which a model that is larger than RAM would only flush.
+    pub fn new(model: &Model, threads: usize, direct: bool) -> Result<Self, Error> {
+        let buffers = Mutex::new((0..threads.min(MAX_THREADS)).map(|_| Buffers::default()).collect());
+        Ok(Self { model: model.clone(), files: model.file.files(direct)?, buffers })
     }
 
-    let done = AtomicU64::new(0);
-    let copy = |(stored, repacked): &mut (Vec<u8>, Vec<u8>), Piece { matrix, expert, strips, place }| {
-        let tensor = model.tensor(&matrix.name);
-        let [first, end] =
-            [strips.start, strips.end].map(|strip| expert * matrix.rows + matrix.rows.min(strip * STRIP));
-        let stored = prefix(stored, (end - first) * tensor.row_bytes());
-        let repacked = prefix(repacked, strips.len() * matrix.strip_bytes());
-        model.file.read_rows(tensor, first..end, stored)?;
-        repack(matrix.kind, matrix.columns, stored, repacked);
-        backend.write(place, repacked)?;
-        done.fetch_add(repacked.len() as u64, Ordering::Relaxed);
-        Ok(())
-    };
-    let pieces = graph.matrices.iter().zip(&placement.matrices).flat_map(|(matrix, place)| Piece::all(matrix, place));
-    let mut report = || unless_interrupted(progress(done.load(Ordering::Relaxed), total));
-    workers::share(threads.min(MAX_THREADS), pieces, copy, &mut report)?;
-    report()
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    fn matrix(&self, extent: &Extent) -> &Matrix {
+        &self.model.graph.matrices[extent.matrix.0]
+    }
+
+    fn stored_strip_bytes(&self, extent: &Extent) -> usize {
+        STRIP * self.matrix(extent).kind.bytes(self.matrix(extent).columns)
+    }
+
+    /// Gives each piece of the extents to `visit`.
+    pub fn read(&self, extents: &[Extent], visit: Visit, progress: Progress) -> Result<(), Error> {
+        let mut buffers = self.buffers.lock().expect("a reader panicked");
+        let total: usize = extents.iter().map(|extent| extent.strips.len() * self.stored_strip_bytes(extent)).sum();
+        let piece_bytes = (total / buffers.len()).clamp(LEAST_PIECE_BYTES, PIECE_BYTES);
+        let pieces = extents.iter().flat_map(|extent| {
+            let most = (piece_bytes / self.stored_strip_bytes(extent).max(self.matrix(extent).strip_bytes())).max(1);
+            extent.strips.clone().step_by(most).map(move |first| {
+                let skipped = (first - extent.strips.start) * self.matrix(extent).strip_bytes();
+                let places = extent.places.iter().map(|place| place.after(skipped)).collect();
+                Extent { strips: first..extent.strips.end.min(first + most), places, ..*extent }
+            })
+        });
+        let done = AtomicU64::new(0);
+        let read = |buffers: &mut Buffers, piece: Extent| {
+            let (matrix, Range { start, end }) = (self.matrix(&piece), piece.strips.clone());
+            let [first, end] = [start, end].map(|strip| piece.expert * matrix.rows + matrix.rows.min(strip * STRIP));
+            let tensor = self.model.tensor(&matrix.name);
+            let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
+            self.files.read_rows(tensor, first..end, stored)?;
+            visit(&piece, stored, &mut buffers.repacked)?;
+            done.fetch_add((piece.strips.len() * self.stored_strip_bytes(&piece)) as u64, Ordering::Relaxed);
+            Ok(())
+        };
+        let mut report = || {
+            let flow = progress(done.load(Ordering::Relaxed), total as u64);
+            flow.continue_value().ok_or(Error::File(outcore_formats::Error::Interrupted))
+        };
+        report()?;
+        let threads = buffers.len().min(total.div_ceil(piece_bytes)).max(1);
+        workers::share(&mut buffers[..threads], pieces, read, &mut report)?;
+        report()
+    }
+
+    /// Puts the extents in their places.
+    pub fn fill(&self, writer: &dyn Writer, extents: &[Extent], progress: Progress) -> Result<(), Error> {
+        let place = |piece: &Extent, stored: &[u8], buffer: &mut Vec<u8>| {
+            let matrix = self.matrix(piece);
+            let strips = prefix(buffer, piece.strips.len() * matrix.strip_bytes());
+            arrange(matrix, stored, strips)?;
+            piece.places.iter().try_for_each(|&place| writer.write(place, strips))
+        };
+        self.read(extents, &place, progress)
+    }
+
+    /// Fills all that a layout holds from the start.
+    pub fn load(&self, writer: &dyn Writer, layout: &Layout, progress: Progress) -> Result<(), Error> {
+        let (model, placement) = (&self.model, &layout.largest().placement);
+        for (vector, &place) in model.graph.vectors.iter().zip(&placement.vectors) {
+            let mut values = vec![0.0_f32; vector.length];
+            model.file.read_f32(model.tensor(&vector.name), 0..1, &mut values)?;
+            writer.write(place, bytemuck::cast_slice(&values))?;
+        }
+        let mut extents = Vec::new();
+        for (matrix, runs) in placement.matrices.iter().enumerate() {
+            let held = runs.iter().filter(|run| run.path != Path::Supplied);
+            extents.extend(held.map(|run| Extent::of_run(MatrixId(matrix), run)));
+        }
+        for layer in layout.experts.layers() {
+            for expert in layer.experts.clone() {
+                extents.extend(Extent::of_expert(model, layer, expert, layout.experts.copies(expert).collect()));
+            }
+        }
+        // A disk reads fastest in the file's own order.
+        extents.sort_by_key(|extent| extent.matrix.0);
+        self.fill(writer, &extents, progress)
+    }
+}
+
+/// Turns whole rows, as a file stores them, into a matrix's strips.
+pub(crate) fn arrange(matrix: &Matrix, stored: &[u8], strips: &mut [u8]) -> Result<(), Error> {
+    let Matrix { kind, columns, ref name, .. } = *matrix;
+    let changed = |_| Error::Device(format!("{name} changed while the model was loading\n  load it again"));
+    match matrix.packing {
+        Some(room) => packing::pack(kind, columns, room, stored, strips).map_err(changed)?,
+        None => repack(kind, columns, stored, strips),
+    }
+    Ok(())
 }
 
 fn prefix(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {

@@ -1,116 +1,254 @@
-//! Measures a device by timing its own matrix kernels on seeded weights, for one token.
+//! Measures a machine by timing its own matrix kernels, for one token.
 
+use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use std::time::Instant;
 
-use outcore_ops::layout::{GROUP, STRIP, repack, strip_bytes};
+use outcore_cpu::{Cpu, Helper};
+use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::probe::Random;
 use outcore_ops::{
-    Backend, ByClass, Embedding, Graph, Limits, Matrix, MatrixPlace, Pairing, Place, Placement, Rope, RowRun, Run,
-    SlabId,
+    Backend, ByClass, Directory, Embedding, Error, Graph, Host, Limits, Matrix, MatrixId, Pairing, Path, Place,
+    Placement, Rope, RowRun, Run, SlabId, Task,
 };
 
-use crate::{BlockType, Error, Rates, Tier};
+use crate::loader::{Extent, Reader, arrange};
+use crate::profile::Profile;
+use crate::{BlockType, Isa, Model, Rates, Tier};
 
-/// A matrix grows from the first size to the last, which no cache holds, unless a step takes long enough before.
-const FIRST_BYTES: usize = 8 << 20;
-const LAST_BYTES: usize = 512 << 20;
-const LONG_ENOUGH_SECONDS: f64 = 0.02;
+/// The most weights to time in VRAM and in RAM: more than any cache holds.
+pub(crate) const FULL_ROOM: [usize; 2] = [512 << 20, 1 << 30];
+/// The part that is timed grows from this size to the whole, unless a step takes long enough before.
+const FIRST_BYTES: usize = 16 << 20;
+const LONG_ENOUGH_SECONDS: f64 = 0.03;
 /// Small matrices in a row, whose time is all latency.
 const CHAIN: usize = 32;
-/// Each time is the best of this many steps.
-const TRIES: usize = 6;
+/// Each time is the best of this many steps, so that other programs matter less.
+const TRIES: usize = 5;
+/// Fewer threads are chosen only if they are faster by this much, since prefill can use them all.
+const FEWER_THREADS_GAIN: f64 = 1.05;
+const DISK_SAMPLE_BYTES: usize = 128 << 20;
 const SLABS: [SlabId; 3] = [SlabId(0), SlabId(1), SlabId(2)];
 
-/// The kind of matrix to measure with.
-#[derive(Clone, Copy)]
+/// One strip of weights, which is repeated to make a matrix to measure with.
 pub(crate) struct Gauge {
-    pub kind: BlockType,
-    pub columns: usize,
+    pub matrix: Matrix,
+    strip: Vec<u8>,
 }
 
 impl Gauge {
-    /// The type and row length that hold most of a model's bytes.
-    pub fn like(graph: &Graph) -> Self {
-        let bytes_like = |one: &&Matrix| -> usize {
-            let alike = graph.matrices.iter().filter(|other| (other.kind, other.columns) == (one.kind, one.columns));
-            alike.map(|matrix| matrix.stack * matrix.strips() * matrix.strip_bytes()).sum()
-        };
-        let commonest = graph.matrices.iter().max_by_key(bytes_like).expect("a model has matrices");
-        Self { kind: commonest.kind, columns: commonest.columns }
+    pub fn seeded(kind: BlockType, columns: usize) -> Result<Self, Error> {
+        let matrix = Matrix { name: String::new(), kind, columns, rows: STRIP, stack: 1, packing: None };
+        Self::of(matrix, &Random(1).weights(kind, columns, STRIP))
     }
 
-    /// `room` is the most bytes of weights to make in VRAM and in RAM. The back end must have no slabs.
-    pub fn rates(self, backend: &mut dyn Backend, on_gpu: bool, room: [usize; 2]) -> Result<Rates, Error> {
-        let fastest = if room[Tier::Vram as usize] > 0 { Tier::Vram } else { Tier::Ram };
-        let mut bench = Stand { backend, fastest };
-        let small = Self { columns: GROUP, ..self };
-        let idle = bench.time(small, fastest, GROUP / STRIP, 1)?;
-        let chained = bench.time(small, fastest, GROUP / STRIP, 1 + CHAIN)?;
-
-        let strip = strip_bytes(self.kind, self.columns);
-        let mut rate = |tier: Tier| {
-            let (most, mut bytes) = (room[tier as usize].min(LAST_BYTES), FIRST_BYTES);
-            loop {
-                let strips = (bytes.min(most) / strip).max(1);
-                let seconds = bench.time(self, tier, strips, 1)?;
-                if bytes >= most || seconds > LONG_ENOUGH_SECONDS {
-                    return Ok::<_, Error>((strips * strip) as f64 / (seconds - idle).max(seconds / 2.0));
-                }
-                bytes *= 8;
-            }
+    /// A strip with the type and row length that hold most of a model's bytes. It is the one that packing samples.
+    pub fn like(model: &Model) -> Result<Self, Error> {
+        let matrices = &model.graph.matrices;
+        let bytes_like = |one: &&Matrix| -> usize {
+            let alike = matrices.iter().filter(|other| (other.kind, other.columns) == (one.kind, one.columns));
+            alike.map(|matrix| matrix.stack * matrix.bytes()).sum()
         };
-        let (vram, ram) = ((fastest == Tier::Vram).then(|| rate(Tier::Vram)).transpose()?, rate(Tier::Ram)?);
-        let matrix_seconds = (chained - idle).max(0.0) / CHAIN as f64;
-        Ok(Rates { vram, link: on_gpu.then_some(ram), cpu: (!on_gpu).then_some(ram), matrix_seconds })
+        let matrix = matrices.iter().rev().max_by_key(bytes_like).expect("a model has matrices");
+        let (tensor, first) = (model.tensor(&matrix.name), matrix.strips() / 2 * STRIP);
+        let rows = first..matrix.rows.min(first + STRIP);
+        let mut stored = vec![0; rows.len() * tensor.row_bytes()];
+        model.file.read_rows(tensor, rows, &mut stored)?;
+        Self::of(Matrix { stack: 1, ..matrix.clone() }, &stored)
+    }
+
+    fn of(matrix: Matrix, stored: &[u8]) -> Result<Self, Error> {
+        let mut strip = vec![0; matrix.strip_bytes()];
+        arrange(&matrix, stored, &mut strip)?;
+        Ok(Self { matrix, strip })
+    }
+
+    /// `room` is the most bytes of weights to make. `threads` are the counts to try, from the most down.
+    pub fn cpu(&self, isa: Isa, threads: &[usize], room: usize) -> Result<Profile, Error> {
+        let measure = |threads| {
+            let cpu = &mut Cpu::new(isa, threads)?;
+            let [op_seconds, _] = Self::latencies(cpu, Tier::Ram, None)?;
+            let rate = Stand::with(cpu, self, [Tier::Ram; 2], room, |stand| stand.rate(Path::Direct, None))?;
+            Ok(Rates { cpu: Some(rate), op_seconds, ..Rates::default() })
+        };
+        fastest(threads, measure)
+    }
+
+    /// `room` is for VRAM and for RAM. The back end must have no slabs.
+    pub fn gpu(&self, gpu: &mut dyn Backend, isa: Isa, threads: &[usize], room: [usize; 2]) -> Result<Profile, Error> {
+        let near = if room[0] > 0 { Tier::Vram } else { Tier::Ram };
+        let [op_seconds, handover_seconds] = Self::latencies(gpu, near, Some(&mut Helper::new(isa, threads[0])?))?;
+        let from_vram =
+            (room[0] > 0).then(|| Stand::with(gpu, self, [near; 2], room[0], |stand| stand.rate(Path::Direct, None)));
+        let base = Rates { vram: from_vram.transpose()?, op_seconds, handover_seconds, ..Rates::default() };
+        Stand::with(gpu, self, [Tier::Ram, near], room[1], |stand| {
+            let link = stand.rate(Path::Direct, None)?;
+            fastest(threads, |threads| {
+                let helper = &mut Helper::new(isa, threads)?;
+                let cpu = stand.rate(Path::Cpu, Some(helper))?;
+                Ok(Rates {
+                    link: Some(link),
+                    cpu: Some(cpu),
+                    together: Some(stand.together(link, cpu, helper)?),
+                    ..base
+                })
+            })
+        })
+    }
+
+    /// What a small matrix costs, and what it costs more on a helper.
+    fn latencies(backend: &mut dyn Backend, tier: Tier, helper: Option<&mut Helper>) -> Result<[f64; 2], Error> {
+        let (small, strips) = (Self::seeded(BlockType::Q4_0, GROUP)?, GROUP / STRIP);
+        let mut each = |weights, path, mut helper: Option<&mut Helper>| {
+            Stand::with(backend, &small, [weights, tier], strips * small.strip.len(), |stand| {
+                let [one, many] =
+                    [1, 1 + CHAIN].map(|times| stand.time(&[(strips, path)], times, helper.as_deref_mut()));
+                Ok((many?[0] - one?[0]).max(0.0) / CHAIN as f64)
+            })
+        };
+        let alone = each(tier, Path::Direct, None)?;
+        let helped = helper.map(|helper| each(Tier::Ram, Path::Cpu, Some(helper))).transpose()?;
+        Ok([alone, helped.map_or(0.0, |helped| (helped - alone).max(0.0))])
     }
 }
 
+fn fastest(threads: &[usize], mut measure: impl FnMut(usize) -> Result<Rates, Error>) -> Result<Profile, Error> {
+    let speed = |rates: &Rates| rates.cpu.unwrap_or(0.0).max(rates.together.map_or(0.0, |[link, cpu]| link + cpu));
+    let mut best = Profile { rates: measure(threads[0])?, threads: threads[0] };
+    for &threads in &threads[1..] {
+        let rates = measure(threads)?;
+        if speed(&rates) > FEWER_THREADS_GAIN * speed(&best.rates) {
+            best = Profile { rates, threads };
+        }
+    }
+    Ok(best)
+}
+
+/// The bytes a second at which a reader gets some of its model's last matrices from disk.
+pub(crate) fn disk(reader: &Reader) -> Result<f64, Error> {
+    let (model, mut extents, mut bytes) = (reader.model(), Vec::new(), 0);
+    for (index, matrix) in model.graph.matrices.iter().enumerate().rev() {
+        let strips = matrix.strips().min(DISK_SAMPLE_BYTES.saturating_sub(bytes).div_ceil(matrix.strip_bytes()));
+        extents.push(Extent { strips: 0..strips, ..Extent::unplaced(model, MatrixId(index), 0) });
+        bytes += strips * matrix.strip_bytes();
+    }
+    let started = Instant::now();
+    reader.read(&extents, &|_, _, _| Ok(()), &mut |_, _| Continue(()))?;
+    Ok(bytes as f64 / started.elapsed().as_secs_f64())
+}
+
+/// A back end that holds a gauge's strip many times over.
 struct Stand<'a> {
     backend: &'a mut dyn Backend,
-    fastest: Tier,
+    gauge: &'a Gauge,
+    strips: usize,
 }
 
-impl Stand<'_> {
-    /// The seconds that a step takes to apply one matrix in `tier`, `times` over.
-    fn time(&mut self, Gauge { kind, columns }: Gauge, tier: Tier, strips: usize, times: usize) -> Result<f64, Error> {
-        let matrix = Matrix { name: String::new(), kind, columns, rows: strips * STRIP, stack: 1, packing: None };
-        let embedding = Embedding { name: String::new(), width: columns, vocabulary: matrix.rows, scale: 1.0 };
-        let mut graph =
-            Graph::new(embedding, Rope { pairing: Pairing::Halves, frequencies: vec![0.0; 8], magnitude: 1.0 }, 1);
-        let (input, id) = (graph.pick(Graph::INPUT), graph.matrix(matrix.clone()));
-        (0..times).fold(input, |value, _| graph.project(value, id));
+/// Times the CPU's share.
+struct Timer<'a> {
+    helper: Option<&'a mut Helper>,
+    directory: Directory,
+    seconds: f64,
+}
 
-        let limits = Limits { tokens: 1, outputs: 1, sequences: 1, context: 1 };
-        let needs = self.backend.needs(&graph, limits);
-        let sizes = [(tier, strips * matrix.strip_bytes()), (self.fastest, needs.scratch), (Tier::Ram, needs.exchange)];
-        let mut made = 0;
-        let seconds = (SLABS.into_iter().zip(sizes))
-            .try_for_each(|(slab, (tier, bytes))| self.backend.allocate(slab, tier, bytes.max(1)).map(|()| made += 1))
-            .and_then(|()| self.best_time(graph, limits));
-        SLABS[..made].iter().for_each(|&slab| self.backend.release(slab));
-        Ok(seconds?)
+impl Host for Timer<'_> {
+    fn directory(&self) -> &Directory {
+        &self.directory
     }
 
-    fn best_time(&mut self, graph: Graph, limits: Limits) -> Result<f64, outcore_ops::Error> {
-        let [place, scratch, exchange] = SLABS.map(|slab| Place { slab, offset: 0 });
-        let (matrix, mut random) = (&graph.matrices[0], Random(1));
-        let mut strip = vec![0; matrix.strip_bytes()];
-        repack(matrix.kind, matrix.columns, &random.weights(matrix.kind, matrix.columns, STRIP), &mut strip);
-        let (piece, bytes) = (strip.repeat((1_usize << 20).div_ceil(strip.len())), matrix.strips() * strip.len());
-        for offset in (0..bytes).step_by(piece.len()) {
-            self.backend.write(place.after(offset), &piece[..piece.len().min(bytes - offset)])?;
-        }
-        let matrices = vec![MatrixPlace::Rows(vec![RowRun { strips: 0..matrix.strips(), place }])];
-        self.backend.bind(Arc::new(graph), limits, Placement { matrices, vectors: Vec::new(), scratch, exchange })?;
+    fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
+        let started = Instant::now();
+        let results = self.helper.as_mut().expect("a CPU's run has a helper").compute(graph, task);
+        self.seconds = started.elapsed().as_secs_f64();
+        results
+    }
+}
+
+const LIMITS: Limits = Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, helped: 1 };
+
+impl Stand<'_> {
+    /// Makes up to `room` bytes of weights in the first tier and scratch in the second, and frees them after `work`.
+    fn with<T>(
+        backend: &mut dyn Backend,
+        gauge: &Gauge,
+        [weights, scratch]: [Tier; 2],
+        room: usize,
+        work: impl FnOnce(&mut Stand) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut stand = Stand { backend, gauge, strips: (room / gauge.strip.len()).max(2) };
+        let (bytes, needs) =
+            (stand.strips * gauge.strip.len(), stand.backend.needs(&stand.graph(stand.strips, 1), LIMITS));
+        // A chain of small matrices has a few more buffers than one has.
+        let sizes = [(weights, bytes), (scratch, needs.scratch + (16 << 10)), (Tier::Ram, needs.exchange)];
+        let mut made = 0;
+        let result = (SLABS.into_iter().zip(sizes))
+            .try_for_each(|(slab, (tier, bytes))| stand.backend.allocate(slab, tier, bytes).map(|()| made += 1))
+            .and_then(|()| {
+                let (writer, piece) =
+                    (stand.backend.writer(), gauge.strip.repeat((2_usize << 20).div_ceil(gauge.strip.len())));
+                let write =
+                    |offset| writer.write(Place { slab: SLABS[0], offset }, &piece[..piece.len().min(bytes - offset)]);
+                (0..bytes).step_by(piece.len()).try_for_each(write)
+            })
+            .and_then(|()| work(&mut stand));
+        SLABS[..made].iter().for_each(|&slab| stand.backend.release(slab));
+        result
+    }
+
+    fn graph(&self, strips: usize, times: usize) -> Graph {
+        let matrix = Matrix { rows: strips * STRIP, ..self.gauge.matrix.clone() };
+        let embedding = Embedding { name: String::new(), width: matrix.columns, vocabulary: matrix.rows, scale: 1.0 };
+        let mut graph =
+            Graph::new(embedding, Rope { pairing: Pairing::Halves, frequencies: vec![0.0; 8], magnitude: 1.0 }, 1);
+        let (input, id) = (graph.pick(Graph::INPUT), graph.matrix(matrix));
+        (0..times).fold(input, |value, _| graph.project(value, id));
+        graph
+    }
+
+    /// The seconds of a step that applies a matrix of these runs `times` over, and those of the CPU's share.
+    fn time(&mut self, runs: &[(usize, Path)], times: usize, helper: Option<&mut Helper>) -> Result<[f64; 2], Error> {
+        let ([weights, scratch, exchange], mut end) = (SLABS.map(|slab| Place { slab, offset: 0 }), 0);
+        let run = |&(strips, path): &(usize, Path)| {
+            end += strips;
+            RowRun { strips: end - strips..end, place: weights.after((end - strips) * self.gauge.strip.len()), path }
+        };
+        let placement = Placement::fixed(vec![runs.iter().map(run).collect()], Vec::new(), scratch, exchange);
+        self.backend.bind(Arc::new(self.graph(end, times)), LIMITS, placement)?;
 
         // The graph has no attention, so its page is never read.
         let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: ByClass([&[scratch]]) }];
-        (0..TRIES).try_fold(f64::INFINITY, |best, _| {
+        let (mut timer, mut random) = (Timer { helper, directory: Directory::default(), seconds: 0.0 }, Random(1));
+        let step = |_| {
             self.backend.inputs(1).embeddings.fill_with(|| random.signed());
             let started = Instant::now();
-            self.backend.step(&runs)?;
-            Ok(best.min(started.elapsed().as_secs_f64()))
-        })
+            self.backend.step(&runs, &mut timer)?;
+            Ok([started.elapsed().as_secs_f64(), timer.seconds])
+        };
+        let times = (0..TRIES).map(step).collect::<Result<Vec<_>, Error>>()?;
+        Ok(times.into_iter().min_by(|a, b| a[0].total_cmp(&b[0])).expect("there are tries"))
+    }
+
+    /// Bytes a second over one path.
+    fn rate(&mut self, path: Path, mut helper: Option<&mut Helper>) -> Result<f64, Error> {
+        let idle = self.time(&[(1, path)], 1, helper.as_deref_mut())?[0];
+        let mut strips = FIRST_BYTES / self.gauge.strip.len();
+        loop {
+            strips = strips.min(self.strips);
+            let seconds = self.time(&[(strips, path)], 1, helper.as_deref_mut())?[0];
+            if strips == self.strips || seconds > LONG_ENOUGH_SECONDS {
+                return Ok((strips * self.gauge.strip.len()) as f64 / (seconds - idle).max(seconds / 2.0));
+            }
+            strips *= 8;
+        }
+    }
+
+    /// The link's and the CPU's rates side by side, given each alone.
+    fn together(&mut self, link: f64, cpu: f64, helper: &mut Helper) -> Result<[f64; 2], Error> {
+        let strips = self.strips.min(((link + cpu) * LONG_ENOUGH_SECONDS) as usize / self.gauge.strip.len()).max(2);
+        // The link gets more than its share, so that the CPU has company throughout.
+        let by_cpu = ((strips as f64 * cpu / (1.5 * link + cpu)) as usize).clamp(1, strips - 1);
+        let [all, beside] = self.time(&[(strips - by_cpu, Path::Direct), (by_cpu, Path::Cpu)], 1, Some(helper))?;
+        let [link_bytes, cpu_bytes] = [strips - by_cpu, by_cpu].map(|strips| (strips * self.gauge.strip.len()) as f64);
+        Ok([((link_bytes - link * (all - beside)) / beside).clamp(link / 100.0, link), (cpu_bytes / beside).min(cpu)])
     }
 }

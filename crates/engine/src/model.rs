@@ -43,6 +43,10 @@ impl Model {
         Ok(write_quantized(&self.file, &outcore_text::gguf_settings(&self.file)?, kind, out, progress)?)
     }
 
+    pub(crate) fn with_graph(&self, graph: Arc<Graph>) -> Self {
+        Self { graph, ..self.clone() }
+    }
+
     pub(crate) fn vocabulary(&self) -> usize {
         self.graph.embedding.vocabulary
     }

@@ -1,6 +1,7 @@
 //! What a user should be told, though the work goes on.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use crate::{Bytes, Features};
 
@@ -29,6 +30,14 @@ pub enum Notice {
     VramUnused,
     /// The driver refused VRAM that the budget allowed.
     VramRefused,
+    /// The system refused RAM that the budget allowed. A GPU's driver may pin only part of it.
+    RamRefused,
+    /// These bytes of weights have room in no memory.
+    OnDisk(Bytes),
+    ProfileNotKept {
+        folder: PathBuf,
+        cause: String,
+    },
     /// The self-check failed with some device features, and fewer are now in use.
     PlainerKernels {
         failed: Features,
@@ -57,6 +66,19 @@ impl fmt::Display for Notice {
             }
             Self::VramUnused => write!(f, "--vram has no effect, because the CPU runs the model"),
             Self::VramRefused => write!(f, "the driver refused some VRAM, so RAM takes its place, which is slower"),
+            Self::RamRefused => {
+                write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
+            }
+            Self::OnDisk(bytes) => {
+                write!(f, "{bytes} of weights do not fit in memory, and are read from disk as they are needed")
+            }
+            Self::ProfileNotKept { folder, cause } => {
+                write!(
+                    f,
+                    "cannot write to {} ({cause}), so each run measures the machine: set --cache-dir",
+                    folder.display()
+                )
+            }
             Self::PlainerKernels { failed, cause, next } => {
                 write!(f, "the GPU failed the self-check with features {failed} ({cause}): going on with {next}")
             }

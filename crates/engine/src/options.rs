@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use outcore_memory::Demand;
 
 use crate::error::within;
-use crate::{Bytes, Error, Features, Isa};
+use crate::{Bytes, Error, Features, Isa, Rates};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -85,7 +86,7 @@ pub struct Options {
     pub numerics: Numerics,
     /// The longest sequence. Default: the model's own, or as much of it as the budgets hold.
     pub context: Option<usize>,
-    /// Default: one for each processor that the process may use.
+    /// Default: up to one for each processor that the process may use, as measures fastest.
     pub threads: Option<usize>,
     /// The most tokens in one step. Default: up to 4,096 on a GPU and 512 on the CPU, as the budgets allow.
     pub ubatch: Option<usize>,
@@ -97,6 +98,17 @@ pub struct Options {
     pub gpu_features: Features,
     /// Lowers the size of the largest allocation.
     pub max_allocation: Option<Bytes>,
+    /// Whether the CPU may compute with weights that a GPU has no room for, where that is faster.
+    pub cpu_share: bool,
+    /// Whether F16 and BF16 weights may be packed, without loss, where that helps.
+    pub packing: bool,
+    /// Where the machine's measured rates are kept. Without one they are measured whenever a plan needs them.
+    pub cache_dir: Option<PathBuf>,
+    /// Rates to plan with, in place of measured ones.
+    pub rates: Option<Rates>,
+    /// For tests: has slabs refused once this much of VRAM, or of RAM, has been allocated.
+    #[doc(hidden)]
+    pub refuse_after: [Option<Bytes>; 2],
 }
 
 impl Default for Options {
@@ -114,6 +126,11 @@ impl Default for Options {
             isa: None,
             gpu_features: Features::ALL,
             max_allocation: None,
+            cpu_share: true,
+            packing: true,
+            cache_dir: None,
+            rates: None,
+            refuse_after: [None; 2],
         }
     }
 }
@@ -133,6 +150,14 @@ impl Options {
     pub(crate) fn threads(&self) -> usize {
         let processors = || std::thread::available_parallelism().map_or(1, NonZero::get).min(Self::MAX_THREADS);
         self.threads.unwrap_or_else(processors)
+    }
+
+    /// The counts worth measuring, from the most down. Half is one for each core, where cores run two threads.
+    pub(crate) fn thread_counts(&self) -> Vec<usize> {
+        match self.threads() {
+            all @ 4.. if self.threads.is_none() => vec![all, all - all / 4, all / 2],
+            all => vec![all],
+        }
     }
 
     pub(crate) fn isa(&self) -> Isa {

@@ -101,7 +101,8 @@ mod tests {
     use outcore_cpu::{Cpu, Isa};
     use outcore_formats::BlockType;
     use outcore_ops::{
-        Error as BackendError, Graph, Inputs, KernelTime, Limits, Needs, Pairing, Place, Placement, Run, SlabId,
+        Error as BackendError, Graph, Host, Inputs, KernelTime, Limits, Move, Needs, Pairing, Placement, Run, SlabId,
+        Writer,
     };
 
     use super::*;
@@ -139,8 +140,12 @@ mod tests {
             self.cpu.release(slab);
         }
 
-        fn write(&self, place: Place, bytes: &[u8]) -> Result<(), BackendError> {
-            self.cpu.write(place, bytes)
+        fn writer(&self) -> Box<dyn Writer> {
+            self.cpu.writer()
+        }
+
+        fn start_moves(&mut self, moves: &[Move]) -> Result<(), BackendError> {
+            self.cpu.start_moves(moves)
         }
 
         fn bind(&mut self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<(), BackendError> {
@@ -151,8 +156,9 @@ mod tests {
             self.cpu.inputs(tokens)
         }
 
-        fn step(&mut self, runs: &[Run]) -> Result<&[f32], BackendError> {
-            let logits = self.cpu.step(runs)?.iter().map(|&logit| (self.bug)(self.features, runs[0].tokens, logit));
+        fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], BackendError> {
+            let logits =
+                self.cpu.step(runs, host)?.iter().map(|&logit| (self.bug)(self.features, runs[0].tokens, logit));
             self.logits = logits.collect::<Result<_, _>>()?;
             Ok(&self.logits)
         }

@@ -1,16 +1,16 @@
 //! A device and a plan for a model: everything up to the long load.
 
 use outcore_cpu::Cpu;
-use outcore_memory::Demand;
+use outcore_memory::{Budgets, Demand};
 use outcore_ops::probe::Probe;
 
 use crate::device::{Card, Processor, budgets, cause_of};
 use crate::executor::Executor;
-use crate::measure::Gauge;
+use crate::packing::Survey;
 use crate::self_check::SelfCheck;
 use crate::{
-    Account, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Options, Plan, Progress, Rates,
-    Tier, loader, system,
+    Account, BlockType, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Numerics, Options, Plan,
+    Progress, Rates, Tier, loader, system,
 };
 
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
@@ -19,16 +19,39 @@ const PROCESS_BYTES: Bytes = Bytes::mib(20);
 const BYTES_A_THREAD: usize = 256 << 10;
 /// The peak while the tokenizer is built, for each token of the vocabulary.
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
+/// The positions of history that an estimate assumes.
+const USUAL_HISTORY: usize = 4096;
 
 /// A model with a device and a plan, and no weights loaded.
 pub struct Setup {
+    /// The model as it is planned, which may have packed matrices, and as its files have it.
     pub(crate) model: Model,
+    pub(crate) raw: Model,
     pub(crate) options: Options,
     pub(crate) processor: Processor,
+    pub(crate) terms: Terms,
     pub(crate) plan: Plan,
+    /// For the CPU's kernels.
+    pub(crate) threads: usize,
+    pub(crate) notices: Vec<Notice>,
+}
+
+/// What a plan depends on, beside the model, the options and the device.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub budgets: Budgets,
+    pub rates: Rates,
     /// The most rows of logits that a step gives.
     outputs: usize,
-    pub(crate) notices: Vec<Notice>,
+    /// The first plan's context, which prompts have been checked against, and so every later plan's.
+    context: Option<(usize, ContextSource)>,
+}
+
+impl Terms {
+    fn new(options: &Options, processor: &Processor, outputs: usize, notices: &mut Vec<Notice>) -> Result<Self, Error> {
+        let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
+        Ok(Self { budgets, rates: Rates::default(), outputs, context: None })
+    }
 }
 
 impl Setup {
@@ -40,13 +63,22 @@ impl Setup {
         options.check()?;
         let mut notices = Vec::new();
         let mut processor = Processor::open(options, &mut notices)?;
-        let plan = plan(model, options, &mut processor, outputs, &mut notices)?;
-        Ok(Self { model: model.clone(), options: options.clone(), processor, plan, outputs, notices })
+        let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
+        let plan = Self::plan_for(model, options, &mut processor, terms)?;
+        terms.context = Some((plan.context, plan.context_source));
+        let (context, own) = (plan.context, model.context());
+        if plan.context_source == ContextSource::Budgets {
+            notices.push(Notice::ContextShortened { context, own });
+        } else if context > own {
+            notices.push(Notice::ContextBeyondModel { context, own });
+        }
+        let (raw, threads) = (model.clone(), options.threads());
+        Ok(Self { model: model.clone(), raw, options: options.clone(), processor, terms, plan, threads, notices })
     }
 
     /// The device's name, for people.
     pub fn device(&self) -> String {
-        self.processor.name(&self.options)
+        self.processor.name(self.options.isa(), self.threads)
     }
 
     pub fn plan(&self) -> &Plan {
@@ -63,81 +95,103 @@ impl Setup {
         self.model.check_prompt(prompt, self.plan.context)
     }
 
-    /// The speed to expect of one short sequence. This measures the device, which takes about a second.
+    /// Plans with the machine's rates, and says what speed to expect of one conversation. The first time on a
+    /// machine, measuring them takes a few seconds.
     pub fn estimate(&mut self) -> Result<Estimate, Error> {
-        let rates = self.measure()?;
-        Ok(self.plan.estimate(&self.model.graph, rates, 1, 0))
+        let rates = self.preview()?;
+        Ok(self.plan.estimate(&self.model.graph, rates, 1, self.plan.context.min(USUAL_HISTORY), None))
     }
 
-    /// Checks a GPU's kernels, allocates what the plan says, and reads the weights.
+    /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
+    /// packed, it reads them twice, and `progress` starts again.
     pub fn load(mut self, progress: Progress) -> Result<Engine, Error> {
-        self.check_kernels()?;
+        self.prepare(progress)?;
+        if self.needs_rates() {
+            self.tune()?;
+        }
         Ok(Engine::new(Executor::load(self, progress)?))
     }
 
-    /// Measures in part of the room that the weights will take.
-    pub(crate) fn measure(&mut self) -> Result<Rates, Error> {
-        let arena = self.plan.layout.pool.arena();
-        let room =
-            [Tier::Vram, Tier::Ram].map(|tier| (arena.slab_bytes(tier).as_usize() / 4 * 3).min(arena.slab_limit()));
-        let on_gpu = self.processor.description().is_some();
-        Gauge::like(&self.model.graph).rates(self.processor.backend(), on_gpu, room)
-    }
-
-    /// Runs the self-check on a GPU, and plans again if that changes the kernels or the device.
-    pub(crate) fn check_kernels(&mut self) -> Result<(), Error> {
+    /// Settles what is packed, and which kernels run.
+    pub(crate) fn prepare(&mut self, progress: Progress) -> Result<(), Error> {
+        self.pack(Survey::Whole, progress)?;
         let Processor::Gpu(gpu, description) = &mut self.processor else { return Ok(()) };
-        let features = gpu.features();
         let check = SelfCheck::new(Probe::like(&self.model.graph), &mut Cpu::new(self.options.isa(), 1)?)?;
         match check.settle(&mut **gpu, &mut self.notices) {
-            Ok(()) if gpu.features() == features => return Ok(()),
-            Ok(()) => {}
             Err(error) if self.options.device == Device::Auto => {
                 self.notices.push(Notice::GpuFailed { name: description.name.clone(), cause: cause_of(&error) });
-                self.processor = Processor::cpu(&self.options, true)?;
+                self.processor = Processor::cpu(&self.options, self.threads, true)?;
+                let terms = Terms::new(&self.options, &self.processor, self.terms.outputs, &mut Vec::new())?;
+                self.terms = Terms { context: self.terms.context, ..terms };
             }
-            Err(error) => return Err(error),
+            result => result?,
         }
-        let (before, mut notices) = (self.plan.context, Vec::new());
-        self.plan = plan(&self.model, &self.options, &mut self.processor, self.outputs, &mut notices)?;
-        notices.retain(|notice| matches!(notice, Notice::ContextShortened { context, .. } if *context != before));
-        self.notices.extend(notices);
+        self.plan = self.replan(&self.model.clone())?;
         Ok(())
     }
-}
 
-fn plan(
-    model: &Model,
-    options: &Options,
-    processor: &mut Processor,
-    outputs: usize,
-    notices: &mut Vec<Notice>,
-) -> Result<Plan, Error> {
-    let card = processor.description().map(Card::from);
-    let budgets = budgets(options, card, system::ram(), notices)?;
-    let overhead = [
-        (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
-        (Account::Tokenizer, Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)),
-        (Account::Driver, processor.driver_bytes()),
-        (Account::Loader, loader::buffer_bytes(options.threads())),
-    ];
-    let backend = processor.backend();
-    let demand = Demand {
-        graph: &model.graph,
-        needs: &|limits| backend.needs(&model.graph, limits),
-        on_gpu: card.is_some(),
-        overhead: &overhead,
-        context: options.context,
-        ubatch: options.ubatch,
-        sequences: options.parallel,
-        outputs,
-    };
-    let plan = outcore_memory::plan(demand, budgets)?;
-    let (context, own) = (plan.context, model.context());
-    if plan.context_source == ContextSource::Budgets {
-        notices.push(Notice::ContextShortened { context, own });
-    } else if context > own {
-        notices.push(Notice::ContextBeyondModel { context, own });
+    /// Plans again after the system has given only `made` bytes of a tier's slabs, and refused `more`.
+    pub(crate) fn shrink(&mut self, tier: Tier, made: Bytes, more: usize) -> Result<(), Error> {
+        let (budgets, slabs) = (&mut self.terms.budgets, made + Bytes::of(more / 2));
+        let held = |account: &[Account]| {
+            self.plan
+                .accounts
+                .iter()
+                .filter(|it| it.tier == tier && account.contains(&it.account))
+                .map(|it| it.bytes)
+                .sum()
+        };
+        match tier {
+            Tier::Vram => budgets.vram = Some(slabs),
+            Tier::Ram => {
+                budgets.ram = slabs
+                    + held(&[
+                        Account::Process,
+                        Account::Tokenizer,
+                        Account::Driver,
+                        Account::Loader,
+                        Account::SharedVram,
+                    ])
+            }
+        }
+        self.plan = self.replan(&self.model.clone())?;
+        Ok(())
     }
-    Ok(plan)
+
+    pub(crate) fn replan(&mut self, model: &Model) -> Result<Plan, Error> {
+        Self::plan_for(model, &self.options, &mut self.processor, self.terms)
+    }
+
+    pub(crate) fn plan_for(
+        model: &Model,
+        options: &Options,
+        processor: &mut Processor,
+        terms: Terms,
+    ) -> Result<Plan, Error> {
+        let overhead = [
+            (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
+            (Account::Tokenizer, Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)),
+            (Account::Driver, processor.driver_bytes()),
+            (Account::Loader, loader::buffer_bytes(options.threads())),
+        ];
+        // The CPU cannot give the bits of float matrix units.
+        let own_bits = matches!(processor, Processor::Gpu(gpu, _) if gpu.features().float_matrices)
+            && options.numerics == Numerics::Exact;
+        let (on_gpu, backend) = (processor.description().is_some(), processor.backend());
+        let demand = Demand {
+            graph: &model.graph,
+            needs: &|limits| backend.needs(&model.graph, limits),
+            on_gpu,
+            rates: terms.rates,
+            cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
+            overhead: &overhead,
+            context: terms.context.map(|(context, _)| context).or(options.context),
+            ubatch: options.ubatch,
+            sequences: options.parallel,
+            outputs: terms.outputs,
+        };
+        let mut plan = outcore_memory::plan(demand, terms.budgets)?;
+        plan.context_source = terms.context.map_or(plan.context_source, |(_, source)| source);
+        Ok(plan)
+    }
 }

@@ -3,32 +3,30 @@
 use std::sync::Mutex;
 use std::thread;
 
-use crate::Error;
-
-/// Gives each task to `work`, on up to `threads` threads that each keep one `State`. The caller's thread is one of
-/// them, and calls `between` after each of its tasks. The first error stops all.
-pub(crate) fn share<Task, State: Default>(
-    threads: usize,
+/// Gives each task to `work`, on a thread for each of `states`. The caller's thread has the first, and calls
+/// `between` after each of its tasks. The first error stops all.
+pub(crate) fn share<Task, State: Send, Error: Send>(
+    states: &mut [State],
     tasks: impl Iterator<Item = Task> + Send,
     work: impl Fn(&mut State, Task) -> Result<(), Error> + Sync,
     between: &mut dyn FnMut() -> Result<(), Error>,
 ) -> Result<(), Error> {
     let queue = Mutex::new(Ok(tasks));
     let lock = || queue.lock().expect("a worker panicked");
-    let serve = |between: &mut dyn FnMut() -> Result<(), Error>| {
-        let mut state = State::default();
+    let serve = &|state: &mut State, between: &mut dyn FnMut() -> Result<(), Error>| {
         for task in std::iter::from_fn(|| lock().as_mut().ok()?.next()) {
-            if let Err(error) = work(&mut state, task).and_then(|()| between()) {
+            if let Err(error) = work(state, task).and_then(|()| between()) {
                 *lock() = Err(error);
             }
         }
     };
+    let (own, others) = states.split_first_mut().expect("there is a thread");
     thread::scope(|scope| {
-        for _ in 1..threads {
+        for state in others {
             // If the system has no more threads to give, those that exist do the work.
-            let _ = thread::Builder::new().spawn_scoped(scope, || serve(&mut || Ok(())));
+            let _ = thread::Builder::new().spawn_scoped(scope, move || serve(state, &mut || Ok(())));
         }
-        serve(between);
+        serve(own, between);
     });
     queue.into_inner().expect("a worker panicked").map(drop)
 }

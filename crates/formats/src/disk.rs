@@ -1,18 +1,29 @@
 //! One open file of a model. All that is particular to the operating system in this crate is here.
 
 use std::fs::{self, File, Metadata};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use crate::Error;
+
+/// What direct reads must be aligned to, in the file and in memory.
+const SECTOR: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub path: PathBuf,
     pub file: File,
     at_open: Metadata,
+    /// There if reads are direct.
+    bounces: Option<Bounces>,
 }
+
+/// Spare buffers for direct reads, which all shards of a model share.
+pub(crate) type Bounces = Arc<Mutex<Vec<Vec<u8>>>>;
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self, Error> {
@@ -22,7 +33,7 @@ impl Shard {
         }
         let file = File::open(path).map_err(Error::read(path))?;
         let at_open = file.metadata().map_err(Error::read(path))?;
-        let shard = Self { path: path.into(), file, at_open };
+        let shard = Self { path: path.into(), file, at_open, bounces: None };
         if shard.starts_with(b"version https://git-lfs")? {
             let cause = "this is a Git LFS pointer, not the file that it stands for";
             return Err(Error::refused(path, cause, "run `git lfs pull` in its repository, or download the file"));
@@ -39,6 +50,42 @@ impl Shard {
         Self::open(path)
     }
 
+    /// The same file again. With `bounces` its reads go round the system's cache, unless its file system has no such
+    /// reads, as one that lives in memory may not.
+    pub fn reopen(&self, bounces: Option<&Bounces>) -> Result<Self, Error> {
+        let direct = |_| {
+            File::options()
+                .read(true)
+                .custom_flags(libc::O_DIRECT)
+                .open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+        };
+        let (file, bounces) = match bounces.map(direct) {
+            Some(Ok(file)) => (file, bounces.cloned()),
+            _ => (self.file.try_clone().map_err(Error::read(&self.path))?, None),
+        };
+        Ok(Self { path: self.path.clone(), file, at_open: self.at_open.clone(), bounces })
+    }
+
+    fn read_direct(&self, bounces: &Bounces, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        let (mut bounce, skip) = (bounces.lock().unwrap().pop().unwrap_or_default(), offset as usize % SECTOR);
+        if bounce.len() < out.len() + 3 * SECTOR {
+            bounce = vec![0; out.len() + 3 * SECTOR];
+        }
+        let start = bounce.as_ptr().align_offset(SECTOR);
+        let (sectors, mut done) = (&mut bounce[start..][..(skip + out.len()).next_multiple_of(SECTOR)], 0);
+        // The file may end within the last sector.
+        while done < skip + out.len() {
+            match self.file.read_at(&mut sectors[done..], offset - skip as u64 + done as u64) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                read => done += read?,
+            }
+        }
+        out.copy_from_slice(&sectors[skip..][..out.len()]);
+        bounces.lock().unwrap().push(bounce);
+        Ok(())
+    }
+
     pub fn len(&self) -> u64 {
         self.at_open.len()
     }
@@ -50,7 +97,10 @@ impl Shard {
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        let read = self.file.read_exact_at(out, offset);
+        let read = match &self.bounces {
+            Some(bounces) => self.read_direct(bounces, offset, out),
+            None => self.file.read_exact_at(out, offset),
+        };
         // Asked after the read, so that a write that overlaps it is seen too.
         let now = self.file.metadata().map_err(Error::read(&self.path))?;
         if now.len() != self.len() || now.modified().ok() != self.at_open.modified().ok() {

@@ -20,7 +20,7 @@ pub use block_type::BlockType;
 pub use codec::{dequantize, quantize};
 pub use error::Error;
 pub use gguf::{QUANTIZE_TYPES, write_quantized};
-pub use model_file::ModelFile;
+pub use model_file::{Files, ModelFile};
 pub use settings::Settings;
 pub use tensor::Tensor;
 pub use value::{Array, Strings, Value};

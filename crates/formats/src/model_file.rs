@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::disk::Shard;
+use crate::disk::{Bounces, Shard};
 use crate::tensor::split;
 use crate::{Error, Settings, Tensor, dequantize, gguf, safetensors};
 
@@ -25,6 +25,17 @@ pub struct ModelFile {
     contents: Contents,
     by_name: HashMap<String, usize>,
     folder: Option<PathBuf>,
+}
+
+/// A model's files, opened again for reading its tensors.
+#[derive(Debug)]
+pub struct Files(Vec<Shard>);
+
+impl Files {
+    /// As [`ModelFile::read_rows`].
+    pub fn read_rows(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        tensor.read(&self.0, rows, out)
+    }
 }
 
 impl ModelFile {
@@ -68,9 +79,13 @@ impl ModelFile {
     /// # Panics
     /// If `rows` leaves the tensor, or `out` is not exactly their size.
     pub fn read_rows(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
-        assert!(rows.start <= rows.end && rows.end <= tensor.rows * tensor.stack, "{} lacks {rows:?}", tensor.name);
-        assert_eq!(out.len(), rows.len() * tensor.row_bytes(), "the room for rows {rows:?} of {}", tensor.name);
         tensor.read(&self.contents.shards, rows, out)
+    }
+
+    /// Reads that are `direct` go round the system's cache.
+    pub fn files(&self, direct: bool) -> Result<Files, Error> {
+        let bounces = direct.then(Bounces::default);
+        self.contents.shards.iter().map(|shard| shard.reopen(bounces.as_ref())).collect::<Result<_, _>>().map(Files)
     }
 
     /// As [`Self::read_rows`], but gives the values.

@@ -59,6 +59,8 @@ impl Tensor {
 
     pub(crate) fn read(&self, shards: &[Shard], rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
         let row_bytes = self.row_bytes();
+        assert!(rows.start <= rows.end && rows.end <= self.rows * self.stack, "{} lacks {rows:?}", self.name);
+        assert_eq!(out.len(), rows.len() * row_bytes, "the room for rows {rows:?} of {}", self.name);
         let read =
             |place: Place, skip: usize, out: &mut [u8]| shards[place.shard].read_at(place.offset + skip as u64, out);
         let in_out = |row: usize| (row - rows.start) * row_bytes;

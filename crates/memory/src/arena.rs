@@ -71,9 +71,13 @@ impl Arena {
         self.demoted
     }
 
-    /// Makes the slabs that are only planned so far. One that is refused VRAM goes to RAM, if the budget has room.
+    /// Makes the slabs that are only planned so far.
     pub fn make_slabs(&mut self, maker: Maker) -> Result<(), Error> {
-        (0..self.slabs.len()).try_for_each(|index| self.make(index, maker))
+        for (index, slab) in self.slabs.iter_mut().enumerate().filter(|(_, slab)| !slab.made) {
+            maker(SlabId(index as u32), slab.tier, slab.bytes)?;
+            slab.made = true;
+        }
+        Ok(())
     }
 
     /// What a tier's budget has left.
@@ -89,7 +93,9 @@ impl Arena {
     /// Plans an extent at the end of a slab that is not yet made, or in a new one. Slabs are as long as their extents.
     pub(crate) fn append(&mut self, tier: Tier, account: Account, bytes: usize) -> Result<Place, OverBudget> {
         let bytes = granules(bytes.max(1));
-        assert!(bytes <= self.slab_limit, "an extent lies in one slab");
+        if bytes > self.slab_limit {
+            return Err(OverBudget);
+        }
         self.ledger.charge(tier, account, Bytes::of(bytes))?;
         let open = |slab: &Slab| slab.tier == tier && !slab.made && slab.bytes + bytes <= self.slab_limit;
         let index = self.slabs.iter().rposition(open).unwrap_or_else(|| {
@@ -102,12 +108,18 @@ impl Arena {
         Ok(Place { slab: SlabId(index as u32), offset: slab.bytes - bytes })
     }
 
-    /// Makes one more slab, all of it free. The budget must have room. A failure changes nothing.
+    /// Makes one more slab, all of it free. The budget must have room. If it is refused VRAM it goes to RAM, where
+    /// that budget has room. A failure changes nothing.
     pub(crate) fn grow(&mut self, tier: Tier, bytes: usize, maker: Maker) -> Result<(), Error> {
         self.make_slabs(maker)?;
         let mut grown = self.clone();
         let place = grown.append(tier, Account::Spare, bytes).expect("the caller has looked at the room");
-        grown.make_slabs(maker)?;
+        match grown.make_slabs(maker) {
+            Err(Error::OutOfMemory { .. }) if tier == Tier::Vram && self.room(Tier::Ram) >= bytes => {
+                return self.grow(Tier::Ram, bytes, maker).map(|()| self.demoted = true);
+            }
+            result => result?,
+        }
         grown.free.insert(place, granules(bytes));
         *self = grown;
         Ok(())
@@ -141,28 +153,6 @@ impl Arena {
         *slab.holders.entry(from).or_default() -= bytes;
         *slab.holders.entry(to).or_default() += bytes;
         self.ledger.transfer(slab.tier, from, to, Bytes::of(bytes));
-    }
-
-    fn make(&mut self, index: usize, maker: Maker) -> Result<(), Error> {
-        let Slab { tier, bytes, made: false, .. } = self.slabs[index] else { return Ok(()) };
-        match maker(SlabId(index as u32), tier, bytes) {
-            Err(Error::OutOfMemory { .. }) if tier == Tier::Vram && self.demote(index).is_ok() => {
-                maker(SlabId(index as u32), Tier::Ram, bytes)?;
-            }
-            result => result?,
-        }
-        self.slabs[index].made = true;
-        Ok(())
-    }
-
-    fn demote(&mut self, index: usize) -> Result<(), OverBudget> {
-        let mut ledger = self.ledger.clone();
-        for (&account, &bytes) in &self.slabs[index].holders {
-            ledger.refund(Tier::Vram, account, Bytes::of(bytes));
-            ledger.charge(Tier::Ram, account, Bytes::of(bytes))?;
-        }
-        (self.ledger, self.slabs[index].tier, self.demoted) = (ledger, Tier::Ram, true);
-        Ok(())
     }
 }
 

@@ -1,172 +1,252 @@
-//! Which tier and slab each extent goes to, once the step's limits are chosen.
-//!
-//! VRAM goes first to scratch and vectors, then to the start of the context, then to dense matrices, which every
-//! token reads, then to experts, and then to the rest of the context. What does not fit is in RAM.
-
-use std::ops::Range;
+//! Gives each extent its slab, once `division` has said how much each tier holds.
 
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Limits, Matrix, MatrixPlace, Needs, Op, PageClass, Place, Placement, RowRun, Tier};
+use outcore_ops::{ExpertLayer, Limits, MatrixId, Misses, Move, Path, Place, Placement, Ring, RowRun, Tier};
 
-use crate::arena::granules;
-use crate::{Account, Arena, Budgets, Bytes, OverBudget, PagePool};
+use crate::division::{Contents, EARLY_POSITIONS, InRam, InVram, Working, pages};
+use crate::experts::Slots;
+use crate::rows::Span;
+use crate::{Account, Arena, Budgets, Bytes, Demand, ExpertCache, OverBudget, PagePool};
 
-/// The positions that most conversations stay within. Their pages come before weights.
-pub(crate) const EARLY_POSITIONS: usize = 6144;
-/// A dense matrix is cut only at multiples of this many strips. Those are whole granules, so a cut costs no bytes.
-const CUT_STRIPS: usize = 16;
 /// What the host keeps for each position: its id, its text, its logprobs, and its share of tokenizing a prompt.
 const HOST_BYTES_A_POSITION: usize = 256;
+
+/// What steps of some sizes are bound with.
+#[derive(Clone, Debug)]
+pub struct Phase {
+    pub limits: Limits,
+    pub placement: Placement,
+}
 
 /// Where everything goes, and the memory that holds it. No slab has been made yet.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    pub limits: Limits,
-    pub placement: Placement,
+    /// For the steps within its limits.
+    pub decode: Phase,
+    /// For larger steps, which borrow VRAM from weights.
+    pub prefill: Option<Phase>,
+    /// What puts dense rows into that VRAM when it comes back.
+    pub refill: Vec<Move>,
+    pub experts: ExpertCache,
     pub pool: PagePool,
     /// The pool's arena as it will be when every sequence is full.
     pub(crate) full: Arena,
     /// How many pages VRAM has room for.
     pub(crate) vram_pages: usize,
-}
-
-/// For each matrix that is projected with a routing, how many of its experts a token uses.
-pub(crate) fn experts_used(graph: &Graph) -> Vec<Option<usize>> {
-    let mut used = vec![None; graph.matrices.len()];
-    for op in &graph.ops {
-        if let Op::Project { matrix, routing: Some(routing), .. } = *op {
-            used[matrix.0] = Some(graph.shape(routing).rows.count(1, 0));
-        }
-    }
-    used
-}
-
-/// The bytes of one page of every class.
-pub(crate) fn page_bytes(graph: &Graph) -> usize {
-    PageClass::ALL.into_iter().map(|class| granules(graph.page_bytes[class])).sum()
-}
-
-/// The longest extent of weights or context that cannot be cut.
-pub(crate) fn longest_piece(graph: &Graph) -> usize {
-    let matrices = graph.matrices.iter().zip(experts_used(graph));
-    let pieces = matrices.map(|(matrix, used)| Pieces { matrix, routed: used.is_some() }.bytes(0..1));
-    let vectors = graph.vectors.iter().map(|vector| granules(vector.length * size_of::<f32>()));
-    pieces.chain(vectors).fold(page_bytes(graph), usize::max)
-}
-
-/// A matrix as the pieces that a tier takes whole: its experts, or its runs of [`CUT_STRIPS`].
-#[derive(Clone, Copy)]
-struct Pieces<'a> {
-    matrix: &'a Matrix,
-    routed: bool,
-}
-
-impl Pieces<'_> {
-    fn count(self) -> usize {
-        if self.routed { self.matrix.stack } else { self.matrix.strips().div_ceil(CUT_STRIPS) }
-    }
-
-    fn strips(self, pieces: Range<usize>) -> Range<usize> {
-        pieces.start * CUT_STRIPS..self.matrix.strips().min(pieces.end * CUT_STRIPS)
-    }
-
-    fn bytes(self, pieces: Range<usize>) -> usize {
-        if self.routed {
-            pieces.len() * granules(self.matrix.strips() * self.matrix.strip_bytes())
-        } else {
-            granules(self.strips(pieces).len() * self.matrix.strip_bytes())
-        }
-    }
-
-    fn total(self) -> usize {
-        self.bytes(0..self.count())
-    }
-
-    /// How many of these pieces fit in `room`.
-    fn fitting(self, pieces: Range<usize>, room: usize) -> usize {
-        if self.bytes(pieces.clone()) <= room { pieces.len() } else { room / self.bytes(0..1) }
-    }
-
-    fn place(self, arena: &mut Arena, in_vram: usize) -> Result<MatrixPlace, OverBudget> {
-        if self.routed {
-            let tier = |expert| if expert < in_vram { Tier::Vram } else { Tier::Ram };
-            let experts =
-                (0..self.count()).map(|expert| arena.append(tier(expert), Account::Experts, self.bytes(0..1)));
-            return Ok(MatrixPlace::Experts(experts.collect::<Result<_, _>>()?));
-        }
-        let mut runs = Vec::new();
-        for (tier, mut rest) in [(Tier::Vram, 0..in_vram), (Tier::Ram, in_vram..self.count())] {
-            while !rest.is_empty() {
-                // Slabs are only as long as their extents, so starting a new one wastes nothing and saves a cut.
-                let run = rest.start..rest.start + self.fitting(rest.clone(), arena.slab_limit());
-                rest.start = run.end;
-                let place = arena.append(tier, Account::Weights, self.bytes(run.clone()))?;
-                runs.push(RowRun { strips: self.strips(run), place });
-            }
-        }
-        Ok(MatrixPlace::Rows(runs))
-    }
-}
-
-/// How many pieces of each matrix go to VRAM. Each matrix of a kind gets the same share, so all layers are alike.
-fn share_out(matrices: &[Pieces], mut room: usize) -> Vec<usize> {
-    let mut in_vram = vec![0; matrices.len()];
-    for routed in [false, true] {
-        let kind = || matrices.iter().enumerate().filter(|(_, pieces)| pieces.routed == routed);
-        let total: usize = kind().map(|(_, pieces)| pieces.total()).sum();
-        let (mut seen, mut spent) = (0, 0);
-        for (index, pieces) in kind() {
-            seen += pieces.total();
-            let due = (seen as u128 * room.min(total) as u128 / total as u128) as usize;
-            in_vram[index] = pieces.fitting(0..pieces.count(), due - spent);
-            spent += pieces.bytes(0..in_vram[index]);
-        }
-        room = room.saturating_sub(total);
-    }
-    in_vram
+    /// The bytes of the experts that VRAM has slots for while decoding, and of those that VRAM and RAM have.
+    pub(crate) experts_held: [usize; 2],
+    /// The bytes of weights that are not always in VRAM, and of those that memory has no room for.
+    pub(crate) outside_vram: usize,
+    pub(crate) on_disk: usize,
 }
 
 impl Layout {
-    /// Scratch, the exchange and [`longest_piece`] must each fit in a slab.
+    /// Weights take at most `weights_ram` of RAM, or else the least that they can. Each piece must fit in a slab.
     pub(crate) fn new(
-        graph: &Graph,
+        demand: &Demand,
+        contents: &Contents,
         budgets: Budgets,
-        overhead: &[(Account, Bytes)],
         limits: Limits,
-        needs: Needs,
+        weights_ram: usize,
     ) -> Result<Self, OverBudget> {
         let mut arena = Arena::new(budgets);
         let host = (Account::Process, Bytes::of(limits.sequences * limits.context * HOST_BYTES_A_POSITION));
-        for &(account, bytes) in overhead.iter().chain([&host]) {
+        for &(account, bytes) in demand.overhead.iter().chain([&host]) {
             arena.charge(Tier::Ram, account, bytes)?;
         }
-        let scratch = arena.append(budgets.fastest(), Account::Scratch, needs.scratch)?;
-        let exchange = arena.append(Tier::Ram, Account::Exchange, needs.exchange)?;
-        let sizes = graph.vectors.iter().map(|vector| vector.length * size_of::<f32>());
-        let vectors = sizes.map(|bytes| arena.append(budgets.fastest(), Account::Weights, bytes));
+        let vectors = contents.vectors.iter().map(|&bytes| arena.append(budgets.fastest(), Account::Weights, bytes));
         let vectors = vectors.collect::<Result<Vec<Place>, _>>()?;
+        let vram_left = |arena: &Arena| budgets.vram.map(|vram| (vram - arena.usage().vram).as_usize());
+        let working = Working::new(demand, contents, limits, vram_left(&arena), arena.slab_limit());
+        let scratch = arena.append(budgets.fastest(), Account::Scratch, working.scratch)?;
+        let exchange = arena.append(Tier::Ram, Account::Exchange, working.exchange)?;
+        let loan = working.loan.into_iter().flat_map(|[scratch, bay]| [scratch, bay, bay]).filter(|&bytes| bytes > 0);
+        let loan = loan.map(|bytes| Ok((arena.append(Tier::Vram, Account::Loan, bytes)?, bytes)));
+        let loan: Vec<(Place, usize)> = loan.collect::<Result<_, _>>()?;
 
-        let (page, pages) = (page_bytes(graph), limits.sequences * limits.context.div_ceil(PAGE));
-        let room = arena.room(Tier::Vram);
-        let early = pages.min(EARLY_POSITIONS / PAGE).min(room / 4 / page) * page;
-        let matrices = graph.matrices.iter().zip(experts_used(graph));
-        let matrices: Vec<Pieces> = matrices.map(|(matrix, used)| Pieces { matrix, routed: used.is_some() }).collect();
-        let shares = matrices.iter().zip(share_out(&matrices, room - early));
-        let matrices = shares.map(|(pieces, in_vram)| pieces.place(&mut arena, in_vram)).collect::<Result<_, _>>()?;
+        let vram = InVram::new(contents, limits, vram_left(&arena).unwrap_or(0), working.loan_bytes());
+        let ram_context = (pages(limits) - vram.pages).saturating_mul(contents.page_bytes);
+        let taken = ram_context.saturating_add(if budgets.vram_is_ram { vram.bytes } else { 0 });
+        let room = arena.room(Tier::Ram).saturating_sub(taken).min(weights_ram);
+        let ram = InRam::new(contents, &vram, room, arena.slab_limit());
 
-        let mut full = arena.clone();
-        let vram_pages = pages.min(full.room(Tier::Vram) / page);
-        full.charge(Tier::Vram, Account::Context, Bytes::of(vram_pages * page))?;
-        full.charge(Tier::Ram, Account::Context, Bytes::of((pages - vram_pages).saturating_mul(page)))?;
-        let pool = PagePool::new(arena, graph.page_bytes, pages);
-        Ok(Self { limits, placement: Placement { matrices, vectors, scratch, exchange }, pool, full, vram_pages })
+        let shelf = Shelf(loan.clone());
+        let mut builder = Builder { demand, contents, vram: &vram, ram: &ram, arena, shelf };
+        let runs = builder.rows(working.small.helped > 0)?;
+        let slots = builder.slots()?;
+        let (misses, experts_supplied) = builder.misses(&slots, working.small.helped > 0, budgets);
+        let fixed = Placement::fixed(runs.decode, vectors, scratch, exchange);
+        let placement = Placement { misses, experts_supplied, ..fixed };
+        let prefill = loan.split_first().map(|(&(scratch, _), bays)| {
+            let ring = <[_; 2]>::try_from(bays).ok().map(|[a, b]| Ring { bays: [a.0, b.0], bay_bytes: a.1 });
+            let (matrices, misses) = (runs.prefill, if misses == Misses::None { misses } else { Misses::InPlace });
+            Phase { limits, placement: Placement { matrices, scratch, misses, ring, ..placement.clone() } }
+        });
+
+        let mut full = builder.arena.clone();
+        full.charge(Tier::Vram, Account::Context, Bytes::of(vram.pages * contents.page_bytes))?;
+        full.charge(Tier::Ram, Account::Context, Bytes::of(ram_context))?;
+        let held = |count: fn(&Slots) -> usize| {
+            let counts = slots.iter().zip(contents.members()).map(|(slots, members)| count(slots).min(members));
+            contents.bytes_of(&counts.collect::<Vec<_>>())
+        };
+        Ok(Self {
+            decode: Phase { limits: working.small, placement },
+            prefill,
+            refill: runs.refill,
+            pool: PagePool::new(builder.arena, demand.graph.page_bytes, pages(limits)),
+            full,
+            vram_pages: vram.pages,
+            experts_held: [
+                held(|slots| slots.vram.len() + slots.lent.len()),
+                held(|slots| slots.vram.len() + slots.lent.len() + slots.ram.len()),
+            ],
+            outside_vram: contents.dense_bytes + contents.expert_bytes + vram.pages * contents.page_bytes - vram.bytes,
+            on_disk: runs.on_disk + contents.expert_bytes - held(|slots| slots.vram.len() + slots.ram.len()),
+            experts: ExpertCache::new(contents.layers.clone(), slots),
+        })
+    }
+
+    /// The phase of the largest steps. Its runs are the weights' own places, and not copies.
+    pub fn largest(&self) -> &Phase {
+        self.prefill.as_ref().unwrap_or(&self.decode)
     }
 
     /// Whether all weights, and the start of the context, are in VRAM.
     pub(crate) fn is_resident(&self) -> bool {
-        let weights = [Account::Weights, Account::Experts];
-        let pages = self.limits.sequences * self.limits.context.div_ceil(PAGE);
-        self.vram_pages >= pages.min(EARLY_POSITIONS / PAGE)
-            && !self.full.accounts().iter().any(|entry| entry.tier == Tier::Ram && weights.contains(&entry.account))
+        self.outside_vram == 0 && self.vram_pages >= pages(self.decode.limits).min(EARLY_POSITIONS / PAGE)
+    }
+}
+
+/// What is left of a loan's extents.
+struct Shelf(Vec<(Place, usize)>);
+
+impl Shelf {
+    fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|&(_, bytes)| bytes)
+    }
+
+    fn take(&mut self, bytes: usize) -> Option<Place> {
+        let (place, left) = self.0.iter_mut().filter(|(_, left)| *left >= bytes).min_by_key(|(_, left)| *left)?;
+        *left -= bytes;
+        Some(std::mem::replace(place, place.after(bytes)))
+    }
+}
+
+/// The runs of dense matrices, while the loan is back and while it is out.
+struct Runs {
+    decode: Vec<Vec<RowRun>>,
+    prefill: Vec<Vec<RowRun>>,
+    refill: Vec<Move>,
+    on_disk: usize,
+}
+
+impl Runs {
+    fn push(&mut self, span: &Span, [decode, prefill]: [Place; 2], path: Path) {
+        self.decode[span.matrix.0].push(RowRun { strips: span.strips.clone(), place: decode, path });
+        self.prefill[span.matrix.0].push(RowRun { strips: span.strips.clone(), place: prefill, path });
+    }
+
+    /// Gives the CPU the end of a run, up to about `bytes`, and returns how many more it should take.
+    fn give_to_cpu(&mut self, matrix: MatrixId, run: usize, strip_bytes: usize, bytes: usize) -> usize {
+        let RowRun { strips, place, .. } = self.decode[matrix.0][run].clone();
+        let cut = strips.end - strips.len().min(bytes.div_ceil(strip_bytes));
+        let taken = place.after((cut - strips.start) * strip_bytes);
+        let parts = [(strips.start..cut, place, Path::Direct), (cut..strips.end, taken, Path::Cpu)];
+        let parts = parts.into_iter().filter(|(strips, ..)| !strips.is_empty());
+        self.decode[matrix.0].splice(run..=run, parts.map(|(strips, place, path)| RowRun { strips, place, path }));
+        bytes.saturating_sub((strips.end - cut) * strip_bytes)
+    }
+}
+
+struct Builder<'a> {
+    demand: &'a Demand<'a>,
+    contents: &'a Contents<'a>,
+    vram: &'a InVram,
+    ram: &'a InRam,
+    arena: Arena,
+    shelf: Shelf,
+}
+
+impl Builder<'_> {
+    /// A product's pieces go, in order, to VRAM, the loan, the link, the CPU and the disk.
+    fn rows(&mut self, helped: bool) -> Result<Runs, OverBudget> {
+        let Self { demand, contents, vram, ram: InRam { streamed, .. }, arena, shelf } = self;
+        let (empty, limit) = (vec![Vec::new(); demand.graph.matrices.len()], arena.slab_limit());
+        let mut runs = Runs { decode: empty.clone(), prefill: empty, refill: Vec::new(), on_disk: 0 };
+        let bays = [streamed.bay_bytes; 2].into_iter().filter(|&bytes| bytes > 0);
+        let bays = bays.map(|bytes| arena.append(Tier::Ram, Account::Stream, bytes)).collect::<Result<Vec<_>, _>>()?;
+        let mut bays = bays.iter().cycle();
+        for (index, product) in contents.products.iter().enumerate() {
+            let (mut next, on_disk) = (vram.rows[index], streamed.starts[index]..product.count());
+            for span in product.spans(0..next, limit) {
+                runs.push(&span, [arena.append(Tier::Vram, Account::Weights, span.bytes)?; 2], Path::Direct);
+            }
+            let lent_end = vram.rows_with_loan[index].clamp(next, on_disk.start);
+            while let Some(span) = product.span(next..lent_end, shelf.lengths().max().unwrap_or(0)) {
+                let to = shelf.take(span.bytes).expect("the span fits");
+                let from = arena.append(Tier::Ram, Account::Weights, span.bytes)?;
+                runs.refill.push(Move { from, to, bytes: span.bytes });
+                runs.push(&span, [to, from], Path::Direct);
+                next = span.pieces.end;
+            }
+            let mut in_ram = Vec::new();
+            for span in product.spans(next..on_disk.start, limit) {
+                in_ram.push((span.matrix, runs.decode[span.matrix.0].len(), &demand.graph.matrices[span.matrix.0]));
+                runs.push(&span, [arena.append(Tier::Ram, Account::Weights, span.bytes)?; 2], Path::Direct);
+            }
+            let bytes = [0..next, next..on_disk.start].map(|pieces| product.bytes(pieces) as f64);
+            let mut for_cpu = if helped { demand.rates.cpu_bytes(bytes[0], bytes[1]) as usize } else { 0 };
+            for (id, run, matrix) in in_ram.into_iter().rev().filter(|(.., matrix)| (demand.cpu_takes)(matrix.kind)) {
+                for_cpu = runs.give_to_cpu(id, run, matrix.strip_bytes(), for_cpu);
+            }
+            if !on_disk.is_empty() {
+                let bay = bays.next().expect("rows on disk have bays");
+                for span in product.spans(on_disk.clone(), limit) {
+                    runs.push(&span, [bay.after(product.bytes(on_disk.start..span.pieces.start)); 2], Path::Supplied);
+                }
+                runs.on_disk += product.bytes(on_disk);
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Experts get what the rows have left of the loan.
+    fn slots(&mut self) -> Result<Vec<Slots>, OverBudget> {
+        let Self { contents, vram, ram, arena, shelf, .. } = self;
+        let outside: Vec<usize> = contents.members().iter().zip(&vram.experts).map(|(all, held)| all - held).collect();
+        let (lent, mut slots) = (contents.share_out(&outside, shelf.lengths().sum()), Vec::new());
+        for (index, class) in contents.classes.iter().enumerate() {
+            let [vram, ram] =
+                [(Tier::Vram, vram.experts[index]), (Tier::Ram, ram.experts[index])].map(|(tier, count)| {
+                    (0..count).map(|_| arena.append(tier, Account::Experts, class.bytes)).collect::<Result<_, _>>()
+                });
+            let lent = (0..lent[index]).map_while(|_| shelf.take(class.bytes)).collect();
+            slots.push(Slots { vram: vram?, lent, ram: ram? });
+        }
+        Ok(slots)
+    }
+
+    /// What small steps do with a miss, and whether experts must be supplied.
+    fn misses(&self, slots: &[Slots], helped: bool, budgets: Budgets) -> (Misses, bool) {
+        let (Demand { graph, cpu_takes, rates, .. }, members) = (self.demand, self.contents.members());
+        let homes = self.ram.experts == members;
+        if self.vram.experts == members || homes && budgets.vram.is_none() {
+            return (Misses::None, false);
+        }
+        let by_cpu = |layer: &ExpertLayer| {
+            let takes = layer.matrices.iter().all(|(id, _)| cpu_takes(graph.matrices[id.0].kind));
+            helped && takes && rates.cpu_takes_experts(layer.bytes as f64)
+        };
+        // A failed read must not end a step that has moved experts.
+        let fetches = homes && self.ram.streamed.bay_bytes == 0;
+        let misses = if self.contents.layers.iter().all(by_cpu) {
+            Misses::Cpu
+        } else if fetches && slots.iter().any(|slots| slots.vram.len() + slots.lent.len() > 0) {
+            Misses::Fetch
+        } else {
+            Misses::InPlace
+        };
+        (misses, !homes)
     }
 }

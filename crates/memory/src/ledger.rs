@@ -18,6 +18,10 @@ pub enum Account {
     Context,
     /// Values between operations.
     Scratch,
+    /// VRAM that holds weights while decoding, and scratch and streamed weights during a long prompt.
+    Loan,
+    /// RAM that dense weights are read into from disk.
+    Stream,
     /// A step's inputs and logits.
     Exchange,
     /// Room in a slab that no extent holds.
@@ -40,6 +44,8 @@ impl fmt::Display for Account {
             Self::Experts => "experts",
             Self::Context => "context",
             Self::Scratch => "scratch",
+            Self::Loan => "weights, lent to prefill",
+            Self::Stream => "weights from disk",
             Self::Exchange => "exchange",
             Self::Spare => "spare",
             Self::SharedVram => "shared VRAM",

@@ -1,10 +1,12 @@
 //! Chooses the context and the chunk size that a pair of budgets can hold.
 
+use outcore_formats::BlockType;
+use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, Limits, Needs, Tier};
 
 use crate::arena::granules;
-use crate::layout::{EARLY_POSITIONS, longest_piece};
-use crate::{Account, Arena, Budgets, Bytes, Entry, Layout, Usage};
+use crate::division::{Contents, EARLY_POSITIONS};
+use crate::{Account, Arena, Budgets, Bytes, Entry, Layout, Rates, Usage};
 
 /// Chunk sizes to start from. A GPU reads weights outside VRAM once a chunk, so it wants large ones.
 const GPU_UBATCH: usize = 4096;
@@ -14,8 +16,13 @@ const EFFICIENT_UBATCH: usize = 512;
 /// The smallest chunk and context that the planner chooses by itself.
 const LEAST_UBATCH: usize = 16;
 const LEAST_CONTEXT: usize = 512;
-/// Scratch takes at most one part in this many of its tier, unless that displaces nothing.
+/// A context shorter than this is too high a price for keeping weights off the disk.
+const USEFUL_CONTEXT: usize = 2048;
+/// Scratch takes at most one part in this many of its tier, unless that displaces nothing; or if it is only borrowed.
 const SCRATCH_SHARE: usize = 6;
+const BORROWED_SHARE: usize = 3;
+/// Where weights stay on disk, the context takes at most one part in this many of RAM.
+const CONTEXT_SHARE: usize = 6;
 const UNLIMITED: Bytes = Bytes(u64::MAX);
 
 /// What is to be run.
@@ -25,6 +32,10 @@ pub struct Demand<'a> {
     /// From [`outcore_ops::Backend::needs`].
     pub needs: &'a dyn Fn(Limits) -> Needs,
     pub on_gpu: bool,
+    /// Without a rate for the CPU, it gets no share of a GPU's work.
+    pub rates: Rates,
+    /// Whether the CPU may take a matrix of some type from a GPU.
+    pub cpu_takes: &'a dyn Fn(BlockType) -> bool,
     /// What the process takes outside the slabs, in RAM.
     pub overhead: &'a [(Account, Bytes)],
     /// The planner chooses these two unless they are given.
@@ -63,6 +74,9 @@ pub struct Plan {
     pub minimum_bytes: Usage,
     /// Adds up to `bytes`.
     pub accounts: Vec<Entry>,
+    /// The weights that are not always in VRAM, and those that are read from the model's files as they are needed.
+    pub outside_vram: Bytes,
+    pub on_disk: Bytes,
     pub layout: Layout,
     pub(crate) on_gpu: bool,
 }
@@ -97,37 +111,48 @@ pub enum PlanError {
 
 /// Decides what goes where. The result depends on nothing but the arguments.
 pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
-    let planner = Planner { demand, budgets, slab_limit: Arena::new(budgets).slab_limit() };
+    let (contents, slab_limit) = (Contents::of(demand.graph), Arena::new(budgets).slab_limit());
+    let planner = Planner { demand, contents, budgets, slab_limit };
     let own_context = demand.graph.context.min(Demand::MAX_CONTEXT);
+    let up_to = |positions: usize| demand.context.unwrap_or(own_context.min(positions));
     let least_ubatch = demand.ubatch.unwrap_or(LEAST_UBATCH.max(demand.outputs));
-    let least = planner.limits(least_ubatch, demand.context.unwrap_or(own_context.min(LEAST_CONTEXT)));
+    let least = planner.limits(least_ubatch, up_to(LEAST_CONTEXT));
     let minimum_bytes = planner.minimum(least)?;
     let smallest = planner.lay_out(least, budgets).ok_or_else(|| planner.shortage(least, minimum_bytes))?;
 
-    let usual_context = demand.context.unwrap_or(own_context.min(EARLY_POSITIONS));
-    let (ubatch, mut layout) = planner.choose_ubatch(least_ubatch, usual_context).unwrap_or((least_ubatch, smallest));
-    let mut too_long = demand.context.unwrap_or(own_context) + 1;
-    let mut context = too_long - 1;
-    while context > layout.limits.context {
-        match planner.lay_out(planner.limits(ubatch, context), budgets) {
-            Some(longer) => layout = longer,
-            None => too_long = context,
+    let in_memory = |context| planner.choose_ubatch(least_ubatch, up_to(context), |layout| layout.on_disk == 0);
+    let layout = match in_memory(EARLY_POSITIONS).or_else(|| in_memory(USEFUL_CONTEXT)) {
+        Some((ubatch, layout)) => planner.lengthen(layout, ubatch, up_to(own_context)),
+        None => {
+            let pages = budgets.ram.as_usize() / CONTEXT_SHARE / planner.contents.page_bytes / demand.sequences;
+            let contexts = [EARLY_POSITIONS, (pages * PAGE).clamp(LEAST_CONTEXT, EARLY_POSITIONS), LEAST_CONTEXT];
+            // Pages in VRAM take nothing from RAM.
+            let modest = |layout: &Layout| {
+                let Limits { context, sequences, .. } = layout.decode.limits;
+                context <= up_to(contexts[1])
+                    || context.div_ceil(PAGE) * sequences <= layout.vram_pages + pages * sequences
+            };
+            let chosen =
+                contexts.into_iter().find_map(|context| planner.choose_ubatch(least_ubatch, up_to(context), modest));
+            chosen.map_or(smallest, |(_, layout)| layout)
         }
-        context = layout.limits.context.midpoint(too_long);
-    }
+    };
 
+    let limits = layout.largest().limits;
     Ok(Plan {
-        context: layout.limits.context,
+        context: limits.context,
         context_source: match demand.context {
             Some(_) => ContextSource::Asked,
-            None if layout.limits.context == own_context => ContextSource::Model,
+            None if limits.context == own_context => ContextSource::Model,
             None => ContextSource::Budgets,
         },
-        ubatch: layout.limits.tokens,
+        ubatch: limits.tokens,
         budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: Bytes::ZERO },
         bytes: layout.full.usage(),
         minimum_bytes,
         accounts: layout.full.accounts(),
+        outside_vram: Bytes::of(layout.outside_vram),
+        on_disk: Bytes::of(layout.on_disk),
         layout,
         on_gpu: demand.on_gpu,
     })
@@ -135,6 +160,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
 
 struct Planner<'a> {
     demand: Demand<'a>,
+    contents: Contents<'a>,
     budgets: Budgets,
     slab_limit: usize,
 }
@@ -143,48 +169,69 @@ impl Planner<'_> {
     fn limits(&self, ubatch: usize, context: usize) -> Limits {
         let Demand { sequences, outputs, .. } = self.demand;
         let tokens = ubatch.min(context * sequences);
-        Limits { tokens, outputs: outputs.min(tokens), sequences, context }
+        Limits { tokens, outputs: outputs.min(tokens), sequences, context, helped: 0 }
     }
 
     fn lay_out(&self, limits: Limits, budgets: Budgets) -> Option<Layout> {
-        let needs =
-            Some((self.demand.needs)(limits)).filter(|needs| needs.scratch.max(needs.exchange) <= self.slab_limit);
-        Layout::new(self.demand.graph, budgets, self.demand.overhead, limits, needs?).ok()
+        Layout::new(&self.demand, &self.contents, budgets, limits, usize::MAX).ok()
+    }
+
+    /// What is held when weights take the least RAM that they can.
+    fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
+        let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
+        Some(Layout::new(&self.demand, &self.contents, budgets, limits, 0).ok()?.full.usage())
     }
 
     fn minimum(&self, least: Limits) -> Result<Usage, PlanError> {
-        let (graph, needs) = (self.demand.graph, (self.demand.needs)(least));
-        let (piece, limit) = (Bytes::of(longest_piece(graph)), Bytes::of(self.slab_limit));
+        let needs = (self.demand.needs)(least);
+        let (piece, limit) = (Bytes::of(self.contents.longest_piece()), Bytes::of(self.slab_limit));
         if piece > limit {
             return Err(PlanError::Piece { needed: piece, limit });
         }
-        let vectors = graph.vectors.iter().map(|vector| vector.length * size_of::<f32>());
-        let vram = Bytes::of(vectors.chain([needs.scratch.max(1)]).map(granules).sum());
-        let layout =
-            self.lay_out(least, Budgets { vram: self.budgets.vram.map(|_| vram), ram: UNLIMITED, ..self.budgets });
+        let vram = Bytes::of(self.contents.vectors.iter().sum::<usize>() + granules(needs.scratch.max(1)));
         let needed = Bytes::of(needs.scratch.max(needs.exchange));
-        Ok(layout.ok_or(PlanError::Step { needed, limit, ubatch: least.tokens })?.full.usage())
+        let usage = self.least_usage(least, self.budgets.vram.map(|_| vram));
+        usage.ok_or(PlanError::Step { needed, limit, ubatch: least.tokens })
     }
 
     /// Says which budget cannot hold even the least limits.
     fn shortage(&self, least: Limits, minimum: Usage) -> PlanError {
         let context = least.context;
-        match self.lay_out(least, Budgets { ram: UNLIMITED, ..self.budgets }) {
-            Some(layout) => PlanError::Ram { needed: layout.full.usage().ram, available: self.budgets.ram, context },
+        match self.least_usage(least, self.budgets.vram) {
+            Some(usage) => PlanError::Ram { needed: usage.ram, available: self.budgets.ram, context },
             None => PlanError::Vram { needed: minimum.vram, available: self.budgets.of(Tier::Vram), context },
         }
     }
 
     /// The largest chunk that leaves everything in VRAM, or else the largest whose scratch is modest.
-    fn choose_ubatch(&self, least: usize, context: usize) -> Option<(usize, Layout)> {
+    fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<(usize, Layout)> {
         let largest = self.demand.ubatch.unwrap_or(if self.demand.on_gpu { GPU_UBATCH } else { CPU_UBATCH });
         let halves = std::iter::successors(Some(largest), |ubatch| Some(ubatch / 2));
-        let fitting: Vec<(usize, Layout)> = (halves.take_while(|&ubatch| ubatch > least).chain([least]))
-            .filter_map(|ubatch| Some((ubatch, self.lay_out(self.limits(ubatch, context), self.budgets)?)))
-            .collect();
-        let modest = self.budgets.of(self.budgets.fastest()).as_usize() / SCRATCH_SHARE;
-        let resident = fitting.iter().find(|(ubatch, layout)| *ubatch >= EFFICIENT_UBATCH && layout.is_resident());
-        let modest = || fitting.iter().find(|(_, layout)| (self.demand.needs)(layout.limits).scratch <= modest);
-        resident.or_else(modest).or(fitting.last()).cloned()
+        let mut fitting: Vec<(usize, Layout)> = Vec::new();
+        for ubatch in halves.take_while(|&ubatch| ubatch > least).chain([least]) {
+            match self.lay_out(self.limits(ubatch, context), self.budgets).filter(&suits) {
+                Some(layout) if ubatch >= EFFICIENT_UBATCH && layout.is_resident() => return Some((ubatch, layout)),
+                layout => fitting.extend(layout.map(|layout| (ubatch, layout))),
+            }
+        }
+        let modest = fitting.iter().position(|(_, layout)| {
+            let share = if layout.prefill.is_some() { BORROWED_SHARE } else { SCRATCH_SHARE };
+            (self.demand.needs)(layout.largest().limits).scratch
+                <= self.budgets.of(self.budgets.fastest()).as_usize() / share
+        });
+        modest.or(fitting.len().checked_sub(1)).map(|index| fitting.swap_remove(index))
+    }
+
+    /// The longest context, up to `longest`, that leaves no weights on disk.
+    fn lengthen(&self, mut layout: Layout, ubatch: usize, longest: usize) -> Layout {
+        let (mut context, mut too_long) = (longest, longest + 1);
+        while context > layout.decode.limits.context {
+            match self.lay_out(self.limits(ubatch, context), self.budgets).filter(|longer| longer.on_disk == 0) {
+                Some(longer) => layout = longer,
+                None => too_long = context,
+            }
+            context = layout.decode.limits.context.midpoint(too_long);
+        }
+        layout
     }
 }

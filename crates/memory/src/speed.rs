@@ -3,10 +3,15 @@
 use std::fmt;
 
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, MatrixPlace, Place, Tier};
+use outcore_ops::{Graph, Misses, Path, Tier};
 
-use crate::layout::{experts_used, page_bytes};
-use crate::{Bytes, Plan};
+use crate::division::Contents;
+use crate::rates::seconds;
+use crate::{Bytes, Plan, Rates, Uses};
+
+/// A cache that holds a share `s` of the experts misses about `(1 - s)` to this power of their uses. That lies
+/// between the routing of granite and of Qwen3-30B-A3B.
+const MISS_POWER: i32 = 5;
 
 /// Bytes read for a token, by path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,17 +21,8 @@ pub struct Traffic {
     pub link: Bytes,
     /// From RAM, by the CPU.
     pub cpu: Bytes,
+    /// Into RAM, from where they are read again.
     pub disk: Bytes,
-}
-
-/// How fast matrix kernels read their weights over each path, in bytes a second. A path that is not in use has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Rates {
-    pub vram: Option<f64>,
-    pub link: Option<f64>,
-    pub cpu: Option<f64>,
-    /// What a matrix costs however small it is.
-    pub matrix_seconds: f64,
 }
 
 /// What a decode step spends most of its time on.
@@ -35,6 +31,7 @@ pub enum Bottleneck {
     Vram,
     Link,
     Cpu,
+    Disk,
     /// Starting kernels and waiting for them.
     Latency,
 }
@@ -45,12 +42,13 @@ impl fmt::Display for Bottleneck {
             Self::Vram => "vram",
             Self::Link => "link",
             Self::Cpu => "cpu",
+            Self::Disk => "disk",
             Self::Latency => "latency",
         })
     }
 }
 
-/// What a placement and measured rates lead one to expect of decoding. Routing is taken to be uniform.
+/// What a placement and measured rates lead one to expect of decoding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub decode_tok_s: f64,
@@ -58,55 +56,95 @@ pub struct Estimate {
     pub limit_tok_s: f64,
     pub bottleneck: Bottleneck,
     pub traffic: Traffic,
-    /// The share of experts that are in the fastest tier, if the model has any.
+    /// The share of chosen experts' bytes that are found in the fastest tier, if the model has any.
     pub expert_hit_rate: Option<f64>,
     pub rates: Rates,
 }
 
-impl Plan {
-    /// For steps of `tokens` tokens, whose sequences have `history` positions in all.
-    pub fn estimate(&self, graph: &Graph, rates: Rates, tokens: usize, history: usize) -> Estimate {
-        let tier = |place: Place| self.layout.full.tier(place);
-        let (mut read, mut experts) = ([0.0; 2], [0.0; 2]); // bytes a step, by tier
-        for ((matrix, place), used) in
-            graph.matrices.iter().zip(&self.layout.placement.matrices).zip(experts_used(graph))
-        {
-            let bytes = |strips: usize| (strips * matrix.strip_bytes()) as f64;
-            match place {
-                MatrixPlace::Rows(runs) => {
-                    runs.iter().for_each(|run| read[tier(run.place) as usize] += bytes(run.strips.len()));
-                }
-                MatrixPlace::Experts(places) => {
-                    let unused = (1.0 - used.unwrap_or(0) as f64 / matrix.stack as f64).powf(tokens as f64);
-                    let expected = bytes(matrix.strips()) * (1.0 - unused);
-                    places.iter().for_each(|&place| experts[tier(place) as usize] += expected);
-                }
-            }
-        }
-        let in_vram = history.min(self.layout.vram_pages * PAGE);
-        let context = [in_vram, history - in_vram].map(|positions| (positions * page_bytes(graph) / PAGE) as f64);
-        let [vram, ram] = [Tier::Vram, Tier::Ram]
-            .map(|tier| (read[tier as usize] + experts[tier as usize] + context[tier as usize]) / tokens as f64);
-        let (link, cpu) = if self.on_gpu { (ram, 0.0) } else { (0.0, ram) };
+/// Bytes that are read at the same time: from VRAM, over the link, by the CPU, and from disk.
+type Reads = [f64; 4];
 
-        let seconds = |bytes: f64, rate: Option<f64>| rate.map_or(0.0, |rate| bytes / rate);
+impl Plan {
+    /// For steps of `tokens` tokens, whose sequences have `history` positions in all. `counted` is a step's uses of
+    /// experts, where they are known.
+    pub fn estimate(
+        &self,
+        graph: &Graph,
+        rates: Rates,
+        tokens: usize,
+        history: usize,
+        counted: Option<Uses>,
+    ) -> Estimate {
+        let (contents, phase) = (Contents::of(graph), &self.layout.decode);
+        let helped = tokens <= phase.limits.helped;
+        let from_ram = |by_cpu: bool| if by_cpu && helped || !self.on_gpu { 2 } else { 1 };
+        let mut parts: Vec<Reads> = Vec::new();
+        for product in graph.products() {
+            let mut reads = [0.0; 4];
+            for (id, run) in
+                product.matrices.iter().flat_map(|id| phase.placement.matrices[id.0].iter().map(move |run| (id, run)))
+            {
+                let bytes = (run.strips.len() * graph.matrices[id.0].strip_bytes()) as f64;
+                let in_vram = self.layout.full.tier(run.place) == Tier::Vram;
+                reads[if in_vram { 0 } else { from_ram(run.path == Path::Cpu) }] += bytes;
+                reads[3] += if run.path == Path::Supplied { bytes } else { 0.0 };
+            }
+            parts.push(reads);
+        }
+
+        let uses = counted.unwrap_or_else(|| self.expected_uses(&contents, tokens));
+        let mut missed = [0.0, 0.0, 0.0, uses.disk];
+        missed[from_ram(phase.placement.misses == Misses::Cpu)] = uses.ram + uses.disk;
+        let in_vram = history.min(self.layout.vram_pages * PAGE);
+        let [near, far] = [in_vram, history - in_vram].map(|positions| (positions * contents.page_bytes / PAGE) as f64);
+        let mut context = [near, 0.0, 0.0, 0.0];
+        context[from_ram(false)] = far;
+        parts.extend([[uses.vram, 0.0, 0.0, 0.0], missed, context]);
+
+        let [vram, link, cpu, disk]: Reads =
+            std::array::from_fn(|path| parts.iter().map(|reads| reads[path]).sum::<f64>() / tokens as f64);
+        let rates = Rates { handover_seconds: if self.on_gpu { rates.handover_seconds } else { 0.0 }, ..rates };
+        let pauses = if phase.placement.misses == Misses::Cpu || phase.placement.experts_supplied {
+            contents.layers.len()
+        } else {
+            0
+        };
+        let latency =
+            (graph.ops.len() as f64 * rates.op_seconds + pauses as f64 * rates.handover_seconds) / tokens as f64;
+        let reading: f64 = parts.iter().map(|&[vram, link, cpu, _]| rates.product_seconds(vram, link, cpu)).sum();
         let paths = [
             (Bottleneck::Vram, seconds(vram, rates.vram)),
             (Bottleneck::Link, seconds(link, rates.link)),
             (Bottleneck::Cpu, seconds(cpu, rates.cpu)),
+            (Bottleneck::Disk, seconds(disk, rates.disk)),
         ];
-        let latency = (Bottleneck::Latency, graph.matrices.len() as f64 * rates.matrix_seconds / tokens as f64);
-        let reading: f64 = paths.iter().map(|(_, seconds)| seconds).sum();
-        let [vram, link, cpu] = [vram, link, cpu].map(|bytes| Bytes(bytes.round() as u64));
-        let all_experts: f64 = experts.iter().sum();
+        let best_from_ram = match rates.both() {
+            _ if cpu == 0.0 => rates.link,
+            Some([link, cpu]) => Some(link + cpu),
+            None => rates.cpu,
+        };
+        let (worst, all_uses) = ((Bottleneck::Latency, latency), uses.vram + uses.ram + uses.disk);
+        let bytes = |count: f64| Bytes(count.round() as u64);
         Estimate {
-            decode_tok_s: (reading + latency.1).recip(),
-            limit_tok_s: reading.recip(),
-            bottleneck: paths.into_iter().fold(latency, |worst, path| if path.1 > worst.1 { path } else { worst }).0,
-            traffic: Traffic { vram, link, cpu, disk: Bytes::ZERO },
-            expert_hit_rate: (all_experts > 0.0)
-                .then(|| experts[tier(self.layout.placement.scratch) as usize] / all_experts),
+            decode_tok_s: (reading / tokens as f64 + paths[3].1 + latency).recip(),
+            limit_tok_s: (paths[0].1 + seconds(link + cpu, best_from_ram)).max(paths[3].1).recip(),
+            bottleneck: paths.into_iter().fold(worst, |worst, path| if path.1 > worst.1 { path } else { worst }).0,
+            traffic: Traffic { vram: bytes(vram), link: bytes(link), cpu: bytes(cpu), disk: bytes(disk) },
+            expert_hit_rate: (all_uses > 0.0)
+                .then(|| if self.budgets.vram > Bytes::ZERO { uses.vram } else { uses.ram } / all_uses),
             rates,
         }
+    }
+
+    /// The tokens of a step are taken to choose apart from each other.
+    fn expected_uses(&self, contents: &Contents, tokens: usize) -> Uses {
+        let chosen = contents.layers.iter().map(|layer| {
+            let unused = (1.0 - layer.used as f64 / layer.experts.len() as f64).powf(tokens as f64);
+            (layer.experts.len() * layer.bytes) as f64 * (1.0 - unused)
+        });
+        let chosen: f64 = chosen.sum();
+        let missed = |held: usize| (1.0 - held as f64 / contents.expert_bytes.max(1) as f64).powi(MISS_POWER);
+        let [outside, disk] = self.layout.experts_held.map(|held| chosen * missed(held));
+        Uses { vram: chosen - outside, ram: outside - disk, disk }
     }
 }

@@ -2,18 +2,39 @@
 
 use outcore_formats::BlockType;
 use outcore_memory::{
-    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, PageTable, Plan, PlanError, Rates, plan,
+    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, ExpertCache, PageTable, Phase, Plan, PlanError, Rates,
+    Uses, plan,
 };
 use outcore_ops::probe::{Probe, Random};
-use outcore_ops::{Error, Graph, Limits, MatrixPlace, Needs, PageClass, Pairing, Place, Tier};
+use outcore_ops::{Graph, Limits, Misses, Needs, PageClass, Pairing, Path, Place, Tier};
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
+
+const SERVER: Rates = Rates {
+    vram: Some(3e12),
+    link: Some(46e9),
+    cpu: Some(70e9),
+    together: Some([37e9, 60e9]),
+    disk: Some(1.3e9),
+    op_seconds: 0.0,
+    handover_seconds: 15e-6,
+};
+/// PCIe 3, and two channels of DDR4 that the link takes little from.
+const DESKTOP: Rates = Rates {
+    vram: Some(400e9),
+    link: Some(12e9),
+    cpu: Some(42e9),
+    together: Some([11e9, 37e9]),
+    handover_seconds: 40e-6,
+    ..SERVER
+};
 
 struct Case {
     graph: Graph,
     context: Option<usize>,
     ubatch: Option<usize>,
     sequences: usize,
+    rates: Rates,
 }
 
 fn needs(limits: Limits) -> Needs {
@@ -22,6 +43,11 @@ fn needs(limits: Limits) -> Needs {
 
 fn card(vram: Bytes) -> Budgets {
     Budgets { vram: Some(vram), ram: PLENTY, vram_is_ram: false, max_allocation: PLENTY }
+}
+
+fn assert_apart(mut extents: Vec<(Place, usize)>) {
+    extents.sort();
+    assert!(extents.windows(2).all(|pair| pair[0].0.after(pair[0].1) <= pair[1].0));
 }
 
 impl Case {
@@ -39,7 +65,13 @@ impl Case {
             vocabulary,
             packed: false,
         };
-        Self { graph: Graph { context: 20_000, ..probe.graph() }, context: None, ubatch: None, sequences: 1 }
+        Self {
+            graph: Graph { context: 20_000, ..probe.graph() },
+            context: None,
+            ubatch: None,
+            sequences: 1,
+            rates: Rates::default(),
+        }
     }
 
     fn seeded(random: &mut Random) -> (Self, Budgets) {
@@ -49,65 +81,100 @@ impl Case {
             context: (random.below(2) == 0).then(|| 1 + random.below(3000)),
             ubatch: (random.below(3) == 0).then(|| 1 + random.below(300)),
             sequences: 1 + random.below(3),
+            rates: [Rates::default(), Rates { handover_seconds: 0.0, ..SERVER }, DESKTOP][random.below(3)],
             ..Self::new(kinds, 256 << random.below(2), experts, 1 + random.below(3000))
         };
         let budgets = Budgets {
             vram: (random.below(4) > 0).then(|| Bytes::of(random.below(40 << 20))),
-            ram: Bytes::of(random.below(120 << 20)),
+            ram: Bytes::of(random.below(120 << 20) >> random.below(4)),
             vram_is_ram: random.below(3) == 0,
-            max_allocation: Bytes::of((1 << 20) + random.below(9 << 20)),
+            max_allocation: Bytes::of((3 << 20) + random.below(7 << 20)),
         };
         (case, budgets)
     }
 
     fn plan(&self, budgets: Budgets) -> Result<Plan, PlanError> {
-        let Self { ref graph, context, ubatch, sequences } = *self;
+        let Self { ref graph, context, ubatch, sequences, rates } = *self;
         let overhead = &[(Account::Process, Bytes(12_345))];
         let on_gpu = budgets.vram.is_some();
-        plan(Demand { graph, needs: &needs, on_gpu, overhead, context, ubatch, sequences, outputs: sequences }, budgets)
+        plan(
+            Demand {
+                graph,
+                needs: &needs,
+                on_gpu,
+                rates,
+                cpu_takes: &|kind| kind != BlockType::BF16,
+                overhead,
+                context,
+                ubatch,
+                sequences,
+                outputs: sequences,
+            },
+            budgets,
+        )
     }
 
-    /// Every extent of weights, with its length, by matrix.
-    fn weights(&self, plan: &Plan) -> Vec<Vec<(Place, usize)>> {
-        let places = self.graph.matrices.iter().zip(&plan.layout.placement.matrices);
-        let extents = places.map(|(matrix, place)| match place {
-            MatrixPlace::Rows(runs) => {
+    /// Every extent that a phase uses, with its length. Rows from disk count once for each bay.
+    fn extents(&self, plan: &Plan, Phase { limits, placement }: &Phase, experts: &ExpertCache) -> Vec<(Place, usize)> {
+        let Needs { scratch, exchange } = needs(*limits);
+        let mut extents = vec![(placement.scratch, scratch), (placement.exchange, exchange)];
+        extents.extend(placement.ring.iter().flat_map(|ring| ring.bays.map(|bay| (bay, ring.bay_bytes))));
+        extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
+        let mut streamed: Vec<Vec<(Place, usize)>> = Vec::new();
+        for product in self.graph.products() {
+            let mut supplied = Vec::new();
+            for id in product.matrices {
+                let (matrix, runs) = (&self.graph.matrices[id.0], &placement.matrices[id.0]);
                 assert!(runs.iter().flat_map(|run| run.strips.clone()).eq(0..matrix.strips()));
-                runs.iter().map(|run| (run.place, run.strips.len() * matrix.strip_bytes())).collect()
+                for run in runs {
+                    assert!(run.path == Path::Direct || plan.layout.pool.arena().tier(run.place) == Tier::Ram);
+                    assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.helped > 0);
+                    let list = if run.path == Path::Supplied { &mut supplied } else { &mut extents };
+                    list.push((run.place, run.strips.len() * matrix.strip_bytes()));
+                }
             }
-            MatrixPlace::Experts(places) => {
-                assert_eq!(places.len(), matrix.stack);
-                places.iter().map(|&place| (place, matrix.strips() * matrix.strip_bytes())).collect()
-            }
-        });
-        extents.collect()
+            streamed.extend((!supplied.is_empty()).then_some(supplied));
+        }
+        for pair in streamed.windows(2) {
+            assert_apart([&extents[..], &pair.concat()].concat());
+        }
+        for layer in experts.layers() {
+            extents.extend(
+                layer.experts.clone().flat_map(|expert| experts.copies(expert)).map(|slot| (slot, layer.bytes)),
+            );
+        }
+        extents
     }
 
     /// Makes the slabs, fills every sequence, and checks that all extents lie apart, in slabs within the plan.
     fn fill(&self, plan: &Plan, budgets: Budgets) {
-        let (mut pool, placement, mut slabs) = (plan.layout.pool.clone(), &plan.layout.placement, Vec::new());
+        let (layout, mut pool, mut slabs) = (&plan.layout, plan.layout.pool.clone(), Vec::new());
         let mut maker = |slab: outcore_ops::SlabId, tier, bytes| {
             assert!(slab.0 as usize == slabs.len() && Bytes::of(bytes) <= budgets.max_allocation);
             slabs.push((tier, bytes));
             Ok(())
         };
         pool.make_slabs(&mut maker).unwrap();
-        let Needs { scratch, exchange } = needs(plan.layout.limits);
-        let mut extents = vec![(placement.scratch, scratch), (placement.exchange, exchange)];
-        extents.extend(self.weights(plan).concat());
-        extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
+        let mut pages = Vec::new();
         for _ in 0..self.sequences {
             let mut table = PageTable::default();
             pool.extend(&mut table, plan.context, &mut maker).unwrap();
             let page_bytes = self.graph.page_bytes[PageClass::Full];
-            extents.extend(table.pages()[PageClass::Full].iter().map(|&page| (page, page_bytes)));
+            pages.extend(table.pages()[PageClass::Full].iter().map(|&page| (page, page_bytes)));
         }
-        extents.sort();
-        assert!(extents.windows(2).all(|pair| pair[0].0.after(pair[0].1) <= pair[1].0));
-        for (place, bytes) in extents {
+        let mut refilled = layout.experts.clone();
+        refilled.reclaim();
+        refilled.promote(0);
+        refilled.arrive();
+        for (phase, experts) in [(layout.largest(), &layout.experts), (&layout.decode, &refilled)] {
+            let extents = [self.extents(plan, phase, experts), pages.clone()].concat();
             assert!(
-                place.offset.is_multiple_of(Place::GRANULE) && place.offset + bytes <= slabs[place.slab.0 as usize].1
+                extents
+                    .iter()
+                    .all(|(place, bytes)| place.offset % 16 == 0
+                        && place.offset + bytes <= slabs[place.slab.0 as usize].1)
             );
+            assert_apart(extents);
         }
         let made = |tier| slabs.iter().filter(|slab| slab.0 == tier).map(|slab| Bytes::of(slab.1)).sum::<Bytes>();
         let shared = if budgets.vram_is_ram { made(Tier::Vram) } else { Bytes::ZERO };
@@ -119,7 +186,7 @@ impl Case {
 
 #[test]
 fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
-    let (mut random, mut outcomes) = (Random(1), [0; 3]);
+    let (mut random, mut outcomes) = (Random(1), [0; 6]);
     for _ in 0..400 {
         let (case, mut budgets) = Case::seeded(&mut random);
         let plan = loop {
@@ -139,6 +206,9 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         assert!(case.context.is_none_or(|asked| asked == plan.context));
         assert!(case.ubatch.is_none_or(|asked| asked.min(plan.context * case.sequences) == plan.ubatch));
         outcomes[2] += usize::from(plan.context_source == ContextSource::Budgets);
+        outcomes[3] += usize::from(plan.accounts.iter().any(|entry| entry.account == Account::Stream));
+        outcomes[4] += usize::from(plan.layout.decode.placement.experts_supplied);
+        outcomes[5] += usize::from(!plan.layout.refill.is_empty());
     }
     assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
 }
@@ -163,21 +233,50 @@ fn the_minimum_runs_and_a_byte_less_does_not() {
 fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
-    let mut held = Vec::new();
-    for (matrix, extents) in case.graph.matrices.iter().zip(case.weights(&plan)) {
-        let in_vram = extents.iter().filter(|extent| plan.layout.pool.arena().tier(extent.0) == Tier::Vram).count();
-        if matrix.stack == 1 { assert_eq!(in_vram, extents.len()) } else { held.push(in_vram) }
-    }
+    let (experts, arena) = (&plan.layout.experts, plan.layout.pool.arena());
+    assert!(plan.layout.largest().placement.matrices.iter().flatten().all(|run| arena.tier(run.place) == Tier::Vram));
+    let cached =
+        |layer: &outcore_ops::ExpertLayer| layer.experts.clone().filter(|&it| experts.directory().cached[it]).count();
+    let held: Vec<usize> = experts.layers().iter().map(cached).collect();
     assert!(held.iter().all(|&count| count.abs_diff(held[0]) <= 1 && (1..16).contains(&count)), "{held:?}");
     assert_eq!((plan.bytes.vram.0 >> 20, plan.context_source), (199, ContextSource::Model));
 
-    let rates = Rates { vram: Some(1e12), link: Some(1e10), cpu: None, matrix_seconds: 0.0 };
-    let estimate = plan.estimate(&case.graph, rates, 1, 0);
-    let missed = held.iter().map(|count| 16 - count).sum::<usize>();
-    assert_eq!(estimate.traffic.link, Bytes::of(missed * 1024 * 1088 / 8), "a token uses an eighth of the experts");
-    assert!((estimate.expert_hit_rate.unwrap() - (1.0 - missed as f64 / (18.0 * 16.0))).abs() < 1e-9);
-    let seconds = estimate.traffic.vram.0 as f64 / 1e12 + estimate.traffic.link.0 as f64 / 1e10;
+    let uses = Uses { vram: 3e7, ram: 1e7, disk: 0.0 };
+    let estimate = plan.estimate(&case.graph, SERVER, 1, 0, Some(uses));
+    assert_eq!((estimate.traffic.link, estimate.expert_hit_rate), (Bytes(10_000_000), Some(0.75)));
+    let seconds = estimate.traffic.vram.0 as f64 / 3e12 + 1e7 / 46e9;
     assert!((estimate.limit_tok_s * seconds - 1.0).abs() < 1e-6 && estimate.bottleneck == Bottleneck::Link);
+}
+
+#[test]
+fn the_cpu_takes_the_share_that_its_rates_earn() {
+    let dense = |rates| {
+        let case = Case { rates, ..Case::new(vec![BlockType::Q8_0; 8], 4096, None, 1000) };
+        let estimate = case.plan(card(Bytes::mib(150))).unwrap().estimate(&case.graph, rates, 1, 0, None);
+        estimate.traffic.cpu.0 as f64 / (estimate.traffic.cpu + estimate.traffic.link).0 as f64
+    };
+    assert!((0.5..0.65).contains(&dense(SERVER)), "{}", dense(SERVER));
+    assert!((0.7..0.9).contains(&dense(DESKTOP)), "{}", dense(DESKTOP));
+    assert_eq!(dense(Rates { together: Some([10e9, 32e9]), ..DESKTOP }), 1.0, "together they gain nothing");
+    assert_eq!(dense(Rates { cpu: Some(5e9), together: Some([3e9, 2e9]), ..DESKTOP }), 0.0, "the link alone is best");
+    assert_eq!(dense(Rates { handover_seconds: 0.1, ..SERVER }), 0.0);
+
+    let misses = |rates| {
+        let case = Case { rates, ..Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000) };
+        case.plan(card(Bytes::mib(200))).unwrap().layout.decode.placement.misses
+    };
+    assert_eq!([SERVER, DESKTOP].map(misses), [Misses::Fetch, Misses::Cpu]);
+}
+
+#[test]
+fn a_context_gives_way_before_weights_go_to_disk_but_stays_useful() {
+    let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
+    let within = |ram| case.plan(Budgets { vram: None, ram, ..card(PLENTY) }).unwrap();
+    let roomy = within(PLENTY);
+    let tight = within(roomy.bytes.ram - Bytes::mib(20));
+    assert!(tight.on_disk == Bytes::ZERO && (6144..20_000).contains(&tight.context));
+    let small = within(Bytes::mib(150));
+    assert!(small.on_disk > Bytes::mib(150) && small.context >= 2048 && small.bytes.ram > Bytes::mib(145));
 }
 
 #[test]
@@ -187,7 +286,7 @@ fn the_chunk_shrinks_to_keep_weights_in_vram_or_to_fit_an_allocation() {
     assert_eq!(roomy.ubatch, 4096);
     let tight = case.plan(card(roomy.bytes.vram - Bytes(1))).unwrap();
     assert_eq!(
-        (tight.ubatch, tight.estimate(&case.graph, Rates::default(), 1, 4096).traffic.link),
+        (tight.ubatch, tight.estimate(&case.graph, Rates::default(), 1, 4096, None).traffic.link),
         (2048, Bytes::ZERO)
     );
 
@@ -195,25 +294,4 @@ fn the_chunk_shrinks_to_keep_weights_in_vram_or_to_fit_an_allocation() {
     assert_eq!(case.plan(within(1)).unwrap().ubatch, 256);
     assert!(matches!(case.plan(within(0)), Err(PlanError::Piece { .. })));
     assert!(matches!(Case { ubatch: Some(512), ..case }.plan(within(1)), Err(PlanError::Step { .. })));
-}
-
-#[test]
-fn weights_that_are_refused_vram_go_to_ram_if_its_budget_has_room() {
-    let case = Case::new(vec![BlockType::F16; 6], 1024, None, 1000);
-    let budgets = Budgets { max_allocation: Bytes::mib(8), ..card(PLENTY) };
-    let load = |budgets| {
-        let mut pool = case.plan(budgets).unwrap().layout.pool;
-        let mut refuse = |slab: outcore_ops::SlabId, tier, bytes| match tier {
-            Tier::Vram if slab.0 > 3 => Err(Error::OutOfMemory { tier, bytes }),
-            _ => Ok(()),
-        };
-        pool.make_slabs(&mut refuse).map(|()| pool)
-    };
-    let (plan, pool) = (case.plan(budgets).unwrap(), load(budgets).unwrap());
-    let [planned, made] = [plan.layout.pool.arena().usage(), pool.arena().usage()];
-    assert!(pool.arena().demoted() && made.vram < planned.vram && made.vram + made.ram == planned.vram + planned.ram);
-    assert!(matches!(
-        load(Budgets { ram: plan.bytes.ram, ..budgets }),
-        Err(Error::OutOfMemory { tier: Tier::Vram, .. })
-    ));
 }

@@ -1,62 +1,8 @@
 //! What the engine asks of a device. A back end holds no policy: it is told where everything lives.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{ByClass, Graph};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Tier {
-    Vram,
-    /// Pinned and readable by kernels, when the back end is a GPU.
-    Ram,
-}
-
-/// One allocation of a back end. The caller chooses the ids, and keeps them small.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SlabId(pub u32);
-
-/// Where an extent starts. A back end turns this into an address, and its kernels never learn the tier.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Place {
-    pub slab: SlabId,
-    pub offset: usize,
-}
-
-impl Place {
-    /// Every extent starts at a multiple of this.
-    pub const GRANULE: usize = 256;
-
-    pub fn after(self, bytes: usize) -> Self {
-        Self { offset: self.offset + bytes, ..self }
-    }
-}
-
-/// Consecutive strips of a matrix, in one extent.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RowRun {
-    pub strips: Range<usize>,
-    pub place: Place,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum MatrixPlace {
-    /// Runs that together cover a dense matrix.
-    Rows(Vec<RowRun>),
-    /// One extent for each expert of a matrix that is projected with a routing.
-    Experts(Vec<Place>),
-}
-
-/// Where a graph's weights and working memory are.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    pub matrices: Vec<MatrixPlace>,
-    pub vectors: Vec<Place>,
-    /// [`Needs::scratch`] bytes in the back end's fastest tier.
-    pub scratch: Place,
-    /// [`Needs::exchange`] bytes in RAM.
-    pub exchange: Place,
-}
+use crate::{ByClass, Graph, Host, Move, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +12,8 @@ pub struct Limits {
     pub sequences: usize,
     /// The longest sequence.
     pub context: usize,
+    /// The most tokens of a step in which the CPU may take a share of a GPU's work. It may be 0.
+    pub helped: usize,
 }
 
 /// The working memory that a graph takes under some [`Limits`], in bytes.
@@ -116,6 +64,15 @@ pub enum Error {
     DeviceLost,
     #[error("{0}")]
     Device(String),
+    /// The host could not read weights that a step needs.
+    #[error(transparent)]
+    File(#[from] outcore_formats::Error),
+}
+
+/// Fills the slabs that a back end had when it gave this out, and keeps them alive.
+pub trait Writer: Send + Sync {
+    /// Threads may write at once, and beside a step, to ranges that nothing else is using.
+    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error>;
 }
 
 /// A device that runs graphs.
@@ -129,8 +86,10 @@ pub trait Backend: Send + Sync {
     /// Frees a slab. If the bound placement uses it, [`Self::bind`] must come before the next step.
     fn release(&mut self, slab: SlabId);
 
-    /// Copies bytes into a slab. Threads may do so at once, to ranges that do not overlap.
-    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error>;
+    fn writer(&self) -> Box<dyn Writer>;
+
+    /// Waits for the moves of the last call, and starts these. They happen in order, and may go on beside steps.
+    fn start_moves(&mut self, moves: &[Move]) -> Result<(), Error>;
 
     /// Makes this the graph that steps run.
     fn bind(&mut self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<(), Error>;
@@ -139,7 +98,7 @@ pub trait Backend: Send + Sync {
     fn inputs(&mut self, tokens: usize) -> Inputs<'_>;
 
     /// Runs the graph over a batch within the bound limits, and returns a row of logits for each output.
-    fn step(&mut self, runs: &[Run]) -> Result<&[f32], Error>;
+    fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
 
     /// Starts timing kernels, which slows steps, and returns the times since the last call.
     fn profile(&mut self) -> Vec<KernelTime>;

@@ -65,6 +65,11 @@ impl Matrix {
         self.rows.div_ceil(layout::STRIP)
     }
 
+    /// The bytes of one matrix of the stack.
+    pub fn bytes(&self) -> usize {
+        self.strips() * self.strip_bytes()
+    }
+
     pub fn strip_bytes(&self) -> usize {
         self.packing.map_or(layout::strip_bytes(self.kind, self.columns), |packing| packing.strip_bytes(self.columns))
     }

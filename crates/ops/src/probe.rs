@@ -8,8 +8,8 @@ use outcore_formats::BlockType;
 use crate::layout::{self, PAGE};
 use crate::packing::{self, Packing};
 use crate::{
-    Backend, ByClass, Embedding, Error, Graph, Heads, Limits, Matrix, MatrixPlace, Norm, Op, PageClass, Pairing, Place,
-    Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
+    Backend, ByClass, Directory, Embedding, Error, Graph, Heads, Limits, Matrix, Norm, Op, PageClass, Pairing, Path,
+    Place, Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
 };
 
 /// A seeded generator (SplitMix64).
@@ -51,6 +51,21 @@ impl Random {
             }
         }
         bytes
+    }
+
+    /// One matrix of a stack, as kernels read it.
+    fn strips(&mut self, matrix: &Matrix) -> Vec<u8> {
+        let (mut strips, &Matrix { kind, columns, rows, .. }) = (vec![0; matrix.bytes()], matrix);
+        let mut stored = self.weights(kind, columns, rows);
+        if kind == BlockType::F16 {
+            // Most have only the bits of a BF16, which is what packs.
+            stored.iter_mut().step_by(2).filter(|low| **low >= 8).for_each(|low| *low &= !7);
+        }
+        match matrix.packing {
+            Some(room) => packing::pack(kind, columns, room, &stored, &mut strips).expect("the room is ample"),
+            None => layout::repack(kind, columns, &stored, &mut strips),
+        }
+        strips
     }
 }
 
@@ -161,23 +176,23 @@ impl Probe {
         steps.iter().flatten().for_each(|&(sequence, tokens)| lengths[sequence] += tokens);
         let tokens = steps.iter().map(|step| step.iter().map(|(_, tokens)| tokens).sum()).max().unwrap_or(1);
         let context = lengths.iter().copied().max().unwrap_or(1);
-        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context };
+        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context, helped: 0 };
         let needs = backend.needs(&graph, limits);
 
         let mut image = Image::default();
-        let (matrices, vectors) = image.weights(&graph);
+        let (matrices, vectors, mut directory) = image.weights(&graph);
         let poison = vec![0xff; graph.page_bytes[PageClass::Full]];
         let mut table = |length: &usize| (0..length.div_ceil(PAGE)).map(|_| image.push(&poison)).collect();
         let mut pages: Vec<Vec<Place>> = lengths.iter().map(&mut table).collect();
         pages.iter_mut().for_each(|table| table.reverse());
         let scratch = image.push(&vec![0xff; needs.scratch]);
-        let placement = Placement { matrices, vectors, scratch, exchange: Place { slab: EXCHANGE, offset: 0 } };
+        let placement = Placement::fixed(matrices, vectors, scratch, Place { slab: EXCHANGE, offset: 0 });
 
         backend.allocate(MAIN, tier, image.0.len())?;
         let logits = backend.allocate(EXCHANGE, Tier::Ram, needs.exchange).and_then(|()| {
-            let logits = (backend.write(Place { slab: MAIN, offset: 0 }, &image.0))
+            let logits = (backend.writer().write(Place { slab: MAIN, offset: 0 }, &image.0))
                 .and_then(|()| backend.bind(graph.clone(), limits, placement))
-                .and_then(|()| run_steps(backend, &graph, &pages, steps));
+                .and_then(|()| run_steps(backend, &graph, &pages, steps, &mut directory));
             backend.release(EXCHANGE);
             logits
         });
@@ -201,40 +216,33 @@ impl Image {
         Place { slab: MAIN, offset }
     }
 
-    fn weights(&mut self, graph: &Graph) -> (Vec<MatrixPlace>, Vec<Place>) {
+    fn weights(&mut self, graph: &Graph) -> (Vec<Vec<RowRun>>, Vec<Place>, Directory) {
         let (mut random, mut matrices, mut vectors) = (Random(1), Vec::new(), Vec::new());
         for (index, matrix) in graph.matrices.iter().enumerate() {
-            let mut strips = || {
-                let mut strips = vec![0; matrix.strips() * matrix.strip_bytes()];
-                let mut stored = random.weights(matrix.kind, matrix.columns, matrix.rows);
-                if matrix.kind == BlockType::F16 {
-                    // Most have only the bits of a BF16, which is what packs.
-                    stored.iter_mut().step_by(2).filter(|low| **low >= 8).for_each(|low| *low &= !7);
-                }
-                match matrix.packing {
-                    Some(room) => packing::pack(matrix.kind, matrix.columns, room, &stored, &mut strips)
-                        .expect("the room is ample"),
-                    None => layout::repack(matrix.kind, matrix.columns, &stored, &mut strips),
-                }
-                strips
-            };
-            matrices.push(if matrix.stack > 1 {
-                MatrixPlace::Experts((0..matrix.stack).map(|_| self.push(&strips())).collect())
-            } else {
-                // Every other matrix is split unevenly, as a budget would split it.
-                let (strips, cut) = (strips(), index % 2 * matrix.strips() / 3);
-                let runs = [0..cut, cut..matrix.strips()].into_iter().filter(|run| !run.is_empty()).map(|run| RowRun {
-                    place: self.push(&strips[run.start * matrix.strip_bytes()..run.end * matrix.strip_bytes()]),
-                    strips: run,
-                });
-                MatrixPlace::Rows(runs.collect())
+            // Every other dense matrix is split unevenly, as a budget would split it.
+            let (strips, cut) = (random.strips(matrix), index % 2 * matrix.strips() / 3);
+            let runs = [0..cut, cut..matrix.strips()].into_iter().filter(|run| matrix.stack == 1 && !run.is_empty());
+            let runs = runs.map(|run| RowRun {
+                place: self.push(&strips[run.start * matrix.strip_bytes()..run.end * matrix.strip_bytes()]),
+                strips: run,
+                path: Path::Direct,
             });
+            matrices.push(runs.collect());
+        }
+        let mut directory = Directory::default();
+        for layer in graph.expert_layers() {
+            for _ in layer.experts {
+                let parts = layer.matrices.iter().map(|(id, _)| self.push(&random.strips(&graph.matrices[id.0])));
+                directory.places.push(parts.min());
+                directory.cached.push(true);
+                directory.scores.push(0.0);
+            }
         }
         for vector in &graph.vectors {
             let values: Vec<f32> = (0..vector.length).map(|_| 1.0 + 0.5 * random.signed()).collect();
             vectors.push(self.push(bytemuck::cast_slice(&values)));
         }
-        (matrices, vectors)
+        (matrices, vectors, directory)
     }
 }
 
@@ -243,6 +251,7 @@ fn run_steps(
     graph: &Graph,
     pages: &[Vec<Place>],
     steps: &[Step],
+    directory: &mut Directory,
 ) -> Result<Vec<Vec<f32>>, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
     let mut logits = vec![Vec::new(); pages.len()];
@@ -261,7 +270,7 @@ fn run_steps(
                 graph.rope.rotations(position, rotations);
             }
         }
-        let mut found = backend.step(&runs)?.iter();
+        let mut found = backend.step(&runs, directory)?.iter();
         for &(sequence, tokens) in step {
             logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
         }

@@ -1,5 +1,5 @@
 // What both attention kernels share. A workgroup takes one KV head, ROWS of the query heads that read it, from one
-// token or several, and a range of segments. It leaves a maximum, a sum and a vector for rows.comp to finish.
+// token or several, and a range of segments. It leaves a maximum, a sum and a vector for the next pass to finish.
 
 #include "common.glsl"
 #include "math.glsl"

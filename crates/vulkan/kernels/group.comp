@@ -10,16 +10,21 @@ ARGUMENTS(
     uint slots;
     uint room;     // for tiles
     Address choices;
-    Address list;  // tiles (expert, first, end), and then the sorted slots
+    Address addresses;
+    Address list;  // tiles (the expert's address, first, end), and then the sorted slots
 )
 
 shared uint counts[WIDTH], cursors[WIDTH], tile_count;
+shared Address places[WIDTH];
 
 void main() {
     uint thread = gl_LocalInvocationID.x;
     for (uint expert = thread; expert < WIDTH; expert += THREADS) counts[expert] = 0;
     barrier();
-    for (uint slot = thread; slot < slots; slot += THREADS) COUNT_UP(counts[Pairs(choices).at[slot].x]);
+    for (uint slot = thread; slot < slots; slot += THREADS) {
+        uint expert = Pairs(choices).at[slot].x;
+        if (COUNT_UP(counts[expert]) == 0) places[expert] = Pairs(addresses).at[slot];
+    }
     barrier();
     for (uint expert = thread; expert < WIDTH; expert += THREADS) {
         uint first = 0, tile = 0;
@@ -29,7 +34,7 @@ void main() {
         }
         cursors[expert] = first;
         for (uint end = first + counts[expert]; first < end; first += TOKENS) {
-            QuadsOut(list).at[tile++] = uvec4(expert, first, min(first + TOKENS, end), 0);
+            QuadsOut(list).at[tile++] = uvec4(places[expert], first, min(first + TOKENS, end));
         }
         if (expert == WIDTH - 1) tile_count = tile;
     }

@@ -1,38 +1,64 @@
 #version 460
 // A quantized matrix and a few tokens. A workgroup takes whole strips, and a thread one row of one unit at a time.
+//
+// With one token and one item, the input can come through shared memory while the weights are on their way: either
+// STAGED as it is, or from the pass before, which each workgroup then repeats to save a wave.
 
+#include "pass_arguments.glsl"
 #include "project.glsl"
+#define KEEP_INT8
+#include "pass.glsl"
 
-const uint UNITS = ROWS / STRIP * GROUPS;
+const uint UNITS = ROWS / STRIP * GROUPS, GROUP_QUADS = INT8_GROUP_BYTES / 16;
+const bool SHARED_INPUT = IN_USE || STAGED;
 shared float partials[TOKENS * UNITS * STRIP];
 
+uvec4 input_quad(uint token, uint group, uint quad) {
+    if (SHARED_INPUT) return kept_int8[group * GROUP_QUADS + quad];
+    return Quads(after(inputs, (input_row(token) * GROUPS + group) * INT8_GROUP_BYTES)).at[quad];
+}
+
+void share_input() {
+    uint thread = gl_LocalInvocationID.x;
+    if (IN_USE) run_pass(input_row(0), thread, pass.writes != 0 && GROUP_Y == 0 && gl_WorkGroupID.x % SHARING == 0);
+    if (STAGED) EACH(i, (GROUPS * GROUP_QUADS + THREADS - 1) / THREADS) {
+        uint quad = i * THREADS + thread;
+        if (quad < GROUPS * GROUP_QUADS) kept_int8[quad] = Quads(inputs).at[input_row(0) * GROUPS * GROUP_QUADS + quad];
+    }
+}
+
+// Units and rows past the end repeat the last.
 void multiply(uint unit, uint lane) {
-    uint row = GROUP_Y * ROWS + unit / GROUPS * STRIP + lane, group = unit % GROUPS;
-    if (unit >= UNITS || row >= rows) return;
+    uint row = min(GROUP_Y * ROWS + unit / GROUPS * STRIP, (rows - 1) / STRIP * STRIP) + lane, group = unit % GROUPS;
     uint blocks = WIDTH % GROUP == 0 ? 8 : BLOCKS - group * 8;
     Address cell = cell_of(matrix, row, group);
     Header header = fetch_header(cell, lane);
     Body bodies[8];
     EACH(block, 8) if (block < blocks) bodies[block] = fetch_body(cell, block);
+    if (SHARED_INPUT) share_input();
+    // Without shared input, this still keeps a compiler from moving each load down to its use.
+    if (TOKENS == 1) barrier();
 
     float partial[TOKENS];
     EACH(token, TOKENS) partial[token] = 0.0;
     EACH(block, 8) if (block < blocks) {
         Block unpacked = unpack(header, bodies[block], lane, block);
         EACH(token, TOKENS) {
-            Quads x = Quads(after(inputs, (input_row(token) * GROUPS + group) * INT8_GROUP_BYTES));
-            uvec4 scales = x.at[INT8_SCALES + block / 4], sums = HAS_MINIMUM ? x.at[INT8_SUMS + block / 4] : uvec4(0);
-            vec2 factors = uintBitsToFloat(uvec2(scales[block % 4], sums[block % 4]));
-            partial[token] = add_block(partial[token], unpacked, x.at[2 * block], x.at[2 * block + 1], factors);
+            uint scale = input_quad(token, group, INT8_SCALES + block / 4)[block % 4];
+            uint sum = HAS_MINIMUM ? input_quad(token, group, INT8_SUMS + block / 4)[block % 4] : 0;
+            uvec4 low = input_quad(token, group, 2 * block), high = input_quad(token, group, 2 * block + 1);
+            partial[token] = add_block(partial[token], unpacked, low, high, uintBitsToFloat(uvec2(scale, sum)));
         }
     }
-    EACH(token, TOKENS) partials[(token * UNITS + unit) * STRIP + lane] = partial[token];
+    if (unit < UNITS) EACH(token, TOKENS) partials[(token * UNITS + unit) * STRIP + lane] = partial[token];
 }
 
 void main() {
     uint thread = gl_LocalInvocationID.x;
-    find_matrix();
-    for (uint item = 0; item < ITEMS; item++) multiply(item * (THREADS / STRIP) + thread / STRIP, thread % STRIP);
+    if (!find_matrix()) return;
+    for (uint item = 0; item < ITEMS; item++) {
+        multiply(min(item * (THREADS / STRIP) + thread / STRIP, UNITS), thread % STRIP);
+    }
     barrier();
 
     for (uint at = thread; at < TOKENS * ROWS; at += THREADS) {

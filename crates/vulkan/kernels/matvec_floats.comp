@@ -8,7 +8,7 @@ shared float sums[TOKENS * THREADS];
 
 void main() {
     uint thread = gl_LocalInvocationID.x, lane = thread % STRIP, row = GROUP_Y * STRIP + lane;
-    find_matrix();
+    if (!find_matrix()) return;
     precise float total = 0.0;
     for (uint first = 0; first < BLOCKS; first += ROUND) {
         uint block = first + thread / STRIP;

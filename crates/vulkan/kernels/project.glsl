@@ -8,21 +8,28 @@
 #include "weights.glsl"
 #include "packing.glsl"
 
+#ifndef PASS_ARGUMENTS
+#define PASS_ARGUMENTS
+#endif
+
 ARGUMENTS(
     uint rows;        // in this run of the matrix
     uint stride;      // floats between rows of `outputs`
     uint count;       // tokens; or with a routing, the tiles that its list has room for
-    Address weights;  // or with a routing, the table of the experts' addresses
+    Address weights;  // or with a routing, the matrix's offset in an expert
     Address inputs;
     Address outputs;
-    Address routing;  // the slots' choices; or for tiles, the list that group.comp makes
+    Address routing;  // the address of each slot's expert; or for tiles, the list that group.comp makes
+    PASS_ARGUMENTS
 )
 
 Address matrix;
 
-// For the kernels of few tokens, where x counts tokens or slots.
-void find_matrix() {
-    matrix = ROUTED ? Pairs(weights).at[Pairs(routing).at[gl_WorkGroupID.x].x] : weights;
+// For the kernels of few tokens, where x counts tokens or slots. Returns false for a slot that the CPU has.
+bool find_matrix() {
+    Address expert = ROUTED ? Pairs(routing).at[gl_WorkGroupID.x] : Address(0);
+    matrix = ROUTED ? after(expert, weights.x) : weights;
+    return !ROUTED || expert != Address(0);
 }
 
 // The input row of one of the workgroup's tokens. Those past the end repeat the last.

@@ -1,41 +1,91 @@
 #version 460
-// Picks one token's experts, of WIDTH. An expert's rank is the number of those that beat it.
+// Picks a token's experts, of WIDTH, and finds where they are. Either half can run alone.
+//
+// With FETCH the workgroups along x all take the whole step, which is one token if they also CHOOSE. Each comes to
+// the same claims and copies a share of them, and the first writes all else. It writes nothing that another reads.
 
+#extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
 #include "math.glsl"
 
-ARGUMENTS(Address logits; Address choices;)
+const bool CHOOSE = (STAGES & 1) != 0, LOCATE = (STAGES & 2) != 0, FETCH = (STAGES & 4) != 0, LOG = (STAGES & 8) != 0;
 
-shared int keys[WIDTH];
-shared uint experts[USED];
+ARGUMENTS(
+    uint slots;  // that a workgroup takes
+    uint first_expert;
+    uint expert_quads;
+    Address logits;
+    Address choices;
+    Address log;        // the choices again, for the host
+    Address addresses;  // for each slot
+    Address entries;    // see directory.rs, for these five
+    Address victims;
+    Address claims;
+    Address cursor;
+    Address next_cursor;
+)
+
+const uint FOURS = (WIDTH + 3) / 4, PARTS = THREADS < 8 * WIDTH ? (THREADS + WIDTH - 1) / WIDTH : 8;
+const uint PART_FOURS = (FOURS + PARTS - 1) / PARTS;
+shared ivec4 keys[CHOOSE ? PARTS * PART_FOURS : 1];
+shared uint ranks[WIDTH], experts[USED];
 shared float weights[USED];
+shared uvec4 directory[LOCATE ? WIDTH : 1];
 
 // Maps a float's bits to an integer with the total order, and back.
 int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
-float logit(uint rank) { return intBitsToFloat(ordered(keys[experts[rank]])); }
+int key(uint expert) { return keys[expert / 4][expert % 4]; }
+float logit(uint rank) { return intBitsToFloat(ordered(key(experts[rank]))); }
 
-void main() {
+// An expert's rank is the number of those that beat it. PARTS threads share the count.
+void choose() {
     uint thread = gl_LocalInvocationID.x;
-    for (uint expert = thread; expert < WIDTH; expert += THREADS) {
-        keys[expert] = ordered(int(Words(logits).at[GROUP_Y * WIDTH + expert]));
+    for (uint at = thread; at < PARTS * WIDTH; at += THREADS) {
+        uint expert = at % WIDTH, rank = 0;
+        int own = key(expert);
+        [[dont_unroll]] for (uint four = at / WIDTH * PART_FOURS, i = 0; i < PART_FOURS; i++, four++) {
+            ivec4 others = keys[four];
+            EACH(j, 4) rank += uint(others[j] > own || others[j] == own && 4 * four + j < expert);
+        }
+        atomicAdd(ranks[expert], rank, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
     }
     barrier();
-    for (uint expert = thread; expert < WIDTH; expert += THREADS) {
-        int key = keys[expert];
-        uint rank = 0;
-        EACH(other, WIDTH) rank += uint(other < expert ? keys[other] >= key : keys[other] > key);
-        if (rank < USED) experts[rank] = expert;
-    }
+    for (uint expert = thread; expert < WIDTH; expert += THREADS) if (ranks[expert] < USED) experts[ranks[expert]] = expert;
     barrier();
     if (thread < USED) {
         precise float gap = logit(thread) - logit(0);
         weights[thread] = exponential(gap);
     }
     barrier();
-    if (thread < USED) {
+    if (thread < USED && gl_WorkGroupID.x == 0) {
         precise float sum = 0.0;
         EACH(rank, USED) sum += weights[rank];
         precise float weight = weights[thread] * reciprocal(sum);
-        PairsOut(choices).at[GROUP_Y * USED + thread] = uvec2(experts[thread], floatBitsToUint(weight));
+        uvec2 choice = uvec2(experts[thread], floatBitsToUint(weight));
+        PairsOut(choices).at[GROUP_Y * USED + thread] = choice;
+        if (LOG) PairsOut(log).at[GROUP_Y * USED + thread] = choice;
+    }
+}
+
+uint slot_expert(uint slot) { return CHOOSE ? experts[slot] : Pairs(choices).at[GROUP_Y * slots + slot].x; }
+bool is_chosen(uint expert) { return expert < WIDTH && ranks[expert] < USED; }
+
+#include "fetch.glsl"
+
+void main() {
+    uint thread = gl_LocalInvocationID.x;
+    uint first_victim = FETCH ? Words(cursor).at[0] : 0;
+    for (uint expert = thread; expert < PARTS * PART_FOURS * 4; expert += THREADS) {
+        bool inside = expert < WIDTH;
+        if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(int(Words(logits).at[GROUP_Y * WIDTH + expert])) : 1 << 31;
+        if (LOCATE && inside) directory[expert] = Quads(entries).at[first_expert + expert];
+        if (inside) ranks[expert] = CHOOSE ? 0 : USED;
+    }
+    if (FETCH && thread == 0) claim_count = misses = 0;
+    barrier();
+    if (CHOOSE) choose();
+    if (FETCH) fetch(first_victim);
+    if (LOCATE && gl_WorkGroupID.x == 0) for (uint slot = thread; slot < slots; slot += THREADS) {
+        PairsOut(addresses).at[GROUP_Y * slots + slot] = directory[slot_expert(slot)].xy;
     }
 }

@@ -15,11 +15,11 @@ bool find_tile() {
     matrix = weights;
     first_row = GROUP_Y * ROWS;
     if (ROUTED) {
-        uvec4 tile = Quads(routing).at[GROUP_Y];  // the expert, and a range of the sorted slots
-        first = tile.y + gl_WorkGroupID.z * TOKENS;
-        end = tile.z;
-        if (first >= end) return false;
-        matrix = Pairs(weights).at[tile.x];
+        uvec4 tile = Quads(routing).at[GROUP_Y];  // the expert's address, and a range of the sorted slots
+        first = tile.z + gl_WorkGroupID.z * TOKENS;
+        end = tile.w;
+        if (first >= end || tile.xy == Address(0)) return false;
+        matrix = after(tile.xy, weights.x);
         first_row = gl_WorkGroupID.x * ROWS;
     }
     own_row = min(first_row + thread % ROWS, rows - 1);

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outcore_formats::BlockType;
-use outcore_ops::layout::GROUP;
+use outcore_ops::layout::{self, GROUP, STRIP};
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Attention, Graph, Limits, MatrixId, Needs, Norm, Op, Place, Value};
+use outcore_ops::{Attention, Graph, Limits, Matrix, MatrixId, Needs, Norm, Op, Place, Rows, Value};
 
 use crate::Features;
 use crate::batch::{self, Tables};
+use crate::directory::Routing;
 
 /// One of the buffers that a value may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,9 +23,15 @@ pub enum Form {
     Queries,
     Vectors,
     States,
-    /// Of a routing: its slots sorted by expert.
+    /// Of a routing: where each slot's expert is, and its slots sorted by expert.
+    Addresses,
     List,
+    /// Of the result of a packed dense matrix: that matrix, unpacked.
+    Weights,
 }
+
+/// From this many rows on, a packed dense matrix is unpacked once, before it is used.
+pub const EXPANDING_ROWS: usize = 256;
 
 impl Form {
     /// What a matrix of this type takes as input.
@@ -68,36 +75,34 @@ pub struct RowPass {
     pub result: Value,
 }
 
+/// Matrices with one input, which run side by side.
+#[derive(Clone, Debug)]
+pub struct Product {
+    pub input: Value,
+    pub routing: Option<Value>,
+    pub targets: Vec<(MatrixId, Value)>,
+}
+
 #[derive(Clone, Debug)]
 pub enum Stage {
     Rows(RowPass),
-    /// Matrices with one input, which run side by side.
-    Project {
-        input: Value,
-        routing: Option<Value>,
-        targets: Vec<(MatrixId, Value)>,
-    },
-    Attend {
-        attention: Attention,
-        result: Value,
-    },
-    Route {
-        logits: Value,
-        result: Value,
-    },
+    Project(Product),
+    Attend { attention: Attention, result: Value },
+    Route { logits: Value, result: Value },
 }
 
 pub struct Program {
     pub stages: Vec<Stage>,
     /// Offsets in scratch memory.
     buffers: BTreeMap<(usize, Form), usize>,
-    /// The offset in scratch memory of each routed matrix's table of addresses.
-    pub expert_tables: BTreeMap<usize, usize>,
-    /// Where the batch's tables are, at the start of both scratch and exchange memory.
+    /// Where the batch's tables and the experts' are, at the start of both scratch and exchange memory.
     pub tables: Tables,
+    pub routing: Routing,
     /// Offsets in exchange memory.
     pub embeddings: usize,
     pub logits: usize,
+    pub cpu_input: usize,
+    pub cpu_results: usize,
     pub needs: Needs,
 }
 
@@ -105,14 +110,8 @@ impl Program {
     pub fn new(graph: &Graph, limits: Limits, features: Features) -> Self {
         let stages = fuse(graph, features);
         let tables = Tables::new(graph, limits);
-        let (mut expert_tables, mut fixed) = (BTreeMap::new(), tables.bytes);
-        for op in &graph.ops {
-            if let Op::Project { matrix, routing: Some(_), .. } = op {
-                expert_tables.insert(matrix.0, fixed);
-                fixed += (graph.matrices[matrix.0].stack * size_of::<u64>()).next_multiple_of(Place::GRANULE);
-            }
-        }
-        let lives = lives(graph, &stages, features);
+        let routing = Routing::new(graph.expert_layers(), limits, tables.bytes);
+        let (fixed, lives) = (routing.end, lives(graph, &stages, features, limits));
         let buffer = |(&(value, form), &(first, last))| Buffer {
             bytes: bytes(graph, limits, Value(value), form),
             life: first..=last,
@@ -121,9 +120,19 @@ impl Program {
         let buffers = lives.into_keys().zip(offsets.into_iter().map(|offset| fixed + offset)).collect();
 
         let floats = |value| bytes(graph, limits, value, Form::Floats).next_multiple_of(Place::GRANULE);
-        let (embeddings, logits) = (tables.bytes, tables.bytes + floats(Graph::INPUT));
-        let needs = Needs { scratch: fixed + packed, exchange: logits + floats(graph.logits()) };
-        Self { stages, buffers, expert_tables, tables, embeddings, logits, needs }
+        let (embeddings, logits) = (fixed, fixed + floats(Graph::INPUT));
+        let helped = |value: Value| {
+            let shape = graph.shape(value);
+            let rows = shape.rows.count(limits.helped, limits.helped.min(limits.outputs));
+            (rows * shape.width.next_multiple_of(STRIP) * 4).next_multiple_of(Place::GRANULE)
+        };
+        let products =
+            || stages.iter().filter_map(|stage| if let Stage::Project(it) = stage { Some(it) } else { None });
+        let cpu_input = logits + floats(graph.logits());
+        let cpu_results = cpu_input + products().map(|product| helped(product.input)).max().unwrap_or(0);
+        let results = products().map(|product| product.targets.iter().map(|&(_, result)| helped(result)).sum());
+        let needs = Needs { scratch: fixed + packed, exchange: cpu_results + results.max().unwrap_or(0) };
+        Self { stages, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, needs }
     }
 
     /// Where a value is kept in some form, if anything reads it so.
@@ -149,8 +158,10 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
     for (index, op) in graph.ops.iter().enumerate() {
         let result = Value(index);
         let pass = |source| RowPass { source, add: None, norm: None, result };
-        let open =
-            |pass: &RowPass, value: Value| pass.result == value && pass.norm.is_none() && !encoded.contains(&value.0);
+        let open = |pass: &RowPass, value: Value| {
+            let closed = pass.norm.is_some() || matches!(pass.source, Source::Fold { .. });
+            pass.result == value && !closed && !encoded.contains(&value.0)
+        };
         match (*op, stages.last_mut()) {
             (Op::Input, _) => {}
             (Op::Add { base, delta, scale }, Some(Stage::Rows(last)))
@@ -167,13 +178,13 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
             (Op::Norm { input, norm }, _) => {
                 stages.push(Stage::Rows(RowPass { norm: Some((norm, None)), ..pass(Source::Load(input)) }));
             }
-            (Op::Project { input, matrix, routing }, Some(Stage::Project { input: shared, routing: by, targets }))
-                if (input, routing) == (*shared, *by) =>
+            (Op::Project { input, matrix, routing }, Some(Stage::Project(last)))
+                if (input, routing) == (last.input, last.routing) =>
             {
-                targets.push((matrix, result));
+                last.targets.push((matrix, result));
             }
             (Op::Project { input, matrix, routing }, _) => {
-                stages.push(Stage::Project { input, routing, targets: vec![(matrix, result)] });
+                stages.push(Stage::Project(Product { input, routing, targets: vec![(matrix, result)] }));
             }
             (Op::Attend(attention), _) => {
                 let fold = Source::Fold { result, head_size: attention.heads.size };
@@ -192,8 +203,15 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
     stages
 }
 
-/// For each buffer that is needed, the stage that writes it and the last that reads it.
-fn lives(graph: &Graph, stages: &[Stage], features: Features) -> BTreeMap<(usize, Form), (usize, usize)> {
+/// For each buffer that is needed, the stage that writes it and the last that reads it. The CPU takes its
+/// inputs as floats.
+fn lives(
+    graph: &Graph,
+    stages: &[Stage],
+    features: Features,
+    limits: Limits,
+) -> BTreeMap<(usize, Form), (usize, usize)> {
+    const ROUTING: [Form; 3] = [Form::Floats, Form::Addresses, Form::List];
     let mut written = vec![0; graph.ops.len()];
     let mut lives = BTreeMap::new();
     for (time, stage) in stages.iter().enumerate() {
@@ -208,11 +226,19 @@ fn lives(graph: &Graph, stages: &[Stage], features: Features) -> BTreeMap<(usize
                 used.extend(add.map(|(base, _)| (base, Form::Floats)));
                 (used, [result].into_iter().chain(norm.and_then(|(_, kept)| kept)).collect())
             }
-            Stage::Project { input, routing, ref targets } => {
+            Stage::Project(Product { input, routing, ref targets }) => {
                 let form =
                     |(matrix, _): &(MatrixId, _)| (input, Form::taken_by(graph.matrices[matrix.0].kind, features));
-                let routing = routing.into_iter().flat_map(|routing| [(routing, Form::Floats), (routing, Form::List)]);
-                (targets.iter().map(form).chain(routing).collect(), targets.iter().map(|(_, result)| *result).collect())
+                let routing = routing.into_iter().flat_map(|routing| ROUTING.map(|form| (routing, form)));
+                let exported = (limits.helped > 0 && !matches!(graph.shape(input).rows, Rows::Slots(_)))
+                    .then_some((input, Form::Floats));
+                let expands = |&&(matrix, result): &&(MatrixId, Value)| {
+                    let (matrix, rows) = (&graph.matrices[matrix.0], graph.shape(result).rows);
+                    matrix.packing.is_some() && rows == Rows::Tokens && limits.tokens >= EXPANDING_ROWS
+                };
+                let expanded = targets.iter().filter(expands).map(|&(_, result)| (result, Form::Weights));
+                let used = targets.iter().map(form).chain(routing).chain(exported).chain(expanded);
+                (used.collect(), targets.iter().map(|(_, result)| *result).collect())
             }
             Stage::Attend { attention: Attention { query, key, value, .. }, result } => {
                 let own = [Form::Queries, Form::Vectors, Form::States].map(|form| (result, form));
@@ -224,9 +250,12 @@ fn lives(graph: &Graph, stages: &[Stage], features: Features) -> BTreeMap<(usize
         if !matches!(stage, Stage::Rows(_) | Stage::Attend { .. }) {
             used.extend(floats(&results));
         }
+        // A pass may run inside the product that takes its result.
+        let inline =
+            matches!(stages[time..], [Stage::Rows(pass), Stage::Project(ref next), ..] if next.input == pass.result);
         for (value, form) in used {
             let first = if value == Graph::INPUT { 0 } else { written[value.0] };
-            lives.entry((value.0, form)).or_insert((first, time)).1 = time;
+            lives.entry((value.0, form)).or_insert((first, time)).1 = time + usize::from(inline);
         }
     }
     lives.entry((graph.logits().0, Form::Floats)).or_insert((written[graph.logits().0], 0)).1 = stages.len();
@@ -239,6 +268,11 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
     match (form, graph.ops[value.0]) {
         (Form::Int8, _) => rows * groups * 320, // as common.glsl lays them out
         (Form::Halves, _) => rows * groups * 544,
+        (Form::Addresses, _) => rows * size_of::<u64>(),
+        (Form::Weights, Op::Project { matrix, .. }) => {
+            let Matrix { kind, columns, .. } = graph.matrices[matrix.0];
+            graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
+        }
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,

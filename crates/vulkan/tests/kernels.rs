@@ -101,7 +101,7 @@ fn wide_rows() {
 #[test]
 fn experts_alone_and_in_tiles() {
     let probe = Probe { width: 256, experts: Some((5, 3)), ..probe(&[BlockType::Q4_K, BlockType::F16]) };
-    check_portable(&probe, &chunks(&[90, 11, 2]), &[PORTABLE, Features::NONE]);
+    check_portable(&probe, &chunks(&[90, 11, 2, 1]), &[PORTABLE, Features::NONE]);
 }
 
 fn ragged() -> Vec<Step> {
@@ -137,7 +137,9 @@ fn packed_weights_have_the_bits_of_raw_ones() {
     // Five groups, the last of them short, take the kernel of few tokens through more than one round.
     let dense = Probe { width: 1120, query_heads: 2, head_size: 16, ..probe(&[BlockType::F16]) };
     let routed = Probe { width: 160, experts: Some((3, 2)), kinds: vec![BlockType::BF16], ..dense.clone() };
-    for (raw, steps) in [(dense, chunks(&[66, 1])), (routed, chunks(&[17, 3]))] {
+    // So many tokens have a dense matrix unpacked before they use it.
+    let expanded = Probe { width: 288, ..dense.clone() };
+    for (raw, steps) in [(dense, chunks(&[66, 1])), (routed, chunks(&[17, 3])), (expanded, chunks(&[256]))] {
         let packed = Probe { packed: true, ..raw.clone() };
         let expected = raw.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
         for mut gpu in gpus(PORTABLE) {
@@ -148,5 +150,16 @@ fn packed_weights_have_the_bits_of_raw_ones() {
             let expected = raw.run(&mut gpu, Tier::Vram, &whole).unwrap();
             assert_same(&packed.run(&mut gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?} on units"));
         }
+    }
+}
+
+#[test]
+fn a_history_of_many_segments_folds_in_rounds() {
+    // Pages that are never written hold NaN, so the whole history is computed, on the smallest model.
+    let probe = Probe { width: 32, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q8_0]) };
+    let steps = chunks(&[6200, 1]);
+    let expected = probe.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
+    for mut gpu in gpus(PORTABLE) {
+        assert_same(&probe.run(&mut gpu, Tier::Vram, &steps).unwrap(), &expected, "49 segments");
     }
 }

@@ -1,7 +1,7 @@
 //! `outcore doctor`: the devices, their self-checks and rates, and what to fix.
 
 use anyhow::{Result, ensure};
-use outcore::{Bytes, Description, DeviceKind, Diagnosis, GpuDiagnosis, Health, Rates};
+use outcore::{Bytes, Description, DeviceKind, Diagnosis, GpuDiagnosis, Health};
 use serde_json::{Value, json};
 
 use crate::flags::KernelFlags;
@@ -69,10 +69,7 @@ fn section(title: &str, mut rows: Vec<(&'static str, String)>, health: &Result<H
             rows.extend(features.map(|features| ("Features", features.to_string())));
             rows.extend(notices.iter().map(|notice| ("Warning", notice.to_string())));
             rows.push(("Self-check", if notices.is_empty() { "passed" } else { "passed with fewer features" }.into()));
-            let Rates { vram, link, cpu, .. } = *rates;
-            let paths = [(vram, "VRAM"), (link.or(cpu), "RAM")].into_iter();
-            let read = paths.filter_map(|(rate, tier)| Some(format!("{:.2} GB/s from {tier}", rate? / 1e9)));
-            rows.push(("Reads weights", report::list(read)));
+            rows.push(("Reads weights", report::rates(rates)));
         }
         Err(cause) => rows.push(("Does not work", cause.clone())),
     }
@@ -114,7 +111,7 @@ fn health_json(health: &Result<Health, String>) -> Value {
             "works": true,
             "warnings": notices.iter().map(ToString::to_string).collect::<Value>(),
             "features": features.map(|features| features.to_string()),
-            "bytes_per_second": {"vram": rates.vram, "link": rates.link, "cpu": rates.cpu},
+            "bytes_per_second": report::rates_json(rates),
         }),
         Err(cause) => json!({"works": false, "cause": cause}),
     }

@@ -1,7 +1,7 @@
 //! `outcore plan`: what would go where.
 
 use anyhow::Result;
-use outcore::{ContextSource, Estimate, Plan, Setup, Tier, Usage};
+use outcore::{Bytes, ContextSource, Estimate, Plan, Setup, Tier, Usage};
 use serde_json::{Value, json};
 
 use crate::flags::{ModelArg, PlanFlags};
@@ -20,7 +20,9 @@ pub struct Args {
 
 pub fn execute(args: Args) -> Result<()> {
     let mut setup = Setup::new(&args.model.open()?, &args.plan.options())?;
+    let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
+    drop(spinner);
     terminal::notices(setup.take_notices());
     if args.json {
         terminal::print_line(as_json(&setup, &estimate))?;
@@ -62,6 +64,10 @@ fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
         "limit_tok_s": estimate.limit_tok_s,
         "bottleneck": estimate.bottleneck.to_string(),
         "bytes_per_token": report::traffic_json(&estimate.traffic),
+        "expert_hit_rate": estimate.expert_hit_rate,
+        "weights_on_disk_bytes": plan.on_disk.0,
+        "packing_saves_bytes": setup.packing_saves().0,
+        "bytes_per_second": report::rates_json(&estimate.rates),
         "device": setup.device(),
         "ctx_size": plan.context,
         "ubatch_size": plan.ubatch,
@@ -85,11 +91,16 @@ fn as_text(setup: &Setup, estimate: &Estimate) -> String {
     // Rounded up, so that the printed sizes work as budgets.
     let Usage { vram, ram, disk } = plan.minimum_bytes;
     let least = Usage { vram: vram.rounded_up(), ram: ram.rounded_up(), disk: disk.rounded_up() };
-    let outlook = report::fields([
-        ("Runs in", format!("{} or more", report::usage(&least))),
-        ("A token reads", report::traffic(&estimate.traffic)),
-        ("Expect", format!("about {:.1} tokens a second", estimate.decode_tok_s)),
-        ("Bottleneck", estimate.bottleneck.to_string()),
-    ]);
+    let some = |bytes: Bytes, what: &str| (bytes > Bytes::ZERO).then(|| format!("{bytes} {what}"));
+    let outlook = [
+        ("On disk", some(plan.on_disk, "of weights, read as they are needed")),
+        ("Packing saves", some(setup.packing_saves(), "without loss")),
+        ("Runs in", Some(format!("{} or more", report::usage(&least)))),
+        ("Reads weights", Some(report::rates(&estimate.rates))),
+        ("A token reads", Some(report::traffic(&estimate.traffic))),
+        ("Expect", Some(format!("about {:.1} tokens a second", estimate.decode_tok_s))),
+        ("Bottleneck", Some(estimate.bottleneck.to_string())),
+    ];
+    let outlook = report::fields(outlook.into_iter().filter_map(|(label, value)| Some((label, value?))));
     format!("{text}\n{outlook}")
 }

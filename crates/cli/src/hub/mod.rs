@@ -76,10 +76,13 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+pub fn user_caches() -> Option<PathBuf> {
+    setting("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")))
+}
+
 /// Where Hugging Face's own tools keep their token and, by default, their cache.
 fn home() -> Option<PathBuf> {
-    let caches = || setting("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")));
-    setting("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
+    setting("HF_HOME").map(PathBuf::from).or_else(|| Some(user_caches()?.join("huggingface")))
 }
 
 #[cfg(test)]

@@ -8,13 +8,12 @@ mod attend;
 mod project;
 mod rows;
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use outcore_ops::{Graph, Limits, Place, Placement, Rows, Run, Value, VectorId};
+use outcore_ops::{Error, ExpertLayer, Graph, Host, Limits, Place, Placement, Rows, Run, Value, VectorId};
 
 use crate::kernels::{Form, Kernels, Workspace};
-use crate::pool::Pool;
+use crate::pool::{Pool, piece};
 use crate::schedule::{Item, Schedule, Stage, encoded_row_bytes};
 use crate::slabs::{Grid, Slabs};
 
@@ -24,6 +23,7 @@ pub struct Bound {
     pub limits: Limits,
     pub placement: Placement,
     pub schedule: Schedule,
+    pub layers: Vec<ExpertLayer>,
 }
 
 pub struct Step<'a> {
@@ -55,12 +55,13 @@ impl<'a> Step<'a> {
         Self { bound, graph: &bound.graph, slabs, kernels, runs, tokens, picked }
     }
 
-    pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>) {
+    pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>, host: &mut dyn Host) -> Result<(), Error> {
         match stage {
             Stage::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
-            Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool),
+            Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool, host)?,
             Stage::Attend { layer, output } => self.attend(layer, *output, pool),
         }
+        Ok(())
     }
 
     fn count(&self, rows: Rows) -> usize {
@@ -107,9 +108,4 @@ impl<'a> Step<'a> {
         // SAFETY: no step writes weights.
         unsafe { grid.row(0) }
     }
-}
-
-/// Piece `index` of `0..total`, cut into pieces of `size`.
-fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
-    index * size..total.min((index + 1) * size)
 }

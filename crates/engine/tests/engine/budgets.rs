@@ -90,3 +90,38 @@ fn thirty_turns_and_a_hundred_prompts_stay_within_the_least_ram() {
         assert_within_budgets(&engine);
     });
 }
+
+#[test]
+fn granite_answers_from_disk_in_a_third_of_its_size() {
+    in_own_process(|| {
+        let model = open(&real(GRANITE));
+        let prompt = ids(&reference(GRANITE)["cases"][0]["prompt_ids"]);
+        let mut engine = load(&model, &Options { ram: Some(Bytes::mib(900)), ..cpu() });
+        let found = answer(&mut engine, greedy(&prompt, 8));
+        assert!(engine.plan().on_disk > Bytes::mib(1800));
+        assert_within_budgets(&engine);
+        assert_eq!(found.logits_digest, answer(&mut load(&model, &cpu()), greedy(&prompt, 8)).logits_digest);
+    });
+}
+
+#[test]
+fn a_dropped_model_gives_its_memory_back() {
+    let resident = || {
+        let pages: u64 =
+            std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap();
+        Bytes(pages * 4096)
+    };
+    in_own_process(|| {
+        let model = open(&real(SMOLLM2));
+        for options in [cpu(), Options { vram: Some(Bytes::mib(150)), ..lavapipe() }] {
+            // The first round leaves what a driver keeps for the whole process.
+            let [first, second] = [(); 2].map(|()| {
+                let (engine, loaded) = (load(&model, &options), resident());
+                drop(engine);
+                assert!(resident() + Bytes::mib(200) < loaded);
+                resident()
+            });
+            assert!(second < first + Bytes::mib(32), "{first}, then {second}");
+        }
+    });
+}

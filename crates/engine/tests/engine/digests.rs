@@ -3,8 +3,7 @@
 use std::ops::ControlFlow::Continue;
 
 use outcore::{
-    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Plan, Request, Sampling, Setup,
-    Tier,
+    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Request, Sampling, Setup, Tier,
 };
 
 use crate::fixtures::*;
@@ -16,11 +15,6 @@ fn request(prompt: &[u32]) -> Request {
 
 fn digest(model: &Model, options: &Options, prompt: &[u32]) -> String {
     answer(&mut load(model, options), request(prompt)).logits_digest
-}
-
-fn held(plan: &Plan, tier: Tier, accounts: &[Account]) -> Bytes {
-    let entries = plan.accounts.iter().filter(|entry| entry.tier == tier && accounts.contains(&entry.account));
-    entries.map(|entry| entry.bytes).sum()
 }
 
 /// Lavapipe with VRAM for about half of the weights.

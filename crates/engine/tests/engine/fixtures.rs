@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use outcore::{BlockType, Device, DeviceKind, Engine, Generation, Model, Options, Request, Sampling, Setup};
+use outcore::{
+    Account, BlockType, Bytes, Device, DeviceKind, Engine, Generation, Model, Notice, Options, Plan, Rates, Request,
+    Sampling, Setup, Tier,
+};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -57,14 +60,31 @@ pub fn open(path: &Path) -> Model {
     Model::open(path).unwrap()
 }
 
+/// The link and the CPU add up, and hand-overs are free, so that even a tiny model is shared between them.
+pub const SERVER: Rates = Rates {
+    vram: Some(3e12),
+    link: Some(45e9),
+    cpu: Some(50e9),
+    together: Some([40e9, 45e9]),
+    disk: Some(1e9),
+    op_seconds: 4e-6,
+    handover_seconds: 0.0,
+};
+
+/// What some accounts of a tier hold.
+pub fn held(plan: &Plan, tier: Tier, accounts: &[Account]) -> Bytes {
+    let entries = plan.accounts.iter().filter(|entry| entry.tier == tier && accounts.contains(&entry.account));
+    entries.map(|entry| entry.bytes).sum()
+}
+
 pub fn cpu() -> Options {
-    Options { device: Device::Cpu, ..Options::default() }
+    Options { device: Device::Cpu, rates: Some(SERVER), ..Options::default() }
 }
 
 pub fn lavapipe() -> Options {
     let devices = outcore_vulkan::devices().expect("tools/test sets up lavapipe");
     let software = devices.iter().find(|device| device.kind == DeviceKind::Software).expect("lavapipe is installed");
-    Options { device: Device::Vulkan(software.index), ..Options::default() }
+    Options { device: Device::Vulkan(software.index), ..cpu() }
 }
 
 /// Loads a model, whose self-check must pass with every feature that was allowed.
@@ -72,7 +92,8 @@ pub fn load(model: &Model, options: &Options) -> Engine {
     let mut setup = Setup::new(model, options).unwrap();
     setup.take_notices();
     let mut engine = setup.load(&mut |_, _| Continue(())).unwrap();
-    assert_eq!(engine.take_notices(), []);
+    let notices = engine.take_notices();
+    assert!(matches!(notices[..], [] | [Notice::OnDisk(_)]), "{notices:?}");
     engine
 }
 

@@ -6,3 +6,4 @@ mod fixtures;
 mod llama_cpp;
 mod references;
 mod requests;
+mod tiers;

@@ -1,6 +1,7 @@
 //! An allocation that kernels can address.
 
 use std::sync::Arc;
+use std::thread;
 
 use ash::vk;
 use memmap2::{MmapMut, MmapRaw};
@@ -25,7 +26,7 @@ pub struct Buffer {
 
 // SAFETY: the handles and the mapping belong to no thread.
 unsafe impl Send for Buffer {}
-// SAFETY: through a shared reference there is only `write`, whose callers keep their ranges apart.
+// SAFETY: through a shared reference there are only `span` and `write`, whose callers keep their ranges apart.
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
@@ -47,6 +48,9 @@ impl Buffer {
         let usage = Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_ALLOCATION);
         let info = vk::BufferCreateInfo::default().size(bytes.max(1) as u64).usage(usage);
+        let families: Vec<u32> = device.queues.iter().map(|queue| queue.family).collect();
+        let sharing = if families.len() > 1 { vk::SharingMode::CONCURRENT } else { vk::SharingMode::EXCLUSIVE };
+        let info = info.sharing_mode(sharing).queue_family_indices(&families);
         let info = if pages.is_some() { info.push_next(&mut external) } else { info };
         // SAFETY: the buffer is new and bound once, to memory of an allowed type and at least its size. Imported
         // pages are aligned, and outlive the memory. If a call fails, `drop` frees what was made.
@@ -85,30 +89,40 @@ impl Buffer {
         !self.host.is_null()
     }
 
-    /// The bytes of a buffer in RAM.
-    pub fn mapped(&mut self) -> &mut [u8] {
-        assert!(self.is_mapped());
-        // SAFETY: the mapping is this long, and the device is idle between steps.
-        unsafe { std::slice::from_raw_parts_mut(self.host, self.bytes) }
+    /// Some bytes of a buffer in RAM.
+    pub fn span(&self, offset: usize, bytes: usize) -> *mut [u8] {
+        assert!(self.is_mapped() && offset + bytes <= self.bytes);
+        std::ptr::slice_from_raw_parts_mut(self.host.wrapping_add(offset), bytes)
     }
 
-    /// Copies into a buffer in RAM. Threads that do so at once must not overlap.
+    /// Copies into a range of a buffer in RAM, which nothing else may be using.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        assert!(self.is_mapped() && offset + bytes.len() <= self.bytes);
-        // SAFETY: the range is inside the mapping, and no reference to it lives beside `&self`.
-        unsafe { self.host.add(offset).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        // SAFETY: the range is inside the mapping, and the caller has it alone.
+        unsafe { &mut *self.span(offset, bytes.len()) }.copy_from_slice(bytes);
     }
 }
 
 fn huge_pages(bytes: usize, alignment: usize) -> Option<MmapRaw> {
-    let pages = MmapMut::map_anon(bytes).ok().filter(|pages| pages.as_ptr().addr().is_multiple_of(alignment))?;
+    /// What is worth a thread, and the smallest page.
+    const SHARE: usize = 32 << 20;
+    const PAGE: usize = 4096;
+    let mut pages = MmapMut::map_anon(bytes).ok().filter(|pages| pages.as_ptr().addr().is_multiple_of(alignment))?;
     #[cfg(target_os = "linux")]
     pages.advise(memmap2::Advice::HugePage).ok(); // small pages only pin more slowly
+    // Most of the time of pinning new pages goes on clearing them, which a driver does on one thread.
+    let share = SHARE.max(bytes.div_ceil(thread::available_parallelism().map_or(1, usize::from)));
+    thread::scope(|scope| {
+        for share in pages.chunks_mut(share).filter(|_| bytes > SHARE) {
+            let touch = || share.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+            thread::Builder::new().spawn_scoped(scope, touch).ok();
+        }
+    });
     Some(pages.into())
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.device.settle();
         // SAFETY: no work is pending, and freeing null memory is allowed.
         unsafe {
             self.device.raw.destroy_buffer(self.raw, None);

@@ -1,44 +1,55 @@
-//! Records a step's dispatches once, to be replayed.
+//! Command buffers, and their submission.
 
 use std::sync::Arc;
 
 use ash::vk;
 use outcore_ops::Error;
 
-use super::{Device, Pipelines, failed};
-use crate::kernels::{Dispatch, Wave};
+use super::{Device, Lane, failed};
 
-/// The multiply-adds in one submission: under half a second on the slowest card that we support.
-const SUBMISSION_WORK: u64 = 1 << 37;
-/// The workgroups that every device allows along one side of a dispatch.
-const MAX_GROUPS: usize = 65535;
-
-/// Command buffers that run in order, each as a submission of its own.
+/// Command buffers of one lane. Each is a submission of its own, so that a watchdog sees progress between them.
 pub(super) struct Commands {
-    device: Arc<Device>,
+    pub device: Arc<Device>,
+    lane: Lane,
     pool: vk::CommandPool,
     buffers: Vec<vk::CommandBuffer>,
     recorded: usize,
+    /// The timeline's value after the last submission, until it has been waited for.
+    pending: Option<u64>,
 }
 
 impl Commands {
-    pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
-        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.family);
+    pub fn new(device: &Arc<Device>, lane: Lane) -> Result<Self, Error> {
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.queue(lane).family);
         // SAFETY: the family is the device's.
         let pool = unsafe { device.raw.create_command_pool(&info, None) }.map_err(failed("make a command pool"))?;
-        Ok(Self { device: device.clone(), pool, buffers: Vec::new(), recorded: 0 })
+        Ok(Self { device: device.clone(), lane, pool, buffers: Vec::new(), recorded: 0, pending: None })
     }
 
+    pub fn finish(&mut self) -> Result<(), Error> {
+        self.pending.take().map_or(Ok(()), |value| self.device.wait(self.lane, value))
+    }
+
+    /// Waits for the buffers, and forgets them.
     pub fn clear(&mut self) -> Result<(), Error> {
-        self.recorded = 0;
+        self.finish()?;
+        if std::mem::take(&mut self.recorded) == 0 {
+            return Ok(());
+        }
         // SAFETY: no buffer is pending, and the pool is ours alone.
         unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) }.map_err(failed("reset commands"))
     }
 
-    /// Adds a buffer. What it writes is visible to later buffers and to the host.
-    pub fn record(&mut self, fill: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<(), Error> {
+    /// Adds a buffer, and returns its index. What it writes is visible to later buffers and to the host.
+    pub fn record(&mut self, fill: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<usize, Error> {
         use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
         let (device, failed) = (&self.device.raw, failed("record commands"));
+        let (stage, write, read) = match self.lane {
+            Lane::Compute => (Stage::COMPUTE_SHADER, Access::SHADER_WRITE, Access::SHADER_READ),
+            Lane::Transfer => (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ),
+        };
+        let barrier =
+            [vk::MemoryBarrier::default().src_access_mask(write).dst_access_mask(write | read | Access::HOST_READ)];
         // SAFETY: the buffer is in its initial state, and the pool is ours alone.
         unsafe {
             if self.recorded == self.buffers.len() {
@@ -48,192 +59,30 @@ impl Commands {
             let buffer = self.buffers[self.recorded];
             device.begin_command_buffer(buffer, &Default::default()).map_err(&failed)?;
             fill(device, buffer);
-            let (stages, writes) =
-                (Stage::COMPUTE_SHADER | Stage::TRANSFER, Access::SHADER_WRITE | Access::TRANSFER_WRITE);
-            let uses = writes | Access::SHADER_READ | Access::TRANSFER_READ | Access::HOST_READ;
-            let barrier = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(uses)];
-            device.cmd_pipeline_barrier(buffer, stages, stages | Stage::HOST, Default::default(), &barrier, &[], &[]);
+            device.cmd_pipeline_barrier(buffer, stage, stage | Stage::HOST, Default::default(), &barrier, &[], &[]);
             device.end_command_buffer(buffer).map_err(&failed)?;
         }
         self.recorded += 1;
-        Ok(())
+        Ok(self.recorded - 1)
     }
 
+    /// Submits a buffer to run `after` a value of the other lane's timeline. Returns the value of this lane's.
+    ///
     /// # Safety
-    /// All that the commands use must still be alive.
-    pub unsafe fn run(&mut self) -> Result<(), Error> {
-        // SAFETY: the buffers are recorded, and the last run has finished.
-        unsafe { self.device.run(&self.buffers[..self.recorded]) }
+    /// The buffer must not be pending, and all that it uses must stay alive until it has run.
+    pub unsafe fn submit(&mut self, index: usize, after: Option<u64>) -> Result<u64, Error> {
+        let other = self.device.queue(if self.lane == Lane::Compute { Lane::Transfer } else { Lane::Compute });
+        let (buffer, after) = (self.buffers[..self.recorded][index], after.map(|value| (other, value)));
+        // SAFETY: the buffer is recorded, and the caller vouches for the rest.
+        let value = unsafe { self.device.queue(self.lane).submit(&self.device.raw, buffer, after) };
+        Ok(*self.pending.insert(value.map_err(failed("run a step"))?))
     }
 }
 
 impl Drop for Commands {
     fn drop(&mut self) {
+        self.finish().ok();
         // SAFETY: no buffer is pending.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) };
-    }
-}
-
-enum Command<'a> {
-    /// Some of a dispatch's workgroups along y: the first, and how many.
-    Dispatch(&'a Dispatch, usize, usize),
-    /// The end of the wave with this index.
-    Barrier(usize),
-}
-
-/// Cuts the waves into submissions of bounded work.
-fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
-    let (mut submissions, mut current, mut work) = (Vec::new(), Vec::new(), 0);
-    for (index, wave) in waves.iter().enumerate() {
-        for dispatch in &wave.dispatches {
-            let height = dispatch.groups[1];
-            let row_work = dispatch.work.div_ceil(height.max(1) as u64).max(1);
-            let slices = height.div_ceil(((SUBMISSION_WORK / row_work) as usize).clamp(1, MAX_GROUPS));
-            for slice in 0..slices {
-                let (first, end) = (height * slice / slices, height * (slice + 1) / slices);
-                let added = row_work * (end - first) as u64;
-                if work > 0 && work + added > SUBMISSION_WORK {
-                    submissions.push(std::mem::take(&mut current));
-                    work = 0;
-                }
-                work += added;
-                current.push(Command::Dispatch(dispatch, first, end - first));
-            }
-        }
-        current.push(Command::Barrier(index));
-    }
-    submissions.push(current);
-    submissions
-}
-
-/// One shape of step, ready to replay.
-pub struct Recording {
-    commands: Commands,
-    /// Null unless the step is timed. Then it has a timestamp for the start, and one after each of `names`.
-    timestamps: vk::QueryPool,
-    names: Vec<String>,
-}
-
-impl Recording {
-    pub fn new(pipelines: &mut Pipelines, waves: &[Wave], timed: bool) -> Result<Self, Error> {
-        pipelines.prepare(waves.iter().flat_map(|wave| &wave.dispatches).map(|dispatch| &dispatch.kernel))?;
-        let commands = Commands::new(&pipelines.device)?;
-        let mut recording = Self { commands, timestamps: vk::QueryPool::null(), names: Vec::new() };
-        let (timed, count) = (timed && pipelines.device.clock.is_some(), waves.len() as u32 + 1);
-        if timed {
-            let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count);
-            // SAFETY: the queue has timestamps.
-            let made = unsafe { pipelines.device.raw.create_query_pool(&info, None) };
-            recording.timestamps = made.map_err(failed("make a query pool"))?;
-            recording.names = waves.iter().map(|wave| wave.name.clone()).collect();
-        }
-        let (timestamps, compute) = (recording.timestamps, vk::PipelineStageFlags::COMPUTE_SHADER);
-        let barrier = [vk::MemoryBarrier::default()
-            .src_access_mask(vk::AccessFlags::SHADER_WRITE)
-            .dst_access_mask(vk::AccessFlags::SHADER_READ | vk::AccessFlags::SHADER_WRITE)];
-        for (index, submission) in submissions(waves).into_iter().enumerate() {
-            // SAFETY: the buffer is recording, the pipelines are compiled, and queries are reset before their use.
-            recording.commands.record(|device, buffer| unsafe {
-                if timed && index == 0 {
-                    device.cmd_reset_query_pool(buffer, timestamps, 0, count);
-                    device.cmd_write_timestamp(buffer, compute, timestamps, 0);
-                }
-                let mut bound = None;
-                for command in submission {
-                    match command {
-                        Command::Dispatch(Dispatch { kernel, arguments, groups: [x, _, z], .. }, first, height) => {
-                            if bound.replace(kernel) != Some(kernel) {
-                                device.cmd_bind_pipeline(
-                                    buffer,
-                                    vk::PipelineBindPoint::COMPUTE,
-                                    pipelines.compiled[kernel],
-                                );
-                            }
-                            let words = arguments.with_first_y(first);
-                            let bytes = bytemuck::cast_slice(&words);
-                            device.cmd_push_constants(
-                                buffer,
-                                pipelines.layout,
-                                vk::ShaderStageFlags::COMPUTE,
-                                0,
-                                bytes,
-                            );
-                            device.cmd_dispatch(buffer, *x as u32, height as u32, *z as u32);
-                        }
-                        Command::Barrier(wave) => {
-                            device.cmd_pipeline_barrier(
-                                buffer,
-                                compute,
-                                compute,
-                                Default::default(),
-                                &barrier,
-                                &[],
-                                &[],
-                            );
-                            if timed {
-                                device.cmd_write_timestamp(buffer, compute, timestamps, wave as u32 + 1);
-                            }
-                        }
-                    }
-                }
-            })?;
-        }
-        Ok(recording)
-    }
-
-    /// Runs the step, and returns the seconds of each wave if it is timed. Its pipelines and the buffers at its
-    /// addresses must be alive: [`crate::Gpu`] drops recordings before either.
-    pub fn run(&mut self) -> Result<Vec<(&str, f64)>, Error> {
-        // SAFETY: as above.
-        unsafe { self.commands.run() }?;
-        let device = &self.commands.device;
-        let Some((tick, mask)) = device.clock.filter(|_| !self.names.is_empty()) else { return Ok(Vec::new()) };
-        let mut ticks = vec![0_u64; self.names.len() + 1];
-        let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
-        // SAFETY: the run wrote every query.
-        unsafe { device.raw.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
-            .map_err(failed("read times"))?;
-        let seconds = ticks.windows(2).map(|pair| (pair[1].wrapping_sub(pair[0]) & mask) as f64 * tick);
-        Ok(self.names.iter().map(String::as_str).zip(seconds).collect())
-    }
-}
-
-impl Drop for Recording {
-    fn drop(&mut self) {
-        // SAFETY: no work is pending, and destroying a null pool is allowed.
-        unsafe { self.commands.device.raw.destroy_query_pool(self.timestamps, None) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::kernels::{Arguments, Kernel, Shader};
-
-    #[test]
-    fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
-        let wave = |height, work| {
-            let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
-            let dispatch = Dispatch { kernel, groups: [1, height, 1], arguments: Arguments::default(), work };
-            Wave { name: String::new(), dispatches: vec![dispatch] }
-        };
-        let waves = [wave(1000, 10 * SUBMISSION_WORK), wave(200_000, 0), wave(7, SUBMISSION_WORK / 2)];
-        let mut next = 0;
-        for submission in submissions(&waves) {
-            let mut work = 0;
-            for command in submission {
-                match command {
-                    Command::Dispatch(dispatch, first, height) => {
-                        assert!(first == next && height <= MAX_GROUPS);
-                        next += height;
-                        work += dispatch.work / dispatch.groups[1] as u64 * height as u64;
-                    }
-                    Command::Barrier(index) => {
-                        assert_eq!(std::mem::take(&mut next), waves[index].dispatches[0].groups[1])
-                    }
-                }
-            }
-            assert!(work <= SUBMISSION_WORK);
-        }
     }
 }

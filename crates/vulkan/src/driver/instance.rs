@@ -101,6 +101,14 @@ impl Instance {
         computing.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
     }
 
+    /// A family for transfers alone, whose copy engine runs beside kernels.
+    pub fn transfer_family(&self, device: vk::PhysicalDevice) -> Option<u32> {
+        // SAFETY: the device is this instance's.
+        let mut families = (0..).zip(unsafe { self.raw.get_physical_device_queue_family_properties(device) });
+        let only_copies = |flags: vk::QueueFlags| flags & !vk::QueueFlags::SPARSE_BINDING == vk::QueueFlags::TRANSFER;
+        families.find(|(_, family)| only_copies(family.queue_flags)).map(|(index, _)| index)
+    }
+
     fn describe(&self, index: usize, device: vk::PhysicalDevice) -> Description {
         // SAFETY: the device is this instance's.
         let (properties, memory) = unsafe {

@@ -1,23 +1,29 @@
 //! The calls into Vulkan. Each object keeps its [`Device`] alive, and destroys itself when dropped.
 //!
-//! Submission is synchronous: [`Device::run`] returns when the work is done or the device is lost. So nothing is in
-//! use by the device when it is dropped, and the host never touches mapped memory while a kernel does.
+//! Work is only ever submitted to wait for work that has been submitted. Commands and buffers wait for the device
+//! before they are freed.
 #![allow(unsafe_code)]
 
 mod buffer;
 mod commands;
 mod device;
 mod instance;
+mod mover;
 mod pipelines;
+mod queue;
+mod recording;
+mod slabs;
 mod staging;
 
 use ash::vk;
-pub use buffer::Buffer;
-pub use commands::Recording;
-pub use device::Device;
+use buffer::Buffer;
+pub use device::{Device, Lane};
 pub use instance::devices;
+pub use mover::Mover;
 use outcore_ops::Error;
 pub use pipelines::Pipelines;
+pub use recording::Recording;
+pub use slabs::Slabs;
 pub use staging::Staging;
 
 /// Maps the failure of a call, given what it was meant to do.

@@ -73,12 +73,7 @@ impl Pipelines {
         unsafe {
             let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)?;
             let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module)).layout(self.layout);
-            let stats = crate::tune::tune("stats", 0) == 1; //TUNE
-            let info = if stats { info.flags(vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR) } else { info }; //TUNE
             let made = device.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
-            made.iter()
-                .filter(|_| stats)
-                .for_each(|made| crate::tune::stats(&self.device.instance.raw, device, made[0], kernel)); //TUNE
             device.destroy_shader_module(module, None);
             made.map(|pipelines| pipelines[0]).map_err(|(_, result)| result)
         }

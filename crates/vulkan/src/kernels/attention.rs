@@ -7,7 +7,6 @@ use super::{Arguments, Dispatch, Setting, Shader, Step, Wave, bits};
 use crate::Features;
 use crate::description::Hardware;
 use crate::program::Form;
-use crate::tune::tune;
 
 /// The row counts that the attention kernel comes in, ascending.
 pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> Vec<usize> {
@@ -16,10 +15,7 @@ pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> Ve
     }
     // As attention_units.comp declares it: queries, scores and weights for each row, and the subgroups' stages.
     let shared_bytes = |rows: usize| rows * ((2 * head_size + 16) + 528 + 272 + 12) + 10240 + 64;
-    [16, 32]
-        .into_iter()
-        .filter(|&rows| rows == 16 || shared_bytes(rows) <= hardware.shared_bytes && rows <= tune("att_rows", 32))
-        .collect()
+    [16, 32].into_iter().filter(|&rows| rows == 16 || shared_bytes(rows) <= hardware.shared_bytes).collect()
 }
 
 impl Step<'_> {
@@ -55,6 +51,6 @@ impl Step<'_> {
         let work = (groups.iter().product::<usize>() * shape.item_rows * shape.depth * 2 * size) as u64;
         let dispatch =
             Dispatch { kernel, groups, arguments: Arguments::new(&[attention.offset], &[scale], &addresses), work };
-        [prepare, Wave { name: "attention".into(), dispatches: vec![dispatch] }]
+        [prepare, Wave::of("attention", dispatch)]
     }
 }

@@ -2,73 +2,62 @@
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::{BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
-use outcore_ops::{Matrix, MatrixId, MatrixPlace, Value, packing};
+use outcore_ops::{Matrix, packing};
 
-use super::{Arguments, Dispatch, Kernel, Setting, Shader, Step, Wave};
+use super::{Kernel, Setting, Shader, Step};
 use crate::description::Units;
-use crate::program::{Form, MIN_TILE, tile_room};
-use crate::tune::tune;
+use crate::program::{Form, MIN_TILE, Product, RowPass, Source};
 
 /// Up to this many tokens, a matrix is read straight into registers.
 const FEW_TOKENS: usize = 8;
+/// The most weights of a stage that repeats its pass in each workgroup. With more, that costs more than a wave.
+const INLINE_WEIGHTS: usize = 20 << 20;
+/// The most groups of an input that is made in shared memory, and of one that is copied there.
+const INLINE_GROUPS: usize = 16;
+const STAGED_GROUPS: usize = 32;
+/// The units that a workgroup of `matvec.comp` reads at once.
+const LEAST_UNITS: usize = 16;
+const MOST_UNITS: usize = 50;
 
 /// A kernel, and the outputs that each of its workgroups makes.
-struct Tiled {
-    kernel: Kernel,
-    rows: usize,
-    tokens: usize,
+pub(super) struct Tiled {
+    pub kernel: Kernel,
+    pub rows: usize,
+    pub tokens: usize,
 }
 
 impl Step<'_> {
-    pub(super) fn project(&self, input: Value, routing: Option<Value>, targets: &[(MatrixId, Value)]) -> Wave {
-        let (mut name, mut dispatches) = (format!("project {} to", self.graph.shape(input).width), Vec::new());
-        for &(id, result) in targets {
-            let (matrix, count) = (&self.graph.matrices[id.0], self.count(result));
-            let form = Form::taken_by(matrix.kind, self.features);
-            let (inputs, outputs) = (self.buffer(input, form), self.buffer(result, Form::Floats));
-            let work = |rows: usize| (rows * matrix.columns * count) as u64;
-            name += &format!(" {} {}", matrix.rows, matrix.kind);
-            match (&self.placement.matrices[id.0], routing) {
-                (MatrixPlace::Rows(runs), None) => {
-                    let few = count <= tune("few", FEW_TOKENS) && form != Form::Halves;
-                    let tiled = if few { self.matvec(matrix, count) } else { self.matmul(matrix, count) };
-                    dispatches.extend(runs.iter().map(|run| {
-                        let first = run.strips.start * STRIP;
-                        let rows = matrix.rows.min(run.strips.end * STRIP) - first;
-                        let addresses = [(self.address)(run.place), inputs, outputs + 4 * first as u64, 0];
-                        Dispatch {
-                            kernel: tiled.kernel.clone(),
-                            groups: [count.div_ceil(tiled.tokens), rows.div_ceil(tiled.rows), 1],
-                            arguments: Arguments::new(&[rows, matrix.rows, count], &[], &addresses),
-                            work: work(rows),
-                        }
-                    }));
-                }
-                (MatrixPlace::Experts(_), Some(routing)) => {
-                    let tile = self.routed_tile(count, matrix.stack);
-                    let Tiled { kernel, rows, tokens } =
-                        tile.map_or_else(|| self.matvec(matrix, 1), |tile| self.matmul(matrix, tile));
-                    let height = matrix.rows.div_ceil(rows);
-                    let (room, list, groups) = match tile {
-                        Some(tile) => {
-                            let room = tile_room(count, matrix.stack, tile);
-                            (room, Form::List, [height, room, tile.div_ceil(tokens)])
-                        }
-                        None => (0, Form::Floats, [count, height, 1]),
-                    };
-                    let table = self.scratch(self.program.expert_tables[&id.0]);
-                    let addresses = [table, inputs, outputs, self.buffer(routing, list)];
-                    dispatches.push(Dispatch {
-                        kernel: kernel.with([(Setting::Routed, 1), (Setting::Sharing, count / self.count(input))]),
-                        groups,
-                        arguments: Arguments::new(&[matrix.rows, matrix.rows, room], &[], &addresses),
-                        work: work(matrix.rows),
-                    });
-                }
-                _ => unreachable!("{} is placed by experts exactly if it is routed", matrix.name),
-            }
+    /// For a dense matrix.
+    pub(super) fn for_tokens(&self, matrix: &Matrix, count: usize) -> Tiled {
+        let few = count <= FEW_TOKENS && Form::taken_by(matrix.kind, self.features) != Form::Halves;
+        if few { self.matvec(matrix, count) } else { self.matmul(matrix, count) }
+    }
+
+    /// Whether a stage's workgroups can each repeat the pass that makes their input.
+    pub(super) fn can_inline(&self, product: &Product, pass: &RowPass) -> bool {
+        let matrices = || product.targets.iter().map(|&(id, result)| (&self.graph.matrices[id.0], self.count(result)));
+        let groups = self.graph.shape(product.input).width.div_ceil(GROUP);
+        // As router.comp declares them: 64 threads for each group, and just over 2 KiB of shared memory.
+        let router_fits = 64 * groups <= self.hardware.max_threads && 2200 * groups <= self.hardware.shared_bytes;
+        let suits = |(matrix, count): (&Matrix, usize)| match product.routing {
+            Some(_) => matrix.kind.is_quantized() && self.routed_tile(count, matrix.stack).is_none(),
+            None => matrix.kind.is_quantized() || matrix.kind == BlockType::F32 && router_fits,
+        };
+        let weights: usize = matrices().map(|(matrix, count)| matrix.rows * matrix.columns * count).sum();
+        self.shape.tokens == 1
+            && !matches!(pass.source, Source::Fold { .. })
+            && groups <= INLINE_GROUPS
+            && weights <= INLINE_WEIGHTS
+            && matrices().all(suits)
+    }
+
+    pub(super) fn matvec_with_pass(&self, matrix: &Matrix) -> Tiled {
+        let groups = matrix.columns.div_ceil(GROUP);
+        if matrix.kind == BlockType::F32 {
+            return self.matrix_kernel(Shader::Router, 64 * groups, matrix, STRIP, 1);
         }
-        Wave { name: name + routing.map_or("", |_| " by expert"), dispatches }
+        let threads = (64 * groups).min(self.hardware.max_threads.min(512) / 64 * 64);
+        self.matrix_kernel(Shader::Matvec, threads, matrix, threads / STRIP / groups * STRIP, 1)
     }
 
     /// The slots in a tile of routed matrices, or `None` if each slot goes alone.
@@ -79,11 +68,18 @@ impl Step<'_> {
             0..=2 if self.graph.matrices.iter().any(sixteen_bits) => Some(MIN_TILE),
             0..=2 => None,
             3..=48 => Some(32),
-            _ => Some(tune("routed_tile", 64)),
+            _ => Some(64),
         }
     }
 
-    fn matrix_kernel(&self, shader: Shader, threads: usize, matrix: &Matrix, rows: usize, tokens: usize) -> Tiled {
+    pub(super) fn matrix_kernel(
+        &self,
+        shader: Shader,
+        threads: usize,
+        matrix: &Matrix,
+        rows: usize,
+        tokens: usize,
+    ) -> Tiled {
         let unit = if matrix.packing.is_some() { packing::UNIT } else { Unit::of(matrix.kind) };
         let kernel = self.kernel(shader, threads).with([
             (Setting::Width, matrix.columns),
@@ -99,17 +95,16 @@ impl Step<'_> {
         Tiled { kernel, rows, tokens }
     }
 
-    fn matvec(&self, matrix: &Matrix, count: usize) -> Tiled {
+    pub(super) fn matvec(&self, matrix: &Matrix, count: usize) -> Tiled {
         let (groups, tokens) = (matrix.columns.div_ceil(GROUP), count.next_power_of_two().min(4));
         if !matrix.kind.is_quantized() {
             // With few strips, more threads for each end the wait for memory sooner.
-            let most =
-                if matrix.strips() < 128 { self.hardware.max_threads.min(tune("float_threads", 512)) } else { 256 };
+            let most = if matrix.strips() < 128 { self.hardware.max_threads.min(512) } else { 256 };
             let threads = 64 * groups.div_ceil(groups.div_ceil(most / 64));
             return self.matrix_kernel(Shader::MatvecFloats, threads, matrix, STRIP, tokens);
         }
-        let strips = 1 << (tune("mv_min", 16) / groups).max(1).ilog2();
-        let items = (strips * groups).div_ceil(tune("mv_max", 32));
+        let strips = 1 << (LEAST_UNITS / groups).max(1).ilog2();
+        let items = (strips * groups).div_ceil(MOST_UNITS.min(self.hardware.max_threads / STRIP));
         let tiled = self.matrix_kernel(
             Shader::Matvec,
             STRIP * (strips * groups).div_ceil(items),
@@ -117,12 +112,13 @@ impl Step<'_> {
             strips * STRIP,
             tokens,
         );
-        Tiled { kernel: tiled.kernel.with([(Setting::Items, items)]), ..tiled }
+        let staged = tokens == 1 && items == 1 && groups <= STAGED_GROUPS;
+        Tiled { kernel: tiled.kernel.with([(Setting::Items, items), (Setting::Staged, staged.into())]), ..tiled }
     }
 
-    fn matmul(&self, matrix: &Matrix, count: usize) -> Tiled {
+    pub(super) fn matmul(&self, matrix: &Matrix, count: usize) -> Tiled {
         match (Form::taken_by(matrix.kind, self.features), self.hardware.units) {
-            (Form::Halves, Some(units)) if count <= tune("few_halves", 16) && units.lanes >= units.m => {
+            (Form::Halves, Some(units)) if count <= 16 && units.lanes >= units.m => {
                 self.matvec_halves(matrix, count, units)
             }
             (Form::Halves, Some(units)) => self.matmul_halves(matrix, count, units),
@@ -142,10 +138,8 @@ impl Step<'_> {
     fn matmul_units(&self, matrix: &Matrix, count: usize, units: Units, k: usize) -> Tiled {
         let grid = match count {
             ..=32 => Grid { subgroups: [2, 2], fragments: [2, 1] },
-            33..=64 => {
-                Grid { subgroups: [tune("m_sd", 4), tune("m_sa", 2)], fragments: [tune("m_d", 2), tune("m_a", 2)] }
-            }
-            _ => Grid { subgroups: [tune("l_sd", 4), tune("l_sa", 2)], fragments: [tune("l_d", 2), tune("l_a", 4)] },
+            // Two small workgroups on a core hide each other's barriers. Each row of the tile needs a thread.
+            _ => Grid { subgroups: [4, (2 * units.m).div_ceil(units.lanes)], fragments: [2, 4] },
         };
         let tiled = self.on_units(Shader::MatmulUnits, matrix, units, k, grid);
         // As tile_int8.glsl declares it: for each line, a block's quads and factors, and a quad of padding.
@@ -156,7 +150,7 @@ impl Step<'_> {
             _ => (16 * input_quads + 4, 1),
         };
         let block_bytes = tiled.rows * weight_bytes + tiled.tokens * (16 * input_quads + 4 * input_factors);
-        self.with_step(tiled, block_bytes, tune("step", 4))
+        self.with_step(tiled, block_bytes, 4)
     }
 
     fn matvec_halves(&self, matrix: &Matrix, count: usize, units: Units) -> Tiled {
@@ -167,7 +161,7 @@ impl Step<'_> {
         let fixed = units.n.saturating_sub(units.m) * line_bytes + 4 * tokens + 64;
         let fitting =
             ((self.hardware.shared_bytes - fixed) / subgroup_bytes).min(self.hardware.max_threads / units.lanes);
-        let subgroups = groups.div_ceil(groups.div_ceil(fitting.clamp(1, tune("few_subgroups", 4))));
+        let subgroups = groups.div_ceil(groups.div_ceil(fitting.clamp(1, 4)));
         let tiled = self.matrix_kernel(Shader::MatvecHalves, subgroups * units.lanes, matrix, units.m, tokens);
         Tiled { kernel: tiled.kernel.on(units, units.float_k).with([(Setting::Across, across)]), ..tiled }
     }
@@ -176,7 +170,7 @@ impl Step<'_> {
         let grid = match count {
             ..=16 => Grid { subgroups: [2, 1], fragments: [1, 1] },
             17..=64 => Grid { subgroups: [2, 2], fragments: [2, 2] },
-            _ => Grid { subgroups: [tune("h_sd", 4), tune("h_sa", 2)], fragments: [tune("h_d", 2), tune("h_a", 4)] },
+            _ => Grid { subgroups: [4, 2], fragments: [2, 4] },
         };
         let tiled = self.on_units(Shader::MatmulHalves, matrix, units, units.float_k, grid);
         let block_bytes = (tiled.rows + tiled.tokens) * 2 * BLOCK;

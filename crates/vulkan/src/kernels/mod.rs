@@ -1,18 +1,22 @@
 //! Chooses and shapes the kernels for one step. Nothing here calls Vulkan.
 
 mod attention;
+mod experts;
 mod matrix;
+mod products;
+mod project;
 mod rows;
 
 use std::collections::BTreeMap;
 
 pub use attention::item_rows;
-use outcore_ops::{Graph, Place, Placement, Value};
+use outcore_ops::{ExpertLayer, Graph, MatrixId, Misses, Place, Placement, Value};
 
 use crate::Features;
 use crate::batch::Shape;
 use crate::description::{Hardware, Units};
 use crate::program::{Form, Program, Stage};
+use crate::streams::Load;
 
 include!(concat!(env!("OUT_DIR"), "/shaders.rs"));
 
@@ -53,8 +57,18 @@ impl Arguments {
         let mut words = vec![0];
         words.extend(counts.iter().map(|&count| count as u32).chain(floats.iter().map(|float| float.to_bits())));
         words.resize(words.len().next_multiple_of(2), 0);
-        words.extend(addresses.iter().flat_map(|&address| [address as u32, (address >> 32) as u32]));
+        words.extend(addresses.iter().copied().flat_map(Self::halves));
         Self(words)
+    }
+
+    /// An address as kernels hold it.
+    pub fn halves(address: u64) -> [u32; 2] {
+        [address as u32, (address >> 32) as u32]
+    }
+
+    fn then(mut self, words: Vec<u32>) -> Self {
+        self.0.extend(words);
+        self
     }
 
     pub fn with_first_y(&self, first: usize) -> Vec<u32> {
@@ -70,16 +84,52 @@ pub struct Dispatch {
     pub work: u64,
 }
 
+/// What the host does once the waves before it have been submitted.
+#[derive(Clone, Debug)]
+pub enum Pause {
+    /// When they have finished, has a product's rows read from disk.
+    Supply(MatrixId),
+    /// When they have finished, has a layer's chosen experts read from disk.
+    Routed(usize),
+    /// Makes the next waves wait for a load of the ring.
+    Enter(usize),
+    /// Lets the load after next take this one's bay, once they have finished.
+    Leave(usize),
+    /// Notes that they end with what the CPU needs, so that it can start while later waves run.
+    Mark,
+    /// When those before the mark have finished, computes the CPU's rows of a product, or its experts of a layer.
+    Rows(Value, Vec<MatrixId>),
+    Experts(usize),
+}
+
 /// Dispatches that may overlap. A barrier follows.
 pub struct Wave {
     /// For profiles.
     pub name: String,
     pub dispatches: Vec<Dispatch>,
+    pub then: Vec<Pause>,
 }
 
 impl Wave {
     fn one(name: impl Into<String>, kernel: Kernel, groups: [usize; 3], arguments: Arguments) -> Self {
-        Self { name: name.into(), dispatches: vec![Dispatch { kernel, groups, arguments, work: 0 }] }
+        Self::of(name, Dispatch { kernel, groups, arguments, work: 0 })
+    }
+
+    pub fn of(name: impl Into<String>, dispatch: Dispatch) -> Self {
+        Self { name: name.into(), dispatches: vec![dispatch], then: Vec::new() }
+    }
+}
+
+/// Never empty.
+struct Waves(Vec<Wave>);
+
+impl Waves {
+    fn push(&mut self, wave: Wave) {
+        self.0.push(wave);
+    }
+
+    fn pause(&mut self, pause: Option<Pause>) {
+        self.0.last_mut().expect("a step starts with its inputs").then.extend(pause);
     }
 }
 
@@ -88,48 +138,66 @@ pub struct Step<'a> {
     pub graph: &'a Graph,
     pub program: &'a Program,
     pub placement: &'a Placement,
+    pub loads: &'a [Load],
     pub address: &'a dyn Fn(Place) -> u64,
     pub hardware: Hardware,
     pub features: Features,
     pub shape: Shape,
+    /// Whether the CPU takes its share of a step of this size, and so what happens to misses.
+    pub helped: bool,
+    pub misses: Misses,
 }
 
 impl Step<'_> {
     pub fn waves(&self) -> Vec<Wave> {
-        let mut waves = vec![self.inputs()];
-        for stage in &self.program.stages {
+        let (mut waves, mut stages) = (Waves(vec![self.inputs()]), self.program.stages.iter().peekable());
+        while let Some(stage) = stages.next() {
             match *stage {
-                Stage::Rows(pass) if self.count(pass.result) > 0 => waves.push(self.row_pass(pass)),
-                Stage::Project { input, routing, ref targets } if self.count(input) > 0 => {
-                    waves.push(self.project(input, routing, targets));
+                Stage::Rows(pass) if self.count(pass.result) > 0 => {
+                    match stages.next_if(|next| matches!(next, Stage::Project(it) if it.input == pass.result)) {
+                        Some(Stage::Project(product)) => self.product(product, Some(pass), &mut waves),
+                        _ => waves.push(self.row_pass(pass)),
+                    }
                 }
-                Stage::Attend { attention, result } => waves.extend(self.attend(attention, result)),
-                Stage::Route { logits, result } => waves.extend(self.route(logits, result)),
-                Stage::Rows(_) | Stage::Project { .. } => {}
+                Stage::Project(ref product) if self.count(product.input) > 0 => self.product(product, None, &mut waves),
+                Stage::Attend { attention, result } => waves.0.extend(self.attend(attention, result)),
+                Stage::Route { logits, result } => self.route(logits, result, &mut waves),
+                Stage::Rows(_) | Stage::Project(_) => {}
             }
         }
-        let logits = self.graph.logits();
-        let target = (self.address)(self.placement.exchange.after(self.program.logits));
-        let copy = self.copy(self.buffer(logits, Form::Floats), target, self.float_bytes(logits));
-        waves.push(Wave { name: "copy logits".into(), dispatches: vec![copy] });
-        waves
+        waves.push(self.outputs());
+        waves.0
     }
 
     fn inputs(&self) -> Wave {
         let (Shape { tokens, outputs, items, pages, .. }, tables) = (self.shape, self.program.tables);
-        let from = |offset| (self.address)(self.placement.exchange.after(offset));
+        let (routing, moving) =
+            (&self.program.routing, self.misses != Misses::None && !self.placement.experts_supplied);
         let parts = [
             (0, tokens * self.graph.rope.width() * 4),
             (tables.tokens, tokens * 16),
             (tables.picks, outputs * 4),
             (tables.items, items * 16),
             (tables.pages, pages * 8),
+            (routing.cursors, if moving { routing.bytes_read(self.misses == Misses::Fetch) } else { 0 }),
         ];
-        let mut dispatches =
-            Vec::from(parts.map(|(offset, bytes)| self.copy(from(offset), self.scratch(offset), bytes)));
+        let copy = |(offset, bytes)| self.copy(self.exchange(offset), self.scratch(offset), bytes);
+        let mut dispatches = Vec::from(parts.map(copy));
         let target = self.buffer(Graph::INPUT, Form::Floats);
-        dispatches.push(self.copy(from(self.program.embeddings), target, self.float_bytes(Graph::INPUT)));
-        Wave { name: "copy inputs".into(), dispatches }
+        dispatches.push(self.copy(self.exchange(self.program.embeddings), target, self.float_bytes(Graph::INPUT)));
+        Wave { name: "copy inputs".into(), dispatches, then: Vec::new() }
+    }
+
+    fn outputs(&self) -> Wave {
+        let (logits, routing) = (self.graph.logits(), &self.program.routing);
+        let copy =
+            self.copy(self.buffer(logits, Form::Floats), self.exchange(self.program.logits), self.float_bytes(logits));
+        let mut wave = Wave::of("copy logits", copy);
+        if self.misses != Misses::None && !self.pauses_at_routing() {
+            let [start, end] = [0, routing.layers.len()].map(|layer| routing.log(layer, self.shape.tokens));
+            wave.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));
+        }
+        wave
     }
 
     /// Copies whole quads, which the granule leaves room for.
@@ -159,6 +227,16 @@ impl Step<'_> {
 
     fn scratch(&self, offset: usize) -> u64 {
         (self.address)(self.placement.scratch.after(offset))
+    }
+
+    fn exchange(&self, offset: usize) -> u64 {
+        (self.address)(self.placement.exchange.after(offset))
+    }
+
+    /// The layer of experts that a routing chooses from, with its index.
+    fn layer(&self, routing: Value) -> (usize, &ExpertLayer) {
+        let mut layers = self.program.routing.layers.iter().enumerate();
+        layers.find(|(_, layer)| layer.routing == routing).expect("each routing has a layer")
     }
 
     /// Null if nothing reads the value in this form.

@@ -1,83 +1,78 @@
-//! Passes over rows, and routing.
+//! Passes over rows.
 
-use outcore_ops::Value;
+use outcore_ops::layout::GROUP;
+use outcore_ops::{Norm, Value};
 
-use super::{Arguments, Setting, Shader, Step, Wave, bits};
-use crate::program::{Form, RowPass, Source, tile_room};
-use crate::tune::tune;
+use super::{Arguments, Kernel, Setting, Shader, Step, Wave, bits};
+use crate::program::{Form, RowPass, Source};
 
 impl Step<'_> {
-    pub(super) fn row_pass(&self, RowPass { source, add, norm, result }: RowPass) -> Wave {
-        let (width, count, tables) = (self.graph.shape(result).width, self.count(result), self.program.tables);
-        let floats = |value: Value| self.buffer(value, Form::Floats);
+    pub(super) fn row_pass(&self, pass: RowPass) -> Wave {
+        let (count, groups) = (self.count(pass.result), self.graph.shape(pass.result).width.div_ceil(GROUP));
         // Threads come in 64s, a group of values each. A few rows take many threads, or many workgroups, to end sooner.
-        let groups = width.div_ceil(256);
-        let (items, threads) = match (norm, count) {
-            (Some(_), _) => {
-                let most = if count <= 64 { self.hardware.max_threads.min(tune("norm_threads", 1024)) } else { 256 };
-                let items = groups.div_ceil(most / 64);
-                (items, 64 * groups.div_ceil(items))
+        let (shader, threads, items, across) = match pass {
+            RowPass { source: Source::Fold { .. }, .. } if self.shape.split => (Shader::Fold, GROUP, 1, groups),
+            RowPass { norm: Some(_), .. } => {
+                let items = groups.div_ceil(if count <= 64 { self.hardware.max_threads.min(1024) / 64 } else { 4 });
+                (Shader::Rows, 64 * groups.div_ceil(items), items, 1)
             }
-            (None, ..=8) => (1, 64),
-            (None, _) => (1, 64 * groups.min(4)),
+            _ => {
+                let together = if count <= 8 { 1 } else { groups.min(4) };
+                (Shader::Rows, 64 * together, 1, groups.div_ceil(together))
+            }
         };
-        let kernel = self.kernel(Shader::Rows, threads).with([(Setting::Width, width), (Setting::Items, items)]);
+        let (name, kernel, arguments) = self.with_pass(self.kernel(shader, threads), pass, items, true);
+        Wave::one(name, kernel, [across, count, 1], Arguments::new(&[], &[], &[]).then(arguments))
+    }
+
+    /// Adds a pass to a kernel whose threads each take `items` fours. Returns its name and its `PASS_ARGUMENTS` too.
+    pub(super) fn with_pass(
+        &self,
+        kernel: Kernel,
+        pass: RowPass,
+        items: usize,
+        writes: bool,
+    ) -> (String, Kernel, Vec<u32>) {
+        let RowPass { source, add, norm, result } = pass;
+        let (width, tables) = (self.graph.shape(result).width, self.program.tables);
+        let floats = |value: Value| self.program.offset(value, Form::Floats);
+        let kernel = kernel.with([(Setting::Width, width), (Setting::PassItems, items)]);
         let (name, id, kernel, [first, second]) = match source {
-            Source::Load(input) => ("load", 0, kernel, [floats(input), 0]),
-            Source::Pick(input) => ("pick", 1, kernel, [floats(input), self.scratch(tables.picks)]),
+            Source::Load(input) => ("load", 0, kernel, [floats(input), None]),
+            Source::Pick(input) => ("pick", 1, kernel, [floats(input), Some(tables.picks)]),
             Source::Gate { gate, up } => ("gate", 2, kernel, [gate, up].map(floats)),
             Source::Mix { input, routing } => {
-                ("mix", 3, kernel.with([(Setting::Used, self.count(routing) / count)]), [input, routing].map(floats))
+                let used = self.count(routing) / self.count(result);
+                ("mix", 3, kernel.with([(Setting::Used, used)]), [input, routing].map(floats))
             }
             Source::Fold { result, head_size } => {
-                let kernel = kernel.with([(Setting::HeadSize, head_size), (Setting::Split, self.shape.split.into())]);
-                ("fold", 4, kernel, [Form::Vectors, Form::States].map(|form| self.buffer(result, form)))
+                let parts = [Form::Vectors, Form::States].map(|form| self.program.offset(result, form));
+                ("fold", 4, kernel.with([(Setting::HeadSize, head_size)]), parts)
             }
         };
 
-        let kept = norm.and_then(|(_, kept)| kept).map_or(0, floats);
-        let mut outputs = [Form::Floats, Form::Rounded, Form::Int8, Form::Halves].map(|form| self.buffer(result, form));
+        let kept = norm.and_then(|(_, kept)| floats(kept?));
+        let mut outputs =
+            [Form::Floats, Form::Rounded, Form::Int8, Form::Halves].map(|form| self.program.offset(result, form));
         if matches!(source, Source::Load(input) if input == result) {
-            outputs[0] = 0;
+            outputs[0] = None;
         }
         let stages =
-            bits(&[&[add.is_some(), kept != 0, norm.is_some()][..], &outputs.map(|address| address != 0)].concat());
-        let (base, scale) = add.map_or((0, 0.0), |(base, scale)| (floats(base), scale));
+            bits(&[&[add.is_some(), kept.is_some(), norm.is_some()][..], &outputs.map(|it| it.is_some())].concat());
+        let (base, scale) = add.map_or((None, 0.0), |(base, scale)| (floats(base), scale));
         let (weight, [epsilon, gain]) = self.norm_arguments(norm.map(|(norm, _)| norm));
-        let addresses = [&[first, second, self.scratch(tables.tokens), base, kept, weight][..], &outputs].concat();
-        Wave::one(
-            format!("{name}{}{} {width}", add.map_or("", |_| " add"), norm.map_or("", |_| " norm")),
-            kernel.with([(Setting::Source, id), (Setting::Stages, stages)]),
-            [width.div_ceil(4 * items * threads), count, 1],
-            Arguments::new(&[], &[scale, epsilon, gain, 1.0 / width as f32], &addresses),
-        )
+        let offsets = [Some(writes.into()), first, second, Some(tables.tokens), base, kept].into_iter().chain(outputs);
+        let words = (offsets.map(|offset| offset.unwrap_or(0) as u32))
+            .chain([scale, epsilon, gain, 1.0 / width as f32].map(f32::to_bits))
+            .chain([self.scratch(0), weight].into_iter().flat_map(Arguments::halves));
+        let name = format!("{name}{}{} {width}", add.map_or("", |_| " add"), norm.map_or("", |_| " norm"));
+        (name, kernel.with([(Setting::Source, id), (Setting::Stages, stages)]), words.collect())
     }
 
     /// The weight's address, then the epsilon and the gain.
-    pub(super) fn norm_arguments(&self, norm: Option<outcore_ops::Norm>) -> (u64, [f32; 2]) {
+    pub(super) fn norm_arguments(&self, norm: Option<Norm>) -> (u64, [f32; 2]) {
         norm.map_or((0, [0.0; 2]), |norm| {
             ((self.address)(self.placement.vectors[norm.weight.0]), [norm.epsilon, norm.gain])
         })
-    }
-
-    pub(super) fn route(&self, logits: Value, result: Value) -> Vec<Wave> {
-        let (experts, tokens, slots) = (self.graph.shape(logits).width, self.count(logits), self.count(result));
-        let choices = self.buffer(result, Form::Floats);
-        let kernel = self.kernel(Shader::Route, experts.next_multiple_of(32).min(256));
-        let kernel = kernel.with([(Setting::Width, experts), (Setting::Used, slots / tokens)]);
-        let arguments = Arguments::new(&[], &[], &[self.buffer(logits, Form::Floats), choices]);
-        let mut waves = vec![Wave::one("route", kernel, [1, tokens, 1], arguments)];
-        if let Some(tile) = self.routed_tile(slots, experts) {
-            let kernel = self.kernel(Shader::Group, self.hardware.max_threads.min(1024));
-            let addresses = [choices, self.buffer(result, Form::List)];
-            let arguments = Arguments::new(&[slots, tile_room(slots, experts, tile)], &[], &addresses);
-            waves.push(Wave::one(
-                "group",
-                kernel.with([(Setting::Width, experts), (Setting::Tokens, tile)]),
-                [1; 3],
-                arguments,
-            ));
-        }
-        waves
     }
 }

@@ -1,0 +1,116 @@
+//! The CPU's share of a GPU's step.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+
+use outcore_ops::layout::STRIP;
+use outcore_ops::{Error, ExpertLayer, Graph, Matrix, MatrixId, Op, Task};
+
+use crate::kernels::{Form, Kernels, Workspace};
+use crate::pool::Pool;
+use crate::products::{Share, multiply};
+use crate::slabs::Grid;
+use crate::{Cpu, Isa};
+
+/// Computes [`Task`]s, with the bits of the scalar code.
+pub struct Helper {
+    kernels: Box<dyn Kernels>,
+    pool: Pool<Workspace>,
+    results: Vec<f32>,
+}
+
+/// Strips, and the rows of floats that go through them.
+struct Part<'a> {
+    matrix: &'a Matrix,
+    weights: &'a [u8],
+    inputs: Vec<&'a [f32]>,
+    /// How many results to keep for each input.
+    width: usize,
+}
+
+impl Helper {
+    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
+        let Cpu { kernels, pool, .. } = Cpu::new(isa, threads)?;
+        Ok(Self { kernels, pool, results: Vec::new() })
+    }
+
+    pub fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
+        self.results = match task {
+            Task::Rows { input, strips } => {
+                let part = |(id, weights): (MatrixId, _)| {
+                    let (matrix, bytes) = (&graph.matrices[id.0], <[u8]>::len(weights));
+                    let inputs = input.chunks(matrix.columns).collect();
+                    Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
+                };
+                self.project(&strips.into_iter().map(part).collect::<Vec<_>>())
+            }
+            Task::Experts { layer, input, slots } => self.experts(graph, layer, input, &slots),
+        };
+        &self.results
+    }
+
+    /// Runs the operations from a routing to its layer's output, on some of the slots.
+    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[(usize, &[u8])]) -> Vec<f32> {
+        let width = graph.shape(layer.input).width;
+        let rows = slots.iter().flat_map(|&(token, _)| &input[token * width..][..width]).copied().collect();
+        let mut values: BTreeMap<usize, Vec<f32>> = BTreeMap::from([(layer.input.0, rows)]);
+        let mut next = layer.routing.0 + 1;
+        let together =
+            |a: &Op, b: &Op| matches!((a, b), (Op::Project { .. }, Op::Project { .. })) && a.inputs() == b.inputs();
+        for ops in graph.ops[next..=layer.output.0].chunk_by(together) {
+            let mut parts = Vec::new();
+            let mut results = Vec::new();
+            for op in ops {
+                match *op {
+                    Op::Project { input, matrix, .. } => {
+                        let offset = layer.offset(matrix).expect("only experts run between a routing and its output");
+                        let matrix = &graph.matrices[matrix.0];
+                        for ((_, expert), row) in slots.iter().zip(values[&input.0].chunks(matrix.columns)) {
+                            let weights = &expert[offset..][..matrix.bytes()];
+                            parts.push(Part { matrix, weights, inputs: vec![row], width: matrix.rows });
+                        }
+                    }
+                    Op::Gate { gate, up } => {
+                        results.resize(values[&gate.0].len(), 0.0);
+                        self.kernels.gate(&values[&gate.0], &values[&up.0], &mut results);
+                    }
+                    _ => unreachable!("{op:?} is no operation of an expert"),
+                }
+            }
+            results.extend(self.project(&parts));
+            for _ in ops {
+                values.insert(next, results.drain(..slots.len() * graph.values[next].width).collect());
+                next += 1;
+            }
+        }
+        values.remove(&layer.output.0).expect("the output is the last value")
+    }
+
+    /// Returns each part's rows in turn.
+    fn project(&mut self, parts: &[Part]) -> Vec<f32> {
+        let key = |part: &Part, input: &[f32]| (input.as_ptr(), Form::of(part.matrix.kind));
+        let mut encoded = BTreeMap::new();
+        for (part, &input) in parts.iter().flat_map(|part| part.inputs.iter().map(move |input| (part, input))) {
+            encoded.entry(key(part, input)).or_insert_with(|| {
+                let Some(form) = Form::of(part.matrix.kind) else { return input.to_vec() };
+                let mut words = vec![0.0; self.kernels.encoded_bytes(form, input.len()) / size_of::<f32>()];
+                self.kernels.encode(form, input, bytemuck::cast_slice_mut(&mut words));
+                words
+            });
+        }
+        let forms =
+            |part: &Part| part.inputs.iter().map(|row| bytemuck::cast_slice(&encoded[&key(part, row)])).collect();
+        let inputs: Vec<Vec<&[u8]>> = parts.iter().map(forms).collect();
+        let rows: Vec<usize> = (0..inputs.iter().map(Vec::len).max().unwrap_or(0)).collect();
+
+        let mut results = vec![0.0; parts.iter().map(|part| part.inputs.len() * part.width).sum()];
+        let (mut rest, mut shares) = (&mut results[..], Vec::new());
+        for (&Part { matrix, weights, width, .. }, inputs) in parts.iter().zip(&inputs) {
+            let output = Grid::over(rest.split_off_mut(..inputs.len() * width).expect("each part has room"), width);
+            shares.push(Share { matrix, weights, inputs, rows: &rows, output, first_column: 0 });
+        }
+        // SAFETY: each share has borrowed an output of its own.
+        unsafe { multiply(&*self.kernels, &mut self.pool, &shares) };
+        results
+    }
+}

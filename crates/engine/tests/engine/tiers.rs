@@ -1,0 +1,197 @@
+//! Every way that weights reach a kernel gives the bits that they give from VRAM.
+
+use std::fs::{self, File};
+use std::ops::ControlFlow::Continue;
+
+use outcore::{
+    Account, Bench, BenchReport, BlockType, Bytes, Model, Notice, Numerics, Options, Plan, Rates, Setup, Tier,
+};
+
+use crate::fixtures::*;
+
+/// The CPU alone is as fast as the CPU and the link together.
+const DESKTOP: Rates = Rates { link: Some(12e9), cpu: Some(45e9), together: Some([9e9, 36e9]), ..SERVER };
+
+/// Two chunks that borrow VRAM, the rest of the prompt in a small step, and steps of `step_tokens`.
+fn bench(step_tokens: usize) -> Bench {
+    Bench { pp: 170, warm: 0, tg: 12 / step_tokens, step_tokens, ..Bench::default() }
+}
+
+fn setup(model: &Model, options: &Options, step_tokens: usize) -> Setup {
+    bench(step_tokens).setup(model, &Options { ubatch: Some(80), ..options.clone() }).unwrap()
+}
+
+fn plan(model: &Model, options: &Options) -> Plan {
+    setup(model, options, 1).plan().clone()
+}
+
+fn report(model: &Model, options: &Options, step_tokens: usize) -> BenchReport {
+    bench(step_tokens).run(setup(model, options, step_tokens), &mut |_, _| Continue(())).unwrap()
+}
+
+/// Budgets that hold this many hundredths of the weights in VRAM, beside both scratches, and in RAM.
+fn holding(model: &Model, options: &Options, vram: u64, ram: Option<u64>) -> Options {
+    let roomy = plan(model, &Options { vram: Some(Bytes::mib(1024)), ..options.clone() });
+    let weights = held(&roomy, Tier::Vram, &[Account::Weights, Account::Experts]).0;
+    let vram = Bytes(roomy.minimum_bytes.vram.0 * 9 / 4 + weights * vram / 100);
+    let options = Options { vram: Some(vram), ..options.clone() };
+    let split = plan(model, &options);
+    let others = split.bytes.ram - held(&split, Tier::Ram, &[Account::Weights, Account::Experts]);
+    Options { ram: ram.map(|ram| others + Bytes(weights * ram / 100)), ..options }
+}
+
+/// Runs each case, and checks which of the link, the CPU and the disk its decoding used.
+fn check(model: &Model, base: &Options, cases: &[(u64, Option<u64>, Option<Rates>, [bool; 3])]) {
+    let resident = report(model, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() }, 1);
+    assert_eq!(resident.bytes_per_token.link + resident.bytes_per_token.cpu, Bytes::ZERO);
+    for (index, &(vram, ram, shared, paths)) in cases.iter().enumerate() {
+        let options = Options { cpu_share: shared.is_some(), rates: shared.or(base.rates), ..base.clone() };
+        let options = holding(model, &options, vram, ram);
+        assert!(plan(model, &options).layout.prefill.as_ref().is_some_and(|phase| phase.placement.ring.is_some()));
+        let found = report(model, &options, [1, 3][index % 2]);
+        let traffic = found.bytes_per_token;
+        assert_eq!(found.logits_digest, resident.logits_digest, "case {index}");
+        assert_eq!([traffic.link, traffic.cpu, traffic.disk].map(|bytes| bytes > Bytes::ZERO), paths, "case {index}");
+        assert!(found.peak_bytes.vram <= options.vram.unwrap());
+        assert_eq!(matches!(found.notices[..], [Notice::OnDisk(_)]), paths[2], "case {index}: {:?}", found.notices);
+    }
+}
+
+#[test]
+fn dense_rows_in_every_tier() {
+    let files = Conversions::of(&tiny("deep"));
+    let cases = [
+        (45, None, None, [true, false, false]),
+        (45, None, Some(SERVER), [true, true, false]),
+        (45, None, Some(DESKTOP), [false, true, false]),
+        (45, Some(70), None, [true, false, true]),
+        (45, Some(70), Some(DESKTOP), [true, true, true]),
+    ];
+    check(&open(&files.by_us(BlockType::Q8_0)), &lavapipe(), &cases);
+}
+
+#[test]
+fn experts_in_every_tier() {
+    let files = Conversions::of(&tiny("deepmoe"));
+    let cases = [
+        (25, None, None, [true, false, false]),
+        (25, None, None, [true, false, false]),
+        (25, None, Some(DESKTOP), [false, true, false]),
+        (25, None, Some(DESKTOP), [false, true, false]),
+        (40, Some(95), None, [true, false, false]),
+        (20, Some(50), None, [true, false, true]),
+        (20, Some(50), Some(DESKTOP), [false, true, true]),
+    ];
+    check(&open(&files.by_us(BlockType::Q4_0)), &lavapipe(), &cases);
+}
+
+#[test]
+fn packed_weights_in_every_tier() {
+    let (dense, sparse) = (open(&tiny("qwen3")), open(&tiny("qwen3moe")));
+    let portable = Options { numerics: Numerics::Portable, ..lavapipe() };
+    for (model, options) in [(&dense, &lavapipe()), (&sparse, &portable)] {
+        let mut setup = setup(model, &holding(model, options, 25, None), 1);
+        setup.estimate().unwrap();
+        assert!(setup.packing_saves() > Bytes(setup.plan().outside_vram.0 / 4));
+    }
+    // Under `exact`, float matrix units keep 16-bit matrices to themselves.
+    check(&dense, &lavapipe(), &[(25, None, Some(DESKTOP), [true, false, false])]);
+    check(&dense, &portable, &[(25, None, Some(SERVER), [true, true, false])]);
+    check(&sparse, &lavapipe(), &[(25, None, None, [true, false, false])]);
+    check(&sparse, &portable, &[(25, None, Some(DESKTOP), [false, true, false])]);
+}
+
+#[test]
+fn weights_are_packed_only_where_that_helps() {
+    let saves = |model: &Model, options: Options| {
+        let mut setup = setup(model, &options, 1);
+        setup.estimate().unwrap();
+        setup.packing_saves() > Bytes::ZERO
+    };
+    let (model, files) = (open(&tiny("qwen3")), Conversions::of(&tiny("qwen3")));
+    let tight = holding(&model, &lavapipe(), 25, None);
+    assert!(saves(&model, tight.clone()) && !saves(&model, Options { packing: false, ..tight.clone() }));
+    assert!(!saves(&model, Options { vram: Some(Bytes::mib(1024)), ..lavapipe() }) && !saves(&model, cpu()));
+
+    // With all ten bits of their mantissas in use, these F16 weights do not shrink.
+    let path = files.by_us(BlockType::F16);
+    let mut bytes = fs::read(&path).unwrap();
+    let length = bytes.len();
+    bytes[length / 100 * 2..].iter_mut().step_by(2).for_each(|low| *low |= 1);
+    fs::write(&path, bytes).unwrap();
+    assert!(!saves(&open(&path), tight));
+}
+
+/// The least RAM that the CPU runs a model in, which leaves weights on disk.
+fn least_ram(model: &Model) -> Options {
+    let options = Options { ram: Some(Setup::new(model, &cpu()).unwrap().plan().minimum_bytes.ram), ..cpu() };
+    assert!(Setup::new(model, &options).unwrap().plan().on_disk > Bytes::ZERO);
+    options
+}
+
+#[test]
+fn a_file_that_changes_is_named_and_gives_no_output() {
+    for name in ["qwen3", "qwen3moe"] {
+        let (files, prompt) = (Conversions::of(&tiny(name)), tiny_prompt(name));
+        let path = files.by_us(BlockType::Q8_0);
+        let model = open(&path);
+        let mut engine = load(&model, &least_ram(&model));
+        let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 4)).logits_digest;
+        assert_eq!(answer(&mut engine, greedy(&prompt, 4)).logits_digest, expected);
+
+        let file = File::options().write(true).open(&path).unwrap();
+        let (before, sequence) = (file.metadata().unwrap().modified().unwrap(), engine.sequence().unwrap());
+        engine.submit(sequence, greedy(&prompt, 4)).unwrap();
+        engine.step().unwrap();
+        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+        let error = engine.step().unwrap_err().to_string();
+        assert!(error.contains("ours-Q8_0.gguf: the file changed"), "{error}");
+
+        // A failed step leaves nothing behind.
+        file.set_modified(before).unwrap();
+        while engine.is_running(sequence) {
+            engine.step().unwrap();
+        }
+        assert_eq!(engine.finish(sequence).unwrap().logits_digest, expected);
+    }
+}
+
+#[test]
+fn what_is_refused_goes_one_tier_down_with_one_notice() {
+    let files = Conversions::of(&tiny("qwen3moe"));
+    let model = open(&files.by_us(BlockType::Q8_0));
+    let base =
+        Options { vram: Some(Bytes::mib(1024)), max_allocation: Some(Bytes::mib(2)), cpu_share: false, ..lavapipe() };
+    let expected = report(&model, &base, 1);
+    let most = Some(Bytes(expected.peak_bytes.vram.0 / 2));
+    let cases = [
+        ([most, None], vec![Notice::VramRefused]),
+        ([most, Some(Bytes(expected.peak_bytes.vram.0 * 6 / 10))], vec![Notice::VramRefused, Notice::RamRefused]),
+    ];
+    for (refuse_after, notices) in cases {
+        let found = report(&model, &Options { refuse_after, ..base.clone() }, 1);
+        assert_eq!((&found.logits_digest, found.notices), (&expected.logits_digest, notices));
+        assert!(Some(found.peak_bytes.vram) <= most);
+    }
+    let nothing = Options { refuse_after: [Some(Bytes::ZERO), None], ..base };
+    let error = bench(1).run(setup(&model, &nothing, 1), &mut |_, _| Continue(())).unwrap_err();
+    assert!(error.to_string().contains("the system refused"), "{error}");
+}
+
+#[test]
+fn the_machine_is_measured_once() {
+    let (model, folder) = (open(&tiny("qwen3")), tempfile::tempdir().unwrap());
+    let options = Options { rates: None, cache_dir: Some(folder.path().join("new")), ..cpu() };
+    let rates = |options: &Options| {
+        let mut setup = Setup::new(&model, options).unwrap();
+        (setup.estimate().unwrap().rates.cpu.unwrap() as u64, setup.take_notices())
+    };
+    let first = rates(&options);
+    assert!(first.0 > 0 && first.1.is_empty());
+    assert_eq!(rates(&options), first);
+    assert_ne!(rates(&Options { threads: Some(1), ..options.clone() }), first);
+
+    fs::write(folder.path().join("file"), "").unwrap();
+    let blocked = Options { cache_dir: Some(folder.path().join("file")), ..options };
+    assert!(matches!(rates(&blocked).1[..], [Notice::ProfileNotKept { .. }]));
+}

@@ -1,0 +1,146 @@
+//! Where dense matrices are cut among the tiers. The matrices of a product are cut as one, since they run together.
+
+use std::ops::Range;
+
+use outcore_ops::{Graph, Matrix, MatrixId, Product, Rows};
+
+use crate::arena::granules;
+
+/// A dense matrix is cut only at multiples of this many strips. Those are whole granules, so a cut costs no bytes.
+pub(crate) const CUT_STRIPS: usize = 16;
+
+/// A product as a list of the pieces that a tier takes whole.
+pub(crate) struct Pieces<'a> {
+    /// Each with its pieces.
+    matrices: Vec<(MatrixId, &'a Matrix, Range<usize>)>,
+    /// The bytes before each piece, and then of all.
+    starts: Vec<usize>,
+    /// Whether every token goes through it, and not only those that give logits.
+    pub takes_all_tokens: bool,
+}
+
+/// Some pieces of one matrix.
+pub(crate) struct Span {
+    pub matrix: MatrixId,
+    pub strips: Range<usize>,
+    pub pieces: Range<usize>,
+    pub bytes: usize,
+}
+
+impl<'a> Pieces<'a> {
+    pub fn all(graph: &'a Graph) -> Vec<Self> {
+        let cut = |Product { input, matrices }: Product| {
+            let mut starts = vec![0];
+            let mut add = |id: MatrixId| {
+                let (matrix, first) = (&graph.matrices[id.0], starts.len() - 1);
+                for strip in (0..matrix.strips()).step_by(CUT_STRIPS) {
+                    let bytes = granules(CUT_STRIPS.min(matrix.strips() - strip) * matrix.strip_bytes());
+                    starts.push(starts[starts.len() - 1] + bytes);
+                }
+                (id, matrix, first..starts.len() - 1)
+            };
+            let matrices = matrices.into_iter().map(&mut add).collect();
+            Self { matrices, starts, takes_all_tokens: graph.shape(input).rows != Rows::Outputs }
+        };
+        graph.products().into_iter().map(cut).collect()
+    }
+
+    pub fn count(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub fn bytes(&self, pieces: Range<usize>) -> usize {
+        self.starts[pieces.end] - self.starts[pieces.start]
+    }
+
+    pub fn total(&self) -> usize {
+        self.bytes(0..self.count())
+    }
+
+    pub fn longest(&self) -> usize {
+        self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+    }
+
+    /// The end of the most pieces from `first` on that fit in `room`.
+    fn fitting(&self, first: usize, room: usize) -> usize {
+        self.starts.partition_point(|&start| start <= self.starts[first].saturating_add(room)) - 1
+    }
+
+    /// The start of the most pieces at the end that fit in `room`.
+    fn tail(&self, room: usize) -> usize {
+        self.starts.partition_point(|&start| start < self.total().saturating_sub(room))
+    }
+
+    /// The first of `pieces` that are of one matrix and fit in `room`, if any do.
+    pub fn span(&self, pieces: Range<usize>, room: usize) -> Option<Span> {
+        let (id, matrix, own) = self.matrices.iter().find(|(.., own)| own.contains(&pieces.start))?;
+        let pieces = pieces.start..pieces.end.min(own.end).min(self.fitting(pieces.start, room));
+        let [first, end] =
+            [pieces.start, pieces.end].map(|piece| matrix.strips().min((piece - own.start) * CUT_STRIPS));
+        (first < end).then(|| Span { matrix: *id, strips: first..end, bytes: self.bytes(pieces.clone()), pieces })
+    }
+
+    /// All of `pieces`, in spans of at most `limit`, which no single piece passes.
+    pub fn spans(&self, mut pieces: Range<usize>, limit: usize) -> impl Iterator<Item = Span> {
+        std::iter::from_fn(move || self.span(pieces.clone(), limit).inspect(|span| pieces.start = span.pieces.end))
+    }
+}
+
+/// The largest value up to `most` that `holds` for, given that it holds for 0.
+fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most + 1);
+    while high - low > 1 {
+        let middle = low.midpoint(high);
+        *(if holds(middle) { &mut low } else { &mut high }) = middle;
+    }
+    low
+}
+
+/// How many pieces of each product `room` holds, when all may keep the same bytes. So the largest products are the
+/// ones that leave VRAM, and a step has few hand-overs, each with much to do.
+pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
+    let held = |level| products.iter().map(|product| product.bytes(0..product.fitting(0, level))).sum::<usize>();
+    let level = largest(products.iter().map(Pieces::total).max().unwrap_or(0), |level| held(level) <= room);
+    let mut left = room - held(level);
+    let one_more = |product: &Pieces| {
+        let kept = product.fitting(0, level);
+        let end = product.fitting(kept, left).min(kept + 1);
+        left -= product.bytes(kept..end);
+        end
+    };
+    products.iter().map(one_more).collect()
+}
+
+/// The ends of products, which a step reads from disk into two bays of RAM by turns.
+pub(crate) struct Streamed {
+    /// The first piece of each product that is on disk.
+    pub starts: Vec<usize>,
+    pub bay_bytes: usize,
+    /// The bays, and the pieces that stay in RAM.
+    pub ram_bytes: usize,
+}
+
+impl Streamed {
+    /// Streams as little as fits `room`, or else what takes the least RAM. `in_vram` pieces need none.
+    pub fn new(products: &[Pieces], in_vram: &[usize], room: usize, slab_limit: usize) -> Self {
+        let outside = || products.iter().zip(in_vram.iter().copied());
+        let with = |most: usize| {
+            let starts: Vec<usize> = outside().map(|(product, first)| product.tail(most).max(first)).collect();
+            let cuts = || outside().zip(&starts);
+            let bay_bytes = cuts().map(|((product, _), &cut)| product.bytes(cut..product.count())).max().unwrap_or(0);
+            let kept: usize = cuts().map(|((product, first), &cut)| product.bytes(first..cut)).sum();
+            Self { starts, bay_bytes, ram_bytes: kept + 2 * bay_bytes }
+        };
+        // Larger bays save RAM while more than two products fill them.
+        let mut sizes: Vec<usize> = outside().map(|(product, first)| product.bytes(first..product.count())).collect();
+        sizes.sort_unstable_by(|a, b| b.cmp(a));
+        let most = sizes.get(2).map_or(0, |&third| third.min(slab_limit));
+        let [none, least] = [0, most].map(with);
+        if none.ram_bytes <= room.max(least.ram_bytes) {
+            return none;
+        } else if least.ram_bytes > room {
+            return least;
+        }
+        with(most - largest(most, |less| with(most - less).ram_bytes <= room))
+    }
+}

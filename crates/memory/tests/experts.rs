@@ -1,0 +1,171 @@
+//! The expert cache, on seeded routings and on a real model's.
+
+use std::collections::BTreeMap;
+
+use outcore_memory::{ExpertCache, Slots};
+use outcore_ops::probe::Random;
+use outcore_ops::scalar::Choice;
+use outcore_ops::{ExpertLayer, Move, Place, SlabId, Value};
+
+const BYTES: usize = 256;
+
+fn layers(count: usize, experts: usize, used: usize) -> Vec<ExpertLayer> {
+    let layer = |index| {
+        let ([routing, input, output], experts) = ([Value(0); 3], index * experts..(index + 1) * experts);
+        ExpertLayer { routing, input, output, experts, used, matrices: Vec::new(), bytes: BYTES, class: 0 }
+    };
+    (0..count).map(layer).collect()
+}
+
+/// Slab 0 is VRAM, 1 is lent, and 2 is RAM.
+fn slots(counts: [usize; 3]) -> Vec<Slots> {
+    let places =
+        |slab: usize| (0..counts[slab]).map(|at| Place { slab: SlabId(slab as u32), offset: at * BYTES }).collect();
+    vec![Slots { vram: places(0), lent: places(1), ram: places(2) }]
+}
+
+fn choices(experts: impl IntoIterator<Item = usize>) -> Vec<Choice> {
+    experts.into_iter().map(|expert| Choice { expert: expert as u32, weight: 1.0 }).collect()
+}
+
+/// A cache, and what its slots really hold.
+struct Machine {
+    cache: ExpertCache,
+    held: BTreeMap<Place, usize>,
+}
+
+impl Machine {
+    fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
+        let cache = ExpertCache::new(layers, slots);
+        let copies = (0..cache.directory().places.len())
+            .flat_map(|expert| cache.copies(expert).map(move |place| (place, expert)));
+        Self { held: copies.collect(), cache }
+    }
+
+    fn make(&mut self, moves: Vec<Move>) {
+        moves.into_iter().for_each(|Move { from, to, .. }| _ = self.held.insert(to, self.held[&from]));
+    }
+
+    /// A step as a GPU takes it. If it `fetches`, a miss takes the next victim that the step has not chosen.
+    fn step(&mut self, routing: &[Vec<Choice>], tokens: usize, fetches: bool) {
+        self.cache.age(tokens);
+        if fetches {
+            self.cache.offer_victims(tokens);
+        }
+        let (before, mut chosen) = (self.cache.directory().clone(), Vec::new());
+        let mut victims = before.victims[0].iter().filter(|_| fetches).peekable();
+        for (layer, choices) in routing.iter().enumerate() {
+            let first = self.cache.layers()[layer].experts.start;
+            let experts: Vec<usize> = choices.iter().map(|choice| first + choice.expert as usize).collect();
+            chosen.extend(&experts);
+            self.held.extend(self.cache.observe(layer, choices).into_iter().map(|(expert, slot)| (slot, expert)));
+            for expert in experts {
+                let place = self.cache.directory().places[expert].expect("a chosen expert has a place");
+                assert_eq!(self.held[&place], expert);
+                while victims.next_if(|victim| chosen.contains(&victim.expert)).is_some() {}
+                let missed = !self.cache.directory().cached[expert];
+                if let Some(victim) =
+                    victims.next_if(|it| missed && before.scores[expert] + 1.0 > before.scores[it.expert])
+                {
+                    assert_eq!(self.held[&victim.home], victim.expert);
+                    self.held.insert(before.places[victim.expert].unwrap(), expert);
+                    self.cache.claim(victim.expert, expert);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn every_place_in_the_directory_holds_its_expert() {
+    let (mut random, mut read_from_disk) = (Random(1), 0);
+    for _ in 0..300 {
+        let (count, experts) = (1 + random.below(4), 3 + random.below(6));
+        let (all, homes) = (count * experts, random.below(2) == 0);
+        let vram = random.below(all);
+        let lent = random.below(all - vram + 1);
+        let enough = all.min(all - vram + 1);
+        let ram = if homes { all } else { experts.min(enough) + random.below(enough - experts.min(enough) + 1) };
+        let (mut machine, mut on_loan) = (Machine::new(layers(count, experts, 2), slots([vram, lent, ram])), true);
+        for _ in 0..60 {
+            if random.below(6) == 0 {
+                on_loan = !on_loan;
+                if !on_loan {
+                    machine.cache.reclaim();
+                }
+                let moves = if on_loan { machine.cache.lend() } else { machine.cache.promote(0) };
+                machine.make(moves);
+                machine.held.retain(|place, _| !on_loan || place.slab != SlabId(1));
+                machine.cache.arrive();
+            }
+            let fetches = homes && !on_loan && random.below(2) == 0;
+            let moves = if fetches || on_loan { Vec::new() } else { machine.cache.promote(random.below(4)) };
+            machine.make(moves);
+            if !homes {
+                machine.cache.arrive();
+            }
+            let tokens = 1 + random.below(2) * random.below(9);
+            let mut token = |_| {
+                let first = random.below(experts).min(random.below(experts));
+                [first, (first + 1) % experts]
+            };
+            let routing: Vec<_> = (0..count).map(|_| choices((0..tokens).flat_map(&mut token))).collect();
+            machine.step(&routing, tokens, fetches);
+            machine.cache.arrive();
+            for expert in 0..all {
+                assert!(machine.cache.copies(expert).all(|place| machine.held[&place] == expert));
+            }
+        }
+        let disk = machine.cache.take_uses().disk;
+        assert!(ram < enough || disk == 0.0, "with a slot for each expert, none goes back to disk");
+        read_from_disk += usize::from(disk > 0.0);
+    }
+    assert!(read_from_disk > 20);
+}
+
+#[test]
+fn a_long_prompt_reads_from_disk_little_more_than_what_memory_lacks() {
+    let mut machine = Machine::new(layers(20, 16, 2), slots([0, 0, 200]));
+    for _ in 0..3 {
+        machine.step(&vec![choices(0..16); 20], 8, false);
+        assert!(machine.cache.take_uses().disk <= ((120 + 2 * 16) * BYTES) as f64);
+    }
+}
+
+#[test]
+fn the_loan_comes_back_to_the_experts_that_the_prompt_chose() {
+    let mut machine = Machine::new(layers(2, 16, 2), slots([2, 4, 32]));
+    machine.step(&[choices([3, 4, 9, 13, 9, 13]), choices([5, 6, 7, 15, 7, 15])], 3, false);
+    machine.cache.reclaim();
+    machine.cache.promote(0);
+    machine.cache.arrive();
+    let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.directory().cached[expert]).collect();
+    assert_eq!(cached, [0, 9, 13, 16, 16 + 7, 16 + 15]);
+}
+
+/// granite-3.1-1b-a400m on four texts, by transformers: for each token, 24 layers of 8 choices among 32.
+#[test]
+fn half_of_granites_experts_serve_78_in_100_uses() {
+    for fetches in [true, false] {
+        let (mut hits, mut uses) = (0.0, 0.0);
+        for text in ["code", "maths", "multilingual", "prose"] {
+            let path = format!("{}/../../tests/reference/granite-routing/{text}.u8", env!("CARGO_MANIFEST_DIR"));
+            let mut machine = Machine::new(layers(24, 32, 8), slots([384, 0, 768]));
+            for token in std::fs::read(path).unwrap().chunks_exact(24 * 8) {
+                let moves = machine.cache.promote(if fetches { 0 } else { 16 });
+                machine.make(moves);
+                let routing: Vec<_> = token.chunks(8).map(|layer| choices(layer.iter().map(|&it| it.into()))).collect();
+                machine.step(&routing, 1, fetches);
+                machine.cache.arrive();
+            }
+            let counted = machine.cache.take_uses();
+            (hits, uses) = (hits + counted.vram, uses + counted.vram + counted.ram);
+        }
+        println!(
+            "{:.1}% hits, {}",
+            100.0 * hits / uses,
+            if fetches { "fetching" } else { "uploading in the background" }
+        );
+        assert!(uses == (2002 * 24 * 8 * BYTES) as f64 && hits / uses >= 0.78);
+    }
+}

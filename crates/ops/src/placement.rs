@@ -1,0 +1,99 @@
+//! Where a graph's weights and working memory are, and who reads them there.
+
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Tier {
+    Vram,
+    /// Pinned and readable by kernels, when the back end is a GPU.
+    Ram,
+}
+
+/// One allocation of a back end. The caller chooses the ids, and keeps them small.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SlabId(pub u32);
+
+/// Where an extent starts. A back end turns this into an address, and its kernels never learn the tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place {
+    pub slab: SlabId,
+    pub offset: usize,
+}
+
+impl Place {
+    /// Every extent starts at a multiple of this.
+    pub const GRANULE: usize = 256;
+
+    pub fn after(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+}
+
+/// A copy from one extent to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Move {
+    pub from: Place,
+    pub to: Place,
+    pub bytes: usize,
+}
+
+/// How some rows of a dense matrix meet their input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    /// The back end's kernels read them.
+    Direct,
+    /// They are in RAM, and [`crate::Host::compute`] takes them in steps of up to [`crate::Limits::helped`] tokens.
+    Cpu,
+    /// They are on disk, and in their place only after [`crate::Host::supply`].
+    Supplied,
+}
+
+/// Consecutive strips of a matrix, in one extent.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RowRun {
+    pub strips: Range<usize>,
+    pub place: Place,
+    pub path: Path,
+}
+
+/// What a step does with a chosen expert that is not in VRAM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Misses {
+    /// There are none: experts never move, and the host is not told the routing.
+    None,
+    /// Kernels read it where it is.
+    InPlace,
+    /// It takes the next victim's slot, if it has the higher score. Otherwise kernels read it where it is.
+    Fetch,
+    /// [`crate::Host::compute`] takes it, in steps of up to [`crate::Limits::helped`] tokens.
+    Cpu,
+}
+
+/// Two extents of VRAM. Weights in RAM are copied into one while kernels read the other, so each byte crosses once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ring {
+    pub bays: [Place; 2],
+    pub bay_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// For each matrix, runs that cover it in order. A routed matrix has none: see [`crate::Directory`].
+    pub matrices: Vec<Vec<RowRun>>,
+    pub vectors: Vec<Place>,
+    /// [`crate::Needs::scratch`] bytes in the back end's fastest tier.
+    pub scratch: Place,
+    /// [`crate::Needs::exchange`] bytes in RAM.
+    pub exchange: Place,
+    pub misses: Misses,
+    /// Whether experts may be on disk, so that each layer waits for [`crate::Host::routed`].
+    pub experts_supplied: bool,
+    pub ring: Option<Ring>,
+}
+
+impl Placement {
+    /// A placement in which nothing moves.
+    pub fn fixed(matrices: Vec<Vec<RowRun>>, vectors: Vec<Place>, scratch: Place, exchange: Place) -> Self {
+        Self { matrices, vectors, scratch, exchange, misses: Misses::None, experts_supplied: false, ring: None }
+    }
+}

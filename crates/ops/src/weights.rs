@@ -1,0 +1,88 @@
+//! A graph's matrices in the groups that move together: those that share an input, and those of an expert.
+
+use std::ops::Range;
+
+use crate::{Graph, MatrixId, Op, Place, Rows, Value};
+
+/// Dense matrices that take one input, one after another. A back end runs them side by side.
+#[derive(Clone, Debug)]
+pub struct Product {
+    pub input: Value,
+    pub matrices: Vec<MatrixId>,
+}
+
+/// The experts that one routing chooses from. An expert is one extent, which holds its part of each matrix.
+#[derive(Clone, Debug)]
+pub struct ExpertLayer {
+    pub routing: Value,
+    /// What the experts take, a row for each token, and what they give, a row for each slot.
+    pub input: Value,
+    pub output: Value,
+    /// Experts are numbered through all layers.
+    pub experts: Range<usize>,
+    /// How many a token uses.
+    pub used: usize,
+    /// Each with its offset in an expert.
+    pub matrices: Vec<(MatrixId, usize)>,
+    /// Of one expert: whole granules.
+    pub bytes: usize,
+    /// Layers whose experts have one size can trade slots, and share a class. Classes count from 0.
+    pub class: usize,
+}
+
+impl ExpertLayer {
+    /// Where a matrix starts in an expert, if it is one of this layer's.
+    pub fn offset(&self, matrix: MatrixId) -> Option<usize> {
+        self.matrices.iter().find(|(own, _)| *own == matrix).map(|&(_, offset)| offset)
+    }
+}
+
+impl Graph {
+    pub fn products(&self) -> Vec<Product> {
+        let (mut products, mut joins) = (Vec::<Product>::new(), false);
+        for op in &self.ops {
+            let Op::Project { input, matrix, routing: None } = *op else {
+                joins = false;
+                continue;
+            };
+            match products.last_mut().filter(|last| joins && last.input == input) {
+                Some(last) => last.matrices.push(matrix),
+                None => products.push(Product { input, matrices: vec![matrix] }),
+            }
+            joins = true;
+        }
+        products
+    }
+
+    pub fn expert_layers(&self) -> Vec<ExpertLayer> {
+        let mut layers: Vec<ExpertLayer> = Vec::new();
+        for (index, op) in self.ops.iter().enumerate() {
+            match (*op, layers.last_mut()) {
+                (Op::Route { logits, used }, last) => {
+                    let (first, routing) = (last.map_or(0, |last| last.experts.end), Value(index));
+                    let (experts, matrices) = (first..first + self.shape(logits).width, Vec::new());
+                    let (input, output) = (routing, routing);
+                    layers.push(ExpertLayer { routing, input, output, experts, used, matrices, bytes: 0, class: 0 });
+                }
+                (Op::Project { input, matrix, routing: Some(routing) }, Some(layer)) => {
+                    assert!(routing == layer.routing, "a layer's experts run before the next routing");
+                    if self.shape(input).rows == Rows::Tokens {
+                        layer.input = input;
+                    }
+                    layer.output = Value(index);
+                    layer.matrices.push((matrix, layer.bytes));
+                    layer.bytes += self.matrices[matrix.0].bytes().next_multiple_of(Place::GRANULE);
+                }
+                _ => {}
+            }
+        }
+        let mut sizes = Vec::new();
+        for layer in &mut layers {
+            if !sizes.contains(&layer.bytes) {
+                sizes.push(layer.bytes);
+            }
+            layer.class = sizes.iter().take_while(|&&bytes| bytes != layer.bytes).count();
+        }
+        layers
+    }
+}

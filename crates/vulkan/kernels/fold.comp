@@ -1,0 +1,57 @@
+#version 460
+// Finishes attention whose segments each had a workgroup: a thread folds one value, and a workgroup encodes a group.
+// A running maximum is exact in any order, so the segments' factors come side by side, and only the sums in turn.
+
+#include "common.glsl"
+#include "math.glsl"
+#include "pass_arguments.glsl"
+
+ARGUMENTS(PASS_ARGUMENTS)
+
+#include "pass.glsl"
+
+const uint ROUND = 48;  // segments whose loads are in flight together
+const uint ALL_HEADS = WIDTH / HEAD_SIZE, GROUP_HEADS = GROUP / HEAD_SIZE + (GROUP % HEAD_SIZE == 0 ? 0 : 2);
+shared vec2 states[GROUP_HEADS * ROUND];
+shared vec4 factors[GROUP_HEADS * ROUND];  // of the old vector and of the segment's, the segment's sum, the maximum
+shared float maximums[GROUP_HEADS], results[GROUP];
+
+void main() {
+    uint thread = gl_LocalInvocationID.x, start = gl_WorkGroupID.x * GROUP, first_head = start / HEAD_SIZE;
+    uint value = min(start + thread, WIDTH - 1), own = (value / HEAD_SIZE - first_head) * ROUND;
+    uvec4 entry = Quads(AT(tokens)).at[GROUP_Y];
+    uint segments = entry.z / SEGMENT + 1;
+    precise float vector = 0.0, sum = 0.0;
+    if (thread < GROUP_HEADS) maximums[thread] = LOWEST;
+    for (uint done = 0; done < segments; done += ROUND) {
+        uint slot = entry.w + done, count = min(segments - done, ROUND);
+        Floats vectors = Floats(after(AT(first), (slot * WIDTH + value) * 4));
+        float loaded[ROUND];
+        EACH(i, ROUND) loaded[i] = i < count ? vectors.at[i * WIDTH] : 0.0;
+        for (uint at = thread; at < GROUP_HEADS * ROUND; at += THREADS) {
+            uint head = min(first_head + at / ROUND, ALL_HEADS - 1), i = at % ROUND;
+            // An empty segment changes nothing.
+            states[at] = i < count ? Vec2s(AT(second)).at[(slot + i) * ALL_HEADS + head] : vec2(LOWEST, 0.0);
+        }
+        barrier();
+        for (uint at = thread; at < GROUP_HEADS * ROUND; at += THREADS) {
+            vec2 state = vec2(maximums[at / ROUND], 0.0);
+            EACH(i, ROUND) if (i < at % ROUND) state.x = max(state.x, states[at - at % ROUND + i].x);
+            vec2 pair = fold(state, states[at]);
+            factors[at] = vec4(pair, state.y, state.x);
+        }
+        barrier();
+        EACH(i, ROUND) {
+            vec4 factor = factors[own + i];
+            vector = vector * factor.x + loaded[i] * factor.y;
+            sum = sum * factor.x + factor.z;
+        }
+        if (thread < GROUP_HEADS) maximums[thread] = factors[thread * ROUND + ROUND - 1].w;
+    }
+    vector *= reciprocal(sum);
+    results[thread] = start + thread < WIDTH ? settle(vector) : 0.0;
+    barrier();
+    uint at = thread % 64 * 4;
+    vec4 x = vec4(results[at], results[at + 1], results[at + 2], results[at + 3]);
+    encode(GROUP_Y, thread < 64 ? start / 4 + thread : FOURS, x, true);
+}

@@ -1,0 +1,143 @@
+// Everything between two matrices, in one pass over a row: a source, then a residual sum, a norm, and the encodings
+// that the next matrices take. A thread holds fours of values. With a norm, one workgroup holds the whole row.
+//
+// A kernel that goes on to use the row itself defines KEEP_INT8 or KEEP_FLOATS. Of the workgroups that then compute
+// one row, only one writes it out.
+
+const uint LOAD = 0, PICK = 1, GATE = 2, MIX = 3, FOLD = 4;
+const bool ADD = (STAGES & 1) != 0, KEEP = (STAGES & 2) != 0, NORM = (STAGES & 4) != 0;
+const bool FLOATS = (STAGES & 8) != 0, ROUNDED = (STAGES & 16) != 0, INT8 = (STAGES & 32) != 0, HALF = (STAGES & 64) != 0;
+const uint FOURS = WIDTH / 4;
+const bool IN_USE = PASS_ITEMS > 0;
+
+#define AT(offset) after(pass.scratch, pass.offset)
+
+shared float squares[NORM ? FOURS + BLOCKS : 1];
+shared uint largest[IN_USE ? THREADS : 1];
+shared int value_sums[IN_USE ? THREADS : 1];
+#ifdef KEEP_INT8
+shared uvec4 kept_int8[IN_USE || STAGED ? GROUPS * INT8_GROUP_BYTES / 16 : 1];
+#endif
+#ifdef KEEP_FLOATS
+shared vec4 kept_floats[FOURS];
+#endif
+
+// What is left of attention where one workgroup went through all of a token's history. Otherwise see fold.comp.
+vec4 folded(uint token, uint four) {
+    uint slot = Quads(AT(tokens)).at[token].w;
+    vec2 state = vec2(LOWEST, 0.0);
+    vec2 factors = fold(state, Vec2s(AT(second)).at[slot * (WIDTH / HEAD_SIZE) + four * 4 / HEAD_SIZE]);
+    precise vec4 vector = Vec4s(AT(first)).at[slot * FOURS + four] * factors.y * reciprocal(state.y);
+    return settle(vector);
+}
+
+vec4 source(uint row, uint four) {
+    if (SOURCE == FOLD) return folded(row, four);
+    Vec4s first = Vec4s(AT(first));
+    precise vec4 x = vec4(0.0);
+    if (SOURCE == MIX) {
+        EACH(rank, USED) x += first.at[(row * USED + rank) * FOURS + four] * Vec2s(AT(second)).at[row * USED + rank].y;
+    } else {
+        x = first.at[(SOURCE == PICK ? Words(AT(second)).at[row] : row) * FOURS + four];
+    }
+    if (SOURCE == GATE) x = vec4(silu(x.x), silu(x.y), silu(x.z), silu(x.w)) * Vec4s(AT(second)).at[row * FOURS + four];
+    return x;
+}
+
+void put_int8(uint row, uint group, uint word, uint bits, bool writes) {
+    if (writes) WordsOut(after(AT(int8), (row * GROUPS + group) * INT8_GROUP_BYTES)).at[word] = bits;
+#ifdef KEEP_INT8
+    kept_int8[group * (INT8_GROUP_BYTES / 16) + word / 4][word % 4] = bits;
+#endif
+}
+
+// Every thread calls this, for its barriers. Those past the row's end hold zeros.
+void encode(uint row, uint four, vec4 x, bool writes) {
+    uint thread = gl_LocalInvocationID.x;
+    bool inside = four < FOURS;
+    if (FLOATS && inside && writes) Vec4sOut(AT(floats)).at[row * FOURS + four] = x;
+    if (ROUNDED && inside && writes) {
+        Vec4sOut(AT(rounded)).at[row * FOURS + four] = vec4(round11(x.x), round11(x.y), round11(x.z), round11(x.w));
+    }
+#ifdef KEEP_FLOATS
+    if (inside) kept_floats[four] = x;
+    if (!writes) return;
+#endif
+    if (!INT8 && !HALF) return;
+
+    uvec4 sizes = floatBitsToUint(x) & 0x7fffffffu;
+    largest[thread] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+    barrier();
+    uint size = 0;
+    EACH(i, 8) size = max(size, largest[(thread & ~7u) + i]);
+    precise float scale = settle(uintBitsToFloat(size) * (1.0 / 127.0));
+    if (INT8) {
+        precise vec4 shifted = x * (scale == 0.0 ? 0.0 : reciprocal(scale)) + ROUNDER;
+        ivec4 values = bitfieldExtract(floatBitsToInt(shifted), 0, 8);
+        uvec4 bytes = (uvec4(values) & 0xffu) << uvec4(0, 8, 16, 24);
+        if (inside) put_int8(row, four / 64, four % 64, bytes.x | bytes.y | bytes.z | bytes.w, writes);
+        value_sums[thread] = values.x + values.y + values.z + values.w;
+    }
+    if (HALF) {
+        barrier();
+        largest[thread] = size;
+        barrier();
+        EACH(i, 8) size = max(size, largest[(thread & ~63u) + 8 * i]);
+        // The group's largest value lands between 2^13 and 2^14, so none overflows and few are subnormal.
+        uint exponent = clamp(size >> 23, 64, 254) - 13;
+        Address at = after(AT(halves), (row * GROUPS + four / 64) * HALF_GROUP_BYTES);
+        if (inside && writes) PairsOut(at).at[four % 64] = to_halves(x * uintBitsToFloat((254 - exponent) << 23));
+        if (inside && writes && four % 64 == 0) WordsOut(at).at[HALF_SCALE * 4] = exponent << 23;
+    }
+    barrier();
+    if (INT8 && inside && thread % 8 == 0) {
+        int sum = 0;
+        EACH(i, 8) sum += value_sums[thread + i];
+        precise float scaled_sum = scale * float(sum);
+        put_int8(row, four / 64, INT8_SCALES * 4 + four % 64 / 8, floatBitsToUint(scale), writes);
+        put_int8(row, four / 64, INT8_SUMS * 4 + four % 64 / 8, floatBitsToUint(scaled_sum), writes);
+    }
+}
+
+float row_squares() {
+    barrier();
+    for (uint block = gl_LocalInvocationID.x; block < BLOCKS; block += THREADS) {
+        precise float sum = 0.0;
+        EACH(i, 8) sum += squares[block * 8 + i];
+        squares[FOURS + block] = sum;
+    }
+    barrier();
+    if (gl_LocalInvocationID.x < GROUPS) {
+        uint group = gl_LocalInvocationID.x;
+        precise float sum = 0.0;
+        EACH(i, 8) if (group * 8 + i < BLOCKS) sum += squares[FOURS + group * 8 + i];
+        squares[group] = sum;
+    }
+    barrier();
+    precise float sum = 0.0;
+    EACH(group, GROUPS) sum += squares[group];
+    return sum;
+}
+
+// `start` is this thread's first four. THREADS is a multiple of 64.
+void run_pass(uint row, uint start, bool writes) {
+    precise vec4 x[IN_USE ? PASS_ITEMS : 1];
+    vec4 gains[IN_USE ? PASS_ITEMS : 1];
+    EACH(i, PASS_ITEMS) {
+        uint four = min(start + i * THREADS, FOURS - 1);
+        if (NORM) gains[i] = Vec4s(pass.weight).at[four];
+        x[i] = source(row, four);
+        if (ADD) x[i] = settle(Vec4s(AT(base)).at[row * FOURS + four] + x[i] * pass.delta_scale);
+    }
+    EACH(i, PASS_ITEMS) {
+        uint four = start + i * THREADS;
+        if (four >= FOURS) x[i] = vec4(0.0);
+        if (KEEP && four < FOURS && writes) Vec4sOut(AT(kept)).at[row * FOURS + four] = x[i];
+        if (NORM && four < FOURS) squares[four] = sum_of_squares(x[i]);
+    }
+    if (NORM) {
+        float factor = norm_factor(row_squares(), vec3(pass.epsilon, pass.gain, pass.inverse_width));
+        EACH(i, PASS_ITEMS) x[i] = x[i] * factor * gains[i];
+    }
+    EACH(i, PASS_ITEMS) encode(row, start + i * THREADS, x[i], writes);
+}

@@ -1,0 +1,22 @@
+// The arguments of pass.glsl. Its buffers are offsets in scratch memory, so that they fit beside a matrix's.
+
+struct Pass {
+    uint writes;  // whether this dispatch is the one that writes the row out
+    uint first;   // the input; or gates; or attention's vectors
+    uint second;  // the picked rows; or ups; or choices; or attention's maximums and sums
+    uint tokens;  // see heads.comp
+    uint base;
+    uint kept;    // the row before its norm
+    uint floats;
+    uint rounded;
+    uint int8;
+    uint halves;
+    float delta_scale;
+    float epsilon;
+    float gain;
+    float inverse_width;
+    uvec2 scratch;
+    uvec2 weight;
+};
+
+#define PASS_ARGUMENTS Pass pass;

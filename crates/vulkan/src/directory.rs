@@ -1,0 +1,142 @@
+//! The experts' directory as `route.comp` and `fetch.glsl` read it, and what they leave for the host.
+
+use outcore_ops::scalar::Choice;
+use outcore_ops::{Directory, Error, ExpertLayer, Host, Limits, Place};
+
+use crate::kernels::Arguments;
+
+const ENTRY_BYTES: usize = 16;
+const VICTIM_BYTES: usize = 32;
+const NONE: u32 = u32::MAX;
+/// An entry's last word: one of the first two, or the third plus the expert's index among its class's victims.
+const IN_RAM: u32 = 0;
+const CACHED: u32 = 1;
+const FIRST_VICTIM: u32 = 2;
+
+/// Offsets that hold in both scratch and exchange memory.
+#[derive(Clone, Debug)]
+pub struct Routing {
+    pub layers: Vec<ExpertLayer>,
+    /// A word for each layer, and a spare one: the first of its class's victims that earlier layers have left.
+    pub cursors: usize,
+    entries: usize,
+    victims: usize,
+    /// For each victim, the expert that took its slot.
+    claims: usize,
+    /// Each layer's choices, end to end.
+    log: usize,
+    pub end: usize,
+    /// Each layer's first slot, for one token.
+    first_slots: Vec<usize>,
+}
+
+fn words(bytes: &mut [u8], offset: usize, count: usize) -> &mut [u32] {
+    bytemuck::cast_slice_mut(&mut bytes[offset..][..count * size_of::<u32>()])
+}
+
+impl Routing {
+    pub fn new(layers: Vec<ExpertLayer>, limits: Limits, start: usize) -> Self {
+        let mut first_slots = vec![0];
+        layers.iter().for_each(|layer| first_slots.push(first_slots[first_slots.len() - 1] + layer.used));
+        let victims = layers.iter().map(|layer| layer.class + 1).max().unwrap_or(0) * (Directory::MAX_VICTIMS + 1);
+        let mut end = start;
+        let mut next = |bytes: usize| {
+            let start = end;
+            end += bytes.next_multiple_of(Place::GRANULE);
+            start
+        };
+        Self {
+            cursors: next((layers.len() + 1) * size_of::<u32>()),
+            entries: next(layers.last().map_or(0, |layer| layer.experts.end) * ENTRY_BYTES),
+            victims: next(victims * VICTIM_BYTES),
+            claims: next(victims * size_of::<u32>()),
+            log: next(first_slots[layers.len()] * limits.tokens * size_of::<Choice>()),
+            end: next(0),
+            layers,
+            first_slots,
+        }
+    }
+
+    pub fn entries(&self) -> usize {
+        self.entries
+    }
+
+    /// The bytes from `cursors` on that a step reads.
+    pub fn bytes_read(&self, with_victims: bool) -> usize {
+        (if with_victims { self.claims } else { self.victims }) - self.cursors
+    }
+
+    /// A class's victims, and its claims.
+    pub fn victims(&self, class: usize) -> [usize; 2] {
+        let first = class * (Directory::MAX_VICTIMS + 1);
+        [self.victims + first * VICTIM_BYTES, self.claims + first * size_of::<u32>()]
+    }
+
+    /// Where a layer finds its cursor, and where it leaves the next layer's of its class.
+    pub fn cursors(&self, layer: usize) -> [usize; 2] {
+        let alike = |&other: &usize| self.layers[other].class == self.layers[layer].class;
+        let next = (layer + 1..self.layers.len()).find(alike).unwrap_or(self.layers.len());
+        [layer, next].map(|index| self.cursors + index * size_of::<u32>())
+    }
+
+    /// Where a layer's choices are in a step of `tokens`. The layer after the last gives their end.
+    pub fn log(&self, layer: usize, tokens: usize) -> usize {
+        self.log + self.first_slots[layer] * tokens * size_of::<Choice>()
+    }
+
+    pub fn choices<'a>(&self, exchange: &'a [u8], layer: usize, tokens: usize) -> &'a [Choice] {
+        bytemuck::cast_slice(&exchange[self.log(layer, tokens)..self.log(layer + 1, tokens)])
+    }
+
+    /// `address` says where kernels are to read an expert. It is 0 for one that they leave alone.
+    pub fn write_layer(
+        &self,
+        exchange: &mut [u8],
+        layer: usize,
+        directory: &Directory,
+        mut address: impl FnMut(usize) -> u64,
+    ) {
+        let experts = self.layers[layer].experts.clone();
+        let entries = words(exchange, self.entries + experts.start * ENTRY_BYTES, experts.len() * 4);
+        for (entry, expert) in entries.as_chunks_mut().0.iter_mut().zip(experts) {
+            let ([low, high], score) = (Arguments::halves(address(expert)), directory.scores[expert] + 1.0);
+            *entry = [low, high, score.to_bits(), if directory.cached[expert] { CACHED } else { IN_RAM }];
+        }
+    }
+
+    /// Comes after every layer's entries.
+    pub fn write_victims(&self, exchange: &mut [u8], directory: &Directory, address: impl Fn(Place) -> u64) {
+        words(exchange, self.cursors, self.layers.len()).fill(0);
+        for (class, victims) in directory.victims.iter().enumerate() {
+            let [list, claims] = self.victims(class);
+            words(exchange, claims, victims.len()).fill(NONE);
+            words(exchange, list + victims.len() * VICTIM_BYTES, 8).fill(NONE);
+            for (index, victim) in victims.iter().enumerate() {
+                let slot = directory.places[victim.expert].expect("a victim is cached");
+                let ([a, b], [c, d]) = (Arguments::halves(address(slot)), Arguments::halves(address(victim.home)));
+                let record = [a, b, c, d, victim.expert as u32, directory.scores[victim.expert].to_bits()];
+                words(exchange, list + index * VICTIM_BYTES, record.len()).copy_from_slice(&record);
+                words(exchange, self.entries + victim.expert * ENTRY_BYTES, 4)[3] = FIRST_VICTIM + index as u32;
+            }
+        }
+    }
+
+    /// Tells the host each layer's routing, and then that layer's claims if there could be any.
+    pub fn report(&self, exchange: &[u8], tokens: usize, fetched: bool, host: &mut dyn Host) -> Result<(), Error> {
+        let mut claimed: Vec<(usize, usize)> = Vec::new();
+        for (class, victims) in host.directory().victims.iter().enumerate().filter(|_| fetched) {
+            let claims: &[u32] = bytemuck::cast_slice(&exchange[self.victims(class)[1]..][..victims.len() * 4]);
+            let taken = claims.iter().zip(victims).filter(|(expert, _)| **expert != NONE);
+            claimed.extend(taken.map(|(&expert, victim)| (expert as usize, victim.expert)));
+        }
+        claimed.sort_unstable();
+        let mut claimed = claimed.into_iter().peekable();
+        for (index, layer) in self.layers.iter().enumerate() {
+            host.routed(index, self.choices(exchange, index, tokens))?;
+            while let Some((expert, victim)) = claimed.next_if(|(expert, _)| layer.experts.contains(expert)) {
+                host.claimed(victim, expert);
+            }
+        }
+        Ok(())
+    }
+}

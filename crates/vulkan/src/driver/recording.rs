@@ -1,0 +1,201 @@
+//! Records a step's dispatches once, to be replayed.
+
+use ash::vk;
+use outcore_ops::Error;
+
+use super::commands::Commands;
+use super::{Lane, Pipelines, failed};
+use crate::kernels::{Dispatch, Pause, Wave};
+
+/// The multiply-adds in one submission: under half a second on the slowest card that we support.
+const SUBMISSION_WORK: u64 = 1 << 37;
+/// The workgroups that every device allows along one side of a dispatch.
+const MAX_GROUPS: usize = 65535;
+
+enum Command<'a> {
+    /// Some of a dispatch's workgroups along y: the first, and how many.
+    Dispatch(&'a Dispatch, usize, usize),
+    /// The end of the wave with this index.
+    Barrier(usize),
+}
+
+/// Cuts the waves into submissions of bounded work, which also end where a wave has pauses.
+fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
+    let (mut submissions, mut current, mut work) = (Vec::new(), Vec::new(), 0);
+    for (index, wave) in waves.iter().enumerate() {
+        for dispatch in &wave.dispatches {
+            let height = dispatch.groups[1];
+            let row_work = dispatch.work.div_ceil(height.max(1) as u64).max(1);
+            let slices = height.div_ceil(((SUBMISSION_WORK / row_work) as usize).clamp(1, MAX_GROUPS));
+            for slice in 0..slices {
+                let (first, end) = (height * slice / slices, height * (slice + 1) / slices);
+                let added = row_work * (end - first) as u64;
+                if work > 0 && work + added > SUBMISSION_WORK {
+                    submissions.push(std::mem::take(&mut current));
+                    work = 0;
+                }
+                work += added;
+                current.push(Command::Dispatch(dispatch, first, end - first));
+            }
+        }
+        current.push(Command::Barrier(index));
+        if !wave.then.is_empty() {
+            submissions.push(std::mem::take(&mut current));
+            work = 0;
+        }
+    }
+    submissions.push(current);
+    submissions
+}
+
+/// One shape of step, ready to replay.
+pub struct Recording {
+    commands: Commands,
+    /// For each submission.
+    pauses: Vec<Vec<Pause>>,
+    /// Null unless the step is timed. Then it has a timestamp for the start, and one after each of `names`.
+    timestamps: vk::QueryPool,
+    names: Vec<String>,
+}
+
+impl Recording {
+    pub fn new(pipelines: &mut Pipelines, waves: &[Wave], timed: bool) -> Result<Self, Error> {
+        pipelines.prepare(waves.iter().flat_map(|wave| &wave.dispatches).map(|dispatch| &dispatch.kernel))?;
+        let commands = Commands::new(&pipelines.device, Lane::Compute)?;
+        let mut recording = Self { commands, pauses: Vec::new(), timestamps: vk::QueryPool::null(), names: Vec::new() };
+        let (timed, count) = (timed && pipelines.device.clock.is_some(), waves.len() as u32 + 1);
+        if timed {
+            let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count);
+            // SAFETY: the queue has timestamps.
+            let made = unsafe { pipelines.device.raw.create_query_pool(&info, None) };
+            recording.timestamps = made.map_err(failed("make a query pool"))?;
+            recording.names = waves.iter().map(|wave| wave.name.clone()).collect();
+        }
+        let (timestamps, compute) = (recording.timestamps, vk::PipelineStageFlags::COMPUTE_SHADER);
+        let barrier = [vk::MemoryBarrier::default()
+            .src_access_mask(vk::AccessFlags::SHADER_WRITE)
+            .dst_access_mask(vk::AccessFlags::SHADER_READ | vk::AccessFlags::SHADER_WRITE)];
+        for (index, submission) in submissions(waves).into_iter().enumerate() {
+            let ended = if let Some(&Command::Barrier(wave)) = submission.last() { &waves[wave].then[..] } else { &[] };
+            recording.pauses.push(ended.to_vec());
+            // SAFETY: the buffer is recording, the pipelines are compiled, and queries are reset before their use.
+            recording.commands.record(|device, buffer| unsafe {
+                if timed && index == 0 {
+                    device.cmd_reset_query_pool(buffer, timestamps, 0, count);
+                    device.cmd_write_timestamp(buffer, compute, timestamps, 0);
+                }
+                let mut bound = None;
+                for command in submission {
+                    match command {
+                        Command::Dispatch(Dispatch { kernel, arguments, groups: [x, _, z], .. }, first, height) => {
+                            if bound.replace(kernel) != Some(kernel) {
+                                device.cmd_bind_pipeline(
+                                    buffer,
+                                    vk::PipelineBindPoint::COMPUTE,
+                                    pipelines.compiled[kernel],
+                                );
+                            }
+                            let words = arguments.with_first_y(first);
+                            let bytes = bytemuck::cast_slice(&words);
+                            device.cmd_push_constants(
+                                buffer,
+                                pipelines.layout,
+                                vk::ShaderStageFlags::COMPUTE,
+                                0,
+                                bytes,
+                            );
+                            device.cmd_dispatch(buffer, *x as u32, height as u32, *z as u32);
+                        }
+                        Command::Barrier(wave) => {
+                            device.cmd_pipeline_barrier(
+                                buffer,
+                                compute,
+                                compute,
+                                Default::default(),
+                                &barrier,
+                                &[],
+                                &[],
+                            );
+                            if timed {
+                                device.cmd_write_timestamp(buffer, compute, timestamps, wave as u32 + 1);
+                            }
+                        }
+                    }
+                }
+            })?;
+        }
+        Ok(recording)
+    }
+
+    pub fn parts(&self) -> usize {
+        self.pauses.len()
+    }
+
+    /// What the host does after it has submitted a part.
+    pub fn pauses(&self, part: usize) -> &[Pause] {
+        &self.pauses[part]
+    }
+
+    /// Submits a part to run `after` a value of the transfer timeline, and returns the value that its end signals.
+    /// Parts go in order, and [`Self::finish`] comes before the first goes again.
+    pub fn submit(&mut self, part: usize, after: Option<u64>) -> Result<u64, Error> {
+        // SAFETY: [`crate::Gpu`] drops recordings before their pipelines, and a buffer waits before it is freed.
+        unsafe { self.commands.submit(part, after) }
+    }
+
+    pub fn finish(&mut self) -> Result<(), Error> {
+        self.commands.finish()
+    }
+
+    /// The seconds of each wave in the run that has finished, if the step is timed.
+    pub fn times(&self) -> Result<Vec<(&str, f64)>, Error> {
+        let device = &self.commands.device;
+        let Some((tick, mask)) = device.clock.filter(|_| !self.names.is_empty()) else { return Ok(Vec::new()) };
+        let mut ticks = vec![0_u64; self.names.len() + 1];
+        let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
+        // SAFETY: the run wrote every query.
+        unsafe { device.raw.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
+            .map_err(failed("read times"))?;
+        let seconds = ticks.windows(2).map(|pair| (pair[1].wrapping_sub(pair[0]) & mask) as f64 * tick);
+        Ok(self.names.iter().map(String::as_str).zip(seconds).collect())
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: no work is pending, and destroying a null pool is allowed.
+        unsafe { self.commands.device.raw.destroy_query_pool(self.timestamps, None) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::{Arguments, Kernel, Shader};
+
+    #[test]
+    fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
+        let wave = |height, work| {
+            let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
+            Wave::of("", Dispatch { kernel, groups: [1, height, 1], arguments: Arguments::default(), work })
+        };
+        let waves = [wave(1000, 10 * SUBMISSION_WORK), wave(200_000, 0), wave(7, SUBMISSION_WORK / 2)];
+        let mut next = 0;
+        for submission in submissions(&waves) {
+            let mut work = 0;
+            for command in submission {
+                match command {
+                    Command::Dispatch(dispatch, first, height) => {
+                        assert!(first == next && height <= MAX_GROUPS);
+                        next += height;
+                        work += dispatch.work / dispatch.groups[1] as u64 * height as u64;
+                    }
+                    Command::Barrier(index) => {
+                        assert_eq!(std::mem::take(&mut next), waves[index].dispatches[0].groups[1])
+                    }
+                }
+            }
+            assert!(work <= SUBMISSION_WORK);
+        }
+    }
+}
