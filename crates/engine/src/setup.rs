@@ -10,7 +10,7 @@ use crate::packing::Survey;
 use crate::self_check::SelfCheck;
 use crate::{
     Account, BlockType, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Numerics, Options, Plan,
-    Progress, Rates, Tier, loader, system,
+    Progress, Rates, Tier, Usage, loader, system,
 };
 
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
@@ -43,14 +43,14 @@ pub(crate) struct Terms {
     pub rates: Rates,
     /// The most rows of logits that a step gives.
     outputs: usize,
-    /// The first plan's context, which prompts have been checked against, and so every later plan's.
-    context: Option<(usize, ContextSource)>,
+    /// What the first plan said, and every later one keeps: prompts have been checked against its context.
+    first: Option<(usize, ContextSource, Usage)>,
 }
 
 impl Terms {
     fn new(options: &Options, processor: &Processor, outputs: usize, notices: &mut Vec<Notice>) -> Result<Self, Error> {
         let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
-        Ok(Self { budgets, rates: Rates::default(), outputs, context: None })
+        Ok(Self { budgets, rates: Rates::default(), outputs, first: None })
     }
 }
 
@@ -65,7 +65,7 @@ impl Setup {
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
         let plan = Self::plan_for(model, options, &mut processor, terms)?;
-        terms.context = Some((plan.context, plan.context_source));
+        terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
         let (context, own) = (plan.context, model.context());
         if plan.context_source == ContextSource::Budgets {
             notices.push(Notice::ContextShortened { context, own });
@@ -122,7 +122,7 @@ impl Setup {
                 self.notices.push(Notice::GpuFailed { name: description.name.clone(), cause: cause_of(&error) });
                 self.processor = Processor::cpu(&self.options, self.threads, true)?;
                 let terms = Terms::new(&self.options, &self.processor, self.terms.outputs, &mut Vec::new())?;
-                self.terms = Terms { context: self.terms.context, ..terms };
+                self.terms = Terms { first: self.terms.first, ..terms };
             }
             result => result?,
         }
@@ -185,13 +185,15 @@ impl Setup {
             rates: terms.rates,
             cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
             overhead: &overhead,
-            context: terms.context.map(|(context, _)| context).or(options.context),
+            context: terms.first.map(|(context, ..)| context).or(options.context),
             ubatch: options.ubatch,
             sequences: options.parallel,
             outputs: terms.outputs,
         };
         let mut plan = outcore_memory::plan(demand, terms.budgets)?;
-        plan.context_source = terms.context.map_or(plan.context_source, |(_, source)| source);
+        if let Some((_, source, minimum)) = terms.first {
+            (plan.context_source, plan.minimum_bytes) = (source, minimum);
+        }
         Ok(plan)
     }
 }

@@ -222,11 +222,17 @@ impl Planner<'_> {
         modest.or(fitting.len().checked_sub(1)).map(|index| fitting.swap_remove(index))
     }
 
-    /// The longest context, up to `longest`, that leaves no weights on disk.
+    /// The longest context, up to `longest`, that sends no weights to a slower path than `layout` has.
     fn lengthen(&self, mut layout: Layout, ubatch: usize, longest: usize) -> Layout {
+        let paths =
+            |layout: &Layout| [layout.outside_vram > 0, layout.decode.placement.experts_supplied, layout.on_disk > 0];
+        let usual = paths(&layout);
         let (mut context, mut too_long) = (longest, longest + 1);
         while context > layout.decode.limits.context {
-            match self.lay_out(self.limits(ubatch, context), self.budgets).filter(|longer| longer.on_disk == 0) {
+            match self
+                .lay_out(self.limits(ubatch, context), self.budgets)
+                .filter(|longer| paths(longer).iter().zip(usual).all(|(&now, before)| before || !now))
+            {
                 Some(longer) => layout = longer,
                 None => too_long = context,
             }

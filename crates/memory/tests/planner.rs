@@ -275,6 +275,9 @@ fn a_context_gives_way_before_weights_go_to_disk_but_stays_useful() {
     let roomy = within(PLENTY);
     let tight = within(roomy.bytes.ram - Bytes::mib(20));
     assert!(tight.on_disk == Bytes::ZERO && (6144..20_000).contains(&tight.context));
+    let beside_card = |ram| case.plan(Budgets { ram, ..card(Bytes::mib(200)) }).unwrap();
+    let tight = beside_card(beside_card(PLENTY).bytes.ram - Bytes::mib(20));
+    assert!(!tight.layout.decode.placement.experts_supplied && (6144..20_000).contains(&tight.context));
     let small = within(Bytes::mib(150));
     assert!(small.on_disk > Bytes::mib(150) && small.context >= 2048 && small.bytes.ram > Bytes::mib(145));
 }
