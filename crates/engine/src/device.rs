@@ -79,6 +79,12 @@ impl Processor {
         }
     }
 
+    /// The most RAM that a GPU's driver pins, where it must be the one to allocate it.
+    pub fn pinnable(&self) -> Option<Bytes> {
+        let Self::Gpu(gpu, description) = self else { return None };
+        (!gpu.features().host_import).then_some(Bytes(description.host_heap))
+    }
+
     pub fn driver_bytes(&self) -> Bytes {
         match self {
             Self::Cpu { listed_gpus: false, .. } => Bytes::ZERO,

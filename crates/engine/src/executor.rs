@@ -29,40 +29,17 @@ pub(crate) struct Executor {
     threads: usize,
 }
 
-/// Makes the plan's slabs. Where the system refuses one, it plans again with what was given, and says so once.
-fn allocate(setup: &mut Setup) -> Result<PagePool, Error> {
-    loop {
-        let (mut pool, backend, limits) =
-            (setup.plan.layout.pool.clone(), setup.processor.backend(), setup.options.refuse_after);
-        let (mut slabs, mut made) = (Vec::new(), [Bytes::ZERO; 2]);
-        let result = pool.make_slabs(&mut |slab, tier, bytes| {
-            if limits[tier as usize].is_some_and(|limit| made[tier as usize] + Bytes::of(bytes) > limit) {
-                return Err(outcore_ops::Error::OutOfMemory { tier, bytes });
-            }
-            backend.allocate(slab, tier, bytes)?;
-            slabs.push(slab);
-            made[tier as usize] += Bytes::of(bytes);
-            Ok(())
-        });
-        let Err(refusal @ outcore_ops::Error::OutOfMemory { tier, bytes }) = result else {
-            return Ok(result.map(|()| pool)?);
-        };
-        slabs.into_iter().for_each(|slab| backend.release(slab));
-        setup.shrink(tier, made[tier as usize], bytes).map_err(|_| refusal)?;
-        let notice = if tier == Tier::Vram { Notice::VramRefused } else { Notice::RamRefused };
-        if !setup.notices.contains(&notice) {
-            setup.notices.push(notice);
-        }
-    }
-}
-
 impl Executor {
     pub fn load(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
-        let pool = allocate(&mut setup)?;
+        let pool = setup.allocate()?;
         let (layout, threads, on_disk) = (setup.plan.layout.clone(), setup.options.threads(), setup.plan.on_disk);
-        // RAM that could not be pinned can still cache the files.
-        let beyond_ram = on_disk > Bytes::ZERO && !setup.notices.contains(&Notice::RamRefused);
-        setup.notices.extend(beyond_ram.then_some(Notice::OnDisk(on_disk)));
+        // RAM that cannot be pinned can still cache the files.
+        let beyond_ram = on_disk > Bytes::ZERO && !setup.terms.ram_withheld;
+        if beyond_ram {
+            setup.notices.push(Notice::OnDisk(on_disk));
+        } else if on_disk > Bytes::ZERO {
+            setup.note_refusal(Tier::Ram);
+        }
         let (reader, writer) = (Reader::new(&setup.model, threads, beyond_ram)?, setup.processor.backend().writer());
         reader.load(&*writer, &layout, progress)?;
 
@@ -83,9 +60,11 @@ impl Executor {
     }
 
     pub fn extend(&mut self, pages: &mut PageTable, positions: usize) -> Result<(), Error> {
-        let (backend, told) = (self.setup.processor.backend(), self.pool.arena().demoted());
+        let backend = self.setup.processor.backend();
         let result = self.pool.extend(pages, positions, &mut |slab, tier, bytes| backend.allocate(slab, tier, bytes));
-        self.setup.notices.extend((self.pool.arena().demoted() && !told).then_some(Notice::VramRefused));
+        if self.pool.arena().demoted() {
+            self.setup.note_refusal(Tier::Vram);
+        }
         Ok(result?)
     }
 

@@ -20,6 +20,7 @@
 //! # }
 //! ```
 
+mod allocation;
 mod bench;
 mod device;
 mod doctor;

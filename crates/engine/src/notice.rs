@@ -34,6 +34,10 @@ pub enum Notice {
     RamRefused,
     /// These bytes of weights have room in no memory.
     OnDisk(Bytes),
+    /// Decoding would be about this many times as fast if the CPU could take 16-bit matrices.
+    FasterNumerics {
+        times: f64,
+    },
     ProfileNotKept {
         folder: PathBuf,
         cause: String,
@@ -71,6 +75,12 @@ impl fmt::Display for Notice {
             }
             Self::OnDisk(bytes) => {
                 write!(f, "{bytes} of weights do not fit in memory, and are read from disk as they are needed")
+            }
+            Self::FasterNumerics { times } => {
+                write!(
+                    f,
+                    "--numerics fast would let the CPU help with 16-bit weights, at about {times:.1} times the speed"
+                )
             }
             Self::ProfileNotKept { folder, cause } => {
                 write!(

@@ -10,7 +10,7 @@ use crate::packing::Survey;
 use crate::self_check::SelfCheck;
 use crate::{
     Account, BlockType, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Numerics, Options, Plan,
-    Progress, Rates, Tier, Usage, loader, system,
+    Progress, Rates, Usage, loader, system,
 };
 
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
@@ -34,6 +34,8 @@ pub struct Setup {
     /// For the CPU's kernels.
     pub(crate) threads: usize,
     pub(crate) notices: Vec<Notice>,
+    /// For each tier.
+    pub(crate) refusals_noted: [bool; 2],
 }
 
 /// What a plan depends on, beside the model, the options and the device.
@@ -41,16 +43,20 @@ pub struct Setup {
 pub(crate) struct Terms {
     pub budgets: Budgets,
     pub rates: Rates,
+    /// Whether the budget for RAM has been lowered to what the system gives, or a driver pins.
+    pub ram_withheld: bool,
     /// The most rows of logits that a step gives.
     outputs: usize,
-    /// What the first plan said, and every later one keeps: prompts have been checked against its context.
+    /// What the first plan said, and later ones keep while memory allows: prompts are checked against it.
     first: Option<(usize, ContextSource, Usage)>,
 }
 
 impl Terms {
     fn new(options: &Options, processor: &Processor, outputs: usize, notices: &mut Vec<Notice>) -> Result<Self, Error> {
         let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
-        Ok(Self { budgets, rates: Rates::default(), outputs, first: None })
+        let pinnable = processor.pinnable().filter(|&pinnable| pinnable < budgets.ram);
+        let budgets = Budgets { ram: pinnable.unwrap_or(budgets.ram), ..budgets };
+        Ok(Self { budgets, rates: Rates::default(), ram_withheld: pinnable.is_some(), outputs, first: None })
     }
 }
 
@@ -73,7 +79,17 @@ impl Setup {
             notices.push(Notice::ContextBeyondModel { context, own });
         }
         let (raw, threads) = (model.clone(), options.threads());
-        Ok(Self { model: model.clone(), raw, options: options.clone(), processor, terms, plan, threads, notices })
+        Ok(Self {
+            model: model.clone(),
+            raw,
+            options: options.clone(),
+            processor,
+            terms,
+            plan,
+            threads,
+            notices,
+            refusals_noted: [false; 2],
+        })
     }
 
     /// The device's name, for people.
@@ -123,6 +139,7 @@ impl Setup {
                 self.processor = Processor::cpu(&self.options, self.threads, true)?;
                 let terms = Terms::new(&self.options, &self.processor, self.terms.outputs, &mut Vec::new())?;
                 self.terms = Terms { first: self.terms.first, ..terms };
+                return self.plan_with_less();
             }
             result => result?,
         }
@@ -130,29 +147,15 @@ impl Setup {
         Ok(())
     }
 
-    /// Plans again after the system has given only `made` bytes of a tier's slabs, and refused `more`.
-    pub(crate) fn shrink(&mut self, tier: Tier, made: Bytes, more: usize) -> Result<(), Error> {
-        let (budgets, slabs) = (&mut self.terms.budgets, made + Bytes::of(more / 2));
-        let held = |account: &[Account]| {
-            self.plan
-                .accounts
-                .iter()
-                .filter(|it| it.tier == tier && account.contains(&it.account))
-                .map(|it| it.bytes)
-                .sum()
-        };
-        match tier {
-            Tier::Vram => budgets.vram = Some(slabs),
-            Tier::Ram => {
-                budgets.ram = slabs
-                    + held(&[
-                        Account::Process,
-                        Account::Tokenizer,
-                        Account::Driver,
-                        Account::Loader,
-                        Account::SharedVram,
-                    ])
-            }
+    /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
+    pub(crate) fn plan_with_less(&mut self) -> Result<(), Error> {
+        let terms = Terms { first: None, ..self.terms };
+        let Plan { context, context_source, minimum_bytes, .. } =
+            Self::plan_for(&self.model, &self.options, &mut self.processor, terms)?;
+        if context < self.plan.context {
+            self.terms.first = Some((context, context_source, minimum_bytes));
+            self.notices.retain(|notice| !matches!(notice, Notice::ContextShortened { .. }));
+            self.notices.push(Notice::ContextShortened { context, own: self.model.context() });
         }
         self.plan = self.replan(&self.model.clone())?;
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow::Continue;
 
+use outcore_ops::Error::OutOfMemory;
 use outcore_ops::packing::Packing;
 
 use crate::device::Processor;
@@ -9,7 +10,12 @@ use crate::loader::Reader;
 use crate::measure::{self, FULL_ROOM, Gauge};
 use crate::packing::{self, Survey};
 use crate::profile::{self, Profile};
-use crate::{Bytes, Error, Model, Notice, Plan, Progress, Rates, Setup, Tier};
+use crate::{Bytes, Error, Model, Notice, Numerics, Options, Plan, Progress, Rates, Setup, Tier};
+
+/// How many times faster another mode must be.
+const WORTH_A_NOTICE: f64 = 1.5;
+/// The least room that is measured in.
+const LEAST_ROOM: usize = 1 << 20;
 
 impl Setup {
     /// Packs 16-bit weights if they would otherwise leave VRAM, or RAM, and if none then stay on disk.
@@ -62,7 +68,18 @@ impl Setup {
             self.terms.rates.cpu = None;
             self.replan(&self.model.clone())
         })?;
+        self.note_faster_numerics(rates);
         Ok(rates)
+    }
+
+    /// `exact` keeps 16-bit matrices from the CPU, which on a slow link costs more than a user would guess.
+    fn note_faster_numerics(&mut self, rates: Rates) {
+        let options = Options { numerics: Numerics::Fast, ..self.options.clone() };
+        let speed = |plan: &Plan| plan.estimate(&self.model.graph, rates, 1, 0, None).decode_tok_s;
+        let fast = Self::plan_for(&self.model, &options, &mut self.processor, self.terms);
+        let times = fast.map_or(1.0, |fast| speed(&fast) / speed(&self.plan));
+        self.notices.retain(|notice| !matches!(notice, Notice::FasterNumerics { .. }));
+        self.notices.extend((times >= WORTH_A_NOTICE).then_some(Notice::FasterNumerics { times }));
     }
 
     /// Adds the rate of the model's disk, if the plan uses it.
@@ -93,7 +110,7 @@ impl Setup {
         let (arena, Plan { budgets, bytes, .. }) = (self.plan.layout.pool.arena(), &self.plan);
         let free = [budgets.vram, budgets.ram - bytes.ram + arena.slab_bytes(Tier::Ram)];
         let free = if self.terms.budgets.vram_is_ram { [free[0].min(free[1]), free[1]] } else { free };
-        let room = [0, 1].map(|tier| (free[tier].as_usize() / 4 * 3).min(arena.slab_limit()).min(FULL_ROOM[tier]));
+        let mut room = [0, 1].map(|tier| (free[tier].as_usize() / 4 * 3).min(arena.slab_limit()).min(FULL_ROOM[tier]));
 
         let device = match &self.processor {
             Processor::Cpu { .. } => "cpu".into(),
@@ -107,9 +124,15 @@ impl Setup {
         if let Some(known) = folder.and_then(|folder| profile::recall(folder, &key, counts[0])) {
             return Ok(known);
         }
-        let measured = match &mut self.processor {
-            Processor::Cpu { .. } => gauge.cpu(isa, &counts, room[1])?,
-            Processor::Gpu(gpu, _) => gauge.gpu(&mut **gpu, isa, &counts, room)?,
+        let measured = loop {
+            let measured = match &mut self.processor {
+                Processor::Cpu { .. } => gauge.cpu(isa, &counts, room[1]),
+                Processor::Gpu(gpu, _) => gauge.gpu(&mut **gpu, isa, &counts, room),
+            };
+            match measured {
+                Err(OutOfMemory { tier, .. }) if room[tier as usize] > LEAST_ROOM => room[tier as usize] /= 4,
+                measured => break measured?,
+            }
         };
         // In little room it has measured caches, which must not mislead a later run.
         let sound = (room[0] == 0 || room[0] >= FULL_ROOM[0] / 4) && room[1] >= FULL_ROOM[1] / 4;

@@ -53,17 +53,14 @@ impl Shard {
     /// The same file again. With `bounces` its reads go round the system's cache, unless its file system has no such
     /// reads, as one that lives in memory may not.
     pub fn reopen(&self, bounces: Option<&Bounces>) -> Result<Self, Error> {
-        let direct = |_| {
-            File::options()
-                .read(true)
-                .custom_flags(libc::O_DIRECT)
-                .open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+        let with = |file, bounces| Self { path: self.path.clone(), file, at_open: self.at_open.clone(), bounces };
+        let direct = |bounces: &Bounces| {
+            let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(own).ok()?;
+            Some(with(file, Some(bounces.clone()))).filter(|shard| shard.read_at(0, &mut [0]).is_ok())
         };
-        let (file, bounces) = match bounces.map(direct) {
-            Some(Ok(file)) => (file, bounces.cloned()),
-            _ => (self.file.try_clone().map_err(Error::read(&self.path))?, None),
-        };
-        Ok(Self { path: self.path.clone(), file, at_open: self.at_open.clone(), bounces })
+        let cached = || Ok(with(self.file.try_clone().map_err(Error::read(&self.path))?, None));
+        bounces.and_then(direct).map_or_else(cached, Ok)
     }
 
     fn read_direct(&self, bounces: &Bounces, offset: u64, out: &mut [u8]) -> io::Result<()> {

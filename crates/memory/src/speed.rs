@@ -9,9 +9,9 @@ use crate::division::Contents;
 use crate::rates::seconds;
 use crate::{Bytes, Plan, Rates, Uses};
 
-/// A cache that holds a share `s` of the experts misses about `(1 - s)` to this power of their uses. That lies
-/// between the routing of granite and of Qwen3-30B-A3B.
-const MISS_POWER: i32 = 5;
+/// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
+/// of the experts for each one used. It fits granite (8 of 32) and the benchmark's routing (8 of 128).
+const MISS_POWER: f64 = 1.2;
 
 /// Bytes read for a token, by path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -143,7 +143,9 @@ impl Plan {
             (layer.experts.len() * layer.bytes) as f64 * (1.0 - unused)
         });
         let chosen: f64 = chosen.sum();
-        let missed = |held: usize| (1.0 - held as f64 / contents.expert_bytes.max(1) as f64).powi(MISS_POWER);
+        let sparsity = contents.layers.first().map_or(1.0, |layer| layer.experts.len() as f64 / layer.used as f64);
+        let absent = |held: usize| 1.0 - held as f64 / contents.expert_bytes.max(1) as f64;
+        let missed = |held: usize| absent(held).powf(MISS_POWER * sparsity.sqrt());
         let [outside, disk] = self.layout.experts_held.map(|held| chosen * missed(held));
         Uses { vram: chosen - outside, ram: outside - disk, disk }
     }

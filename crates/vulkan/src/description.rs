@@ -38,6 +38,8 @@ pub struct Description {
     pub vram: u64,
     pub vram_free: u64,
     pub max_allocation: u64,
+    /// The most RAM that the driver itself allocates, which is often half of the system's.
+    pub host_heap: u64,
     pub features: Features,
     pub(crate) hardware: Hardware,
     pub(crate) memory_types: Vec<MemoryType>,
@@ -121,6 +123,7 @@ mod tests {
             vram,
             vram_free: vram,
             max_allocation: GIB,
+            host_heap: GIB,
             features: Features::NONE,
             hardware: Hardware { shared_bytes: 32768, max_threads: 1024, software: false, units: None },
             memory_types: Vec::new(),

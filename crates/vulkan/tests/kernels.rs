@@ -4,7 +4,7 @@ use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
 use outcore_ops::{Pairing, Tier};
-use outcore_vulkan::{Features, Gpu, devices};
+use outcore_vulkan::{Description, DeviceKind, Features, Gpu, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
 const NO_MATRICES: Features = Features { integer_matrices: false, ..PORTABLE };
@@ -12,8 +12,13 @@ const NO_MATRICES: Features = Features { integer_matrices: false, ..PORTABLE };
 fn gpus(allowed: Features) -> Vec<Gpu> {
     let usable: Vec<_> = devices().unwrap().into_iter().filter(|device| device.unusable.is_none()).collect();
     assert!(!usable.is_empty(), "these tests need a Vulkan device: run tools/test");
-    let open = |device| Gpu::open(device, allowed).unwrap();
-    usable.iter().map(open).inspect(|gpu| assert_eq!(gpu.features(), allowed, "the device lacks a feature")).collect()
+    let open = |device: &Description| {
+        let gpu = Gpu::open(device, allowed).unwrap();
+        // A real card is checked with the features that it has. Lavapipe must have all, or some kernels would not run.
+        assert!(device.kind != DeviceKind::Software || gpu.features() == allowed, "lavapipe lacks a feature");
+        gpu
+    };
+    usable.iter().map(open).collect()
 }
 
 fn probe(kinds: &[BlockType]) -> Probe {

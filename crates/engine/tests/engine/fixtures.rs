@@ -93,7 +93,7 @@ pub fn load(model: &Model, options: &Options) -> Engine {
     setup.take_notices();
     let mut engine = setup.load(&mut |_, _| Continue(())).unwrap();
     let notices = engine.take_notices();
-    assert!(matches!(notices[..], [] | [Notice::OnDisk(_)]), "{notices:?}");
+    assert!(notices.iter().all(|it| matches!(it, Notice::OnDisk(_) | Notice::FasterNumerics { .. })), "{notices:?}");
     engine
 }
 

@@ -96,6 +96,13 @@ fn packed_weights_in_every_tier() {
     }
     // Under `exact`, float matrix units keep 16-bit matrices to themselves.
     check(&dense, &lavapipe(), &[(25, None, Some(DESKTOP), [true, false, false])]);
+    let mut slowed = setup(
+        &dense,
+        &holding(&dense, &Options { rates: Some(Rates { op_seconds: 0.0, ..DESKTOP }), ..lavapipe() }, 25, None),
+        1,
+    );
+    slowed.estimate().unwrap();
+    assert!(matches!(slowed.take_notices()[..], [Notice::FasterNumerics { times: 2.0.. }]));
     check(&dense, &portable, &[(25, None, Some(SERVER), [true, true, false])]);
     check(&sparse, &lavapipe(), &[(25, None, None, [true, false, false])]);
     check(&sparse, &portable, &[(25, None, Some(DESKTOP), [false, true, false])]);
@@ -176,6 +183,30 @@ fn what_is_refused_goes_one_tier_down_with_one_notice() {
     let nothing = Options { refuse_after: [Some(Bytes::ZERO), None], ..base };
     let error = bench(1).run(setup(&model, &nothing, 1), &mut |_, _| Continue(())).unwrap_err();
     assert!(error.to_string().contains("the system refused"), "{error}");
+}
+
+#[test]
+fn a_refusal_shortens_a_default_context_and_never_one_that_was_asked_for() {
+    let (model, prompt) = (open(&real(SMOLLM2)), [504, 3575, 282]);
+    let options =
+        Options { refuse_after: [None, Some(Bytes::mib(100))], max_allocation: Some(Bytes::mib(32)), ..cpu() };
+    let load_with = |options: &Options| Setup::new(&model, options).unwrap().load(&mut |_, _| Continue(()));
+    let mut engine = load_with(&options).unwrap();
+    let notices = engine.take_notices();
+    assert!(notices.len() == 2 && notices.contains(&Notice::RamRefused), "{notices:?}");
+    assert!(notices.contains(&Notice::ContextShortened { context: engine.plan().context, own: 8192 }));
+    let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 2)).logits_digest;
+    assert_eq!(answer(&mut engine, greedy(&prompt, 2)).logits_digest, expected);
+    let error = load_with(&Options { context: Some(8192), ..options }).err().unwrap();
+    assert!(error.to_string().contains("the system refused"), "{error}");
+}
+
+#[test]
+fn a_plan_keeps_its_minimum_when_it_is_tuned() {
+    let mut setup = Setup::new(&open(&real(SMOLLM2)), &cpu()).unwrap();
+    let (context, minimum) = (setup.plan().context, setup.plan().minimum_bytes);
+    setup.estimate().unwrap();
+    assert_eq!((setup.plan().context, setup.plan().minimum_bytes), (context, minimum));
 }
 
 #[test]

@@ -133,6 +133,7 @@ impl Instance {
             vram,
             vram_free: vram,
             max_allocation: 0,
+            host_heap: memory_type(&memory_types, !0, Tier::Ram).map_or(0, |index| memory_types[index].heap_bytes),
             features: Features::NONE,
             hardware: Hardware {
                 shared_bytes: limits.max_compute_shared_memory_size as usize,
@@ -183,7 +184,9 @@ impl Instance {
             integer_matrices: units.is_some_and(|units| units.integer_k.is_some()),
             float_matrices: units.is_some(),
             half_conversion: true,
-            host_import: has(&extensions, ext::external_memory_host::NAME),
+            // Other kernel drivers may look at every imported page again at each submission, as amdgpu does.
+            host_import: has(&extensions, ext::external_memory_host::NAME)
+                && (driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY || description.hardware.software),
         };
     }
 

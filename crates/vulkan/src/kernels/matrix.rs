@@ -66,8 +66,8 @@ impl Step<'_> {
             |matrix: &Matrix| matrix.stack > 1 && Form::taken_by(matrix.kind, self.features) == Form::Halves;
         match slots / experts {
             0..=2 if self.graph.matrices.iter().any(sixteen_bits) => Some(MIN_TILE),
-            0..=2 => None,
-            3..=48 => Some(32),
+            0..=2 if self.shape.tokens <= FEW_TOKENS => None,
+            0..=48 => Some(32),
             _ => Some(64),
         }
     }
