@@ -49,6 +49,7 @@ pub struct Unit {
 }
 
 impl Unit {
+    #[inline]
     pub const fn of(kind: BlockType) -> Self {
         let (header_planes, block_planes, tail_bytes) = match kind {
             BlockType::F32 => (0, 8, 0),
@@ -62,26 +63,31 @@ impl Unit {
     }
 
     /// The first plane of a block.
+    #[inline]
     pub const fn plane(self, block: usize) -> usize {
         self.header_planes + block * self.block_planes
     }
 
+    #[inline]
     pub const fn bytes(self, blocks: usize) -> usize {
         self.plane(blocks) * PLANE + self.tail_bytes
     }
 }
 
+#[inline]
 pub const fn strip_bytes(kind: BlockType, columns: usize) -> usize {
     let (unit, rest) = (Unit::of(kind), columns % GROUP / BLOCK);
     columns / GROUP * unit.bytes(GROUP_BLOCKS) + if rest > 0 { unit.bytes(rest) } else { 0 }
 }
 
 /// The bytes of one KV head's keys and values in a page.
+#[inline]
 pub const fn page_head_bytes(size: usize) -> usize {
     2 * PAGE * size * size_of::<f16>()
 }
 
 /// Where a head's keys, or its values, keep one number: an index of f16s.
+#[inline]
 pub const fn page_index(position: usize, dimension: usize) -> usize {
     (dimension / 8 * PAGE + position % PAGE) * 8 + dimension % 8
 }

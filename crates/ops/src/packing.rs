@@ -41,10 +41,12 @@ pub struct Packing {
 }
 
 impl Packing {
+    #[inline]
     pub const fn suits(kind: BlockType) -> bool {
         matches!(kind, BlockType::F16 | BlockType::BF16)
     }
 
+    #[inline]
     pub const fn strip_bytes(self, columns: usize) -> usize {
         (pool_start(columns) + self.exceptions * EXCEPTION_BYTES).next_multiple_of(PLANE)
     }
@@ -67,6 +69,7 @@ pub struct Header {
 pub struct Overflow;
 
 /// Where a strip's headers start, in bytes.
+#[inline]
 pub const fn headers_start(columns: usize) -> usize {
     (columns.div_ceil(GROUP) * UNIT.header_planes + columns / BLOCK * UNIT.block_planes) * PLANE
 }

@@ -94,16 +94,13 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
 
     #[inline(always)]
     fn stream(simd: S, panels: &[Panel], input: &[Input]) -> [S::Vector; STREAMS] {
-        let (mut units, mut sums) = ([const { None }; STREAMS], [[[simd.zero()]]; STREAMS]);
-        for (unit, &panel) in units.iter_mut().zip(panels) {
-            *unit = Some(U::new(simd, panel));
-        }
-        for (block, input) in input.iter().enumerate() {
-            for ((&panel, unit), sum) in panels.iter().zip(&units).zip(&mut sums) {
-                if let Some(unit) = unit {
-                    add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], sum);
-                }
+        let mut sums = [[[simd.zero()]]; STREAMS];
+        for (&panel, out) in panels.iter().zip(&mut sums) {
+            let (unit, mut sum) = (U::new(simd, panel), [[simd.zero()]]);
+            for (block, input) in input.iter().enumerate() {
+                add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], &mut sum);
             }
+            *out = sum;
         }
         bytemuck::cast(sums)
     }
