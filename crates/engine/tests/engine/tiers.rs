@@ -40,8 +40,10 @@ fn holding(model: &Model, options: &Options, vram: u64, ram: Option<u64>) -> Opt
     Options { ram: ram.map(|ram| others + Bytes(weights * ram / 100)), ..options }
 }
 
-/// Runs each case, and checks which of the link, the CPU and the disk its decoding used.
-fn check(model: &Model, base: &Options, cases: &[(u64, Option<u64>, Option<Rates>, [bool; 3])]) {
+/// The hundredths for [`holding`], the rates if the CPU may help, and whether decoding uses link, CPU and disk.
+type Case = (u64, Option<u64>, Option<Rates>, [bool; 3]);
+
+fn check(model: &Model, base: &Options, cases: &[Case]) {
     let resident = report(model, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() }, 1);
     assert_eq!(resident.bytes_per_token.link + resident.bytes_per_token.cpu, Bytes::ZERO);
     for (index, &(vram, ram, shared, paths)) in cases.iter().enumerate() {
