@@ -3,11 +3,11 @@
 use std::fmt::Display;
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
-use outcore::{Bytes, Device, Features, Isa, Model, Numerics, Options, Sampling};
+use outcore::{Bytes, Device, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
 use crate::hub;
 
@@ -19,7 +19,24 @@ pub struct ModelArg {
 
 impl ModelArg {
     pub fn open(&self) -> Result<Model> {
-        Ok(Model::open(&hub::locate(&self.model)?)?)
+        open_model(&self.model)
+    }
+}
+
+pub fn open_model(name: &Path) -> Result<Model> {
+    Ok(Model::open(&hub::locate(name)?)?)
+}
+
+#[derive(clap::Args)]
+pub struct CacheDir {
+    /// Where context and the machine's measured rates are kept [default: outcore in the user's cache folder]
+    #[arg(long, value_name = "DIR", help_heading = "Device and memory")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl CacheDir {
+    pub fn path(&self) -> Option<PathBuf> {
+        self.cache_dir.clone().or_else(|| Some(hub::user_caches()?.join("outcore")))
     }
 }
 
@@ -36,9 +53,8 @@ pub struct KernelFlags {
     /// The optional GPU features that may be used: all, none, or a list of those that `doctor` shows
     #[arg(long, value_name = "LIST", default_value = "all")]
     gpu_features: Features,
-    /// Where the machine's measured rates are kept [default: outcore in the user's cache folder]
-    #[arg(long, value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
+    #[command(flatten)]
+    cache: CacheDir,
 }
 
 impl KernelFlags {
@@ -47,7 +63,7 @@ impl KernelFlags {
             threads: self.threads.map(usize::from),
             isa: self.cpu_isa,
             gpu_features: self.gpu_features,
-            cache_dir: self.cache_dir.clone().or_else(|| Some(hub::user_caches()?.join("outcore"))),
+            cache_dir: self.cache.path(),
             ..Options::default()
         }
     }
@@ -72,6 +88,15 @@ pub struct PlanFlags {
     /// The process's peak resident size [default: what is available, less a floor]
     #[arg(long, value_name = "SIZE")]
     ram: Option<Bytes>,
+    /// The most that context takes on disk. 0 writes none [default: 10 GiB, or a tenth of the free space]
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Bytes>,
+    /// How keys are stored: f16, q8_0 or q4_0. The last two take less room, and change the results
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type)]
+    cache_type_k: KvType,
+    /// How values are stored, likewise
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type)]
+    cache_type_v: KvType,
     /// The longest sequence, in tokens. 0 is the model's own, or as much of it as the budgets hold
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     ctx_size: usize,
@@ -81,7 +106,7 @@ pub struct PlanFlags {
     /// The largest single allocation, for a driver that refuses what it claims to allow
     #[arg(long, value_name = "SIZE")]
     max_allocation: Option<Bytes>,
-    /// Leave the CPU free: the GPU reads all weights that are in RAM itself
+    /// Leave the CPU free: the GPU reads all that is in RAM itself
     #[arg(long)]
     no_cpu_share: bool,
     /// Keep F16 and BF16 weights as they are stored, which loads sooner and holds less
@@ -99,6 +124,9 @@ impl PlanFlags {
             vram: self.vram,
             headroom: self.headroom,
             ram: self.ram,
+            disk: self.disk,
+            cache_type_k: self.cache_type_k,
+            cache_type_v: self.cache_type_v,
             context: NonZeroUsize::new(self.ctx_size).map(usize::from),
             ubatch: self.ubatch_size.map(usize::from),
             max_allocation: self.max_allocation,
@@ -199,4 +227,8 @@ pub fn one_of<T: Copy + Display>(choices: &[T], text: &str) -> Result<T, String>
 
 fn isa(text: &str) -> Result<Isa, String> {
     one_of(&[Isa::Scalar, Isa::Avx2, Isa::Avx512], text)
+}
+
+fn kv_type(text: &str) -> Result<KvType, String> {
+    one_of(&KvType::ALL, text)
 }

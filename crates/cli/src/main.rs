@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, doctor, plan, quantize, run, tokenize};
+use commands::{bench, cache, doctor, perplexity, plan, quantize, run, tokenize};
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
@@ -35,6 +35,10 @@ enum Command {
     Tokenize(tokenize::Args),
     /// Write a model as a GGUF file with smaller weights
     Quantize(quantize::Args),
+    /// Measure how well a model predicts a text, and how far it is from another
+    Perplexity(perplexity::Args),
+    /// List or clear the context that is kept on disk
+    Cache(cache::Args),
     /// Show the devices, check their kernels, and say what to fix
     Doctor(doctor::Args),
 }
@@ -67,6 +71,8 @@ fn execute() -> Result<()> {
         Command::Bench(args) => bench::execute(args),
         Command::Tokenize(args) => tokenize::execute(args),
         Command::Quantize(args) => quantize::execute(args),
+        Command::Perplexity(args) => perplexity::execute(args),
+        Command::Cache(args) => cache::execute(args),
         Command::Doctor(args) => doctor::execute(args),
     }
 }

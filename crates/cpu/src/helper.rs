@@ -3,14 +3,19 @@
 
 use std::collections::BTreeMap;
 
-use outcore_ops::layout::STRIP;
+use outcore_ops::history::{HistoryTask, SEGMENT_PAGES};
+use outcore_ops::layout::{SEGMENT, STRIP};
 use outcore_ops::{Error, ExpertLayer, Graph, Matrix, MatrixId, Op, Task};
 
-use crate::kernels::{Form, Kernels, Workspace};
-use crate::pool::Pool;
+use crate::kernels::{Form, Kernels, Queries, Workspace};
+use crate::pool::{Pool, piece};
 use crate::products::{Share, multiply};
 use crate::slabs::Grid;
+use crate::step::attend::{Tile, span};
 use crate::{Cpu, Isa};
+
+/// A task of attention takes this many segments, so that it can fetch all but the first ahead.
+const TASK_SEGMENTS: usize = 4;
 
 /// Computes [`Task`]s, with the bits of the scalar code.
 pub struct Helper {
@@ -47,6 +52,41 @@ impl Helper {
             Task::Experts { layer, input, slots } => self.experts(graph, layer, input, &slots),
         };
         &self.results
+    }
+
+    pub fn attend(&mut self, HistoryTask { layer, queries, parts, vectors, states }: HistoryTask) {
+        let (heads, format, mut tasks, mut row) = (&layer.heads, layer.format(), Vec::new(), 0);
+        let (vectors, states) =
+            (Grid::over(vectors, heads.queries * heads.size), Grid::over(states, 2 * heads.queries));
+        for (tokens, pages) in &parts {
+            let segments = pages.len() / SEGMENT_PAGES;
+            for range in (0..segments.div_ceil(TASK_SEGMENTS)).map(|index| piece(index, TASK_SEGMENTS, segments)) {
+                let tiles = Tile::all(heads, tokens.clone(), Queries::MAX);
+                tasks.extend(tiles.map(|tile| (tile, range.clone(), tokens, pages, row)));
+            }
+            row += segments * tokens.len();
+        }
+        self.pool.run(tasks.len(), &|task, workspace| {
+            let (tile, segments, tokens, pages, first_row) = &tasks[task];
+            let members: Vec<(usize, usize)> = tile.members(heads).collect();
+            let head = |&(token, head): &(usize, usize)| &queries[span(token * heads.queries + head, heads.size)];
+            let queries = Queries {
+                heads: &members.iter().map(head).collect::<Vec<_>>().concat(),
+                format,
+                lengths: &vec![segments.end * SEGMENT; members.len()],
+                scale: heads.scale,
+                page: &|index| &pages[index][span(tile.kv, format.bytes())],
+            };
+            self.kernels.attend_segments(queries, segments.clone(), workspace, &mut |query, segment, fold, vector| {
+                let (token, head) = members[query];
+                let row = first_row + segment * tokens.len() + token - tokens.start;
+                // SAFETY: one task has this query and this segment.
+                unsafe {
+                    vectors.write(row, span(head, heads.size)).copy_from_slice(vector);
+                    states.write(row, span(head, 2)).copy_from_slice(&[fold.maximum, fold.sum]);
+                }
+            });
+        });
     }
 
     /// Runs the operations from a routing to its layer's output, on some of the slots.

@@ -43,6 +43,10 @@ pub enum Item {
     Encoded(usize, Form),
     /// The segments' results of the attention that writes this value.
     Segments(usize),
+    /// Its states between two windows of history.
+    Folds(usize),
+    /// Its part of pages on disk.
+    Bay(usize),
 }
 
 pub struct Schedule {
@@ -67,6 +71,8 @@ impl Schedule {
                 let heads = limits.tokens.min(SPLIT_TOKENS) * width / size;
                 heads * limits.context.div_ceil(SEGMENT) * segment_floats(size) * size_of::<f32>()
             }
+            Item::Folds(value) => 2 * value_bytes(value) / graph.rope.width(),
+            Item::Bay(_) => limits.far.bay_pages * graph.layer_page_bytes(),
         };
 
         let mut buffers = BTreeMap::new();
@@ -157,7 +163,9 @@ impl Stage {
                 let matrices = outputs.iter().flat_map(|&(matrix, output)| [source(matrix), item(output)]);
                 matrices.chain(routing.map(item)).collect()
             }
-            Self::Attend { output, .. } => touched(*output).chain([Item::Segments(output.0)]).collect(),
+            Self::Attend { output, .. } => {
+                touched(*output).chain([Item::Segments, Item::Folds, Item::Bay].map(|item| item(output.0))).collect()
+            }
         }
     }
 

@@ -20,6 +20,12 @@ impl Writer for Slabs {
         unsafe { self.grid(place, 1, bytes.len()).write(0, 0..bytes.len()) }.copy_from_slice(bytes);
         Ok(())
     }
+
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
+        // SAFETY: readers keep to ranges that nothing is writing.
+        out.copy_from_slice(unsafe { self.grid(place, 1, out.len()).row(0) });
+        Ok(())
+    }
 }
 
 impl Slabs {

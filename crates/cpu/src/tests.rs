@@ -2,9 +2,11 @@
 
 use half::f16;
 use outcore_formats::BlockType;
-use outcore_ops::layout::{self, PAGE, STRIP, page_index};
+use outcore_ops::layout::{self, PAGE, STRIP};
+use outcore_ops::page::{self, HeadFormat};
 use outcore_ops::probe::{Probe, Random, Step};
-use outcore_ops::{Backend, Error, Heads, Pairing, SlabId, Tier};
+use outcore_ops::scalar::Fold;
+use outcore_ops::{Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
 
 use crate::kernels::simd::Vectorized;
 use crate::kernels::simd::emulated::Emulated;
@@ -23,18 +25,7 @@ fn bits(floats: &[f32]) -> Vec<u32> {
 
 fn probe(kinds: &[BlockType], width: usize, [query_heads, kv_heads, head_size]: [usize; 3]) -> Probe {
     let (kinds, pairing) = (kinds.to_vec(), Pairing::Adjacent);
-    Probe {
-        kinds,
-        width,
-        query_heads,
-        kv_heads,
-        head_size,
-        head_norms: false,
-        pairing,
-        experts: None,
-        vocabulary: 43,
-        packed: false,
-    }
+    Probe { kinds, width, query_heads, kv_heads, head_size, head_norms: false, pairing, ..Probe::default() }
 }
 
 /// Steps in which each sequence that has tokens left takes the next of `sizes`, round and round.
@@ -104,6 +95,14 @@ fn histories_of_several_segments() {
     for (index, heads) in shapes.into_iter().enumerate() {
         let (pairing, head_norms) = ([Pairing::Adjacent, Pairing::Halves][index % 2], index >= 2);
         assert_same_bits(&Probe { pairing, head_norms, ..probe(&[BlockType::Q8_0], 32, heads) }, &[270, 129, 5]);
+    }
+}
+
+#[test]
+fn quantized_histories() {
+    use KvType::{F16, Q4_0, Q8_0};
+    for (kv_types, size) in [([Q8_0, Q4_0], 96), ([Q4_0, F16], 32), ([F16, Q8_0], Heads::MAX_SIZE)] {
+        assert_same_bits(&Probe { kv_types, ..probe(&[BlockType::Q8_0], 32, [4, 2, size]) }, &[140, 5]);
     }
 }
 
@@ -191,11 +190,13 @@ fn a_later_nan_reaches_no_earlier_query() {
     let (mut random, size, lengths) = (Random(5), 16, [3, 4, 5, 6, 7, 8]);
     let mut halves = |count: usize| -> Vec<f16> { (0..count).map(|_| f16::from_f32(random.signed())).collect() };
     let (heads, mut page) = (halves(lengths.len() * size), halves(2 * PAGE * size));
-    page[PAGE * size + page_index(4, 0)] = f16::NAN;
+    page[PAGE * size + page::index(4, 0)] = f16::NAN;
     for (name, kernels) in vectorized() {
-        let queries = Queries { heads: &heads, size, lengths: &lengths, scale: 1.0, page: &|_| &page };
-        let mut spoiled = Vec::new();
-        kernels.attend(queries, &mut Workspace::default(), &mut |vector| spoiled.push(vector[0].is_nan()));
+        let (format, page) = (HeadFormat { size, types: [KvType::F16; 2] }, &|_| bytemuck::cast_slice(&page));
+        let queries = Queries { heads: &heads, format, lengths: &lengths, scale: 1.0, page };
+        let (mut folds, mut vectors) = (lengths.map(|_| Fold::EMPTY), vec![0.0; heads.len()]);
+        kernels.attend(queries, 0..1, &mut Workspace::default(), (&mut folds, &mut vectors));
+        let spoiled: Vec<bool> = vectors.chunks(size).map(|vector| vector[0].is_nan()).collect();
         assert_eq!(spoiled, lengths.map(|length| length > 4), "{name}");
     }
 }

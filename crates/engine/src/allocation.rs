@@ -1,29 +1,51 @@
 //! Makes a plan's slabs. Where the system refuses one, it plans again with what was given, and says so once.
 
-use outcore_memory::PagePool;
+use outcore_memory::Slab;
 use outcore_ops::Error::OutOfMemory;
 
+use crate::context::Context;
 use crate::{Account, Bytes, Error, Notice, Setup, Tier};
 
 impl Setup {
-    pub(crate) fn allocate(&mut self) -> Result<PagePool, Error> {
+    /// Frees the slabs that there are, fits the pages to the plan, and makes the plan's slabs. If `filled`, the slabs
+    /// of experts hold their homes, and this returns whether the plan has the same ones, which it has then kept.
+    pub(crate) fn allocate(&mut self, mut context: Option<&mut Context>, mut filled: bool) -> Result<bool, Error> {
         loop {
-            let (mut pool, backend) = (self.plan.layout.pool.clone(), self.processor.backend());
-            let (mut slabs, mut made) = (Vec::new(), [Bytes::ZERO; 2]);
-            let result = pool.make_slabs(&mut |slab, tier, bytes| {
+            let layout = &self.plan.layout;
+            let homes = self.slabs.iter().copied().filter(Slab::holds_experts);
+            filled &= layout.experts.has_homes() && homes.eq(layout.arena.slabs().filter(Slab::holds_experts));
+            let backend = self.processor.backend();
+            self.slabs
+                .extract_if(.., |slab| !(filled && slab.holds_experts()))
+                .for_each(|slab| backend.release(slab.id));
+
+            let mut made = [Bytes::ZERO; 2];
+            if let Some(context) = &mut context {
+                context.spill.reserve(layout.spill_bytes())?;
+                context.refit(backend, layout.room)?;
+                made = [Tier::Vram, Tier::Ram].map(|tier| context.pool.slab_bytes(tier));
+            }
+            let result = layout.arena.slabs().try_for_each(|slab @ Slab { id, tier, bytes }| {
                 let (held, limit) = (&mut made[tier as usize], self.options.refuse_after[tier as usize]);
                 if limit.is_some_and(|limit| *held + Bytes::of(bytes) > limit) {
                     return Err(OutOfMemory { tier, bytes });
+                } else if !(filled && slab.holds_experts()) {
+                    backend.allocate(id, tier, bytes)?;
+                    self.slabs.push(slab);
                 }
-                backend.allocate(slab, tier, bytes)?;
-                slabs.push(slab);
                 *held += Bytes::of(bytes);
                 Ok(())
             });
-            let Err(refusal @ OutOfMemory { tier, bytes }) = result else { return Ok(result.map(|()| pool)?) };
-            slabs.into_iter().for_each(|slab| backend.release(slab));
+            let Err(refusal @ OutOfMemory { tier, bytes }) = result else { return Ok(result.map(|()| filled)?) };
             self.limit_slabs(tier, made[tier as usize] + Bytes::of(bytes / 2));
-            self.plan_with_less().map_err(|_| refusal)?;
+            // Once there are sequences, the context stays as long as it is.
+            match &context {
+                None => self.plan_with_less().map_err(|_| refusal)?,
+                Some(context) => {
+                    let plan = self.replan(&self.model.clone()).ok();
+                    self.plan = plan.filter(|plan| context.pool.can_refit(plan.layout.room)).ok_or(refusal)?;
+                }
+            }
             self.note_refusal(tier);
         }
     }

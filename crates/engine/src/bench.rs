@@ -2,13 +2,17 @@
 
 use std::time::Instant;
 
+use half::f16;
 use outcore_memory::{Demand, PageTable, Uses};
+use outcore_ops::Heads;
+use outcore_ops::layout::PAGE;
 use outcore_ops::probe::Random;
 
 use crate::error::{unless_interrupted, within};
 use crate::executor::{Executor, Feed};
 use crate::logits::{Digest, best};
-use crate::{Error, KernelTime, Model, Notice, Options, Progress, Setup, Traffic, Usage, scheduler};
+use crate::sequences::scheduler;
+use crate::{Error, KernelTime, Model, Notice, Options, Progress, Setup, Traffic, Usage};
 
 /// An untimed chunk of this size comes first, and then one of the full size, so that kernels are compiled.
 const SMALL_CHUNK: usize = 64;
@@ -26,8 +30,10 @@ pub struct Bench {
     pub depth: usize,
     /// The ids in a step, each of which gives logits.
     pub step_tokens: usize,
-    /// Gives all sequences one prompt. Each still computes it.
+    /// Gives all sequences one history and one prompt, which is computed once.
     pub shared: bool,
+    /// Whether they then read its pages together, or each for itself.
+    pub shared_reads: bool,
     /// Sequences start at even distances in these ids, and go round at their end. Default: seeded ids.
     pub tokens: Option<Vec<u32>>,
     /// Times each kernel, which slows the steps.
@@ -36,7 +42,8 @@ pub struct Bench {
 
 impl Default for Bench {
     fn default() -> Self {
-        Self { pp: 512, warm: 4, tg: 128, depth: 0, step_tokens: 1, shared: false, tokens: None, profile: false }
+        let (shared, shared_reads) = (false, true);
+        Self { pp: 512, warm: 4, tg: 128, depth: 0, step_tokens: 1, shared, shared_reads, tokens: None, profile: false }
     }
 }
 
@@ -81,7 +88,10 @@ impl Bench {
                 format!("at least the {needed} that this benchmark fills"),
             ));
         }
-        let options = Options { context: Some(context), ..options.clone() };
+        let [common, each] = self.pages();
+        let used = common + options.parallel * each;
+        let pages = Some(used).filter(|_| self.shared);
+        let options = Options { context: Some(context), pages, expected_tokens: used * PAGE, ..options.clone() };
         Setup::with_outputs(model, &options, options.parallel * self.step_tokens)
     }
 
@@ -93,34 +103,43 @@ impl Bench {
         let (rates, sequences) = (setup.with_disk(rates)?, setup.options.parallel);
         let mut lanes: Vec<Lane> = (0..sequences).map(|lane| self.lane(lane, &setup)).collect();
         let mut total = 0;
+        let layout = &mut setup.plan.layout;
+        for phase in layout.prefill.iter_mut().chain([&mut layout.decode]) {
+            phase.placement.shares_reads = self.shared_reads;
+        }
         let executor = Executor::load(setup, &mut |done, all| {
             total = all;
             progress(done, all)
         })?;
         let mut track = Track { executor, between: &mut || unless_interrupted(progress(total, total)) };
 
-        for lane in &mut lanes {
-            track.executor.extend(&mut lane.pages, self.positions())?;
-        }
+        let ([common, each], prompts) = (self.pages(), if self.shared { 1 } else { sequences });
         for tokens in [SMALL_CHUNK, track.executor.setup.plan.ubatch] {
+            track.executor.context.pool.assign(&mut lanes[0].pages, Vec::new(), 0, common + each)?;
             track.feed(&mut lanes[..1], tokens.min(self.pp), 1)?;
             (lanes[0].fed, lanes[0].digest) = Default::default();
         }
-        for (seed, lane) in (0..).zip(&mut lanes).filter(|_| self.depth > 0) {
-            track.executor.invent_history(&lane.pages, self.depth, if self.shared { 0 } else { seed })?;
-            lane.depth = self.depth;
+        for (seed, lane) in (0..).zip(&mut lanes[..prompts]) {
+            track.executor.context.pool.assign(&mut lane.pages, Vec::new(), 0, common + each)?;
+            track.invent_history(lane, self.depth, seed)?;
         }
 
-        let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes, 1, self.pp, 1, self.profile)?;
+        let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes[..prompts], 1, self.pp, 1, self.profile)?;
+        let (&Lane { fed, depth, digest, .. }, pages) = (&lanes[0], lanes[0].pages.pages().to_vec());
+        for lane in lanes.iter_mut().filter(|_| self.shared) {
+            track.executor.context.pool.assign(&mut lane.pages, pages.clone(), common, each)?;
+            (lane.fed, lane.depth, lane.digest) = (fed, depth, digest);
+        }
         track.time(&mut lanes, self.warm, self.step_tokens, self.step_tokens, false)?;
-        track.executor.tiers.take_uses();
+        track.take_uses();
         let (decode_tok_s, decode_kernels) =
             track.time(&mut lanes, self.tg, self.step_tokens, self.step_tokens, self.profile)?;
 
         let steps = self.tg as f64;
         let each = |Uses { vram, ram, disk }| Uses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
-        let (uses, setup) = (track.executor.tiers.take_uses().filter(|_| self.tg > 0).map(each), &track.executor.setup);
-        let history = sequences * (self.positions() - self.tg * self.step_tokens / 2);
+        let (uses, setup) = (track.take_uses().filter(|_| self.tg > 0).map(each), &track.executor.setup);
+        let together = if self.shared_reads { common * PAGE } else { 0 };
+        let history = together + sequences * (self.positions() - together - self.tg * self.step_tokens / 2);
         let estimate = setup.plan.estimate(&setup.model.graph, rates, sequences * self.step_tokens, history, uses);
 
         // Each sequence has its own digest, so that the way they are packed into steps changes nothing.
@@ -143,6 +162,12 @@ impl Bench {
 
     fn positions(&self) -> usize {
         self.depth + self.pp + (self.warm + self.tg) * self.step_tokens
+    }
+
+    /// The pages that all sequences share, and those that each has of its own.
+    fn pages(&self) -> [usize; 2] {
+        let common = if self.shared { (self.depth + self.pp) / PAGE } else { 0 };
+        [common, self.positions().div_ceil(PAGE) - common]
     }
 
     fn lane(&self, lane: usize, setup: &Setup) -> Lane {
@@ -174,6 +199,34 @@ struct Track<'a> {
 }
 
 impl Track<'_> {
+    fn take_uses(&mut self) -> Option<Uses> {
+        self.executor.tiers.as_mut()?.take_uses()
+    }
+
+    /// Fills the first `positions` with seeded keys and values. Each page has the heads of one, from another start.
+    fn invent_history(&mut self, lane: &mut Lane, positions: usize, seed: u64) -> Result<(), Error> {
+        const VALUES: usize = 1 << 16;
+        let (at_once, mut random) = (self.executor.pages_at_once(), Random(seed));
+        let Executor { setup, context, .. } = &mut self.executor;
+        let values: Vec<f16> = (0..VALUES + Heads::MAX_SIZE).map(|_| f16::from_f32(random.signed())).collect();
+        let mut model = vec![0; context.page_bytes];
+        setup.model.graph.fill_page(&mut model, 0, |size| &values[random.below(VALUES)..][..size]);
+        let head = setup.model.graph.attentions().next().map_or(1, |layer| layer.format().bytes());
+        let invent = |index: usize, page: &mut [u8]| {
+            let (start, end) = model.split_at(Random(seed << 32 | index as u64).below(model.len() / head) * head);
+            page[..end.len()].copy_from_slice(end);
+            page[end.len()..].copy_from_slice(start);
+            true
+        };
+        for first in (0..positions.div_ceil(PAGE)).step_by(at_once) {
+            (self.between)()?;
+            let pages = first..positions.div_ceil(PAGE).min(first + at_once);
+            context.import(setup.processor.backend(), &mut lane.pages, pages, invent)?;
+        }
+        lane.depth = positions;
+        Ok(())
+    }
+
     /// Feeds `rounds` times, and returns the tokens a second and, if asked, the kernels' times.
     fn time(
         &mut self,
@@ -200,13 +253,14 @@ impl Track<'_> {
             let shares = scheduler::pack(&pending, ubatch);
             pending.iter_mut().zip(&shares).for_each(|(pending, share)| *pending -= share);
             let wanted = |lane: usize| outputs.saturating_sub(pending[lane]).min(shares[lane]);
-            let feeds = lanes.iter().enumerate().filter(|&(index, _)| shares[index] > 0).map(|(index, lane)| Feed {
-                ids: &lane.ids[lane.fed..][..shares[index]],
-                start: lane.depth + lane.fed,
-                outputs: wanted(index),
-                pages: &lane.pages,
-            });
-            let mut rows = self.executor.step(&feeds.collect::<Vec<_>>())?.chunks(vocabulary);
+            let feeds =
+                lanes.iter_mut().enumerate().filter(|&(index, _)| shares[index] > 0).map(|(index, lane)| Feed {
+                    ids: &lane.ids[lane.fed..][..shares[index]],
+                    start: lane.depth + lane.fed,
+                    outputs: wanted(index),
+                    pages: &mut lane.pages,
+                });
+            let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(vocabulary);
             for (index, lane) in lanes.iter_mut().enumerate() {
                 lane.fed += shares[index];
                 for logits in rows.by_ref().take(wanted(index)) {

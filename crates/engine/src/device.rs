@@ -5,9 +5,10 @@ use outcore_memory::Budgets;
 use outcore_ops::Backend;
 use outcore_vulkan::Gpu;
 
-use crate::system::Ram;
+use crate::system::{self, Ram};
 use crate::{Bytes, Description, Device, DeviceKind, Error, Isa, Notice, Options};
 
+const DEFAULT_DISK: Bytes = Bytes::mib(10 << 10);
 const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);
 /// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
 const LISTING_BYTES: Bytes = Bytes::mib(128);
@@ -137,10 +138,13 @@ pub(crate) fn budgets(
     let available = system.map(|ram| ram.available);
     let excess = options.ram.zip(available).filter(|(asked, available)| asked > available);
     notices.extend(excess.map(|(asked, available)| Notice::RamAboveAvailable { asked, available }));
+    let free = options.cache_dir.as_deref().and_then(system::free_space);
+    let disk = free.map_or(Bytes::ZERO, |free| options.disk.unwrap_or(DEFAULT_DISK.min(Bytes(free.0 / 10))));
     let limits = [options.max_allocation, card.map(|card| card.max_allocation)];
     Ok(Budgets {
         vram,
         ram: options.ram.or(available.map(|Bytes(bytes)| Bytes(bytes - bytes / 16))).ok_or(Error::UnknownRam)?,
+        disk,
         vram_is_ram: card.is_some_and(|card| card.shares_ram),
         max_allocation: limits.into_iter().flatten().fold(Bytes(u64::MAX), Bytes::min),
     })

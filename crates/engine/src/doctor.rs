@@ -1,7 +1,6 @@
 //! What this machine offers, whether it works, and what to fix.
 
 use outcore_cpu::Cpu;
-use outcore_ops::Pairing;
 use outcore_ops::probe::Probe;
 use outcore_vulkan::Gpu;
 
@@ -49,18 +48,7 @@ pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
     options.cache_dir.as_deref().into_iter().for_each(profile::forget);
     let ram_room = (options.ram.unwrap_or(ram.available).as_usize() / 4).min(FULL_ROOM[1]);
     let gauge = Gauge::seeded(BlockType::Q4_0, 4096)?;
-    let probe = Probe {
-        kinds: BlockType::ALL.to_vec(),
-        width: 256,
-        query_heads: 4,
-        kv_heads: 2,
-        head_size: 64,
-        head_norms: true,
-        pairing: Pairing::Halves,
-        experts: Some((4, 2)),
-        vocabulary: 43,
-        packed: false,
-    };
+    let probe = Probe { experts: Some((4, 2)), ..Probe::default() };
     let check = SelfCheck::new(probe, &mut Cpu::new(Isa::Scalar, options.threads())?)?;
 
     let mut cpu = Cpu::new(options.isa(), options.threads())?;

@@ -2,8 +2,11 @@
 
 use std::fmt::Display;
 use std::ops::{ControlFlow, RangeInclusive};
+use std::path::{Path, PathBuf};
 
-use outcore_memory::{PageError, PlanError};
+use outcore_memory::{PlanError, PoolFull};
+
+use crate::StateError;
 
 /// Each message has the cause on its first line, and the way out on its second.
 #[derive(Debug, thiserror::Error)]
@@ -17,8 +20,11 @@ pub enum Error {
     Text(#[from] outcore_text::Error),
     #[error(transparent)]
     Plan(#[from] PlanError),
+    /// A sequence, a prefix or a request was not admitted, and nothing has changed.
     #[error(transparent)]
-    Pages(#[from] PageError),
+    PoolFull(#[from] PoolFull),
+    #[error(transparent)]
+    State(#[from] StateError),
     #[error(transparent)]
     Backend(outcore_ops::Error),
     /// An option is outside its range.
@@ -41,7 +47,26 @@ pub enum Error {
     UnknownToken { id: u32, vocabulary: usize },
     #[error("all {0} sequences are in use\n  release one, or raise --parallel")]
     NoFreeSequence(usize),
-    #[error("this sequence has been released\n  start another")]
+    /// Nothing has changed.
+    #[error(
+        "this request needs {needed} tokens after its prefix, and the sequence's budget is {budget}\n  \
+         ask for fewer, or reset the sequence"
+    )]
+    PastBudget { needed: usize, budget: usize },
+    #[error(
+        "the prompt does not start with the {prefix} tokens of the sequence's prefix\n  \
+         give the whole sequence as the prompt, or reset it"
+    )]
+    LeavesPrefix { prefix: usize },
+    #[error("frozen prefixes may have {most} tokens in all\n  release one, or raise --parallel")]
+    TooManyPrefixes { most: usize },
+    #[error("cannot use the cache in {}: {cause}\n  check the folder, or set --cache-dir", folder.display())]
+    Cache { folder: PathBuf, cause: std::io::Error },
+    #[error("the text has {tokens} tokens, and one chunk has {context}\n  give a longer text, or lower --ctx-size")]
+    TextTooShort { tokens: usize, context: usize },
+    #[error("the two models have different tokens, so they cannot be compared\n  give a --base of the same family")]
+    OtherVocabulary,
+    #[error("this sequence or prefix has been released\n  start another")]
     Released,
     #[error("this sequence has no request\n  submit one first")]
     Idle,
@@ -74,6 +99,10 @@ impl From<outcore_ops::Error> for Error {
 }
 
 impl Error {
+    pub(crate) fn cache(folder: &Path) -> impl Fn(std::io::Error) -> Self {
+        |cause| Self::Cache { folder: folder.into(), cause }
+    }
+
     pub(crate) fn option(name: &'static str, found: impl Display, expected: impl Into<String>) -> Self {
         Self::Option { name, found: found.to_string(), expected: expected.into() }
     }

@@ -1,13 +1,19 @@
 //! A loaded model, and the one kind of step that it takes.
 
-use outcore_cpu::Helper;
-use outcore_memory::{PagePool, PageTable};
-use outcore_ops::probe::Random;
-use outcore_ops::{Inputs, Misses, PageClass, Path, Run};
+use std::ops::ControlFlow::Continue;
+use std::time::Instant;
 
+use outcore_cpu::Helper;
+use outcore_memory::PageTable;
+use outcore_ops::layout::PAGE;
+use outcore_ops::{ByClass, Inputs, Misses, Page, Path, Run};
+
+use crate::context::store::Store;
+use crate::context::{Context, Identity};
+use crate::elastic::Elastic;
 use crate::loader::Reader;
 use crate::tiers::Tiers;
-use crate::{Bytes, Error, Notice, Progress, Setup, Tier, Usage, system, workers};
+use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, workers};
 
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
@@ -19,66 +25,107 @@ pub(crate) struct Feed<'a> {
     pub start: usize,
     /// How many of the last ids give logits.
     pub outputs: usize,
-    pub pages: &'a PageTable,
+    /// It has reserved the pages for the ids.
+    pub pages: &'a mut PageTable,
 }
 
 pub(crate) struct Executor {
     pub setup: Setup,
-    pub tiers: Tiers,
-    pool: PagePool,
+    /// `None` after a new layout has failed. [`Self::change_layout`] tries again.
+    pub tiers: Option<Tiers>,
+    pub context: Context,
+    elastic: Elastic,
+    /// The plan that is due, and the positions that it expects.
+    next_plan: Option<(usize, Plan)>,
+    /// Before the last change of layout.
+    peak_vram: Bytes,
     threads: usize,
 }
 
 impl Executor {
     pub fn load(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
-        let pool = setup.allocate()?;
-        let (layout, threads, on_disk) = (setup.plan.layout.clone(), setup.options.threads(), setup.plan.on_disk);
-        // RAM that cannot be pinned can still cache the files.
-        let beyond_ram = on_disk > Bytes::ZERO && !setup.terms.ram_withheld;
-        if beyond_ram {
-            setup.notices.push(Notice::OnDisk(on_disk));
-        } else if on_disk > Bytes::ZERO {
-            setup.note_refusal(Tier::Ram);
-        }
-        let (reader, writer) = (Reader::new(&setup.model, threads, beyond_ram)?, setup.processor.backend().writer());
-        reader.load(&*writer, &layout, progress)?;
-
-        let placement = &layout.decode.placement;
-        let shares =
-            placement.misses == Misses::Cpu || placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu);
-        let helper = shares.then(|| Helper::new(setup.options.isa(), setup.threads)).transpose()?;
-        let tiers = Tiers::new(layout, reader, writer, helper, setup.terms.rates.link.unwrap_or(0.0));
-        let mut executor = Self { setup, tiers, pool, threads };
+        let started = Instant::now();
+        setup.allocate(None, false)?;
+        let (mut context, spilled) = (Context::new(&setup), setup.plan.bytes.disk);
+        context.spill.reserve(spilled)?;
+        setup.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
+        let (tiers, threads) = (Some(load_weights(&mut setup, None, progress)?), setup.options.threads());
+        let (elastic, peak_vram) = (Elastic::new(started.elapsed()), Bytes::ZERO);
+        let mut executor = Self { setup, tiers, context, elastic, next_plan: None, peak_vram, threads };
         if executor.setup.processor.description().is_some() {
             // A GPU compiles kernels on first use, which would stall the first answer halfway.
             let mut pages = PageTable::default();
-            executor.extend(&mut pages, 1)?;
-            executor.step(&[Feed { ids: &[0], start: 0, outputs: 1, pages: &pages }])?;
-            executor.truncate(&mut pages, 0);
+            executor.context.pool.assign(&mut pages, Vec::new(), 0, 1)?;
+            executor.step(&mut [Feed { ids: &[0], start: 0, outputs: 1, pages: &mut pages }])?;
+            executor.context.pool.release(&mut pages);
         }
         Ok(executor)
     }
 
-    pub fn extend(&mut self, pages: &mut PageTable, positions: usize) -> Result<(), Error> {
-        let backend = self.setup.processor.backend();
-        let result = self.pool.extend(pages, positions, &mut |slab, tier, bytes| backend.allocate(slab, tier, bytes));
-        if self.pool.arena().demoted() {
+    /// Starts keeping pages on disk, if there is a budget for that.
+    pub fn open_store(&mut self, identity: &Identity) {
+        let Setup { options, raw, plan, notices, .. } = &mut self.setup;
+        let Some(folder) = options.cache_dir.as_ref().filter(|_| plan.budgets.disk > Bytes::ZERO) else { return };
+        let model = raw.file.folder().or(raw.file.paths().next()).expect("a model has a file");
+        match Store::open(folder, identity, model, self.context.page_bytes) {
+            Ok(store) => self.context.store = Some(store),
+            Err(cause) => notices.push(Notice::ContextNotKept { folder: folder.clone(), cause: cause.to_string() }),
+        }
+        self.context.share_disk(plan.budgets.disk, notices);
+    }
+
+    /// Waits until the cache on disk has every page that it should.
+    pub fn flush(&mut self) {
+        self.context.flush(self.setup.processor.backend(), &mut self.setup.notices);
+    }
+
+    /// How many pages can be filled between two steps, and are sure to have room in memory.
+    pub fn pages_at_once(&self) -> usize {
+        (self.setup.plan.ubatch / PAGE).max(1)
+    }
+
+    /// Changes the layout, if that is due. It may change the plan's chunk size, so it comes before a step is shared out.
+    pub fn change_layout(&mut self) -> Result<(), Error> {
+        if let Some((expected, plan)) =
+            self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room))
+        {
+            // A full disk is no reason to fail a request that the present layout can finish.
+            if self.context.spill.reserve(plan.bytes.disk).is_ok() {
+                self.context.share_disk(plan.budgets.disk, &mut self.setup.notices);
+                (self.peak_vram, self.setup.terms.expected, self.setup.plan) = (self.peak_bytes().vram, expected, plan);
+                return self.lay_out();
+            }
+        }
+        if self.tiers.is_none() { self.lay_out() } else { Ok(()) }
+    }
+
+    fn lay_out(&mut self) -> Result<(), Error> {
+        self.setup.processor.backend().start_moves(&[])?;
+        let (started, scores) = (Instant::now(), self.tiers.take().and_then(|tiers| tiers.scores()));
+        let kept = self.setup.allocate(Some(&mut self.context), scores.is_some())?;
+        self.tiers = Some(load_weights(&mut self.setup, scores.filter(|_| kept), &mut |_, _| Continue(()))?);
+        self.elastic = Elastic::new(started.elapsed());
+        Ok(())
+    }
+
+    /// Runs a ragged batch, and returns a row of logits for each output.
+    pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
+        let writes = feeds.iter_mut().map(|feed| (&mut *feed.pages, feed.start..feed.start + feed.ids.len()));
+        self.context.prepare(self.setup.processor.backend(), &mut writes.collect::<Vec<_>>())?;
+        if self.context.pool.demoted() {
             self.setup.note_refusal(Tier::Vram);
         }
-        Ok(result?)
-    }
+        let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum(), self.context.pool.end_step());
+        if feeds.iter().all(|feed| feed.outputs == feed.ids.len()) {
+            self.next_plan = self.elastic.observe(&mut self.setup, count, pages);
+        }
 
-    pub fn truncate(&mut self, pages: &mut PageTable, positions: usize) {
-        self.pool.truncate(pages, positions);
-    }
-
-    /// Runs a ragged batch, whose pages must exist, and returns a row of logits for each output.
-    pub fn step(&mut self, feeds: &[Feed]) -> Result<&[f32], Error> {
+        let tiers = self.tiers.as_mut().expect("the weights are laid out");
         let (model, backend) = (&self.setup.model, self.setup.processor.backend());
         let (embedding, rope) = (&model.graph.embedding, &model.graph.rope);
         let table = model.tensor(&embedding.name);
         let tokens: Vec<(&u32, usize)> = feeds.iter().flat_map(|feed| feed.ids.iter().zip(feed.start..)).collect();
-        self.tiers.prepare(backend, tokens.len())?;
+        tiers.prepare(backend, tokens.len())?;
         let inputs = backend.inputs(tokens.len());
         let embeddings = inputs.embeddings.chunks_mut(TOKENS_A_TASK * embedding.width);
         let rotations = inputs.rotations.chunks_mut(TOKENS_A_TASK * rope.width());
@@ -95,35 +142,49 @@ impl Executor {
         };
         workers::share(&mut vec![(); self.threads.min(tasks.len())], tasks, fill, &mut || Ok(()))?;
 
-        let runs = feeds.iter().map(|&Feed { ids, start, outputs, pages }| Run {
-            start,
-            tokens: ids.len(),
-            outputs,
-            pages: pages.pages(),
-        });
-        Ok(self.tiers.step(backend, &runs.collect::<Vec<_>>())?)
+        let table = |feed: &Feed| feed.pages.pages().iter().map(|&id| self.context.pool.page(id)).collect();
+        let tables: Vec<Vec<Page>> = feeds.iter().map(table).collect();
+        let run = |(feed, pages): (&Feed, _)| Run {
+            start: feed.start,
+            tokens: feed.ids.len(),
+            outputs: feed.outputs,
+            pages: ByClass([pages]),
+        };
+        let runs: Vec<Run> = feeds.iter().zip(tables.iter().map(Vec::as_slice)).map(run).collect();
+        Ok(self
+            .context
+            .saving_beside(backend, &mut self.setup.notices, |backend, spill| tiers.step(backend, &runs, spill))?)
     }
 
-    /// Fills the pages of the first `positions` with seeded keys and values, in place of a history.
-    pub fn invent_history(&mut self, pages: &PageTable, positions: usize, seed: u64) -> Result<(), Error> {
-        /// Each page is a window on one stream of values, at one of this many offsets.
-        const OFFSETS: usize = 1 << 16;
-        let (writer, mut random) = (self.setup.processor.backend().writer(), Random(seed));
-        for class in PageClass::ALL {
-            let values = self.setup.model.graph.page_bytes[class] / size_of::<half::f16>();
-            let stream: Vec<half::f16> = (0..values + OFFSETS).map(|_| half::f16::from_f32(random.signed())).collect();
-            let filled = &pages.pages()[class][..positions.div_ceil(outcore_ops::layout::PAGE)];
-            let windows = filled.iter().map(|&page| (page, &stream[random.below(OFFSETS)..][..values]));
-            let write = |_: &mut (), (page, window)| writer.write(page, bytemuck::cast_slice(window));
-            workers::share(&mut vec![(); self.threads], windows, write, &mut || Ok(()))?;
-        }
-        Ok(())
-    }
-
-    /// Slabs are kept until the end, so what is held now is their peak.
     pub fn peak_bytes(&self) -> Usage {
-        let arena = self.pool.arena();
-        let ram = system::peak_resident().unwrap_or(arena.usage().ram);
-        Usage { vram: arena.slab_bytes(Tier::Vram), ram, disk: Bytes::ZERO }
+        let held = |tier| self.setup.plan.layout.arena.slab_bytes(tier) + self.context.pool.slab_bytes(tier);
+        Usage {
+            vram: held(Tier::Vram).max(self.peak_vram),
+            ram: system::peak_resident().unwrap_or(self.setup.plan.bytes.ram),
+            disk: self.context.spill.bytes() + self.context.store.as_ref().map_or(Bytes::ZERO, Store::bytes),
+        }
     }
+}
+
+/// Fills the plan's slabs. With `scores`, the experts are in their homes already.
+fn load_weights(setup: &mut Setup, scores: Option<Vec<f32>>, progress: Progress) -> Result<Tiers, Error> {
+    let (layout, threads, on_disk) = (setup.plan.layout.clone(), setup.options.threads(), setup.plan.on_disk);
+    // RAM that cannot be pinned can still cache the files.
+    let beyond_ram = on_disk > Bytes::ZERO && !setup.terms.ram_withheld;
+    if beyond_ram {
+        setup.notices.push(Notice::OnDisk(on_disk));
+    } else if on_disk > Bytes::ZERO {
+        setup.note_refusal(Tier::Ram);
+    }
+    let (reader, writer) = (Reader::new(&setup.model, threads, beyond_ram)?, setup.processor.backend().writer());
+    reader.load(&*writer, &layout, scores.is_none(), progress)?;
+
+    let placement = &layout.decode.placement;
+    let shares = placement.misses == Misses::Cpu
+        || placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu)
+        || layout.decode.limits.far.helped > 0;
+    let helper = shares.then(|| Helper::new(setup.options.isa(), setup.threads)).transpose()?;
+    let mut tiers = Tiers::new(layout, reader, writer, helper, setup.terms.rates);
+    scores.map_or(Ok(()), |scores| tiers.inherit(setup.processor.backend(), &scores))?;
+    Ok(tiers)
 }

@@ -1,15 +1,18 @@
 //! One request, from its prompt to its answer.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 use crate::logits::{Digest, top_logprobs};
 use crate::{Decoder, Error, Sampling, Tokenizer};
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// The whole sequence so far. What the sequence has already computed of it is reused.
+    /// The whole sequence so far. What has already been computed of it is reused.
     pub prompt: Vec<u32>,
-    /// Without a limit, the answer goes on to an end token or to the end of the context.
+    /// Without a limit, the answer goes on to an end token or to the end of the context or of the budget.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
     /// Never picks an end token.
@@ -33,12 +36,13 @@ pub enum Event {
 }
 
 /// Why an answer ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stop {
     /// The model gave an end token.
     End,
     /// It reached [`Request::max_tokens`].
     Length,
+    /// It reached the end of the context, or of its sequence's budget.
     ContextFull,
     Cancelled,
 }
@@ -74,6 +78,20 @@ pub(crate) struct Job {
     outcome: Option<Result<Stop, Error>>,
 }
 
+/// A job in a saved state, beside its sequence's tokens and sampling.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedJob {
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    max_tokens: Option<usize>,
+    ignore_eos: bool,
+    top_logprobs: usize,
+    /// With the bits of each log probability.
+    tops: Vec<Vec<(u32, u32)>>,
+    digest: Digest,
+    stop: Option<Stop>,
+}
+
 impl Job {
     pub fn new(request: Request, prompt_tokens: usize, cached_tokens: usize, tokenizer: &Tokenizer) -> Self {
         let ids = 0..tokenizer.vocabulary_size() as u32;
@@ -100,6 +118,17 @@ impl Job {
 
     pub fn is_running(&self) -> bool {
         self.outcome.is_none()
+    }
+
+    /// The positions that it may need.
+    pub fn end(&self) -> usize {
+        self.prompt_tokens.saturating_add(self.request.max_tokens.map_or(usize::MAX, |most| most.saturating_sub(1)))
+    }
+
+    /// Notes that these positions were found, and need no computing.
+    pub fn reused(&mut self, positions: Range<usize>) -> Option<Event> {
+        self.answer.cached_tokens += positions.len();
+        self.computed(positions.end)
     }
 
     /// Notes that a step has computed the sequence up to `done`.
@@ -131,14 +160,19 @@ impl Job {
             self.answer.top_logprobs.extend(top_logprobs(logits, self.request.top_logprobs));
         }
         ids.push(id);
-        self.answer.tokens.push(id);
 
         let stops = [
             (tokenizer.is_end(id), Stop::End),
-            (self.request.max_tokens == Some(self.answer.tokens.len()), Stop::Length),
+            (self.request.max_tokens == Some(self.answer.tokens.len() + 1), Stop::Length),
             (ids.len() >= context, Stop::ContextFull),
         ];
         let stop = stops.into_iter().find_map(|(reached, stop)| reached.then_some(stop));
+        Some(Event::Token { id, text: self.record(id, stop, tokenizer) })
+    }
+
+    /// Adds a token to the answer, and returns its text.
+    fn record(&mut self, id: u32, stop: Option<Stop>, tokenizer: &Tokenizer) -> String {
+        self.answer.tokens.push(id);
         let mut text = if stop == Some(Stop::End) { String::new() } else { self.decoder.push(tokenizer, id) };
         if stop.is_some() {
             text += &std::mem::take(&mut self.decoder).finish();
@@ -146,7 +180,45 @@ impl Job {
         self.outcome = stop.map(Ok);
         self.answer.text += &text;
         self.answer.decode_time = self.started.elapsed().saturating_sub(self.answer.prefill_time);
-        Some(Event::Token { id, text })
+        text
+    }
+
+    /// One that has failed is not saved.
+    pub fn save(&self) -> Option<SavedJob> {
+        let Request { max_tokens, ignore_eos, top_logprobs, .. } = self.request;
+        let bits = |top: &Vec<(u32, f32)>| top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect();
+        Some(SavedJob {
+            prompt_tokens: self.prompt_tokens,
+            cached_tokens: self.answer.cached_tokens,
+            max_tokens,
+            ignore_eos,
+            top_logprobs,
+            tops: self.answer.top_logprobs.iter().map(bits).collect(),
+            digest: self.digest,
+            stop: self.outcome.as_ref().map(|outcome| outcome.as_ref().copied()).transpose().ok()?,
+        })
+    }
+
+    /// Gives `None` if the job cannot be that of a sequence with these ids, of which so many are `computed`.
+    pub fn restore(
+        saved: SavedJob,
+        sampling: Sampling,
+        ids: &[u32],
+        computed: usize,
+        tokenizer: &Tokenizer,
+    ) -> Option<Self> {
+        let SavedJob { prompt_tokens, cached_tokens, max_tokens, ignore_eos, top_logprobs, tops, digest, stop } = saved;
+        let request = Request { prompt: Vec::new(), max_tokens, sampling, ignore_eos, top_logprobs };
+        let (mut job, answer) =
+            (Self::new(request, prompt_tokens, cached_tokens, tokenizer), ids.get(prompt_tokens..)?);
+        for (count, &id) in (1..).zip(answer) {
+            job.record(id, stop.filter(|_| count == answer.len()), tokenizer);
+        }
+        let floats = |top: Vec<(u32, u32)>| top.into_iter().map(|(id, bits)| (id, f32::from_bits(bits))).collect();
+        (job.answer.top_logprobs, job.digest, job.outcome) =
+            (tops.into_iter().map(floats).collect(), digest, stop.map(Ok));
+        let can_go_on = computed < ids.len() && ids.len() <= job.end();
+        (cached_tokens <= prompt_tokens && (stop.is_some() || can_go_on)).then_some(job)
     }
 
     pub fn finish(self) -> Result<Generation, Error> {

@@ -22,9 +22,10 @@
 
 mod allocation;
 mod bench;
+mod context;
 mod device;
 mod doctor;
-mod engine;
+mod elastic;
 mod error;
 mod executor;
 mod generation;
@@ -35,10 +36,11 @@ mod model;
 mod notice;
 mod options;
 mod packing;
+mod perplexity;
 mod profile;
 mod sampler;
-mod scheduler;
 mod self_check;
+mod sequences;
 mod setup;
 mod system;
 mod tiers;
@@ -46,8 +48,8 @@ mod tuning;
 mod workers;
 
 pub use bench::{Bench, BenchReport};
+pub use context::store::{CachedContext, clear_cache, list_cache};
 pub use doctor::{Diagnosis, GpuDiagnosis, Health, doctor};
-pub use engine::{Engine, SequenceId};
 pub use error::Error;
 pub use generation::{Event, Generation, Request, Stop};
 pub use model::Model;
@@ -56,12 +58,15 @@ pub use options::{Device, Numerics, Options};
 pub use outcore_cpu::Isa;
 pub use outcore_formats::{BlockType, QUANTIZE_TYPES};
 pub use outcore_memory::{
-    Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, Plan, PlanError, Rates, Traffic, Usage,
+    Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, PageCounts, Plan, PlanError, PoolFull, Rates, Traffic,
+    Usage,
 };
-pub use outcore_ops::{KernelTime, Tier};
+pub use outcore_ops::{KernelTime, KvType, Tier};
 pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Message, Tokenizer};
 pub use outcore_vulkan::{Description, DeviceKind, Features};
+pub use perplexity::{Divergence, Perplexity, PerplexityReport};
 pub use sampler::Sampling;
+pub use sequences::{Engine, PrefixId, Restored, SequenceId, StateError};
 pub use setup::Setup;
 
 /// Is told the bytes done and their total. Breaking stops the work with [`Error::Interrupted`].

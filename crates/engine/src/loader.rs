@@ -132,8 +132,8 @@ impl Reader {
         self.read(extents, &place, progress)
     }
 
-    /// Fills all that a layout holds from the start.
-    pub fn load(&self, writer: &dyn Writer, layout: &Layout, progress: Progress) -> Result<(), Error> {
+    /// Fills all that a layout holds from the start, or all but its `experts`.
+    pub fn load(&self, writer: &dyn Writer, layout: &Layout, experts: bool, progress: Progress) -> Result<(), Error> {
         let (model, placement) = (&self.model, &layout.largest().placement);
         for (vector, &place) in model.graph.vectors.iter().zip(&placement.vectors) {
             let mut values = vec![0.0_f32; vector.length];
@@ -145,7 +145,7 @@ impl Reader {
             let held = runs.iter().filter(|run| run.path != Path::Supplied);
             extents.extend(held.map(|run| Extent::of_run(MatrixId(matrix), run)));
         }
-        for layer in layout.experts.layers() {
+        for layer in layout.experts.layers().iter().filter(|_| experts) {
             for expert in layer.experts.clone() {
                 extents.extend(Extent::of_expert(model, layer, expert, layout.experts.copies(expert).collect()));
             }

@@ -50,22 +50,29 @@ pub(crate) fn top_logprobs(logits: &[f32], count: usize) -> Option<Vec<Candidate
     Some(top.into_iter().map(|(id, logit)| (id, logit - highest - log_total)).collect())
 }
 
-/// XXH3-128 of logits' bytes.
-#[derive(Default)]
-pub(crate) struct Digest(XxHash3_128);
+/// XXH3-128 of the digest so far and of the next row of logits.
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Digest([u8; 16]);
 
 impl Digest {
     pub fn add(&mut self, logits: &[f32]) {
-        self.0.write(bytemuck::cast_slice(logits));
+        self.0 = checksum(&[&self.0, bytemuck::cast_slice(logits)]);
     }
 
     pub fn include(&mut self, other: &Self) {
-        self.0.write(&other.0.finish_128().to_le_bytes());
+        self.0 = checksum(&[&self.0, &other.0]);
     }
 
     pub fn text(&self) -> String {
-        format!("{:032x}", self.0.finish_128())
+        format!("{:032x}", u128::from_le_bytes(self.0))
     }
+}
+
+/// XXH3-128.
+pub(crate) fn checksum(parts: &[&[u8]]) -> [u8; 16] {
+    let mut hasher = XxHash3_128::new();
+    parts.iter().for_each(|part| hasher.write(part));
+    hasher.finish_128().to_le_bytes()
 }
 
 #[cfg(test)]

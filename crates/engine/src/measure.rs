@@ -8,8 +8,8 @@ use outcore_cpu::{Cpu, Helper};
 use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::probe::Random;
 use outcore_ops::{
-    Backend, ByClass, Directory, Embedding, Error, Graph, Host, Limits, Matrix, MatrixId, Pairing, Path, Place,
-    Placement, Rope, RowRun, Run, SlabId, Task,
+    Backend, ByClass, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Pairing, Path,
+    Place, Placement, Rope, RowRun, Run, SlabId, Task,
 };
 
 use crate::loader::{Extent, Reader, arrange};
@@ -164,7 +164,7 @@ impl Host for Timer<'_> {
     }
 }
 
-const LIMITS: Limits = Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, helped: 1 };
+const LIMITS: Limits = Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, helped: 1, far: Far::NONE };
 
 impl Stand<'_> {
     /// Makes up to `room` bytes of weights in the first tier and scratch in the second, and frees them after `work`.
@@ -216,7 +216,7 @@ impl Stand<'_> {
         self.backend.bind(Arc::new(self.graph(end, times)), LIMITS, placement)?;
 
         // The graph has no attention, so its page is never read.
-        let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: ByClass([&[scratch]]) }];
+        let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: ByClass([&[Page::Memory(scratch)]]) }];
         let (mut timer, mut random) = (Timer { helper, directory: Directory::default(), seconds: 0.0 }, Random(1));
         let step = |_| {
             self.backend.inputs(1).embeddings.fill_with(|| random.signed());

@@ -5,8 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use outcore_formats::{ModelFile, Tensor, write_quantized};
 use outcore_ops::Graph;
+use outcore_ops::layout::BLOCK;
 
-use crate::{BlockType, Error, Progress, Tokenizer};
+use crate::{BlockType, Error, KvType, Progress, Tokenizer};
 
 /// A model's checked headers. Clones share them.
 #[derive(Clone)]
@@ -45,6 +46,15 @@ impl Model {
 
     pub(crate) fn with_graph(&self, graph: Arc<Graph>) -> Self {
         Self { graph, ..self.clone() }
+    }
+
+    pub(crate) fn with_kv_types(&self, types: [KvType; 2]) -> Result<Self, Error> {
+        let size = self.graph.rope.width();
+        let flags = ["--cache-type-k", "--cache-type-v"].into_iter().zip(types);
+        match flags.filter(|_| !size.is_multiple_of(BLOCK)).find(|&(_, kind)| kind != KvType::F16) {
+            Some((flag, kind)) => Err(Error::option(flag, format!("{kind} for heads of {size} values"), "f16")),
+            None => Ok(self.with_graph(Arc::new(Graph::clone(&self.graph).with_kv_types(types)))),
+        }
     }
 
     pub(crate) fn vocabulary(&self) -> usize {

@@ -42,6 +42,17 @@ pub enum Notice {
         folder: PathBuf,
         cause: String,
     },
+    /// Requests go on, and their context is computed again after a restart.
+    ContextNotKept {
+        folder: PathBuf,
+        cause: String,
+    },
+    /// This much of a full context has room in no memory.
+    ContextSpills(Bytes),
+    /// A saved state's history came from other arithmetic, other KV types or another copy of the model.
+    StateRecomputed {
+        tokens: usize,
+    },
     /// The self-check failed with some device features, and fewer are now in use.
     PlainerKernels {
         failed: Features,
@@ -87,6 +98,18 @@ impl fmt::Display for Notice {
                     f,
                     "cannot write to {} ({cause}), so each run measures the machine: set --cache-dir",
                     folder.display()
+                )
+            }
+            Self::ContextNotKept { folder, cause } => {
+                write!(f, "cannot keep context in {} ({cause}): set --cache-dir, or --disk 0", folder.display())
+            }
+            Self::ContextSpills(bytes) => {
+                write!(f, "the last {bytes} of a full context do not fit in memory, and would be read from disk")
+            }
+            Self::StateRecomputed { tokens } => {
+                write!(
+                    f,
+                    "the state was saved with other files, kernels or KV types: computed its {tokens} tokens again"
                 )
             }
             Self::PlainerKernels { failed, cause, next } => {

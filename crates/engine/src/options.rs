@@ -8,7 +8,7 @@ use std::str::FromStr;
 use outcore_memory::Demand;
 
 use crate::error::within;
-use crate::{Bytes, Error, Features, Isa, Rates};
+use crate::{Bytes, Error, Features, Isa, KvType, Rates};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -83,7 +83,12 @@ pub struct Options {
     pub headroom: Option<Bytes>,
     /// The process's peak resident size. Default: what is available, less a sixteenth.
     pub ram: Option<Bytes>,
+    /// For spilled and cached context, under `cache_dir`. Default: 10 GiB or a tenth of the free space, if that is less.
+    pub disk: Option<Bytes>,
     pub numerics: Numerics,
+    /// How keys and values are stored. The quantized types change the results.
+    pub cache_type_k: KvType,
+    pub cache_type_v: KvType,
     /// The longest sequence. Default: the model's own, or as much of it as the budgets hold.
     pub context: Option<usize>,
     /// Default: up to one for each processor that the process may use, as measures fastest.
@@ -92,6 +97,10 @@ pub struct Options {
     pub ubatch: Option<usize>,
     /// How many sequences may exist at once.
     pub parallel: usize,
+    /// Makes a pool of exactly this many pages, of 16 positions each. Default: enough for every sequence to be full.
+    pub pages: Option<usize>,
+    /// The positions that will be in use soon after the load, if that is known. It saves laying the weights out twice.
+    pub expected_tokens: usize,
     /// The CPU's instruction set. Default: the best that it has.
     pub isa: Option<Isa>,
     /// The optional features that a GPU may use, where it has them.
@@ -102,7 +111,7 @@ pub struct Options {
     pub cpu_share: bool,
     /// Whether F16 and BF16 weights may be packed, without loss, where that helps.
     pub packing: bool,
-    /// Where the machine's measured rates are kept. Without one they are measured whenever a plan needs them.
+    /// Where context and the machine's measured rates are kept. Without one, nothing is written to disk.
     pub cache_dir: Option<PathBuf>,
     /// Rates to plan with, in place of measured ones.
     pub rates: Option<Rates>,
@@ -118,11 +127,16 @@ impl Default for Options {
             vram: None,
             headroom: None,
             ram: None,
+            disk: None,
             numerics: Numerics::Exact,
+            cache_type_k: KvType::F16,
+            cache_type_v: KvType::F16,
             context: None,
             threads: None,
             ubatch: None,
             parallel: 1,
+            pages: None,
+            expected_tokens: 0,
             isa: None,
             gpu_features: Features::ALL,
             max_allocation: None,
@@ -138,12 +152,14 @@ impl Default for Options {
 impl Options {
     pub(crate) const MAX_UBATCH: usize = 1 << 15;
     const MAX_PARALLEL: usize = 1024;
+    const MAX_PAGES: usize = 1 << 30;
     const MAX_THREADS: usize = 1024;
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         within("--ctx-size", self.context.unwrap_or(1), 1..=Demand::MAX_CONTEXT)?;
         within("--threads", self.threads(), 1..=Self::MAX_THREADS)?;
         within("--ubatch-size", self.ubatch.unwrap_or(1), 1..=Self::MAX_UBATCH)?;
+        within("the pool's pages", self.pages.unwrap_or(1), 1..=Self::MAX_PAGES)?;
         within("--parallel", self.parallel, 1..=Self::MAX_PARALLEL)
     }
 
@@ -158,6 +174,10 @@ impl Options {
             all @ 4.. if self.threads.is_none() => vec![all, all - all / 4, all / 2],
             all => vec![all],
         }
+    }
+
+    pub(crate) fn kv_types(&self) -> [KvType; 2] {
+        [self.cache_type_k, self.cache_type_v]
     }
 
     pub(crate) fn isa(&self) -> Isa {

@@ -10,7 +10,7 @@ use crate::error::within;
 use crate::logits::{Candidate, best, by_rank};
 
 /// How tokens are drawn. The order and the defaults are llama.cpp's: penalties, top-k, top-p, min-p, temperature.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampling {
     /// 0 always takes the best token.
     pub temperature: f32,

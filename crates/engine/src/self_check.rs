@@ -101,8 +101,7 @@ mod tests {
     use outcore_cpu::{Cpu, Isa};
     use outcore_formats::BlockType;
     use outcore_ops::{
-        Error as BackendError, Graph, Host, Inputs, KernelTime, Limits, Move, Needs, Pairing, Placement, Run, SlabId,
-        Writer,
+        Error as BackendError, Graph, Host, Inputs, KernelTime, Limits, Move, Needs, Placement, Run, SlabId, Writer,
     };
 
     use super::*;
@@ -177,10 +176,8 @@ mod tests {
             kv_heads: 1,
             head_size: 32,
             head_norms: false,
-            pairing: Pairing::Halves,
-            experts: None,
             vocabulary: 20,
-            packed: false,
+            ..Probe::default()
         };
         let mut cpu = Cpu::new(Isa::best(), 1)?;
         let (check, mut notices) = (SelfCheck::new(probe, &mut cpu)?, Vec::new());

@@ -1,7 +1,8 @@
 //! A device and a plan for a model: everything up to the long load.
 
 use outcore_cpu::Cpu;
-use outcore_memory::{Budgets, Demand};
+use outcore_memory::{Budgets, Demand, Slab};
+use outcore_ops::PageClass;
 use outcore_ops::probe::Probe;
 
 use crate::device::{Card, Processor, budgets, cause_of};
@@ -10,13 +11,13 @@ use crate::packing::Survey;
 use crate::self_check::SelfCheck;
 use crate::{
     Account, BlockType, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Numerics, Options, Plan,
-    Progress, Rates, Usage, loader, system,
+    Progress, Rates, Usage, context, loader, system,
 };
 
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
 // accepts in one process is accepted in the next. A test holds them against the system's figure.
 const PROCESS_BYTES: Bytes = Bytes::mib(20);
-const BYTES_A_THREAD: usize = 256 << 10;
+const BYTES_A_THREAD: usize = 384 << 10;
 /// The peak while the tokenizer is built, for each token of the vocabulary.
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
 /// The positions of history that an estimate assumes.
@@ -36,6 +37,8 @@ pub struct Setup {
     pub(crate) notices: Vec<Notice>,
     /// For each tier.
     pub(crate) refusals_noted: [bool; 2],
+    /// Those that have been made, but for pages.
+    pub(crate) slabs: Vec<Slab>,
 }
 
 /// What a plan depends on, beside the model, the options and the device.
@@ -45,10 +48,12 @@ pub(crate) struct Terms {
     pub rates: Rates,
     /// Whether the budget for RAM has been lowered to what the system gives, or a driver pins.
     pub ram_withheld: bool,
+    /// The positions of history to be fastest at.
+    pub expected: usize,
     /// The most rows of logits that a step gives.
-    outputs: usize,
+    pub outputs: usize,
     /// What the first plan said, and later ones keep while memory allows: prompts are checked against it.
-    first: Option<(usize, ContextSource, Usage)>,
+    pub first: Option<(usize, ContextSource, Usage)>,
 }
 
 impl Terms {
@@ -56,7 +61,8 @@ impl Terms {
         let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
         let pinnable = processor.pinnable().filter(|&pinnable| pinnable < budgets.ram);
         let budgets = Budgets { ram: pinnable.unwrap_or(budgets.ram), ..budgets };
-        Ok(Self { budgets, rates: Rates::default(), ram_withheld: pinnable.is_some(), outputs, first: None })
+        let (ram_withheld, expected) = (pinnable.is_some(), options.expected_tokens.min(Demand::MAX_CONTEXT));
+        Ok(Self { budgets, rates: Rates::default(), ram_withheld, expected, outputs, first: None })
     }
 }
 
@@ -67,7 +73,7 @@ impl Setup {
 
     pub(crate) fn with_outputs(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
         options.check()?;
-        let mut notices = Vec::new();
+        let (model, mut notices) = (&model.with_kv_types(options.kv_types())?, Vec::new());
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
         let plan = Self::plan_for(model, options, &mut processor, terms)?;
@@ -89,6 +95,7 @@ impl Setup {
             threads,
             notices,
             refusals_noted: [false; 2],
+            slabs: Vec::new(),
         })
     }
 
@@ -115,17 +122,27 @@ impl Setup {
     /// machine, measuring them takes a few seconds.
     pub fn estimate(&mut self) -> Result<Estimate, Error> {
         let rates = self.preview()?;
-        Ok(self.plan.estimate(&self.model.graph, rates, 1, self.plan.context.min(USUAL_HISTORY), None))
+        Ok(self.plan.estimate(
+            &self.model.graph,
+            rates,
+            1,
+            self.plan.context.min(USUAL_HISTORY.max(self.terms.expected)),
+            None,
+        ))
     }
 
     /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
     /// packed, it reads them twice, and `progress` starts again.
-    pub fn load(mut self, progress: Progress) -> Result<Engine, Error> {
+    pub fn load(self, progress: Progress) -> Result<Engine, Error> {
+        Engine::new(self.into_executor(progress)?)
+    }
+
+    pub(crate) fn into_executor(mut self, progress: Progress) -> Result<Executor, Error> {
         self.prepare(progress)?;
         if self.needs_rates() {
             self.tune()?;
         }
-        Ok(Engine::new(Executor::load(self, progress)?))
+        Executor::load(self, progress)
     }
 
     /// Settles what is packed, and which kernels run.
@@ -171,11 +188,12 @@ impl Setup {
         processor: &mut Processor,
         terms: Terms,
     ) -> Result<Plan, Error> {
+        let page_buffers = context::buffer_bytes(options.threads(), model.graph.page_bytes[PageClass::Full]);
         let overhead = [
             (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
             (Account::Tokenizer, Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)),
             (Account::Driver, processor.driver_bytes()),
-            (Account::Loader, loader::buffer_bytes(options.threads())),
+            (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers),
         ];
         // The CPU cannot give the bits of float matrix units.
         let own_bits = matches!(processor, Processor::Gpu(gpu, _) if gpu.features().float_matrices)
@@ -187,13 +205,20 @@ impl Setup {
             on_gpu,
             rates: terms.rates,
             cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
+            cpu_attends: !own_bits,
             overhead: &overhead,
             context: terms.first.map(|(context, ..)| context).or(options.context),
             ubatch: options.ubatch,
             sequences: options.parallel,
+            pages: options.pages,
+            expected: terms.expected,
             outputs: terms.outputs,
         };
-        let mut plan = outcore_memory::plan(demand, terms.budgets)?;
+        // A context that nobody asked for stays in memory.
+        let asked = options.context.is_some() || options.pages.is_some();
+        let disk = if asked { terms.budgets.disk } else { Bytes::ZERO };
+        let mut plan = outcore_memory::plan(demand, Budgets { disk, ..terms.budgets })?;
+        plan.budgets.disk = terms.budgets.disk;
         if let Some((_, source, minimum)) = terms.first {
             (plan.context_source, plan.minimum_bytes) = (source, minimum);
         }

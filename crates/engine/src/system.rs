@@ -1,5 +1,8 @@
-//! What the operating system knows of memory. All that is particular to Linux in this crate is here.
+//! What the operating system knows of memory and disks. All that is particular to Linux in this crate is here.
 
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use crate::Bytes;
@@ -40,11 +43,48 @@ const HIERARCHIES: [Hierarchy; 2] = [
 ];
 
 pub(crate) fn ram() -> Option<Ram> {
-    ram_from(&|path| std::fs::read_to_string(path).ok())
+    ram_from(&|path| fs::read_to_string(path).ok())
 }
 
 pub(crate) fn peak_resident() -> Option<Bytes> {
-    kibibytes(&std::fs::read_to_string("/proc/self/status").ok()?, "VmHWM:")
+    kibibytes(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:")
+}
+
+/// What the disk has free that has this folder, or would have it.
+pub(crate) fn free_space(folder: &Path) -> Option<Bytes> {
+    let disk = std::path::absolute(folder).ok()?.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    Some(Bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
+}
+
+/// Makes a folder that only this user can enter. One that is another's is refused, since its files could be forged.
+pub(crate) fn private_folder(folder: &Path) -> io::Result<()> {
+    const MODE: u32 = 0o700;
+    DirBuilder::new().recursive(true).mode(MODE).create(folder)?;
+    match fs::metadata(folder)? {
+        found if found.uid() != rustix::process::geteuid().as_raw() => Err(io::Error::other("it is another user's")),
+        found if found.mode() & 0o077 != 0 => fs::set_permissions(folder, Permissions::from_mode(MODE)),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn private_file() -> OpenOptions {
+    File::options().read(true).write(true).mode(0o600).clone()
+}
+
+/// Gives a file this many bytes of the disk. A file system that cannot promise them only sets its length.
+pub(crate) fn reserve(file: &File, Bytes(bytes): Bytes) -> io::Result<()> {
+    match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, bytes) {
+        Err(rustix::io::Errno::OPNOTSUPP) => file.set_len(bytes),
+        result => Ok(result?),
+    }
+}
+
+pub(crate) fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    file.read_exact_at(out, offset)
+}
+
+pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
 }
 
 fn ram_from(read: &dyn Fn(&Path) -> Option<String>) -> Option<Ram> {

@@ -7,15 +7,23 @@ use std::time::{Duration, Instant};
 
 use outcore_cpu::Helper;
 use outcore_memory::{ExpertCache, Layout, Phase, Uses};
+use outcore_ops::history::HistoryTask;
 use outcore_ops::scalar::Choice;
-use outcore_ops::{Backend, Directory, Error, Graph, Host, MatrixId, Misses, Move, Path, Rows, Run, Task, Writer};
+use outcore_ops::{
+    Attention, Backend, Directory, Error, Graph, Host, MatrixId, Misses, Move, Path, Rows, Run, SpillSlot, Task, Writer,
+};
 
+use crate::Rates;
+use crate::context::Spill;
 use crate::loader::{Extent, Reader};
 
 /// Experts that may trade places between VRAM and RAM before one step, which waits for them.
 const TRADES: usize = 64;
 /// The share of a step's time for which uploads in the background may keep the link busy.
 const UPLOAD_SHARE: f64 = 0.6;
+/// How much one layer counts in the CPU's rate of attending.
+const ATTENDING_WEIGHT: f64 = 1.0 / 32.0;
+const HELPED: &str = "a plan that gives the CPU a share has a helper";
 
 pub(crate) struct Tiers {
     decode: Phase,
@@ -30,7 +38,9 @@ pub(crate) struct Tiers {
     writer: Box<dyn Writer>,
     /// The products whose ends are on disk, in order.
     streamed: Vec<Streamed>,
-    link: f64,
+    rates: Rates,
+    /// The bytes a second at which the CPU has attended lately.
+    attending: Option<f64>,
     last_step: Duration,
 }
 
@@ -41,8 +51,8 @@ struct Streamed {
 }
 
 impl Tiers {
-    /// The layout must have been loaded. `link` is in bytes a second.
-    pub fn new(layout: Layout, reader: Reader, writer: Box<dyn Writer>, helper: Option<Helper>, link: f64) -> Self {
+    /// The layout must have been loaded.
+    pub fn new(layout: Layout, reader: Reader, writer: Box<dyn Writer>, helper: Option<Helper>, rates: Rates) -> Self {
         let Layout { decode, prefill, refill, experts: cache, .. } = layout;
         let (graph, mut streamed) = (&reader.model().graph, Vec::new());
         for product in graph.products() {
@@ -55,8 +65,33 @@ impl Tiers {
             let for_logits = graph.shape(product.input).rows == Rows::Outputs;
             streamed.extend((!extents.is_empty()).then_some(Streamed { extents, for_logits }));
         }
-        let (lent, last_step) = (prefill.is_some(), Duration::ZERO);
-        Self { decode, prefill, refill, cache, lent, bound: false, helper, reader, writer, streamed, link, last_step }
+        let (lent, bound, attending, last_step) = (prefill.is_some(), false, None, Duration::ZERO);
+        Self {
+            decode,
+            prefill,
+            refill,
+            cache,
+            lent,
+            bound,
+            helper,
+            reader,
+            writer,
+            streamed,
+            rates,
+            attending,
+            last_step,
+        }
+    }
+
+    /// The experts' recent uses, if each has a home.
+    pub fn scores(&self) -> Option<Vec<f32>> {
+        self.cache.has_homes().then(|| self.cache.directory().scores.clone())
+    }
+
+    /// Fills the experts' slots of VRAM from homes that an earlier layout has left.
+    pub fn inherit(&mut self, backend: &mut dyn Backend, scores: &[f32]) -> Result<(), Error> {
+        let moves = self.cache.inherit(scores);
+        self.finish(backend, &moves)
     }
 
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
@@ -92,7 +127,7 @@ impl Tiers {
                 self.finish(backend, &moves)?;
             }
             Misses::InPlace | Misses::Cpu if !large => {
-                let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.link;
+                let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.rates.link.unwrap_or(0.0);
                 backend.start_moves(&self.cache.promote((bytes as usize / self.cache.bytes_of_each()).max(1)))?;
             }
             Misses::None | Misses::InPlace | Misses::Cpu => {}
@@ -109,8 +144,8 @@ impl Tiers {
     }
 
     /// Runs the step that was prepared. Dense rows are read from disk on a thread of their own, a product ahead.
-    pub fn step<'a>(&mut self, backend: &'a mut dyn Backend, runs: &[Run]) -> Result<&'a [f32], Error> {
-        let Self { cache, helper, reader, writer, streamed, .. } = self;
+    pub fn step<'a>(&mut self, backend: &'a mut dyn Backend, runs: &[Run], spill: &Spill) -> Result<&'a [f32], Error> {
+        let Self { cache, helper, reader, writer, streamed, rates, attending, .. } = self;
         let (reader, writer, started) = (&*reader, &**writer, Instant::now());
         let gives_logits = runs.iter().any(|run| run.outputs > 0);
         let wanted = streamed.iter().filter(|product| gives_logits || !product.for_logits);
@@ -126,7 +161,10 @@ impl Tiers {
                 };
                 scope.spawn(move || wanted.iter().zip(permits).try_for_each(read).is_ok());
             }
-            backend.step(runs, &mut Services { cache, helper, reader, writer, wanted, free, filled })
+            backend.step(
+                runs,
+                &mut Services { cache, helper, reader, writer, wanted, free, filled, spill, rates, attending },
+            )
         });
         self.last_step = started.elapsed();
         logits
@@ -143,6 +181,9 @@ struct Services<'a> {
     wanted: &'a [&'a [Extent]],
     free: Sender<()>,
     filled: Receiver<Result<(), Error>>,
+    spill: &'a Spill,
+    rates: &'a Rates,
+    attending: &'a mut Option<f64>,
 }
 
 impl Host for Services<'_> {
@@ -180,6 +221,22 @@ impl Host for Services<'_> {
     }
 
     fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
-        self.helper.as_mut().expect("a plan that gives the CPU a share has a helper").compute(graph, task)
+        self.helper.as_mut().expect(HELPED).compute(graph, task)
+    }
+
+    fn supply_history(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+        self.spill.read_parts(layer.offset, pages)
+    }
+
+    fn history_share(&self, bytes: usize) -> usize {
+        self.rates.history_share(bytes as f64, *self.attending) as usize
+    }
+
+    fn attend(&mut self, task: HistoryTask) {
+        let (pages, started) = (task.parts.iter().map(|(_, pages)| pages.len()).sum::<usize>(), Instant::now());
+        let bytes = (pages * task.layer.bytes()) as f64;
+        self.helper.as_mut().expect(HELPED).attend(task);
+        let rate = bytes / started.elapsed().as_secs_f64();
+        *self.attending = Some(self.attending.map_or(rate, |known| known + (rate - known) * ATTENDING_WEIGHT));
     }
 }

@@ -10,7 +10,7 @@ use crate::loader::Reader;
 use crate::measure::{self, FULL_ROOM, Gauge};
 use crate::packing::{self, Survey};
 use crate::profile::{self, Profile};
-use crate::{Bytes, Error, Model, Notice, Numerics, Options, Plan, Progress, Rates, Setup, Tier};
+use crate::{Account, Bytes, Error, Model, Notice, Numerics, Options, Plan, Progress, Rates, Setup, Tier};
 
 /// How many times faster another mode must be.
 const WORTH_A_NOTICE: f64 = 1.5;
@@ -47,8 +47,8 @@ impl Setup {
     /// Whether the plan, or the number of threads, depends on the machine's rates.
     pub(crate) fn needs_rates(&self) -> bool {
         match self.processor {
-            Processor::Cpu { .. } => self.options.thread_counts().len() > 1,
-            Processor::Gpu(..) => self.plan.budgets.vram > Bytes::ZERO && self.plan.outside_vram > Bytes::ZERO,
+            Processor::Cpu { .. } if self.options.thread_counts().len() > 1 => true,
+            _ => self.plan.layout.is_elastic(),
         }
     }
 
@@ -84,7 +84,7 @@ impl Setup {
 
     /// Adds the rate of the model's disk, if the plan uses it.
     pub(crate) fn with_disk(&self, rates: Rates) -> Result<Rates, Error> {
-        if self.plan.on_disk == Bytes::ZERO || rates.disk.is_some() {
+        if self.plan.on_disk + self.plan.bytes.disk == Bytes::ZERO || rates.disk.is_some() {
             return Ok(rates);
         }
         Ok(Rates { disk: Some(measure::disk(&Reader::new(&self.model, self.options.threads(), true)?)?), ..rates })
@@ -107,8 +107,10 @@ impl Setup {
     fn profile(&mut self) -> Result<Profile, Error> {
         let (gauge, counts, isa) = (Gauge::like(&self.model)?, self.options.thread_counts(), self.options.isa());
         // The measuring is done in room that the budgets have, before the weights take it.
-        let (arena, Plan { budgets, bytes, .. }) = (self.plan.layout.pool.arena(), &self.plan);
-        let free = [budgets.vram, budgets.ram - bytes.ram + arena.slab_bytes(Tier::Ram)];
+        let (arena, Plan { budgets, bytes, .. }) = (&self.plan.layout.arena, &self.plan);
+        let pages = self.plan.accounts.iter().filter(|it| (it.tier, it.account) == (Tier::Ram, Account::Context));
+        let unmade = arena.slab_bytes(Tier::Ram) + pages.map(|entry| entry.bytes).sum();
+        let free = [budgets.vram, budgets.ram - bytes.ram + unmade];
         let free = if self.terms.budgets.vram_is_ram { [free[0].min(free[1]), free[1]] } else { free };
         let mut room = [0, 1].map(|tier| (free[tier].as_usize() / 4 * 3).min(arena.slab_limit()).min(FULL_ROOM[tier]));
 

@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
@@ -85,6 +85,12 @@ impl Shard {
 
     pub fn len(&self) -> u64 {
         self.at_open.len()
+    }
+
+    /// Its length, and the times of its last write and its last change of any kind.
+    pub fn stamp(&self) -> [i64; 5] {
+        let file = &self.at_open;
+        [file.len() as i64, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]
     }
 
     pub fn starts_with(&self, prefix: &[u8]) -> Result<bool, Error> {

@@ -74,6 +74,11 @@ impl ModelFile {
         self.contents.shards.iter().map(|shard| shard.path.as_path())
     }
 
+    /// Numbers that change whenever one of those files does.
+    pub fn stamps(&self) -> Vec<i64> {
+        self.contents.shards.iter().flat_map(Shard::stamp).collect()
+    }
+
     /// Reads rows as blocks of `tensor.kind`. Rows count through the stack: row `r` of expert `e` is `e * rows + r`.
     ///
     /// # Panics

@@ -1,25 +1,24 @@
 //! How much of everything each tier holds, once the step's limits are chosen.
 //!
-//! VRAM goes first to scratch and vectors, then to the start of the context, then to dense matrices, which every
-//! token reads, then to experts, and then to the rest of the context. RAM goes to what is left, in the order of
-//! context, dense matrices and experts. Weights that fit in neither stay on disk.
+//! VRAM goes first to scratch and vectors, then to the pages that come before weights, then to dense matrices, which
+//! every token reads, then to experts, and then to the rest of the context. RAM goes to what is left, in the order of
+//! context, dense matrices and experts; but context that is not expected comes last, if it can spill. Weights that
+//! fit in neither stay on disk.
 //!
 //! Where weights leave VRAM, large steps have a scratch and a ring of their own. These are a *loan*: VRAM that holds
 //! copies of weights while the steps are small.
 
-use outcore_ops::layout::PAGE;
 use outcore_ops::{ExpertLayer, Graph, Limits, PageClass, Place};
 
 use crate::Demand;
 use crate::arena::granules;
+use crate::context::{Wanted, far_when_small};
 use crate::rows::{Pieces, Streamed, level};
 
-/// The positions that most conversations stay within. Their pages come before weights.
-pub(crate) const EARLY_POSITIONS: usize = 6144;
 /// Up to this many tokens, kernels read each weight once, and a step uses too few experts to stream them all.
 const SMALL_STEP: usize = 64;
 /// Up to this many tokens, the CPU is bound by its reads and not by its arithmetic.
-const HELPED_TOKENS: usize = 4;
+pub(crate) const HELPED_TOKENS: usize = 4;
 /// A bay of the ring takes at most one part in this many of VRAM.
 const BAY_SHARE: usize = 8;
 
@@ -95,28 +94,28 @@ pub(crate) struct Working {
     pub loan: Option<[usize; 2]>,
 }
 
-/// The pages that come before weights take at most a quarter of the room.
-fn early_bytes(contents: &Contents, limits: Limits, room: usize) -> usize {
-    pages(limits).min(EARLY_POSITIONS / PAGE).min(room / 4 / contents.page_bytes) * contents.page_bytes
-}
-
-pub(crate) fn pages(limits: Limits) -> usize {
-    limits.sequences * limits.context.div_ceil(PAGE)
-}
-
 impl Working {
     /// `vram` is what the vectors leave, if there is such a tier.
-    pub fn new(demand: &Demand, contents: &Contents, limits: Limits, vram: Option<usize>, slab_limit: usize) -> Self {
+    pub fn new(
+        demand: &Demand,
+        contents: &Contents,
+        (limits, wanted): (Limits, Wanted),
+        vram: Option<usize>,
+        slab_limit: usize,
+    ) -> Self {
         let large = (demand.needs)(limits);
         let alone =
             Self { small: limits, scratch: granules(large.scratch.max(1)), exchange: large.exchange, loan: None };
         let Some(vram) = vram else { return alone };
         let room = vram.saturating_sub(alone.scratch);
-        if contents.dense_bytes + contents.expert_bytes + early_bytes(contents, limits, room) <= room {
+        if contents.dense_bytes + contents.expert_bytes + wanted.first(room, contents.page_bytes) * contents.page_bytes
+            <= room
+        {
             return alone;
         }
         let helped = if demand.rates.cpu.is_some() { HELPED_TOKENS } else { 0 };
         let small = Limits { tokens: limits.tokens.min(SMALL_STEP.max(limits.outputs)), helped, ..limits };
+        let small = if small.tokens < limits.tokens { Limits { far: far_when_small(small), ..small } } else { small };
         let needs = (demand.needs)(small);
         let (scratch, exchange) = (granules(needs.scratch.max(1)), needs.exchange.max(large.exchange));
         if small.tokens == limits.tokens {
@@ -147,13 +146,13 @@ pub(crate) struct InVram {
 }
 
 impl InVram {
-    pub fn new(contents: &Contents, limits: Limits, room: usize, loan: usize) -> Self {
-        let for_weights = room - early_bytes(contents, limits, room + loan).min(room);
+    pub fn new(contents: &Contents, wanted: Wanted, room: usize, loan: usize) -> Self {
+        let for_weights = room - (wanted.first(room + loan, contents.page_bytes) * contents.page_bytes).min(room);
         let [rows, rows_with_loan] = [0, loan].map(|loan| level(&contents.products, for_weights + loan));
         let experts = contents.share_out(&contents.members(), for_weights.saturating_sub(contents.dense_bytes));
         let dense: usize = contents.products.iter().zip(&rows).map(|(product, &end)| product.bytes(0..end)).sum();
         let weights = dense + contents.bytes_of(&experts);
-        let pages = pages(limits).min((room - weights) / contents.page_bytes);
+        let pages = wanted.total.min((room - weights) / contents.page_bytes);
         Self { rows, rows_with_loan, experts, pages, bytes: weights + pages * contents.page_bytes }
     }
 }
@@ -186,5 +185,9 @@ impl InRam {
             least.iter().zip(more).map(|(least, more)| least + more).collect()
         };
         Self { streamed, experts }
+    }
+
+    pub fn bytes(&self, contents: &Contents) -> usize {
+        self.streamed.ram_bytes + contents.bytes_of(&self.experts)
     }
 }

@@ -87,6 +87,23 @@ impl ExpertCache {
         cache
     }
 
+    /// Whether each expert has a slot of RAM to itself.
+    pub fn has_homes(&self) -> bool {
+        self.classes.iter().all(|class| class.has_homes)
+    }
+
+    /// Takes over from a cache with the same homes, in place of loading. The moves fill VRAM with the best experts.
+    pub fn inherit(&mut self, scores: &[f32]) -> Vec<Move> {
+        self.directory.scores.copy_from_slice(scores);
+        for index in 0..self.classes.len() {
+            for expert in self.ranked(index, usize::MAX, |expert| self.vram(expert).map(|_| 0)) {
+                let slot = self.evict(index, expert, &mut Vec::new());
+                self.classes[index].free_vram.push(slot);
+            }
+        }
+        self.promote(0)
+    }
+
     pub fn layers(&self) -> &[ExpertLayer] {
         &self.layers
     }

@@ -1,12 +1,12 @@
 //! Gives each extent its slab, once `division` has said how much each tier holds.
 
-use outcore_ops::layout::PAGE;
 use outcore_ops::{ExpertLayer, Limits, MatrixId, Misses, Move, Path, Place, Placement, Ring, RowRun, Tier};
 
-use crate::division::{Contents, EARLY_POSITIONS, InRam, InVram, Working, pages};
+use crate::context::{Wanted, written_pages};
+use crate::division::{Contents, InRam, InVram, Working};
 use crate::experts::Slots;
 use crate::rows::Span;
-use crate::{Account, Arena, Budgets, Bytes, Demand, ExpertCache, OverBudget, PagePool};
+use crate::{Account, Arena, Budgets, Bytes, Demand, ExpertCache, OverBudget, PagePool, Room, Usage};
 
 /// What the host keeps for each position: its id, its text, its logprobs, and its share of tokenizing a prompt.
 const HOST_BYTES_A_POSITION: usize = 256;
@@ -28,11 +28,11 @@ pub struct Layout {
     /// What puts dense rows into that VRAM when it comes back.
     pub refill: Vec<Move>,
     pub experts: ExpertCache,
-    pub pool: PagePool,
-    /// The pool's arena as it will be when every sequence is full.
-    pub(crate) full: Arena,
-    /// How many pages VRAM has room for.
-    pub(crate) vram_pages: usize,
+    /// Its accounts include the context's, as it will be when the pool is full.
+    pub arena: Arena,
+    pub room: Room,
+    pub(crate) wanted: Wanted,
+    page_bytes: usize,
     /// The bytes of the experts that VRAM has slots for while decoding, and of those that VRAM and RAM have.
     pub(crate) experts_held: [usize; 2],
     /// The bytes of weights that are not always in VRAM, and of those that memory has no room for.
@@ -41,13 +41,14 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Weights take at most `weights_ram` of RAM, or else the least that they can. Each piece must fit in a slab.
+    /// Weights, and context that can spill, take the least RAM that they can if it is to be `frugal`. Each piece must
+    /// fit in a slab.
     pub(crate) fn new(
         demand: &Demand,
         contents: &Contents,
         budgets: Budgets,
-        limits: Limits,
-        weights_ram: usize,
+        (limits, wanted): (Limits, Wanted),
+        frugal: bool,
     ) -> Result<Self, OverBudget> {
         let mut arena = Arena::new(budgets);
         let host = (Account::Process, Bytes::of(limits.sequences * limits.context * HOST_BYTES_A_POSITION));
@@ -57,18 +58,24 @@ impl Layout {
         let vectors = contents.vectors.iter().map(|&bytes| arena.append(budgets.fastest(), Account::Weights, bytes));
         let vectors = vectors.collect::<Result<Vec<Place>, _>>()?;
         let vram_left = |arena: &Arena| budgets.vram.map(|vram| (vram - arena.usage().vram).as_usize());
-        let working = Working::new(demand, contents, limits, vram_left(&arena), arena.slab_limit());
+        let working = Working::new(demand, contents, (limits, wanted), vram_left(&arena), arena.slab_limit());
         let scratch = arena.append(budgets.fastest(), Account::Scratch, working.scratch)?;
         let exchange = arena.append(Tier::Ram, Account::Exchange, working.exchange)?;
         let loan = working.loan.into_iter().flat_map(|[scratch, bay]| [scratch, bay, bay]).filter(|&bytes| bytes > 0);
         let loan = loan.map(|bytes| Ok((arena.append(Tier::Vram, Account::Loan, bytes)?, bytes)));
         let loan: Vec<(Place, usize)> = loan.collect::<Result<_, _>>()?;
 
-        let vram = InVram::new(contents, limits, vram_left(&arena).unwrap_or(0), working.loan_bytes());
-        let ram_context = (pages(limits) - vram.pages).saturating_mul(contents.page_bytes);
-        let taken = ram_context.saturating_add(if budgets.vram_is_ram { vram.bytes } else { 0 });
-        let room = arena.room(Tier::Ram).saturating_sub(taken).min(weights_ram);
-        let ram = InRam::new(contents, &vram, room, arena.slab_limit());
+        let vram = InVram::new(contents, wanted, vram_left(&arena).unwrap_or(0), working.loan_bytes());
+        let (page_bytes, outside, limit) = (contents.page_bytes, wanted.total - vram.pages, arena.slab_limit());
+        // The spill file has a spare page, to trade through.
+        let may_spill = if limits.far.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
+        let least =
+            outside.saturating_sub(may_spill).max(written_pages(limits).saturating_sub(vram.pages)).min(outside);
+        let shared = if budgets.vram_is_ram { vram.bytes } else { 0 };
+        let room = if frugal { 0 } else { arena.room(Tier::Ram).saturating_sub(shared) };
+        let beside_weights = room.saturating_sub(InRam::new(contents, &vram, 0, limit).bytes(contents)) / page_bytes;
+        let first = wanted.expected.saturating_sub(vram.pages).min(beside_weights).max(least);
+        let ram = InRam::new(contents, &vram, room.saturating_sub(first.saturating_mul(page_bytes)), limit);
 
         let shelf = Shelf(loan.clone());
         let mut builder = Builder { demand, contents, vram: &vram, ram: &ram, arena, shelf };
@@ -83,9 +90,11 @@ impl Layout {
             Phase { limits, placement: Placement { matrices, scratch, misses, ring, ..placement.clone() } }
         });
 
-        let mut full = builder.arena.clone();
-        full.charge(Tier::Vram, Account::Context, Bytes::of(vram.pages * contents.page_bytes))?;
-        full.charge(Tier::Ram, Account::Context, Bytes::of(ram_context))?;
+        let mut arena = builder.arena;
+        arena.charge(Tier::Vram, Account::Context, Bytes::of(vram.pages * page_bytes))?;
+        let in_ram = if frugal { least } else { (arena.room(Tier::Ram) / page_bytes).clamp(least, outside) };
+        arena.charge(Tier::Ram, Account::Context, Bytes::of(in_ram.saturating_mul(page_bytes)))?;
+        let (disk, spare_ram) = (outside - in_ram + usize::from(outside > in_ram), arena.room(Tier::Ram) / page_bytes);
         let held = |count: fn(&Slots) -> usize| {
             let counts = slots.iter().zip(contents.members()).map(|(slots, members)| count(slots).min(members));
             contents.bytes_of(&counts.collect::<Vec<_>>())
@@ -94,9 +103,10 @@ impl Layout {
             decode: Phase { limits: working.small, placement },
             prefill,
             refill: runs.refill,
-            pool: PagePool::new(builder.arena, demand.graph.page_bytes, pages(limits)),
-            full,
-            vram_pages: vram.pages,
+            arena,
+            room: Room { vram: vram.pages, ram: in_ram, disk, spare_ram },
+            wanted,
+            page_bytes,
             experts_held: [
                 held(|slots| slots.vram.len() + slots.lent.len()),
                 held(|slots| slots.vram.len() + slots.lent.len() + slots.ram.len()),
@@ -112,9 +122,32 @@ impl Layout {
         self.prefill.as_ref().unwrap_or(&self.decode)
     }
 
-    /// Whether all weights, and the start of the context, are in VRAM.
+    pub fn pool(&self) -> PagePool {
+        PagePool::new(self.page_bytes, self.arena.slab_limit(), self.wanted.total, self.room)
+    }
+
+    pub fn spill_bytes(&self) -> Bytes {
+        Bytes::of(self.room.disk * self.page_bytes)
+    }
+
+    /// Whether room could change hands between weights and context: some of either is outside the fastest tier.
+    pub fn is_elastic(&self) -> bool {
+        let on_card = self.arena.usage().vram > Bytes::ZERO;
+        self.room.disk > 0 || on_card && (self.room.ram > 0 || self.outside_vram > 0)
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        Usage { disk: self.spill_bytes(), ..self.arena.usage() }
+    }
+
+    /// Whether all weights, and the context that is expected, are in VRAM.
     pub(crate) fn is_resident(&self) -> bool {
-        self.outside_vram == 0 && self.vram_pages >= pages(self.decode.limits).min(EARLY_POSITIONS / PAGE)
+        self.outside_vram == 0 && self.room.vram >= self.wanted.expected
+    }
+
+    /// Which slower ways weights take.
+    pub(crate) fn paths(&self) -> [bool; 3] {
+        [self.outside_vram > 0, self.decode.placement.experts_supplied, self.on_disk > 0]
     }
 }
 

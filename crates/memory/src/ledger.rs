@@ -24,8 +24,6 @@ pub enum Account {
     Stream,
     /// A step's inputs and logits.
     Exchange,
-    /// Room in a slab that no extent holds.
-    Spare,
     /// VRAM on a device that takes it from the system's RAM.
     SharedVram,
     /// Code, stacks, the model's headers, and each sequence's ids.
@@ -33,7 +31,7 @@ pub enum Account {
     Tokenizer,
     /// The GPU driver's own memory, and the buffers that copies go through.
     Driver,
-    /// Buffers for reading weights.
+    /// Buffers for reading weights, and for reading and writing pages.
     Loader,
 }
 
@@ -47,7 +45,6 @@ impl fmt::Display for Account {
             Self::Loan => "weights, lent to prefill",
             Self::Stream => "weights from disk",
             Self::Exchange => "exchange",
-            Self::Spare => "spare",
             Self::SharedVram => "shared VRAM",
             Self::Process => "process",
             Self::Tokenizer => "tokenizer",
@@ -79,6 +76,8 @@ pub struct Budgets {
     /// `None` where everything lives in RAM.
     pub vram: Option<Bytes>,
     pub ram: Bytes,
+    /// For live history that has no room in memory.
+    pub disk: Bytes,
     /// Whether VRAM is the system's RAM, so that it counts under both budgets.
     pub vram_is_ram: bool,
     /// The most that the device gives in one piece.
@@ -131,24 +130,11 @@ impl Ledger {
         if bytes > self.room(tier) {
             return Err(OverBudget);
         }
-        self.adjust(tier, account, |held| *held += bytes);
-        Ok(())
-    }
-
-    pub fn refund(&mut self, tier: Tier, account: Account, bytes: Bytes) {
-        self.adjust(tier, account, |held| *held -= bytes);
-    }
-
-    pub fn transfer(&mut self, tier: Tier, from: Account, to: Account, bytes: Bytes) {
-        self.refund(tier, from, bytes);
-        self.adjust(tier, to, |held| *held += bytes);
-    }
-
-    fn adjust(&mut self, tier: Tier, account: Account, change: impl Fn(&mut Bytes)) {
-        change(self.accounts.entry((tier, account)).or_default());
+        *self.accounts.entry((tier, account)).or_default() += bytes;
         if self.is_shared(tier) {
-            change(self.accounts.entry((Tier::Ram, Account::SharedVram)).or_default());
+            *self.accounts.entry((Tier::Ram, Account::SharedVram)).or_default() += bytes;
         }
+        Ok(())
     }
 
     fn is_shared(&self, tier: Tier) -> bool {

@@ -1,11 +1,12 @@
-//! Chooses the context and the chunk size that a pair of budgets can hold.
+//! Chooses the context and the chunk size that the budgets can hold, and how much VRAM weights give up to pages.
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Limits, Needs, Tier};
+use outcore_ops::{Far, Graph, Limits, Needs, Tier};
 
 use crate::arena::granules;
-use crate::division::{Contents, EARLY_POSITIONS};
+use crate::context::{self, EARLY_POSITIONS, Wanted};
+use crate::division::Contents;
 use crate::{Account, Arena, Budgets, Bytes, Entry, Layout, Rates, Usage};
 
 /// Chunk sizes to start from. A GPU reads weights outside VRAM once a chunk, so it wants large ones.
@@ -23,6 +24,8 @@ const SCRATCH_SHARE: usize = 6;
 const BORROWED_SHARE: usize = 3;
 /// Where weights stay on disk, the context takes at most one part in this many of RAM.
 const CONTEXT_SHARE: usize = 6;
+/// How many shares of VRAM for pages are tried.
+const RESERVATIONS: usize = 8;
 const UNLIMITED: Bytes = Bytes(u64::MAX);
 
 /// What is to be run.
@@ -36,12 +39,18 @@ pub struct Demand<'a> {
     pub rates: Rates,
     /// Whether the CPU may take a matrix of some type from a GPU.
     pub cpu_takes: &'a dyn Fn(BlockType) -> bool,
+    /// Whether it may attend for one.
+    pub cpu_attends: bool,
     /// What the process takes outside the slabs, in RAM.
     pub overhead: &'a [(Account, Bytes)],
     /// The planner chooses these two unless they are given.
     pub context: Option<usize>,
     pub ubatch: Option<usize>,
     pub sequences: usize,
+    /// The pool's pages. Default: enough for every sequence to be full.
+    pub pages: Option<usize>,
+    /// The positions of history to be fastest at.
+    pub expected: usize,
     /// The most rows of logits that one step gives.
     pub outputs: usize,
 }
@@ -81,6 +90,13 @@ pub struct Plan {
     pub(crate) on_gpu: bool,
 }
 
+impl Plan {
+    /// The history that a plan is made for, given [`Demand::expected`].
+    pub fn expects(positions: usize) -> usize {
+        positions.max(EARLY_POSITIONS)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum PlanError {
     #[error(
@@ -91,7 +107,7 @@ pub enum PlanError {
     Vram { needed: Bytes, available: Bytes, context: usize },
     #[error(
         "this model needs at least {} of RAM with a context of {context}, and the budget (--ram) is {}\n  \
-         raise --ram, lower --ctx-size, or use a smaller quantization of the model",
+         raise --ram or --disk, lower --ctx-size, or use a smaller quantization of the model",
         needed.rounded_up(), available.rounded_down()
     )]
     Ram { needed: Bytes, available: Bytes, context: usize },
@@ -112,13 +128,14 @@ pub enum PlanError {
 /// Decides what goes where. The result depends on nothing but the arguments.
 pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let (contents, slab_limit) = (Contents::of(demand.graph), Arena::new(budgets).slab_limit());
-    let planner = Planner { demand, contents, budgets, slab_limit };
+    let planner = Planner { demand, contents: &contents, budgets, slab_limit, reserved: 0 };
     let own_context = demand.graph.context.min(Demand::MAX_CONTEXT);
-    let up_to = |positions: usize| demand.context.unwrap_or(own_context.min(positions));
+    let longest = demand.pages.map_or(own_context, |pages| own_context.min(pages * PAGE));
+    let up_to = |positions: usize| demand.context.unwrap_or(longest.min(positions));
     let least_ubatch = demand.ubatch.unwrap_or(LEAST_UBATCH.max(demand.outputs));
     let least = planner.limits(least_ubatch, up_to(LEAST_CONTEXT));
     let minimum_bytes = planner.minimum(least)?;
-    let smallest = planner.lay_out(least, budgets).ok_or_else(|| planner.shortage(least, minimum_bytes))?;
+    let smallest = planner.lay_out(least).ok_or_else(|| planner.shortage(least, minimum_bytes))?;
 
     let in_memory = |context| planner.choose_ubatch(least_ubatch, up_to(context), |layout| layout.on_disk == 0);
     let layout = match in_memory(EARLY_POSITIONS).or_else(|| in_memory(USEFUL_CONTEXT)) {
@@ -130,7 +147,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
             let modest = |layout: &Layout| {
                 let Limits { context, sequences, .. } = layout.decode.limits;
                 context <= up_to(contexts[1])
-                    || context.div_ceil(PAGE) * sequences <= layout.vram_pages + pages * sequences
+                    || context.div_ceil(PAGE) * sequences <= layout.room.vram + pages * sequences
             };
             let chosen =
                 contexts.into_iter().find_map(|context| planner.choose_ubatch(least_ubatch, up_to(context), modest));
@@ -138,6 +155,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
         }
     };
 
+    let layout = planner.reserve(layout, least_ubatch);
     let limits = layout.largest().limits;
     Ok(Plan {
         context: limits.context,
@@ -147,10 +165,10 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
             None => ContextSource::Budgets,
         },
         ubatch: limits.tokens,
-        budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: Bytes::ZERO },
-        bytes: layout.full.usage(),
+        budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: budgets.disk },
+        bytes: layout.usage(),
         minimum_bytes,
-        accounts: layout.full.accounts(),
+        accounts: layout.arena.accounts(),
         outside_vram: Bytes::of(layout.outside_vram),
         on_disk: Bytes::of(layout.on_disk),
         layout,
@@ -158,28 +176,72 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     })
 }
 
+#[derive(Clone, Copy)]
 struct Planner<'a> {
     demand: Demand<'a>,
-    contents: Contents<'a>,
+    contents: &'a Contents<'a>,
     budgets: Budgets,
     slab_limit: usize,
+    /// See [`Wanted`].
+    reserved: usize,
 }
 
 impl Planner<'_> {
     fn limits(&self, ubatch: usize, context: usize) -> Limits {
         let Demand { sequences, outputs, .. } = self.demand;
         let tokens = ubatch.min(context * sequences);
-        Limits { tokens, outputs: outputs.min(tokens), sequences, context, helped: 0 }
+        Limits { tokens, outputs: outputs.min(tokens), sequences, context, helped: 0, far: Far::NONE }
     }
 
-    fn lay_out(&self, limits: Limits, budgets: Budgets) -> Option<Layout> {
-        Layout::new(&self.demand, &self.contents, budgets, limits, usize::MAX).ok()
+    fn lay_out_with(&self, limits: Limits, far: Far, budgets: Budgets, frugal: bool) -> Option<Layout> {
+        let wanted = Wanted::new(&self.demand, limits, self.reserved);
+        let layout = Layout::new(&self.demand, self.contents, budgets, (Limits { far, ..limits }, wanted), frugal).ok();
+        layout.filter(|layout| far.spills == (layout.room.disk > 0))
     }
 
-    /// What is held when weights take the least RAM that they can.
+    fn spilling(limits: Limits) -> Far {
+        Far { bay_pages: context::least_bay(limits), spills: true, helped: 0 }
+    }
+
+    /// History has bays if some is far and they fit. It spills only if it must, or if that keeps weights off the disk.
+    fn lay_out(&self, limits: Limits) -> Option<Layout> {
+        let with = |far| self.lay_out_with(limits, far, self.budgets, false);
+        let ample = |spills| with(context::far(&self.demand, self.budgets, limits, spills));
+        let in_memory = with(Far::NONE).map(|plain| {
+            let is_far = self.budgets.vram.is_some() && plain.room.ram > 0;
+            is_far.then(|| ample(false)).flatten().unwrap_or(plain)
+        });
+        let burden = |layout: &Layout| (layout.on_disk, layout.decode.placement.experts_supplied);
+        if self.budgets.disk == Bytes::ZERO || in_memory.as_ref().is_some_and(|layout| burden(layout) == (0, false)) {
+            return in_memory;
+        }
+        in_memory.into_iter().chain(ample(true).or_else(|| with(Self::spilling(limits)))).min_by_key(burden)
+    }
+
+    /// What is held when weights and context take the least RAM that they can.
     fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
         let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
-        Some(Layout::new(&self.demand, &self.contents, budgets, limits, 0).ok()?.full.usage())
+        let layouts = [Far::NONE, Self::spilling(limits)].map(|far| self.lay_out_with(limits, far, budgets, true));
+        layouts.iter().flatten().map(Layout::usage).min_by_key(|usage| usage.ram)
+    }
+
+    /// Lets the expected history take VRAM from weights, as far as that makes decoding faster.
+    fn reserve(&self, layout: Layout, least_ubatch: usize) -> Layout {
+        let Demand { graph, on_gpu, rates, expected, .. } = self.demand;
+        let most = layout.wanted.expected.min(self.budgets.of(Tier::Vram).as_usize() / self.contents.page_bytes);
+        if expected <= EARLY_POSITIONS || layout.room.vram >= most || rates.link.is_none() {
+            return layout;
+        }
+        let greedy = Self { reserved: most, ..*self };
+        let Some((ubatch, _)) = greedy.choose_ubatch(least_ubatch, layout.decode.limits.context, |_| true) else {
+            return layout;
+        };
+        let (limits, least) = (self.limits(ubatch, layout.decode.limits.context), layout.room.vram);
+        let steps = (1..=RESERVATIONS).map(|step| least + (most - least) * step / RESERVATIONS);
+        let others = steps.filter_map(|reserved| Self { reserved, ..*self }.lay_out(limits));
+        let (rates, history) = (rates.with_usual_disk(), layout.wanted.expected * PAGE);
+        let timed = |layout: Layout| (layout.estimate(graph, on_gpu, rates, [1, history], None).decode_tok_s, layout);
+        others.map(timed).fold(timed(layout), |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
     }
 
     fn minimum(&self, least: Limits) -> Result<Usage, PlanError> {
@@ -207,31 +269,33 @@ impl Planner<'_> {
     fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<(usize, Layout)> {
         let largest = self.demand.ubatch.unwrap_or(if self.demand.on_gpu { GPU_UBATCH } else { CPU_UBATCH });
         let halves = std::iter::successors(Some(largest), |ubatch| Some(ubatch / 2));
-        let mut fitting: Vec<(usize, Layout)> = Vec::new();
-        for ubatch in halves.take_while(|&ubatch| ubatch > least).chain([least]) {
-            match self.lay_out(self.limits(ubatch, context), self.budgets).filter(&suits) {
-                Some(layout) if ubatch >= EFFICIENT_UBATCH && layout.is_resident() => return Some((ubatch, layout)),
-                layout => fitting.extend(layout.map(|layout| (ubatch, layout))),
-            }
-        }
-        let modest = fitting.iter().position(|(_, layout)| {
+        let is_modest = |layout: &Layout| {
             let share = if layout.prefill.is_some() { BORROWED_SHARE } else { SCRATCH_SHARE };
             (self.demand.needs)(layout.largest().limits).scratch
                 <= self.budgets.of(self.budgets.fastest()).as_usize() / share
-        });
-        modest.or(fitting.len().checked_sub(1)).map(|index| fitting.swap_remove(index))
+        };
+        let (mut modest, mut smallest) = (None, None);
+        for ubatch in halves.take_while(|&ubatch| ubatch > least).chain([least]) {
+            if ubatch < EFFICIENT_UBATCH && modest.is_some() {
+                break;
+            }
+            match self.lay_out(self.limits(ubatch, context)).filter(&suits) {
+                Some(layout) if ubatch >= EFFICIENT_UBATCH && layout.is_resident() => return Some((ubatch, layout)),
+                Some(layout) if modest.is_none() && is_modest(&layout) => modest = Some((ubatch, layout)),
+                layout => smallest = layout.map(|layout| (ubatch, layout)).or(smallest),
+            }
+        }
+        modest.or(smallest)
     }
 
     /// The longest context, up to `longest`, that sends no weights to a slower path than `layout` has.
     fn lengthen(&self, mut layout: Layout, ubatch: usize, longest: usize) -> Layout {
-        let paths =
-            |layout: &Layout| [layout.outside_vram > 0, layout.decode.placement.experts_supplied, layout.on_disk > 0];
-        let usual = paths(&layout);
+        let usual = layout.paths();
         let (mut context, mut too_long) = (longest, longest + 1);
         while context > layout.decode.limits.context {
             match self
-                .lay_out(self.limits(ubatch, context), self.budgets)
-                .filter(|longer| paths(longer).iter().zip(usual).all(|(&now, before)| before || !now))
+                .lay_out(self.limits(ubatch, context))
+                .filter(|longer| longer.paths().iter().zip(usual).all(|(&now, before)| before || !now))
             {
                 Some(longer) => layout = longer,
                 None => too_long = context,

@@ -2,6 +2,10 @@
 
 /// The link and the CPU count as faster together only above this many times the CPU's own rate.
 const TOGETHER_GAIN: f64 = 1.05;
+/// Attention has more arithmetic for each byte than a matrix has, and is taken to run at this share of the rate.
+const ATTENTION_SHARE: f64 = 0.5;
+/// Stands for a disk that has not been measured.
+const USUAL_DISK: f64 = 1e9;
 
 /// How fast matrix kernels read their weights over each path, in bytes a second. A path that is not in use has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,6 +29,10 @@ pub(crate) fn seconds(bytes: f64, rate: Option<f64>) -> f64 {
 }
 
 impl Rates {
+    pub fn with_usual_disk(self) -> Self {
+        Self { disk: self.disk.or(Some(USUAL_DISK)), ..self }
+    }
+
     /// The link's and the CPU's rates side by side, unless the CPU does as well alone.
     pub(crate) fn both(&self) -> Option<[f64; 2]> {
         self.together.filter(|[link, cpu]| link + cpu > TOGETHER_GAIN * self.cpu.unwrap_or(0.0))
@@ -39,6 +47,15 @@ impl Rates {
         let share = ((end - self.handover_seconds) * cpu_beside).clamp(0.0, ram);
         let time = |share: f64| self.product_seconds(vram, ram - share, share);
         [0.0, share, ram].into_iter().min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0.0)
+    }
+
+    /// How many of a layer's bytes of history in RAM the CPU should take. `attending` is its rate, once that is known.
+    pub fn history_share(&self, bytes: f64, attending: Option<f64>) -> f64 {
+        let Some([link, cpu]) = self.together else { return 0.0 };
+        let cpu = attending.unwrap_or(ATTENTION_SHARE * cpu);
+        let share = bytes * cpu / (cpu + link);
+        let gain = seconds(bytes, self.link) - (bytes - share) / link;
+        if gain > 2.0 * self.handover_seconds { share } else { 0.0 }
     }
 
     /// The time of a product whose bytes go these three ways at once.

@@ -7,7 +7,7 @@ use outcore_ops::{Graph, Misses, Path, Tier};
 
 use crate::division::Contents;
 use crate::rates::seconds;
-use crate::{Bytes, Plan, Rates, Uses};
+use crate::{Bytes, Layout, Plan, Rates, Uses};
 
 /// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
 /// of the experts for each one used. It fits granite (8 of 32) and the benchmark's routing (8 of 128).
@@ -65,7 +65,7 @@ pub struct Estimate {
 type Reads = [f64; 4];
 
 impl Plan {
-    /// For steps of `tokens` tokens, whose sequences have `history` positions in all. `counted` is a step's uses of
+    /// For steps of `tokens` tokens, whose sequences have `history` different positions. `counted` is a step's uses of
     /// experts, where they are known.
     pub fn estimate(
         &self,
@@ -75,9 +75,22 @@ impl Plan {
         history: usize,
         counted: Option<Uses>,
     ) -> Estimate {
-        let (contents, phase) = (Contents::of(graph), &self.layout.decode);
+        self.layout.estimate(graph, self.on_gpu, rates, [tokens, history], counted)
+    }
+}
+
+impl Layout {
+    pub(crate) fn estimate(
+        &self,
+        graph: &Graph,
+        on_gpu: bool,
+        rates: Rates,
+        [tokens, history]: [usize; 2],
+        counted: Option<Uses>,
+    ) -> Estimate {
+        let (contents, phase) = (Contents::of(graph), &self.decode);
         let helped = tokens <= phase.limits.helped;
-        let from_ram = |by_cpu: bool| if by_cpu && helped || !self.on_gpu { 2 } else { 1 };
+        let from_ram = |by_cpu: bool| if by_cpu && helped || !on_gpu { 2 } else { 1 };
         let mut parts: Vec<Reads> = Vec::new();
         for product in graph.products() {
             let mut reads = [0.0; 4];
@@ -85,7 +98,7 @@ impl Plan {
                 product.matrices.iter().flat_map(|id| phase.placement.matrices[id.0].iter().map(move |run| (id, run)))
             {
                 let bytes = (run.strips.len() * graph.matrices[id.0].strip_bytes()) as f64;
-                let in_vram = self.layout.full.tier(run.place) == Tier::Vram;
+                let in_vram = self.arena.tier(run.place) == Tier::Vram;
                 reads[if in_vram { 0 } else { from_ram(run.path == Path::Cpu) }] += bytes;
                 reads[3] += if run.path == Path::Supplied { bytes } else { 0.0 };
             }
@@ -95,15 +108,17 @@ impl Plan {
         let uses = counted.unwrap_or_else(|| self.expected_uses(&contents, tokens));
         let mut missed = [0.0, 0.0, 0.0, uses.disk];
         missed[from_ram(phase.placement.misses == Misses::Cpu)] = uses.ram + uses.disk;
-        let in_vram = history.min(self.layout.vram_pages * PAGE);
-        let [near, far] = [in_vram, history - in_vram].map(|positions| (positions * contents.page_bytes / PAGE) as f64);
-        let mut context = [near, 0.0, 0.0, 0.0];
-        context[from_ram(false)] = far;
+        let beyond = |pages: usize| (history.saturating_sub(pages * PAGE) * contents.page_bytes / PAGE) as f64;
+        let [all, far, spilled] = [0, self.room.vram, self.room.vram + self.room.ram].map(beyond);
+        let layers = graph.attentions().count().max(1) as f64;
+        let by_cpu = rates.history_share((far - spilled) / layers, None) * layers;
+        let mut context = [all - far, 0.0, if tokens <= phase.limits.far.helped { by_cpu } else { 0.0 }, spilled];
+        context[from_ram(false)] = far - context[2];
         parts.extend([[uses.vram, 0.0, 0.0, 0.0], missed, context]);
 
         let [vram, link, cpu, disk]: Reads =
             std::array::from_fn(|path| parts.iter().map(|reads| reads[path]).sum::<f64>() / tokens as f64);
-        let rates = Rates { handover_seconds: if self.on_gpu { rates.handover_seconds } else { 0.0 }, ..rates };
+        let rates = Rates { handover_seconds: if on_gpu { rates.handover_seconds } else { 0.0 }, ..rates };
         let pauses = if phase.placement.misses == Misses::Cpu || phase.placement.experts_supplied {
             contents.layers.len()
         } else {
@@ -131,7 +146,7 @@ impl Plan {
             bottleneck: paths.into_iter().fold(worst, |worst, path| if path.1 > worst.1 { path } else { worst }).0,
             traffic: Traffic { vram: bytes(vram), link: bytes(link), cpu: bytes(cpu), disk: bytes(disk) },
             expert_hit_rate: (all_uses > 0.0)
-                .then(|| if self.budgets.vram > Bytes::ZERO { uses.vram } else { uses.ram } / all_uses),
+                .then(|| if self.arena.usage().vram > Bytes::ZERO { uses.vram } else { uses.ram } / all_uses),
             rates,
         }
     }
@@ -146,7 +161,7 @@ impl Plan {
         let sparsity = contents.layers.first().map_or(1.0, |layer| layer.experts.len() as f64 / layer.used as f64);
         let absent = |held: usize| 1.0 - held as f64 / contents.expert_bytes.max(1) as f64;
         let missed = |held: usize| absent(held).powf(MISS_POWER * sparsity.sqrt());
-        let [outside, disk] = self.layout.experts_held.map(|held| chosen * missed(held));
+        let [outside, disk] = self.experts_held.map(|held| chosen * missed(held));
         Uses { vram: chosen - outside, ram: outside - disk, disk }
     }
 }

@@ -1,12 +1,14 @@
 //! The planner's promises, on seeded models and budgets.
 
+use std::collections::BTreeMap;
+
 use outcore_formats::BlockType;
 use outcore_memory::{
     Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, ExpertCache, PageTable, Phase, Plan, PlanError, Rates,
-    Uses, plan,
+    Storage, Uses, plan,
 };
 use outcore_ops::probe::{Probe, Random};
-use outcore_ops::{Graph, Limits, Misses, Needs, PageClass, Pairing, Path, Place, Tier};
+use outcore_ops::{Error, Graph, Limits, Misses, Needs, Page, PageClass, Path, Place, SlabId, Tier};
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
 
@@ -34,15 +36,36 @@ struct Case {
     context: Option<usize>,
     ubatch: Option<usize>,
     sequences: usize,
+    expected: usize,
     rates: Rates,
 }
 
+struct Slabs(BTreeMap<SlabId, (Tier, usize)>);
+
+impl Storage for Slabs {
+    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
+        assert!(self.0.insert(slab, (tier, bytes)).is_none());
+        Ok(())
+    }
+
+    fn release(&mut self, _: SlabId) -> Result<(), Error> {
+        unreachable!()
+    }
+
+    fn copy(&mut self, _: Page, _: Page) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
 fn needs(limits: Limits) -> Needs {
-    Needs { scratch: 3000 * limits.tokens + 7 * limits.context, exchange: 900 * (limits.tokens + limits.outputs) }
+    Needs {
+        scratch: 3000 * limits.tokens + 7 * limits.context + 500 * limits.far.bay_pages,
+        exchange: 900 * (limits.tokens + limits.outputs),
+    }
 }
 
 fn card(vram: Bytes) -> Budgets {
-    Budgets { vram: Some(vram), ram: PLENTY, vram_is_ram: false, max_allocation: PLENTY }
+    Budgets { vram: Some(vram), ram: PLENTY, disk: Bytes::ZERO, vram_is_ram: false, max_allocation: PLENTY }
 }
 
 fn assert_apart(mut extents: Vec<(Place, usize)>) {
@@ -52,24 +75,13 @@ fn assert_apart(mut extents: Vec<(Place, usize)>) {
 
 impl Case {
     fn new(kinds: Vec<BlockType>, width: usize, experts: Option<(usize, usize)>, vocabulary: usize) -> Self {
-        let (query_heads, kv_heads, head_size, head_norms, pairing) = (8, 2, 64, true, Pairing::Halves);
-        let probe = Probe {
-            kinds,
-            width,
-            query_heads,
-            kv_heads,
-            head_size,
-            head_norms,
-            pairing,
-            experts,
-            vocabulary,
-            packed: false,
-        };
+        let probe = Probe { kinds, width, query_heads: 8, experts, vocabulary, ..Probe::default() };
         Self {
             graph: Graph { context: 20_000, ..probe.graph() },
             context: None,
             ubatch: None,
             sequences: 1,
+            expected: 0,
             rates: Rates::default(),
         }
     }
@@ -78,23 +90,26 @@ impl Case {
         let kinds = (0..1 + random.below(5)).map(|_| BlockType::ALL[random.below(BlockType::ALL.len())]).collect();
         let experts = (random.below(2) == 0).then(|| (2 + random.below(9), 2));
         let case = Self {
-            context: (random.below(2) == 0).then(|| 1 + random.below(3000)),
+            context: (random.below(2) == 0).then(|| 1 + (random.below(3000) << random.below(4))),
+            expected: random.below(2) * random.below(30_000),
             ubatch: (random.below(3) == 0).then(|| 1 + random.below(300)),
             sequences: 1 + random.below(3),
             rates: [Rates::default(), Rates { handover_seconds: 0.0, ..SERVER }, DESKTOP][random.below(3)],
             ..Self::new(kinds, 256 << random.below(2), experts, 1 + random.below(3000))
         };
+        let case_asks = case.context.is_some();
         let budgets = Budgets {
             vram: (random.below(4) > 0).then(|| Bytes::of(random.below(40 << 20))),
             ram: Bytes::of(random.below(120 << 20) >> random.below(4)),
+            disk: Bytes::of(random.below(2) * random.below(200 << 20)),
             vram_is_ram: random.below(3) == 0,
             max_allocation: Bytes::of((3 << 20) + random.below(7 << 20)),
         };
-        (case, budgets)
+        (case, Budgets { disk: if case_asks { budgets.disk } else { Bytes::ZERO }, ..budgets })
     }
 
     fn plan(&self, budgets: Budgets) -> Result<Plan, PlanError> {
-        let Self { ref graph, context, ubatch, sequences, rates } = *self;
+        let Self { ref graph, context, ubatch, sequences, expected, rates } = *self;
         let overhead = &[(Account::Process, Bytes(12_345))];
         let on_gpu = budgets.vram.is_some();
         plan(
@@ -104,10 +119,13 @@ impl Case {
                 on_gpu,
                 rates,
                 cpu_takes: &|kind| kind != BlockType::BF16,
+                cpu_attends: false,
                 overhead,
                 context,
                 ubatch,
                 sequences,
+                pages: None,
+                expected,
                 outputs: sequences,
             },
             budgets,
@@ -127,7 +145,7 @@ impl Case {
                 let (matrix, runs) = (&self.graph.matrices[id.0], &placement.matrices[id.0]);
                 assert!(runs.iter().flat_map(|run| run.strips.clone()).eq(0..matrix.strips()));
                 for run in runs {
-                    assert!(run.path == Path::Direct || plan.layout.pool.arena().tier(run.place) == Tier::Ram);
+                    assert!(run.path == Path::Direct || plan.layout.arena.tier(run.place) == Tier::Ram);
                     assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.helped > 0);
                     let list = if run.path == Path::Supplied { &mut supplied } else { &mut extents };
                     list.push((run.place, run.strips.len() * matrix.strip_bytes()));
@@ -148,20 +166,21 @@ impl Case {
 
     /// Makes the slabs, fills every sequence, and checks that all extents lie apart, in slabs within the plan.
     fn fill(&self, plan: &Plan, budgets: Budgets) {
-        let (layout, mut pool, mut slabs) = (&plan.layout, plan.layout.pool.clone(), Vec::new());
-        let mut maker = |slab: outcore_ops::SlabId, tier, bytes| {
-            assert!(slab.0 as usize == slabs.len() && Bytes::of(bytes) <= budgets.max_allocation);
-            slabs.push((tier, bytes));
-            Ok(())
-        };
-        pool.make_slabs(&mut maker).unwrap();
-        let mut pages = Vec::new();
-        for _ in 0..self.sequences {
-            let mut table = PageTable::default();
-            pool.extend(&mut table, plan.context, &mut maker).unwrap();
-            let page_bytes = self.graph.page_bytes[PageClass::Full];
-            pages.extend(table.pages()[PageClass::Full].iter().map(|&page| (page, page_bytes)));
+        let (layout, mut pool) = (&plan.layout, plan.layout.pool());
+        let mut slabs = Slabs(layout.arena.slabs().map(|slab| (slab.id, (slab.tier, slab.bytes))).collect());
+        let mut tables: Vec<PageTable> = (0..self.sequences).map(|_| PageTable::default()).collect();
+        for table in &mut tables {
+            pool.assign(table, Vec::new(), 0, plan.context.div_ceil(16)).unwrap();
+            for start in (0..plan.context).step_by(plan.ubatch.max(16)) {
+                pool.prepare(&mut [(table, start..plan.context.min(start + plan.ubatch.max(16)))], &mut slabs).unwrap();
+            }
         }
+        let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place());
+        let pages: Vec<_> = places.map(|place| (place, self.graph.page_bytes[PageClass::Full])).collect();
+        let Slabs(slabs) = slabs;
+        assert!(
+            slabs.values().all(|slab| Bytes::of(slab.1) <= budgets.max_allocation) && plan.bytes.disk <= budgets.disk
+        );
         let mut refilled = layout.experts.clone();
         refilled.reclaim();
         refilled.promote(0);
@@ -171,22 +190,21 @@ impl Case {
             assert!(
                 extents
                     .iter()
-                    .all(|(place, bytes)| place.offset % 16 == 0
-                        && place.offset + bytes <= slabs[place.slab.0 as usize].1)
+                    .all(|(place, bytes)| place.offset % 16 == 0 && place.offset + bytes <= slabs[&place.slab].1)
             );
             assert_apart(extents);
         }
-        let made = |tier| slabs.iter().filter(|slab| slab.0 == tier).map(|slab| Bytes::of(slab.1)).sum::<Bytes>();
+        let made = |tier| slabs.values().filter(|slab| slab.0 == tier).map(|slab| Bytes::of(slab.1)).sum::<Bytes>();
         let shared = if budgets.vram_is_ram { made(Tier::Vram) } else { Bytes::ZERO };
         assert!(made(Tier::Vram) == plan.bytes.vram && made(Tier::Ram) + shared < plan.bytes.ram);
         assert!(plan.bytes.vram <= budgets.vram.unwrap_or_default() && plan.bytes.ram <= budgets.ram);
-        assert_eq!(pool.arena().accounts(), plan.accounts);
+        assert_eq!(pool.counts().free, 0);
     }
 }
 
 #[test]
 fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
-    let (mut random, mut outcomes) = (Random(1), [0; 6]);
+    let (mut random, mut outcomes) = (Random(1), [0; 8]);
     for _ in 0..400 {
         let (case, mut budgets) = Case::seeded(&mut random);
         let plan = loop {
@@ -208,6 +226,8 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         outcomes[2] += usize::from(plan.context_source == ContextSource::Budgets);
         outcomes[3] += usize::from(plan.accounts.iter().any(|entry| entry.account == Account::Stream));
         outcomes[4] += usize::from(plan.layout.decode.placement.experts_supplied);
+        outcomes[6] += usize::from(plan.bytes.disk > Bytes::ZERO);
+        outcomes[7] += usize::from(plan.layout.decode.limits.far.bay_pages > 0);
         outcomes[5] += usize::from(!plan.layout.refill.is_empty());
     }
     assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
@@ -233,7 +253,7 @@ fn the_minimum_runs_and_a_byte_less_does_not() {
 fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
-    let (experts, arena) = (&plan.layout.experts, plan.layout.pool.arena());
+    let (experts, arena) = (&plan.layout.experts, &plan.layout.arena);
     assert!(plan.layout.largest().placement.matrices.iter().flatten().all(|run| arena.tier(run.place) == Tier::Vram));
     let cached =
         |layer: &outcore_ops::ExpertLayer| layer.experts.clone().filter(|&it| experts.directory().cached[it]).count();
@@ -297,4 +317,25 @@ fn the_chunk_shrinks_to_keep_weights_in_vram_or_to_fit_an_allocation() {
     assert_eq!(case.plan(within(1)).unwrap().ubatch, 256);
     assert!(matches!(case.plan(within(0)), Err(PlanError::Piece { .. })));
     assert!(matches!(Case { ubatch: Some(512), ..case }.plan(within(1)), Err(PlanError::Step { .. })));
+}
+
+#[test]
+fn a_context_takes_vram_only_once_it_is_expected_and_only_from_what_is_cheaper_outside() {
+    let pages = |experts, rates, context, expected| {
+        let case = Case {
+            rates,
+            context: Some(context),
+            expected,
+            ..Case::new(vec![BlockType::Q8_0; 6], 2048, experts, 1000)
+        };
+        case.plan(card(Bytes::mib(160))).unwrap().layout.room.vram
+    };
+    for experts in [None, Some((16, 2))] {
+        assert_eq!(pages(experts, SERVER, 1 << 18, 0), pages(experts, SERVER, 6144, 0));
+        assert!(pages(experts, SERVER, 1 << 18, 16_000) > 900);
+    }
+    // Without the CPU, dense rows cost what pages do.
+    let link_alone = Rates { cpu: None, together: None, ..SERVER };
+    let experts = pages(Some((16, 2)), link_alone, 1 << 18, 1 << 18);
+    assert!(experts > 384 && experts < pages(None, SERVER, 1 << 18, 1 << 18));
 }

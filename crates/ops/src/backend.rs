@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{ByClass, Graph, Host, Move, Place, Placement, SlabId, Tier};
+use crate::{ByClass, Graph, Host, Move, Page, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +14,22 @@ pub struct Limits {
     pub context: usize,
     /// The most tokens of a step in which the CPU may take a share of a GPU's work. It may be 0.
     pub helped: usize,
+    pub far: Far,
+}
+
+/// What a step has for history that is outside the back end's fastest tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Far {
+    /// A bay holds one layer's part of so many pages: none, or at least a segment's for each run.
+    pub bay_pages: usize,
+    /// Whether pages may be on disk. That takes a bay.
+    pub spills: bool,
+    /// The most tokens of a step in which the CPU may attend beside a GPU.
+    pub helped: usize,
+}
+
+impl Far {
+    pub const NONE: Self = Self { bay_pages: 0, spills: false, helped: 0 };
 }
 
 /// The working memory that a graph takes under some [`Limits`], in bytes.
@@ -25,7 +41,8 @@ pub struct Needs {
     pub exchange: usize,
 }
 
-/// One sequence's part of a ragged batch. A batch's tokens are those of its runs, in order.
+/// One sequence's part of a ragged batch. A batch's tokens are those of its runs, in order. Neighbours that
+/// start with the same pages read them together.
 #[derive(Clone, Copy, Debug)]
 pub struct Run<'a> {
     /// The position of the first token, which is also the length of the history so far.
@@ -35,7 +52,7 @@ pub struct Run<'a> {
     /// How many of the last tokens give logits.
     pub outputs: usize,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
-    pub pages: ByClass<&'a [Place]>,
+    pub pages: ByClass<&'a [Page]>,
 }
 
 /// What the host fills in before a step, a row for each token.
@@ -64,15 +81,20 @@ pub enum Error {
     DeviceLost,
     #[error("{0}")]
     Device(String),
+    #[error("cannot use the file that context spills to, in {}: {cause}\n  free some space there, or set --cache-dir", folder.display())]
+    Spill { folder: std::path::PathBuf, cause: std::io::Error },
     /// The host could not read weights that a step needs.
     #[error(transparent)]
     File(#[from] outcore_formats::Error),
 }
 
-/// Fills the slabs that a back end had when it gave this out, and keeps them alive.
+/// Fills and reads the slabs that a back end had when it gave this out, and keeps them alive.
 pub trait Writer: Send + Sync {
     /// Threads may write at once, and beside a step, to ranges that nothing else is using.
     fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error>;
+
+    /// Likewise, from ranges that nothing is writing.
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error>;
 }
 
 /// A device that runs graphs.

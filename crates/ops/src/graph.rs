@@ -6,6 +6,7 @@ use outcore_formats::{BlockType, Tensor};
 
 use crate::layout;
 use crate::packing::Packing;
+use crate::page::{HeadFormat, KvType};
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -203,6 +204,19 @@ pub struct Attention {
     pub class: PageClass,
     /// Where this layer's part of a page starts, in bytes.
     pub offset: usize,
+    /// Of its keys and of its values.
+    pub types: [KvType; 2],
+}
+
+impl Attention {
+    pub fn format(&self) -> HeadFormat {
+        HeadFormat { size: self.heads.size, types: self.types }
+    }
+
+    /// The length of this layer's part of a page.
+    pub fn bytes(&self) -> usize {
+        self.heads.kv * self.format().bytes()
+    }
 }
 
 /// Operation `i` of a graph writes `Value(i)`.
@@ -341,10 +355,45 @@ impl Graph {
         assert!(heads.queries.is_multiple_of(heads.kv));
         let widths = [heads.queries, heads.kv, heads.kv].map(|count| count * heads.size);
         assert_eq!([query, key, value].map(|input| self.shape(input).width), widths);
-        let class = PageClass::Full;
-        let offset = self.page_bytes[class];
-        self.page_bytes[class] += heads.kv * layout::page_head_bytes(heads.size);
-        self.push(Op::Attend(Attention { query, key, value, heads, class, offset }), Rows::Tokens, widths[0])
+        let (class, types) = (PageClass::Full, [KvType::F16; 2]);
+        let layer = Attention { query, key, value, heads, class, offset: self.page_bytes[class], types };
+        self.page_bytes[class] += layer.bytes();
+        self.push(Op::Attend(layer), Rows::Tokens, widths[0])
+    }
+
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.ops.iter().filter_map(|op| if let Op::Attend(layer) = op { Some(layer) } else { None })
+    }
+
+    /// The longest part that one layer has of a page.
+    pub fn layer_page_bytes(&self) -> usize {
+        self.attentions().map(Attention::bytes).max().unwrap_or(0)
+    }
+
+    /// The same model, with its keys and its values stored as these types.
+    pub fn with_kv_types(mut self, types: [KvType; 2]) -> Self {
+        self.page_bytes = ByClass::default();
+        for op in &mut self.ops {
+            let Op::Attend(layer) = op else { continue };
+            (layer.types, layer.offset) = (types, self.page_bytes[layer.class]);
+            assert!(layer.format().is_plain() || layer.heads.size.is_multiple_of(layout::BLOCK));
+            self.page_bytes[layer.class] += layer.bytes();
+        }
+        self
+    }
+
+    /// Writes the positions of a page from `first` on. `row` gives a key or a value of some size.
+    pub fn fill_page<'a>(&self, page: &mut [u8], first: usize, mut row: impl FnMut(usize) -> &'a [half::f16]) {
+        for layer in self.attentions() {
+            let format = layer.format();
+            for head in page[layer.offset..][..layer.bytes()].chunks_mut(format.bytes()) {
+                for (side, position) in [0, 1].into_iter().flat_map(|it| (first..layout::PAGE).map(move |at| (it, at)))
+                {
+                    let put = |at: usize, bytes: &[u8]| head[at..][..bytes.len()].copy_from_slice(bytes);
+                    format.store(side, position, row(format.size), put);
+                }
+            }
+        }
     }
 
     pub fn gate(&mut self, gate: Value, up: Value) -> Value {

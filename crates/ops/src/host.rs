@@ -1,7 +1,8 @@
 //! What a back end asks of the engine while a step runs.
 
+use crate::history::HistoryTask;
 use crate::scalar::Choice;
-use crate::{Error, ExpertLayer, Graph, MatrixId, Place};
+use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Place, SpillSlot};
 
 /// Where each expert is now, by its number in [`ExpertLayer::experts`].
 #[derive(Clone, Debug, Default)]
@@ -58,6 +59,20 @@ pub trait Host {
     }
 
     fn compute(&mut self, _graph: &Graph, _task: Task) -> &[f32] {
+        unreachable!("the CPU has no share")
+    }
+
+    /// Reads a layer's part of pages on disk, each into its buffer.
+    fn supply_history(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+        unreachable!("no history is on disk")
+    }
+
+    /// How many of a layer's bytes of history in RAM the CPU should attend over.
+    fn history_share(&self, _bytes: usize) -> usize {
+        0
+    }
+
+    fn attend(&mut self, _task: HistoryTask) {
         unreachable!("the CPU has no share")
     }
 }

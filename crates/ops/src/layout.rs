@@ -1,6 +1,4 @@
-//! The bytes of weights and history, which are the same in every tier and for every back end.
-//!
-//! # Matrices
+//! The bytes of weights, which are the same in every tier and for every back end.
 //!
 //! A matrix is a list of *strips* of 8 rows. A strip is a list of *units*, one for each *group* of 256 inputs; the
 //! last may have fewer than 8 *blocks* of 32. A unit is a list of *planes*, and a plane is a *cell* of 16 bytes for
@@ -17,11 +15,6 @@
 //!
 //! Byte `i` of a nibble cell holds value `i` low and value `i + 16` high. Value `4w + j` has its fifth bit at
 //! `8j + w`, and in a half block its top pair at `8j + 2w`: one shift and mask lines them up with four nibbles.
-//!
-//! # Pages
-//!
-//! A page holds 16 positions of every layer of one class. A layer holds, for each KV head, keys and then values,
-//! as f16 in the order `[size / 8][position][8]`.
 
 use half::{bf16, f16};
 use outcore_formats::BlockType;
@@ -78,18 +71,6 @@ impl Unit {
 pub const fn strip_bytes(kind: BlockType, columns: usize) -> usize {
     let (unit, rest) = (Unit::of(kind), columns % GROUP / BLOCK);
     columns / GROUP * unit.bytes(GROUP_BLOCKS) + if rest > 0 { unit.bytes(rest) } else { 0 }
-}
-
-/// The bytes of one KV head's keys and values in a page.
-#[inline]
-pub const fn page_head_bytes(size: usize) -> usize {
-    2 * PAGE * size * size_of::<f16>()
-}
-
-/// Where a head's keys, or its values, keep one number: an index of f16s.
-#[inline]
-pub const fn page_index(position: usize, dimension: usize) -> usize {
-    (dimension / 8 * PAGE + position % PAGE) * 8 + dimension % 8
 }
 
 /// Rearranges whole rows, as GGUF stores them, into the strips that fill `out`.

@@ -29,6 +29,28 @@ impl Place {
     }
 }
 
+/// A page's index in the file that history spills to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SpillSlot(pub u32);
+
+/// Where a page of history is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Page {
+    Memory(Place),
+    /// It is read through [`crate::Host::supply_history`], and no step writes to it.
+    Disk(SpillSlot),
+}
+
+impl Page {
+    pub fn place(self) -> Option<Place> {
+        if let Self::Memory(place) = self { Some(place) } else { None }
+    }
+
+    pub fn slot(self) -> Option<SpillSlot> {
+        if let Self::Disk(slot) = self { Some(slot) } else { None }
+    }
+}
+
 /// A copy from one extent to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Move {
@@ -89,11 +111,14 @@ pub struct Placement {
     /// Whether experts may be on disk, so that each layer waits for [`crate::Host::routed`].
     pub experts_supplied: bool,
     pub ring: Option<Ring>,
+    /// Whether runs read the pages that they share together.
+    pub shares_reads: bool,
 }
 
 impl Placement {
     /// A placement in which nothing moves.
     pub fn fixed(matrices: Vec<Vec<RowRun>>, vectors: Vec<Place>, scratch: Place, exchange: Place) -> Self {
-        Self { matrices, vectors, scratch, exchange, misses: Misses::None, experts_supplied: false, ring: None }
+        let (misses, experts_supplied) = (Misses::None, false);
+        Self { matrices, vectors, scratch, exchange, misses, experts_supplied, ring: None, shares_reads: true }
     }
 }

@@ -8,8 +8,8 @@ use outcore_formats::BlockType;
 use crate::layout::{self, PAGE};
 use crate::packing::{self, Packing};
 use crate::{
-    Backend, ByClass, Directory, Embedding, Error, Graph, Heads, Limits, Matrix, Norm, Op, PageClass, Pairing, Path,
-    Place, Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
+    Backend, ByClass, Directory, Embedding, Error, Far, Graph, Heads, KvType, Limits, Matrix, Norm, Op, Page,
+    PageClass, Pairing, Path, Place, Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
 };
 
 /// A seeded generator (SplitMix64).
@@ -85,6 +85,25 @@ pub struct Probe {
     pub vocabulary: usize,
     /// Whether its F16 and BF16 matrices are packed. Their values are the same either way.
     pub packed: bool,
+    pub kv_types: [KvType; 2],
+}
+
+impl Default for Probe {
+    fn default() -> Self {
+        Self {
+            kinds: BlockType::ALL.to_vec(),
+            width: layout::GROUP,
+            query_heads: 4,
+            kv_heads: 2,
+            head_size: 64,
+            head_norms: true,
+            pairing: Pairing::Halves,
+            experts: None,
+            vocabulary: 43,
+            packed: false,
+            kv_types: [KvType::F16; 2],
+        }
+    }
 }
 
 /// A step of a probe: sequences, numbered from 0, each with how many more tokens it takes.
@@ -101,15 +120,14 @@ impl Probe {
         let query_heads = (4..).step_by(2).find(|heads| (heads * head_size).is_multiple_of(block)).unwrap_or(4);
         Self {
             kinds,
-            width: layout::GROUP,
             query_heads,
-            kv_heads: 2,
             head_size,
-            head_norms: graph.ops.iter().any(|op| matches!(op, Op::Attend(layer) if layer.heads.key_norm.is_some())),
+            head_norms: graph.attentions().any(|layer| layer.heads.key_norm.is_some()),
             pairing: graph.rope.pairing,
             experts: graph.ops.iter().any(|op| matches!(op, Op::Route { .. })).then_some((4, 2)),
-            vocabulary: 43,
             packed: graph.matrices.iter().any(|matrix| matrix.packing.is_some()),
+            kv_types: graph.attentions().next().map(|layer| layer.types).unwrap_or_default(),
+            ..Self::default()
         }
     }
 
@@ -165,7 +183,7 @@ impl Probe {
         let picked = g.pick(x);
         let input = normed(g, picked);
         project(g, self.kinds[0], input, self.vocabulary, None);
-        graph
+        graph.with_kv_types(self.kv_types)
     }
 
     /// Runs the steps in a slab that it takes from `tier` and one from RAM, both freed again. Returns, for each
@@ -176,14 +194,15 @@ impl Probe {
         steps.iter().flatten().for_each(|&(sequence, tokens)| lengths[sequence] += tokens);
         let tokens = steps.iter().map(|step| step.iter().map(|(_, tokens)| tokens).sum()).max().unwrap_or(1);
         let context = lengths.iter().copied().max().unwrap_or(1);
-        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context, helped: 0 };
+        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context, helped: 0, far: Far::NONE };
         let needs = backend.needs(&graph, limits);
 
         let mut image = Image::default();
         let (matrices, vectors, mut directory) = image.weights(&graph);
         let poison = vec![0xff; graph.page_bytes[PageClass::Full]];
-        let mut table = |length: &usize| (0..length.div_ceil(PAGE)).map(|_| image.push(&poison)).collect();
-        let mut pages: Vec<Vec<Place>> = lengths.iter().map(&mut table).collect();
+        let mut table =
+            |length: &usize| (0..length.div_ceil(PAGE)).map(|_| Page::Memory(image.push(&poison))).collect();
+        let mut pages: Vec<Vec<Page>> = lengths.iter().map(&mut table).collect();
         pages.iter_mut().for_each(|table| table.reverse());
         let scratch = image.push(&vec![0xff; needs.scratch]);
         let placement = Placement::fixed(matrices, vectors, scratch, Place { slab: EXCHANGE, offset: 0 });
@@ -249,7 +268,7 @@ impl Image {
 fn run_steps(
     backend: &mut dyn Backend,
     graph: &Graph,
-    pages: &[Vec<Place>],
+    pages: &[Vec<Page>],
     steps: &[Step],
     directory: &mut Directory,
 ) -> Result<Vec<Vec<f32>>, Error> {

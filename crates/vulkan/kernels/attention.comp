@@ -11,12 +11,12 @@ shared float weights[ROWS * SEGMENT], by_page[ROWS * SEGMENT_PAGES];
 float score[ROWS];
 void score_segment(uint segment) {
     uint thread = gl_LocalInvocationID.x, position = segment * SEGMENT + thread;
-    Quads keys = Quads(after(head_in_page(position / PAGE, 0), position % PAGE * 16));
+    Address keys = head_in_page(position / PAGE, 0);
     precise float sum[ROWS];
     EACH(row, ROWS) sum[row] = 0.0;
     for (uint first = 0; first < PLANES; first += 2) EACH(four, 4) {
-        uvec4 cell = keys.at[(first + four / 2) * PAGE];
-        vec4 key = vec4(from_halves(cell[four % 2 * 2]), from_halves(cell[four % 2 * 2 + 1]));
+        uint plane = first + four / 2;
+        vec4 key = cell_values(fetch_cell(keys, KEY_BITS, plane, position % PAGE), KEY_BITS, plane, four % 2);
         EACH(row, ROWS) {
             vec4 query = queries[(row * PLANES + first) * 2 + four];
             EACH(i, 4) sum[row] = fma(query[i], key[i], sum[row]);
@@ -62,6 +62,14 @@ void weigh_segment(inout vec2 state) {
     barrier();
 }
 
+float value_at(Address side, uint dimension, uint position) {
+    uint bit = (dimension / 8 * PAGE + position) * 8 * VALUE_BITS + dimension % 8 * VALUE_BITS;
+    uint word = Words(side).at[bit / 32];
+    if (VALUE_BITS == 16) return from_half(word >> bit % 32);
+    uint scales = Words(scales_of(side, VALUE_BITS)).at[dimension / 64 * PAGE + position];
+    return float(bitfieldExtract(int(word), int(bit % 32), int(VALUE_BITS))) * cell_scale(scales, dimension / 8);
+}
+
 void main() {
     if (!find_item()) return;
     uint thread = gl_LocalInvocationID.x;
@@ -72,6 +80,12 @@ void main() {
     vec2 state = vec2(LOWEST, 0.0);
     precise float total[DIMENSIONS * ROWS];
     EACH(at, DIMENSIONS * ROWS) total[at] = 0.0;
+    if (resumes()) {
+        if (thread < ROWS && row_lives(thread)) state = Vec2s(states).at[row_result(thread)];
+        EACH(row, ROWS) EACH(d, DIMENSIONS) if (row_lives(row) && d * THREADS + thread < HEAD_SIZE) {
+            total[d * ROWS + row] = Floats(vectors).at[row_result(row) * HEAD_SIZE + d * THREADS + thread];
+        }
+    }
 
     for (uint segment = first_segment; segment < end_segment; segment++) {
         barrier();
@@ -82,10 +96,9 @@ void main() {
             precise float sum[ROWS];
             EACH(row, ROWS) sum[row] = 0.0;
             for (uint at = 0; at < SEGMENT && first + at <= last_position; at += PAGE) {
-                Words words = Words(after(head_in_page((first + at) / PAGE, 1), dimension / 8 * PAGE * 16 + dimension % 8 / 2 * 4));
+                Address values = head_in_page((first + at) / PAGE, 1);
                 EACH(i, PAGE) {
-                    uint bits = words.at[4 * i] >> dimension % 2 * 16;
-                    float value = from_half(first + at + i <= last_position ? bits : 0);
+                    float stored = value_at(values, dimension, i), value = first + at + i <= last_position ? stored : 0.0;
                     EACH(row, ROWS) sum[row] = fma(weights[row * SEGMENT + at + i], value, sum[row]);
                 }
             }

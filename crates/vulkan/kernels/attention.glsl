@@ -3,9 +3,12 @@
 
 #include "common.glsl"
 #include "math.glsl"
+#include "page.glsl"
 
 ARGUMENTS(
     uint layer_offset;
+    uint window_start;  // in segments; or if they are split, the one that goes in a token's first slot
+    uint window_end;
     float scale;
     Address items;
     Address tokens;
@@ -13,14 +16,15 @@ ARGUMENTS(
     Address prepared;
     Address vectors;
     Address states;
+    Address bays;
 )
 
-const uint PLANES = HEAD_SIZE / 8, SEGMENT_PAGES = SEGMENT / PAGE, SHARERS = HEADS / KV_HEADS;
+const uint SEGMENT_PAGES = SEGMENT / PAGE, SHARERS = HEADS / KV_HEADS;
 const uint TOKEN_ROWS = SHARERS < ROWS ? SHARERS : ROWS;  // z counts the rest of a token's heads
 
 uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
 
-// Returns false for the empty items that fill a recorded dispatch.
+// Returns false for the empty items that fill a recorded dispatch, and those that end before the window.
 bool find_item() {
     uvec4 item = Quads(items).at[GROUP_Y];
     first_token = item.x & 0xffffffu;
@@ -28,10 +32,13 @@ bool find_item() {
     first_position = item.y;
     last_position = first_position + token_count - 1;
     first_page = item.z;
-    first_segment = item.w;
-    end_segment = SPLIT ? first_segment + 1 : last_position / SEGMENT + 1;
-    return token_count > 0;
+    first_segment = SPLIT ? item.w : window_start;
+    end_segment = SPLIT ? first_segment + 1 : min(window_end, last_position / SEGMENT + 1);
+    return token_count > 0 && first_segment < end_segment;
 }
+
+// Whether live rows go on from the results of an earlier window.
+bool resumes() { return !SPLIT && window_start > 0; }
 
 uint row_sharer(uint row) { return gl_WorkGroupID.z * ROWS + row % TOKEN_ROWS; }
 uint row_head(uint row) { return gl_WorkGroupID.x * SHARERS + row_sharer(row); }
@@ -48,11 +55,14 @@ uvec4 query_cell(uint row, uint plane) {
 
 // A live row's index in `states`, and its line of `vectors`.
 uint row_result(uint row) {
-    return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + first_segment) * HEADS + row_head(row);
+    return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + first_segment - window_start) * HEADS + row_head(row);
 }
 
 // The head's keys (side 0) or values (side 1) in a page. Pages past the item's last are not there, so they repeat it.
 Address head_in_page(uint page, uint side) {
     Address start = Pairs(pages).at[first_page + min(page, last_position / PAGE)];
-    return after(start, layer_offset + (2 * gl_WorkGroupID.x + side) * PAGE * HEAD_SIZE * 2);
+    // The low bit marks an index into the bays, which hold this layer alone.
+    bool staged = (start.x & 1) != 0;
+    uint offset = staged ? start.y * KV_HEADS * HEAD_BYTES : layer_offset;
+    return after(staged ? bays : start, offset + gl_WorkGroupID.x * HEAD_BYTES + side * KEY_BYTES);
 }

@@ -25,15 +25,26 @@ vec2 state[ROW_ITEMS];
 #define QUAD(share) (((share) * LANES + gl_SubgroupInvocationID) % 32)
 #define CORNER (gl_SubgroupID * PAGE * STAGE_PITCH)
 
+uint own_patch(uint c) { return min(c * 8 + gl_SubgroupID, PATCHES - 1); }
+
+uvec4 as_halves(uvec4 cell, uint bits, uint patch_index) {
+    if (bits == 16) return cell;
+    vec4 low = cell_values(cell, bits, 2 * patch_index, 0), high = cell_values(cell, bits, 2 * patch_index, 1);
+    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
 void fetch_keys(uint segment) {
     Address page = head_in_page(segment * SEGMENT_PAGES + gl_SubgroupID, 0);
-    EACH(s, SHARES) EACH(p, PATCHES) keys[p * SHARES + s] = Quads(after(page, QUAD(s) * 16)).at[p * 32];
+    EACH(s, SHARES) EACH(p, PATCHES) {
+        keys[p * SHARES + s] = fetch_cell(page, KEY_BITS, 2 * p + QUAD(s) / PAGE, QUAD(s) % PAGE);
+    }
 }
 
 void fetch_values(uint segment) {
     EACH(c, COLUMNS) EACH(page, SEGMENT_PAGES) EACH(s, SHARES) {
-        uint quad = min(c * 8 + gl_SubgroupID, PATCHES - 1) * 32 + QUAD(s);
-        values[(c * SEGMENT_PAGES + page) * SHARES + s] = Quads(head_in_page(segment * SEGMENT_PAGES + page, 1)).at[quad];
+        Address side = head_in_page(segment * SEGMENT_PAGES + page, 1);
+        uint plane = 2 * own_patch(c) + QUAD(s) / PAGE;
+        values[(c * SEGMENT_PAGES + page) * SHARES + s] = fetch_cell(side, VALUE_BITS, plane, QUAD(s) % PAGE);
     }
 }
 
@@ -45,7 +56,10 @@ void score_page() {
     EACH(at, TALL * WIDE) sum[at] = Fragment(float)(0.0);
     EACH(pair, (PATCHES + 1) / 2) {
         subgroupBarrier();
-        EACH(side, 2) EACH(s, SHARES) put(side, s, keys[min(2 * pair + side, PATCHES - 1) * SHARES + s]);
+        EACH(side, 2) EACH(s, SHARES) {
+            uint p = min(2 * pair + side, PATCHES - 1);
+            put(side, s, as_halves(keys[p * SHARES + s], KEY_BITS, p));
+        }
         subgroupBarrier();
         EACH(piece, 2 * DEEP) if (pair * 32 + piece * K < HEAD_SIZE) EACH(j, WIDE) {
             Left(float16_t) left;
@@ -99,7 +113,8 @@ void sum_values(uint c, uint segment) {
         EACH(side, 2) EACH(s, SHARES) {
             // A position that was never written may hold a NaN, which a weight of zero would not cancel.
             bool written = segment * SEGMENT + (2 * pair + side) * PAGE + QUAD(s) % PAGE <= last_position;
-            put(side, s, written ? values[(c * SEGMENT_PAGES + 2 * pair + side) * SHARES + s] : uvec4(0));
+            uvec4 cell = values[(c * SEGMENT_PAGES + 2 * pair + side) * SHARES + s];
+            put(side, s, written ? as_halves(cell, VALUE_BITS, own_patch(c)) : uvec4(0));
         }
         subgroupBarrier();
         if (has_patch(c)) EACH(side, 2) EACH(piece, DEEP) EACH(j, WIDE) {
@@ -124,6 +139,26 @@ void sum_values(uint c, uint segment) {
     }
 }
 
+// Stores the live rows' results, or loads them.
+void carry(uint thread, bool loads) {
+    EACH(item, ROW_ITEMS) {
+        uint row = (item * THREADS + thread) / 8;
+        if (row >= ROWS || results[row] < 0.0) continue;
+        if (loads) state[item] = Vec2s(states).at[uint(results[row])];
+        else if (thread % 8 == 0) Vec2sOut(states).at[uint(results[row])] = state[item];
+    }
+    EACH(c, COLUMNS) if (has_patch(c)) EACH(j, WIDE) EACH(i, TALL) {
+        Fragment(float) result, column;
+        LOAD_FOR_ROWS(result, results, i * M);
+        LOAD_FOR_COLUMNS(column, iota, j * N);
+        EACH(e, result.length()) if (result[e] >= 0.0) {
+            uint at = uint(result[e]) * HEAD_SIZE + (c * 8 + gl_SubgroupID) * 16 + uint(column[e]);
+            if (loads) total[(c * WIDE + j) * TALL + i][e] = Floats(vectors).at[at];
+            else FloatsOut(vectors).at[at] = total[(c * WIDE + j) * TALL + i][e];
+        }
+    }
+}
+
 void main() {
     if (!find_item()) return;
     uint thread = gl_SubgroupID * LANES + gl_SubgroupInvocationID;
@@ -137,6 +172,7 @@ void main() {
     EACH(item, ROW_ITEMS) state[item] = vec2(LOWEST, 0.0);
     EACH(at, COLUMNS * TALL * WIDE) total[at] = Fragment(float)(0.0);
     barrier();
+    if (resumes()) carry(thread, true);
 
     for (uint segment = first_segment; segment < end_segment; segment++) {
         score_page();
@@ -150,17 +186,5 @@ void main() {
         EACH(c, COLUMNS) sum_values(c, segment);
     }
 
-    EACH(item, ROW_ITEMS) {
-        uint row = (item * THREADS + thread) / 8;
-        if (thread % 8 == 0 && row < ROWS && results[row] >= 0.0) Vec2sOut(states).at[uint(results[row])] = state[item];
-    }
-    EACH(c, COLUMNS) if (has_patch(c)) EACH(j, WIDE) EACH(i, TALL) {
-        Fragment(float) result, column;
-        LOAD_FOR_ROWS(result, results, i * M);
-        LOAD_FOR_COLUMNS(column, iota, j * N);
-        EACH(e, result.length()) if (result[e] >= 0.0) {
-            uint at = uint(result[e]) * HEAD_SIZE + (c * 8 + gl_SubgroupID) * 16 + uint(column[e]);
-            FloatsOut(vectors).at[at] = total[(c * WIDE + j) * TALL + i][e];
-        }
-    }
+    carry(thread, false);
 }

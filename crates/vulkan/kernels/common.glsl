@@ -36,6 +36,8 @@ layout(constant_id = 27) const bool STAGED = false;  // see matvec.comp
 layout(constant_id = 28) const uint SOURCE = 0;      // see pass.glsl
 layout(constant_id = 29) const uint STAGES = 0;
 layout(constant_id = 30) const bool PACKED = false;  // see packing.glsl
+layout(constant_id = 31) const uint KEY_BITS = 16;   // see page.glsl
+layout(constant_id = 32) const uint VALUE_BITS = 16;
 
 layout(local_size_x_id = 0) in;
 

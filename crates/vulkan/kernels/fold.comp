@@ -1,26 +1,29 @@
 #version 460
 // Finishes attention whose segments each had a workgroup: a thread folds one value, and a workgroup encodes a group.
 // A running maximum is exact in any order, so the segments' factors come side by side, and only the sums in turn.
+//
+// A SPLIT fold ends a round that is not the last. A workgroup then takes a head, and leaves it in the first slot.
 
 #include "common.glsl"
 #include "math.glsl"
 #include "pass_arguments.glsl"
 
-ARGUMENTS(PASS_ARGUMENTS)
+ARGUMENTS(PASS_ARGUMENTS uint first_segment; uint end_segment;)
 
 #include "pass.glsl"
 
 const uint ROUND = 48;  // segments whose loads are in flight together
-const uint ALL_HEADS = WIDTH / HEAD_SIZE, GROUP_HEADS = GROUP / HEAD_SIZE + (GROUP % HEAD_SIZE == 0 ? 0 : 2);
+const uint SPAN = SPLIT ? HEAD_SIZE : GROUP;
+const uint ALL_HEADS = WIDTH / HEAD_SIZE, GROUP_HEADS = SPAN / HEAD_SIZE + (SPAN % HEAD_SIZE == 0 ? 0 : 2);
 shared vec2 states[GROUP_HEADS * ROUND];
 shared vec4 factors[GROUP_HEADS * ROUND];  // of the old vector and of the segment's, the segment's sum, the maximum
 shared float maximums[GROUP_HEADS], results[GROUP];
 
 void main() {
-    uint thread = gl_LocalInvocationID.x, start = gl_WorkGroupID.x * GROUP, first_head = start / HEAD_SIZE;
-    uint value = min(start + thread, WIDTH - 1), own = (value / HEAD_SIZE - first_head) * ROUND;
+    uint thread = gl_LocalInvocationID.x, start = gl_WorkGroupID.x * SPAN, first_head = start / HEAD_SIZE;
+    uint value = min(start + min(thread, SPAN - 1), WIDTH - 1), own = (value / HEAD_SIZE - first_head) * ROUND;
     uvec4 entry = Quads(AT(tokens)).at[GROUP_Y];
-    uint segments = entry.z / SEGMENT + 1;
+    uint segments = clamp(entry.z / SEGMENT + 1, first_segment + 1, end_segment) - first_segment;
     precise float vector = 0.0, sum = 0.0;
     if (thread < GROUP_HEADS) maximums[thread] = LOWEST;
     for (uint done = 0; done < segments; done += ROUND) {
@@ -47,6 +50,11 @@ void main() {
             sum = sum * factor.x + factor.z;
         }
         if (thread < GROUP_HEADS) maximums[thread] = factors[thread * ROUND + ROUND - 1].w;
+    }
+    if (SPLIT) {
+        if (thread < SPAN) FloatsOut(AT(first)).at[entry.w * WIDTH + value] = vector;
+        if (thread == 0) Vec2sOut(AT(second)).at[entry.w * ALL_HEADS + first_head] = vec2(maximums[0], sum);
+        return;
     }
     vector *= reciprocal(sum);
     results[thread] = start + thread < WIDTH ? settle(vector) : 0.0;

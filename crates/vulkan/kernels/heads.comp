@@ -1,11 +1,12 @@
 #version 460
-// Norms and rotates a token's queries and keys, and puts its keys and values in their page. A thread takes 8 values.
+// Norms and rotates a token's queries and keys, and puts its keys and values in their page. A thread takes a cell.
 
 #include "common.glsl"
 #include "math.glsl"
+#include "page.glsl"
 
 const bool QUERY_NORM = (STAGES & 1) != 0, KEY_NORM = (STAGES & 2) != 0;
-const uint PLANES = HEAD_SIZE / 8;  // THREADS is a multiple of this
+const bool QUANTIZES = KEY_BITS < 16 || VALUE_BITS < 16;
 
 ARGUMENTS(
     uint layer_offset;
@@ -22,7 +23,33 @@ ARGUMENTS(
     Address prepared;
 )
 
-shared float squares[THREADS * 2];
+shared float squares[THREADS * 2];  // THREADS is a multiple of PLANES
+shared uint extremes[QUANTIZES ? THREADS : 1];
+
+// The scale of the block whose cells these four threads hold, as `KvType::quantize` defines it.
+uint block_scale(uint first, uint bits) {
+    uint extreme = max(max(extremes[first], extremes[first + 1]), max(extremes[first + 2], extremes[first + 3]));
+    precise float level = from_half(extreme >> 1) * (bits == 4 ? 0.125 : 1.0 / 127.0);
+    if (bits == 8) return min(to_half(level) + 0x7fu & ~0x7fu, 0x6000u);
+    return min(to_half(level) + 4u & ~7u, 0x6ff8u) | (~extreme & 1u) << 15;
+}
+
+void store_quantized(Address side, uint bits, uvec4 cell, uint plane, uint position) {
+    uint thread = gl_LocalInvocationID.x, scale = block_scale(thread & ~3u, bits);
+    float inverse = (scale & 0x7fffu) == 0 ? 0.0 : reciprocal(from_half(scale & 0x7fffu));
+    uvec2 words = uvec2(0);
+    EACH(i, 8) {
+        precise float shifted = from_half(cell[i / 2] >> i % 2 * 16) * (scale < 0x8000u ? inverse : -inverse) + ROUNDER;
+        int level = clamp(floatBitsToInt(shifted) - floatBitsToInt(ROUNDER), bits == 4 ? -8 : -127, bits == 4 ? 7 : 127);
+        uint field = uint(level) & (1u << bits) - 1;
+        words |= i * bits < 32 ? uvec2(field << i * bits % 32, 0) : uvec2(0, field << i * bits % 32);
+    }
+    if (bits == 8) PairsOut(side).at[plane * PAGE + position] = words;
+    else WordsOut(side).at[plane * PAGE + position] = words.x;
+    if (plane % 8 != 0) return;
+    if (plane + 4 < PLANES) scale |= block_scale(thread + 4, bits) << 16;
+    WordsOut(scales_of(side, bits)).at[plane / 8 * PAGE + position] = scale;
+}
 
 void main() {
     uint thread = gl_LocalInvocationID.x, token = GROUP_Y, plane = thread % PLANES;
@@ -72,10 +99,18 @@ void main() {
     if (!value) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
 
     uvec4 cell = uvec4(to_halves(own[0]), to_halves(own[1]));
+    if (QUANTIZES) {
+        // Sizes, with their signs below them.
+        uvec4 low = (cell & 0x7fffu) << 1 | cell >> 15 & 1u, high = cell >> 15 & 0xfffeu | cell >> 31, both = max(low, high);
+        extremes[thread] = max(max(both.x, both.y), max(both.z, both.w));
+        barrier();
+    }
     if (query) {
         QuadsOut(prepared).at[line * PLANES + plane] = cell;
     } else if (index < HEADS + 2 * KV_HEADS) {
-        uint side = 2 * head + uint(value);
-        QuadsOut(after(entry.xy, layer_offset)).at[(side * PLANES + plane) * PAGE + entry.z % PAGE] = cell;
+        Address side = after(entry.xy, layer_offset + head * HEAD_BYTES + (value ? KEY_BYTES : 0));
+        uint bits = value ? VALUE_BITS : KEY_BITS;
+        if (QUANTIZES && bits < 16) store_quantized(side, bits, cell, plane, entry.z % PAGE);
+        else QuadsOut(side).at[plane * PAGE + entry.z % PAGE] = cell;
     }
 }

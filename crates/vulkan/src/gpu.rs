@@ -7,8 +7,9 @@ use outcore_ops::{
     Backend, Error, Graph, Host, Inputs, KernelTime, Limits, Misses, Move, Needs, Placement, Run, SlabId, Tier, Writer,
 };
 
-use crate::batch::{self, Batcher, Shape};
+use crate::batch::Shape;
 use crate::driver::{Device, Mover, Pipelines, Recording, Slabs, Staging};
+use crate::history::Planner;
 use crate::kernels::{self, Step};
 use crate::program::Program;
 use crate::runner::Runner;
@@ -33,7 +34,7 @@ struct Bound {
     graph: Arc<Graph>,
     placement: Placement,
     program: Program,
-    batcher: Batcher,
+    planner: Planner,
     loads: Vec<Load>,
     /// Whether scratch memory has the directory of experts that never move.
     has_directory: bool,
@@ -96,9 +97,18 @@ impl Backend for Gpu {
         let program = Program::new(&graph, limits, self.features);
         let loads = streams::plan(&graph, &program.routing.layers, &mut placement, |place| self.slabs.is_in_ram(place));
         let item_rows = kernels::item_rows(self.device.description.hardware, self.features, graph.rope.width());
-        let batcher = Batcher { limits, tables: program.tables, sharers: batch::sharers(&graph), item_rows };
+        let (ram_bay, works_in_ram) =
+            (placement.exchange.after(program.ram_bay), self.slabs.is_in_ram(placement.scratch));
+        let planner = Planner {
+            limits,
+            tables: program.tables,
+            item_rows,
+            ram_bay,
+            works_in_ram,
+            shares_reads: placement.shares_reads,
+        };
         let recordings = VecDeque::new();
-        self.bound = Some(Bound { graph, placement, program, batcher, loads, has_directory: false, recordings });
+        self.bound = Some(Bound { graph, placement, program, planner, loads, has_directory: false, recordings });
         Ok(())
     }
 
@@ -113,12 +123,14 @@ impl Backend for Gpu {
     }
 
     fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
-        let Bound { graph, placement, program, batcher, loads, has_directory, recordings } =
+        let Bound { graph, placement, program, planner, loads, has_directory, recordings } =
             self.bound.as_mut().expect(UNBOUND);
         let (exchange, slabs) = self.slabs.exchange(placement.exchange, program.needs.exchange);
         let address = |place| slabs.address(place);
-        let shape @ Shape { tokens, outputs, .. } = batcher.write(runs, address, exchange);
-        let helped = tokens <= batcher.limits.helped;
+        let itinerary = &planner.write(graph, runs, slabs, host, exchange);
+        program.tables.write_tokens(runs, itinerary, address, exchange);
+        let shape @ &Shape { tokens, outputs, .. } = &itinerary.shape;
+        let helped = tokens <= planner.limits.helped;
         let misses = if placement.misses == Misses::Cpu && !helped { Misses::InPlace } else { placement.misses };
         if misses == Misses::None && !*has_directory {
             let (routing, directory) = (&program.routing, host.directory());
@@ -132,7 +144,7 @@ impl Backend for Gpu {
             *has_directory = true;
         }
 
-        let known = recordings.iter().position(|(recorded, _)| *recorded == shape).and_then(|at| recordings.remove(at));
+        let known = recordings.iter().position(|(recorded, _)| recorded == shape).and_then(|at| recordings.remove(at));
         let recording = match known {
             Some((_, recording)) => recording,
             None => {
@@ -146,6 +158,7 @@ impl Backend for Gpu {
                     hardware,
                     features,
                     shape,
+                    limits: planner.limits,
                     helped,
                     misses,
                 };
@@ -153,9 +166,9 @@ impl Backend for Gpu {
             }
         };
         recordings.truncate(RECORDINGS - 1);
-        recordings.push_front((shape, recording));
+        recordings.push_front((shape.clone(), recording));
         let (device, mover, recording) = (&*self.device, &mut self.mover, &mut recordings[0].1);
-        Runner { graph, program, placement, device, slabs, exchange, mover, loads, host, tokens, outputs, misses }
+        Runner { graph, program, placement, device, slabs, exchange, mover, loads, host, runs, itinerary, misses }
             .run(recording)?;
         for (name, seconds) in recording.times()? {
             let times = self.times.get_or_insert_default();

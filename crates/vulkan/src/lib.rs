@@ -17,6 +17,7 @@ mod directory;
 mod driver;
 mod features;
 mod gpu;
+mod history;
 mod kernels;
 mod program;
 mod runner;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use outcore_formats::BlockType;
-use outcore_ops::layout::{self, GROUP, STRIP};
+use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Attention, Graph, Limits, Matrix, MatrixId, Needs, Norm, Op, Place, Rows, Value};
+use outcore_ops::{Attention, Graph, Heads, Limits, Matrix, MatrixId, Needs, Norm, Op, Place, Rows, Value};
 
 use crate::Features;
 use crate::batch::{self, Tables};
@@ -23,6 +23,8 @@ pub enum Form {
     Queries,
     Vectors,
     States,
+    /// And its two bays of history.
+    Bays,
     /// Of a routing: where each slot's expert is, and its slots sorted by expert.
     Addresses,
     List,
@@ -103,6 +105,8 @@ pub struct Program {
     pub logits: usize,
     pub cpu_input: usize,
     pub cpu_results: usize,
+    /// Where the host puts pages from disk.
+    pub ram_bay: usize,
     pub needs: Needs,
 }
 
@@ -129,10 +133,20 @@ impl Program {
         let products =
             || stages.iter().filter_map(|stage| if let Stage::Project(it) = stage { Some(it) } else { None });
         let cpu_input = logits + floats(graph.logits());
-        let cpu_results = cpu_input + products().map(|product| helped(product.input)).max().unwrap_or(0);
+        // For attention, the CPU takes prepared queries, and gives vectors and then states.
+        let attending = |bytes: &dyn Fn(Heads) -> usize| {
+            let sizes = graph.attentions().filter(|_| limits.far.helped > 0).map(|layer| bytes(layer.heads));
+            sizes.max().unwrap_or(0).next_multiple_of(Place::GRANULE)
+        };
+        let queries = attending(&|heads| limits.far.helped * heads.queries * heads.size * 2);
+        let rows = batch::bucket(batch::result_slots(limits).min(limits.far.helped * limits.context.div_ceil(SEGMENT)));
+        let attended = attending(&|heads| rows * heads.queries * (heads.size + 2) * 4);
+        let cpu_results = cpu_input + products().map(|product| helped(product.input)).fold(queries, usize::max);
         let results = products().map(|product| product.targets.iter().map(|&(_, result)| helped(result)).sum());
-        let needs = Needs { scratch: fixed + packed, exchange: cpu_results + results.max().unwrap_or(0) };
-        Self { stages, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, needs }
+        let ram_bay = cpu_results + results.fold(attended, usize::max);
+        let exchange = ram_bay + usize::from(limits.far.spills) * limits.far.bay_pages * graph.layer_page_bytes();
+        let needs = Needs { scratch: fixed + packed, exchange };
+        Self { stages, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, ram_bay, needs }
     }
 
     /// Where a value is kept in some form, if anything reads it so.
@@ -241,7 +255,7 @@ fn lives(
                 (used.collect(), targets.iter().map(|(_, result)| *result).collect())
             }
             Stage::Attend { attention: Attention { query, key, value, .. }, result } => {
-                let own = [Form::Queries, Form::Vectors, Form::States].map(|form| (result, form));
+                let own = [Form::Queries, Form::Vectors, Form::States, Form::Bays].map(|form| (result, form));
                 ([&floats(&[query, key, value])[..], &own].concat(), vec![result])
             }
             Stage::Route { logits, result } => (floats(&[logits]), vec![result]),
@@ -276,6 +290,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
+        (Form::Bays, Op::Attend(attention)) => 2 * limits.far.bay_pages * attention.bytes(),
         (Form::List, Op::Route { logits, .. }) => tile_room(rows, graph.shape(logits).width, MIN_TILE) * 16 + rows * 4,
         _ => rows * shape.width * 4,
     }

@@ -1,8 +1,10 @@
 //! Submits a recorded step part by part, and does what the host must do between the parts.
 
-use outcore_ops::{Error, Graph, Host, MatrixId, Misses, Path, Placement, Task, Value};
+use outcore_ops::history::HistoryTask;
+use outcore_ops::{Attention, Error, Graph, Host, MatrixId, Misses, Path, Placement, Run, Task, Value};
 
 use crate::driver::{Device, Lane, Mover, Recording, Slabs};
+use crate::history::{CpuPart, Itinerary};
 use crate::kernels::Pause;
 use crate::program::Program;
 use crate::streams::Load;
@@ -17,8 +19,8 @@ pub struct Runner<'a> {
     pub mover: &'a mut Mover,
     pub loads: &'a mut [Load],
     pub host: &'a mut dyn Host,
-    pub tokens: usize,
-    pub outputs: usize,
+    pub runs: &'a [Run<'a>],
+    pub itinerary: &'a Itinerary,
     /// What this step does with misses.
     pub misses: Misses,
 }
@@ -39,7 +41,7 @@ impl Runner<'_> {
         let moved = if self.loads.is_empty() { Ok(()) } else { self.mover.finish() };
         submitted.and(finished).and(moved)?;
         if routed_after {
-            routing.report(self.exchange, self.tokens, self.misses == Misses::Fetch, self.host)?;
+            routing.report(self.exchange, self.itinerary.shape.tokens, self.misses == Misses::Fetch, self.host)?;
         }
         Ok(())
     }
@@ -77,6 +79,14 @@ impl Runner<'_> {
                         self.device.wait(Lane::Compute, mark)?;
                         self.compute_experts(layer);
                     }
+                    Pause::SupplyHistory(ref layer, pass) => {
+                        self.device.wait(Lane::Compute, done)?;
+                        self.supply_history(layer, pass)?;
+                    }
+                    Pause::History(ref layer, pass) => {
+                        self.device.wait(Lane::Compute, mark)?;
+                        self.attend(layer, pass);
+                    }
                 }
             }
         }
@@ -107,7 +117,8 @@ impl Runner<'_> {
 
     fn supply_experts(&mut self, layer: usize) -> Result<(), Error> {
         let routing = &self.program.routing;
-        let (choices, experts) = (routing.choices(self.exchange, layer, self.tokens), &routing.layers[layer].experts);
+        let (choices, experts) =
+            (routing.choices(self.exchange, layer, self.itinerary.shape.tokens), &routing.layers[layer].experts);
         self.host.routed(layer, choices)?;
         let mut chosen = vec![false; experts.len()];
         choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
@@ -115,17 +126,42 @@ impl Runner<'_> {
         Ok(())
     }
 
+    fn supply_history(&mut self, layer: &Attention, pass: usize) -> Result<(), Error> {
+        let rows = self.exchange[self.program.ram_bay..].chunks_mut(self.graph.layer_page_bytes());
+        let pages = self.itinerary.windows[pass].staged.iter().zip(rows);
+        let pages = pages.filter_map(|(staged, row)| Some((staged.page.slot()?, &mut row[..layer.bytes()])));
+        self.host.supply_history(layer, pages.collect())
+    }
+
+    fn attend(&mut self, layer: &Attention, pass: usize) {
+        let (shape, width) = (&self.itinerary.shape, layer.heads.queries * layer.heads.size);
+        let rows = shape.passes[pass].helped.as_ref().map_or(0, |rows| rows.len());
+        let part = |CpuPart { run, tokens, segments }: &CpuPart| {
+            let places = segments.iter().flat_map(|&at| self.runs[*run].segment(at)).filter_map(|page| page.place());
+            (tokens.clone(), places.map(|place| self.slabs.bytes(place.after(layer.offset), layer.bytes())).collect())
+        };
+        let parts = self.itinerary.cpu_parts[pass].iter().map(part).collect();
+        let (inputs, results) = self.exchange[..self.program.ram_bay].split_at_mut(self.program.cpu_results);
+        let queries = bytemuck::cast_slice(&inputs[self.program.cpu_input..][..shape.tokens * width * 2]);
+        let (vectors, states) = bytemuck::cast_slice_mut(results).split_at_mut(rows * width);
+        self.host.attend(HistoryTask { layer, queries, parts, vectors, states });
+    }
+
     fn input_bytes(&self, input: Value) -> std::ops::Range<usize> {
         let shape = self.graph.shape(input);
-        self.program.cpu_input..self.program.cpu_input + shape.rows.count(self.tokens, self.outputs) * shape.width * 4
+        self.program.cpu_input
+            ..self.program.cpu_input
+                + shape.rows.count(self.itinerary.shape.tokens, self.itinerary.shape.outputs) * shape.width * 4
     }
 
     fn compute_rows(&mut self, input: Value, matrices: &[MatrixId]) {
         let mut strips = Vec::new();
         for &id in matrices {
             for run in self.placement.matrices[id.0].iter().filter(|run| run.path == Path::Cpu) {
-                strips
-                    .push((id, self.slabs.read(run.place, run.strips.len() * self.graph.matrices[id.0].strip_bytes())));
+                strips.push((
+                    id,
+                    self.slabs.bytes(run.place, run.strips.len() * self.graph.matrices[id.0].strip_bytes()),
+                ));
             }
         }
         let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(input)]);
@@ -136,11 +172,13 @@ impl Runner<'_> {
     fn compute_experts(&mut self, index: usize) {
         let (directory, layer) = (self.host.directory(), &self.program.routing.layers[index]);
         let (mut missed, mut slots) = (Vec::new(), Vec::new());
-        for (slot, choice) in self.program.routing.choices(self.exchange, index, self.tokens).iter().enumerate() {
+        for (slot, choice) in
+            self.program.routing.choices(self.exchange, index, self.itinerary.shape.tokens).iter().enumerate()
+        {
             let expert = layer.experts.start + choice.expert as usize;
             if let Some(place) = directory.places[expert].filter(|_| !directory.cached[expert]) {
                 missed.push(slot);
-                slots.push((slot / layer.used, self.slabs.read(place, layer.bytes)));
+                slots.push((slot / layer.used, self.slabs.bytes(place, layer.bytes)));
             }
         }
         if missed.is_empty() {

@@ -3,7 +3,7 @@
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
-use outcore_ops::{Pairing, Tier};
+use outcore_ops::{KvType, Pairing, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
@@ -22,18 +22,7 @@ fn gpus(allowed: Features) -> Vec<Gpu> {
 }
 
 fn probe(kinds: &[BlockType]) -> Probe {
-    Probe {
-        kinds: kinds.to_vec(),
-        width: 512,
-        query_heads: 4,
-        kv_heads: 2,
-        head_size: 64,
-        head_norms: true,
-        pairing: Pairing::Halves,
-        experts: None,
-        vocabulary: 43,
-        packed: false,
-    }
+    Probe { kinds: kinds.to_vec(), width: 512, ..Probe::default() }
 }
 
 /// One sequence in chunks of these sizes.
@@ -127,6 +116,16 @@ fn attention_on_float_units_is_the_same_for_every_cut() {
     for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256)] {
         let probe = Probe { width: 64, query_heads, kv_heads, head_size, ..probe(&[BlockType::F32]) };
         check_exact(&probe, &[ragged(), alone.clone()]);
+    }
+}
+
+#[test]
+fn quantized_histories() {
+    use KvType::{F16, Q4_0, Q8_0};
+    for (kv_types, head_size) in [([Q8_0, Q4_0], 96), ([Q4_0, F16], 32), ([F16, Q8_0], 128)] {
+        let probe = Probe { width: 64, head_size, kv_types, ..probe(&[BlockType::F32]) };
+        check_portable(&probe, &chunks(&[130, 1]), &[PORTABLE, Features::NONE]);
+        check_exact(&probe, &[chunks(&[131]), chunks(&[100, 30, 1])]);
     }
 }
 

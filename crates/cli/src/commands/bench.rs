@@ -33,9 +33,12 @@ pub struct Args {
     /// Sequences, which start at different places in the ids
     #[arg(long, value_name = "N", default_value = "1")]
     parallel: NonZeroUsize,
-    /// Give all the sequences one prompt
+    /// Give all the sequences one history and one prompt
     #[arg(long)]
     shared: bool,
+    /// Have each of them read its pages for itself, to see what sharing gains
+    #[arg(long, requires = "shared")]
+    no_shared_reads: bool,
     /// The ids to feed [default: seeded ones]
     #[arg(long, value_name = "FILE")]
     tokens: Option<PathBuf>,
@@ -57,6 +60,7 @@ pub fn execute(args: Args) -> Result<()> {
         depth: args.depth,
         step_tokens: args.step_tokens.get(),
         shared: args.shared,
+        shared_reads: !args.no_shared_reads,
         tokens: args.tokens.as_deref().map(input::ids).transpose()?,
         profile: args.profile_kernels,
     };

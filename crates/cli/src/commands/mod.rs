@@ -1,8 +1,10 @@
 //! One module for each command, with its flags.
 
 pub mod bench;
+pub mod cache;
 mod chat;
 pub mod doctor;
+pub mod perplexity;
 pub mod plan;
 pub mod quantize;
 pub mod run;

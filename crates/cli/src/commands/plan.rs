@@ -1,7 +1,7 @@
 //! `outcore plan`: what would go where.
 
 use anyhow::Result;
-use outcore::{Bytes, ContextSource, Estimate, Plan, Setup, Tier, Usage};
+use outcore::{Bytes, ContextSource, Estimate, Options, Plan, Setup, Tier, Usage};
 use serde_json::{Value, json};
 
 use crate::flags::{ModelArg, PlanFlags};
@@ -11,6 +11,9 @@ use crate::{report, terminal};
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
+    /// Plan for this many tokens of history in use, as a run would once it had them
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    depth: usize,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -19,7 +22,7 @@ pub struct Args {
 }
 
 pub fn execute(args: Args) -> Result<()> {
-    let mut setup = Setup::new(&args.model.open()?, &args.plan.options())?;
+    let mut setup = Setup::new(&args.model.open()?, &Options { expected_tokens: args.depth, ..args.plan.options() })?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
     drop(spinner);
@@ -94,6 +97,7 @@ fn as_text(setup: &Setup, estimate: &Estimate) -> String {
     let some = |bytes: Bytes, what: &str| (bytes > Bytes::ZERO).then(|| format!("{bytes} {what}"));
     let outlook = [
         ("On disk", some(plan.on_disk, "of weights, read as they are needed")),
+        ("Spills", some(plan.bytes.disk, "of a full context to disk")),
         ("Packing saves", some(setup.packing_saves(), "without loss")),
         ("Runs in", Some(format!("{} or more", report::usage(&least)))),
         ("Reads weights", Some(report::rates(&estimate.rates))),

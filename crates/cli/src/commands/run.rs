@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use outcore::{ChatTemplate, Message, Model, Request, Setup, Stop};
+use outcore::{ChatTemplate, Message, Model, Options, Request, Setup, Stop};
 use serde_json::json;
 
 use super::chat;
@@ -14,6 +14,8 @@ use crate::{input, report, terminal};
 
 /// How many of the best ids `--json` lists for each token.
 const TOP_LOGPROBS: usize = 5;
+/// The tokens of an answer that memory is laid out for from the start.
+const USUAL_ANSWER: usize = 512;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,7 +78,7 @@ pub fn execute(args: Args) -> Result<()> {
     let prompt = args.read_prompt()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
-    let setup = || Setup::new(&model, &args.plan.options());
+    let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..args.plan.options() });
     let prompt = match prompt {
         Prompt::Ids(ids) => ids,
         Prompt::Raw(text) => model.tokenizer()?.encode_prompt(&text)?,
@@ -84,10 +86,10 @@ pub fn execute(args: Args) -> Result<()> {
         Prompt::Chat => {
             let (template, tokenizer) = (template(&model, source)?, model.tokenizer()?);
             let encode = |messages: &[Message]| Ok(template.encode(tokenizer, messages)?);
-            return chat::hold(setup()?, args.opening(), encode, request);
+            return chat::hold(setup(0)?, args.opening(), encode, request);
         }
     };
-    let setup = setup()?;
+    let setup = setup(prompt.len() + request.max_tokens.unwrap_or(usize::MAX).min(USUAL_ANSWER))?;
     setup.check_prompt(&prompt)?;
     answer_once(Session::load(setup)?, Request { prompt, ..request }, args.json)
 }
@@ -105,6 +107,8 @@ fn answer_once(mut session: Session, request: Request, as_json: bool) -> Result<
             "top_logprobs": generation.top_logprobs,
             "logits_digest": generation.logits_digest,
             "cached_tokens": generation.cached_tokens,
+            "prefill_seconds": generation.prefill_time.as_secs_f64(),
+            "decode_seconds": generation.decode_time.as_secs_f64(),
             "peak_bytes": report::usage_json(&session.engine.peak_bytes()),
             "device": session.engine.device(),
             "seed": request.sampling.seed,

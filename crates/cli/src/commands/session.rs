@@ -76,5 +76,6 @@ fn speeds(prompt_tokens: usize, generation: &Generation) -> String {
     let written = generation.tokens.len();
     // The first token comes from the prompt's last step.
     let writing = rate(written.saturating_sub(1), generation.decode_time);
-    format!("[read {read} tokens{}, wrote {written}{writing}]", rate(read, generation.prefill_time))
+    let reused = if read < prompt_tokens { format!("reused {}, ", generation.cached_tokens) } else { String::new() };
+    format!("[{reused}read {read} tokens{}, wrote {written}{writing}]", rate(read, generation.prefill_time))
 }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::packing::Packing;
+use outcore_ops::page::HeadFormat;
 use outcore_ops::scalar::{Choice, Fold};
 use outcore_ops::{Norm, Pairing, layout};
 
@@ -65,12 +66,12 @@ pub type EmitStrips<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
 pub struct Queries<'a> {
     /// `[query][size]`, with at most [`Self::MAX`] queries.
     pub heads: &'a [f16],
-    pub size: usize,
+    pub format: HeadFormat,
     /// How many positions each query sees, in rising order.
     pub lengths: &'a [usize],
     pub scale: f32,
     /// The keys and then the values in a page.
-    pub page: &'a dyn Fn(usize) -> &'a [f16],
+    pub page: &'a dyn Fn(usize) -> &'a [u8],
 }
 
 impl Queries<'_> {
@@ -79,6 +80,9 @@ impl Queries<'_> {
 
 /// Takes a query's index, a segment's index, and the query's result over that segment alone.
 pub type EmitSegment<'a> = dyn FnMut(usize, usize, Fold, &[f32]) + 'a;
+
+/// Each query's state and vector.
+pub type Folds<'a> = (&'a mut [Fold], &'a mut [f32]);
 
 /// The operations of [`outcore_ops::scalar`], for one instruction set.
 pub trait Kernels: Send + Sync {
@@ -103,14 +107,9 @@ pub trait Kernels: Send + Sync {
         rotations: &[f32],
         out: &mut [f16],
     );
-    /// Emits each query's result, in order.
-    fn attend(&self, queries: Queries, workspace: &mut Workspace, emit: &mut dyn FnMut(&[f32]));
-    fn segments(&self) -> Option<&dyn Segments>;
-}
-
-/// Attention in parts, which lets threads share one history.
-pub trait Segments: Sync {
-    /// Emits nothing for a query that sees none of a segment.
+    /// Folds segments into each query's state and vector.
+    fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, folds: Folds);
+    /// Attention in parts, which lets threads share one history. Emits nothing for a query that sees none of a segment.
     fn attend_segments(
         &self,
         queries: Queries,

@@ -1,14 +1,16 @@
 //! The definitions, called as they are.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use outcore_formats::BlockType;
-use outcore_ops::layout::{BLOCK, GROUP};
+use outcore_ops::layout::{BLOCK, GROUP, PAGE, SEGMENT};
 use outcore_ops::packing::{RawUnit, expand};
 use outcore_ops::scalar::{self, Choice, InputBlock, math};
 use outcore_ops::{Heads, Norm, Pairing};
 
-use super::{EmitStrips, Form, Kernels, Product, Queries, Segments, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
 
 pub struct Scalar;
 
@@ -88,15 +90,27 @@ impl Kernels for Scalar {
         scalar::prepare_head(copy, norm, pairing, rotations, out);
     }
 
-    fn attend(&self, queries: Queries, _: &mut Workspace, emit: &mut dyn FnMut(&[f32])) {
-        let out = &mut [0.0; Heads::MAX_SIZE][..queries.size];
-        for (query, &length) in queries.heads.chunks_exact(queries.size).zip(queries.lengths) {
-            scalar::attend(query, queries.scale, length, queries.page, out);
-            emit(out);
-        }
+    fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, (folds, vectors): Folds) {
+        self.attend_segments(queries, segments, workspace, &mut |query, _, fold, vector| {
+            folds[query].add(&mut vectors[query * vector.len()..][..vector.len()], fold, vector);
+        });
     }
 
-    fn segments(&self) -> Option<&dyn Segments> {
-        None
+    fn attend_segments(&self, queries: Queries, segments: Range<usize>, _: &mut Workspace, emit: &mut EmitSegment) {
+        let Queries { heads, format, lengths, scale, page } = queries;
+        let (halves, pages) = (2 * PAGE * format.size, lengths[lengths.len() - 1].div_ceil(PAGE));
+        let mut plain = vec![f16::ZERO; SEGMENT / PAGE * halves];
+        for (segment, first) in segments.map(|segment| (segment, segment * SEGMENT)) {
+            for (index, out) in (first / PAGE..pages).zip(plain.chunks_mut(halves)) {
+                format.expand(page(index), out, |floats| floats.map(f16::from_f32));
+            }
+            let page = |index: usize| &plain[(index - first / PAGE) * halves..][..halves];
+            for (index, (query, &length)) in heads.chunks_exact(format.size).zip(lengths).enumerate() {
+                if length > first {
+                    let (fold, vector) = scalar::attend(query, scale, first..length.min(first + SEGMENT), page);
+                    emit(index, segment, fold, &vector);
+                }
+            }
+        }
     }
 }

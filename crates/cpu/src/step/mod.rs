@@ -4,13 +4,14 @@
 //! own, a placement's extents do not overlap, and no task reads or writes what another of its round writes.
 #![allow(unsafe_code)]
 
-mod attend;
+pub mod attend;
 mod project;
 mod rows;
 
 use std::sync::Arc;
 
-use outcore_ops::{Error, ExpertLayer, Graph, Host, Limits, Place, Placement, Rows, Run, Value, VectorId};
+use outcore_ops::history::{self, Sharing, Window};
+use outcore_ops::{Error, ExpertLayer, Graph, Host, Limits, Page, Place, Placement, Rows, Run, Value, VectorId};
 
 use crate::kernels::{Form, Kernels, Workspace};
 use crate::pool::{Pool, piece};
@@ -35,6 +36,9 @@ pub struct Step<'a> {
     tokens: Vec<Token>,
     /// The token of each output.
     picked: Vec<usize>,
+    sharing: Sharing,
+    /// The same runs read each segment of a window together.
+    windows: Vec<Window>,
 }
 
 #[derive(Clone, Copy)]
@@ -52,14 +56,18 @@ impl<'a> Step<'a> {
             picked.extend(tokens.len() - run.outputs..tokens.len());
         }
         assert!(tokens.len() <= bound.limits.tokens && picked.len() <= bound.limits.outputs);
-        Self { bound, graph: &bound.graph, slabs, kernels, runs, tokens, picked }
+        let (sharing, far) = (Sharing::of(runs, bound.placement.shares_reads), bound.limits.far);
+        let on_disk = |_, _, page: Page| page.place().is_none();
+        let cuts = |segment| sharing.changes_at(segment);
+        let windows = history::windows(runs, &sharing, far.bay_pages, cuts, far.spills.then_some(&on_disk));
+        Self { bound, graph: &bound.graph, slabs, kernels, runs, tokens, picked, sharing, windows }
     }
 
     pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>, host: &mut dyn Host) -> Result<(), Error> {
         match stage {
             Stage::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
             Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool, host)?,
-            Stage::Attend { layer, output } => self.attend(layer, *output, pool),
+            Stage::Attend { layer, output } => self.attend(layer, *output, pool, host)?,
         }
         Ok(())
     }

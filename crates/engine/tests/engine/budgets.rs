@@ -44,7 +44,7 @@ fn assert_within_budgets(engine: &Engine) {
     let (peak, budgets) = (engine.peak_bytes(), engine.plan().budgets);
     println!("{}: {} of {} in RAM, {} of {} in VRAM", engine.device(), peak.ram, budgets.ram, peak.vram, budgets.vram);
     assert!(peak.ram <= budgets.ram && peak.vram <= budgets.vram);
-    assert!(peak.ram > engine.plan().layout.pool.arena().slab_bytes(outcore::Tier::Ram), "the peak is a real reading");
+    assert!(peak.ram > engine.plan().layout.arena.slab_bytes(outcore::Tier::Ram), "the peak is a real reading");
 }
 
 fn fill_the_context(mut engine: Engine) {

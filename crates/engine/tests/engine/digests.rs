@@ -74,15 +74,16 @@ fn exact_gives_one_digest(device: &Options, more: impl Fn(&Model) -> Vec<Options
     for path in [dense.by_us(BlockType::F16), sparse.by_us(BlockType::Q4_0)] {
         let model = open(&path);
         let prompts = [&prompt[..], &prompt[20..23], &prompt[50..110], &prompt[9..10]];
-        let mut engine = load(&model, &Options { parallel: 4, ubatch: Some(40), ..device.clone() });
+        let cold = || load(&model, &Options { parallel: 4, ubatch: Some(40), ..device.clone() });
+        let mut engine = cold();
         let alone = prompts.map(|prompt| answer(&mut engine, request(prompt)).logits_digest);
 
+        let mut engine = cold();
         let sequence = engine.sequence().unwrap();
         engine.generate(sequence, request(&[&prompt[..37], &prompt[..9]].concat()), &mut |_| Continue(())).unwrap();
         let cached = engine.generate(sequence, request(&prompt), &mut |_| Continue(())).unwrap();
         assert_eq!((cached.cached_tokens, &cached.logits_digest), (37, &alone[0]));
-        engine.release(sequence);
-        assert_eq!(together(&mut engine, &prompts), alone, "{path:?}");
+        assert_eq!(together(&mut cold(), &prompts), alone, "{path:?}");
 
         let chunked = [1, 7, 512].map(|ubatch| Options { ubatch: Some(ubatch), ..device.clone() });
         let split = Options { max_allocation: Some(Bytes::mib(1)), ..device.clone() };

@@ -16,7 +16,7 @@ pub const SMOLLM2: &str = "smollm2-135m";
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
 
-fn in_repository(path: &str) -> PathBuf {
+pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
@@ -40,6 +40,12 @@ pub fn tiny_reference(name: &str) -> Value {
 /// 150 ids, which cross a segment of attention.
 pub fn tiny_prompt(name: &str) -> Vec<u32> {
     ids(&tiny_reference(name)["prompt_tokens"])
+}
+
+/// Ids that every model here has. Those of one seed start alike, whatever their count.
+pub fn seeded(seed: u64, count: usize) -> Vec<u32> {
+    let mut random = outcore_ops::probe::Random(seed);
+    (0..count).map(|_| random.below(490) as u32).collect()
 }
 
 pub fn reference(name: &str) -> Value {

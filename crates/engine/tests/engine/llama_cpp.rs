@@ -1,9 +1,10 @@
 //! llama.cpp runs what we write, and we run what it writes.
 
 use std::fs;
+use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 
-use outcore::{BlockType, Model, QUANTIZE_TYPES, Request};
+use outcore::{BlockType, KvType, Model, Options, Perplexity, QUANTIZE_TYPES, Request};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -83,6 +84,37 @@ fn both_ways_hold_for_a_real_model() {
     let files = Conversions::of(&real(SMOLLM2));
     for path in [files.by_us(BlockType::Q4_0), files.by_llama_cpp("Q4_K_M")] {
         assert!(distance(&path, &path) < 0.08, "{path:?}");
+    }
+}
+
+#[test]
+fn perplexity_and_divergence_are_its_own_and_quantized_history_stays_close() {
+    let (files, text) = (Conversions::of(&real(SMOLLM2)), in_repository("LICENSE"));
+    let text = [fs::read_to_string(text).unwrap(), TEXTS.join(".\n")].concat().repeat(4);
+    let [base, rough] = [BlockType::F16, BlockType::Q4_0].map(|kind| files.by_us(kind));
+    let ours = |path: &Path, context, [cache_type_k, cache_type_v]: [KvType; 2]| {
+        let options = Options { context: Some(context), cache_type_k, cache_type_v, ..cpu() };
+        let job = Perplexity::new(&open(path), Some(&open(&base)), &options, &text, 512 / context).unwrap();
+        let report = job.run(&mut |_, _| Continue(()), &mut |_, _| Continue(())).unwrap();
+        (report.perplexity, report.base.unwrap())
+    };
+    let [file, logits] = ["text", "logits"].map(|name| files.folder.path().join(name));
+    fs::write(&file, &text).unwrap();
+    let theirs = |path: &Path, more: &[&str], label: &str| -> f64 {
+        let mut command = llama_cpp("llama-perplexity");
+        command.args(["--device", "none", "-c", "128", "--chunks", "4", "-m"]).arg(path).arg("-f").arg(&file);
+        let output = run(command.arg("--kl-divergence-base").arg(&logits).args(more));
+        output.split_once(label).expect(&output).1.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    let (perplexity, divergence) =
+        (theirs(&base, &[], "Final estimate: PPL ="), theirs(&rough, &["--kl-divergence"], "Mean    KLD:"));
+    let (_, found) = ours(&rough, 128, [KvType::F16; 2]);
+    assert!((found.perplexity / perplexity - 1.0).abs() < 0.005, "{found:?} against {perplexity}");
+    assert!((found.kl_divergence / divergence - 1.0).abs() < 0.05, "{found:?} against {divergence}");
+
+    for (kind, bounds) in [(KvType::F16, 0.0..=0.0), (KvType::Q8_0, 1e-7..=0.005), (KvType::Q4_0, 1e-4..=0.5)] {
+        let found = ours(&base, 512, [kind; 2]).1;
+        assert!(bounds.contains(&found.kl_divergence), "{kind}: {found:?}");
     }
 }
 

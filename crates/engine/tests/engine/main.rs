@@ -3,7 +3,10 @@
 mod budgets;
 mod digests;
 mod fixtures;
+mod history;
 mod llama_cpp;
+mod prefixes;
 mod references;
 mod requests;
+mod saved;
 mod tiers;

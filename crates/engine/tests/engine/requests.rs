@@ -58,7 +58,7 @@ fn streamed_text_adds_up_and_an_end_token_stops_it() {
 fn a_cancelled_prefill_is_kept() {
     let (model, prompt) = (open(&tiny("llama")), tiny_prompt("llama"));
     let mut engine = load(&model, &Options { ubatch: Some(50), ..cpu() });
-    let expected = answer(&mut engine, greedy(&prompt, 3));
+    let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 3));
     let sequence = engine.sequence().unwrap();
     let cancelled = engine.generate(sequence, greedy(&prompt, 3), &mut |_| Break(())).unwrap();
     assert_eq!((cancelled.stop, cancelled.tokens), (Stop::Cancelled, vec![]));
@@ -93,6 +93,7 @@ fn bad_input_is_refused_before_the_load() {
         (Options { context: Some(1 << 24), parallel: 1024, ..cpu() }, ""),
         (Options { threads: Some(0), ..cpu() }, "--threads"),
         (Options { ubatch: Some(0), ..cpu() }, "--ubatch-size"),
+        (Options { pages: Some(0), ..cpu() }, "pages"),
         (Options { parallel: 0, ..cpu() }, "--parallel"),
         (Options { ram: Some(Bytes::mib(1)), ..cpu() }, "(--ram) is 1 MiB"),
         (Options { vram: Some(Bytes::ZERO), ..lavapipe() }, "(--vram) is 0 B"),

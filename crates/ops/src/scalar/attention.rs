@@ -1,10 +1,12 @@
 //! Attention for one query head. History is cut at fixed positions, so a result never depends on the batch.
 
+use std::ops::Range;
+
 use half::f16;
 
 use super::math::{LOWEST, exp, reciprocal, round11, settle, to_half};
-use crate::layout::{PAGE, SEGMENT, page_index};
-use crate::{Norm, Pairing};
+use crate::layout::{PAGE, SEGMENT};
+use crate::{Norm, Pairing, page};
 
 /// Turns a projected query or key head into the f16s that attention uses. Value heads only pass through `to_half`.
 #[inline]
@@ -29,7 +31,8 @@ pub fn prepare_head(
 }
 
 /// The softmax's state over some segments. Its vector is kept by the caller.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub struct Fold {
     pub maximum: f32,
     pub sum: f32,
@@ -55,25 +58,26 @@ impl Fold {
     }
 }
 
-/// Attends over the first `length` positions. `page(i)` gives the KV head's keys and then values in page `i`.
+/// Attends over the positions of one segment that a query sees. `page(i)` gives the KV head's keys and then values in
+/// page `i`, as f16.
 ///
 /// Products with keys and with values are exact. Probabilities are summed within a page, and then by pages.
-pub fn attend<'a>(query: &[f16], scale: f32, length: usize, page: impl Fn(usize) -> &'a [f16], out: &mut [f32]) {
+pub fn attend<'a>(
+    query: &[f16],
+    scale: f32,
+    positions: Range<usize>,
+    page: impl Fn(usize) -> &'a [f16],
+) -> (Fold, Vec<f32>) {
+    assert!(positions.start.is_multiple_of(SEGMENT) && positions.len() <= SEGMENT);
     let size = query.len();
     let stored = |side: usize, position: usize, dimension: usize| {
-        page(position / PAGE)[side * PAGE * size + page_index(position, dimension)].to_f32()
+        page(position / PAGE)[side * PAGE * size + page::index(position, dimension)].to_f32()
     };
-    let mut fold = Fold::EMPTY;
-    out.fill(0.0);
-    for first in (0..length).step_by(SEGMENT) {
-        let positions = first..length.min(first + SEGMENT);
-        let score = |position| (0..size).fold(0.0, |sum, d| sum + query[d].to_f32() * stored(0, position, d)) * scale;
-        let scores: Vec<f32> = positions.clone().map(score).collect();
-        let maximum = scores.iter().copied().fold(LOWEST, f32::max);
-        let weights: Vec<f32> = scores.iter().map(|score| round11(exp(score - maximum))).collect();
-        let sum = weights.chunks(PAGE).fold(0.0, |sum, page| sum + page.iter().fold(0.0, |sum, weight| sum + weight));
-        let weigh = |d| positions.clone().zip(&weights).fold(0.0, |sum, (at, weight)| sum + weight * stored(1, at, d));
-        fold.add(out, Fold { maximum, sum }, &(0..size).map(weigh).collect::<Vec<f32>>());
-    }
-    fold.finish(out);
+    let score = |position| (0..size).fold(0.0, |sum, d| sum + query[d].to_f32() * stored(0, position, d)) * scale;
+    let scores: Vec<f32> = positions.clone().map(score).collect();
+    let maximum = scores.iter().copied().fold(LOWEST, f32::max);
+    let weights: Vec<f32> = scores.iter().map(|score| round11(exp(score - maximum))).collect();
+    let sum = weights.chunks(PAGE).fold(0.0, |sum, page| sum + page.iter().fold(0.0, |sum, weight| sum + weight));
+    let weigh = |d| positions.clone().zip(&weights).fold(0.0, |sum, (at, weight)| sum + weight * stored(1, at, d));
+    (Fold { maximum, sum }, (0..size).map(weigh).collect())
 }

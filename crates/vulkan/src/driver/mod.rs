@@ -22,7 +22,7 @@ pub use instance::devices;
 pub use mover::Mover;
 use outcore_ops::Error;
 pub use pipelines::Pipelines;
-pub use recording::Recording;
+pub use recording::{Recording, SUBMISSION_WORK};
 pub use slabs::Slabs;
 pub use staging::Staging;
 

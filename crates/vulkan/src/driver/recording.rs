@@ -8,7 +8,7 @@ use super::{Lane, Pipelines, failed};
 use crate::kernels::{Dispatch, Pause, Wave};
 
 /// The multiply-adds in one submission: under half a second on the slowest card that we support.
-const SUBMISSION_WORK: u64 = 1 << 37;
+pub const SUBMISSION_WORK: u64 = 1 << 37;
 /// The workgroups that every device allows along one side of a dispatch.
 const MAX_GROUPS: usize = 65535;
 
@@ -23,6 +23,11 @@ enum Command<'a> {
 fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
     let (mut submissions, mut current, mut work) = (Vec::new(), Vec::new(), 0);
     for (index, wave) in waves.iter().enumerate() {
+        // Dispatches overlap only within a submission.
+        if work > 0 && work + wave.dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() > SUBMISSION_WORK {
+            submissions.push(std::mem::take(&mut current));
+            work = 0;
+        }
         for dispatch in &wave.dispatches {
             let height = dispatch.groups[1];
             let row_work = dispatch.work.div_ceil(height.max(1) as u64).max(1);

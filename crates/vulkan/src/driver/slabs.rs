@@ -43,7 +43,7 @@ impl Slabs {
     }
 
     /// Bytes in RAM that nothing is writing.
-    pub fn read(&self, place: Place, bytes: usize) -> &[u8] {
+    pub fn bytes(&self, place: Place, bytes: usize) -> &[u8] {
         // SAFETY: writers keep to ranges that nothing else is using.
         unsafe { &*self.get(place).span(place.offset, bytes) }
     }
@@ -63,6 +63,14 @@ impl Writer for Slabs {
             return self.staging.upload(buffer, place.offset, bytes);
         }
         buffer.write(place.offset, bytes);
+        Ok(())
+    }
+
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
+        if !self.is_in_ram(place) {
+            return self.staging.download(self.get(place), place.offset, out);
+        }
+        out.copy_from_slice(self.bytes(place, out.len()));
         Ok(())
     }
 }

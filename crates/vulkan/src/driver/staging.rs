@@ -1,7 +1,7 @@
-//! Uploads to VRAM, through a few pinned buffers so that threads can fill some while others cross the link.
+//! Copies to and from VRAM, through a few pinned buffers so that threads can fill some while others cross the link.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use ash::vk;
 use outcore_ops::{Error, Tier};
@@ -26,20 +26,38 @@ impl Staging {
         Ok(Self { slots: (0..SLOTS).map(slot).collect::<Result<_, Error>>()?, next: AtomicUsize::new(0) })
     }
 
+    fn slot(&self) -> MutexGuard<'_, (Buffer, Commands)> {
+        self.slots[self.next.fetch_add(1, Ordering::Relaxed) % SLOTS].lock().unwrap()
+    }
+
     pub(super) fn upload(&self, target: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        assert!(offset + bytes.len() <= target.bytes);
-        let (source, commands) = &mut *self.slots[self.next.fetch_add(1, Ordering::Relaxed) % SLOTS].lock().unwrap();
+        let (slot, commands) = &mut *self.slot();
         for (piece, offset) in bytes.chunks(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
-            source.write(0, piece);
-            let region = vk::BufferCopy::default().dst_offset(offset as u64).size(piece.len() as u64);
-            // SAFETY: the region is inside both buffers, which outlive the run.
-            unsafe {
-                let copy = commands
-                    .record(|device, buffer| device.cmd_copy_buffer(buffer, source.raw, target.raw, &[region]))?;
-                commands.submit(copy, None)?;
-            }
-            commands.clear()?;
+            slot.write(0, piece);
+            copy(commands, (slot, 0), (target, offset), piece.len())?;
         }
         Ok(())
     }
+
+    pub(super) fn download(&self, source: &Buffer, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        let (slot, commands) = &mut *self.slot();
+        for (piece, offset) in out.chunks_mut(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
+            copy(commands, (source, offset), (slot, 0), piece.len())?;
+            // SAFETY: the copy has ended, and the slot is locked.
+            piece.copy_from_slice(unsafe { &*slot.span(0, piece.len()) });
+        }
+        Ok(())
+    }
+}
+
+/// Copies between two buffers, each with its offset, and waits.
+fn copy(commands: &mut Commands, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<(), Error> {
+    assert!(from.1 + bytes <= from.0.bytes && to.1 + bytes <= to.0.bytes);
+    let region = vk::BufferCopy { src_offset: from.1 as u64, dst_offset: to.1 as u64, size: bytes as u64 };
+    // SAFETY: the region is inside both buffers, which outlive the run.
+    unsafe {
+        let copy = commands.record(|device, buffer| device.cmd_copy_buffer(buffer, from.0.raw, to.0.raw, &[region]))?;
+        commands.submit(copy, None)?;
+    }
+    commands.clear()
 }

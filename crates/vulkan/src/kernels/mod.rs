@@ -10,7 +10,7 @@ mod rows;
 use std::collections::BTreeMap;
 
 pub use attention::item_rows;
-use outcore_ops::{ExpertLayer, Graph, MatrixId, Misses, Place, Placement, Value};
+use outcore_ops::{Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value};
 
 use crate::Features;
 use crate::batch::Shape;
@@ -100,6 +100,10 @@ pub enum Pause {
     /// When those before the mark have finished, computes the CPU's rows of a product, or its experts of a layer.
     Rows(Value, Vec<MatrixId>),
     Experts(usize),
+    /// When they have finished, has a layer's part of a pass's pages read from disk.
+    SupplyHistory(Attention, usize),
+    /// When those before the mark have finished, attends over the CPU's segments of the round that a pass ends.
+    History(Attention, usize),
 }
 
 /// Dispatches that may overlap. A barrier follows.
@@ -142,7 +146,8 @@ pub struct Step<'a> {
     pub address: &'a dyn Fn(Place) -> u64,
     pub hardware: Hardware,
     pub features: Features,
-    pub shape: Shape,
+    pub shape: &'a Shape,
+    pub limits: Limits,
     /// Whether the CPU takes its share of a step of this size, and so what happens to misses.
     pub helped: bool,
     pub misses: Misses,
@@ -160,7 +165,7 @@ impl Step<'_> {
                     }
                 }
                 Stage::Project(ref product) if self.count(product.input) > 0 => self.product(product, None, &mut waves),
-                Stage::Attend { attention, result } => waves.0.extend(self.attend(attention, result)),
+                Stage::Attend { attention, result } => self.attend(attention, result, &mut waves),
                 Stage::Route { logits, result } => self.route(logits, result, &mut waves),
                 Stage::Rows(_) | Stage::Project(_) => {}
             }
@@ -170,15 +175,19 @@ impl Step<'_> {
     }
 
     fn inputs(&self) -> Wave {
-        let (Shape { tokens, outputs, items, pages, .. }, tables) = (self.shape, self.program.tables);
+        let (&Shape { tokens, outputs, pages, ref passes, .. }, tables) = (self.shape, self.program.tables);
+        let (last, stages) = (&passes[passes.len() - 1], usize::from(passes.iter().any(|pass| pass.stages)));
         let (routing, moving) =
             (&self.program.routing, self.misses != Misses::None && !self.placement.experts_supplied);
         let parts = [
             (0, tokens * self.graph.rope.width() * 4),
             (tables.tokens, tokens * 16),
             (tables.picks, outputs * 4),
-            (tables.items, items * 16),
+            (tables.items, last.items.end * 16),
             (tables.pages, pages * 8),
+            (tables.staged, stages * pages * 8),
+            (tables.starts, stages * (passes.len() + 1) * 4),
+            (tables.helped, last.helped.as_ref().map_or(0, |rows| rows.end * 4)),
             (routing.cursors, if moving { routing.bytes_read(self.misses == Misses::Fetch) } else { 0 }),
         ];
         let copy = |(offset, bytes)| self.copy(self.exchange(offset), self.scratch(offset), bytes);

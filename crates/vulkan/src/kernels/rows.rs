@@ -21,7 +21,10 @@ impl Step<'_> {
                 (Shader::Rows, 64 * together, 1, groups.div_ceil(together))
             }
         };
-        let (name, kernel, arguments) = self.with_pass(self.kernel(shader, threads), pass, items, true);
+        let (name, kernel, mut arguments) = self.with_pass(self.kernel(shader, threads), pass, items, true);
+        if let Some(last) = self.shape.passes.last().filter(|_| shader == Shader::Fold) {
+            arguments.extend([last.segments.start, last.segments.end].map(|segment| segment as u32));
+        }
         Wave::one(name, kernel, [across, count, 1], Arguments::new(&[], &[], &[]).then(arguments))
     }
 

@@ -36,6 +36,8 @@ pub struct Attention<'a, 'q, S: Simd> {
     vectors: &'a mut [[S::Vector; SPAN]],
     /// How many of the segment's positions each query sees.
     counts: [usize; Queries::MAX],
+    /// The segment's pages as f16, unless they are stored so.
+    plain: &'a mut [f16],
 }
 
 impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
@@ -48,31 +50,56 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
             simd,
             queries,
             heads,
-            converted: room.take(queries.size.max(SEGMENT)),
+            converted: room.take(queries.format.size.max(SEGMENT)),
             weights: room.take(count),
             folds: [Fold::EMPTY; Queries::MAX],
-            vectors: room.take(count * queries.size.div_ceil(Self::WIDTH)),
+            vectors: room.take(count * queries.format.size.div_ceil(Self::WIDTH)),
             counts: [0; Queries::MAX],
+            plain: room.take(if queries.format.is_plain() { 0 } else { 2 * SEGMENT * queries.format.size }),
         }
     }
 
     /// Returns the queries that see some of the segment, and so have a [`Self::result`].
     pub fn run(&mut self, segment: usize) -> Range<usize> {
-        let Queries { lengths, size, page, .. } = self.queries;
+        let Queries { lengths, format, page, .. } = self.queries;
         for (count, length) in self.counts.iter_mut().zip(lengths) {
             *count = length.saturating_sub(segment * SEGMENT).min(SEGMENT);
         }
-        let (seeing, positions) = (self.seeing(0), self.counts[lengths.len() - 1]);
+        let seeing = self.seeing(0);
         if seeing.is_empty() {
             return seeing;
         }
         // Pages past the end repeat the last.
-        let last = (lengths[lengths.len() - 1] - 1) / PAGE;
-        let pages = |segment: usize| -> [&[Cells]; PAGES] {
-            std::array::from_fn(|index| cast_slice(page(last.min(segment * PAGES + index))))
-        };
-        let (simd, pages, next) = (self.simd, pages(segment), pages(segment + 1));
+        let (simd, last) = (self.simd, (lengths[lengths.len() - 1] - 1) / PAGE);
+        let page = |segment: usize, index: usize| page(last.min(segment * PAGES + index));
+        if format.is_plain() {
+            let pages = |segment| std::array::from_fn(|index| cast_slice(page(segment, index)));
+            self.attend(pages(segment), pages(segment + 1));
+        } else {
+            let (plain, halves) = (std::mem::take(&mut self.plain), 2 * PAGE * format.size);
+            for (index, out) in plain.chunks_exact_mut(halves).enumerate() {
+                let head = page(segment, index);
+                vectorized!(
+                    simd,
+                    format.expand(
+                        head,
+                        out,
+                        #[inline(always)]
+                        |floats| simd.narrow(floats)
+                    )
+                );
+            }
+            let pages = std::array::from_fn(|index| cast_slice(&plain[index * halves..][..halves]));
+            self.attend(pages, pages);
+            self.plain = plain;
+        }
+        seeing
+    }
 
+    /// `next` is fetched ahead.
+    fn attend(&mut self, pages: [&[Cells]; PAGES], next: [&[Cells]; PAGES]) {
+        let (simd, size, seeing) = (self.simd, self.queries.format.size, self.seeing(0));
+        let positions = self.counts[seeing.end - 1];
         for span in 0..positions.div_ceil(Self::WIDTH) {
             vectorized!(simd, self.convert_keys(&pages, span));
             self.tiles::<Scores>(self.seeing(span * Self::WIDTH), span);
@@ -86,12 +113,11 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
             vectorized!(simd, self.convert_values(&pages[..positions.div_ceil(PAGE)], &next, span));
             self.tiles::<Values>(seeing.clone(), span);
         }
-        seeing
     }
 
     #[inline(always)]
     pub fn result(&self, query: usize) -> (Fold, &[f32]) {
-        let size = self.queries.size;
+        let size = self.queries.format.size;
         (self.folds[query], &cast_slice(&self.vectors[query * size.div_ceil(Self::WIDTH)..])[..size])
     }
 
@@ -104,7 +130,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     /// Unwritten positions fill lanes of their own, which the softmax overwrites.
     #[inline(always)]
     fn convert_keys(&mut self, pages: &[&[Cells]; PAGES], span: usize) {
-        let (simd, size) = (self.simd, self.queries.size);
+        let (simd, size) = (self.simd, self.queries.format.size);
         for vector in 0..SPAN {
             let position = span * Self::WIDTH + vector * S::LANES;
             let (keys, values) = pages[position / PAGE].split_at(size / 8);
@@ -125,7 +151,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     /// Unwritten positions fill rows of their own, which no query reaches. Dimensions past the end repeat the last.
     #[inline(always)]
     fn convert_values(&mut self, pages: &[&[Cells]], next: &[&[Cells]; PAGES], span: usize) {
-        let (simd, cells) = (self.simd, self.queries.size / 8);
+        let (simd, cells) = (self.simd, self.queries.format.size / 8);
         for ((page, next), out) in pages.iter().zip(next).zip(self.converted.as_chunks_mut::<PAGE>().0) {
             for vector in 0..SPAN {
                 let cell = ((span * SPAN + vector) * S::STRIPS).min(cells - S::STRIPS);
@@ -167,7 +193,7 @@ struct Scores;
 impl Pass for Scores {
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(attention: &mut Attention<S>, first: usize, span: usize) {
-        let (simd, Queries { size, scale, .. }) = (attention.simd, attention.queries);
+        let (simd, size, scale) = (attention.simd, attention.queries.format.size, attention.queries.scale);
         let heads = std::array::from_fn(|t| &attention.heads[(first + t) * size..]);
         let sums = add_products(simd, true, &attention.converted[..size], heads, [[simd.zero(); SPAN]; T]);
         for t in 0..T {
@@ -185,7 +211,7 @@ impl Pass for Values {
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(attention: &mut Attention<S>, first: usize, span: usize) {
         let Attention { simd, converted, weights, vectors, counts, queries, .. } = attention;
-        let (simd, shared, spans) = (*simd, counts[first], queries.size.div_ceil(Attention::<S>::WIDTH));
+        let (simd, shared, spans) = (*simd, counts[first], queries.format.size.div_ceil(Attention::<S>::WIDTH));
         let rows = std::array::from_fn(|t| &weights[first + t][..]);
         let sums = add_products(simd, true, &converted[..shared], rows, [[simd.zero(); SPAN]; T]);
         for t in 0..T {

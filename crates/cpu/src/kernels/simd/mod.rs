@@ -19,15 +19,15 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use half::f16;
 use outcore_formats::BlockType;
-use outcore_ops::layout::{BLOCK, SEGMENT};
-use outcore_ops::scalar::{self, Choice, Fold, math};
+use outcore_ops::layout::BLOCK;
+use outcore_ops::scalar::{self, Choice, math};
 use outcore_ops::{Heads, Norm, Pairing};
 
 use self::attention::Attention;
 use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
-use super::{EmitSegment, EmitStrips, Form, Kernels, Product, Queries, Segments, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
 macro_rules! for_kind {
@@ -134,12 +134,9 @@ impl<S: Simd> Kernels for Vectorized<S> {
         self.to_halves(copy, out);
     }
 
-    fn attend(&self, queries: Queries, workspace: &mut Workspace, emit: &mut dyn FnMut(&[f32])) {
-        let (size, mut room) = (queries.size, workspace.room());
-        let (vectors, mut folds) = (room.take(queries.heads.len()), [Fold::EMPTY; Queries::MAX]);
-        vectors.fill(0.0);
-        let mut attention = Attention::new(self.0, queries, &mut room);
-        for segment in 0..queries.lengths[queries.lengths.len() - 1].div_ceil(SEGMENT) {
+    fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, (folds, vectors): Folds) {
+        let (size, mut attention) = (queries.format.size, Attention::new(self.0, queries, &mut workspace.room()));
+        for segment in segments {
             let seeing = attention.run(segment);
             vectorized!(self.0, {
                 for query in seeing {
@@ -148,18 +145,8 @@ impl<S: Simd> Kernels for Vectorized<S> {
                 }
             });
         }
-        for (fold, vector) in folds.iter().zip(vectors.chunks_exact_mut(size)) {
-            vectorized!(self.0, fold.finish(vector));
-            emit(vector);
-        }
     }
 
-    fn segments(&self) -> Option<&dyn Segments> {
-        Some(self)
-    }
-}
-
-impl<S: Simd> Segments for Vectorized<S> {
     fn attend_segments(
         &self,
         queries: Queries,

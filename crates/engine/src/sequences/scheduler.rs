@@ -1,5 +1,19 @@
 //! Decides how many tokens each sequence gets in the next step.
 
+/// While any sequence decodes, prompts get one part in this many of a full step, so that its tokens keep coming.
+const BESIDE_DECODING: usize = 8;
+
+/// Shares a step of up to `ubatch` tokens among requests.
+pub(crate) fn share(pending: &[usize], ubatch: usize) -> Vec<usize> {
+    let decoding = pending.iter().filter(|&&tokens| tokens == 1).count();
+    pack(pending, if decoding == 0 { ubatch } else { ubatch.min(decoding + ubatch.div_ceil(BESIDE_DECODING)) })
+}
+
+/// How many pages a prompt may take from the cache on disk before one step.
+pub(crate) fn restored(most: usize, decoding: bool) -> usize {
+    if decoding { most.div_ceil(BESIDE_DECODING) } else { most }
+}
+
 /// Shares `room` tokens among sequences that each have `pending` to compute. Those with the fewest go first, so that a
 /// long prompt never holds up the decoding of others, and equals go in order.
 pub(crate) fn pack(pending: &[usize], mut room: usize) -> Vec<usize> {
@@ -17,7 +31,14 @@ pub(crate) fn pack(pending: &[usize], mut room: usize) -> Vec<usize> {
 mod tests {
     use outcore_ops::probe::Random;
 
-    use super::pack;
+    use super::{pack, share};
+
+    #[test]
+    fn a_prompt_gets_short_chunks_while_others_decode() {
+        assert_eq!(share(&[9000, 0], 4096), [4096, 0]);
+        assert_eq!(share(&[9000, 1, 1], 4096), [512, 1, 1]);
+        assert_eq!(share(&[9000, 1], 2), [1, 1]);
+    }
 
     #[test]
     fn steps_are_as_full_as_they_can_be_and_decoding_comes_first() {

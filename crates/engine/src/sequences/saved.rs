@@ -1,0 +1,232 @@
+//! A sequence or a prefix as bytes.
+//!
+//! The format is a magic word, a version and the length of a JSON header, as little-endian words of 8, 4 and 4 bytes;
+//! then that header; and then each page that has a computed position. The header and each page are followed by a
+//! checksum, of the checksum before and of their bytes.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use half::f16;
+use outcore_ops::Heads;
+use outcore_ops::layout::PAGE;
+use serde::{Deserialize, Serialize};
+
+use super::sequence::{Budget, Sequence};
+use super::{Engine, PrefixId, SequenceId};
+use crate::executor::Executor;
+use crate::generation::{Job, SavedJob};
+use crate::logits::checksum;
+use crate::{Error, Notice, Sampling};
+
+const MAGIC: [u8; 8] = *b"OCSTATE\0";
+const VERSION: u32 = 1;
+const MAX_HEADER: usize = 256 << 20;
+/// Pages of other KV types are less than this many times as long as ours.
+const PAGE_RATIO: usize = 4;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StateError {
+    #[error("this is not a saved outcore state\n  give bytes that `save` has written")]
+    Foreign,
+    #[error("this state has version {0} of the format, and this release reads up to {VERSION}\n  update outcore")]
+    Newer(u32),
+    #[error("the saved state is cut short\n  save it again, or start from its prompt")]
+    Cut,
+    #[error("the saved state is damaged\n  save it again, or start from its prompt")]
+    Damaged,
+    #[error("this state was saved with another model\n  load that model, or start from its prompt")]
+    OtherModel,
+    #[error("cannot read or write the saved state: {0}\n  check its file and its disk")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for StateError {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == ErrorKind::UnexpectedEof { Self::Cut } else { Self::Io(error) }
+    }
+}
+
+/// What a saved state has become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restored {
+    Sequence(SequenceId),
+    Prefix(PrefixId),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    /// From [`crate::context::Identity`].
+    model: String,
+    root: [u8; 32],
+    page_bytes: usize,
+    ids: Vec<u32>,
+    computed: usize,
+    frozen: bool,
+    budget: Option<Budget>,
+    sampling: Sampling,
+    job: Option<SavedJob>,
+}
+
+/// A reader or a writer, and the last checksum that has passed it.
+struct Chain<T>(T, [u8; 16]);
+
+impl Chain<&mut dyn Write> {
+    fn write(&mut self, bytes: &[u8]) -> Result<(), StateError> {
+        self.1 = checksum(&[&self.1, bytes]);
+        Ok(self.0.write_all(bytes).and_then(|()| self.0.write_all(&self.1))?)
+    }
+}
+
+impl Chain<&mut dyn Read> {
+    /// The buffer grows only with the bytes that come.
+    fn read(&mut self, length: usize, out: &mut Vec<u8>) -> Result<(), StateError> {
+        out.clear();
+        self.0.take(length as u64).read_to_end(out)?;
+        let expected = checksum(&[&self.1, out]);
+        self.0.read_exact(&mut self.1)?;
+        if self.1 == expected { Ok(()) } else { Err(StateError::Damaged) }
+    }
+
+    fn header(&mut self) -> Result<Header, StateError> {
+        let (mut bytes, mut words) = (Vec::new(), [[0; 4]; 2]);
+        self.0.take(MAGIC.len() as u64).read_to_end(&mut bytes)?;
+        if !MAGIC.starts_with(&bytes) {
+            return Err(StateError::Foreign);
+        }
+        self.0.read_exact(words.as_flattened_mut())?;
+        match words.map(u32::from_le_bytes) {
+            [VERSION, length] if length as usize <= MAX_HEADER => self.read(length as usize, &mut bytes)?,
+            [version, _] if version > VERSION => return Err(StateError::Newer(version)),
+            _ => return Err(StateError::Damaged),
+        }
+        serde_json::from_slice(&bytes).map_err(|_| StateError::Damaged)
+    }
+}
+
+impl Engine {
+    /// Writes a sequence's tokens, history, budget and sampler, and its request if it has one.
+    pub fn save(&mut self, id: SequenceId, out: &mut dyn Write) -> Result<(), Error> {
+        let memory = self.executor.setup.processor.backend().writer();
+        self.write(self.get(id)?, false, &*memory, out)
+    }
+
+    pub fn save_prefix(&mut self, id: PrefixId, out: &mut dyn Write) -> Result<(), Error> {
+        let memory = self.executor.setup.processor.backend().writer();
+        self.write(self.get_prefix(id)?, true, &*memory, out)
+    }
+
+    fn write(
+        &self,
+        sequence: &Sequence,
+        frozen: bool,
+        memory: &dyn outcore_ops::Writer,
+        out: &mut dyn Write,
+    ) -> Result<(), Error> {
+        let (Executor { context, setup, .. }, &Sequence { computed, budget, sampling, .. }) =
+            (&self.executor, sequence);
+        let (model, root, page_bytes) = (self.identity.model.clone(), self.identity.root.0, context.page_bytes);
+        let (ids, job) = (sequence.ids.clone(), sequence.job.as_ref().and_then(Job::save));
+        let header = Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job };
+        let header = serde_json::to_vec(&header).expect("a header is plain data");
+        if header.len() > MAX_HEADER {
+            return Err(StateError::Io(io::Error::other("its tokens and logprobs take over 256 MiB")).into());
+        }
+        let start = [&MAGIC[..], &VERSION.to_le_bytes(), &(header.len() as u32).to_le_bytes()].concat();
+        out.write_all(&start).map_err(StateError::from)?;
+        let (mut chain, mut page) = (Chain(out, [0; 16]), vec![0; page_bytes]);
+        chain.write(&header)?;
+        for (first, &id) in (0..computed).step_by(PAGE).zip(sequence.pages.pages()) {
+            context.spill.read_page(memory, context.pool.page(id), &mut page)?;
+            // The rest of the last page may hold what another sequence left there.
+            setup.model.graph.fill_page(&mut page, computed - first, |size| &[f16::ZERO; Heads::MAX_SIZE][..size]);
+            chain.write(&page)?;
+        }
+        Ok(chain.0.flush().map_err(StateError::from)?)
+    }
+
+    /// Reads one saved state, and no byte more. Pages that the pool has already are shared again, and a request goes on
+    /// where it was. History from other arithmetic or KV types is computed again, with a notice.
+    ///
+    /// Checksums find damage, and not forgery: restored pages serve other requests too, so trust their source.
+    pub fn restore(&mut self, input: &mut dyn Read) -> Result<Restored, Error> {
+        let mut chain = Chain(input, [0; 16]);
+        let header = chain.header()?;
+        self.check(&header)?;
+        let Header { root, page_bytes, ids, computed, frozen, budget, sampling, job, .. } = header;
+        let (longest, tokenizer) = (self.plan().context, self.executor.setup.model.tokenizer()?);
+        let job = job.map(|job| Job::restore(job, sampling, &ids, computed, tokenizer).ok_or(StateError::Damaged));
+        let job = job.transpose()?;
+        let running = job.as_ref().filter(|job| job.is_running());
+        if running.is_some() && ids.len() > budget.map_or(longest, Budget::end) {
+            return Err(Error::PromptTooLong { tokens: ids.len(), context: longest });
+        }
+        let end = running.map_or(0, |job| job.end().min(longest)).max(computed);
+
+        let pool = &mut self.executor.context.pool;
+        let blank = Sequence { budget, sampling, ..Sequence::default() };
+        let (sequence, pages) = blank.continued(ids, computed, pool, &self.identity.root);
+        let mut sequence = sequence.admit(pages, [end, longest], pool)?;
+        let usable = root == self.identity.root.0 && page_bytes == self.executor.context.page_bytes;
+        let read = self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable);
+        let filled = read.and_then(|()| sequence.fill(computed, &mut self.executor, &self.identity.root));
+        let pool = &mut self.executor.context.pool;
+        filled.inspect_err(|_| pool.release(&mut sequence.pages))?;
+        sequence.resize([end, longest], pool);
+        if !usable && computed > 0 {
+            self.executor.setup.notices.push(Notice::StateRecomputed { tokens: computed });
+        }
+        sequence.job = job;
+        Ok(if frozen {
+            Restored::Prefix(self.insert_prefix(sequence))
+        } else {
+            Restored::Sequence(self.add_sequence(sequence))
+        })
+    }
+
+    fn check(&self, header: &Header) -> Result<(), Error> {
+        let Header { ids, computed, frozen, budget, page_bytes, .. } = header;
+        if header.model != self.identity.model {
+            return Err(StateError::OtherModel.into());
+        }
+        let sound = *computed <= ids.len()
+            && (!frozen || *computed == ids.len() && budget.is_none() && header.job.is_none())
+            && budget.is_none_or(|it| it.prefix <= ids.len().min(computed + 1) && ids.len() <= it.end())
+            && *page_bytes <= PAGE_RATIO * self.executor.context.page_bytes
+            && header.sampling.check().is_ok()
+            && self.executor.setup.model.check_ids(ids).is_ok();
+        if !sound {
+            return Err(StateError::Damaged.into());
+        }
+        // An answer's last token needs no room.
+        let (tokens, context) =
+            (budget.map_or(ids.len().saturating_sub(1).max(*computed), Budget::end), self.plan().context);
+        if tokens > context {
+            return Err(Error::PromptTooLong { tokens, context });
+        }
+        if *frozen { self.check_prefix_room(ids) } else { self.check_sequence_room() }
+    }
+
+    /// Checks every page, and takes those that are `usable` and that the sequence lacks.
+    fn read_pages(
+        &mut self,
+        chain: &mut Chain<&mut dyn Read>,
+        sequence: &mut Sequence,
+        [computed, page_bytes]: [usize; 2],
+        usable: bool,
+    ) -> Result<(), Error> {
+        let (Executor { context, setup, .. }, mut page) = (&mut self.executor, Vec::new());
+        for (index, end) in (0..computed.div_ceil(PAGE)).map(|index| (index, computed.min((index + 1) * PAGE))) {
+            chain.read(page_bytes, &mut page)?;
+            if usable && end > sequence.computed {
+                let copy = |_, out: &mut [u8]| {
+                    out.copy_from_slice(&page);
+                    true
+                };
+                context.import(setup.processor.backend(), &mut sequence.pages, index..index + 1, copy)?;
+                sequence.advance(end, context, &self.identity.root);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! Every way that history reaches attention gives the bits that it gives from VRAM.
+
+use std::ops::ControlFlow::Continue;
+
+use outcore::{
+    Account, Bench, BenchReport, BlockType, Bytes, Engine, KvType, Model, Notice, Numerics, Options, Rates, Setup, Tier,
+};
+use tempfile::TempDir;
+
+use crate::fixtures::*;
+
+/// Chunks that are too large to split and borrow VRAM, a smaller one that is split, and then decoding.
+fn deep() -> Bench {
+    Bench { depth: 2100, pp: 330, warm: 0, tg: 3, ..Bench::default() }
+}
+
+fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
+    bench.run(bench.setup(model, options).unwrap(), &mut |_, _| Continue(())).unwrap()
+}
+
+/// Whether a step read from the link, by the CPU, and from disk.
+fn paths(report: &BenchReport) -> [bool; 3] {
+    let traffic = report.bytes_per_token;
+    [traffic.link, traffic.cpu, traffic.disk].map(|bytes| bytes > Bytes::ZERO)
+}
+
+/// VRAM for the weights and about a third of the context.
+fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
+    let roomy = bench.setup(model, &Options { vram: Some(Bytes::mib(1024)), ..options.clone() }).unwrap();
+    let context = held(roomy.plan(), Tier::Vram, &[Account::Context]);
+    let options = Options { vram: Some(roomy.plan().bytes.vram - Bytes(context.0 * 2 / 3)), ..options.clone() };
+    let layout = bench.setup(model, &options).unwrap().plan().layout.clone();
+    assert!(layout.room.vram > 0 && layout.room.ram > 30 && layout.largest().limits.far.bay_pages > 0);
+    options
+}
+
+/// The least RAM that runs with this VRAM, which leaves history on disk.
+fn spilling(setup: impl Fn(&Options) -> Result<Setup, outcore::Error>, options: &Options, folder: &TempDir) -> Options {
+    let options = Options { cache_dir: Some(folder.path().into()), ram: Some(Bytes::mib(1)), ..options.clone() };
+    let Err(outcore::Error::Plan(outcore::PlanError::Ram { needed, .. })) = setup(&options) else { panic!() };
+    let options = Options { ram: Some(needed), ..options };
+    assert!(setup(&options).unwrap().plan().bytes.disk > Bytes::ZERO);
+    options
+}
+
+#[test]
+fn history_in_vram_in_ram_and_on_disk() {
+    let (files, folder) = (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap());
+    let (model, bench) = (open(&files.by_us(BlockType::Q8_0)), deep());
+    let base = Options { parallel: 2, ubatch: Some(300), cpu_share: false, ..lavapipe() };
+    let quantized = Options { cache_type_k: KvType::Q8_0, cache_type_v: KvType::Q4_0, ..base.clone() };
+    let mut digests = Vec::new();
+    for base in [base, quantized] {
+        let resident = report(&model, &bench, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() });
+        let in_ram = partly_resident(&model, &bench, &base);
+        let on_disk = spilling(|options| bench.setup(&model, options), &in_ram, &folder);
+        let found = [report(&model, &bench, &in_ram), report(&model, &bench, &on_disk)];
+        assert_eq!(
+            [&resident, &found[0], &found[1]].map(paths),
+            [[false; 3], [true, false, false], [true, false, true]]
+        );
+        assert_eq!(found.each_ref().map(|it| &it.logits_digest), [&resident.logits_digest; 2]);
+        assert!(found[1].notices.iter().any(|notice| matches!(notice, Notice::ContextSpills(_))));
+        digests.push(resident.logits_digest);
+    }
+    assert_ne!(digests[0], digests[1]);
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0, "the spill file has no name");
+}
+
+#[test]
+fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
+    let (files, folder) = (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap());
+    let model = open(&files.by_us(BlockType::Q8_0));
+    for (kind, step_tokens) in [(KvType::F16, 1), (KvType::Q8_0, 2)] {
+        let bench = Bench { step_tokens, profile: true, ..deep() };
+        let base =
+            Options { parallel: 2, ubatch: Some(300), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
+        let expected = report(&model, &bench, &base).logits_digest;
+        let on_disk = report(&model, &bench, &spilling(|options| bench.setup(&model, options), &base, &folder));
+        assert_eq!((paths(&on_disk)[2], &on_disk.logits_digest), (true, &expected));
+
+        // A slow link leaves the CPU a share however slowly it runs.
+        let rates = Some(Rates { link: Some(1e6), together: Some([1e6, 2e6]), ..SERVER });
+        let shared = partly_resident(&model, &bench, &Options { device: lavapipe().device, rates, ..base });
+        let found = report(&model, &bench, &shared);
+        assert_eq!((paths(&found)[1], &found.logits_digest), (true, &expected));
+        let calls = |name: &str| found.decode_kernels.iter().find(|it| it.name == name).map_or(0, |it| it.calls);
+        assert!(calls("import") >= 6, "each layer of each step has the CPU's results: {:?}", found.decode_kernels);
+    }
+}
+
+#[test]
+fn a_shared_prefix_is_read_together_and_folded_in_rounds() {
+    let model = open(&tiny("llama"));
+    let bench = Bench { depth: 4400, pp: 21, warm: 0, tg: 2, shared: true, profile: true, ..Bench::default() };
+    let apart = Bench { shared_reads: false, ..bench.clone() };
+    let base = Options { parallel: 64, numerics: Numerics::Portable, cpu_share: false, ..cpu() };
+    let expected = report(&model, &apart, &base).logits_digest;
+    assert_eq!(report(&model, &bench, &base).logits_digest, expected);
+    let gpu = Options { device: lavapipe().device, ..base };
+    assert_eq!(report(&model, &bench, &partly_resident(&model, &bench, &gpu)).logits_digest, expected);
+
+    let exact = Options { numerics: Numerics::Exact, ..gpu };
+    let found = report(&model, &bench, &exact);
+    assert!(found.decode_kernels.iter().any(|kernel| kernel.name == "fold round"));
+    assert_eq!(found.logits_digest, report(&model, &apart, &exact).logits_digest);
+}
+
+#[test]
+fn conversations_take_turns_on_disk() {
+    let (model, folder) = (open(&tiny("qwen3")), TempDir::new().unwrap());
+    let base = Options { parallel: 2, ubatch: Some(32), context: Some(2000), ..cpu() };
+    let options = spilling(|options| Setup::new(&model, options), &base, &folder);
+    let [expected, found] = [base, options].map(|options| {
+        let mut engine = Setup::new(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+        let mut chats = [1, 2].map(|seed| (engine.sequence().unwrap(), seeded(seed, 10)));
+        let mut digests = Vec::new();
+        for turn in 0..8 {
+            let (sequence, chat) = &mut chats[turn % 2];
+            chat.truncate(chat.len() - 7);
+            chat.extend(seeded(turn as u64, 300));
+            let answer = engine.generate(*sequence, greedy(chat, 3), &mut |_| Continue(())).unwrap();
+            assert!(turn < 2 || answer.cached_tokens == chat.len() - 300);
+            digests.push(answer.logits_digest);
+        }
+        digests
+    });
+    assert_eq!(found, expected);
+}
+
+/// Lets a context grow until it has taken VRAM from weights, and shrink until it has given that back.
+fn trade_vram(model: &Model, weights: Account) {
+    const LONG: usize = 9000;
+    // Steps are taken to be so slow that a new layout pays at once.
+    let slow = Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: Some([1e3, 1e4]), ..SERVER };
+    let base = Options { context: Some(LONG + 100), rates: Some(slow), numerics: Numerics::Portable, ..cpu() };
+    let mut on_cpu = load(model, &base);
+    let sequence = on_cpu.sequence().unwrap();
+    on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
+    let mut state = Vec::new();
+    on_cpu.save(sequence, &mut state).unwrap();
+    on_cpu.release(sequence);
+
+    let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
+    let roomy = Setup::new(model, &gpu).unwrap().plan().clone();
+    let vram = roomy.bytes.vram
+        - held(&roomy, Tier::Vram, &[Account::Context])
+        - Bytes(held(&roomy, Tier::Vram, &[weights]).0 / 5);
+    let mut engine = load(model, &Options { vram: Some(vram), ..gpu });
+    let in_vram = |engine: &Engine| [weights, Account::Context].map(|it| held(engine.plan(), Tier::Vram, &[it]));
+    let before = in_vram(&engine);
+    let outcore::Restored::Sequence(restored) = engine.restore(&mut &state[..]).unwrap() else { panic!() };
+    engine.release(restored);
+
+    let long = answer(&mut engine, greedy(&seeded(1, LONG), 24));
+    let grown = in_vram(&engine);
+    assert!(
+        long.cached_tokens > LONG - 17 && grown[0] < before[0] && grown[1] > before[1],
+        "{before:?}, then {grown:?}"
+    );
+    assert_eq!(long.logits_digest, answer(&mut on_cpu, greedy(&seeded(1, LONG), 24)).logits_digest);
+    let short = answer(&mut engine, greedy(&seeded(2, 100), 24));
+    assert_eq!(in_vram(&engine), before);
+    assert_eq!(short.logits_digest, answer(&mut on_cpu, greedy(&seeded(2, 100), 24)).logits_digest);
+    assert!(engine.peak_bytes().vram <= vram);
+}
+
+#[test]
+fn a_growing_context_takes_vram_from_dense_rows_and_gives_it_back() {
+    trade_vram(&open(&Conversions::of(&tiny("qwen3")).by_us(BlockType::Q8_0)), Account::Weights);
+}
+
+#[test]
+fn a_growing_context_takes_vram_from_experts_and_gives_it_back() {
+    trade_vram(&open(&Conversions::of(&tiny("qwen3moe")).by_us(BlockType::Q8_0)), Account::Experts);
+}

@@ -1,0 +1,62 @@
+//! What the context asks of a layout, and the ways in which steps can reach the part of it that VRAM does not hold.
+
+use outcore_ops::history::SEGMENT_PAGES;
+use outcore_ops::layout::PAGE;
+use outcore_ops::{Far, Limits};
+
+use crate::division::HELPED_TOKENS;
+use crate::{Budgets, Demand, Plan};
+
+/// The positions that most conversations stay within. Their pages come before weights.
+pub(crate) const EARLY_POSITIONS: usize = 6144;
+/// A bay of history takes at most this, and one part in so many of its tier. A small step's takes a quarter of that.
+const BAY_BYTES: usize = 64 << 20;
+const BAY_SHARE: usize = 64;
+
+/// Counts of pages.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted {
+    pub total: usize,
+    /// Those that steps are expected to read.
+    pub expected: usize,
+    /// Those that VRAM holds whatever must leave it for them.
+    pub reserved: usize,
+}
+
+impl Wanted {
+    pub fn new(demand: &Demand, limits: Limits, reserved: usize) -> Self {
+        let total = demand.pages.unwrap_or(limits.sequences * limits.context.div_ceil(PAGE));
+        Self { total, expected: Plan::expects(demand.expected).div_ceil(PAGE).min(total), reserved }
+    }
+
+    /// How many pages come before weights in `room`. The early ones take at most a quarter of it.
+    pub fn first(&self, room: usize, page_bytes: usize) -> usize {
+        self.total.min(EARLY_POSITIONS / PAGE).min(room / 4 / page_bytes).max(self.reserved)
+    }
+}
+
+fn runs(limits: Limits) -> usize {
+    limits.sequences.min(limits.tokens)
+}
+
+/// The most pages that one step writes to or copies.
+pub(crate) fn written_pages(limits: Limits) -> usize {
+    limits.tokens / PAGE + 3 * runs(limits)
+}
+
+pub(crate) fn least_bay(limits: Limits) -> usize {
+    SEGMENT_PAGES * runs(limits)
+}
+
+/// What a step within `limits` should have, if the budgets allow.
+pub(crate) fn far(demand: &Demand, budgets: Budgets, limits: Limits, spills: bool) -> Far {
+    let bytes = BAY_BYTES.min(budgets.of(budgets.fastest()).as_usize() / BAY_SHARE);
+    let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(Wanted::new(demand, limits, 0).total);
+    let helps = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();
+    Far { bay_pages: pages.max(least_bay(limits)), spills, helped: if helps { HELPED_TOKENS } else { 0 } }
+}
+
+/// The same for a small step, whose scratch is never lent.
+pub(crate) fn far_when_small(small: Limits) -> Far {
+    Far { bay_pages: (small.far.bay_pages / 4).max(least_bay(small)).min(small.far.bay_pages), ..small.far }
+}

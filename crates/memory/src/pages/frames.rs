@@ -1,0 +1,163 @@
+//! Room for pages in VRAM, RAM and the spill file. Slabs are made only as they are needed.
+
+use outcore_ops::{Error, Page, Place, SlabId, SpillSlot, Tier};
+
+use crate::arena::Group;
+
+/// A level grows by a quarter of its size, within these bounds, so that a long context takes few slabs.
+const LEAST_GROWTH: usize = 32 << 20;
+const MOST_GROWTH: usize = 256 << 20;
+
+/// What a pool does to real memory. Copies happen in the order of the calls.
+pub trait Storage {
+    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error>;
+    fn release(&mut self, slab: SlabId) -> Result<(), Error>;
+    fn copy(&mut self, from: Page, to: Page) -> Result<(), Error>;
+}
+
+/// How many pages each tier may hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Room {
+    pub vram: usize,
+    pub ram: usize,
+    pub disk: usize,
+    /// How many more RAM could take, if VRAM is refused.
+    pub spare_ram: usize,
+}
+
+/// An index into arrays over the tiers, from the fastest.
+pub(crate) type Level = usize;
+pub(crate) const RAM: Level = 1;
+pub(crate) const DISK: Level = 2;
+const GROUPS: [Group; 2] = [Group::VramPages, Group::RamPages];
+
+pub(crate) fn level(page: Page) -> Level {
+    page.place().map_or(DISK, |place| usize::from(Group::of(place.slab).0 == GROUPS[RAM]))
+}
+
+#[derive(Debug)]
+pub(crate) struct Frames {
+    page_bytes: usize,
+    slab_limit: usize,
+    room: [usize; 3],
+    spare_ram: usize,
+    /// The frames in each slab. On disk, each frame is one.
+    slabs: [Vec<usize>; 3],
+    made: [usize; 3],
+    free: [Vec<Page>; 3],
+    /// The refusal that a level has met in this step, after which it does not ask again.
+    pub refusals: [Option<Error>; 3],
+    pub demoted: bool,
+}
+
+/// Slabs that are being emptied.
+pub(crate) struct Closing {
+    /// How many of each level's stay.
+    kept: [usize; 3],
+    before: [usize; 3],
+    pub vacated: Vec<Page>,
+}
+
+impl Closing {
+    pub fn has(&self, page: Page) -> bool {
+        let slab = match page {
+            Page::Memory(place) => Group::of(place.slab).1,
+            Page::Disk(slot) => slot.0 as usize,
+        };
+        slab >= self.kept[level(page)]
+    }
+}
+
+impl Frames {
+    pub fn new(page_bytes: usize, slab_limit: usize, Room { vram, ram, disk, spare_ram }: Room) -> Self {
+        let (slabs, made, free, refusals) = Default::default();
+        Self { page_bytes, slab_limit, room: [vram, ram, disk], spare_ram, slabs, made, free, refusals, demoted: false }
+    }
+
+    pub fn slab_bytes(&self, tier: Tier) -> usize {
+        self.made[tier as usize] * self.page_bytes
+    }
+
+    pub fn take(&mut self, level: Level, storage: &mut dyn Storage) -> Result<Option<Page>, Error> {
+        if self.free[level].is_empty() && self.made[level] < self.room[level] && self.refusals[level].is_none() {
+            self.grow(level, storage)?;
+        }
+        Ok(self.free[level].pop())
+    }
+
+    pub fn give_back(&mut self, page: Page) {
+        self.free[level(page)].push(page);
+    }
+
+    fn grow(&mut self, level: Level, storage: &mut dyn Storage) -> Result<(), Error> {
+        let (made, bytes) = (self.made[level], self.page_bytes);
+        let mut count = 1;
+        if level == DISK {
+            self.free[DISK].push(Page::Disk(SpillSlot(made as u32)));
+        } else {
+            let growth = (made * bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(self.slab_limit);
+            count = (growth / bytes).clamp(1, self.room[level] - made);
+            let slab = GROUPS[level].slab(self.slabs[level].len());
+            match storage.allocate(slab, [Tier::Vram, Tier::Ram][level], count * bytes) {
+                Err(refusal @ Error::OutOfMemory { .. }) => {
+                    let moved = if level == RAM { 0 } else { self.spare_ram.min(self.room[level] - made) };
+                    (self.room[0], self.room[RAM]) = (self.room[0] - moved, self.room[RAM] + moved);
+                    (self.spare_ram, self.demoted) = (self.spare_ram - moved, self.demoted || level != RAM);
+                    self.refusals[level] = Some(refusal);
+                    return Ok(());
+                }
+                result => result?,
+            }
+            self.free[level].extend((0..count).rev().map(|index| Page::Memory(Place { slab, offset: index * bytes })));
+        }
+        self.slabs[level].push(count);
+        self.made[level] += count;
+        Ok(())
+    }
+
+    /// How many of each level's slabs fit in `room`, and how many frames it has until the others are freed.
+    fn fitting(&self, Room { vram, ram, disk, .. }: Room) -> [(usize, usize); 3] {
+        [(0, vram), (RAM, ram), (DISK, disk)].map(|(level, room)| {
+            let (mut slabs, mut frames) = (self.slabs[level].len(), self.made[level]);
+            while frames > room {
+                slabs -= 1;
+                frames -= self.slabs[level][slabs];
+            }
+            (slabs, if frames < self.made[level] { frames } else { room })
+        })
+    }
+
+    pub fn while_closing(&self, room: Room) -> usize {
+        self.fitting(room).iter().map(|(_, frames)| frames).sum()
+    }
+
+    /// Stops handing out the frames that `room` has no place for.
+    pub fn close(&mut self, room: Room) -> Closing {
+        let fitting = self.fitting(room);
+        let mut closing = Closing { kept: [usize::MAX; 3], before: self.room, vacated: Vec::new() };
+        for (level, (slabs, frames)) in fitting.into_iter().enumerate() {
+            closing.kept[level] = if slabs < self.slabs[level].len() { slabs } else { usize::MAX };
+            self.room[level] = frames;
+            let closed: Vec<Page> = self.free[level].extract_if(.., |page| closing.has(*page)).collect();
+            closing.vacated.extend(closed);
+        }
+        closing
+    }
+
+    pub fn reopen(&mut self, closing: Closing) {
+        self.room = closing.before;
+        closing.vacated.into_iter().for_each(|page| self.give_back(page));
+    }
+
+    /// Frees the slabs, which must be empty.
+    pub fn finish(&mut self, closing: Closing, room: Room, storage: &mut dyn Storage) -> Result<(), Error> {
+        (self.room, self.spare_ram) = ([room.vram, room.ram, room.disk], room.spare_ram);
+        for (level, kept) in closing.kept.into_iter().enumerate() {
+            while self.slabs[level].len() > kept {
+                self.made[level] -= self.slabs[level].pop().unwrap_or(0);
+                GROUPS.get(level).map_or(Ok(()), |group| storage.release(group.slab(self.slabs[level].len())))?;
+            }
+        }
+        Ok(())
+    }
+}

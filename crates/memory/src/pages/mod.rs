@@ -1,0 +1,275 @@
+//! KV pages: who holds them, what is promised, and the prefix tree that finds them again.
+//!
+//! A full page is *sealed* under a [`Key`] that stands for all tokens up to its end, and never changes again. The
+//! tree is the map of those keys, so a page's parent is implicit. A sealed page that nobody holds stays *cached* until
+//! its room is wanted. A table that is to write to a sealed or shared page gets a copy first.
+//!
+//! A table's first pages are *pinned*: each counts once against the pool, however many tables pin it. The rest lie in
+//! the table's *reservation*, which counts whole, used or not. So a table can always grow to the end of that.
+
+mod frames;
+mod moves;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use outcore_ops::{Page, Tier};
+
+use self::frames::{Frames, level};
+pub use self::frames::{Room, Storage};
+use crate::Bytes;
+
+/// Names the bits of a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(pub [u8; 32]);
+
+impl Key {
+    /// `identity` must differ whenever the same tokens could give other bits.
+    pub fn root(identity: &[u8]) -> Self {
+        Self(blake3::derive_key("outcore prefix tree 1", identity))
+    }
+
+    /// The key of the next page, which holds `ids`.
+    pub fn child(&self, ids: &[u32]) -> Self {
+        let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        Self(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(u32);
+
+/// One sequence's pages, in order. They go back to the pool through [`PagePool::release`].
+#[derive(Debug, Default)]
+pub struct PageTable {
+    pages: Vec<PageId>,
+    pinned: usize,
+    reserved: usize,
+}
+
+impl PageTable {
+    pub fn pages(&self) -> &[PageId] {
+        &self.pages
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "this needs {needed} more pages of context, and {free} of the pool's {total} are free\n  \
+     release a sequence or a prefix, or make a larger pool"
+)]
+pub struct PoolFull {
+    pub needed: usize,
+    pub free: usize,
+    pub total: usize,
+}
+
+/// A page holds 16 positions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PageCounts {
+    pub total: usize,
+    /// Neither held nor reserved. Cached pages count as free.
+    pub free: usize,
+    /// Held by more than one sequence or prefix.
+    pub shared: usize,
+    /// Held by none, and kept in case their tokens come again.
+    pub cached: usize,
+}
+
+#[derive(Debug)]
+struct Entry {
+    at: Page,
+    key: Option<Key>,
+    holders: u32,
+    pins: u32,
+    /// Its index in its tables.
+    depth: usize,
+    /// The last step that wanted it, and the last round of moves that must leave it in memory.
+    used: u64,
+    locked: u64,
+}
+
+/// A page is never older than those after it, so the least of these is a leaf of the tree.
+type Age = (u64, Reverse<usize>, PageId);
+
+#[derive(Debug)]
+pub struct PagePool {
+    frames: Frames,
+    total: usize,
+    /// Pinned pages, and all reservations.
+    promised: usize,
+    /// Those in `unused` have no frame.
+    entries: Vec<Entry>,
+    unused: Vec<PageId>,
+    tree: HashMap<Key, PageId>,
+    /// In VRAM and in RAM.
+    cached: [BTreeSet<Age>; 2],
+    /// Likewise, the held pages from the youngest on, if this round of moves has needed them.
+    held: [Option<Vec<Age>>; 2],
+    shared: usize,
+    step: u64,
+    round: u64,
+    touched: usize,
+}
+
+impl PagePool {
+    /// `room` must hold `total` pages; and with any on disk, one more, and in memory all that one step writes to.
+    pub fn new(page_bytes: usize, slab_limit: usize, total: usize, room: Room) -> Self {
+        let (frames, (entries, unused, tree, cached, held)) =
+            (Frames::new(page_bytes, slab_limit, room), <_>::default());
+        Self {
+            frames,
+            total,
+            promised: 0,
+            entries,
+            unused,
+            tree,
+            cached,
+            held,
+            shared: 0,
+            step: 1,
+            round: 0,
+            touched: 0,
+        }
+    }
+
+    pub fn counts(&self) -> PageCounts {
+        let cached = self.cached.iter().map(BTreeSet::len).sum();
+        PageCounts { total: self.total, free: self.total - self.promised, shared: self.shared, cached }
+    }
+
+    /// The bytes of the slabs that have been made in a tier.
+    pub fn slab_bytes(&self, tier: Tier) -> Bytes {
+        Bytes::of(self.frames.slab_bytes(tier))
+    }
+
+    /// Whether the driver has refused VRAM for pages.
+    pub fn demoted(&self) -> bool {
+        self.frames.demoted
+    }
+
+    pub fn find(&self, key: &Key) -> Option<PageId> {
+        self.tree.get(key).copied()
+    }
+
+    /// It holds until the next moves.
+    pub fn page(&self, id: PageId) -> Page {
+        self.entries[id.0 as usize].at
+    }
+
+    /// Makes `pages` the table's, of which it pins the first `pinned`, with a reservation of `reserved` after those.
+    /// Each must be held or cached. A refusal changes nothing.
+    pub fn assign(
+        &mut self,
+        table: &mut PageTable,
+        pages: Vec<PageId>,
+        pinned: usize,
+        reserved: usize,
+    ) -> Result<(), PoolFull> {
+        assert!(pinned <= pages.len() && pages.len() <= pinned + reserved);
+        let (new, before) = (PageTable { pages, pinned, reserved }, self.promised);
+        self.promise(table, &new);
+        if self.promised > self.total {
+            let refusal = PoolFull { needed: self.promised - before, free: self.total - before, total: self.total };
+            self.promise(&new, table);
+            return Err(refusal);
+        }
+        new.pages.iter().for_each(|&id| self.hold(id));
+        std::mem::replace(table, new).pages.into_iter().for_each(|id| self.let_go(id));
+        Ok(())
+    }
+
+    pub fn release(&mut self, table: &mut PageTable) {
+        self.assign(table, Vec::new(), 0, 0).expect("the table asks for nothing");
+    }
+
+    /// Puts a page that is held or cached at `index`: in the reservation, and at most one past the end.
+    pub fn put(&mut self, table: &mut PageTable, index: usize, id: PageId) {
+        assert!((table.pinned..table.pinned + table.reserved).contains(&index) && index <= table.pages.len());
+        self.hold(id);
+        match table.pages.get_mut(index) {
+            Some(old) => self.let_go(std::mem::replace(old, id)),
+            None => table.pages.push(id),
+        }
+    }
+
+    /// Enters a full page in the tree. If that has such a page already, the table takes it instead.
+    pub fn seal(&mut self, table: &mut PageTable, index: usize, key: Key) {
+        let own = table.pages[index];
+        match *self.tree.entry(key).or_insert(own) {
+            known if known == own => self.entry(own).key = Some(key),
+            known => self.put(table, index, known),
+        }
+    }
+
+    /// Notes that a table is in use in this step, so that others' pages make way for its.
+    pub fn touch(&mut self, table: &PageTable) {
+        for id in &table.pages {
+            let used = &mut self.entries[id.0 as usize].used;
+            self.touched += usize::from(std::mem::replace(used, self.step) < self.step);
+        }
+    }
+
+    /// Returns how many pages the step had in use.
+    pub fn end_step(&mut self) -> usize {
+        self.step += 1;
+        self.frames.refusals = Default::default();
+        std::mem::take(&mut self.touched)
+    }
+
+    fn entry(&mut self, id: PageId) -> &mut Entry {
+        &mut self.entries[id.0 as usize]
+    }
+
+    fn age(&self, id: PageId) -> Age {
+        let Entry { used, depth, .. } = self.entries[id.0 as usize];
+        (used, Reverse(depth), id)
+    }
+
+    fn promise(&mut self, old: &PageTable, new: &PageTable) {
+        for &id in &new.pages[..new.pinned] {
+            self.entry(id).pins += 1;
+            self.promised += usize::from(self.entry(id).pins == 1);
+        }
+        for &id in &old.pages[..old.pinned] {
+            self.entry(id).pins -= 1;
+            self.promised -= usize::from(self.entry(id).pins == 0);
+        }
+        self.promised = self.promised + new.reserved - old.reserved;
+    }
+
+    fn hold(&mut self, id: PageId) {
+        let (age, step) = (self.age(id), self.step);
+        let entry = self.entry(id);
+        (entry.holders, entry.used) = (entry.holders + 1, entry.used.max(step - 1));
+        match (entry.holders, level(entry.at)) {
+            (1, level) => drop(self.cached[level].remove(&age)),
+            (2, _) => self.shared += 1,
+            _ => {}
+        }
+    }
+
+    /// The spill file keeps nothing that nobody holds.
+    fn let_go(&mut self, id: PageId) {
+        let (age, entry) = (self.age(id), self.entry(id));
+        entry.holders -= 1;
+        match (entry.holders, entry.key, entry.at) {
+            (0, Some(_), at @ Page::Memory(_)) => drop(self.cached[level(at)].insert(age)),
+            (0, _, at) => {
+                self.forget(id);
+                self.frames.give_back(at);
+            }
+            (1, ..) => self.shared -= 1,
+            _ => {}
+        }
+    }
+
+    fn unseal(&mut self, id: PageId) {
+        self.entry(id).key.take().and_then(|key| self.tree.remove(&key));
+    }
+
+    fn forget(&mut self, id: PageId) {
+        self.unseal(id);
+        self.unused.push(id);
+    }
+}

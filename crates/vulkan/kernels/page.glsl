@@ -1,0 +1,25 @@
+// The mirror of `outcore_ops::page`. A side's `bits` are those of a value, and so the bytes of a cell.
+
+const uint PLANES = HEAD_SIZE / 8, SCALE_BYTES = (HEAD_SIZE + 63) / 64 * PAGE * 4;
+const uint KEY_BYTES = PLANES * PAGE * KEY_BITS + (KEY_BITS < 16 ? SCALE_BYTES : 0);
+const uint HEAD_BYTES = KEY_BYTES + PLANES * PAGE * VALUE_BITS + (VALUE_BITS < 16 ? SCALE_BYTES : 0);
+
+Address scales_of(Address side, uint bits) { return after(side, PLANES * PAGE * bits); }
+
+// A cell as it is stored. A quantized one has its pair of scales in z.
+uvec4 fetch_cell(Address side, uint bits, uint plane, uint position) {
+    uint at = plane * PAGE + position;
+    if (bits == 16) return Quads(side).at[at];
+    uint scales = Words(scales_of(side, bits)).at[plane / 8 * PAGE + position];
+    return bits == 8 ? uvec4(Pairs(side).at[at], scales, 0) : uvec4(Words(side).at[at], 0, scales, 0);
+}
+
+float cell_scale(uint scales, uint plane) { return from_half(scales >> plane / 4 % 2 * 16); }
+
+// The first or the last four values of a cell.
+vec4 cell_values(uvec4 cell, uint bits, uint plane, uint four) {
+    if (bits == 16) return vec4(from_halves(cell[2 * four]), from_halves(cell[2 * four + 1]));
+    int word = int(bits == 8 ? cell[four] : cell.x >> 16 * four), size = int(bits);
+    ivec4 levels = ivec4(word) << 32 - size - ivec4(0, 1, 2, 3) * size >> 32 - size;
+    return vec4(levels) * cell_scale(cell.z, plane);
+}

@@ -1,0 +1,279 @@
+//! How one step's attention goes through history: in which passes, by which work items, and from where.
+//!
+//! A step of many tokens gives each workgroup some queries and a whole window, and it goes on from the last window's
+//! results. A step of few is *split*: a workgroup takes one segment, for all runs that share it, and a kernel folds the
+//! results after each *round* of windows.
+
+use std::ops::Range;
+
+use outcore_ops::history::{self, Readers, SEGMENT_PAGES, Sharing, Window};
+use outcore_ops::layout::SEGMENT;
+use outcore_ops::{Graph, Host, Limits, Page, Place, Run};
+
+use crate::batch::{LEAST_ROUND, Shape, Tables, bucket, item_room, page_room, result_slots};
+use crate::driver::{SUBMISSION_WORK, Slabs};
+
+/// History is split while a batch would otherwise have fewer items than this for each KV head.
+const ENOUGH_ITEMS: usize = 64;
+/// A window is never cut to fewer segments than this for the sake of short submissions.
+const LEAST_WINDOW: usize = 8;
+/// The low bit of an address in the tables. A page with it is in a bay, and a source with it is one layer's part.
+const STAGED: u64 = 1;
+
+/// What commands need to know of a window.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pass {
+    /// If the step is split: from the segment of each token's first slot, to the end of the round.
+    pub segments: Range<usize>,
+    pub items: Range<usize>,
+    pub stages: bool,
+    /// Whether it stages pages from disk.
+    pub supplied: bool,
+    /// If it ends a round: the rows that the CPU gives, as entries of their table.
+    pub helped: Option<Range<usize>>,
+}
+
+/// Segments of one run that the CPU attends over.
+pub struct CpuPart {
+    pub run: usize,
+    pub tokens: Range<usize>,
+    pub segments: Vec<usize>,
+}
+
+pub struct Itinerary {
+    pub shape: Shape,
+    pub windows: Vec<Window>,
+    /// For each pass.
+    pub cpu_parts: Vec<Vec<CpuPart>>,
+    /// Each token's first slot of results.
+    pub slots: Vec<usize>,
+}
+
+/// What stays the same from step to step.
+pub struct Planner {
+    pub limits: Limits,
+    pub tables: Tables,
+    /// The row counts that the attention kernel comes in, ascending.
+    pub item_rows: Vec<usize>,
+    /// Where pages from disk are put, and whether kernels work in RAM, so that it is no further than anything else.
+    pub ram_bay: Place,
+    pub works_in_ram: bool,
+    pub shares_reads: bool,
+}
+
+/// One step's choices.
+struct Course<'a> {
+    runs: &'a [Run<'a>],
+    sharing: Sharing,
+    item_tokens: usize,
+    /// The segments in a round, if the step is split.
+    round: Option<usize>,
+    /// For each run and segment, or for none.
+    by_cpu: Vec<Vec<bool>>,
+    first_pages: Vec<usize>,
+}
+
+impl Planner {
+    /// Writes the tables of items and pages into `out`, as `attention.glsl` and `stage.comp` read them.
+    pub fn write(&self, graph: &Graph, runs: &[Run], slabs: &Slabs, host: &dyn Host, out: &mut [u8]) -> Itinerary {
+        let sum = |count: &dyn Fn(&Run) -> usize| runs.iter().map(count).sum::<usize>();
+        let (tokens, outputs, limits) = (sum(&|run| run.tokens), sum(&|run| run.outputs), self.limits);
+        assert!(tokens <= limits.tokens && outputs <= limits.outputs && runs.len() <= limits.sequences);
+        assert!(runs.iter().all(|run| run.start + run.tokens <= limits.context));
+
+        let sharers = graph.attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
+        let sharing = Sharing::of(runs, self.shares_reads);
+        let wanted = sharing.readers(runs, 0).map(|readers| readers.tokens.len() * sharers).max().unwrap_or(0);
+        let item_rows = *self.item_rows.iter().find(|&&rows| rows >= wanted).or(self.item_rows.last()).unwrap();
+        let item_tokens = (item_rows / sharers).max(1);
+        let items = |run: &Run| run.tokens.div_ceil(item_tokens);
+        let splits = (sum(&items) < ENOUGH_ITEMS || !sharing.is_none())
+            && sum(&|run| items(run) * run.segments()) <= item_room(limits);
+        let round = splits.then(|| round(runs, result_slots(limits))).flatten();
+
+        let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
+        let is_far = |page: Page| page.place().is_none_or(|place| !self.works_in_ram && slabs.is_in_ram(place));
+        let (mut first_pages, mut any_far) = (vec![0], false);
+        for run in runs {
+            let first = first_pages[first_pages.len() - 1];
+            for (entry, &page) in pages[first..].iter_mut().zip(run.history()) {
+                *entry = page.place().map_or(0, |place| slabs.address(place));
+                any_far |= is_far(page);
+            }
+            first_pages.push(first + run.history().len());
+        }
+        let mut course = Course { runs, sharing, item_tokens, round, by_cpu: Vec::new(), first_pages };
+        if any_far && round.is_some() && tokens <= limits.far.helped && course.sharing.is_none() {
+            course.choose_for_cpu(graph.layer_page_bytes(), host, |page| page.place().is_some() && is_far(page));
+        }
+
+        // Kernels read a page where it is if that crosses the link once, in long pieces.
+        let in_place = round.is_some() && wanted <= item_rows && graph.attentions().all(|it| it.format().is_plain());
+        let stages = |run, segment, page: Page| match page {
+            Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
+            Page::Disk(_) => true,
+        };
+        let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
+        let width = graph.attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
+        let rows = bucket(sum(&items)) * item_rows.max(sharers) * width / sharers;
+        let period = round.unwrap_or((SUBMISSION_WORK as usize / (2 * SEGMENT * rows)).max(LEAST_WINDOW));
+        // Runs whose segments are not split each have their own items, but their pages still cross once.
+        let stages = (any_far && limits.far.bay_pages > 0).then_some(&stages as _);
+        let windows = history::windows(runs, &course.sharing, limits.far.bay_pages, |at| at % period == 0, stages);
+
+        let mut next = 0;
+        let room = |position: usize| round.map_or(1, |round| (position / SEGMENT + 1).min(round + 1));
+        let positions = runs.iter().flat_map(|run| run.start..run.start + run.tokens);
+        let slots: Vec<usize> = positions.map(|at| (next, next += room(at)).0).collect();
+        if stages.is_some() {
+            self.write_staged(&course, &windows, graph.layer_page_bytes(), slabs, out);
+        }
+        let (passes, cpu_parts) = self.write_passes(&course, &windows, [period, longest], &slots, out);
+        let pages = course.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
+        let shape = Shape { tokens, outputs, item_rows, split: round.is_some(), passes, pages };
+        Itinerary { shape, windows, cpu_parts, slots }
+    }
+
+    /// Passes take the two bays by turns.
+    fn write_staged(&self, course: &Course, windows: &[Window], bytes: usize, slabs: &Slabs, out: &mut [u8]) {
+        let Tables { pages, staged, starts, helped, .. } = self.tables;
+        let [pages, sources, starts] = out.get_disjoint_mut([pages..staged, staged..starts, starts..helped]).unwrap();
+        let [pages, sources] = [pages, sources].map(bytemuck::cast_slice_mut::<u8, u64>);
+        let starts: &mut [u32] = bytemuck::cast_slice_mut(starts);
+        starts[0] = 0;
+        for (pass, window) in windows.iter().enumerate() {
+            starts[pass + 1] = starts[pass] + window.staged.len() as u32;
+            for (row, staged) in window.staged.iter().enumerate() {
+                sources[starts[pass] as usize + row] = match staged.page {
+                    Page::Memory(place) => slabs.address(place),
+                    Page::Disk(_) => slabs.address(self.ram_bay.after(row * bytes)) | STAGED,
+                };
+                let entry = ((pass % 2 * self.limits.far.bay_pages + row) as u64) << 32 | STAGED;
+                staged.runs.clone().for_each(|run| pages[course.first_pages[run] + staged.index] = entry);
+            }
+        }
+    }
+
+    fn write_passes(
+        &self,
+        course: &Course,
+        windows: &[Window],
+        [period, longest]: [usize; 2],
+        slots: &[usize],
+        out: &mut [u8],
+    ) -> (Vec<Pass>, Vec<Vec<CpuPart>>) {
+        let Tables { items, pages, helped, bytes, .. } = self.tables;
+        let [items, helped] = out.get_disjoint_mut([items..pages, helped..bytes]).unwrap();
+        let mut items = Table { entries: bytemuck::cast_slice_mut(items), end: 0 };
+        let mut helped = Table { entries: bytemuck::cast_slice_mut(helped), end: 0 };
+        let whole = course.round.is_none().then(|| items.add(course.whole_items(), [0; 4]));
+        let pass = |Window { segments, staged }: &Window| {
+            let (first, is_last) = (segments.start / period * period, segments.end == longest);
+            let supplied = staged.iter().any(|staged| staged.page.slot().is_some());
+            let pass = |segments, items, helped| Pass { segments, items, stages: !staged.is_empty(), supplied, helped };
+            if let Some(items) = whole.clone() {
+                let end = if is_last { longest.next_power_of_two().min(first + period) } else { segments.end };
+                return (pass(segments.start..end, items, None), Vec::new());
+            }
+            // After the first round, a token's first slot holds all that has been folded.
+            let round = first.saturating_sub(1)..first + period;
+            let items = items.add(segments.clone().flat_map(|segment| course.split_items(segment)), [0; 4]);
+            if !is_last && segments.end < round.end {
+                return (pass(round, items, None), Vec::new());
+            }
+            let parts = course.cpu_parts(first..segments.end);
+            let rows = parts.iter().flat_map(|part| part.segments.iter().map(move |segment| (part, segment)));
+            let rows = rows.flat_map(|(part, at)| slots[part.tokens.clone()].iter().map(move |slot| slot + at));
+            let rows = helped.add(rows.map(|slot| (slot - round.start) as u32), u32::MAX);
+            (pass(round, items, Some(rows)), parts)
+        };
+        windows.iter().map(pass).unzip()
+    }
+}
+
+/// The segments in a round, such that the results fit in `slots`. One round for all has the same length in each step.
+fn round(runs: &[Run], slots: usize) -> Option<usize> {
+    let fits = |each: usize| runs.iter().map(|run| run.tokens * run.segments().min(each)).sum::<usize>() <= slots;
+    if fits(usize::MAX) {
+        return Some(slots);
+    }
+    let lengths: Vec<usize> = (LEAST_ROUND - 4..slots).step_by(4).collect();
+    lengths[..lengths.partition_point(|round| fits(round + 1))].last().copied()
+}
+
+struct Table<'a, T> {
+    entries: &'a mut [T],
+    end: usize,
+}
+
+impl<T: Copy> Table<'_, T> {
+    /// Adds entries, and fills up to their bucket.
+    fn add(&mut self, entries: impl Iterator<Item = T>, empty: T) -> Range<usize> {
+        let start = self.end;
+        for entry in entries {
+            self.entries[self.end] = entry;
+            self.end += 1;
+        }
+        let end = start + bucket(self.end - start);
+        self.entries[std::mem::replace(&mut self.end, end)..end].fill(empty);
+        start..end
+    }
+}
+
+impl Course<'_> {
+    fn is_by_cpu(&self, run: usize, segment: usize) -> bool {
+        self.by_cpu.get(run).is_some_and(|segments| segments[segment])
+    }
+
+    /// Spreads the CPU's share evenly over the whole segments in RAM, so that it has work in every round.
+    fn choose_for_cpu(&mut self, page_bytes: usize, host: &dyn Host, in_ram: impl Fn(Page) -> bool) {
+        let suits = |run: &Run, at: usize| at < run.start / SEGMENT && run.segment(at).iter().all(|&page| in_ram(page));
+        self.by_cpu = self.runs.iter().map(|run| (0..run.segments()).map(|at| suits(run, at)).collect()).collect();
+        let (all, bytes) = (self.by_cpu.iter().flatten().filter(|it| **it).count(), SEGMENT_PAGES * page_bytes);
+        let taken = host.history_share(all * bytes) / bytes;
+        for (index, by_cpu) in self.by_cpu.iter_mut().flatten().filter(|it| **it).enumerate() {
+            *by_cpu = (index + 1) * taken / all > index * taken / all;
+        }
+    }
+
+    fn cpu_parts(&self, segments: Range<usize>) -> Vec<CpuPart> {
+        let part = |Readers { runs, tokens }| {
+            let own = segments.start..segments.end.min(self.runs[runs.start].segments());
+            CpuPart { run: runs.start, tokens, segments: own.filter(|&at| self.is_by_cpu(runs.start, at)).collect() }
+        };
+        self.sharing.readers(self.runs, 0).map(part).filter(|part| !part.segments.is_empty()).collect()
+    }
+
+    /// `position` gives the position of a token, by its index among `tokens`. The longest items come first, so that
+    /// the device is busy to the end.
+    fn items(
+        &self,
+        Readers { runs, tokens }: Readers,
+        segment: usize,
+        position: impl Fn(usize) -> usize,
+    ) -> impl Iterator<Item = [u32; 4]> {
+        (0..tokens.len()).step_by(self.item_tokens).rev().filter_map(move |first| {
+            let count = self.item_tokens.min(tokens.len() - first);
+            let item = [(tokens.start + first) | count << 24, position(first), self.first_pages[runs.start], segment];
+            (position(first) + count > segment * SEGMENT).then(|| item.map(|word| word as u32))
+        })
+    }
+
+    fn whole_items(&self) -> impl Iterator<Item = [u32; 4]> {
+        let mut end = 0;
+        self.runs.iter().enumerate().flat_map(move |(index, run)| {
+            end += run.tokens;
+            self.items(Readers { runs: index..index + 1, tokens: end - run.tokens..end }, 0, |token| run.start + token)
+        })
+    }
+
+    fn split_items(&self, segment: usize) -> impl Iterator<Item = [u32; 4]> {
+        let readers =
+            self.sharing.readers(self.runs, segment).filter(move |it| !self.is_by_cpu(it.runs.start, segment));
+        readers.flat_map(move |readers| {
+            // All who share a segment see the whole of it, so any later position stands for theirs.
+            let (start, shared) = (self.runs[readers.runs.start].start, readers.runs.len() > 1);
+            self.items(readers, segment, move |token| if shared { (segment + 1) * SEGMENT } else { start + token })
+        })
+    }
+}
