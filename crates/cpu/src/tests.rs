@@ -102,7 +102,7 @@ fn histories_of_several_segments() {
 fn quantized_histories() {
     use KvType::{F16, Q4_0, Q8_0};
     for (kv_types, size) in [([Q8_0, Q4_0], 96), ([Q4_0, F16], 32), ([F16, Q8_0], Heads::MAX_SIZE)] {
-        assert_same_bits(&Probe { kv_types, ..probe(&[BlockType::Q8_0], 32, [4, 2, size]) }, &[140, 5]);
+        assert_same_bits(&Probe { kv_types, ..probe(&[BlockType::Q8_0], 64, [4, 2, size]) }, &[140, 5]);
     }
 }
 

@@ -221,7 +221,8 @@ impl Planner<'_> {
     /// What is held when weights and context take the least RAM that they can.
     fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
         let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
-        let layouts = [Far::NONE, Self::spilling(limits)].map(|far| self.lay_out_with(limits, far, budgets, true));
+        let layouts = [Far::NONE, Self::spilling(limits), context::far(&self.demand, budgets, limits, true)]
+            .map(|far| self.lay_out_with(limits, far, budgets, true));
         layouts.iter().flatten().map(Layout::usage).min_by_key(|usage| usage.ram)
     }
 

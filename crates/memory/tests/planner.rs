@@ -328,7 +328,7 @@ fn a_context_takes_vram_only_once_it_is_expected_and_only_from_what_is_cheaper_o
             expected,
             ..Case::new(vec![BlockType::Q8_0; 6], 2048, experts, 1000)
         };
-        case.plan(card(Bytes::mib(160))).unwrap().layout.room.vram
+        case.plan(card(Bytes::mib(80))).unwrap().layout.room.vram
     };
     for experts in [None, Some((16, 2))] {
         assert_eq!(pages(experts, SERVER, 1 << 18, 0), pages(experts, SERVER, 6144, 0));

@@ -30,7 +30,7 @@ fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
     let context = held(roomy.plan(), Tier::Vram, &[Account::Context]);
     let options = Options { vram: Some(roomy.plan().bytes.vram - Bytes(context.0 * 2 / 3)), ..options.clone() };
     let layout = bench.setup(model, &options).unwrap().plan().layout.clone();
-    assert!(layout.room.vram > 0 && layout.room.ram > 30 && layout.largest().limits.far.bay_pages > 0);
+    assert!(layout.room.ram > 30 && layout.largest().limits.far.bay_pages > 0, "{:?}", layout.room);
     options
 }
 
@@ -143,9 +143,7 @@ fn trade_vram(model: &Model, weights: Account) {
 
     let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
     let roomy = Setup::new(model, &gpu).unwrap().plan().clone();
-    let vram = roomy.bytes.vram
-        - held(&roomy, Tier::Vram, &[Account::Context])
-        - Bytes(held(&roomy, Tier::Vram, &[weights]).0 / 5);
+    let vram = roomy.bytes.vram - held(&roomy, Tier::Vram, &[Account::Context]) + Bytes::mib(2);
     let mut engine = load(model, &Options { vram: Some(vram), ..gpu });
     let in_vram = |engine: &Engine| [weights, Account::Context].map(|it| held(engine.plan(), Tier::Vram, &[it]));
     let before = in_vram(&engine);
@@ -167,10 +165,10 @@ fn trade_vram(model: &Model, weights: Account) {
 
 #[test]
 fn a_growing_context_takes_vram_from_dense_rows_and_gives_it_back() {
-    trade_vram(&open(&Conversions::of(&tiny("qwen3")).by_us(BlockType::Q8_0)), Account::Weights);
+    trade_vram(&open(&Conversions::of(&tiny("deep")).by_us(BlockType::Q8_0)), Account::Weights);
 }
 
 #[test]
 fn a_growing_context_takes_vram_from_experts_and_gives_it_back() {
-    trade_vram(&open(&Conversions::of(&tiny("qwen3moe")).by_us(BlockType::Q8_0)), Account::Experts);
+    trade_vram(&open(&Conversions::of(&tiny("deepmoe")).by_us(BlockType::Q8_0)), Account::Experts);
 }

@@ -115,16 +115,6 @@ fn a_cut_altered_or_foreign_state_is_refused_and_changes_nothing() {
 #[test]
 fn a_state_of_version_1_opens() {
     let mut engine = load(&open(&real(SMOLLM2)), &cpu());
-    if std::env::var_os("WRITE_STATE").is_some() {
-        let model = open(&real(SMOLLM2));
-        let mut e = load(&model, &Options { cache_type_k: KvType::Q4_0, cache_type_v: KvType::Q4_0, ..cpu() });
-        let prompt = model.tokenizer().unwrap().encode_prompt("The capital of France is").unwrap();
-        fs::write(
-            in_repository("tests/reference/state-1.bin"),
-            saved_after(&mut e, Request { top_logprobs: 2, ..greedy(&prompt, 2) }, 1).1,
-        )
-        .unwrap();
-    }
     let id = restore(&mut engine, &fs::read(in_repository("tests/reference/state-1.bin")).unwrap());
     assert_eq!(engine.take_notices(), [Notice::StateRecomputed { tokens: 5 }]);
     engine.step().unwrap();
@@ -250,5 +240,8 @@ fn a_disk_that_takes_nothing_costs_the_cache_and_one_notice() {
 fn the_arithmetic_is_that_of_the_cached_pages() {
     let options = Options { cache_type_k: KvType::Q8_0, cache_type_v: KvType::Q4_0, ..cpu() };
     let model = open(&Conversions::of(&real(SMOLLM2)).by_us(BlockType::Q4_0));
-    assert_eq!(answer(&mut load(&model, &options), greedy(&seeded(0, 140), 2)).logits_digest, "PINNED");
+    assert_eq!(
+        answer(&mut load(&model, &options), greedy(&seeded(0, 140), 2)).logits_digest,
+        "83d0050839deb432dc50064c34587a17"
+    );
 }
