@@ -12,7 +12,7 @@ use crate::error::{unless_interrupted, within};
 use crate::executor::{Executor, Feed};
 use crate::logits::{Digest, best};
 use crate::sequences::scheduler;
-use crate::{Error, KernelTime, Model, Notice, Options, Progress, Setup, Traffic, Usage};
+use crate::{Error, KernelTime, Model, Notice, Options, Progress, Setup, Traffic, Usage, workers};
 
 /// An untimed chunk of this size comes first, and then one of the full size, so that kernels are compiled.
 const SMALL_CHUNK: usize = 64;
@@ -138,7 +138,7 @@ impl Bench {
         let steps = self.tg as f64;
         let each = |Uses { vram, ram, disk }| Uses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
         let (uses, setup) = (track.take_uses().filter(|_| self.tg > 0).map(each), &track.executor.setup);
-        let together = if self.shared_reads { common * PAGE } else { 0 };
+        let together = common * PAGE;
         let history = together + sequences * (self.positions() - together - self.tg * self.step_tokens / 2);
         let estimate = setup.plan.estimate(&setup.model.graph, rates, sequences * self.step_tokens, history, uses);
 
@@ -260,14 +260,18 @@ impl Track<'_> {
                     outputs: wanted(index),
                     pages: &mut lane.pages,
                 });
+            let threads = self.executor.threads;
             let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(vocabulary);
-            for (index, lane) in lanes.iter_mut().enumerate() {
+            let tasks = lanes.iter_mut().enumerate().map(|(index, lane)| {
                 lane.fed += shares[index];
-                for logits in rows.by_ref().take(wanted(index)) {
+                (lane, rows.by_ref().take(wanted(index)).collect::<Vec<_>>())
+            });
+            workers::each(threads, tasks.collect(), |(lane, rows)| {
+                rows.into_iter().try_for_each(|logits| {
                     lane.digest.add(logits);
-                    best(logits, 1).ok_or(Error::NotFinite { position: lane.depth + lane.fed })?;
-                }
-            }
+                    best(logits, 1).map(drop).ok_or(Error::NotFinite { position: lane.depth + lane.fed })
+                })
+            })?;
         }
         Ok(())
     }

@@ -39,7 +39,7 @@ pub(crate) struct Executor {
     next_plan: Option<(usize, Plan)>,
     /// Before the last change of layout.
     peak_vram: Bytes,
-    threads: usize,
+    pub threads: usize,
 }
 
 impl Executor {

@@ -30,3 +30,15 @@ pub(crate) fn share<Task, State: Send, Error: Send>(
     });
     queue.into_inner().expect("a worker panicked").map(drop)
 }
+
+/// Gives each task to `work`, which takes some tenths of a millisecond, on up to `threads`.
+pub(crate) fn each<Task: Send, Error: Send>(
+    threads: usize,
+    tasks: Vec<Task>,
+    work: impl Fn(Task) -> Result<(), Error> + Sync,
+) -> Result<(), Error> {
+    /// Fewer are not worth starting a thread for.
+    const TASKS_A_THREAD: usize = 6;
+    let states = &mut vec![(); (tasks.len() / TASKS_A_THREAD).clamp(1, threads)];
+    share(states, tasks.into_iter(), |(), task| work(task), &mut || Ok(()))
+}

@@ -138,11 +138,14 @@ impl Layout {
             Some([link, cpu]) => Some(link + cpu),
             None => rates.cpu,
         };
+        // History that the CPU may not take has only the link.
+        let alone = if context[2] == 0.0 { context[1] / tokens as f64 } else { 0.0 };
+        let from_ram = seconds(link + cpu - alone, best_from_ram) + seconds(alone, rates.link);
         let (worst, all_uses) = ((Bottleneck::Latency, latency), uses.vram + uses.ram + uses.disk);
         let bytes = |count: f64| Bytes(count.round() as u64);
         Estimate {
             decode_tok_s: (reading / tokens as f64 + paths[3].1 + latency).recip(),
-            limit_tok_s: (paths[0].1 + seconds(link + cpu, best_from_ram)).max(paths[3].1).recip(),
+            limit_tok_s: (paths[0].1 + from_ram).max(paths[3].1).recip(),
             bottleneck: paths.into_iter().fold(worst, |worst, path| if path.1 > worst.1 { path } else { worst }).0,
             traffic: Traffic { vram: bytes(vram), link: bytes(link), cpu: bytes(cpu), disk: bytes(disk) },
             expert_hit_rate: (all_uses > 0.0)

@@ -331,8 +331,8 @@ fn a_context_takes_vram_only_once_it_is_expected_and_only_from_what_is_cheaper_o
         case.plan(card(Bytes::mib(80))).unwrap().layout.room.vram
     };
     for experts in [None, Some((16, 2))] {
-        assert_eq!(pages(experts, SERVER, 1 << 18, 0), pages(experts, SERVER, 6144, 0));
-        assert!(pages(experts, SERVER, 1 << 18, 16_000) > 900);
+        assert!(pages(experts, SERVER, 1 << 18, 0).abs_diff(pages(experts, SERVER, 6144, 0)) < 8);
+        assert!(pages(experts, SERVER, 1 << 18, 16_000) > 600);
     }
     // Without the CPU, dense rows cost what pages do.
     let link_alone = Rates { cpu: None, together: None, ..SERVER };

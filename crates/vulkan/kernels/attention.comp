@@ -104,9 +104,13 @@ void main() {
             }
             EACH(row, ROWS) total[d * ROWS + row] = total[d * ROWS + row] * factors[row].x + sum[row] * factors[row].y;
         }
-    }
-    if (thread < ROWS && row_lives(thread)) Vec2sOut(states).at[row_result(thread)] = state;
-    EACH(row, ROWS) EACH(d, DIMENSIONS) if (row_lives(row) && d * THREADS + thread < HEAD_SIZE) {
-        FloatsOut(vectors).at[row_result(row) * HEAD_SIZE + d * THREADS + thread] = total[d * ROWS + row];
+        if (!SPLIT && segment + 1 < end_segment) continue;
+        uint further = SPLIT ? (segment - first_segment) * HEADS : 0;
+        if (thread < ROWS && row_lives(thread)) Vec2sOut(states).at[row_result(thread) + further] = state;
+        EACH(row, ROWS) EACH(d, DIMENSIONS) if (row_lives(row) && d * THREADS + thread < HEAD_SIZE) {
+            FloatsOut(vectors).at[(row_result(row) + further) * HEAD_SIZE + d * THREADS + thread] = total[d * ROWS + row];
+        }
+        state = vec2(LOWEST, 0.0);
+        EACH(at, DIMENSIONS * ROWS) total[at] = 0.0;
     }
 }

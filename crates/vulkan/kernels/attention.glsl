@@ -1,5 +1,6 @@
 // What both attention kernels share. A workgroup takes one KV head, ROWS of the query heads that read it, from one
-// token or several, and a range of segments. It leaves a maximum, a sum and a vector for the next pass to finish.
+// token or several, and a range of segments. It leaves a maximum, a sum and a vector for the next pass to finish:
+// for the whole range, or if it is SPLIT, for each segment.
 
 #include "common.glsl"
 #include "math.glsl"
@@ -32,8 +33,8 @@ bool find_item() {
     first_position = item.y;
     last_position = first_position + token_count - 1;
     first_page = item.z;
-    first_segment = SPLIT ? item.w : window_start;
-    end_segment = SPLIT ? first_segment + 1 : min(window_end, last_position / SEGMENT + 1);
+    first_segment = SPLIT ? item.w & 0xffffffu : window_start;
+    end_segment = SPLIT ? first_segment + (item.w >> 24) : min(window_end, last_position / SEGMENT + 1);
     return token_count > 0 && first_segment < end_segment;
 }
 
@@ -53,7 +54,7 @@ uvec4 query_cell(uint row, uint plane) {
     return row_lives(row) ? Quads(prepared).at[line * PLANES + plane] : uvec4(0);
 }
 
-// A live row's index in `states`, and its line of `vectors`.
+// A live row's index in `states`, and its line of `vectors`. Each further segment's is HEADS more.
 uint row_result(uint row) {
     return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + first_segment - window_start) * HEADS + row_head(row);
 }

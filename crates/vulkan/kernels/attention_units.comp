@@ -96,6 +96,7 @@ void weigh_row(uint item, uint row, uint lane, uint segment) {
         weights[row * WEIGHT_PITCH + i * 8 + lane] = uvec2(packHalf2x16(weight.xy), packHalf2x16(weight.zw));
     }
     EACH(bit, 3) weight_sum += subgroupShuffleXor(weight_sum, 1u << bit);
+    if (SPLIT) state[item] = vec2(LOWEST, 0.0);
     vec2 factors = fold(state[item], vec2(maximum, weight_sum));
     if (lane == 0) {
         old_factors[row] = factors.x;
@@ -128,7 +129,8 @@ void sum_values(uint c, uint segment) {
             }
         }
     }
-    EACH(i, TALL) {
+    if (SPLIT) EACH(at, WIDE * TALL) total[c * WIDE * TALL + at] = sum[at];
+    else EACH(i, TALL) {
         Fragment(float) old_factor, new_factor;
         LOAD_FOR_ROWS(old_factor, old_factors, i * M);
         LOAD_FOR_ROWS(new_factor, new_factors, i * M);
@@ -140,19 +142,19 @@ void sum_values(uint c, uint segment) {
 }
 
 // Stores the live rows' results, or loads them.
-void carry(uint thread, bool loads) {
+void carry(uint thread, bool loads, uint further) {
     EACH(item, ROW_ITEMS) {
         uint row = (item * THREADS + thread) / 8;
         if (row >= ROWS || results[row] < 0.0) continue;
         if (loads) state[item] = Vec2s(states).at[uint(results[row])];
-        else if (thread % 8 == 0) Vec2sOut(states).at[uint(results[row])] = state[item];
+        else if (thread % 8 == 0) Vec2sOut(states).at[uint(results[row]) + further] = state[item];
     }
     EACH(c, COLUMNS) if (has_patch(c)) EACH(j, WIDE) EACH(i, TALL) {
         Fragment(float) result, column;
         LOAD_FOR_ROWS(result, results, i * M);
         LOAD_FOR_COLUMNS(column, iota, j * N);
         EACH(e, result.length()) if (result[e] >= 0.0) {
-            uint at = uint(result[e]) * HEAD_SIZE + (c * 8 + gl_SubgroupID) * 16 + uint(column[e]);
+            uint at = (uint(result[e]) + further) * HEAD_SIZE + (c * 8 + gl_SubgroupID) * 16 + uint(column[e]);
             if (loads) total[(c * WIDE + j) * TALL + i][e] = Floats(vectors).at[at];
             else FloatsOut(vectors).at[at] = total[(c * WIDE + j) * TALL + i][e];
         }
@@ -172,10 +174,13 @@ void main() {
     EACH(item, ROW_ITEMS) state[item] = vec2(LOWEST, 0.0);
     EACH(at, COLUMNS * TALL * WIDE) total[at] = Fragment(float)(0.0);
     barrier();
-    if (resumes()) carry(thread, true);
+    if (resumes()) carry(thread, true, 0);
 
     for (uint segment = first_segment; segment < end_segment; segment++) {
         score_page();
+        // A split step waits for memory, so it keeps both sides on their way. Any other needs the registers.
+        bool ahead = SPLIT && segment + 1 < end_segment;
+        if (ahead) fetch_keys(segment + 1);
         if (!SPLIT) fetch_values(segment);
         barrier();
         EACH(item, ROW_ITEMS) if (item * THREADS + thread < ROWS * 8) {
@@ -184,7 +189,8 @@ void main() {
         if (!SPLIT) fetch_keys(segment + 1);
         barrier();
         EACH(c, COLUMNS) sum_values(c, segment);
+        if (ahead) fetch_values(segment + 1);
+        if (SPLIT) carry(thread, false, (segment - first_segment) * HEADS);
     }
-
-    carry(thread, false);
+    if (!SPLIT) carry(thread, false, 0);
 }

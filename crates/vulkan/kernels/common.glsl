@@ -29,7 +29,7 @@ layout(constant_id = 20) const uint HEADS = 1;
 layout(constant_id = 21) const uint KV_HEADS = 1;
 layout(constant_id = 22) const uint HEAD_SIZE = 16;
 layout(constant_id = 23) const bool HALVES = false;  // rotary pairs are half a head apart
-layout(constant_id = 24) const bool SPLIT = false;   // each segment of history has a workgroup of its own
+layout(constant_id = 24) const bool SPLIT = false;   // each segment of history has a result of its own
 layout(constant_id = 25) const uint USED = 1;        // experts for each token
 layout(constant_id = 26) const uint PASS_ITEMS = 0;  // fours of a row for each thread, in a kernel with a pass
 layout(constant_id = 27) const bool STAGED = false;  // see matvec.comp

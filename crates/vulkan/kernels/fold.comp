@@ -1,5 +1,5 @@
 #version 460
-// Finishes attention whose segments each had a workgroup: a thread folds one value, and a workgroup encodes a group.
+// Finishes attention whose segments each have a result: a thread folds one value, and a workgroup encodes a group.
 // A running maximum is exact in any order, so the segments' factors come side by side, and only the sums in turn.
 //
 // A SPLIT fold ends a round that is not the last. A workgroup then takes a head, and leaves it in the first slot.
@@ -19,6 +19,20 @@ shared vec2 states[GROUP_HEADS * ROUND];
 shared vec4 factors[GROUP_HEADS * ROUND];  // of the old vector and of the segment's, the segment's sum, the maximum
 shared float maximums[GROUP_HEADS], results[GROUP];
 
+const uint STATE_ITEMS = (GROUP_HEADS * ROUND + THREADS - 1) / THREADS;
+float next_values[ROUND];
+vec2 next_states[STATE_ITEMS];
+
+// Loads `count` segments from a slot on. The rest are empty, and change nothing.
+void fetch(uint slot, uint count, uint value, uint first_head) {
+    Floats vectors = Floats(after(AT(first), (slot * WIDTH + value) * 4));
+    EACH(i, ROUND) next_values[i] = i < count ? vectors.at[i * WIDTH] : 0.0;
+    EACH(item, STATE_ITEMS) {
+        uint at = item * THREADS + gl_LocalInvocationID.x, head = min(first_head + at / ROUND, ALL_HEADS - 1), i = at % ROUND;
+        next_states[item] = i < count ? Vec2s(AT(second)).at[(slot + i) * ALL_HEADS + head] : vec2(LOWEST, 0.0);
+    }
+}
+
 void main() {
     uint thread = gl_LocalInvocationID.x, start = gl_WorkGroupID.x * SPAN, first_head = start / HEAD_SIZE;
     uint value = min(start + min(thread, SPAN - 1), WIDTH - 1), own = (value / HEAD_SIZE - first_head) * ROUND;
@@ -26,16 +40,11 @@ void main() {
     uint segments = clamp(entry.z / SEGMENT + 1, first_segment + 1, end_segment) - first_segment;
     precise float vector = 0.0, sum = 0.0;
     if (thread < GROUP_HEADS) maximums[thread] = LOWEST;
-    for (uint done = 0; done < segments; done += ROUND) {
-        uint slot = entry.w + done, count = min(segments - done, ROUND);
-        Floats vectors = Floats(after(AT(first), (slot * WIDTH + value) * 4));
-        float loaded[ROUND];
-        EACH(i, ROUND) loaded[i] = i < count ? vectors.at[i * WIDTH] : 0.0;
-        for (uint at = thread; at < GROUP_HEADS * ROUND; at += THREADS) {
-            uint head = min(first_head + at / ROUND, ALL_HEADS - 1), i = at % ROUND;
-            // An empty segment changes nothing.
-            states[at] = i < count ? Vec2s(AT(second)).at[(slot + i) * ALL_HEADS + head] : vec2(LOWEST, 0.0);
-        }
+    fetch(entry.w, segments, value, first_head);
+    for (uint done = ROUND; done < segments + ROUND; done += ROUND) {
+        float loaded[ROUND] = next_values;
+        EACH(item, STATE_ITEMS) if (item * THREADS + thread < GROUP_HEADS * ROUND) states[item * THREADS + thread] = next_states[item];
+        if (done < segments) fetch(entry.w + done, segments - done, value, first_head);
         barrier();
         for (uint at = thread; at < GROUP_HEADS * ROUND; at += THREADS) {
             vec2 state = vec2(maximums[at / ROUND], 0.0);

@@ -34,8 +34,8 @@ pub struct Shape {
     pub outputs: usize,
     /// The query rows in one of attention's work items.
     pub item_rows: usize,
-    /// Whether an item is one segment, and not all of a window.
-    pub split: bool,
+    /// If each segment has a result of its own: the most segments in an item. Otherwise that takes a whole window.
+    pub split: Option<usize>,
     /// One for each window of history.
     pub passes: Vec<Pass>,
     /// Rounded up, as the passes' counts are, so that a growing sequence seldom changes its shape.

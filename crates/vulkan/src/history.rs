@@ -1,8 +1,8 @@
 //! How one step's attention goes through history: in which passes, by which work items, and from where.
 //!
 //! A step of many tokens gives each workgroup some queries and a whole window, and it goes on from the last window's
-//! results. A step of few is *split*: a workgroup takes one segment, for all runs that share it, and a kernel folds the
-//! results after each *round* of windows.
+//! results. A step of few is *split*: a workgroup takes a few segments, for all runs that share them, and
+//! leaves a result for each. A kernel folds those after each *round* of windows.
 
 use std::ops::Range;
 
@@ -15,6 +15,9 @@ use crate::driver::{SUBMISSION_WORK, Slabs};
 
 /// History is split while a batch would otherwise have fewer items than this for each KV head.
 const ENOUGH_ITEMS: usize = 64;
+/// An item of a split step takes up to this many segments, while that leaves so many workgroups in a round.
+const MOST_SPAN: usize = 16;
+const ENOUGH_GROUPS: usize = 256;
 /// A window is never cut to fewer segments than this for the sake of short submissions.
 const LEAST_WINDOW: usize = 8;
 /// The low bit of an address in the tables. A page with it is in a bay, and a source with it is one layer's part.
@@ -68,6 +71,8 @@ struct Course<'a> {
     item_tokens: usize,
     /// The segments in a round, if the step is split.
     round: Option<usize>,
+    /// The most segments in one of its items.
+    span: usize,
     /// For each run and segment, or for none.
     by_cpu: Vec<Vec<bool>>,
     first_pages: Vec<usize>,
@@ -102,7 +107,12 @@ impl Planner {
             }
             first_pages.push(first + run.history().len());
         }
-        let mut course = Course { runs, sharing, item_tokens, round, by_cpu: Vec::new(), first_pages };
+        let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
+        let in_round = |segments: usize| segments.min(round.unwrap_or(0));
+        let units = (sum(&|run| run.tokens * in_round(run.segments())) / item_tokens).max(in_round(longest));
+        let kv = graph.attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
+        let span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
+        let mut course = Course { runs, sharing, item_tokens, round, span, by_cpu: Vec::new(), first_pages };
         if any_far && round.is_some() && tokens <= limits.far.helped && course.sharing.is_none() {
             course.choose_for_cpu(graph.layer_page_bytes(), host, |page| page.place().is_some() && is_far(page));
         }
@@ -113,7 +123,6 @@ impl Planner {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
             Page::Disk(_) => true,
         };
-        let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let width = graph.attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
         let rows = bucket(sum(&items)) * item_rows.max(sharers) * width / sharers;
         let period = round.unwrap_or((SUBMISSION_WORK as usize / (2 * SEGMENT * rows)).max(LEAST_WINDOW));
@@ -130,7 +139,7 @@ impl Planner {
         }
         let (passes, cpu_parts) = self.write_passes(&course, &windows, [period, longest], &slots, out);
         let pages = course.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
-        let shape = Shape { tokens, outputs, item_rows, split: round.is_some(), passes, pages };
+        let shape = Shape { tokens, outputs, item_rows, split: round.map(|_| span), passes, pages };
         Itinerary { shape, windows, cpu_parts, slots }
     }
 
@@ -177,7 +186,7 @@ impl Planner {
             }
             // After the first round, a token's first slot holds all that has been folded.
             let round = first.saturating_sub(1)..first + period;
-            let items = items.add(segments.clone().flat_map(|segment| course.split_items(segment)), [0; 4]);
+            let items = items.add(course.split_items(segments.clone()).into_iter(), [0; 4]);
             if !is_last && segments.end < round.end {
                 return (pass(round, items, None), Vec::new());
             }
@@ -249,13 +258,18 @@ impl Course<'_> {
     fn items(
         &self,
         Readers { runs, tokens }: Readers,
-        segment: usize,
+        segments: Range<usize>,
         position: impl Fn(usize) -> usize,
     ) -> impl Iterator<Item = [u32; 4]> {
         (0..tokens.len()).step_by(self.item_tokens).rev().filter_map(move |first| {
             let count = self.item_tokens.min(tokens.len() - first);
-            let item = [(tokens.start + first) | count << 24, position(first), self.first_pages[runs.start], segment];
-            (position(first) + count > segment * SEGMENT).then(|| item.map(|word| word as u32))
+            let item = [
+                (tokens.start + first) | count << 24,
+                position(first),
+                self.first_pages[runs.start],
+                segments.start | segments.len() << 24,
+            ];
+            (position(first) + count > segments.start * SEGMENT).then(|| item.map(|word| word as u32))
         })
     }
 
@@ -263,17 +277,29 @@ impl Course<'_> {
         let mut end = 0;
         self.runs.iter().enumerate().flat_map(move |(index, run)| {
             end += run.tokens;
-            self.items(Readers { runs: index..index + 1, tokens: end - run.tokens..end }, 0, |token| run.start + token)
+            self.items(Readers { runs: index..index + 1, tokens: end - run.tokens..end }, 0..0, |token| {
+                run.start + token
+            })
         })
     }
 
-    fn split_items(&self, segment: usize) -> impl Iterator<Item = [u32; 4]> {
-        let readers =
-            self.sharing.readers(self.runs, segment).filter(move |it| !self.is_by_cpu(it.runs.start, segment));
-        readers.flat_map(move |readers| {
-            // All who share a segment see the whole of it, so any later position stands for theirs.
-            let (start, shared) = (self.runs[readers.runs.start].start, readers.runs.len() > 1);
-            self.items(readers, segment, move |token| if shared { (segment + 1) * SEGMENT } else { start + token })
-        })
+    fn split_items(&self, window: Range<usize>) -> Vec<[u32; 4]> {
+        let (mut items, segments): (_, Vec<usize>) = (Vec::new(), window.collect());
+        for span in segments.chunk_by(|_, &next| !next.is_multiple_of(self.span) && !self.sharing.changes_at(next)) {
+            for readers in self.sharing.readers(self.runs, span[0]) {
+                let (run, span) = (readers.runs.start, span[0]..span[0] + span.len());
+                let Run { start, .. } = self.runs[run];
+                let own = span.clone().take_while(|&at| at < self.runs[run].segments());
+                if span.end <= start / SEGMENT && !own.clone().any(|at| self.is_by_cpu(run, at)) {
+                    // Each token sees all of these segments, so any later position stands for its own.
+                    items.extend(self.items(readers, span.clone(), |_| span.end * SEGMENT));
+                    continue;
+                }
+                for at in own.filter(|&at| !self.is_by_cpu(run, at)) {
+                    items.extend(self.items(readers.clone(), at..at + 1, |token| start + token));
+                }
+            }
+        }
+        items
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod scheduler;
 mod sequence;
 
 use std::collections::{BTreeMap, HashSet};
+use std::convert::Infallible;
 use std::ops::ControlFlow;
 
 pub use self::prefixes::PrefixId;
@@ -14,7 +15,7 @@ use self::sequence::Sequence;
 use crate::context::Identity;
 use crate::executor::{Executor, Feed};
 use crate::generation::Job;
-use crate::{Error, Event, Generation, Notice, PageCounts, Plan, Request, Sampling, Usage};
+use crate::{Error, Event, Generation, Notice, PageCounts, Plan, Request, Sampling, Usage, workers};
 
 /// Names one of an engine's sequences. An id is never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -154,16 +155,23 @@ impl Engine {
             start: sequence.computed,
             pages: &mut sequence.pages,
         });
-        let tokenizer = model.tokenizer()?;
+        let (tokenizer, threads) = (model.tokenizer()?, self.executor.threads);
         let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(model.vocabulary());
 
-        for ((id, Sequence { ids, computed, job, budget, .. }), share) in &mut batch {
-            let (job, done) = (job.as_mut().expect("only requests get a share"), *computed + *share);
-            let (prefill, end) = (job.computed(done), budget.map_or(longest, |budget| budget.end()));
-            let logits = if done == ids.len() { rows.next() } else { None };
+        let mut news = vec![Vec::new(); batch.len()];
+        let tasks = batch.iter_mut().zip(&mut news).map(|(((id, sequence), share), news)| {
+            let logits = if *share == sequence.pending() { rows.next() } else { None };
+            (**id, &mut **sequence, *share, logits, news)
+        });
+        let Ok(()) = workers::each(threads, tasks.collect(), |(id, sequence, share, logits, news)| {
+            let Sequence { ids, computed, job, budget, .. } = sequence;
+            let job = job.as_mut().expect("only requests get a share");
+            let (prefill, end) = (job.computed(*computed + share), budget.map_or(longest, |budget| budget.end()));
             let token = logits.and_then(|logits| job.advance(logits, ids, tokenizer, end));
-            events.extend(prefill.into_iter().chain(token).map(|event| (**id, event)));
-        }
+            news.extend(prefill.into_iter().chain(token).map(|event| (id, event)));
+            Ok::<_, Infallible>(())
+        });
+        events.extend(news.into_iter().flatten());
         for ((_, sequence), share) in batch {
             sequence.advance(sequence.computed + share, &mut self.executor.context, &self.identity.root);
         }

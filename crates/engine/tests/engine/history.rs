@@ -92,9 +92,9 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
 #[test]
 fn a_shared_prefix_is_read_together_and_folded_in_rounds() {
     let model = open(&tiny("llama"));
-    let bench = Bench { depth: 4400, pp: 21, warm: 0, tg: 2, shared: true, profile: true, ..Bench::default() };
+    let bench = Bench { depth: 13_000, pp: 21, warm: 0, tg: 2, shared: true, profile: true, ..Bench::default() };
     let apart = Bench { shared_reads: false, ..bench.clone() };
-    let base = Options { parallel: 64, numerics: Numerics::Portable, cpu_share: false, ..cpu() };
+    let base = Options { parallel: 24, ubatch: Some(24), numerics: Numerics::Portable, cpu_share: false, ..cpu() };
     let expected = report(&model, &apart, &base).logits_digest;
     assert_eq!(report(&model, &bench, &base).logits_digest, expected);
     let gpu = Options { device: lavapipe().device, ..base };
@@ -132,7 +132,7 @@ fn conversations_take_turns_on_disk() {
 fn trade_vram(model: &Model, weights: Account) {
     const LONG: usize = 9000;
     // Steps are taken to be so slow that a new layout pays at once.
-    let slow = Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: Some([1e3, 1e4]), ..SERVER };
+    let slow = Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: None, ..SERVER };
     let base = Options { context: Some(LONG + 100), rates: Some(slow), numerics: Numerics::Portable, ..cpu() };
     let mut on_cpu = load(model, &base);
     let sequence = on_cpu.sequence().unwrap();

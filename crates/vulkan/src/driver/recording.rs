@@ -30,8 +30,8 @@ fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
         }
         for dispatch in &wave.dispatches {
             let height = dispatch.groups[1];
-            let row_work = dispatch.work.div_ceil(height.max(1) as u64).max(1);
-            let slices = height.div_ceil(((SUBMISSION_WORK / row_work) as usize).clamp(1, MAX_GROUPS));
+            let row_work = dispatch.work.div_ceil(height.max(1) as u64);
+            let slices = height.div_ceil(((SUBMISSION_WORK / row_work.max(1)) as usize).clamp(1, MAX_GROUPS));
             for slice in 0..slices {
                 let (first, end) = (height * slice / slices, height * (slice + 1) / slices);
                 let added = row_work * (end - first) as u64;
@@ -178,12 +178,20 @@ mod tests {
     use super::*;
     use crate::kernels::{Arguments, Kernel, Shader};
 
+    fn wave(height: usize, work: u64) -> Wave {
+        let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
+        Wave::of("", Dispatch { kernel, groups: [1, height, 1], arguments: Arguments::default(), work })
+    }
+
+    #[test]
+    fn a_wave_that_fits_a_submission_stays_in_one() {
+        let mut both = wave(1, 0);
+        both.dispatches.append(&mut wave(64, SUBMISSION_WORK).dispatches);
+        assert_eq!(submissions(&[wave(1, 5), both]).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
+    }
+
     #[test]
     fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
-        let wave = |height, work| {
-            let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
-            Wave::of("", Dispatch { kernel, groups: [1, height, 1], arguments: Arguments::default(), work })
-        };
         let waves = [wave(1000, 10 * SUBMISSION_WORK), wave(200_000, 0), wave(7, SUBMISSION_WORK / 2)];
         let mut next = 0;
         for submission in submissions(&waves) {

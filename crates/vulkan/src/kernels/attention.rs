@@ -10,7 +10,7 @@ use crate::history::Pass;
 use crate::program::{Form, RowPass, Source};
 
 /// So many workgroups, each thread with so many loads in flight, keep a link busy.
-const STAGING_GROUPS: usize = 32;
+const STAGING_GROUPS: usize = 16;
 const STAGING_LOADS: usize = 4;
 
 /// The row counts that the attention kernel comes in, ascending.
@@ -92,13 +92,13 @@ impl Step<'_> {
             Some(units) => self.kernel(Shader::AttentionUnits, 8 * units.lanes).on(units, units.float_k),
             None => self.kernel(Shader::Attention, SEGMENT),
         };
-        let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.into())]);
+        let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.is_some().into())]);
         let tables = [tables.items + 16 * items.start, tables.tokens, tables.pages].map(|offset| self.scratch(offset));
         let buffers = [Form::Queries, Form::Vectors, Form::States, Form::Bays].map(|form| self.buffer(result, form));
         let counts = [layer.offset, segments.start, segments.end];
         let arguments = Arguments::new(&counts, &[scale], &[&tables[..], &buffers].concat());
         let groups = [kv, items.len(), (queries / kv).div_ceil(shape.item_rows)];
-        let depth = SEGMENT * if shape.split { 1 } else { segments.len() };
+        let depth = SEGMENT * shape.split.unwrap_or(segments.len());
         let work = (groups.iter().product::<usize>() * shape.item_rows * depth * 2 * size) as u64;
         Dispatch { kernel: self.with_heads(kernel, layer), groups, arguments, work }
     }

@@ -15,6 +15,8 @@ const INLINE_WEIGHTS: usize = 20 << 20;
 /// The most groups of an input that is made in shared memory, and of one that is copied there.
 const INLINE_GROUPS: usize = 16;
 const STAGED_GROUPS: usize = 32;
+/// Up to this many rows, a matrix gets low tiles in a small step.
+const NARROW_ROWS: usize = 8192;
 /// The units that a workgroup of `matvec.comp` reads at once.
 const LEAST_UNITS: usize = 16;
 const MOST_UNITS: usize = 50;
@@ -136,7 +138,10 @@ impl Step<'_> {
     }
 
     fn matmul_units(&self, matrix: &Matrix, count: usize, units: Units, k: usize) -> Tiled {
+        // A dense matrix of few rows would leave most of the device idle. Its tile still takes all tokens at once.
+        let narrow = matrix.stack == 1 && matrix.rows <= NARROW_ROWS;
         let grid = match count {
+            ..=64 if narrow => Grid { subgroups: [1, if count <= 32 { 2 } else { 4 }], fragments: [1, 1] },
             ..=32 => Grid { subgroups: [2, 2], fragments: [2, 1] },
             // Two small workgroups on a core hide each other's barriers. Each row of the tile needs a thread.
             _ => Grid { subgroups: [4, (2 * units.m).div_ceil(units.lanes)], fragments: [2, 4] },

@@ -11,7 +11,9 @@ impl Step<'_> {
         let (count, groups) = (self.count(pass.result), self.graph.shape(pass.result).width.div_ceil(GROUP));
         // Threads come in 64s, a group of values each. A few rows take many threads, or many workgroups, to end sooner.
         let (shader, threads, items, across) = match pass {
-            RowPass { source: Source::Fold { .. }, .. } if self.shape.split => (Shader::Fold, GROUP, 1, groups),
+            RowPass { source: Source::Fold { .. }, .. } if self.shape.split.is_some() => {
+                (Shader::Fold, GROUP, 1, groups)
+            }
             RowPass { norm: Some(_), .. } => {
                 let items = groups.div_ceil(if count <= 64 { self.hardware.max_threads.min(1024) / 64 } else { 4 });
                 (Shader::Rows, 64 * groups.div_ceil(items), items, 1)
