@@ -148,7 +148,9 @@ impl World {
         assert_eq!(counts.free + reserved + HashSet::<&outcore_memory::PageId>::len(&pinned), counts.total);
         assert_eq!(counts.shared, holders.values().filter(|&&count| count > 1).count());
         assert_eq!(counts.cached, all.len() - holders.len());
-        assert!(self.frames.pages(Tier::Vram) <= room.vram && self.frames.pages(Tier::Ram) <= room.ram);
+        assert!(
+            self.frames.pages(Tier::Vram) <= room.vram && self.frames.pages(Tier::Ram) <= room.ram + room.spare_ram
+        );
         assert!(frames.iter().filter_map(|page| page.slot()).all(|slot| (slot.0 as usize) < room.disk));
     }
 }
@@ -156,7 +158,7 @@ impl World {
 fn room(total: usize, random: &mut Random) -> Room {
     let in_memory = if random.below(2) == 0 { total } else { (WRITTEN + random.below(total)).min(total) };
     let (vram, disk) = (random.below(in_memory + 1), total - in_memory + usize::from(in_memory < total));
-    Room { vram, ram: in_memory - vram, disk, spare_ram: 0 }
+    Room { vram, ram: in_memory - vram, disk, spare_ram: random.below(2) * random.below(9) }
 }
 
 #[test]

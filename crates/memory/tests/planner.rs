@@ -321,21 +321,18 @@ fn the_chunk_shrinks_to_keep_weights_in_vram_or_to_fit_an_allocation() {
 
 #[test]
 fn a_context_takes_vram_only_once_it_is_expected_and_only_from_what_is_cheaper_outside() {
-    let pages = |experts, rates, context, expected| {
-        let case = Case {
-            rates,
-            context: Some(context),
-            expected,
-            ..Case::new(vec![BlockType::Q8_0; 6], 2048, experts, 1000)
-        };
-        case.plan(card(Bytes::mib(80))).unwrap().layout.room.vram
+    let within = |experts, rates, context, expected| {
+        let model = Case::new(vec![BlockType::Q8_0; 6], 2048, experts, 1000);
+        let case = Case { rates, context: Some(context), expected, ..model };
+        let plan = case.plan(card(Bytes::mib(80))).unwrap();
+        (plan.layout.room.vram, plan.estimate(&case.graph, rates, 1, 4096, None).decode_tok_s)
     };
     for experts in [None, Some((16, 2))] {
-        assert!(pages(experts, SERVER, 1 << 18, 0).abs_diff(pages(experts, SERVER, 6144, 0)) < 8);
-        assert!(pages(experts, SERVER, 1 << 18, 16_000) > 600);
+        let [usual, large] = [6144, 1 << 18].map(|context| within(experts, SERVER, context, 0));
+        assert!(large.1 > 0.95 * usual.1 && large.0 < 600, "{large:?} against {usual:?}");
+        assert!(within(experts, SERVER, 1 << 18, 16_000).0 > 900);
     }
     // Without the CPU, dense rows cost what pages do.
     let link_alone = Rates { cpu: None, together: None, ..SERVER };
-    let experts = pages(Some((16, 2)), link_alone, 1 << 18, 1 << 18);
-    assert!(experts > 384 && experts < pages(None, SERVER, 1 << 18, 1 << 18));
+    assert!(within(None, link_alone, 1 << 18, 16_000).0 < 400);
 }

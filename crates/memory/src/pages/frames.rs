@@ -21,7 +21,7 @@ pub struct Room {
     pub vram: usize,
     pub ram: usize,
     pub disk: usize,
-    /// How many more RAM could take, if VRAM is refused.
+    /// How many more RAM could take: if VRAM is refused, or if it has made room for them under an earlier plan.
     pub spare_ram: usize,
 }
 
@@ -115,8 +115,15 @@ impl Frames {
         Ok(())
     }
 
+    /// RAM keeps the slabs that it has, if its budget allows.
+    fn widened(&self, room: Room) -> Room {
+        let excess = self.made[RAM].saturating_sub(room.ram).min(room.spare_ram);
+        Room { ram: room.ram + excess, spare_ram: room.spare_ram - excess, ..room }
+    }
+
     /// How many of each level's slabs fit in `room`, and how many frames it has until the others are freed.
-    fn fitting(&self, Room { vram, ram, disk, .. }: Room) -> [(usize, usize); 3] {
+    fn fitting(&self, room: Room) -> [(usize, usize); 3] {
+        let Room { vram, ram, disk, .. } = self.widened(room);
         [(0, vram), (RAM, ram), (DISK, disk)].map(|(level, room)| {
             let (mut slabs, mut frames) = (self.slabs[level].len(), self.made[level]);
             while frames > room {
@@ -151,6 +158,7 @@ impl Frames {
 
     /// Frees the slabs, which must be empty.
     pub fn finish(&mut self, closing: Closing, room: Room, storage: &mut dyn Storage) -> Result<(), Error> {
+        let room = self.widened(room);
         (self.room, self.spare_ram) = ([room.vram, room.ram, room.disk], room.spare_ram);
         for (level, kept) in closing.kept.into_iter().enumerate() {
             while self.slabs[level].len() > kept {
