@@ -21,7 +21,6 @@ impl Setup {
 
             let mut made = [Bytes::ZERO; 2];
             if let Some(context) = &mut context {
-                context.spill.reserve(layout.spill_bytes())?;
                 context.refit(backend, layout.room)?;
                 made = [Tier::Vram, Tier::Ram].map(|tier| context.pool.slab_bytes(tier));
             }
@@ -39,13 +38,11 @@ impl Setup {
             let Err(refusal @ OutOfMemory { tier, bytes }) = result else { return Ok(result.map(|()| filled)?) };
             self.limit_slabs(tier, made[tier as usize] + Bytes::of(bytes / 2));
             // Once there are sequences, the context stays as long as it is.
-            match &context {
-                None => self.plan_with_less().map_err(|_| refusal)?,
-                Some(context) => {
-                    let plan = self.replan(&self.model.clone()).ok();
-                    self.plan = plan.filter(|plan| context.pool.can_refit(plan.layout.room)).ok_or(refusal)?;
-                }
-            }
+            let fits = match context {
+                None => self.plan_with_less(),
+                Some(_) => self.replan(&self.model.clone()).map(|plan| self.plan = plan),
+            };
+            fits.map_err(|_| refusal)?;
             self.note_refusal(tier);
         }
     }

@@ -5,6 +5,7 @@ use outcore_memory::Budgets;
 use outcore_ops::Backend;
 use outcore_vulkan::Gpu;
 
+use crate::context::store;
 use crate::system::{self, Ram};
 use crate::{Bytes, Description, Device, DeviceKind, Error, Isa, Notice, Options};
 
@@ -138,16 +139,24 @@ pub(crate) fn budgets(
     let available = system.map(|ram| ram.available);
     let excess = options.ram.zip(available).filter(|(asked, available)| asked > available);
     notices.extend(excess.map(|(asked, available)| Notice::RamAboveAvailable { asked, available }));
-    let free = options.cache_dir.as_deref().and_then(system::free_space);
-    let disk = free.map_or(Bytes::ZERO, |free| options.disk.unwrap_or(DEFAULT_DISK.min(Bytes(free.0 / 10))));
     let limits = [options.max_allocation, card.map(|card| card.max_allocation)];
     Ok(Budgets {
         vram,
         ram: options.ram.or(available.map(|Bytes(bytes)| Bytes(bytes - bytes / 16))).ok_or(Error::UnknownRam)?,
-        disk,
+        disk: disk_budget(options, notices),
         vram_is_ram: card.is_some_and(|card| card.shares_ram),
         max_allocation: limits.into_iter().flatten().fold(Bytes(u64::MAX), Bytes::min),
     })
+}
+
+fn disk_budget(options: &Options, notices: &mut Vec<Notice>) -> Bytes {
+    let Some((folder, free)) = options.cache_dir.as_deref().and_then(|it| Some((it, system::free_space(it)?))) else {
+        return Bytes::ZERO;
+    };
+    let Some(asked) = options.disk else { return DEFAULT_DISK.min(Bytes(free.0 / 10)) };
+    let free = Bytes(free.0.saturating_add(store::bytes(folder).0));
+    notices.extend((asked > free).then_some(Notice::DiskLowered { asked, free }));
+    asked.min(free)
 }
 
 #[cfg(test)]

@@ -64,6 +64,8 @@ pub enum Error {
     Cache { folder: PathBuf, cause: std::io::Error },
     #[error("the text has {tokens} tokens, and one chunk has {context}\n  give a longer text, or lower --ctx-size")]
     TextTooShort { tokens: usize, context: usize },
+    #[error("with --base, each model gets half of the budgets: {0}")]
+    HalfBudgets(PlanError),
     #[error("the two models have different tokens, so they cannot be compared\n  give a --base of the same family")]
     OtherVocabulary,
     #[error("this sequence or prefix has been released\n  start another")]

@@ -1,5 +1,6 @@
 //! A loaded model, and the one kind of step that it takes.
 
+use std::mem::replace;
 use std::ops::ControlFlow::Continue;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use outcore_memory::PageTable;
 use outcore_ops::layout::PAGE;
 use outcore_ops::{ByClass, Inputs, Misses, Page, Path, Run};
 
-use crate::context::store::Store;
+use crate::context::store::{self, Store};
 use crate::context::{Context, Identity};
 use crate::elastic::Elastic;
 use crate::loader::Reader;
@@ -46,8 +47,7 @@ impl Executor {
     pub fn load(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
         let started = Instant::now();
         setup.allocate(None, false)?;
-        let (mut context, spilled) = (Context::new(&setup), setup.plan.bytes.disk);
-        context.spill.reserve(spilled)?;
+        let (context, spilled) = (Context::new(&setup), setup.plan.bytes.disk);
         setup.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
         let (tiers, threads) = (Some(load_weights(&mut setup, None, progress)?), setup.options.threads());
         let (elastic, peak_vram) = (Elastic::new(started.elapsed()), Bytes::ZERO);
@@ -71,7 +71,7 @@ impl Executor {
             Ok(store) => self.context.store = Some(store),
             Err(cause) => notices.push(Notice::ContextNotKept { folder: folder.clone(), cause: cause.to_string() }),
         }
-        self.context.share_disk(plan.budgets.disk, notices);
+        self.context.store.iter_mut().for_each(|store| store.quota = self.context.spill.rest());
     }
 
     /// Waits until the cache on disk has every page that it should.
@@ -89,11 +89,11 @@ impl Executor {
         if let Some((expected, plan)) =
             self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room))
         {
-            // A full disk is no reason to fail a request that the present layout can finish.
-            if self.context.spill.reserve(plan.bytes.disk).is_ok() {
-                self.context.share_disk(plan.budgets.disk, &mut self.setup.notices);
-                (self.peak_vram, self.setup.terms.expected, self.setup.plan) = (self.peak_bytes().vram, expected, plan);
-                return self.lay_out();
+            self.peak_vram = self.peak_bytes().vram;
+            let before = (replace(&mut self.setup.terms.expected, expected), replace(&mut self.setup.plan, plan));
+            // A faster layout is no reason to fail requests that the old one can finish.
+            if self.lay_out().is_err() {
+                (self.setup.terms.expected, self.setup.plan) = before;
             }
         }
         if self.tiers.is_none() { self.lay_out() } else { Ok(()) }
@@ -158,10 +158,11 @@ impl Executor {
 
     pub fn peak_bytes(&self) -> Usage {
         let held = |tier| self.setup.plan.layout.arena.slab_bytes(tier) + self.context.pool.slab_bytes(tier);
+        let cached = self.setup.options.cache_dir.as_deref().filter(|_| self.context.store.is_some());
         Usage {
             vram: held(Tier::Vram).max(self.peak_vram),
             ram: system::peak_resident().unwrap_or(self.setup.plan.bytes.ram),
-            disk: self.context.spill.bytes() + self.context.store.as_ref().map_or(Bytes::ZERO, Store::bytes),
+            disk: self.context.spill.bytes() + cached.map_or(Bytes::ZERO, store::bytes),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{Decoder, Error, Sampling, Tokenizer};
 pub struct Request {
     /// The whole sequence so far. What has already been computed of it is reused.
     pub prompt: Vec<u32>,
-    /// Without a limit, the answer goes on to an end token or to the end of the context or of the budget.
+    /// Without a limit, the answer goes on to an end token or to the end of the context, the budget or the pool.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
     /// Never picks an end token.
@@ -42,7 +42,7 @@ pub enum Stop {
     End,
     /// It reached [`Request::max_tokens`].
     Length,
-    /// It reached the end of the context, or of its sequence's budget.
+    /// It reached the end of the context, of its sequence's budget, or of the room that the pool had.
     ContextFull,
     Cancelled,
 }
@@ -72,7 +72,7 @@ pub(crate) struct Job {
     banned: Vec<u32>,
     decoder: Decoder,
     digest: Digest,
-    started: Instant,
+    pub started: Instant,
     answer: Generation,
     /// `None` while it runs.
     outcome: Option<Result<Stop, Error>>,
@@ -121,8 +121,14 @@ impl Job {
     }
 
     /// The positions that it may need.
-    pub fn end(&self) -> usize {
+    fn end(&self) -> usize {
         self.prompt_tokens.saturating_add(self.request.max_tokens.map_or(usize::MAX, |most| most.saturating_sub(1)))
+    }
+
+    /// The positions that it must be given, when its sequence has so many `ids`, and those that it could use.
+    pub fn needs(&self, ids: usize, context: usize) -> [usize; 2] {
+        let most = self.end().min(context);
+        [if self.request.max_tokens.is_some() { most } else { ids }, most]
     }
 
     /// Notes that these positions were found, and need no computing.

@@ -22,6 +22,10 @@ pub enum Notice {
         asked: Bytes,
         free: Bytes,
     },
+    DiskLowered {
+        asked: Bytes,
+        free: Bytes,
+    },
     RamAboveAvailable {
         asked: Bytes,
         available: Bytes,
@@ -76,6 +80,7 @@ impl fmt::Display for Notice {
                 write!(f, "the model was made for a context of {own}, not {context}, and may answer badly beyond it")
             }
             Self::VramLowered { asked, free } => write!(f, "--vram is {asked}, but only {free} is free: using that"),
+            Self::DiskLowered { asked, free } => write!(f, "--disk is {asked}, but only {free} is free: using that"),
             Self::RamAboveAvailable { asked, available } => {
                 write!(f, "--ram is {asked}, but only {available} is available: the system may swap, or end the run")
             }
@@ -85,7 +90,10 @@ impl fmt::Display for Notice {
                 write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
             }
             Self::OnDisk(bytes) => {
-                write!(f, "{bytes} of weights do not fit in memory, and are read from disk as they are needed")
+                write!(
+                    f,
+                    "{bytes} of weights do not fit in memory beside the context, and are read from disk as needed"
+                )
             }
             Self::FasterNumerics { times } => {
                 write!(

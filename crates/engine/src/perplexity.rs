@@ -54,8 +54,13 @@ impl Perplexity {
             return Err(Error::TextTooShort { tokens: ids.len(), context });
         }
         model.check_ids(&ids)?;
-        let mut options = Options { context: Some(context), parallel: 1, pages: None, ..options.clone() };
+        let mut options =
+            Options { context: Some(context), parallel: 1, pages: None, expected_tokens: context, ..options.clone() };
         let mut setups = Vec::new();
+        let halved = |error| match error {
+            Error::Plan(error) if base.is_some() => Error::HalfBudgets(error),
+            error => error,
+        };
         if let Some(base) = base {
             if base.vocabulary() != model.vocabulary() || base.tokenizer()?.encode_prompt(text)? != ids {
                 return Err(Error::OtherVocabulary);
@@ -65,9 +70,9 @@ impl Perplexity {
             let [vram, ram, disk] = [budgets.vram, budgets.ram, budgets.disk].map(|Bytes(all)| Some(Bytes(all / 2)));
             let vram = vram.filter(|_| budgets.vram > Bytes::ZERO);
             options = Options { vram, ram, disk, ..options };
-            setups.push(Setup::with_outputs(base, &Options { vram, ram, disk, ..plain }, ROWS)?);
+            setups.push(Setup::with_outputs(base, &Options { vram, ram, disk, ..plain }, ROWS).map_err(halved)?);
         }
-        setups.insert(0, Setup::with_outputs(model, &options, ROWS)?);
+        setups.insert(0, Setup::with_outputs(model, &options, ROWS).map_err(halved)?);
         ids.truncate((ids.len() / context).min(chunks.max(1)) * context);
         Ok(Self { setups, ids, bos: tokenizer.encode_prompt("")?.first().copied() })
     }

@@ -76,7 +76,14 @@ impl Setup {
         let (model, mut notices) = (&model.with_kv_types(options.kv_types())?, Vec::new());
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
-        let plan = Self::plan_for(model, options, &mut processor, terms)?;
+        let mut plan = Self::plan_for(model, options, &mut processor, terms)?;
+        if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
+            && let Err(cause) = context::Spill::create(folder)
+        {
+            notices.push(Notice::ContextNotKept { folder: folder.into(), cause: cause.to_string() });
+            terms.budgets.disk = Bytes::ZERO;
+            plan = Self::plan_for(model, options, &mut processor, terms).map_err(|_| Error::cache(folder)(cause))?;
+        }
         terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
         let (context, own) = (plan.context, model.context());
         if plan.context_source == ContextSource::Budgets {

@@ -71,14 +71,6 @@ pub(crate) fn private_file() -> OpenOptions {
     File::options().read(true).write(true).mode(0o600).clone()
 }
 
-/// Gives a file this many bytes of the disk. A file system that cannot promise them only sets its length.
-pub(crate) fn reserve(file: &File, Bytes(bytes): Bytes) -> io::Result<()> {
-    match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, bytes) {
-        Err(rustix::io::Errno::OPNOTSUPP) => file.set_len(bytes),
-        result => Ok(result?),
-    }
-}
-
 pub(crate) fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(out, offset)
 }

@@ -126,10 +126,6 @@ impl Layout {
         PagePool::new(self.page_bytes, self.arena.slab_limit(), self.wanted.total, self.room)
     }
 
-    pub fn spill_bytes(&self) -> Bytes {
-        Bytes::of(self.room.disk * self.page_bytes)
-    }
-
     /// Whether room could change hands between weights and context: some of either is outside the fastest tier.
     pub fn is_elastic(&self) -> bool {
         let on_card = self.arena.usage().vram > Bytes::ZERO;
@@ -137,7 +133,7 @@ impl Layout {
     }
 
     pub(crate) fn usage(&self) -> Usage {
-        Usage { disk: self.spill_bytes(), ..self.arena.usage() }
+        Usage { disk: Bytes::of(self.room.disk * self.page_bytes), ..self.arena.usage() }
     }
 
     /// Whether all weights, and the context that is expected, are in VRAM.

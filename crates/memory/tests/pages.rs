@@ -182,7 +182,14 @@ fn no_page_is_leaked_or_owned_twice_and_a_reservation_never_runs_out() {
                 3 => {
                     let next = self::room(total, &mut random);
                     if world.pool.can_refit(next) {
-                        world.pool.refit(next, &mut world.frames).unwrap();
+                        world.frames.refuses = [None, Some(Tier::Vram), Some(Tier::Ram)][random.below(3)];
+                        let refused = world.pool.refit(next, &mut world.frames).is_err();
+                        world.frames.refuses = None;
+                        world.pool.end_step();
+                        if refused {
+                            assert!(world.pool.can_refit(next));
+                            world.pool.refit(next, &mut world.frames).unwrap();
+                        }
                         (room, seen[1]) = (next, seen[1] + 1);
                     }
                 }

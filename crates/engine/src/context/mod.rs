@@ -42,7 +42,7 @@ pub(crate) struct Context {
 /// Gathers copies within memory, so that they go in one submission.
 struct Mover<'a> {
     backend: &'a mut dyn Backend,
-    spill: &'a Spill,
+    spill: &'a mut Spill,
     bytes: usize,
     moves: Vec<Move>,
 }
@@ -86,7 +86,7 @@ impl Context {
         let page_bytes = setup.model.graph.page_bytes[PageClass::Full];
         Self {
             pool: setup.plan.layout.pool(),
-            spill: Spill::new(setup.options.cache_dir.clone().unwrap_or_default(), page_bytes),
+            spill: Spill::new(setup.options.cache_dir.clone().unwrap_or_default(), page_bytes, setup.plan.budgets.disk),
             page_bytes,
             store: None,
             unsaved: VecDeque::new(),
@@ -100,10 +100,12 @@ impl Context {
         backend: &mut dyn Backend,
         moves: impl FnOnce(&mut PagePool, &mut Mover) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut mover = Mover { backend, spill: &self.spill, bytes: self.page_bytes, moves: Vec::new() };
+        let mut mover = Mover { backend, spill: &mut self.spill, bytes: self.page_bytes, moves: Vec::new() };
         // The pool counts on the copies that it has asked for, even if a later one failed.
         let result = moves(&mut self.pool, &mut mover);
-        mover.flush().and(result)
+        let result = mover.flush().and(result);
+        self.store.iter_mut().for_each(|store| store.quota = self.spill.rest());
+        result
     }
 
     /// Makes the tables ready to be written to at these positions, with their pages as high up as they can be.
@@ -119,6 +121,10 @@ impl Context {
     }
 
     pub fn refit(&mut self, backend: &mut dyn Backend, room: Room) -> Result<(), Error> {
+        self.pool.end_step();
+        if !self.pool.can_refit(room) {
+            return Err(Error::OutOfMemory { tier: Tier::Ram, bytes: self.page_bytes });
+        }
         self.moving(backend, |pool, mover| pool.refit(room, mover))
     }
 
@@ -143,13 +149,6 @@ impl Context {
         };
         workers::share(&mut states, pages.clone(), fill, &mut || Ok(()))?;
         Ok(states.iter().map(|&(_, missing)| missing).fold(pages.end, usize::min))
-    }
-
-    /// Gives the store what the spill file leaves of the budget.
-    pub fn share_disk(&mut self, budget: Bytes, notices: &mut Vec<Notice>) {
-        let spilled = self.spill.bytes();
-        let result = self.store.as_mut().map(|it| it.set_quota(budget.saturating_sub(spilled), spilled > Bytes::ZERO));
-        self.note((0, result.unwrap_or(Ok(()))), notices);
     }
 
     /// Has the store keep the pages with these keys, which are a sequence's from the one at `first` on. The first

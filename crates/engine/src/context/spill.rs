@@ -1,11 +1,13 @@
-//! The file for live history that memory has no room for. It has no name, so it ends with the process.
+//! The file for live history that memory has no room for. It has no name, so it ends with the process. As it
+//! grows, cached pages give way to it.
 
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use outcore_ops::{Error, Page, SpillSlot, Writer};
 
+use super::store;
 use crate::{Bytes, system, workers};
 
 /// So many reads at once keep a disk busy.
@@ -14,34 +16,39 @@ const READERS: usize = 8;
 pub(crate) struct Spill {
     folder: PathBuf,
     page_bytes: usize,
+    /// For the file and the cache together.
+    budget: Bytes,
     file: Option<File>,
     bytes: Bytes,
 }
 
 impl Spill {
-    pub fn new(folder: PathBuf, page_bytes: usize) -> Self {
-        Self { folder, page_bytes, file: None, bytes: Bytes::ZERO }
+    pub fn new(folder: PathBuf, page_bytes: usize, budget: Bytes) -> Self {
+        Self { folder, page_bytes, budget, file: None, bytes: Bytes::ZERO }
+    }
+
+    pub fn create(folder: &Path) -> io::Result<File> {
+        std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder))
     }
 
     pub fn bytes(&self) -> Bytes {
         self.bytes
     }
 
-    /// Takes the disk's blocks now, so that no later write finds it full.
-    pub fn reserve(&mut self, bytes: Bytes) -> Result<(), Error> {
-        if bytes <= self.bytes {
-            return Ok(());
-        }
-        if self.file.is_none() {
-            let made = std::fs::create_dir_all(&self.folder).and_then(|()| tempfile::tempfile_in(&self.folder));
-            self.file = Some(made.map_err(|cause| self.failed(cause))?);
-        }
-        system::reserve(self.file(), bytes).map_err(|cause| self.failed(cause))?;
-        self.bytes = bytes;
-        Ok(())
+    /// What it leaves of the budget.
+    pub fn rest(&self) -> Bytes {
+        self.budget.saturating_sub(self.bytes)
     }
 
-    pub fn write(&self, slot: SpillSlot, page: &[u8]) -> Result<(), Error> {
+    pub fn write(&mut self, slot: SpillSlot, page: &[u8]) -> Result<(), Error> {
+        let end = Bytes(self.start(slot) + page.len() as u64);
+        if end > self.bytes {
+            store::trim(&self.folder, self.budget.saturating_sub(end)).map_err(|cause| self.failed(cause))?;
+            self.bytes = end;
+        }
+        if self.file.is_none() {
+            self.file = Some(Self::create(&self.folder).map_err(|cause| self.failed(cause))?);
+        }
         system::write_at(self.file(), self.start(slot), page).map_err(|cause| self.failed(cause))
     }
 
@@ -68,7 +75,7 @@ impl Spill {
     }
 
     fn file(&self) -> &File {
-        self.file.as_ref().expect("a layout that spills has reserved its file")
+        self.file.as_ref().expect("a page is written before it is read")
     }
 
     fn failed(&self, cause: io::Error) -> Error {

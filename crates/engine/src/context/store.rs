@@ -73,6 +73,26 @@ pub fn clear_cache(cache_dir: &Path) -> Result<Bytes, Error> {
     if folder.exists() { clear().map_err(Error::cache(cache_dir)) } else { Ok(Bytes::ZERO) }
 }
 
+/// What all models' pages take, as far as it can be told at once.
+pub(crate) fn bytes(cache_dir: &Path) -> Bytes {
+    let folder = &cache_dir.join(FOLDER);
+    let ledger = File::open(folder.join(Ledger::USAGE)).map(|file| Ledger { folder, file });
+    Bytes(ledger.ok().and_then(|ledger| ledger.count()).unwrap_or(0))
+}
+
+/// Deletes pages until the rest are within `quota`.
+pub(crate) fn trim(cache_dir: &Path, quota: Bytes) -> io::Result<()> {
+    if bytes(cache_dir) <= quota {
+        return Ok(());
+    }
+    Ledger::lock(&cache_dir.join(FOLDER), true)?.expect("it has waited").make_room(quota, 0).map(drop)
+}
+
+/// Room is made a tenth at a time, so that counting costs little for each page.
+fn low_water(quota: u64) -> u64 {
+    quota - quota / 10
+}
+
 /// What another process has just deleted is simply not there.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
@@ -113,12 +133,13 @@ struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
+    const USAGE: &'static str = "usage";
     const INCOMING: &'static str = "incoming";
 
     /// Gives `None` if another process has the lock, unless it `waits`.
     fn lock(folder: &'a Path, waits: bool) -> io::Result<Option<Self>> {
         system::private_folder(folder)?;
-        let (file, started) = (system::private_file().create(true).open(folder.join("usage"))?, Instant::now());
+        let (file, started) = (system::private_file().create(true).open(folder.join(Self::USAGE))?, Instant::now());
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(Some(Self { folder, file })),
@@ -142,6 +163,14 @@ impl<'a> Ledger<'a> {
 
     fn set(&self, count: u64) -> io::Result<()> {
         system::write_at(&self.file, 0, [count, !count].map(u64::to_le_bytes).as_flattened())
+    }
+
+    /// Returns the count, which leaves room for `bytes` more.
+    fn make_room(&self, Bytes(quota): Bytes, bytes: u64) -> io::Result<u64> {
+        match self.count().filter(|count| count.saturating_add(bytes) <= quota) {
+            Some(count) => Ok(count),
+            None => Ok(self.recount(low_water(quota).min(quota.saturating_sub(bytes)))?[1]),
+        }
     }
 
     /// Deletes the least recently used pages until at most `most` bytes are left. Returns the count before and after.
@@ -183,8 +212,8 @@ pub(crate) struct Store {
     folder: PathBuf,
     tree: PathBuf,
     about: About,
-    /// For all models together.
-    quota: u64,
+    /// For all models together. Pages beyond it go when the next one is written.
+    pub quota: Bytes,
     file_bytes: u64,
 }
 
@@ -194,37 +223,16 @@ impl Store {
         system::private_folder(&folder)?;
         let about = About { version: VERSION, model, variant: identity.variant.clone() };
         let file_bytes = ((HEADER + page_bytes) as u64).next_multiple_of(BLOCK);
-        Ok(Self { tree: folder.join(name(&identity.root)), folder, about, quota: 0, file_bytes })
+        Ok(Self { tree: folder.join(name(&identity.root)), folder, about, quota: Bytes::ZERO, file_bytes })
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// Pages beyond the quota go when the next one is written, or now if the room is `wanted` for something else.
-    pub fn set_quota(&mut self, Bytes(quota): Bytes, wanted: bool) -> io::Result<()> {
-        self.quota = quota;
-        if wanted {
-            self.make_room(&Ledger::lock(&self.folder, true)?.expect("it has waited"), 0).map(drop)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// What all models' pages take, as far as it can be told at once.
-    pub fn bytes(&self) -> Bytes {
-        let ledger = File::open(self.folder.join("usage")).map(|file| Ledger { folder: &self.folder, file });
-        Bytes(ledger.ok().and_then(|ledger| ledger.count()).unwrap_or(0))
-    }
-
-    /// Room is made a tenth at a time, so that counting costs little for each page.
-    fn low_water(&self) -> u64 {
-        self.quota - self.quota / 10
-    }
-
     /// The longest sequence that can be kept whole.
     pub fn most_pages(&self) -> usize {
-        (self.low_water() / self.file_bytes) as usize
+        (low_water(self.quota.0) / self.file_bytes) as usize
     }
 
     fn path(&self, key: &Key) -> PathBuf {
@@ -254,22 +262,17 @@ impl Store {
 
     /// Returns false, with nothing done, if another process is writing and this one never `waits`.
     pub fn write(&self, key: &Key, page: &[u8], waits: bool) -> io::Result<bool> {
+        if self.most_pages() == 0 {
+            return Ok(true);
+        }
         let header = header(key, page);
         let Some(ledger) = Ledger::lock(&self.folder, waits)? else { return Ok(false) };
-        ledger.set(self.make_room(&ledger, self.file_bytes)? + self.file_bytes)?;
+        ledger.set(ledger.make_room(self.quota, self.file_bytes)? + self.file_bytes)?;
         if !self.tree.join(ABOUT).exists() {
             system::private_folder(&self.tree)?;
             ledger.put(&self.tree.join(ABOUT), &[&serde_json::to_vec(&self.about)?])?;
         }
         ledger.put(&self.path(key), &[&header, page]).map(|()| true)
-    }
-
-    /// Returns the count, which leaves room for `bytes` more.
-    fn make_room(&self, ledger: &Ledger, bytes: u64) -> io::Result<u64> {
-        match ledger.count().filter(|count| count.saturating_add(bytes) <= self.quota) {
-            Some(count) => Ok(count),
-            None => Ok(ledger.recount(self.low_water().min(self.quota.saturating_sub(bytes)))?[1]),
-        }
     }
 }
 

@@ -9,6 +9,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
+use outcore_ops::layout::PAGE;
+
 pub use self::prefixes::PrefixId;
 pub use self::saved::{Restored, StateError};
 use self::sequence::Sequence;
@@ -128,7 +130,8 @@ impl Engine {
         let (mut next, pages) = sequence.continued(prompt, length - 1, &context.pool, &self.identity.root);
         next.sampling = request.sampling;
         let job = Job::new(request, length, next.computed, tokenizer);
-        next.reserve(&mut sequence.pages, pages, [job.end().min(longest), longest], &mut context.pool)?;
+        let [least, most] = job.needs(length, longest);
+        next.reserve_up_to(&mut sequence.pages, pages, [least, most, longest], &mut context.pool)?;
         *sequence = Sequence { pages: std::mem::take(&mut sequence.pages), job: Some(job), ..next };
         Ok(())
     }
@@ -164,7 +167,9 @@ impl Engine {
             (**id, &mut **sequence, *share, logits, news)
         });
         let Ok(()) = workers::each(threads, tasks.collect(), |(id, sequence, share, logits, news)| {
-            let Sequence { ids, computed, job, budget, .. } = sequence;
+            let Sequence { ids, computed, job, budget, pages, .. } = sequence;
+            // The last token of an answer needs no room.
+            let longest = longest.min(pages.room() * PAGE + 1);
             let job = job.as_mut().expect("only requests get a share");
             let (prefill, end) = (job.computed(*computed + share), budget.map_or(longest, |budget| budget.end()));
             let token = logits.and_then(|logits| job.advance(logits, ids, tokenizer, end));
@@ -200,7 +205,9 @@ impl Engine {
             }
             pending.push(if waits { 0 } else { sequence.pending() });
         }
-        Ok(scheduler::share(&pending, ubatch))
+        let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
+        let oldest = prompts.min_by_key(|(_, (sequence, _))| sequence.job.as_ref().map(|job| job.started));
+        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), ubatch))
     }
 
     /// Takes a request's answer, and cancels it if it still runs. If no other runs, it waits until the cache on disk
@@ -210,7 +217,7 @@ impl Engine {
         let sequence = sequence.ok_or(Error::Released)?;
         let job = sequence.job.take().ok_or(Error::Idle)?;
         sequence.resize([0, setup.plan.context], &mut context.pool);
-        context.keep(0, &sequence.keys[..sequence.computed / outcore_ops::layout::PAGE]);
+        context.keep(0, &sequence.keys[..sequence.computed / PAGE]);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
             self.executor.flush();
         }

@@ -7,6 +7,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 
 use half::f16;
+use outcore_memory::PageTable;
 use outcore_ops::Heads;
 use outcore_ops::layout::PAGE;
 use serde::{Deserialize, Serialize};
@@ -161,12 +162,14 @@ impl Engine {
         if running.is_some() && ids.len() > budget.map_or(longest, Budget::end) {
             return Err(Error::PromptTooLong { tokens: ids.len(), context: longest });
         }
-        let end = running.map_or(0, |job| job.end().min(longest)).max(computed);
+        let [least, most] = running.map_or([computed; 2], |job| job.needs(ids.len(), longest));
 
         let pool = &mut self.executor.context.pool;
         let blank = Sequence { budget, sampling, ..Sequence::default() };
-        let (sequence, pages) = blank.continued(ids, computed, pool, &self.identity.root);
-        let mut sequence = sequence.admit(pages, [end, longest], pool)?;
+        let (mut sequence, pages) = blank.continued(ids, computed, pool, &self.identity.root);
+        let mut table = PageTable::default();
+        let end = sequence.reserve_up_to(&mut table, pages, [least, most, longest], pool)?;
+        sequence.pages = table;
         let usable = root == self.identity.root.0 && page_bytes == self.executor.context.page_bytes;
         let read = self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable);
         let filled = read.and_then(|()| sequence.fill(computed, &mut self.executor, &self.identity.root));
@@ -215,15 +218,22 @@ impl Engine {
         [computed, page_bytes]: [usize; 2],
         usable: bool,
     ) -> Result<(), Error> {
-        let (Executor { context, setup, .. }, mut page) = (&mut self.executor, Vec::new());
-        for (index, end) in (0..computed.div_ceil(PAGE)).map(|index| (index, computed.min((index + 1) * PAGE))) {
-            chain.read(page_bytes, &mut page)?;
-            if usable && end > sequence.computed {
-                let copy = |_, out: &mut [u8]| {
-                    out.copy_from_slice(&page);
-                    true
-                };
-                context.import(setup.processor.backend(), &mut sequence.pages, index..index + 1, copy)?;
+        let (at_once, mut page) = (self.executor.pages_at_once() * PAGE, Vec::new());
+        let Executor { context, setup, .. } = &mut self.executor;
+        for (start, end) in (0..computed).step_by(at_once).map(|start| (start, computed.min(start + at_once))) {
+            let wanted = start.max(sequence.computed)..if usable { end } else { 0 };
+            if !wanted.is_empty() {
+                context.prepare(setup.processor.backend(), &mut [(&mut sequence.pages, wanted.clone())])?;
+            }
+            let memory = setup.processor.backend().writer();
+            for index in start / PAGE..end.div_ceil(PAGE) {
+                chain.read(page_bytes, &mut page)?;
+                if !wanted.is_empty() && index >= wanted.start / PAGE {
+                    let place = context.pool.page(sequence.pages.pages()[index]).place();
+                    memory.write(place.expect("it is to be written"), &page)?;
+                }
+            }
+            if !wanted.is_empty() {
                 sequence.advance(end, context, &self.identity.root);
             }
         }

@@ -3,10 +3,17 @@
 /// While any sequence decodes, prompts get one part in this many of a full step, so that its tokens keep coming.
 const BESIDE_DECODING: usize = 8;
 
-/// Shares a step of up to `ubatch` tokens among requests.
-pub(crate) fn share(pending: &[usize], ubatch: usize) -> Vec<usize> {
+/// Shares a step of up to `ubatch` tokens among requests. The `oldest` prompt gets half of what decoding leaves, so
+/// that shorter ones cannot keep it waiting.
+pub(crate) fn share(pending: &[usize], oldest: Option<usize>, ubatch: usize) -> Vec<usize> {
     let decoding = pending.iter().filter(|&&tokens| tokens == 1).count();
-    pack(pending, if decoding == 0 { ubatch } else { ubatch.min(decoding + ubatch.div_ceil(BESIDE_DECODING)) })
+    let room = if decoding == 0 { ubatch } else { ubatch.min(decoding + ubatch.div_ceil(BESIDE_DECODING)) };
+    let Some(oldest) = oldest else { return pack(pending, room) };
+    let (first, mut rest) = ((room.saturating_sub(decoding) / 2).min(pending[oldest] - 1), pending.to_vec());
+    rest[oldest] -= first;
+    let mut shares = pack(&rest, room - first);
+    shares[oldest] += first;
+    shares
 }
 
 /// How many pages a prompt may take from the cache on disk before one step.
@@ -35,9 +42,10 @@ mod tests {
 
     #[test]
     fn a_prompt_gets_short_chunks_while_others_decode() {
-        assert_eq!(share(&[9000, 0], 4096), [4096, 0]);
-        assert_eq!(share(&[9000, 1, 1], 4096), [512, 1, 1]);
-        assert_eq!(share(&[9000, 1], 2), [1, 1]);
+        assert_eq!(share(&[9000, 0], Some(0), 4096), [4096, 0]);
+        assert_eq!(share(&[9000, 1, 1], Some(0), 4096), [512, 1, 1]);
+        assert_eq!(share(&[5000, 9000, 40], Some(1), 4096), [2008, 2048, 40]);
+        assert_eq!(share(&[9000, 1], Some(0), 2), [1, 1]);
     }
 
     #[test]

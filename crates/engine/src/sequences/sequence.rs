@@ -104,6 +104,21 @@ impl Sequence {
         pool.assign(table, pages, pinned.min(whole), reserved + pinned.saturating_sub(whole))
     }
 
+    /// As [`Self::reserve`]; but if the pool is short, for as many positions as it has, down to `least`. Returns them.
+    pub fn reserve_up_to(
+        &self,
+        table: &mut PageTable,
+        pages: Vec<PageId>,
+        [least, end, context]: [usize; 3],
+        pool: &mut PagePool,
+    ) -> Result<usize, PoolFull> {
+        let Err(PoolFull { needed, free, .. }) = self.reserve(table, pages.clone(), [end, context], pool) else {
+            return Ok(end);
+        };
+        let end = (end.div_ceil(PAGE).saturating_sub(needed - free) * PAGE).max(least);
+        self.reserve(table, pages, [end, context], pool).map(|()| end)
+    }
+
     /// As [`Self::reserve`], for a sequence that holds nothing yet.
     pub fn admit(mut self, pages: Vec<PageId>, limits: [usize; 2], pool: &mut PagePool) -> Result<Self, PoolFull> {
         let mut table = PageTable::default();

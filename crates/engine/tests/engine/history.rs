@@ -128,6 +128,31 @@ fn conversations_take_turns_on_disk() {
     assert_eq!(found, expected);
 }
 
+#[test]
+fn the_cache_gives_way_only_to_history_that_has_spilled() {
+    let (model, folder) = (open(&tiny("qwen3")), TempDir::new().unwrap());
+    let base = Options { ubatch: Some(32), context: Some(2000), ..cpu() };
+    let options = spilling(|options| Setup::new(&model, options), &base, &folder);
+    let disk = Setup::new(&model, &options).unwrap().plan().bytes.disk;
+    let run = |options: &Options, seed, length| {
+        let mut engine = Setup::new(&model, options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+        let answer = answer(&mut engine, greedy(&seeded(seed, length), 1));
+        assert!(engine.peak_bytes().disk <= disk);
+        (answer.cached_tokens, engine.take_notices())
+    };
+    let options = Options { disk: Some(disk), ..options };
+    assert_eq!([run(&options, 0, 65).0, run(&options, 0, 65).0], [0, 64]);
+    run(&options, 1, 2000);
+    assert_eq!(run(&options, 0, 65).0, 0);
+
+    // With room for it elsewhere, a folder that takes no spill file costs only speed.
+    std::fs::write(folder.path().join("file"), "").unwrap();
+    let ram = Some(Setup::new(&model, &base).unwrap().plan().minimum_bytes.ram);
+    assert!(Setup::new(&model, &Options { ram, ..options.clone() }).unwrap().plan().bytes.disk > Bytes::ZERO);
+    let blocked = Options { cache_dir: Some(folder.path().join("file")), ram, ..options };
+    assert!(run(&blocked, 0, 65).1.iter().any(|notice| matches!(notice, Notice::ContextNotKept { .. })));
+}
+
 /// Lets a context grow until it has taken VRAM from weights, and shrink until it has given that back.
 fn trade_vram(model: &Model, weights: Account) {
     const LONG: usize = 9000;

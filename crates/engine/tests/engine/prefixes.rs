@@ -94,6 +94,18 @@ fn refusals_are_distinct_and_change_nothing() {
 }
 
 #[test]
+fn a_request_without_a_limit_gets_the_room_that_prefixes_leave() {
+    let mut engine = load(&open(&tiny("llama")), &Options { context: Some(96), ..cpu() });
+    let prefix = engine.prefix(None, &seeded(0, 20)).unwrap();
+    let (id, mut state) = (engine.sequence_with(Some(prefix), None).unwrap(), Vec::new());
+    engine.submit(id, outcore::Request { max_tokens: None, ..greedy(&seeded(0, 25), 0) }).unwrap();
+    engine.save(id, &mut state).unwrap();
+    engine.release(id);
+    let Restored::Sequence(id) = engine.restore(&mut &state[..]).unwrap() else { panic!() };
+    assert_eq!((run_all(&mut engine, &[id])[0].stop, engine.tokens(id).unwrap().len()), (Stop::ContextFull, 81));
+}
+
+#[test]
 fn sixty_four_together_have_their_lone_bits_and_compute_a_common_start_once() {
     let model = open(&tiny("qwen3"));
     for device in [cpu(), lavapipe()] {

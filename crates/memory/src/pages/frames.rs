@@ -55,6 +55,7 @@ pub(crate) struct Closing {
     /// How many of each level's stay.
     kept: [usize; 3],
     before: [usize; 3],
+    spare_ram: usize,
     pub vacated: Vec<Page>,
 }
 
@@ -76,6 +77,10 @@ impl Frames {
 
     pub fn slab_bytes(&self, tier: Tier) -> usize {
         self.made[tier as usize] * self.page_bytes
+    }
+
+    pub fn is_empty(&self, level: Level) -> bool {
+        self.made[level] == 0
     }
 
     pub fn take(&mut self, level: Level, storage: &mut dyn Storage) -> Result<Option<Page>, Error> {
@@ -141,7 +146,9 @@ impl Frames {
     /// Stops handing out the frames that `room` has no place for.
     pub fn close(&mut self, room: Room) -> Closing {
         let fitting = self.fitting(room);
-        let mut closing = Closing { kept: [usize::MAX; 3], before: self.room, vacated: Vec::new() };
+        // A level that is closing must not grow, whatever is refused meanwhile.
+        let spare_ram = std::mem::take(&mut self.spare_ram);
+        let mut closing = Closing { kept: [usize::MAX; 3], before: self.room, spare_ram, vacated: Vec::new() };
         for (level, (slabs, frames)) in fitting.into_iter().enumerate() {
             closing.kept[level] = if slabs < self.slabs[level].len() { slabs } else { usize::MAX };
             self.room[level] = frames;
@@ -152,7 +159,7 @@ impl Frames {
     }
 
     pub fn reopen(&mut self, closing: Closing) {
-        self.room = closing.before;
+        (self.room, self.spare_ram) = (closing.before, closing.spare_ram);
         closing.vacated.into_iter().for_each(|page| self.give_back(page));
     }
 

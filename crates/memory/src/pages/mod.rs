@@ -51,6 +51,11 @@ impl PageTable {
     pub fn pages(&self) -> &[PageId] {
         &self.pages
     }
+
+    /// The pages that it can grow to.
+    pub fn room(&self) -> usize {
+        self.pinned + self.reserved
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -58,7 +58,8 @@ impl PagePool {
         self.entries.len() - self.unused.len() - self.counts().cached <= self.frames.while_closing(room)
     }
 
-    /// Moves pages until each tier is within `room`, and frees the slabs beyond it. A failure keeps the old room.
+    /// Moves pages until each tier is within `room`, and frees the slabs beyond it. After a failure it must
+    /// be fitted again, to the old room or the new.
     pub fn refit(&mut self, room: Room, storage: &mut dyn Storage) -> Result<(), Error> {
         assert!(self.can_refit(room));
         self.begin_round();
@@ -154,7 +155,7 @@ impl PagePool {
     }
 
     fn oldest_held(&mut self, of: Level, victims: Victims) -> Option<PageId> {
-        if victims == Victims::Cached {
+        if victims == Victims::Cached || self.frames.is_empty(of) {
             return None;
         }
         let movable = |pool: &Self, id: PageId| {
