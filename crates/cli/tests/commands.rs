@@ -132,7 +132,7 @@ fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
     let output = with_input(terminal.stdin(Stdio::piped()).stdout(Stdio::piped()), &typed);
     let screen = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && screen.contains("the message was dropped"), "{screen}");
-    let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("[read ")?.0)).collect();
+    let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("\n[")?.0)).collect();
     assert!(turns.len() == 4 && turns[3] == turns[0] && turns[1] != turns[0], "{screen}");
 }
 

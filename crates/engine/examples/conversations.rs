@@ -39,6 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let last = alone(&mut load()?, CONVERSATIONS - 1)?.1;
     let mut engine = load()?;
     let mut lone = (0..CONVERSATIONS - 1).map(|index| alone(&mut engine, index)).collect::<Result<Vec<_>, _>>()?;
+    println!("Each has been answered alone. Now the last prompt is read while the others decode.");
     let reader = engine.sequence()?;
     lone.push((reader, last));
     for (index, &(id, _)) in lone.iter().enumerate() {
@@ -65,6 +66,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     println!("Each has its lone bits. The longest gap between one's tokens was {longest_gap:.2?}.");
-    println!("VRAM: {}", engine.peak_bytes().vram);
+    println!("It ran on {}, in {} of VRAM.", engine.device(), engine.peak_bytes().vram);
     Ok(())
 }

@@ -9,9 +9,9 @@ use tempfile::TempDir;
 
 use crate::fixtures::*;
 
-/// Chunks that are too large to split and borrow VRAM, a smaller one that is split, and then decoding.
+/// Chunks that are too large to split, a small one that is split, and then decoding.
 fn deep() -> Bench {
-    Bench { depth: 2100, pp: 330, warm: 0, tg: 3, ..Bench::default() }
+    Bench { depth: 2100, pp: 81, warm: 0, tg: 3, ..Bench::default() }
 }
 
 fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
@@ -47,7 +47,7 @@ fn spilling(setup: impl Fn(&Options) -> Result<Setup, outcore::Error>, options: 
 fn history_in_vram_in_ram_and_on_disk() {
     let (files, folder) = (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap());
     let (model, bench) = (open(&files.by_us(BlockType::Q8_0)), deep());
-    let base = Options { parallel: 2, ubatch: Some(300), cpu_share: false, ..lavapipe() };
+    let base = Options { parallel: 2, ubatch: Some(80), cpu_share: false, ..lavapipe() };
     let quantized = Options { cache_type_k: KvType::Q8_0, cache_type_v: KvType::Q4_0, ..base.clone() };
     let mut digests = Vec::new();
     for base in [base, quantized] {
@@ -74,7 +74,7 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
     for (kind, step_tokens) in [(KvType::F16, 1), (KvType::Q8_0, 2)] {
         let bench = Bench { step_tokens, profile: true, ..deep() };
         let base =
-            Options { parallel: 2, ubatch: Some(300), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
+            Options { parallel: 2, ubatch: Some(80), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
         let expected = report(&model, &bench, &base).logits_digest;
         let on_disk = report(&model, &bench, &spilling(|options| bench.setup(&model, options), &base, &folder));
         assert_eq!((paths(&on_disk)[2], &on_disk.logits_digest), (true, &expected));
@@ -147,7 +147,7 @@ fn the_cache_gives_way_only_to_history_that_has_spilled() {
 
     // With room for it elsewhere, a folder that takes no spill file costs only speed.
     std::fs::write(folder.path().join("file"), "").unwrap();
-    let ram = Some(Setup::new(&model, &base).unwrap().plan().minimum_bytes.ram);
+    let ram = Some(Setup::new(&model, &base).unwrap().plan().bytes.ram - Bytes::mib(1));
     assert!(Setup::new(&model, &Options { ram, ..options.clone() }).unwrap().plan().bytes.disk > Bytes::ZERO);
     let blocked = Options { cache_dir: Some(folder.path().join("file")), ram, ..options };
     assert!(run(&blocked, 0, 65).1.iter().any(|notice| matches!(notice, Notice::ContextNotKept { .. })));

@@ -172,7 +172,9 @@ fn a_damaged_page_is_computed_again_and_mended() {
     let (model, folder, request) = (open(&tiny("llama")), TempDir::new().unwrap(), greedy(&seeded(0, 100), 2));
     let run = || answer(&mut load(&model, &with_cache(&folder)), request.clone());
     let expected = run().logits_digest;
-    let damages: [fn(&mut Vec<u8>, Vec<u8>); 5] = [
+    /// Is given a page's file and another's.
+    type Damage = fn(&mut Vec<u8>, Vec<u8>);
+    let damages: [Damage; 5] = [
         |page, _| page.truncate(100),
         |page, _| page.clear(),
         |page, _| page[999] ^= 1,
