@@ -20,8 +20,8 @@ pub(crate) struct Elastic {
     cost: Duration,
     steps: usize,
     lost_seconds: f64,
-    /// The best plan for some positions, if it could be made.
-    rival: Option<(usize, Option<Plan>)>,
+    /// The best plan on other terms, if it could be made.
+    rival: Option<(Terms, Option<Plan>)>,
 }
 
 /// Leaves room to grow by an eighth or more, and changes only every so often.
@@ -34,22 +34,21 @@ impl Elastic {
         Self { cost, steps: 0, lost_seconds: 0.0, rival: None }
     }
 
-    /// Notes a small step of `tokens` that had `pages` in use. Returns a plan to change to, with the positions that it
-    /// expects.
-    pub fn observe(&mut self, setup: &mut Setup, tokens: usize, pages: usize) -> Option<(usize, Plan)> {
+    /// Notes a small step of `tokens` that had `pages` in use, of those that are `held`. Returns a plan to change to.
+    pub fn observe(&mut self, setup: &mut Setup, tokens: usize, [pages, held]: [usize; 2]) -> Option<(Terms, Plan)> {
         self.steps += 1;
         if !self.steps.is_multiple_of(PERIOD) || !setup.plan.layout.is_elastic() {
             return None;
         }
         let (history, wanted) = (pages * PAGE, rung(pages * PAGE));
-        if Plan::expects(wanted) == Plan::expects(setup.terms.expected) {
+        let terms = Terms { expected: wanted, backed: 2 * held.next_power_of_two(), ..setup.terms };
+        // Room that had to be made for held pages is looked at again when they are fewer.
+        if Plan::expects(wanted) == Plan::expects(setup.terms.expected) && terms.backed >= setup.terms.backed {
             self.lost_seconds = 0.0;
             return None;
         }
-        if self.rival.as_ref().is_none_or(|(positions, _)| *positions != wanted) {
-            let terms = Terms { expected: wanted, ..setup.terms };
-            self.rival =
-                Some((wanted, Setup::plan_for(&setup.model, &setup.options, &mut setup.processor, terms).ok()));
+        if self.rival.as_ref().is_none_or(|(known, _)| (known.expected, known.backed) != (wanted, terms.backed)) {
+            self.rival = Some((terms, Setup::plan_for(&setup.model, &setup.options, &mut setup.processor, terms).ok()));
         }
         let (graph, rates) = (&setup.model.graph, setup.terms.rates.with_usual_disk());
         let seconds = |plan: &Plan| tokens as f64 / plan.estimate(graph, rates, tokens, history, None).decode_tok_s;
@@ -60,6 +59,6 @@ impl Elastic {
             return None;
         }
         self.lost_seconds = 0.0;
-        self.rival.take().and_then(|(positions, plan)| Some((positions, plan?)))
+        self.rival.take().and_then(|(terms, plan)| Some((terms, plan?)))
     }
 }

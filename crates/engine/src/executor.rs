@@ -13,6 +13,7 @@ use crate::context::store::{self, Store};
 use crate::context::{Context, Identity};
 use crate::elastic::Elastic;
 use crate::loader::Reader;
+use crate::setup::Terms;
 use crate::tiers::Tiers;
 use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, workers};
 
@@ -36,8 +37,8 @@ pub(crate) struct Executor {
     pub tiers: Option<Tiers>,
     pub context: Context,
     elastic: Elastic,
-    /// The plan that is due, and the positions that it expects.
-    next_plan: Option<(usize, Plan)>,
+    /// The plan that is due.
+    next_plan: Option<(Terms, Plan)>,
     /// Before the last change of layout.
     peak_vram: Bytes,
     pub threads: usize,
@@ -84,19 +85,29 @@ impl Executor {
         (self.setup.plan.ubatch / PAGE).max(1)
     }
 
-    /// Changes the layout, if that is due. It may change the plan's chunk size, so it comes before a step is shared out.
+    /// Changes the layout, if that is due or if the next step's pages could lack room. It may change the plan's chunk
+    /// size, so it comes before a step is shared out, or pages are filled.
     pub fn change_layout(&mut self) -> Result<(), Error> {
-        if let Some((expected, plan)) =
-            self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room))
-        {
-            self.peak_vram = self.peak_bytes().vram;
-            let before = (replace(&mut self.setup.terms.expected, expected), replace(&mut self.setup.plan, plan));
+        if let Some(next) = self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room)) {
             // A faster layout is no reason to fail requests that the old one can finish.
-            if self.lay_out().is_err() {
-                (self.setup.terms.expected, self.setup.plan) = before;
-            }
+            self.change_to(next).ok();
         }
-        if self.tiers.is_none() { self.lay_out() } else { Ok(()) }
+        if self.tiers.is_none() {
+            self.lay_out()?;
+        }
+        while let Some(room) = self.context.pool.outgrown(self.setup.plan.layout.step_pages()) {
+            let terms = Terms { backed: 2 * room.max(self.setup.terms.backed / 2 + 1), ..self.setup.terms };
+            let plan = Setup::plan_for(&self.setup.model, &self.setup.options, &mut self.setup.processor, terms)?;
+            self.change_to((terms, plan))?;
+        }
+        Ok(())
+    }
+
+    /// After a failure the plan is the old one, whose weights have yet to be laid out again.
+    fn change_to(&mut self, (terms, plan): (Terms, Plan)) -> Result<(), Error> {
+        self.peak_vram = self.peak_bytes().vram;
+        let before = (replace(&mut self.setup.terms, terms), replace(&mut self.setup.plan, plan));
+        self.lay_out().inspect_err(|_| (self.setup.terms, self.setup.plan) = before)
     }
 
     fn lay_out(&mut self) -> Result<(), Error> {
@@ -117,7 +128,7 @@ impl Executor {
         }
         let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum(), self.context.pool.end_step());
         if feeds.iter().all(|feed| feed.outputs == feed.ids.len()) {
-            self.next_plan = self.elastic.observe(&mut self.setup, count, pages);
+            self.next_plan = self.elastic.observe(&mut self.setup, count, [pages, self.context.pool.held()]);
         }
 
         let tiers = self.tiers.as_mut().expect("the weights are laid out");

@@ -50,6 +50,8 @@ pub(crate) struct Terms {
     pub ram_withheld: bool,
     /// The positions of history to be fastest at.
     pub expected: usize,
+    /// See [`Demand::backed`].
+    pub backed: usize,
     /// The most rows of logits that a step gives.
     pub outputs: usize,
     /// What the first plan said, and later ones keep while memory allows: prompts are checked against it.
@@ -61,8 +63,8 @@ impl Terms {
         let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
         let pinnable = processor.pinnable().filter(|&pinnable| pinnable < budgets.ram);
         let budgets = Budgets { ram: pinnable.unwrap_or(budgets.ram), ..budgets };
-        let (ram_withheld, expected) = (pinnable.is_some(), options.expected_tokens.min(Demand::MAX_CONTEXT));
-        Ok(Self { budgets, rates: Rates::default(), ram_withheld, expected, outputs, first: None })
+        let (ram_withheld, expected) = (pinnable.is_some(), options.expected_tokens);
+        Ok(Self { budgets, rates: Rates::default(), ram_withheld, expected, backed: 0, outputs, first: None })
     }
 }
 
@@ -219,6 +221,7 @@ impl Setup {
             sequences: options.parallel,
             pages: options.pages,
             expected: terms.expected,
+            backed: terms.backed,
             outputs: terms.outputs,
         };
         // A context that nobody asked for stays in memory.

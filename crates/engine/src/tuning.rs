@@ -107,10 +107,10 @@ impl Setup {
     fn profile(&mut self) -> Result<Profile, Error> {
         let (gauge, counts, isa) = (Gauge::like(&self.model)?, self.options.thread_counts(), self.options.isa());
         // The measuring is done in room that the budgets have, before the weights take it.
-        let (arena, Plan { budgets, bytes, .. }) = (&self.plan.layout.arena, &self.plan);
-        let pages = self.plan.accounts.iter().filter(|it| (it.tier, it.account) == (Tier::Ram, Account::Context));
+        let (arena, Plan { budgets, .. }) = (&self.plan.layout.arena, &self.plan);
+        let pages = arena.accounts().into_iter().filter(|it| (it.tier, it.account) == (Tier::Ram, Account::Context));
         let unmade = arena.slab_bytes(Tier::Ram) + pages.map(|entry| entry.bytes).sum();
-        let free = [budgets.vram, budgets.ram - bytes.ram + unmade];
+        let free = [budgets.vram, budgets.ram - arena.usage().ram + unmade];
         let free = if self.terms.budgets.vram_is_ram { [free[0].min(free[1]), free[1]] } else { free };
         let mut room = [0, 1].map(|tier| (free[tier].as_usize() / 4 * 3).min(arena.slab_limit()).min(FULL_ROOM[tier]));
 

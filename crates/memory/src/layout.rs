@@ -32,7 +32,9 @@ pub struct Layout {
     pub arena: Arena,
     pub room: Room,
     pub(crate) wanted: Wanted,
-    page_bytes: usize,
+    /// The pool's pages. If `room` holds fewer, another layout must come before they are all held.
+    pub(crate) promised: usize,
+    pub(crate) page_bytes: usize,
     /// The bytes of the experts that VRAM has slots for while decoding, and of those that VRAM and RAM have.
     pub(crate) experts_held: [usize; 2],
     /// The bytes of weights that are not always in VRAM, and of those that memory has no room for.
@@ -106,6 +108,7 @@ impl Layout {
             arena,
             room: Room { vram: vram.pages, ram: in_ram, disk, spare_ram },
             wanted,
+            promised: wanted.total,
             page_bytes,
             experts_held: [
                 held(|slots| slots.vram.len() + slots.lent.len()),
@@ -123,13 +126,13 @@ impl Layout {
     }
 
     pub fn pool(&self) -> PagePool {
-        PagePool::new(self.page_bytes, self.arena.slab_limit(), self.wanted.total, self.room)
+        PagePool::new(self.page_bytes, self.arena.slab_limit(), self.promised, self.room)
     }
 
     /// Whether room could change hands between weights and context: some of either is outside the fastest tier.
     pub fn is_elastic(&self) -> bool {
         let on_card = self.arena.usage().vram > Bytes::ZERO;
-        self.room.disk > 0 || on_card && (self.room.ram > 0 || self.outside_vram > 0)
+        self.room.disk > 0 || self.on_disk > 0 || on_card && (self.room.ram > 0 || self.outside_vram > 0)
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -139,6 +142,16 @@ impl Layout {
     /// Whether all weights, and the context that is expected, are in VRAM.
     pub(crate) fn is_resident(&self) -> bool {
         self.outside_vram == 0 && self.room.vram >= self.wanted.expected
+    }
+
+    /// The most pages that one step adds.
+    pub fn step_pages(&self) -> usize {
+        written_pages(self.largest().limits)
+    }
+
+    /// What it costs weights that RAM is short: their bytes on disk, and whether experts lack homes.
+    pub(crate) fn burden(&self) -> (usize, bool) {
+        (self.on_disk, self.decode.placement.experts_supplied)
     }
 
     /// Which slower ways weights take.

@@ -51,6 +51,8 @@ pub struct Demand<'a> {
     pub pages: Option<usize>,
     /// The positions of history to be fastest at.
     pub expected: usize,
+    /// The least pages that a layout has room for, where it leaves out the rest until they are needed.
+    pub backed: usize,
     /// The most rows of logits that one step gives.
     pub outputs: usize,
 }
@@ -83,7 +85,7 @@ pub struct Plan {
     pub minimum_bytes: Usage,
     /// Adds up to `bytes`.
     pub accounts: Vec<Entry>,
-    /// The weights that are not always in VRAM, and those that are read from the model's files as they are needed.
+    /// The weights that are not always in VRAM for now, and those that are read from the model's files as needed.
     pub outside_vram: Bytes,
     pub on_disk: Bytes,
     pub layout: Layout,
@@ -156,6 +158,8 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     };
 
     let layout = planner.reserve(layout, least_ubatch);
+    let (bytes, accounts) = (layout.usage(), layout.arena.accounts());
+    let layout = planner.defer(layout, least_ubatch);
     let limits = layout.largest().limits;
     Ok(Plan {
         context: limits.context,
@@ -166,9 +170,9 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
         },
         ubatch: limits.tokens,
         budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: budgets.disk },
-        bytes: layout.usage(),
+        bytes,
         minimum_bytes,
-        accounts: layout.arena.accounts(),
+        accounts,
         outside_vram: Bytes::of(layout.outside_vram),
         on_disk: Bytes::of(layout.on_disk),
         layout,
@@ -211,11 +215,10 @@ impl Planner<'_> {
             let is_far = self.budgets.vram.is_some() && plain.room.ram > 0;
             is_far.then(|| ample(false)).flatten().unwrap_or(plain)
         });
-        let burden = |layout: &Layout| (layout.on_disk, layout.decode.placement.experts_supplied);
-        if self.budgets.disk == Bytes::ZERO || in_memory.as_ref().is_some_and(|layout| burden(layout) == (0, false)) {
+        if self.budgets.disk == Bytes::ZERO || in_memory.as_ref().is_some_and(|layout| layout.burden() == (0, false)) {
             return in_memory;
         }
-        in_memory.into_iter().chain(ample(true).or_else(|| with(Self::spilling(limits)))).min_by_key(burden)
+        in_memory.into_iter().chain(ample(true).or_else(|| with(Self::spilling(limits)))).min_by_key(Layout::burden)
     }
 
     /// What is held when weights and context take the least RAM that they can.
@@ -224,6 +227,19 @@ impl Planner<'_> {
         let layouts = [Far::NONE, Self::spilling(limits), context::far(&self.demand, budgets, limits, true)]
             .map(|far| self.lay_out_with(limits, far, budgets, true));
         layouts.iter().flatten().map(Layout::usage).min_by_key(|usage| usage.ram)
+    }
+
+    /// Where a full context would crowd weights out of RAM, leaves most of it without room until it is needed. A pool
+    /// can always move to twice its room, so such a layout has at most half.
+    fn defer(&self, full: Layout, least_ubatch: usize) -> Layout {
+        let (limits, Wanted { total, expected, .. }) = (full.largest().limits, full.wanted);
+        let pages = self.demand.backed.max(2 * expected + context::written_pages(limits));
+        if pages > total / 2 || full.burden() == (0, false) {
+            return full;
+        }
+        let fewer = Self { demand: Demand { pages: Some(pages), ..self.demand }, ..*self };
+        let layout = fewer.choose_ubatch(least_ubatch, limits.context, |layout| layout.burden() < full.burden());
+        layout.map_or(full, |(_, layout)| Layout { promised: total, ..fewer.reserve(layout, least_ubatch) })
     }
 
     /// Lets the expected history take VRAM from weights, as far as that makes decoding faster.

@@ -126,6 +126,7 @@ impl Case {
                 sequences,
                 pages: None,
                 expected,
+                backed: usize::MAX,
                 outputs: sequences,
             },
             budgets,

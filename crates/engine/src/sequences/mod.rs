@@ -186,9 +186,8 @@ impl Engine {
 
     /// Gives prompts what has been computed already, and returns each sequence's share of the next step.
     fn schedule(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<Vec<usize>, Error> {
-        self.executor.change_layout()?;
         let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
-        let (ubatch, from_disk) = (self.plan().ubatch, scheduler::restored(self.executor.pages_at_once(), decoding));
+        let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
         for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
             self.executor.context.pool.touch(&sequence.pages);
         }
@@ -205,9 +204,10 @@ impl Engine {
             }
             pending.push(if waits { 0 } else { sequence.pending() });
         }
+        self.executor.change_layout()?;
         let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
         let oldest = prompts.min_by_key(|(_, (sequence, _))| sequence.job.as_ref().map(|job| job.started));
-        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), ubatch))
+        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), self.plan().ubatch))
     }
 
     /// Takes a request's answer, and cancels it if it still runs. If no other runs, it waits until the cache on disk

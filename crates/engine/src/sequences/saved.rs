@@ -218,9 +218,12 @@ impl Engine {
         [computed, page_bytes]: [usize; 2],
         usable: bool,
     ) -> Result<(), Error> {
-        let (at_once, mut page) = (self.executor.pages_at_once() * PAGE, Vec::new());
-        let Executor { context, setup, .. } = &mut self.executor;
-        for (start, end) in (0..computed).step_by(at_once).map(|start| (start, computed.min(start + at_once))) {
+        let (mut end, mut page) = (0, Vec::new());
+        while end < computed {
+            self.executor.change_layout()?;
+            let start = end;
+            end = computed.min(start + self.executor.pages_at_once() * PAGE);
+            let Executor { context, setup, .. } = &mut self.executor;
             let wanted = start.max(sequence.computed)..if usable { end } else { 0 };
             if !wanted.is_empty() {
                 context.prepare(setup.processor.backend(), &mut [(&mut sequence.pages, wanted.clone())])?;

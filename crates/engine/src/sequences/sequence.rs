@@ -152,12 +152,13 @@ impl Sequence {
         executor: &mut Executor,
         root: &Key,
     ) -> Result<bool, Error> {
-        let Executor { context, setup, .. } = executor;
-        while let Some(id) = self.next_key(most).and_then(|key| context.pool.find(key)) {
-            context.pool.put(&mut self.pages, self.computed / PAGE, id);
+        while let Some(id) = self.next_key(most).and_then(|key| executor.context.pool.find(key)) {
+            executor.context.pool.put(&mut self.pages, self.computed / PAGE, id);
             self.skip_page(most);
         }
-        let first = self.computed / PAGE;
+        executor.change_layout()?;
+        let (first, from_disk) = (self.computed / PAGE, from_disk.min(executor.pages_at_once()));
+        let Executor { context, setup, .. } = executor;
         // One token is sooner computed than read.
         let Some(store) = context.store.clone().filter(|_| most > self.computed + 1 && self.missed != Some(first))
         else {
@@ -181,7 +182,6 @@ impl Sequence {
     pub fn fill(&mut self, end: usize, executor: &mut Executor, root: &Key) -> Result<(), Error> {
         self.add_keys(root);
         while self.computed < end {
-            executor.change_layout()?;
             if self.catch_up(end, executor.pages_at_once(), executor, root)? || self.computed == end {
                 continue;
             }

@@ -73,8 +73,7 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
     let model = open(&files.by_us(BlockType::Q8_0));
     for (kind, step_tokens) in [(KvType::F16, 1), (KvType::Q8_0, 2)] {
         let bench = Bench { step_tokens, profile: true, ..deep() };
-        let base =
-            Options { parallel: 2, ubatch: Some(80), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
+        let base = Options { parallel: 2, ubatch: Some(80), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
         let expected = report(&model, &bench, &base).logits_digest;
         let on_disk = report(&model, &bench, &spilling(|options| bench.setup(&model, options), &base, &folder));
         assert_eq!((paths(&on_disk)[2], &on_disk.logits_digest), (true, &expected));
@@ -147,10 +146,36 @@ fn the_cache_gives_way_only_to_history_that_has_spilled() {
 
     // With room for it elsewhere, a folder that takes no spill file costs only speed.
     std::fs::write(folder.path().join("file"), "").unwrap();
+    let [base, options] = [base, options].map(|options| Options { context: Some(12_000), ..options });
     let ram = Some(Setup::new(&model, &base).unwrap().plan().bytes.ram - Bytes::mib(1));
     assert!(Setup::new(&model, &Options { ram, ..options.clone() }).unwrap().plan().bytes.disk > Bytes::ZERO);
     let blocked = Options { cache_dir: Some(folder.path().join("file")), ram, ..options };
     assert!(run(&blocked, 0, 65).1.iter().any(|notice| matches!(notice, Notice::ContextNotKept { .. })));
+}
+
+#[test]
+fn a_large_context_sends_weights_to_disk_only_once_it_is_used() {
+    const LONG: usize = 14_000;
+    let (model, base) = (open(&tiny("llama")), Options { context: Some(28_000), ubatch: Some(128), ..cpu() });
+    let ram = Setup::new(&model, &base).unwrap().plan().minimum_bytes.ram;
+    let (mut roomy, mut tight) = (load(&model, &base), load(&model, &Options { ram: Some(ram), ..base.clone() }));
+    let (id, mut state) = (roomy.sequence().unwrap(), Vec::new());
+    let expected = roomy.generate(id, greedy(&seeded(0, LONG), 2), &mut |_| Continue(())).unwrap().logits_digest;
+    roomy.save(id, &mut state).unwrap();
+
+    assert_eq!(tight.plan().on_disk, Bytes::ZERO);
+    assert_eq!(answer(&mut tight, greedy(&seeded(0, LONG), 2)).logits_digest, expected);
+    assert!(tight.plan().on_disk > Bytes::ZERO && matches!(tight.take_notices()[..], [Notice::OnDisk(_)]));
+
+    // Reads are taken to be so slow that going back pays at once.
+    let rates = Some(Rates { disk: Some(1.0), ..SERVER });
+    let mut tight = load(&model, &Options { ram: Some(ram), rates, ..base });
+    let outcore::Restored::Sequence(restored) = tight.restore(&mut &state[..]).unwrap() else { panic!() };
+    assert!(tight.plan().on_disk > Bytes::ZERO);
+    tight.release(restored);
+    assert_eq!(answer(&mut tight, greedy(&seeded(0, LONG), 2)).logits_digest, expected);
+    answer(&mut tight, greedy(&seeded(1, 10), 20));
+    assert_eq!(tight.plan().on_disk, Bytes::ZERO);
 }
 
 /// Lets a context grow until it has taken VRAM from weights, and shrink until it has given that back.

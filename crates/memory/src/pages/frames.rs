@@ -79,6 +79,11 @@ impl Frames {
         self.made[tier as usize] * self.page_bytes
     }
 
+    /// How many pages it can hold. The spill file's spare one is not counted.
+    pub fn capacity(&self) -> usize {
+        self.room[0] + self.room[RAM] + self.room[DISK].saturating_sub(1)
+    }
+
     pub fn is_empty(&self, level: Level) -> bool {
         self.made[level] == 0
     }

@@ -118,7 +118,7 @@ pub struct PagePool {
 }
 
 impl PagePool {
-    /// `room` must hold `total` pages; and with any on disk, one more, and in memory all that one step writes to.
+    /// `room` must hold the pages that are held; and with any on disk, one more, and in memory all that one step writes to.
     pub fn new(page_bytes: usize, slab_limit: usize, total: usize, room: Room) -> Self {
         let (frames, (entries, unused, tree, cached, held)) =
             (Frames::new(page_bytes, slab_limit, room), <_>::default());
@@ -141,6 +141,16 @@ impl PagePool {
     pub fn counts(&self) -> PageCounts {
         let cached = self.cached.iter().map(BTreeSet::len).sum();
         PageCounts { total: self.total, free: self.total - self.promised, shared: self.shared, cached }
+    }
+
+    /// The pages that tables have.
+    pub fn held(&self) -> usize {
+        self.entries.len() - self.unused.len() - self.counts().cached
+    }
+
+    /// Its room in pages, if that could be too little once `more` are held.
+    pub fn outgrown(&self, more: usize) -> Option<usize> {
+        Some(self.frames.capacity()).filter(|&capacity| capacity < self.total.min(self.held() + more))
     }
 
     /// The bytes of the slabs that have been made in a tier.

@@ -55,7 +55,7 @@ impl PagePool {
 
     /// Whether [`Self::refit`] has room for the pages that are held.
     pub fn can_refit(&self, room: Room) -> bool {
-        self.entries.len() - self.unused.len() - self.counts().cached <= self.frames.while_closing(room)
+        self.held() <= self.frames.while_closing(room)
     }
 
     /// Moves pages until each tier is within `room`, and frees the slabs beyond it. After a failure it must
