@@ -72,7 +72,6 @@ impl Executor {
             Ok(store) => self.context.store = Some(store),
             Err(cause) => notices.push(Notice::ContextNotKept { folder: folder.clone(), cause: cause.to_string() }),
         }
-        self.context.store.iter_mut().for_each(|store| store.quota = self.context.spill.rest());
     }
 
     /// Waits until the cache on disk has every page that it should.

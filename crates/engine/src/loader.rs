@@ -15,7 +15,7 @@ use crate::{Bytes, Model, Progress, workers};
 const PIECE_BYTES: usize = 2 << 20;
 const LEAST_PIECE_BYTES: usize = 256 << 10;
 /// More threads than this only wait for the disk and the link.
-const MAX_THREADS: usize = 16;
+pub(crate) const MAX_THREADS: usize = 16;
 
 /// The RAM that loading takes: for each thread a piece as stored, the same repacked, and the reader's own buffers.
 pub(crate) fn buffer_bytes(threads: usize) -> Bytes {

@@ -35,17 +35,13 @@ impl Wanted {
     }
 }
 
-fn runs(limits: Limits) -> usize {
-    limits.sequences.min(limits.tokens)
-}
-
 /// The most pages that one step writes to or copies.
 pub(crate) fn written_pages(limits: Limits) -> usize {
-    limits.tokens / PAGE + 3 * runs(limits)
+    limits.tokens / PAGE + 3 * limits.runs()
 }
 
 pub(crate) fn least_bay(limits: Limits) -> usize {
-    SEGMENT_PAGES * runs(limits)
+    SEGMENT_PAGES * limits.runs()
 }
 
 /// What a step within `limits` should have, if the budgets allow.

@@ -17,6 +17,13 @@ pub struct Limits {
     pub far: Far,
 }
 
+impl Limits {
+    /// The most runs in a step.
+    pub fn runs(self) -> usize {
+        self.sequences.min(self.tokens)
+    }
+}
+
 /// What a step has for history that is outside the back end's fastest tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Far {

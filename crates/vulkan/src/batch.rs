@@ -12,19 +12,15 @@ pub const LEAST_ROUND: usize = 16;
 /// A step may be split among so many items for each segment, however few its sequences.
 const SPLIT_ITEMS: usize = 16;
 
-fn runs(limits: Limits) -> usize {
-    limits.sequences.min(limits.tokens)
-}
-
 /// Room for attention's results: one for each token, or when history is split, for each token and segment of a round.
 pub fn result_slots(limits: Limits) -> usize {
-    let decoding = limits.context.div_ceil(SEGMENT) * runs(limits);
-    limits.tokens.max(decoding.min(ROUND_SLOTS.max(LEAST_ROUND * runs(limits))))
+    let decoding = limits.context.div_ceil(SEGMENT) * limits.runs();
+    limits.tokens.max(decoding.min(ROUND_SLOTS.max(LEAST_ROUND * limits.runs())))
 }
 
 /// The most work items in a step.
 pub fn item_room(limits: Limits) -> usize {
-    limits.tokens.max(runs(limits).max(SPLIT_ITEMS).min(limits.tokens) * limits.context.div_ceil(SEGMENT))
+    limits.tokens.max(limits.runs().max(SPLIT_ITEMS).min(limits.tokens) * limits.context.div_ceil(SEGMENT))
 }
 
 /// All that recorded commands depend on.

@@ -16,10 +16,9 @@ use outcore_ops::{Backend, Error, Move, Page, PageClass, SlabId, Tier, Writer};
 pub(crate) use self::identity::Identity;
 pub(crate) use self::spill::Spill;
 use self::store::Store;
+use crate::loader::MAX_THREADS;
 use crate::{Bytes, Notice, Setup, workers};
 
-/// More threads than this only wait for the disk and the link.
-const MAX_THREADS: usize = 16;
 /// The most pages that one step looks at for the cache on disk.
 const SAVES_A_STEP: usize = 4096;
 
@@ -103,9 +102,7 @@ impl Context {
         let mut mover = Mover { backend, spill: &mut self.spill, bytes: self.page_bytes, moves: Vec::new() };
         // The pool counts on the copies that it has asked for, even if a later one failed.
         let result = moves(&mut self.pool, &mut mover);
-        let result = mover.flush().and(result);
-        self.store.iter_mut().for_each(|store| store.quota = self.spill.rest());
-        result
+        mover.flush().and(result)
     }
 
     /// Makes the tables ready to be written to at these positions, with their pages as high up as they can be.
@@ -155,7 +152,7 @@ impl Context {
     /// of them will count as the last used, so that the end of a prompt goes before its start.
     pub fn keep(&mut self, first: usize, keys: &[Key]) {
         let Some(store) = &self.store else { return };
-        self.unsaved.extend(keys.iter().take(store.most_pages().saturating_sub(first)).rev());
+        self.unsaved.extend(keys.iter().take(store.most_pages(self.spill.rest()).saturating_sub(first)).rev());
         self.unsaved.drain(..self.unsaved.len().saturating_sub(4 * self.pool.counts().total));
     }
 
@@ -199,7 +196,7 @@ impl Context {
             if let Some(id) = self.pool.find(key).filter(|_| !store.touch(key)) {
                 buffer.resize(self.page_bytes, 0);
                 let read = self.spill.read_page(writer, self.pool.page(id), &mut buffer).map_err(std::io::Error::other);
-                match read.and_then(|()| store.write(key, &buffer, ended.is_none())) {
+                match read.and_then(|()| store.write(key, &buffer, self.spill.rest(), ended.is_none())) {
                     Ok(true) => {}
                     written => return (count, written.map(drop)),
                 }

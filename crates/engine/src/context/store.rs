@@ -212,8 +212,6 @@ pub(crate) struct Store {
     folder: PathBuf,
     tree: PathBuf,
     about: About,
-    /// For all models together. Pages beyond it go when the next one is written.
-    pub quota: Bytes,
     file_bytes: u64,
 }
 
@@ -223,7 +221,7 @@ impl Store {
         system::private_folder(&folder)?;
         let about = About { version: VERSION, model, variant: identity.variant.clone() };
         let file_bytes = ((HEADER + page_bytes) as u64).next_multiple_of(BLOCK);
-        Ok(Self { tree: folder.join(name(&identity.root)), folder, about, quota: Bytes::ZERO, file_bytes })
+        Ok(Self { tree: folder.join(name(&identity.root)), folder, about, file_bytes })
     }
 
     pub fn folder(&self) -> &Path {
@@ -231,8 +229,8 @@ impl Store {
     }
 
     /// The longest sequence that can be kept whole.
-    pub fn most_pages(&self) -> usize {
-        (low_water(self.quota.0) / self.file_bytes) as usize
+    pub fn most_pages(&self, Bytes(quota): Bytes) -> usize {
+        (low_water(quota) / self.file_bytes) as usize
     }
 
     fn path(&self, key: &Key) -> PathBuf {
@@ -261,13 +259,14 @@ impl Store {
     }
 
     /// Returns false, with nothing done, if another process is writing and this one never `waits`.
-    pub fn write(&self, key: &Key, page: &[u8], waits: bool) -> io::Result<bool> {
-        if self.most_pages() == 0 {
+    /// The `quota` is for all models together, and the pages beyond it go first.
+    pub fn write(&self, key: &Key, page: &[u8], quota: Bytes, waits: bool) -> io::Result<bool> {
+        if self.most_pages(quota) == 0 {
             return Ok(true);
         }
         let header = header(key, page);
         let Some(ledger) = Ledger::lock(&self.folder, waits)? else { return Ok(false) };
-        ledger.set(ledger.make_room(self.quota, self.file_bytes)? + self.file_bytes)?;
+        ledger.set(ledger.make_room(quota, self.file_bytes)? + self.file_bytes)?;
         if !self.tree.join(ABOUT).exists() {
             system::private_folder(&self.tree)?;
             ledger.put(&self.tree.join(ABOUT), &[&serde_json::to_vec(&self.about)?])?;
