@@ -11,6 +11,7 @@ mod disk;
 mod error;
 mod gguf;
 mod model_file;
+mod order;
 mod safetensors;
 mod settings;
 mod tensor;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::config::{Config, USE_ANOTHER};
 use super::header::Entry;
+use crate::order::Order;
 use crate::tensor::{Place, Source};
 use crate::{BlockType, Error, Tensor};
 
@@ -95,7 +96,7 @@ pub(super) fn convert(folder: &Path, config: &Config, entries: Vec<Entry>) -> Re
         let whole = |stem: &str| as_stored(name(stem), entry).ok_or_else(misshapen);
         match role {
             Role::Rotated(stem) if config.family.interleaves_heads => {
-                tensors.push(interleaved(whole(stem)?, entry.place, config.head_size as usize).ok_or_else(misshapen)?);
+                tensors.push(interleaved(whole(stem)?, config.head_size as usize).ok_or_else(misshapen)?);
             }
             Role::Plain(stem) | Role::Rotated(stem) => tensors.push(widened(whole(stem)?, entry.place)),
             Role::Expert(stem, expert) => stacks.entry(name(stem)).or_default().push((expert, entry)),
@@ -134,8 +135,9 @@ fn widened(tensor: Tensor, place: Place) -> Tensor {
     Tensor { kind: BlockType::F32, source: Source::Converted { place, stored: tensor.kind }, ..tensor }
 }
 
-fn interleaved(tensor: Tensor, place: Place, head_rows: usize) -> Option<Tensor> {
-    tensor.rows.is_multiple_of(head_rows).then_some(Tensor { source: Source::Halves { place, head_rows }, ..tensor })
+fn interleaved(tensor: Tensor, head_rows: usize) -> Option<Tensor> {
+    let order = Order::Transposed { skip: 0, outer: 2, inner: head_rows / 2, cell: 1 };
+    tensor.rows.is_multiple_of(head_rows).then(|| tensor.with_rows(order))
 }
 
 /// The first or second half of the rows of each matrix.

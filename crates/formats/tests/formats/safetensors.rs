@@ -107,6 +107,26 @@ fn every_range_of_rows_is_a_slice_of_the_whole() {
 }
 
 #[test]
+fn a_view_has_the_chosen_rows_of_each_matrix() {
+    let folder = Folder::granite().save();
+    let file = ModelFile::open(folder.path()).unwrap();
+    for tensor in file.tensors() {
+        let (whole, size) = (bytes(&file, tensor), tensor.row_bytes());
+        for (period, part) in [(1, 0..1), (2, 0..1), (2, 1..2), (3, 1..3), (4, 2..3), (8, 3..8)] {
+            let rows = whole.chunks(size).enumerate();
+            let kept: Vec<_> = rows.filter(|(row, _)| part.contains(&(row % tensor.rows % period))).collect();
+            let view = tensor.rows_of(period, part);
+            assert_eq!(view.rows * view.stack, kept.len(), "{}", tensor.name);
+            for start in 0..=kept.len() {
+                let mut out = vec![0; (kept.len() - start) * size];
+                file.read_rows(&view, start..kept.len(), &mut out).unwrap();
+                assert!(out.chunks(size).eq(kept[start..].iter().map(|(_, row)| *row)), "{}", tensor.name);
+            }
+        }
+    }
+}
+
+#[test]
 fn both_generations_of_rope_settings_mean_the_same() {
     let settings = |model: Folder| ModelFile::open(model.save().path()).unwrap().settings().clone();
     let old = json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 16});

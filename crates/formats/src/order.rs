@@ -1,0 +1,51 @@
+//! Which stored rows a view has, or which values of each row, and in what order.
+
+use std::ops::Range;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Order {
+    /// Those whose index modulo `period` is in `part`.
+    Part { period: usize, part: Range<usize> },
+    /// All of them. After the first `skip` come grids of `outer` by `inner` cells, each of `cell` items, and the view
+    /// transposes each grid.
+    Transposed { skip: usize, outer: usize, inner: usize, cell: usize },
+}
+
+impl Order {
+    /// The size of the view, for `stored` items.
+    pub fn len(&self, stored: usize) -> usize {
+        match self {
+            Self::Part { period, part } => {
+                stored / period * part.len() + (stored % period).clamp(part.start, part.end) - part.start
+            }
+            Self::Transposed { .. } => stored,
+        }
+    }
+
+    /// Cuts a range of the view into runs that are stored together: the index of each in the view, and where it is.
+    pub fn runs(&self, view: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let mut next = view.start;
+        std::iter::from_fn(move || {
+            let index = Some(next).filter(|&index| index < view.end)?;
+            let (stored, together) = self.locate(index);
+            next = view.end.min(index + together);
+            Some((index, stored..stored + (next - index)))
+        })
+    }
+
+    /// Where an item is stored, and how many from there on are neighbours in the view too.
+    fn locate(&self, index: usize) -> (usize, usize) {
+        match *self {
+            Self::Part { period, ref part } => {
+                let within = index % part.len();
+                (index / part.len() * period + part.start + within, part.len() - within)
+            }
+            Self::Transposed { skip, .. } if index < skip => (index, skip - index),
+            Self::Transposed { skip, outer, inner, cell } => {
+                let (number, within) = ((index - skip) / cell, (index - skip) % cell);
+                let (grid, at) = (number / (outer * inner), number % (outer * inner));
+                (skip + ((grid * outer + at % outer) * inner + at / outer) * cell + within, cell - within)
+            }
+        }
+    }
+}
