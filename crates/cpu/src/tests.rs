@@ -4,7 +4,7 @@ use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, PAGE, STRIP};
 use outcore_ops::page::{self, HeadFormat};
-use outcore_ops::probe::{Probe, Random, Step};
+use outcore_ops::probe::{Probe, Random, Step, set_scales};
 use outcore_ops::scalar::Fold;
 use outcore_ops::{Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
 
@@ -68,7 +68,7 @@ fn experts_of_every_type() {
 
 #[test]
 fn a_short_last_group() {
-    assert_same_bits(&probe(&[BlockType::Q4_0, BlockType::BF16], 576, [9, 3, 64]), &[9]);
+    assert_same_bits(&probe(&[BlockType::Q4_0, BlockType::MXFP4, BlockType::BF16], 576, [9, 3, 64]), &[9]);
 }
 
 #[test]
@@ -168,12 +168,7 @@ fn extreme_values_do_not_saturate() {
         let mut stored: Vec<u8> =
             (0..16).flat_map(|row| vec![[0, 0x7f, 0x80, 0xff][row % 4]; kind.bytes(256)]).collect();
         for (index, block) in stored.chunks_mut(kind.block().1).enumerate() {
-            let factors = match kind {
-                BlockType::Q6_K => 208..210,
-                BlockType::Q4_K => 0..4,
-                _ => 0..2,
-            };
-            block[factors].fill(0x3c);
+            set_scales(kind, block, 100.0);
             if kind == BlockType::Q6_K {
                 block[192..208].fill([0x80, 0x7f][index / 4 % 2]);
             }

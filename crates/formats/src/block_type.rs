@@ -14,11 +14,20 @@ pub enum BlockType {
     Q4_K = 12,
     Q6_K = 14,
     BF16 = 30,
+    MXFP4 = 39,
 }
 
 impl BlockType {
-    pub const ALL: [Self; 8] =
-        [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K];
+    pub const ALL: [Self; 9] =
+        [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K, Self::MXFP4];
+
+    pub const fn from_id(id: u32) -> Option<Self> {
+        let mut index = 0;
+        while index < Self::ALL.len() && Self::ALL[index] as u32 != id {
+            index += 1;
+        }
+        if index < Self::ALL.len() { Some(Self::ALL[index]) } else { None }
+    }
 
     /// The values in one stored block, and its bytes.
     pub const fn block(self) -> (usize, usize) {
@@ -30,6 +39,7 @@ impl BlockType {
             Self::Q8_0 => (32, 34),
             Self::Q4_K => (256, 144),
             Self::Q6_K => (256, 210),
+            Self::MXFP4 => (32, 17),
         }
     }
 

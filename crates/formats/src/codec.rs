@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::BlockType;
+use crate::{BlockType, Codebook};
 
 /// Turns whole blocks into their values.
 ///
@@ -27,6 +27,7 @@ pub fn dequantize(kind: BlockType, bytes: &[u8], out: &mut [f32]) {
         BlockType::Q8_0 => decode(bytes, out, decode_q8_0),
         BlockType::Q4_K => decode(bytes, out, decode_q4_k),
         BlockType::Q6_K => decode(bytes, out, decode_q6_k),
+        BlockType::MXFP4 => decode(bytes, out, decode_mxfp4),
     }
 }
 
@@ -49,7 +50,7 @@ pub fn quantize(kind: BlockType, values: &[f32], out: &mut [u8]) {
         }
         BlockType::Q4_0 => encode(values, out, encode_q4_0),
         BlockType::Q8_0 => encode(values, out, encode_q8_0),
-        BlockType::Q5_0 | BlockType::Q4_K | BlockType::Q6_K => panic!("{kind} can be read, but not written"),
+        _ => panic!("{kind} can be read, but not written"),
     }
 }
 
@@ -131,6 +132,13 @@ fn decode_q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
         let high = (block[128 + half * 32 + within % 32] >> (within / 32 * 2)) & 3;
         scale * f32::from(block[192 + i / 16] as i8) * f32::from((low | (high << 4)) as i8 - 32)
     });
+}
+
+/// An exponent, then 32 codes.
+fn decode_mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
+    let levels = const { Codebook::of(BlockType::MXFP4).unwrap().levels };
+    let scale = libm::scalbnf(1.0, i32::from(block[0]) - 128);
+    *out = std::array::from_fn(|i| scale * f32::from(levels[usize::from(nibble(&block[1..], i))]));
 }
 
 /// Stores `scale` at the start of a block, and returns what to multiply its values by.

@@ -6,6 +6,7 @@
 //! only copies the view.
 
 mod block_type;
+mod codebook;
 mod codec;
 mod disk;
 mod error;
@@ -17,6 +18,7 @@ mod tensor;
 mod value;
 
 pub use block_type::BlockType;
+pub use codebook::Codebook;
 pub use codec::{dequantize, quantize};
 pub use error::Error;
 pub use gguf::{QUANTIZE_TYPES, write_quantized};

@@ -14,6 +14,7 @@ pub mod packing;
 pub mod page;
 mod placement;
 pub mod probe;
+mod random;
 pub mod scalar;
 pub mod scratch;
 mod weights;

@@ -23,7 +23,7 @@ use outcore_formats::BlockType;
 use crate::layout::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
 
 /// The parts of a packed unit.
-pub const UNIT: Unit = Unit { header_planes: 6, block_planes: 2, tail_bytes: 0 };
+pub const UNIT: Unit = Unit { head_planes: 6, block_words: 0, block_planes: 2, tail_bytes: 0 };
 const HEADER_BYTES: usize = size_of::<Header>();
 const EXCEPTION_BYTES: usize = 2;
 
@@ -71,7 +71,7 @@ pub struct Overflow;
 /// Where a strip's headers start, in bytes.
 #[inline]
 pub const fn headers_start(columns: usize) -> usize {
-    (columns.div_ceil(GROUP) * UNIT.header_planes + columns / BLOCK * UNIT.block_planes) * PLANE
+    (columns.div_ceil(GROUP) * UNIT.head_planes + columns / BLOCK * UNIT.block_planes) * PLANE
 }
 
 /// Where a strip's pool starts, in bytes.
@@ -190,7 +190,7 @@ fn pack_cells(kind: BlockType, stored: &[u8], ranks: &Ranks, cells: &mut [[u8; C
         *joined = plain[w] | plain[w + 4].rotate_right(8);
     }
     for (plane, cell) in joined[..stored.len() / 4].as_chunks::<4>().0.iter().step_by(2).enumerate() {
-        cells[(UNIT.header_planes + plane) * STRIP + row] = cast(*cell);
+        cells[(UNIT.head_planes + plane) * STRIP + row] = cast(*cell);
     }
     let mut codes = [0; GROUP];
     for (code, rank) in codes.iter_mut().zip(&ranks.ranks) {

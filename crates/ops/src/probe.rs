@@ -2,72 +2,15 @@
 
 use std::sync::Arc;
 
-use half::{bf16, f16};
 use outcore_formats::BlockType;
 
 use crate::layout::{self, PAGE};
-use crate::packing::{self, Packing};
+use crate::packing::Packing;
+pub use crate::random::{Random, set_scales};
 use crate::{
     Backend, ByClass, Directory, Embedding, Error, Far, Graph, Heads, KvType, Limits, Matrix, Norm, Op, Page,
     PageClass, Pairing, Path, Place, Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
 };
-
-/// A seeded generator (SplitMix64).
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ z >> 31
-    }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        (self.bits() % limit as u64) as usize
-    }
-
-    /// Uniform between -1 and 1.
-    pub fn signed(&mut self) -> f32 {
-        (self.bits() >> 40) as f32 / (1 << 23) as f32 - 1.0
-    }
-
-    /// Rows in GGUF's form that keep an input's size. Quantized ones have every byte value, and some subnormal scales.
-    pub fn weights(&mut self, kind: BlockType, columns: usize, rows: usize) -> Vec<u8> {
-        let size = 1.7 / (columns as f32).sqrt();
-        let mut bytes: Vec<u8> = (0..kind.bytes(columns) * rows).map(|_| self.bits() as u8).collect();
-        for block in bytes.chunks_exact_mut(kind.block().1) {
-            let value = self.signed() * size * if self.below(16) == 0 { 1e-3 } else { 1.0 };
-            let mut half = |at: usize, x: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(x).to_le_bytes());
-            match kind {
-                BlockType::F32 => block.copy_from_slice(&value.to_le_bytes()),
-                BlockType::BF16 => block.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
-                BlockType::F16 => half(0, value),
-                BlockType::Q4_0 => half(0, value / 5.0),
-                BlockType::Q5_0 => half(0, value / 9.0),
-                BlockType::Q8_0 => half(0, value / 74.0),
-                BlockType::Q6_K => half(208, value / 1400.0),
-                BlockType::Q4_K => [(0, 250.0), (2, 33.0)].into_iter().for_each(|(at, size)| half(at, value / size)),
-            }
-        }
-        bytes
-    }
-
-    /// One matrix of a stack, as kernels read it.
-    fn strips(&mut self, matrix: &Matrix) -> Vec<u8> {
-        let (mut strips, &Matrix { kind, columns, rows, .. }) = (vec![0; matrix.bytes()], matrix);
-        let mut stored = self.weights(kind, columns, rows);
-        if kind == BlockType::F16 {
-            // Most have only the bits of a BF16, which is what packs.
-            stored.iter_mut().step_by(2).filter(|low| **low >= 8).for_each(|low| *low &= !7);
-        }
-        match matrix.packing {
-            Some(room) => packing::pack(kind, columns, room, &stored, &mut strips).expect("the room is ample"),
-            None => layout::repack(kind, columns, &stored, &mut strips),
-        }
-        strips
-    }
-}
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
 #[derive(Clone, Debug)]
@@ -88,10 +31,16 @@ pub struct Probe {
     pub kv_types: [KvType; 2],
 }
 
+/// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
+const PLAIN_KINDS: [BlockType; 8] = {
+    use BlockType::*;
+    [F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q6_K]
+};
+
 impl Default for Probe {
     fn default() -> Self {
         Self {
-            kinds: BlockType::ALL.to_vec(),
+            kinds: PLAIN_KINDS.to_vec(),
             width: layout::GROUP,
             query_heads: 4,
             kv_heads: 2,

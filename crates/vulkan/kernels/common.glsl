@@ -12,6 +12,8 @@ layout(constant_id = 3) const uint ITEMS = 1;             // pieces of work for 
 layout(constant_id = 4) const uint KIND = 0;              // the weights' type, and the parts of its unit
 layout(constant_id = 5) const uint HEADER_PLANES = 0;
 layout(constant_id = 6) const uint BLOCK_PLANES = 1;
+layout(constant_id = 64) const uint BLOCK_WORDS = 0;
+layout(constant_id = 65) const uint TAIL_BYTES = 0;
 layout(constant_id = 7) const uint UNIT_BYTES = 16;
 layout(constant_id = 8) const uint STRIP_BYTES = 16;
 layout(constant_id = 9) const bool ROUTED = false;

@@ -32,7 +32,7 @@ void multiply(uint unit, uint lane) {
     uint row = min(GROUP_Y * ROWS + unit / GROUPS * STRIP, (rows - 1) / STRIP * STRIP) + lane, group = unit % GROUPS;
     uint blocks = WIDTH % GROUP == 0 ? 8 : BLOCKS - group * 8;
     Address cell = cell_of(matrix, row, group);
-    Header header = fetch_header(cell, lane);
+    Header header = fetch_header(cell, lane, group);
     Body bodies[8];
     EACH(block, 8) if (block < blocks) bodies[block] = fetch_body(cell, block);
     if (SHARED_INPUT) share_input();

@@ -41,7 +41,7 @@ void find_inputs() {
 void fetch(uint step) {
     uint thread = gl_LocalInvocationID.x, group = step * STEP / 8, first = step * STEP % 8;
     Address cell = cell_of(matrix, own_row, group), x = after(inputs, group * INT8_GROUP_BYTES);
-    next_header = fetch_header(cell, own_row);
+    next_header = fetch_header(cell, own_row, group);
     EACH(i, WEIGHT_ITEMS) {
         uint block = thread / ROWS * WEIGHT_ITEMS + i;
         if (within(i * THREADS + thread, ROWS * STEP) && in_matrix(step * STEP + block)) {

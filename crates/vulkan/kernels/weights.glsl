@@ -1,6 +1,6 @@
-// Reads weights as `outcore_ops::layout` stores them. A block type is a case in `fetch_body` and one in `unpack`.
+// Reads weights as `outcore_ops::layout` stores them. A block type is a case in `unpack`.
 
-const uint F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30;
+const uint F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30, MXFP4 = 39;
 const bool HAS_MINIMUM = KIND == Q4_K, HAS_HALVES = KIND == Q6_K;
 
 // A row's cell in the first plane of a unit. Plane `p` is then at `[p * STRIP]`.
@@ -10,27 +10,38 @@ Address cell_of(Address matrix, uint row, uint group) {
 
 // Fetching is apart from unpacking, so that a kernel can have its next loads in flight while it multiplies.
 struct Header {
-    uvec4 scales;
-    uint factor;
+    uvec4 head;
+    uvec3 tail;
+    uint factor;  // of two rows
 };
 
+// A block's body, and the cells that hold its single and its double.
 struct Body {
-    uvec4 first, second;
+    uvec4 first, second, singles, doubles;
 };
 
-Header fetch_header(Address cell, uint row) {
-    Header header = Header(Quads(cell).at[0], 0);
-    if (KIND == Q6_K) header.factor = Words(cell).at[13 * 32 + row % STRIP / 2 - row % STRIP * 4];
+const uint HEAD_PLANES = HEADER_PLANES - 2 * BLOCK_WORDS, TAIL_WORDS = TAIL_BYTES / 4;
+
+Header fetch_header(Address cell, uint row, uint group) {
+    uint lane = row % STRIP, blocks = WIDTH % GROUP == 0 ? 8 : min(BLOCKS - group * 8, 8);
+    uint tail = (HEADER_PLANES + blocks * BLOCK_PLANES) * 32 - lane * 4;
+    Header header = Header(uvec4(0), uvec3(0), 0);
+    if (HEAD_PLANES > 0) header.head = Quads(cell).at[0];
+    if (TAIL_WORDS > 0) header.tail.x = Words(cell).at[tail + lane];
+    if (TAIL_WORDS > 1) header.tail.y = Words(cell).at[tail + STRIP + lane];
+    if (TAIL_WORDS > 2) header.tail.z = Words(cell).at[tail + 2 * STRIP + lane];
+    if (TAIL_BYTES % 4 != 0) header.factor = Words(cell).at[tail + TAIL_WORDS * STRIP + lane / 2];
     return header;
 }
 
 Body fetch_body(Address cell, uint block) {
     Quads planes = Quads(cell);
     uint plane = HEADER_PLANES + block * BLOCK_PLANES;
-    Body body = Body(planes.at[plane * STRIP], uvec4(0));
-    if (KIND == Q8_0) body.second = planes.at[(plane + 1) * STRIP];
-    if (KIND == Q5_0) body.second = planes.at[(1 + block / 4) * STRIP];
-    if (KIND == Q6_K) body.second = planes.at[(1 + block / 2) * STRIP];
+    Body body = Body(uvec4(0), uvec4(0), uvec4(0), uvec4(0));
+    if (BLOCK_PLANES > 0) body.first = planes.at[plane * STRIP];
+    if (BLOCK_PLANES > 1) body.second = planes.at[(plane + 1) * STRIP];
+    if (BLOCK_WORDS % 2 == 1) body.singles = planes.at[(HEAD_PLANES + block / 4) * STRIP];
+    if (BLOCK_WORDS >= 2) body.doubles = planes.at[(HEADER_PLANES - 4 + block / 2) * STRIP];
     return body;
 }
 
@@ -44,7 +55,7 @@ struct Block {
 
 Block unpack(Header header, Body body, uint row, uint block) {
     const uint NIBBLES = 0x0f0f0f0fu, SIGNS = 0x80808080u;
-    uvec4 low = body.first & NIBBLES, high = body.first >> 4 & NIBBLES, head = header.scales;
+    uvec4 low = body.first & NIBBLES, high = body.first >> 4 & NIBBLES, head = header.head;
     uint own = pick(head, block / 2) >> block % 2 * 16;  // the block's 16 bits of the header
     Block result = Block(low, high, ivec2(1), 0.0, 0.0);
     if (KIND == Q8_0) {
@@ -54,7 +65,7 @@ Block unpack(Header header, Body body, uint row, uint block) {
         result.high = (body.first & ~NIBBLES) ^ SIGNS;
         result.scale = from_half(own) * 0.0625;
     } else if (KIND == Q5_0) {
-        uvec4 fifths = uvec4(~pick(body.second, block % 4));
+        uvec4 fifths = uvec4(~pick(body.singles, block % 4));
         result.low = low << 3 | (fifths << uvec4(7, 6, 5, 4) & SIGNS);
         result.high = high << 3 | (fifths << uvec4(3, 2, 1, 0) & SIGNS);
         result.scale = from_half(own) * 0.125;
@@ -65,11 +76,20 @@ Block unpack(Header header, Body body, uint row, uint block) {
         result.scale = factors.x;
         result.minimum = factors.y;
     } else if (KIND == Q6_K) {
-        uvec2 tops = block % 2 == 0 ? body.second.xy : body.second.zw;
+        uvec2 tops = block % 2 == 0 ? body.doubles.xy : body.doubles.zw;
         result.low = (low << 2 | (tops.xxxx << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
         result.high = (high << 2 | (tops.yyyy << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
         result.halves = ivec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), 8, 8));
         result.scale = from_half(header.factor >> row % 2 * 16) * 0.25;
+    } else if (KIND == MXFP4) {
+        // A size is its code, and from 4 on also the code's low bits, and 2 more for 7.
+        const uint ONES = 0x11111111u;
+        uvec4 extra = body.first & (body.first >> 2 & ONES) * 3, minus = (body.first >> 3 & ONES) * 15;
+        uvec4 sizes = (body.first & 7 * ONES) + extra + (extra & extra << 1 & 2 * ONES);
+        uvec4 up = sizes & ~minus, down = sizes & minus;
+        result.low = (SIGNS + (up & NIBBLES) - (down & NIBBLES)) ^ SIGNS;
+        result.high = (SIGNS + (up >> 4 & NIBBLES) - (down >> 4 & NIBBLES)) ^ SIGNS;
+        result.scale = uintBitsToFloat(((block < 4 ? header.tail.x : header.tail.y) >> block % 4 * 8 & 0xffu) << 23);
     }
     return result;
 }

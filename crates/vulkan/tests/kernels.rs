@@ -81,7 +81,7 @@ fn short_groups_and_every_tile() {
         head_size: 16,
         head_norms: false,
         pairing: Pairing::Adjacent,
-        ..probe(&[BlockType::Q5_0, BlockType::BF16])
+        ..probe(&[BlockType::Q5_0, BlockType::MXFP4, BlockType::BF16])
     };
     check_portable(&probe, &chunks(&[40, 9, 7, 2]), &[PORTABLE, Features::NONE]);
 }

@@ -14,11 +14,11 @@ const MAX_DIMENSIONS: u32 = 4;
 
 /// The types that GGUF defines and [`BlockType`] lacks, so that a refusal can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 26] = [
+const OTHER_TYPES: [(u32, &str); 25] = [
     (3, "Q4_1"), (7, "Q5_1"), (9, "Q8_1"), (10, "Q2_K"), (11, "Q3_K"), (13, "Q5_K"), (15, "Q8_K"), (16, "IQ2_XXS"),
     (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"), (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"),
     (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"),
-    (39, "MXFP4"), (40, "NVFP4"), (41, "Q1_0"),
+    (40, "NVFP4"), (41, "Q1_0"),
 ];
 
 /// A tensor as the header lists it.
@@ -104,7 +104,7 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
         *size = reader.take::<u64>()?.try_into().unwrap_or(usize::MAX);
     }
     let (id, start): (u32, u64) = (reader.take()?, reader.take()?);
-    let Some(kind) = BlockType::ALL.into_iter().find(|&kind| kind as u32 == id) else {
+    let Some(kind) = BlockType::from_id(id) else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());
         let supported = BlockType::ALL.map(|kind| kind.to_string()).join(", ");

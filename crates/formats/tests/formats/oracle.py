@@ -47,7 +47,7 @@ def awkward_values():
 
 def write(folder):
     codecs = {"values": (awkward_values(), Type.F32)}
-    for kind in [Type.F32, Type.F16, Type.BF16, Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.Q4_K, Type.Q6_K]:
+    for kind in [Type.F32, Type.F16, Type.BF16, Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.Q4_K, Type.Q6_K, Type.MXFP4]:
         blocks = random_blocks(kind)
         with np.errstate(all="ignore"):
             codecs[f"decoded.{kind.name}"] = (gguf.dequantize(blocks, kind), Type.F32)

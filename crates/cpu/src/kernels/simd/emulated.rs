@@ -26,6 +26,10 @@ fn float(bits: u32) -> f32 {
     f32::from_bits(bits)
 }
 
+fn cell_of(lane: usize) -> usize {
+    lane % 4 * 4 + lane / 4
+}
+
 impl Simd for Emulated {
     type Vector = Lanes;
     const REGISTERS: usize = 32;
@@ -48,7 +52,9 @@ impl Simd for Emulated {
         dot(run: Lanes, weights: Lanes, inputs: Lanes) = (weights[i].to_le_bytes().iter().zip(inputs[i].to_le_bytes()))
             .fold(run[i] as i32, |sum, (&weight, input)| sum + i32::from(weight) * i32::from(input as i8));
         end_dot(run: Lanes) = run[i];
-        in_order(a: Lanes) = a[(0..16).position(|lane| Self::cell_of(lane) == i).unwrap()];
+        translate(bytes: Lanes, table: [u8; 16]) = bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]);
+        row_words(words: [&[u8; 4 * STRIP]; 2]) = words[cell_of(i) / STRIP].as_chunks::<4>().0[cell_of(i) % STRIP];
+        in_order(a: Lanes) = a[(0..16).position(|lane| cell_of(lane) == i).unwrap()];
         widen(cells: [&[f16; 8]; 2]) = cells[i / 8][i % 8].to_f32();
     }
 
@@ -67,7 +73,7 @@ impl Simd for Emulated {
     #[inline(never)]
     fn words(self, planes: [&[u8; PLANE]; 2]) -> [Lanes; 4] {
         let word = |cell: usize, w: usize| planes[cell / STRIP][cell % STRIP * CELL..].as_chunks().0[w];
-        from_fn(|w| from_fn(|lane| u32::from_le_bytes(word(Self::cell_of(lane), w))))
+        from_fn(|w| from_fn(|lane| u32::from_le_bytes(word(cell_of(lane), w))))
     }
 
     #[inline(never)]

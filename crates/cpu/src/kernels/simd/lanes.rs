@@ -32,6 +32,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift_right_signed(self, a: Self::Vector, bits: usize) -> Self::Vector;
     fn add_integers(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn to_float(self, a: Self::Vector) -> Self::Vector;
+    /// Replaces each byte, which is under 16, by that entry of a table.
+    fn translate(self, bytes: Self::Vector, table: [u8; 16]) -> Self::Vector;
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -46,9 +48,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn dot(self, run: Self::Vector, weights: Self::Vector, inputs: Self::Vector) -> Self::Vector;
     fn end_dot(self, run: Self::Vector) -> Self::Vector;
 
-    /// Transposes the first [`Self::STRIPS`] planes: vector `w` has word `w` of each cell, in the order of
-    /// [`Self::cell_of`].
+    /// Transposes the first [`Self::STRIPS`] planes: vector `w` has word `w` of each cell, in the order that a
+    /// transposition within each 128 bits leaves: lane `i` has cell `i % 4 * (LANES / 4) + i / 4`.
     fn words(self, planes: [&[u8; PLANE]; 2]) -> [Self::Vector; 4];
+    /// A word for each row of the first [`Self::STRIPS`] strips, in the same order.
+    fn row_words(self, words: [&[u8; 4 * STRIP]; 2]) -> Self::Vector;
     /// Moves what each lane holds for a cell to the lane with that cell's number.
     fn in_order(self, a: Self::Vector) -> Self::Vector;
     /// The low and the high f16 of each lane, as floats.
@@ -57,12 +61,6 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen(self, cells: [&[f16; 8]; 2]) -> Self::Vector;
     /// Rounds to nearest, with ties to even.
     fn narrow(self, floats: [f32; 8]) -> [f16; 8];
-
-    /// The order that a transposition within each 128 bits leaves, which is the cheapest.
-    #[inline(always)]
-    fn cell_of(lane: usize) -> usize {
-        lane % 4 * (Self::LANES / 4) + lane / 4
-    }
 
     #[inline(always)]
     fn zero(self) -> Self::Vector {

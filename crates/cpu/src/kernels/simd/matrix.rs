@@ -3,7 +3,8 @@
 //! One input streams the weights through registers. For more, a group of a few panels is unpacked into a buffer that
 //! stays in the first cache, and tiles of inputs pass over it. Packed units are first expanded, a few at a time.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
 use outcore_ops::packing::{self, Packing, RawUnit};
@@ -99,6 +100,30 @@ impl<'a> Panel<'a> {
             simd.prefetch(ahead.wrapping_add(LINE));
         }
         simd.words(planes)
+    }
+
+    /// A word of each row's tail.
+    #[inline(always)]
+    pub fn tail<S: Simd>(self, simd: S, parts: Unit, word: usize) -> S::Vector {
+        let mut words = [&[0; 4 * STRIP]; 2];
+        for side in 0..S::STRIPS {
+            let unit = self.units[side];
+            words[side] = &unit[unit.len() - STRIP * parts.tail_bytes..].as_chunks().0[word];
+            simd.prefetch(words[side].as_ptr().wrapping_add(self.ahead[side]));
+        }
+        simd.row_words(words)
+    }
+
+    /// The f16 that ends each row's tail, as a float.
+    #[inline(always)]
+    pub fn factor<S: Simd>(self, simd: S) -> S::Vector {
+        let mut cells = [[f16::ZERO; STRIP]; 2];
+        for side in 0..S::STRIPS {
+            cells[side] = cast::<[u8; 2 * STRIP], _>(*self.units[side].last_chunk().expect("the unit has a tail"));
+        }
+        let floats = [simd.widen([&cells[0], &cells[1]])];
+        let strips = cast_slice::<_, [u8; 4 * STRIP]>(&floats);
+        simd.row_words([&strips[0], &strips[S::STRIPS - 1]])
     }
 }
 

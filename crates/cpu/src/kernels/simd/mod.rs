@@ -27,20 +27,30 @@ use self::attention::Attention;
 use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
+use self::unpack::{Coded, Halved, Scaled, SixBits, TopBit};
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
 macro_rules! for_kind {
     ($kind:expr, $function:ident $arguments:tt) => {
+        for_kind!($kind, $function $arguments, ID:
+            Q4_0 => Scaled<S, ID>,
+            Q5_0 => TopBit<S, Scaled<S, ID>>,
+            Q8_0 => Scaled<S, ID>,
+            Q4_K => SixBits<S, ID>,
+            Q6_K => Halved<S, ID>,
+            MXFP4 => Coded<Scaled<S, ID>>,
+        )
+    };
+    ($kind:expr, $function:ident $arguments:tt, $id:ident: $($name:ident => $unpacker:ty,)*) => {
         match $kind {
             BlockType::F32 => matrix::$function::<S, Floats<floats::F32>> $arguments,
             BlockType::F16 => matrix::$function::<S, Floats<floats::F16>> $arguments,
             BlockType::BF16 => matrix::$function::<S, Floats<floats::BF16>> $arguments,
-            BlockType::Q4_0 => matrix::$function::<S, Quantized<unpack::Q4_0<S>>> $arguments,
-            BlockType::Q5_0 => matrix::$function::<S, Quantized<unpack::Q5_0<S>>> $arguments,
-            BlockType::Q8_0 => matrix::$function::<S, Quantized<unpack::Q8_0<S>>> $arguments,
-            BlockType::Q4_K => matrix::$function::<S, Quantized<unpack::Q4K<S>>> $arguments,
-            BlockType::Q6_K => matrix::$function::<S, Quantized<unpack::Q6K<S>>> $arguments,
+            $(BlockType::$name => {
+                const $id: u32 = BlockType::$name as u32;
+                matrix::$function::<S, Quantized<$unpacker>> $arguments
+            })*
         }
     };
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use outcore_formats::BlockType;
-use outcore_ops::layout::{BLOCK, GROUP_BLOCKS};
+use outcore_ops::layout::{BLOCK, GROUP_BLOCKS, Unit};
 use outcore_ops::scalar::math::{ROUNDER, reciprocal, settle};
 
 use super::lanes::Simd;
@@ -70,11 +70,17 @@ unsafe impl<V: Pod> Pod for Block<V> {}
 pub trait Unpacker<S: Simd> {
     const KIND: BlockType;
     /// Unpacked values are below `1 << BITS`, and too large by `OFFSET`.
-    const BITS: usize;
-    const OFFSET: u8;
+    const BITS: usize = match Self::KIND {
+        BlockType::Q4_0 | BlockType::Q4_K => 4,
+        BlockType::Q5_0 | BlockType::MXFP4 => 5,
+        BlockType::Q6_K => 6,
+        _ => 8,
+    };
+    const OFFSET: u8 = if Self::MINIMUM { 0 } else { 1 << (Self::BITS - 1) };
     /// Whether blocks have these fields.
-    const MINIMUM: bool = false;
-    const HALVES: bool = false;
+    const MINIMUM: bool = matches!(Self::KIND, BlockType::Q4_K);
+    const HALVES: bool = matches!(Self::KIND, BlockType::Q6_K);
+    const PARTS: Unit = Unit::of(Self::KIND);
 
     fn new(simd: S, panel: Panel) -> Self;
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector>;

@@ -1,71 +1,39 @@
 //! Each quantized type's part in the kernels: [`outcore_ops::layout::unpack`], for all the rows of a panel at once.
+//!
+//! A type is a base, which reads its scales and low bits, inside layers that add to each block. `ID` is its GGUF id.
 
-use bytemuck::cast_slice_mut;
-use outcore_formats::BlockType;
-use outcore_ops::layout::{GROUP_BLOCKS, PLANE, STRIP, Unit};
+use outcore_formats::{BlockType, Codebook};
+use outcore_ops::layout::{GROUP_BLOCKS, Unit};
 
 use super::lanes::Simd;
 use super::matrix::Panel;
 use super::quantized::{Block, Unpacker, WORDS};
 
-pub struct Q4_0<S: Simd>([S::Vector; GROUP_BLOCKS]);
+/// A scale for each block, and its body.
+pub struct Scaled<S: Simd, const ID: u32>([S::Vector; GROUP_BLOCKS]);
 
-impl<S: Simd> Unpacker<S> for Q4_0<S> {
-    const KIND: BlockType = BlockType::Q4_0;
-    const BITS: usize = 4;
-    const OFFSET: u8 = 8;
-
-    #[inline(always)]
-    fn new(simd: S, panel: Panel) -> Self {
-        Self(scales(simd, panel))
-    }
-
-    #[inline(always)]
-    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        plain(simd, nibbles(simd, panel, Self::KIND, block), self.0[block])
-    }
-}
-
-pub struct Q5_0<S: Simd> {
-    scales: [S::Vector; GROUP_BLOCKS],
-    fifths: [[S::Vector; 4]; 2],
-}
-
-impl<S: Simd> Unpacker<S> for Q5_0<S> {
-    const KIND: BlockType = BlockType::Q5_0;
-    const BITS: usize = 5;
-    const OFFSET: u8 = 16;
+impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        Self { scales: scales(simd, panel), fifths: [panel.words(simd, 1), panel.words(simd, 2)] }
-    }
-
-    #[inline(always)]
-    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        let mut words = nibbles(simd, panel, Self::KIND, block);
-        for w in 0..WORDS {
-            words[w] = simd.xor(words[w], field(simd, self.fifths.as_flattened()[block], w, 1, 4));
+        if Self::PARTS.head_planes > 0 {
+            return Self(halves(simd, panel, 0));
         }
-        plain(simd, words, self.scales[block])
-    }
-}
-
-pub struct Q8_0<S: Simd>([S::Vector; GROUP_BLOCKS]);
-
-impl<S: Simd> Unpacker<S> for Q8_0<S> {
-    const KIND: BlockType = BlockType::Q8_0;
-    const BITS: usize = 8;
-    const OFFSET: u8 = 128;
-
-    #[inline(always)]
-    fn new(simd: S, panel: Panel) -> Self {
-        Self(scales(simd, panel))
+        let tail = [panel.tail(simd, Self::PARTS, 0), panel.tail(simd, Self::PARTS, 1)];
+        let mut scales = [simd.zero(); GROUP_BLOCKS];
+        for block in 0..GROUP_BLOCKS {
+            scales[block] = simd.shift_left(bits(simd, tail[block / 4], block % 4 * 8, 8), 23);
+        }
+        Self(scales)
     }
 
     #[inline(always)]
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        let plane = Unit::of(Self::KIND).plane(block);
+        if Self::PARTS.block_planes == 1 {
+            return plain(simd, nibbles(simd, panel, Self::PARTS, block), self.0[block]);
+        }
+        let plane = Self::PARTS.plane(block);
         let (signed, mut words) = ([panel.words(simd, plane), panel.words(simd, plane + 1)], [simd.zero(); WORDS]);
         for w in 0..WORDS {
             words[w] = simd.xor(signed[w / 4][w % 4], simd.splat(0x8080_8080));
@@ -74,18 +42,15 @@ impl<S: Simd> Unpacker<S> for Q8_0<S> {
     }
 }
 
-/// Each array is of the scales, and then of the minimums.
-pub struct Q4K<S: Simd> {
+/// Six bits of scale and of minimum for each block, and nibbles. Each array is of the scales, and then of the minimums.
+pub struct SixBits<S: Simd, const ID: u32> {
     factors: [S::Vector; 2],
     /// A byte for each block.
     six_bits: [[S::Vector; 2]; 2],
 }
 
-impl<S: Simd> Unpacker<S> for Q4K<S> {
-    const KIND: BlockType = BlockType::Q4_K;
-    const BITS: usize = 4;
-    const OFFSET: u8 = 0;
-    const MINIMUM: bool = true;
+impl<S: Simd, const ID: u32> Unpacker<S> for SixBits<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
@@ -101,45 +66,38 @@ impl<S: Simd> Unpacker<S> for Q4K<S> {
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
         let mut factors = self.factors;
         for i in 0..2 {
-            let byte = simd.and(simd.shift_right(self.six_bits[i][block / 4], block % 4 * 8), simd.splat(0xff));
-            factors[i] = simd.mul(factors[i], simd.to_float(byte));
+            factors[i] = simd.mul(factors[i], simd.to_float(bits(simd, self.six_bits[i][block / 4], block % 4 * 8, 8)));
         }
-        Block { minimum: factors[1], ..plain(simd, nibbles(simd, panel, Self::KIND, block), factors[0]) }
+        Block { minimum: factors[1], ..plain(simd, nibbles(simd, panel, Self::PARTS, block), factors[0]) }
     }
 }
 
-pub struct Q6K<S: Simd> {
+/// A scale for each half block, and two bits of each value, above any nibbles.
+pub struct Halved<S: Simd, const ID: u32> {
     factor: S::Vector,
     /// A byte for each half block.
     scales: [S::Vector; 4],
-    /// A word for each half block.
-    tops: [[S::Vector; 4]; 4],
+    pairs: [[S::Vector; 4]; 4],
 }
 
-impl<S: Simd> Unpacker<S> for Q6K<S> {
-    const KIND: BlockType = BlockType::Q6_K;
-    const BITS: usize = 6;
-    const OFFSET: u8 = 32;
-    const HALVES: bool = true;
+impl<S: Simd, const ID: u32> Unpacker<S> for Halved<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        let mut factors = [simd.zero()];
-        for (lane, factor) in cast_slice_mut::<_, u32>(&mut factors).iter_mut().enumerate() {
-            let (row, tail) = (S::cell_of(lane), Unit::of(Self::KIND).plane(GROUP_BLOCKS) * PLANE);
-            *factor =
-                u16::from_le_bytes(panel.units[row / STRIP][tail..][..2 * STRIP].as_chunks().0[row % STRIP]).into();
+        Self {
+            factor: panel.factor(simd),
+            scales: panel.words(simd, 0),
+            pairs: planes(simd, panel, Self::PARTS.doubles()),
         }
-        let tops = [panel.words(simd, 1), panel.words(simd, 2), panel.words(simd, 3), panel.words(simd, 4)];
-        Self { factor: simd.halves(factors[0])[0], scales: panel.words(simd, 0), tops }
     }
 
     #[inline(always)]
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        let mut out = plain(simd, nibbles(simd, panel, Self::KIND, block), self.factor);
+        let mut out = plain(simd, nibbles(simd, panel, Self::PARTS, block), self.factor);
         for w in 0..WORDS {
-            let tops = self.tops.as_flattened()[2 * block + w / 4];
-            out.words[w] = simd.xor(out.words[w], field(simd, tops, w % 4 * 2, 2, 4));
+            let pairs = self.pairs.as_flattened()[2 * block + w / 4];
+            out.words[w] = simd.xor(out.words[w], field(simd, pairs, w % 4 * 2, 2, 4));
         }
         for half in 0..2 {
             let at_top = simd.shift_left(self.scales[block / 2], 24 - block % 2 * 16 - half * 8);
@@ -149,15 +107,76 @@ impl<S: Simd> Unpacker<S> for Q6K<S> {
     }
 }
 
+/// Adds each value's highest bit, from the singles.
+pub struct TopBit<S: Simd, U>(U, [[S::Vector; 4]; 2]);
+
+impl<S: Simd, U: Unpacker<S>> Unpacker<S> for TopBit<S, U> {
+    const KIND: BlockType = U::KIND;
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        Self(U::new(simd, panel), planes(simd, panel, Self::PARTS.head_planes))
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        let mut out = self.0.block(simd, panel, block);
+        for w in 0..WORDS {
+            out.words[w] = simd.xor(out.words[w], field(simd, self.1.as_flattened()[block], w, 1, Self::BITS - 1));
+        }
+        out
+    }
+}
+
+/// Turns codes into their levels.
+pub struct Coded<U>(U);
+
+impl<S: Simd, U: Unpacker<S>> Unpacker<S> for Coded<U> {
+    const KIND: BlockType = U::KIND;
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        Self(U::new(simd, panel))
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        let levels = const { unsigned(Codebook::of(U::KIND).unwrap().levels, U::OFFSET) };
+        let mut out = self.0.block(simd, panel, block);
+        for w in 0..WORDS {
+            out.words[w] = simd.translate(out.words[w], levels);
+        }
+        out
+    }
+}
+
+const fn unsigned(levels: [i8; 16], offset: u8) -> [u8; 16] {
+    let (mut out, mut code) = ([0; 16], 0);
+    while code < 16 {
+        out[code] = offset.wrapping_add_signed(levels[code]);
+        code += 1;
+    }
+    out
+}
+
 #[inline(always)]
 fn plain<S: Simd>(simd: S, words: [S::Vector; WORDS], scale: S::Vector) -> Block<S::Vector> {
     Block { words, scale, minimum: simd.zero(), halves: [simd.zero(); 2] }
 }
 
-/// A first plane of eight f16s.
 #[inline(always)]
-fn scales<S: Simd>(simd: S, panel: Panel) -> [S::Vector; GROUP_BLOCKS] {
-    let (words, mut scales) = (panel.words(simd, 0), [simd.zero(); GROUP_BLOCKS]);
+fn planes<S: Simd, const COUNT: usize>(simd: S, panel: Panel, first: usize) -> [[S::Vector; 4]; COUNT] {
+    let mut planes = [[simd.zero(); 4]; COUNT];
+    for i in 0..COUNT {
+        planes[i] = panel.words(simd, first + i);
+    }
+    planes
+}
+
+/// A plane of eight f16s.
+#[inline(always)]
+fn halves<S: Simd>(simd: S, panel: Panel, plane: usize) -> [S::Vector; GROUP_BLOCKS] {
+    let (words, mut scales) = (panel.words(simd, plane), [simd.zero(); GROUP_BLOCKS]);
     for w in 0..4 {
         [scales[2 * w], scales[2 * w + 1]] = simd.halves(words[w]);
     }
@@ -165,12 +184,18 @@ fn scales<S: Simd>(simd: S, panel: Panel) -> [S::Vector; GROUP_BLOCKS] {
 }
 
 #[inline(always)]
-fn nibbles<S: Simd>(simd: S, panel: Panel, kind: BlockType, block: usize) -> [S::Vector; WORDS] {
-    let (packed, mut words) = (panel.words(simd, Unit::of(kind).plane(block)), [simd.zero(); WORDS]);
+fn nibbles<S: Simd>(simd: S, panel: Panel, parts: Unit, block: usize) -> [S::Vector; WORDS] {
+    let (packed, mut words) = (panel.words(simd, parts.plane(block)), [simd.zero(); WORDS]);
     for w in 0..WORDS {
         words[w] = field(simd, packed[w % 4], w / 4 * 4, 4, 0);
     }
     words
+}
+
+/// The number that `count` bits of each word make.
+#[inline(always)]
+fn bits<S: Simd>(simd: S, words: S::Vector, from: usize, count: usize) -> S::Vector {
+    simd.and(simd.shift_right(words, from), simd.splat((1 << count) - 1))
 }
 
 /// Keeps `bits` bits of each byte, moved from bit `from` to bit `to`.

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{cast, pod_read_unaligned};
 use half::f16;
-use outcore_ops::layout::PLANE;
+use outcore_ops::layout::{PLANE, STRIP};
 
 use super::lanes::Simd;
 
@@ -89,6 +89,10 @@ impl Simd for Avx2 {
             let rows: [__m256i; 4] = pod_read_unaligned(planes[0]);
             transpose!(rows, _mm256_unpacklo_epi32, _mm256_unpackhi_epi32, _mm256_unpacklo_epi64, _mm256_unpackhi_epi64)
         }
+        row_words(words: [&[u8; 4 * STRIP]; 2]) -> __m256i {
+            _mm256_permutevar8x32_epi32(cast(*words[0]), cast([0, 2, 4, 6, 1, 3, 5, 7]))
+        }
+        translate(bytes: __m256i, table: [u8; 16]) -> __m256i { _mm256_shuffle_epi8(cast([table; 2]), bytes) }
         in_order(a: __m256i) -> __m256i { _mm256_permutevar8x32_epi32(a, cast([0, 4, 1, 5, 2, 6, 3, 7])) }
         halves(a: __m256i) -> [__m256i; 2] {
             let apart = _mm256_shuffle_epi8(a, cast([[0_u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]; 2]));
@@ -158,6 +162,11 @@ impl Simd for Avx512 {
             let rows = [a, b, c, d];
             transpose!(rows, _mm512_unpacklo_epi32, _mm512_unpackhi_epi32, _mm512_unpacklo_epi64, _mm512_unpackhi_epi64)
         }
+        row_words(words: [&[u8; 4 * STRIP]; 2]) -> __m512i {
+            let cells = cast([0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]);
+            _mm512_permutexvar_epi32(cells, cast([*words[0], *words[1]]))
+        }
+        translate(bytes: __m512i, table: [u8; 16]) -> __m512i { _mm512_shuffle_epi8(cast([table; 4]), bytes) }
         in_order(a: __m512i) -> __m512i {
             _mm512_permutexvar_epi32(cast([0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]), a)
         }

@@ -1,0 +1,174 @@
+//! The bytes of weights, which are the same in every tier and for every back end.
+//!
+//! A matrix is a list of *strips* of 8 rows. A strip is a list of *units*, one for each *group* of 256 inputs; the
+//! last may have fewer than 8 *blocks* of 32. A unit is a list of *planes*, and a plane is a *cell* of 16 bytes for
+//! each row, so that eight GPU threads, or one SIMD register pair, read 128 consecutive bytes.
+//!
+//! A row has these parts of a unit, in this order, and as many bytes as in the file. [`Unit::of`] says which a type
+//! has, and `unpack.rs` what they mean.
+//!
+//! | Part | For each row | Mostly holds |
+//! |---|---|---|
+//! | Heads | Up to two cells | Scales, then minimums |
+//! | Singles | A word for each block: 2 planes | One bit of each value. Value `4w + j` has bit `8j + w` |
+//! | Doubles | Two words for each block: 4 planes | Two bits of each value. In a half block's word, at `8j + 2w` |
+//! | Bodies | Cells for each block | Floats or bytes in order; or nibbles, value `i` low and `i + 16` high in byte `i` |
+//! | Tail | Up to three words, then perhaps an f16. Each lies beside the other rows' | Scales, and their *factor* |
+//!
+//! So one shift and mask lines up any bits of four values with the bytes of a word.
+
+mod repack;
+mod unpack;
+
+use outcore_formats::BlockType;
+
+pub use self::repack::repack;
+pub use self::unpack::{Block, unpack, unpack_floats};
+
+/// Inputs that share a scale.
+pub const BLOCK: usize = 32;
+/// Inputs whose blocks are summed before they join the total.
+pub const GROUP: usize = 256;
+pub const GROUP_BLOCKS: usize = GROUP / BLOCK;
+/// Rows that are stored together.
+pub const STRIP: usize = 8;
+pub const CELL: usize = 16;
+pub const PLANE: usize = STRIP * CELL;
+/// Positions in a page.
+pub const PAGE: usize = 16;
+/// Positions that attention sums before it folds them into the result.
+pub const SEGMENT: usize = 128;
+
+/// The parts of a type's units.
+#[derive(Clone, Copy, Debug)]
+pub struct Unit {
+    pub head_planes: usize,
+    /// 1 for singles, 2 for doubles, and 3 for both.
+    pub block_words: usize,
+    /// Of each body.
+    pub block_planes: usize,
+    /// Of each row.
+    pub tail_bytes: usize,
+}
+
+impl Unit {
+    #[inline]
+    pub const fn of(kind: BlockType) -> Self {
+        use BlockType::*;
+        let (head_planes, block_words, block_planes, tail_bytes) = match kind {
+            F32 => (0, 0, 8, 0),
+            F16 | BF16 => (0, 0, 4, 0),
+            Q8_0 => (1, 0, 2, 0),
+            Q4_0 | Q4_K => (1, 0, 1, 0),
+            Q5_0 => (1, 1, 1, 0),
+            Q6_K => (1, 2, 1, 2),
+            MXFP4 => (0, 0, 1, 8),
+        };
+        Self { head_planes, block_words, block_planes, tail_bytes }
+    }
+
+    /// The first plane of the doubles.
+    #[inline]
+    pub const fn doubles(self) -> usize {
+        self.head_planes + self.block_words % 2 * 2
+    }
+
+    /// The first plane of a block's body.
+    #[inline]
+    pub const fn plane(self, block: usize) -> usize {
+        self.head_planes + 2 * self.block_words + block * self.block_planes
+    }
+
+    #[inline]
+    pub const fn bytes(self, blocks: usize) -> usize {
+        self.plane(blocks) * PLANE + STRIP * self.tail_bytes
+    }
+}
+
+/// Where one row's parts start in a unit, in bytes.
+#[derive(Clone, Copy)]
+struct Row {
+    parts: Unit,
+    row: usize,
+    unit_bytes: usize,
+}
+
+impl Row {
+    fn cell(self, plane: usize) -> usize {
+        plane * PLANE + self.row * CELL
+    }
+
+    fn single(self, block: usize) -> usize {
+        self.cell(self.parts.head_planes + block / 4) + block % 4 * 4
+    }
+
+    fn double(self, block: usize) -> usize {
+        self.cell(self.parts.doubles() + block / 2) + block % 2 * 8
+    }
+
+    fn body(self, block: usize) -> usize {
+        self.cell(self.parts.plane(block))
+    }
+
+    /// One byte of the tail's words.
+    fn tail(self, byte: usize) -> usize {
+        self.unit_bytes - STRIP * self.parts.tail_bytes + (byte / 4 * STRIP + self.row) * 4 + byte % 4
+    }
+
+    fn factor(self) -> usize {
+        self.unit_bytes - 2 * (STRIP - self.row)
+    }
+}
+
+#[inline]
+pub const fn strip_bytes(kind: BlockType, columns: usize) -> usize {
+    let (unit, rest) = (Unit::of(kind), columns % GROUP / BLOCK);
+    columns / GROUP * unit.bytes(GROUP_BLOCKS) + if rest > 0 { unit.bytes(rest) } else { 0 }
+}
+
+fn word(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(std::array::from_fn(|i| bytes[4 * index + i]))
+}
+
+fn short(bytes: &[u8], index: usize) -> u16 {
+    u16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::Random;
+
+    #[test]
+    fn a_strip_is_as_large_as_its_rows_in_the_file() {
+        for kind in BlockType::ALL {
+            assert_eq!(strip_bytes(kind, 512), STRIP * kind.bytes(512), "{kind}");
+        }
+    }
+
+    #[test]
+    fn repacked_weights_are_the_stored_ones() {
+        for kind in BlockType::ALL {
+            let (columns, rows) = (if kind.block().0 == GROUP { 512 } else { 576 }, 11);
+            let stored = Random(7).weights(kind, columns, rows);
+            let mut expected = vec![0.0; columns * rows];
+            outcore_formats::dequantize(kind, &stored, &mut expected);
+            expected.resize(columns * 16, 0.0);
+            let mut strips = vec![0xff; 2 * strip_bytes(kind, columns)];
+            repack(kind, columns, &stored, &mut strips);
+
+            for (index, expected) in expected.chunks(BLOCK).enumerate() {
+                let (row, block) = (index / (columns / BLOCK), index % (columns / BLOCK));
+                let strip = strips.chunks(strips.len() / 2).nth(row / STRIP).unwrap();
+                let unit = strip.chunks(Unit::of(kind).bytes(8)).nth(block / 8).unwrap();
+                let found = if kind.is_quantized() {
+                    let Block { values, halves, scale, minimum } = unpack(kind, unit, row % STRIP, block % 8);
+                    std::array::from_fn(|i| scale * halves[i / 16] as f32 * values[i] as f32 - minimum.unwrap_or(0.0))
+                } else {
+                    unpack_floats(kind, unit, row % STRIP, block % 8)
+                };
+                assert_eq!(found, expected, "{kind}, row {row}, block {block}");
+            }
+        }
+    }
+}
