@@ -130,7 +130,7 @@ class Recipe:
     settings: dict
     stored_type: torch.dtype = torch.bfloat16
     saving: dict = field(default_factory=dict)
-    vocabulary: Callable = partial(byte_level, "qwen2")
+    vocabulary: Callable = byte_level
     rules: dict = field(default_factory=dict)  # for weights.randomize
     seed: int = 1  # one at which the greedy tokens, and the experts behind them, are clear of the next best
     publish: Callable | None = None  # one of `checkpoints`

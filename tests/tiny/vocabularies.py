@@ -64,7 +64,7 @@ class Vocabulary(NamedTuple):
         path.write_text(json.dumps(json.loads(path.read_text()) | entries, indent=2))
 
 
-def byte_level(pre):
+def byte_level(pre="qwen2"):
     like_llama = pre == "llama-bpe"
     tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "gpt-4o")))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -3,8 +3,9 @@
 //! [`ModelFile::open`] reads and checks the headers, and no weights. The view is always in GGUF's conventions: its
 //! tensor names, its setting keys, its order of query and key rows, and experts stacked into one [`Tensor`]. A folder
 //! of safetensors is converted as it is read, so nothing above this crate knows two formats, and [`write_quantized`]
-//! only copies the view.
+//! only copies the view. An [`AdapterFile`] follows the same conventions.
 
+mod adapter;
 mod block_type;
 mod codebook;
 mod codec;
@@ -15,9 +16,11 @@ mod model_file;
 mod order;
 mod safetensors;
 mod settings;
+mod source;
 mod tensor;
 mod value;
 
+pub use adapter::{AdapterFile, LowRank};
 pub use block_type::BlockType;
 pub use codebook::Codebook;
 pub use codec::{dequantize, quantize};

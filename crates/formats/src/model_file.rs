@@ -95,16 +95,20 @@ impl ModelFile {
 
     /// As [`Self::read_rows`], but gives the values.
     pub fn read_f32(&self, tensor: &Tensor, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
-        assert_eq!(out.len(), rows.len() * tensor.columns, "the room for rows {rows:?} of {}", tensor.name);
-        let mut bytes = Vec::new();
-        for run in chunks(tensor, rows.clone()) {
-            let values = &mut out[(run.start - rows.start) * tensor.columns..][..run.len() * tensor.columns];
-            bytes.resize(run.len() * tensor.row_bytes(), 0);
-            self.read_rows(tensor, run, &mut bytes)?;
-            dequantize(tensor.kind, &bytes, values);
-        }
-        Ok(())
+        read_f32(&self.contents.shards, tensor, rows, out)
     }
+}
+
+pub(crate) fn read_f32(shards: &[Shard], tensor: &Tensor, rows: Range<usize>, out: &mut [f32]) -> Result<(), Error> {
+    assert_eq!(out.len(), rows.len() * tensor.columns, "the room for rows {rows:?} of {}", tensor.name);
+    let mut bytes = Vec::new();
+    for run in chunks(tensor, rows.clone()) {
+        let values = &mut out[(run.start - rows.start) * tensor.columns..][..run.len() * tensor.columns];
+        bytes.resize(run.len() * tensor.row_bytes(), 0);
+        tensor.read(shards, run, &mut bytes)?;
+        dequantize(tensor.kind, &bytes, values);
+    }
+    Ok(())
 }
 
 /// Cuts `rows` into runs that are small enough to convert in the processor's caches.

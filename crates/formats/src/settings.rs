@@ -42,6 +42,11 @@ impl Settings {
         self.typed(key, "a whole number, 0 or more", |value| value.integer()?.try_into().ok())
     }
 
+    /// As [`Self::count`], for a key that follows the architecture's name.
+    pub(crate) fn own_count(&self, key: &str) -> Result<Option<usize>, Error> {
+        self.count(&format!("{}.{key}", self.string("general.architecture")?.unwrap_or_default()))
+    }
+
     /// A finite number of any type.
     pub fn float(&self, key: &str) -> Result<Option<f32>, Error> {
         self.typed(key, "a finite number", |value| {
@@ -57,6 +62,13 @@ impl Settings {
     pub fn flag(&self, key: &str) -> Result<Option<bool>, Error> {
         self.typed(key, "true or false", |value| match *value {
             Value::Bool(flag) => Some(flag),
+            _ => None,
+        })
+    }
+
+    pub fn flags(&self, key: &str) -> Result<Option<&[bool]>, Error> {
+        self.typed(key, "a list of true and false", |value| match value {
+            Value::Array(Array::Bool(items)) => Some(items.as_slice()),
             _ => None,
         })
     }

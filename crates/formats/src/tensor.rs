@@ -1,14 +1,11 @@
-//! A named tensor, and how its rows are gathered from the files.
+//! A named tensor, and views of it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::disk::Shard;
+use crate::BlockType;
 use crate::order::Order;
-use crate::{BlockType, Error, dequantize, quantize};
-
-/// A run of up to this size is cheaper to copy out of a larger read than to read alone.
-const SHORT_BYTES: usize = 64 << 10;
+use crate::source::Source;
 
 /// A stack of matrices. A vector is one row.
 #[derive(Clone, Debug)]
@@ -22,27 +19,6 @@ pub struct Tensor {
     /// The number of experts, or 1.
     pub stack: usize,
     pub(crate) source: Source,
-}
-
-/// A byte in one of the model's files.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
-    pub shard: usize,
-    pub offset: u64,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Source {
-    /// All rows, one after another.
-    Whole(Place),
-    /// Each matrix of the stack in a place of its own.
-    Matrices(Arc<[Place]>),
-    /// Rows of each matrix of another tensor.
-    Rows(Arc<Tensor>, Order),
-    /// Rows stored as another type than the view's.
-    Converted { place: Place, stored: BlockType },
-    /// Bytes that no file holds.
-    Computed(Arc<[u8]>),
 }
 
 impl Tensor {
@@ -69,73 +45,27 @@ impl Tensor {
         Self { rows: order.len(self.rows), ..self.view(|whole| Source::Rows(whole, order)) }
     }
 
+    pub(crate) fn with_columns(&self, order: Order) -> Self {
+        Self { columns: order.len(self.columns), ..self.view(|whole| Source::Columns(whole, order)) }
+    }
+
+    pub(crate) fn transposed(&self) -> Self {
+        Self { rows: self.columns, columns: self.rows, ..self.view(Source::Transposed) }
+    }
+
+    pub(crate) fn mapped(&self, function: fn(f32) -> f32) -> Self {
+        Self { kind: BlockType::F32, ..self.view(|whole| Source::Mapped(whole, function)) }
+    }
+
     fn view(&self, source: impl FnOnce(Arc<Self>) -> Source) -> Self {
         Self { source: source(Arc::new(self.clone())), ..self.clone() }
     }
 
-    /// Whether GGUF keeps this tensor as F32 in a file of any type: vectors and routers are small and sensitive.
+    /// Whether this is one of the tensors that GGUF keeps as F32 in a file of any type. They are small and sensitive, and llama.cpp
+    /// has no kernels for some of them in other types.
     pub(crate) fn needs_full_precision(&self) -> bool {
-        self.rows * self.stack == 1 || self.name.ends_with(".ffn_gate_inp.weight")
-    }
-
-    pub(crate) fn read(&self, shards: &[Shard], rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
-        let row_bytes = self.row_bytes();
-        assert!(rows.start <= rows.end && rows.end <= self.rows * self.stack, "{} lacks {rows:?}", self.name);
-        assert_eq!(out.len(), rows.len() * row_bytes, "the room for rows {rows:?} of {}", self.name);
-        let read =
-            |place: Place, skip: usize, out: &mut [u8]| shards[place.shard].read_at(place.offset + skip as u64, out);
-        let start = rows.start;
-        let in_out = move |row: usize| (row - start) * row_bytes;
-        match self.source {
-            Source::Whole(place) => read(place, rows.start * row_bytes, out)?,
-            Source::Matrices(ref places) => {
-                for (matrix, run) in split(rows.clone(), self.rows) {
-                    let out = &mut out[in_out(run.start)..in_out(run.end)];
-                    read(places[matrix], run.start % self.rows * row_bytes, out)?;
-                }
-            }
-            Source::Rows(ref whole, ref order) => {
-                let runs = split(rows.clone(), self.rows.max(1)).flat_map(|(matrix, run)| {
-                    let (first, stored) = (matrix * self.rows, matrix * whole.rows);
-                    let runs = order.runs(run.start - first..run.end - first);
-                    runs.map(move |(row, from)| (in_out(first + row), stored + from.start..stored + from.end))
-                });
-                whole.gather(shards, runs.collect(), out)?;
-            }
-            Source::Converted { place, stored } => {
-                let mut values = vec![0.0; rows.len() * self.columns];
-                let mut bytes = vec![0; stored.bytes(values.len())];
-                read(place, rows.start * stored.bytes(self.columns), &mut bytes)?;
-                dequantize(stored, &bytes, &mut values);
-                quantize(self.kind, &values, out);
-            }
-            Source::Computed(ref bytes) => out.copy_from_slice(&bytes[rows.start * row_bytes..rows.end * row_bytes]),
-        }
-        Ok(())
-    }
-
-    /// Reads runs of rows, each to its byte of `out`. Short runs that lie close together share one read.
-    fn gather(&self, shards: &[Shard], mut runs: Vec<(usize, Range<usize>)>, out: &mut [u8]) -> Result<(), Error> {
-        let (row_bytes, mut stored) = (self.row_bytes(), Vec::new());
-        // A gap is no longer than its neighbour, which keeps the buffer within twice the size of `out`.
-        let joined = |one: &Range<usize>, next: &Range<usize>| {
-            one.len() * row_bytes <= SHORT_BYTES && next.start - one.end <= one.len()
-        };
-        runs.sort_unstable_by_key(|(_, rows)| rows.start);
-        for group in runs.chunk_by(|(_, one), (_, next)| joined(one, next)) {
-            if let [(at, rows)] = group {
-                self.read(shards, rows.clone(), &mut out[*at..][..rows.len() * row_bytes])?;
-                continue;
-            }
-            let span = group[0].1.start..group[group.len() - 1].1.end;
-            stored.resize(span.len() * row_bytes, 0);
-            self.read(shards, span.clone(), &mut stored)?;
-            for (at, rows) in group {
-                let bytes = &stored[(rows.start - span.start) * row_bytes..][..rows.len() * row_bytes];
-                out[*at..][..bytes.len()].copy_from_slice(bytes);
-            }
-        }
-        Ok(())
+        const ENDINGS: [&str; 3] = [".bias", ".ffn_gate_inp.weight", ".ssm_conv1d.weight"];
+        self.rows * self.stack == 1 || ENDINGS.iter().any(|ending| self.name.ends_with(ending))
     }
 }
 

@@ -79,6 +79,7 @@ impl fmt::Display for Value {
             Self::Bool(flag) => flag.fmt(f),
             Self::String(text) => write!(f, "{:?}", text.chars().take(60).collect::<String>()),
             Self::Array(Array::String(_)) => f.write_str("a list of strings"),
+            Self::Array(Array::Bool(_)) => f.write_str("a list of flags"),
             Self::Array(_) => f.write_str("a list of numbers"),
             integer => integer.integer().ok_or(fmt::Error)?.fmt(f),
         }
@@ -102,6 +103,7 @@ value_from! {
     String => Value::String,
     &str => |text: &str| Value::String(text.into()),
     Strings => |items| Value::Array(Array::String(items)),
+    Vec<bool> => |items| Value::Array(Array::Bool(items)),
     Vec<i32> => |items| Value::Array(Array::I32(items)),
 }
 

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::wire::Reader;
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
 use crate::disk::Shard;
-use crate::tensor::{Place, Source, checked_bytes};
+use crate::source::{Place, Source};
+use crate::tensor::checked_bytes;
 use crate::{BlockType, Error, Settings, Tensor};
 
 /// Of settings, and of tensors. The largest models have a hundred of the one and a few thousand of the other.

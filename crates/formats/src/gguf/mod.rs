@@ -1,10 +1,13 @@
 //! GGUF, versions 2 and 3: settings, a list of tensors, then their aligned bytes.
 
+mod adapter;
+mod fused;
 mod header;
 mod read;
 mod wire;
 mod write;
 
+pub(crate) use adapter::open as open_adapter;
 pub(crate) use read::open;
 pub use write::{QUANTIZE_TYPES, write_quantized};
 

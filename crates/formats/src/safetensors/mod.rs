@@ -1,9 +1,13 @@
 //! A folder as transformers saves it, seen as the GGUF file that it would convert to.
 
 mod config;
+mod families;
+mod fields;
 mod header;
 mod names;
+mod peft;
 mod rope;
+mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,7 +18,9 @@ use serde::de::DeserializeOwned;
 use crate::Error;
 use crate::disk::Shard;
 use crate::model_file::Contents;
-use config::Config;
+use config::{Config, MAX_LAYERS};
+use names::Layout;
+pub(crate) use peft::open as open_adapter;
 
 /// The limit that the safetensors format sets for a header. Settings and indexes are far smaller.
 const MAX_JSON_BYTES: u64 = 100_000_000;
@@ -24,17 +30,24 @@ const INDEX: &str = "model.safetensors.index.json";
 
 pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     if !folder.join(CONFIG).try_exists().map_err(Error::read(folder))? {
+        if folder.join(peft::CONFIG).exists() {
+            let way_out = "name the model that it was trained on, and give this folder as its adapter";
+            return Err(Error::refused(folder, "this folder holds an adapter, and not a model", way_out));
+        }
         let way_out = "name a folder with config.json and safetensors files; for GGUF, name the file itself";
         return Err(Error::refused(folder, "this folder has no config.json", way_out));
     }
-    let config = Config::read(&folder.join(CONFIG))?;
+    let mut config = Config::read(&folder.join(CONFIG))?;
     let shards = open_shards(folder)?;
     let mut entries = Vec::new();
     for (index, shard) in shards.iter().enumerate() {
-        entries.extend(header::read(shard, index)?);
+        entries.extend(header::read(shard, index, names::is_wanted)?);
     }
-    let mut tensors = names::convert(folder, &config, entries)?;
+    let entries = header::join_planes(folder, entries)?;
+    let last_draft = entries.iter().filter_map(|entry| names::draft_layer(&entry.name)).max();
+    config.draft_layers = last_draft.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
+    let mut tensors = tensors::convert(folder, &Layout::new(config.family, &settings), config.tied, &entries)?;
     tensors.extend(rope::convert(&config, &mut settings)?);
     Ok(Contents { shards, settings, tensors })
 }

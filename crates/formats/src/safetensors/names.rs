@@ -1,176 +1,214 @@
-//! From transformers' tensors to GGUF's: their names, the order of their rows, and how experts are stacked.
+//! From transformers' names to GGUF's, and how each tensor is arranged there. Models and adapters share this.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use super::config::{Config, USE_ANOTHER};
-use super::header::Entry;
+use super::families::Family;
 use crate::order::Order;
-use crate::tensor::{Place, Source};
-use crate::{BlockType, Error, Tensor};
+use crate::{Settings, Tensor};
+use Change::{Half, Rotated, Same};
 
-const EMBEDDING: &str = "token_embd.weight";
-const OUTPUT: &str = "output.weight";
-/// The largest models have about 500 experts in a layer.
-const MAX_EXPERTS: usize = 4096;
+/// A stored name and GGUF's, without their layer before and `.weight` or `.bias` after. A stored tensor that is listed
+/// twice becomes two.
+pub(super) type Name = (&'static str, &'static str, Change);
 
-/// What a stored tensor becomes. The names lack their layer before them, and `.weight` after.
-enum Role {
-    Plain(&'static str),
+/// What happens to a tensor. Its outputs are its rows, or the values of a vector or bias.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Change {
+    Same,
     /// A projection that RoPE turns.
-    Rotated(&'static str),
-    /// One matrix of a stack.
-    Expert(&'static str, usize),
-    /// A stack whose matrices each have the gate's rows and then the up projection's.
-    GateAndUp,
-    /// A table that older files carry, and that follows from the settings.
-    Derived,
+    Rotated,
+    /// The first or second half of the outputs.
+    Half(usize),
+    /// The even or odd outputs.
+    Alternate(usize),
+    /// The queries, keys or values, from groups that each have the three for one key head.
+    Grouped(usize),
+    /// A delta net's value heads, which are stored by key head. In GGUF, head `h` uses key head `h` mod their number.
+    Tiled,
+    /// The same for outputs that follow those of the queries and keys.
+    TiledAfterKeys,
+    /// The same for inputs.
+    TiledInputs,
+    /// A convolution of shape [channel, 1, tap], with channels as in `TiledAfterKeys`.
+    Kernel,
+    /// Tiled logarithms of rates, which become negative rates.
+    Decay,
+    /// Matrices that are stored with a row for each input.
+    Transposed(&'static Change),
 }
 
-fn model_role(stem: &str) -> Option<Role> {
-    Some(Role::Plain(match stem {
-        "embed_tokens" => "token_embd",
-        "norm" => "output_norm",
-        "lm_head" => "output",
-        _ => return None,
-    }))
+const NAMES: &[Name] = &[
+    ("embed_tokens", "token_embd", Same),
+    ("norm", "output_norm", Same),
+    ("lm_head", "output", Same),
+    ("input_layernorm", "attn_norm", Same),
+    ("post_attention_layernorm", "ffn_norm", Same),
+    ("self_attn.q_proj", "attn_q", Rotated),
+    ("self_attn.k_proj", "attn_k", Rotated),
+    ("self_attn.v_proj", "attn_v", Same),
+    ("self_attn.o_proj", "attn_output", Same),
+    ("self_attn.q_norm", "attn_q_norm", Same),
+    ("self_attn.k_norm", "attn_k_norm", Same),
+    ("gate_proj", "ffn_gate", Same),
+    ("up_proj", "ffn_up", Same),
+    ("down_proj", "ffn_down", Same),
+    ("gate", "ffn_gate_inp", Same),
+    ("router", "ffn_gate_inp", Same),
+    ("router.layer", "ffn_gate_inp", Same),
+    ("input_linear", "ffn_gate_exps", Half(0)),
+    ("input_linear", "ffn_up_exps", Half(1)),
+    ("output_linear", "ffn_down_exps", Same),
+    ("experts.gate_up_proj", "ffn_gate_exps", Half(0)),
+    ("experts.gate_up_proj", "ffn_up_exps", Half(1)),
+    ("experts.gate_proj", "ffn_gate_exps", Same),
+    ("experts.up_proj", "ffn_up_exps", Same),
+    ("experts.down_proj", "ffn_down_exps", Same),
+];
+
+/// The parts of a multimodal model that text never passes through.
+const TOWERS: [&str; 6] =
+    ["vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio."];
+
+/// One of the tensors that a stored one becomes, or becomes part of.
+pub(super) struct Target {
+    pub name: String,
+    pub change: Change,
+    /// Its matrix in the stack, where each is stored on its own.
+    pub expert: Option<usize>,
 }
 
-fn layer_role(stem: &str) -> Option<Role> {
-    let mixer = stem.strip_prefix("mlp.").or_else(|| stem.strip_prefix("block_sparse_moe."));
-    Some(match mixer.unwrap_or(stem) {
-        "input_layernorm" => Role::Plain("attn_norm"),
-        "post_attention_layernorm" => Role::Plain("ffn_norm"),
-        "self_attn.q_proj" => Role::Rotated("attn_q"),
-        "self_attn.k_proj" => Role::Rotated("attn_k"),
-        "self_attn.v_proj" => Role::Plain("attn_v"),
-        "self_attn.o_proj" => Role::Plain("attn_output"),
-        "self_attn.q_norm" => Role::Plain("attn_q_norm"),
-        "self_attn.k_norm" => Role::Plain("attn_k_norm"),
-        "self_attn.rotary_emb.inv_freq" => Role::Derived,
-        "gate_proj" => Role::Plain("ffn_gate"),
-        "up_proj" => Role::Plain("ffn_up"),
-        "down_proj" => Role::Plain("ffn_down"),
-        "gate" | "router" | "router.layer" => Role::Plain("ffn_gate_inp"),
-        "input_linear" | "experts.gate_up_proj" => Role::GateAndUp,
-        "output_linear" | "experts.down_proj" => Role::Plain("ffn_down_exps"),
-        other => match numbered(other, "experts.")? {
-            (expert, "gate_proj") => Role::Expert("ffn_gate_exps", expert),
-            (expert, "up_proj") => Role::Expert("ffn_up_exps", expert),
-            (expert, "down_proj") => Role::Expert("ffn_down_exps", expert),
-            _ => return None,
-        },
-    })
+/// Whether the view has a use for a stored tensor. Older files carry a table for RoPE that follows from the settings.
+pub(super) fn is_wanted(name: &str) -> bool {
+    !name.ends_with(".rotary_emb.inv_freq") && !TOWERS.iter().any(|tower| unwrapped(name).starts_with(tower))
+}
+
+/// Which layer of the multi-token block a stored tensor is in.
+pub(super) fn draft_layer(name: &str) -> Option<usize> {
+    numbered(unwrapped(name), "mtp.layers.").map(|(layer, _)| layer)
+}
+
+/// Multimodal models nest these two in either order.
+fn unwrapped(mut name: &str) -> &str {
+    while let Some(rest) = name.strip_prefix("model.").or_else(|| name.strip_prefix("language_model.")) {
+        name = rest;
+    }
+    name
 }
 
 /// Splits `PREFIX7.rest` into 7 and `rest`.
-fn numbered<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
+pub(super) fn numbered<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
     let (number, rest) = name.strip_prefix(prefix)?.split_once('.')?;
     Some((number.parse().ok()?, rest))
 }
 
-/// A stored tensor's layer, if it has one, and its role.
-fn role(name: &str) -> Option<(Option<usize>, Role)> {
-    let name = name.strip_prefix("model.").unwrap_or(name);
-    let stem = name.strip_suffix(".weight").unwrap_or(name);
-    match numbered(stem, "layers.") {
-        Some((layer, stem)) => Some((Some(layer), layer_role(stem)?)),
-        None => Some((None, model_role(stem)?)),
-    }
+/// What the arrangement depends on. It comes from GGUF's settings, because an adapter's base may be a GGUF file.
+pub(super) struct Layout {
+    pub family: &'static Family,
+    /// Those before the multi-token block.
+    layers: usize,
+    heads: usize,
+    key_heads: usize,
+    head_size: usize,
+    delta_key_heads: usize,
+    delta_value_heads: usize,
+    /// The outputs of a delta net's queries and keys together.
+    delta_keys: usize,
 }
 
-pub(super) fn convert(folder: &Path, config: &Config, entries: Vec<Entry>) -> Result<Vec<Tensor>, Error> {
-    let mut tensors = Vec::new();
-    let mut stacks: BTreeMap<String, Vec<(usize, &Entry)>> = BTreeMap::new();
-    for entry in &entries {
-        let (layer, role) = role(&entry.name).ok_or_else(|| {
-            Error::refused(
-                folder,
-                format!("outcore has no use for the tensor {}, so it would answer wrongly", entry.name),
-                USE_ANOTHER,
-            )
-        })?;
-        let name = |stem: &str| layer.map_or_else(|| format!("{stem}.weight"), |n| format!("blk.{n}.{stem}.weight"));
-        let misshapen =
-            || Error::damaged(folder, format!("the tensor {} cannot have the shape {:?}", entry.name, entry.shape));
-        let whole = |stem: &str| as_stored(name(stem), entry).ok_or_else(misshapen);
-        match role {
-            Role::Rotated(stem) if config.family.interleaves_heads => {
-                tensors.push(interleaved(whole(stem)?, config.head_size as usize).ok_or_else(misshapen)?);
-            }
-            Role::Plain(stem) | Role::Rotated(stem) => tensors.push(widened(whole(stem)?, entry.place)),
-            Role::Expert(stem, expert) => stacks.entry(name(stem)).or_default().push((expert, entry)),
-            Role::GateAndUp => {
-                for (index, stem) in ["ffn_gate_exps", "ffn_up_exps"].into_iter().enumerate() {
-                    tensors.push(half(whole(stem)?, entry.place, index).ok_or_else(misshapen)?);
-                }
-            }
-            Role::Derived => {}
+impl Layout {
+    pub fn new(family: &'static Family, settings: &Settings) -> Self {
+        // Counts that are absent, or that differ by layer, do not matter to their family. Nothing fits a count of 0.
+        let count = |key| settings.own_count(key).ok().flatten().filter(|&count| count < 1 << 20);
+        let or_zero = |key| count(key).unwrap_or(0);
+        let heads = or_zero("attention.head_count");
+        Self {
+            family,
+            layers: or_zero("block_count").saturating_sub(or_zero("nextn_predict_layers")),
+            heads,
+            key_heads: count("attention.head_count_kv").unwrap_or(heads),
+            head_size: count("attention.key_length").or(or_zero("embedding_length").checked_div(heads)).unwrap_or(0),
+            delta_key_heads: or_zero("ssm.group_count"),
+            delta_value_heads: or_zero("ssm.time_step_rank"),
+            delta_keys: 2 * or_zero("ssm.group_count") * or_zero("ssm.state_size"),
         }
     }
-    for (name, experts) in stacks {
-        let cause = format!("the experts of {name} are not all there, or differ in shape or type");
-        tensors.push(stacked(name, experts).ok_or_else(|| Error::damaged(folder, cause))?);
+
+    /// Empty for a name that the family does not have.
+    pub fn targets(&self, stored: &str) -> Vec<Target> {
+        let name = unwrapped(stored);
+        let (stem, suffix) = match name.strip_suffix(".bias") {
+            Some(stem) => (stem, ".bias"),
+            None => (name.strip_suffix(".weight").unwrap_or(name), ".weight"),
+        };
+        let (layer, stem) = match (numbered(stem, "layers."), numbered(stem, "mtp.layers.")) {
+            (Some((layer, stem)), _) => (Some(layer), stem),
+            (_, Some((layer, stem))) => (Some(self.layers.saturating_add(layer)), stem),
+            _ => (stem.starts_with("mtp.").then_some(self.layers), stem),
+        };
+        let stem = stem.strip_prefix("mlp.").or_else(|| stem.strip_prefix("block_sparse_moe.")).unwrap_or(stem);
+        let (expert, stem) = match numbered(stem, "experts.") {
+            Some((expert, part)) => (Some(expert), format!("experts.{part}")),
+            None => (None, stem.into()),
+        };
+        let table = self.family.names.iter().chain([&NAMES]).find(|table| table.iter().any(|entry| entry.0 == stem));
+        let entries = table.into_iter().flat_map(|table| table.iter()).filter(|entry| entry.0 == stem);
+        let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
+        let target = |&(_, own, change): &Name| {
+            let complete = change == Change::Decay || own.ends_with(".bias") || own.ends_with(".scale");
+            Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), change, expert }
+        };
+        entries.map(target).collect()
     }
-    tie(folder, config, &mut tensors)?;
-    // Layer by layer, whatever the shards, so that one model always converts to the same file.
-    tensors.sort_by_cached_key(|tensor| (numbered(&tensor.name, "blk.").map(|(layer, _)| layer), tensor.name.clone()));
-    Ok(tensors)
-}
 
-fn as_stored(name: String, entry: &Entry) -> Option<Tensor> {
-    let (stack, rows, columns) = match entry.shape[..] {
-        [columns] => (1, 1, columns),
-        [rows, columns] => (1, rows, columns),
-        [stack, rows, columns] if stack <= MAX_EXPERTS => (stack, rows, columns),
-        _ => return None,
-    };
-    Some(Tensor { name, kind: entry.kind, columns, rows, stack, source: Source::Whole(entry.place) })
-}
-
-fn widened(tensor: Tensor, place: Place) -> Tensor {
-    if !tensor.needs_full_precision() {
-        return tensor;
+    /// `tensor` with its outputs as GGUF has them, or `None` if their number does not fit.
+    pub fn arrange_outputs(&self, change: Change, tensor: Tensor, are_columns: bool) -> Option<Tensor> {
+        let orders = self.output_orders(change, if are_columns { tensor.columns } else { tensor.rows })?;
+        let apply = if are_columns { Tensor::with_columns } else { Tensor::with_rows };
+        Some(orders.into_iter().fold(tensor, |tensor, order| apply(&tensor, order)))
     }
-    Tensor { kind: BlockType::F32, source: Source::Converted { place, stored: tensor.kind }, ..tensor }
-}
 
-fn interleaved(tensor: Tensor, head_rows: usize) -> Option<Tensor> {
-    let order = Order::Transposed { skip: 0, outer: 2, inner: head_rows / 2, cell: 1 };
-    tensor.rows.is_multiple_of(head_rows).then(|| tensor.with_rows(order))
-}
-
-/// The first or second half of the rows of each matrix.
-fn half(fused: Tensor, place: Place, index: usize) -> Option<Tensor> {
-    let bytes = fused.rows / 2 * fused.row_bytes();
-    let places =
-        (0..fused.stack).map(|matrix| Place { offset: place.offset + ((2 * matrix + index) * bytes) as u64, ..place });
-    let source = Source::Matrices(places.collect());
-    fused.rows.is_multiple_of(2).then_some(Tensor { rows: fused.rows / 2, source, ..fused })
-}
-
-fn stacked(name: String, mut experts: Vec<(usize, &Entry)>) -> Option<Tensor> {
-    experts.sort_by_key(|&(expert, _)| expert);
-    let first = experts.first()?.1;
-    let alike = |entry: &Entry| entry.shape.len() == 2 && entry.shape == first.shape && entry.kind == first.kind;
-    if !experts.iter().enumerate().all(|(index, &(expert, entry))| index == expert && alike(entry)) {
-        return None;
-    }
-    let source = Source::Matrices(experts.iter().map(|(_, entry)| entry.place).collect());
-    Some(Tensor { stack: experts.len(), source, ..as_stored(name, first)? })
-}
-
-/// GGUF says that the embedding is tied by having no output matrix. A tied folder may hold either name, or both.
-fn tie(folder: &Path, config: &Config, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
-    let find = |name: &str| tensors.iter().position(|tensor| tensor.name == name);
-    match (config.tied, find(EMBEDDING), find(OUTPUT)) {
-        (true, Some(_), Some(output)) => drop(tensors.remove(output)),
-        (true, None, Some(output)) => tensors[output].name = EMBEDDING.into(),
-        (false, _, None) => {
-            let cause = "there is no lm_head.weight, and config.json does not set tie_word_embeddings";
-            return Err(Error::refused(folder, cause, "use a model that generates text, with all of its files"));
+    /// The same for its inputs.
+    pub fn arrange_inputs(&self, change: Change, tensor: Tensor) -> Option<Tensor> {
+        if change == Change::TiledInputs {
+            Some(tensor.with_columns(self.tiled(0, tensor.columns)?))
+        } else {
+            Some(tensor)
         }
-        _ => {}
     }
-    Ok(())
+
+    fn output_orders(&self, change: Change, outputs: usize) -> Option<Vec<Order>> {
+        // With its halves interleaved, a head has the two values that RoPE turns together side by side.
+        let halves = Order::Transposed { skip: 0, outer: 2, inner: self.head_size / 2, cell: 1 };
+        let whole_heads = || exactly(self.head_size, 2).and(exactly(outputs, self.head_size));
+        Some(match change {
+            Rotated if self.family.interleaves_heads => whole_heads().map(|_| vec![halves])?,
+            Same | Rotated | Change::TiledInputs => vec![],
+            Half(index) => {
+                let half = exactly(outputs, 2)?;
+                vec![Order::Part { period: outputs, part: index * half..(index + 1) * half }]
+            }
+            Change::Alternate(index) => {
+                exactly(outputs, 2).map(|_| vec![Order::Part { period: 2, part: index..index + 1 }])?
+            }
+            Change::Grouped(index) => {
+                let queries = exactly(self.heads, self.key_heads)?;
+                whole_heads().filter(|&heads| heads == self.heads + 2 * self.key_heads)?;
+                let starts = [0, queries, queries + 1, queries + 2].map(|head| head * self.head_size);
+                let part = Order::Part { period: starts[3], part: starts[index]..starts[index + 1] };
+                if index < 2 { vec![part, halves] } else { vec![part] }
+            }
+            Change::Tiled | Change::Decay => vec![self.tiled(0, outputs)?],
+            Change::TiledAfterKeys | Change::Kernel => vec![self.tiled(self.delta_keys, outputs)?],
+            Change::Transposed(&change) => self.output_orders(change, outputs)?,
+        })
+    }
+
+    fn tiled(&self, skip: usize, total: usize) -> Option<Order> {
+        let inner = exactly(self.delta_value_heads, self.delta_key_heads)?;
+        let cell = exactly(total.checked_sub(skip)?, self.delta_value_heads)?;
+        Some(Order::Transposed { skip, outer: self.delta_key_heads, inner, cell })
+    }
+}
+
+/// The quotient, if it is whole and not 0.
+fn exactly(total: usize, size: usize) -> Option<usize> {
+    (total > 0 && total.is_multiple_of(size)).then(|| total / size)
 }

@@ -4,27 +4,52 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, json};
 
-use super::config::{Config, Fields, USE_ANOTHER};
-use crate::tensor::Source;
+use super::config::{Config, USE_ANOTHER};
+use super::fields::Fields;
+use crate::source::Source;
 use crate::{BlockType, Error, Settings, Tensor};
+
+/// The divisor with which GGUF stops a pair from turning.
+const UNTURNED: f32 = 1e30;
 
 pub(super) fn convert(config: &Config, settings: &mut Settings) -> Result<Option<Tensor>, Error> {
     let rope = parameters(&config.fields)?;
-    rope.expect("partial_rotary_factor", json!(1))?;
     let base: f64 = rope.optional("rope_theta")?.unwrap_or(10_000.0);
     config.set(settings, "rope.freq_base", base as f32);
 
     let kind: Option<String> = rope.optional("rope_type")?.or(rope.optional("type")?);
-    match kind.as_deref().unwrap_or("default") {
-        "default" => {}
+    let kind = kind.as_deref().unwrap_or("default");
+    // Where the layers differ, this is the size for the global ones.
+    let head_size = settings.own_count("rope.dimension_count")?.unwrap_or(0);
+    let share: f64 = rope.optional("partial_rotary_factor")?.unwrap_or(1.0);
+    let turned = (head_size as f64 * share.min(1.0)) as usize;
+    let mut pairs = head_size / 2;
+    if config.family.partial_rope && kind != "proportional" {
+        config.set(settings, "rope.dimension_count", turned as u32);
+        pairs = turned / 2;
+    } else if kind != "proportional" {
+        rope.expect("partial_rotary_factor", json!(1))?;
+    }
+    if pairs == 0 {
+        return Err(rope.wrong("partial_rotary_factor", format!("{share} leaves nothing to turn")));
+    }
+    match kind {
+        // The dynamic kind changes nothing within the model's own context, and GGUF has no key for it.
+        "default" | "dynamic" => {}
+        "proportional" => {
+            rope.expect("factor", json!(1))?;
+            return Ok(Some(divisors((0..pairs).map(|pair| if pair < turned / 2 { 1.0 } else { UNTURNED }))));
+        }
         "linear" => {
             config.set(settings, "rope.scaling.type", "linear");
             config.set(settings, "rope.scaling.factor", rope.required::<f32>("factor")?);
         }
         "yarn" => yarn(config, &rope, settings)?,
-        "llama3" => return llama3(config, &rope, base).map(Some),
+        "llama3" => return llama3(config, &rope, base, pairs).map(Some),
         other => {
-            let cause = format!("the RoPE scaling is {other:?}, and outcore supports linear, llama3 and yarn");
+            let cause = format!(
+                "the RoPE scaling is {other:?}, and outcore supports dynamic, linear, llama3, proportional and yarn"
+            );
             return Err(Error::refused(&rope.path, cause, USE_ANOTHER));
         }
     }
@@ -32,12 +57,14 @@ pub(super) fn convert(config: &Config, settings: &mut Settings) -> Result<Option
 }
 
 /// Version 5 of transformers keeps all in `rope_parameters`. Version 4 has `rope_scaling`, and the rest beside it.
-fn parameters(fields: &Fields) -> Result<Fields, Error> {
+/// Where the kinds of layer differ, these are for the global ones.
+pub(super) fn parameters(fields: &Fields) -> Result<Fields, Error> {
     let mut map = Map::new();
     for name in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
         map.extend(fields.optional(name)?.map(|value| (name.into(), value)));
     }
-    map.extend(fields.optional::<Map<_, _>>("rope_parameters")?.unwrap_or_default());
+    let given = fields.object("rope_parameters")?;
+    map.extend(given.optional("full_attention")?.unwrap_or(given.map));
     // Model cards tell people to add `rope_scaling` by hand, so it wins.
     if let Some(scaling) = fields.optional::<Map<_, _>>("rope_scaling")? {
         map.remove("rope_type");
@@ -54,7 +81,9 @@ fn original_context(config: &Config, rope: &Fields) -> Result<u32, Error> {
 }
 
 fn yarn(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<(), Error> {
-    rope.expect("truncate", json!(true))?;
+    if let Some(truncate) = rope.optional::<bool>("truncate")? {
+        config.set(settings, "rope.scaling.yarn_truncate", truncate);
+    }
     let factor: f64 = rope.required("factor")?;
     config.set(settings, "rope.scaling.type", "yarn");
     config.set(settings, "rope.scaling.factor", factor as f32);
@@ -77,22 +106,24 @@ fn yarn(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<(), E
 
 /// Pairs that turn seldom within the original context are slowed by the factor, fast ones are kept, and those between
 /// are blended. GGUF stores what each frequency is divided by.
-fn llama3(config: &Config, rope: &Fields, base: f64) -> Result<Tensor, Error> {
+fn llama3(config: &Config, rope: &Fields, base: f64, pairs: usize) -> Result<Tensor, Error> {
     let factor: f64 = rope.required("factor")?;
     let (slow, fast): (f64, f64) = (rope.required("low_freq_factor")?, rope.required("high_freq_factor")?);
     let context = f64::from(original_context(config, rope)?);
-    let pairs = config.head_size / 2;
-    let divisors = (0..pairs).map(|pair| {
-        let turns = context * libm::pow(base, -f64::from(pair) / f64::from(pairs)) / TAU;
+    Ok(divisors((0..pairs).map(|pair| {
+        let turns = context * libm::pow(base, -(pair as f64) / pairs as f64) / TAU;
         let kept = ((turns - slow) / (fast - slow)).clamp(0.0, 1.0);
         (1.0 / (kept + (1.0 - kept) / factor)) as f32
-    });
-    Ok(Tensor {
+    })))
+}
+
+fn divisors(values: impl ExactSizeIterator<Item = f32>) -> Tensor {
+    Tensor {
         name: "rope_freqs.weight".into(),
         kind: BlockType::F32,
-        columns: pairs as usize,
+        columns: values.len(),
         rows: 1,
         stack: 1,
-        source: Source::Computed(divisors.flat_map(f32::to_le_bytes).collect()),
-    })
+        source: Source::Computed(values.flat_map(f32::to_le_bytes).collect()),
+    }
 }

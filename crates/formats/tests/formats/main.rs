@@ -1,6 +1,8 @@
 //! Tests through the public API. What is right comes from the `gguf` Python package, by way of `oracle.py`.
 
+mod adapters;
 mod codecs;
+mod families;
 mod gguf;
 mod mutation;
 mod safetensors;
@@ -39,6 +41,23 @@ fn copies(names: &[&str]) -> TempDir {
     for name in names {
         fs::copy(sample(name), folder.path().join(name)).unwrap();
     }
+    folder
+}
+
+/// What `tests/tiny_models.py` made.
+fn tiny(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/test-data/tiny").join(name)
+}
+
+/// A copy of a tiny model or adapter, with a change to one of its JSON files.
+fn edited(name: &str, file: &str, change: impl FnOnce(&mut serde_json::Value)) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for entry in fs::read_dir(tiny(name)).expect("tools/test makes the models").map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let mut settings = serde_json::from_slice(&fs::read(tiny(name).join(file)).unwrap()).unwrap();
+    change(&mut settings);
+    fs::write(folder.path().join(file), settings.to_string()).unwrap();
     folder
 }
 

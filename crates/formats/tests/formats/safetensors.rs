@@ -41,7 +41,7 @@ impl Folder {
         self
     }
 
-    fn weights(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
+    pub fn weights(tensors: &[(String, Vec<usize>)]) -> Vec<u8> {
         let (mut header, mut data) = (Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]), vec![]);
         for (name, shape) in tensors {
             let values: Vec<_> =
@@ -169,7 +169,7 @@ fn what_cannot_be_converted_is_refused_by_name() {
         assert_refused(Folder::granite().set(key, value).save().path(), words);
     }
     let tensors: [(&str, &[usize], &str); 4] = [
-        ("model.layers.0.self_attn.k_proj.bias", &[8], "k_proj.bias"),
+        ("model.layers.0.self_attn.k_gate.weight", &[8], "k_gate.weight"),
         ("model.layers.0.self_attn.k_proj.weight", &[6, 8], "[6, 8]"),
         ("model.layers.0.mlp.experts.3.down_proj.weight", &[2, 8], "not all there"),
         ("model.layers.0.mlp.gate.weight", &[3, 8], "two tensors"),

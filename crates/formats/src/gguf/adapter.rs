@@ -1,0 +1,40 @@
+//! A LoRA adapter in GGUF: `NAME.lora_a` and `NAME.lora_b` for each matrix, already in the order of the base's.
+
+use std::path::Path;
+
+use crate::adapter::{USE_ITS_BASE, USE_PLAIN, pair_up};
+use crate::disk::Shard;
+use crate::model_file::Contents;
+use crate::{Error, LowRank, Settings};
+
+pub(crate) fn open(path: &Path, base: &Settings) -> Result<(Vec<Shard>, Vec<LowRank>), Error> {
+    let Contents { shards, settings, tensors } = super::open(path)?;
+    if settings.string("general.type")? != Some("adapter") {
+        let way_out = "name a GGUF file of a LoRA adapter, or a folder that PEFT saved";
+        return Err(Error::refused(path, "this GGUF file is not an adapter", way_out));
+    }
+    let kind = settings.string("adapter.type")?.unwrap_or_default();
+    if kind != "lora" {
+        return Err(Error::refused(path, format!("this adapter is of the type {kind:?}, and not LoRA"), USE_PLAIN));
+    }
+    if settings.get("adapter.alora.invocation_tokens").is_some() {
+        return Err(Error::refused(path, "outcore does not support activated LoRA", USE_PLAIN));
+    }
+    let [own, wanted] = [&settings, base].map(|settings| settings.string("general.architecture"));
+    let (own, wanted) = (own?.unwrap_or_default(), wanted?.unwrap_or_default());
+    if own != wanted {
+        let cause = format!("this adapter is for the architecture {own:?}, and the model's is {wanted:?}");
+        return Err(Error::refused(path, cause, USE_ITS_BASE));
+    }
+    // llama.cpp takes an alpha of 0 for none.
+    let alpha = settings.float("adapter.lora.alpha")?.filter(|&alpha| alpha != 0.0);
+    let named = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor));
+    let matrices = pair_up(path, named, [".lora_a", ".lora_b"])?.into_iter().map(|(name, [a, b])| LowRank {
+        name: name.into(),
+        rank: a.rows,
+        scale: alpha.map_or(1.0, |alpha| alpha / a.rows as f32),
+        a: a.clone(),
+        b: b.clone(),
+    });
+    Ok((shards, matrices.collect()))
+}

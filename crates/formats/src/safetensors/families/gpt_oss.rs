@@ -1,0 +1,45 @@
+//! gpt-oss: experts whose gate and up rows alternate, stored as MXFP4 or else transposed.
+
+use serde_json::json;
+
+use super::{EXPERTS, EXPERTS_USED, Family, QWEN2, layers_of_kind, set_window};
+use crate::safetensors::config::Config;
+use crate::safetensors::names::Change::{Alternate, Same, Transposed};
+use crate::safetensors::names::Name;
+use crate::{Error, Settings};
+
+/// Every second layer is global.
+const PERIOD: usize = 2;
+
+pub(super) const GPT_OSS: Family = Family {
+    model_types: &["gpt_oss"],
+    architecture: "gpt-oss",
+    defaults: || json!({"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150_000}),
+    fixed: || json!({"swiglu_limit": 7, "swiglu_alpha": 1.702}),
+    counts: &[EXPERTS, EXPERTS_USED, ("expert_feed_forward_length", &["intermediate_size"])],
+    settings,
+    names: &[NAMES],
+    ..QWEN2
+};
+
+const NAMES: &[Name] = &[
+    ("post_attention_layernorm", "post_attention_norm", Same),
+    ("self_attn.sinks", "attn_sinks", Same),
+    ("experts.gate_up_proj", "ffn_gate_exps", Transposed(&Alternate(0))),
+    ("experts.gate_up_proj", "ffn_up_exps", Transposed(&Alternate(1))),
+    ("experts.down_proj", "ffn_down_exps", Transposed(&Same)),
+    ("experts.gate_up_proj_blocks", "ffn_gate_exps", Alternate(0)),
+    ("experts.gate_up_proj_blocks", "ffn_up_exps", Alternate(1)),
+    ("experts.down_proj_blocks", "ffn_down_exps", Same),
+    ("experts.gate_up_proj_bias", "ffn_gate_exps.bias", Alternate(0)),
+    ("experts.gate_up_proj_bias", "ffn_up_exps.bias", Alternate(1)),
+    ("experts.down_proj_bias", "ffn_down_exps.bias", Same),
+];
+
+fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
+    // Without either, transformers would supply a YaRN of its own.
+    if !config.fields.has("rope_parameters") && !config.fields.has("rope_scaling") {
+        return Err(config.fields.wrong("rope_scaling", "it is missing"));
+    }
+    set_window(config, settings, layers_of_kind(config, "sliding_attention", PERIOD)?, Some(PERIOD))
+}

@@ -1,0 +1,140 @@
+//! What differs among the architectures when they are converted.
+
+mod gemma;
+mod gpt_oss;
+mod internlm2;
+mod qwen35;
+
+use serde_json::{Value as Json, json};
+
+use super::config::{Config, USE_ANOTHER};
+use super::names::Name;
+use crate::{Error, Settings};
+
+pub(super) struct Family {
+    /// That of a multimodal model comes before that of its text model.
+    pub model_types: &'static [&'static str],
+    pub architecture: &'static str,
+    /// What transformers takes for fields that `config.json` lacks.
+    pub defaults: fn() -> Json,
+    /// Fields for which GGUF has no key, each with the one value that it stands for.
+    pub fixed: fn() -> Json,
+    /// Counts beyond those of all models: GGUF's key, and the names that it has had in `config.json`.
+    pub counts: &'static [(&'static str, &'static [&'static str])],
+    /// Sets the family's other keys.
+    pub settings: fn(&Config, &mut Settings) -> Result<(), Error>,
+    /// Names that are the family's own, or that mean something else in others.
+    pub names: &'static [&'static [Name]],
+    /// Whether GGUF interleaves the halves of each head's query and key rows.
+    pub interleaves_heads: bool,
+    /// Whether the model adds one to its norms' weights, which GGUF has done already.
+    pub offsets_norms: bool,
+    /// Whether RoPE may turn only the first part of a head.
+    pub partial_rope: bool,
+}
+
+const EXPERTS: (&str, &[&str]) = ("expert_count", &["num_local_experts", "num_experts"]);
+const EXPERTS_USED: (&str, &[&str]) = ("expert_used_count", &["num_experts_per_tok"]);
+const EXPERT_WIDTH: (&str, &[&str]) = ("expert_feed_forward_length", &["moe_intermediate_size"]);
+
+const LLAMA: Family = Family {
+    model_types: &["llama"],
+    architecture: "llama",
+    defaults: || json!({}),
+    fixed: || json!({"hidden_act": "silu", "use_sliding_window": false, "decoder_sparse_step": 1, "mlp_only_layers": []}),
+    counts: &[],
+    settings: |_, _| Ok(()),
+    names: &[],
+    interleaves_heads: true,
+    offsets_norms: false,
+    partial_rope: false,
+};
+const QWEN2: Family = Family { model_types: &["qwen2"], architecture: "qwen2", interleaves_heads: false, ..LLAMA };
+
+/// For a model from GGUF, the first with its architecture counts.
+pub(super) static FAMILIES: [Family; 12] = [
+    LLAMA,
+    Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
+    QWEN2,
+    Family { model_types: &["qwen3"], architecture: "qwen3", defaults: || json!({"head_dim": 128}), ..QWEN2 },
+    Family {
+        model_types: &["qwen3_moe"],
+        architecture: "qwen3moe",
+        defaults: || json!({"norm_topk_prob": false}),
+        fixed: || {
+            json!({
+                "hidden_act": "silu", "use_sliding_window": false, "decoder_sparse_step": 1, "mlp_only_layers": [],
+                "norm_topk_prob": true,
+            })
+        },
+        counts: &[EXPERTS, EXPERTS_USED, EXPERT_WIDTH],
+        ..QWEN2
+    },
+    qwen35::DENSE,
+    qwen35::MOE,
+    Family {
+        model_types: &["granitemoe"],
+        architecture: "granitemoe",
+        counts: &[EXPERTS, EXPERTS_USED],
+        settings: granite,
+        ..LLAMA
+    },
+    gemma::GEMMA3,
+    gemma::GEMMA4,
+    gpt_oss::GPT_OSS,
+    internlm2::INTERNLM2,
+];
+
+/// llama.cpp's converter drops the window, which every layer has.
+fn mistral(config: &Config, settings: &mut Settings) -> Result<(), Error> {
+    config.fields.expect("layer_types", Json::Null)?;
+    if let Some(window) = config.fields.optional::<u32>("sliding_window")? {
+        config.set(settings, "attention.sliding_window", window);
+    }
+    Ok(())
+}
+
+fn granite(config: &Config, settings: &mut Settings) -> Result<(), Error> {
+    for (key, name) in [
+        ("attention.scale", "attention_multiplier"),
+        ("embedding_scale", "embedding_multiplier"),
+        ("residual_scale", "residual_multiplier"),
+        ("logit_scale", "logits_scaling"),
+    ] {
+        config.set(settings, key, config.fields.optional::<f32>(name)?.unwrap_or(1.0));
+    }
+    Ok(())
+}
+
+/// Whether each layer is of the kind `other`, and not of full attention. Without a list, all but every `period`th are.
+fn layers_of_kind(config: &Config, other: &str, period: usize) -> Result<Vec<bool>, Error> {
+    let Some(kinds) = config.fields.optional::<Vec<String>>("layer_types")? else {
+        return Ok(all_but_every(period, config.layers));
+    };
+    if kinds.len() != config.layers {
+        return Err(config.fields.wrong("layer_types", format!("it has {} of {} layers", kinds.len(), config.layers)));
+    }
+    if let Some(kind) = kinds.iter().find(|&kind| kind != other && kind != "full_attention") {
+        let cause = format!("layer_types has {kind:?}, and outcore supports {other} and full_attention here");
+        return Err(Error::refused(&config.fields.path, cause, USE_ANOTHER));
+    }
+    Ok(kinds.iter().map(|kind| kind == other).collect())
+}
+
+fn all_but_every(period: usize, layers: usize) -> Vec<bool> {
+    (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
+}
+
+/// Sets the window, and the layers that have it, unless they follow the period that GGUF takes for `granted`.
+fn set_window(
+    config: &Config,
+    settings: &mut Settings,
+    sliding: Vec<bool>,
+    granted: Option<usize>,
+) -> Result<(), Error> {
+    config.set(settings, "attention.sliding_window", config.fields.required::<u32>("sliding_window")?);
+    if granted.is_none_or(|period| sliding != all_but_every(period, config.layers)) {
+        config.set(settings, "attention.sliding_window_pattern", sliding);
+    }
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! From a model's stored tensors to GGUF's: their shapes and types, and how experts are stacked.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::config::USE_ANOTHER;
+use super::header::Entry;
+use super::names::{Change, Layout, Target, numbered};
+use crate::source::Source;
+use crate::{Error, Tensor};
+
+const EMBEDDING: &str = "token_embd.weight";
+const OUTPUT: &str = "output.weight";
+
+pub(super) fn convert(folder: &Path, layout: &Layout, tied: bool, entries: &[Entry]) -> Result<Vec<Tensor>, Error> {
+    let mut tensors = Vec::new();
+    let mut stacks: BTreeMap<String, Vec<(usize, &Entry)>> = BTreeMap::new();
+    for entry in entries {
+        let targets = layout.targets(&entry.name);
+        // A stack of separate experts is never rearranged.
+        if targets.is_empty() || targets.iter().any(|target| target.expert.is_some() && target.change != Change::Same) {
+            let cause = format!("outcore has no use for the tensor {}, so it would answer wrongly", entry.name);
+            return Err(Error::refused(folder, cause, USE_ANOTHER));
+        }
+        for target in targets {
+            match target.expert {
+                Some(expert) => stacks.entry(target.name).or_default().push((expert, entry)),
+                None => tensors.push(arranged(layout, target, entry).ok_or_else(|| entry.misshapen(folder))?),
+            }
+        }
+    }
+    for (name, experts) in stacks {
+        let cause = format!("the experts of {name} are not all there, or differ in shape or type");
+        tensors.push(stacked(name, experts).ok_or_else(|| Error::damaged(folder, cause))?);
+    }
+    tie(folder, tied, &mut tensors)?;
+    // Layer by layer, whatever the shards, so that one model always converts to the same file.
+    tensors.sort_by_cached_key(|tensor| (numbered(&tensor.name, "blk.").map(|(layer, _)| layer), tensor.name.clone()));
+    Ok(tensors)
+}
+
+fn arranged(layout: &Layout, Target { name, change, .. }: Target, entry: &Entry) -> Option<Tensor> {
+    let stored = match (change, &entry.shape[..]) {
+        (Change::Kernel, &[channels, 1, taps]) => entry.tensor_of_shape(name, &[channels, taps])?,
+        (Change::Transposed(_), _) => entry.tensor(name)?.transposed(),
+        _ => entry.tensor(name)?,
+    };
+    let is_vector = entry.shape.len() == 1 || stored.name.ends_with(".bias");
+    let tensor = layout.arrange_inputs(change, layout.arrange_outputs(change, stored, is_vector)?)?;
+    // A delta net's own norm is the one without an offset.
+    let is_norm = tensor.name.ends_with("norm.weight") && !tensor.name.ends_with(".ssm_norm.weight");
+    Some(match change {
+        Change::Decay => tensor.mapped(|logarithm| -libm::expf(logarithm)),
+        _ if is_norm && layout.family.offsets_norms => tensor.mapped(|weight| weight + 1.0),
+        _ if tensor.needs_full_precision() => tensor.mapped(|value| value),
+        _ => tensor,
+    })
+}
+
+fn stacked(name: String, mut experts: Vec<(usize, &Entry)>) -> Option<Tensor> {
+    experts.sort_by_key(|&(expert, _)| expert);
+    let first = experts.first()?.1;
+    let place = |(index, &(expert, entry)): (usize, &(usize, &Entry))| {
+        let alike = entry.shape.len() == 2 && entry.shape == first.shape && entry.kind == first.kind;
+        match entry.source {
+            Source::Whole(place) if alike && index == expert => Some(place),
+            _ => None,
+        }
+    };
+    let source = Source::Matrices(experts.iter().enumerate().map(place).collect::<Option<_>>()?);
+    Some(Tensor { stack: experts.len(), source, ..first.tensor(name)? })
+}
+
+/// GGUF says that the embedding is tied by having no output matrix. A tied folder may hold either name, or both.
+fn tie(folder: &Path, tied: bool, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
+    let find = |name: &str| tensors.iter().position(|tensor| tensor.name == name);
+    match (tied, find(EMBEDDING), find(OUTPUT)) {
+        (true, Some(_), Some(output)) => drop(tensors.remove(output)),
+        (true, None, Some(output)) => tensors[output].name = EMBEDDING.into(),
+        (false, _, None) => {
+            let cause = "there is no lm_head.weight, and config.json does not set tie_word_embeddings";
+            return Err(Error::refused(folder, cause, "use a model that generates text, with all of its files"));
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! How a tensor's rows are gathered from the files. Sources nest, and each reads only what a range of rows needs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::disk::Shard;
+use crate::model_file::chunks;
+use crate::order::Order;
+use crate::tensor::split;
+use crate::{Error, Tensor, dequantize, quantize};
+
+/// A run of up to this size is cheaper to copy out of a larger read than to read alone.
+const SHORT_BYTES: usize = 64 << 10;
+/// The bytes of an MXFP4 block, after its scale.
+pub(crate) const CODE_BYTES: usize = 16;
+
+/// A byte in one of the model's files.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    pub shard: usize,
+    pub offset: u64,
+}
+
+impl Place {
+    fn read(self, shards: &[Shard], skip: usize, out: &mut [u8]) -> Result<(), Error> {
+        shards[self.shard].read_at(self.offset + skip as u64, out)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    /// All rows, one after another.
+    Whole(Place),
+    /// Each matrix of the stack in a place of its own.
+    Matrices(Arc<[Place]>),
+    /// MXFP4 as safetensors hold it: the scales apart, and neighbouring values in one byte.
+    Planes { codes: Place, scales: Place },
+    /// Bytes that no file holds.
+    Computed(Arc<[u8]>),
+    /// Rows of each matrix of another tensor.
+    Rows(Arc<Tensor>, Order),
+    /// Values of each row of another, which is not quantized.
+    Columns(Arc<Tensor>, Order),
+    /// The transpose of each matrix of another, which is not quantized. Any row takes a pass over its whole matrix.
+    Transposed(Arc<Tensor>),
+    /// A function of each value of another, in the view's type.
+    Mapped(Arc<Tensor>, fn(f32) -> f32),
+}
+
+impl Tensor {
+    pub(crate) fn read(&self, shards: &[Shard], rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
+        let (row_bytes, start) = (self.row_bytes(), rows.start);
+        assert!(rows.start <= rows.end && rows.end <= self.rows * self.stack, "{} lacks {rows:?}", self.name);
+        assert_eq!(out.len(), rows.len() * row_bytes, "the room for rows {rows:?} of {}", self.name);
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let in_out = move |row: usize| (row - start) * row_bytes;
+        match &self.source {
+            Source::Whole(place) => place.read(shards, start * row_bytes, out)?,
+            Source::Matrices(places) => {
+                for (matrix, run) in split(rows, self.rows) {
+                    let out = &mut out[in_out(run.start)..in_out(run.end)];
+                    places[matrix].read(shards, run.start % self.rows * row_bytes, out)?;
+                }
+            }
+            Source::Planes { codes, scales } => {
+                let blocks = row_bytes / (1 + CODE_BYTES);
+                let (mut code_bytes, mut scale_bytes) =
+                    (vec![0; rows.len() * blocks * CODE_BYTES], vec![0; rows.len() * blocks]);
+                codes.read(shards, start * blocks * CODE_BYTES, &mut code_bytes)?;
+                scales.read(shards, start * blocks, &mut scale_bytes)?;
+                join_planes(&code_bytes, &scale_bytes, out);
+            }
+            Source::Computed(bytes) => out.copy_from_slice(&bytes[start * row_bytes..rows.end * row_bytes]),
+            Source::Rows(whole, order) => {
+                let runs = split(rows, self.rows).flat_map(|(matrix, run)| {
+                    let (first, stored) = (matrix * self.rows, matrix * whole.rows);
+                    let runs = order.runs(run.start - first..run.end - first);
+                    runs.map(move |(row, from)| (in_out(first + row), stored + from.start..stored + from.end))
+                });
+                whole.gather(shards, runs.collect(), out)?;
+            }
+            Source::Columns(whole, order) => {
+                let (size, runs): (_, Vec<_>) = (self.kind.bytes(1), order.runs(0..self.columns).collect());
+                whole.visit(shards, rows, |row, stored| {
+                    for (column, from) in &runs {
+                        let values = &stored[from.start * size..from.end * size];
+                        out[in_out(row) + column * size..][..values.len()].copy_from_slice(values);
+                    }
+                })?;
+            }
+            Source::Transposed(whole) => {
+                let size = self.kind.bytes(1);
+                for (matrix, run) in split(rows, self.rows) {
+                    let out = &mut out[in_out(run.start)..in_out(run.end)];
+                    whole.visit(shards, matrix * whole.rows..(matrix + 1) * whole.rows, |column, stored| {
+                        let values = stored[run.start % self.rows * size..].chunks_exact(size);
+                        for (row, value) in out.chunks_exact_mut(row_bytes).zip(values) {
+                            row[column % whole.rows * size..][..size].copy_from_slice(value);
+                        }
+                    })?;
+                }
+            }
+            Source::Mapped(whole, function) => {
+                let mut values = vec![0.0; self.columns];
+                whole.visit(shards, rows, |row, stored| {
+                    dequantize(whole.kind, stored, &mut values);
+                    values.iter_mut().for_each(|value| *value = function(*value));
+                    quantize(self.kind, &values, &mut out[in_out(row)..][..row_bytes]);
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows each of `rows`, with its number, through a buffer of bounded size.
+    fn visit(&self, shards: &[Shard], rows: Range<usize>, mut each: impl FnMut(usize, &[u8])) -> Result<(), Error> {
+        let mut stored = Vec::new();
+        for run in chunks(self, rows) {
+            stored.resize(run.len() * self.row_bytes(), 0);
+            self.read(shards, run.clone(), &mut stored)?;
+            run.zip(stored.chunks_exact(self.row_bytes())).for_each(|(row, bytes)| each(row, bytes));
+        }
+        Ok(())
+    }
+
+    /// Reads runs of rows, each to its byte of `out`. Short runs that lie close together share one read.
+    fn gather(&self, shards: &[Shard], mut runs: Vec<(usize, Range<usize>)>, out: &mut [u8]) -> Result<(), Error> {
+        let (row_bytes, mut stored) = (self.row_bytes(), Vec::new());
+        // A gap is no longer than its neighbour, which keeps the buffer within twice the size of `out`.
+        let joined = |one: &Range<usize>, next: &Range<usize>| {
+            one.len() * row_bytes <= SHORT_BYTES && next.start - one.end <= one.len()
+        };
+        runs.sort_unstable_by_key(|(_, rows)| rows.start);
+        for group in runs.chunk_by(|(_, one), (_, next)| joined(one, next)) {
+            if let [(at, rows)] = group {
+                self.read(shards, rows.clone(), &mut out[*at..][..rows.len() * row_bytes])?;
+                continue;
+            }
+            let span = group[0].1.start..group[group.len() - 1].1.end;
+            stored.resize(span.len() * row_bytes, 0);
+            self.read(shards, span.clone(), &mut stored)?;
+            for (at, rows) in group {
+                let bytes = &stored[(rows.start - span.start) * row_bytes..][..rows.len() * row_bytes];
+                out[*at..][..bytes.len()].copy_from_slice(bytes);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// In GGUF's block, byte `i` after the scale has values `i` and `i + 16`.
+fn join_planes(codes: &[u8], scales: &[u8], out: &mut [u8]) {
+    for ((block, codes), &scale) in out.chunks_exact_mut(1 + CODE_BYTES).zip(codes.chunks_exact(CODE_BYTES)).zip(scales)
+    {
+        block[0] = scale;
+        let (first, second) = codes.split_at(CODE_BYTES / 2);
+        for ((pair, low), high) in block[1..].chunks_exact_mut(2).zip(first).zip(second) {
+            pair.copy_from_slice(&[low & 0x0f | high << 4, low >> 4 | high & 0xf0]);
+        }
+    }
+}

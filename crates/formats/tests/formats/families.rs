@@ -1,0 +1,196 @@
+//! Each tiny model's folder against the file that llama.cpp's converter made of it.
+
+use std::fs;
+use std::ops::ControlFlow::Continue;
+use std::path::Path;
+
+use outcore_formats::{Array, BlockType, ModelFile, Settings, Value, write_quantized};
+use serde_json::{Value as Json, json};
+use tempfile::TempDir;
+
+use crate::{assert_refused, bytes, edited, tiny, values};
+
+#[rustfmt::skip]
+const MODELS: [&str; 14] = [
+    "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
+    "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe",
+];
+
+fn both(name: &str) -> [ModelFile; 2] {
+    [name.into(), format!("{name}.gguf")].map(|name| ModelFile::open(&tiny(&name)).unwrap())
+}
+
+/// The settings that follow the architecture's name, without it.
+fn own_settings(file: &ModelFile) -> Settings {
+    let prefix = format!("{}.", file.settings().string("general.architecture").unwrap().unwrap());
+    let mut own = Settings::new();
+    for (key, value) in file.settings().iter() {
+        key.strip_prefix(&prefix).map(|key| own.insert(key, value.clone()));
+    }
+    own
+}
+
+/// A tiny model with a change to the settings of its text model.
+fn variant(name: &str, change: impl FnOnce(&mut Json)) -> TempDir {
+    edited(name, "config.json", |config| match config.get_mut("text_config") {
+        Some(text) => change(text),
+        None => change(config),
+    })
+}
+
+#[test]
+fn a_folder_has_the_converters_tensors() {
+    for name in MODELS {
+        let [ours, theirs] = both(name);
+        let [our_list, their_list] = [&ours, &theirs].map(|file| {
+            let mut list: Vec<_> =
+                file.tensors().iter().map(|t| (t.name.clone(), t.kind, t.columns, t.rows, t.stack)).collect();
+            list.sort();
+            list
+        });
+        assert_eq!(our_list, their_list, "{name}");
+        for tensor in ours.tensors() {
+            // These come from powers, whose last bits depend on the library.
+            if tensor.name.ends_with(".ssm_a") || tensor.name == "rope_freqs.weight" {
+                let mut pairs = values(&ours, &tensor.name).into_iter().zip(values(&theirs, &tensor.name));
+                assert!(pairs.all(|(ours, theirs)| (ours / theirs - 1.0).abs() < 1e-6), "{name} {}", tensor.name);
+            } else {
+                let expected = bytes(&theirs, theirs.tensor(&tensor.name).unwrap());
+                assert!(bytes(&ours, tensor) == expected, "{name} {}", tensor.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_folder_has_the_converters_settings() {
+    for name in MODELS {
+        let files = both(name);
+        let [ours, theirs] = files.each_ref().map(|file| file.settings().get("general.architecture"));
+        assert_eq!(ours, theirs);
+        let [ours, mut expected] = files.each_ref().map(own_settings);
+
+        // What llama.cpp takes for keys that the converter leaves out.
+        let count = |key| expected.count(key).unwrap();
+        let head_size = count("attention.key_length")
+            .unwrap_or_else(|| count("embedding_length").unwrap() / count("attention.head_count").unwrap());
+        let vocabulary = files[1].tensor("token_embd.weight").unwrap().rows;
+        let sizes = ["attention.key_length", "attention.value_length", "rope.dimension_count"];
+        for (key, implied) in sizes.map(|key| (key, head_size)).into_iter().chain([("vocab_size", vocabulary)]) {
+            if expected.get(key).is_none() {
+                expected.insert(key, implied as u32);
+            }
+        }
+        // What transformers applies, and the converter drops.
+        match name {
+            "mistral" => assert_eq!(expected.insert("attention.sliding_window", 40), None),
+            "gemma3" => assert_eq!(expected.insert("attention.scale", 0.176_776_69), None),
+            _ => {}
+        }
+        assert_eq!(ours, expected, "{name}");
+    }
+}
+
+#[test]
+fn any_run_of_rows_is_a_slice_of_the_whole() {
+    for file in ["internlm2", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe"].into_iter().flat_map(both) {
+        for tensor in file.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.0.")) {
+            let (whole, size) = (bytes(&file, tensor), tensor.row_bytes());
+            for rows in [1, 7, 101] {
+                for (index, expected) in whole.chunks(rows * size).enumerate() {
+                    let (start, mut part) = (index * rows, vec![0; expected.len()]);
+                    file.read_rows(tensor, start..start + part.len() / size, &mut part).unwrap();
+                    assert!(part == expected, "{} from row {start}", tensor.name);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn quantizing_keeps_in_f32_what_the_converter_does() {
+    let folder = TempDir::new().unwrap();
+    for name in ["gemma4moe", "gpt-oss", "qwen35moe"] {
+        let ([ours, theirs], out) = (both(name), folder.path().join(name));
+        write_quantized(&ours, &Settings::new(), BlockType::Q8_0, &out, &mut |_, _| Continue(())).unwrap();
+        let written = ModelFile::open(&out).unwrap();
+        for tensor in theirs.tensors() {
+            let kinds = [tensor.kind, written.tensor(&tensor.name).unwrap().kind];
+            assert_eq!(kinds[0] == BlockType::F32, kinds[1] == BlockType::F32, "{name} {}", tensor.name);
+        }
+    }
+}
+
+#[test]
+fn kinds_of_layer_that_gguf_would_not_assume_are_listed() {
+    let pattern = |folder: TempDir| {
+        let settings = own_settings(&ModelFile::open(folder.path()).unwrap());
+        settings.flags("attention.sliding_window_pattern").unwrap().map(Vec::from)
+    };
+    let thirds = variant("gemma3", |config| config["sliding_window_pattern"] = json!(3));
+    assert_eq!(pattern(thirds), Some(vec![true, true, false, true, true, false]));
+    let swapped = variant("gpt-oss", |config| config["layer_types"] = json!(["full_attention", "sliding_attention"]));
+    assert_eq!(pattern(swapped), Some(vec![false, true]));
+}
+
+#[test]
+fn both_forms_of_gemmas_global_heads_mean_the_same() {
+    let published = variant("gemma4moe", |config| {
+        config["per_layer_config"] = Json::Null;
+        config["num_global_key_value_heads"] = json!(1);
+    });
+    let settings = own_settings(&ModelFile::open(published.path()).unwrap());
+    assert_eq!(settings, own_settings(&both("gemma4moe")[0]));
+    assert_eq!(settings.get("attention.head_count_kv"), Some(&Value::Array(Array::I32(vec![2, 2, 1]))));
+}
+
+#[test]
+fn a_familys_variants_are_refused_by_name() {
+    let cases: [(&str, &str, Json, &[&str]); 16] = [
+        ("gemma3", "attn_logit_softcapping", json!(50), &["attn_logit_softcapping"]),
+        ("gemma3", "use_bidirectional_attention", json!(true), &["use_bidirectional_attention"]),
+        ("gemma3", "hidden_activation", json!("relu"), &["relu"]),
+        ("gemma4", "use_bidirectional_attention", json!("all"), &["use_bidirectional_attention"]),
+        ("gemma4", "layer_types", json!(["full_attention"]), &["layer_types", "1 of 5"]),
+        ("gemma4moe", "per_layer_config", json!({"01": {"head_dim": 32}}), &["layer 1"]),
+        ("gemma4moe", "per_layer_config", json!({"2": {"sliding_window": 8}}), &["sliding_window"]),
+        ("gpt-oss", "swiglu_limit", json!(10), &["swiglu_limit"]),
+        ("gpt-oss", "layer_types", json!(["chunked_attention", "full_attention"]), &["chunked_attention"]),
+        ("gpt-oss", "quantization_config", json!({"quant_method": "fp8"}), &["fp8", "GGUF"]),
+        ("qwen2", "quantization_config", json!({"quant_method": "mxfp4"}), &["mxfp4", "GGUF"]),
+        ("qwen2", "quantization_config", json!({"load_in_4bit": true}), &["bitsandbytes", "GGUF"]),
+        ("qwen2", "quantization", json!({"bits": 4, "group_size": 64}), &["MLX", "GGUF"]),
+        ("qwen35", "quantization_config", json!({"quant_method": "gptq"}), &["gptq", "GGUF"]),
+        ("qwen35", "linear_num_key_heads", json!(4), &["linear_attn", "shape"]),
+        ("internlm2", "num_key_value_heads", json!(4), &["wqkv", "shape"]),
+    ];
+    for (name, key, value, words) in cases {
+        assert_refused(variant(name, |config| config[key] = value).path(), words);
+    }
+}
+
+/// Whatever number a setting has, opening gives an error with a way out, or a view that can be read to its end.
+#[test]
+fn no_count_in_a_config_causes_a_panic() {
+    for name in ["internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe"] {
+        let folder = variant(name, |_| {});
+        let path = folder.path().join("config.json");
+        let config: Json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let text = if config.get("text_config").is_some() { "/text_config" } else { "" };
+        for (key, _) in config.pointer(text).unwrap().as_object().unwrap().iter().filter(|(_, value)| value.is_u64()) {
+            for count in [0, 1, 3, 65_535, u32::MAX] {
+                let mut changed = config.clone();
+                changed.pointer_mut(text).unwrap()[key] = json!(count);
+                fs::write(&path, changed.to_string()).unwrap();
+                read_or_refuse(folder.path());
+            }
+        }
+    }
+}
+
+fn read_or_refuse(folder: &Path) {
+    match ModelFile::open(folder) {
+        Ok(file) => file.tensors().iter().filter(|t| t.name.starts_with("blk.0.")).for_each(|t| drop(bytes(&file, t))),
+        Err(error) => crate::assert_message(error, &[]),
+    }
+}
