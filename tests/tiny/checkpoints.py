@@ -99,6 +99,10 @@ def gemma4(config, tensors):
     return multimodal(without(config, "per_layer_config") | own, tensors, "model.language_model.", towers)
 
 
+def gemma4_unified(config, tensors):
+    return multimodal(config, tensors, "model.language_model.", {"model.vision_embedder.pos_embedding": (4, 2, 48)})
+
+
 def gpt_oss(config, tensors):
     """Packs the experts, whose values MXFP4 holds exactly."""
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:

@@ -85,6 +85,7 @@ GEMMA4_EXPERTS = {
     "top_k_experts": 2,
     "moe_intermediate_size": 96,
 }
+GEMMA4_UNIFIED = {**GEMMA4, "layer_types": [SLIDING, FULL], "head_dim": 32, "global_head_dim": 64}
 GPT_OSS = {
     **SMALL,
     "hidden_size": 160,
@@ -197,6 +198,14 @@ RECIPES = [
         vocabulary=partial(gemma_pieces, keep_model=False),
         rules=weights.GEMMA4,
         seed=11,
+    ),
+    Recipe(
+        "gemma4-unified",
+        "gemma4_unified_text",
+        GEMMA4_UNIFIED,
+        vocabulary=partial(gemma_pieces, keep_model=False),
+        rules=weights.GEMMA4,
+        publish=checkpoints.gemma4_unified,
     ),
     Recipe(
         "gpt-oss",

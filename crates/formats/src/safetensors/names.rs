@@ -64,8 +64,15 @@ const NAMES: &[Name] = &[
 ];
 
 /// The parts of a multimodal model that text never passes through.
-const TOWERS: [&str; 6] =
-    ["vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio."];
+const TOWERS: [&str; 7] = [
+    "vision_tower.",
+    "vision_embedder.",
+    "visual.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+];
 
 /// One of the tensors that a stored one becomes, or becomes part of.
 pub(super) struct Target {

@@ -11,9 +11,9 @@ use tempfile::TempDir;
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 14] = [
+const MODELS: [&str; 15] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
-    "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe",
+    "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe",
 ];
 
 fn both(name: &str) -> [ModelFile; 2] {

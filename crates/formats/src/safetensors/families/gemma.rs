@@ -29,13 +29,7 @@ pub(super) const GEMMA3: Family = Family {
 pub(super) const GEMMA4: Family = Family {
     model_types: &["gemma4", "gemma4_text"],
     architecture: "gemma4",
-    defaults: || {
-        defaults(json!({
-            "vocab_size": 262_144, "sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256,
-            "num_kv_shared_layers": 0,
-            "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
-        }))
-    },
+    defaults: || gemma4_defaults(512, 256),
     fixed: || fixed(json!("vision")),
     counts: &[
         ("attention.shared_kv_layers", &["num_kv_shared_layers"]),
@@ -45,6 +39,10 @@ pub(super) const GEMMA4: Family = Family {
     names: &[NORMS, GEMMA4_NAMES],
     ..QWEN2
 };
+
+/// The same text model, without per-layer embeddings.
+pub(super) const GEMMA4_UNIFIED: Family =
+    Family { model_types: &["gemma4_unified", "gemma4_unified_text"], defaults: || gemma4_defaults(1024, 0), ..GEMMA4 };
 
 const NORMS: &[Name] = &[
     ("post_attention_layernorm", "post_attention_norm", Same),
@@ -83,6 +81,14 @@ fn defaults(mut own: Json) -> Json {
     }
     own["tie_word_embeddings"] = json!(true);
     own
+}
+
+fn gemma4_defaults(window: u32, per_layer_width: u32) -> Json {
+    defaults(json!({
+        "vocab_size": 262_144, "sliding_window": window, "hidden_size_per_layer_input": per_layer_width,
+        "global_head_dim": 512, "num_kv_shared_layers": 0,
+        "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
+    }))
 }
 
 /// `causal` is the value with which text attends only backwards.

@@ -52,7 +52,7 @@ const LLAMA: Family = Family {
 const QWEN2: Family = Family { model_types: &["qwen2"], architecture: "qwen2", interleaves_heads: false, ..LLAMA };
 
 /// For a model from GGUF, the first with its architecture counts.
-pub(super) static FAMILIES: [Family; 12] = [
+pub(super) static FAMILIES: [Family; 13] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -81,6 +81,7 @@ pub(super) static FAMILIES: [Family; 12] = [
     },
     gemma::GEMMA3,
     gemma::GEMMA4,
+    gemma::GEMMA4_UNIFIED,
     gpt_oss::GPT_OSS,
     internlm2::INTERNLM2,
 ];
