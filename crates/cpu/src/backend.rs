@@ -82,7 +82,7 @@ impl Backend for Cpu {
         let Bound { graph, limits, placement, schedule, .. } = self.bound.as_ref().expect("a graph is bound");
         assert!(tokens <= limits.tokens);
         let [embeddings, rotations] =
-            [(0, graph.embedding.width), (schedule.rotations, graph.rope.width())].map(|(offset, width)| {
+            [(0, graph.input_width()), (schedule.rotations, graph.rotation_width())].map(|(offset, width)| {
                 let grid = self.slabs.grid(placement.exchange.after(offset), 1, tokens * width);
                 // SAFETY: the two do not overlap, and they borrow the back end exclusively.
                 unsafe { grid.write(0, 0..grid.width()) }

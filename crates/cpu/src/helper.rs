@@ -1,11 +1,11 @@
 //! The CPU's share of a GPU's step.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use outcore_ops::history::{HistoryTask, SEGMENT_PAGES};
 use outcore_ops::layout::{SEGMENT, STRIP};
-use outcore_ops::{Error, ExpertLayer, Graph, Matrix, MatrixId, Op, Task};
+use outcore_ops::{Error, ExpertLayer, Graph, Matrix, MatrixId, Op, Task, Value, VectorId, scalar};
 
 use crate::kernels::{Form, Kernels, Queries, Workspace};
 use crate::pool::{Pool, piece};
@@ -21,6 +21,7 @@ const TASK_SEGMENTS: usize = 4;
 pub struct Helper {
     kernels: Box<dyn Kernels>,
     pool: Pool<Workspace>,
+    biases: HashMap<VectorId, Vec<f32>>,
     results: Vec<f32>,
 }
 
@@ -36,7 +37,12 @@ struct Part<'a> {
 impl Helper {
     pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
         let Cpu { kernels, pool, .. } = Cpu::new(isa, threads)?;
-        Ok(Self { kernels, pool, results: Vec::new() })
+        Ok(Self { kernels, pool, biases: HashMap::new(), results: Vec::new() })
+    }
+
+    /// Tasks of experts need a copy of each of [`Graph::expert_biases`].
+    pub fn add_bias(&mut self, id: VectorId, values: Vec<f32>) {
+        self.biases.insert(id, values);
     }
 
     pub fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
@@ -74,6 +80,7 @@ impl Helper {
                 heads: &members.iter().map(head).collect::<Vec<_>>().concat(),
                 format,
                 lengths: &vec![segments.end * SEGMENT; members.len()],
+                window: usize::MAX,
                 scale: heads.scale,
                 page: &|index| &pages[index][span(tile.kv, format.bytes())],
             };
@@ -90,40 +97,44 @@ impl Helper {
     }
 
     /// Runs the operations from a routing to its layer's output, on some of the slots.
-    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[(usize, &[u8])]) -> Vec<f32> {
+    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[(usize, usize, &[u8])]) -> Vec<f32> {
         let width = graph.shape(layer.input).width;
-        let rows = slots.iter().flat_map(|&(token, _)| &input[token * width..][..width]).copied().collect();
-        let mut values: BTreeMap<usize, Vec<f32>> = BTreeMap::from([(layer.input.0, rows)]);
-        let mut next = layer.routing.0 + 1;
-        let together =
-            |a: &Op, b: &Op| matches!((a, b), (Op::Project { .. }, Op::Project { .. })) && a.inputs() == b.inputs();
-        for ops in graph.ops[next..=layer.output.0].chunk_by(together) {
-            let mut parts = Vec::new();
-            let mut results = Vec::new();
-            for op in ops {
+        let rows = slots.iter().flat_map(|&(token, ..)| &input[token * width..][..width]).copied().collect();
+        let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);
+        let ops: Vec<(Value, Op)> = graph.expert_ops(layer).collect();
+        for ops in ops.chunk_by(|(_, a), (_, b)| a.runs_beside(b)) {
+            let (mut parts, mut results) = (Vec::new(), Vec::new());
+            for (_, op) in ops {
                 match *op {
                     Op::Project { input, matrix, .. } => {
-                        let offset = layer.offset(matrix).expect("only experts run between a routing and its output");
+                        let offset = layer.offset(matrix).expect("the matrix is this layer's");
                         let matrix = &graph.matrices[matrix.0];
-                        for ((_, expert), row) in slots.iter().zip(values[&input.0].chunks(matrix.columns)) {
+                        for ((.., expert), row) in slots.iter().zip(values[&input].chunks(matrix.columns)) {
                             let weights = &expert[offset..][..matrix.bytes()];
                             parts.push(Part { matrix, weights, inputs: vec![row], width: matrix.rows });
                         }
                     }
-                    Op::Gate { gate, up } => {
-                        results.resize(values[&gate.0].len(), 0.0);
-                        self.kernels.gate(&values[&gate.0], &values[&up.0], &mut results);
+                    Op::Bias { input, bias, .. } => {
+                        let width = graph.shape(input).width;
+                        results.resize(values[&input].len(), 0.0);
+                        for (slot, out) in results.chunks_mut(width).enumerate() {
+                            let bias = &self.biases[&bias][span(slots[slot].1, width)];
+                            scalar::bias(&values[&input][span(slot, width)], bias, out);
+                        }
+                    }
+                    Op::Gate { gate, up, activation } => {
+                        results.resize(values[&gate].len(), 0.0);
+                        self.kernels.gate(activation, &values[&gate], &values[&up], &mut results);
                     }
                     _ => unreachable!("{op:?} is no operation of an expert"),
                 }
             }
             results.extend(self.project(&parts));
-            for _ in ops {
-                values.insert(next, results.drain(..slots.len() * graph.values[next].width).collect());
-                next += 1;
+            for &(value, _) in ops {
+                values.insert(value, results.drain(..slots.len() * graph.shape(value).width).collect());
             }
         }
-        values.remove(&layer.output.0).expect("the output is the last value")
+        values.remove(&layer.output).expect("the output is the last value")
     }
 
     /// Returns each part's rows in turn.

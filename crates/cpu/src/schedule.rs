@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use outcore_ops::layout::SEGMENT;
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Attention, Graph, Limits, MatrixId, Needs, Op, Place, Rows, Value};
+use outcore_ops::{Attention, DeltaNet, Graph, Lap, Limits, MatrixId, Needs, Op, Place, Rows, Value};
 
 use crate::kernels::{Form, Kernels, LINE};
 
@@ -27,6 +27,10 @@ pub enum Stage {
         layer: Attention,
         output: Value,
     },
+    Recur {
+        net: DeltaNet,
+        output: Value,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -45,8 +49,15 @@ pub enum Item {
     Segments(usize),
     /// Its states between two windows of history.
     Folds(usize),
-    /// Its part of pages on disk.
+    /// Its part of pages on disk; or with a window, of those that wait to enter the ring.
     Bay(usize),
+}
+
+impl Item {
+    /// Layers that read one ring share its bay.
+    pub fn bay(layer: &Attention, output: Value) -> Self {
+        Self::Bay(layer.ring.map_or(output, |_| layer.owner).0)
+    }
 }
 
 pub struct Schedule {
@@ -67,12 +78,15 @@ impl Schedule {
             Item::Value(value) => value_bytes(value),
             Item::Encoded(value, form) => rows(value) * encoded_row_bytes(kernels, form, graph.values[value].width),
             Item::Segments(value) => {
-                let (size, width) = (graph.rope.width(), graph.values[value].width);
+                let (size, width) = (graph.layer(Value(value)).heads.size, graph.values[value].width);
                 let heads = limits.tokens.min(SPLIT_TOKENS) * width / size;
                 heads * limits.context.div_ceil(SEGMENT) * segment_floats(size) * size_of::<f32>()
             }
-            Item::Folds(value) => 2 * value_bytes(value) / graph.rope.width(),
-            Item::Bay(_) => limits.far.bay_pages * graph.layer_page_bytes(),
+            Item::Folds(value) => 2 * value_bytes(value) / graph.layer(Value(value)).heads.size,
+            Item::Bay(value) => {
+                let layer = graph.layer(Value(value));
+                layer.bytes() * layer.ring.map_or(limits.far.bay_pages, |_| Lap::bay_rows(limits.tokens))
+            }
         };
 
         let mut buffers = BTreeMap::new();
@@ -90,7 +104,7 @@ impl Schedule {
 
         let rotations = value_bytes(Graph::INPUT.0).next_multiple_of(Place::GRANULE);
         let logits =
-            (rotations + limits.tokens * graph.rope.width() * size_of::<f32>()).next_multiple_of(Place::GRANULE);
+            (rotations + limits.tokens * graph.rotation_width() * size_of::<f32>()).next_multiple_of(Place::GRANULE);
         let needs = Needs { scratch, exchange: logits + value_bytes(graph.logits().0) };
         Self { stages, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
     }
@@ -114,10 +128,8 @@ fn stages(graph: &Graph) -> Vec<Stage> {
         match *op {
             Op::Input => {}
             Op::Attend(layer) => stages.push(Stage::Attend { layer, output }),
+            Op::Recur(net) => stages.push(Stage::Recur { net, output }),
             Op::Route { .. } => push_job(&mut stages, Rows::Tokens, RowJob::Compute(output)),
-            Op::Norm { .. } | Op::Gate { .. } | Op::Mix { .. } | Op::Add { .. } | Op::Pick { .. } => {
-                push_job(&mut stages, graph.shape(output).rows, RowJob::Compute(output));
-            }
             Op::Project { input, matrix, routing } => {
                 let joins = |stage: &mut Stage| matches!(stage, Stage::Project { input: a, routing: b, .. } if (*a, *b) == (input, routing));
                 let mut outputs = match stages.pop_if(joins) {
@@ -132,6 +144,7 @@ fn stages(graph: &Graph) -> Vec<Stage> {
                 outputs.push((matrix, output));
                 stages.push(Stage::Project { input, routing, outputs });
             }
+            _ => push_job(&mut stages, graph.shape(output).rows, RowJob::Compute(output)),
         }
     }
     stages
@@ -163,9 +176,11 @@ impl Stage {
                 let matrices = outputs.iter().flat_map(|&(matrix, output)| [source(matrix), item(output)]);
                 matrices.chain(routing.map(item)).collect()
             }
-            Self::Attend { output, .. } => {
-                touched(*output).chain([Item::Segments, Item::Folds, Item::Bay].map(|item| item(output.0))).collect()
+            Self::Attend { layer, output } => {
+                let own = [Item::Segments(output.0), Item::Folds(output.0), Item::bay(layer, *output)];
+                touched(*output).chain(own).collect()
             }
+            Self::Recur { output, .. } => touched(*output).collect(),
         }
     }
 
@@ -173,6 +188,7 @@ impl Stage {
     pub fn name(&self, graph: &Graph) -> String {
         let mut parts: Vec<String> = match self {
             Self::Attend { .. } => vec!["attend".into()],
+            Self::Recur { .. } => vec!["recur".into()],
             Self::Project { routing, outputs, .. } => {
                 let verb = if routing.is_some() { "experts" } else { "project" };
                 outputs.iter().map(|(matrix, _)| format!("{verb} {}", graph.matrices[matrix.0].kind)).collect()
@@ -188,13 +204,16 @@ impl RowJob {
     fn name(self, graph: &Graph) -> &'static str {
         let Self::Compute(output) = self else { return "encode" };
         match graph.ops[output.0] {
+            Op::Slice { .. } => "slice",
+            Op::Bias { .. } => "bias",
+            Op::Cap { .. } => "cap",
             Op::Norm { .. } => "norm",
             Op::Gate { .. } => "gate",
             Op::Route { .. } => "route",
             Op::Mix { .. } => "mix",
             Op::Add { .. } => "add",
             Op::Pick { .. } => "pick",
-            Op::Input | Op::Project { .. } | Op::Attend(_) => unreachable!("not an operation on rows"),
+            Op::Input | Op::Project { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
         }
     }
 }

@@ -6,7 +6,7 @@ use outcore_ops::layout::{self, PAGE, STRIP};
 use outcore_ops::page::{self, HeadFormat};
 use outcore_ops::probe::{Probe, Random, Step, set_scales};
 use outcore_ops::scalar::Fold;
-use outcore_ops::{Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
+use outcore_ops::{Activation, Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
 
 use crate::kernels::simd::Vectorized;
 use crate::kernels::simd::emulated::Emulated;
@@ -107,6 +107,22 @@ fn quantized_histories() {
 }
 
 #[test]
+fn windows_sinks_and_shared_histories() {
+    let probe = Probe { extras: true, ..probe(&[BlockType::Q8_0], 32, [4, 2, 32]) };
+    for window in [(17, 16), (130, 64)] {
+        assert_same_bits(&Probe { window: Some(window), ..probe.clone() }, &[300, 40]);
+    }
+}
+
+#[test]
+fn delta_nets_biases_and_every_activation() {
+    for (size, activation) in [(32, Activation::Gelu), (128, Activation::ClampedSilu)] {
+        let probe = Probe { extras: true, experts: Some((4, 2)), ..probe(&[BlockType::Q8_0], 64, [2, 1, 32]) };
+        assert_same_bits(&Probe { delta_size: Some(size), activation, ..probe }, &[40, 5]);
+    }
+}
+
+#[test]
 fn scalar_kernels_ignore_threads_and_steps() {
     let probe = Probe { experts: Some((4, 2)), ..probe(&[BlockType::Q4_0, BlockType::F16], 64, [4, 2, 16]) };
     let run = |threads, sizes: &[usize]| {
@@ -188,7 +204,7 @@ fn a_later_nan_reaches_no_earlier_query() {
     page[PAGE * size + page::index(4, 0)] = f16::NAN;
     for (name, kernels) in vectorized() {
         let (format, page) = (HeadFormat { size, types: [KvType::F16; 2] }, &|_| bytemuck::cast_slice(&page));
-        let queries = Queries { heads: &heads, format, lengths: &lengths, scale: 1.0, page };
+        let queries = Queries { heads: &heads, format, lengths: &lengths, window: usize::MAX, scale: 1.0, page };
         let (mut folds, mut vectors) = (lengths.map(|_| Fold::EMPTY), vec![0.0; heads.len()]);
         kernels.attend(queries, 0..1, &mut Workspace::default(), (&mut folds, &mut vectors));
         let spoiled: Vec<bool> = vectors.chunks(size).map(|vector| vector[0].is_nan()).collect();
@@ -202,7 +218,7 @@ fn halves_round_as_defined() {
     let head = [edges, [2049.0, 2051.0, -2049.0, 6.1e-5, 6e-6, 1e-30, 0.1, -0.3]].concat();
     let convert = |kernels: &dyn Kernels| {
         let mut out = [f16::NAN; 16];
-        kernels.to_halves(&head, &mut out);
+        kernels.prepare_head(&head, None, Pairing::Halves, &[], &mut out);
         out.map(f16::to_bits)
     };
     for (name, kernels) in vectorized() {

@@ -8,6 +8,7 @@ use outcore_ops::Heads;
 use outcore_ops::layout::PAGE;
 use outcore_ops::probe::Random;
 
+use crate::context::Tables;
 use crate::error::{unless_interrupted, within};
 use crate::executor::{Executor, Feed};
 use crate::logits::{Digest, best};
@@ -89,9 +90,10 @@ impl Bench {
             ));
         }
         let [common, each] = self.pages();
-        let used = common + options.parallel * each;
-        let pages = Some(used).filter(|_| self.shared);
-        let options = Options { context: Some(context), pages, expected_tokens: used * PAGE, ..options.clone() };
+        let state = model.with_kv_types(options.kv_types())?.graph.state.pages(needed);
+        let used = common + options.parallel * (each + state);
+        let (pages, expected_tokens) = (Some(used).filter(|_| self.shared), (used - state) * PAGE);
+        let options = Options { context: Some(context), pages, expected_tokens, ..options.clone() };
         Setup::with_outputs(model, &options, options.parallel * self.step_tokens)
     }
 
@@ -114,20 +116,25 @@ impl Bench {
         let mut track = Track { executor, between: &mut || unless_interrupted(progress(total, total)) };
 
         let ([common, each], prompts) = (self.pages(), if self.shared { 1 } else { sequences });
+        let state = track.executor.setup.model.graph.state;
         for tokens in [SMALL_CHUNK, track.executor.setup.plan.ubatch] {
-            track.executor.context.pool.assign(&mut lanes[0].pages, Vec::new(), 0, common + each)?;
+            lanes[0].pages.restart(&mut track.executor.context.pool, state, self.positions())?;
             track.feed(&mut lanes[..1], tokens.min(self.pp), 1)?;
             (lanes[0].fed, lanes[0].digest) = Default::default();
         }
         for (seed, lane) in (0..).zip(&mut lanes[..prompts]) {
-            track.executor.context.pool.assign(&mut lane.pages, Vec::new(), 0, common + each)?;
+            lane.pages.restart(&mut track.executor.context.pool, state, self.positions())?;
             track.invent_history(lane, self.depth, seed)?;
         }
 
         let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes[..prompts], 1, self.pp, 1, self.profile)?;
-        let (&Lane { fed, depth, digest, .. }, pages) = (&lanes[0], lanes[0].pages.pages().to_vec());
+        let Lane { fed, depth, digest, ref pages, .. } = lanes[0];
+let [history, own] = [&pages.history, &pages.state].map(|table| table.pages().to_vec());
         for lane in lanes.iter_mut().filter(|_| self.shared) {
-            track.executor.context.pool.assign(&mut lane.pages, pages.clone(), common, each)?;
+            track.executor.context.pool.assign_all([
+                (&mut lane.pages.history, PageTable::wanted(history.clone(), common, each)),
+                (&mut lane.pages.state, PageTable::wanted(own.clone(), 0, state.pages(self.positions()))),
+            ])?;
             (lane.fed, lane.depth, lane.digest) = (fed, depth, digest);
         }
         track.time(&mut lanes, self.warm, self.step_tokens, self.step_tokens, false)?;
@@ -189,7 +196,7 @@ struct Lane {
     fed: usize,
     /// The position of the first id.
     depth: usize,
-    pages: PageTable,
+    pages: Tables,
     digest: Digest,
 }
 
@@ -204,24 +211,30 @@ impl Track<'_> {
     }
 
     /// Fills the first `positions` with seeded keys and values. Each page has the heads of one, from another start.
+    /// The state is zeros.
     fn invent_history(&mut self, lane: &mut Lane, positions: usize, seed: u64) -> Result<(), Error> {
         const VALUES: usize = 1 << 16;
         let (at_once, mut random) = (self.executor.pages_at_once(), Random(seed));
         let Executor { setup, context, .. } = &mut self.executor;
         let values: Vec<f16> = (0..VALUES + Heads::MAX_SIZE).map(|_| f16::from_f32(random.signed())).collect();
         let mut model = vec![0; context.page_bytes];
-        setup.model.graph.fill_page(&mut model, 0, |size| &values[random.below(VALUES)..][..size]);
-        let head = setup.model.graph.attentions().next().map_or(1, |layer| layer.format().bytes());
+        setup.model.graph.fill_page(&mut model, None, 0, |size| &values[random.below(VALUES)..][..size]);
+        let head = setup.model.graph.full_attentions().next().map_or(1, |layer| layer.format().bytes());
         let invent = |index: usize, page: &mut [u8]| {
             let (start, end) = model.split_at(Random(seed << 32 | index as u64).below(model.len() / head) * head);
             page[..end.len()].copy_from_slice(end);
             page[end.len()..].copy_from_slice(start);
             true
         };
+        let zero = |_, page: &mut [u8]| {
+            page.fill(0);
+            true
+        };
+        context.import(setup.processor.backend(), &mut lane.pages.state, 0..setup.model.graph.state.pages(positions), zero)?;
         for first in (0..positions.div_ceil(PAGE)).step_by(at_once) {
             (self.between)()?;
             let pages = first..positions.div_ceil(PAGE).min(first + at_once);
-            context.import(setup.processor.backend(), &mut lane.pages, pages, invent)?;
+            context.import(setup.processor.backend(), &mut lane.pages.history, pages, invent)?;
         }
         lane.depth = positions;
         Ok(())
@@ -247,7 +260,7 @@ impl Track<'_> {
     /// Gives each lane its next `tokens` ids, in as few steps as will do, and reads the logits of the last `outputs`.
     fn feed(&mut self, lanes: &mut [Lane], tokens: usize, outputs: usize) -> Result<(), Error> {
         let (ubatch, vocabulary) = (self.executor.setup.plan.ubatch, self.executor.setup.model.vocabulary());
-        let mut pending = vec![tokens; lanes.len()];
+        let (mut pending, adapter) = (vec![tokens; lanes.len()], self.executor.setup.options.first_adapter());
         while pending.iter().any(|&tokens| tokens > 0) {
             (self.between)()?;
             let shares = scheduler::pack(&pending, ubatch);
@@ -259,6 +272,7 @@ impl Track<'_> {
                     start: lane.depth + lane.fed,
                     outputs: wanted(index),
                     pages: &mut lane.pages,
+                    adapter,
                 });
             let threads = self.executor.threads;
             let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(vocabulary);

@@ -5,12 +5,11 @@ use std::ops::ControlFlow::Continue;
 use std::time::Instant;
 
 use outcore_cpu::Helper;
-use outcore_memory::PageTable;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{ByClass, Inputs, Misses, Page, Path, Run};
+use outcore_ops::{Inputs, Misses, Page, Path, Place, Run};
 
 use crate::context::store::{self, Store};
-use crate::context::{Context, Identity};
+use crate::context::{Context, Identity, Tables};
 use crate::elastic::Elastic;
 use crate::loader::Reader;
 use crate::setup::Terms;
@@ -20,6 +19,9 @@ use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, wo
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
 
+/// An id, its position and its adapter.
+type Token = (u32, usize, Option<usize>);
+
 /// One sequence's part of a step.
 pub(crate) struct Feed<'a> {
     pub ids: &'a [u32],
@@ -28,7 +30,9 @@ pub(crate) struct Feed<'a> {
     /// How many of the last ids give logits.
     pub outputs: usize,
     /// It has reserved the pages for the ids.
-    pub pages: &'a mut PageTable,
+    pub pages: &'a mut Tables,
+    /// An index into [`crate::Options::adapters`].
+    pub adapter: Option<usize>,
 }
 
 pub(crate) struct Executor {
@@ -55,10 +59,10 @@ impl Executor {
         let mut executor = Self { setup, tiers, context, elastic, next_plan: None, peak_vram, threads };
         if executor.setup.processor.description().is_some() {
             // A GPU compiles kernels on first use, which would stall the first answer halfway.
-            let mut pages = PageTable::default();
-            executor.context.pool.assign(&mut pages, Vec::new(), 0, 1)?;
-            executor.step(&mut [Feed { ids: &[0], start: 0, outputs: 1, pages: &mut pages }])?;
-            executor.context.pool.release(&mut pages);
+            let mut pages = Tables::default();
+            pages.restart(&mut executor.context.pool, executor.setup.model.graph.state, 1)?;
+            executor.step(&mut [Feed { ids: &[0], start: 0, outputs: 1, pages: &mut pages, adapter: None }])?;
+            pages.release(&mut executor.context.pool);
         }
         Ok(executor)
     }
@@ -94,7 +98,7 @@ impl Executor {
         if self.tiers.is_none() {
             self.lay_out()?;
         }
-        while let Some(room) = self.context.pool.outgrown(self.setup.plan.layout.step_pages()) {
+        while let Some(room) = self.context.pool.outgrown(self.setup.plan.layout.step_pages) {
             let terms = Terms { backed: 2 * room.max(self.setup.terms.backed / 2 + 1), ..self.setup.terms };
             let plan = Setup::plan_for(&self.setup.model, &self.setup.options, &mut self.setup.processor, terms)?;
             self.change_to((terms, plan))?;
@@ -118,49 +122,54 @@ impl Executor {
         Ok(())
     }
 
-    /// Runs a ragged batch, and returns a row of logits for each output.
+    /// Runs a ragged batch, and returns a row of logits for each output. A failure may leave the feeds' states half written.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
-        let writes = feeds.iter_mut().map(|feed| (&mut *feed.pages, feed.start..feed.start + feed.ids.len()));
-        self.context.prepare(self.setup.processor.backend(), &mut writes.collect::<Vec<_>>())?;
+        let state = self.setup.model.graph.state;
+        let writes = feeds.iter_mut().map(|Feed { ids, start, pages, .. }| {
+            let (positions, Tables { history, state: own, .. }) = (*start..*start + ids.len(), &mut **pages);
+            ((history, positions.clone()), (own, state.written(positions)))
+        });
+        let (mut writes, mut states): (Vec<_>, Vec<_>) = writes.unzip();
+        self.context.prepare(self.setup.processor.backend(), &mut writes, &mut states)?;
         if self.context.pool.demoted() {
             self.setup.note_refusal(Tier::Vram);
         }
         let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum(), self.context.pool.end_step());
         if feeds.iter().all(|feed| feed.outputs == feed.ids.len()) {
-            self.next_plan = self.elastic.observe(&mut self.setup, count, [pages, self.context.pool.held()]);
+            let history = pages.saturating_sub(feeds[0].pages.state.pages().len());
+            self.next_plan = self.elastic.observe(&mut self.setup, count, [history, self.context.pool.held()]);
         }
 
         let tiers = self.tiers.as_mut().expect("the weights are laid out");
         let (model, backend) = (&self.setup.model, self.setup.processor.backend());
-        let (embedding, rope) = (&model.graph.embedding, &model.graph.rope);
-        let table = model.tensor(&embedding.name);
-        let tokens: Vec<(&u32, usize)> = feeds.iter().flat_map(|feed| feed.ids.iter().zip(feed.start..)).collect();
+        let (width, rotation_width) = (model.graph.input_width(), model.graph.rotation_width());
+        let tokens = feeds.iter().flat_map(|feed| (feed.start..).zip(feed.ids).map(|(at, &id)| (id, at, feed.adapter)));
+        let tokens: Vec<Token> = tokens.collect();
         tiers.prepare(backend, tokens.len())?;
         let inputs = backend.inputs(tokens.len());
-        let embeddings = inputs.embeddings.chunks_mut(TOKENS_A_TASK * embedding.width);
-        let rotations = inputs.rotations.chunks_mut(TOKENS_A_TASK * rope.width());
+        let embeddings = inputs.embeddings.chunks_mut(TOKENS_A_TASK * width);
+        let rotations = inputs.rotations.chunks_mut(TOKENS_A_TASK * rotation_width);
         let rows = embeddings.zip(rotations).map(|(embeddings, rotations)| Inputs { embeddings, rotations });
         let tasks = tokens.chunks(TOKENS_A_TASK).zip(rows);
-        let fill = |_: &mut (), (tokens, inputs): (&[(&u32, usize)], Inputs)| {
-            let rows = inputs.embeddings.chunks_mut(embedding.width).zip(inputs.rotations.chunks_mut(rope.width()));
-            for (&(&id, position), (values, rotations)) in tokens.iter().zip(rows) {
-                model.file.read_f32(table, id as usize..id as usize + 1, values)?;
-                values.iter_mut().for_each(|value| *value *= embedding.scale);
-                rope.rotations(position, rotations);
+        let fill = |_: &mut (), (tokens, inputs): (&[Token], Inputs)| {
+            let rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(rotation_width));
+            for (&(id, position, adapter), (values, rotations)) in tokens.iter().zip(rows) {
+                model.input(id, adapter, values)?;
+                model.graph.rotations(position, rotations);
             }
             Ok::<_, Error>(())
         };
         workers::share(&mut vec![(); self.threads.min(tasks.len())], tasks, fill, &mut || Ok(()))?;
 
-        let table = |feed: &Feed| feed.pages.pages().iter().map(|&id| self.context.pool.page(id)).collect();
-        let tables: Vec<Vec<Page>> = feeds.iter().map(table).collect();
-        let run = |(feed, pages): (&Feed, _)| Run {
-            start: feed.start,
-            tokens: feed.ids.len(),
-            outputs: feed.outputs,
-            pages: ByClass([pages]),
+        let pool = &self.context.pool;
+        let tables = |Feed { pages, .. }: &Feed| {
+            let state = pages.state.pages().iter().map(|&id| pool.page(id).place().expect("a state is in memory"));
+            (pages.history.pages().iter().map(|&id| pool.page(id)).collect(), state.collect())
         };
-        let runs: Vec<Run> = feeds.iter().zip(tables.iter().map(Vec::as_slice)).map(run).collect();
+        let tables: Vec<(Vec<Page>, Vec<Place>)> = feeds.iter().map(tables).collect();
+        let runs: Vec<Run> = (feeds.iter().zip(&tables))
+            .map(|(feed, (pages, state))| Run { start: feed.start, tokens: feed.ids.len(), outputs: feed.outputs, pages, state })
+            .collect();
         Ok(self
             .context
             .saving_beside(backend, &mut self.setup.notices, |backend, spill| tiers.step(backend, &runs, spill))?)
@@ -194,7 +203,12 @@ fn load_weights(setup: &mut Setup, scores: Option<Vec<f32>>, progress: Progress)
     let shares = placement.misses == Misses::Cpu
         || placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu)
         || layout.decode.limits.far.helped > 0;
-    let helper = shares.then(|| Helper::new(setup.options.isa(), setup.threads)).transpose()?;
+    let mut helper = shares.then(|| Helper::new(setup.options.isa(), setup.threads)).transpose()?;
+    if let Some(helper) = &mut helper {
+        for bias in setup.model.graph.expert_biases() {
+            helper.add_bias(bias, setup.model.vector(bias)?);
+        }
+    }
     let mut tiers = Tiers::new(layout, reader, writer, helper, setup.terms.rates);
     scores.map_or(Ok(()), |scores| tiers.inherit(setup.processor.backend(), &scores))?;
     Ok(tiers)

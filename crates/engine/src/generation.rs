@@ -133,7 +133,7 @@ impl Job {
 
     /// Notes that these positions were found, and need no computing.
     pub fn reused(&mut self, positions: Range<usize>) -> Option<Event> {
-        self.answer.cached_tokens += positions.len();
+        self.answer.cached_tokens = self.prompt_tokens.min(self.answer.cached_tokens + positions.len());
         self.computed(positions.end)
     }
 

@@ -20,6 +20,7 @@
 //! # }
 //! ```
 
+mod adapters;
 mod allocation;
 mod bench;
 mod context;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use outcore_formats::Files;
 use outcore_memory::Layout;
 use outcore_ops::layout::{STRIP, repack};
-use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, Writer, packing};
+use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, VectorId, Writer, packing};
 
 use crate::{Bytes, Model, Progress, workers};
 
@@ -104,7 +104,7 @@ impl Reader {
         let read = |buffers: &mut Buffers, piece: Extent| {
             let (matrix, Range { start, end }) = (self.matrix(&piece), piece.strips.clone());
             let [first, end] = [start, end].map(|strip| piece.expert * matrix.rows + matrix.rows.min(strip * STRIP));
-            let tensor = self.model.tensor(&matrix.name);
+            let tensor = &self.model.rows_of(matrix);
             let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
             self.files.read_rows(tensor, first..end, stored)?;
             visit(&piece, stored, &mut buffers.repacked)?;
@@ -135,10 +135,8 @@ impl Reader {
     /// Fills all that a layout holds from the start, or all but its `experts`.
     pub fn load(&self, writer: &dyn Writer, layout: &Layout, experts: bool, progress: Progress) -> Result<(), Error> {
         let (model, placement) = (&self.model, &layout.largest().placement);
-        for (vector, &place) in model.graph.vectors.iter().zip(&placement.vectors) {
-            let mut values = vec![0.0_f32; vector.length];
-            model.file.read_f32(model.tensor(&vector.name), 0..1, &mut values)?;
-            writer.write(place, bytemuck::cast_slice(&values))?;
+        for (vector, &place) in placement.vectors.iter().enumerate() {
+            writer.write(place, bytemuck::cast_slice(&model.vector(VectorId(vector))?))?;
         }
         let mut extents = Vec::new();
         for (matrix, runs) in placement.matrices.iter().enumerate() {

@@ -8,8 +8,8 @@ use outcore_cpu::{Cpu, Helper};
 use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::probe::Random;
 use outcore_ops::{
-    Backend, ByClass, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Pairing, Path,
-    Place, Placement, Rope, RowRun, Run, SlabId, Task,
+    Backend, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Path,
+    Place, Placement, RowRun, Run, SlabId, Task,
 };
 
 use crate::loader::{Extent, Reader, arrange};
@@ -38,7 +38,7 @@ pub(crate) struct Gauge {
 
 impl Gauge {
     pub fn seeded(kind: BlockType, columns: usize) -> Result<Self, Error> {
-        let matrix = Matrix { name: String::new(), kind, columns, rows: STRIP, stack: 1, packing: None };
+        let matrix = Matrix::unnamed(kind, columns, STRIP);
         Self::of(matrix, &Random(1).weights(kind, columns, STRIP))
     }
 
@@ -50,7 +50,7 @@ impl Gauge {
             alike.map(|matrix| matrix.stack * matrix.bytes()).sum()
         };
         let matrix = matrices.iter().rev().max_by_key(bytes_like).expect("a model has matrices");
-        let (tensor, first) = (model.tensor(&matrix.name), matrix.strips() / 2 * STRIP);
+        let (tensor, first) = (&model.rows_of(matrix), matrix.strips() / 2 * STRIP);
         let rows = first..matrix.rows.min(first + STRIP);
         let mut stored = vec![0; rows.len() * tensor.row_bytes()];
         model.file.read_rows(tensor, rows, &mut stored)?;
@@ -199,9 +199,9 @@ impl Stand<'_> {
         let matrix = Matrix { rows: strips * STRIP, ..self.gauge.matrix.clone() };
         let embedding = Embedding { name: String::new(), width: matrix.columns, vocabulary: matrix.rows, scale: 1.0 };
         let mut graph =
-            Graph::new(embedding, Rope { pairing: Pairing::Halves, frequencies: vec![0.0; 8], magnitude: 1.0 }, 1);
+            Graph::new(embedding, None, 1);
         let (input, id) = (graph.pick(Graph::INPUT), graph.matrix(matrix));
-        (0..times).fold(input, |value, _| graph.project(value, id));
+        (0..times).fold(input, |value, _| graph.project(value, id, None));
         graph
     }
 
@@ -216,7 +216,7 @@ impl Stand<'_> {
         self.backend.bind(Arc::new(self.graph(end, times)), LIMITS, placement)?;
 
         // The graph has no attention, so its page is never read.
-        let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: ByClass([&[Page::Memory(scratch)]]) }];
+        let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: &[Page::Memory(scratch)], state: &[] }];
         let (mut timer, mut random) = (Timer { helper, directory: Directory::default(), seconds: 0.0 }, Random(1));
         let step = |_| {
             self.backend.inputs(1).embeddings.fill_with(|| random.signed());

@@ -4,9 +4,10 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use outcore_formats::{ModelFile, Tensor, write_quantized};
-use outcore_ops::Graph;
 use outcore_ops::layout::BLOCK;
+use outcore_ops::{Graph, Matrix, Vector, VectorId};
 
+use crate::adapters::Adapters;
 use crate::{BlockType, Error, KvType, Progress, Tokenizer};
 
 /// A model's checked headers. Clones share them.
@@ -14,6 +15,7 @@ use crate::{BlockType, Error, KvType, Progress, Tokenizer};
 pub struct Model {
     pub(crate) file: Arc<ModelFile>,
     pub(crate) graph: Arc<Graph>,
+    pub(crate) adapters: Arc<Adapters>,
     tokenizer: Arc<OnceLock<Tokenizer>>,
 }
 
@@ -22,7 +24,7 @@ impl Model {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = ModelFile::open(path)?;
         let graph = outcore_models::build(&file)?;
-        Ok(Self { file: Arc::new(file), graph: Arc::new(graph), tokenizer: Arc::default() })
+        Ok(Self { file: Arc::new(file), graph: Arc::new(graph), adapters: Arc::default(), tokenizer: Arc::default() })
     }
 
     /// The model's own tokenizer, which is read on first use.
@@ -49,7 +51,8 @@ impl Model {
     }
 
     pub(crate) fn with_kv_types(&self, types: [KvType; 2]) -> Result<Self, Error> {
-        let size = self.graph.rope.width();
+        let sizes = self.graph.attentions().map(|layer| layer.heads.size);
+        let size = sizes.max_by_key(|size| size % BLOCK).unwrap_or(0);
         let flags = ["--cache-type-k", "--cache-type-v"].into_iter().zip(types);
         match flags.filter(|_| !size.is_multiple_of(BLOCK)).find(|&(_, kind)| kind != KvType::F16) {
             Some((flag, kind)) => Err(Error::option(flag, format!("{kind} for heads of {size} values"), "f16")),
@@ -61,8 +64,33 @@ impl Model {
         self.graph.embedding.vocabulary
     }
 
-    pub(crate) fn tensor(&self, name: &str) -> &Tensor {
-        self.file.tensor(name).expect("a graph names only tensors of its own file")
+    fn tensor(&self, name: &str) -> &Tensor {
+        self.file.tensor(name).or(self.adapters.tensors.get(name)).expect("a graph names only its model's tensors")
+    }
+
+    pub(crate) fn rows_of(&self, matrix: &Matrix) -> Tensor {
+        let whole = self.tensor(&matrix.name).clone();
+        matrix.parts.iter().fold(whole, |tensor, (period, part)| tensor.rows_of(*period, part.clone()))
+    }
+
+    pub(crate) fn vector(&self, VectorId(id): VectorId) -> Result<Vec<f32>, outcore_formats::Error> {
+        let Vector { ref name, start, length } = self.graph.vectors[id];
+        let Some(tensor) = name.as_ref().map(|name| self.tensor(name)) else { return Ok(vec![1.0; length]) };
+        let mut values = vec![0.0; tensor.rows * tensor.columns];
+        self.file.read_f32(tensor, 0..tensor.rows, &mut values)?;
+        Ok(values[start..][..length].to_vec())
+    }
+
+    /// Writes a token's row of the graph's input.
+    pub(crate) fn input(&self, id: u32, adapter: Option<usize>, mut out: &mut [f32]) -> Result<(), Error> {
+        for table in self.graph.embeddings() {
+            let values = out.split_off_mut(..table.width).expect("the input has each table's row");
+            self.file.read_f32(self.tensor(&table.name), id as usize..id as usize + 1, values)?;
+            values.iter_mut().for_each(|value| *value *= table.scale);
+        }
+        out.fill(0.0);
+        adapter.into_iter().for_each(|adapter| out[self.adapters.each[adapter].columns.clone()].fill(1.0));
+        Ok(())
     }
 
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<(), Error> {

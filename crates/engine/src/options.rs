@@ -89,6 +89,9 @@ pub struct Options {
     /// How keys and values are stored. The quantized types change the results.
     pub cache_type_k: KvType,
     pub cache_type_v: KvType,
+    /// LoRA adapters, as PEFT folders or GGUF files. A sequence uses none until [`crate::Engine::set_adapter`], and a
+    /// benchmark or a perplexity the first.
+    pub adapters: Vec<PathBuf>,
     /// The longest sequence. Default: the model's own, or as much of it as the budgets hold.
     pub context: Option<usize>,
     /// Default: up to one for each processor that the process may use, as measures fastest.
@@ -97,7 +100,7 @@ pub struct Options {
     pub ubatch: Option<usize>,
     /// How many sequences may exist at once.
     pub parallel: usize,
-    /// Makes a pool of exactly this many pages, of 16 positions each. Default: enough for every sequence to be full.
+    /// Makes a pool of exactly this many pages, of 16 positions each; see [`crate::Plan::state_pages`] too. Default: enough for every sequence to be full.
     pub pages: Option<usize>,
     /// The positions that will be in use soon after the load, if that is known. It saves laying the weights out twice.
     pub expected_tokens: usize,
@@ -131,6 +134,7 @@ impl Default for Options {
             numerics: Numerics::Exact,
             cache_type_k: KvType::F16,
             cache_type_v: KvType::F16,
+            adapters: Vec::new(),
             context: None,
             threads: None,
             ubatch: None,
@@ -174,6 +178,10 @@ impl Options {
             all @ 4.. if self.threads.is_none() => vec![all, all - all / 4, all / 2],
             all => vec![all],
         }
+    }
+
+    pub(crate) fn first_adapter(&self) -> Option<usize> {
+        self.adapters.first().map(|_| 0)
     }
 
     pub(crate) fn kv_types(&self) -> [KvType; 2] {

@@ -1,8 +1,6 @@
 //! How well a model predicts a text, and how far its predictions are from another's.
 
-use outcore_memory::{PagePool, PageTable};
-use outcore_ops::layout::PAGE;
-
+use crate::context::Tables;
 use crate::error::{unless_interrupted, within};
 use crate::executor::{Executor, Feed};
 use crate::{Bytes, Error, KvType, Model, Notice, Options, Progress, Setup};
@@ -65,7 +63,7 @@ impl Perplexity {
             if base.vocabulary() != model.vocabulary() || base.tokenizer()?.encode_prompt(text)? != ids {
                 return Err(Error::OtherVocabulary);
             }
-            let plain = Options { cache_type_k: KvType::F16, cache_type_v: KvType::F16, ..options.clone() };
+            let plain = Options { cache_type_k: KvType::F16, cache_type_v: KvType::F16, adapters: Vec::new(), ..options.clone() };
             let budgets = Setup::with_outputs(base, &plain, ROWS)?.plan.budgets;
             let [vram, ram, disk] = [budgets.vram, budgets.ram, budgets.disk].map(|Bytes(all)| Some(Bytes(all / 2)));
             let vram = vram.filter(|_| budgets.vram > Bytes::ZERO);
@@ -81,7 +79,7 @@ impl Perplexity {
     pub fn run(self, loading: Progress, scoring: Progress) -> Result<PerplexityReport, Error> {
         let mut models = Vec::new();
         for setup in self.setups {
-            models.push((setup.into_executor(loading)?, PageTable::default()));
+            models.push((setup.into_executor(loading)?, Tables::default()));
         }
         let (context, vocabulary) = (models[0].0.setup.plan.context, models[0].0.setup.model.vocabulary());
         let ubatch = models.iter().map(|(executor, _)| executor.setup.plan.ubatch).fold(usize::MAX, usize::min);
@@ -89,7 +87,9 @@ impl Perplexity {
         for (index, chunk) in self.ids.chunks(context).enumerate() {
             let ids: Vec<u32> =
                 self.bos.into_iter().chain(chunk[usize::from(self.bos.is_some())..].iter().copied()).collect();
-            models.iter_mut().try_for_each(|(executor, pages)| restart(&mut executor.context.pool, pages, context))?;
+            for (executor, pages) in &mut models {
+                pages.restart(&mut executor.context.pool, executor.setup.model.graph.state, context)?;
+            }
             let mut start = 0;
             while start < context - 1 {
                 unless_interrupted(scoring((index * context + start) as u64, self.ids.len() as u64))?;
@@ -98,7 +98,8 @@ impl Perplexity {
                 let (fed, outputs) = (&ids[start..end], if start < half { 0 } else { end - start });
                 let mut logits = Vec::new();
                 for (executor, pages) in &mut models {
-                    logits.push(Executor::step(executor, &mut [Feed { ids: fed, start, outputs, pages }])?);
+                    let adapter = executor.setup.options.first_adapter();
+ logits.push(Executor::step(executor, &mut [Feed { ids: fed, start, outputs, pages, adapter }])?);
                 }
                 for row in 0..outputs {
                     let rows: Vec<&[f32]> = logits.iter().map(|all| &all[row * vocabulary..][..vocabulary]).collect();
@@ -116,10 +117,6 @@ impl Perplexity {
         let notices = models.iter_mut().flat_map(|(executor, _)| executor.setup.take_notices()).collect();
         Ok(PerplexityReport { tokens: sums.tokens, perplexity, base: (models.len() > 1).then_some(base), notices })
     }
-}
-
-fn restart(pool: &mut PagePool, pages: &mut PageTable, context: usize) -> Result<(), Error> {
-    Ok(pool.assign(pages, Vec::new(), 0, context.div_ceil(PAGE))?)
 }
 
 #[derive(Default)]

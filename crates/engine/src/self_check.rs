@@ -73,7 +73,7 @@ impl SelfCheck {
 
     /// A rounding can send a token to another expert, so a few tokens may be far off.
     fn is_close(&self, found: &[f32]) -> bool {
-        let rows = found.chunks(self.probe.vocabulary).zip(self.expected.chunks(self.probe.vocabulary));
+        let rows = found.chunks(self.probe.logits()).zip(self.expected.chunks(self.probe.logits()));
         let far = rows.filter(|(found, expected)| {
             let error: f32 = found.iter().zip(*expected).map(|(a, b)| (a - b) * (a - b)).sum();
             error > TOLERANCE * TOLERANCE * expected.iter().map(|x| x * x).sum::<f32>()

@@ -2,7 +2,6 @@
 
 use outcore_cpu::Cpu;
 use outcore_memory::{Budgets, Demand, Slab};
-use outcore_ops::PageClass;
 use outcore_ops::probe::Probe;
 
 use crate::device::{Card, Processor, budgets, cause_of};
@@ -17,7 +16,7 @@ use crate::{
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
 // accepts in one process is accepted in the next. A test holds them against the system's figure.
 const PROCESS_BYTES: Bytes = Bytes::mib(20);
-const BYTES_A_THREAD: usize = 384 << 10;
+const BYTES_A_THREAD: usize = 640 << 10;
 /// The peak while the tokenizer is built, for each token of the vocabulary.
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
 /// The positions of history that an estimate assumes.
@@ -75,7 +74,7 @@ impl Setup {
 
     pub(crate) fn with_outputs(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
         options.check()?;
-        let (model, mut notices) = (&model.with_kv_types(options.kv_types())?, Vec::new());
+        let (model, mut notices) = (&model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
         let mut plan = Self::plan_for(model, options, &mut processor, terms)?;
@@ -197,12 +196,15 @@ impl Setup {
         processor: &mut Processor,
         terms: Terms,
     ) -> Result<Plan, Error> {
-        let page_buffers = context::buffer_bytes(options.threads(), model.graph.page_bytes[PageClass::Full]);
+        let page_buffers = context::buffer_bytes(options.threads(), model.graph.page_bytes);
+        // The CPU has its own copy of the biases of experts that it may take.
+        let biases = model.graph.expert_biases().into_iter().map(|bias| model.graph.vectors[bias.0].length * size_of::<f32>());
+        let copies = model.adapters.bytes() + Bytes::of(processor.description().map_or(0, |_| biases.sum()));
         let overhead = [
             (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
             (Account::Tokenizer, Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)),
             (Account::Driver, processor.driver_bytes()),
-            (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers),
+            (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers + copies),
         ];
         // The CPU cannot give the bits of float matrix units.
         let own_bits = matches!(processor, Processor::Gpu(gpu, _) if gpu.features().float_matrices)

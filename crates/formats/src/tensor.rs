@@ -22,6 +22,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// A matrix that no file holds. Any model's reader can read it.
+    pub fn of_floats(name: String, columns: usize, values: &[f32]) -> Self {
+        let source = Source::Computed(values.iter().flat_map(|value| value.to_le_bytes()).collect());
+        Self { name, kind: BlockType::F32, columns, rows: values.len() / columns, stack: 1, source }
+    }
+
     /// The bytes of one row.
     pub fn row_bytes(&self) -> usize {
         self.kind.bytes(self.columns)

@@ -2,7 +2,7 @@
 
 use outcore_ops::history::SEGMENT_PAGES;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Far, Limits};
+use outcore_ops::{Far, Graph, Limits};
 
 use crate::division::HELPED_TOKENS;
 use crate::{Budgets, Demand, Plan};
@@ -12,6 +12,8 @@ pub(crate) const EARLY_POSITIONS: usize = 6144;
 /// A bay of history takes at most this, and one part in so many of its tier. A small step's takes a quarter of that.
 const BAY_BYTES: usize = 64 << 20;
 const BAY_SHARE: usize = 64;
+/// Spare RAM keeps so many checkpoints of each sequence's state.
+const CHECKPOINTS: usize = 4;
 
 /// Counts of pages.
 #[derive(Clone, Copy, Debug)]
@@ -21,23 +23,32 @@ pub(crate) struct Wanted {
     pub expected: usize,
     /// Those that VRAM holds whatever must leave it for them.
     pub reserved: usize,
+    /// Those of one sequence's state, which are among the expected.
+    pub state: usize,
+    /// Beyond the total, for cached pages only.
+    pub spare: usize,
 }
 
 impl Wanted {
     pub fn new(demand: &Demand, limits: Limits, reserved: usize) -> Self {
-        let total = demand.pages.unwrap_or(limits.sequences * limits.context.div_ceil(PAGE));
-        Self { total, expected: Plan::expects(demand.expected).div_ceil(PAGE).min(total), reserved }
+        // One state more has room for the last checkpoint, or for a prefix.
+        let state = demand.graph.state.pages(limits.context);
+        let total = demand.pages.unwrap_or(limits.sequences * (limits.context.div_ceil(PAGE) + state) + state);
+        let spare = if demand.pages.is_some() { 0 } else { CHECKPOINTS * limits.sequences * state };
+        let expected = Plan::expects(demand.expected).div_ceil(PAGE) + state;
+        Self { total, expected: expected.min(demand.pages.unwrap_or(total - state)), reserved, state, spare }
     }
 
-    /// How many pages come before weights in `room`. The early ones take at most a quarter of it.
+    /// How many pages come before weights in `room`. The early ones take at most a quarter of it, as does a state.
     pub fn first(&self, room: usize, page_bytes: usize) -> usize {
-        self.total.min(EARLY_POSITIONS / PAGE).min(room / 4 / page_bytes).max(self.reserved)
+        let [early, state] = [EARLY_POSITIONS / PAGE, self.state].map(|pages| pages.min(room / 4 / page_bytes));
+        self.expected.min(early + state).max(self.reserved)
     }
 }
 
 /// The most pages that one step writes to or copies.
-pub(crate) fn written_pages(limits: Limits) -> usize {
-    limits.tokens / PAGE + 3 * limits.runs()
+pub(crate) fn written_pages(graph: &Graph, limits: Limits) -> usize {
+    limits.tokens / PAGE + (3 + 2 * graph.state.pages(limits.context)) * limits.runs()
 }
 
 pub(crate) fn least_bay(limits: Limits) -> usize {

@@ -8,7 +8,7 @@
 //! Where weights leave VRAM, large steps have a scratch and a ring of their own. These are a *loan*: VRAM that holds
 //! copies of weights while the steps are small.
 
-use outcore_ops::{ExpertLayer, Graph, Limits, PageClass, Place};
+use outcore_ops::{ExpertLayer, Graph, Limits, Place};
 
 use crate::Demand;
 use crate::arena::granules;
@@ -39,7 +39,6 @@ pub(crate) struct Contents<'a> {
     pub vectors: Vec<usize>,
     pub dense_bytes: usize,
     pub expert_bytes: usize,
-    /// One page of every class.
     pub page_bytes: usize,
 }
 
@@ -55,7 +54,7 @@ impl<'a> Contents<'a> {
             dense_bytes: products.iter().map(Pieces::total).sum(),
             expert_bytes: classes.iter().map(|class| class.members * class.bytes).sum(),
             vectors: graph.vectors.iter().map(|vector| granules(vector.length * size_of::<f32>())).collect(),
-            page_bytes: PageClass::ALL.into_iter().map(|class| granules(graph.page_bytes[class])).sum(),
+            page_bytes: granules(graph.page_bytes),
             products,
             layers,
             classes,

@@ -35,6 +35,8 @@ pub struct Layout {
     /// The pool's pages. If `room` holds fewer, another layout must come before they are all held.
     pub(crate) promised: usize,
     pub(crate) page_bytes: usize,
+    /// The most pages that one step adds.
+    pub step_pages: usize,
     /// The bytes of the experts that VRAM has slots for while decoding, and of those that VRAM and RAM have.
     pub(crate) experts_held: [usize; 2],
     /// The bytes of weights that are not always in VRAM, and of those that memory has no room for.
@@ -71,8 +73,9 @@ impl Layout {
         let (page_bytes, outside, limit) = (contents.page_bytes, wanted.total - vram.pages, arena.slab_limit());
         // The spill file has a spare page, to trade through.
         let may_spill = if limits.far.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
+        let step_pages = written_pages(demand.graph, limits);
         let least =
-            outside.saturating_sub(may_spill).max(written_pages(limits).saturating_sub(vram.pages)).min(outside);
+            outside.saturating_sub(may_spill).max(step_pages.saturating_sub(vram.pages)).min(outside);
         let shared = if budgets.vram_is_ram { vram.bytes } else { 0 };
         let room = if frugal { 0 } else { arena.room(Tier::Ram).saturating_sub(shared) };
         let beside_weights = room.saturating_sub(InRam::new(contents, &vram, 0, limit).bytes(contents)) / page_bytes;
@@ -94,9 +97,9 @@ impl Layout {
 
         let mut arena = builder.arena;
         arena.charge(Tier::Vram, Account::Context, Bytes::of(vram.pages * page_bytes))?;
-        let in_ram = if frugal { least } else { (arena.room(Tier::Ram) / page_bytes).clamp(least, outside) };
+        let in_ram = if frugal { least } else { (arena.room(Tier::Ram) / page_bytes).clamp(least, outside + wanted.spare) };
         arena.charge(Tier::Ram, Account::Context, Bytes::of(in_ram.saturating_mul(page_bytes)))?;
-        let (disk, spare_ram) = (outside - in_ram + usize::from(outside > in_ram), arena.room(Tier::Ram) / page_bytes);
+        let (disk, spare_ram) = (outside.saturating_sub(in_ram) + usize::from(outside > in_ram), arena.room(Tier::Ram) / page_bytes);
         let held = |count: fn(&Slots) -> usize| {
             let counts = slots.iter().zip(contents.members()).map(|(slots, members)| count(slots).min(members));
             contents.bytes_of(&counts.collect::<Vec<_>>())
@@ -110,6 +113,7 @@ impl Layout {
             wanted,
             promised: wanted.total,
             page_bytes,
+            step_pages,
             experts_held: [
                 held(|slots| slots.vram.len() + slots.lent.len()),
                 held(|slots| slots.vram.len() + slots.lent.len() + slots.ram.len()),
@@ -132,7 +136,7 @@ impl Layout {
     /// Whether room could change hands between weights and context: some of either is outside the fastest tier.
     pub fn is_elastic(&self) -> bool {
         let on_card = self.arena.usage().vram > Bytes::ZERO;
-        self.room.disk > 0 || self.on_disk > 0 || on_card && (self.room.ram > 0 || self.outside_vram > 0)
+        self.room.disk > 0 || self.on_disk > 0 || on_card && (self.has_far_pages() || self.outside_vram > 0)
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -144,9 +148,9 @@ impl Layout {
         self.outside_vram == 0 && self.room.vram >= self.wanted.expected
     }
 
-    /// The most pages that one step adds.
-    pub fn step_pages(&self) -> usize {
-        written_pages(self.largest().limits)
+    /// Whether VRAM lacks room for some of the pages that sequences may hold.
+    pub(crate) fn has_far_pages(&self) -> bool {
+        self.room.ram > 0 && self.room.vram < self.wanted.total
     }
 
     /// What it costs weights that RAM is short: their bytes on disk, and whether experts lack homes.

@@ -78,6 +78,8 @@ pub struct Plan {
     pub context_source: ContextSource,
     /// The most tokens in one step.
     pub ubatch: usize,
+    /// The pages that a full sequence takes beside its history, for layers that are recurrent or have a window.
+    pub state_pages: usize,
     pub budgets: Usage,
     /// What is held once every sequence is full.
     pub bytes: Usage,
@@ -132,7 +134,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let (contents, slab_limit) = (Contents::of(demand.graph), Arena::new(budgets).slab_limit());
     let planner = Planner { demand, contents: &contents, budgets, slab_limit, reserved: 0 };
     let own_context = demand.graph.context.min(Demand::MAX_CONTEXT);
-    let longest = demand.pages.map_or(own_context, |pages| own_context.min(pages * PAGE));
+    let longest = demand.pages.map_or(own_context, |pages| own_context.min(positions_in(demand.graph, pages)));
     let up_to = |positions: usize| demand.context.unwrap_or(longest.min(positions));
     let least_ubatch = demand.ubatch.unwrap_or(LEAST_UBATCH.max(demand.outputs));
     let least = planner.limits(least_ubatch, up_to(LEAST_CONTEXT));
@@ -169,6 +171,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
             None => ContextSource::Budgets,
         },
         ubatch: limits.tokens,
+        state_pages: layout.wanted.state,
         budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: budgets.disk },
         bytes,
         minimum_bytes,
@@ -178,6 +181,12 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
         layout,
         on_gpu: demand.on_gpu,
     })
+}
+
+/// The longest sequence that so many pages hold, with its state.
+fn positions_in(graph: &Graph, pages: usize) -> usize {
+    let fits = |history: &usize| history + graph.state.pages(history * PAGE) <= pages;
+    (1..=pages).rev().find(fits).unwrap_or(1) * PAGE
 }
 
 #[derive(Clone, Copy)]
@@ -212,7 +221,7 @@ impl Planner<'_> {
         let with = |far| self.lay_out_with(limits, far, self.budgets, false);
         let ample = |spills| with(context::far(&self.demand, self.budgets, limits, spills));
         let in_memory = with(Far::NONE).map(|plain| {
-            let is_far = self.budgets.vram.is_some() && plain.room.ram > 0;
+            let is_far = self.budgets.vram.is_some() && plain.has_far_pages();
             is_far.then(|| ample(false)).flatten().unwrap_or(plain)
         });
         if self.budgets.disk == Bytes::ZERO || in_memory.as_ref().is_some_and(|layout| layout.burden() == (0, false)) {
@@ -233,7 +242,7 @@ impl Planner<'_> {
     /// can always move to twice its room, so such a layout has at most half.
     fn defer(&self, full: Layout, least_ubatch: usize) -> Layout {
         let (limits, Wanted { total, expected, .. }) = (full.largest().limits, full.wanted);
-        let pages = self.demand.backed.max(2 * expected + context::written_pages(limits));
+        let pages = self.demand.backed.max(2 * expected + full.step_pages);
         if pages > total / 2 || full.burden() == (0, false) {
             return full;
         }
@@ -256,7 +265,7 @@ impl Planner<'_> {
         let (limits, least) = (self.limits(ubatch, layout.decode.limits.context), layout.room.vram);
         let steps = (1..=RESERVATIONS).map(|step| least + (most - least) * step / RESERVATIONS);
         let others = steps.filter_map(|reserved| Self { reserved, ..*self }.lay_out(limits));
-        let (rates, history) = (rates.with_usual_disk(), layout.wanted.expected * PAGE);
+        let (rates, history) = (rates.with_usual_disk(), layout.wanted.expected.saturating_sub(layout.wanted.state) * PAGE);
         let timed = |layout: Layout| (layout.estimate(graph, on_gpu, rates, [1, history], None).decode_tok_s, layout);
         others.map(timed).fold(timed(layout), |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
     }

@@ -108,9 +108,12 @@ impl Layout {
         let uses = counted.unwrap_or_else(|| self.expected_uses(&contents, tokens));
         let mut missed = [0.0, 0.0, 0.0, uses.disk];
         missed[from_ram(phase.placement.misses == Misses::Cpu)] = uses.ram + uses.disk;
+        // A state counts as so much more history.
+        let states = tokens.min(phase.limits.sequences);
+        let history = history + states * graph.state.pages(history) * PAGE;
         let beyond = |pages: usize| (history.saturating_sub(pages * PAGE) * contents.page_bytes / PAGE) as f64;
         let [all, far, spilled] = [0, self.room.vram, self.room.vram + self.room.ram].map(beyond);
-        let layers = graph.attentions().count().max(1) as f64;
+        let layers = graph.full_attentions().count().max(1) as f64;
         let by_cpu = rates.history_share((far - spilled) / layers, None) * layers;
         let mut context = [all - far, 0.0, if tokens <= phase.limits.far.helped { by_cpu } else { 0.0 }, spilled];
         context[from_ram(false)] = far - context[2];

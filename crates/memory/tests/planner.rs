@@ -8,7 +8,7 @@ use outcore_memory::{
     Storage, Uses, plan,
 };
 use outcore_ops::probe::{Probe, Random};
-use outcore_ops::{Error, Graph, Limits, Misses, Needs, Page, PageClass, Path, Place, SlabId, Tier};
+use outcore_ops::{Error, Graph, Limits, Misses, Needs, Page, Path, Place, SlabId, Tier};
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
 
@@ -177,7 +177,7 @@ impl Case {
             }
         }
         let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place());
-        let pages: Vec<_> = places.map(|place| (place, self.graph.page_bytes[PageClass::Full])).collect();
+        let pages: Vec<_> = places.map(|place| (place, self.graph.page_bytes)).collect();
         let Slabs(slabs) = slabs;
         assert!(
             slabs.values().all(|slab| Bytes::of(slab.1) <= budgets.max_allocation) && plan.bytes.disk <= budgets.disk

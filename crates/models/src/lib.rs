@@ -1,7 +1,7 @@
 //! Model architectures as lists of operations.
 //!
 //! [`build`] turns a model's settings and the shapes of its tensors into a [`Graph`]. Each architecture is one file
-//! that strings shared blocks together. A block's `load` checks its tensors against the settings, and its `apply` adds
+//! that strings shared blocks together. A block checks its tensors against the settings, and adds
 //! its operations. To add an architecture, write such a file and list it in `ARCHITECTURES`.
 
 mod architectures;
@@ -11,34 +11,50 @@ mod rope;
 mod source;
 mod unsupported;
 
-use outcore_formats::ModelFile;
-use outcore_ops::Graph;
+use std::cell::RefCell;
 
-use architectures::{granitemoe, llama, qwen3, qwen3moe};
+use outcore_formats::ModelFile;
+use outcore_ops::{Graph, KvType};
+
+use architectures::{gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen35};
 pub use error::Error;
 use source::Source;
 
 type Build = fn(&Source<'_>) -> Result<Graph, Error>;
 
-/// By the value of `general.architecture`.
-const ARCHITECTURES: [(&str, Build); 4] = [
-    ("llama", llama::build),
-    ("qwen3", qwen3::build),
-    ("qwen3moe", qwen3moe::build),
-    ("granitemoe", granitemoe::build),
+const WINDOW: &str = "attention.sliding_window";
+const CAP: &str = "final_logit_softcapping";
+
+/// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
+const ARCHITECTURES: [(&str, Build, &[&str]); 11] = [
+    ("llama", llama::build, &[WINDOW]),
+    ("internlm2", llama::build, &[]),
+    ("qwen2", qwen::build, &[]),
+    ("qwen3", qwen::build, &[]),
+    ("qwen3moe", qwen::build, &[]),
+    ("qwen35", qwen35::build, &[]),
+    ("qwen35moe", qwen35::build, &[]),
+    ("gemma3", gemma3::build, &[WINDOW, CAP]),
+    ("gemma4", gemma4::build, &[WINDOW, CAP]),
+    ("gpt-oss", gpt_oss::build, &[WINDOW]),
+    ("granitemoe", granitemoe::build, &[]),
 ];
 
 /// Lists the operations of the model in `file`, without reading its weights.
 ///
 /// A file with a tensor or a feature that the graph would leave out is refused: it would run, and answer wrongly.
 pub fn build(file: &ModelFile) -> Result<Graph, Error> {
-    let model = Source::new(file)?;
-    let Some((_, build)) = ARCHITECTURES.iter().find(|(name, _)| *name == model.architecture) else {
-        let known = ARCHITECTURES.map(|(name, _)| name).join(", ");
+    let used = RefCell::default();
+    let model = Source::new(file, &used)?;
+    let Some((_, build, implemented)) = ARCHITECTURES.iter().find(|(name, ..)| *name == model.architecture) else {
+        let known = ARCHITECTURES.map(|(name, ..)| name).join(", ");
         return Err(Error::Architecture { name: model.architecture.into(), known });
     };
-    unsupported::check_settings(&model)?;
+    unsupported::check_settings(&model, implemented)?;
     let graph = build(&model)?;
-    unsupported::check_tensors(file, &graph)?;
-    Ok(graph)
+    unsupported::check_tensors(&model, &used.borrow())?;
+    if graph.attentions().next().is_none() {
+        return Err(Error::Unsupported("no layer of attention".into()));
+    }
+    Ok(graph.with_kv_types([KvType::F16; 2]))
 }

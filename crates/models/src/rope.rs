@@ -5,31 +5,31 @@ use std::f64::consts::TAU;
 use outcore_ops::{Pairing, Rope};
 
 use crate::Error;
-use crate::blocks::head_size;
 use crate::source::{ANY, Source};
 
 /// The tensor that divides each frequency, as Llama 3 scales them.
-pub(crate) const DIVISORS: &str = "rope_freqs";
+const DIVISORS: &str = "rope_freqs";
+/// A divisor this large stands for a pair that does not turn.
+const STILL: f32 = 1e20;
 
-pub(crate) fn load(model: &Source<'_>, pairing: Pairing) -> Result<Rope, Error> {
-    let size = head_size(model)?;
-    if let Some(turned) = model.optional_count("rope.dimension_count", ANY)?.filter(|&turned| turned != size) {
+/// For heads of `size`. The `local` layers of a model have settings of their own, and no scaling.
+pub(crate) fn load(model: &Source<'_>, pairing: Pairing, size: usize, local: bool) -> Result<Rope, Error> {
+    let (model, suffix) = (&model.whole(), if local { "_swa" } else { "" });
+    let turned = model.optional_count(&format!("rope.dimension_count{suffix}"), ANY)?.unwrap_or(size);
+    if turned > size || !turned.is_multiple_of(16) {
         return Err(Error::Unsupported(format!("RoPE over {turned} of a head's {size} values")));
     }
-    let pairs = size / 2;
-    let base = f64::from(model.optional_factor("rope.freq_base")?.unwrap_or(10_000.0));
-    let mut divisors = vec![1.0; pairs];
-    if model.has(DIVISORS) {
-        model.file.read_f32(model.shaped(DIVISORS, [pairs, 1, 1])?, 0..1, &mut divisors)?;
-    }
-
-    let scaling = Scaling::load(model, base, pairs)?;
-    let frequency = |(pair, divisor): (usize, f32)| {
-        (libm::pow(base, -(pair as f64) / pairs as f64) / f64::from(divisor) * scaling.multiplier(pair)) as f32
+    let pairs = turned / 2;
+    let base = f64::from(model.optional_factor(&format!("rope.freq_base{suffix}"))?.unwrap_or(10_000.0));
+    let divisors = if model.has(DIVISORS) && !local { model.read(DIVISORS, pairs)? } else { vec![1.0; pairs] };
+    let scaling = if local { Scaling::Linear { factor: 1.0 } } else { Scaling::load(model, base, pairs)? };
+    let frequency = |(pair, divisor): (usize, &f32)| {
+        let frequency = libm::pow(base, -(pair as f64) / pairs as f64) / f64::from(*divisor) * scaling.multiplier(pair);
+        if *divisor > STILL { 0.0 } else { frequency as f32 }
     };
-    let frequencies: Vec<f32> = divisors.into_iter().enumerate().map(frequency).collect();
+    let frequencies: Vec<f32> = divisors.iter().enumerate().map(frequency).collect();
     let magnitude = scaling.magnitude() as f32 * model.optional_factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
-    if let Some(wrong) = frequencies.iter().chain([&magnitude]).find(|value| !value.is_finite() || **value <= 0.0) {
+    if let Some(wrong) = frequencies.iter().chain([&magnitude]).find(|value| !value.is_finite() || **value < 0.0) {
         return Err(Error::Inconsistent(format!("the RoPE settings give a frequency or magnitude of {wrong}")));
     }
     Ok(Rope { pairing, frequencies, magnitude })
@@ -57,9 +57,15 @@ impl Scaling {
                     let turns = f64::from(model.optional_factor(key)?.unwrap_or(turns));
                     Ok(pairs as f64 * libm::log(context / (turns * TAU)) / libm::log(base))
                 };
-                let kept = pair_with("rope.scaling.yarn_beta_fast", 32.0)?.floor().max(0.0);
-                let slowed = pair_with("rope.scaling.yarn_beta_slow", 1.0)?.ceil().min((2 * pairs - 1) as f64);
-                Ok(Self::Yarn { factor, kept, slowed })
+                let (kept, slowed) =
+                    (pair_with("rope.scaling.yarn_beta_fast", 32.0)?, pair_with("rope.scaling.yarn_beta_slow", 1.0)?);
+                // The first files of gpt-oss lack this flag.
+                let whole = model.file.settings().flag(&model.key("rope.scaling.yarn_truncate"))?;
+                let (kept, slowed) = match whole.unwrap_or(model.architecture != "gpt-oss") {
+                    true => (kept.floor(), slowed.ceil()),
+                    false => (kept, slowed),
+                };
+                Ok(Self::Yarn { factor, kept: kept.max(0.0), slowed: slowed.min((2 * pairs - 1) as f64) })
             }
             Some(other) => Err(Error::Unsupported(format!("the RoPE scaling {other:?}"))),
         }

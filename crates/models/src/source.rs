@@ -1,8 +1,10 @@
 //! Checked access to a model's settings and tensors, so that no file can break the graph's assertions.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use outcore_formats::{ModelFile, Tensor};
+use outcore_formats::{Array, ModelFile, Tensor, Value};
 use outcore_ops::{Graph, Matrix, Norm, Vector, layout};
 
 use crate::Error;
@@ -10,28 +12,47 @@ use crate::Error;
 /// Any size that has no tighter limit. The product of two such sizes cannot overflow.
 pub(crate) const ANY: RangeInclusive<usize> = 1..=i32::MAX as usize;
 
-/// A model, or one of its layers. Keys are given without the architecture, and tensors without layer and `.weight`.
+const MAX_LAYERS: usize = 4096;
+
+/// A model, or one of its layers. Keys are given without the architecture, and tensors without their layer. A
+/// tensor whose name has no dot is a `.weight`.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a> {
     pub file: &'a ModelFile,
     pub architecture: &'a str,
-    layer: Option<usize>,
+    pub layer: Option<usize>,
+    /// The tensors that have been accounted for.
+    used: &'a RefCell<HashSet<String>>,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(file: &'a ModelFile) -> Result<Self, Error> {
+    pub fn new(file: &'a ModelFile, used: &'a RefCell<HashSet<String>>) -> Result<Self, Error> {
         const KEY: &str = "general.architecture";
         let architecture = file.settings().string(KEY)?.ok_or_else(|| missing("setting", KEY))?;
-        Ok(Self { file, architecture, layer: None })
+        Ok(Self { file, architecture, layer: None, used })
     }
 
-    pub fn layers(&self) -> Result<impl Iterator<Item = Self>, Error> {
-        Ok((0..self.count("block_count", ANY)?).map(|layer| Self { layer: Some(layer), ..*self }))
+    /// A block that predicts further tokens is no layer.
+    pub fn layer_count(&self) -> Result<usize, Error> {
+        let blocks = self.count("block_count", 1..=MAX_LAYERS)?;
+        Ok(blocks - self.optional_count("nextn_predict_layers", 0..=blocks - 1)?.unwrap_or(0))
+    }
+
+    pub fn layers(&self) -> Result<Vec<Self>, Error> {
+        Ok((0..self.layer_count()?).map(|layer| Self { layer: Some(layer), ..*self }).collect())
+    }
+
+    /// The model that this is a layer of.
+    pub fn whole(&self) -> Self {
+        Self { layer: None, ..*self }
     }
 
     /// The width of the state that passes from layer to layer.
     pub fn width(&self) -> Result<usize, Error> {
-        self.count("embedding_length", 1..=Norm::MAX_WIDTH)
+        match self.whole().count("embedding_length", 1..=Norm::MAX_WIDTH)? {
+            width if width.is_multiple_of(layout::BLOCK) => Ok(width),
+            width => Err(Error::Unsupported(format!("a width of {width}, no multiple of {}", layout::BLOCK))),
+        }
     }
 
     pub fn key(&self, key: &str) -> String {
@@ -44,11 +65,37 @@ impl<'a> Source<'a> {
 
     pub fn optional_count(&self, key: &str, range: RangeInclusive<usize>) -> Result<Option<usize>, Error> {
         let key = self.key(key);
-        match self.file.settings().count(&key)? {
+        let count = match (self.file.settings().get(&key), self.layer) {
+            (Some(Value::Array(_)), Some(_)) => {
+                let counts = self.file.settings().integers(&key)?.unwrap_or_default();
+                Some(usize::try_from(self.own(&key, &counts)?).unwrap_or(usize::MAX))
+            }
+            _ => self.file.settings().count(&key)?,
+        };
+        match count {
             Some(count) if !range.contains(&count) => {
                 Err(Error::Unsupported(format!("{key} = {count}, outside {} to {}", range.start(), range.end())))
             }
             count => Ok(count),
+        }
+    }
+
+    /// This layer's entry in a list.
+    fn own<T: Copy>(&self, key: &str, list: &[T]) -> Result<T, Error> {
+        let short = || Error::Inconsistent(format!("the setting {key} has only {} layers", list.len()));
+        self.layer.and_then(|layer| list.get(layer).copied()).ok_or_else(short)
+    }
+
+    /// Whether a list of flags has this layer. Without a list, all are but the last of each `period`, which the
+    /// setting `period_key` may change.
+    pub fn is_among(&self, list_key: &str, period_key: &str, period: usize) -> Result<bool, Error> {
+        match self.file.settings().get(&self.key(list_key)) {
+            Some(Value::Array(Array::Bool(flags))) => self.own(&self.key(list_key), flags),
+            Some(Value::Array(_)) => Ok(self.count(list_key, 0..=1)? == 1),
+            _ => {
+                let period = self.optional_count(period_key, ANY)?.unwrap_or(period);
+                Ok(self.layer.is_some_and(|layer| layer % period != period - 1))
+            }
         }
     }
 
@@ -68,7 +115,9 @@ impl<'a> Source<'a> {
     }
 
     fn tensor_name(&self, name: &str) -> String {
-        self.layer.map_or_else(|| format!("{name}.weight"), |layer| format!("blk.{layer}.{name}.weight"))
+        // A delta net's rates are the one tensor with no ending.
+        let ending = if name.contains('.') || name == "ssm_a" { "" } else { ".weight" };
+        self.layer.map_or_else(|| format!("{name}{ending}"), |layer| format!("blk.{layer}.{name}{ending}"))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -80,9 +129,15 @@ impl<'a> Source<'a> {
         self.file.tensor(&name).ok_or_else(|| missing("tensor", &name))
     }
 
+    /// Notes that the model is right without this tensor.
+    pub fn ignore(&self, name: &str) {
+        self.used.borrow_mut().insert(self.tensor_name(name));
+    }
+
     /// `shape` is columns, rows and stack.
     pub fn shaped(&self, name: &str, shape: [usize; 3]) -> Result<&'a Tensor, Error> {
         let tensor = self.tensor(name)?;
+        self.ignore(name);
         let found = [tensor.columns, tensor.rows, tensor.stack];
         if found != shape {
             let (name, found, shape) = (&tensor.name, describe(found), describe(shape));
@@ -94,7 +149,18 @@ impl<'a> Source<'a> {
     }
 
     pub fn vector(&self, name: &str, length: usize) -> Result<Vector, Error> {
-        Ok(Vector { name: self.shaped(name, [length, 1, 1])?.name.clone(), length })
+        self.vectors(name, length, 1)
+    }
+
+    /// Rows, one after another.
+    pub fn vectors(&self, name: &str, length: usize, rows: usize) -> Result<Vector, Error> {
+        Ok(Vector { name: Some(self.shaped(name, [length, rows, 1])?.name.clone()), start: 0, length: length * rows })
+    }
+
+    pub fn read(&self, name: &str, length: usize) -> Result<Vec<f32>, Error> {
+        let (tensor, mut values) = (self.shaped(name, [length, 1, 1])?, vec![0.0; length]);
+        self.file.read_f32(tensor, 0..1, &mut values)?;
+        Ok(values)
     }
 
     pub fn matrix(&self, name: &str, inputs: usize, outputs: usize) -> Result<Matrix, Error> {

@@ -2,13 +2,11 @@
 
 use std::collections::HashSet;
 
-use outcore_formats::ModelFile;
-use outcore_ops::Graph;
-
+use crate::Error;
 use crate::source::Source;
-use crate::{Error, rope};
 
-/// Settings that change the result: the key, the values with which it changes nothing, and the feature's name.
+/// Settings that change the result: the key, the values with which it changes nothing, and the feature's name. An
+/// architecture's entry in `ARCHITECTURES` lists those that it implements.
 const FEATURES: [(&str, &[f32], &str); 12] = [
     ("attention.sliding_window", &[0.0], "sliding-window attention"),
     ("attention.max_alibi_bias", &[0.0], "ALiBi"),
@@ -24,12 +22,12 @@ const FEATURES: [(&str, &[f32], &str); 12] = [
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0], "partial YaRN"),
 ];
 
-pub(crate) fn check_settings(model: &Source<'_>) -> Result<(), Error> {
+pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result<(), Error> {
     let settings = model.file.settings();
     if settings.string("general.type")? == Some("adapter") {
         return Err(Error::Unsupported("the weights of an adapter alone".into()));
     }
-    for (key, neutral, feature) in FEATURES {
+    for (key, neutral, feature) in FEATURES.into_iter().filter(|(key, ..)| !implemented.contains(key)) {
         let key = model.key(key);
         if let Some(value) = settings.float(&key)?.filter(|value| !neutral.contains(value)) {
             return Err(Error::Unsupported(format!("{feature} ({key} = {value})")));
@@ -48,14 +46,13 @@ pub(crate) fn require_flag(model: &Source<'_>, key: &str, feature: &str) -> Resu
     }
 }
 
-pub(crate) fn check_tensors(file: &ModelFile, graph: &Graph) -> Result<(), Error> {
-    let divisors = format!("{}.weight", rope::DIVISORS);
-    let used: HashSet<&String> = (graph.matrices.iter().map(|matrix| &matrix.name))
-        .chain(graph.vectors.iter().map(|vector| &vector.name))
-        .chain([&graph.embedding.name, &divisors])
-        .collect();
-    match file.tensors().iter().find(|tensor| !used.contains(&tensor.name)) {
-        Some(tensor) => Err(Error::Unsupported(format!("the tensor {}", tensor.name))),
+/// Towers for images and sound, and blocks that predict further tokens, take no part in the model's own text.
+pub(crate) fn check_tensors(model: &Source<'_>, used: &HashSet<String>) -> Result<(), Error> {
+    let further = model.layer_count()?..model.count("block_count", 1..=usize::MAX)?;
+    let apart: Vec<String> = further.map(|block| format!("blk.{block}.")).chain(["v.", "a.", "mm."].map(String::from)).collect();
+    let is_left = |name: &&String| !used.contains(*name) && !apart.iter().any(|start| name.starts_with(start));
+    match model.file.tensors().iter().map(|tensor| &tensor.name).find(is_left) {
+        Some(name) => Err(Error::Unsupported(format!("the tensor {name}"))),
         None => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{ByClass, Graph, Host, Move, Page, Place, Placement, SlabId, Tier};
+use crate::{Graph, Host, Move, Page, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,13 +59,15 @@ pub struct Run<'a> {
     /// How many of the last tokens give logits.
     pub outputs: usize,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
-    pub pages: ByClass<&'a [Page]>,
+    pub pages: &'a [Page],
+    /// The pages of its [`crate::State`] at that length. At position 0 they too may hold any bytes.
+    pub state: &'a [Place],
 }
 
 /// What the host fills in before a step, a row for each token.
 pub struct Inputs<'a> {
     pub embeddings: &'a mut [f32],
-    /// From [`crate::Rope::rotations`].
+    /// From [`Graph::rotations`].
     pub rotations: &'a mut [f32],
 }
 

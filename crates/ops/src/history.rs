@@ -8,14 +8,14 @@ use std::ops::Range;
 use half::f16;
 
 use crate::layout::{PAGE, SEGMENT};
-use crate::{Attention, Page, PageClass, Run};
+use crate::{Attention, Page, Run};
 
 pub const SEGMENT_PAGES: usize = SEGMENT / PAGE;
 
 impl<'a> Run<'a> {
     /// The pages that the step reads.
     pub fn history(&self) -> &'a [Page] {
-        &self.pages.0[PageClass::Full as usize][..(self.start + self.tokens).div_ceil(PAGE)]
+        &self.pages[..(self.start + self.tokens).div_ceil(PAGE)]
     }
 
     pub fn segments(&self) -> usize {
@@ -45,7 +45,7 @@ pub struct Readers {
 impl Sharing {
     pub fn of(runs: &[Run], allowed: bool) -> Self {
         let common = |pair: &[Run]| {
-            let equal = pair[0].history().iter().zip(pair[1].history()).take_while(|(a, b)| allowed && a == b).count();
+            let equal = pair[0].pages.iter().zip(pair[1].pages).take_while(|(a, b)| allowed && a == b).count();
             (equal * PAGE).min(pair[0].start).min(pair[1].start) / SEGMENT
         };
         let mut firsts = vec![0];
@@ -143,7 +143,7 @@ pub struct HistoryTask<'a> {
 mod tests {
     use super::*;
     use crate::probe::Random;
-    use crate::{ByClass, SpillSlot};
+    use crate::SpillSlot;
 
     #[test]
     fn windows_cover_every_segment_and_stage_each_far_page_once() {
@@ -161,7 +161,8 @@ mod tests {
                 start: *start,
                 tokens: 3,
                 outputs: 0,
-                pages: ByClass([table]),
+                pages: table,
+ state: &[],
             };
             let runs: Vec<Run> = tables.leak()[1..].iter().map(run).collect();
             let (sharing, bay) = (Sharing::of(&runs, true), SEGMENT_PAGES * runs.len() + random.below(30));

@@ -34,8 +34,8 @@ pub enum Task<'a> {
     /// Whole strips of matrices. The results are, for each in turn, a row for each token with a value for each row
     /// of the strips.
     Rows { input: &'a [f32], strips: Vec<(MatrixId, &'a [u8])> },
-    /// Tokens, each with an expert's extent. The results are a row of the layer's output for each.
-    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<(usize, &'a [u8])> },
+    /// Tokens, each with an expert's index in the layer and its extent. The results are a row of the layer's output for each.
+    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<(usize, usize, &'a [u8])> },
 }
 
 /// The engine's side of a step. A back end calls only what its [`crate::Placement`] asks for.

@@ -5,11 +5,13 @@
 //! history for every tier, and [`scalar`] fixes the bits of every result. A [`probe::Probe`] is a small seeded model
 //! for comparing one back end with another.
 
+mod adapt;
 mod backend;
 mod graph;
 pub mod history;
 mod host;
 pub mod layout;
+mod op;
 pub mod packing;
 pub mod page;
 mod placement;
@@ -17,14 +19,15 @@ pub mod probe;
 mod random;
 pub mod scalar;
 pub mod scratch;
+mod state;
 mod weights;
 
+pub use adapt::adapter_columns;
 pub use backend::{Backend, Error, Far, Inputs, KernelTime, Limits, Needs, Run, Writer};
-pub use graph::{
-    Attention, ByClass, Embedding, Graph, Heads, Matrix, MatrixId, Norm, Op, PageClass, Pairing, Rope, Rows, Shape,
-    Value, Vector, VectorId,
-};
+pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
 pub use host::{Directory, Host, Task, Victim};
+pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
 pub use page::KvType;
 pub use placement::{Misses, Move, Page, Path, Place, Placement, Ring, RowRun, SlabId, SpillSlot, Tier};
+pub use state::{Lap, Spot, State};
 pub use weights::{ExpertLayer, Product};

@@ -1,6 +1,6 @@
 //! The bytes of history, which are the same in every tier and for every back end.
 //!
-//! A page holds 16 positions of every layer of one class. A layer holds, for each KV head, two *sides*: keys and then
+//! A page holds 16 positions of some layers. A layer holds, for each KV head, two *sides*: keys and then
 //! values. A side is a list of *cells* of 8 values, in the order `[size / 8][position]`.
 //!
 //! A quantized side has signed integers in its cells, from the low bits up. They are followed by an f16 scale for each

@@ -1,15 +1,17 @@
 //! A small seeded model that uses every operation, for comparing back ends in tests and in the self-check at load.
 
+mod layers;
+
 use std::sync::Arc;
 
 use outcore_formats::BlockType;
 
+use self::layers::Builder;
 use crate::layout::{self, PAGE};
-use crate::packing::Packing;
 pub use crate::random::{Random, set_scales};
 use crate::{
-    Backend, ByClass, Directory, Embedding, Error, Far, Graph, Heads, KvType, Limits, Matrix, Norm, Op, Page,
-    PageClass, Pairing, Path, Place, Placement, Rope, RowRun, Run, SlabId, Tier, Value, Vector,
+    Activation, Backend, Directory, Embedding, Error, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place, Placement,
+    RowRun, Run, SlabId, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -29,6 +31,13 @@ pub struct Probe {
     /// Whether its F16 and BF16 matrices are packed. Their values are the same either way.
     pub packed: bool,
     pub kv_types: [KvType; 2],
+    pub activation: Activation,
+    /// Adds two layers with this window and head size, of which the second reads the first's history.
+    pub window: Option<(usize, usize)>,
+    /// Adds a delta net with heads of this size.
+    pub delta_size: Option<usize>,
+    /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
+    pub extras: bool,
 }
 
 /// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
@@ -51,6 +60,10 @@ impl Default for Probe {
             vocabulary: 43,
             packed: false,
             kv_types: [KvType::F16; 2],
+            activation: Activation::Silu,
+            window: None,
+            delta_size: None,
+            extras: false,
         }
     }
 }
@@ -64,75 +77,56 @@ impl Probe {
         let mut kinds: Vec<BlockType> = graph.matrices.iter().map(|matrix| matrix.kind).collect();
         kinds.sort();
         kinds.dedup();
-        let head_size = graph.rope.width();
+        let first = graph.full_attentions().chain(graph.attentions()).next().expect("a model attends");
+        let activation = |op: &Op| if let Op::Gate { activation, .. } = *op { Some(activation) } else { None };
+        let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
+        let windowed = graph.attentions().find(|layer| layer.ring.is_some());
         let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
-        let query_heads = (4..).step_by(2).find(|heads| (heads * head_size).is_multiple_of(block)).unwrap_or(4);
         Self {
             kinds,
-            query_heads,
-            head_size,
-            head_norms: graph.attentions().any(|layer| layer.heads.key_norm.is_some()),
-            pairing: graph.rope.pairing,
+            query_heads: (4..).step_by(2).find(|heads| (heads * first.heads.size).is_multiple_of(block)).unwrap_or(4),
+            head_size: first.heads.size,
+            head_norms: first.heads.norms[1].is_some(),
+            pairing: graph.ropes[0].pairing,
             experts: graph.ops.iter().any(|op| matches!(op, Op::Route { .. })).then_some((4, 2)),
             packed: graph.matrices.iter().any(|matrix| matrix.packing.is_some()),
-            kv_types: graph.attentions().next().map(|layer| layer.types).unwrap_or_default(),
+            kv_types: first.types,
+            activation: (graph.ops.iter().filter_map(activation))
+                .find(|activation| matches!(activation, Activation::Gelu | Activation::ClampedSilu))
+                .unwrap_or(Activation::Silu),
+            window: windowed.map(|layer| (40, layer.heads.size)),
+            delta_size: graph.delta_nets().next().map(|net| net.size),
+            extras: graph.ops.iter().any(is_extra),
             ..Self::default()
         }
     }
 
+    /// The logits of each token.
+    pub fn logits(&self) -> usize {
+        self.vocabulary.next_multiple_of(if self.extras { 4 } else { 1 })
+    }
+
     pub fn graph(&self) -> Graph {
-        let (width, size) = (self.width, self.head_size);
-        let embedding = Embedding { name: String::new(), width, vocabulary: self.vocabulary, scale: 1.0 };
-        let frequencies = (0..size / 2).map(|pair| libm::powf(1e4, -2.0 * pair as f32 / size as f32)).collect();
-        let mut graph = Graph::new(embedding, Rope { pairing: self.pairing, frequencies, magnitude: 1.0 }, usize::MAX);
-        let norm = |graph: &mut Graph, length| Norm {
-            weight: graph.vector(Vector { name: String::new(), length }),
-            epsilon: 1e-5,
-            gain: 0.9,
-        };
-        let normed = |graph: &mut Graph, x| {
-            let norm = norm(graph, width);
-            graph.norm(x, norm)
-        };
-        let project = |graph: &mut Graph, kind, x, rows, routing: Option<Value>| {
-            let stack = routing.and(self.experts).map_or(1, |(count, _)| count);
-            let columns = graph.shape(x).width;
-            // Room for over a quarter of the weights: about a tenth are exceptions.
-            let packing = (self.packed && Packing::suits(kind)).then_some(Packing { exceptions: 2 * columns + 32 });
-            let matrix = graph.matrix(Matrix { name: String::new(), kind, columns, rows, stack, packing });
-            match routing {
-                Some(routing) => graph.project_experts(x, matrix, routing),
-                None => graph.project(x, matrix),
-            }
-        };
-
-        let (g, mut x) = (&mut graph, Graph::INPUT);
+        let embedding = Embedding { name: String::new(), width: self.width, vocabulary: self.logits(), scale: 1.0 };
+        let (mut builder, mut x) = (Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) }, Graph::INPUT);
         for &kind in &self.kinds {
-            let input = normed(g, x);
-            let [query, key, value] = [self.query_heads, self.kv_heads, self.kv_heads]
-                .map(|heads| project(g, kind, input, heads * size, None));
-            let [query_norm, key_norm] = [(); 2].map(|()| self.head_norms.then(|| norm(g, size)));
-            let scale = 2.0 / (size as f32).sqrt();
-            let heads = Heads { queries: self.query_heads, kv: self.kv_heads, size, query_norm, key_norm, scale };
-            let attended = g.attend(query, key, value, heads);
-            let delta = project(g, kind, attended, width, None);
-            x = g.add(x, delta, 1.0);
-
-            let input = normed(g, x);
-            let routing = self.experts.map(|(count, used)| {
-                let logits = project(g, BlockType::F32, input, count, None);
-                g.route(logits, used)
-            });
-            let [gate, up] = [(); 2].map(|()| project(g, kind, input, width, routing));
-            let gated = g.gate(gate, up);
-            let delta = project(g, kind, gated, width, routing);
-            let delta = routing.map_or(delta, |routing| g.mix(delta, routing));
-            x = g.add(x, delta, 0.7);
+            x = builder.attention(kind, x, self.head_size, None, None).0;
+            x = builder.feed_forward(kind, x);
         }
-        let picked = g.pick(x);
-        let input = normed(g, picked);
-        project(g, self.kinds[0], input, self.vocabulary, None);
-        graph.with_kv_types(self.kv_types)
+        if let Some((window, size)) = self.window {
+            let (next, owner) = builder.attention(BlockType::F32, x, size, Some(window), None);
+            x = builder.attention(BlockType::F32, next, size, Some(window), Some(owner)).0;
+        }
+        if let Some(size) = self.delta_size {
+            x = builder.delta_net(x, size);
+        }
+        let picked = builder.graph.pick(x);
+        let input = builder.normed(picked);
+        let logits = builder.project(self.kinds[0], input, self.logits(), None);
+        if self.extras {
+            builder.graph.cap(logits, 2.0);
+        }
+        builder.graph.with_kv_types(self.kv_types)
     }
 
     /// Runs the steps in a slab that it takes from `tier` and one from RAM, both freed again. Returns, for each
@@ -148,11 +142,12 @@ impl Probe {
 
         let mut image = Image::default();
         let (matrices, vectors, mut directory) = image.weights(&graph);
-        let poison = vec![0xff; graph.page_bytes[PageClass::Full]];
-        let mut table =
-            |length: &usize| (0..length.div_ceil(PAGE)).map(|_| Page::Memory(image.push(&poison))).collect();
-        let mut pages: Vec<Vec<Page>> = lengths.iter().map(&mut table).collect();
-        pages.iter_mut().for_each(|table| table.reverse());
+        let poison = vec![0xff; graph.page_bytes];
+        let mut table = |count: usize| (0..count).map(|_| image.push(&poison)).collect::<Vec<_>>().into_iter().rev();
+        let tables = |&length: &usize| {
+            (table(length.div_ceil(PAGE)).map(Page::Memory).collect(), table(graph.state.pages(length)).collect())
+        };
+        let pages: Vec<Tables> = lengths.iter().map(tables).collect();
         let scratch = image.push(&vec![0xff; needs.scratch]);
         let placement = Placement::fixed(matrices, vectors, scratch, Place { slab: EXCHANGE, offset: 0 });
 
@@ -168,6 +163,9 @@ impl Probe {
         logits
     }
 }
+
+/// A sequence's history and its state.
+type Tables = (Vec<Page>, Vec<Place>);
 
 const MAIN: SlabId = SlabId(0);
 const EXCHANGE: SlabId = SlabId(1);
@@ -207,7 +205,8 @@ impl Image {
             }
         }
         for vector in &graph.vectors {
-            let values: Vec<f32> = (0..vector.length).map(|_| 1.0 + 0.5 * random.signed()).collect();
+            let sign = if graph.delta_nets().any(|net| net.decay_rate.0 == vectors.len()) { -0.2 } else { 1.0 };
+            let values: Vec<f32> = (0..vector.length).map(|_| sign * (1.0 + 0.5 * random.signed())).collect();
             vectors.push(self.push(bytemuck::cast_slice(&values)));
         }
         (matrices, vectors, directory)
@@ -217,7 +216,7 @@ impl Image {
 fn run_steps(
     backend: &mut dyn Backend,
     graph: &Graph,
-    pages: &[Vec<Page>],
+    pages: &[Tables],
     steps: &[Step],
     directory: &mut Directory,
 ) -> Result<Vec<Vec<f32>>, Error> {
@@ -226,16 +225,16 @@ fn run_steps(
     for step in steps {
         let run = |&(sequence, tokens): &(usize, usize)| {
             let start = logits[sequence].len() / vocabulary;
-            Run { start, tokens, outputs: tokens, pages: ByClass([&pages[sequence]]) }
+            Run { start, tokens, outputs: tokens, pages: &pages[sequence].0, state: &pages[sequence].1 }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
         let inputs = backend.inputs(runs.iter().map(|run| run.tokens).sum());
-        let mut rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(graph.rope.width()));
+        let mut rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(graph.rotation_width()));
         for (run, (sequence, _)) in runs.iter().zip(step) {
             for (position, (embedding, rotations)) in (run.start..run.start + run.tokens).zip(&mut rows) {
                 let mut random = Random((sequence << 32 | position) as u64);
                 embedding.fill_with(|| random.signed());
-                graph.rope.rotations(position, rotations);
+                graph.rotations(position, rotations);
             }
         }
         let mut found = backend.step(&runs, directory)?.iter();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Graph, MatrixId, Op, Place, Rows, Value};
+use crate::{Graph, MatrixId, Op, Place, Rows, Value, VectorId};
 
 /// Dense matrices that take one input, one after another. A back end runs them side by side.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ impl Graph {
         let mut layers: Vec<ExpertLayer> = Vec::new();
         for (index, op) in self.ops.iter().enumerate() {
             match (*op, layers.last_mut()) {
-                (Op::Route { logits, used }, last) => {
+                (Op::Route { logits, used, .. }, last) => {
                     let (first, routing) = (last.map_or(0, |last| last.experts.end), Value(index));
                     let (experts, matrices) = (first..first + self.shape(logits).width, Vec::new());
                     let (input, output) = (routing, routing);
@@ -84,5 +84,17 @@ impl Graph {
             layer.class = sizes.iter().take_while(|&&bytes| bytes != layer.bytes).count();
         }
         layers
+    }
+
+    /// The operations that turn a layer's input into its output, each with its result.
+    pub fn expert_ops(&self, layer: &ExpertLayer) -> impl Iterator<Item = (Value, Op)> {
+        let values = (layer.routing.0 + 1..=layer.output.0).map(Value);
+        values.filter(|&value| matches!(self.shape(value).rows, Rows::Slots(_))).map(|value| (value, self.ops[value.0]))
+    }
+
+    /// The vectors that those operations read.
+    pub fn expert_biases(&self) -> Vec<VectorId> {
+        let bias = |(_, op)| if let Op::Bias { bias, .. } = op { Some(bias) } else { None };
+        self.expert_layers().iter().flat_map(|layer| self.expert_ops(layer)).filter_map(bias).collect()
     }
 }

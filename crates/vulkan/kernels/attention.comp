@@ -24,7 +24,8 @@ void score_segment(uint segment) {
     }
     EACH(row, ROWS) {
         sum[row] *= scale;
-        score[row] = position <= min(row_position(row), last_position) ? sum[row] : LOWEST;
+        uint own = min(row_position(row), last_position);
+        score[row] = position <= own && position >= first_seen(own) ? sum[row] : LOWEST;
         weights[row * SEGMENT + thread] = score[row];
     }
 }

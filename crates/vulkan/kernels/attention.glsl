@@ -25,6 +25,8 @@ const uint TOKEN_ROWS = SHARERS < ROWS ? SHARERS : ROWS;  // z counts the rest o
 
 uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
 
+uint first_seen(uint position) { return WINDOW == 0 || position < WINDOW ? 0 : position + 1 - WINDOW; }
+
 // Returns false for the empty items that fill a recorded dispatch, and those that end before the window.
 bool find_item() {
     uvec4 item = Quads(items).at[GROUP_Y];
@@ -33,7 +35,7 @@ bool find_item() {
     first_position = item.y;
     last_position = first_position + token_count - 1;
     first_page = item.z;
-    first_segment = SPLIT ? item.w & 0xffffffu : window_start;
+    first_segment = SPLIT ? item.w & 0xffffffu : max(window_start, first_seen(first_position) / SEGMENT);
     end_segment = SPLIT ? first_segment + (item.w >> 24) : min(window_end, last_position / SEGMENT + 1);
     return token_count > 0 && first_segment < end_segment;
 }
@@ -56,14 +58,11 @@ uvec4 query_cell(uint row, uint plane) {
 
 // A live row's index in `states`, and its line of `vectors`. Each further segment's is HEADS more.
 uint row_result(uint row) {
-    return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + first_segment - window_start) * HEADS + row_head(row);
+    return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + (SPLIT ? first_segment - window_start : 0)) * HEADS + row_head(row);
 }
 
 // The head's keys (side 0) or values (side 1) in a page. Pages past the item's last are not there, so they repeat it.
 Address head_in_page(uint page, uint side) {
-    Address start = Pairs(pages).at[first_page + min(page, last_position / PAGE)];
-    // The low bit marks an index into the bays, which hold this layer alone.
-    bool staged = (start.x & 1) != 0;
-    uint offset = staged ? start.y * KV_HEADS * HEAD_BYTES : layer_offset;
-    return after(staged ? bays : start, offset + gl_WorkGroupID.x * HEAD_BYTES + side * KEY_BYTES);
+    Address entry = Pairs(pages).at[first_page + min(page, last_position / PAGE)];
+    return after(layer_part(entry, layer_offset, bays), gl_WorkGroupID.x * HEAD_BYTES + side * KEY_BYTES);
 }

@@ -78,19 +78,21 @@ void score_page() {
 
 // Eight lanes share a row.
 void weigh_row(uint item, uint row, uint lane, uint segment) {
-    int visible = int(min(row_position(row), last_position) + 1 - segment * SEGMENT);
+    uint own = min(row_position(row), last_position);
+    int visible = int(own + 1 - segment * SEGMENT), hidden = WINDOW == 0 ? 0 : int(first_seen(own) - segment * SEGMENT);
     precise vec4 score[4];
     float maximum = LOWEST;
     EACH(i, 4) {
         uint four = i * 8 + lane;
         score[i] = scores[row * SCORE_PITCH + four] * scale;
         if (visible < int(SEGMENT)) score[i] = mix(vec4(LOWEST), score[i], lessThan(4 * int(four) + ivec4(0, 1, 2, 3), ivec4(visible)));
+        if (hidden > 0) score[i] = mix(score[i], vec4(LOWEST), lessThan(4 * int(four) + ivec4(0, 1, 2, 3), ivec4(hidden)));
         maximum = max(maximum, max(max(score[i].x, score[i].y), max(score[i].z, score[i].w)));
     }
     EACH(bit, 3) maximum = max(maximum, subgroupShuffleXor(maximum, 1u << bit));
     precise float weight_sum = 0.0;
     EACH(i, 4) {
-        precise vec4 gap = (score[i] - (visible > 0 ? maximum : 0.0)) * 1.44269504;
+        precise vec4 gap = (score[i] - (visible > 0 && hidden < int(SEGMENT) ? maximum : 0.0)) * 1.44269504;
         vec4 weight = exp2(gap);
         weight_sum += (weight.x + weight.y) + (weight.z + weight.w);
         weights[row * WEIGHT_PITCH + i * 8 + lane] = uvec2(packHalf2x16(weight.xy), packHalf2x16(weight.zw));

@@ -40,6 +40,11 @@ layout(constant_id = 29) const uint STAGES = 0;
 layout(constant_id = 30) const bool PACKED = false;  // see packing.glsl
 layout(constant_id = 31) const uint KEY_BITS = 16;   // see page.glsl
 layout(constant_id = 32) const uint VALUE_BITS = 16;
+layout(constant_id = 40) const uint WINDOW = 0;         // the positions that a query sees, unless it sees all
+layout(constant_id = 41) const uint TURNED = 16;        // the values of a head that rotate
+layout(constant_id = 42) const uint ACTIVATION = 0;     // see math.glsl
+layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a pass's first source, where it is not WIDTH
+layout(constant_id = 44) const uint INVERSE_WIDTH = 0;  // a float's bits
 
 layout(local_size_x_id = 0) in;
 

@@ -36,7 +36,7 @@ void fetch(uint slot, uint count, uint value, uint first_head) {
 void main() {
     uint thread = gl_LocalInvocationID.x, start = gl_WorkGroupID.x * SPAN, first_head = start / HEAD_SIZE;
     uint value = min(start + min(thread, SPAN - 1), WIDTH - 1), own = (value / HEAD_SIZE - first_head) * ROUND;
-    uvec4 entry = Quads(AT(tokens)).at[GROUP_Y];
+    uvec4 entry = Quads(AT(detail)).at[GROUP_Y];
     uint segments = clamp(entry.z / SEGMENT + 1, first_segment + 1, end_segment) - first_segment;
     precise float vector = 0.0, sum = 0.0;
     if (thread < GROUP_HEADS) maximums[thread] = LOWEST;
@@ -65,7 +65,10 @@ void main() {
         if (thread == 0) Vec2sOut(AT(second)).at[entry.w * ALL_HEADS + first_head] = vec2(maximums[0], sum);
         return;
     }
-    vector *= reciprocal(sum);
+    barrier();
+    vec2 state = vec2(maximums[own / ROUND], sum);
+    vector *= add_sink(state, value / HEAD_SIZE);
+    vector *= reciprocal(state.y);
     results[thread] = start + thread < WIDTH ? settle(vector) : 0.0;
     barrier();
     uint at = thread % 64 * 4;

@@ -5,22 +5,27 @@
 #include "math.glsl"
 #include "page.glsl"
 
-const bool QUERY_NORM = (STAGES & 1) != 0, KEY_NORM = (STAGES & 2) != 0;
+const bool QUERY_NORM = (STAGES & 1) != 0, KEY_NORM = (STAGES & 2) != 0, VALUE_NORM = (STAGES & 4) != 0;
+const bool APPENDS = (STAGES & 8) != 0;
 const bool QUANTIZES = KEY_BITS < 16 || VALUE_BITS < 16;
 
 ARGUMENTS(
     uint layer_offset;
+    uint rotation_bytes;  // for each token
+    float inverse_size;
     vec2 query_norm;  // epsilon and gain
     vec2 key_norm;
-    float inverse_size;
+    vec2 value_norm;
     Address queries;
     Address keys;
     Address values;
     Address query_weight;
     Address key_weight;
+    Address value_weight;
     Address rotations;
     Address tokens;  // for each: its page's address, its position, and its first slot of attention's results
     Address prepared;
+    Address bays;
 )
 
 shared float squares[THREADS * 2];  // THREADS is a multiple of PLANES
@@ -53,14 +58,17 @@ void store_quantized(Address side, uint bits, uvec4 cell, uint plane, uint posit
 
 void main() {
     uint thread = gl_LocalInvocationID.x, token = GROUP_Y, plane = thread % PLANES;
-    uint index = (gl_WorkGroupID.x * THREADS + thread) / PLANES;  // over query, key and value heads
-    bool query = index < HEADS, value = index >= HEADS + KV_HEADS, normed = query ? QUERY_NORM : KEY_NORM && !value;
+    // Over query, key and value heads. Threads past the end repeat the last, and store nothing.
+    uint wanted = (gl_WorkGroupID.x * THREADS + thread) / PLANES, index = min(wanted, HEADS + (APPENDS ? 2 * KV_HEADS : 0) - 1);
+    bool query = index < HEADS, value = index >= HEADS + KV_HEADS, normed = query ? QUERY_NORM : value ? VALUE_NORM : KEY_NORM;
     uint head = query ? index : (index - HEADS) % KV_HEADS, line = token * (query ? HEADS : KV_HEADS) + head;
     Vec4s projected = Vec4s(after(query ? queries : value ? values : keys, line * HEAD_SIZE * 4));
-    Vec4s weight = Vec4s(query ? query_weight : key_weight), turns = Vec4s(after(rotations, token * HEAD_SIZE * 4));
+    Vec4s weight = Vec4s(query ? query_weight : value ? value_weight : key_weight);
+    Vec4s turns = Vec4s(after(rotations, token * rotation_bytes));
     uvec4 entry = Quads(tokens).at[token];
 
-    uint opposite = (plane + PLANES / 2) % PLANES;
+    const uint TURNED_PLANES = TURNED / 8;
+    uint opposite = (plane + TURNED_PLANES / 2) % TURNED_PLANES;
     precise vec4 own[2], other[2];
     vec4 own_weight[2], other_weight[2], cosines[2], sines[2];
     EACH(i, 2) {
@@ -71,32 +79,36 @@ void main() {
             other_weight[i] = HALVES ? weight.at[2 * opposite + i] : own_weight[i].yxwz;
         }
         if (HALVES) {
-            uint at = plane % (PLANES / 2) * 4 + 2 * i;
+            uint at = plane % (TURNED_PLANES / 2) * 4 + 2 * i;
             vec4 a = turns.at[at], b = turns.at[at + 1];
             cosines[i] = vec4(a.xz, b.xz);
-            sines[i] = plane < PLANES / 2 ? -vec4(a.yw, b.yw) : vec4(a.yw, b.yw);
+            sines[i] = plane < TURNED_PLANES / 2 ? -vec4(a.yw, b.yw) : vec4(a.yw, b.yw);
         } else {
-            vec4 a = turns.at[2 * plane + i];
+            vec4 a = turns.at[plane % TURNED_PLANES * 2 + i];
             cosines[i] = a.xxzz;
             sines[i] = vec4(-a.y, a.y, -a.w, a.w);
         }
     }
-    if (QUERY_NORM || KEY_NORM) {
+    if (QUERY_NORM || KEY_NORM || VALUE_NORM) {
         EACH(i, 2) squares[2 * thread + i] = sum_of_squares(own[i]);
         barrier();
-        precise float total = 0.0;
+        precise float total = 0.0, group = 0.0;
         EACH(block, (HEAD_SIZE + BLOCK - 1) / BLOCK) {
             precise float sum = 0.0;
             EACH(i, 8) if (block * 8 + i < 2 * PLANES) sum += squares[2 * (thread - plane) + block * 8 + i];
-            total += sum;
+            group += sum;
+            if (block % 8 != 7) continue;
+            total += group;
+            group = 0.0;
         }
-        float factor = norm_factor(total, vec3(query ? query_norm : key_norm, inverse_size));
+        total += group;
+        float factor = norm_factor(total, vec3(query ? query_norm : value ? value_norm : key_norm, inverse_size));
         if (normed) EACH(i, 2) {
             own[i] = own[i] * factor * own_weight[i];
             other[i] = other[i] * factor * other_weight[i];
         }
     }
-    if (!value) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
+    if (!value && plane < TURNED_PLANES) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
 
     uvec4 cell = uvec4(to_halves(own[0]), to_halves(own[1]));
     if (QUANTIZES) {
@@ -105,10 +117,11 @@ void main() {
         extremes[thread] = max(max(both.x, both.y), max(both.z, both.w));
         barrier();
     }
+    if (wanted != index) return;
     if (query) {
         QuadsOut(prepared).at[line * PLANES + plane] = cell;
-    } else if (index < HEADS + 2 * KV_HEADS) {
-        Address side = after(entry.xy, layer_offset + head * HEAD_BYTES + (value ? KEY_BYTES : 0));
+    } else {
+        Address side = after(layer_part(entry.xy, layer_offset, bays), head * HEAD_BYTES + (value ? KEY_BYTES : 0));
         uint bits = value ? VALUE_BITS : KEY_BITS;
         if (QUANTIZES && bits < 16) store_quantized(side, bits, cell, plane, entry.z % PAGE);
         else QuadsOut(side).at[plane * PAGE + entry.z % PAGE] = cell;

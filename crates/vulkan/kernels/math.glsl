@@ -48,8 +48,42 @@ float reciprocal_root(float x) {
     return y;
 }
 
+float sigmoid(float x) {
+    precise float sum = 1.0 + exponential(x < -40.0 ? 40.0 : -x);
+    return reciprocal(sum);
+}
+
 float silu(float x) {
-    precise float result = x * reciprocal(1.0 + exponential(x < -40.0 ? 40.0 : -x));
+    precise float result = x * sigmoid(x);
+    return result;
+}
+
+float softplus(float x) {
+    float small = exponential(-abs(x));
+    precise float sum = 2.0 + small;
+    precise float z = small * reciprocal(sum), square = z * z;
+    precise float series = (((0.15384616 * square + 0.18181819) * square + 0.22222222) * square + 0.2857143) * square + 0.4;
+    precise float result = (x > 0.0 ? x : 0.0) + z * ((series * square + 0.6666667) * square + 2.0);
+    return result;
+}
+
+const uint SILU = 0, GELU = 1, SIGMOID = 2, IDENTITY = 3, CLAMPED_SILU = 4;
+
+float gated(float gate, float up) {
+    precise float x = gate, y = up, inner = gate;
+    if (ACTIVATION == GELU) inner = x * (1.595769 + 0.071354814 * (x * x));
+    if (ACTIVATION == CLAMPED_SILU) {
+        x = gate > 7.0 ? 7.0 : gate;
+        y = clamp(up, -7.0, 7.0) + 1.0;
+        inner = x * 1.702;
+    }
+    precise float result = (ACTIVATION == IDENTITY ? x : ACTIVATION == SIGMOID ? sigmoid(x) : x * sigmoid(inner)) * y;
+    return result;
+}
+
+float capped(float x, float limit) {
+    precise float inner = x * (2.0 * reciprocal(limit));
+    precise float result = (2.0 * sigmoid(inner) - 1.0) * limit;
     return result;
 }
 

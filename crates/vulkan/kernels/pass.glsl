@@ -4,9 +4,10 @@
 // A kernel that goes on to use the row itself defines KEEP_INT8 or KEEP_FLOATS. Of the workgroups that then compute
 // one row, only one writes it out.
 
-const uint LOAD = 0, PICK = 1, GATE = 2, MIX = 3, FOLD = 4;
+const uint LOAD = 0, PICK = 1, GATE = 2, MIX = 3, FOLD = 4, SLICE = 5, BIAS = 6, EXPERT_BIAS = 7, CAP = 8;
 const bool ADD = (STAGES & 1) != 0, KEEP = (STAGES & 2) != 0, NORM = (STAGES & 4) != 0;
 const bool FLOATS = (STAGES & 8) != 0, ROUNDED = (STAGES & 16) != 0, INT8 = (STAGES & 32) != 0, HALF = (STAGES & 64) != 0;
+const bool VECTOR = (STAGES & 128) != 0;
 const uint FOURS = WIDTH / 4;
 const bool IN_USE = PASS_ITEMS > 0;
 
@@ -22,12 +23,16 @@ shared uvec4 kept_int8[IN_USE || STAGED ? GROUPS * INT8_GROUP_BYTES / 16 : 1];
 shared vec4 kept_floats[FOURS];
 #endif
 
+// Returns the factor of the head's vector.
+float add_sink(inout vec2 state, uint head) { return VECTOR ? fold(state, vec2(Floats(pass.vector).at[head], 1.0)).x : 1.0; }
+
 // What is left of attention where one workgroup went through all of a token's history. Otherwise see fold.comp.
 vec4 folded(uint token, uint four) {
-    uint slot = Quads(AT(tokens)).at[token].w;
+    uint slot = Quads(AT(detail)).at[token].w;
     vec2 state = vec2(LOWEST, 0.0);
     vec2 factors = fold(state, Vec2s(AT(second)).at[slot * (WIDTH / HEAD_SIZE) + four * 4 / HEAD_SIZE]);
-    precise vec4 vector = Vec4s(AT(first)).at[slot * FOURS + four] * factors.y * reciprocal(state.y);
+    float kept = add_sink(state, four * 4 / HEAD_SIZE);
+    precise vec4 vector = Vec4s(AT(first)).at[slot * FOURS + four] * factors.y * kept * reciprocal(state.y);
     return settle(vector);
 }
 
@@ -36,11 +41,27 @@ vec4 source(uint row, uint four) {
     Vec4s first = Vec4s(AT(first));
     precise vec4 x = vec4(0.0);
     if (SOURCE == MIX) {
-        EACH(rank, USED) x += first.at[(row * USED + rank) * FOURS + four] * Vec2s(AT(second)).at[row * USED + rank].y;
+        EACH(rank, USED) {
+            uvec2 choice = Pairs(AT(second)).at[row * USED + rank];
+            precise float weight = uintBitsToFloat(choice.y) * (VECTOR ? Floats(pass.vector).at[choice.x] : 1.0);
+            x += first.at[(row * USED + rank) * FOURS + four] * weight;
+        }
+    } else if (SOURCE == SLICE) {
+        x = first.at[row * (SOURCE_WIDTH / 4) + pass.detail + four];
+    } else if (SOURCE == GATE && SOURCE_WIDTH == 1) {
+        x = vec4(Floats(AT(first)).at[row]);
     } else {
         x = first.at[(SOURCE == PICK ? Words(AT(second)).at[row] : row) * FOURS + four];
     }
-    if (SOURCE == GATE) x = vec4(silu(x.x), silu(x.y), silu(x.z), silu(x.w)) * Vec4s(AT(second)).at[row * FOURS + four];
+    if (SOURCE == GATE) {
+        vec4 up = Vec4s(AT(second)).at[row * FOURS + four];
+        EACH(i, 4) x[i] = gated(x[i], up[i]);
+    }
+    if (SOURCE == BIAS || SOURCE == EXPERT_BIAS) {
+        x += Vec4s(pass.vector).at[(SOURCE == BIAS ? 0 : Pairs(AT(second)).at[row].x) * FOURS + four];
+        x = settle(x);
+    }
+    if (SOURCE == CAP) EACH(i, 4) x[i] = capped(x[i], uintBitsToFloat(pass.detail));
     return x;
 }
 
@@ -127,7 +148,7 @@ void run_pass(uint row, uint start, bool writes) {
         uint four = min(start + i * THREADS, FOURS - 1);
         if (NORM) gains[i] = Vec4s(pass.weight).at[four];
         x[i] = source(row, four);
-        if (ADD) x[i] = settle(Vec4s(AT(base)).at[row * FOURS + four] + x[i] * pass.delta_scale);
+        if (ADD) x[i] = settle((Vec4s(AT(base)).at[row * FOURS + four] + x[i] * pass.delta_scale) * pass.sum_gain);
     }
     EACH(i, PASS_ITEMS) {
         uint four = start + i * THREADS;
@@ -136,7 +157,7 @@ void run_pass(uint row, uint start, bool writes) {
         if (NORM && four < FOURS) squares[four] = sum_of_squares(x[i]);
     }
     if (NORM) {
-        float factor = norm_factor(row_squares(), vec3(pass.epsilon, pass.gain, pass.inverse_width));
+        float factor = norm_factor(row_squares(), vec3(pass.epsilon, pass.gain, uintBitsToFloat(INVERSE_WIDTH)));
         EACH(i, PASS_ITEMS) x[i] = x[i] * factor * gains[i];
     }
     EACH(i, PASS_ITEMS) encode(row, start + i * THREADS, x[i], writes);

@@ -4,7 +4,7 @@ struct Pass {
     uint writes;  // whether this dispatch is the one that writes the row out
     uint first;   // the input; or gates; or attention's vectors
     uint second;  // the picked rows; or ups; or choices; or attention's maximums and sums
-    uint tokens;  // see heads.comp
+    uint detail;  // attention's tokens, as in heads.comp; or a slice's first four; or a cap's limit
     uint base;
     uint kept;    // the row before its norm
     uint floats;
@@ -12,11 +12,12 @@ struct Pass {
     uint int8;
     uint halves;
     float delta_scale;
+    float sum_gain;
     float epsilon;
     float gain;
-    float inverse_width;
     uvec2 scratch;
     uvec2 weight;
+    uvec2 vector;  // biases, experts' scales or sinks, if it is not null
 };
 
 #define PASS_ARGUMENTS Pass pass;

@@ -9,12 +9,14 @@
 #include "math.glsl"
 
 const bool CHOOSE = (STAGES & 1) != 0, LOCATE = (STAGES & 2) != 0, FETCH = (STAGES & 4) != 0, LOG = (STAGES & 8) != 0;
+const bool BIASED = (STAGES & 16) != 0;
 
 ARGUMENTS(
     uint slots;  // that a workgroup takes
     uint first_expert;
     uint expert_quads;
     Address logits;
+    Address biases;
     Address choices;
     Address log;        // the choices again, for the host
     Address addresses;  // for each slot
@@ -36,6 +38,12 @@ shared uvec4 directory[LOCATE ? WIDTH : 1];
 int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
 int key(uint expert) { return keys[expert / 4][expert % 4]; }
 float logit(uint rank) { return intBitsToFloat(ordered(key(experts[rank]))); }
+
+float score(uint expert) {
+    precise float x = Floats(logits).at[GROUP_Y * WIDTH + expert];
+    if (BIASED) x += Floats(biases).at[expert];
+    return BIASED ? settle(x) : x;
+}
 
 // An expert's rank is the number of those that beat it. PARTS threads share the count.
 void choose() {
@@ -77,7 +85,7 @@ void main() {
     uint first_victim = FETCH ? Words(cursor).at[0] : 0;
     for (uint expert = thread; expert < PARTS * PART_FOURS * 4; expert += THREADS) {
         bool inside = expert < WIDTH;
-        if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(int(Words(logits).at[GROUP_Y * WIDTH + expert])) : 1 << 31;
+        if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(floatBitsToInt(score(expert))) : 1 << 31;
         if (LOCATE && inside) directory[expert] = Quads(entries).at[first_expert + expert];
         if (inside) ranks[expert] = CHOOSE ? 0 : USED;
     }

@@ -4,6 +4,7 @@ use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Limits, Place, Run};
 
 use crate::history::{Itinerary, Pass};
+use crate::state::StateTables;
 
 /// Where history is split among workgroups, their results are folded whenever there are this many; but each token has
 /// room for at least a short round of them.
@@ -28,14 +29,23 @@ pub fn item_room(limits: Limits) -> usize {
 pub struct Shape {
     pub tokens: usize,
     pub outputs: usize,
+    pub full: Walk,
+    /// Rounded up, as the passes' counts are, so that a growing sequence seldom changes its shape.
+    pub pages: usize,
+    /// For layers with a window.
+    pub windowed: Walk,
+    pub state: StateTables,
+}
+
+/// How some layers of attention go through history.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Walk {
     /// The query rows in one of attention's work items.
     pub item_rows: usize,
     /// If each segment has a result of its own: the most segments in an item. Otherwise that takes a whole window.
     pub split: Option<usize>,
     /// One for each window of history.
     pub passes: Vec<Pass>,
-    /// Rounded up, as the passes' counts are, so that a growing sequence seldom changes its shape.
-    pub pages: usize,
 }
 
 /// The offsets of a batch's tables. Rotations come first.
@@ -50,6 +60,7 @@ pub struct Tables {
     pub starts: usize,
     /// The slot of each row that the CPU attends for.
     pub helped: usize,
+    pub state: usize,
     pub bytes: usize,
 }
 
@@ -73,14 +84,15 @@ impl Tables {
             end
         };
         Self {
-            tokens: after(limits.tokens * graph.rope.width() * 4),
+            tokens: after(limits.tokens * graph.rotation_width() * 4),
             picks: after(limits.tokens * 16),
             items: after(limits.outputs * 4),
             pages: after(padded(item_room(limits)) * 16),
             staged: after(page_room(limits) * 8),
             starts: after(stages * page_room(limits) * 8),
             helped: after(stages * (segments + 1) * 4),
-            bytes: after(limits.far.helped.min(1) * padded(limits.far.helped * segments) * 4),
+            state: after(limits.far.helped.min(1) * padded(limits.far.helped * segments) * 4),
+            bytes: after(StateTables::room(graph.state, limits).bytes()),
         }
     }
 

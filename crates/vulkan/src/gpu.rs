@@ -96,7 +96,11 @@ impl Backend for Gpu {
     fn bind(&mut self, graph: Arc<Graph>, limits: Limits, mut placement: Placement) -> Result<(), Error> {
         let program = Program::new(&graph, limits, self.features);
         let loads = streams::plan(&graph, &program.routing.layers, &mut placement, |place| self.slabs.is_in_ram(place));
-        let item_rows = kernels::item_rows(self.device.description.hardware, self.features, graph.rope.width());
+        let item_rows = [false, true].map(|windowed| {
+            let layers = graph.attentions().filter(|layer| layer.ring.is_some() == windowed);
+            let size = layers.map(|layer| layer.heads.size).fold(0, usize::max);
+            kernels::item_rows(self.device.description.hardware, self.features, size)
+        });
         let (ram_bay, works_in_ram) =
             (placement.exchange.after(program.ram_bay), self.slabs.is_in_ram(placement.scratch));
         let planner = Planner {
@@ -117,8 +121,8 @@ impl Backend for Gpu {
         let (tables, embeddings) =
             self.slabs.exchange(placement.exchange, program.logits).0.split_at_mut(program.embeddings);
         Inputs {
-            embeddings: bytemuck::cast_slice_mut(&mut embeddings[..tokens * graph.embedding.width * 4]),
-            rotations: bytemuck::cast_slice_mut(&mut tables[..tokens * graph.rope.width() * 4]),
+            embeddings: bytemuck::cast_slice_mut(&mut embeddings[..tokens * graph.input_width() * 4]),
+            rotations: bytemuck::cast_slice_mut(&mut tables[..tokens * graph.rotation_width() * 4]),
         }
     }
 

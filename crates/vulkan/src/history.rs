@@ -7,11 +7,12 @@
 use std::ops::Range;
 
 use outcore_ops::history::{self, Readers, SEGMENT_PAGES, Sharing, Window};
-use outcore_ops::layout::SEGMENT;
+use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Host, Limits, Page, Place, Run};
 
-use crate::batch::{LEAST_ROUND, Shape, Tables, bucket, item_room, page_room, result_slots};
+use crate::batch::{LEAST_ROUND, Shape, Tables, Walk, bucket, item_room, page_room, result_slots};
 use crate::driver::{SUBMISSION_WORK, Slabs};
+use crate::state::StateTables;
 
 /// History is split while a batch would otherwise have fewer items than this for each KV head.
 const ENOUGH_ITEMS: usize = 64;
@@ -21,7 +22,7 @@ const ENOUGH_GROUPS: usize = 256;
 /// A window is never cut to fewer segments than this for the sake of short submissions.
 const LEAST_WINDOW: usize = 8;
 /// The low bit of an address in the tables. A page with it is in a bay, and a source with it is one layer's part.
-const STAGED: u64 = 1;
+pub const STAGED: u64 = 1;
 
 /// What commands need to know of a window.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,12 +53,18 @@ pub struct Itinerary {
     pub slots: Vec<usize>,
 }
 
+/// The way of layers with a window, which is one pass.
+pub struct Tour {
+    pub walk: Walk,
+    pub slots: Vec<usize>,
+}
+
 /// What stays the same from step to step.
 pub struct Planner {
     pub limits: Limits,
     pub tables: Tables,
-    /// The row counts that the attention kernel comes in, ascending.
-    pub item_rows: Vec<usize>,
+    /// The row counts that the attention kernel comes in, ascending: for layers without a window, and with one.
+    pub item_rows: [Vec<usize>; 2],
     /// Where pages from disk are put, and whether kernels work in RAM, so that it is no further than anything else.
     pub ram_bay: Place,
     pub works_in_ram: bool,
@@ -73,6 +80,8 @@ struct Course<'a> {
     round: Option<usize>,
     /// The most segments in one of its items.
     span: usize,
+    /// Whether queries see only a window, so that an item needs its tokens' own positions.
+    masks: bool,
     /// For each run and segment, or for none.
     by_cpu: Vec<Vec<bool>>,
     first_pages: Vec<usize>,
@@ -86,61 +95,83 @@ impl Planner {
         assert!(tokens <= limits.tokens && outputs <= limits.outputs && runs.len() <= limits.sequences);
         assert!(runs.iter().all(|run| run.start + run.tokens <= limits.context));
 
-        let sharers = graph.attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let sharing = Sharing::of(runs, self.shares_reads);
-        let wanted = sharing.readers(runs, 0).map(|readers| readers.tokens.len() * sharers).max().unwrap_or(0);
-        let item_rows = *self.item_rows.iter().find(|&&rows| rows >= wanted).or(self.item_rows.last()).unwrap();
-        let item_tokens = (item_rows / sharers).max(1);
+        let sharers = graph.full_attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
+        let (mut course, item_rows) = self.course(runs, sharers, false);
+        let Course { item_tokens, round, .. } = course;
         let items = |run: &Run| run.tokens.div_ceil(item_tokens);
-        let splits = (sum(&items) < ENOUGH_ITEMS || !sharing.is_none())
-            && sum(&|run| items(run) * run.segments()) <= item_room(limits);
-        let round = splits.then(|| round(runs, result_slots(limits))).flatten();
 
         let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
         let is_far = |page: Page| page.place().is_none_or(|place| !self.works_in_ram && slabs.is_in_ram(place));
-        let (mut first_pages, mut any_far) = (vec![0], false);
-        for run in runs {
-            let first = first_pages[first_pages.len() - 1];
+        let mut any_far = false;
+        for (run, &first) in runs.iter().zip(&course.first_pages) {
             for (entry, &page) in pages[first..].iter_mut().zip(run.history()) {
                 *entry = page.place().map_or(0, |place| slabs.address(place));
                 any_far |= is_far(page);
             }
-            first_pages.push(first + run.history().len());
         }
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let in_round = |segments: usize| segments.min(round.unwrap_or(0));
         let units = (sum(&|run| run.tokens * in_round(run.segments())) / item_tokens).max(in_round(longest));
-        let kv = graph.attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
-        let span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
-        let mut course = Course { runs, sharing, item_tokens, round, span, by_cpu: Vec::new(), first_pages };
+        let kv = graph.full_attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
+        course.span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
+        any_far &= graph.layer_page_bytes() > 0;
         if any_far && round.is_some() && tokens <= limits.far.helped && course.sharing.is_none() {
             course.choose_for_cpu(graph.layer_page_bytes(), host, |page| page.place().is_some() && is_far(page));
         }
 
         // Kernels read a page where it is if that crosses the link once, in long pieces.
-        let in_place = round.is_some() && wanted <= item_rows && graph.attentions().all(|it| it.format().is_plain());
+        let in_place = round.is_some() && course.most_readers() * sharers <= item_rows && graph.full_attentions().all(|it| it.format().is_plain());
         let stages = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
             Page::Disk(_) => true,
         };
-        let width = graph.attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
+        let width = graph.full_attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
         let rows = bucket(sum(&items)) * item_rows.max(sharers) * width / sharers;
         let period = round.unwrap_or((SUBMISSION_WORK as usize / (2 * SEGMENT * rows)).max(LEAST_WINDOW));
         // Runs whose segments are not split each have their own items, but their pages still cross once.
         let stages = (any_far && limits.far.bay_pages > 0).then_some(&stages as _);
         let windows = history::windows(runs, &course.sharing, limits.far.bay_pages, |at| at % period == 0, stages);
 
-        let mut next = 0;
-        let room = |position: usize| round.map_or(1, |round| (position / SEGMENT + 1).min(round + 1));
-        let positions = runs.iter().flat_map(|run| run.start..run.start + run.tokens);
-        let slots: Vec<usize> = positions.map(|at| (next, next += room(at)).0).collect();
+        let slots = course.slots();
         if stages.is_some() {
             self.write_staged(&course, &windows, graph.layer_page_bytes(), slabs, out);
         }
         let (passes, cpu_parts) = self.write_passes(&course, &windows, [period, longest], &slots, out);
         let pages = course.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
-        let shape = Shape { tokens, outputs, item_rows, split: round.map(|_| span), passes, pages };
-        Itinerary { shape, windows, cpu_parts, slots }
+        let full = Walk { item_rows, split: round.map(|_| course.span), passes };
+        let (tour, out) = (|runs: &[Run], items: &mut _| self.tour(graph, runs, items), &mut out[self.tables.state..self.tables.bytes]);
+        let (state, windowed) = StateTables::write(graph.state, runs, tour, |place| slabs.address(place), out);
+        Itinerary { shape: Shape { tokens, outputs, full, pages, windowed, state }, windows, cpu_parts, slots }
+    }
+
+    /// Decides whether history is split, for layers with so many query heads to a KV head. Returns an item's rows too.
+    fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> (Course<'a>, usize) {
+        let (sharing, mut first_pages) = (Sharing::of(runs, self.shares_reads && !masks), vec![0]);
+        runs.iter().for_each(|run| first_pages.push(first_pages[first_pages.len() - 1] + (run.start + run.tokens).div_ceil(PAGE)));
+        let mut course = Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
+        let (sizes, wanted) = (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
+        let item_rows = *sizes.iter().find(|&&rows| rows >= wanted).or(sizes.last()).expect("a kernel has a size");
+        course.item_tokens = (item_rows / sharers).max(1);
+        let items = |run: &Run| run.tokens.div_ceil(course.item_tokens);
+        let splits = (runs.iter().map(items).sum::<usize>() < ENOUGH_ITEMS || !course.sharing.is_none())
+            && runs.iter().map(|run| items(run) * run.segments()).sum::<usize>() <= item_room(self.limits);
+        let slots = result_slots(self.limits);
+        course.round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
+        (course, item_rows)
+    }
+
+    /// Writes the items of layers with a window.
+    fn tour(&self, graph: &Graph, runs: &[Run], items: &mut [[u32; 4]]) -> Tour {
+        let layers = graph.attentions().filter(|layer| layer.ring.is_some());
+        let sharers = layers.map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
+        let ((course, item_rows), mut table) = (self.course(runs, sharers, true), Table { entries: items, end: 0 });
+        let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
+        let items = match course.round {
+            Some(_) => table.add(course.split_items(0..longest).into_iter(), [0; 4]),
+            None => table.add(course.whole_items(), [0; 4]),
+        };
+        let pass = Pass { segments: 0..longest.next_power_of_two(), items, stages: false, supplied: false, helped: None };
+        Tour { walk: Walk { item_rows, split: course.round.map(|_| 1), passes: vec![pass] }, slots: course.slots() }
     }
 
     /// Passes take the two bays by turns.
@@ -171,8 +202,8 @@ impl Planner {
         slots: &[usize],
         out: &mut [u8],
     ) -> (Vec<Pass>, Vec<Vec<CpuPart>>) {
-        let Tables { items, pages, helped, bytes, .. } = self.tables;
-        let [items, helped] = out.get_disjoint_mut([items..pages, helped..bytes]).unwrap();
+        let Tables { items, pages, helped, state, .. } = self.tables;
+        let [items, helped] = out.get_disjoint_mut([items..pages, helped..state]).unwrap();
         let mut items = Table { entries: bytemuck::cast_slice_mut(items), end: 0 };
         let mut helped = Table { entries: bytemuck::cast_slice_mut(helped), end: 0 };
         let whole = course.round.is_none().then(|| items.add(course.whole_items(), [0; 4]));
@@ -230,6 +261,19 @@ impl<T: Copy> Table<'_, T> {
 }
 
 impl Course<'_> {
+    /// The most tokens that read a segment together.
+    fn most_readers(&self) -> usize {
+        self.sharing.readers(self.runs, 0).map(|readers| readers.tokens.len()).max().unwrap_or(0)
+    }
+
+    /// Each token's first slot of results.
+    fn slots(&self) -> Vec<usize> {
+        let mut next = 0;
+        let room = |position: usize| self.round.map_or(1, |round| (position / SEGMENT + 1).min(round + 1));
+        let positions = self.runs.iter().flat_map(|run| run.start..run.start + run.tokens);
+        positions.map(|at| (next, next += room(at)).0).collect()
+    }
+
     fn is_by_cpu(&self, run: usize, segment: usize) -> bool {
         self.by_cpu.get(run).is_some_and(|segments| segments[segment])
     }
@@ -290,7 +334,7 @@ impl Course<'_> {
                 let (run, span) = (readers.runs.start, span[0]..span[0] + span.len());
                 let Run { start, .. } = self.runs[run];
                 let own = span.clone().take_while(|&at| at < self.runs[run].segments());
-                if span.end <= start / SEGMENT && !own.clone().any(|at| self.is_by_cpu(run, at)) {
+                if !self.masks && span.end <= start / SEGMENT && !own.clone().any(|at| self.is_by_cpu(run, at)) {
                     // Each token sees all of these segments, so any later position stands for its own.
                     items.extend(self.items(readers, span.clone(), |_| span.end * SEGMENT));
                     continue;

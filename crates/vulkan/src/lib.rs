@@ -21,6 +21,8 @@ mod history;
 mod kernels;
 mod program;
 mod runner;
+mod stages;
+mod state;
 mod streams;
 
 pub use description::{Description, DeviceKind, choose};

@@ -135,7 +135,7 @@ impl Runner<'_> {
 
     fn attend(&mut self, layer: &Attention, pass: usize) {
         let (shape, width) = (&self.itinerary.shape, layer.heads.queries * layer.heads.size);
-        let rows = shape.passes[pass].helped.as_ref().map_or(0, |rows| rows.len());
+        let rows = shape.full.passes[pass].helped.as_ref().map_or(0, |rows| rows.len());
         let part = |CpuPart { run, tokens, segments }: &CpuPart| {
             let places = segments.iter().flat_map(|&at| self.runs[*run].segment(at)).filter_map(|page| page.place());
             (tokens.clone(), places.map(|place| self.slabs.bytes(place.after(layer.offset), layer.bytes())).collect())
@@ -178,7 +178,7 @@ impl Runner<'_> {
             let expert = layer.experts.start + choice.expert as usize;
             if let Some(place) = directory.places[expert].filter(|_| !directory.cached[expert]) {
                 missed.push(slot);
-                slots.push((slot / layer.used, self.slabs.bytes(place, layer.bytes)));
+                slots.push((slot / layer.used, choice.expert as usize, self.slabs.bytes(place, layer.bytes)));
             }
         }
         if missed.is_empty() {

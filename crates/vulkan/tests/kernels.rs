@@ -3,7 +3,7 @@
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
-use outcore_ops::{KvType, Pairing, Tier};
+use outcore_ops::{Activation, KvType, Pairing, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
@@ -165,5 +165,39 @@ fn a_history_of_many_segments_folds_in_rounds() {
     let expected = probe.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
     for mut gpu in gpus(PORTABLE) {
         assert_same(&probe.run(&mut gpu, Tier::Vram, &steps).unwrap(), &expected, "49 segments");
+    }
+}
+
+#[test]
+fn windows_sinks_and_shared_histories() {
+    let probe = Probe { width: 64, head_size: 32, extras: true, ..probe(&[BlockType::F32]) };
+    let cuts = [ragged(), vec![vec![(0, 100)], vec![(0, 20)], vec![(0, 144), (1, 4)], vec![(2, 18)]]];
+    for (window, kv_types) in [((40, 48), [KvType::F16; 2]), ((130, 64), [KvType::Q8_0, KvType::Q4_0])] {
+        let probe = Probe { window: Some(window), kv_types, ..probe.clone() };
+        check_portable(&probe, &ragged(), &[PORTABLE]);
+        check_exact(&probe, &cuts);
+    }
+}
+
+#[test]
+fn the_largest_heads() {
+    let probe = Probe { width: 64, query_heads: 2, kv_heads: 1, head_size: 512, extras: true, ..probe(&[BlockType::F32]) };
+    check_portable(&probe, &chunks(&[129, 1]), &[PORTABLE]);
+    check_exact(&probe, &[chunks(&[130]), chunks(&[129, 1])]);
+}
+
+#[test]
+fn delta_nets() {
+    for (size, steps) in [(32, ragged()), (128, chunks(&[1, 11, 1]))] {
+        let probe = Probe { width: 64, head_size: 16, delta_size: Some(size), ..probe(&[BlockType::Q8_0]) };
+        check_portable(&probe, &steps, &[PORTABLE]);
+    }
+}
+
+#[test]
+fn biases_scales_and_every_activation() {
+    for activation in [Activation::Gelu, Activation::ClampedSilu] {
+        let probe = Probe { width: 64, experts: Some((5, 2)), extras: true, activation, ..probe(&[BlockType::Q8_0]) };
+        check_portable(&probe, &chunks(&[20, 1]), &[PORTABLE]);
     }
 }

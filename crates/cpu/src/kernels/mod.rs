@@ -10,8 +10,8 @@ use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::packing::Packing;
 use outcore_ops::page::HeadFormat;
-use outcore_ops::scalar::{Choice, Fold};
-use outcore_ops::{Norm, Pairing, layout};
+use outcore_ops::scalar::{Choice, DeltaHead, DeltaToken, Fold};
+use outcore_ops::{Activation, Norm, Pairing, layout};
 
 pub use scalar::Scalar;
 pub use workspace::{Room, Workspace};
@@ -69,6 +69,8 @@ pub struct Queries<'a> {
     pub format: HeadFormat,
     /// How many positions each query sees, in rising order.
     pub lengths: &'a [usize],
+    /// A query sees only the last so many of those.
+    pub window: usize,
     pub scale: f32,
     /// The keys and then the values in a page.
     pub page: &'a dyn Fn(usize) -> &'a [u8],
@@ -76,6 +78,12 @@ pub struct Queries<'a> {
 
 impl Queries<'_> {
     pub const MAX: usize = 48;
+
+    /// How many of a segment's first positions are before a query's window.
+    #[inline(always)]
+    pub fn hidden(&self, query: usize, segment: usize) -> usize {
+        self.lengths[query].saturating_sub(self.window).saturating_sub(segment * layout::SEGMENT).min(layout::SEGMENT)
+    }
 }
 
 /// Takes a query's index, a segment's index, and the query's result over that segment alone.
@@ -87,9 +95,11 @@ pub type Folds<'a> = (&'a mut [Fold], &'a mut [f32]);
 /// The operations of [`outcore_ops::scalar`], for one instruction set.
 pub trait Kernels: Send + Sync {
     fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]);
-    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]);
-    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]);
-    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]);
+    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]);
+    fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]);
+    fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]);
+    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]);
+    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]);
 
     /// The bytes that [`Self::encode`] makes of `columns` inputs, which are whole blocks.
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize;
@@ -98,7 +108,6 @@ pub trait Kernels: Send + Sync {
     fn strips_together(&self, kind: BlockType, inputs: usize) -> usize;
     fn project(&self, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips);
 
-    fn to_halves(&self, head: &[f32], out: &mut [f16]);
     fn prepare_head(
         &self,
         head: &[f32],
@@ -109,7 +118,7 @@ pub trait Kernels: Send + Sync {
     );
     /// Folds segments into each query's state and vector.
     fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, folds: Folds);
-    /// Attention in parts, which lets threads share one history. Emits nothing for a query that sees none of a segment.
+    /// Attention in parts, which lets threads share one history. Emits nothing for a query that ends before a segment.
     fn attend_segments(
         &self,
         queries: Queries,

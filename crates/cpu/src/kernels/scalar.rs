@@ -7,8 +7,8 @@ use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{BLOCK, GROUP, PAGE, SEGMENT};
 use outcore_ops::packing::{RawUnit, expand};
-use outcore_ops::scalar::{self, Choice, InputBlock, math};
-use outcore_ops::{Heads, Norm, Pairing};
+use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, InputBlock, math};
+use outcore_ops::{Activation, Heads, Norm, Pairing};
 
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
 
@@ -20,16 +20,24 @@ impl Kernels for Scalar {
         scalar::norm(out, weight, norm);
     }
 
-    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        scalar::gate(gate, up, out);
+    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        scalar::gate(activation, gate, up, out);
     }
 
-    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]) {
-        scalar::add(base, delta, scale, out);
+    fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]) {
+        scalar::add(base, delta, factors, out);
     }
 
-    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]) {
-        scalar::mix(slots, choices, out);
+    fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]) {
+        scalar::cap(input, limit, out);
+    }
+
+    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
+        scalar::mix(slots, choices, scales, out);
+    }
+
+    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
+        scalar::recur(head, state, token, out);
     }
 
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize {
@@ -73,10 +81,6 @@ impl Kernels for Scalar {
         }
     }
 
-    fn to_halves(&self, head: &[f32], out: &mut [f16]) {
-        head.iter().zip(out).for_each(|(x, out)| *out = math::to_half(*x));
-    }
-
     fn prepare_head(
         &self,
         head: &[f32],
@@ -97,7 +101,7 @@ impl Kernels for Scalar {
     }
 
     fn attend_segments(&self, queries: Queries, segments: Range<usize>, _: &mut Workspace, emit: &mut EmitSegment) {
-        let Queries { heads, format, lengths, scale, page } = queries;
+        let Queries { heads, format, lengths, scale, page, .. } = queries;
         let (halves, pages) = (2 * PAGE * format.size, lengths[lengths.len() - 1].div_ceil(PAGE));
         let mut plain = vec![f16::ZERO; SEGMENT / PAGE * halves];
         for (segment, first) in segments.map(|segment| (segment, segment * SEGMENT)) {
@@ -107,7 +111,8 @@ impl Kernels for Scalar {
             let page = |index: usize| &plain[(index - first / PAGE) * halves..][..halves];
             for (index, (query, &length)) in heads.chunks_exact(format.size).zip(lengths).enumerate() {
                 if length > first {
-                    let (fold, vector) = scalar::attend(query, scale, first..length.min(first + SEGMENT), page);
+                    let seen = first + queries.hidden(index, segment)..length.min(first + SEGMENT);
+let (fold, vector) = scalar::attend(query, scale, seen, page);
                     emit(index, segment, fold, &vector);
                 }
             }

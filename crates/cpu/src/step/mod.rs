@@ -6,12 +6,13 @@
 
 pub mod attend;
 mod project;
+mod recur;
 mod rows;
 
 use std::sync::Arc;
 
 use outcore_ops::history::{self, Sharing, Window};
-use outcore_ops::{Error, ExpertLayer, Graph, Host, Limits, Page, Place, Placement, Rows, Run, Value, VectorId};
+use outcore_ops::{Error, ExpertLayer, Far, Graph, Host, Lap, Limits, Page, Place, Placement, Rows, Run, Value, VectorId};
 
 use crate::kernels::{Form, Kernels, Workspace};
 use crate::pool::{Pool, piece};
@@ -32,13 +33,34 @@ pub struct Step<'a> {
     graph: &'a Graph,
     slabs: &'a Slabs,
     kernels: &'a dyn Kernels,
-    runs: &'a [Run<'a>],
-    tokens: Vec<Token>,
     /// The token of each output.
     picked: Vec<usize>,
+    full: Walk<'a>,
+    /// For layers with a window.
+    windowed: Walk<'a>,
+    laps: Vec<Lap>,
+}
+
+/// A batch as some layers of attention see it.
+struct Walk<'a> {
+    runs: Vec<Run<'a>>,
+    tokens: Vec<Token>,
     sharing: Sharing,
     /// The same runs read each segment of a window together.
     windows: Vec<Window>,
+}
+
+impl<'a> Walk<'a> {
+    fn new(runs: Vec<Run<'a>>, shares_reads: bool, far: Far) -> Self {
+        let tokens = runs.iter().enumerate().flat_map(|(index, run)| {
+            (run.start..run.start + run.tokens).map(move |position| Token { run: index, position })
+        });
+        let (tokens, sharing) = (tokens.collect(), Sharing::of(&runs, shares_reads));
+        let on_disk = |_, _, page: Page| page.place().is_none();
+        let cuts = |segment| sharing.changes_at(segment);
+        let windows = history::windows(&runs, &sharing, far.bay_pages, cuts, far.spills.then_some(&on_disk));
+        Self { runs, tokens, sharing, windows }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -49,18 +71,16 @@ struct Token {
 
 impl<'a> Step<'a> {
     pub fn new(bound: &'a Bound, slabs: &'a Slabs, kernels: &'a dyn Kernels, runs: &'a [Run<'a>]) -> Self {
-        let (mut tokens, mut picked) = (Vec::new(), Vec::new());
-        for (index, run) in runs.iter().enumerate() {
+        let (mut tokens, mut picked) = (0, Vec::new());
+        for run in runs {
             assert!(run.outputs <= run.tokens && run.start + run.tokens <= bound.limits.context);
-            tokens.extend((run.start..run.start + run.tokens).map(|position| Token { run: index, position }));
-            picked.extend(tokens.len() - run.outputs..tokens.len());
+            tokens += run.tokens;
+            picked.extend(tokens - run.outputs..tokens);
         }
-        assert!(tokens.len() <= bound.limits.tokens && picked.len() <= bound.limits.outputs);
-        let (sharing, far) = (Sharing::of(runs, bound.placement.shares_reads), bound.limits.far);
-        let on_disk = |_, _, page: Page| page.place().is_none();
-        let cuts = |segment| sharing.changes_at(segment);
-        let windows = history::windows(runs, &sharing, far.bay_pages, cuts, far.spills.then_some(&on_disk));
-        Self { bound, graph: &bound.graph, slabs, kernels, runs, tokens, picked, sharing, windows }
+        assert!(tokens <= bound.limits.tokens && picked.len() <= bound.limits.outputs);
+        let (graph, full) = (&bound.graph, Walk::new(runs.to_vec(), bound.placement.shares_reads, bound.limits.far));
+        let (laps, shifted) = Lap::all(&graph.state, if graph.state.rings > 0 { runs } else { &[] });
+        Self { bound, graph, slabs, kernels, picked, full, windowed: Walk::new(shifted, false, Far::NONE), laps }
     }
 
     pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>, host: &mut dyn Host) -> Result<(), Error> {
@@ -68,12 +88,17 @@ impl<'a> Step<'a> {
             Stage::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
             Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool, host)?,
             Stage::Attend { layer, output } => self.attend(layer, *output, pool, host)?,
+            Stage::Recur { net, output } => self.recur(net, *output, pool),
         }
         Ok(())
     }
 
+    fn tokens(&self) -> usize {
+        self.full.tokens.len()
+    }
+
     fn count(&self, rows: Rows) -> usize {
-        rows.count(self.tokens.len(), self.picked.len())
+        rows.count(self.tokens(), self.picked.len())
     }
 
     fn scratch(&self, item: Item) -> Place {
@@ -96,7 +121,7 @@ impl<'a> Step<'a> {
     /// A value of slots, with each token's in one row.
     fn by_token(&self, value: Value) -> Grid<'a, f32> {
         let shape = self.graph.shape(value);
-        self.slabs.grid(self.place(value), self.tokens.len(), shape.rows.count(1, 0) * shape.width)
+        self.slabs.grid(self.place(value), self.tokens(), shape.rows.count(1, 0) * shape.width)
     }
 
     /// A value as matrices take it.

@@ -25,7 +25,7 @@ impl Step<'_> {
         let layer = self.bound.layers.iter().enumerate().find(|(_, layer)| Some(layer.routing) == routing);
         let mut experts = vec![0; input_rows];
         if let Some((index, layer)) = layer {
-            let grid = self.slabs.grid(self.place(layer.routing), 1, self.tokens.len() * layer.used);
+            let grid = self.slabs.grid(self.place(layer.routing), 1, self.tokens() * layer.used);
             // SAFETY: an earlier stage wrote the routing.
             let choices: &[Choice] = unsafe { grid.row(0) };
             if placement.misses != Misses::None && outputs[0].0 == layer.matrices[0].0 {

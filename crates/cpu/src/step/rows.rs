@@ -18,7 +18,7 @@ impl Step<'_> {
         let width = |&(RowJob::Compute(value) | RowJob::Encode(value, _)): &RowJob| self.graph.shape(value).width;
         let widest = jobs.iter().map(width).fold(1, usize::max);
         let by_columns = |job: &RowJob| match *job {
-            RowJob::Compute(output) => matches!(self.graph.ops[output.0], Op::Gate { .. } | Op::Add { .. }),
+            RowJob::Compute(output) => matches!(self.graph.ops[output.0], Op::Gate { .. } | Op::Add { .. } | Op::Cap { .. }),
             RowJob::Encode(..) => true,
         };
         let cut = rows < pool.threads() && jobs.iter().all(|job| by_columns(job) && width(job) == widest);
@@ -40,6 +40,8 @@ impl Step<'_> {
         // SAFETY: an input comes from an earlier stage, or from an earlier job on this same part.
         let read = |value: Value, row: usize| unsafe { self.value(value).read(row, columns.clone()) };
         // SAFETY: as above.
+        let whole = |value: Value| unsafe { self.value(value).row(row) };
+        // SAFETY: as above.
         let slots = |value: Value| unsafe { self.by_token(value).row(row) };
         let output = match job {
             RowJob::Compute(output) => output,
@@ -54,17 +56,31 @@ impl Step<'_> {
         let out = || unsafe { self.value(output).write(row, columns.clone()) };
         match self.graph.ops[output.0] {
             Op::Norm { input, norm } => self.kernels.norm(read(input, row), self.vector(norm.weight), norm, out()),
-            Op::Gate { gate, up } => self.kernels.gate(read(gate, row), read(up, row), out()),
-            Op::Add { base, delta, scale } => self.kernels.add(read(base, row), read(delta, row), scale, out()),
-            Op::Mix { input, routing } => self.kernels.mix(slots(input), bytemuck::cast_slice(slots(routing)), out()),
-            Op::Pick { input } => out().copy_from_slice(read(input, self.picked[row])),
-            Op::Route { logits, .. } => {
-                let choices = self.by_token(output);
-                // SAFETY: the token is this thread's.
-                let (logits, out) = unsafe { (self.value(logits).row(row), choices.write(row, 0..choices.width())) };
-                scalar::route(logits, bytemuck::cast_slice_mut(out));
+            Op::Slice { input, start } => out().copy_from_slice(&whole(input)[start..][columns.clone()]),
+            Op::Bias { input, bias, routing } => {
+                let expert = routing.map_or(0, |routing| whole(routing)[0].to_bits() as usize);
+                scalar::bias(whole(input), &self.vector(bias)[expert * columns.len()..], out());
             }
-            Op::Input | Op::Project { .. } | Op::Attend(_) => unreachable!("not an operation on rows"),
+            Op::Gate { gate, up, activation } => {
+                let gate = if self.graph.shape(gate).width == 1 { whole(gate) } else { read(gate, row) };
+                self.kernels.gate(activation, gate, read(up, row), out());
+            }
+            Op::Add { base, delta, scale, gain } => {
+                self.kernels.add(read(base, row), read(delta, row), [scale, gain], out());
+            }
+            Op::Cap { input, limit } => self.kernels.cap(read(input, row), limit, out()),
+            Op::Mix { input, routing, scales } => {
+                let scales = scales.map(|scales| self.vector(scales));
+                self.kernels.mix(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
+            }
+            Op::Pick { input } => out().copy_from_slice(read(input, self.picked[row])),
+            Op::Route { logits, bias, .. } => {
+                let (choices, mut biased) = (self.by_token(output), whole(logits).to_vec());
+                bias.into_iter().for_each(|bias| scalar::bias(whole(logits), self.vector(bias), &mut biased));
+                // SAFETY: the token is this thread's.
+                scalar::route(&biased, bytemuck::cast_slice_mut(unsafe { choices.write(row, 0..choices.width()) }));
+            }
+            Op::Input | Op::Project { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod identity;
 mod spill;
 pub mod store;
+mod tables;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,11 +12,12 @@ use std::thread;
 
 use outcore_memory::{Key, PagePool, PageTable, Room, Storage};
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Backend, Error, Move, Page, PageClass, SlabId, Tier, Writer};
+use outcore_ops::{Backend, Error, Move, Page, SlabId, Tier, Writer};
 
 pub(crate) use self::identity::Identity;
 pub(crate) use self::spill::Spill;
 use self::store::Store;
+pub(crate) use self::tables::{Pages, Tables};
 use crate::loader::MAX_THREADS;
 use crate::{Bytes, Notice, Setup, workers};
 
@@ -82,7 +84,7 @@ impl Storage for Mover<'_> {
 
 impl Context {
     pub fn new(setup: &Setup) -> Self {
-        let page_bytes = setup.model.graph.page_bytes[PageClass::Full];
+        let page_bytes = setup.model.graph.page_bytes;
         Self {
             pool: setup.plan.layout.pool(),
             spill: Spill::new(setup.options.cache_dir.clone().unwrap_or_default(), page_bytes, setup.plan.budgets.disk),
@@ -110,9 +112,10 @@ impl Context {
         &mut self,
         backend: &mut dyn Backend,
         writes: &mut [(&mut PageTable, Range<usize>)],
+        states: &mut [(&mut PageTable, Vec<usize>)],
     ) -> Result<(), Error> {
         self.moving(backend, |pool, mover| {
-            pool.prepare(writes, mover)?;
+            pool.prepare_with(writes, states, mover)?;
             writes.iter().try_for_each(|(table, _)| pool.promote(table, mover))
         })
     }
@@ -134,7 +137,7 @@ impl Context {
         pages: Range<usize>,
         source: impl Fn(usize, &mut [u8]) -> bool + Sync,
     ) -> Result<usize, Error> {
-        self.prepare(backend, &mut [(&mut *table, pages.start * PAGE..pages.end * PAGE)])?;
+        self.prepare(backend, &mut [(&mut *table, pages.start * PAGE..pages.end * PAGE)], &mut [])?;
         let (writer, mut states) = (backend.writer(), vec![(Vec::new(), pages.end); self.threads.min(pages.len())]);
         let fill = |(buffer, missing): &mut (Vec<u8>, usize), index: usize| {
             buffer.resize(self.page_bytes, 0);
@@ -146,6 +149,40 @@ impl Context {
         };
         workers::share(&mut states, pages.clone(), fill, &mut || Ok(()))?;
         Ok(states.iter().map(|&(_, missing)| missing).fold(pages.end, usize::min))
+    }
+
+    /// Whether the pool or the store has a page.
+    pub fn has(&self, key: &Key) -> bool {
+        self.pool.find(key).is_some() || self.store.as_ref().is_some_and(|store| store.has(key))
+    }
+
+    /// Puts the pages with these keys in a table, from the index `first` on: those that the pool has, and at most
+    /// `from_disk` that only the store has. Returns how many it has put, and whether the next was damaged.
+    pub fn fetch(
+        &mut self,
+        backend: &mut dyn Backend,
+        table: &mut PageTable,
+        (first, keys): (usize, &[Key]),
+        mut from_disk: usize,
+    ) -> Result<(usize, bool), Error> {
+        let mut done = 0;
+        loop {
+            while let Some(id) = keys.get(done).and_then(|key| self.pool.find(key)) {
+                self.pool.put(table, first + done, id);
+                done += 1;
+            }
+            let only_on_disk = |key: &&Key| self.pool.find(key).is_none() && self.has(key);
+            let count = keys[done..].iter().take(from_disk).take_while(only_on_disk).count();
+            let Some(store) = self.store.clone().filter(|_| count > 0) else { return Ok((done, false)) };
+            let read = |index: usize, page: &mut [u8]| store.read(&keys[index - first], page);
+            let reached = self.import(backend, table, first + done..first + done + count, read)? - first;
+            (done..reached).for_each(|index| self.pool.seal(table, first + index, keys[index]));
+            self.keep(first + done, &keys[done..reached]);
+            if reached < done + count {
+                return Ok((reached, true));
+            }
+            (done, from_disk) = (reached, from_disk - count);
+        }
     }
 
     /// Has the store keep the pages with these keys, which are a sequence's from the one at `first` on. The first

@@ -1,5 +1,6 @@
 //! Sequences, and the loop that moves their requests forward together.
 
+mod checkpoints;
 mod prefixes;
 mod saved;
 pub(crate) mod scheduler;
@@ -9,11 +10,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 
+use outcore_memory::Key;
 use outcore_ops::layout::PAGE;
 
 pub use self::prefixes::PrefixId;
 pub use self::saved::{Restored, StateError};
-use self::sequence::Sequence;
+use self::sequence::{Origin, Sequence};
 use crate::context::Identity;
 use crate::executor::{Executor, Feed};
 use crate::generation::Job;
@@ -86,7 +88,10 @@ impl Engine {
     /// Ends a sequence, with its request. Its pages stay cached until their room is wanted.
     pub fn release(&mut self, id: SequenceId) {
         if let Some(mut sequence) = self.sequences.remove(&id) {
-            self.executor.context.pool.release(&mut sequence.pages);
+            if sequence.job.is_some() {
+                sequence.checkpoint_unless_near(&mut self.executor.context);
+            }
+            sequence.pages.release(&mut self.executor.context.pool);
         }
     }
 
@@ -127,12 +132,13 @@ impl Engine {
             }
         }
         // The last token is always computed, for its logits.
-        let (mut next, pages) = sequence.continued(prompt, length - 1, &context.pool, &self.identity.root);
-        next.sampling = request.sampling;
-        let job = Job::new(request, length, next.computed, tokenizer);
+        let mut start = sequence.continued(prompt, length - 1, &context.pool);
+        start.0.sampling = request.sampling;
+        let job = Job::new(request, length, start.0.computed, tokenizer);
         let [least, most] = job.needs(length, longest);
-        next.reserve_up_to(&mut sequence.pages, pages, [least, most, longest], &mut context.pool)?;
-        *sequence = Sequence { pages: std::mem::take(&mut sequence.pages), job: Some(job), ..next };
+        *sequence = start.admit_into(&mut sequence.pages, [least, most, longest], &mut context.pool)?.0;
+        sequence.job = Some(job);
+        sequence.plan_checkpoints(tokenizer);
         Ok(())
     }
 
@@ -141,7 +147,7 @@ impl Engine {
     }
 
     /// Takes one step over the running requests: a token for each that decodes, and chunks of prompts in the room that
-    /// is left. After an error no request has lost anything.
+    /// is left. After an error no request has lost a token, though one with a state goes back to a checkpoint.
     pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
         let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
         let mut events = Vec::new();
@@ -151,15 +157,22 @@ impl Engine {
             return Ok(events);
         }
         // Neighbours read the pages that they share together.
-        batch.sort_by(|((_, a), _), ((_, b), _)| a.pages.pages().cmp(b.pages.pages()));
+        batch.sort_by(|((_, a), _), ((_, b), _)| a.pages.history.pages().cmp(b.pages.history.pages()));
         let feeds = batch.iter_mut().map(|((_, sequence), share)| Feed {
             outputs: usize::from(*share == sequence.pending()),
             ids: &sequence.ids[sequence.computed..][..*share],
             start: sequence.computed,
             pages: &mut sequence.pages,
+            adapter: sequence.origin.adapter,
         });
         let (tokenizer, threads) = (model.tokenizer()?, self.executor.threads);
-        let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(model.vocabulary());
+        let mut rows = match self.executor.step(&mut feeds.collect::<Vec<_>>()) {
+            Ok(logits) => logits.chunks(model.vocabulary()),
+            Err(error) => {
+                batch.into_iter().for_each(|((_, sequence), _)| sequence.rewind(&mut self.executor.context.pool));
+                return Err(error);
+            }
+        };
 
         let mut news = vec![Vec::new(); batch.len()];
         let tasks = batch.iter_mut().zip(&mut news).map(|(((id, sequence), share), news)| {
@@ -169,7 +182,7 @@ impl Engine {
         let Ok(()) = workers::each(threads, tasks.collect(), |(id, sequence, share, logits, news)| {
             let Sequence { ids, computed, job, budget, pages, .. } = sequence;
             // The last token of an answer needs no room.
-            let longest = longest.min(pages.room() * PAGE + 1);
+            let longest = longest.min(pages.history.room() * PAGE + 1);
             let job = job.as_mut().expect("only requests get a share");
             let (prefill, end) = (job.computed(*computed + share), budget.map_or(longest, |budget| budget.end()));
             let token = logits.and_then(|logits| job.advance(logits, ids, tokenizer, end));
@@ -178,7 +191,8 @@ impl Engine {
         });
         events.extend(news.into_iter().flatten());
         for ((_, sequence), share) in batch {
-            sequence.advance(sequence.computed + share, &mut self.executor.context, &self.identity.root);
+            sequence.advance(sequence.computed + share, &mut self.executor.context);
+sequence.checkpoint_if_due(&mut self.executor.context);
         }
         events.sort_by_key(|(id, _)| *id);
         Ok(events)
@@ -189,20 +203,24 @@ impl Engine {
         let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
         let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
         for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
-            self.executor.context.pool.touch(&sequence.pages);
+            [&sequence.pages.history, &sequence.pages.state].into_iter().for_each(|it| self.executor.context.pool.touch(it));
         }
         let (mut pending, mut claimed) = (Vec::new(), HashSet::new());
         for (&id, sequence) in &mut self.sequences {
             let (before, most, mut waits) = (sequence.computed, sequence.ids.len().saturating_sub(1), false);
             if sequence.pending() > 1 {
                 // Of prompts that have come to the same page, one computes it, and the others then find it.
-                waits = sequence.catch_up(most, from_disk, &mut self.executor, &self.identity.root)?
-                    || sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
+                waits = sequence.catch_up(most, from_disk, &mut self.executor)?
+                    || sequence.origin.state.is_none() && sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
             }
             if let Some(job) = sequence.job.as_mut().filter(|_| sequence.computed > before) {
                 events.extend(job.reused(before..sequence.computed).map(|event| (id, event)));
             }
             pending.push(if waits { 0 } else { sequence.pending() });
+        }
+        let followers = checkpoints::followers(&mut self.sequences);
+        for (pending, (id, sequence)) in pending.iter_mut().zip(&self.sequences) {
+            *pending = if followers.contains(id) { 0 } else { sequence.until_checkpoint().min(*pending) };
         }
         self.executor.change_layout()?;
         let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
@@ -216,12 +234,23 @@ impl Engine {
         let (Executor { setup, context, .. }, sequence) = (&mut self.executor, self.sequences.get_mut(&id));
         let sequence = sequence.ok_or(Error::Released)?;
         let job = sequence.job.take().ok_or(Error::Idle)?;
+        sequence.checkpoint_unless_near(context);
         sequence.resize([0, setup.plan.context], &mut context.pool);
         context.keep(0, &sequence.keys[..sequence.computed / PAGE]);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
             self.executor.flush();
         }
         job.finish()
+    }
+
+    fn origin(&self, adapter: Option<usize>) -> Result<Origin, Error> {
+        let (model, root) = (&self.executor.setup.model, self.identity.root);
+        let own = |index: usize| {
+            let count = model.adapters.each.len();
+            let own = model.adapters.each.get(index).ok_or(Error::NoAdapter { index, count })?;
+            Ok::<_, Error>(Key::root(&[&root.0, own.fingerprint.as_bytes()].concat()))
+        };
+        Ok(Origin { root: adapter.map_or(Ok(root), own)?, adapter, state: model.graph.state })
     }
 
     fn get(&self, id: SequenceId) -> Result<&Sequence, Error> {

@@ -1,8 +1,6 @@
 //! Frozen prefixes, forks, and sequences with budgets.
 
-use outcore_memory::PageId;
-
-use super::sequence::{Budget, Sequence};
+use super::sequence::{Budget, Sequence, Start};
 use super::{Engine, SequenceId};
 use crate::Error;
 use crate::error::within;
@@ -18,17 +16,26 @@ impl Engine {
     /// Computes `tokens` after a parent's, and freezes them all. It shares the parent's pages, and outlives it.
     /// Requests wait meanwhile: to compute beside them, use a request of no tokens and [`Self::freeze`].
     pub fn prefix(&mut self, parent: Option<PrefixId>, tokens: &[u32]) -> Result<PrefixId, Error> {
-        let empty = Sequence::default();
-        let parent = parent.map_or(Ok(&empty), |parent| self.get_prefix(parent))?;
+        let Some(parent) = parent else { return self.prefix_with(None, tokens) };
+        let parent = self.get_prefix(parent)?;
         let ids = [&parent.ids, tokens].concat();
-        let start = parent.continued(ids, usize::MAX, &self.executor.context.pool, &self.identity.root);
-        self.add_prefix(start)
+        let most = parent.frozen_length(ids.len());
+        self.add_prefix(parent.continued(ids, most, &self.executor.context.pool).anchored())
+    }
+
+    /// A prefix with no parent, under one of [`crate::Options::adapters`]. All that is made from it has that adapter.
+    pub fn prefix_with(&mut self, adapter: Option<usize>, tokens: &[u32]) -> Result<PrefixId, Error> {
+        let empty = Sequence::new(self.origin(adapter)?);
+        self.add_prefix(empty.continued(tokens.to_vec(), tokens.len(), &self.executor.context.pool))
     }
 
     /// Freezes all of a sequence's tokens. The sequence goes on as before.
     pub fn freeze(&mut self, id: SequenceId) -> Result<PrefixId, Error> {
-        let (copy, pages) = self.get(id)?.copy();
-        self.add_prefix((Sequence { budget: None, ..copy }, pages))
+        let sequence = self.get(id)?;
+        let most = sequence.frozen_length(sequence.ids.len());
+        let mut start = sequence.continued(sequence.ids.clone(), most, &self.executor.context.pool);
+        start.0.budget = None;
+        self.add_prefix(start.anchored())
     }
 
     pub fn prefix_tokens(&self, id: PrefixId) -> Result<&[u32], Error> {
@@ -38,16 +45,16 @@ impl Engine {
     /// Sequences and prefixes that were made from it keep the pages that they share.
     pub fn release_prefix(&mut self, id: PrefixId) {
         if let Some(mut prefix) = self.prefixes.remove(&id) {
-            self.executor.context.pool.release(&mut prefix.pages);
+            prefix.pages.release(&mut self.executor.context.pool);
         }
     }
 
     /// Starts a sequence with a prefix's tokens. Its requests' prompts are whole, as always, and start with those.
     ///
-    /// With a `budget` of so many more tokens, it reserves at most `budget.div_ceil(16) + 1` pages now, and then never
-    /// lacks one. It fails with [`Error::PoolFull`], and a request beyond the budget with [`Error::PastBudget`].
+    /// With a `budget` of so many more tokens, it reserves at most `budget.div_ceil(16) + 1` pages now, and those of
+    /// its state, and then never lacks one. It fails with [`Error::PoolFull`], and a request beyond the budget with [`Error::PastBudget`].
     pub fn sequence_with(&mut self, prefix: Option<PrefixId>, budget: Option<usize>) -> Result<SequenceId, Error> {
-        let start = self.adopt(prefix, budget)?;
+        let start = self.adopt(prefix, None, budget)?;
         self.start_sequence(start)
     }
 
@@ -58,25 +65,36 @@ impl Engine {
     }
 
     /// Drops a sequence's tokens and its request, and starts it again from a prefix, with the whole of its budget.
+    /// Without a prefix it keeps its adapter.
     pub fn reset(&mut self, id: SequenceId, prefix: Option<PrefixId>) -> Result<(), Error> {
-        let (next, pages) = self.adopt(prefix, self.get(id)?.budget.map(|budget| budget.tokens))?;
-        let (limits, sequence) = ([0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
-        next.reserve(&mut sequence.pages, pages, limits, &mut self.executor.context.pool)?;
-        *sequence = Sequence { pages: std::mem::take(&mut sequence.pages), ..next };
+        self.restart(id, prefix, self.get(id)?.origin.adapter)
+    }
+
+    /// As a [`Self::reset`] without a prefix, and from then on it uses this one of [`crate::Options::adapters`], or none.
+    pub fn set_adapter(&mut self, id: SequenceId, adapter: Option<usize>) -> Result<(), Error> {
+        self.restart(id, None, adapter)
+    }
+
+    fn restart(&mut self, id: SequenceId, prefix: Option<PrefixId>, adapter: Option<usize>) -> Result<(), Error> {
+        let start = self.adopt(prefix, adapter, self.get(id)?.budget.map(|budget| budget.tokens))?;
+        let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
+        *sequence = start.admit_into(&mut sequence.pages, limits, &mut self.executor.context.pool)?.0;
         Ok(())
     }
 
-    fn adopt(&self, prefix: Option<PrefixId>, budget: Option<usize>) -> Result<(Sequence, Vec<PageId>), Error> {
-        let (copy, pages) =
-            prefix.map(|prefix| self.get_prefix(prefix)).transpose()?.map(Sequence::copy).unwrap_or_default();
-        let (prefix, context) = (copy.ids.len(), self.plan().context);
+    /// `adapter` counts only without a prefix.
+    fn adopt(&self, prefix: Option<PrefixId>, adapter: Option<usize>, budget: Option<usize>) -> Result<Start, Error> {
+        let empty = Sequence::new(self.origin(adapter)?);
+        let mut start = prefix.map_or(Ok(&empty), |prefix| self.get_prefix(prefix))?.copy().anchored();
+        let (prefix, context) = (start.0.ids.len(), self.plan().context);
         within("a budget", budget.unwrap_or(0), 0..=context - prefix)?;
-        Ok((Sequence { budget: budget.map(|tokens| Budget { prefix, tokens }), ..copy }, pages))
+        start.0.budget = budget.map(|tokens| Budget { prefix, tokens });
+        Ok(start)
     }
 
-    fn start_sequence(&mut self, (sequence, pages): (Sequence, Vec<PageId>)) -> Result<SequenceId, Error> {
+    fn start_sequence(&mut self, start: Start) -> Result<SequenceId, Error> {
         self.check_sequence_room()?;
-        let sequence = sequence.admit(pages, [0, self.plan().context], &mut self.executor.context.pool)?;
+        let sequence = start.admit([0, self.plan().context], &mut self.executor.context.pool)?;
         Ok(self.add_sequence(sequence))
     }
 
@@ -91,12 +109,15 @@ impl Engine {
         if held + ids.len() <= most { Ok(()) } else { Err(Error::TooManyPrefixes { most }) }
     }
 
-    fn add_prefix(&mut self, (prefix, pages): (Sequence, Vec<PageId>)) -> Result<PrefixId, Error> {
-        self.check_prefix_room(&prefix.ids)?;
-        let (length, context) = (prefix.ids.len(), self.plan().context);
-        let mut prefix = prefix.admit(pages, [length, context], &mut self.executor.context.pool)?;
-        let filled = prefix.fill(length, &mut self.executor, &self.identity.root);
-        filled.inspect_err(|_| self.executor.context.pool.release(&mut prefix.pages))?;
+    fn add_prefix(&mut self, start: Start) -> Result<PrefixId, Error> {
+        self.check_prefix_room(&start.0.ids)?;
+        let (length, context) = (start.0.ids.len(), self.plan().context);
+        let mut prefix = start.admit([length, context], &mut self.executor.context.pool)?;
+        let filled = prefix.fill(prefix.frozen_length(length), &mut self.executor);
+        filled.inspect_err(|_| prefix.pages.release(&mut self.executor.context.pool))?;
+        prefix.checkpoint(&mut self.executor.context);
+        prefix.anchor = 0;
+        self.executor.context.pool.release(&mut prefix.pages.anchor);
         prefix.resize([0, context], &mut self.executor.context.pool);
         Ok(self.insert_prefix(prefix))
     }

@@ -1,19 +1,22 @@
 //! A sequence or a prefix as bytes.
 //!
 //! The format is a magic word, a version and the length of a JSON header, as little-endian words of 8, 4 and 4 bytes;
-//! then that header; and then each page that has a computed position. The header and each page are followed by a
-//! checksum, of the checksum before and of their bytes.
+//! then that header; then each page of history that has a computed position; and then any pages of its state, and of
+//! the state at its budget's prefix. The header and each page are followed by a checksum, of the checksum before and
+//! of their bytes.
 
 use std::io::{self, ErrorKind, Read, Write};
 
 use half::f16;
-use outcore_memory::PageTable;
+use outcore_memory::{Key, PageTable};
 use outcore_ops::Heads;
 use outcore_ops::layout::PAGE;
 use serde::{Deserialize, Serialize};
 
+use super::checkpoints::Checkpoints;
 use super::sequence::{Budget, Sequence};
 use super::{Engine, PrefixId, SequenceId};
+use crate::context::Tables;
 use crate::executor::Executor;
 use crate::generation::{Job, SavedJob};
 use crate::logits::checksum;
@@ -38,6 +41,8 @@ pub enum StateError {
     Damaged,
     #[error("this state was saved with another model\n  load that model, or start from its prompt")]
     OtherModel,
+    #[error("this state was saved with an adapter that is not loaded\n  load that adapter, or start from its prompt")]
+    OtherAdapter,
     #[error("cannot read or write the saved state: {0}\n  check its file and its disk")]
     Io(io::Error),
 }
@@ -67,6 +72,12 @@ struct Header {
     budget: Option<Budget>,
     sampling: Sampling,
     job: Option<SavedJob>,
+    /// The pages of its state, and of its anchor.
+    #[serde(default)]
+    state_pages: [usize; 2],
+    /// Its fingerprint.
+    #[serde(default)]
+    adapter: Option<String>,
 }
 
 /// A reader or a writer, and the last checksum that has passed it.
@@ -126,9 +137,14 @@ impl Engine {
     ) -> Result<(), Error> {
         let (Executor { context, setup, .. }, &Sequence { computed, budget, sampling, .. }) =
             (&self.executor, sequence);
-        let (model, root, page_bytes) = (self.identity.model.clone(), self.identity.root.0, context.page_bytes);
+        let (model, root, page_bytes) = (self.identity.model.clone(), sequence.origin.root.0, context.page_bytes);
         let (ids, job) = (sequence.ids.clone(), sequence.job.as_ref().and_then(Job::save));
-        let header = Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job };
+        let (graph, Tables { history, state, anchor }) = (&setup.model.graph, &sequence.pages);
+        // Only a budget needs its anchor.
+        let states = [(state, computed), (anchor, budget.map_or(0, |_| sequence.anchor))];
+        let state_pages = states.map(|(_, position)| graph.state.pages(position));
+        let adapter = sequence.origin.adapter.map(|index| setup.model.adapters.each[index].fingerprint.clone());
+        let header = Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, adapter };
         let header = serde_json::to_vec(&header).expect("a header is plain data");
         if header.len() > MAX_HEADER {
             return Err(StateError::Io(io::Error::other("its tokens and logprobs take over 256 MiB")).into());
@@ -137,11 +153,22 @@ impl Engine {
         out.write_all(&start).map_err(StateError::from)?;
         let (mut chain, mut page) = (Chain(out, [0; 16]), vec![0; page_bytes]);
         chain.write(&header)?;
-        for (first, &id) in (0..computed).step_by(PAGE).zip(sequence.pages.pages()) {
+        // What a page does not use may hold what another sequence left there.
+        let zeros = |size| &[f16::ZERO; Heads::MAX_SIZE][..size];
+        for (first, &id) in (0..computed).step_by(PAGE).zip(history.pages()) {
             context.spill.read_page(memory, context.pool.page(id), &mut page)?;
-            // The rest of the last page may hold what another sequence left there.
-            setup.model.graph.fill_page(&mut page, computed - first, |size| &[f16::ZERO; Heads::MAX_SIZE][..size]);
+            graph.fill_page(&mut page, None, computed - first, zeros);
             chain.write(&page)?;
+        }
+        for (table, position) in states {
+            for (index, &id) in table.pages()[..graph.state.pages(position)].iter().enumerate() {
+                context.spill.read_page(memory, context.pool.page(id), &mut page)?;
+                match graph.state.ring_and_page(index, position) {
+                    Some((ring, number)) => graph.fill_page(&mut page, Some(ring), position - number * PAGE, zeros),
+                    None => page[graph.state.heads_in(index) * graph.state.head_bytes..].fill(0),
+                }
+                chain.write(&page)?;
+            }
         }
         Ok(chain.0.flush().map_err(StateError::from)?)
     }
@@ -153,8 +180,8 @@ impl Engine {
     pub fn restore(&mut self, input: &mut dyn Read) -> Result<Restored, Error> {
         let mut chain = Chain(input, [0; 16]);
         let header = chain.header()?;
-        self.check(&header)?;
-        let Header { root, page_bytes, ids, computed, frozen, budget, sampling, job, .. } = header;
+        let blank = self.check(&header)?;
+        let Header { root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, .. } = header;
         let (longest, tokenizer) = (self.plan().context, self.executor.setup.model.tokenizer()?);
         let job = job.map(|job| Job::restore(job, sampling, &ids, computed, tokenizer).ok_or(StateError::Damaged));
         let job = job.transpose()?;
@@ -164,22 +191,27 @@ impl Engine {
         }
         let [least, most] = running.map_or([computed; 2], |job| job.needs(ids.len(), longest));
 
+        let (pool, shape) = (&mut self.executor.context.pool, blank.origin.state);
+        let anchor = budget.filter(|_| !shape.is_none()).map_or(0, |budget| blank.frozen_length(budget.prefix));
+        let usable = (root, page_bytes) == (blank.origin.root.0, self.executor.context.page_bytes)
+            && state_pages == [computed, anchor].map(|position| shape.pages(position));
+        let start = blank.continued(ids, computed, pool).with_tree(if usable { computed } else { 0 }, pool);
+        let (mut sequence, end) = start.admit_into(&mut Tables::default(), [least, most, longest], pool)?;
+        let read = self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable).and_then(|()| match usable {
+            true => self.read_states(&mut chain, &mut sequence, anchor),
+            false => {
+                let mut page = Vec::new();
+                state_pages.into_iter().flat_map(|count| 0..count).try_for_each(|_| chain.read(page_bytes, &mut page))?;
+                self.recompute(&mut sequence, [anchor, computed])
+            }
+        });
         let pool = &mut self.executor.context.pool;
-        let blank = Sequence { budget, sampling, ..Sequence::default() };
-        let (mut sequence, pages) = blank.continued(ids, computed, pool, &self.identity.root);
-        let mut table = PageTable::default();
-        let end = sequence.reserve_up_to(&mut table, pages, [least, most, longest], pool)?;
-        sequence.pages = table;
-        let usable = root == self.identity.root.0 && page_bytes == self.executor.context.page_bytes;
-        let read = self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable);
-        let filled = read.and_then(|()| sequence.fill(computed, &mut self.executor, &self.identity.root));
-        let pool = &mut self.executor.context.pool;
-        filled.inspect_err(|_| pool.release(&mut sequence.pages))?;
+        read.inspect_err(|_| sequence.pages.release(pool))?;
         sequence.resize([end, longest], pool);
         if !usable && computed > 0 {
             self.executor.setup.notices.push(Notice::StateRecomputed { tokens: computed });
         }
-        sequence.job = job;
+        (sequence.job, sequence.checkpoints) = (job, Checkpoints::after(computed));
         Ok(if frozen {
             Restored::Prefix(self.insert_prefix(sequence))
         } else {
@@ -187,13 +219,17 @@ impl Engine {
         })
     }
 
-    fn check(&self, header: &Header) -> Result<(), Error> {
+    /// Returns an empty sequence with the header's settings.
+    fn check(&self, header: &Header) -> Result<Sequence, Error> {
         let Header { ids, computed, frozen, budget, page_bytes, .. } = header;
         if header.model != self.identity.model {
             return Err(StateError::OtherModel.into());
         }
+        let loaded = |own: &String| self.executor.setup.model.adapters.each.iter().position(|it| it.fingerprint == *own);
+        let adapter = header.adapter.as_ref().map(|own| loaded(own).ok_or(StateError::OtherAdapter)).transpose()?;
+        let blank = Sequence { budget: *budget, sampling: header.sampling, ..Sequence::new(self.origin(adapter)?) };
         let sound = *computed <= ids.len()
-            && (!frozen || *computed == ids.len() && budget.is_none() && header.job.is_none())
+            && (!frozen || *computed == blank.frozen_length(ids.len()) && budget.is_none() && header.job.is_none())
             && budget.is_none_or(|it| it.prefix <= ids.len().min(computed + 1) && ids.len() <= it.end())
             && *page_bytes <= PAGE_RATIO * self.executor.context.page_bytes
             && header.sampling.check().is_ok()
@@ -207,7 +243,48 @@ impl Engine {
         if tokens > context {
             return Err(Error::PromptTooLong { tokens, context });
         }
-        if *frozen { self.check_prefix_room(ids) } else { self.check_sequence_room() }
+        if *frozen { self.check_prefix_room(ids) } else { self.check_sequence_room() }.map(|()| blank)
+    }
+
+    fn recompute(&mut self, sequence: &mut Sequence, [anchor, computed]: [usize; 2]) -> Result<(), Error> {
+        sequence.fill(anchor, &mut self.executor)?;
+        let pages = sequence.pages.state.pages()[..sequence.origin.state.pages(anchor)].to_vec();
+        let count = pages.len();
+        self.executor.context.pool.assign(&mut sequence.pages.anchor, pages, count, 0)?;
+        sequence.anchor = anchor;
+        sequence.fill(computed, &mut self.executor)
+    }
+
+    /// Takes a sequence's state and then its anchor, once it has its history.
+    fn read_states(&mut self, chain: &mut Chain<&mut dyn Read>, sequence: &mut Sequence, anchor: usize) -> Result<(), Error> {
+        let [own, anchored] = [sequence.computed, anchor].map(|position| sequence.state_keys(position));
+        self.read_state(chain, &mut sequence.pages.state, &own, 0)?;
+        // An anchor that the pool has already takes no more room.
+        let (pool, table) = (&mut self.executor.context.pool, &mut sequence.pages.anchor);
+        let known: Vec<_> = anchored.iter().map_while(|key| pool.find(key)).collect();
+        let count = known.len();
+        pool.assign(table, known, count, anchored.len() - count)?;
+        self.read_state(chain, table, &anchored, count)?;
+        sequence.anchor = anchor;
+        Ok(())
+    }
+
+    /// Reads a page for each key, and takes those from the index `first` on.
+    fn read_state(&mut self, chain: &mut Chain<&mut dyn Read>, table: &mut PageTable, keys: &[Key], first: usize) -> Result<(), Error> {
+        self.executor.change_layout()?;
+        let (Executor { context, setup, .. }, mut page) = (&mut self.executor, Vec::new());
+        for (index, &key) in keys.iter().enumerate() {
+            chain.read(context.page_bytes, &mut page)?;
+            if index >= first {
+                let copy = |_, out: &mut [u8]| {
+                    out.copy_from_slice(&page);
+                    true
+                };
+                context.import(setup.processor.backend(), table, index..index + 1, copy)?;
+                context.pool.seal(table, index, key);
+            }
+        }
+        Ok(())
     }
 
     /// Checks every page, and takes those that are `usable` and that the sequence lacks.
@@ -226,18 +303,18 @@ impl Engine {
             let Executor { context, setup, .. } = &mut self.executor;
             let wanted = start.max(sequence.computed)..if usable { end } else { 0 };
             if !wanted.is_empty() {
-                context.prepare(setup.processor.backend(), &mut [(&mut sequence.pages, wanted.clone())])?;
+                context.prepare(setup.processor.backend(), &mut [(&mut sequence.pages.history, wanted.clone())], &mut [])?;
             }
             let memory = setup.processor.backend().writer();
             for index in start / PAGE..end.div_ceil(PAGE) {
                 chain.read(page_bytes, &mut page)?;
                 if !wanted.is_empty() && index >= wanted.start / PAGE {
-                    let place = context.pool.page(sequence.pages.pages()[index]).place();
+                    let place = context.pool.page(sequence.pages.history.pages()[index]).place();
                     memory.write(place.expect("it is to be written"), &page)?;
                 }
             }
             if !wanted.is_empty() {
-                sequence.advance(end, context, &self.identity.root);
+                sequence.advance(end, context);
             }
         }
         Ok(())

@@ -24,6 +24,8 @@ use crate::Bytes;
 pub struct Key(pub [u8; 32]);
 
 impl Key {
+    pub const MARK: [u8; 4] = [0; 4];
+
     /// `identity` must differ whenever the same tokens could give other bits.
     pub fn root(identity: &[u8]) -> Self {
         Self(blake3::derive_key("outcore prefix tree 1", identity))
@@ -33,6 +35,14 @@ impl Key {
     pub fn child(&self, ids: &[u32]) -> Self {
         let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
         Self(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+
+    /// The key of one of the pages of a checkpoint that follows these tokens. It starts with [`Self::MARK`].
+    pub fn of_checkpoint(&self, index: usize) -> Self {
+        // No list of ids has an odd number of bytes.
+        let mut key: [u8; 32] = blake3::keyed_hash(&self.0, &[&(index as u64).to_le_bytes()[..], &[0]].concat()).into();
+        key[..Self::MARK.len()].copy_from_slice(&Self::MARK);
+        Self(key)
     }
 }
 
@@ -48,6 +58,12 @@ pub struct PageTable {
 }
 
 impl PageTable {
+    /// What to ask [`PagePool::assign_all`] for.
+    pub fn wanted(pages: Vec<PageId>, pinned: usize, reserved: usize) -> Self {
+        assert!(pinned <= pages.len() && pages.len() <= pinned + reserved);
+        Self { pages, pinned, reserved }
+    }
+
     pub fn pages(&self) -> &[PageId] {
         &self.pages
     }
@@ -181,16 +197,22 @@ impl PagePool {
         pinned: usize,
         reserved: usize,
     ) -> Result<(), PoolFull> {
-        assert!(pinned <= pages.len() && pages.len() <= pinned + reserved);
-        let (new, before) = (PageTable { pages, pinned, reserved }, self.promised);
-        self.promise(table, &new);
+        self.assign_all([(table, PageTable::wanted(pages, pinned, reserved))])
+    }
+
+    /// As [`Self::assign`], for all of some tables or for none.
+    pub fn assign_all<const COUNT: usize>(&mut self, changes: [(&mut PageTable, PageTable); COUNT]) -> Result<(), PoolFull> {
+        let before = self.promised;
+        changes.iter().for_each(|(table, new)| self.promise(table, new));
         if self.promised > self.total {
             let refusal = PoolFull { needed: self.promised - before, free: self.total - before, total: self.total };
-            self.promise(&new, table);
+            changes.iter().for_each(|(table, new)| self.promise(new, table));
             return Err(refusal);
         }
-        new.pages.iter().for_each(|&id| self.hold(id));
-        std::mem::replace(table, new).pages.into_iter().for_each(|id| self.let_go(id));
+        changes.iter().flat_map(|(_, new)| &new.pages).for_each(|&id| self.hold(id));
+        for (table, new) in changes {
+            std::mem::replace(table, new).pages.into_iter().for_each(|id| self.let_go(id));
+        }
         Ok(())
     }
 
@@ -208,9 +230,13 @@ impl PagePool {
         }
     }
 
-    /// Enters a full page in the tree. If that has such a page already, the table takes it instead.
+    /// Enters a full page in the tree. If that has such a page already, the table takes it instead. A page keeps the
+    /// first key that it is given.
     pub fn seal(&mut self, table: &mut PageTable, index: usize, key: Key) {
         let own = table.pages[index];
+        if self.entry(own).key.is_some() {
+            return;
+        }
         match *self.tree.entry(key).or_insert(own) {
             known if known == own => self.entry(own).key = Some(key),
             known => self.put(table, index, known),

@@ -25,26 +25,51 @@ impl PagePool {
         writes: &mut [(&mut PageTable, Range<usize>)],
         storage: &mut dyn Storage,
     ) -> Result<(), Error> {
+        self.prepare_with(writes, &mut [], storage)
+    }
+
+    /// The same, and for tables of `states`, each with the indexes that it is to write. All of a state's pages come
+    /// into memory, and go above any others.
+    pub fn prepare_with(
+        &mut self,
+        writes: &mut [(&mut PageTable, Range<usize>)],
+        states: &mut [(&mut PageTable, Vec<usize>)],
+        storage: &mut dyn Storage,
+    ) -> Result<(), Error> {
         self.begin_round();
         let indexes = |positions: &Range<usize>| positions.start / PAGE..positions.end.div_ceil(PAGE);
-        for (table, positions) in writes.iter() {
+        let locked = writes.iter().map(|(table, positions)| (table, indexes(positions)));
+        for (table, indexes) in locked.chain(states.iter().map(|(table, _)| (table, 0..usize::MAX))) {
             self.touch(table);
-            for &id in table.pages.iter().take(indexes(positions).end).skip(indexes(positions).start) {
+            for &id in table.pages.iter().take(indexes.end).skip(indexes.start) {
                 self.entry(id).locked = self.round;
             }
         }
+        for (table, written) in states.iter_mut() {
+            written.iter().try_for_each(|&index| self.make_writable(table, index, storage))?;
+        }
         for (table, positions) in writes.iter_mut() {
             indexes(positions).try_for_each(|index| self.make_writable(table, index, storage))?;
+        }
+        for (table, _) in states {
+            self.raise(table, Victims::Any, storage)?;
+            if table.pages.iter().any(|&id| level(self.page(id)) == DISK) {
+                return Err(self.refusal());
+            }
         }
         Ok(())
     }
 
     /// Moves a table's pages up, as far as cached and idle ones make way.
     pub fn promote(&mut self, table: &PageTable, storage: &mut dyn Storage) -> Result<(), Error> {
+        self.raise(table, Victims::Idle, storage)
+    }
+
+    fn raise(&mut self, table: &PageTable, victims: Victims, storage: &mut dyn Storage) -> Result<(), Error> {
         let mut highest = 0;
         for &id in &table.pages {
             while highest < level(self.page(id)) {
-                match self.vacate(highest, Victims::Idle, storage)? {
+                match self.vacate(highest, victims, storage)? {
                     Some(frame) => self.relocate(id, frame, storage).map(|old| self.frames.give_back(old))?,
                     None => highest += 1,
                 }

@@ -1,19 +1,21 @@
-//! Llama, and the families that share its form, such as SmolLM2.
+//! Llama, and the families that share its form: Mistral and Mixtral, InternLM2, SmolLM2.
 
 use outcore_ops::{Graph, Pairing};
 
 use crate::Error;
-use crate::blocks::{Attention, FeedForward, Output, start};
+use crate::blocks::{Attention, Experts, Form, finish, norm, start, window};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
-    let mut graph = start(model, Pairing::Adjacent)?;
-    let mut x = Graph::INPUT;
-    for layer in model.layers()? {
-        let attended = Attention::load(&layer)?.apply(&mut graph, x);
-        x = graph.add(x, attended, 1.0);
-        let mixed = FeedForward::load(&layer)?.apply(&mut graph, x);
-        x = graph.add(x, mixed, 1.0);
+    let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
+    for layer in &model.layers()? {
+        let form = Form { window: window(layer, usize::MAX)?, ..Form::new(Pairing::Adjacent) };
+        let normed = norm(&mut graph, layer, "attn_norm", x)?;
+        let attended = Attention::apply(&mut graph, layer, form, normed)?.output;
+        x = graph.add(x, attended);
+        let normed = norm(&mut graph, layer, "ffn_norm", x)?;
+        let mixed = Experts::or_dense(&mut graph, layer, normed)?;
+        x = graph.add(x, mixed);
     }
-    Ok(Output::load(model)?.finish(graph, x))
+    finish(graph, model, x, 1.0)
 }

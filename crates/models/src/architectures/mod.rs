@@ -1,6 +1,9 @@
-//! One file for each value of `general.architecture`.
+//! One file for each family of values of `general.architecture`.
 
+pub(crate) mod gemma3;
+pub(crate) mod gemma4;
+pub(crate) mod gpt_oss;
 pub(crate) mod granitemoe;
 pub(crate) mod llama;
-pub(crate) mod qwen3;
-pub(crate) mod qwen3moe;
+pub(crate) mod qwen;
+pub(crate) mod qwen35;

@@ -1,7 +1,7 @@
 //! A graph in plain f32. The kernels round activations, which would hide a small mistake in a graph; this does not.
 
 use outcore_formats::ModelFile;
-use outcore_ops::{Attention, Graph, Norm, Op, Pairing};
+use outcore_ops::{Activation, Attention, DeltaNet, Graph, Heads, Norm, Op, Pairing, VectorId};
 
 type Rows = Vec<Vec<f32>>;
 
@@ -30,8 +30,23 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn gated(activation: Activation, x: f32, up: f32) -> f32 {
+    match activation {
+        Activation::Silu => x * sigmoid(x) * up,
+        Activation::Gelu => 0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044715 * x.powi(3))).tanh()) * up,
+        Activation::Sigmoid => sigmoid(x) * up,
+        Activation::Identity => x * up,
+        Activation::ClampedSilu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+    }
+}
+
+/// A short row of `a` repeats.
 fn pairwise(a: &Rows, b: &Rows, combine: impl Fn(f32, f32) -> f32) -> Rows {
-    a.iter().zip(b).map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| combine(a, b)).collect()).collect()
+    a.iter().zip(b).map(|(a, b)| a.iter().cycle().zip(b).map(|(&a, &b)| combine(a, b)).collect()).collect()
 }
 
 fn weighted_sum<'a>(terms: impl Iterator<Item = (f32, &'a [f32])>) -> Vec<f32> {
@@ -52,15 +67,28 @@ fn route(scores: &[f32], used: usize) -> Rows {
 
 impl Model<'_> {
     fn apply(&self, op: &Op, values: &[Rows], tokens: &[usize]) -> Rows {
+        let width = self.graph.values[values.len()].width;
         match *op {
             Op::Input => {
-                let (table, scale) = (self.read(&self.graph.embedding.name), self.graph.embedding.scale);
-                tokens.iter().map(|&token| table[token].iter().map(|value| value * scale).collect()).collect()
+                let tables: Vec<_> = self.graph.embeddings().map(|it| (self.read(&it.name, &[]), it.scale)).collect();
+                let row = |&token: &usize| {
+                    tables.iter().flat_map(|(table, scale)| table[token].iter().map(move |x| x * scale)).collect()
+                };
+                tokens.iter().map(row).collect()
             }
+            Op::Slice { input, start } => values[input.0].iter().map(|row| row[start..][..width].to_vec()).collect(),
+            Op::Bias { input, bias, routing } => {
+                let (bias, count) = (self.vector(bias), values[input.0].len());
+                let expert = |slot: usize| routing.map_or(0, |routing| values[routing.0][slot][0] as usize);
+                let rows = (0..count).map(|slot| bias[expert(slot) * width..][..width].to_vec()).collect();
+                pairwise(&values[input.0], &rows, |x, bias| x + bias)
+            }
+            Op::Cap { input, limit } => pairwise(&values[input.0], &values[input.0], |x, _| limit * (x / limit).tanh()),
+            Op::Recur(net) => self.recur(net, values),
             Op::Norm { input, norm } => values[input.0].iter().map(|row| self.norm(row, norm)).collect(),
             Op::Project { input, matrix, routing } => {
                 let (input, matrix) = (&values[input.0], &self.graph.matrices[matrix.0]);
-                let weights = self.read(&matrix.name);
+                let weights = self.read(&matrix.name, &matrix.parts);
                 let count = routing.map_or(input.len(), |routing| values[routing.0].len());
                 let project = |slot: usize| {
                     let expert = routing.map_or(0, |routing| values[routing.0][slot][0] as usize);
@@ -70,24 +98,33 @@ impl Model<'_> {
                 (0..count).map(project).collect()
             }
             Op::Attend(attention) => self.attend(attention, values),
-            Op::Gate { gate, up } => {
-                pairwise(&values[gate.0], &values[up.0], |gate, up| gate / (1.0 + (-gate).exp()) * up)
+            Op::Gate { gate, up, activation } => pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up)),
+            Op::Route { logits, bias, used } => {
+                let bias = vec![bias.map_or(vec![0.0], |bias| self.vector(bias)); tokens.len()];
+                pairwise(&bias, &values[logits.0], |a, b| a + b).iter().flat_map(|scores| route(scores, used)).collect()
             }
-            Op::Route { logits, used } => values[logits.0].iter().flat_map(|scores| route(scores, used)).collect(),
-            Op::Mix { input, routing } => {
-                let slots: Vec<_> =
-                    values[routing.0].iter().zip(&values[input.0]).map(|(slot, row)| (slot[1], &row[..])).collect();
+            Op::Mix { input, routing, scales } => {
+                let scales = scales.map(|scales| self.vector(scales));
+                let weight = |slot: &Vec<f32>| slot[1] * scales.as_ref().map_or(1.0, |scales| scales[slot[0] as usize]);
+                let slots: Vec<_> = values[routing.0].iter().map(weight).zip(values[input.0].iter().map(Vec::as_slice)).collect();
                 slots.chunks(slots.len() / tokens.len()).map(|slots| weighted_sum(slots.iter().copied())).collect()
             }
-            Op::Add { base, delta, scale } => {
-                pairwise(&values[base.0], &values[delta.0], |base, delta| base + delta * scale)
+            Op::Add { base, delta, scale, gain } => {
+                pairwise(&values[base.0], &values[delta.0], |base, delta| (base + delta * scale) * gain)
             }
             Op::Pick { input } => values[input.0].clone(),
         }
     }
 
-    fn read(&self, name: &str) -> Rows {
-        let tensor = self.file.tensor(name).unwrap();
+    fn vector(&self, VectorId(id): VectorId) -> Vec<f32> {
+        let vector = &self.graph.vectors[id];
+        let read = |name: &String| self.read(name, &[]).concat()[vector.start..][..vector.length].to_vec();
+        vector.name.as_ref().map_or(vec![1.0; vector.length], read)
+    }
+
+    fn read(&self, name: &str, parts: &[(usize, std::ops::Range<usize>)]) -> Rows {
+        let whole = self.file.tensor(name).unwrap().clone();
+        let tensor = &parts.iter().fold(whole, |tensor, (period, part)| tensor.rows_of(*period, part.clone()));
         let mut values = vec![0.0; tensor.columns * tensor.rows * tensor.stack];
         self.file.read_f32(tensor, 0..tensor.rows * tensor.stack, &mut values).unwrap();
         values.chunks(tensor.columns).map(Vec::from).collect()
@@ -95,22 +132,22 @@ impl Model<'_> {
 
     fn norm(&self, row: &[f32], norm: Norm) -> Vec<f32> {
         let scale = norm.gain / (dot(row, row) / row.len() as f32 + norm.epsilon).sqrt();
-        let weights = self.read(&self.graph.vectors[norm.weight.0].name).remove(0);
+        let weights = self.vector(norm.weight);
         row.iter().zip(weights).map(|(value, weight)| value * scale * weight).collect()
     }
 
-    /// For each position, its heads after their norm and rotation.
-    fn rotated(&self, rows: &Rows, norm: Option<Norm>) -> Vec<Rows> {
-        let (rope, size) = (&self.graph.rope, self.graph.rope.width());
+    /// For each position, its heads after their norm and rotation: queries, keys or values, as `kind` counts them.
+    fn prepared(&self, rows: &Rows, heads: Heads, kind: usize) -> Vec<Rows> {
+        let (rope, size) = (&self.graph.ropes[heads.rope.0], heads.size);
         let rotate = |position: usize, head: &[f32]| {
-            let mut head = norm.map_or_else(|| head.to_vec(), |norm| self.norm(head, norm));
-            for (pair, frequency) in rope.frequencies.iter().enumerate() {
+            let mut head = heads.norms[kind].map_or_else(|| head.to_vec(), |norm| self.norm(head, norm));
+            for (pair, frequency) in rope.frequencies.iter().enumerate().filter(|_| kind < 2) {
                 let (a, b) =
-                    if rope.pairing == Pairing::Adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + size / 2) };
-                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                    if rope.pairing == Pairing::Adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + rope.width() / 2) };
+                let [sin, cos] = [f32::sin, f32::cos].map(|of| of(position as f32 * frequency) * rope.magnitude);
                 (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
             }
-            head.iter().map(|value| value * rope.magnitude).collect()
+            head
         };
         rows.iter()
             .enumerate()
@@ -118,17 +155,46 @@ impl Model<'_> {
             .collect()
     }
 
-    fn attend(&self, Attention { query, key, value, heads, .. }: Attention, values: &[Rows]) -> Rows {
-        let queries = self.rotated(&values[query.0], heads.query_norm);
-        let keys = self.rotated(&values[key.0], heads.key_norm);
+    fn attend(&self, Attention { query, owner, heads, .. }: Attention, values: &[Rows]) -> Rows {
+        let (queries, owner) = (self.prepared(&values[query.0], heads, 0), self.graph.layer(owner));
+        let [keys, history] = [1, 2].map(|kind| self.prepared(&values[owner.appended.unwrap()[kind - 1].0], owner.heads, kind));
+        let sinks = heads.sinks.map(|sinks| self.vector(sinks));
         let attend = |position: usize, head: usize| {
             let kv = head / (heads.queries / heads.kv);
-            let scores = keys[..=position].iter().map(|key| dot(&queries[position][head], &key[kv]) * heads.scale);
-            let history = values[value.0].iter().map(|row| &row[kv * heads.size..][..heads.size]);
-            weighted_sum(softmax(&scores.collect::<Vec<_>>()).into_iter().zip(history))
+            let seen = (position + 1).saturating_sub(heads.window.unwrap_or(usize::MAX))..position + 1;
+            let scores = keys[seen.clone()].iter().map(|key| dot(&queries[position][head], &key[kv]) * heads.scale);
+            let scores: Vec<f32> = scores.chain(sinks.as_ref().map(|sinks| sinks[head])).collect();
+            weighted_sum(softmax(&scores).into_iter().zip(history[seen].iter().map(|row| &row[kv][..])))
         };
         (0..queries.len())
             .map(|position| (0..heads.queries).flat_map(|head| attend(position, head)).collect())
             .collect()
+    }
+
+    fn recur(&self, net: DeltaNet, values: &[Rows]) -> Rows {
+        let DeltaNet { key_heads, value_heads, size, .. } = net;
+        let [taps, bias, rate] = [net.taps, net.decay_bias, net.decay_rate].map(|vector| self.vector(vector));
+        let convolved = |position: usize, line: usize| -> Vec<f32> {
+            let input = |tap: usize, at: usize| (position + tap).checked_sub(3).map_or(0.0, |it| values[net.mixed.0][it][at]);
+            let sums = (line * size..(line + 1) * size).map(|at| (0..4).map(|tap| input(tap, at) * taps[4 * at + tap]).sum());
+            sums.map(|x: f32| x * sigmoid(x)).collect()
+        };
+        let unit = |x: Vec<f32>| x.iter().map(|value| value / (dot(&x, &x) + 1e-6).sqrt()).collect::<Vec<_>>();
+        // For each head and each dimension of a value, a key's worth.
+        let mut states = vec![vec![vec![0.0; size]; size]; value_heads];
+        let mut step = |position: usize, head: usize| {
+            let [query, key] = [0, key_heads].map(|first| unit(convolved(position, first + head % key_heads)));
+            let decay = (rate[head] * (values[net.decay.0][position][head] + bias[head]).exp().ln_1p()).exp();
+            let mut out = Vec::new();
+            for (column, value) in states[head].iter_mut().zip(convolved(position, 2 * key_heads + head)) {
+                let change = (value - decay * dot(column, &key)) * sigmoid(values[net.step.0][position][head]);
+                column.iter_mut().zip(&key).for_each(|(x, key)| *x = *x * decay + key * change);
+                out.push(dot(column, &query) / (size as f32).sqrt());
+            }
+            let gates = &values[net.gate.0][position][head * size..];
+            self.norm(&out, net.norm).into_iter().zip(gates).map(|(x, &gate)| gated(Activation::Silu, gate, x))
+        };
+        let row = |position| (0..value_heads).flat_map(|head| step(position, head)).collect();
+        (0..values[net.mixed.0].len()).map(row).collect()
     }
 }

@@ -11,7 +11,7 @@ use outcore_formats::{BlockType, ModelFile, Settings, write_quantized};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-const MODELS: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
+const MODELS: [&str; 13] = ["llama", "qwen3", "qwen3moe", "granitemoe", "qwen2", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35", "qwen35moe"];
 
 fn tiny(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/test-data/tiny").join(name);
@@ -31,8 +31,8 @@ struct Expected {
     prompt_tokens: Vec<usize>,
     tokens: Vec<usize>,
     top_logprobs: Vec<Vec<(usize, f32)>>,
-    rope_frequencies: Vec<f32>,
-    rope_magnitude: f32,
+    rope_frequencies: Option<Vec<f32>>,
+    rope_magnitude: Option<f32>,
 }
 
 fn expected(name: &str) -> Expected {
@@ -53,25 +53,31 @@ fn logprob_error(file: &ModelFile, expected: &Expected) -> f32 {
 
 #[test]
 fn graphs_compute_what_transformers_does() {
+    let mut faults = Vec::new();
     for name in MODELS {
-        let (file, expected) = (ModelFile::open(&tiny(name)).unwrap(), expected(name));
-        let error = logprob_error(&file, &expected);
-        assert!(error < 1e-3, "{name} from safetensors is off by {error}");
+        let (folder, scratch) = (ModelFile::open(&tiny(name)).unwrap(), TempDir::new().unwrap());
+        let mut check = |file: &ModelFile, form: &str, most: f32| {
+            let error = logprob_error(file, &expected(name));
+            faults.extend((error > most || error.is_nan()).then(|| format!("{name} from {form} is off by {error}")));
+        };
+        check(&ModelFile::open(&tiny(name).with_extension("gguf")).unwrap(), "llama.cpp's GGUF", 1e-3);
+        check(&folder, "safetensors", 1e-3);
         // F16 rounds the weights that are stored as F32.
-        let error = logprob_error(&rewritten(&file, &Settings::new(), &TempDir::new().unwrap()), &expected);
-        assert!(error < 2e-2, "{name} from GGUF is off by {error}");
+        check(&rewritten(&folder, &Settings::new(), &scratch), "our GGUF", 2e-2);
     }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 /// A short prompt hardly turns the slow pairs, and those are the ones that scaling changes.
 #[test]
 fn rope_scalings_give_the_frequencies_of_transformers() {
     for name in MODELS {
-        let (rope, expected) =
-            (outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap().rope, expected(name));
-        assert_eq!(rope.frequencies.len(), expected.rope_frequencies.len());
-        let pairs = rope.frequencies.iter().zip(&expected.rope_frequencies);
-        for (ours, theirs) in pairs.chain([(&rope.magnitude, &expected.rope_magnitude)]) {
+        let Expected { rope_frequencies: Some(frequencies), rope_magnitude: Some(magnitude), .. } = expected(name) else {
+            continue;
+        };
+        let rope = &outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap().ropes[0];
+        assert_eq!(rope.frequencies.len(), frequencies.len());
+        for (ours, theirs) in rope.frequencies.iter().zip(&frequencies).chain([(&rope.magnitude, &magnitude)]) {
             assert!((ours / theirs - 1.0).abs() < 1e-6, "{name}: {ours} is not {theirs}");
         }
     }

@@ -10,7 +10,7 @@ use crate::{MODELS, rewritten, tiny};
 
 #[test]
 fn each_refusal_names_its_cause() {
-    let cases: [(&str, &str, Value, &[&str]); 17] = [
+    let cases: [(&str, &str, Value, &[&str]); 20] = [
         ("llama", "general.architecture", "mamba".into(), &["mamba", "granitemoe"]),
         ("llama", "general.architecture", "qwen3".into(), &["lacks the setting qwen3.embedding_length"]),
         ("llama", "general.type", "adapter".into(), &["adapter"]),
@@ -26,7 +26,10 @@ fn each_refusal_names_its_cause() {
         ("llama", "llama.attention.head_count_kv", 3.into(), &["4 query heads", "3 key heads"]),
         ("llama", "llama.attention.head_count", 0.into(), &["llama.attention.head_count = 0"]),
         ("llama", "llama.attention.value_length", 32.into(), &["keys of 48", "values of 32"]),
-        ("llama", "llama.attention.sliding_window", 64.into(), &["sliding-window"]),
+        ("llama", "llama.attention.sliding_window", 16.into(), &["window of only 16"]),
+("qwen3", "qwen3.attention.sliding_window", 64.into(), &["sliding-window"]),
+("qwen35", "qwen35.ssm.conv_kernel", 3.into(), &["conv_kernel = 3"]),
+("gemma4", "gemma4.attention.shared_kv_layers", 3.into(), &["layer 2 shares"]),
         ("llama", "llama.attention.causal", false.into(), &["both directions"]),
         ("llama", "llama.rope.dimension_count", 24.into(), &["RoPE over 24"]),
         ("llama", "llama.rope.scaling.type", "longrope".into(), &["longrope"]),
@@ -45,18 +48,6 @@ fn each_refusal_names_its_cause() {
 }
 
 #[test]
-fn experts_under_the_name_llama_are_refused() {
-    let granite = ModelFile::open(&tiny("granitemoe")).unwrap();
-    let mut changes = Settings::new();
-    for (key, value) in granite.settings().iter() {
-        changes.insert(key.replace("granitemoe.", "llama."), value.clone());
-    }
-    changes.insert("general.architecture", "llama");
-    let error = outcore_models::build(&rewritten(&granite, &changes, &TempDir::new().unwrap())).unwrap_err();
-    assert!(error.to_string().contains("experts in the architecture llama"), "{error}");
-}
-
-#[test]
 fn no_settings_break_the_graphs_assertions() {
     let counts = [0, 1, 2, 3, 16, 48, 64, 512, 1 << 31, u64::MAX].map(Value::U64);
     let others = [Value::I32(-1), f32::NAN.into(), f32::MAX.into(), 1e-40.into(), 1.0.into(), "yarn".into()];
@@ -69,7 +60,7 @@ fn no_settings_break_the_graphs_assertions() {
             let mut changes = Settings::new();
             picked.into_iter().for_each(|(key, value)| drop(changes.insert(key, value)));
             match outcore_models::build(&rewritten(&model, &changes, &folder)) {
-                Ok(graph) => assert!(graph.rope.frequencies.iter().all(|frequency| frequency.is_finite())),
+                Ok(graph) => assert!(graph.ropes.iter().flat_map(|rope| &rope.frequencies).all(|frequency| frequency.is_finite())),
                 Err(error) => assert!(error.to_string().contains("\n  "), "{error}"),
             }
             Ok(())

@@ -8,7 +8,7 @@ use super::math::{LOWEST, exp, reciprocal, round11, settle, to_half};
 use crate::layout::{PAGE, SEGMENT};
 use crate::{Norm, Pairing, page};
 
-/// Turns a projected query or key head into the f16s that attention uses. Value heads only pass through `to_half`.
+/// Turns a projected head into the f16s that attention uses. A value has no rotations.
 #[inline]
 pub fn prepare_head(
     head: &mut [f32],
@@ -20,10 +20,11 @@ pub fn prepare_head(
     if let Some((weight, norm)) = norm {
         super::norm(head, weight, norm);
     }
+    out.iter_mut().zip(&*head).skip(rotations.len()).for_each(|(out, x)| *out = to_half(*x));
     for (pair, [cos, sin]) in rotations.as_chunks().0.iter().enumerate() {
         let (a, b) = match pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
-            Pairing::Halves => (pair, pair + head.len() / 2),
+            Pairing::Halves => (pair, pair + rotations.len() / 2),
         };
         out[a] = to_half(head[a] * cos - head[b] * sin);
         out[b] = to_half(head[b] * cos + head[a] * sin);
@@ -51,9 +52,17 @@ impl Fold {
         vector.iter_mut().zip(segment_vector).for_each(|(x, segment)| *x = *x * old + segment * new);
     }
 
+    /// A sink counts as one last segment.
     #[inline]
-    pub fn finish(self, vector: &mut [f32]) {
-        let inverse = reciprocal(self.sum);
+    pub fn finish(self, sink: Option<f32>, vector: &mut [f32]) {
+        let mut sum = self.sum;
+        if let Some(sink) = sink {
+            let maximum = self.maximum.max(sink);
+            let old = exp(self.maximum - maximum);
+            vector.iter_mut().for_each(|x| *x *= old);
+            sum = sum * old + exp(sink - maximum);
+        }
+        let inverse = reciprocal(sum);
         vector.iter_mut().for_each(|x| *x = settle(*x * inverse));
     }
 }
@@ -68,7 +77,7 @@ pub fn attend<'a>(
     positions: Range<usize>,
     page: impl Fn(usize) -> &'a [f16],
 ) -> (Fold, Vec<f32>) {
-    assert!(positions.start.is_multiple_of(SEGMENT) && positions.len() <= SEGMENT);
+    assert!(positions.start % SEGMENT + positions.len() <= SEGMENT);
     let size = query.len();
     let stored = |side: usize, position: usize, dimension: usize| {
         page(position / PAGE)[side * PAGE * size + page::index(position, dimension)].to_f32()
@@ -77,7 +86,8 @@ pub fn attend<'a>(
     let scores: Vec<f32> = positions.clone().map(score).collect();
     let maximum = scores.iter().copied().fold(LOWEST, f32::max);
     let weights: Vec<f32> = scores.iter().map(|score| round11(exp(score - maximum))).collect();
-    let sum = weights.chunks(PAGE).fold(0.0, |sum, page| sum + page.iter().fold(0.0, |sum, weight| sum + weight));
+    let by_pages = [&[0.0; PAGE][..positions.start % PAGE], &weights].concat();
+    let sum = by_pages.chunks(PAGE).fold(0.0, |sum, page| sum + page.iter().fold(0.0, |sum, weight| sum + weight));
     let weigh = |d| positions.clone().zip(&weights).fold(0.0, |sum, (at, weight)| sum + weight * stored(1, at, d));
     (Fold { maximum, sum }, (0..size).map(weigh).collect())
 }

@@ -51,8 +51,28 @@ pub fn reciprocal_root(x: f32) -> f32 {
 }
 
 #[inline]
+pub fn sigmoid(x: f32) -> f32 {
+    reciprocal(1.0 + exp(if x < -40.0 { 40.0 } else { -x }))
+}
+
+#[inline]
 pub fn silu(x: f32) -> f32 {
-    x * reciprocal(1.0 + exp(if x < -40.0 { 40.0 } else { -x }))
+    x * sigmoid(x)
+}
+
+/// In its form with tanh, which is a sigmoid of twice the argument.
+#[inline]
+pub fn gelu(x: f32) -> f32 {
+    x * sigmoid(x * (1.595_769 + 0.071_354_814 * (x * x)))
+}
+
+/// `ln(1 + e^x)`, by the series of artanh.
+#[inline]
+pub fn softplus(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    let z = small * reciprocal(2.0 + small);
+    let terms = [0.181_818_19, 0.222_222_22, 0.285_714_3, 0.4, 0.666_666_7, 2.0];
+    (if x > 0.0 { x } else { 0.0 }) + z * terms.iter().fold(0.153_846_16, |p, c| p * (z * z) + c)
 }
 
 #[cfg(test)]
@@ -67,6 +87,10 @@ mod tests {
             let positive = x.exp();
             close(exp(x), f64::from(x).exp());
             close(silu(x), f64::from(x) / (1.0 + f64::from(-x).exp()));
+            close(softplus(x), f64::from(x).exp().ln_1p());
+            let cubic = f64::from(x) + 0.044715 * f64::from(x).powi(3);
+            let exact = 0.5 * f64::from(x) * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * cubic).tanh());
+            assert!((f64::from(gelu(x)) - exact).abs() <= 5e-7 * exact.abs().max(1.0), "{x}");
             close(reciprocal(positive), f64::from(positive).recip());
             close(reciprocal_root(positive), f64::from(positive).sqrt().recip());
         }

@@ -4,10 +4,12 @@
 //! order. Where a product is exact in f32, which the comments say, a kernel may fuse it with the addition.
 
 mod attention;
+mod delta;
 pub mod math;
 mod matrix;
 mod rows;
 
 pub use attention::{Fold, attend, prepare_head};
+pub use delta::{DeltaHead, DeltaToken, recur};
 pub use matrix::{InputBlock, project_floats, project_quantized, quantize};
-pub use rows::{Choice, add, gate, mix, norm, route};
+pub use rows::{Choice, add, bias, cap, gate, mix, norm, route};

@@ -1,28 +1,62 @@
 //! Operations on one token's row.
 
-use super::math::{exp, reciprocal, reciprocal_root, settle, silu};
-use crate::Norm;
+use super::math::{exp, gelu, reciprocal, reciprocal_root, settle, sigmoid, silu};
+use crate::{Activation, Norm};
 use crate::layout::{BLOCK, GROUP};
 
-/// Normalizes in place. Squares are summed by fours, then by blocks, then by groups.
-#[inline]
-pub fn norm(row: &mut [f32], weight: &[f32], norm: Norm) {
+/// Squares are summed by fours, then by blocks, then by groups.
+#[inline(always)]
+pub(super) fn norm_factor(row: &[f32], epsilon: f32, gain: f32) -> f32 {
     let four = |x: &[f32; 4]| x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
     let block = |x: &[f32]| x.as_chunks().0.iter().fold(0.0, |sum, x| sum + four(x));
     let group = |x: &[f32]| x.chunks(BLOCK).fold(0.0, |sum, x| sum + block(x));
     let squares = row.chunks(GROUP).fold(0.0, |sum, x| sum + group(x));
-    let factor = reciprocal_root(squares * (1.0 / row.len() as f32) + norm.epsilon) * norm.gain;
+    reciprocal_root(squares * (1.0 / row.len() as f32) + epsilon) * gain
+}
+
+/// Normalizes in place.
+#[inline]
+pub fn norm(row: &mut [f32], weight: &[f32], norm: Norm) {
+    let factor = norm_factor(row, norm.epsilon, norm.gain);
     row.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * factor * weight);
 }
 
-#[inline]
-pub fn gate(gate: &[f32], up: &[f32], out: &mut [f32]) {
-    out.iter_mut().zip(gate.iter().zip(up)).for_each(|(out, (gate, up))| *out = silu(*gate) * up);
+#[inline(always)]
+pub fn gate(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+    #[inline(always)]
+    fn each(gate: &[f32], up: &[f32], out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
+        match *gate {
+            [gate] => out.iter_mut().zip(up).for_each(|(out, up)| *out = combine(gate, *up)),
+            _ => out.iter_mut().zip(gate.iter().zip(up)).for_each(|(out, (gate, up))| *out = combine(*gate, *up)),
+        }
+    }
+    match activation {
+        Activation::Silu => each(gate, up, out, |gate, up| silu(gate) * up),
+        Activation::Gelu => each(gate, up, out, |gate, up| gelu(gate) * up),
+        Activation::Sigmoid => each(gate, up, out, |gate, up| sigmoid(gate) * up),
+        Activation::Identity => each(gate, up, out, |gate, up| gate * up),
+        Activation::ClampedSilu => each(gate, up, out, |gate, up| {
+            let gate = if gate > 7.0 { 7.0 } else { gate };
+            gate * sigmoid(gate * 1.702) * (up.clamp(-7.0, 7.0) + 1.0)
+        }),
+    }
 }
 
 #[inline]
-pub fn add(base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]) {
-    out.iter_mut().zip(base.iter().zip(delta)).for_each(|(out, (base, delta))| *out = settle(base + delta * scale));
+pub fn add(base: &[f32], delta: &[f32], [scale, gain]: [f32; 2], out: &mut [f32]) {
+    let terms = base.iter().zip(delta);
+    out.iter_mut().zip(terms).for_each(|(out, (base, delta))| *out = settle((base + delta * scale) * gain));
+}
+
+#[inline]
+pub fn bias(input: &[f32], bias: &[f32], out: &mut [f32]) {
+    out.iter_mut().zip(input.iter().zip(bias)).for_each(|(out, (x, bias))| *out = settle(x + bias));
+}
+
+#[inline]
+pub fn cap(input: &[f32], limit: f32, out: &mut [f32]) {
+    let steepness = 2.0 * reciprocal(limit);
+    out.iter_mut().zip(input).for_each(|(out, x)| *out = (2.0 * sigmoid(x * steepness) - 1.0) * limit);
 }
 
 /// One slot of a routing.
@@ -50,10 +84,11 @@ pub fn route(logits: &[f32], out: &mut [Choice]) {
 
 /// Sums a token's slots, which are consecutive rows, in the order of their ranks.
 #[inline]
-pub fn mix(slots: &[f32], choices: &[Choice], out: &mut [f32]) {
+pub fn mix(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
     out.fill(0.0);
     for (slot, choice) in slots.chunks_exact(out.len()).zip(choices) {
-        out.iter_mut().zip(slot).for_each(|(out, x)| *out += x * choice.weight);
+        let weight = choice.weight * scales.map_or(1.0, |scales| scales[choice.expert as usize]);
+        out.iter_mut().zip(slot).for_each(|(out, x)| *out += x * weight);
     }
 }
 

@@ -5,27 +5,55 @@ use outcore_ops::{Attention, Heads, Pairing, Value};
 
 use super::{Arguments, Dispatch, Kernel, Pause, Setting, Shader, Step, Wave, Waves, bits};
 use crate::Features;
-use crate::description::Hardware;
+use crate::batch::Walk;
+use crate::description::{Hardware, Units};
 use crate::history::Pass;
-use crate::program::{Form, RowPass, Source};
+use crate::program::Form;
+use crate::stages::{RowPass, Source};
 
 /// So many workgroups, each thread with so many loads in flight, keep a link busy.
 const STAGING_GROUPS: usize = 16;
 const STAGING_LOADS: usize = 4;
 
+/// As attention_units.comp declares it: queries, scores and weights for each row, and the subgroups' stages.
+fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
+    rows * ((2 * head_size + 16) + 528 + 272 + 12) + 10240 + 64 <= hardware.shared_bytes
+}
+
+/// The matrix units, if heads of this size go on them.
+fn units(hardware: Hardware, features: Features, head_size: usize) -> Option<Units> {
+    hardware.units.filter(|_| features.float_matrices && fits_on_units(hardware, head_size, 16))
+}
+
 /// The row counts that the attention kernel comes in, ascending.
 pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> Vec<usize> {
-    if !features.float_matrices {
-        return vec![1, 2, 4, 8, 16];
+    match units(hardware, features, head_size) {
+        Some(_) => [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
+        // Its queries take at most 16 KiB.
+        None => [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096).collect(),
     }
-    // As attention_units.comp declares it: queries, scores and weights for each row, and the subgroups' stages.
-    let shared_bytes = |rows: usize| rows * ((2 * head_size + 16) + 528 + 272 + 12) + 10240 + 64;
-    [16, 32].into_iter().filter(|&rows| rows == 16 || shared_bytes(rows) <= hardware.shared_bytes).collect()
 }
 
 impl Step<'_> {
+    pub(super) fn walk(&self, layer: &Attention) -> &Walk {
+        if layer.ring.is_some() { &self.shape.windowed } else { &self.shape.full }
+    }
+
+    /// The offsets of a layer's items, tokens and pages.
+    pub(super) fn tables_of(&self, layer: &Attention) -> [usize; 3] {
+        let (tables, state) = (self.program.tables, self.shape.state);
+        let Some([tokens, pages, _]) = layer.ring.map(|ring| state.ring(ring)) else {
+            return [tables.items, tables.tokens, tables.pages];
+        };
+        [state.items(), tokens, pages].map(|offset| tables.state + offset)
+    }
+
+    fn bays(&self, layer: Attention, result: Value) -> u64 {
+        self.buffer(layer.ring.map_or(result, |_| layer.owner), Form::Bays)
+    }
+
     pub(super) fn attend(&self, layer: Attention, result: Value, waves: &mut Waves) {
-        let passes = &self.shape.passes;
+        let passes = &self.walk(&layer).passes;
         waves.push(self.prepare_heads(layer, result));
         if passes.iter().any(|pass| pass.helped.as_ref().is_some_and(|rows| !rows.is_empty())) {
             let (queries, bytes) = (self.buffer(result, Form::Queries), self.float_bytes(result) / 2);
@@ -48,6 +76,11 @@ impl Step<'_> {
                 waves.push(self.end_round(layer, result, pass));
             }
         }
+        if let Some(ring) = layer.ring.filter(|_| self.shape.state.returns > 0 && self.graph.is_last_reader(result)) {
+            let returns = self.scratch(self.program.tables.state + self.shape.state.ring(ring)[2]);
+            let arguments = Arguments::new(&[layer.offset, layer.bytes() / 16], &[], &[returns, self.bays(layer, result)]);
+            waves.push(Wave::one("empty bay", self.kernel(Shader::EmptyBay, 256), [1, self.shape.state.returns, 1], arguments));
+        }
     }
 
     fn with_heads(&self, kernel: Kernel, Attention { heads, types, .. }: Attention) -> Kernel {
@@ -55,28 +88,30 @@ impl Step<'_> {
         kernel.with([(Setting::Heads, heads.queries), (Setting::KvHeads, heads.kv), (Setting::HeadSize, heads.size)])
     }
 
-    fn prepare_heads(&self, attention: Attention, result: Value) -> Wave {
-        let Heads { queries, kv, size, query_norm, key_norm, .. } = attention.heads;
-        let (tokens, prepared) = (self.scratch(self.program.tables.tokens), self.buffer(result, Form::Queries));
-        let together = 128 / (size / 8);
-        let kernel = self.with_heads(self.kernel(Shader::Heads, together * size / 8), attention).with([
-            (Setting::Halves, (self.graph.rope.pairing == Pairing::Halves).into()),
-            (Setting::Stages, bits(&[query_norm.is_some(), key_norm.is_some()])),
+    fn prepare_heads(&self, layer: Attention, result: Value) -> Wave {
+        let Heads { queries, kv, size, norms, rope, .. } = layer.heads;
+        let (together, turned) = (128 / (size / 8), self.graph.rotation_span(rope));
+        let kernel = self.with_heads(self.kernel(Shader::Heads, together * size / 8), layer).with([
+            (Setting::Halves, (self.graph.ropes[rope.0].pairing == Pairing::Halves).into()),
+            (Setting::Turned, turned.len()),
+            (Setting::Stages, bits(&[&norms.map(|norm| norm.is_some())[..], &[layer.appended.is_some()]].concat())),
         ]);
-        let [(query_weight, query_norm), (key_weight, key_norm)] =
-            [query_norm, key_norm].map(|it| self.norm_arguments(it));
-        let inputs = [attention.query, attention.key, attention.value].map(|value| self.buffer(value, Form::Floats));
+        let (weights, norms): (Vec<u64>, Vec<[f32; 2]>) = norms.into_iter().map(|norm| self.norm_arguments(norm)).unzip();
+        let [key, value] = layer.appended.unwrap_or([layer.query; 2]);
+        let inputs = [layer.query, key, value].map(|value| self.buffer(value, Form::Floats));
+        let tables = [4 * turned.start, self.tables_of(&layer)[1]].map(|offset| self.scratch(offset));
         let arguments = Arguments::new(
-            &[attention.offset],
-            &[&query_norm[..], &key_norm, &[1.0 / size as f32]].concat(),
-            &[&inputs[..], &[query_weight, key_weight, self.scratch(0), tokens, prepared]].concat(),
+            &[layer.offset, 4 * self.graph.rotation_width()],
+            &[&[1.0 / size as f32], norms.as_flattened()].concat(),
+            &[&inputs[..], &weights, &tables, &[self.buffer(result, Form::Queries), self.bays(layer, result)]].concat(),
         );
-        Wave::one("heads", kernel, [(queries + 2 * kv).div_ceil(together), self.shape.tokens, 1], arguments)
+        let heads = queries + layer.appended.map_or(0, |_| 2 * kv);
+        Wave::one("heads", kernel, [heads.div_ceil(together), self.shape.tokens, 1], arguments)
     }
 
     /// What fills a pass's bay, if there is such a pass and it has far pages. The host may have to read some first.
     fn stage(&self, layer: Attention, result: Value, pass: usize, waves: &mut Waves) -> Option<Dispatch> {
-        let supplied = self.shape.passes.get(pass).filter(|pass| pass.stages)?.supplied;
+        let supplied = self.walk(&layer).passes.get(pass).filter(|pass| pass.stages)?.supplied;
         waves.pause(supplied.then_some(Pause::SupplyHistory(layer, pass)));
         let bay = self.buffer(result, Form::Bays) + (pass % 2 * self.limits.far.bay_pages * layer.bytes()) as u64;
         let addresses =
@@ -87,18 +122,20 @@ impl Step<'_> {
     }
 
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
-        let (Heads { queries, kv, size, scale, .. }, shape, tables) = (layer.heads, self.shape, self.program.tables);
-        let kernel = match self.hardware.units.filter(|_| self.features.float_matrices) {
+        let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
+        let kernel = match units(self.hardware, self.features, size) {
             Some(units) => self.kernel(Shader::AttentionUnits, 8 * units.lanes).on(units, units.float_k),
             None => self.kernel(Shader::Attention, SEGMENT),
         };
         let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.is_some().into())]);
-        let tables = [tables.items + 16 * items.start, tables.tokens, tables.pages].map(|offset| self.scratch(offset));
-        let buffers = [Form::Queries, Form::Vectors, Form::States, Form::Bays].map(|form| self.buffer(result, form));
+        let kernel = kernel.with([(Setting::Window, window.unwrap_or(0))]);
+        let [first_item, tokens, pages] = self.tables_of(&layer);
+        let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
+        let buffers = [Form::Queries, Form::Vectors, Form::States].map(|form| self.buffer(result, form));
         let counts = [layer.offset, segments.start, segments.end];
-        let arguments = Arguments::new(&counts, &[scale], &[&tables[..], &buffers].concat());
+        let arguments = Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.bays(layer, result)]].concat());
         let groups = [kv, items.len(), (queries / kv).div_ceil(shape.item_rows)];
-        let depth = SEGMENT * shape.split.unwrap_or(segments.len());
+        let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
         let work = (groups.iter().product::<usize>() * shape.item_rows * depth * 2 * size) as u64;
         Dispatch { kernel: self.with_heads(kernel, layer), groups, arguments, work }
     }
@@ -117,7 +154,7 @@ impl Step<'_> {
 
     fn end_round(&self, layer: Attention, result: Value, Pass { segments, .. }: &Pass) -> Wave {
         let pass =
-            RowPass { source: Source::Fold { result, head_size: layer.heads.size }, add: None, norm: None, result };
+            RowPass { source: Source::Fold, add: None, norm: None, result };
         let kernel = self.kernel(Shader::Fold, layer.heads.size).with([(Setting::Split, 1)]);
         let (_, kernel, mut words) = self.with_pass(kernel, pass, 1, true);
         words.extend([segments.start, segments.end].map(|segment| segment as u32));

@@ -1,6 +1,6 @@
 //! Routing, and what must happen before and after a layer's experts run.
 
-use outcore_ops::{Misses, Value};
+use outcore_ops::{Misses, Op, Value};
 
 use super::{Arguments, Dispatch, Pause, Setting, Shader, Step, Wave, Waves, bits};
 use crate::program::{Form, tile_room};
@@ -9,12 +9,12 @@ use crate::program::{Form, tile_room};
 const FETCHERS: usize = 16;
 
 impl Step<'_> {
-    pub(super) fn route(&self, logits: Value, result: Value, waves: &mut Waves) {
+    pub(super) fn route(&self, result: Value, waves: &mut Waves) {
         let (index, layer) = self.layer(result);
-        let (experts, tokens, slots) = (layer.experts.len(), self.count(logits), self.count(result));
+        let (experts, tokens, slots) = (layer.experts.len(), self.shape.tokens, self.count(result));
         // Fetching takes the whole step's choices, and a supplied expert has no address until the host has answered.
         let apart = self.placement.experts_supplied || self.misses == Misses::Fetch && tokens > 1;
-        let mut first = Wave::of("route", self.routing(logits, result, [true, !apart]));
+        let mut first = Wave::of("route", self.routing(result, [true, !apart]));
         if self.misses == Misses::Cpu {
             first.dispatches.push(self.export(layer.input));
         }
@@ -22,7 +22,7 @@ impl Step<'_> {
         waves.pause(self.placement.experts_supplied.then_some(Pause::Routed(index)));
         waves.pause((self.misses == Misses::Cpu).then_some(Pause::Mark));
         if apart {
-            waves.push(Wave::of("locate", self.routing(logits, result, [false, true])));
+            waves.push(Wave::of("locate", self.routing(result, [false, true])));
         }
         if let Some(tile) = self.routed_tile(slots, experts) {
             let kernel = self.kernel(Shader::Group, self.hardware.max_threads.min(1024));
@@ -33,7 +33,8 @@ impl Step<'_> {
         }
     }
 
-    fn routing(&self, logits: Value, result: Value, [choose, locate]: [bool; 2]) -> Dispatch {
+    fn routing(&self, result: Value, [choose, locate]: [bool; 2]) -> Dispatch {
+        let Op::Route { logits, bias, .. } = self.graph.ops[result.0] else { unreachable!("it is a routing") };
         let ((index, layer), routing) = (self.layer(result), &self.program.routing);
         let (tokens, fetch) = (self.count(logits), locate && self.misses == Misses::Fetch);
         let threads = match tokens {
@@ -44,13 +45,14 @@ impl Step<'_> {
         let kernel = self.kernel(Shader::Route, threads.min(self.hardware.max_threads)).with([
             (Setting::Width, layer.experts.len()),
             (Setting::Used, layer.used),
-            (Setting::Stages, bits(&[choose, locate, fetch, self.misses != Misses::None])),
+            (Setting::Stages, bits(&[choose, locate, fetch, self.misses != Misses::None, bias.is_some()])),
         ]);
         // What the host reads or writes while the step runs stays on its side.
         let side = |hosts: bool, offset| if hosts { self.exchange(offset) } else { self.scratch(offset) };
         let ([victims, claims], cursors) = (routing.victims(layer.class), routing.cursors(index));
         let addresses = [
             self.buffer(logits, Form::Floats),
+            self.vector(bias),
             self.buffer(result, Form::Floats),
             side(self.pauses_at_routing(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),

@@ -6,7 +6,8 @@ use outcore_ops::{Matrix, packing};
 
 use super::{Kernel, Setting, Shader, Step};
 use crate::description::Units;
-use crate::program::{Form, MIN_TILE, Product, RowPass, Source};
+use crate::program::{Form, MIN_TILE};
+use crate::stages::{Product, RowPass, Source};
 
 /// Up to this many tokens, a matrix is read straight into registers.
 const FEW_TOKENS: usize = 8;
@@ -47,7 +48,7 @@ impl Step<'_> {
         };
         let weights: usize = matrices().map(|(matrix, count)| matrix.rows * matrix.columns * count).sum();
         self.shape.tokens == 1
-            && !matches!(pass.source, Source::Fold { .. })
+            && !matches!(pass.source, Source::Fold)
             && groups <= INLINE_GROUPS
             && weights <= INLINE_WEIGHTS
             && matrices().all(suits)

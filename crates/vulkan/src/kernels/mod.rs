@@ -5,17 +5,19 @@ mod experts;
 mod matrix;
 mod products;
 mod project;
+mod recur;
 mod rows;
 
 use std::collections::BTreeMap;
 
 pub use attention::item_rows;
-use outcore_ops::{Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value};
+use outcore_ops::{Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value, VectorId};
 
 use crate::Features;
 use crate::batch::Shape;
 use crate::description::{Hardware, Units};
-use crate::program::{Form, Program, Stage};
+use crate::program::{Form, Program};
+use crate::stages::Stage;
 use crate::streams::Load;
 
 include!(concat!(env!("OUT_DIR"), "/shaders.rs"));
@@ -124,16 +126,27 @@ impl Wave {
     }
 }
 
-/// Never empty.
-struct Waves(Vec<Wave>);
+struct Waves {
+    /// Never empty.
+    all: Vec<Wave>,
+    /// Whether the next wave needs nothing of the last.
+    joins: bool,
+}
 
 impl Waves {
     fn push(&mut self, wave: Wave) {
-        self.0.push(wave);
+        let joins = std::mem::take(&mut self.joins);
+        match self.all.last_mut().filter(|last| joins && last.then.is_empty()) {
+            Some(last) => {
+                last.name += &format!(" & {}", wave.name);
+                last.dispatches.extend(wave.dispatches);
+            }
+            None => self.all.push(wave),
+        }
     }
 
     fn pause(&mut self, pause: Option<Pause>) {
-        self.0.last_mut().expect("a step starts with its inputs").then.extend(pause);
+        self.all.last_mut().expect("a step starts with its inputs").then.extend(pause);
     }
 }
 
@@ -155,32 +168,33 @@ pub struct Step<'a> {
 
 impl Step<'_> {
     pub fn waves(&self) -> Vec<Wave> {
-        let (mut waves, mut stages) = (Waves(vec![self.inputs()]), self.program.stages.iter().peekable());
-        while let Some(stage) = stages.next() {
-            match *stage {
-                Stage::Rows(pass) if self.count(pass.result) > 0 => {
-                    match stages.next_if(|next| matches!(next, Stage::Project(it) if it.input == pass.result)) {
-                        Some(Stage::Project(product)) => self.product(product, Some(pass), &mut waves),
-                        _ => waves.push(self.row_pass(pass)),
-                    }
+        let mut waves = Waves { all: vec![self.inputs()], joins: false };
+        for stages in &self.program.stages {
+            let before = waves.all.len();
+            for stage in stages {
+                waves.joins = waves.all.len() > before;
+                match *stage {
+                    Stage::Rows(pass) if self.count(pass.result) > 0 => waves.push(self.row_pass(pass)),
+                    Stage::Project(ref product) if self.count(product.input) > 0 => self.product(product, &mut waves),
+                    Stage::Attend { result } => self.attend(*self.graph.layer(result), result, &mut waves),
+                    Stage::Recur { ref net, result } => waves.push(self.recur(net, result)),
+                    Stage::Route { result } => self.route(result, &mut waves),
+                    Stage::Rows(_) | Stage::Project(_) => {}
                 }
-                Stage::Project(ref product) if self.count(product.input) > 0 => self.product(product, None, &mut waves),
-                Stage::Attend { attention, result } => self.attend(attention, result, &mut waves),
-                Stage::Route { logits, result } => self.route(logits, result, &mut waves),
-                Stage::Rows(_) | Stage::Project(_) => {}
             }
         }
-        waves.push(self.outputs());
-        waves.0
+        waves.all.push(self.outputs());
+        waves.all
     }
 
     fn inputs(&self) -> Wave {
-        let (&Shape { tokens, outputs, pages, ref passes, .. }, tables) = (self.shape, self.program.tables);
+        let (&Shape { tokens, outputs, pages, state, .. }, tables) = (self.shape, self.program.tables);
+        let passes = &self.shape.full.passes;
         let (last, stages) = (&passes[passes.len() - 1], usize::from(passes.iter().any(|pass| pass.stages)));
         let (routing, moving) =
             (&self.program.routing, self.misses != Misses::None && !self.placement.experts_supplied);
         let parts = [
-            (0, tokens * self.graph.rope.width() * 4),
+            (0, tokens * self.graph.rotation_width() * 4),
             (tables.tokens, tokens * 16),
             (tables.picks, outputs * 4),
             (tables.items, last.items.end * 16),
@@ -188,6 +202,7 @@ impl Step<'_> {
             (tables.staged, stages * pages * 8),
             (tables.starts, stages * (passes.len() + 1) * 4),
             (tables.helped, last.helped.as_ref().map_or(0, |rows| rows.end * 4)),
+            (tables.state, state.bytes()),
             (routing.cursors, if moving { routing.bytes_read(self.misses == Misses::Fetch) } else { 0 }),
         ];
         let copy = |(offset, bytes)| self.copy(self.exchange(offset), self.scratch(offset), bytes);
@@ -246,6 +261,11 @@ impl Step<'_> {
     fn layer(&self, routing: Value) -> (usize, &ExpertLayer) {
         let mut layers = self.program.routing.layers.iter().enumerate();
         layers.find(|(_, layer)| layer.routing == routing).expect("each routing has a layer")
+    }
+
+    /// Null if there is none.
+    fn vector(&self, vector: Option<VectorId>) -> u64 {
+        vector.map_or(0, |vector| (self.address)(self.placement.vectors[vector.0]))
     }
 
     /// Null if nothing reads the value in this form.

@@ -4,12 +4,12 @@ use outcore_ops::layout::STRIP;
 use outcore_ops::{MatrixId, Misses, Path, Value};
 
 use super::{Arguments, Dispatch, Pause, Setting, Shader, Step, Wave, Waves};
-use crate::program::{Form, Product, RowPass};
+use crate::program::Form;
+use crate::stages::Product;
 
 impl Step<'_> {
-    /// `pass` makes the input, and has not run yet.
-    pub(super) fn product(&self, product: &Product, pass: Option<RowPass>, waves: &mut Waves) {
-        let Product { input, routing, ref targets } = *product;
+    pub(super) fn product(&self, product: &Product, waves: &mut Waves) {
+        let Product { input, pass, routing, ref targets } = *product;
         let runs = || targets.iter().flat_map(|(id, _)| &self.placement.matrices[id.0]);
         let helped = self.helped && runs().any(|run| run.path == Path::Cpu);
         let inline = pass.filter(|pass| !helped && self.can_inline(product, pass));
@@ -29,7 +29,7 @@ impl Step<'_> {
             waves.pause(Some(Pause::Mark));
         }
         waves.pause(load.filter(|_| targets[0].0 == first).map(Pause::Enter));
-        waves.0.extend(self.expand(product));
+        self.expand(product).into_iter().for_each(|wave| waves.push(wave));
         waves.push(self.project(product, inline));
         waves.pause(load.filter(|_| is_last).map(Pause::Leave));
         if helped {

@@ -5,7 +5,8 @@ use outcore_ops::{Matrix, MatrixId, Path, Value};
 
 use super::matrix::Tiled;
 use super::{Arguments, Dispatch, Setting, Shader, Step, Wave};
-use crate::program::{EXPANDING_ROWS, Form, Product, RowPass, tile_room};
+use crate::program::{EXPANDING_ROWS, Form, tile_room};
+use crate::stages::{Product, RowPass};
 
 impl Step<'_> {
     /// `pass` makes the input, and must have passed [`Self::can_inline`].

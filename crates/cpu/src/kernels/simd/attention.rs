@@ -74,7 +74,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
         let page = |segment: usize, index: usize| page(last.min(segment * PAGES + index));
         if format.is_plain() {
             let pages = |segment| std::array::from_fn(|index| cast_slice(page(segment, index)));
-            self.attend(pages(segment), pages(segment + 1));
+            self.attend(segment, pages(segment), pages(segment + 1));
         } else {
             let (plain, halves) = (std::mem::take(&mut self.plain), 2 * PAGE * format.size);
             for (index, out) in plain.chunks_exact_mut(halves).enumerate() {
@@ -90,14 +90,14 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
                 );
             }
             let pages = std::array::from_fn(|index| cast_slice(&plain[index * halves..][..halves]));
-            self.attend(pages, pages);
+            self.attend(segment, pages, pages);
             self.plain = plain;
         }
         seeing
     }
 
     /// `next` is fetched ahead.
-    fn attend(&mut self, pages: [&[Cells]; PAGES], next: [&[Cells]; PAGES]) {
+    fn attend(&mut self, segment: usize, pages: [&[Cells]; PAGES], next: [&[Cells]; PAGES]) {
         let (simd, size, seeing) = (self.simd, self.queries.format.size, self.seeing(0));
         let positions = self.counts[seeing.end - 1];
         for span in 0..positions.div_ceil(Self::WIDTH) {
@@ -106,6 +106,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
         }
         vectorized!(simd, {
             for query in seeing.clone() {
+                self.weights[query][..self.queries.hidden(query, segment)].fill(f32::NEG_INFINITY);
                 self.folds[query] = softmax(simd, &mut self.weights[query], self.counts[query]);
             }
         });

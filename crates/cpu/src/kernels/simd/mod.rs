@@ -20,8 +20,8 @@ use bytemuck::cast_slice_mut;
 use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::BLOCK;
-use outcore_ops::scalar::{self, Choice, math};
-use outcore_ops::{Heads, Norm, Pairing};
+use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, math};
+use outcore_ops::{Activation, Heads, Norm, Pairing};
 
 use self::attention::Attention;
 use self::floats::Floats;
@@ -63,16 +63,24 @@ impl<S: Simd> Kernels for Vectorized<S> {
         vectorized!(self.0, scalar::norm(out, weight, norm));
     }
 
-    fn gate(&self, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        vectorized!(self.0, scalar::gate(gate, up, out));
+    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        vectorized!(self.0, scalar::gate(activation, gate, up, out));
     }
 
-    fn add(&self, base: &[f32], delta: &[f32], scale: f32, out: &mut [f32]) {
-        vectorized!(self.0, scalar::add(base, delta, scale, out));
+    fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]) {
+        vectorized!(self.0, scalar::add(base, delta, factors, out));
     }
 
-    fn mix(&self, slots: &[f32], choices: &[Choice], out: &mut [f32]) {
-        vectorized!(self.0, scalar::mix(slots, choices, out));
+    fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]) {
+        vectorized!(self.0, scalar::cap(input, limit, out));
+    }
+
+    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
+        vectorized!(self.0, scalar::mix(slots, choices, scales, out));
+    }
+
+    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
+        vectorized!(self.0, scalar::recur(head, state, token, out));
     }
 
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize {
@@ -103,17 +111,6 @@ impl<S: Simd> Kernels for Vectorized<S> {
         for_kind!(product.kind, project(self.0, product, workspace, emit));
     }
 
-    fn to_halves(&self, head: &[f32], out: &mut [f16]) {
-        vectorized!(self.0, {
-            for (mut cell, out) in head.as_chunks::<8>().0.iter().copied().zip(out.as_chunks_mut().0) {
-                for x in &mut cell {
-                    *x = x.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
-                }
-                *out = self.0.narrow(cell);
-            }
-        });
-    }
-
     fn prepare_head(
         &self,
         head: &[f32],
@@ -140,8 +137,13 @@ impl<S: Simd> Kernels for Vectorized<S> {
                     low.iter_mut().zip(high).zip(rotations).for_each(|((a, b), by)| rotate(a, b, *by));
                 }
             }
+            for (mut cell, out) in copy.as_chunks::<8>().0.iter().copied().zip(out.as_chunks_mut().0) {
+                for x in &mut cell {
+                    *x = x.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const());
+                }
+                *out = self.0.narrow(cell);
+            }
         });
-        self.to_halves(copy, out);
     }
 
     fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, (folds, vectors): Folds) {

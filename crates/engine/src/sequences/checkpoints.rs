@@ -1,0 +1,200 @@
+//! Checkpoints: the places from which a model with a state can go on.
+//!
+//! History can be cut anywhere, but a state is that of one position. So its pages are sealed now and then, with the
+//! last page of history if that is not full, and are cached and written to disk like any others. The next step writes
+//! to copies. A full page of a ring has the same key in every checkpoint, so it is kept once.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use outcore_memory::{Key, PagePool};
+use outcore_ops::layout::PAGE;
+
+use super::SequenceId;
+use super::sequence::Sequence;
+use crate::context::Context;
+use crate::executor::Executor;
+use crate::{Error, Tokenizer};
+
+/// A step that ends this far past the last checkpoint makes one.
+const INTERVAL: usize = 8192;
+/// A first message of this many tokens is likely to start other conversations too.
+const LONG_OPENING: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    /// The position of the last. No other is made within a page of it.
+    last: usize,
+    /// Positions at which steps should end, to make one.
+    wanted: BTreeSet<usize>,
+    /// One that is being fetched.
+    target: Option<Target>,
+    /// Until it has computed this far, there is none to find.
+    barren: usize,
+    /// One that seemed to be there, and was not. Until it has been passed, only earlier ones are tried.
+    lost: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Target {
+    position: usize,
+    /// How far history has been fetched, and how far full pages can take it.
+    reached: usize,
+    covered: usize,
+}
+
+impl Checkpoints {
+    pub fn after(last: usize) -> Self {
+        Self { last, ..Self::default() }
+    }
+}
+
+impl Sequence {
+    /// The key that stands for all tokens before a position.
+    fn tip(&self, position: usize) -> Key {
+        let parent = (position / PAGE).checked_sub(1).map_or(self.origin.root, |page| self.keys[page]);
+        if position.is_multiple_of(PAGE) { parent } else { parent.child(&self.ids[position / PAGE * PAGE..position]) }
+    }
+
+    fn partial_key(&self, position: usize) -> Key {
+        self.tip(position).of_checkpoint(usize::MAX)
+    }
+
+    fn state_key(&self, position: usize, index: usize) -> Key {
+        let page = self.origin.state.ring_and_page(index, position).map_or(usize::MAX, |(_, page)| page);
+        (if page < position / PAGE { self.keys[page] } else { self.tip(position) }).of_checkpoint(index)
+    }
+
+    pub fn state_keys(&self, position: usize) -> Vec<Key> {
+        (0..self.origin.state.pages(position)).map(|index| self.state_key(position, index)).collect()
+    }
+
+    /// Asks for checkpoints where the next prompt is likely to leave this one: after the last two messages, after a
+    /// long first one, and before the last token.
+    pub fn plan_checkpoints(&mut self, tokenizer: &Tokenizer) {
+        if self.origin.state.is_none() {
+            return;
+        }
+        let ends = (1..self.ids.len()).filter(|&end| tokenizer.is_end(self.ids[end - 1]));
+        let first = ends.clone().next().filter(|&end| end >= LONG_OPENING);
+        self.checkpoints.wanted = ends.rev().take(2).chain(first).chain([self.ids.len() - 1]).collect();
+    }
+
+    /// The most tokens that its next step should take.
+    pub fn until_checkpoint(&self) -> usize {
+        let Checkpoints { last, wanted, .. } = &self.checkpoints;
+        wanted.range((self.computed + 1).max(last + PAGE)..).next().map_or(usize::MAX, |at| at - self.computed)
+    }
+
+    pub fn checkpoint_if_due(&mut self, context: &mut Context) {
+        let Checkpoints { last, wanted, .. } = &self.checkpoints;
+        if wanted.contains(&self.computed) || self.computed >= last + INTERVAL {
+            self.checkpoint_unless_near(context);
+        }
+    }
+
+    pub fn checkpoint_unless_near(&mut self, context: &mut Context) {
+        if self.computed >= self.checkpoints.last + PAGE {
+            self.checkpoint(context);
+        }
+    }
+
+    /// It must still have the room to grow.
+    pub fn checkpoint(&mut self, context: &mut Context) {
+        let (position, mut keys) = (self.computed, self.state_keys(self.computed));
+        keys.iter().enumerate().for_each(|(index, &key)| context.pool.seal(&mut self.pages.state, index, key));
+        if !keys.is_empty() && !position.is_multiple_of(PAGE) {
+            keys.push(self.partial_key(position));
+            context.pool.seal(&mut self.pages.history, position / PAGE, keys[keys.len() - 1]);
+        }
+        context.keep(0, &keys);
+        self.checkpoints.last = position;
+    }
+
+    /// Gives up a state that may be half written, and goes back to the anchor.
+    pub fn rewind(&mut self, pool: &mut PagePool) {
+        if !self.origin.state.is_none() {
+            let anchor = self.pages.anchor.pages().iter().enumerate();
+            anchor.for_each(|(index, &id)| pool.put(&mut self.pages.state, index, id));
+            let Checkpoints { last, target, barren, .. } = &mut self.checkpoints;
+            (self.computed, *last, *target, *barren) = (self.anchor, self.anchor, None, 0);
+        }
+    }
+
+    /// The last checkpoint up to position `most` that is ahead of it. Where history is known further than that, other
+    /// prompts part from this one, so it asks for a checkpoint there.
+    fn find_checkpoint(&mut self, most: usize, context: &Context) -> Option<Target> {
+        let Checkpoints { barren, lost, .. } = self.checkpoints;
+        if self.computed < barren {
+            return None;
+        }
+        let most = if self.computed < lost { most.min(lost - 1) } else { most };
+        let known = self.keys.iter().take(most.div_ceil(PAGE)).skip(self.computed / PAGE).take_while(|key| context.has(key));
+        let covered = (self.computed / PAGE + known.count()) * PAGE;
+        let is_whole = |&position: &usize| {
+            // The pages that the last token wrote to are the likeliest to be missing.
+            let newest = self.origin.state.index(0, (position - 1) / PAGE) * usize::from(self.origin.state.heads == 0);
+            let mut indexes = [newest].into_iter().chain(0..self.origin.state.pages(position));
+            indexes.all(|index| context.has(&self.state_key(position, index)))
+                && (position <= covered || context.has(&self.partial_key(position)))
+        };
+        let found = (self.computed + 1..=most.min(covered + PAGE - 1)).rev().find(is_whole);
+        self.checkpoints.wanted.extend(Some(covered.min(most)).filter(|&parting| parting > self.computed));
+        self.checkpoints.barren = covered;
+        found.map(|position| Target { position, reached: self.computed, covered })
+    }
+
+    /// [`Self::catch_up`] for a model with a state.
+    pub fn resume(&mut self, most: usize, from_disk: usize, executor: &mut Executor) -> Result<bool, Error> {
+        executor.change_layout()?;
+        let target = self.checkpoints.target.take().or_else(|| self.find_checkpoint(most, &executor.context));
+        let Some(target @ Target { position, reached, covered }) = target else { return Ok(false) };
+        let end = position.min(covered);
+        let (reached, more) = self.fetch_history(reached / PAGE * PAGE..end.next_multiple_of(PAGE), from_disk, executor)?;
+        if more {
+            self.checkpoints.target = Some(Target { reached, ..target });
+            return Ok(true);
+        }
+
+        let (Executor { context, setup, .. }, keys) = (executor, self.state_keys(position));
+        let (backend, partial) = (setup.processor.backend(), [self.partial_key(position)]);
+        let mut whole = Ok(false);
+        if reached >= end {
+            whole = context.fetch(backend, &mut self.pages.state, (0, &keys), usize::MAX).map(|it| it.0 == keys.len());
+            if position > covered && matches!(whole, Ok(true)) {
+                whole = context.fetch(backend, &mut self.pages.history, (position / PAGE, &partial), 1).map(|it| it.0 == 1);
+            }
+            if !matches!(whole, Ok(true)) {
+                self.rewind(&mut context.pool);
+            }
+        }
+        if whole? {
+            (self.computed, self.checkpoints.last) = (position, position);
+            return Ok(false);
+        }
+        (self.checkpoints.lost, self.checkpoints.barren) = (position, 0);
+        Ok(true)
+    }
+}
+
+/// Of prompts that start alike, the furthest computes up to where they part, and makes a checkpoint there. Returns the
+/// others, which should wait for it.
+pub(super) fn followers(sequences: &mut BTreeMap<SequenceId, Sequence>) -> Vec<SequenceId> {
+    let mut prompts: Vec<_> = sequences.iter_mut().filter(|(_, it)| it.pending() > 1 && !it.origin.state.is_none()).collect();
+    prompts.sort_by_key(|(_, sequence)| Reverse(sequence.computed));
+    let mut waiting = Vec::new();
+    while let Some((&id, own)) = prompts.pop() {
+        let parting = |leader: &Sequence| {
+            let page = leader.computed / PAGE;
+            let pages = own.keys.iter().zip(&leader.keys).skip(page).take_while(|(a, b)| a == b).count();
+            let position = ((page + pages) * PAGE).min(own.ids.len().min(leader.ids.len()) - 1);
+            (pages > 0 && position > leader.computed && position >= own.computed + PAGE).then_some(position)
+        };
+        if let Some((leader, position)) = prompts.iter_mut().find_map(|(_, it)| parting(it).map(|position| (it, position))) {
+            leader.checkpoints.wanted.insert(position);
+            own.checkpoints.barren = 0;
+            waiting.push(id);
+        }
+    }
+    waiting
+}

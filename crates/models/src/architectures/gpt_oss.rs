@@ -1,0 +1,22 @@
+//! gpt-oss: sinks, a window on every other layer, biases everywhere, and experts with a clamped gate.
+
+use outcore_ops::{Activation, Graph, Pairing};
+
+use crate::Error;
+use crate::blocks::{Attention, Experts, Form, finish, norm, start, window};
+use crate::source::Source;
+
+pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
+    let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
+    for layer in &model.layers()? {
+        layer.tensor("attn_sinks")?;
+        let form = Form { window: window(layer, 2)?, ..Form::new(Pairing::Halves) };
+        let normed = norm(&mut graph, layer, "attn_norm", x)?;
+        let attended = Attention::apply(&mut graph, layer, form, normed)?.output;
+        x = graph.add(x, attended);
+        let normed = norm(&mut graph, layer, "post_attention_norm", x)?;
+        let mixed = Experts::load(layer, Activation::ClampedSilu)?.apply(&mut graph, normed, normed);
+        x = graph.add(x, mixed);
+    }
+    finish(graph, model, x, 1.0)
+}

@@ -1,0 +1,125 @@
+//! Causal attention with grouped queries and RoPE.
+
+use outcore_ops::{Activation, Graph, Heads, Pairing, Value, Vector};
+
+use super::{Linear, RmsNorm, project_all};
+use crate::source::{ANY, Source};
+use crate::{Error, rope};
+
+/// How a family's attention differs from Llama's. Biases and sinks are used wherever a file has them.
+#[derive(Clone, Copy)]
+pub(crate) struct Form {
+    pub pairing: Pairing,
+    /// Multiplies the scores. Default: one over the root of the head size.
+    pub scale: Option<f32>,
+    /// Whether query and key heads have norms, and whether value heads have one without weights.
+    pub head_norms: bool,
+    pub value_norm: bool,
+    pub window: Option<usize>,
+    /// Whether layers with a window have their own head size and RoPE.
+    pub has_local: bool,
+    /// Whether each query head is followed by a gate for its result.
+    pub gated: bool,
+    /// The result of the layer whose keys and values this one reads.
+    pub earlier: Option<Value>,
+}
+
+impl Form {
+    pub const fn new(pairing: Pairing) -> Self {
+        Self { pairing, scale: None, head_norms: false, value_norm: false, window: None, has_local: false, gated: false, earlier: None }
+    }
+}
+
+/// The model's window, if this layer has one. All do but the last of each `period`, unless the file says otherwise.
+pub(crate) fn window(layer: &Source<'_>, period: usize) -> Result<Option<usize>, Error> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    match layer.whole().optional_count("attention.sliding_window", 0..=*ANY.end())? {
+        Some(window @ 1..Heads::LEAST_WINDOW) => Err(Error::Unsupported(format!("a sliding window of only {window}"))),
+        Some(window @ 1..) if layer.is_among(PATTERN, PATTERN, period)? => Ok(Some(window)),
+        _ => Ok(None),
+    }
+}
+
+pub(crate) struct Attention {
+    /// Before the output matrix: what [`Form::earlier`] takes.
+    pub attended: Value,
+    pub output: Value,
+}
+
+impl Attention {
+    /// `x` has been normalized.
+    pub fn apply(graph: &mut Graph, layer: &Source<'_>, form: Form, x: Value) -> Result<Self, Error> {
+        let (width, heads) = (layer.width()?, heads(graph, layer, form)?);
+        let Heads { queries, kv, size, .. } = heads;
+        let rows = [queries * (1 + usize::from(form.gated)), kv].map(|count| count * size);
+        let mut inputs = if form.earlier.is_some() && !layer.has("attn_qkv") {
+            ["attn_k", "attn_v"].into_iter().for_each(|name| layer.ignore(name));
+            vec![Linear::load(layer, "attn_q", width, rows[0])?]
+        } else if form.value_norm && layer.has("attn_k") && !layer.has("attn_v") {
+            // The keys, before their norm, are the values too.
+            vec![Linear::load(layer, "attn_q", width, rows[0])?, Linear::load(layer, "attn_k", width, rows[1])?]
+        } else {
+            Linear::split(layer, "attn_qkv", [("attn_q", rows[0]), ("attn_k", rows[1]), ("attn_v", rows[1])], [width, 1])?.into()
+        };
+        let own = if form.earlier.is_some() { 1 } else { inputs.len() };
+        inputs.truncate(own);
+        if form.gated {
+            let Linear { matrix, bias: None } = inputs.remove(0) else {
+                return Err(Error::Unsupported("a bias on gated queries".into()));
+            };
+            let [query, gate] = [0..size, size..2 * size].map(|part| Linear { matrix: matrix.rows_of(2 * size, part), bias: None });
+            inputs.insert(0, query);
+            inputs.push(gate);
+        }
+
+        let inputs = project_all(graph, inputs, x, None);
+        let attended = match form.earlier.map(|earlier| (earlier, graph.layer(earlier).heads)) {
+            Some((earlier, theirs)) if (theirs.kv, theirs.size) == (kv, size) => graph.attend_again(inputs[0], earlier, heads),
+            Some(_) => return Err(Error::Inconsistent("layers that share their history differ in their heads".into())),
+            None => graph.attend(inputs[0], [inputs[1], inputs[own - 1]], heads),
+        };
+        let gated = inputs.get(own).map_or(attended, |&gate| graph.gate(gate, attended, Activation::Sigmoid));
+        Ok(Self { attended, output: Linear::load(layer, "attn_output", queries * size, width)?.apply(graph, gated) })
+    }
+}
+
+fn heads(graph: &mut Graph, layer: &Source<'_>, form: Form) -> Result<Heads, Error> {
+    let queries = layer.count("attention.head_count", ANY)?;
+    let kv = layer.optional_count("attention.head_count_kv", ANY)?.unwrap_or(queries);
+    if !queries.is_multiple_of(kv) {
+        return Err(Error::Inconsistent(format!("{queries} query heads cannot share {kv} key heads evenly")));
+    }
+    let local = form.has_local && form.window.is_some();
+    let length = |side: &str| {
+        let own = if local { layer.optional_count(&format!("attention.{side}_length_swa"), ANY)? } else { None };
+        Ok::<_, Error>(own.or(layer.optional_count(&format!("attention.{side}_length"), ANY)?))
+    };
+    let size = length("key")?.unwrap_or(layer.width()? / queries);
+    if let Some(value_size) = length("value")?.filter(|&value_size| value_size != size) {
+        return Err(Error::Unsupported(format!("keys of {size} values a head, and values of {value_size}")));
+    }
+    if !size.is_multiple_of(16) || !(1..=Heads::MAX_SIZE).contains(&size) {
+        return Err(Error::Unsupported(format!("heads of {size} (not a multiple of 16 up to {})", Heads::MAX_SIZE)));
+    }
+
+    if form.earlier.is_some() {
+        layer.ignore("attn_k_norm");
+    }
+    let norm = |wanted: bool, name| wanted.then(|| RmsNorm::load(layer, name, size)).transpose();
+    let norms = [
+        norm(form.head_norms, "attn_q_norm")?,
+        norm(form.head_norms && form.earlier.is_none(), "attn_k_norm")?,
+        form.value_norm.then(|| RmsNorm::with(layer, Vector::ones(size))).transpose()?,
+    ];
+    let sinks = layer.has("attn_sinks").then(|| layer.vector("attn_sinks", queries)).transpose()?;
+    Ok(Heads {
+        queries,
+        kv,
+        size,
+        norms: norms.map(|norm| norm.map(|norm| norm.register(graph))),
+        rope: graph.rope(rope::load(layer, form.pairing, size, local)?),
+        scale: form.scale.unwrap_or(1.0 / (size as f32).sqrt()),
+        window: form.window,
+        sinks: sinks.map(|sinks| graph.vector(sinks)),
+    })
+}

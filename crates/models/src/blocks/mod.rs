@@ -1,0 +1,77 @@
+//! The parts that architectures share, and those that begin and end a model.
+
+mod attention;
+mod delta_net;
+mod feed_forward;
+mod linear;
+
+use outcore_ops::{Embedding, Graph, Norm, Value, Vector};
+
+pub(crate) use self::attention::{Attention, Form, window};
+pub(crate) use self::delta_net::delta_net;
+pub(crate) use self::feed_forward::{Experts, Gated};
+pub(crate) use self::linear::{Linear, project_all};
+use crate::Error;
+use crate::source::{ANY, Source};
+
+const EMBEDDING: &str = "token_embd";
+
+/// A graph that has only its input: the tokens' embeddings, times `scale`.
+pub(crate) fn start(model: &Source<'_>, scale: f32) -> Result<Graph, Error> {
+    start_with(model, scale, None)
+}
+
+pub(crate) fn start_with(model: &Source<'_>, scale: f32, layer_embedding: Option<Embedding>) -> Result<Graph, Error> {
+    let embedding = embedding(model, EMBEDDING, model.width()?, scale)?;
+    Ok(Graph::new(embedding, layer_embedding, model.count("context_length", ANY)?))
+}
+
+pub(crate) fn embedding(model: &Source<'_>, name: &str, width: usize, scale: f32) -> Result<Embedding, Error> {
+    let vocabulary = model.optional_count("vocab_size", ANY)?.unwrap_or(model.tensor(EMBEDDING)?.rows);
+    Ok(Embedding { name: model.shaped(name, [width, vocabulary, 1])?.name.clone(), width, vocabulary, scale })
+}
+
+pub(crate) struct RmsNorm {
+    weight: Vector,
+    pub epsilon: f32,
+    pub gain: f32,
+}
+
+impl RmsNorm {
+    pub fn load(source: &Source<'_>, name: &str, width: usize) -> Result<Self, Error> {
+        Self::with(source, source.vector(name, width)?)
+    }
+
+    fn with(source: &Source<'_>, weight: Vector) -> Result<Self, Error> {
+        Ok(Self { weight, epsilon: source.factor("attention.layer_norm_rms_epsilon")?, gain: 1.0 })
+    }
+
+    fn register(self, graph: &mut Graph) -> Norm {
+        Norm { weight: graph.vector(self.weight), epsilon: self.epsilon, gain: self.gain }
+    }
+
+    pub fn apply(self, graph: &mut Graph, x: Value) -> Value {
+        let norm = self.register(graph);
+        graph.norm(x, norm)
+    }
+}
+
+/// The norm with this name, over the model's width.
+pub(crate) fn norm(graph: &mut Graph, source: &Source<'_>, name: &str, x: Value) -> Result<Value, Error> {
+    Ok(RmsNorm::load(source, name, source.width()?)?.apply(graph, x))
+}
+
+/// From the last layer's state to the logits, times `gain`. The matrix is linear, so the norm before it does that
+/// for nothing.
+pub(crate) fn finish(mut graph: Graph, model: &Source<'_>, x: Value, gain: f32) -> Result<Graph, Error> {
+    let Embedding { width, vocabulary, .. } = graph.embedding;
+    let matrix = Linear::load(model, if model.has("output") { "output" } else { EMBEDDING }, width, vocabulary)?;
+    let wanted = graph.pick(x);
+    let x = RmsNorm { gain, ..RmsNorm::load(model, "output_norm", width)? }.apply(&mut graph, wanted);
+    let logits = matrix.apply(&mut graph, x);
+    if let Some(limit) = model.optional_factor("final_logit_softcapping")? {
+        linear::check_fours("capped logits", vocabulary)?;
+        graph.cap(logits, limit);
+    }
+    Ok(graph)
+}

@@ -1,0 +1,56 @@
+//! Low-rank adapters, as ordinary matrices beside the model's own.
+//!
+//! All adapters of a matrix share one pair, and each has some of the *columns* between the two. A token's input has
+//! ones in its adapter's columns and zeros in the rest. F32 matrices sum in order, so those zeros change no bit.
+
+use std::ops::Range;
+
+use crate::layout::{BLOCK, GROUP};
+use crate::{Activation, Graph, Matrix, Op, Rows, Shape, Value};
+
+/// The columns of adapters with these ranks. Each is summed in the same blocks and groups as it would be alone.
+pub fn adapter_columns(ranks: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let mut end: usize = 0;
+    let place = |rank: usize| {
+        let start = end.next_multiple_of(rank.next_power_of_two().min(GROUP));
+        end = start + rank;
+        start..end
+    };
+    ranks.map(place).collect()
+}
+
+impl Graph {
+    /// The same model with adapters in `width` columns. `pair` gives the two F32 matrices for a dense one, if it has any.
+    pub fn adapted(&self, width: usize, mut pair: impl FnMut(&Matrix) -> Option<[Matrix; 2]>) -> Self {
+        assert!(width.is_multiple_of(BLOCK));
+        let (own, mut graph) = (self.input_width(), Self { ops: vec![Op::Input], ..self.clone() });
+        graph.values = vec![Shape { rows: Rows::Tokens, width: own + width }];
+        let mut values = vec![graph.slice(Self::INPUT, 0..own)];
+        let mask = graph.slice(Self::INPUT, own..own + width);
+        for ops in self.ops[1..].chunk_by(Op::runs_beside) {
+            let mut pairs = Vec::new();
+            for mut op in ops.iter().copied() {
+                op.inputs_mut().into_iter().for_each(|input| *input = values[input.0]);
+                if let Op::Attend(layer) = &mut op {
+                    layer.owner = values.get(layer.owner.0).copied().unwrap_or(Value(graph.ops.len()));
+                } else if let Op::Project { input, matrix, routing: None } = op {
+                    let matrices = pair(&self.matrices[matrix.0]).map(|pair| pair.map(|matrix| graph.matrix(matrix)));
+                    pairs.extend(matrices.map(|matrices| (values.len(), input, matrices)));
+                }
+                let Shape { rows, width } = self.values[values.len()];
+                values.push(graph.push(op, rows, width));
+            }
+            // Each round is for all matrices of the product, so that they run side by side.
+            let mut deltas: Vec<Value> = pairs.iter().map(|&(_, x, [down, _])| graph.project(x, down, None)).collect();
+            for (delta, &(_, input, [_, up])) in deltas.iter_mut().zip(&pairs) {
+                let mask = if graph.shape(input).rows == Rows::Outputs { graph.pick(mask) } else { mask };
+                let masked = graph.gate(mask, *delta, Activation::Identity);
+                *delta = graph.project(masked, up, None);
+            }
+            for (delta, (value, ..)) in deltas.into_iter().zip(pairs) {
+                values[value] = graph.add(values[value], delta);
+            }
+        }
+        graph
+    }
+}

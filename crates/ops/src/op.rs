@@ -1,0 +1,220 @@
+//! The operations of a graph, and their settings.
+
+use crate::page::{HeadFormat, KvType};
+use crate::{MatrixId, RopeId, Value, VectorId};
+
+/// Which two values of a head rotate together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// `2i` and `2i + 1`.
+    Adjacent,
+    /// `i` and `i + width / 2`.
+    Halves,
+}
+
+/// Rotary positions, over the first [`Self::width`] values of each head.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    pub pairing: Pairing,
+    /// Radians a position, for each pair of a head.
+    pub frequencies: Vec<f32>,
+    /// Multiplies each cosine and sine.
+    pub magnitude: f32,
+}
+
+impl Rope {
+    /// Writes the cosine and then the sine of each pair at `position`.
+    pub fn rotations(&self, position: usize, out: &mut [f32]) {
+        for (pair, frequency) in out.chunks_exact_mut(2).zip(&self.frequencies) {
+            let (sin, cos) = libm::sincosf(position as f32 * frequency);
+            pair.copy_from_slice(&[cos * self.magnitude, sin * self.magnitude]);
+        }
+    }
+
+    /// The floats that [`Self::rotations`] writes.
+    pub fn width(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+}
+
+/// A root-mean-square norm, times `weight` and `gain`, over at most [`Norm::MAX_WIDTH`] values.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub weight: VectorId,
+    pub epsilon: f32,
+    pub gain: f32,
+}
+
+impl Norm {
+    pub const MAX_WIDTH: usize = 16384;
+}
+
+/// How one attention layer is split into heads, and what is done to them before they meet.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    /// A multiple of `kv`: query head `h` reads KV head `h / (queries / kv)`.
+    pub queries: usize,
+    pub kv: usize,
+    /// A multiple of 16, and at most [`Heads::MAX_SIZE`].
+    pub size: usize,
+    /// Of each query, key and value head, before any is rotated.
+    pub norms: [Option<Norm>; 3],
+    pub rope: RopeId,
+    /// Multiplies each score.
+    pub scale: f32,
+    /// How many positions a query sees, with its own: at least [`Heads::LEAST_WINDOW`], and the same in a whole graph.
+    pub window: Option<usize>,
+    /// For each query head, one more score, whose value is zero.
+    pub sinks: Option<VectorId>,
+}
+
+impl Heads {
+    pub const MAX_SIZE: usize = 512;
+    /// A window starts in a page that is full, so that the positions which it hides are numbers.
+    pub const LEAST_WINDOW: usize = 17;
+}
+
+/// Rotates queries and keys, appends keys and values to the history, and attends over it causally.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    pub query: Value,
+    /// The keys and the values to append, unless the history is an earlier layer's.
+    pub appended: Option<[Value; 2]>,
+    /// The result of the layer that appends.
+    pub owner: Value,
+    pub heads: Heads,
+    /// With a window: which of the [`crate::State::rings`] has its pages.
+    pub ring: Option<usize>,
+    /// Where this layer's part of a page starts, in bytes.
+    pub offset: usize,
+    /// Of its keys and of its values.
+    pub types: [KvType; 2],
+}
+
+impl Attention {
+    pub fn format(&self) -> HeadFormat {
+        HeadFormat { size: self.heads.size, types: self.types }
+    }
+
+    /// The length of this layer's part of a page.
+    pub fn bytes(&self) -> usize {
+        self.heads.kv * self.format().bytes()
+    }
+}
+
+/// A gated delta net, from its projections to its gated norm. [`crate::scalar::recur`] defines it.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaNet {
+    /// Query heads, key heads and value heads, before the convolution.
+    pub mixed: Value,
+    pub gate: Value,
+    /// A number for each value head, of which its decay and its step are made.
+    pub decay: Value,
+    pub step: Value,
+    /// Value head `h` reads query and key head `h % key_heads`.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// A multiple of 32, and at most [`DeltaNet::MAX_SIZE`]. It is the same in a whole graph.
+    pub size: usize,
+    /// [`DeltaNet::TAPS`] weights for each channel of `mixed`, from the oldest input's.
+    pub taps: VectorId,
+    pub decay_bias: VectorId,
+    /// Negative.
+    pub decay_rate: VectorId,
+    /// Of each head's result.
+    pub norm: Norm,
+    /// Heads are numbered through all layers.
+    pub first_head: usize,
+}
+
+impl DeltaNet {
+    pub const MAX_SIZE: usize = 128;
+    pub const TAPS: usize = 4;
+
+    /// A head's state is its matrix, with a row for each dimension of a key; and then for its query, its key and its
+    /// value, the last inputs of their convolution.
+    pub const fn head_floats(size: usize) -> usize {
+        size * (size + 3 * (Self::TAPS - 1))
+    }
+
+    /// The epsilon, and the gains of a query and of a key, with which a norm gives a key the length 1, and a query
+    /// one over the root of its size.
+    pub fn unit_norms(&self) -> (f32, [f32; 2]) {
+        let size = self.size as f32;
+        (1e-6 / size, [1.0 / size, 1.0 / size.sqrt()])
+    }
+}
+
+/// How a gate multiplies. The discriminant is the kernels' id for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `silu(gate) * up`, and so on.
+    Silu,
+    /// In its form with tanh.
+    Gelu,
+    Sigmoid,
+    Identity,
+    /// `gate * sigmoid(1.702 * gate) * (up + 1)`, with `gate` at most 7 and `up` within ±7.
+    ClampedSilu,
+}
+
+/// Operation `i` of a graph writes `Value(i)`.
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    /// From [`crate::Inputs`].
+    Input,
+    /// Keeps the columns from `start` on.
+    Slice { input: Value, start: usize },
+    Norm { input: Value, norm: Norm },
+    /// With a routing, each slot goes through its expert's matrix, from its own row of `input` or from its token's.
+    Project { input: Value, matrix: MatrixId, routing: Option<Value> },
+    /// With a routing, `bias` has a row for each expert.
+    Bias { input: Value, bias: VectorId, routing: Option<Value> },
+    Attend(Attention),
+    Recur(DeltaNet),
+    /// A `gate` of one column serves all of `up`'s.
+    Gate { gate: Value, up: Value, activation: Activation },
+    /// Picks each token's best experts. A slot's row is the expert's index, as bits, and its softmax weight.
+    Route { logits: Value, bias: Option<VectorId>, used: usize },
+    /// Sums each token's slots by their weights, times their experts' `scales`.
+    Mix { input: Value, routing: Value, scales: Option<VectorId> },
+    /// `(base + delta * scale) * gain`.
+    Add { base: Value, delta: Value, scale: f32, gain: f32 },
+    /// `limit * tanh(input / limit)`.
+    Cap { input: Value, limit: f32 },
+    /// Keeps the rows of the tokens whose logits are wanted.
+    Pick { input: Value },
+}
+
+impl Op {
+    /// The values that this operation reads.
+    pub fn inputs(&self) -> Vec<Value> {
+        { *self }.inputs_mut().into_iter().map(|input| *input).collect()
+    }
+
+    /// Whether both are matrices that take the same rows.
+    pub fn runs_beside(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Project { .. }, Self::Project { .. })) && self.inputs() == other.inputs()
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        match self {
+            Self::Input => vec![],
+            Self::Slice { input, .. }
+            | Self::Norm { input, .. }
+            | Self::Route { logits: input, .. }
+            | Self::Cap { input, .. }
+            | Self::Pick { input } => vec![input],
+            Self::Project { input, routing, .. } | Self::Bias { input, routing, .. } => {
+                [input].into_iter().chain(routing).collect()
+            }
+            Self::Attend(Attention { query, appended, .. }) => {
+                [query].into_iter().chain(appended.iter_mut().flatten()).collect()
+            }
+            Self::Recur(DeltaNet { mixed, gate, decay, step, .. }) => vec![mixed, gate, decay, step],
+            Self::Gate { gate: a, up: b, .. }
+            | Self::Mix { input: a, routing: b, .. }
+            | Self::Add { base: a, delta: b, .. } => vec![a, b],
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Which layers' history goes into which pages.
+//!
+//! A sequence has two tables of pages, which are all of one size. Its *history* has a page for each 16 positions, with
+//! a part for each layer that sees them all. Its *state* has the rest, and stops growing: first the heads of delta
+//! nets, and then the *rings* of layers with a window. A ring has as many layers as fit in a page, and a *slot* for
+//! each of the last few pages of positions.
+
+use std::ops::Range;
+
+use half::f16;
+
+use crate::layout::{BLOCK, PAGE, SEGMENT};
+use crate::{Attention, DeltaNet, Graph, KvType, Op, Place, Run};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    /// The heads of all delta nets, the bytes of each, and how many a page has.
+    pub heads: usize,
+    pub head_bytes: usize,
+    pub heads_a_page: usize,
+    pub rings: usize,
+    pub window: usize,
+}
+
+impl State {
+    pub fn is_none(&self) -> bool {
+        self.heads == 0 && self.rings == 0
+    }
+
+    pub fn head_pages(&self) -> usize {
+        self.heads.div_ceil(self.heads_a_page.max(1))
+    }
+
+    /// How many heads the page with this index has.
+    pub fn heads_in(&self, index: usize) -> usize {
+        self.heads_a_page.min(self.heads - index * self.heads_a_page)
+    }
+
+    /// One more than a window can touch, so that a step of up to 16 tokens overwrites nothing that it reads.
+    pub fn slots(&self) -> usize {
+        self.window.saturating_sub(1).div_ceil(PAGE) + 2
+    }
+
+    /// The pages that a sequence of this length has.
+    pub fn pages(&self, positions: usize) -> usize {
+        positions.min(1) * self.head_pages() + self.rings * positions.div_ceil(PAGE).min(self.slots())
+    }
+
+    /// The index of the page that has a ring's part of the page of positions with this number.
+    pub fn index(&self, ring: usize, page: usize) -> usize {
+        self.head_pages() + page % self.slots() * self.rings + ring
+    }
+
+    /// The other way round, in a sequence of this length. A page of heads has neither.
+    pub fn ring_and_page(&self, index: usize, positions: usize) -> Option<(usize, usize)> {
+        let (index, last) = (index.checked_sub(self.head_pages())?, (positions - 1) / PAGE);
+        Some((index % self.rings, last - (last - index / self.rings) % self.slots()))
+    }
+
+    /// The pages that a step over these positions writes to, in order.
+    pub fn written(&self, positions: Range<usize>) -> Vec<usize> {
+        let is_written = |&index: &usize| {
+            self.ring_and_page(index, positions.end).is_none_or(|(_, page)| page >= positions.start / PAGE)
+        };
+        (0..self.pages(positions.end)).filter(is_written).collect()
+    }
+
+    /// Where a head is among the pages of a state.
+    pub fn head(&self, pages: &[Place], head: usize) -> Place {
+        pages[head / self.heads_a_page].after(head % self.heads_a_page * self.head_bytes)
+    }
+}
+
+/// How one run's step goes round the rings. A new page whose slot the step still reads waits in a bay, which has one
+/// layer's part of each, until that layer's attention has ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Lap {
+    /// The segments that no query sees are left out, and the run's positions count from this page.
+    base: usize,
+    /// The first page that a query sees, and the first that goes to the bay, with its row there.
+    first: usize,
+    first_in_bay: usize,
+    row: usize,
+    end: usize,
+}
+
+pub enum Spot {
+    /// With the number of the page of positions.
+    Ring(usize),
+    Bay(usize),
+}
+
+impl Lap {
+    /// The most rows of the bay that a step takes.
+    pub fn bay_rows(tokens: usize) -> usize {
+        tokens / PAGE
+    }
+
+    /// Each run's lap, and the run as layers with a window see it.
+    pub fn all<'a>(state: &State, runs: &[Run<'a>]) -> (Vec<Self>, Vec<Run<'a>>) {
+        let mut rows = 0;
+        let lap = |run: &Run<'a>| {
+            let seen = (run.start + 1).saturating_sub(state.window);
+            let (base, first, end) = (seen / SEGMENT * SEGMENT, seen / PAGE, (run.start + run.tokens).div_ceil(PAGE));
+            let lap = Self { base: base / PAGE, first, first_in_bay: first + state.slots(), row: rows, end };
+            rows += end.saturating_sub(lap.first_in_bay);
+            (lap, Run { start: run.start - base, pages: &[], ..*run })
+        };
+        runs.iter().map(lap).unzip()
+    }
+
+    pub fn pages(&self) -> usize {
+        self.end - self.base
+    }
+
+    /// Where one of those pages is. Those that no query sees repeat the first that one does.
+    pub fn spot(&self, index: usize) -> Spot {
+        let page = self.first.max(self.base + index);
+        page.checked_sub(self.first_in_bay).map_or(Spot::Ring(page), |row| Spot::Bay(self.row + row))
+    }
+
+    /// The rows of the bay that go into the ring afterwards, each with the number of its page.
+    pub fn returns(self, state: &State) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let pages = self.first_in_bay.max(self.end.saturating_sub(state.slots()))..self.end;
+        pages.map(move |page| (self.row + page - self.first_in_bay, page))
+    }
+}
+
+impl Graph {
+    /// Lays out the pages, with keys and values stored as these types. A graph needs this before it runs.
+    pub fn with_kv_types(mut self, types: [KvType; 2]) -> Self {
+        let (mut state, mut history, mut longest) = (State::default(), 0, Place::GRANULE);
+        for op in &mut self.ops {
+            if let Op::Recur(net) = op {
+                let bytes = DeltaNet::head_floats(net.size) * size_of::<f32>();
+                assert!([0, bytes].contains(&state.head_bytes));
+                (net.first_head, state.head_bytes, longest) = (state.heads, bytes, longest.max(bytes));
+                state.heads += net.value_heads;
+            } else if let Op::Attend(layer) = op {
+                (layer.types, layer.offset) = (types, history);
+                assert!(layer.format().is_plain() || layer.heads.size.is_multiple_of(BLOCK));
+                longest = longest.max(layer.bytes());
+                history += if layer.appended.is_some() && layer.heads.window.is_none() { layer.bytes() } else { 0 };
+            }
+        }
+        self.page_bytes = history.max(longest);
+        state.heads_a_page = self.page_bytes.checked_div(state.head_bytes).unwrap_or(0);
+        let mut used = self.page_bytes;
+        for index in 0..self.ops.len() {
+            let Op::Attend(mut layer) = self.ops[index] else { continue };
+            if layer.appended.is_none() {
+                (layer.ring, layer.offset) = (self.layer(layer.owner).ring, self.layer(layer.owner).offset);
+            } else if let Some(window) = layer.heads.window {
+                assert!([0, window].contains(&std::mem::replace(&mut state.window, window)));
+                if used + layer.bytes() > self.page_bytes {
+                    (state.rings, used) = (state.rings + 1, 0);
+                }
+                (layer.ring, layer.offset) = (Some(state.rings - 1), used);
+                used += layer.bytes();
+            }
+            self.ops[index] = Op::Attend(layer);
+        }
+        Self { state, ..self }
+    }
+
+    /// The longest part that one layer has of a page of history.
+    pub fn layer_page_bytes(&self) -> usize {
+        self.full_attentions().map(Attention::bytes).max().unwrap_or(0)
+    }
+
+    /// Writes the positions from `first` on in a page of history or of a ring, and zeros where no layer is. `row` gives
+    /// a key or a value of some size.
+    pub fn fill_page<'a>(
+        &self,
+        page: &mut [u8],
+        ring: Option<usize>,
+        first: usize,
+        mut row: impl FnMut(usize) -> &'a [f16],
+    ) {
+        let mut end = 0;
+        for layer in self.attentions().filter(|layer| layer.ring == ring && layer.appended.is_some()) {
+            let format = layer.format();
+            end = layer.offset + layer.bytes();
+            for head in page[layer.offset..end].chunks_mut(format.bytes()) {
+                for (side, position) in [0, 1].into_iter().flat_map(|side| (first..PAGE).map(move |at| (side, at))) {
+                    let put = |at: usize, bytes: &[u8]| head[at..][..bytes.len()].copy_from_slice(bytes);
+                    format.store(side, position, row(format.size), put);
+                }
+            }
+        }
+        page[end..].fill(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::Random;
+
+    #[test]
+    fn a_step_finds_each_page_of_its_window_and_leaves_the_last_ones_in_the_ring() {
+        let mut random = Random(1);
+        for _ in 0..300 {
+            let state = State { rings: 1, window: 17 + random.below(300), ..State::default() };
+            let (mut ring, mut start) = (vec![usize::MAX; state.slots()], 0);
+            for _ in 0..20 {
+                let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
+                let (laps, runs) = Lap::all(&state, &[Run { start, tokens, outputs: 0, pages: &[], state: &[] }]);
+                let (lap, base, end) = (laps[0], (start - runs[0].start) / PAGE, start + tokens);
+                let (mut bay, before) = (vec![usize::MAX; Lap::bay_rows(tokens)], ring.clone());
+                for page in start / PAGE..end.div_ceil(PAGE) {
+                    match lap.spot(page - base) {
+                        Spot::Ring(number) => ring[state.index(0, number)] = page,
+                        Spot::Bay(row) => bay[row] = page,
+                    }
+                }
+                for page in (start + 1).saturating_sub(state.window) / PAGE..end.div_ceil(PAGE) {
+                    match lap.spot(page - base) {
+                        Spot::Ring(number) => assert_eq!(ring[state.index(0, number)], page),
+                        Spot::Bay(row) => assert!(bay[row] == page && page > start / PAGE && tokens > PAGE),
+                    }
+                }
+                lap.returns(&state).for_each(|(row, page)| ring[state.index(0, page)] = bay[row]);
+                for index in 0..state.pages(end) {
+                    assert_eq!(state.ring_and_page(index, end), Some((0, ring[index])));
+                    assert!(ring[index] == before[index] || state.written(start..end).contains(&index));
+                }
+                start = end;
+            }
+        }
+    }
+}
