@@ -81,7 +81,7 @@ def gemma3(config, tensors):
 
 
 def gemma4(config, tensors):
-    """The published settings predate `per_layer_config`, and layers that share keys still have weights for their own."""
+    """The published settings predate `per_layer_config`, and layers that share keys still have their own weights."""
     kinds = config["layer_types"]
     for layer in range(len(kinds) - config["num_kv_shared_layers"], len(kinds)):
         for part in ["k_proj", "v_proj", "k_norm"]:

@@ -111,9 +111,12 @@ def train_pieces(**options):
 def from_pieces(tokenizer_class, pieces, **options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.model").write_bytes(pieces)
-        return tokenizer_class.from_pretrained(
+        tokenizer = tokenizer_class.from_pretrained(
             folder, add_bos_token=True, eos_token=END, extra_special_tokens=[TURN], chat_template=TEMPLATE, **options
         )
+    # It would be saved with the rest.
+    tokenizer.init_kwargs.pop("vocab_file", None)
+    return tokenizer
 
 
 def llama_pieces(space_prefix):

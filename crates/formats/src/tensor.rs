@@ -61,8 +61,8 @@ impl Tensor {
         Self { source: source(Arc::new(self.clone())), ..self.clone() }
     }
 
-    /// Whether this is one of the tensors that GGUF keeps as F32 in a file of any type. They are small and sensitive, and llama.cpp
-    /// has no kernels for some of them in other types.
+    /// Whether GGUF keeps this tensor as F32 in a file of any type. Such tensors are small and sensitive, and
+    /// llama.cpp has no kernels for some of them in other types.
     pub(crate) fn needs_full_precision(&self) -> bool {
         const ENDINGS: [&str; 3] = [".bias", ".ffn_gate_inp.weight", ".ssm_conv1d.weight"];
         self.rows * self.stack == 1 || ENDINGS.iter().any(|ending| self.name.ends_with(ending))

@@ -41,7 +41,7 @@ const LLAMA: Family = Family {
     model_types: &["llama"],
     architecture: "llama",
     defaults: || json!({}),
-    fixed: || json!({"hidden_act": "silu", "use_sliding_window": false, "decoder_sparse_step": 1, "mlp_only_layers": []}),
+    fixed: || json!({"hidden_act": "silu", "use_sliding_window": false}),
     counts: &[],
     settings: |_, _| Ok(()),
     names: &[],
