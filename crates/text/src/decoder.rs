@@ -6,16 +6,23 @@ use crate::Tokenizer;
 ///
 /// The pieces add up to the text of all the ids at once. Bytes that are not UTF-8 become U+FFFD, a control token
 /// gives its spelling, and an id that the tokenizer lacks gives nothing.
+///
+/// SentencePiece puts a space before a text. It is dropped after a BOS, and kept elsewhere: ids that start without one
+/// continue a prompt, from which the space parts their first word.
 #[derive(Clone, Debug, Default)]
 pub struct Decoder {
     /// At most three bytes.
     pending: Vec<u8>,
+    at_added_space: bool,
 }
 
 impl Decoder {
     /// The text that `id` completes, which may be empty.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        self.push_bytes(tokenizer.piece(id))
+        let piece = tokenizer.piece(id);
+        let piece = piece.strip_prefix(b" ").filter(|_| self.at_added_space).unwrap_or(piece);
+        self.at_added_space = tokenizer.adds_space && tokenizer.roles.bos == Some(id);
+        self.push_bytes(piece)
     }
 
     /// The text that remains when no more ids will come: U+FFFD if the last character was cut short.

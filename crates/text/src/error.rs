@@ -35,7 +35,7 @@ impl Error {
         Self::Damaged(cause.to_string())
     }
 
-    pub(crate) fn not_byte_level(what: impl Into<String>) -> Self {
-        Self::Unsupported { what: what.into(), supported: "a byte-level BPE tokenizer".into() }
+    pub(crate) fn unsupported(what: impl Into<String>) -> Self {
+        Self::Unsupported { what: what.into(), supported: "a BPE tokenizer, byte-level or SentencePiece's".into() }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads the vocabulary from the files that transformers saves beside a model's weights.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -10,62 +10,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokenizers::AddedToken;
 
-use crate::Error;
-use crate::splitting::{DIGIT, GPT2, LLAMA3, Splitting};
-use crate::vocabulary::{MAX_TOKENS, Roles, Token, Vocabulary, split_merge};
+use crate::tokenizer_json::TokenizerJson;
+use crate::vocabulary::{Roles, Token, Vocabulary, place};
+use crate::{Error, tokenizer_model};
 
 /// The largest `tokenizer.json` in use has about 32 MiB.
-const MAX_FILE_MIB: u64 = 256;
-
-#[derive(Deserialize)]
-struct TokenizerJson {
-    #[serde(default)]
-    added_tokens: Vec<NumberedToken>,
-    #[serde(default)]
-    normalizer: Value,
-    #[serde(default)]
-    pre_tokenizer: Value,
-    #[serde(default)]
-    post_processor: Value,
-    model: Bpe,
-}
-
-#[derive(Deserialize)]
-struct NumberedToken {
-    id: u32,
-    #[serde(flatten)]
-    token: AddedToken,
-}
-
-#[derive(Deserialize)]
-struct Bpe {
-    #[serde(rename = "type")]
-    kind: Option<String>,
-    vocab: Ids,
-    #[serde(default)]
-    merges: Vec<Merge>,
-    #[serde(default)]
-    ignore_merges: bool,
-    #[serde(default)]
-    byte_fallback: bool,
-    continuing_subword_prefix: Option<String>,
-    end_of_word_suffix: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Ids {
-    BySpelling(HashMap<String, u32>),
-    /// Unigram's list of scores, which is read only so that the refusal can name it.
-    Other(serde::de::IgnoredAny),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Joined(String),
-    Pair(String, String),
-}
+const MAX_TEXT_MIB: u64 = 256;
+/// The largest `tokenizer.model` in use has under 5 MiB.
+const MAX_MODEL_MIB: u64 = 32;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -88,123 +40,56 @@ struct ModelConfig {
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
-    let path = folder.join("tokenizer.json");
-    let json: TokenizerJson =
-        read_json(&path)?.ok_or_else(|| Error::File { path, cause: "there is no such file".into() })?;
     let config: TokenizerConfig = read_json(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let generation: ModelConfig = read_json(&folder.join("generation_config.json"))?.unwrap_or_default();
     let model: ModelConfig = read_json(&folder.join("config.json"))?.unwrap_or_default();
-
-    let bpe = json.model;
-    let normal = match (bpe.kind.as_deref().unwrap_or("BPE"), bpe.vocab) {
-        ("BPE", _) if bpe.byte_fallback => return Err(Error::not_byte_level("a SentencePiece tokenizer")),
-        ("BPE", Ids::BySpelling(ids)) => ids,
-        ("BPE", Ids::Other(_)) => return Err(Error::damaged("its vocabulary does not map tokens to ids")),
-        (kind, _) => return Err(Error::not_byte_level(format!("a {kind} tokenizer"))),
+    let mut vocabulary = match read_json::<TokenizerJson>(&folder.join("tokenizer.json"))? {
+        Some(json) => json.vocabulary()?,
+        None => read_sentencepiece(folder, config.add_bos_token.unwrap_or(true))?,
     };
-    if [bpe.continuing_subword_prefix, bpe.end_of_word_suffix].iter().flatten().any(|affix| !affix.is_empty()) {
-        return Err(Error::not_byte_level("BPE that marks the ends of words"));
+    for (id, token) in config.added_tokens_decoder {
+        place(&mut vocabulary.tokens, id, Token::Added(token))?;
     }
-    let splitting = Splitting {
-        composes: composes(&json.normalizer)?,
-        patterns: patterns(&json.pre_tokenizer)?,
-        whole_words: bpe.ignore_merges,
-    };
-    let merges = bpe.merges.into_iter().map(|merge| match merge {
-        Merge::Joined(joined) => split_merge(&joined),
-        Merge::Pair(left, right) => Ok((left, right)),
-    });
-    let added = json.added_tokens.into_iter().map(|added| (added.id, added.token)).chain(config.added_tokens_decoder);
-    let tokens = by_id(
-        (normal.into_iter().map(|(spelling, id)| (id, Token::Normal(spelling))))
-            .chain(added.map(|(id, token)| (id, Token::Added(token)))),
-    )?;
 
-    let id_of = |named: &Value| {
-        let spelling = named.as_str().or(named["content"].as_str())?;
-        (0..).zip(&tokens).find(|(_, token)| token.spelling() == Some(spelling)).map(|(id, _)| id)
-    };
+    let id_of = |named: &Value| vocabulary.id(named.as_str().or(named["content"].as_str())?);
     let listed = |ids: [&Value; 2]| -> Vec<u32> {
         let each = ids.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-        each.filter_map(Value::as_u64).filter(|&id| id < tokens.len() as u64).map(|id| id as u32).collect()
+        each.filter_map(Value::as_u64).filter(|&id| id < vocabulary.tokens.len() as u64).map(|id| id as u32).collect()
     };
-    let leading = leading_token(&json.post_processor).and_then(id_of);
+    let own = vocabulary.roles;
     let mut ends = listed([&generation.eos_token_id, &model.eos_token_id]);
     let roles = Roles {
-        bos: (leading.or(id_of(&config.bos_token)))
+        bos: (own.bos.or(id_of(&config.bos_token)))
             .or(listed([&generation.bos_token_id, &model.bos_token_id]).first().copied()),
-        eos: id_of(&config.eos_token).or(ends.first().copied()),
-        unknown: id_of(&config.unk_token),
+        eos: id_of(&config.eos_token).or(ends.first().copied()).or(own.eos),
+        unknown: own.unknown.or(id_of(&config.unk_token)),
         padding: id_of(&config.pad_token),
     };
     let mut seen: HashSet<u32> = roles.eos.into_iter().collect();
     ends.retain(|&id| seen.insert(id));
-    Ok(Vocabulary {
-        merges: merges.collect::<Result<_, _>>()?,
-        tokens,
-        splitting,
-        roles,
-        adds_bos: leading.is_some() || config.add_bos_token == Some(true),
-        other_ends: ends,
-        template: read_text(&folder.join("chat_template.jinja"))?.or(default_template(&config.chat_template)),
-    })
+    // Gemma 3 with a vision tower keeps its template with its processor's files.
+    let processor: TokenizerConfig = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
+    let template = (read_text(&folder.join("chat_template.jinja"))?)
+        .or(default_template(&config.chat_template))
+        .or(default_template(&processor.chat_template));
+    let adds_bos = vocabulary.adds_bos || config.add_bos_token == Some(true);
+    Ok(Vocabulary { roles, adds_bos, other_ends: ends, template, ..vocabulary })
 }
 
-/// Later entries replace earlier ones with the same id.
-fn by_id(entries: impl Iterator<Item = (u32, Token)>) -> Result<Vec<Token>, Error> {
-    let mut tokens = Vec::new();
-    for (id, token) in entries {
-        let id = id as usize;
-        if id >= MAX_TOKENS {
-            return Err(Error::damaged(format!("it has a token with id {id}, and the limit is {MAX_TOKENS}")));
-        }
-        tokens.resize(tokens.len().max(id + 1), Token::Unused);
-        tokens[id] = token;
-    }
-    Ok(tokens)
-}
-
-/// A stage of the pipeline is null, one step, or a `Sequence` with its steps under `key`.
-fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
-    match stage[key].as_array() {
-        Some(inner) => inner.iter().flat_map(|step| steps(step, key)).collect(),
-        None if stage.is_null() => Vec::new(),
-        None => vec![stage],
-    }
-}
-
-fn composes(normalizer: &Value) -> Result<bool, Error> {
-    let steps = steps(normalizer, "normalizers");
-    match steps.iter().find(|step| step["type"] != "NFC") {
-        Some(step) => Err(Error::not_byte_level(format!("the normalizer {}", step["type"]))),
-        None => Ok(!steps.is_empty()),
-    }
-}
-
-fn patterns(pre_tokenizer: &Value) -> Result<Vec<String>, Error> {
-    let refuse = |step: &Value| Error::not_byte_level(format!("the pre-tokenizer {step}"));
-    let steps = steps(pre_tokenizer, "pretokenizers");
-    let (last, earlier) = steps.split_last().ok_or_else(|| refuse(pre_tokenizer))?;
-    if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
-        return Err(refuse(last));
-    }
-    let pattern = |step: &&Value| {
-        let keeps = (step["behavior"].as_str(), step["invert"].as_bool());
-        match (step["type"].as_str(), step["pattern"]["Regex"].as_str(), keeps) {
-            (Some("Digits"), ..) if step["individual_digits"] == true => Ok(DIGIT.to_owned()),
-            // Removing what Llama 3's pattern does not match removes nothing, for it matches every character.
-            (Some("Split"), Some(regex), (Some("Isolated"), _))
-            | (Some("Split"), Some(regex @ LLAMA3), (Some("Removed"), Some(true))) => Ok(regex.to_owned()),
-            _ => Err(refuse(step)),
-        }
+fn read_sentencepiece(folder: &Path, adds_bos: bool) -> Result<Vocabulary, Error> {
+    let path = folder.join("tokenizer.model");
+    let Some(bytes) = read_bytes(&path, MAX_MODEL_MIB)? else {
+        let cause = "there is no such file, and no tokenizer.model".into();
+        return Err(Error::File { path: folder.join("tokenizer.json"), cause });
     };
-    let built_in = (last["use_regex"] != false).then(|| Ok(GPT2.to_owned()));
-    earlier.iter().map(pattern).chain(built_in).collect()
-}
-
-/// The spelling of the token that the post-processor puts before every text.
-fn leading_token(post_processor: &Value) -> Option<&Value> {
-    steps(post_processor, "processors").into_iter().find_map(|step| step.pointer("/single/0/SpecialToken/id"))
+    let mut vocabulary = tokenizer_model::read(&path, &bytes)?;
+    let added: BTreeMap<String, u32> = read_json(&folder.join("added_tokens.json"))?.unwrap_or_default();
+    // transformers also lists here some tokens that the model has already, which keep their kind.
+    let own = vocabulary.tokens.len();
+    for (spelling, id) in added.into_iter().filter(|&(_, id)| id as usize >= own) {
+        place(&mut vocabulary.tokens, id, Token::added(&spelling, false))?;
+    }
+    Ok(Vocabulary { adds_bos, ..vocabulary })
 }
 
 /// `chat_template` is one template, or a list of named ones.
@@ -221,17 +106,23 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     parsed.map_err(|error| Error::File { path: path.into(), cause: error.to_string() })
 }
 
-/// Gives `None` where there is no such file.
 fn read_text(path: &Path) -> Result<Option<String>, Error> {
+    let text = read_bytes(path, MAX_TEXT_MIB)?.map(String::from_utf8).transpose();
+    let text = text.map_err(|error| Error::File { path: path.into(), cause: error.to_string() })?;
+    Ok(text.map(|text| text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text)))
+}
+
+/// Gives `None` where there is no such file.
+fn read_bytes(path: &Path, max_mib: u64) -> Result<Option<Vec<u8>>, Error> {
     if !path.is_file() {
         return Ok(None);
     }
     let fail = |cause: String| Error::File { path: path.into(), cause };
-    let mut text = String::new();
-    let limit = MAX_FILE_MIB << 20;
-    let read = File::open(path).and_then(|file| file.take(limit + 1).read_to_string(&mut text));
+    let mut bytes = Vec::new();
+    let limit = max_mib << 20;
+    let read = File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
     if read.map_err(|error| fail(error.to_string()))? as u64 > limit {
-        return Err(fail(format!("it is larger than the limit of {MAX_FILE_MIB} MiB")));
+        return Err(fail(format!("it is larger than the limit of {max_mib} MiB")));
     }
-    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+    Ok(Some(bytes))
 }

@@ -1,17 +1,19 @@
 //! The vocabulary as a GGUF's `tokenizer.*` keys, in both directions.
 
-use outcore_formats::{ModelFile, Settings, Strings};
-use tokenizers::AddedToken;
+use outcore_formats::{Array, ModelFile, Settings, Strings, Value};
 
 use crate::Error;
+use crate::sentencepiece::{self, LeadingSpace, Order, SPACE};
 use crate::splitting::Named;
-use crate::vocabulary::{MAX_TOKENS, Roles, Token, Vocabulary, split_merge};
+use crate::vocabulary::{MAX_TOKENS, Merges, Roles, Scheme, Token, Vocabulary, split_merge};
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
 const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
 const MERGES: &str = "tokenizer.ggml.merges";
+const SCORES: &str = "tokenizer.ggml.scores";
+const ADD_SPACE: &str = "tokenizer.ggml.add_space_prefix";
 const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 const BOS: &str = "tokenizer.ggml.bos_token_id";
 const EOS: &str = "tokenizer.ggml.eos_token_id";
@@ -20,26 +22,58 @@ const PADDING: &str = "tokenizer.ggml.padding_token_id";
 const OTHER_ENDS: [&str; 2] = ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
 const TEMPLATE: &str = "tokenizer.chat_template";
 
-/// The value of [`MODEL`] for byte-level BPE.
+// The values of `MODEL`.
 const BYTE_LEVEL: &str = "gpt2";
+const PIECES_BY_SCORE: &str = "llama";
+const PIECES_BY_MERGES: &str = "gemma4";
 
-/// The values in [`TYPES`].
-mod token_type {
+/// Gemma 4's control tokens that are filed as user-defined, so that llama.cpp shows them to its chat parser.
+const SHOWN_CONTROLS: [&str; 7] =
+    ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+/// Gemma 3's control tokens that some files have as plain text.
+const MISFILED_CONTROLS: [&str; 2] = ["<start_of_turn>", "<end_of_turn>"];
+
+/// The values in [`TYPES`], which are SentencePiece's.
+pub(crate) mod token_type {
     pub const NORMAL: i32 = 1;
     pub const UNKNOWN: i32 = 2;
     pub const CONTROL: i32 = 3;
     pub const USER_DEFINED: i32 = 4;
     pub const UNUSED: i32 = 5;
+    pub const BYTE: i32 = 6;
+}
+
+pub(crate) fn token(spelling: &str, kind: i32) -> Token {
+    match kind {
+        token_type::CONTROL | token_type::UNKNOWN => Token::added(spelling, true),
+        token_type::USER_DEFINED => Token::added(spelling, SHOWN_CONTROLS.contains(&spelling)),
+        token_type::UNUSED => Token::Unused,
+        _ => Token::Normal(spelling.into()),
+    }
+}
+
+fn missing(key: &str) -> Error {
+    Error::damaged(format!("the file has no {key}"))
 }
 
 pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
-    let missing = |key: &str| Error::damaged(format!("the file has no {key}"));
-    match settings.string(MODEL)?.ok_or_else(|| missing(MODEL))? {
-        BYTE_LEVEL => {}
-        "llama" => return Err(Error::not_byte_level("a SentencePiece tokenizer (\"llama\")")),
-        other => return Err(Error::not_byte_level(format!("the tokenizer {other:?}"))),
-    }
-    let named = Named::find(settings.string(PRE)?.ok_or_else(|| missing(PRE))?)?;
+    let model = settings.string(MODEL)?.ok_or_else(|| missing(MODEL))?;
+    let merges = || -> Result<Merges, Error> {
+        settings.strings(MERGES)?.ok_or_else(|| missing(MERGES))?.iter().map(split_merge).collect()
+    };
+    // What holds where the file does not say.
+    let (scheme, adds_bos, [unknown, bos, eos]) = match model {
+        BYTE_LEVEL => {
+            let named = Named::find(settings.string(PRE)?.ok_or_else(|| missing(PRE))?)?;
+            (Scheme::ByteLevel(named.splitting(), merges()?), named.adds_bos, [None; 3])
+        }
+        PIECES_BY_SCORE => {
+            let leading = LeadingSpace::always_if(settings.flag(ADD_SPACE)? != Some(false));
+            (Scheme::SentencePiece(leading, Order::Scores(scores(settings)?)), true, [0, 1, 2].map(Some))
+        }
+        PIECES_BY_MERGES => (Scheme::SentencePiece(LeadingSpace::Never, Order::Merges(merges()?)), true, [None; 3]),
+        other => return Err(Error::unsupported(format!("the tokenizer {other:?}"))),
+    };
     let spellings = settings.strings(TOKENS)?.ok_or_else(|| missing(TOKENS))?;
     let count = spellings.len();
     if count > MAX_TOKENS {
@@ -49,24 +83,37 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
     if types.len() != count {
         return Err(Error::damaged(format!("it has {count} tokens, and types for {}", types.len())));
     }
-    let token = |(spelling, kind): (&str, i64)| match i32::try_from(kind) {
-        Ok(token_type::CONTROL | token_type::UNKNOWN) => Token::Added(AddedToken::from(spelling, true)),
-        Ok(token_type::USER_DEFINED) => Token::Added(AddedToken::from(spelling, false).normalized(false)),
-        Ok(token_type::UNUSED) => Token::Unused,
-        _ => Token::Normal(spelling.into()),
+    if let Scheme::SentencePiece(_, Order::Scores(scores)) = &scheme
+        && scores.len() != count
+    {
+        return Err(Error::damaged(format!("it has {count} tokens, and scores for {}", scores.len())));
+    }
+    let token = |(spelling, kind): (&str, i64)| match MISFILED_CONTROLS.contains(&spelling) {
+        true => Token::added(spelling, true),
+        false => token(spelling, kind.try_into().unwrap_or(token_type::NORMAL)),
     };
-    let merges = settings.strings(MERGES)?.ok_or_else(|| missing(MERGES))?;
     // Converters write -1 or the like for a token that a model lacks. llama.cpp ignores such ids too.
-    let id = |key| settings.count(key).map(|id| id.filter(|&id| id < count).map(|id| id as u32));
+    let id = |key, usual| settings.count(key).map(|id| id.or(usual).filter(|&id| id < count).map(|id| id as u32));
     Ok(Vocabulary {
         tokens: spellings.iter().zip(types).map(token).collect(),
-        merges: merges.iter().map(split_merge).collect::<Result<_, _>>()?,
-        splitting: named.splitting(),
-        roles: Roles { bos: id(BOS)?, eos: id(EOS)?, unknown: id(UNKNOWN)?, padding: id(PADDING)? },
-        adds_bos: settings.flag(ADD_BOS)?.unwrap_or(named.adds_bos),
-        other_ends: OTHER_ENDS.into_iter().filter_map(|key| id(key).transpose()).collect::<Result<_, _>>()?,
+        scheme,
+        roles: Roles {
+            bos: id(BOS, bos)?,
+            eos: id(EOS, eos)?,
+            unknown: id(UNKNOWN, unknown)?,
+            padding: id(PADDING, None)?,
+        },
+        adds_bos: settings.flag(ADD_BOS)?.unwrap_or(adds_bos),
+        other_ends: OTHER_ENDS.into_iter().filter_map(|key| id(key, None).transpose()).collect::<Result<_, _>>()?,
         template: settings.string(TEMPLATE)?.map(str::to_owned),
     })
+}
+
+fn scores(settings: &Settings) -> Result<Vec<f32>, Error> {
+    match settings.get(SCORES) {
+        Some(Value::Array(Array::F32(scores))) => Ok(scores.clone()),
+        _ => Ok(settings.integers(SCORES)?.ok_or_else(|| missing(SCORES))?.iter().map(|&n| n as f32).collect()),
+    }
 }
 
 /// The `tokenizer.*` keys that a GGUF of `model` needs besides the model's own settings: none, if it is a GGUF.
@@ -75,25 +122,51 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     if model.folder().is_none() {
         return Ok(settings);
     }
-    let Vocabulary { mut tokens, merges, splitting, roles, adds_bos, other_ends, template } = Vocabulary::read(model)?;
-    // llama.cpp takes the embedding's size from the number of tokens.
+    let vocabulary = Vocabulary::read(model)?;
+    let is_gemma4 = vocabulary.is_gemma4();
+    let Vocabulary { mut tokens, scheme, roles, adds_bos, other_ends, template } = vocabulary;
+    // llama.cpp takes the embedding's size from the number of tokens. Gemma 3 adds one for images to models that
+    // have no row for it.
     let rows = model.tensor("token_embd.weight").map_or(tokens.len(), |embedding| embedding.rows);
-    if !(tokens.len()..=MAX_TOKENS).contains(&rows) {
+    if rows > MAX_TOKENS || tokens.iter().skip(rows).any(|token| matches!(token, Token::Normal(_))) {
         return Err(Error::damaged(format!("it has {} tokens for an embedding of {rows} rows", tokens.len())));
     }
     tokens.resize(rows, Token::Unused);
-    let spelling = |(id, token): (usize, &Token)| token.spelling().map_or_else(|| format!("[PAD{id}]"), str::to_owned);
+
+    let has_pieces = matches!(scheme, Scheme::SentencePiece(..));
+    let joined = |merges: Merges| merges.iter().map(|(left, right)| format!("{left} {right}")).collect::<Strings>();
+    match scheme {
+        Scheme::ByteLevel(splitting, merges) => {
+            settings.insert(MODEL, BYTE_LEVEL);
+            settings.insert(PRE, splitting.name()?);
+            settings.insert(MERGES, joined(merges));
+        }
+        Scheme::SentencePiece(_, Order::Merges(merges)) if is_gemma4 => {
+            settings.insert(MODEL, PIECES_BY_MERGES);
+            settings.insert(MERGES, joined(merges));
+            settings.insert(ADD_SPACE, false);
+        }
+        Scheme::SentencePiece(leading, order) => {
+            settings.insert(MODEL, PIECES_BY_SCORE);
+            settings.insert(PRE, "default");
+            settings.insert(SCORES, Value::Array(Array::F32(order.scores(&tokens))));
+            settings.insert(ADD_SPACE, leading != LeadingSpace::Never);
+        }
+    }
+    let spelling = |(id, token): (usize, &Token)| match token {
+        // llama.cpp finds and prints user-defined tokens as they are spelled.
+        Token::Added(added) if has_pieces && !is_gemma4 && !added.special => added.content.replace(SPACE, " "),
+        _ => token.spelling().map_or_else(|| format!("[PAD{id}]"), str::to_owned),
+    };
     let kind = |token: &Token| match token {
+        Token::Normal(spelling) if has_pieces && sentencepiece::byte(spelling).is_some() => token_type::BYTE,
         Token::Normal(_) => token_type::NORMAL,
-        Token::Added(added) if added.special => token_type::CONTROL,
+        Token::Added(added) if added.special && !SHOWN_CONTROLS.contains(&&*added.content) => token_type::CONTROL,
         Token::Added(_) => token_type::USER_DEFINED,
         Token::Unused => token_type::UNUSED,
     };
-    settings.insert(MODEL, BYTE_LEVEL);
-    settings.insert(PRE, splitting.name()?);
     settings.insert(TOKENS, tokens.iter().enumerate().map(spelling).collect::<Strings>());
     settings.insert(TYPES, tokens.iter().map(kind).collect::<Vec<_>>());
-    settings.insert(MERGES, merges.iter().map(|(left, right)| format!("{left} {right}")).collect::<Strings>());
     settings.insert(ADD_BOS, adds_bos);
     let ids = [(BOS, roles.bos), (EOS, roles.eos), (UNKNOWN, roles.unknown), (PADDING, roles.padding)];
     let ids = ids.into_iter().filter_map(|(key, id)| Some((key, id?)));

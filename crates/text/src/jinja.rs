@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 
+use minijinja::filters::length;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 use regex::Regex;
@@ -32,6 +33,7 @@ impl Jinja {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", python_json::tojson);
+        environment.add_filter("length", |value: &Value| if value.is_undefined() { Ok(0) } else { length(value) });
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         // Templates ask this of `tools`, which may be none. Python says no, and minijinja would say yes.

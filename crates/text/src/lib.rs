@@ -1,9 +1,11 @@
 //! Tokenizers, chat templates and streamed decoding.
 //!
-//! A folder's `tokenizer.json` and a GGUF's `tokenizer.*` keys are both read into one vocabulary. From that come the
-//! [`Tokenizer`], and the keys that a new GGUF needs ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into
-//! a prompt's ids, and a [`Decoder`] turns generated ids back into text as they arrive.
+//! A folder's `tokenizer.json` or `tokenizer.model`, and a GGUF's `tokenizer.*` keys, are all read into one vocabulary,
+//! of byte-level BPE or of SentencePiece's. From that come the [`Tokenizer`], and the keys that a new GGUF needs
+//! ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into a prompt's ids, and a [`Decoder`] turns generated
+//! ids back into text as they arrive.
 
+mod byte_level;
 mod decoder;
 mod error;
 mod folder;
@@ -11,9 +13,12 @@ mod gguf;
 mod jinja;
 mod message;
 mod python_json;
+mod sentencepiece;
 mod splitting;
 mod template;
 mod tokenizer;
+mod tokenizer_json;
+mod tokenizer_model;
 mod vocabulary;
 
 pub use decoder::Decoder;

@@ -1,32 +1,37 @@
-//! Byte-level BPE: text to ids, and each id to its bytes.
+//! Text to ids, and each id to its bytes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
+use aho_corasick::AhoCorasick;
 use outcore_formats::ModelFile;
-use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::models::bpe::BPE;
 use tokenizers::normalizers::NFC;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
-use tokenizers::{
-    AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, SplitDelimiterBehavior,
-};
+use tokenizers::{AddedVocabulary, OffsetReferential, OffsetType};
 
-use crate::vocabulary::{Roles, Token, Vocabulary};
+use crate::byte_level::{self, ByteLevel};
+use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
+use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, ids};
 use crate::{Decoder, Error};
+
+/// What encodes the text between added tokens.
+enum Encoder {
+    ByteLevel(Box<ByteLevel>),
+    SentencePiece(SentencePiece),
+}
 
 /// A model's own tokenizer.
 pub struct Tokenizer {
     added: AddedVocabulary,
     normalizer: Option<NFC>,
-    splits: Vec<Split>,
-    bpe: BPE,
+    encoder: Encoder,
     /// What each id stands for.
     pieces: Vec<Box<[u8]>>,
     ends: Vec<u32>,
     adds_bos: bool,
+    pub(crate) adds_space: bool,
     pub(crate) roles: Roles,
-    /// The control tokens' spellings.
-    pub(crate) controls: Vec<String>,
+    /// Finds the control tokens' spellings.
+    pub(crate) controls: AhoCorasick,
     pub(crate) template: Option<String>,
 }
 
@@ -35,19 +40,30 @@ impl Tokenizer {
     pub fn load(model: &ModelFile) -> Result<Self, Error> {
         let vocabulary = Vocabulary::read(model)?;
         let ends = vocabulary.ends();
-        let Vocabulary { tokens, merges, splitting, roles, adds_bos, template, .. } = vocabulary;
-        let normalizer = splitting.composes.then_some(NFC);
-        let split = |pattern| Split::new(SplitPattern::Regex(pattern), SplitDelimiterBehavior::Isolated, false);
+        let Vocabulary { tokens, scheme, roles, adds_bos, template, .. } = vocabulary;
+        let normalizer = matches!(&scheme, Scheme::ByteLevel(splitting, _) if splitting.composes).then_some(NFC);
+        let adds_space = matches!(scheme, Scheme::SentencePiece(leading, _) if leading != LeadingSpace::Never);
+        let (encoder, pieces) = match scheme {
+            Scheme::ByteLevel(splitting, merges) => {
+                let encoder = Box::new(ByteLevel::new(&tokens, splitting, merges)?);
+                (Encoder::ByteLevel(encoder), byte_level::pieces(&tokens))
+            }
+            Scheme::SentencePiece(leading, order) => {
+                let encoder = SentencePiece::new(&tokens, leading, order, roles.unknown)?;
+                (Encoder::SentencePiece(encoder), tokens.iter().map(sentencepiece::piece).collect())
+            }
+        };
+        let controls = tokens.iter().filter_map(Token::control).filter(|spelling| !spelling.is_empty());
         Ok(Self {
             added: added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?,
             normalizer,
-            splits: splitting.patterns.into_iter().map(split).collect::<Result<_, _>>().map_err(Error::damaged)?,
-            bpe: bpe(&tokens, merges, splitting.whole_words)?,
-            pieces: pieces(&tokens),
+            encoder,
+            pieces,
             ends,
             adds_bos,
+            adds_space,
             roles,
-            controls: tokens.iter().filter_map(Token::control).filter(|s| !s.is_empty()).map(str::to_owned).collect(),
+            controls: AhoCorasick::new(controls).map_err(Error::damaged)?,
             template,
         })
     }
@@ -89,29 +105,22 @@ impl Tokenizer {
 
     /// Encodes `text`, replacing characters by their `originals` once the control tokens have been found.
     pub(crate) fn encode_restoring(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
-        let mut words = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
-        self.merge(&mut words, originals).map_err(Error::damaged)?;
-        let words = words.get_splits(OffsetReferential::Normalized, OffsetType::None);
-        Ok(words.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect())
-    }
-
-    fn merge(&self, words: &mut PreTokenizedString, originals: &HashMap<char, char>) -> tokenizers::Result<()> {
-        if !originals.is_empty() {
-            words.normalize(|text| {
-                text.map(|character| originals.get(&character).copied().unwrap_or(character));
-                Ok(())
-            })?;
+        let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
+        let mut ids = Vec::new();
+        for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            if let Some(added) = added {
+                ids.extend(added.iter().map(|token| token.id));
+                continue;
+            }
+            let part: String = part.chars().map(|character| *originals.get(&character).unwrap_or(&character)).collect();
+            match &self.encoder {
+                Encoder::ByteLevel(encoder) => encoder.encode(&part, &mut ids),
+                Encoder::SentencePiece(encoder) => encoder.encode(&part, &mut ids),
+            }
+            .map_err(Error::damaged)?;
         }
-        self.splits.iter().try_for_each(|split| split.pre_tokenize(words))?;
-        ByteLevel::default().add_prefix_space(false).use_regex(false).pre_tokenize(words)?;
-        words.tokenize(|word| self.bpe.tokenize(word.get()))
+        Ok(ids)
     }
-}
-
-/// Maps to their ids the spellings of the tokens that `keep` picks.
-fn ids(tokens: &[Token], keep: impl Fn(&Token) -> bool) -> Vocab {
-    let kept = (0..).zip(tokens).filter(|(_, token)| keep(token));
-    kept.filter_map(|(id, token)| Some((token.spelling()?.to_owned(), id))).collect()
 }
 
 fn added_vocabulary(tokens: &[Token], normalizer: Option<&NFC>) -> tokenizers::Result<AddedVocabulary> {
@@ -124,38 +133,4 @@ fn added_vocabulary(tokens: &[Token], normalizer: Option<&NFC>) -> tokenizers::R
     let mut vocabulary = AddedVocabulary::new();
     vocabulary.add_tokens(added, &numbering.build()?, normalizer)?;
     Ok(vocabulary)
-}
-
-/// Leaves the control tokens out, so that no text can be merged into one.
-fn bpe(tokens: &[Token], merges: Vec<(String, String)>, whole_words: bool) -> Result<BPE, Error> {
-    let controls: HashSet<&str> = tokens.iter().filter_map(Token::control).collect();
-    let vocab = ids(tokens, |token| token.control().is_none());
-    let mut usable = Vec::with_capacity(merges.len());
-    for (left, right) in merges {
-        let joined = format!("{left}{right}");
-        let absent = [&left, &right, &joined].into_iter().find(|spelling| !vocab.contains_key(*spelling));
-        match absent {
-            None => usable.push((left, right)),
-            Some(spelling) if controls.contains(spelling.as_str()) => {}
-            Some(spelling) => return Err(Error::damaged(format!("a merge needs {spelling:?}, which is not a token"))),
-        }
-    }
-    BPE::builder().vocab_and_merges(vocab, usable).ignore_merges(whole_words).build().map_err(Error::damaged)
-}
-
-fn pieces(tokens: &[Token]) -> Vec<Box<[u8]>> {
-    // In GPT-2's alphabet, Latin-1's visible characters stand for themselves, and the other bytes follow from U+0100.
-    let (visible, hidden): (Vec<u8>, Vec<u8>) =
-        (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
-    let byte_of: HashMap<char, u8> =
-        visible.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(hidden)).collect();
-    let piece = |token: &Token| {
-        let spelling = token.spelling().unwrap_or_default();
-        let translated = match token {
-            Token::Normal(_) => spelling.chars().map(|character| byte_of.get(&character).copied()).collect(),
-            _ => None,
-        };
-        translated.unwrap_or_else(|| spelling.as_bytes().into())
-    };
-    tokens.iter().map(piece).collect()
 }

@@ -1,8 +1,12 @@
 //! What a model says about its text, whichever format it came in.
 
+use std::collections::HashSet;
+
 use outcore_formats::ModelFile;
 use tokenizers::AddedToken;
+use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
+use crate::sentencepiece::{LeadingSpace, Order};
 use crate::splitting::Splitting;
 use crate::{Error, folder, gguf};
 
@@ -10,11 +14,32 @@ use crate::{Error, folder, gguf};
 pub(crate) const MAX_TOKENS: usize = 1 << 22;
 
 /// Control tokens that end a turn, although many files do not list them as such.
-const TURN_ENDS: [&str; 5] = ["<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"];
+const TURN_ENDS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "</s>",
+    "<eos>",
+    "<end_of_turn>",
+    GEMMA4_TURN_END,
+    "<|tool_response>",
+    HARMONY_RETURN,
+    "<|call|>",
+    END,
+];
+const GEMMA4_TURN_END: &str = "<turn|>";
+const HARMONY_RETURN: &str = "<|return|>";
+/// In gpt-oss's format, harmony, this ends one message of several in an answer, such as its reasoning.
+const END: &str = "<|end|>";
+
+/// In order of priority.
+pub(crate) type Merges = Vec<(String, String)>;
 
 #[derive(Clone)]
 pub(crate) enum Token {
-    /// Made by BPE, and spelled in the byte-level alphabet.
+    /// Made by BPE, and spelled in the [`Scheme`]'s alphabet.
     Normal(String),
     /// Found in the text before BPE, and spelled as it is. It is a control token if it is `special`.
     Added(AddedToken),
@@ -23,6 +48,10 @@ pub(crate) enum Token {
 }
 
 impl Token {
+    pub fn added(spelling: &str, is_control: bool) -> Self {
+        Self::Added(AddedToken::from(spelling, is_control).normalized(false))
+    }
+
     pub fn spelling(&self) -> Option<&str> {
         match self {
             Self::Normal(spelling) => Some(spelling),
@@ -40,7 +69,7 @@ impl Token {
 }
 
 /// The tokens that a chat template can ask for by their role.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Roles {
     pub bos: Option<u32>,
     pub eos: Option<u32>,
@@ -48,12 +77,16 @@ pub(crate) struct Roles {
     pub padding: Option<u32>,
 }
 
+/// How the text between added tokens becomes normal ones.
+pub(crate) enum Scheme {
+    ByteLevel(Splitting, Merges),
+    SentencePiece(LeadingSpace, Order),
+}
+
 pub(crate) struct Vocabulary {
     /// Indexed by id.
     pub tokens: Vec<Token>,
-    /// In order of priority.
-    pub merges: Vec<(String, String)>,
-    pub splitting: Splitting,
+    pub scheme: Scheme,
     pub roles: Roles,
     pub adds_bos: bool,
     /// Ids that the model lists as ending an answer, besides `roles.eos`.
@@ -62,23 +95,77 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// One with no roles and no template yet.
+    pub fn new(tokens: Vec<Token>, scheme: Scheme) -> Self {
+        Self { tokens, scheme, roles: Roles::default(), adds_bos: false, other_ends: Vec::new(), template: None }
+    }
+
     pub fn read(model: &ModelFile) -> Result<Self, Error> {
-        match model.folder() {
-            Some(path) => folder::read(path),
-            None => gguf::read(model.settings()),
-        }
+        let mut vocabulary = match model.folder() {
+            Some(path) => folder::read(path)?,
+            None => gguf::read(model.settings())?,
+        };
+        // Gemma 4 needs its BOS, which some of its files leave to the chat template. llama.cpp overrides them too.
+        vocabulary.adds_bos |= vocabulary.is_gemma4();
+        Ok(vocabulary)
+    }
+
+    pub fn id(&self, spelling: &str) -> Option<u32> {
+        (0..).zip(&self.tokens).find(|(_, token)| token.spelling() == Some(spelling)).map(|(id, _)| id)
+    }
+
+    pub fn is_gemma4(&self) -> bool {
+        matches!(self.scheme, Scheme::SentencePiece(LeadingSpace::Never, Order::Merges(_)))
+            && self.id(GEMMA4_TURN_END).is_some()
     }
 
     /// Every id that ends an answer.
     pub fn ends(&self) -> Vec<u32> {
-        let ends_turn = |token: &Token| token.control().is_some_and(|spelling| TURN_ENDS.contains(&spelling));
-        let by_spelling = (0..).zip(&self.tokens).filter(|(_, token)| ends_turn(token)).map(|(id, _)| id);
-        self.roles.eos.into_iter().chain(self.other_ends.iter().copied()).chain(by_spelling).collect()
+        let control = |id: u32| self.tokens.get(id as usize).and_then(Token::control);
+        let ids = 0..self.tokens.len() as u32;
+        let is_harmony = ids.clone().any(|id| control(id) == Some(HARMONY_RETURN));
+        let by_spelling = ids.filter(|&id| control(id).is_some_and(|spelling| TURN_ENDS.contains(&spelling)));
+        let ends = self.roles.eos.into_iter().chain(self.other_ends.iter().copied()).chain(by_spelling);
+        ends.filter(|&id| !(is_harmony && control(id) == Some(END))).collect()
     }
 }
 
-/// Reads a merge written as `left right`. The byte-level alphabet has no space of its own.
+/// Puts `token` at `id`, in place of what was there.
+pub(crate) fn place(tokens: &mut Vec<Token>, id: u32, token: Token) -> Result<(), Error> {
+    let id = id as usize;
+    if id >= MAX_TOKENS {
+        return Err(Error::damaged(format!("it has a token with id {id}, and the limit is {MAX_TOKENS}")));
+    }
+    tokens.resize(tokens.len().max(id + 1), Token::Unused);
+    tokens[id] = token;
+    Ok(())
+}
+
+/// Maps to their ids the spellings of the tokens that `keep` picks.
+pub(crate) fn ids(tokens: &[Token], keep: impl Fn(&Token) -> bool) -> Vocab {
+    let kept = (0..).zip(tokens).filter(|(_, token)| keep(token));
+    kept.filter_map(|(id, token)| Some((token.spelling()?.to_owned(), id))).collect()
+}
+
+/// Reads a merge written as `left right`. Neither alphabet has a space of its own.
 pub(crate) fn split_merge(merge: &str) -> Result<(String, String), Error> {
     let (left, right) = merge.split_once(' ').ok_or_else(|| Error::damaged(format!("{merge:?} is not a merge")))?;
     Ok((left.into(), right.into()))
+}
+
+/// Leaves the control tokens out, so that no text can be merged into one.
+pub(crate) fn bpe(tokens: &[Token], mut merges: Merges) -> Result<BpeBuilder, Error> {
+    let controls: HashSet<&str> = tokens.iter().filter_map(Token::control).collect();
+    let vocab = ids(tokens, |token| token.control().is_none());
+    let mut missing = None;
+    merges.retain(|(left, right)| {
+        let joined = format!("{left}{right}");
+        let absent = [left, right, &joined].into_iter().find(|spelling| !vocab.contains_key(*spelling));
+        missing = missing.take().or(absent.filter(|spelling| !controls.contains(spelling.as_str())).cloned());
+        absent.is_none()
+    });
+    match missing {
+        Some(spelling) => Err(Error::damaged(format!("a merge needs {spelling:?}, which is not a token"))),
+        None => Ok(BPE::builder().vocab_and_merges(vocab, merges)),
+    }
 }

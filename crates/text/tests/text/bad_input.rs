@@ -1,5 +1,7 @@
-use outcore_formats::{ModelFile, Strings, Value};
+use outcore_formats::{Array, ModelFile, Strings, Value};
 use outcore_text::{ChatTemplate, Error, Message, gguf_settings};
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -16,7 +18,7 @@ fn a_gguf_vocabulary_is_refused_by_its_fault() {
     let merges = |merge: &str| Value::from([merge].into_iter().collect::<Strings>());
     for (key, value, cause) in [
         ("pre", "default".into(), "the pre-tokenizer \"default\" is not supported"),
-        ("model", "llama".into(), "SentencePiece"),
+        ("model", "llama".into(), "no tokenizer.ggml.scores"),
         ("model", "bert".into(), "\"bert\""),
         ("token_type", vec![1, 1].into(), "types for 2"),
         ("merges", merges("ab"), "\"ab\" is not a merge"),
@@ -32,7 +34,8 @@ fn a_gguf_vocabulary_is_refused_by_its_fault() {
 fn a_folders_vocabulary_is_refused_by_its_fault() {
     for (pointer, value, cause) in [
         ("/model/type", json!("Unigram"), "a Unigram tokenizer is not supported"),
-        ("/model/byte_fallback", json!(true), "SentencePiece"),
+        ("/pre_tokenizer", json!(null), "BPE with no pre-tokenizer"),
+        ("/pre_tokenizer", json!({"type": "Metaspace", "replacement": "_"}), "Metaspace"),
         ("/normalizer", json!({"type": "Lowercase"}), "Lowercase"),
         ("/pre_tokenizer/pretokenizers/0", json!({"type": "Whitespace"}), "Whitespace"),
         ("/added_tokens/0/id", json!(u32::MAX), "id 4294967295"),
@@ -45,6 +48,38 @@ fn a_folders_vocabulary_is_refused_by_its_fault() {
     let fixture = Fixture::new(SMOLLM2);
     std::fs::remove_file(fixture.folder().join("tokenizer.json")).unwrap();
     assert_refused(load(fixture.folder()), "tokenizer.json: there is no such file");
+}
+
+#[test]
+fn a_sentencepiece_model_is_refused_by_its_fault() {
+    for (name, cause) in [("unigram", "Unigram"), ("nfkc", "\"nmt_nfkc\""), ("squeezing", "remove_extra_whitespaces")] {
+        assert_refused(load(Fixture::family(name).folder()), cause);
+    }
+    let fixture = Fixture::family("internlm2");
+    let scores = Value::Array(Array::F32(vec![0.0; 3]));
+    assert_refused(load(&fixture.gguf(|all| drop(all.insert("tokenizer.ggml.scores", scores)))), "scores for 3");
+    for contents in ["", "version https://git-lfs.github.com/spec/v1\n", "IQ== 0\nIg== 1\n"] {
+        fixture.write("tokenizer.model", contents);
+        assert_refused(load(fixture.folder()), "SentencePiece model");
+    }
+}
+
+#[test]
+fn a_damaged_sentencepiece_model_is_refused_or_works() {
+    let fixture = Fixture::family("llama2-model");
+    let whole = std::fs::read(fixture.folder().join("tokenizer.model")).unwrap();
+    let config = ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
+    let check = |(at, byte): (usize, u8)| {
+        fixture.write("tokenizer.model", &whole[..at]);
+        assert_refused(load(fixture.folder()), "tokenizer.model");
+        fixture.write("tokenizer.model", [&whole[..at], &[byte], &whole[at + 1..]].concat());
+        match load(fixture.folder()) {
+            Ok(tokenizer) => prop_assert!(!tokenizer.decode(&tokenizer.encode("the  tide 🥞").unwrap()).is_empty()),
+            refused => assert_refused(refused, ""),
+        }
+        Ok(())
+    };
+    TestRunner::new(config).run(&(0..whole.len(), any::<u8>()), check).unwrap();
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 use std::{env, fs};
 
 use outcore_formats::{BlockType, ModelFile, Settings, write_quantized};
@@ -57,13 +58,40 @@ pub fn json_output(command: &mut Command) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
+pub fn llama_cpp_ids(fixture: &Fixture, gguf: &Path, text: &str) -> Vec<u32> {
+    let mut command = Command::new(oracle("OUTCORE_TEST_LLAMA_BIN").join("llama-tokenize"));
+    command.args(["--ids", "--no-escape", "--model"]).arg(gguf).arg("--file").arg(fixture.write("text", text));
+    ids(&json_output(&mut command))
+}
+
+/// Where `vocabularies.py` has put the family's small vocabulary.
+fn family_folder(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("vocabularies");
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/text/vocabularies.py");
+        let output = Command::new(oracle("OUTCORE_TEST_PYTHON")).arg(script).arg(&folder).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        folder
+    });
+    FOLDER.join(name)
+}
+
 pub struct Fixture(TempDir);
 
 impl Fixture {
     pub fn new(name: &str) -> Self {
+        let files = ["tokenizer.json", "tokenizer_config.json", "generation_config.json"];
+        Self::with_files(files.map(|file| real_folder(name).join(file)))
+    }
+
+    pub fn family(name: &str) -> Self {
+        Self::with_files(fs::read_dir(family_folder(name)).unwrap().map(|file| file.unwrap().path()))
+    }
+
+    fn with_files(files: impl IntoIterator<Item = PathBuf>) -> Self {
         let fixture = Self(TempDir::new().unwrap());
-        for file in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
-            fixture.write(file, fs::read(real_folder(name).join(file)).unwrap());
+        for file in files {
+            fixture.write(file.file_name().unwrap().to_str().unwrap(), fs::read(&file).unwrap());
         }
         let config = json!({
             "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": EMBEDDING_ROWS,
@@ -89,8 +117,12 @@ impl Fixture {
         path
     }
 
+    pub fn json(&self, file: &str) -> Value {
+        read_json(&self.folder().join(file))
+    }
+
     pub fn edit(&self, file: &str, change: impl FnOnce(&mut Value)) {
-        let mut value = read_json(&self.folder().join(file));
+        let mut value = self.json(file);
         change(&mut value);
         self.write(file, value.to_string());
     }

@@ -1,6 +1,7 @@
-//! The real models' tokenizers and templates, against transformers and llama.cpp.
+//! Tokenizers and templates, against transformers, SentencePiece and llama.cpp.
 
 mod bad_input;
+mod families;
 mod fixtures;
 mod templates;
 mod tokenizers;

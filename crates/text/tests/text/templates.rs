@@ -14,7 +14,7 @@ const DIALECT: &str = r#"{% set state = namespace(count=0) %}
 {{ message | tojson }} {{ message | tojson(ensure_ascii=true, sort_keys=true, separators=(';', '=')) }}
 {% endfor %}
 {{ {'z': [], 'a': [1, 2.0, 0.00001, 1e16, true, none, {'k': {}}]} | tojson(indent=2) }}
-{{ state.count }} {{ tools is iterable }} {{ tools }} {{ missing }}{{ bos_token }}{{ eos_token }}
+{{ state.count }} {{ tools is iterable }} {{ tools }} {{ missing | length }}{{ missing }}{{ bos_token }}{{ eos_token }}
 {{ strftime_now('%B %d, %Y') | length > 11 }} {{ strftime_now('%Y')[:2] }}
 "#;
 

@@ -1,6 +1,3 @@
-use std::path::Path;
-use std::process::Command;
-
 use outcore_formats::ModelFile;
 use outcore_text::{Decoder, gguf_settings};
 use serde_json::{Value, json};
@@ -14,12 +11,6 @@ fn cases(name: &str) -> Vec<Value> {
 /// All the reference's texts in one, for programs that are slow to start.
 fn all_texts(name: &str) -> String {
     cases(name).iter().map(|case| format!("{} ", case["text"].as_str().unwrap())).collect()
-}
-
-fn llama_cpp_ids(fixture: &Fixture, gguf: &Path, text: &str) -> Vec<u32> {
-    let mut command = Command::new(oracle("OUTCORE_TEST_LLAMA_BIN").join("llama-tokenize"));
-    command.args(["--ids", "--no-escape", "--model"]).arg(gguf).arg("--file").arg(fixture.write("text", text));
-    ids(&json_output(&mut command))
 }
 
 #[test]
