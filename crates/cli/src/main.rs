@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, cache, doctor, perplexity, plan, quantize, run, tokenize};
+use commands::{bench, cache, doctor, models, perplexity, plan, quantize, run, tokenize};
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
@@ -31,6 +31,12 @@ enum Command {
     Plan(plan::Args),
     /// Measure how fast a model reads a prompt and generates
     Bench(bench::Args),
+    /// Download a model into the Hugging Face cache, or bring it up to date
+    Pull(models::PullArgs),
+    /// Show the models in the Hugging Face cache
+    List(models::ListArgs),
+    /// Delete a model from the Hugging Face cache
+    Rm(models::RemoveArgs),
     /// Print the ids of a text as a JSON list, adding no BOS
     Tokenize(tokenize::Args),
     /// Write a model as a GGUF file with smaller weights
@@ -69,6 +75,9 @@ fn execute() -> Result<()> {
         Command::Run(args) => run::execute(args),
         Command::Plan(args) => plan::execute(args),
         Command::Bench(args) => bench::execute(args),
+        Command::Pull(args) => models::pull(args),
+        Command::List(args) => models::list(args),
+        Command::Rm(args) => models::remove(args),
         Command::Tokenize(args) => tokenize::execute(args),
         Command::Quantize(args) => quantize::execute(args),
         Command::Perplexity(args) => perplexity::execute(args),

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cache;
 mod chat;
 pub mod doctor;
+pub mod models;
 pub mod perplexity;
 pub mod plan;
 pub mod quantize;

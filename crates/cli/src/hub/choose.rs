@@ -11,8 +11,17 @@ use crate::input;
 const DEFAULT_QUANT: &str = "Q4_K_M";
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const REQUIRED: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL: [&str; 3] = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+const TOKENIZER: &str = "tokenizer.json";
+const SENTENCEPIECE: &str = "tokenizer.model";
+const OPTIONAL: [&str; 5] = [
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+/// How the names of block types start.
+const TYPE_STARTS: [&str; 7] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP"];
 
 #[derive(Deserialize)]
 struct Index {
@@ -29,12 +38,16 @@ pub fn gather(
     mut fetch: impl FnMut(&str) -> Result<()>,
 ) -> Result<PathBuf> {
     let has = |name: &str| files.iter().any(|file| file == name);
-    if quant.is_some() || !(has(SINGLE) || has(INDEX)) {
+    if quant.is_some() || !files.iter().any(|file| marks_safetensors(file)) {
         let shards = gguf(files, quant)?;
         shards.iter().try_for_each(|shard| fetch(shard))?;
         return Ok(snapshot.join(&shards[0]));
     }
-    REQUIRED.into_iter().chain(OPTIONAL.into_iter().filter(|name| has(name))).try_for_each(&mut fetch)?;
+    let tokenizer = if has(SENTENCEPIECE) && !has(TOKENIZER) { SENTENCEPIECE } else { TOKENIZER };
+    ["config.json", tokenizer]
+        .into_iter()
+        .chain(OPTIONAL.into_iter().filter(|name| has(name)))
+        .try_for_each(&mut fetch)?;
     if has(INDEX) {
         fetch(INDEX)?;
         let index: Index = input::json(&snapshot.join(INDEX), "delete it, so that it is downloaded again")?;
@@ -45,21 +58,49 @@ pub fn gather(
     Ok(snapshot.into())
 }
 
-/// The file, or the shards in order, of the GGUF model that `quant` picks.
-fn gguf(files: &[String], quant: Option<&str>) -> Result<Vec<String>> {
-    let models: BTreeMap<&str, Vec<String>> = files.iter().filter_map(|file| gguf_model(file)).collect();
-    let wanted = quant.unwrap_or(DEFAULT_QUANT);
-    let is_wanted = |stem: &str| {
-        let (stem, wanted) = (stem.to_uppercase(), wanted.to_uppercase());
+pub fn marks_safetensors(file: &str) -> bool {
+    [SINGLE, INDEX].contains(&file)
+}
+
+/// Each GGUF model among `files` by its stem, with its file or all of its shards in order.
+pub type GgufModels<'a> = BTreeMap<&'a str, Vec<String>>;
+
+pub fn gguf_models<'a>(files: impl IntoIterator<Item = &'a String>) -> GgufModels<'a> {
+    files.into_iter().filter_map(|file| gguf_model(file)).collect()
+}
+
+/// The stem of the model that `quant` names.
+pub fn pick<'a>(models: &GgufModels<'a>, quant: &str) -> Option<&'a str> {
+    let is_wanted = |stem: &&str| {
+        let (stem, wanted) = (stem.to_uppercase(), quant.to_uppercase());
         stem.match_indices(&wanted).any(|(at, _)| {
             !stem[..at].ends_with(char::is_alphanumeric)
                 && !stem[at + wanted.len()..].starts_with(|next: char| next.is_alphanumeric() || next == '_')
         })
     };
-    let only = models.iter().next().filter(|_| quant.is_none() && models.len() == 1);
     // The shortest name is the plain one, beside variants such as UD-Q4_K_M.
-    match models.iter().filter(|(stem, _)| is_wanted(stem)).min_by_key(|(stem, _)| stem.len()).or(only) {
-        Some((_, shards)) => Ok(shards.clone()),
+    models.keys().copied().filter(is_wanted).min_by_key(|stem| stem.len())
+}
+
+/// What to put after the colon to [`pick`] `stem`: its name from the block type on, or as much more as it takes.
+pub fn quant_of<'a>(models: &GgufModels, stem: &'a str) -> &'a str {
+    let name = stem.rsplit('/').next().unwrap_or(stem);
+    let endings = || name.rmatch_indices(['-', '.']).map(|(at, _)| &name[at + 1..]).chain([name]);
+    let is_type = |ending: &&str| {
+        let start = ending.split_once(|digit: char| digit.is_ascii_digit()).map(|(start, _)| start.to_uppercase());
+        start.is_some_and(|start| TYPE_STARTS.contains(&start.trim_start_matches("UD-")))
+    };
+    let shortest = endings().filter(is_type).last().map_or(0, str::len);
+    endings().find(|ending| ending.len() >= shortest && pick(models, ending) == Some(stem)).unwrap_or(name)
+}
+
+/// The file, or the shards in order, of the GGUF model that `quant` picks.
+fn gguf(files: &[String], quant: Option<&str>) -> Result<Vec<String>> {
+    let models = gguf_models(files);
+    let wanted = quant.unwrap_or(DEFAULT_QUANT);
+    let only = models.keys().next().copied().filter(|_| quant.is_none() && models.len() == 1);
+    match pick(&models, wanted).or(only) {
+        Some(stem) => Ok(models[stem].clone()),
         None if !models.is_empty() => {
             let stems: Vec<&str> = models.into_keys().collect();
             bail!("the repository has no {wanted} file\n  put after a colon the type of one of {}", stems.join(", "))
@@ -71,7 +112,9 @@ fn gguf(files: &[String], quant: Option<&str>) -> Result<Vec<String>> {
 
 /// The name, less its ending, and all the files of the language model that `file` belongs to.
 fn gguf_model(file: &str) -> Option<(&str, Vec<String>)> {
-    let stem = file.strip_suffix(".gguf").filter(|stem| !stem.contains("mmproj"))?;
+    let name = file.rsplit('/').next()?.to_lowercase();
+    // A vision projector and a multi-token block come in files of their own, which are named like the model's.
+    let stem = file.strip_suffix(".gguf").filter(|_| !name.contains("mmproj") && !name.starts_with("mtp-"))?;
     let sharded = stem.rsplit_once("-of-").and_then(|(start, count)| {
         let count = count.parse::<u16>().ok().filter(|&count| count > 0)?;
         let stem = start.rsplit_once('-')?.0;
@@ -82,7 +125,34 @@ fn gguf_model(file: &str) -> Option<(&str, Vec<String>)> {
 
 #[cfg(test)]
 mod tests {
-    use super::gguf;
+    use proptest::collection::btree_set;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::{gguf, gguf_models, pick, quant_of};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_listed_quant_picks_its_model(
+            files in btree_set(r"(Qwen3.5|é)[-.](UD-|i1-)?(Q4_K|Q4_K_M|iq2_s|BF16|F16|x)(-qat)?\.gguf", 1..8),
+        ) {
+            let models = gguf_models(&files);
+            for &stem in models.keys() {
+                prop_assert_eq!(pick(&models, quant_of(&models, stem)), Some(stem));
+            }
+        }
+    }
+
+    #[test]
+    fn a_quant_is_listed_from_its_type_on() {
+        let files = ["a-UD-Q4_K_XL", "Qwen3.5-4B.IQ2_S", "b-q4_0-qat", "x/c-MXFP4", "d-small"]
+            .map(|stem| format!("{stem}.gguf"));
+        let models = gguf_models(&files);
+        let quants: Vec<&str> = models.keys().map(|stem| quant_of(&models, stem)).collect();
+        assert_eq!(quants, ["IQ2_S", "UD-Q4_K_XL", "q4_0-qat", "small", "MXFP4"]);
+    }
 
     #[test]
     fn a_quant_picks_one_model_with_all_its_shards() {
@@ -92,6 +162,8 @@ mod tests {
             "m-Q4_K_M.gguf",
             "m-Q6_K_L.gguf",
             "mmproj-F16.gguf",
+            "m-MMProj-F16.gguf",
+            "mtp-m-F16.gguf",
             "Q8_0/m-Q8_0-00002-of-00002.gguf",
         ]
         .map(String::from);

@@ -1,16 +1,23 @@
-//! From what the user gave as MODEL to a path, downloading from Hugging Face where need be.
+//! Models by their Hugging Face names: finding, downloading, listing and deleting them.
 
 mod cache;
 mod choose;
+mod inventory;
 mod remote;
 
-use std::env;
 use std::path::{Path, PathBuf};
+use std::{env, fmt};
 
 use anyhow::{Result, anyhow, bail};
 
+use crate::flags::usage;
+use crate::terminal;
 use cache::Cache;
+pub use cache::root;
+pub use inventory::{Held, list};
 use remote::Remote;
+
+const NOT_CACHED: &str = "the Hugging Face cache lacks all or part of it\n  unset HF_HUB_OFFLINE to download it";
 
 /// `owner/repo` or `owner/repo:QUANT`.
 #[derive(Debug, PartialEq)]
@@ -33,9 +40,27 @@ impl<'a> Name<'a> {
         ([owner, repo].into_iter().chain(quant).all(is_word) && !is_file).then_some(Self { owner, repo, quant })
     }
 
+    fn require(text: &'a str) -> Result<Self> {
+        let advice = "give owner/repo or owner/repo:QUANT";
+        Self::parse(text).ok_or_else(|| usage(format!("{text:?} is not a Hugging Face name\n  {advice}")))
+    }
+
     fn id(&self) -> String {
         format!("{}/{}", self.owner, self.repo)
     }
+}
+
+impl fmt::Display for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.id())?;
+        self.quant.map_or(Ok(()), |quant| write!(f, ":{quant}"))
+    }
+}
+
+pub struct Pulled {
+    /// The GGUF file or safetensors folder to open.
+    pub path: PathBuf,
+    pub downloaded_bytes: u64,
 }
 
 /// The GGUF file or safetensors folder that `model` stands for. A path that exists wins over a name.
@@ -55,20 +80,51 @@ pub fn locate(model: &Path) -> Result<PathBuf> {
     if Path::new(name.owner).is_dir() {
         bail!("{missing}\n  check the path; if it is a Hugging Face name, run from where no {} folder is", name.owner);
     }
-    if setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase())) {
-        bail!("{missing}, and the Hugging Face cache lacks all or part of it\n  unset HF_HUB_OFFLINE to download it");
+    if is_offline() {
+        bail!("{missing}, and {NOT_CACHED}");
     }
     let remote = Remote::open(name.id()).map_err(|cause| anyhow!("{missing}, and {cause}"))?;
-    let snapshot = cache.snapshot(remote.commit());
-    let path = choose::gather(&snapshot, &remote.paths(), name.quant, |path| {
+    Ok(download(&remote, &cache, name.quant)?.path)
+}
+
+/// Brings the model to the hub's newest version. Without the hub, a whole copy in the cache will do.
+pub fn pull(name: &str) -> Result<Pulled> {
+    let name = Name::require(name)?;
+    let cache = Cache::of(&name)?;
+    let remote = if is_offline() { Err(anyhow!(NOT_CACHED)) } else { Remote::open(name.id()) };
+    match (remote, cache.complete_model(name.quant)) {
+        (Ok(remote), _) => download(&remote, &cache, name.quant),
+        (Err(cause), None) => bail!("cannot pull {name}: {cause}"),
+        (Err(cause), Some(path)) => {
+            terminal::notices((!is_offline()).then(|| format!("the cached {name} may be out of date: {cause}")));
+            Ok(Pulled { path, downloaded_bytes: 0 })
+        }
+    }
+}
+
+/// Deletes one quant, or without one the whole repository. Gives the bytes freed.
+pub fn remove(name: &str) -> Result<u64> {
+    inventory::remove(&Name::require(name)?)
+}
+
+fn download(remote: &Remote, cache: &Cache, quant: Option<&str>) -> Result<Pulled> {
+    let (snapshot, mut downloaded_bytes) = (cache.snapshot(remote.commit()), 0);
+    let path = choose::gather(&snapshot, &remote.paths(), quant, |path| {
+        let file = remote.file(path)?;
         if snapshot.join(path).exists() {
             return Ok(());
         }
-        let file = remote.file(path)?;
-        cache.store(&snapshot, path, file.blob(), |partial| remote.download(file, partial))
+        cache.store(remote.commit(), path, file.blob(), |partial| {
+            downloaded_bytes += remote.download(file, partial)?;
+            Ok(())
+        })
     })?;
     cache.adopt(remote.commit())?;
-    Ok(path)
+    Ok(Pulled { path, downloaded_bytes })
+}
+
+fn is_offline() -> bool {
+    setting("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
 }
 
 /// An environment variable, where an empty one counts as unset.

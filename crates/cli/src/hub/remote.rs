@@ -1,11 +1,12 @@
 //! One repository on the Hugging Face hub, at the commit that was its newest when it was opened.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::{Component, Path};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use ring::digest::{self, SHA256};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Response};
@@ -17,6 +18,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The longest silence. A mirror may fetch a whole file before it sends the first byte.
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_LISTING_BYTES: u64 = 16 << 20;
+/// The hub lists 1,000 files on each.
+const MAX_PAGES: usize = 100;
 
 pub struct Remote {
     client: Client,
@@ -46,16 +49,21 @@ struct Lfs {
 impl Entry {
     /// The hash that names the file in the cache.
     pub fn blob(&self) -> &str {
-        self.lfs.as_ref().map_or(&self.oid, |lfs| &lfs.oid)
+        self.sha256().unwrap_or(&self.oid)
+    }
+
+    /// Only large files have one, and a gated repository hides it from those who may not download.
+    fn sha256(&self) -> Option<&str> {
+        self.lfs.as_ref().map(|lfs| lfs.oid.as_str()).filter(|oid| is_hash(oid))
     }
 }
 
 impl Remote {
     pub fn open(id: String) -> Result<Self> {
         let client = Client::from_environment();
-        let Revision { sha: commit } = client.json(&format!("api/models/{id}/revision/main"))?;
+        let Revision { sha: commit } = client.json(client.get(&format!("api/models/{id}/revision/main"), 0)?)?;
         ensure!(is_hash(&commit), "{} gave {commit:?} as its commit\n  check HF_ENDPOINT", client.endpoint);
-        let mut files: Vec<Entry> = client.json(&format!("api/models/{id}/tree/{commit}?recursive=true"))?;
+        let mut files = client.listing(&format!("api/models/{id}/tree/{commit}"))?;
         // These become paths in the cache.
         let stays_inside = |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
         files.retain(|file| stays_inside(&file.path) && is_hash(file.blob()));
@@ -75,28 +83,54 @@ impl Remote {
         found.with_context(|| format!("{} has no {path}\n  use another repository of this model", self.id))
     }
 
-    /// Appends to `partial` the rest of `file`.
-    pub fn download(&self, file: &Entry, partial: &mut File) -> Result<()> {
+    /// Appends to `partial` the rest of `file`, and checks the whole. Gives the bytes downloaded.
+    pub fn download(&self, file: &Entry, partial: &mut File) -> Result<u64> {
         let Entry { path, size, .. } = file;
         let held = partial.metadata()?.len();
-        if held == *size {
-            return Ok(());
-        }
-        let address = format!("{}/resolve/{}/{path}", self.id, self.commit);
-        let response = (self.client.get(&address, if held < *size { held } else { 0 }))
-            .map_err(|cause| anyhow!("cannot download {path}: {cause}"))?;
+        let held = if held <= *size { held } else { 0 };
+        let escaped = path.replace('%', "%25").replace('#', "%23").replace('?', "%3F");
+        let address = format!("{}/resolve/{}/{escaped}", self.id, self.commit);
+        let response = (held < *size).then(|| self.client.get(&address, held)).transpose();
+        let response = response.map_err(|cause| anyhow!("cannot download {path}: {cause}"))?;
         // A server may ignore the range and send the whole file.
-        let start = if response.status() == 206 { held } else { 0 };
+        let start = if response.as_ref().is_none_or(|response| response.status() == 206) { held } else { 0 };
         partial.set_len(start)?;
-        let bar = terminal::download_bar(path, start, *size);
-        let copied = io::copy(&mut bar.wrap_read(response.into_reader().take(size.saturating_sub(start))), partial);
-        let cause = match copied {
-            Ok(copied) if start + copied == *size => return Ok(()),
-            Ok(_) => "the server sent no more".into(),
-            Err(error) => error.to_string(),
-        };
-        let held = partial.metadata()?.len();
-        bail!("the download of {path} stopped at {held} of {size} bytes: {cause}\n  run the command again to resume")
+        partial.rewind()?;
+        let mut hash = Hashing(io::sink(), digest::Context::new(&SHA256));
+        io::copy(partial, &mut hash)?;
+
+        let mut out = Hashing(&*partial, hash.1);
+        if let Some(response) = response {
+            let bar = terminal::download_bar(path, start, *size);
+            let copied = io::copy(&mut bar.wrap_read(response.into_reader().take(size - start)), &mut out);
+            let held = partial.metadata()?.len();
+            let cause = copied.map_or_else(|error| error.to_string(), |_| "the server sent no more".into());
+            ensure!(
+                held == *size,
+                "the download of {path} stopped at {held} of {size} bytes: {cause}\n  run the command again to resume"
+            );
+        }
+        let found: String = out.1.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        if file.sha256().is_some_and(|expected| !expected.eq_ignore_ascii_case(&found)) {
+            partial.set_len(0)?;
+            bail!(
+                "{path} arrived damaged: its SHA-256 is not the hub's\n  run the command again to download it afresh"
+            );
+        }
+        Ok(size - start)
+    }
+}
+
+/// Hashes what passes through it.
+struct Hashing<W>(W, digest::Context);
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&written| self.1.update(&bytes[..written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 
@@ -119,7 +153,10 @@ impl Client {
             .timeout_read(READ_TIMEOUT)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost);
         let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let token = setting("HF_TOKEN").or_else(|| fs::read_to_string(home()?.join("token")).ok());
+        let token_file = setting("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")));
+        let token = setting("HF_TOKEN").or_else(|| fs::read_to_string(token_file?).ok());
+        let token = token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
+        let token = token.filter(|token| !token.is_empty());
         Self { agent: agent.build(), endpoint: endpoint.trim_end_matches('/').into(), token }
     }
 
@@ -128,7 +165,7 @@ impl Client {
         let endpoint = &self.endpoint;
         let mut request = self.agent.get(&format!("{endpoint}/{address}"));
         if let Some(token) = &self.token {
-            request = request.set("Authorization", &format!("Bearer {}", token.trim()));
+            request = request.set("Authorization", &format!("Bearer {token}"));
         }
         if start > 0 {
             request = request.set("Range", &format!("bytes={start}-"));
@@ -148,8 +185,23 @@ impl Client {
         })
     }
 
-    fn json<T: DeserializeOwned>(&self, address: &str) -> Result<T> {
-        let body = io::BufReader::new(self.get(address, 0)?.into_reader().take(MAX_LISTING_BYTES));
+    fn listing(&self, address: &str) -> Result<Vec<Entry>> {
+        let (mut files, mut query) = (Vec::new(), "recursive=true".to_owned());
+        for _ in 0..MAX_PAGES {
+            let response = self.get(&format!("{address}?{query}"), 0)?;
+            // Only the link's query is taken: a mirror may name the hub itself, and the token is for the endpoint.
+            let link =
+                response.header("Link").and_then(|links| links.split(',').find(|link| link.contains("\"next\"")));
+            let next = link.and_then(|link| Some(link.split_once('?')?.1.split_once('>')?.0.to_owned()));
+            files.extend(self.json::<Vec<Entry>>(response)?);
+            let Some(next) = next else { return Ok(files) };
+            query = next;
+        }
+        bail!("{} lists more than {MAX_PAGES} pages of files\n  download the model by other means", self.endpoint)
+    }
+
+    fn json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        let body = io::BufReader::new(response.into_reader().take(MAX_LISTING_BYTES));
         serde_json::from_reader(body)
             .map_err(|error| anyhow!("{} gave no list of files: {error}\n  check HF_ENDPOINT", self.endpoint))
     }

@@ -1,0 +1,77 @@
+//! `outcore pull`, `list` and `rm`: the models in the Hugging Face cache.
+
+use anyhow::Result;
+use outcore::Bytes;
+use serde_json::{Value, json};
+
+use crate::hub::{self, Held, Pulled};
+use crate::terminal;
+
+#[derive(clap::Args)]
+pub struct PullArgs {
+    /// owner/repo, or owner/repo:Q4_K_M for one type of a repository of GGUF files
+    model: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RemoveArgs {
+    /// owner/repo:Q4_K_M for that type alone, or owner/repo for all of the repository
+    model: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn pull(args: PullArgs) -> Result<()> {
+    let Pulled { path, downloaded_bytes } = hub::pull(&args.model)?;
+    let path = path.to_string_lossy();
+    if args.json {
+        return Ok(terminal::print_line(json!({"path": path, "downloaded_bytes": downloaded_bytes}))?);
+    }
+    match downloaded_bytes {
+        0 => terminal::note(format_args!("{} is in the cache already", args.model)),
+        bytes => terminal::note(format_args!("Downloaded {} of {}", Bytes(bytes), args.model)),
+    }
+    Ok(terminal::print_line(path)?)
+}
+
+pub fn list(args: ListArgs) -> Result<()> {
+    let models = hub::list()?;
+    let total: u64 = models.iter().map(|model| model.bytes).sum();
+    if args.json {
+        let entry = |Held { name, bytes, path }: &Held| {
+            let path = path.as_ref().map(|path| path.to_string_lossy());
+            json!({"name": name, "bytes": bytes, "complete": path.is_some(), "path": path})
+        };
+        return Ok(terminal::print_line(
+            json!({"models": models.iter().map(entry).collect::<Value>(), "bytes": total}),
+        )?);
+    }
+    let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
+    for Held { name, bytes, path } in &models {
+        let (name, size) = (name.escape_debug().to_string(), Bytes(*bytes).to_string());
+        let state = if path.is_some() { "" } else { "  incomplete: pull it again to resume" };
+        terminal::print_line(format_args!("{name:<width$}  {size:>10}{state}"))?;
+    }
+    terminal::note(format_args!("{} of models in {}", Bytes(total), hub::root()?.display()));
+    Ok(())
+}
+
+pub fn remove(args: RemoveArgs) -> Result<()> {
+    let freed = hub::remove(&args.model)?;
+    let text = match args.json {
+        true => json!({"freed_bytes": freed}).to_string(),
+        false => format!("Deleted {}, which freed {}", args.model, Bytes(freed)),
+    };
+    Ok(terminal::print_line(text)?)
+}
