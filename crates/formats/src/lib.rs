@@ -6,17 +6,20 @@
 //! only copies the view.
 
 mod block_type;
+mod codebook;
 mod codec;
 mod disk;
 mod error;
 mod gguf;
 mod model_file;
+mod order;
 mod safetensors;
 mod settings;
 mod tensor;
 mod value;
 
 pub use block_type::BlockType;
+pub use codebook::Codebook;
 pub use codec::{dequantize, quantize};
 pub use error::Error;
 pub use gguf::{QUANTIZE_TYPES, write_quantized};
