@@ -22,13 +22,25 @@ const MAX_MODEL_MIB: u64 = 32;
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct TokenizerConfig {
-    added_tokens_decoder: BTreeMap<u32, AddedToken>,
+    added_tokens_decoder: BTreeMap<u32, ListedToken>,
     add_bos_token: Option<bool>,
     bos_token: Value,
     eos_token: Value,
     unk_token: Value,
     pad_token: Value,
     chat_template: Value,
+}
+
+/// An added token, whose flags may be left out here, as they may not in `tokenizer.json`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ListedToken {
+    content: String,
+    special: bool,
+    single_word: bool,
+    lstrip: bool,
+    rstrip: bool,
+    normalized: Option<bool>,
 }
 
 /// The keys that `config.json` and `generation_config.json` share. Each is an id or a list of ids.
@@ -47,7 +59,9 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
         Some(json) => json.vocabulary()?,
         None => read_sentencepiece(folder, config.add_bos_token.unwrap_or(true))?,
     };
-    for (id, token) in config.added_tokens_decoder {
+    for (id, ListedToken { content, special, single_word, lstrip, rstrip, normalized }) in config.added_tokens_decoder {
+        let normalized = normalized.unwrap_or(!special);
+        let token = AddedToken { content, special, single_word, lstrip, rstrip, normalized };
         place(&mut vocabulary.tokens, id, Token::Added(token))?;
     }
 

@@ -90,7 +90,7 @@ pub fn quant_of<'a>(models: &GgufModels, stem: &'a str) -> &'a str {
         let start = ending.split_once(|digit: char| digit.is_ascii_digit()).map(|(start, _)| start.to_uppercase());
         start.is_some_and(|start| TYPE_STARTS.contains(&start.trim_start_matches("UD-")))
     };
-    let shortest = endings().filter(is_type).last().map_or(0, str::len);
+    let shortest = endings().rfind(is_type).map_or(0, str::len);
     endings().find(|ending| ending.len() >= shortest && pick(models, ending) == Some(stem)).unwrap_or(name)
 }
 

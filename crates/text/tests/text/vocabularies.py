@@ -25,8 +25,9 @@ GEMMA3 = ["<start_of_turn>", "<end_of_turn>"]
 GEMMA4 = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_response>"]
 HARMONY = ["<|return|>", "<|channel|>", "<|start|>", "<|end|>", "<|message|>", "<|call|>"]
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 O200K = (
-    "".join(rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}{a}{LOWER}{b}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|" for a, b in ["*+", "+*"])
+    "".join(rf"[^\r\n\p{{L}}\p{{N}}]?{word}{ENDING}|" for word in [f"{UPPER}*{LOWER}+", f"{UPPER}+{LOWER}*"])
     + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -108,7 +109,7 @@ def main():
     save_model(out / "squeezing", remove_extra_whitespaces=True)
     # InternLM2 renames a spare token in its configuration.
     internlm2 = save_model(out / "internlm2", add_dummy_prefix=False, user_defined_symbols=["[a]"], control_symbols="?")
-    renamed = {internlm2.piece_to_id("?"): AddedToken("<|im_end|>", special=True).__getstate__()}
+    renamed = {internlm2.piece_to_id("?"): {"content": "<|im_end|>", "special": True}}
     config = {"added_tokens_decoder": renamed, "bos_token": "<s>", "eos_token": "</s>"}
     (out / "internlm2/tokenizer_config.json").write_text(json.dumps(config))
 
