@@ -97,6 +97,9 @@ pub struct PlanFlags {
     /// How values are stored, likewise
     #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type)]
     cache_type_v: KvType,
+    /// A LoRA adapter to apply: a PEFT folder or a GGUF file
+    #[arg(long, value_name = "PATH")]
+    lora: Option<PathBuf>,
     /// The longest sequence, in tokens. 0 is the model's own, or as much of it as the budgets hold
     #[arg(short, long, value_name = "N", default_value_t = 0)]
     ctx_size: usize,
@@ -127,6 +130,7 @@ impl PlanFlags {
             disk: self.disk,
             cache_type_k: self.cache_type_k,
             cache_type_v: self.cache_type_v,
+            adapters: self.lora.iter().cloned().collect(),
             context: NonZeroUsize::new(self.ctx_size).map(usize::from),
             ubatch: self.ubatch_size.map(usize::from),
             max_allocation: self.max_allocation,

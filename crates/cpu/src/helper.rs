@@ -97,7 +97,13 @@ impl Helper {
     }
 
     /// Runs the operations from a routing to its layer's output, on some of the slots.
-    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[(usize, usize, &[u8])]) -> Vec<f32> {
+    fn experts(
+        &mut self,
+        graph: &Graph,
+        layer: &ExpertLayer,
+        input: &[f32],
+        slots: &[(usize, usize, &[u8])],
+    ) -> Vec<f32> {
         let width = graph.shape(layer.input).width;
         let rows = slots.iter().flat_map(|&(token, ..)| &input[token * width..][..width]).copied().collect();
         let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);

@@ -129,7 +129,7 @@ impl Bench {
 
         let (prefill_tok_s, prefill_kernels) = track.time(&mut lanes[..prompts], 1, self.pp, 1, self.profile)?;
         let Lane { fed, depth, digest, ref pages, .. } = lanes[0];
-let [history, own] = [&pages.history, &pages.state].map(|table| table.pages().to_vec());
+        let [history, own] = [&pages.history, &pages.state].map(|table| table.pages().to_vec());
         for lane in lanes.iter_mut().filter(|_| self.shared) {
             track.executor.context.pool.assign_all([
                 (&mut lane.pages.history, PageTable::wanted(history.clone(), common, each)),
@@ -230,7 +230,12 @@ impl Track<'_> {
             page.fill(0);
             true
         };
-        context.import(setup.processor.backend(), &mut lane.pages.state, 0..setup.model.graph.state.pages(positions), zero)?;
+        context.import(
+            setup.processor.backend(),
+            &mut lane.pages.state,
+            0..setup.model.graph.state.pages(positions),
+            zero,
+        )?;
         for first in (0..positions.div_ceil(PAGE)).step_by(at_once) {
             (self.between)()?;
             let pages = first..positions.div_ceil(PAGE).min(first + at_once);

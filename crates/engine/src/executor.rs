@@ -168,7 +168,13 @@ impl Executor {
         };
         let tables: Vec<(Vec<Page>, Vec<Place>)> = feeds.iter().map(tables).collect();
         let runs: Vec<Run> = (feeds.iter().zip(&tables))
-            .map(|(feed, (pages, state))| Run { start: feed.start, tokens: feed.ids.len(), outputs: feed.outputs, pages, state })
+            .map(|(feed, (pages, state))| Run {
+                start: feed.start,
+                tokens: feed.ids.len(),
+                outputs: feed.outputs,
+                pages,
+                state,
+            })
             .collect();
         Ok(self
             .context

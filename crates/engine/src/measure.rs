@@ -8,8 +8,8 @@ use outcore_cpu::{Cpu, Helper};
 use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::probe::Random;
 use outcore_ops::{
-    Backend, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Path,
-    Place, Placement, RowRun, Run, SlabId, Task,
+    Backend, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Path, Place, Placement,
+    RowRun, Run, SlabId, Task,
 };
 
 use crate::loader::{Extent, Reader, arrange};
@@ -198,8 +198,7 @@ impl Stand<'_> {
     fn graph(&self, strips: usize, times: usize) -> Graph {
         let matrix = Matrix { rows: strips * STRIP, ..self.gauge.matrix.clone() };
         let embedding = Embedding { name: String::new(), width: matrix.columns, vocabulary: matrix.rows, scale: 1.0 };
-        let mut graph =
-            Graph::new(embedding, None, 1);
+        let mut graph = Graph::new(embedding, None, 1);
         let (input, id) = (graph.pick(Graph::INPUT), graph.matrix(matrix));
         (0..times).fold(input, |value, _| graph.project(value, id, None));
         graph

@@ -63,7 +63,12 @@ impl Perplexity {
             if base.vocabulary() != model.vocabulary() || base.tokenizer()?.encode_prompt(text)? != ids {
                 return Err(Error::OtherVocabulary);
             }
-            let plain = Options { cache_type_k: KvType::F16, cache_type_v: KvType::F16, adapters: Vec::new(), ..options.clone() };
+            let plain = Options {
+                cache_type_k: KvType::F16,
+                cache_type_v: KvType::F16,
+                adapters: Vec::new(),
+                ..options.clone()
+            };
             let budgets = Setup::with_outputs(base, &plain, ROWS)?.plan.budgets;
             let [vram, ram, disk] = [budgets.vram, budgets.ram, budgets.disk].map(|Bytes(all)| Some(Bytes(all / 2)));
             let vram = vram.filter(|_| budgets.vram > Bytes::ZERO);
@@ -99,7 +104,7 @@ impl Perplexity {
                 let mut logits = Vec::new();
                 for (executor, pages) in &mut models {
                     let adapter = executor.setup.options.first_adapter();
- logits.push(Executor::step(executor, &mut [Feed { ids: fed, start, outputs, pages, adapter }])?);
+                    logits.push(Executor::step(executor, &mut [Feed { ids: fed, start, outputs, pages, adapter }])?);
                 }
                 for row in 0..outputs {
                     let rows: Vec<&[f32]> = logits.iter().map(|all| &all[row * vocabulary..][..vocabulary]).collect();

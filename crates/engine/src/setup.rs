@@ -74,7 +74,8 @@ impl Setup {
 
     pub(crate) fn with_outputs(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
         options.check()?;
-        let (model, mut notices) = (&model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
+        let (model, mut notices) =
+            (&model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
         let mut plan = Self::plan_for(model, options, &mut processor, terms)?;
@@ -198,7 +199,8 @@ impl Setup {
     ) -> Result<Plan, Error> {
         let page_buffers = context::buffer_bytes(options.threads(), model.graph.page_bytes);
         // The CPU has its own copy of the biases of experts that it may take.
-        let biases = model.graph.expert_biases().into_iter().map(|bias| model.graph.vectors[bias.0].length * size_of::<f32>());
+        let biases =
+            model.graph.expert_biases().into_iter().map(|bias| model.graph.vectors[bias.0].length * size_of::<f32>());
         let copies = model.adapters.bytes() + Bytes::of(processor.description().map_or(0, |_| biases.sum()));
         let overhead = [
             (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),

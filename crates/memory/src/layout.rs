@@ -74,8 +74,7 @@ impl Layout {
         // The spill file has a spare page, to trade through.
         let may_spill = if limits.far.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
         let step_pages = written_pages(demand.graph, limits);
-        let least =
-            outside.saturating_sub(may_spill).max(step_pages.saturating_sub(vram.pages)).min(outside);
+        let least = outside.saturating_sub(may_spill).max(step_pages.saturating_sub(vram.pages)).min(outside);
         let shared = if budgets.vram_is_ram { vram.bytes } else { 0 };
         let room = if frugal { 0 } else { arena.room(Tier::Ram).saturating_sub(shared) };
         let beside_weights = room.saturating_sub(InRam::new(contents, &vram, 0, limit).bytes(contents)) / page_bytes;
@@ -97,9 +96,11 @@ impl Layout {
 
         let mut arena = builder.arena;
         arena.charge(Tier::Vram, Account::Context, Bytes::of(vram.pages * page_bytes))?;
-        let in_ram = if frugal { least } else { (arena.room(Tier::Ram) / page_bytes).clamp(least, outside + wanted.spare) };
+        let in_ram =
+            if frugal { least } else { (arena.room(Tier::Ram) / page_bytes).clamp(least, outside + wanted.spare) };
         arena.charge(Tier::Ram, Account::Context, Bytes::of(in_ram.saturating_mul(page_bytes)))?;
-        let (disk, spare_ram) = (outside.saturating_sub(in_ram) + usize::from(outside > in_ram), arena.room(Tier::Ram) / page_bytes);
+        let (disk, spare_ram) =
+            (outside.saturating_sub(in_ram) + usize::from(outside > in_ram), arena.room(Tier::Ram) / page_bytes);
         let held = |count: fn(&Slots) -> usize| {
             let counts = slots.iter().zip(contents.members()).map(|(slots, members)| count(slots).min(members));
             contents.bytes_of(&counts.collect::<Vec<_>>())

@@ -265,7 +265,8 @@ impl Planner<'_> {
         let (limits, least) = (self.limits(ubatch, layout.decode.limits.context), layout.room.vram);
         let steps = (1..=RESERVATIONS).map(|step| least + (most - least) * step / RESERVATIONS);
         let others = steps.filter_map(|reserved| Self { reserved, ..*self }.lay_out(limits));
-        let (rates, history) = (rates.with_usual_disk(), layout.wanted.expected.saturating_sub(layout.wanted.state) * PAGE);
+        let (rates, history) =
+            (rates.with_usual_disk(), layout.wanted.expected.saturating_sub(layout.wanted.state) * PAGE);
         let timed = |layout: Layout| (layout.estimate(graph, on_gpu, rates, [1, history], None).decode_tok_s, layout);
         others.map(timed).fold(timed(layout), |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
     }

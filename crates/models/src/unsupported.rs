@@ -49,7 +49,8 @@ pub(crate) fn require_flag(model: &Source<'_>, key: &str, feature: &str) -> Resu
 /// Towers for images and sound, and blocks that predict further tokens, take no part in the model's own text.
 pub(crate) fn check_tensors(model: &Source<'_>, used: &HashSet<String>) -> Result<(), Error> {
     let further = model.layer_count()?..model.count("block_count", 1..=usize::MAX)?;
-    let apart: Vec<String> = further.map(|block| format!("blk.{block}.")).chain(["v.", "a.", "mm."].map(String::from)).collect();
+    let apart: Vec<String> =
+        further.map(|block| format!("blk.{block}.")).chain(["v.", "a.", "mm."].map(String::from)).collect();
     let is_left = |name: &&String| !used.contains(*name) && !apart.iter().any(|start| name.starts_with(start));
     match model.file.tensors().iter().map(|tensor| &tensor.name).find(is_left) {
         Some(name) => Err(Error::Unsupported(format!("the tensor {name}"))),

@@ -142,8 +142,8 @@ pub struct HistoryTask<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::Random;
     use crate::SpillSlot;
+    use crate::probe::Random;
 
     #[test]
     fn windows_cover_every_segment_and_stage_each_far_page_once() {
@@ -162,7 +162,7 @@ mod tests {
                 tokens: 3,
                 outputs: 0,
                 pages: table,
- state: &[],
+                state: &[],
             };
             let runs: Vec<Run> = tables.leak()[1..].iter().map(run).collect();
             let (sharing, bay) = (Sharing::of(&runs, true), SEGMENT_PAGES * runs.len() + random.below(30));

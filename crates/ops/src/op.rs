@@ -164,26 +164,62 @@ pub enum Op {
     /// From [`crate::Inputs`].
     Input,
     /// Keeps the columns from `start` on.
-    Slice { input: Value, start: usize },
-    Norm { input: Value, norm: Norm },
+    Slice {
+        input: Value,
+        start: usize,
+    },
+    Norm {
+        input: Value,
+        norm: Norm,
+    },
     /// With a routing, each slot goes through its expert's matrix, from its own row of `input` or from its token's.
-    Project { input: Value, matrix: MatrixId, routing: Option<Value> },
+    Project {
+        input: Value,
+        matrix: MatrixId,
+        routing: Option<Value>,
+    },
     /// With a routing, `bias` has a row for each expert.
-    Bias { input: Value, bias: VectorId, routing: Option<Value> },
+    Bias {
+        input: Value,
+        bias: VectorId,
+        routing: Option<Value>,
+    },
     Attend(Attention),
     Recur(DeltaNet),
     /// A `gate` of one column serves all of `up`'s.
-    Gate { gate: Value, up: Value, activation: Activation },
+    Gate {
+        gate: Value,
+        up: Value,
+        activation: Activation,
+    },
     /// Picks each token's best experts. A slot's row is the expert's index, as bits, and its softmax weight.
-    Route { logits: Value, bias: Option<VectorId>, used: usize },
+    Route {
+        logits: Value,
+        bias: Option<VectorId>,
+        used: usize,
+    },
     /// Sums each token's slots by their weights, times their experts' `scales`.
-    Mix { input: Value, routing: Value, scales: Option<VectorId> },
+    Mix {
+        input: Value,
+        routing: Value,
+        scales: Option<VectorId>,
+    },
     /// `(base + delta * scale) * gain`.
-    Add { base: Value, delta: Value, scale: f32, gain: f32 },
+    Add {
+        base: Value,
+        delta: Value,
+        scale: f32,
+        gain: f32,
+    },
     /// `limit * tanh(input / limit)`.
-    Cap { input: Value, limit: f32 },
+    Cap {
+        input: Value,
+        limit: f32,
+    },
     /// Keeps the rows of the tokens whose logits are wanted.
-    Pick { input: Value },
+    Pick {
+        input: Value,
+    },
 }
 
 impl Op {

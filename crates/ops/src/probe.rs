@@ -10,8 +10,8 @@ use self::layers::Builder;
 use crate::layout::{self, PAGE};
 pub use crate::random::{Random, set_scales};
 use crate::{
-    Activation, Backend, Directory, Embedding, Error, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place, Placement,
-    RowRun, Run, SlabId, Tier,
+    Activation, Backend, Directory, Embedding, Error, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place,
+    Placement, RowRun, Run, SlabId, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -108,7 +108,8 @@ impl Probe {
 
     pub fn graph(&self) -> Graph {
         let embedding = Embedding { name: String::new(), width: self.width, vocabulary: self.logits(), scale: 1.0 };
-        let (mut builder, mut x) = (Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) }, Graph::INPUT);
+        let (mut builder, mut x) =
+            (Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) }, Graph::INPUT);
         for &kind in &self.kinds {
             x = builder.attention(kind, x, self.head_size, None, None).0;
             x = builder.feed_forward(kind, x);

@@ -27,6 +27,7 @@ pub struct Tokenizer {
     /// What each id stands for.
     pieces: Vec<Box<[u8]>>,
     ends: Vec<u32>,
+    message_end: Option<u32>,
     adds_bos: bool,
     pub(crate) adds_space: bool,
     pub(crate) roles: Roles,
@@ -39,7 +40,7 @@ impl Tokenizer {
     /// Reads the tokenizer from a GGUF's settings, or from the files beside a model's safetensors.
     pub fn load(model: &ModelFile) -> Result<Self, Error> {
         let vocabulary = Vocabulary::read(model)?;
-        let ends = vocabulary.ends();
+        let (ends, message_end) = (vocabulary.ends(), vocabulary.message_end());
         let Vocabulary { tokens, scheme, roles, adds_bos, template, .. } = vocabulary;
         let normalizer = matches!(&scheme, Scheme::ByteLevel(splitting, _) if splitting.composes).then_some(NFC);
         let adds_space = matches!(scheme, Scheme::SentencePiece(leading, _) if leading != LeadingSpace::Never);
@@ -60,6 +61,7 @@ impl Tokenizer {
             encoder,
             pieces,
             ends,
+            message_end,
             adds_bos,
             adds_space,
             roles,
@@ -92,6 +94,11 @@ impl Tokenizer {
     /// Whether generating `id` ends the answer.
     pub fn is_end(&self, id: u32) -> bool {
         self.ends.contains(&id)
+    }
+
+    /// Whether a conversation has this token after a message.
+    pub fn ends_message(&self, id: u32) -> bool {
+        self.is_end(id) || self.message_end == Some(id)
     }
 
     /// One more than the highest id. A model's embedding may have more rows than this.

@@ -119,6 +119,11 @@ impl Vocabulary {
             && self.id(GEMMA4_TURN_END).is_some()
     }
 
+    /// The id that ends a message of gpt-oss, whose answers may have several.
+    pub fn message_end(&self) -> Option<u32> {
+        self.tokens.iter().position(|token| token.control() == Some(END)).map(|id| id as u32)
+    }
+
     /// Every id that ends an answer.
     pub fn ends(&self) -> Vec<u32> {
         let control = |id: u32| self.tokens.get(id as usize).and_then(Token::control);

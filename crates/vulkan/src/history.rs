@@ -120,7 +120,9 @@ impl Planner {
         }
 
         // Kernels read a page where it is if that crosses the link once, in long pieces.
-        let in_place = round.is_some() && course.most_readers() * sharers <= item_rows && graph.full_attentions().all(|it| it.format().is_plain());
+        let in_place = round.is_some()
+            && course.most_readers() * sharers <= item_rows
+            && graph.full_attentions().all(|it| it.format().is_plain());
         let stages = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
             Page::Disk(_) => true,
@@ -139,7 +141,10 @@ impl Planner {
         let (passes, cpu_parts) = self.write_passes(&course, &windows, [period, longest], &slots, out);
         let pages = course.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
         let full = Walk { item_rows, split: round.map(|_| course.span), passes };
-        let (tour, out) = (|runs: &[Run], items: &mut _| self.tour(graph, runs, items), &mut out[self.tables.state..self.tables.bytes]);
+        let (tour, out) = (
+            |runs: &[Run], items: &mut _| self.tour(graph, runs, items),
+            &mut out[self.tables.state..self.tables.bytes],
+        );
         let (state, windowed) = StateTables::write(graph.state, runs, tour, |place| slabs.address(place), out);
         Itinerary { shape: Shape { tokens, outputs, full, pages, windowed, state }, windows, cpu_parts, slots }
     }
@@ -147,8 +152,11 @@ impl Planner {
     /// Decides whether history is split, for layers with so many query heads to a KV head. Returns an item's rows too.
     fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> (Course<'a>, usize) {
         let (sharing, mut first_pages) = (Sharing::of(runs, self.shares_reads && !masks), vec![0]);
-        runs.iter().for_each(|run| first_pages.push(first_pages[first_pages.len() - 1] + (run.start + run.tokens).div_ceil(PAGE)));
-        let mut course = Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
+        runs.iter().for_each(|run| {
+            first_pages.push(first_pages[first_pages.len() - 1] + (run.start + run.tokens).div_ceil(PAGE))
+        });
+        let mut course =
+            Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
         let (sizes, wanted) = (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
         let item_rows = *sizes.iter().find(|&&rows| rows >= wanted).or(sizes.last()).expect("a kernel has a size");
         course.item_tokens = (item_rows / sharers).max(1);
@@ -170,7 +178,8 @@ impl Planner {
             Some(_) => table.add(course.split_items(0..longest).into_iter(), [0; 4]),
             None => table.add(course.whole_items(), [0; 4]),
         };
-        let pass = Pass { segments: 0..longest.next_power_of_two(), items, stages: false, supplied: false, helped: None };
+        let pass =
+            Pass { segments: 0..longest.next_power_of_two(), items, stages: false, supplied: false, helped: None };
         Tour { walk: Walk { item_rows, split: course.round.map(|_| 1), passes: vec![pass] }, slots: course.slots() }
     }
 

@@ -181,8 +181,8 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
         (Form::Bays, Op::Attend(layer)) => {
-layer.bytes() * layer.ring.map_or(2 * limits.far.bay_pages, |_| Lap::bay_rows(limits.tokens))
-}
+            layer.bytes() * layer.ring.map_or(2 * limits.far.bay_pages, |_| Lap::bay_rows(limits.tokens))
+        }
         (Form::List, Op::Route { logits, .. }) => tile_room(rows, graph.shape(logits).width, MIN_TILE) * 16 + rows * 4,
         _ => rows * shape.width * 4,
     }

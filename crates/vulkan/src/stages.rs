@@ -146,7 +146,8 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
                 last.targets.push((matrix, result));
             }
             (Op::Project { input, matrix, routing }, last) => {
-                let pass = if let Some(Stage::Rows(pass)) = last { Some(*pass).filter(|it| it.result == input) } else { None };
+                let pass =
+                    if let Some(Stage::Rows(pass)) = last { Some(*pass).filter(|it| it.result == input) } else { None };
                 stages.truncate(stages.len() - usize::from(pass.is_some()));
                 stages.push(Stage::Project(Product { input, pass, routing, targets: vec![(matrix, result)] }));
             }

@@ -30,7 +30,14 @@ impl StateTables {
         let (tokens, bay) = (limits.tokens, Lap::bay_rows(limits.tokens));
         let pages = limits.runs() * (SEGMENT / PAGE + state.slots()) + bay;
         let items = if state.rings > 0 { 2 * bucket(item_room(limits)) } else { 0 };
-        Self { state, runs: limits.runs(), items, tokens, pages: pages.next_power_of_two().max(2), returns: 2 * bucket(bay) }
+        Self {
+            state,
+            runs: limits.runs(),
+            items,
+            tokens,
+            pages: pages.next_power_of_two().max(2),
+            returns: 2 * bucket(bay),
+        }
     }
 
     pub fn run_bytes(&self) -> usize {

@@ -181,7 +181,8 @@ fn windows_sinks_and_shared_histories() {
 
 #[test]
 fn the_largest_heads() {
-    let probe = Probe { width: 64, query_heads: 2, kv_heads: 1, head_size: 512, extras: true, ..probe(&[BlockType::F32]) };
+    let probe =
+        Probe { width: 64, query_heads: 2, kv_heads: 1, head_size: 512, extras: true, ..probe(&[BlockType::F32]) };
     check_portable(&probe, &chunks(&[129, 1]), &[PORTABLE]);
     check_exact(&probe, &[chunks(&[130]), chunks(&[129, 1])]);
 }

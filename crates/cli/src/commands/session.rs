@@ -29,7 +29,9 @@ impl Session {
         terminal::note(format_args!("{}, with a context of {} tokens", setup.device(), setup.plan().context));
         let mut engine = setup.load(&mut terminal::progress("Loading", &interrupt))?;
         terminal::notices(engine.take_notices());
-        Ok(Self { sequence: engine.sequence()?, engine, interrupt })
+        let sequence = engine.sequence()?;
+        engine.set_adapter(sequence, (engine.adapters() > 0).then_some(0))?;
+        Ok(Self { sequence, engine, interrupt })
     }
 
     /// Ctrl-C stops the answer, which is then returned as far as it got.

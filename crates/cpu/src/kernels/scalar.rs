@@ -112,7 +112,7 @@ impl Kernels for Scalar {
             for (index, (query, &length)) in heads.chunks_exact(format.size).zip(lengths).enumerate() {
                 if length > first {
                     let seen = first + queries.hidden(index, segment)..length.min(first + SEGMENT);
-let (fold, vector) = scalar::attend(query, scale, seen, page);
+                    let (fold, vector) = scalar::attend(query, scale, seen, page);
                     emit(index, segment, fold, &vector);
                 }
             }

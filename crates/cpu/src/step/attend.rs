@@ -93,7 +93,9 @@ impl<'a> Step<'a> {
             for (row, page) in lap.returns(&self.graph.state) {
                 let part = |spot| self.slabs.grid::<u8>(self.in_ring(layer, ring, run, spot), 1, layer.bytes());
                 // SAFETY: no round is running, and the bay is no page.
-                unsafe { part(Spot::Ring(page)).write(0, 0..layer.bytes()).copy_from_slice(part(Spot::Bay(row)).row(0)) };
+                unsafe {
+                    part(Spot::Ring(page)).write(0, 0..layer.bytes()).copy_from_slice(part(Spot::Bay(row)).row(0))
+                };
             }
         }
     }
@@ -171,7 +173,8 @@ impl<'a> Step<'a> {
         pool.run(all_heads.div_ceil(task_heads), &|task, _| {
             for index in piece(task, task_heads, all_heads) {
                 let (token, head) = (index / heads, index % heads);
-                let written = (self.walk(layer).tokens[token].position / SEGMENT + 1).saturating_sub(first).min(segments);
+                let written =
+                    (self.walk(layer).tokens[token].position / SEGMENT + 1).saturating_sub(first).min(segments);
                 // SAFETY: the last round wrote the results, and a head is in one task.
                 let (results, (fold, out)) =
                     unsafe { (results.read(index, 0..written * floats), self.state(layer, output, token, head)) };
@@ -248,12 +251,20 @@ impl<'a> Step<'a> {
     }
 
     /// Normalizes and rotates one projected head: of a query, a key or a value, as `kind` counts them.
-    fn prepare(&self, layer: &Attention, kind: usize, projected: Grid<f32>, [token, head]: [usize; 2], out: &mut [f16]) {
+    fn prepare(
+        &self,
+        layer: &Attention,
+        kind: usize,
+        projected: Grid<f32>,
+        [token, head]: [usize; 2],
+        out: &mut [f16],
+    ) {
         let (place, rope) = (self.bound.placement.exchange.after(self.bound.schedule.rotations), layer.heads.rope);
         let rotations = self.slabs.grid(place, self.tokens(), self.graph.rotation_width());
         let turned = if kind < 2 { self.graph.rotation_span(rope) } else { 0..0 };
         // SAFETY: the host and an earlier stage wrote these.
-        let (head, rotations) = unsafe { (projected.read(token, span(head, out.len())), rotations.read(token, turned)) };
+        let (head, rotations) =
+            unsafe { (projected.read(token, span(head, out.len())), rotations.read(token, turned)) };
         let norm = layer.heads.norms[kind].map(|norm| (self.vector(norm.weight), norm));
         self.kernels.prepare_head(head, norm, self.graph.ropes[rope.0].pairing, rotations, out);
     }

@@ -12,7 +12,9 @@ mod rows;
 use std::sync::Arc;
 
 use outcore_ops::history::{self, Sharing, Window};
-use outcore_ops::{Error, ExpertLayer, Far, Graph, Host, Lap, Limits, Page, Place, Placement, Rows, Run, Value, VectorId};
+use outcore_ops::{
+    Error, ExpertLayer, Far, Graph, Host, Lap, Limits, Page, Place, Placement, Rows, Run, Value, VectorId,
+};
 
 use crate::kernels::{Form, Kernels, Workspace};
 use crate::pool::{Pool, piece};

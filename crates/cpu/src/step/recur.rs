@@ -23,7 +23,8 @@ impl Step<'_> {
                 decay_rate: self.vector(net.decay_rate)[index],
                 norm_weight: self.vector(net.norm.weight),
             };
-            let (place, floats) = (self.graph.state.head(runs[run].state, net.first_head + index), DeltaNet::head_floats(size));
+            let (place, floats) =
+                (self.graph.state.head(runs[run].state, net.first_head + index), DeltaNet::head_floats(size));
             // SAFETY: a page that is written has one sequence, and this head one task.
             let state = unsafe { self.slabs.grid(place, 1, floats).write(0, 0..floats) };
             if runs[run].start == 0 {
@@ -34,7 +35,8 @@ impl Step<'_> {
                 // SAFETY: an earlier stage wrote the inputs, and this part of the output is this task's.
                 let (token, out) = unsafe {
                     let mixed = lines.map(|line| mixed.read(row, span(line, size)));
-                    let (gate, decay, step) = (gate.read(row, span(index, size)), decay.row(row)[index], step.row(row)[index]);
+                    let (gate, decay, step) =
+                        (gate.read(row, span(index, size)), decay.row(row)[index], step.row(row)[index]);
                     (DeltaToken { mixed, gate, decay, step }, output.write(row, span(index, size)))
                 };
                 self.kernels.recur(&head, state, token, out);

@@ -18,7 +18,9 @@ impl Step<'_> {
         let width = |&(RowJob::Compute(value) | RowJob::Encode(value, _)): &RowJob| self.graph.shape(value).width;
         let widest = jobs.iter().map(width).fold(1, usize::max);
         let by_columns = |job: &RowJob| match *job {
-            RowJob::Compute(output) => matches!(self.graph.ops[output.0], Op::Gate { .. } | Op::Add { .. } | Op::Cap { .. }),
+            RowJob::Compute(output) => {
+                matches!(self.graph.ops[output.0], Op::Gate { .. } | Op::Add { .. } | Op::Cap { .. })
+            }
             RowJob::Encode(..) => true,
         };
         let cut = rows < pool.threads() && jobs.iter().all(|job| by_columns(job) && width(job) == widest);

@@ -47,7 +47,11 @@ impl Identity {
         let [keys, values] = setup.options.kv_types();
         let variant = format!("K {keys}, V {values}, {arithmetic}");
         // The graph has every setting that the model's results depend on.
-        let all = format!("{ARITHMETIC}\n{model}\n{variant}\n{:?}\n{:?}", file.stamps(), setup.raw.adapters.plain.as_ref().unwrap_or(&setup.raw.graph));
+        let all = format!(
+            "{ARITHMETIC}\n{model}\n{variant}\n{:?}\n{:?}",
+            file.stamps(),
+            setup.raw.adapters.plain.as_ref().unwrap_or(&setup.raw.graph)
+        );
         Ok(Self { model, root: Key::root(all.as_bytes()), variant })
     }
 }

@@ -55,7 +55,10 @@ pub fn list_cache(cache_dir: &Path) -> Result<Vec<CachedContext>, Error> {
         let About { model, variant, .. } = about.unwrap_or_default();
         let mark = Key::MARK.map(|byte| format!("{byte:02x}")).concat();
         let is_history = |path: &Path| path.file_name().is_some_and(|name| !name.to_string_lossy().starts_with(&mark));
-        let (tokens, bytes) = (pages.iter().filter(|page| is_history(&page.2)).count() * outcore_ops::layout::PAGE, Bytes(pages.iter().map(|page| page.1).sum()));
+        let (tokens, bytes) = (
+            pages.iter().filter(|page| is_history(&page.2)).count() * outcore_ops::layout::PAGE,
+            Bytes(pages.iter().map(|page| page.1).sum()),
+        );
         let last_used = pages.iter().map(|page| page.0).max();
         found.extend(last_used.map(|last_used| CachedContext { model, variant, tokens, bytes, last_used }));
     }

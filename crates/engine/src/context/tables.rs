@@ -26,7 +26,11 @@ impl Tables {
     pub fn restart(&mut self, pool: &mut PagePool, state: State, positions: usize) -> Result<(), PoolFull> {
         let room = |pages| PageTable::wanted(Vec::new(), 0, pages);
         let Self { history, state: own, anchor } = self;
-        pool.assign_all([(history, room(positions.div_ceil(PAGE))), (own, room(state.pages(positions))), (anchor, room(0))])
+        pool.assign_all([
+            (history, room(positions.div_ceil(PAGE))),
+            (own, room(state.pages(positions))),
+            (anchor, room(0)),
+        ])
     }
 
     pub fn release(&mut self, pool: &mut PagePool) {

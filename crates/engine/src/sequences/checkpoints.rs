@@ -75,7 +75,7 @@ impl Sequence {
         if self.origin.state.is_none() {
             return;
         }
-        let ends = (1..self.ids.len()).filter(|&end| tokenizer.is_end(self.ids[end - 1]));
+        let ends = (1..self.ids.len()).filter(|&end| tokenizer.ends_message(self.ids[end - 1]));
         let first = ends.clone().next().filter(|&end| end >= LONG_OPENING);
         self.checkpoints.wanted = ends.rev().take(2).chain(first).chain([self.ids.len() - 1]).collect();
     }
@@ -129,7 +129,8 @@ impl Sequence {
             return None;
         }
         let most = if self.computed < lost { most.min(lost - 1) } else { most };
-        let known = self.keys.iter().take(most.div_ceil(PAGE)).skip(self.computed / PAGE).take_while(|key| context.has(key));
+        let known =
+            self.keys.iter().take(most.div_ceil(PAGE)).skip(self.computed / PAGE).take_while(|key| context.has(key));
         let covered = (self.computed / PAGE + known.count()) * PAGE;
         let is_whole = |&position: &usize| {
             // The pages that the last token wrote to are the likeliest to be missing.
@@ -150,7 +151,8 @@ impl Sequence {
         let target = self.checkpoints.target.take().or_else(|| self.find_checkpoint(most, &executor.context));
         let Some(target @ Target { position, reached, covered }) = target else { return Ok(false) };
         let end = position.min(covered);
-        let (reached, more) = self.fetch_history(reached / PAGE * PAGE..end.next_multiple_of(PAGE), from_disk, executor)?;
+        let (reached, more) =
+            self.fetch_history(reached / PAGE * PAGE..end.next_multiple_of(PAGE), from_disk, executor)?;
         if more {
             self.checkpoints.target = Some(Target { reached, ..target });
             return Ok(true);
@@ -162,7 +164,8 @@ impl Sequence {
         if reached >= end {
             whole = context.fetch(backend, &mut self.pages.state, (0, &keys), usize::MAX).map(|it| it.0 == keys.len());
             if position > covered && matches!(whole, Ok(true)) {
-                whole = context.fetch(backend, &mut self.pages.history, (position / PAGE, &partial), 1).map(|it| it.0 == 1);
+                whole =
+                    context.fetch(backend, &mut self.pages.history, (position / PAGE, &partial), 1).map(|it| it.0 == 1);
             }
             if !matches!(whole, Ok(true)) {
                 self.rewind(&mut context.pool);
@@ -180,7 +183,8 @@ impl Sequence {
 /// Of prompts that start alike, the furthest computes up to where they part, and makes a checkpoint there. Returns the
 /// others, which should wait for it.
 pub(super) fn followers(sequences: &mut BTreeMap<SequenceId, Sequence>) -> Vec<SequenceId> {
-    let mut prompts: Vec<_> = sequences.iter_mut().filter(|(_, it)| it.pending() > 1 && !it.origin.state.is_none()).collect();
+    let mut prompts: Vec<_> =
+        sequences.iter_mut().filter(|(_, it)| it.pending() > 1 && !it.origin.state.is_none()).collect();
     prompts.sort_by_key(|(_, sequence)| Reverse(sequence.computed));
     let mut waiting = Vec::new();
     while let Some((&id, own)) = prompts.pop() {
@@ -190,7 +194,9 @@ pub(super) fn followers(sequences: &mut BTreeMap<SequenceId, Sequence>) -> Vec<S
             let position = ((page + pages) * PAGE).min(own.ids.len().min(leader.ids.len()) - 1);
             (pages > 0 && position > leader.computed && position >= own.computed + PAGE).then_some(position)
         };
-        if let Some((leader, position)) = prompts.iter_mut().find_map(|(_, it)| parting(it).map(|position| (it, position))) {
+        if let Some((leader, position)) =
+            prompts.iter_mut().find_map(|(_, it)| parting(it).map(|position| (it, position)))
+        {
             leader.checkpoints.wanted.insert(position);
             own.checkpoints.barren = 0;
             waiting.push(id);

@@ -70,6 +70,11 @@ impl Engine {
         self.executor.context.pool.counts()
     }
 
+    /// How many adapters are loaded.
+    pub fn adapters(&self) -> usize {
+        self.executor.setup.model.adapters.each.len()
+    }
+
     /// Starts an empty sequence. Up to [`crate::Options::parallel`] may exist at once.
     pub fn sequence(&mut self) -> Result<SequenceId, Error> {
         self.sequence_with(None, None)
@@ -192,7 +197,7 @@ impl Engine {
         events.extend(news.into_iter().flatten());
         for ((_, sequence), share) in batch {
             sequence.advance(sequence.computed + share, &mut self.executor.context);
-sequence.checkpoint_if_due(&mut self.executor.context);
+            sequence.checkpoint_if_due(&mut self.executor.context);
         }
         events.sort_by_key(|(id, _)| *id);
         Ok(events)
@@ -203,7 +208,9 @@ sequence.checkpoint_if_due(&mut self.executor.context);
         let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
         let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
         for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
-            [&sequence.pages.history, &sequence.pages.state].into_iter().for_each(|it| self.executor.context.pool.touch(it));
+            [&sequence.pages.history, &sequence.pages.state]
+                .into_iter()
+                .for_each(|it| self.executor.context.pool.touch(it));
         }
         let (mut pending, mut claimed) = (Vec::new(), HashSet::new());
         for (&id, sequence) in &mut self.sequences {
@@ -211,7 +218,8 @@ sequence.checkpoint_if_due(&mut self.executor.context);
             if sequence.pending() > 1 {
                 // Of prompts that have come to the same page, one computes it, and the others then find it.
                 waits = sequence.catch_up(most, from_disk, &mut self.executor)?
-                    || sequence.origin.state.is_none() && sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
+                    || sequence.origin.state.is_none()
+                        && sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
             }
             if let Some(job) = sequence.job.as_mut().filter(|_| sequence.computed > before) {
                 events.extend(job.reused(before..sequence.computed).map(|event| (id, event)));
@@ -246,8 +254,7 @@ sequence.checkpoint_if_due(&mut self.executor.context);
     fn origin(&self, adapter: Option<usize>) -> Result<Origin, Error> {
         let (model, root) = (&self.executor.setup.model, self.identity.root);
         let own = |index: usize| {
-            let count = model.adapters.each.len();
-            let own = model.adapters.each.get(index).ok_or(Error::NoAdapter { index, count })?;
+            let own = model.adapters.each.get(index).ok_or(Error::NoAdapter { index, count: self.adapters() })?;
             Ok::<_, Error>(Key::root(&[&root.0, own.fingerprint.as_bytes()].concat()))
         };
         Ok(Origin { root: adapter.map_or(Ok(root), own)?, adapter, state: model.graph.state })

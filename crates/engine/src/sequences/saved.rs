@@ -144,7 +144,8 @@ impl Engine {
         let states = [(state, computed), (anchor, budget.map_or(0, |_| sequence.anchor))];
         let state_pages = states.map(|(_, position)| graph.state.pages(position));
         let adapter = sequence.origin.adapter.map(|index| setup.model.adapters.each[index].fingerprint.clone());
-        let header = Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, adapter };
+        let header =
+            Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, adapter };
         let header = serde_json::to_vec(&header).expect("a header is plain data");
         if header.len() > MAX_HEADER {
             return Err(StateError::Io(io::Error::other("its tokens and logprobs take over 256 MiB")).into());
@@ -197,14 +198,18 @@ impl Engine {
             && state_pages == [computed, anchor].map(|position| shape.pages(position));
         let start = blank.continued(ids, computed, pool).with_tree(if usable { computed } else { 0 }, pool);
         let (mut sequence, end) = start.admit_into(&mut Tables::default(), [least, most, longest], pool)?;
-        let read = self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable).and_then(|()| match usable {
-            true => self.read_states(&mut chain, &mut sequence, anchor),
-            false => {
-                let mut page = Vec::new();
-                state_pages.into_iter().flat_map(|count| 0..count).try_for_each(|_| chain.read(page_bytes, &mut page))?;
-                self.recompute(&mut sequence, [anchor, computed])
-            }
-        });
+        let read =
+            self.read_pages(&mut chain, &mut sequence, [computed, page_bytes], usable).and_then(|()| match usable {
+                true => self.read_states(&mut chain, &mut sequence, anchor),
+                false => {
+                    let mut page = Vec::new();
+                    state_pages
+                        .into_iter()
+                        .flat_map(|count| 0..count)
+                        .try_for_each(|_| chain.read(page_bytes, &mut page))?;
+                    self.recompute(&mut sequence, [anchor, computed])
+                }
+            });
         let pool = &mut self.executor.context.pool;
         read.inspect_err(|_| sequence.pages.release(pool))?;
         sequence.resize([end, longest], pool);
@@ -225,7 +230,8 @@ impl Engine {
         if header.model != self.identity.model {
             return Err(StateError::OtherModel.into());
         }
-        let loaded = |own: &String| self.executor.setup.model.adapters.each.iter().position(|it| it.fingerprint == *own);
+        let loaded =
+            |own: &String| self.executor.setup.model.adapters.each.iter().position(|it| it.fingerprint == *own);
         let adapter = header.adapter.as_ref().map(|own| loaded(own).ok_or(StateError::OtherAdapter)).transpose()?;
         let blank = Sequence { budget: *budget, sampling: header.sampling, ..Sequence::new(self.origin(adapter)?) };
         let sound = *computed <= ids.len()
@@ -256,7 +262,12 @@ impl Engine {
     }
 
     /// Takes a sequence's state and then its anchor, once it has its history.
-    fn read_states(&mut self, chain: &mut Chain<&mut dyn Read>, sequence: &mut Sequence, anchor: usize) -> Result<(), Error> {
+    fn read_states(
+        &mut self,
+        chain: &mut Chain<&mut dyn Read>,
+        sequence: &mut Sequence,
+        anchor: usize,
+    ) -> Result<(), Error> {
         let [own, anchored] = [sequence.computed, anchor].map(|position| sequence.state_keys(position));
         self.read_state(chain, &mut sequence.pages.state, &own, 0)?;
         // An anchor that the pool has already takes no more room.
@@ -270,7 +281,13 @@ impl Engine {
     }
 
     /// Reads a page for each key, and takes those from the index `first` on.
-    fn read_state(&mut self, chain: &mut Chain<&mut dyn Read>, table: &mut PageTable, keys: &[Key], first: usize) -> Result<(), Error> {
+    fn read_state(
+        &mut self,
+        chain: &mut Chain<&mut dyn Read>,
+        table: &mut PageTable,
+        keys: &[Key],
+        first: usize,
+    ) -> Result<(), Error> {
         self.executor.change_layout()?;
         let (Executor { context, setup, .. }, mut page) = (&mut self.executor, Vec::new());
         for (index, &key) in keys.iter().enumerate() {
@@ -303,7 +320,11 @@ impl Engine {
             let Executor { context, setup, .. } = &mut self.executor;
             let wanted = start.max(sequence.computed)..if usable { end } else { 0 };
             if !wanted.is_empty() {
-                context.prepare(setup.processor.backend(), &mut [(&mut sequence.pages.history, wanted.clone())], &mut [])?;
+                context.prepare(
+                    setup.processor.backend(),
+                    &mut [(&mut sequence.pages.history, wanted.clone())],
+                    &mut [],
+                )?;
             }
             let memory = setup.processor.backend().writer();
             for index in start / PAGE..end.div_ceil(PAGE) {

@@ -102,9 +102,11 @@ impl Sequence {
     /// If the model has no state, it also has what the tree has beyond.
     pub fn continued(&self, ids: Vec<u32>, most: usize, pool: &PagePool) -> Start {
         let common = self.ids.iter().zip(&ids).take_while(|(old, new)| old == new).count();
-        let (keys, shared) = (self.keys[..self.keys.len().min(common / PAGE)].to_vec(), common.min(self.computed).min(most));
+        let (keys, shared) =
+            (self.keys[..self.keys.len().min(common / PAGE)].to_vec(), common.min(self.computed).min(most));
         let Self { origin, budget, sampling, .. } = *self;
-        let (mut next, mut pages) = (Self { ids, computed: shared, keys, budget, sampling, ..Self::new(origin) }, self.held(shared));
+        let (mut next, mut pages) =
+            (Self { ids, computed: shared, keys, budget, sampling, ..Self::new(origin) }, self.held(shared));
         next.add_keys();
         if origin.state.is_none() {
             return Start(next, pages).with_tree(most, pool);
@@ -180,7 +182,8 @@ impl Sequence {
         let reads = positions.len() > 1 && self.missed != Some(first);
         let from_disk = if reads { from_disk.min(executor.pages_at_once()) } else { 0 };
         let Executor { context, setup, .. } = executor;
-        let (count, damaged) = context.fetch(setup.processor.backend(), &mut self.pages.history, (first, keys), from_disk)?;
+        let (count, damaged) =
+            context.fetch(setup.processor.backend(), &mut self.pages.history, (first, keys), from_disk)?;
         self.missed = damaged.then_some(first + count).or(self.missed);
         let more = !damaged && count > 0 && keys.get(count).is_some_and(|key| context.has(key));
         Ok((((first + count) * PAGE).clamp(positions.start, positions.end.max(positions.start)), more))
@@ -233,7 +236,8 @@ impl Start {
         pool: &mut PagePool,
     ) -> Result<(Sequence, usize), PoolFull> {
         let Self(sequence, pages) = self;
-        if let Err(PoolFull { needed, free, .. }) = assign(tables, sequence.wanted(pages.clone(), [end, context]), pool) {
+        if let Err(PoolFull { needed, free, .. }) = assign(tables, sequence.wanted(pages.clone(), [end, context]), pool)
+        {
             end = (end.div_ceil(PAGE).saturating_sub(needed - free) * PAGE).max(least);
             assign(tables, sequence.wanted(pages, [end, context]), pool)?;
         }

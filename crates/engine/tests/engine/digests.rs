@@ -3,7 +3,8 @@
 use std::ops::ControlFlow::Continue;
 
 use outcore::{
-    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Request, Sampling, Setup, Tier,
+    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Rates, Request, Sampling, Setup,
+    Tier,
 };
 
 use crate::fixtures::*;
@@ -161,5 +162,59 @@ fn bench_at_depth_gives_one_digest_however_it_is_placed_and_packed() {
     assert_eq!(with(&Bench { profile: true, ..bench.clone() }, gpu), expected);
     for other in [Bench { depth: 301, ..bench.clone() }, Bench { shared: true, ..bench }] {
         assert_ne!(with(&other, cpu()), expected);
+    }
+}
+
+/// Each family on the CPU: in chunks, under the least RAM, from the cache, and in a ragged batch.
+#[test]
+fn each_family_has_one_digest_on_the_cpu() {
+    for name in FAMILIES {
+        let (model, prompt) = (open(&tiny(name)), tiny_prompt(name));
+        let prompts = [&prompt[..], &prompt[20..23], &prompt[50..110], &prompt[9..10]];
+        let alone = prompts.map(|prompt| digest(&model, &cpu(), prompt));
+        let mut engine = load(&model, &Options { parallel: 4, ubatch: Some(40), ..cpu() });
+        assert_eq!(together(&mut engine, &prompts), alone, "{name}");
+        let mut engine = load(&model, &cpu());
+        let [cold, cached] =
+            [(); 2].map(|()| answer(&mut engine, request(&prompt))).map(|it| (it.cached_tokens, it.logits_digest));
+        assert!(cold == (0, alone[0].clone()) && cached.0 > 130 && cached.1 == alone[0], "{name}: {cached:?}");
+
+        let ram = Some(Setup::new(&model, &cpu()).unwrap().plan().minimum_bytes.ram);
+        let chunked = [1, 7].map(|ubatch| Options { ubatch: Some(ubatch), ..cpu() });
+        for options in chunked.into_iter().chain([Options { ram, ..cpu() }]) {
+            assert_eq!(digest(&model, &options, &prompt), alone[0], "{name} with {options:?}");
+        }
+    }
+}
+
+/// With part of the weights outside VRAM, and the CPU's share of them; and with the state outside too.
+#[test]
+fn each_family_has_the_cpus_digest_on_lavapipe() {
+    for name in ["gemma4", "gemma4moe", "gpt-oss", "qwen35moe"] {
+        let files = Conversions::of(&tiny(name));
+        let (model, prompt) = (open(&files.by_us(BlockType::Q8_0)), &tiny_prompt(name)[..100]);
+        let (expected, gpu) = (digest(&model, &cpu(), prompt), Options { numerics: Numerics::Portable, ..lavapipe() });
+        let least = Setup::new(&model, &Options { vram: Some(Bytes::mib(64)), ..gpu.clone() })
+            .unwrap()
+            .plan()
+            .minimum_bytes
+            .vram;
+        let cpu_first = Some(Rates { link: Some(1e9), together: Some([1e9, 50e9]), ..SERVER });
+        for options in [half_resident(&model, gpu.clone()), Options { vram: Some(least), rates: cpu_first, ..gpu }] {
+            assert_eq!(digest(&model, &options, prompt), expected, "{name} with {options:?}");
+        }
+    }
+}
+
+#[test]
+fn states_have_one_exact_digest_on_lavapipe() {
+    for name in ["gpt-oss", "qwen35"] {
+        let (model, prompt) = (open(&tiny(name)), tiny_prompt(name));
+        let prompts = [&prompt[..], &prompt[20..23], &prompt[50..110], &prompt[9..10]];
+        let mut engine = load(&model, &lavapipe());
+        let alone = prompts.map(|prompt| answer(&mut engine, request(prompt)).logits_digest);
+        assert_eq!(answer(&mut engine, request(&prompt)).logits_digest, alone[0], "{name}");
+        let options = half_resident(&model, Options { parallel: 4, ubatch: Some(40), ..lavapipe() });
+        assert_eq!(together(&mut load(&model, &options), &prompts), alone, "{name}");
     }
 }

@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use outcore::{
     Account, BlockType, Bytes, Device, DeviceKind, Engine, Generation, Model, Notice, Options, Plan, Rates, Request,
-    Sampling, Setup, Tier,
+    Sampling, SequenceId, Setup, Tier,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -15,6 +15,9 @@ use tempfile::TempDir;
 pub const SMOLLM2: &str = "smollm2-135m";
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
+/// Tiny models of the families that need more than Llama's operations, or its tokenizer.
+pub const FAMILIES: [&str; 9] =
+    ["qwen2", "internlm2", "mistral", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35", "qwen35moe"];
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
@@ -114,6 +117,46 @@ pub fn answer(engine: &mut Engine, request: Request) -> Generation {
     let answer = engine.generate(sequence, request, &mut |_| Continue(())).unwrap();
     engine.release(sequence);
     answer
+}
+
+pub fn go_on(engine: &mut Engine, id: SequenceId, more: &[u32], tokens: usize) -> Generation {
+    let prompt = [engine.tokens(id).unwrap(), more].concat();
+    engine.generate(id, greedy(&prompt, tokens), &mut |_| Continue(())).unwrap()
+}
+
+pub fn run_all(engine: &mut Engine, ids: &[SequenceId]) -> Vec<Generation> {
+    while ids.iter().any(|&id| engine.is_running(id)) {
+        engine.step().unwrap();
+    }
+    ids.iter().map(|&id| engine.finish(id).unwrap()).collect()
+}
+
+/// Follows a reference's tokens. At each, ours must be the same unless its best two are within `tolerance`, and
+/// the logprob of its best token must be within `tolerance`. Returns the largest such difference.
+pub fn follow(
+    engine: &mut Engine,
+    adapter: Option<usize>,
+    mut prompt: Vec<u32>,
+    tokens: &Value,
+    top_logprobs: &Value,
+    tolerance: f32,
+) -> f32 {
+    let expected: Vec<Vec<(u32, f32)>> = serde_json::from_value(top_logprobs.clone()).unwrap();
+    let (sequence, mut worst) = (engine.sequence().unwrap(), 0.0_f32);
+    engine.set_adapter(sequence, adapter).unwrap();
+    assert!(expected.len() >= 16 && expected.len() == ids(tokens).len());
+    for (step, (token, expected)) in ids(tokens).into_iter().zip(expected).enumerate() {
+        let request = Request { top_logprobs: 5, ignore_eos: false, ..greedy(&prompt, 1) };
+        let found = engine.generate(sequence, request, &mut |_| Continue(())).unwrap();
+        let context = format!("step {step}: {:?} for {expected:?}", found.top_logprobs[0]);
+        assert!(found.tokens == [token] || expected[0].1 - expected[1].1 < tolerance, "{context}");
+        let &(_, logprob) = found.top_logprobs[0].iter().find(|(id, _)| *id == token).expect(&context);
+        assert!((logprob - expected[0].1).abs() < tolerance, "{context}");
+        worst = worst.max((logprob - expected[0].1).abs());
+        prompt.push(token);
+    }
+    engine.release(sequence);
+    worst
 }
 
 pub fn llama_cpp(program: &str) -> Command {

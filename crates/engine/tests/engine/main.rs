@@ -1,5 +1,6 @@
 //! The engine from end to end. `tools/test` sets up the models, lavapipe and llama.cpp.
 
+mod adapters;
 mod budgets;
 mod digests;
 mod fixtures;
@@ -9,4 +10,5 @@ mod prefixes;
 mod references;
 mod requests;
 mod saved;
+mod states;
 mod tiers;

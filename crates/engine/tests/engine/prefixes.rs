@@ -2,22 +2,10 @@
 
 use std::ops::ControlFlow::Continue;
 
-use outcore::{Engine, Error, Event, Generation, Options, PoolFull, PrefixId, Restored, SequenceId, Stop};
+use outcore::{Engine, Error, Event, Model, Options, PoolFull, PrefixId, Restored, SequenceId, Setup, Stop};
 use outcore_ops::probe::Random;
 
 use crate::fixtures::*;
-
-fn go_on(engine: &mut Engine, id: SequenceId, more: &[u32], tokens: usize) -> Generation {
-    let prompt = [engine.tokens(id).unwrap(), more].concat();
-    engine.generate(id, greedy(&prompt, tokens), &mut |_| Continue(())).unwrap()
-}
-
-fn run_all(engine: &mut Engine, ids: &[SequenceId]) -> Vec<Generation> {
-    while ids.iter().any(|&id| engine.is_running(id)) {
-        engine.step().unwrap();
-    }
-    ids.iter().map(|&id| engine.finish(id).unwrap()).collect()
-}
 
 fn cohort_engine(pages: usize) -> Engine {
     load(&open(&tiny("llama")), &Options { pages: Some(pages), parallel: 50, context: Some(2048), ..cpu() })
@@ -140,13 +128,19 @@ fn decoding_goes_on_in_every_step_of_anothers_prefill() {
 /// Whatever is done to sequences and prefixes in a small pool, each answer is that of a cold engine.
 #[test]
 fn seeded_use_of_a_small_pool_gives_cold_bits_and_leaks_nothing() {
-    let model = open(&tiny("llama"));
+    for name in ["llama", "gpt-oss", "qwen35"] {
+        use_a_small_pool(&open(&tiny(name)));
+    }
+}
+
+fn use_a_small_pool(model: &Model) {
     let (mut answered, mut refused) = (0, 0);
+    let state = Setup::new(model, &cpu()).unwrap().plan().state_pages;
     for seed in 0..12 {
         let mut random = Random(seed);
-        let options =
-            Options { pages: Some(14 + random.below(20)), parallel: 4, ubatch: Some(24), context: Some(150), ..cpu() };
-        let (mut engine, mut ids, mut prefixes) = (load(&model, &options), Vec::new(), Vec::new());
+        let pages = Some(14 + random.below(20) + 4 * state);
+        let options = Options { pages, parallel: 4, ubatch: Some(24), context: Some(150), ..cpu() };
+        let (mut engine, mut ids, mut prefixes) = (load(model, &options), Vec::new(), Vec::new());
         for _ in 0..150 {
             let id: Option<SequenceId> = ids.get(random.below(ids.len().max(1))).copied();
             let prefix: Option<PrefixId> = prefixes.get(random.below(prefixes.len() + 1)).copied();
@@ -182,7 +176,7 @@ fn seeded_use_of_a_small_pool_gives_cold_bits_and_leaks_nothing() {
                     let Some(Ok(found)) = (!engine.is_running(id)).then(|| engine.finish(id)) else { continue };
                     let tokens = engine.tokens(id).unwrap();
                     let cold = greedy(&tokens[..tokens.len() - found.tokens.len()], found.tokens.len());
-                    assert_eq!(answer(&mut load(&model, &cpu()), cold).logits_digest, found.logits_digest);
+                    assert_eq!(answer(&mut load(model, &cpu()), cold).logits_digest, found.logits_digest);
                     answered += 1;
                     continue;
                 }

@@ -201,7 +201,10 @@ impl PagePool {
     }
 
     /// As [`Self::assign`], for all of some tables or for none.
-    pub fn assign_all<const COUNT: usize>(&mut self, changes: [(&mut PageTable, PageTable); COUNT]) -> Result<(), PoolFull> {
+    pub fn assign_all<const COUNT: usize>(
+        &mut self,
+        changes: [(&mut PageTable, PageTable); COUNT],
+    ) -> Result<(), PoolFull> {
         let before = self.promised;
         changes.iter().for_each(|(table, new)| self.promise(table, new));
         if self.promised > self.total {

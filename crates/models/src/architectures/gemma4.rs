@@ -18,7 +18,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let mut graph = start_with(model, (width as f32).sqrt(), table.transpose()?)?;
     let embedded = side.map_or(Graph::INPUT, |_| graph.slice(Graph::INPUT, 0..width));
 
-    let form = Form { scale: Some(1.0), head_norms: true, value_norm: true, has_local: true, ..Form::new(Pairing::Halves) };
+    let form =
+        Form { scale: Some(1.0), head_norms: true, value_norm: true, has_local: true, ..Form::new(Pairing::Halves) };
     // The last layers that have their own history: without a window, and with one.
     let (mut x, mut owners) = (embedded, [None; 2]);
     for (index, layer) in model.layers()?.iter().enumerate() {
@@ -27,7 +28,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let lonely = || Error::Inconsistent(format!("layer {index} shares its history, and no earlier one is like it"));
         let earlier = (index >= own_layers).then(|| owner.ok_or_else(lonely)).transpose()?;
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
-        let Attention { attended, output } = Attention::apply(&mut graph, layer, Form { window, earlier, ..form }, normed)?;
+        let Attention { attended, output } =
+            Attention::apply(&mut graph, layer, Form { window, earlier, ..form }, normed)?;
         *owner = Some(attended);
         let output = norm(&mut graph, layer, "post_attention_norm", output)?;
         x = graph.add(x, output);

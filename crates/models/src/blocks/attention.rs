@@ -26,7 +26,16 @@ pub(crate) struct Form {
 
 impl Form {
     pub const fn new(pairing: Pairing) -> Self {
-        Self { pairing, scale: None, head_norms: false, value_norm: false, window: None, has_local: false, gated: false, earlier: None }
+        Self {
+            pairing,
+            scale: None,
+            head_norms: false,
+            value_norm: false,
+            window: None,
+            has_local: false,
+            gated: false,
+            earlier: None,
+        }
     }
 }
 
@@ -59,7 +68,13 @@ impl Attention {
             // The keys, before their norm, are the values too.
             vec![Linear::load(layer, "attn_q", width, rows[0])?, Linear::load(layer, "attn_k", width, rows[1])?]
         } else {
-            Linear::split(layer, "attn_qkv", [("attn_q", rows[0]), ("attn_k", rows[1]), ("attn_v", rows[1])], [width, 1])?.into()
+            Linear::split(
+                layer,
+                "attn_qkv",
+                [("attn_q", rows[0]), ("attn_k", rows[1]), ("attn_v", rows[1])],
+                [width, 1],
+            )?
+            .into()
         };
         let own = if form.earlier.is_some() { 1 } else { inputs.len() };
         inputs.truncate(own);
@@ -67,14 +82,17 @@ impl Attention {
             let Linear { matrix, bias: None } = inputs.remove(0) else {
                 return Err(Error::Unsupported("a bias on gated queries".into()));
             };
-            let [query, gate] = [0..size, size..2 * size].map(|part| Linear { matrix: matrix.rows_of(2 * size, part), bias: None });
+            let [query, gate] =
+                [0..size, size..2 * size].map(|part| Linear { matrix: matrix.rows_of(2 * size, part), bias: None });
             inputs.insert(0, query);
             inputs.push(gate);
         }
 
         let inputs = project_all(graph, inputs, x, None);
         let attended = match form.earlier.map(|earlier| (earlier, graph.layer(earlier).heads)) {
-            Some((earlier, theirs)) if (theirs.kv, theirs.size) == (kv, size) => graph.attend_again(inputs[0], earlier, heads),
+            Some((earlier, theirs)) if (theirs.kv, theirs.size) == (kv, size) => {
+                graph.attend_again(inputs[0], earlier, heads)
+            }
             Some(_) => return Err(Error::Inconsistent("layers that share their history differ in their heads".into())),
             None => graph.attend(inputs[0], [inputs[1], inputs[own - 1]], heads),
         };

@@ -14,12 +14,14 @@ pub(crate) fn delta_net(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Resu
     model.count("ssm.conv_kernel", DeltaNet::TAPS..=DeltaNet::TAPS)?;
     let (inner, channels) = (model.count("ssm.inner_size", ANY)?, (2 * key_heads + value_heads) * size);
     if inner != value_heads * size || !size.is_multiple_of(layout::BLOCK) {
-        return Err(Error::Unsupported(format!("a delta net with keys of {size}, and {inner} values in {value_heads} heads")));
+        return Err(Error::Unsupported(format!(
+            "a delta net with keys of {size}, and {inner} values in {value_heads} heads"
+        )));
     }
 
-    let wide = Linear::split(layer, "attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", inner)], [width, 1])?;
-    let narrow = Linear::split(layer, "ssm_beta_alpha", [("ssm_beta", value_heads), ("ssm_alpha", value_heads)], [width, 1])?;
-    let inputs = project_all(graph, wide.into_iter().chain(narrow).collect(), x, None);
+    let inputs = [("attn_qkv", channels), ("attn_gate", inner), ("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
+    let inputs = inputs.into_iter().map(|(name, outputs)| Linear::load(layer, name, width, outputs));
+    let inputs = project_all(graph, inputs.collect::<Result<_, _>>()?, x, None);
     let net = DeltaNet {
         mixed: inputs[0],
         gate: inputs[1],

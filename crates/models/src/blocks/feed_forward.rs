@@ -20,7 +20,13 @@ impl Gated {
     }
 
     /// `hidden_key` is the setting that has the width inside.
-    pub fn load(layer: &Source<'_>, suffix: &str, hidden_key: &str, stack: usize, activation: Activation) -> Result<Self, Error> {
+    pub fn load(
+        layer: &Source<'_>,
+        suffix: &str,
+        hidden_key: &str,
+        stack: usize,
+        activation: Activation,
+    ) -> Result<Self, Error> {
         let (width, hidden) = (layer.width()?, layer.count(hidden_key, ANY)?);
         let [both, gate, up, down] = ["gate_up", "gate", "up", "down"].map(|name| format!("ffn_{name}{suffix}"));
         let inputs = Linear::split(layer, &both, [(&gate, hidden), (&up, hidden)], [width, stack])?;
@@ -51,7 +57,8 @@ pub(crate) struct Choice {
 impl Experts {
     pub fn load(layer: &Source<'_>, activation: Activation) -> Result<Self, Error> {
         let (width, experts) = (layer.width()?, layer.count("expert_count", 1..=Graph::MAX_EXPERTS)?);
-        let own_key = Some("expert_feed_forward_length").filter(|key| layer.file.settings().get(&layer.key(key)).is_some());
+        let own_key =
+            Some("expert_feed_forward_length").filter(|key| layer.file.settings().get(&layer.key(key)).is_some());
         let vector = |name| layer.has(name).then(|| layer.vector(name, experts)).transpose();
         let choice = Choice {
             bias: vector("ffn_gate_inp.bias")?,
@@ -79,7 +86,13 @@ impl Experts {
 
 impl Choice {
     /// `beside` adds operations on rows, which can then run beside the experts' first matrices.
-    pub fn apply<T>(self, graph: &mut Graph, scores: Value, x: Value, beside: impl FnOnce(&mut Graph) -> T) -> (Value, T) {
+    pub fn apply<T>(
+        self,
+        graph: &mut Graph,
+        scores: Value,
+        x: Value,
+        beside: impl FnOnce(&mut Graph) -> T,
+    ) -> (Value, T) {
         let [bias, scales] = [self.bias, self.scales].map(|vector| vector.map(|vector| graph.vector(vector)));
         let routing = graph.route(scores, bias, self.used);
         let other = beside(graph);

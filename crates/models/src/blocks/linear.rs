@@ -13,7 +13,11 @@ pub(crate) struct Linear {
 
 /// Operations on rows take four values at a time.
 pub(super) fn check_fours(what: &str, width: usize) -> Result<(), Error> {
-    if width.is_multiple_of(4) { Ok(()) } else { Err(Error::Unsupported(format!("{what} of {width} values, no multiple of 4"))) }
+    if width.is_multiple_of(4) {
+        Ok(())
+    } else {
+        Err(Error::Unsupported(format!("{what} of {width} values, no multiple of 4")))
+    }
 }
 
 impl Linear {

@@ -98,7 +98,9 @@ impl Model<'_> {
                 (0..count).map(project).collect()
             }
             Op::Attend(attention) => self.attend(attention, values),
-            Op::Gate { gate, up, activation } => pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up)),
+            Op::Gate { gate, up, activation } => {
+                pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up))
+            }
             Op::Route { logits, bias, used } => {
                 let bias = vec![bias.map_or(vec![0.0], |bias| self.vector(bias)); tokens.len()];
                 pairwise(&bias, &values[logits.0], |a, b| a + b).iter().flat_map(|scores| route(scores, used)).collect()
@@ -106,7 +108,8 @@ impl Model<'_> {
             Op::Mix { input, routing, scales } => {
                 let scales = scales.map(|scales| self.vector(scales));
                 let weight = |slot: &Vec<f32>| slot[1] * scales.as_ref().map_or(1.0, |scales| scales[slot[0] as usize]);
-                let slots: Vec<_> = values[routing.0].iter().map(weight).zip(values[input.0].iter().map(Vec::as_slice)).collect();
+                let slots: Vec<_> =
+                    values[routing.0].iter().map(weight).zip(values[input.0].iter().map(Vec::as_slice)).collect();
                 slots.chunks(slots.len() / tokens.len()).map(|slots| weighted_sum(slots.iter().copied())).collect()
             }
             Op::Add { base, delta, scale, gain } => {
@@ -142,8 +145,11 @@ impl Model<'_> {
         let rotate = |position: usize, head: &[f32]| {
             let mut head = heads.norms[kind].map_or_else(|| head.to_vec(), |norm| self.norm(head, norm));
             for (pair, frequency) in rope.frequencies.iter().enumerate().filter(|_| kind < 2) {
-                let (a, b) =
-                    if rope.pairing == Pairing::Adjacent { (2 * pair, 2 * pair + 1) } else { (pair, pair + rope.width() / 2) };
+                let (a, b) = if rope.pairing == Pairing::Adjacent {
+                    (2 * pair, 2 * pair + 1)
+                } else {
+                    (pair, pair + rope.width() / 2)
+                };
                 let [sin, cos] = [f32::sin, f32::cos].map(|of| of(position as f32 * frequency) * rope.magnitude);
                 (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
             }
@@ -157,7 +163,8 @@ impl Model<'_> {
 
     fn attend(&self, Attention { query, owner, heads, .. }: Attention, values: &[Rows]) -> Rows {
         let (queries, owner) = (self.prepared(&values[query.0], heads, 0), self.graph.layer(owner));
-        let [keys, history] = [1, 2].map(|kind| self.prepared(&values[owner.appended.unwrap()[kind - 1].0], owner.heads, kind));
+        let [keys, history] =
+            [1, 2].map(|kind| self.prepared(&values[owner.appended.unwrap()[kind - 1].0], owner.heads, kind));
         let sinks = heads.sinks.map(|sinks| self.vector(sinks));
         let attend = |position: usize, head: usize| {
             let kv = head / (heads.queries / heads.kv);
@@ -175,8 +182,10 @@ impl Model<'_> {
         let DeltaNet { key_heads, value_heads, size, .. } = net;
         let [taps, bias, rate] = [net.taps, net.decay_bias, net.decay_rate].map(|vector| self.vector(vector));
         let convolved = |position: usize, line: usize| -> Vec<f32> {
-            let input = |tap: usize, at: usize| (position + tap).checked_sub(3).map_or(0.0, |it| values[net.mixed.0][it][at]);
-            let sums = (line * size..(line + 1) * size).map(|at| (0..4).map(|tap| input(tap, at) * taps[4 * at + tap]).sum());
+            let input =
+                |tap: usize, at: usize| (position + tap).checked_sub(3).map_or(0.0, |it| values[net.mixed.0][it][at]);
+            let sums =
+                (line * size..(line + 1) * size).map(|at| (0..4).map(|tap| input(tap, at) * taps[4 * at + tap]).sum());
             sums.map(|x: f32| x * sigmoid(x)).collect()
         };
         let unit = |x: Vec<f32>| x.iter().map(|value| value / (dot(&x, &x) + 1e-6).sqrt()).collect::<Vec<_>>();

@@ -11,7 +11,21 @@ use outcore_formats::{BlockType, ModelFile, Settings, write_quantized};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-const MODELS: [&str; 13] = ["llama", "qwen3", "qwen3moe", "granitemoe", "qwen2", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35", "qwen35moe"];
+const MODELS: [&str; 13] = [
+    "llama",
+    "qwen3",
+    "qwen3moe",
+    "granitemoe",
+    "qwen2",
+    "mistral",
+    "internlm2",
+    "gemma3",
+    "gemma4",
+    "gemma4moe",
+    "gpt-oss",
+    "qwen35",
+    "qwen35moe",
+];
 
 fn tiny(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/test-data/tiny").join(name);
@@ -39,6 +53,12 @@ fn expected(name: &str) -> Expected {
     serde_json::from_slice(&fs::read(tiny(name).join("expected.json")).unwrap()).unwrap()
 }
 
+/// llama.cpp's converter drops some settings, and then transformers has been run without them too.
+fn expected_of_gguf(name: &str) -> Expected {
+    fs::read(tiny(name).join("expected-gguf.json"))
+        .map_or_else(|_| expected(name), |bytes| serde_json::from_slice(&bytes).unwrap())
+}
+
 /// The greatest difference from transformers among the five best logprobs of all steps.
 fn logprob_error(file: &ModelFile, expected: &Expected) -> f32 {
     let graph = outcore_models::build(file).unwrap();
@@ -56,14 +76,19 @@ fn graphs_compute_what_transformers_does() {
     let mut faults = Vec::new();
     for name in MODELS {
         let (folder, scratch) = (ModelFile::open(&tiny(name)).unwrap(), TempDir::new().unwrap());
-        let mut check = |file: &ModelFile, form: &str, most: f32| {
-            let error = logprob_error(file, &expected(name));
+        let mut check = |file: &ModelFile, form: &str, expected: Expected, most: f32| {
+            let error = logprob_error(file, &expected);
             faults.extend((error > most || error.is_nan()).then(|| format!("{name} from {form} is off by {error}")));
         };
-        check(&ModelFile::open(&tiny(name).with_extension("gguf")).unwrap(), "llama.cpp's GGUF", 1e-3);
-        check(&folder, "safetensors", 1e-3);
+        check(
+            &ModelFile::open(&tiny(name).with_extension("gguf")).unwrap(),
+            "llama.cpp's GGUF",
+            expected_of_gguf(name),
+            1e-3,
+        );
+        check(&folder, "safetensors", expected(name), 1e-3);
         // F16 rounds the weights that are stored as F32.
-        check(&rewritten(&folder, &Settings::new(), &scratch), "our GGUF", 2e-2);
+        check(&rewritten(&folder, &Settings::new(), &scratch), "our GGUF", expected(name), 2e-2);
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }
@@ -72,7 +97,8 @@ fn graphs_compute_what_transformers_does() {
 #[test]
 fn rope_scalings_give_the_frequencies_of_transformers() {
     for name in MODELS {
-        let Expected { rope_frequencies: Some(frequencies), rope_magnitude: Some(magnitude), .. } = expected(name) else {
+        let Expected { rope_frequencies: Some(frequencies), rope_magnitude: Some(magnitude), .. } = expected(name)
+        else {
             continue;
         };
         let rope = &outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap().ropes[0];

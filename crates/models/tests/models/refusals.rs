@@ -27,9 +27,9 @@ fn each_refusal_names_its_cause() {
         ("llama", "llama.attention.head_count", 0.into(), &["llama.attention.head_count = 0"]),
         ("llama", "llama.attention.value_length", 32.into(), &["keys of 48", "values of 32"]),
         ("llama", "llama.attention.sliding_window", 16.into(), &["window of only 16"]),
-("qwen3", "qwen3.attention.sliding_window", 64.into(), &["sliding-window"]),
-("qwen35", "qwen35.ssm.conv_kernel", 3.into(), &["conv_kernel = 3"]),
-("gemma4", "gemma4.attention.shared_kv_layers", 3.into(), &["layer 2 shares"]),
+        ("qwen3", "qwen3.attention.sliding_window", 64.into(), &["sliding-window"]),
+        ("qwen35", "qwen35.ssm.conv_kernel", 3.into(), &["conv_kernel = 3"]),
+        ("gemma4", "gemma4.attention.shared_kv_layers", 3.into(), &["layer 2 shares"]),
         ("llama", "llama.attention.causal", false.into(), &["both directions"]),
         ("llama", "llama.rope.dimension_count", 24.into(), &["RoPE over 24"]),
         ("llama", "llama.rope.scaling.type", "longrope".into(), &["longrope"]),
@@ -60,7 +60,9 @@ fn no_settings_break_the_graphs_assertions() {
             let mut changes = Settings::new();
             picked.into_iter().for_each(|(key, value)| drop(changes.insert(key, value)));
             match outcore_models::build(&rewritten(&model, &changes, &folder)) {
-                Ok(graph) => assert!(graph.ropes.iter().flat_map(|rope| &rope.frequencies).all(|frequency| frequency.is_finite())),
+                Ok(graph) => assert!(
+                    graph.ropes.iter().flat_map(|rope| &rope.frequencies).all(|frequency| frequency.is_finite())
+                ),
                 Err(error) => assert!(error.to_string().contains("\n  "), "{error}"),
             }
             Ok(())

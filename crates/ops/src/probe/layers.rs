@@ -102,9 +102,23 @@ impl Builder<'_> {
         let [both, decay, step] = [channels + value_heads * size, value_heads, value_heads]
             .map(|rows| self.project(BlockType::F32, input, rows, None));
         let [mixed, gate] = [0..channels, channels..channels + value_heads * size].map(|it| self.graph.slice(both, it));
-        let [taps, decay_bias, decay_rate] = [channels * DeltaNet::TAPS, value_heads, value_heads].map(|it| self.vector(it));
+        let [taps, decay_bias, decay_rate] =
+            [channels * DeltaNet::TAPS, value_heads, value_heads].map(|it| self.vector(it));
         let (norm, first_head) = (self.norm(size), 0);
-        let net = DeltaNet { mixed, gate, decay, step, key_heads, value_heads, size, taps, decay_bias, decay_rate, norm, first_head };
+        let net = DeltaNet {
+            mixed,
+            gate,
+            decay,
+            step,
+            key_heads,
+            value_heads,
+            size,
+            taps,
+            decay_bias,
+            decay_rate,
+            norm,
+            first_head,
+        };
         let result = self.graph.recur(net);
         let delta = self.project(BlockType::F32, result, self.probe.width, None);
         self.graph.add(x, delta)

@@ -38,7 +38,10 @@ pub fn recur(head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [
     for (side, (line, recent)) in lines.iter_mut().zip(recent.chunks_exact_mut((TAPS - 1) * size)).enumerate() {
         let (line, input) = (&mut line[..size], &token.mixed[side][..size]);
         for (at, (x, taps)) in line.iter_mut().zip(head.taps[side].as_chunks::<TAPS>().0).enumerate() {
-            *x = recent[at] * taps[0] + recent[size + at] * taps[1] + recent[2 * size + at] * taps[2] + input[at] * taps[3];
+            *x = recent[at] * taps[0]
+                + recent[size + at] * taps[1]
+                + recent[2 * size + at] * taps[2]
+                + input[at] * taps[3];
         }
         recent.copy_within(size.., 0);
         recent[2 * size..].copy_from_slice(input);

@@ -1,8 +1,8 @@
 //! Operations on one token's row.
 
 use super::math::{exp, gelu, reciprocal, reciprocal_root, settle, sigmoid, silu};
-use crate::{Activation, Norm};
 use crate::layout::{BLOCK, GROUP};
+use crate::{Activation, Norm};
 
 /// Squares are summed by fours, then by blocks, then by groups.
 #[inline(always)]

@@ -78,8 +78,14 @@ impl Step<'_> {
         }
         if let Some(ring) = layer.ring.filter(|_| self.shape.state.returns > 0 && self.graph.is_last_reader(result)) {
             let returns = self.scratch(self.program.tables.state + self.shape.state.ring(ring)[2]);
-            let arguments = Arguments::new(&[layer.offset, layer.bytes() / 16], &[], &[returns, self.bays(layer, result)]);
-            waves.push(Wave::one("empty bay", self.kernel(Shader::EmptyBay, 256), [1, self.shape.state.returns, 1], arguments));
+            let arguments =
+                Arguments::new(&[layer.offset, layer.bytes() / 16], &[], &[returns, self.bays(layer, result)]);
+            waves.push(Wave::one(
+                "empty bay",
+                self.kernel(Shader::EmptyBay, 256),
+                [1, self.shape.state.returns, 1],
+                arguments,
+            ));
         }
     }
 
@@ -96,7 +102,8 @@ impl Step<'_> {
             (Setting::Turned, turned.len()),
             (Setting::Stages, bits(&[&norms.map(|norm| norm.is_some())[..], &[layer.appended.is_some()]].concat())),
         ]);
-        let (weights, norms): (Vec<u64>, Vec<[f32; 2]>) = norms.into_iter().map(|norm| self.norm_arguments(norm)).unzip();
+        let (weights, norms): (Vec<u64>, Vec<[f32; 2]>) =
+            norms.into_iter().map(|norm| self.norm_arguments(norm)).unzip();
         let [key, value] = layer.appended.unwrap_or([layer.query; 2]);
         let inputs = [layer.query, key, value].map(|value| self.buffer(value, Form::Floats));
         let tables = [4 * turned.start, self.tables_of(&layer)[1]].map(|offset| self.scratch(offset));
@@ -133,7 +140,8 @@ impl Step<'_> {
         let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
         let buffers = [Form::Queries, Form::Vectors, Form::States].map(|form| self.buffer(result, form));
         let counts = [layer.offset, segments.start, segments.end];
-        let arguments = Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.bays(layer, result)]].concat());
+        let arguments =
+            Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.bays(layer, result)]].concat());
         let groups = [kv, items.len(), (queries / kv).div_ceil(shape.item_rows)];
         let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
         let work = (groups.iter().product::<usize>() * shape.item_rows * depth * 2 * size) as u64;
@@ -153,8 +161,7 @@ impl Step<'_> {
     }
 
     fn end_round(&self, layer: Attention, result: Value, Pass { segments, .. }: &Pass) -> Wave {
-        let pass =
-            RowPass { source: Source::Fold, add: None, norm: None, result };
+        let pass = RowPass { source: Source::Fold, add: None, norm: None, result };
         let kernel = self.kernel(Shader::Fold, layer.heads.size).with([(Setting::Split, 1)]);
         let (_, kernel, mut words) = self.with_pass(kernel, pass, 1, true);
         words.extend([segments.start, segments.end].map(|segment| segment as u32));

@@ -24,7 +24,8 @@ impl Step<'_> {
         let arguments = Arguments::new(
             &[net.first_head, tables.run_bytes()],
             &[epsilon, query_gain, key_gain, norm.epsilon, norm.gain, 1.0 / size as f32],
-            &[&inputs[..], &vectors, &[self.scratch(self.program.tables.state), self.buffer(result, Form::Floats)]].concat(),
+            &[&inputs[..], &vectors, &[self.scratch(self.program.tables.state), self.buffer(result, Form::Floats)]]
+                .concat(),
         );
         // Few workgroups take their tokens one after another, so a multiply-add counts for many.
         let work = (64 * self.shape.tokens * value_heads * size * size) as u64;

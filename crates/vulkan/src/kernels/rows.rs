@@ -43,13 +43,15 @@ impl Step<'_> {
         let (width, tables) = (self.graph.shape(result).width, self.program.tables);
         let floats = |value: Value| self.program.offset(value, Form::Floats);
         let inverse = (1.0 / width as f32).to_bits() as usize;
-        let mut kernel = kernel.with([(Setting::Width, width), (Setting::PassItems, items), (Setting::InverseWidth, inverse)]);
+        let mut kernel =
+            kernel.with([(Setting::Width, width), (Setting::PassItems, items), (Setting::InverseWidth, inverse)]);
         let (mut detail, mut vector) = (0, None);
         let (name, id, [first, second]) = match source {
             Source::Load(input) => ("load", 0, [floats(input), None]),
             Source::Op(Op::Pick { input }) => ("pick", 1, [floats(input), Some(tables.picks)]),
             Source::Op(Op::Gate { gate, up, activation }) => {
-                let settings = [(Setting::Activation, activation as usize), (Setting::SourceWidth, self.graph.shape(gate).width)];
+                let settings =
+                    [(Setting::Activation, activation as usize), (Setting::SourceWidth, self.graph.shape(gate).width)];
                 kernel = kernel.with(settings);
                 ("gate", 2, [gate, up].map(floats))
             }
@@ -84,8 +86,14 @@ impl Step<'_> {
         if matches!(source, Source::Load(input) if input == result) {
             outputs[0] = None;
         }
-        let stages =
-            bits(&[&[add.is_some(), kept.is_some(), norm.is_some()][..], &outputs.map(|it| it.is_some()), &[vector.is_some()]].concat());
+        let stages = bits(
+            &[
+                &[add.is_some(), kept.is_some(), norm.is_some()][..],
+                &outputs.map(|it| it.is_some()),
+                &[vector.is_some()],
+            ]
+            .concat(),
+        );
         let (base, [scale, sum_gain]) = add.map_or((None, [0.0; 2]), |(base, factors)| (floats(base), factors));
         let (weight, [epsilon, gain]) = self.norm_arguments(norm.map(|(norm, _)| norm));
         let offsets = [Some(writes.into()), first, second, Some(detail), base, kept].into_iter().chain(outputs);
