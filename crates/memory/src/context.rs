@@ -4,7 +4,7 @@ use outcore_ops::history::SEGMENT_PAGES;
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Far, Graph, Limits};
 
-use crate::division::HELPED_TOKENS;
+use crate::division::ATTENDED_TOKENS;
 use crate::{Budgets, Demand, Plan};
 
 /// The positions that most conversations stay within. Their pages come before weights.
@@ -60,7 +60,7 @@ pub(crate) fn far(demand: &Demand, budgets: Budgets, limits: Limits, spills: boo
     let bytes = BAY_BYTES.min(budgets.of(budgets.fastest()).as_usize() / BAY_SHARE);
     let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(Wanted::new(demand, limits, 0).total);
     let helps = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();
-    Far { bay_pages: pages.max(least_bay(limits)), spills, helped: if helps { HELPED_TOKENS } else { 0 } }
+    Far { bay_pages: pages.max(least_bay(limits)), spills, helped: if helps { ATTENDED_TOKENS } else { 0 } }
 }
 
 /// The same for a small step, whose scratch is never lent.

@@ -10,12 +10,14 @@
 
 // A patch is 16 positions by 16 dimensions: 32 consecutive quads of a page. Two are staged side by side.
 const uint PATCHES = HEAD_SIZE / 16, COLUMNS = (PATCHES + 7) / 8, SHARES = (32 + LANES - 1) / LANES;
-const uint STAGE_PITCH = 5, QUERY_PITCH = PLANES + 1, SCORE_PITCH = SEGMENT / 4 + 1, WEIGHT_PITCH = SEGMENT / 4 + 2;
+const uint STAGE_PITCH = 5, QUERY_PITCH = PLANES + 1, SCORE_PITCH = SEGMENT / 4 + 1;
+// Large heads leave little room, so a row's weights then take the place of its scores, at the cost of a barrier.
+const bool IN_PLACE = HEAD_SIZE > 128;
+const uint WEIGHTS = IN_PLACE ? 0 : ROWS * SCORE_PITCH, WEIGHT_PITCH = IN_PLACE ? SCORE_PITCH : SEGMENT / 8 + 1;
 const uint TALL = ROWS / M, WIDE = 16 / N, DEEP = 16 / K, ROW_ITEMS = (ROWS * 8 + THREADS - 1) / THREADS;
 
 shared uvec4 queries[ROWS * QUERY_PITCH], stage[8 * PAGE * STAGE_PITCH];
-shared vec4 scores[ROWS * SCORE_PITCH];
-shared uvec2 weights[ROWS * WEIGHT_PITCH];
+shared uvec4 scores[WEIGHTS + ROWS * WEIGHT_PITCH];
 shared float old_factors[ROWS], new_factors[ROWS], results[ROWS], iota[16];
 
 uvec4 keys[PATCHES * SHARES], values[COLUMNS * SEGMENT_PAGES * SHARES];
@@ -71,6 +73,7 @@ void score_page() {
             }
         }
     }
+    if (IN_PLACE) barrier();
     EACH(j, WIDE) EACH(i, TALL) {
         coopMatStore(sum[j * TALL + i], scores, i * M * SCORE_PITCH + gl_SubgroupID * 4 + j * N / 4, SCORE_PITCH, BY_ROW);
     }
@@ -84,7 +87,7 @@ void weigh_row(uint item, uint row, uint lane, uint segment) {
     float maximum = LOWEST;
     EACH(i, 4) {
         uint four = i * 8 + lane;
-        score[i] = scores[row * SCORE_PITCH + four] * scale;
+        score[i] = uintBitsToFloat(scores[row * SCORE_PITCH + four]) * scale;
         if (visible < int(SEGMENT)) score[i] = mix(vec4(LOWEST), score[i], lessThan(4 * int(four) + ivec4(0, 1, 2, 3), ivec4(visible)));
         if (hidden > 0) score[i] = mix(score[i], vec4(LOWEST), lessThan(4 * int(four) + ivec4(0, 1, 2, 3), ivec4(hidden)));
         maximum = max(maximum, max(max(score[i].x, score[i].y), max(score[i].z, score[i].w)));
@@ -95,7 +98,9 @@ void weigh_row(uint item, uint row, uint lane, uint segment) {
         precise vec4 gap = (score[i] - (visible > 0 && hidden < int(SEGMENT) ? maximum : 0.0)) * 1.44269504;
         vec4 weight = exp2(gap);
         weight_sum += (weight.x + weight.y) + (weight.z + weight.w);
-        weights[row * WEIGHT_PITCH + i * 8 + lane] = uvec2(packHalf2x16(weight.xy), packHalf2x16(weight.zw));
+        uint at = WEIGHTS + row * WEIGHT_PITCH + i * 4 + lane / 2;
+        scores[at][lane % 2 * 2] = packHalf2x16(weight.xy);
+        scores[at][lane % 2 * 2 + 1] = packHalf2x16(weight.zw);
     }
     EACH(bit, 3) weight_sum += subgroupShuffleXor(weight_sum, 1u << bit);
     if (SPLIT) state[item] = vec2(LOWEST, 0.0);
@@ -125,8 +130,8 @@ void sum_values(uint c, uint segment) {
             Right(float16_t) right;
             coopMatLoad(right, stage, CORNER + piece * K * STAGE_PITCH + 2 * side + j * N / 8, STAGE_PITCH, BY_ROW);
             EACH(i, TALL) {
-                uint at = i * M * WEIGHT_PITCH + ((2 * pair + side) * PAGE + piece * K) / 4;
-                coopMatLoad(left, weights, at, WEIGHT_PITCH, BY_ROW);
+                uint at = WEIGHTS + i * M * WEIGHT_PITCH + ((2 * pair + side) * PAGE + piece * K) / 8;
+                coopMatLoad(left, scores, at, WEIGHT_PITCH, BY_ROW);
                 sum[j * TALL + i] = coopMatMulAdd(left, right, sum[j * TALL + i]);
             }
         }

@@ -17,7 +17,8 @@ const STAGING_LOADS: usize = 4;
 
 /// As attention_units.comp declares it: queries, scores and weights for each row, and the subgroups' stages.
 fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
-    rows * ((2 * head_size + 16) + 528 + 272 + 12) + 10240 + 64 <= hardware.shared_bytes
+    let weights = if head_size > 128 { 0 } else { 272 };
+    rows * ((2 * head_size + 16) + 528 + weights + 12) + 10240 + 64 <= hardware.shared_bytes
 }
 
 /// The matrix units, if heads of this size go on them.
