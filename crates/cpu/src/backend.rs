@@ -35,6 +35,11 @@ impl Cpu {
         Self::with_kernels(isa.kernels().ok_or_else(lacking)?, threads)
     }
 
+    /// Makes the `chosen` slabs those of `owner`, or without one gives them back.
+    pub fn borrow_slabs(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
+        self.slabs.borrow(owner.map(|owner| &owner.slabs), chosen);
+    }
+
     pub(crate) fn with_kernels(kernels: Box<dyn Kernels>, threads: usize) -> Result<Self, Error> {
         if !(1..=Self::MAX_THREADS).contains(&threads) {
             let most = Self::MAX_THREADS;
@@ -103,8 +108,10 @@ impl Backend for Cpu {
             }
         }
         let floats = runs.iter().map(|run| run.outputs).sum::<usize>() * bound.graph.shape(bound.graph.logits()).width;
+        let exported = runs.iter().map(|run| run.tokens).sum::<usize>() * bound.graph.exported_width();
+        let start = bound.placement.exchange.after(bound.schedule.logits - exported * size_of::<f32>());
         // SAFETY: the step has ended, and the logits borrow the back end exclusively.
-        Ok(unsafe { self.slabs.grid(bound.placement.exchange.after(bound.schedule.logits), 1, floats).row(0) })
+        Ok(unsafe { self.slabs.grid(start, 1, exported + floats).row(0) })
     }
 
     fn profile(&mut self) -> Vec<KernelTime> {

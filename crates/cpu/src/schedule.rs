@@ -63,7 +63,7 @@ impl Item {
 pub struct Schedule {
     pub stages: Vec<Stage>,
     pub scratch: BTreeMap<Item, usize>,
-    /// Offsets in the exchange extent, which starts with the embeddings.
+    /// Offsets in the exchange extent, which starts with the embeddings. What is exported ends at the logits.
     pub rotations: usize,
     pub logits: usize,
     pub needs: Needs,
@@ -96,15 +96,15 @@ impl Schedule {
                 buffer.life = *buffer.life.start()..=index;
             }
         }
-        for exchanged in [Graph::INPUT, graph.logits()] {
+        for exchanged in [Graph::INPUT, graph.logits()].into_iter().chain(graph.exported()) {
             buffers.remove(&Item::Value(exchanged.0));
         }
         let (items, buffers): (Vec<Item>, Vec<Buffer>) = buffers.into_iter().unzip();
         let (offsets, scratch) = scratch::pack(&buffers);
 
         let rotations = value_bytes(Graph::INPUT.0).next_multiple_of(Place::GRANULE);
-        let logits =
-            (rotations + limits.tokens * graph.rotation_width() * size_of::<f32>()).next_multiple_of(Place::GRANULE);
+        let floats = limits.tokens * (graph.rotation_width() + graph.exported_width());
+        let logits = (rotations + floats * size_of::<f32>()).next_multiple_of(Place::GRANULE);
         let needs = Needs { scratch, exchange: logits + value_bytes(graph.logits().0) };
         Self { stages, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
     }

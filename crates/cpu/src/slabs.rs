@@ -40,6 +40,14 @@ impl Slabs {
         self.0.get_mut(slab.0 as usize).and_then(Option::take);
     }
 
+    pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
+        let theirs = owner.map_or(&[][..], |owner| &owner.0);
+        self.0.resize(self.0.len().max(theirs.len()), None);
+        for (index, own) in self.0.iter_mut().enumerate().filter(|&(index, _)| chosen(SlabId(index as u32))) {
+            *own = theirs.get(index).cloned().flatten();
+        }
+    }
+
     /// Panics unless the rows lie within a slab.
     pub fn grid<T: Pod>(&self, place: Place, rows: usize, width: usize) -> Grid<'_, T> {
         let slab = self.0[place.slab.0 as usize].as_ref().expect("a place is in an allocated slab").bytes();

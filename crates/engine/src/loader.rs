@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use outcore_formats::Files;
+use outcore_formats::{BlockType, Files, dequantize, quantize};
 use outcore_memory::Layout;
-use outcore_ops::layout::{STRIP, repack};
+use outcore_ops::layout::{BLOCK, STRIP, repack};
 use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, VectorId, Writer, packing};
 
 use crate::{Bytes, Model, Progress, workers};
@@ -58,7 +58,7 @@ struct Buffers {
     repacked: Vec<u8>,
 }
 
-/// Is given a piece, its rows as the file stores them, and a buffer of its own.
+/// Is given a piece, its rows as a file stores its type, and a buffer of its own.
 type Visit<'a> = &'a (dyn Fn(&Extent, &[u8], &mut Vec<u8>) -> Result<(), Error> + Sync);
 
 /// Reads a model's matrices. Callers take turns, so that there are never more buffers than [`buffer_bytes`] allows.
@@ -84,7 +84,7 @@ impl Reader {
     }
 
     fn stored_strip_bytes(&self, extent: &Extent) -> usize {
-        STRIP * self.matrix(extent).kind.bytes(self.matrix(extent).columns)
+        STRIP * self.model.stored_kind(self.matrix(extent)).bytes(self.matrix(extent).columns)
     }
 
     /// Gives each piece of the extents to `visit`.
@@ -107,7 +107,7 @@ impl Reader {
             let tensor = &self.model.rows_of(matrix);
             let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
             self.files.read_rows(tensor, first..end, stored)?;
-            visit(&piece, stored, &mut buffers.repacked)?;
+            visit(&piece, narrow(stored, tensor.kind, matrix.kind), &mut buffers.repacked)?;
             done.fetch_add((piece.strips.len() * self.stored_strip_bytes(&piece)) as u64, Ordering::Relaxed);
             Ok(())
         };
@@ -163,6 +163,20 @@ pub(crate) fn arrange(matrix: &Matrix, stored: &[u8], strips: &mut [u8]) -> Resu
         None => repack(kind, columns, stored, strips),
     }
     Ok(())
+}
+
+/// Turns blocks into those of a smaller type, where they are. Unless the types are equal, each has at most [`BLOCK`] values.
+fn narrow(bytes: &mut [u8], from: BlockType, to: BlockType) -> &[u8] {
+    if from == to {
+        return bytes;
+    }
+    let (count, mut values) = (bytes.len() / from.bytes(BLOCK) * BLOCK, [0.0; 32 * BLOCK]);
+    for first in (0..count).step_by(values.len()) {
+        let end = count.min(first + values.len());
+        dequantize(from, &bytes[from.bytes(first)..from.bytes(end)], &mut values[..end - first]);
+        quantize(to, &values[..end - first], &mut bytes[to.bytes(first)..to.bytes(end)]);
+    }
+    &bytes[..to.bytes(count)]
 }
 
 fn prefix(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {

@@ -215,7 +215,7 @@ impl Stand<'_> {
         self.backend.bind(Arc::new(self.graph(end, times)), LIMITS, placement)?;
 
         // The graph has no attention, so its page is never read.
-        let runs = [Run { start: 0, tokens: 1, outputs: 1, pages: &[Page::Memory(scratch)], state: &[] }];
+        let runs = [Run { start: 0, tokens: 1, outputs: 1, tentative: 0, pages: &[Page::Memory(scratch)], state: &[] }];
         let (mut timer, mut random) = (Timer { helper, directory: Directory::default(), seconds: 0.0 }, Random(1));
         let step = |_| {
             self.backend.inputs(1).embeddings.fill_with(|| random.signed());

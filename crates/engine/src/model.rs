@@ -68,6 +68,11 @@ impl Model {
         self.file.tensor(name).or(self.adapters.tensors.get(name)).expect("a graph names only its model's tensors")
     }
 
+    /// It differs from the matrix's own in a drafter's copy.
+    pub(crate) fn stored_kind(&self, matrix: &Matrix) -> BlockType {
+        self.tensor(&matrix.name).kind
+    }
+
     pub(crate) fn rows_of(&self, matrix: &Matrix) -> Tensor {
         let whole = self.tensor(&matrix.name).clone();
         matrix.parts.iter().fold(whole, |tensor, (period, part)| tensor.rows_of(*period, part.clone()))

@@ -42,6 +42,10 @@ impl Slab {
     pub fn holds_experts(&self) -> bool {
         Group::of(self.id).0 == Group::ExpertsInRam
     }
+
+    pub fn is_for_pages(id: SlabId) -> bool {
+        matches!(Group::of(id).0, Group::VramPages | Group::RamPages)
+    }
 }
 
 /// All memory under a pair of budgets, as planned. Extents are whole granules.

@@ -59,6 +59,9 @@ impl Layout {
         for &(account, bytes) in demand.overhead.iter().chain([&host]) {
             arena.charge(Tier::Ram, account, bytes)?;
         }
+        for tier in [Tier::Vram, Tier::Ram] {
+            arena.charge(tier, Account::Drafter, demand.drafter[tier as usize])?;
+        }
         let vectors = contents.vectors.iter().map(|&bytes| arena.append(budgets.fastest(), Account::Weights, bytes));
         let vectors = vectors.collect::<Result<Vec<Place>, _>>()?;
         let vram_left = |arena: &Arena| budgets.vram.map(|vram| (vram - arena.usage().vram).as_usize());

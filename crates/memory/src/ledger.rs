@@ -24,6 +24,8 @@ pub enum Account {
     Stream,
     /// A step's inputs and logits.
     Exchange,
+    /// All that a drafter takes: its weights, its context and its working memory.
+    Drafter,
     /// VRAM on a device that takes it from the system's RAM.
     SharedVram,
     /// Code, stacks, the model's headers, and each sequence's ids.
@@ -45,6 +47,7 @@ impl fmt::Display for Account {
             Self::Loan => "weights, lent to prefill",
             Self::Stream => "weights from disk",
             Self::Exchange => "exchange",
+            Self::Drafter => "drafter",
             Self::SharedVram => "shared VRAM",
             Self::Process => "process",
             Self::Tokenizer => "tokenizer",

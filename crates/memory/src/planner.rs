@@ -43,6 +43,8 @@ pub struct Demand<'a> {
     pub cpu_attends: bool,
     /// What the process takes outside the slabs, in RAM.
     pub overhead: &'a [(Account, Bytes)],
+    /// What a drafter takes of VRAM and of RAM.
+    pub drafter: [Bytes; 2],
     /// The planner chooses these two unless they are given.
     pub context: Option<usize>,
     pub ubatch: Option<usize>,
@@ -278,6 +280,7 @@ impl Planner<'_> {
             return Err(PlanError::Piece { needed: piece, limit });
         }
         let vram = Bytes::of(self.contents.vectors.iter().sum::<usize>() + granules(needs.scratch.max(1)));
+        let vram = vram + self.demand.drafter[Tier::Vram as usize];
         let needed = Bytes::of(needs.scratch.max(needs.exchange));
         let usage = self.least_usage(least, self.budgets.vram.map(|_| vram));
         usage.ok_or(PlanError::Step { needed, limit, ubatch: least.tokens })

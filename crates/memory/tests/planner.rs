@@ -114,6 +114,7 @@ impl Case {
         let on_gpu = budgets.vram.is_some();
         plan(
             Demand {
+                drafter: [Bytes::ZERO; 2],
                 graph,
                 needs: &needs,
                 on_gpu,

@@ -17,6 +17,7 @@ use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
 use architectures::{gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen35};
+pub use blocks::MultiToken;
 pub use error::Error;
 use source::Source;
 
@@ -57,4 +58,13 @@ pub fn build(file: &ModelFile) -> Result<Graph, Error> {
         return Err(Error::Unsupported("no layer of attention".into()));
     }
     Ok(graph.with_kv_types([KvType::F16; 2]))
+}
+
+/// The block with which a model that [`build`] accepts drafts tokens, if its file has one that we know.
+pub fn multi_token(file: &ModelFile) -> Result<Option<MultiToken>, Error> {
+    let used = RefCell::default();
+    let mut block = Source::new(file, &used)?;
+    block.layer = Some(block.layer_count()?);
+    let is_known = matches!(block.architecture, "qwen35" | "qwen35moe") && block.has("nextn.eh_proj.weight");
+    is_known.then(|| qwen35::multi_token(&block)).transpose()
 }

@@ -58,6 +58,8 @@ pub struct Run<'a> {
     pub tokens: usize,
     /// How many of the last tokens give logits.
     pub outputs: usize,
+    /// How many of the last tokens leave no trace in the heads of delta nets, so that they can be taken back.
+    pub tentative: usize,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
     pub pages: &'a [Page],
     /// The pages of its [`crate::State`] at that length. At position 0 they too may hold any bytes.
@@ -128,7 +130,8 @@ pub trait Backend: Send + Sync {
     /// The next step's inputs, to be filled in before each step.
     fn inputs(&mut self, tokens: usize) -> Inputs<'_>;
 
-    /// Runs the graph over a batch within the bound limits, and returns a row of logits for each output.
+    /// Runs the graph over a batch within the bound limits, and returns a row of logits for each output. Before
+    /// those comes each token's row of [`Graph::exported`], if there is such a value.
     fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
 
     /// Starts timing kernels, which slows steps, and returns the times since the last call.

@@ -143,6 +143,8 @@ pub struct Graph {
     /// The bytes of any page. This and `state` are set by [`Self::with_kv_types`].
     pub page_bytes: usize,
     pub state: State,
+    /// Whether a step gives the host [`Self::hidden`] too.
+    pub exports: bool,
 }
 
 impl Graph {
@@ -157,8 +159,8 @@ impl Graph {
     pub fn new(embedding: Embedding, layer_embedding: Option<Embedding>, context: usize) -> Self {
         let width = embedding.width + layer_embedding.as_ref().map_or(0, |table| table.width);
         let (ops, values) = (vec![Op::Input], vec![Shape { rows: Rows::Tokens, width }]);
-        let (ropes, matrices, vectors, page_bytes, state) = Default::default();
-        Self { embedding, layer_embedding, ropes, context, ops, values, matrices, vectors, page_bytes, state }
+        let (ropes, matrices, vectors, page_bytes, state, exports) = Default::default();
+        Self { embedding, layer_embedding, ropes, context, ops, values, matrices, vectors, page_bytes, state, exports }
     }
 
     pub fn embeddings(&self) -> impl Iterator<Item = &Embedding> {
@@ -191,6 +193,26 @@ impl Graph {
 
     pub fn logits(&self) -> Value {
         Value(self.ops.len() - 1)
+    }
+
+    /// The last layer's result, for every token, and the norm that it goes through on its way to the logits.
+    pub fn hidden(&self) -> Option<(Value, Norm)> {
+        self.ops.iter().rev().find_map(|op| match *op {
+            Op::Norm { input, norm } => match self.ops[input.0] {
+                Op::Pick { input } => Some((input, norm)),
+                _ => None,
+            },
+            _ => None,
+        })
+    }
+
+    pub fn exported(&self) -> Option<Value> {
+        self.exports.then(|| self.hidden()).flatten().map(|(value, _)| value)
+    }
+
+    /// The floats that a step gives for each token, before the logits.
+    pub fn exported_width(&self) -> usize {
+        self.exported().map_or(0, |value| self.shape(value).width)
     }
 
     pub fn matrix(&mut self, matrix: Matrix) -> MatrixId {

@@ -158,6 +158,7 @@ mod tests {
                 tables.push((start, table));
             }
             let run = |(start, table): &'static (usize, Vec<Page>)| Run {
+                tentative: 0,
                 start: *start,
                 tokens: 3,
                 outputs: 0,

@@ -226,7 +226,7 @@ fn run_steps(
     for step in steps {
         let run = |&(sequence, tokens): &(usize, usize)| {
             let start = logits[sequence].len() / vocabulary;
-            Run { start, tokens, outputs: tokens, pages: &pages[sequence].0, state: &pages[sequence].1 }
+            Run { start, tokens, outputs: tokens, tentative: 0, pages: &pages[sequence].0, state: &pages[sequence].1 }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
         let inputs = backend.inputs(runs.iter().map(|run| run.tokens).sum());

@@ -57,6 +57,18 @@ impl State {
         Some((index % self.rings, last - (last - index / self.rings) % self.slots()))
     }
 
+    /// A full ring's oldest page is in no window, and tokens that were taken back may have overwritten it. For its
+    /// index this gives that of the next page, and any other it leaves.
+    pub fn stand_in(&self, index: usize, positions: usize) -> usize {
+        let is_oldest = |&(_, page): &(usize, usize)| page + self.slots() == positions.div_ceil(PAGE);
+        self.ring_and_page(index, positions).filter(is_oldest).map_or(index, |(ring, page)| self.index(ring, page + 1))
+    }
+
+    /// The most tokens that a sequence may have written, and still go back to after the first of them.
+    pub fn most_undone(&self) -> usize {
+        if self.rings > 0 { PAGE + 1 } else { usize::MAX }
+    }
+
     /// The pages that a step over these positions writes to, in order.
     pub fn written(&self, positions: Range<usize>) -> Vec<usize> {
         let is_written = |&index: &usize| {
@@ -198,6 +210,19 @@ mod tests {
     use crate::probe::Random;
 
     #[test]
+    fn tokens_that_are_taken_back_overwrite_only_a_page_that_has_a_stand_in() {
+        for (window, start) in (17..70).flat_map(|window| (1..150).map(move |start| (window, start))) {
+            let state = State { rings: 1, window, ..State::default() };
+            let (kept, last) = (start + 1, (start + state.most_undone() - 1) / PAGE);
+            for index in 0..state.pages(kept) {
+                let (_, page) = state.ring_and_page(index, kept).unwrap();
+                let (is_overwritten, is_seen) = (page + state.slots() <= last, (page + 1) * PAGE + window > kept + 1);
+                assert!(if state.stand_in(index, kept) == index { !is_overwritten } else { !is_seen });
+            }
+        }
+    }
+
+    #[test]
     fn a_step_finds_each_page_of_its_window_and_leaves_the_last_ones_in_the_ring() {
         let mut random = Random(1);
         for _ in 0..300 {
@@ -205,7 +230,7 @@ mod tests {
             let (mut ring, mut start) = (vec![usize::MAX; state.slots()], 0);
             for _ in 0..20 {
                 let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
-                let (laps, runs) = Lap::all(&state, &[Run { start, tokens, outputs: 0, pages: &[], state: &[] }]);
+                let (laps, runs) = Lap::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
                 let (lap, base, end) = (laps[0], (start - runs[0].start) / PAGE, start + tokens);
                 let (mut bay, before) = (vec![usize::MAX; Lap::bay_rows(tokens)], ring.clone());
                 for page in start / PAGE..end.div_ceil(PAGE) {

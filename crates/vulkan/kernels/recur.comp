@@ -22,7 +22,7 @@ ARGUMENTS(
     Address decay_biases;
     Address decay_rates;
     Address norm_weight;
-    Address runs;  // for each: its first token, their count, and its first position; and from the next quad on, its pages
+    Address runs;  // for each: its first token, their count, its first position, and how many it keeps; and then its pages
     Address outputs;
 )
 
@@ -72,8 +72,8 @@ void main() {
     }
     float own_weight = Floats(norm_weight).at[thread];
 
-    for (uint done = 0; done < run.y; done += TOKENS) {
-        uint first = run.x + done, count = min(TOKENS, run.y - done);
+    for (uint done = 0; done < run.y;) {
+        uint first = run.x + done, count = min(TOKENS, (done < run.w ? run.w : run.y) - done);
         vec4 loaded[TOKENS];
         EACH(token, TOKENS) {
             uint at = first + min(token, count - 1);
@@ -119,7 +119,9 @@ void main() {
             precise float x = OWN(VALUE, token) * line_factor(LINE(VALUE, token), vec2(epsilon, gain)) * own_weight * silu(loaded[token].w);
             FloatsOut(outputs).at[((first + token) * HEADS + head) * HEAD_SIZE + thread] = settle(x);
         }
+        done += count;
+        if (done != run.w) continue;
+        EACH(four, FOURS) EACH(i, 4) FloatsOut(state).at[(4 * four + i) * HEAD_SIZE] = column[four][i];
+        EACH(side, 3) EACH(i, RECENT) FloatsOut(state).at[(HEAD_SIZE + side * RECENT + i) * HEAD_SIZE] = recent[side][i];
     }
-    EACH(four, FOURS) EACH(i, 4) FloatsOut(state).at[(4 * four + i) * HEAD_SIZE] = column[four][i];
-    EACH(side, 3) EACH(i, RECENT) FloatsOut(state).at[(HEAD_SIZE + side * RECENT + i) * HEAD_SIZE] = recent[side][i];
 }

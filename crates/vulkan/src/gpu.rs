@@ -53,6 +53,18 @@ impl Gpu {
         Ok(Self { bound: None, slabs, mover, pipelines, features: device.description.features, device, times: None })
     }
 
+    /// Another back end on this device, for another graph. The two must take their steps by turns.
+    pub fn sibling(&self) -> Result<Self, Error> {
+        let (device, slabs) = (self.device.clone(), self.slabs.sibling());
+        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device)?);
+        Ok(Self { bound: None, slabs, mover, pipelines, features: self.features, device, times: None })
+    }
+
+    /// Makes the `chosen` slabs those of a sibling, or without one gives them back. No placement may use them.
+    pub fn borrow_slabs(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
+        self.slabs.borrow(owner.map(|owner| &owner.slabs), chosen);
+    }
+
     pub fn features(&self) -> Features {
         self.features
     }
@@ -181,7 +193,8 @@ impl Backend for Gpu {
                 None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
             }
         }
-        Ok(bytemuck::cast_slice(&exchange[program.logits..][..outputs * graph.shape(graph.logits()).width * 4]))
+        let [before, after] = [tokens * graph.exported_width(), outputs * graph.shape(graph.logits()).width];
+        Ok(bytemuck::cast_slice(&exchange[program.logits - 4 * before..program.logits + 4 * after]))
     }
 
     fn profile(&mut self) -> Vec<KernelTime> {

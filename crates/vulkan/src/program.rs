@@ -56,7 +56,7 @@ pub struct Program {
     /// Where the batch's tables and the experts' are, at the start of both scratch and exchange memory.
     pub tables: Tables,
     pub routing: Routing,
-    /// Offsets in exchange memory.
+    /// Offsets in exchange memory. What is exported ends at the logits.
     pub embeddings: usize,
     pub logits: usize,
     pub cpu_input: usize,
@@ -80,7 +80,7 @@ impl Program {
         let buffers = lives.into_keys().zip(offsets.into_iter().map(|offset| fixed + offset)).collect();
 
         let floats = |value| bytes(graph, limits, value, Form::Floats).next_multiple_of(Place::GRANULE);
-        let (embeddings, logits) = (fixed, fixed + floats(Graph::INPUT));
+        let (embeddings, logits) = (fixed, fixed + floats(Graph::INPUT) + graph.exported().map_or(0, floats));
         let helped = |value: Value| {
             let shape = graph.shape(value);
             let rows = shape.rows.count(limits.helped, limits.helped.min(limits.outputs));
@@ -162,7 +162,9 @@ fn lives(
             lives.entry((value.0, form)).or_insert((first, time)).1 = time;
         }
     }
-    lives.entry((graph.logits().0, Form::Floats)).or_insert((written[graph.logits().0], 0)).1 = stages.len();
+    for Value(given) in graph.exported().into_iter().chain([graph.logits()]) {
+        lives.entry((given, Form::Floats)).or_insert((written[given], 0)).1 = stages.len();
+    }
     lives
 }
 

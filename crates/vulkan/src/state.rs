@@ -69,7 +69,7 @@ impl StateTables {
         let (mut tables, mut token) = (Self { state, runs: runs.len() * state.heads.min(1), ..Self::default() }, 0);
         for (index, run) in runs[..tables.runs].iter().enumerate() {
             let (entry, pages) = out[index * tables.run_bytes()..].split_at_mut(ENTRY);
-            bytemuck::cast_slice_mut::<_, Entry>(entry)[0] = [token, run.tokens, run.start, 0].map(|word| word as u32);
+            bytemuck::cast_slice_mut::<_, Entry>(entry)[0] = [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
             let pages = bytemuck::cast_slice_mut::<_, u64>(pages).iter_mut().zip(&run.state[..state.head_pages()]);
             pages.for_each(|(entry, &page)| *entry = address(page));
             token += run.tokens;

@@ -111,6 +111,10 @@ impl<'a> Step<'a> {
         match value {
             Graph::INPUT => self.bound.placement.exchange,
             _ if value == self.graph.logits() => self.bound.placement.exchange.after(self.bound.schedule.logits),
+            _ if Some(value) == self.graph.exported() => {
+                let bytes = self.tokens() * self.graph.exported_width() * size_of::<f32>();
+                self.bound.placement.exchange.after(self.bound.schedule.logits - bytes)
+            }
             _ => self.scratch(Item::Value(value.0)),
         }
     }

@@ -26,12 +26,17 @@ impl Step<'_> {
             let (place, floats) =
                 (self.graph.state.head(runs[run].state, net.first_head + index), DeltaNet::head_floats(size));
             // SAFETY: a page that is written has one sequence, and this head one task.
-            let state = unsafe { self.slabs.grid(place, 1, floats).write(0, 0..floats) };
+            let mut state = unsafe { self.slabs.grid(place, 1, floats).write(0, 0..floats) };
             if runs[run].start == 0 {
                 state.fill(0.0);
             }
             let first = self.full.tokens.partition_point(|token| token.run < run);
-            for row in first..first + runs[run].tokens {
+            let (end, mut copy) = (first + runs[run].tokens, Vec::new());
+            for row in first..end {
+                if row == end - runs[run].tentative {
+                    copy = std::mem::take(&mut state).to_vec();
+                }
+                let state = if copy.is_empty() { &mut *state } else { &mut copy[..] };
                 // SAFETY: an earlier stage wrote the inputs, and this part of the output is this task's.
                 let (token, out) = unsafe {
                     let mixed = lines.map(|line| mixed.read(row, span(line, size)));

@@ -61,6 +61,7 @@ impl Sequence {
     }
 
     fn state_key(&self, position: usize, index: usize) -> Key {
+        let index = self.origin.state.stand_in(index, position);
         let page = self.origin.state.ring_and_page(index, position).map_or(usize::MAX, |(_, page)| page);
         (if page < position / PAGE { self.keys[page] } else { self.tip(position) }).of_checkpoint(index)
     }
@@ -102,7 +103,8 @@ impl Sequence {
     /// It must still have the room to grow.
     pub fn checkpoint(&mut self, context: &mut Context) {
         let (position, mut keys) = (self.computed, self.state_keys(self.computed));
-        keys.iter().enumerate().for_each(|(index, &key)| context.pool.seal(&mut self.pages.state, index, key));
+        let own = keys.iter().enumerate().filter(|&(index, _)| self.origin.state.stand_in(index, position) == index);
+        own.for_each(|(index, &key)| context.pool.seal(&mut self.pages.state, index, key));
         if !keys.is_empty() && !position.is_multiple_of(PAGE) {
             keys.push(self.partial_key(position));
             context.pool.seal(&mut self.pages.history, position / PAGE, keys[keys.len() - 1]);

@@ -165,6 +165,7 @@ impl Engine {
             for (index, &id) in table.pages()[..graph.state.pages(position)].iter().enumerate() {
                 context.spill.read_page(memory, context.pool.page(id), &mut page)?;
                 match graph.state.ring_and_page(index, position) {
+                    _ if graph.state.stand_in(index, position) != index => page.fill(0),
                     Some((ring, number)) => graph.fill_page(&mut page, Some(ring), position - number * PAGE, zeros),
                     None => page[graph.state.heads_in(index) * graph.state.head_bytes..].fill(0),
                 }
@@ -269,13 +270,13 @@ impl Engine {
         anchor: usize,
     ) -> Result<(), Error> {
         let [own, anchored] = [sequence.computed, anchor].map(|position| sequence.state_keys(position));
-        self.read_state(chain, &mut sequence.pages.state, &own, 0)?;
+        self.read_state(chain, &mut sequence.pages.state, (sequence.computed, &own), 0)?;
         // An anchor that the pool has already takes no more room.
         let (pool, table) = (&mut self.executor.context.pool, &mut sequence.pages.anchor);
         let known: Vec<_> = anchored.iter().map_while(|key| pool.find(key)).collect();
         let count = known.len();
         pool.assign(table, known, count, anchored.len() - count)?;
-        self.read_state(chain, table, &anchored, count)?;
+        self.read_state(chain, table, (anchor, &anchored), count)?;
         sequence.anchor = anchor;
         Ok(())
     }
@@ -285,7 +286,7 @@ impl Engine {
         &mut self,
         chain: &mut Chain<&mut dyn Read>,
         table: &mut PageTable,
-        keys: &[Key],
+        (position, keys): (usize, &[Key]),
         first: usize,
     ) -> Result<(), Error> {
         self.executor.change_layout()?;
@@ -298,7 +299,9 @@ impl Engine {
                     true
                 };
                 context.import(setup.processor.backend(), table, index..index + 1, copy)?;
-                context.pool.seal(table, index, key);
+                if setup.model.graph.state.stand_in(index, position) == index {
+                    context.pool.seal(table, index, key);
+                }
             }
         }
         Ok(())

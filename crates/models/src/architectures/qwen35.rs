@@ -3,29 +3,39 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
-use crate::Error;
+use crate::{Error, MultiToken};
 use crate::blocks::{Attention, Experts, Form, Gated, Linear, delta_net, finish, norm, project_all, start};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
-    // Its RoPE has sections for images, which all turn alike for text.
-    let form = Form { head_norms: true, gated: true, ..Form::new(Pairing::Halves) };
     let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
     for layer in &model.layers()? {
-        let normed = norm(&mut graph, layer, "attn_norm", x)?;
-        let mixed = match layer.is_among("attention.recurrent_layers", "full_attention_interval", 4)? {
-            true => delta_net(&mut graph, layer, normed)?,
-            false => Attention::apply(&mut graph, layer, form, normed)?.output,
-        };
-        x = graph.add(x, mixed);
-        let normed = norm(&mut graph, layer, "post_attention_norm", x)?;
-        let (base, mixed) = match layer.has("ffn_gate_inp") {
-            true => experts(&mut graph, layer, x, normed)?,
-            false => (x, Gated::dense(layer, Activation::Silu)?.apply(&mut graph, normed, None)),
-        };
-        x = graph.add(base, mixed);
+        let is_recurrent = layer.is_among("attention.recurrent_layers", "full_attention_interval", 4)?;
+        x = block(&mut graph, layer, is_recurrent, x)?;
     }
     finish(graph, model, x, 1.0)
+}
+
+/// The multi-token block is one more layer of attention.
+pub(crate) fn multi_token(layer: &Source<'_>) -> Result<MultiToken, Error> {
+    MultiToken::around(layer, |graph, x| block(graph, layer, false, x))
+}
+
+fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) -> Result<Value, Error> {
+    // Its RoPE has sections for images, which all turn alike for text.
+    let form = Form { head_norms: true, gated: true, ..Form::new(Pairing::Halves) };
+    let normed = norm(graph, layer, "attn_norm", x)?;
+    let mixed = match is_recurrent {
+        true => delta_net(graph, layer, normed)?,
+        false => Attention::apply(graph, layer, form, normed)?.output,
+    };
+    let x = graph.add(x, mixed);
+    let normed = norm(graph, layer, "post_attention_norm", x)?;
+    let (base, mixed) = match layer.has("ffn_gate_inp") {
+        true => experts(graph, layer, x, normed)?,
+        false => (x, Gated::dense(layer, Activation::Silu)?.apply(graph, normed, None)),
+    };
+    Ok(graph.add(base, mixed))
 }
 
 /// Returns `x` plus the shared expert's result, and the routed experts' result. Each step of the shared one comes next

@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod feed_forward;
 mod linear;
+mod multi_token;
 
 use outcore_ops::{Embedding, Graph, Norm, Value, Vector};
 
@@ -11,6 +12,7 @@ pub(crate) use self::attention::{Attention, Form, window};
 pub(crate) use self::delta_net::delta_net;
 pub(crate) use self::feed_forward::{Experts, Gated};
 pub(crate) use self::linear::{Linear, project_all};
+pub use self::multi_token::MultiToken;
 use crate::Error;
 use crate::source::{ANY, Source};
 
@@ -61,11 +63,15 @@ pub(crate) fn norm(graph: &mut Graph, source: &Source<'_>, name: &str, x: Value)
     Ok(RmsNorm::load(source, name, source.width()?)?.apply(graph, x))
 }
 
+fn output_name(model: &Source<'_>) -> &'static str {
+    if model.has("output") { "output" } else { EMBEDDING }
+}
+
 /// From the last layer's state to the logits, times `gain`. The matrix is linear, so the norm before it does that
 /// for nothing.
 pub(crate) fn finish(mut graph: Graph, model: &Source<'_>, x: Value, gain: f32) -> Result<Graph, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
-    let matrix = Linear::load(model, if model.has("output") { "output" } else { EMBEDDING }, width, vocabulary)?;
+    let matrix = Linear::load(model, output_name(model), width, vocabulary)?;
     let wanted = graph.pick(x);
     let x = RmsNorm { gain, ..RmsNorm::load(model, "output_norm", width)? }.apply(&mut graph, wanted);
     let logits = matrix.apply(&mut graph, x);

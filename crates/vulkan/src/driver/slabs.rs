@@ -30,6 +30,19 @@ impl Slabs {
         self.buffers[slab.0 as usize] = None;
     }
 
+    /// Has no slabs, and copies through the same buffers.
+    pub fn sibling(&self) -> Self {
+        Self { buffers: Vec::new(), ..self.clone() }
+    }
+
+    pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
+        let theirs = owner.map_or(&[][..], |owner| &owner.buffers);
+        self.buffers.resize(self.buffers.len().max(theirs.len()), None);
+        for (index, own) in self.buffers.iter_mut().enumerate().filter(|&(index, _)| chosen(SlabId(index as u32))) {
+            *own = theirs.get(index).cloned().flatten();
+        }
+    }
+
     pub(super) fn get(&self, place: Place) -> &Buffer {
         self.buffers[place.slab.0 as usize].as_ref().expect("the slab is allocated")
     }

@@ -217,6 +217,10 @@ impl Step<'_> {
         let copy =
             self.copy(self.buffer(logits, Form::Floats), self.exchange(self.program.logits), self.float_bytes(logits));
         let mut wave = Wave::of("copy logits", copy);
+        if let Some((value, bytes)) = self.graph.exported().map(|value| (value, self.float_bytes(value))) {
+            let target = self.exchange(self.program.logits - bytes);
+            wave.dispatches.push(self.copy(self.buffer(value, Form::Floats), target, bytes));
+        }
         if self.misses != Misses::None && !self.pauses_at_routing() {
             let [start, end] = [0, routing.layers.len()].map(|layer| routing.log(layer, self.shape.tokens));
             wave.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));

@@ -1,0 +1,247 @@
+//! Decides how many drafts to make and to check, from the times that steps took and from how drafts have fared.
+
+use std::collections::BTreeMap;
+
+/// Drafters sort their guesses into so many kinds, from the least likely up. Each starts with a rate of acceptance.
+pub(super) const KINDS: usize = PRIORS.len();
+const PRIORS: [f64; 7] = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9];
+/// A prior counts as so many guesses, and a rate follows about the last so many.
+const PRIOR_WEIGHT: f64 = 4.0;
+const MEMORY: f64 = 48.0;
+/// A time holds for so many steps. The first of a size may include compiling kernels, so it is soon taken again.
+const FRESH: usize = 256;
+const FRESH_AT_FIRST: usize = 16;
+/// What one more token is hoped to add to a step, until a larger one has been timed.
+const HOPED_SLOPE: f64 = 0.03;
+/// Drafts must promise this much more than a plain step.
+const MARGIN: f64 = 1.02;
+/// The share of time that goes to drafts which seem not to pay, in case that has changed.
+const PROBING: f64 = 0.015;
+/// So many rounds of drafting are made whatever they take.
+const FIRST_ROUNDS: usize = 3;
+
+#[derive(Clone, Copy)]
+struct Rate {
+    value: f64,
+    weight: f64,
+}
+
+impl Rate {
+    fn add(&mut self, accepted: bool) {
+        self.weight = MEMORY.min(self.weight + 1.0);
+        self.value += (f64::from(u8::from(accepted)) - self.value) / self.weight;
+    }
+}
+
+/// Noise only ever adds time, so an estimate falls at once and rises slowly.
+fn settle(known: f64, seconds: f64) -> f64 {
+    seconds.min(known + (seconds.min(2.0 * known) - known) / 4.0)
+}
+
+/// A step that decodes, before any drafts join it.
+#[derive(Clone, Copy)]
+pub(super) struct Batch {
+    pub sequences: usize,
+    pub tokens: usize,
+    /// The most drafts that it can take.
+    pub room: usize,
+}
+
+/// The kinds of one sequence's guesses so far, and how many it may have.
+pub(super) struct Outlook {
+    pub kinds: Vec<usize>,
+    pub most: usize,
+}
+
+pub(super) struct Pacer {
+    /// By the tokens of a step: its seconds, and the step until which they hold.
+    times: BTreeMap<usize, (f64, usize)>,
+    now: usize,
+    kinds: [Rate; KINDS],
+    overall: Rate,
+    rounds: usize,
+    round_seconds: f64,
+    credit: f64,
+    /// Whether accepted drafts go through the next step again.
+    replays: bool,
+}
+
+impl Pacer {
+    pub fn new(replays: bool) -> Self {
+        let rate = |value| Rate { value, weight: PRIOR_WEIGHT };
+        let (times, now, rounds, credit) = Default::default();
+        let (kinds, overall) = (PRIORS.map(rate), rate(PRIORS[KINDS - 2]));
+        Self { times, now, kinds, overall, rounds, round_seconds: f64::INFINITY, credit, replays }
+    }
+
+    /// For another drafter.
+    pub fn anew(&self) -> Self {
+        Self::new(self.replays)
+    }
+
+    /// For a guess whose forerunners were all right, whether or not a step checked it.
+    pub fn judged(&mut self, kind: usize, accepted: bool) {
+        self.kinds[kind].add(accepted);
+        self.overall.add(accepted);
+    }
+
+    pub fn stepped(&mut self, tokens: usize, seconds: f64) {
+        let now = self.now + 1;
+        let time = match self.times.get(&tokens) {
+            None => (seconds, now + FRESH_AT_FIRST),
+            Some(&(known, until)) => (if until > self.now { settle(known, seconds) } else { seconds }, now + FRESH),
+        };
+        self.times.insert(tokens, time);
+        (self.now, self.credit) = (now, self.credit + PROBING * time.0);
+    }
+
+    pub fn drafted(&mut self, seconds: f64) {
+        (self.rounds, self.round_seconds, self.credit) = (self.rounds + 1, settle(self.round_seconds, seconds), 0.0);
+    }
+
+    /// Whether to add a round of guesses to the `rounds` that this step has had.
+    pub fn wants_more(&self, batch: Batch, outlooks: &[Outlook], rounds: usize) -> bool {
+        if self.rounds < FIRST_ROUNDS || rounds == 0 && self.credit >= self.round_seconds {
+            return true;
+        }
+        let (costs, left) = (self.costs(batch), outlooks.iter().map(|it| it.most - it.kinds.len()).max().unwrap_or(0));
+        let rate = |more: usize| self.best(batch, &costs, outlooks, more, rounds + more).1;
+        let now = rate(0);
+        (1..=left).any(|more| rate(more) > now)
+    }
+
+    /// How many of each sequence's guesses to check.
+    pub fn lengths(&self, batch: Batch, outlooks: &[Outlook], rounds: usize) -> Vec<usize> {
+        let mut lengths = vec![0; outlooks.len()];
+        self.best(batch, &self.costs(batch), outlooks, 0, rounds).0.into_iter().for_each(|owner| lengths[owner] += 1);
+        lengths
+    }
+
+    /// The seconds of a step, for each count of tokens beyond one a sequence. It is empty if the first is unknown, and
+    /// ends a little past what has been timed.
+    fn costs(&self, Batch { sequences, tokens, room }: Batch) -> Vec<f64> {
+        let fresh = self.times.iter().filter(|(_, (_, until))| *until > self.now);
+        let mut known: Vec<(usize, f64)> = fresh.map(|(&size, &(seconds, _))| (size, seconds)).collect();
+        // A larger step takes no less, and at most as much more as it is larger.
+        (1..known.len()).rev().for_each(|at| known[at - 1].1 = known[at - 1].1.min(known[at].1));
+        for at in 1..known.len() {
+            known[at].1 = known[at].1.min(known[at - 1].1 * known[at].0 as f64 / known[at - 1].0 as f64);
+        }
+        let last = known.last().map_or(0, |&(size, _)| size);
+        if !known.iter().any(|&(size, _)| (sequences - sequences / 4..=sequences).contains(&size)) {
+            return Vec::new();
+        }
+        let cost = |size: usize| {
+            let above = known.partition_point(|&(known, _)| known <= size);
+            let slope = |at: usize| (known[at].1 - known[at - 1].1) / (known[at].0 - known[at - 1].0) as f64;
+            let (below, seconds) = known[above - 1];
+            let hoped = (HOPED_SLOPE * seconds).min(seconds / below as f64);
+            let beyond = || if above > 1 { hoped.max((seconds - known[0].1) / (below - known[0].0) as f64) } else { hoped };
+            seconds + (size - below) as f64 * if above < known.len() { slope(above) } else { beyond() }
+        };
+        (sequences..=(tokens + 2 * room).min(tokens.max(2 * last + 2))).map(cost).collect()
+    }
+
+    /// The owners of the guesses that are best checked, if each sequence had `more`, and the tokens a second that
+    /// this promises after so many `rounds`.
+    fn best(&self, batch: Batch, costs: &[f64], outlooks: &[Outlook], more: usize, rounds: usize) -> (Vec<usize>, f64) {
+        let mut chances = Vec::new();
+        for (owner, Outlook { kinds, most }) in outlooks.iter().enumerate() {
+            let rates = kinds.iter().map(|&kind| self.kinds[kind].value);
+            let mut chance = 1.0;
+            for rate in rates.chain(std::iter::repeat_n(self.overall.value, more)).take(*most) {
+                chance *= rate;
+                chances.push((chance, owner));
+            }
+        }
+        chances.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let spent = if rounds == 0 { 0.0 } else { rounds as f64 * self.round_seconds };
+        let rate = |count: usize, gain: f64| {
+            let again = if self.replays { gain.round() as usize } else { batch.tokens - batch.sequences };
+            costs.get(count + again).map_or(0.0, |seconds| (batch.sequences as f64 + gain) / (seconds + spent))
+        };
+        let (mut best, mut gain) = ((0, rate(0, 0.0)), 0.0);
+        for (count, (chance, _)) in (1..=batch.room).zip(&chances) {
+            gain += chance;
+            let promised = rate(count, gain) / MARGIN;
+            best = if promised > best.1 { (count, promised) } else { best };
+        }
+        (chances[..best.0].iter().map(|&(_, owner)| owner).collect(), best.1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore_ops::probe::Random;
+
+    use super::*;
+
+    /// A step takes 1 s and `slope` for each further token, and a round of drafting `round`.
+    #[derive(Clone, Copy, Debug)]
+    struct World {
+        slope: f64,
+        round: f64,
+        acceptance: f64,
+        replays: bool,
+    }
+
+    impl World {
+        /// The tokens a second with drafts of a fixed length.
+        fn rate(self, length: usize) -> f64 {
+            let gain: f64 = (1..=length).map(|count| self.acceptance.powi(count as i32)).sum();
+            let tokens = length as f64 + if self.replays { gain } else { 0.0 };
+            (1.0 + gain) / (1.0 + self.slope * tokens + self.round * length as f64)
+        }
+
+        /// The same under a pacer, with noise in its times.
+        fn run(self, pacer: &mut Pacer, random: &mut Random) -> f64 {
+            let (mut made, mut seconds, mut again) = (0, 0.0, 0);
+            for _ in 0..1500 {
+                let batch = Batch { sequences: 1, tokens: 1 + again, room: 16 };
+                let mut outlook = [Outlook { kinds: Vec::new(), most: 16 }];
+                while outlook[0].kinds.len() < 16 && pacer.wants_more(batch, &outlook, outlook[0].kinds.len()) {
+                    outlook[0].kinds.push(3);
+                    pacer.drafted(self.round);
+                }
+                let rounds = outlook[0].kinds.len();
+                let length = pacer.lengths(batch, &outlook, rounds)[0];
+                let right = (0..rounds).take_while(|_| (random.below(1000) as f64) < 1000.0 * self.acceptance).count();
+                (0..rounds.min(right + 1).min(length + 1)).for_each(|index| pacer.judged(3, index < right));
+                let step = 1.0 + self.slope * (again + length) as f64;
+                pacer.stepped(batch.tokens + length, step * [1.0, 1.02, 1.05, 3.0][random.below(31) / 10]);
+                again = if self.replays { right.min(length) } else { 0 };
+                (made, seconds) = (made + 1 + right.min(length), seconds + step + rounds as f64 * self.round);
+            }
+            made as f64 / seconds
+        }
+    }
+
+    #[test]
+    fn it_comes_near_the_best_fixed_length_and_is_never_much_slower_than_none() {
+        let mut random = Random(1);
+        for _ in 0..40 {
+            let mut pacer = Pacer::new(random.below(2) == 0);
+            // One pacer lives through changes of the text and of the costs.
+            for _ in 0..3 {
+                let world = World {
+                    slope: [0.0, 0.02, 0.1, 0.4, 1.0][random.below(5)],
+                    round: [1e-6, 0.02, 0.1, 0.7][random.below(4)],
+                    acceptance: [0.0, 0.2, 0.6, 0.9, 1.0][random.below(5)],
+                    replays: pacer.replays,
+                };
+                let best = (0..=16).map(|length| world.rate(length)).fold(0.0, f64::max);
+                let found = world.run(&mut pacer, &mut random);
+                assert!(found > 0.95 && found > 0.8 * best, "{found} against {best} in {world:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_batch_checks_its_likeliest_guesses_within_its_room() {
+        let mut pacer = Pacer::new(false);
+        [3, 12].into_iter().for_each(|tokens| pacer.stepped(tokens, 1.0));
+        let outlooks = [0, KINDS - 1, 2].map(|kind| Outlook { kinds: vec![kind; 4], most: 4 });
+        assert_eq!(pacer.lengths(Batch { sequences: 3, tokens: 3, room: 5 }, &outlooks, 0), [0, 4, 1]);
+        assert_eq!(pacer.lengths(Batch { sequences: 2, tokens: 2, room: 5 }, &outlooks[..2], 0), [0, 0], "not timed");
+    }
+}
