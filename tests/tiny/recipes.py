@@ -108,7 +108,8 @@ QWEN35 = {
 QWEN35_DENSE = {
     **QWEN35,
     "intermediate_size": 192,
-    "linear_num_value_heads": 6,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }

@@ -66,7 +66,9 @@ impl Model {
         let names = |name: &str| ["a", "b"].map(|factor| format!("{name}.lora_{factor}"));
         let mut tensors = HashMap::new();
         for (name, [down, up]) in pairs {
-            if !self.graph.matrices.iter().any(|matrix| matrix.name == *name) {
+            // Sums take four values at a time.
+            let own: Vec<&Matrix> = self.graph.matrices.iter().filter(|matrix| matrix.name == *name).collect();
+            if own.is_empty() || own.iter().any(|matrix| !matrix.rows.is_multiple_of(4)) {
                 return Err(Error::NotAdaptable(name.clone()));
             }
             for (name, (columns, values)) in names(name).into_iter().zip([(down.len() / width, down), (width, up)]) {

@@ -68,7 +68,9 @@ pub enum Error {
     HalfBudgets(PlanError),
     #[error("the two models have different tokens, so they cannot be compared\n  give a --base of the same family")]
     OtherVocabulary,
-    #[error("an adapter changes {0}, which is none of this model's matrices\n  merge the adapter into its model first")]
+    #[error(
+        "an adapter changes {0}, which this model cannot adapt as it runs\n  merge the adapter into its model first"
+    )]
     NotAdaptable(String),
     #[error("there is no adapter {index}: {count} are loaded\n  count from 0, in the order of the options")]
     NoAdapter { index: usize, count: usize },

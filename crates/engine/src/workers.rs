@@ -20,7 +20,10 @@ pub(crate) fn share<Task, State: Send, Error: Send>(
             }
         }
     };
-    let (own, others) = states.split_first_mut().expect("there is a thread");
+    let Some((own, others)) = states.split_first_mut() else {
+        assert!(lock().as_mut().is_ok_and(|tasks| tasks.next().is_none()), "tasks need a thread");
+        return Ok(());
+    };
     thread::scope(|scope| {
         for state in others {
             // If the system has no more threads to give, those that exist do the work.

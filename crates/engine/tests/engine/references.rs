@@ -33,10 +33,22 @@ fn granite_matches() {
     real_model_matches(GRANITE);
 }
 
+/// gpt-oss's experts are quantized, so their inputs are too.
+fn tolerance(name: &str) -> f32 {
+    if name == "gpt-oss" { 0.1 } else { 0.03 }
+}
+
 fn tiny_models_match(names: &[&str], options: &Options) {
     for name in names {
         let (mut engine, expected) = (load(&open(&tiny(name)), options), tiny_reference(name));
-        let worst = follow(&mut engine, None, tiny_prompt(name), &expected["tokens"], &expected["top_logprobs"], 0.03);
+        let worst = follow(
+            &mut engine,
+            None,
+            tiny_prompt(name),
+            &expected["tokens"],
+            &expected["top_logprobs"],
+            tolerance(name),
+        );
         println!("{name} on {}: logprobs within {worst}", engine.device());
     }
 }
@@ -60,6 +72,13 @@ fn the_files_of_llama_cpps_converter_match() {
         let model = open(&tiny(name).with_extension("gguf"));
         let prompt = model.tokenizer().unwrap().encode(expected["prompt"].as_str().unwrap()).unwrap();
         assert_eq!(prompt, ids(&expected["prompt_tokens"]), "{name}");
-        follow(&mut load(&model, &cpu()), None, prompt, &expected["tokens"], &expected["top_logprobs"], 0.03);
+        follow(
+            &mut load(&model, &cpu()),
+            None,
+            prompt,
+            &expected["tokens"],
+            &expected["top_logprobs"],
+            tolerance(name),
+        );
     }
 }
