@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outcore_cpu::{Cpu, Helper};
 use outcore_ops::layout::{GROUP, STRIP};
@@ -25,6 +25,8 @@ const LONG_ENOUGH_SECONDS: f64 = 0.03;
 const CHAIN: usize = 32;
 /// Each time is the best of this many steps, so that other programs matter less.
 const TRIES: usize = 5;
+/// A card that has been idle takes about this long to raise its clocks.
+const WARMING: Duration = Duration::from_millis(300);
 /// Fewer threads are chosen only if they are faster by this much, since prefill can use them all.
 const FEWER_THREADS_GAIN: f64 = 1.05;
 const DISK_SAMPLE_BYTES: usize = 128 << 20;
@@ -77,10 +79,16 @@ impl Gauge {
     /// `room` is for VRAM and for RAM. The back end must have no slabs.
     pub fn gpu(&self, gpu: &mut dyn Backend, isa: Isa, threads: &[usize], room: [usize; 2]) -> Result<Profile, Error> {
         let near = if room[0] > 0 { Tier::Vram } else { Tier::Ram };
+        let warmed = |stand: &mut Stand| {
+            let (started, mut best) = (Instant::now(), stand.rate(Path::Direct, None)?);
+            while started.elapsed() < WARMING {
+                best = best.max(stand.rate(Path::Direct, None)?);
+            }
+            Ok(best)
+        };
+        let vram = (room[0] > 0).then(|| Stand::with(gpu, self, [near; 2], room[0], warmed)).transpose()?;
         let [op_seconds, handover_seconds] = Self::latencies(gpu, near, Some(&mut Helper::new(isa, threads[0])?))?;
-        let from_vram =
-            (room[0] > 0).then(|| Stand::with(gpu, self, [near; 2], room[0], |stand| stand.rate(Path::Direct, None)));
-        let base = Rates { vram: from_vram.transpose()?, op_seconds, handover_seconds, ..Rates::default() };
+        let base = Rates { vram, op_seconds, handover_seconds, ..Rates::default() };
         Stand::with(gpu, self, [Tier::Ram, near], room[1], |stand| {
             let link = stand.rate(Path::Direct, None)?;
             fastest(threads, |threads| {

@@ -17,8 +17,8 @@ use crate::rows::{Pieces, Streamed, level};
 
 /// Up to this many tokens, kernels read each weight once, and a step uses too few experts to stream them all.
 const SMALL_STEP: usize = 64;
-/// Up to this many tokens, the CPU is not far from being bound by its reads: with weights, and with history.
-const HELPED_TOKENS: usize = 12;
+/// Up to this many tokens, the CPU takes a share of the weights; and of history, which asks more of it.
+const HELPED_TOKENS: usize = 16;
 pub(crate) const ATTENDED_TOKENS: usize = 4;
 /// A bay of the ring takes at most one part in this many of VRAM.
 const BAY_SHARE: usize = 8;

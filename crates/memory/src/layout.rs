@@ -90,7 +90,8 @@ impl Layout {
         let slots = builder.slots()?;
         let (misses, experts_supplied) = builder.misses(&slots, working.small.helped > 0, budgets);
         let fixed = Placement::fixed(runs.decode, vectors, scratch, exchange);
-        let placement = Placement { misses, experts_supplied, ..fixed };
+        let cpu_keeps = (0..=working.small.helped).map(|tokens| demand.rates.cpu_keeps(tokens)).collect();
+        let placement = Placement { misses, experts_supplied, cpu_keeps, ..fixed };
         let prefill = loan.split_first().map(|(&(scratch, _), bays)| {
             let ring = <[_; 2]>::try_from(bays).ok().map(|[a, b]| Ring { bays: [a.0, b.0], bay_bytes: a.1 });
             let (matrices, misses) = (runs.prefill, if misses == Misses::None { misses } else { Misses::InPlace });
@@ -199,13 +200,10 @@ impl Runs {
 
     /// Gives the CPU the end of a run, up to about `bytes`, and returns how many more it should take.
     fn give_to_cpu(&mut self, matrix: MatrixId, run: usize, strip_bytes: usize, bytes: usize) -> usize {
-        let RowRun { strips, place, .. } = self.decode[matrix.0][run].clone();
-        let cut = strips.end - strips.len().min(bytes.div_ceil(strip_bytes));
-        let taken = place.after((cut - strips.start) * strip_bytes);
-        let parts = [(strips.start..cut, place, Path::Direct), (cut..strips.end, taken, Path::Cpu)];
-        let parts = parts.into_iter().filter(|(strips, ..)| !strips.is_empty());
-        self.decode[matrix.0].splice(run..=run, parts.map(|(strips, place, path)| RowRun { strips, place, path }));
-        bytes.saturating_sub((strips.end - cut) * strip_bytes)
+        let whole = RowRun { path: Path::Cpu, ..self.decode[matrix.0][run].clone() };
+        let taken = whole.strips.len().min(bytes.div_ceil(strip_bytes));
+        self.decode[matrix.0].splice(run..=run, whole.split(whole.strips.end - taken, strip_bytes));
+        bytes.saturating_sub(taken * strip_bytes)
     }
 }
 

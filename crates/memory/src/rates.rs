@@ -4,6 +4,8 @@
 const TOGETHER_GAIN: f64 = 1.05;
 /// Attention has more arithmetic for each byte than a matrix has, and is taken to run at this share of the rate.
 const ATTENTION_SHARE: f64 = 0.5;
+/// From about this many tokens on, a CPU's time with a matrix is that of its arithmetic, and not of its reads.
+const BALANCED_TOKENS: f64 = 3.5;
 /// Stands for a disk that has not been measured.
 const USUAL_DISK: f64 = 1e9;
 
@@ -47,6 +49,17 @@ impl Rates {
         let share = ((end - self.handover_seconds) * cpu_beside).clamp(0.0, ram);
         let time = |share: f64| self.product_seconds(vram, ram - share, share);
         [0.0, share, ram].into_iter().min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0.0)
+    }
+
+    /// In a step of so many tokens: the share of the rows that it has for one token which the CPU should keep.
+    pub(crate) fn cpu_keeps(&self, tokens: usize) -> f64 {
+        let (Some(link), Some(cpu)) = (self.link, self.cpu) else { return 0.0 };
+        let slowdown = tokens as f64 / BALANCED_TOKENS;
+        if slowdown <= 1.0 {
+            return 1.0;
+        }
+        let (usual, link, cpu) = self.both().map_or((1.0, link, cpu), |[link, cpu]| (cpu / (cpu + link), link, cpu));
+        (cpu / (cpu + link * slowdown) / usual).min(1.0)
     }
 
     /// How many of a layer's bytes of history in RAM the CPU should take. `attending` is its rate, once that is known.

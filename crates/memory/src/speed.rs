@@ -91,11 +91,11 @@ impl Layout {
         let (contents, phase) = (Contents::of(graph), &self.decode);
         let helped = tokens <= phase.limits.helped;
         let from_ram = |by_cpu: bool| if by_cpu && helped || !on_gpu { 2 } else { 1 };
-        let mut parts: Vec<Reads> = Vec::new();
+        let (mut parts, placement) = (Vec::<Reads>::new(), phase.placement.for_tokens(graph, tokens));
         for product in graph.products() {
             let mut reads = [0.0; 4];
             for (id, run) in
-                product.matrices.iter().flat_map(|id| phase.placement.matrices[id.0].iter().map(move |run| (id, run)))
+                product.matrices.iter().flat_map(|id| placement.matrices[id.0].iter().map(move |run| (id, run)))
             {
                 let bytes = (run.strips.len() * graph.matrices[id.0].strip_bytes()) as f64;
                 let in_vram = self.arena.tier(run.place) == Tier::Vram;

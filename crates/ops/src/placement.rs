@@ -1,6 +1,9 @@
 //! Where a graph's weights and working memory are, and who reads them there.
 
+use std::borrow::Cow;
 use std::ops::Range;
+
+use crate::Graph;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Tier {
@@ -78,6 +81,15 @@ pub struct RowRun {
     pub path: Path,
 }
 
+impl RowRun {
+    /// The strips before `cut`, which kernels are to read, and the rest on its own path; as far as there are any.
+    pub fn split(&self, cut: usize, strip_bytes: usize) -> impl Iterator<Item = Self> + use<> {
+        let Self { ref strips, place, path } = *self;
+        let rest = Self { strips: cut..strips.end, place: place.after((cut - strips.start) * strip_bytes), path };
+        [Self { strips: strips.start..cut, place, path: Path::Direct }, rest].into_iter().filter(|it| !it.strips.is_empty())
+    }
+}
+
 /// What a step does with a chosen expert that is not in VRAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misses {
@@ -98,7 +110,7 @@ pub struct Ring {
     pub bay_bytes: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     /// For each matrix, runs that cover it in order. A routed matrix has none: see [`crate::Directory`].
     pub matrices: Vec<Vec<RowRun>>,
@@ -113,12 +125,28 @@ pub struct Placement {
     pub ring: Option<Ring>,
     /// Whether runs read the pages that they share together.
     pub shares_reads: bool,
+    /// By a step's tokens: the share of each run on [`Path::Cpu`] that the CPU keeps. Past the end it keeps all.
+    pub cpu_keeps: Vec<f64>,
 }
 
 impl Placement {
     /// A placement in which nothing moves.
     pub fn fixed(matrices: Vec<Vec<RowRun>>, vectors: Vec<Place>, scratch: Place, exchange: Place) -> Self {
-        let (misses, experts_supplied) = (Misses::None, false);
-        Self { matrices, vectors, scratch, exchange, misses, experts_supplied, ring: None, shares_reads: true }
+        let (misses, experts_supplied, cpu_keeps) = (Misses::None, false, Vec::new());
+        Self { matrices, vectors, scratch, exchange, misses, experts_supplied, ring: None, shares_reads: true, cpu_keeps }
+    }
+
+    /// The same, with the rows that the CPU does not keep in a step of this size left to the back end.
+    pub fn for_tokens(&self, graph: &Graph, tokens: usize) -> Cow<'_, Self> {
+        let Some(&kept) = self.cpu_keeps.get(tokens).filter(|&&kept| kept < 1.0) else { return Cow::Borrowed(self) };
+        let mut placement = self.clone();
+        for (runs, matrix) in placement.matrices.iter_mut().zip(&graph.matrices) {
+            let split = |run: RowRun| {
+                let kept = if run.path == Path::Cpu { (run.strips.len() as f64 * kept) as usize } else { run.strips.len() };
+                run.split(run.strips.end - kept, matrix.strip_bytes())
+            };
+            *runs = std::mem::take(runs).into_iter().flat_map(split).collect();
+        }
+        Cow::Owned(placement)
     }
 }

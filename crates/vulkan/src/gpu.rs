@@ -146,7 +146,7 @@ impl Backend for Gpu {
         let itinerary = &planner.write(graph, runs, slabs, host, exchange);
         program.tables.write_tokens(runs, itinerary, address, exchange);
         let shape @ &Shape { tokens, outputs, .. } = &itinerary.shape;
-        let helped = tokens <= planner.limits.helped;
+        let (helped, placement) = (tokens <= planner.limits.helped, &*placement.for_tokens(graph, tokens));
         let misses = if placement.misses == Misses::Cpu && !helped { Misses::InPlace } else { placement.misses };
         if misses == Misses::None && !*has_directory {
             let (routing, directory) = (&program.routing, host.directory());
