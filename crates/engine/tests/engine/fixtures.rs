@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use outcore::{
-    Account, BlockType, Bytes, Device, DeviceKind, Engine, Generation, Model, Notice, Options, Plan, Rates, Request,
+    Account, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Generation, Model, Notice, Options, Plan, Rates, Request,
     Sampling, SequenceId, Setup, Tier,
 };
 use serde_json::Value;
@@ -87,7 +87,7 @@ pub fn held(plan: &Plan, tier: Tier, accounts: &[Account]) -> Bytes {
 }
 
 pub fn cpu() -> Options {
-    Options { device: Device::Cpu, rates: Some(SERVER), ..Options::default() }
+    Options { device: Device::Cpu, rates: Some(SERVER), draft: Draft::Off, ..Options::default() }
 }
 
 pub fn lavapipe() -> Options {

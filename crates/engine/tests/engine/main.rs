@@ -3,6 +3,7 @@
 mod adapters;
 mod budgets;
 mod digests;
+mod drafts;
 mod fixtures;
 mod history;
 mod llama_cpp;
