@@ -105,6 +105,11 @@ impl From<outcore_ops::Error> for Error {
 }
 
 impl Error {
+    /// Whether the GPU is gone for good. Only a new [`crate::Engine`] can go on.
+    pub fn is_device_lost(&self) -> bool {
+        matches!(self, Self::Backend(outcore_ops::Error::DeviceLost))
+    }
+
     pub(crate) fn cache(folder: &Path) -> impl Fn(std::io::Error) -> Self {
         |cause| Self::Cache { folder: folder.into(), cause }
     }

@@ -13,6 +13,7 @@ use crate::context::{Context, Identity, Tables};
 use crate::elastic::Elastic;
 use crate::loader::Reader;
 use crate::setup::Terms;
+use crate::statistics::Counters;
 use crate::tiers::Tiers;
 use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, workers};
 
@@ -42,10 +43,12 @@ pub(crate) struct Executor {
     pub context: Context,
     elastic: Elastic,
     /// The plan that is due.
-    next_plan: Option<(Terms, Plan)>,
+    pub next_plan: Option<(Terms, Plan)>,
     /// Before the last change of layout.
-    peak_vram: Bytes,
+    pub peak_vram: Bytes,
     pub threads: usize,
+    pub asleep: bool,
+    pub counters: Counters,
 }
 
 impl Executor {
@@ -56,13 +59,15 @@ impl Executor {
         setup.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
         let (tiers, threads) = (Some(load_weights(&mut setup, None, progress)?), setup.options.threads());
         let (elastic, peak_vram) = (Elastic::new(started.elapsed()), Bytes::ZERO);
-        let mut executor = Self { setup, tiers, context, elastic, next_plan: None, peak_vram, threads };
+        let (next_plan, asleep, counters) = Default::default();
+        let mut executor = Self { setup, tiers, context, elastic, next_plan, peak_vram, threads, asleep, counters };
         if executor.setup.processor.description().is_some() {
             // A GPU compiles kernels on first use, which would stall the first answer halfway.
             let mut pages = Tables::default();
             pages.restart(&mut executor.context.pool, executor.setup.model.graph.state, 1)?;
             executor.step(&mut [Feed { ids: &[0], start: 0, outputs: 1, pages: &mut pages, adapter: None }])?;
             pages.release(&mut executor.context.pool);
+            executor.counters = Counters::default();
         }
         Ok(executor)
     }
@@ -91,6 +96,7 @@ impl Executor {
     /// Changes the layout, if that is due or if the next step's pages could lack room. It may change the plan's chunk
     /// size, so it comes before a step is shared out, or pages are filled.
     pub fn change_layout(&mut self) -> Result<(), Error> {
+        self.wake(None)?;
         if let Some(next) = self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room)) {
             // A faster layout is no reason to fail requests that the old one can finish.
             self.change_to(next).ok();
@@ -107,13 +113,14 @@ impl Executor {
     }
 
     /// After a failure the plan is the old one, whose weights have yet to be laid out again.
-    fn change_to(&mut self, (terms, plan): (Terms, Plan)) -> Result<(), Error> {
+    pub fn change_to(&mut self, (terms, plan): (Terms, Plan)) -> Result<(), Error> {
         self.peak_vram = self.peak_bytes().vram;
         let before = (replace(&mut self.setup.terms, terms), replace(&mut self.setup.plan, plan));
         self.lay_out().inspect_err(|_| (self.setup.terms, self.setup.plan) = before)
     }
 
-    fn lay_out(&mut self) -> Result<(), Error> {
+    pub fn lay_out(&mut self) -> Result<(), Error> {
+        self.count_experts();
         self.setup.processor.backend().start_moves(&[])?;
         let (started, scores) = (Instant::now(), self.tiers.take().and_then(|tiers| tiers.scores()));
         let kept = self.setup.allocate(Some(&mut self.context), scores.is_some())?;
@@ -124,6 +131,9 @@ impl Executor {
 
     /// Runs a ragged batch, and returns a row of logits for each output. A failure may leave the feeds' states half written.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
+        if self.setup.options.lose_device_after.is_some_and(|steps| self.counters.steps >= steps) {
+            return Err(outcore_ops::Error::DeviceLost.into());
+        }
         let state = self.setup.model.graph.state;
         let writes = feeds.iter_mut().map(|Feed { ids, start, pages, .. }| {
             let (positions, Tables { history, state: own, .. }) = (*start..*start + ids.len(), &mut **pages);
@@ -134,7 +144,9 @@ impl Executor {
         if self.context.pool.demoted() {
             self.setup.note_refusal(Tier::Vram);
         }
-        let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum(), self.context.pool.end_step());
+        let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum::<usize>(), self.context.pool.end_step());
+        self.counters.steps += 1;
+        self.counters.tokens += count as u64;
         if feeds.iter().all(|feed| feed.outputs == feed.ids.len()) {
             let history = pages.saturating_sub(feeds[0].pages.state.pages().len());
             self.next_plan = self.elastic.observe(&mut self.setup, count, [history, self.context.pool.held()]);
@@ -183,12 +195,16 @@ impl Executor {
 
     pub fn peak_bytes(&self) -> Usage {
         let held = |tier| self.setup.plan.layout.arena.slab_bytes(tier) + self.context.pool.slab_bytes(tier);
-        let cached = self.setup.options.cache_dir.as_deref().filter(|_| self.context.store.is_some());
         Usage {
             vram: held(Tier::Vram).max(self.peak_vram),
             ram: system::peak_resident().unwrap_or(self.setup.plan.bytes.ram),
-            disk: self.context.spill.bytes() + cached.map_or(Bytes::ZERO, store::bytes),
+            disk: self.disk_bytes(),
         }
+    }
+
+    pub fn disk_bytes(&self) -> Bytes {
+        let cached = self.setup.options.cache_dir.as_deref().filter(|_| self.context.store.is_some());
+        self.context.spill.bytes() + cached.map_or(Bytes::ZERO, store::bytes)
     }
 }
 

@@ -1,12 +1,15 @@
 //! One request, from its prompt to its answer.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use outcore_text::Constraint;
 use serde::{Deserialize, Serialize};
 
-use crate::logits::{Digest, top_logprobs};
-use crate::{Decoder, Error, Sampling, Tokenizer};
+use crate::error::within;
+use crate::logits::{Digest, logprobs};
+use crate::{Decoder, Error, Grammar, Model, Sampling, Tokenizer};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -15,15 +18,29 @@ pub struct Request {
     /// Without a limit, the answer goes on to an end token or to the end of the context, the budget or the pool.
     pub max_tokens: Option<usize>,
     pub sampling: Sampling,
-    /// Never picks an end token.
+    /// Never picks an end token, unless there is a grammar.
     pub ignore_eos: bool,
     /// How many of the best tokens to report at each position.
     pub top_logprobs: usize,
+    /// What the answer must follow. Tokens that it leaves no choice about are not drawn, and are computed in one step.
+    pub grammar: Option<Grammar>,
+    /// Is added to these ids' logits before a token is drawn.
+    pub logit_bias: Vec<(u32, f32)>,
 }
 
 impl Request {
     pub fn new(prompt: Vec<u32>) -> Self {
-        Self { prompt, max_tokens: None, sampling: Sampling::default(), ignore_eos: false, top_logprobs: 0 }
+        let (max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias) = Default::default();
+        Self { prompt, max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias }
+    }
+
+    /// Checks all but the prompt.
+    pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
+        for &(id, bias) in &self.logit_bias {
+            model.check_ids(&[id])?;
+            within("a logit's bias", bias, -1000.0..=1000.0)?;
+        }
+        self.sampling.check()
     }
 }
 
@@ -53,7 +70,10 @@ pub struct Generation {
     /// With the end token, if there was one.
     pub tokens: Vec<u32>,
     /// For each token, if they were asked for: the best ids and their log probabilities, before any sampling.
+    /// A token that a grammar forced has no logits: it is listed alone, with 0.
     pub top_logprobs: Vec<Vec<(u32, f32)>>,
+    /// Beside those, each token's own.
+    pub logprobs: Vec<f32>,
     pub stop: Stop,
     /// The tokens of the prompt that were not computed again.
     pub cached_tokens: usize,
@@ -70,6 +90,7 @@ pub(crate) struct Job {
     request: Request,
     prompt_tokens: usize,
     banned: Vec<u32>,
+    constraint: Option<Constraint>,
     decoder: Decoder,
     digest: Digest,
     pub started: Instant,
@@ -90,13 +111,22 @@ pub(crate) struct SavedJob {
     tops: Vec<Vec<(u32, u32)>>,
     digest: Digest,
     stop: Option<Stop>,
+    #[serde(default)]
+    logprobs: Vec<u32>,
+    /// Its source.
+    #[serde(default)]
+    grammar: Option<String>,
+    #[serde(default)]
+    logit_bias: Vec<(u32, u32)>,
 }
 
 impl Job {
     pub fn new(request: Request, prompt_tokens: usize, cached_tokens: usize, tokenizer: &Tokenizer) -> Self {
         let ids = 0..tokenizer.vocabulary_size() as u32;
+        let endless = request.ignore_eos && request.grammar.is_none();
         Self {
-            banned: if request.ignore_eos { ids.filter(|&id| tokenizer.is_end(id)).collect() } else { Vec::new() },
+            constraint: request.grammar.as_ref().map(Grammar::start),
+            banned: if endless { ids.filter(|&id| tokenizer.is_end(id)).collect() } else { Vec::new() },
             request,
             prompt_tokens,
             decoder: Decoder::default(),
@@ -106,6 +136,7 @@ impl Job {
                 text: String::new(),
                 tokens: Vec::new(),
                 top_logprobs: Vec::new(),
+                logprobs: Vec::new(),
                 stop: Stop::Cancelled,
                 cached_tokens,
                 logits_digest: String::new(),
@@ -118,6 +149,10 @@ impl Job {
 
     pub fn is_running(&self) -> bool {
         self.outcome.is_none()
+    }
+
+    pub fn answer(&self) -> &Generation {
+        &self.answer
     }
 
     /// The positions that it may need.
@@ -133,7 +168,8 @@ impl Job {
 
     /// Notes that these positions were found, and need no computing.
     pub fn reused(&mut self, positions: Range<usize>) -> Option<Event> {
-        self.answer.cached_tokens = self.prompt_tokens.min(self.answer.cached_tokens + positions.len());
+        let of_prompt = positions.start..positions.end.min(self.prompt_tokens);
+        self.answer.cached_tokens = self.prompt_tokens.min(self.answer.cached_tokens + of_prompt.len());
         self.computed(positions.end)
     }
 
@@ -145,35 +181,53 @@ impl Job {
         })
     }
 
-    /// Picks the token that follows `ids`, and adds it to them.
-    pub fn advance(
-        &mut self,
-        logits: &[f32],
-        ids: &mut Vec<u32>,
-        tokenizer: &Tokenizer,
-        context: usize,
-    ) -> Option<Event> {
+    /// Picks the token that follows `ids`, and adds it to them, with those that the grammar then forces.
+    pub fn advance(&mut self, logits: &[f32], ids: &mut Vec<u32>, tokenizer: &Tokenizer, context: usize) -> Vec<Event> {
         if self.request.max_tokens == Some(0) {
-            self.outcome = Some(Ok(Stop::Length));
-            return None;
+            (self.outcome, self.answer.stop) = (Some(Ok(Stop::Length)), Stop::Length);
+            return Vec::new();
         }
-        let Some(id) = self.request.sampling.pick(logits, ids, &self.banned) else {
-            self.outcome = Some(Err(Error::NotFinite { position: ids.len() }));
-            return None;
-        };
-        self.digest.add(logits);
-        if self.request.top_logprobs > 0 {
-            self.answer.top_logprobs.extend(top_logprobs(logits, self.request.top_logprobs));
+        let next = self.pick(logits, ids, tokenizer).map_err(|error| self.outcome = Some(Err(error)));
+        let (mut events, reported) = (Vec::new(), self.request.top_logprobs);
+        for id in next.unwrap_or_default() {
+            if events.is_empty() {
+                self.digest.add(logits);
+            }
+            if reported > 0 {
+                let drawn = events.is_empty().then(|| logprobs(logits, id, reported)).flatten();
+                let (own, top) = drawn.unwrap_or((0.0, vec![(id, 0.0)]));
+                self.answer.logprobs.push(own);
+                self.answer.top_logprobs.push(top);
+            }
+            ids.push(id);
+            let stops = [
+                (tokenizer.is_end(id), Stop::End),
+                (self.request.max_tokens == Some(self.answer.tokens.len() + 1), Stop::Length),
+                (ids.len() >= context, Stop::ContextFull),
+            ];
+            let stop = stops.into_iter().find_map(|(reached, stop)| reached.then_some(stop));
+            events.push(Event::Token { id, text: self.record(id, stop, tokenizer) });
+            if stop.is_some() {
+                break;
+            }
         }
-        ids.push(id);
+        events
+    }
 
-        let stops = [
-            (tokenizer.is_end(id), Stop::End),
-            (self.request.max_tokens == Some(self.answer.tokens.len() + 1), Stop::Length),
-            (ids.len() >= context, Stop::ContextFull),
-        ];
-        let stop = stops.into_iter().find_map(|(reached, stop)| reached.then_some(stop));
-        Some(Event::Token { id, text: self.record(id, stop, tokenizer) })
+    /// The token that is drawn, and then the forced ones.
+    fn pick(&mut self, logits: &[f32], ids: &[u32], tokenizer: &Tokenizer) -> Result<Vec<u32>, Error> {
+        let mut logits = Cow::Borrowed(logits);
+        self.request.logit_bias.iter().for_each(|&(id, bias)| logits.to_mut()[id as usize] += bias);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.mask(logits.to_mut())?;
+        }
+        let id = self.request.sampling.pick(&logits, ids, &self.banned);
+        let mut next = vec![id.ok_or(Error::NotFinite { position: ids.len() })?];
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| !tokenizer.is_end(next[0])) {
+            constraint.accept(&next)?;
+            next.extend(constraint.take_forced()?);
+        }
+        Ok(next)
     }
 
     /// Adds a token to the answer, and returns its text.
@@ -183,7 +237,7 @@ impl Job {
         if stop.is_some() {
             text += &std::mem::take(&mut self.decoder).finish();
         }
-        self.outcome = stop.map(Ok);
+        (self.outcome, self.answer.stop) = (stop.map(Ok), stop.unwrap_or(Stop::Cancelled));
         self.answer.text += &text;
         self.answer.decode_time = self.started.elapsed().saturating_sub(self.answer.prefill_time);
         text
@@ -201,28 +255,33 @@ impl Job {
             top_logprobs,
             tops: self.answer.top_logprobs.iter().map(bits).collect(),
             digest: self.digest,
+            logprobs: self.answer.logprobs.iter().map(|logprob| logprob.to_bits()).collect(),
+            grammar: self.request.grammar.as_ref().map(|grammar| grammar.source().into()),
+            logit_bias: bits(&self.request.logit_bias),
             stop: self.outcome.as_ref().map(|outcome| outcome.as_ref().copied()).transpose().ok()?,
         })
     }
 
     /// Gives `None` if the job cannot be that of a sequence with these ids, of which so many are `computed`.
-    pub fn restore(
-        saved: SavedJob,
-        sampling: Sampling,
-        ids: &[u32],
-        computed: usize,
-        tokenizer: &Tokenizer,
-    ) -> Option<Self> {
-        let SavedJob { prompt_tokens, cached_tokens, max_tokens, ignore_eos, top_logprobs, tops, digest, stop } = saved;
-        let request = Request { prompt: Vec::new(), max_tokens, sampling, ignore_eos, top_logprobs };
+    pub fn restore(saved: SavedJob, sampling: Sampling, ids: &[u32], computed: usize, model: &Model) -> Option<Self> {
+        let SavedJob { prompt_tokens, cached_tokens, max_tokens, ignore_eos, top_logprobs, digest, stop, .. } = saved;
+        let floats = |top: Vec<(u32, u32)>| top.into_iter().map(|(id, bits)| (id, f32::from_bits(bits))).collect();
+        let (tokenizer, logit_bias) = (model.tokenizer().ok()?, floats(saved.logit_bias));
+        let grammar = saved.grammar.map(|source| Grammar::lark(tokenizer, &source)).transpose().ok()?;
+        let request =
+            Request { prompt: Vec::new(), max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias };
+        request.check(model).ok()?;
         let (mut job, answer) =
             (Self::new(request, prompt_tokens, cached_tokens, tokenizer), ids.get(prompt_tokens..)?);
         for (count, &id) in (1..).zip(answer) {
             job.record(id, stop.filter(|_| count == answer.len()), tokenizer);
         }
-        let floats = |top: Vec<(u32, u32)>| top.into_iter().map(|(id, bits)| (id, f32::from_bits(bits))).collect();
+        if let Some(constraint) = job.constraint.as_mut().filter(|_| stop.is_none() && !answer.is_empty()) {
+            constraint.accept(answer).ok()?;
+        }
+        job.answer.logprobs = saved.logprobs.into_iter().map(f32::from_bits).collect();
         (job.answer.top_logprobs, job.digest, job.outcome) =
-            (tops.into_iter().map(floats).collect(), digest, stop.map(Ok));
+            (saved.tops.into_iter().map(floats).collect(), digest, stop.map(Ok));
         let can_go_on = computed < ids.len() && ids.len() <= job.end();
         (cached_tokens <= prompt_tokens && (stop.is_some() || can_go_on)).then_some(job)
     }

@@ -43,6 +43,8 @@ mod sampler;
 mod self_check;
 mod sequences;
 mod setup;
+mod sleep;
+mod statistics;
 mod system;
 mod tiers;
 mod tuning;
@@ -63,12 +65,13 @@ pub use outcore_memory::{
     Usage,
 };
 pub use outcore_ops::{KernelTime, KvType, Tier};
-pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Message, Tokenizer};
+pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Grammar, Message, Tokenizer};
 pub use outcore_vulkan::{Description, DeviceKind, Features};
 pub use perplexity::{Divergence, Perplexity, PerplexityReport};
 pub use sampler::Sampling;
 pub use sequences::{Engine, PrefixId, Restored, SequenceId, StateError};
 pub use setup::Setup;
+pub use statistics::Statistics;
 
 /// Is told the bytes done and their total. Breaking stops the work with [`Error::Interrupted`].
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> std::ops::ControlFlow<()>;

@@ -39,15 +39,16 @@ pub(crate) fn best(logits: &[f32], count: usize) -> Option<Vec<Candidate>> {
     kept.first()?.1.is_finite().then_some(kept)
 }
 
-/// The `count` best tokens with their log probabilities.
-pub(crate) fn top_logprobs(logits: &[f32], count: usize) -> Option<Vec<Candidate>> {
+/// The log probability of the `chosen` token, and the `count` best tokens with theirs.
+pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Option<(f32, Vec<Candidate>)> {
     let top = best(logits, count)?;
     let (highest, mut sums) = (top[0].1, [0.0; LANES]);
     for chunk in logits.chunks(LANES) {
         sums.iter_mut().zip(chunk).for_each(|(sum, logit)| *sum += exp(logit - highest));
     }
     let log_total = libm::logf(sums.iter().sum());
-    Some(top.into_iter().map(|(id, logit)| (id, logit - highest - log_total)).collect())
+    let logprob = |logit: f32| logit - highest - log_total;
+    Some((logprob(logits[chosen as usize]), top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect()))
 }
 
 /// XXH3-128 of the digest so far and of the next row of logits.
@@ -104,7 +105,8 @@ mod tests {
     #[test]
     fn logprobs_are_those_of_a_softmax() {
         let logits: Vec<f32> = (1..=100).map(|weight| (weight as f32).ln() + 30.0).collect();
-        for ((id, logprob), weight) in top_logprobs(&logits, 5).unwrap().into_iter().zip([100, 99, 98, 97, 96]) {
+        let (chosen, top) = logprobs(&logits, 6, 5).unwrap();
+        for ((id, logprob), weight) in top.into_iter().chain([(6, chosen)]).zip([100, 99, 98, 97, 96, 7]) {
             assert!(id + 1 == weight && (logprob - (weight as f32 / 5050.0).ln()).abs() < 1e-5);
         }
     }

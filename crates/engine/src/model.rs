@@ -100,7 +100,8 @@ impl Model {
             .map_or(Ok(()), |&id| Err(Error::UnknownToken { id, vocabulary }))
     }
 
-    pub(crate) fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<(), Error> {
+    /// Refuses a prompt that an engine with this [`crate::Plan::context`] would refuse.
+    pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<(), Error> {
         match prompt.len() {
             0 => Err(Error::EmptyPrompt),
             tokens if tokens > context => Err(Error::PromptTooLong { tokens, context }),

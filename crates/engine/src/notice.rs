@@ -36,6 +36,10 @@ pub enum Notice {
     VramRefused,
     /// The system refused RAM that the budget allowed. A GPU's driver may pin only part of it.
     RamRefused,
+    /// Other programs have taken VRAM during a sleep, or given it back, and there is a new plan for this much.
+    WokeWith {
+        vram: Bytes,
+    },
     /// These bytes of weights have room in no memory.
     OnDisk(Bytes),
     /// Decoding would be about this many times as fast if the CPU could take 16-bit matrices.
@@ -89,6 +93,7 @@ impl fmt::Display for Notice {
             Self::RamRefused => {
                 write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
             }
+            Self::WokeWith { vram } => write!(f, "the free VRAM has changed during the sleep: going on with {vram}"),
             Self::OnDisk(bytes) => {
                 write!(
                     f,

@@ -121,6 +121,9 @@ pub struct Options {
     /// For tests: has slabs refused once this much of VRAM, or of RAM, has been allocated.
     #[doc(hidden)]
     pub refuse_after: [Option<Bytes>; 2],
+    /// For tests: has the device lost after so many steps.
+    #[doc(hidden)]
+    pub lose_device_after: Option<u64>,
 }
 
 impl Default for Options {
@@ -149,6 +152,7 @@ impl Default for Options {
             cache_dir: None,
             rates: None,
             refuse_after: [None; 2],
+            lose_device_after: None,
         }
     }
 }

@@ -83,6 +83,11 @@ impl Tiers {
         }
     }
 
+    /// Lets go of slabs that have been released, and takes up those that have been made in their place.
+    pub fn renew(&mut self, backend: &dyn Backend) {
+        (self.writer, self.bound) = (backend.writer(), false);
+    }
+
     /// The experts' recent uses, if each has a home.
     pub fn scores(&self) -> Option<Vec<f32>> {
         self.cache.has_homes().then(|| self.cache.directory().scores.clone())

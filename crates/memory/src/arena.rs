@@ -15,10 +15,12 @@ pub(crate) enum Group {
     ExpertsInRam,
     VramPages,
     RamPages,
+    /// Copies in RAM of the first group's slabs of VRAM.
+    Parked,
 }
 
 impl Group {
-    const ALL: [Self; 4] = [Self::Layout, Self::ExpertsInRam, Self::VramPages, Self::RamPages];
+    const ALL: [Self; 5] = [Self::Layout, Self::ExpertsInRam, Self::VramPages, Self::RamPages, Self::Parked];
 
     pub fn slab(self, index: usize) -> SlabId {
         SlabId((index * Self::ALL.len() + self as usize) as u32)
@@ -41,6 +43,20 @@ impl Slab {
     /// Whether it is RAM that holds nothing but experts.
     pub fn holds_experts(&self) -> bool {
         Group::of(self.id).0 == Group::ExpertsInRam
+    }
+
+    /// The RAM that stands in for one of a layout's slabs of VRAM, while that has been given back.
+    pub fn parked(self) -> Self {
+        Self { id: Group::Parked.slab(Group::of(self.id).1), tier: Tier::Ram, ..self }
+    }
+
+    pub fn is_parked(&self) -> bool {
+        Group::of(self.id).0 == Group::Parked
+    }
+
+    /// The slab that a parked one stands in for.
+    pub fn unparked(self) -> Self {
+        Self { id: Group::Layout.slab(Group::of(self.id).1), tier: Tier::Vram, ..self }
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Decoder {
 impl Decoder {
     /// The text that `id` completes, which may be empty.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
-        let piece = tokenizer.piece(id);
+        let piece = tokenizer.bytes(id);
         let piece = piece.strip_prefix(b" ").filter(|_| self.at_added_space).unwrap_or(piece);
         self.at_added_space = tokenizer.adds_space && tokenizer.roles.bos == Some(id);
         self.push_bytes(piece)

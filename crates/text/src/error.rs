@@ -28,9 +28,17 @@ pub enum Error {
     /// The template raised an exception of its own, or the conversation cannot be put to it.
     #[error("the chat template refuses these messages: {0}\n  change the messages, or give --chat-template-file")]
     Refused(String),
+    /// It does not compile, or an answer took it past the limits on its work.
+    #[error("cannot enforce the schema or grammar: {0}\n  correct it, or make it simpler")]
+    Grammar(String),
 }
 
 impl Error {
+    pub(crate) fn grammar(cause: impl ToString) -> Self {
+        // The lines after the first quote the whole source.
+        Self::Grammar(cause.to_string().lines().next().unwrap_or_default().chars().take(300).collect())
+    }
+
     pub(crate) fn damaged(cause: impl ToString) -> Self {
         Self::Damaged(cause.to_string())
     }

@@ -3,13 +3,14 @@
 //! A folder's `tokenizer.json` or `tokenizer.model`, and a GGUF's `tokenizer.*` keys, are all read into one vocabulary,
 //! of byte-level BPE or of SentencePiece's. From that come the [`Tokenizer`], and the keys that a new GGUF needs
 //! ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into a prompt's ids, and a [`Decoder`] turns generated
-//! ids back into text as they arrive.
+//! ids back into text as they arrive. A [`Grammar`] limits which ids may come next.
 
 mod byte_level;
 mod decoder;
 mod error;
 mod folder;
 mod gguf;
+mod grammar;
 mod jinja;
 mod message;
 mod python_json;
@@ -24,6 +25,7 @@ mod vocabulary;
 pub use decoder::Decoder;
 pub use error::Error;
 pub use gguf::gguf_settings;
+pub use grammar::{Constraint, Grammar};
 pub use message::Message;
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;

@@ -112,6 +112,6 @@ impl ChatTemplate {
         let disguised: Vec<Message> =
             messages.iter().map(|message| Message::new(disguise(&message.role), disguise(&message.content))).collect();
         let originals = stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original)).collect();
-        tokenizer.encode_restoring(&self.render_as_given(&disguised)?, &originals)
+        tokenizer.cutter.encode(&self.render_as_given(&disguised)?, &originals)
     }
 }

@@ -1,6 +1,7 @@
 //! Text to ids, and each id to its bytes.
 
 use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 
 use aho_corasick::AhoCorasick;
 use outcore_formats::ModelFile;
@@ -19,14 +20,21 @@ enum Encoder {
     SentencePiece(SentencePiece),
 }
 
-/// A model's own tokenizer.
-pub struct Tokenizer {
+/// Cuts text into tokens.
+pub(crate) struct Cutter {
     added: AddedVocabulary,
     normalizer: Option<NFC>,
     encoder: Encoder,
+}
+
+/// A model's own tokenizer.
+pub struct Tokenizer {
+    pub(crate) cutter: Arc<Cutter>,
     /// What each id stands for.
     pieces: Vec<Box<[u8]>>,
-    ends: Vec<u32>,
+    pub(crate) ends: Vec<u32>,
+    /// In order.
+    control_ids: Vec<u32>,
     message_end: Option<u32>,
     adds_bos: bool,
     pub(crate) adds_space: bool,
@@ -34,6 +42,8 @@ pub struct Tokenizer {
     /// Finds the control tokens' spellings.
     pub(crate) controls: AhoCorasick,
     pub(crate) template: Option<String>,
+    /// Made when the first grammar is.
+    pub(crate) compiler: OnceLock<Result<llguidance::ParserFactory, String>>,
 }
 
 impl Tokenizer {
@@ -55,10 +65,11 @@ impl Tokenizer {
             }
         };
         let controls = tokens.iter().filter_map(Token::control).filter(|spelling| !spelling.is_empty());
+        let added = added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?;
         Ok(Self {
-            added: added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?,
-            normalizer,
-            encoder,
+            cutter: Arc::new(Cutter { added, normalizer, encoder }),
+            control_ids: (0..).zip(&tokens).filter_map(|(id, token)| token.control().map(|_| id)).collect(),
+            compiler: OnceLock::new(),
             pieces,
             ends,
             message_end,
@@ -72,7 +83,7 @@ impl Tokenizer {
 
     /// The ids of `text` exactly as it is. Control tokens in it are recognised, and no BOS is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.encode_restoring(text, &HashMap::new())
+        self.cutter.encode(text, &HashMap::new())
     }
 
     /// As [`encode`](Self::encode), after a BOS if the model starts with one and `text` does not.
@@ -106,12 +117,19 @@ impl Tokenizer {
         self.pieces.len()
     }
 
-    pub(crate) fn piece(&self, id: u32) -> &[u8] {
+    /// What one token spells, which may be a part of a character. An id that the tokenizer lacks spells nothing.
+    pub fn bytes(&self, id: u32) -> &[u8] {
         self.pieces.get(id as usize).map_or(&[], |piece| piece)
     }
 
+    pub(crate) fn is_control(&self, id: u32) -> bool {
+        self.control_ids.binary_search(&id).is_ok()
+    }
+}
+
+impl Cutter {
     /// Encodes `text`, replacing characters by their `originals` once the control tokens have been found.
-    pub(crate) fn encode_restoring(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
+    pub fn encode(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
         let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
         let mut ids = Vec::new();
         for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {

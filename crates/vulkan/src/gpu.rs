@@ -57,6 +57,11 @@ impl Gpu {
         self.features
     }
 
+    /// The VRAM that other programs leave to this one now, with what it holds.
+    pub fn vram_allowed(&self) -> Result<u64, Error> {
+        self.device.vram_allowed()
+    }
+
     /// Restricts kernels to these of the features that the device was opened with. It unbinds the graph.
     pub fn set_features(&mut self, features: Features) {
         self.features = features.and(self.device.description.features);

@@ -31,7 +31,7 @@ pub struct SequenceId(u64);
 /// [`Self::step`] while any [`Self::is_running`], and [`Self::finish`] them. Each gets the bits that it gets alone.
 /// What any sequence has computed serves every later request that starts with the same tokens.
 pub struct Engine {
-    executor: Executor,
+    pub(crate) executor: Executor,
     identity: Identity,
     sequences: BTreeMap<SequenceId, Sequence>,
     prefixes: BTreeMap<PrefixId, Sequence>,
@@ -124,7 +124,7 @@ impl Engine {
     pub fn submit(&mut self, id: SequenceId, mut request: Request) -> Result<(), Error> {
         let Executor { setup, context, .. } = &mut self.executor;
         setup.check_prompt(&request.prompt)?;
-        request.sampling.check()?;
+        request.check(&setup.model)?;
         let (tokenizer, sequence) = (setup.model.tokenizer()?, self.sequences.get_mut(&id).ok_or(Error::Released)?);
         let (prompt, longest) = (std::mem::take(&mut request.prompt), setup.plan.context);
         let length = prompt.len();
@@ -151,8 +151,15 @@ impl Engine {
         self.sequences.get(&id).is_some_and(|sequence| sequence.pending() > 0)
     }
 
-    /// Takes one step over the running requests: a token for each that decodes, and chunks of prompts in the room that
-    /// is left. After an error no request has lost a token, though one with a state goes back to a checkpoint.
+    /// A request's answer so far. Its `stop` is [`crate::Stop::Cancelled`] while it runs, and it has no digest yet.
+    pub fn answer(&self, id: SequenceId) -> Result<&Generation, Error> {
+        self.get(id)?.job.as_ref().map(Job::answer).ok_or(Error::Idle)
+    }
+
+    /// Takes one step over the running requests: a token for each that decodes, with any that its grammar then forces,
+    /// and chunks of prompts in the room that is left.
+    ///
+    /// After an error no request has lost a token, though one with a state goes back to a checkpoint.
     pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
         let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
         let mut events = Vec::new();
@@ -190,8 +197,8 @@ impl Engine {
             let longest = longest.min(pages.history.room() * PAGE + 1);
             let job = job.as_mut().expect("only requests get a share");
             let (prefill, end) = (job.computed(*computed + share), budget.map_or(longest, |budget| budget.end()));
-            let token = logits.and_then(|logits| job.advance(logits, ids, tokenizer, end));
-            news.extend(prefill.into_iter().chain(token).map(|event| (id, event)));
+            let tokens = logits.map_or(Vec::new(), |logits| job.advance(logits, ids, tokenizer, end));
+            news.extend(prefill.into_iter().chain(tokens).map(|event| (id, event)));
             Ok::<_, Infallible>(())
         });
         events.extend(news.into_iter().flatten());

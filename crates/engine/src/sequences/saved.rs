@@ -183,8 +183,9 @@ impl Engine {
         let header = chain.header()?;
         let blank = self.check(&header)?;
         let Header { root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, .. } = header;
-        let (longest, tokenizer) = (self.plan().context, self.executor.setup.model.tokenizer()?);
-        let job = job.map(|job| Job::restore(job, sampling, &ids, computed, tokenizer).ok_or(StateError::Damaged));
+        let (longest, model) = (self.plan().context, &self.executor.setup.model);
+        model.tokenizer()?;
+        let job = job.map(|job| Job::restore(job, sampling, &ids, computed, model).ok_or(StateError::Damaged));
         let job = job.transpose()?;
         let running = job.as_ref().filter(|job| job.is_running());
         if running.is_some() && ids.len() > budget.map_or(longest, Budget::end) {

@@ -35,6 +35,12 @@ pub struct Device {
 }
 
 impl Device {
+    pub fn vram_allowed(&self) -> Result<u64, Error> {
+        let Description { index, vram, memory_types, .. } = &self.description;
+        let physical = *self.instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
+        Ok(self.instance.vram_budget(physical, memory_types).map_or(*vram, |[allowed, _]| allowed))
+    }
+
     pub fn open(description: &Description, allowed: Features) -> Result<Arc<Self>, Error> {
         let Description { name, index, .. } = description;
         if let Some(lacking) = &description.unusable {

@@ -109,6 +109,19 @@ impl Instance {
         families.find(|(_, family)| only_copies(family.queue_flags)).map(|(index, _)| index)
     }
 
+    /// The VRAM that other programs leave to this one now, and how much of that it uses, if the driver tells.
+    pub fn vram_budget(&self, device: vk::PhysicalDevice, types: &[MemoryType]) -> Option<[u64; 2]> {
+        let kind = memory_type(types, !0, Tier::Vram).unwrap_or(0);
+        has(&self.extensions(device), ext::memory_budget::NAME).then(|| {
+            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+            let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
+            // SAFETY: the device has the extension.
+            unsafe { self.raw.get_physical_device_memory_properties2(device, &mut chain) };
+            let heap = chain.memory_properties.memory_types[kind].heap_index as usize;
+            [budget.heap_budget[heap], budget.heap_usage[heap]]
+        })
+    }
+
     fn describe(&self, index: usize, device: vk::PhysicalDevice) -> Description {
         // SAFETY: the device is this instance's.
         let (properties, memory) = unsafe {
@@ -145,12 +158,12 @@ impl Instance {
             memory_types,
         };
         if properties.api_version >= vk::API_VERSION_1_2 {
-            self.describe_modern(device, vram_type.heap_index as usize, &mut description);
+            self.describe_modern(device, &mut description);
         }
         description
     }
 
-    fn describe_modern(&self, device: vk::PhysicalDevice, heap: usize, description: &mut Description) {
+    fn describe_modern(&self, device: vk::PhysicalDevice, description: &mut Description) {
         let extensions = self.extensions(device);
         let core: vk::PhysicalDeviceVulkan12Features = self.features(device);
         let driver: vk::PhysicalDeviceDriverProperties = self.properties(device);
@@ -166,12 +179,8 @@ impl Instance {
         ];
         description.unusable = required.into_iter().find(|(_, met)| !met).map(|(name, _)| name.into());
 
-        if has(&extensions, ext::memory_budget::NAME) {
-            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-            let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-            // SAFETY: the device has the extension.
-            unsafe { self.raw.get_physical_device_memory_properties2(device, &mut chain) };
-            description.vram_free = budget.heap_budget[heap].saturating_sub(budget.heap_usage[heap]);
+        if let Some([allowed, used]) = self.vram_budget(device, &description.memory_types) {
+            description.vram_free = allowed.saturating_sub(used);
         }
         let has_units = [khr::cooperative_matrix::NAME, ext::subgroup_size_control::NAME]
             .map(|name| has(&extensions, name))
