@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
-use outcore::{Bytes, Device, Features, Isa, KvType, Model, Numerics, Options, Sampling};
+use outcore::{Bytes, Device, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
 use crate::hub;
 
@@ -138,6 +138,31 @@ impl PlanFlags {
             packing: !self.no_packing,
             ..self.kernels.options()
         }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation")]
+pub struct DraftFlags {
+    /// What guesses tokens, which changes only the speed: auto, off, ngram, self or mtp
+    #[arg(long, value_name = "KIND", default_value = "auto")]
+    draft: Draft,
+    /// A smaller model with the same vocabulary, which guesses within the same budgets
+    #[arg(long, value_name = "MODEL")]
+    model_draft: Option<PathBuf>,
+    /// The most guesses that a step checks for one sequence
+    #[arg(long, value_name = "N", default_value_t = Options::default().draft_max)]
+    draft_max: usize,
+    /// Check so many even where they seem not to pay
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    draft_min: usize,
+}
+
+impl DraftFlags {
+    pub fn added_to(&self, options: Options) -> Result<Options> {
+        let Self { draft, ref model_draft, draft_max, draft_min } = *self;
+        let draft_model = model_draft.as_deref().filter(|_| draft != Draft::Off).map(hub::locate).transpose()?;
+        Ok(Options { draft, draft_model, draft_max, draft_min, ..options })
     }
 }
 

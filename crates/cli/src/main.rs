@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, cache, doctor, models, perplexity, plan, quantize, run, tokenize};
+use commands::{bench, cache, doctor, manuals, models, perplexity, plan, quantize, run, tokenize};
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
@@ -47,6 +47,10 @@ enum Command {
     Cache(cache::Args),
     /// Show the devices, check their kernels, and say what to fix
     Doctor(doctor::Args),
+    /// Print a shell's script for completing commands and flags
+    Completions(manuals::CompletionsArgs),
+    /// Write the manual pages
+    Manual(manuals::ManualArgs),
 }
 
 fn main() -> ExitCode {
@@ -83,6 +87,8 @@ fn execute() -> Result<()> {
         Command::Perplexity(args) => perplexity::execute(args),
         Command::Cache(args) => cache::execute(args),
         Command::Doctor(args) => doctor::execute(args),
+        Command::Completions(args) => manuals::completions(args, Command::command()),
+        Command::Manual(args) => manuals::manual(args, Command::command()),
     }
 }
 

@@ -12,7 +12,7 @@ use outcore_ops::{
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
 use crate::pool::Pool;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Stage};
 use crate::slabs::Slabs;
 use crate::step::{Bound, Step};
 
@@ -99,6 +99,9 @@ impl Backend for Cpu {
         let bound = self.bound.as_ref().expect("a graph is bound");
         let step = Step::new(bound, &self.slabs, &*self.kernels, runs);
         for stage in &bound.schedule.stages {
+            if matches!(stage, Stage::Attend { .. } | Stage::Recur { .. }) {
+                host.between_layers();
+            }
             let start = Instant::now();
             step.run(stage, &mut self.pool, host)?;
             if let Some(times) = &mut self.times {

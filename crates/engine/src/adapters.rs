@@ -68,7 +68,13 @@ impl Model {
         for (name, [down, up]) in pairs {
             // Sums take four values at a time.
             let own: Vec<&Matrix> = self.graph.matrices.iter().filter(|matrix| matrix.name == *name).collect();
-            if own.is_empty() || own.iter().any(|matrix| !matrix.rows.is_multiple_of(4)) {
+            if own.is_empty()
+                && name.starts_with("blk.")
+                && self.graph.vectors.iter().all(|it| it.name.as_ref() != Some(name))
+            {
+                // The model is right without this matrix, as in a layer that reads another's history.
+                continue;
+            } else if own.is_empty() || own.iter().any(|matrix| !matrix.rows.is_multiple_of(4)) {
                 return Err(Error::NotAdaptable(name.clone()));
             }
             for (name, (columns, values)) in names(name).into_iter().zip([(down.len() / width, down), (width, up)]) {

@@ -48,14 +48,15 @@ impl Setup {
     }
 
     fn limit_slabs(&mut self, tier: Tier, bytes: Bytes) {
-        use Account::{Driver, Loader, Process, SharedVram, Tokenizer};
-        let accounts = self.plan.accounts.iter();
-        let others =
-            accounts.filter(|entry| matches!(entry.account, Process | Tokenizer | Driver | Loader | SharedVram));
+        use Account::{Drafter, Driver, Loader, Process, SharedVram, Tokenizer};
+        let accounts = self.plan.accounts.iter().filter(|entry| entry.tier == tier);
+        let others = accounts
+            .filter(|entry| matches!(entry.account, Process | Tokenizer | Driver | Loader | SharedVram | Drafter));
+        let bytes = bytes + others.map(|entry| entry.bytes).sum();
         match tier {
             Tier::Vram => self.terms.budgets.vram = Some(bytes),
             Tier::Ram => {
-                self.terms.budgets.ram = bytes + others.map(|entry| entry.bytes).sum();
+                self.terms.budgets.ram = bytes;
                 self.terms.ram_withheld = true;
             }
         }

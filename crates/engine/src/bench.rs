@@ -278,6 +278,8 @@ impl Track<'_> {
                     outputs: wanted(index),
                     pages: &mut lane.pages,
                     adapter,
+                    tentative: 0,
+                    inputs: None,
                 });
             let threads = self.executor.threads;
             let mut rows = self.executor.step(&mut feeds.collect::<Vec<_>>())?.chunks(vocabulary);

@@ -2,7 +2,7 @@
 
 use outcore_cpu::Cpu;
 use outcore_memory::Budgets;
-use outcore_ops::Backend;
+use outcore_ops::{Backend, SlabId};
 use outcore_vulkan::Gpu;
 
 use crate::context::store;
@@ -57,6 +57,24 @@ impl Processor {
 
     fn gpu(options: &Options, description: &Description) -> Result<Self, Error> {
         Ok(Self::Gpu(Box::new(Gpu::open(description, options.allowed_features())?), Box::new(description.clone())))
+    }
+
+    /// Another on the same device, for a second model.
+    pub fn sibling(&self, options: &Options, threads: usize) -> Result<Self, Error> {
+        match self {
+            Self::Cpu { listed_gpus, .. } => Self::cpu(options, threads, *listed_gpus),
+            Self::Gpu(gpu, description) => Ok(Self::Gpu(Box::new(gpu.sibling()?), description.clone())),
+        }
+    }
+
+    /// Makes the `chosen` slabs those of a sibling, or without one gives them back.
+    pub fn borrow_slabs(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
+        match (self, owner) {
+            (Self::Cpu { cpu, .. }, Some(Self::Cpu { cpu: owner, .. })) => cpu.borrow_slabs(Some(owner), chosen),
+            (Self::Gpu(gpu, _), Some(Self::Gpu(owner, _))) => gpu.borrow_slabs(Some(owner), chosen),
+            (Self::Cpu { cpu, .. }, _) => cpu.borrow_slabs(None, chosen),
+            (Self::Gpu(gpu, _), _) => gpu.borrow_slabs(None, chosen),
+        }
     }
 
     pub fn backend(&mut self) -> &mut dyn Backend {

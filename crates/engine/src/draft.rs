@@ -92,6 +92,7 @@ impl Guest {
     pub fn choose(host: &Model, options: &Options) -> Result<Option<Self>, Error> {
         let (role, model) = match (options.draft, &options.draft_model) {
             (Draft::Off, _) | (Draft::Auto | Draft::Ngram, None) => return Ok(None),
+            _ if !options.drafts() => return Ok(None),
             (Draft::Auto, Some(path)) => {
                 let model = Model::open(path)?.with_kv_types(options.kv_types())?;
                 check_vocabulary(host.tokenizer()?, &Tokenizer::load(&model.file)?)?;
@@ -102,7 +103,8 @@ impl Guest {
             }
             (Draft::Copy, None) => (Role::Copy, host.with_graph(Arc::new(four_bit(&host.graph)?))),
             (Draft::Mtp, None) => {
-                let missing = || refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft");
+                let missing =
+                    || refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft");
                 let block = outcore_models::multi_token(&host.file)?.ok_or_else(missing)?;
                 let model = host.with_graph(Arc::new(block.graph)).with_kv_types(options.kv_types())?;
                 (Role::Mtp(block.norms), model.without_adapters())
@@ -112,20 +114,28 @@ impl Guest {
     }
 
     /// Finds the least VRAM that holds all its weights, and returns what it then takes of VRAM and of RAM.
-    pub fn plan(&mut self, host: &Options, processor: &mut Processor, terms: Terms, context: usize) -> Result<[Bytes; 2], Error> {
+    pub fn plan(
+        &mut self,
+        host: &Options,
+        processor: &mut Processor,
+        terms: Terms,
+        context: usize,
+    ) -> Result<[Bytes; 2], Error> {
         let (graph, budgets) = (&self.model.graph, terms.budgets);
         let memory = budgets.ram + budgets.vram.filter(|_| !budgets.vram_is_ram).unwrap_or_default();
         let pages_for = |positions: usize| positions.div_ceil(PAGE) + 2 * graph.state.pages(positions);
         let (context, pages) = match self.role {
             Role::Copy => (context, 1),
             Role::Model | Role::Mtp(_) => {
-                let (context, share) = (context.min(graph.context), memory.as_usize() / CONTEXT_SHARE / graph.page_bytes);
+                let (context, share) =
+                    (context.min(graph.context), memory.as_usize() / CONTEXT_SHARE / graph.page_bytes);
                 let pages = share.max(pages_for(LEAST_POSITIONS)).min(host.parallel * pages_for(context));
                 (context.min(pages * PAGE), pages)
             }
         };
         // The host keeps the hidden states that the block has yet to take.
-        let rows = host.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(host.parallel * context) + 2 * MOST_BEHIND * host.parallel;
+        let rows =
+            host.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(host.parallel * context) + 2 * MOST_BEHIND * host.parallel;
         let own = match self.role {
             Role::Model => Setup::tokenizer_bytes(&self.model),
             Role::Copy => Bytes::ZERO,
@@ -144,14 +154,24 @@ impl Guest {
         let attempt = |vram: Option<Bytes>| {
             let budgets = Budgets { vram, disk: Bytes::ZERO, ..budgets };
             let (rates, drafter, outputs) = (Rates::default(), [Bytes::ZERO; 2], host.parallel);
-            let terms =
-                Terms { budgets, rates, expected: 0, backed: 0, outputs, first: None, drafter, guest: Some(own), ..terms };
+            let terms = Terms {
+                budgets,
+                rates,
+                expected: 0,
+                backed: 0,
+                outputs,
+                first: None,
+                drafter,
+                guest: Some(own),
+                ..terms
+            };
             let plan = Setup::plan_for(&self.model, &options, processor, terms).ok()?;
             (plan.on_disk + vram.map_or(Bytes::ZERO, |_| plan.outside_vram) == Bytes::ZERO).then_some((terms, plan))
         };
         let Some((mut terms, plan)) = sizes.into_iter().find_map(attempt) else {
             let (flag, budget) = budgets.vram.map_or(("--ram", budgets.ram), |vram| ("--vram", vram));
-            let cause = format!("the drafter's {weights} of weights and its working memory do not fit in {flag} {budget}");
+            let cause =
+                format!("the drafter's {weights} of weights and its working memory do not fit in {flag} {budget}");
             return Err(refusal(cause, "raise that, or use --draft ngram"));
         };
         let held = |tier| {
@@ -197,10 +217,15 @@ fn check_vocabulary(own: &Tokenizer, other: &Tokenizer) -> Result<(), Error> {
     });
     let cause = match differs {
         Some(id) => format!("its token {id} is {:?}, and the model's is {:?}", other.decode(&[id]), own.decode(&[id])),
-        None if sizes[0].abs_diff(sizes[1]) > MOST_PADDING => format!("it has {} tokens, and the model {}", sizes[1], sizes[0]),
+        None if sizes[0].abs_diff(sizes[1]) > MOST_PADDING => {
+            format!("it has {} tokens, and the model {}", sizes[1], sizes[0])
+        }
         None => return Ok(()),
     };
-    Err(refusal(format!("the draft model has another vocabulary: {cause}"), "give --model-draft a smaller model of the same family"))
+    Err(refusal(
+        format!("the draft model has another vocabulary: {cause}"),
+        "give --model-draft a smaller model of the same family",
+    ))
 }
 
 /// The matrix that gives the logits keeps 8 bits, since its errors decide most of the drafts that fail.

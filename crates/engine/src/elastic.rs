@@ -37,7 +37,7 @@ impl Elastic {
     /// Notes a small step of `tokens` that had `pages` in use, of those that are `held`. Returns a plan to change to.
     pub fn observe(&mut self, setup: &mut Setup, tokens: usize, [pages, held]: [usize; 2]) -> Option<(Terms, Plan)> {
         self.steps += 1;
-        if !self.steps.is_multiple_of(PERIOD) || !setup.plan.layout.is_elastic() {
+        if !self.steps.is_multiple_of(PERIOD) || !setup.plan.layout.is_elastic() || setup.terms.guest.is_some() {
             return None;
         }
         let (history, wanted) = (pages * PAGE, rung(pages * PAGE));

@@ -72,6 +72,13 @@ pub enum Error {
         "an adapter changes {0}, which this model cannot adapt as it runs\n  merge the adapter into its model first"
     )]
     NotAdaptable(String),
+    /// The drafter that was asked for does not suit the model or the budgets.
+    #[error("{cause}\n  {way}")]
+    Draft { cause: String, way: String },
+    #[error("a step is under way\n  run it to its end first")]
+    Busy,
+    #[error("cannot start a thread: {0}\n  take whole steps, or raise the limit on threads")]
+    NoThread(std::io::Error),
     #[error("there is no adapter {index}: {count} are loaded\n  count from 0, in the order of the options")]
     NoAdapter { index: usize, count: usize },
     #[error("this sequence or prefix has been released\n  start another")]
@@ -107,6 +114,16 @@ impl From<outcore_ops::Error> for Error {
 }
 
 impl Error {
+    /// Whether the GPU is gone for good. Only a new [`crate::Engine`] can go on.
+    pub fn is_device_lost(&self) -> bool {
+        matches!(self, Self::Backend(outcore_ops::Error::DeviceLost))
+    }
+
+    /// Whether the system refused memory that the budgets allow.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Backend(outcore_ops::Error::OutOfMemory { .. }))
+    }
+
     pub(crate) fn cache(folder: &Path) -> impl Fn(std::io::Error) -> Self {
         |cause| Self::Cache { folder: folder.into(), cause }
     }

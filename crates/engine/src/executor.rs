@@ -2,6 +2,7 @@
 
 use std::mem::replace;
 use std::ops::ControlFlow::Continue;
+use std::sync::Arc;
 use std::time::Instant;
 
 use outcore_cpu::Helper;
@@ -13,14 +14,13 @@ use crate::context::{Context, Identity, Tables};
 use crate::elastic::Elastic;
 use crate::loader::Reader;
 use crate::setup::Terms;
+use crate::statistics::Counters;
+use crate::stepper::Gate;
 use crate::tiers::Tiers;
 use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, workers};
 
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
-
-/// An id, its position and its adapter.
-type Token = (u32, usize, Option<usize>);
 
 /// One sequence's part of a step.
 pub(crate) struct Feed<'a> {
@@ -33,6 +33,16 @@ pub(crate) struct Feed<'a> {
     pub pages: &'a mut Tables,
     /// An index into [`crate::Options::adapters`].
     pub adapter: Option<usize>,
+    /// How many of the last ids are drafts. See [`Run::tentative`].
+    pub tentative: usize,
+    /// The graph's input, if that does not follow from the ids.
+    pub inputs: Option<&'a [f32]>,
+}
+
+impl<'a> Feed<'a> {
+    pub fn new(ids: &'a [u32], start: usize, outputs: usize, pages: &'a mut Tables, adapter: Option<usize>) -> Self {
+        Self { ids, start, outputs, pages, adapter, tentative: 0, inputs: None }
+    }
 }
 
 pub(crate) struct Executor {
@@ -42,29 +52,42 @@ pub(crate) struct Executor {
     pub context: Context,
     elastic: Elastic,
     /// The plan that is due.
-    next_plan: Option<(Terms, Plan)>,
+    pub next_plan: Option<(Terms, Plan)>,
     /// Before the last change of layout.
-    peak_vram: Bytes,
+    pub peak_vram: Bytes,
     pub threads: usize,
+    pub asleep: bool,
+    pub counters: Counters,
+    pub gate: Option<Arc<Gate>>,
 }
 
 impl Executor {
-    pub fn load(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
+    pub fn load(setup: Setup, progress: Progress) -> Result<Self, Error> {
+        let mut executor = Self::load_cold(setup, progress)?;
+        executor.warm_up().map(|()| executor)
+    }
+
+    pub fn load_cold(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
         let started = Instant::now();
         setup.allocate(None, false)?;
         let (context, spilled) = (Context::new(&setup), setup.plan.bytes.disk);
         setup.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
         let (tiers, threads) = (Some(load_weights(&mut setup, None, progress)?), setup.options.threads());
         let (elastic, peak_vram) = (Elastic::new(started.elapsed()), Bytes::ZERO);
-        let mut executor = Self { setup, tiers, context, elastic, next_plan: None, peak_vram, threads };
-        if executor.setup.processor.description().is_some() {
-            // A GPU compiles kernels on first use, which would stall the first answer halfway.
+        let (next_plan, asleep, counters, gate) = Default::default();
+        Ok(Self { setup, tiers, context, elastic, next_plan, peak_vram, threads, asleep, counters, gate })
+    }
+
+    /// A GPU compiles kernels on first use, which would stall the first answer halfway.
+    pub fn warm_up(&mut self) -> Result<(), Error> {
+        if self.setup.processor.description().is_some() {
             let mut pages = Tables::default();
-            pages.restart(&mut executor.context.pool, executor.setup.model.graph.state, 1)?;
-            executor.step(&mut [Feed { ids: &[0], start: 0, outputs: 1, pages: &mut pages, adapter: None }])?;
-            pages.release(&mut executor.context.pool);
+            pages.restart(&mut self.context.pool, self.setup.model.graph.state, 1)?;
+            self.step(&mut [Feed::new(&[0], 0, 1, &mut pages, None)])?;
+            pages.release(&mut self.context.pool);
+            self.counters = Counters::default();
         }
-        Ok(executor)
+        Ok(())
     }
 
     /// Starts keeping pages on disk, if there is a budget for that.
@@ -91,6 +114,7 @@ impl Executor {
     /// Changes the layout, if that is due or if the next step's pages could lack room. It may change the plan's chunk
     /// size, so it comes before a step is shared out, or pages are filled.
     pub fn change_layout(&mut self) -> Result<(), Error> {
+        self.wake(None)?;
         if let Some(next) = self.next_plan.take().filter(|(_, it)| self.context.pool.can_refit(it.layout.room)) {
             // A faster layout is no reason to fail requests that the old one can finish.
             self.change_to(next).ok();
@@ -107,13 +131,14 @@ impl Executor {
     }
 
     /// After a failure the plan is the old one, whose weights have yet to be laid out again.
-    fn change_to(&mut self, (terms, plan): (Terms, Plan)) -> Result<(), Error> {
+    pub fn change_to(&mut self, (terms, plan): (Terms, Plan)) -> Result<(), Error> {
         self.peak_vram = self.peak_bytes().vram;
         let before = (replace(&mut self.setup.terms, terms), replace(&mut self.setup.plan, plan));
         self.lay_out().inspect_err(|_| (self.setup.terms, self.setup.plan) = before)
     }
 
-    fn lay_out(&mut self) -> Result<(), Error> {
+    pub fn lay_out(&mut self) -> Result<(), Error> {
+        self.count_experts();
         self.setup.processor.backend().start_moves(&[])?;
         let (started, scores) = (Instant::now(), self.tiers.take().and_then(|tiers| tiers.scores()));
         let kept = self.setup.allocate(Some(&mut self.context), scores.is_some())?;
@@ -122,8 +147,25 @@ impl Executor {
         Ok(())
     }
 
-    /// Runs a ragged batch, and returns a row of logits for each output. A failure may leave the feeds' states half written.
+    /// Runs a ragged batch, and returns what [`outcore_ops::Backend::step`] does. A failure may leave the feeds' states
+    /// half written.
     pub fn step(&mut self, feeds: &mut [Feed]) -> Result<&[f32], Error> {
+        if self.setup.options.lose_device_after.is_some_and(|steps| self.counters.steps >= steps) {
+            return Err(outcore_ops::Error::DeviceLost.into());
+        }
+        self.prepare_pages(feeds)?;
+        let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum::<usize>(), self.context.pool.end_step());
+        self.counters.steps += 1;
+        self.counters.tokens += count as u64;
+        if feeds.iter().all(|feed| feed.outputs == feed.ids.len() || feed.tentative > 0) {
+            let history = pages.saturating_sub(feeds[0].pages.state.pages().len());
+            self.next_plan = self.elastic.observe(&mut self.setup, count, [history, self.context.pool.held()]);
+        }
+        self.compute(feeds, None)
+    }
+
+    /// Makes the pages that the feeds write to their own.
+    pub fn prepare_pages(&mut self, feeds: &mut [Feed]) -> Result<(), Error> {
         let state = self.setup.model.graph.state;
         let writes = feeds.iter_mut().map(|Feed { ids, start, pages, .. }| {
             let (positions, Tables { history, state: own, .. }) = (*start..*start + ids.len(), &mut **pages);
@@ -134,34 +176,37 @@ impl Executor {
         if self.context.pool.demoted() {
             self.setup.note_refusal(Tier::Vram);
         }
-        let (count, pages) = (feeds.iter().map(|feed| feed.ids.len()).sum(), self.context.pool.end_step());
-        if feeds.iter().all(|feed| feed.outputs == feed.ids.len()) {
-            let history = pages.saturating_sub(feeds[0].pages.state.pages().len());
-            self.next_plan = self.elastic.observe(&mut self.setup, count, [history, self.context.pool.held()]);
-        }
+        Ok(())
+    }
 
+    /// The rest of a step. The pages may be those of a `foreign` context, whose slabs the back end has borrowed.
+    pub fn compute(&mut self, feeds: &[Feed], foreign: Option<&mut Context>) -> Result<&[f32], Error> {
         let tiers = self.tiers.as_mut().expect("the weights are laid out");
+        let context = foreign.unwrap_or(&mut self.context);
         let (model, backend) = (&self.setup.model, self.setup.processor.backend());
         let (width, rotation_width) = (model.graph.input_width(), model.graph.rotation_width());
-        let tokens = feeds.iter().flat_map(|feed| (feed.start..).zip(feed.ids).map(|(at, &id)| (id, at, feed.adapter)));
-        let tokens: Vec<Token> = tokens.collect();
+        let tokens: Vec<_> =
+            feeds.iter().flat_map(|feed| (0..feed.ids.len()).map(move |index| (feed, index))).collect();
         tiers.prepare(backend, tokens.len())?;
         let inputs = backend.inputs(tokens.len());
         let embeddings = inputs.embeddings.chunks_mut(TOKENS_A_TASK * width);
         let rotations = inputs.rotations.chunks_mut(TOKENS_A_TASK * rotation_width);
         let rows = embeddings.zip(rotations).map(|(embeddings, rotations)| Inputs { embeddings, rotations });
         let tasks = tokens.chunks(TOKENS_A_TASK).zip(rows);
-        let fill = |_: &mut (), (tokens, inputs): (&[Token], Inputs)| {
+        let fill = |_: &mut (), (tokens, inputs): (&[(&Feed, usize)], Inputs)| {
             let rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(rotation_width));
-            for (&(id, position, adapter), (values, rotations)) in tokens.iter().zip(rows) {
-                model.input(id, adapter, values)?;
-                model.graph.rotations(position, rotations);
+            for (&(feed, index), (values, rotations)) in tokens.iter().zip(rows) {
+                match feed.inputs {
+                    Some(given) => values.copy_from_slice(&given[index * width..][..width]),
+                    None => model.input(feed.ids[index], feed.adapter, values)?,
+                }
+                model.graph.rotations(feed.start + index, rotations);
             }
             Ok::<_, Error>(())
         };
         workers::share(&mut vec![(); self.threads.min(tasks.len())], tasks, fill, &mut || Ok(()))?;
 
-        let pool = &self.context.pool;
+        let pool = &context.pool;
         let tables = |Feed { pages, .. }: &Feed| {
             let state = pages.state.pages().iter().map(|&id| pool.page(id).place().expect("a state is in memory"));
             (pages.history.pages().iter().map(|&id| pool.page(id)).collect(), state.collect())
@@ -172,23 +217,28 @@ impl Executor {
                 start: feed.start,
                 tokens: feed.ids.len(),
                 outputs: feed.outputs,
+                tentative: feed.tentative,
                 pages,
                 state,
             })
             .collect();
-        Ok(self
-            .context
-            .saving_beside(backend, &mut self.setup.notices, |backend, spill| tiers.step(backend, &runs, spill))?)
+        Ok(context.saving_beside(backend, &mut self.setup.notices, |backend, spill| {
+            tiers.step(backend, &runs, spill, self.gate.as_deref())
+        })?)
     }
 
     pub fn peak_bytes(&self) -> Usage {
         let held = |tier| self.setup.plan.layout.arena.slab_bytes(tier) + self.context.pool.slab_bytes(tier);
-        let cached = self.setup.options.cache_dir.as_deref().filter(|_| self.context.store.is_some());
         Usage {
-            vram: held(Tier::Vram).max(self.peak_vram),
+            vram: (held(Tier::Vram) + self.setup.terms.drafter[Tier::Vram as usize]).max(self.peak_vram),
             ram: system::peak_resident().unwrap_or(self.setup.plan.bytes.ram),
-            disk: self.context.spill.bytes() + cached.map_or(Bytes::ZERO, store::bytes),
+            disk: self.disk_bytes(),
         }
+    }
+
+    pub fn disk_bytes(&self) -> Bytes {
+        let cached = self.setup.options.cache_dir.as_deref().filter(|_| self.context.store.is_some());
+        self.context.spill.bytes() + cached.map_or(Bytes::ZERO, store::bytes)
     }
 }
 

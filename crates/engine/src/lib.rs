@@ -4,21 +4,54 @@
 //! no weights are read, so bad input is refused at once. Loading a setup gives an [`Engine`], which answers a
 //! [`Request`] on each of its sequences. Nothing here prints: what a user should be told is a [`Notice`].
 //!
-//! ```no_run
+//! ```
 //! use std::ops::ControlFlow::Continue;
 //!
 //! use outcore::{Model, Options, Request, Setup};
 //!
-//! # fn main() -> Result<(), outcore::Error> {
-//! let model = Model::open("model.gguf".as_ref())?;
+//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf");
+//! let model = Model::open(path.as_ref())?;
 //! let prompt = model.tokenizer()?.encode_prompt("The tide comes in when")?;
-//! let mut engine = Setup::new(&model, &Options::default())?.load(&mut |_, _| Continue(()))?;
+//! let options = Options { ram: Some("2GiB".parse()?), ..Options::default() };
+//! let mut engine = Setup::new(&model, &options)?.load(&mut |_, _| Continue(()))?;
+//!
 //! let sequence = engine.sequence()?;
-//! let request = Request { max_tokens: Some(32), ..Request::new(prompt) };
-//! println!("{}", engine.generate(sequence, request, &mut |_| Continue(()))?.text);
-//! # Ok(())
-//! # }
+//! let request = Request { max_tokens: Some(8), ignore_eos: true, ..Request::new(prompt) };
+//! let answer = engine.generate(sequence, request, &mut |_| Continue(()))?;
+//! assert_eq!(answer.tokens.len(), 8);
+//! println!("{}", answer.text);
+//! # Ok::<_, Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Many characters can share one model and one fixed pool of pages. Each then has a budget that cannot run out:
+//!
+//! ```
+//! # use std::ops::ControlFlow::Continue;
+//! # use outcore::{Error, Model, Options, Request, Restored, Setup};
+//! # let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf").as_ref())?;
+//! let options = Options { pages: Some(40), parallel: 8, ..Options::default() };
+//! let mut engine = Setup::new(&model, &options)?.load(&mut |_, _| Continue(()))?;
+//! let tokenizer = model.tokenizer()?;
+//! let world = engine.prefix(None, &tokenizer.encode_prompt("The harbour wakes before the town does.")?)?;
+//! let baker = engine.prefix(Some(world), &tokenizer.encode(" You are the baker.")?)?;
+//! let characters = [engine.sequence_with(Some(baker), Some(64))?, engine.sequence_with(Some(world), Some(64))?];
+//! assert!(matches!(engine.sequence_with(Some(world), Some(480)), Err(Error::PoolFull(_))));
+//!
+//! for id in characters {
+//!     let prompt = [engine.tokens(id)?, &tokenizer.encode(" Good morning.")?].concat();
+//!     engine.submit(id, Request { max_tokens: Some(8), ..Request::new(prompt) })?;
+//! }
+//! while characters.iter().any(|&id| engine.is_running(id)) {
+//!     engine.step()?;
+//! }
+//! let mut saved = Vec::new();
+//! engine.save(characters[0], &mut saved)?;
+//! let Restored::Sequence(copy) = engine.restore(&mut &saved[..])? else { unreachable!() };
+//! assert_eq!(engine.finish(copy)?.text, engine.finish(characters[0])?.text);
+//! # Ok::<_, Error>(())
+//! ```
+//!
+//! A [`Stepper`] spreads each step over the frames of a game.
 
 mod adapters;
 mod allocation;
@@ -26,6 +59,7 @@ mod bench;
 mod context;
 mod device;
 mod doctor;
+mod draft;
 mod elastic;
 mod error;
 mod executor;
@@ -43,6 +77,9 @@ mod sampler;
 mod self_check;
 mod sequences;
 mod setup;
+mod sleep;
+mod statistics;
+mod stepper;
 mod system;
 mod tiers;
 mod tuning;
@@ -51,6 +88,7 @@ mod workers;
 pub use bench::{Bench, BenchReport};
 pub use context::store::{CachedContext, clear_cache, list_cache};
 pub use doctor::{Diagnosis, GpuDiagnosis, Health, doctor};
+pub use draft::{Draft, Speculation};
 pub use error::Error;
 pub use generation::{Event, Generation, Request, Stop};
 pub use model::Model;
@@ -63,12 +101,14 @@ pub use outcore_memory::{
     Usage,
 };
 pub use outcore_ops::{KernelTime, KvType, Tier};
-pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Message, Tokenizer};
+pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Grammar, Message, Tokenizer};
 pub use outcore_vulkan::{Description, DeviceKind, Features};
 pub use perplexity::{Divergence, Perplexity, PerplexityReport};
 pub use sampler::Sampling;
 pub use sequences::{Engine, PrefixId, Restored, SequenceId, StateError};
 pub use setup::Setup;
+pub use statistics::Statistics;
+pub use stepper::{StepState, Stepper};
 
 /// Is told the bytes done and their total. Breaking stops the work with [`Error::Interrupted`].
 pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> std::ops::ControlFlow<()>;

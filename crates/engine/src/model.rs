@@ -50,6 +50,10 @@ impl Model {
         Self { graph, ..self.clone() }
     }
 
+    pub(crate) fn without_adapters(&self) -> Self {
+        Self { adapters: Arc::default(), ..self.clone() }
+    }
+
     pub(crate) fn with_kv_types(&self, types: [KvType; 2]) -> Result<Self, Error> {
         let sizes = self.graph.attentions().map(|layer| layer.heads.size);
         let size = sizes.max_by_key(|size| size % BLOCK).unwrap_or(0);
@@ -60,7 +64,8 @@ impl Model {
         }
     }
 
-    pub(crate) fn vocabulary(&self) -> usize {
+    /// The length of a row of logits.
+    pub fn vocabulary(&self) -> usize {
         self.graph.embedding.vocabulary
     }
 
@@ -105,7 +110,8 @@ impl Model {
             .map_or(Ok(()), |&id| Err(Error::UnknownToken { id, vocabulary }))
     }
 
-    pub(crate) fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<(), Error> {
+    /// Refuses a prompt that an engine with this [`crate::Plan::context`] would refuse.
+    pub fn check_prompt(&self, prompt: &[u32], context: usize) -> Result<(), Error> {
         match prompt.len() {
             0 => Err(Error::EmptyPrompt),
             tokens if tokens > context => Err(Error::PromptTooLong { tokens, context }),

@@ -36,6 +36,10 @@ pub enum Notice {
     VramRefused,
     /// The system refused RAM that the budget allowed. A GPU's driver may pin only part of it.
     RamRefused,
+    /// Other programs have taken VRAM during a sleep, or given it back, and there is a new plan for this much.
+    WokeWith {
+        vram: Bytes,
+    },
     /// These bytes of weights have room in no memory.
     OnDisk(Bytes),
     /// Decoding would be about this many times as fast if the CPU could take 16-bit matrices.
@@ -56,6 +60,14 @@ pub enum Notice {
     /// A saved state's history came from other arithmetic, other KV types or another copy of the model.
     StateRecomputed {
         tokens: usize,
+    },
+    /// The drafter's own context, or its pool, has no room for a sequence, which then gets no drafts.
+    DrafterFull {
+        context: usize,
+    },
+    /// [`crate::Draft::Ngram`] has taken its place.
+    DrafterFailed {
+        cause: String,
     },
     /// The self-check failed with some device features, and fewer are now in use.
     PlainerKernels {
@@ -89,6 +101,7 @@ impl fmt::Display for Notice {
             Self::RamRefused => {
                 write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
             }
+            Self::WokeWith { vram } => write!(f, "the free VRAM has changed during the sleep: going on with {vram}"),
             Self::OnDisk(bytes) => {
                 write!(
                     f,
@@ -120,6 +133,10 @@ impl fmt::Display for Notice {
                     "the state was saved with other files, kernels or KV types: computed its {tokens} tokens again"
                 )
             }
+            Self::DrafterFull { context } => {
+                write!(f, "a sequence gets no drafts: the drafter's context of {context} tokens has no room for it")
+            }
+            Self::DrafterFailed { cause } => write!(f, "drafting with ngram, because the drafter failed: {cause}"),
             Self::PlainerKernels { failed, cause, next } => {
                 write!(f, "the GPU failed the self-check with features {failed} ({cause}): going on with {next}")
             }

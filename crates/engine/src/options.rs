@@ -8,7 +8,7 @@ use std::str::FromStr;
 use outcore_memory::Demand;
 
 use crate::error::within;
-use crate::{Bytes, Error, Features, Isa, KvType, Rates};
+use crate::{Bytes, Draft, Error, Features, Isa, KvType, Rates};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -92,6 +92,12 @@ pub struct Options {
     /// LoRA adapters, as PEFT folders or GGUF files. A sequence uses none until [`crate::Engine::set_adapter`], and a
     /// benchmark or a perplexity the first.
     pub adapters: Vec<PathBuf>,
+    pub draft: Draft,
+    /// A smaller model with the same vocabulary, which drafts inside the same budgets.
+    pub draft_model: Option<PathBuf>,
+    /// The most drafts that a step checks for one sequence, and those that it checks even where they seem not to pay.
+    pub draft_max: usize,
+    pub draft_min: usize,
     /// The longest sequence. Default: the model's own, or as much of it as the budgets hold.
     pub context: Option<usize>,
     /// Default: up to one for each processor that the process may use, as measures fastest.
@@ -121,6 +127,9 @@ pub struct Options {
     /// For tests: has slabs refused once this much of VRAM, or of RAM, has been allocated.
     #[doc(hidden)]
     pub refuse_after: [Option<Bytes>; 2],
+    /// For tests: has the device lost after so many steps.
+    #[doc(hidden)]
+    pub lose_device_after: Option<u64>,
 }
 
 impl Default for Options {
@@ -135,6 +144,10 @@ impl Default for Options {
             cache_type_k: KvType::F16,
             cache_type_v: KvType::F16,
             adapters: Vec::new(),
+            draft: Draft::Auto,
+            draft_model: None,
+            draft_max: 15,
+            draft_min: 0,
             context: None,
             threads: None,
             ubatch: None,
@@ -149,6 +162,7 @@ impl Default for Options {
             cache_dir: None,
             rates: None,
             refuse_after: [None; 2],
+            lose_device_after: None,
         }
     }
 }
@@ -157,14 +171,33 @@ impl Options {
     pub(crate) const MAX_UBATCH: usize = 1 << 15;
     const MAX_PARALLEL: usize = 1024;
     const MAX_PAGES: usize = 1 << 30;
+    const MAX_DRAFTS: usize = 63;
     const MAX_THREADS: usize = 1024;
+
+    /// Reads a name for [`Self::cache_type_k`] or [`Self::cache_type_v`].
+    pub fn kv_type(text: &str) -> Result<KvType, Error> {
+        let kind = KvType::ALL.into_iter().find(|kind| kind.to_string().eq_ignore_ascii_case(text.trim()));
+        kind.ok_or_else(|| Error::option("a cache type", format!("`{text}`"), "f16, q8_0 or q4_0"))
+    }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         within("--ctx-size", self.context.unwrap_or(1), 1..=Demand::MAX_CONTEXT)?;
         within("--threads", self.threads(), 1..=Self::MAX_THREADS)?;
         within("--ubatch-size", self.ubatch.unwrap_or(1), 1..=Self::MAX_UBATCH)?;
         within("the pool's pages", self.pages.unwrap_or(1), 1..=Self::MAX_PAGES)?;
+        within("--draft-max", self.draft_max, 0..=Self::MAX_DRAFTS)?;
+        within("--draft-min", self.draft_min, 0..=self.draft_max)?;
         within("--parallel", self.parallel, 1..=Self::MAX_PARALLEL)
+    }
+
+    pub(crate) fn drafts(&self) -> bool {
+        self.draft != Draft::Off && self.draft_max > 0
+    }
+
+    /// The most rows of logits that a step of requests gives. Large batches have little to gain from drafts.
+    pub(crate) fn outputs(&self) -> usize {
+        let drafts = (self.parallel * self.draft_max).min((Self::MAX_DRAFTS + 1).saturating_sub(self.parallel));
+        self.parallel + if self.drafts() { drafts.max(self.draft_max) } else { 0 }
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -104,7 +104,7 @@ impl Perplexity {
                 let mut logits = Vec::new();
                 for (executor, pages) in &mut models {
                     let adapter = executor.setup.options.first_adapter();
-                    logits.push(Executor::step(executor, &mut [Feed { ids: fed, start, outputs, pages, adapter }])?);
+                    logits.push(Executor::step(executor, &mut [Feed::new(fed, start, outputs, pages, adapter)])?);
                 }
                 for row in 0..outputs {
                     let rows: Vec<&[f32]> = logits.iter().map(|all| &all[row * vocabulary..][..vocabulary]).collect();

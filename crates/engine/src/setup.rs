@@ -1,16 +1,20 @@
 //! A device and a plan for a model: everything up to the long load.
 
+use std::sync::Arc;
+
 use outcore_cpu::Cpu;
 use outcore_memory::{Budgets, Demand, Slab};
+use outcore_ops::Graph;
 use outcore_ops::probe::Probe;
 
 use crate::device::{Card, Processor, budgets, cause_of};
+use crate::draft::{Guest, Role};
 use crate::executor::Executor;
 use crate::packing::Survey;
 use crate::self_check::SelfCheck;
 use crate::{
-    Account, BlockType, Bytes, ContextSource, Device, Engine, Error, Estimate, Model, Notice, Numerics, Options, Plan,
-    Progress, Rates, Usage, context, loader, system,
+    Account, BlockType, Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Numerics, Options,
+    Plan, Progress, Rates, Usage, context, loader, system,
 };
 
 // What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
@@ -38,6 +42,8 @@ pub struct Setup {
     pub(crate) refusals_noted: [bool; 2],
     /// Those that have been made, but for pages.
     pub(crate) slabs: Vec<Slab>,
+    /// Until it is loaded.
+    guest: Option<Box<Guest>>,
 }
 
 /// What a plan depends on, beside the model, the options and the device.
@@ -55,6 +61,10 @@ pub(crate) struct Terms {
     pub outputs: usize,
     /// What the first plan said, and later ones keep while memory allows: prompts are checked against it.
     pub first: Option<(usize, ContextSource, Usage)>,
+    /// See [`Demand::drafter`].
+    pub drafter: [Bytes; 2],
+    /// In a [`Guest`]'s own terms: the RAM that it takes outside its slabs and its loader.
+    pub guest: Option<Bytes>,
 }
 
 impl Terms {
@@ -63,22 +73,37 @@ impl Terms {
         let pinnable = processor.pinnable().filter(|&pinnable| pinnable < budgets.ram);
         let budgets = Budgets { ram: pinnable.unwrap_or(budgets.ram), ..budgets };
         let (ram_withheld, expected) = (pinnable.is_some(), options.expected_tokens);
-        Ok(Self { budgets, rates: Rates::default(), ram_withheld, expected, backed: 0, outputs, first: None })
+        let (rates, backed, first, drafter, guest) = Default::default();
+        Ok(Self { budgets, rates, ram_withheld, expected, backed, outputs, first, drafter, guest })
     }
 }
 
 impl Setup {
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
-        Self::with_outputs(model, options, options.parallel)
+        options.check()?;
+        Self::make(model, options, options.outputs())
     }
 
+    /// For steps that no request asks for, and so with no drafter.
     pub(crate) fn with_outputs(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
         options.check()?;
+        Self::make(model, &Options { draft: Draft::Off, ..options.clone() }, outputs)
+    }
+
+    fn make(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
         let (model, mut notices) =
-            (&model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
+            (model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
+        let mut guest = Guest::choose(&model, options)?.map(Box::new);
+        let exports = guest.as_ref().is_some_and(|guest| matches!(guest.role, Role::Mtp(_)));
+        let model = &model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
         let mut plan = Self::plan_for(model, options, &mut processor, terms)?;
+        if let Some(guest) = &mut guest {
+            terms.drafter = guest.plan(options, &mut processor, terms, plan.context)?;
+            plan = Self::plan_for(model, options, &mut processor, terms)
+                .map_err(|it| Guest::crowds_out(it, terms.drafter))?;
+        }
         if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
             && let Err(cause) = context::Spill::create(folder)
         {
@@ -93,19 +118,18 @@ impl Setup {
         } else if context > own {
             notices.push(Notice::ContextBeyondModel { context, own });
         }
-        let (raw, threads) = (model.clone(), options.threads());
-        Ok(Self {
-            model: model.clone(),
-            raw,
-            options: options.clone(),
-            processor,
-            terms,
-            plan,
-            threads,
-            notices,
-            refusals_noted: [false; 2],
-            slabs: Vec::new(),
-        })
+        Ok(Self { notices, guest, ..Self::from_parts(model.clone(), options.clone(), processor, (terms, plan)) })
+    }
+
+    pub(crate) fn from_parts(
+        model: Model,
+        options: Options,
+        processor: Processor,
+        (terms, plan): (Terms, Plan),
+    ) -> Self {
+        let (raw, threads, (notices, refusals_noted, slabs, guest)) =
+            (model.clone(), options.threads(), <_>::default());
+        Self { model, raw, options, processor, terms, plan, threads, notices, refusals_noted, slabs, guest }
     }
 
     /// The device's name, for people.
@@ -141,9 +165,12 @@ impl Setup {
     }
 
     /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
-    /// packed, it reads them twice, and `progress` starts again.
+    /// packed, it reads them twice, and `progress` starts again, as it does for a drafter's.
     pub fn load(self, progress: Progress) -> Result<Engine, Error> {
-        Engine::new(self.into_executor(progress)?)
+        let mut executor = self.into_executor(progress)?;
+        let guest =
+            executor.setup.guest.take().map(|guest| Ok::<_, Error>((guest.role, guest.load(&executor, progress)?)));
+        Engine::new(executor, guest.transpose()?)
     }
 
     pub(crate) fn into_executor(mut self, progress: Progress) -> Result<Executor, Error> {
@@ -165,12 +192,25 @@ impl Setup {
                 self.processor = Processor::cpu(&self.options, self.threads, true)?;
                 let terms = Terms::new(&self.options, &self.processor, self.terms.outputs, &mut Vec::new())?;
                 self.terms = Terms { first: self.terms.first, ..terms };
+                self.plan_guest()?;
                 return self.plan_with_less();
             }
             result => result?,
         }
+        self.plan_guest()?;
         self.plan = self.replan(&self.model.clone())?;
         Ok(())
+    }
+
+    fn plan_guest(&mut self) -> Result<(), Error> {
+        if let Some(guest) = &mut self.guest {
+            self.terms.drafter = guest.plan(&self.options, &mut self.processor, self.terms, self.plan.context)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
+        Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
     }
 
     /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
@@ -203,9 +243,9 @@ impl Setup {
             model.graph.expert_biases().into_iter().map(|bias| model.graph.vectors[bias.0].length * size_of::<f32>());
         let copies = model.adapters.bytes() + Bytes::of(processor.description().map_or(0, |_| biases.sum()));
         let overhead = [
-            (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
-            (Account::Tokenizer, Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)),
-            (Account::Driver, processor.driver_bytes()),
+            (Account::Process, terms.guest.unwrap_or(PROCESS_BYTES) + Bytes::of(options.threads() * BYTES_A_THREAD)),
+            (Account::Tokenizer, terms.guest.map_or(Self::tokenizer_bytes(model), |_| Bytes::ZERO)),
+            (Account::Driver, terms.guest.map_or(processor.driver_bytes(), |_| Bytes::ZERO)),
             (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers + copies),
         ];
         // The CPU cannot give the bits of float matrix units.
@@ -220,6 +260,7 @@ impl Setup {
             cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
             cpu_attends: !own_bits,
             overhead: &overhead,
+            drafter: terms.drafter,
             context: terms.first.map(|(context, ..)| context).or(options.context),
             ubatch: options.ubatch,
             sequences: options.parallel,

@@ -16,6 +16,7 @@ use outcore_ops::{
 use crate::Rates;
 use crate::context::Spill;
 use crate::loader::{Extent, Reader};
+use crate::stepper::Gate;
 
 /// Experts that may trade places between VRAM and RAM before one step, which waits for them.
 const TRADES: usize = 64;
@@ -83,6 +84,11 @@ impl Tiers {
         }
     }
 
+    /// Lets go of slabs that have been released, and takes up those that have been made in their place.
+    pub fn renew(&mut self, backend: &dyn Backend) {
+        (self.writer, self.bound) = (backend.writer(), false);
+    }
+
     /// The experts' recent uses, if each has a home.
     pub fn scores(&self) -> Option<Vec<f32>> {
         self.cache.has_homes().then(|| self.cache.directory().scores.clone())
@@ -144,7 +150,13 @@ impl Tiers {
     }
 
     /// Runs the step that was prepared. Dense rows are read from disk on a thread of their own, a product ahead.
-    pub fn step<'a>(&mut self, backend: &'a mut dyn Backend, runs: &[Run], spill: &Spill) -> Result<&'a [f32], Error> {
+    pub fn step<'a>(
+        &mut self,
+        backend: &'a mut dyn Backend,
+        runs: &[Run],
+        spill: &Spill,
+        gate: Option<&Gate>,
+    ) -> Result<&'a [f32], Error> {
         let Self { cache, helper, reader, writer, streamed, rates, attending, .. } = self;
         let (reader, writer, started) = (&*reader, &**writer, Instant::now());
         let gives_logits = runs.iter().any(|run| run.outputs > 0);
@@ -163,7 +175,7 @@ impl Tiers {
             }
             backend.step(
                 runs,
-                &mut Services { cache, helper, reader, writer, wanted, free, filled, spill, rates, attending },
+                &mut Services { cache, helper, reader, writer, wanted, free, filled, spill, rates, attending, gate },
             )
         });
         self.last_step = started.elapsed();
@@ -184,11 +196,20 @@ struct Services<'a> {
     spill: &'a Spill,
     rates: &'a Rates,
     attending: &'a mut Option<f64>,
+    gate: Option<&'a Gate>,
 }
 
 impl Host for Services<'_> {
     fn directory(&self) -> &Directory {
         self.cache.directory()
+    }
+
+    fn is_sliced(&self) -> bool {
+        self.gate.is_some()
+    }
+
+    fn between_layers(&mut self) {
+        self.gate.into_iter().for_each(Gate::pass);
     }
 
     fn supply(&mut self, matrix: MatrixId) -> Result<(), Error> {

@@ -97,6 +97,9 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Of those that the planner chooses.
+    pub const LARGEST_UBATCH: usize = GPU_UBATCH;
+
     /// The history that a plan is made for, given [`Demand::expected`].
     pub fn expects(positions: usize) -> usize {
         positions.max(EARLY_POSITIONS)

@@ -42,6 +42,14 @@ pub enum Task<'a> {
 pub trait Host {
     fn directory(&self) -> &Directory;
 
+    /// Whether it wants [`Self::between_layers`].
+    fn is_sliced(&self) -> bool {
+        false
+    }
+
+    /// Comes before each attention and each delta net, when all earlier work has finished. It may take any time.
+    fn between_layers(&mut self) {}
+
     /// Puts a matrix's [`crate::Path::Supplied`] rows in their places. Every earlier product must have finished.
     fn supply(&mut self, _matrix: MatrixId) -> Result<(), Error> {
         unreachable!("no rows are supplied")

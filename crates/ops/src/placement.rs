@@ -86,7 +86,9 @@ impl RowRun {
     pub fn split(&self, cut: usize, strip_bytes: usize) -> impl Iterator<Item = Self> + use<> {
         let Self { ref strips, place, path } = *self;
         let rest = Self { strips: cut..strips.end, place: place.after((cut - strips.start) * strip_bytes), path };
-        [Self { strips: strips.start..cut, place, path: Path::Direct }, rest].into_iter().filter(|it| !it.strips.is_empty())
+        [Self { strips: strips.start..cut, place, path: Path::Direct }, rest]
+            .into_iter()
+            .filter(|it| !it.strips.is_empty())
     }
 }
 
@@ -133,7 +135,17 @@ impl Placement {
     /// A placement in which nothing moves.
     pub fn fixed(matrices: Vec<Vec<RowRun>>, vectors: Vec<Place>, scratch: Place, exchange: Place) -> Self {
         let (misses, experts_supplied, cpu_keeps) = (Misses::None, false, Vec::new());
-        Self { matrices, vectors, scratch, exchange, misses, experts_supplied, ring: None, shares_reads: true, cpu_keeps }
+        Self {
+            matrices,
+            vectors,
+            scratch,
+            exchange,
+            misses,
+            experts_supplied,
+            ring: None,
+            shares_reads: true,
+            cpu_keeps,
+        }
     }
 
     /// The same, with the rows that the CPU does not keep in a step of this size left to the back end.
@@ -142,7 +154,8 @@ impl Placement {
         let mut placement = self.clone();
         for (runs, matrix) in placement.matrices.iter_mut().zip(&graph.matrices) {
             let split = |run: RowRun| {
-                let kept = if run.path == Path::Cpu { (run.strips.len() as f64 * kept) as usize } else { run.strips.len() };
+                let kept =
+                    if run.path == Path::Cpu { (run.strips.len() as f64 * kept) as usize } else { run.strips.len() };
                 run.split(run.strips.end - kept, matrix.strip_bytes())
             };
             *runs = std::mem::take(runs).into_iter().flat_map(split).collect();

@@ -230,7 +230,8 @@ mod tests {
             let (mut ring, mut start) = (vec![usize::MAX; state.slots()], 0);
             for _ in 0..20 {
                 let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
-                let (laps, runs) = Lap::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
+                let (laps, runs) =
+                    Lap::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
                 let (lap, base, end) = (laps[0], (start - runs[0].start) / PAGE, start + tokens);
                 let (mut bay, before) = (vec![usize::MAX; Lap::bay_rows(tokens)], ring.clone());
                 for page in start / PAGE..end.div_ceil(PAGE) {

@@ -35,6 +35,8 @@ pub struct Shape {
     /// For layers with a window.
     pub windowed: Walk,
     pub state: StateTables,
+    /// Whether the host has a say between layers.
+    pub sliced: bool,
 }
 
 /// How some layers of attention go through history.

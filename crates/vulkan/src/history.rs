@@ -146,7 +146,12 @@ impl Planner {
             &mut out[self.tables.state..self.tables.bytes],
         );
         let (state, windowed) = StateTables::write(graph.state, runs, tour, |place| slabs.address(place), out);
-        Itinerary { shape: Shape { tokens, outputs, full, pages, windowed, state }, windows, cpu_parts, slots }
+        Itinerary {
+            shape: Shape { tokens, outputs, full, pages, windowed, state, sliced: host.is_sliced() },
+            windows,
+            cpu_parts,
+            slots,
+        }
     }
 
     /// Decides whether history is split, for layers with so many query heads to a KV head. Returns an item's rows too.

@@ -57,6 +57,10 @@ impl Runner<'_> {
             let done = recording.submit(part, awaited.take())?;
             for pause in recording.pauses(part) {
                 match *pause {
+                    Pause::Layer => {
+                        self.device.wait(Lane::Compute, done)?;
+                        self.host.between_layers();
+                    }
                     Pause::Supply(matrix) => {
                         self.device.wait(Lane::Compute, done)?;
                         self.host.supply(matrix)?;

@@ -28,7 +28,7 @@ impl StateTables {
     /// The longest that they can be.
     pub fn room(state: State, limits: Limits) -> Self {
         let (tokens, bay) = (limits.tokens, Lap::bay_rows(limits.tokens));
-        let pages = limits.runs() * (SEGMENT / PAGE + state.slots()) + bay;
+        let pages = limits.runs() * (SEGMENT / PAGE + state.slots().min(limits.context.div_ceil(PAGE))) + bay;
         let items = if state.rings > 0 { 2 * bucket(item_room(limits)) } else { 0 };
         Self {
             state,
@@ -69,7 +69,8 @@ impl StateTables {
         let (mut tables, mut token) = (Self { state, runs: runs.len() * state.heads.min(1), ..Self::default() }, 0);
         for (index, run) in runs[..tables.runs].iter().enumerate() {
             let (entry, pages) = out[index * tables.run_bytes()..].split_at_mut(ENTRY);
-            bytemuck::cast_slice_mut::<_, Entry>(entry)[0] = [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
+            bytemuck::cast_slice_mut::<_, Entry>(entry)[0] =
+                [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
             let pages = bytemuck::cast_slice_mut::<_, u64>(pages).iter_mut().zip(&run.state[..state.head_pages()]);
             pages.for_each(|(entry, &page)| *entry = address(page));
             token += run.tokens;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use outcore::{Bytes, ContextSource, Estimate, Options, Plan, Setup, Tier, Usage};
 use serde_json::{Value, json};
 
-use crate::flags::{ModelArg, PlanFlags};
+use crate::flags::{DraftFlags, ModelArg, PlanFlags};
 use crate::{report, terminal};
 
 #[derive(clap::Args)]
@@ -19,10 +19,13 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     plan: PlanFlags,
+    #[command(flatten)]
+    draft: DraftFlags,
 }
 
 pub fn execute(args: Args) -> Result<()> {
-    let mut setup = Setup::new(&args.model.open()?, &Options { expected_tokens: args.depth, ..args.plan.options() })?;
+    let options = args.draft.added_to(Options { expected_tokens: args.depth, ..args.plan.options() })?;
+    let mut setup = Setup::new(&args.model.open()?, &options)?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
     drop(spinner);

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::chat;
 use super::session::{Echo, Session};
-use crate::flags::{ModelArg, OrUnset, PlanFlags, SamplingFlags, usage};
+use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags, usage};
 use crate::{input, report, terminal};
 
 /// How many of the best ids `--json` lists for each token.
@@ -55,6 +55,8 @@ pub struct Args {
     sampling: SamplingFlags,
     #[command(flatten)]
     plan: PlanFlags,
+    #[command(flatten)]
+    draft: DraftFlags,
 }
 
 /// What there is to answer.
@@ -78,7 +80,8 @@ pub fn execute(args: Args) -> Result<()> {
     let prompt = args.read_prompt()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
-    let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..args.plan.options() });
+    let options = args.draft.added_to(args.plan.options())?;
+    let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..options.clone() });
     let prompt = match prompt {
         Prompt::Ids(ids) => ids,
         Prompt::Raw(text) => model.tokenizer()?.encode_prompt(&text)?,
@@ -107,6 +110,11 @@ fn answer_once(mut session: Session, request: Request, as_json: bool) -> Result<
             "top_logprobs": generation.top_logprobs,
             "logits_digest": generation.logits_digest,
             "cached_tokens": generation.cached_tokens,
+            "speculation": {
+                "drafted": generation.speculation.drafted,
+                "accepted": generation.speculation.accepted,
+                "passes": generation.speculation.passes,
+            },
             "prefill_seconds": generation.prefill_time.as_secs_f64(),
             "decode_seconds": generation.decode_time.as_secs_f64(),
             "peak_bytes": report::usage_json(&session.engine.peak_bytes()),

@@ -52,7 +52,9 @@ impl Cache {
                 ensure!(snapshot.join(path).exists());
                 Ok(())
             };
-            choose::gather(&snapshot, &files_under(&snapshot, ""), quant, is_here).ok()
+            // A file whose download was cut is still the one that the name means.
+            let begun = files_under(&self.folder.join(DOWNLOADING).join(snapshot.file_name()?), "");
+            choose::gather(&snapshot, &[files_under(&snapshot, ""), begun].concat(), quant, is_here).ok()
         })
     }
 

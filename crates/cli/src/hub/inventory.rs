@@ -73,7 +73,9 @@ pub fn remove(name: &Name) -> Result<u64> {
     if let Some(quant) = name.quant {
         let links = cache.links();
         let models = choose::gguf_models(links.iter().map(|link| &link.name));
-        let shards = &models[choose::pick(&models, quant).ok_or_else(absent)?];
+        let stem = choose::pick(&models, quant).ok_or_else(absent)?;
+        let (shards, listed) = (&models[stem], choose::quant_of(&models, stem));
+        ensure!(quant.len() >= listed.len(), "the Hugging Face cache has no {name}\n  its nearest quant is {listed}");
         let (going, staying): (Vec<&Link>, Vec<&Link>) = links.iter().partition(|link| shards.contains(&link.name));
         if !staying.is_empty() {
             let shared: HashSet<PathBuf> = staying.iter().filter_map(|link| cache.blob(link)).collect();

@@ -1,6 +1,7 @@
 //! All that decides a page's bits, beside its tokens.
 
 use outcore_memory::Key;
+use outcore_ops::Graph;
 
 use crate::device::Processor;
 use crate::{Error, Numerics, Setup};
@@ -45,12 +46,13 @@ impl Identity {
             _ => "portable".into(),
         };
         let [keys, values] = setup.options.kv_types();
-        let variant = format!("K {keys}, V {values}, {arithmetic}");
+        let variant = format!("K {keys}, V {values}, {arithmetic}{}", setup.terms.guest.map_or("", |_| ", for drafts"));
         // The graph has every setting that the model's results depend on.
+        let graph = setup.raw.adapters.plain.as_ref().unwrap_or(&setup.raw.graph);
         let all = format!(
             "{ARITHMETIC}\n{model}\n{variant}\n{:?}\n{:?}",
             file.stamps(),
-            setup.raw.adapters.plain.as_ref().unwrap_or(&setup.raw.graph)
+            Graph { exports: false, ..Graph::clone(graph) }
         );
         Ok(Self { model, root: Key::root(all.as_bytes()), variant })
     }

@@ -1,29 +1,51 @@
 //! Sequences, and the loop that moves their requests forward together.
 
 mod checkpoints;
+mod drafting;
 mod prefixes;
 mod saved;
 pub(crate) mod scheduler;
 mod sequence;
+mod step;
 
-use std::collections::{BTreeMap, HashSet};
-use std::convert::Infallible;
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use outcore_memory::Key;
 use outcore_ops::layout::PAGE;
 
+pub(crate) use self::drafting::Drafts;
+use self::drafting::Speculator;
 pub use self::prefixes::PrefixId;
 pub use self::saved::{Restored, StateError};
 use self::sequence::{Origin, Sequence};
 use crate::context::Identity;
-use crate::executor::{Executor, Feed};
+use crate::draft::Role;
+use crate::executor::Executor;
 use crate::generation::Job;
-use crate::{Error, Event, Generation, Notice, PageCounts, Plan, Request, Sampling, Usage, workers};
+use crate::{Error, Event, Generation, Notice, PageCounts, Plan, Request, Sampling, Usage};
 
 /// Names one of an engine's sequences. An id is never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(u64);
+
+/// Ids go to and from numbers for other languages' sake. None is 0, and no sequence has a prefix's.
+macro_rules! as_number {
+    ($($id:ident),*) => {$(
+        impl From<u64> for $id {
+            fn from(number: u64) -> Self {
+                Self(number)
+            }
+        }
+
+        impl From<$id> for u64 {
+            fn from(id: $id) -> Self {
+                id.0
+            }
+        }
+    )*};
+}
+as_number!(SequenceId, PrefixId);
 
 /// A loaded model.
 ///
@@ -31,18 +53,25 @@ pub struct SequenceId(u64);
 /// [`Self::step`] while any [`Self::is_running`], and [`Self::finish`] them. Each gets the bits that it gets alone.
 /// What any sequence has computed serves every later request that starts with the same tokens.
 pub struct Engine {
-    executor: Executor,
+    pub(crate) executor: Executor,
     identity: Identity,
     sequences: BTreeMap<SequenceId, Sequence>,
     prefixes: BTreeMap<PrefixId, Sequence>,
+    speculator: Option<Speculator>,
     next_id: u64,
 }
 
 impl Engine {
-    pub(crate) fn new(mut executor: Executor) -> Result<Self, Error> {
+    pub(crate) fn new(mut executor: Executor, guest: Option<(Role, Executor)>) -> Result<Self, Error> {
         let identity = Identity::of(&executor.setup)?;
         executor.open_store(&identity);
-        Ok(Self { executor, identity, sequences: BTreeMap::new(), prefixes: BTreeMap::new(), next_id: 0 })
+        let speculator = executor.setup.options.drafts().then(|| Speculator::new(&executor, guest)).transpose()?;
+        Ok(Self { executor, identity, sequences: BTreeMap::new(), prefixes: BTreeMap::new(), speculator, next_id: 0 })
+    }
+
+    /// A drafter with weights.
+    pub(crate) fn guest(&mut self) -> Option<&mut Executor> {
+        self.speculator.as_mut()?.guest()
     }
 
     /// The device's name, for people.
@@ -57,7 +86,10 @@ impl Engine {
 
     /// The notices since the last call.
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        self.executor.setup.take_notices()
+        let mut notices = self.executor.setup.take_notices();
+        notices.extend(self.guest().into_iter().flat_map(|guest| guest.setup.take_notices()));
+        notices.extend(self.speculator.iter_mut().flat_map(|speculator| speculator.notices.drain(..)));
+        notices
     }
 
     /// The most VRAM that has been allocated, the whole process's peak resident size as the system reports it, and what
@@ -97,6 +129,7 @@ impl Engine {
                 sequence.checkpoint_unless_near(&mut self.executor.context);
             }
             sequence.pages.release(&mut self.executor.context.pool);
+            self.speculator.iter_mut().for_each(|speculator| speculator.release(id));
         }
     }
 
@@ -124,7 +157,7 @@ impl Engine {
     pub fn submit(&mut self, id: SequenceId, mut request: Request) -> Result<(), Error> {
         let Executor { setup, context, .. } = &mut self.executor;
         setup.check_prompt(&request.prompt)?;
-        request.sampling.check()?;
+        request.check(&setup.model)?;
         let (tokenizer, sequence) = (setup.model.tokenizer()?, self.sequences.get_mut(&id).ok_or(Error::Released)?);
         let (prompt, longest) = (std::mem::take(&mut request.prompt), setup.plan.context);
         let length = prompt.len();
@@ -151,89 +184,15 @@ impl Engine {
         self.sequences.get(&id).is_some_and(|sequence| sequence.pending() > 0)
     }
 
-    /// Takes one step over the running requests: a token for each that decodes, and chunks of prompts in the room that
-    /// is left. After an error no request has lost a token, though one with a state goes back to a checkpoint.
-    pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
-        let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
-        let mut events = Vec::new();
-        let shares = self.schedule(&mut events)?;
-        let mut batch: Vec<_> = self.sequences.iter_mut().zip(shares).filter(|&(_, share)| share > 0).collect();
-        if batch.is_empty() {
-            return Ok(events);
-        }
-        // Neighbours read the pages that they share together.
-        batch.sort_by(|((_, a), _), ((_, b), _)| a.pages.history.pages().cmp(b.pages.history.pages()));
-        let feeds = batch.iter_mut().map(|((_, sequence), share)| Feed {
-            outputs: usize::from(*share == sequence.pending()),
-            ids: &sequence.ids[sequence.computed..][..*share],
-            start: sequence.computed,
-            pages: &mut sequence.pages,
-            adapter: sequence.origin.adapter,
-        });
-        let (tokenizer, threads) = (model.tokenizer()?, self.executor.threads);
-        let mut rows = match self.executor.step(&mut feeds.collect::<Vec<_>>()) {
-            Ok(logits) => logits.chunks(model.vocabulary()),
-            Err(error) => {
-                batch.into_iter().for_each(|((_, sequence), _)| sequence.rewind(&mut self.executor.context.pool));
-                return Err(error);
-            }
-        };
-
-        let mut news = vec![Vec::new(); batch.len()];
-        let tasks = batch.iter_mut().zip(&mut news).map(|(((id, sequence), share), news)| {
-            let logits = if *share == sequence.pending() { rows.next() } else { None };
-            (**id, &mut **sequence, *share, logits, news)
-        });
-        let Ok(()) = workers::each(threads, tasks.collect(), |(id, sequence, share, logits, news)| {
-            let Sequence { ids, computed, job, budget, pages, .. } = sequence;
-            // The last token of an answer needs no room.
-            let longest = longest.min(pages.history.room() * PAGE + 1);
-            let job = job.as_mut().expect("only requests get a share");
-            let (prefill, end) = (job.computed(*computed + share), budget.map_or(longest, |budget| budget.end()));
-            let token = logits.and_then(|logits| job.advance(logits, ids, tokenizer, end));
-            news.extend(prefill.into_iter().chain(token).map(|event| (id, event)));
-            Ok::<_, Infallible>(())
-        });
-        events.extend(news.into_iter().flatten());
-        for ((_, sequence), share) in batch {
-            sequence.advance(sequence.computed + share, &mut self.executor.context);
-            sequence.checkpoint_if_due(&mut self.executor.context);
-        }
-        events.sort_by_key(|(id, _)| *id);
-        Ok(events)
+    /// A request's answer so far. Its `stop` is [`crate::Stop::Cancelled`] while it runs, and it has no digest yet.
+    pub fn answer(&self, id: SequenceId) -> Result<&Generation, Error> {
+        self.get(id)?.job.as_ref().map(Job::answer).ok_or(Error::Idle)
     }
 
-    /// Gives prompts what has been computed already, and returns each sequence's share of the next step.
-    fn schedule(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<Vec<usize>, Error> {
-        let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
-        let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
-        for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
-            [&sequence.pages.history, &sequence.pages.state]
-                .into_iter()
-                .for_each(|it| self.executor.context.pool.touch(it));
-        }
-        let (mut pending, mut claimed) = (Vec::new(), HashSet::new());
-        for (&id, sequence) in &mut self.sequences {
-            let (before, most, mut waits) = (sequence.computed, sequence.ids.len().saturating_sub(1), false);
-            if sequence.pending() > 1 {
-                // Of prompts that have come to the same page, one computes it, and the others then find it.
-                waits = sequence.catch_up(most, from_disk, &mut self.executor)?
-                    || sequence.origin.state.is_none()
-                        && sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
-            }
-            if let Some(job) = sequence.job.as_mut().filter(|_| sequence.computed > before) {
-                events.extend(job.reused(before..sequence.computed).map(|event| (id, event)));
-            }
-            pending.push(if waits { 0 } else { sequence.pending() });
-        }
-        let followers = checkpoints::followers(&mut self.sequences);
-        for (pending, (id, sequence)) in pending.iter_mut().zip(&self.sequences) {
-            *pending = if followers.contains(id) { 0 } else { sequence.until_checkpoint().min(*pending) };
-        }
-        self.executor.change_layout()?;
-        let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
-        let oldest = prompts.min_by_key(|(_, (sequence, _))| sequence.job.as_ref().map(|job| job.started));
-        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), self.plan().ubatch))
+    /// For tests: the drafts that a request's last step checked.
+    #[doc(hidden)]
+    pub fn drafts(&self, id: SequenceId) -> Result<Vec<u32>, Error> {
+        self.get(id)?.job.as_ref().map(|job| job.drafts.checked()).ok_or(Error::Idle)
     }
 
     /// Takes a request's answer, and cancels it if it still runs. If no other runs, it waits until the cache on disk
@@ -247,6 +206,7 @@ impl Engine {
         context.keep(0, &sequence.keys[..sequence.computed / PAGE]);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
             self.executor.flush();
+            self.guest().into_iter().for_each(Executor::flush);
         }
         job.finish()
     }

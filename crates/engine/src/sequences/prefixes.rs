@@ -10,7 +10,7 @@ const PREFIX_ROOM: usize = 16;
 
 /// Names a frozen prefix: tokens whose pages stay in the pool until it is released. An id is never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PrefixId(u64);
+pub struct PrefixId(pub(super) u64);
 
 impl Engine {
     /// Computes `tokens` after a parent's, and freezes them all. It shares the parent's pages, and outlives it.
@@ -73,6 +73,16 @@ impl Engine {
     /// As a [`Self::reset`] without a prefix, and from then on it uses this one of [`crate::Options::adapters`], or none.
     pub fn set_adapter(&mut self, id: SequenceId, adapter: Option<usize>) -> Result<(), Error> {
         self.restart(id, None, adapter)
+    }
+
+    /// Keeps a sequence's first `length` tokens, and drops its request. One with a budget keeps at least its prefix.
+    pub fn truncate(&mut self, id: SequenceId, length: usize) -> Result<(), Error> {
+        let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
+        within("the length", length, sequence.budget.map_or(0, |budget| budget.prefix)..=sequence.ids.len())?;
+        let pool = &mut self.executor.context.pool;
+        let start = sequence.continued(sequence.ids[..length].to_vec(), length.min(sequence.computed), pool);
+        *sequence = start.admit_into(&mut sequence.pages, limits, pool)?.0;
+        Ok(())
     }
 
     fn restart(&mut self, id: SequenceId, prefix: Option<PrefixId>, adapter: Option<usize>) -> Result<(), Error> {

@@ -73,6 +73,11 @@ impl Sequence {
         if self.job.as_ref().is_some_and(Job::is_running) { self.ids.len() - self.computed } else { 0 }
     }
 
+    /// The most tokens that it can have. The last of an answer needs no room.
+    pub fn end(&self, context: usize) -> usize {
+        self.budget.map_or(context.min(self.pages.history.room() * PAGE + 1), Budget::end)
+    }
+
     /// A state cannot go back a token, so it stops before a prefix's last, whose logits a request may want.
     pub fn frozen_length(&self, tokens: usize) -> usize {
         tokens.saturating_sub(usize::from(!self.origin.state.is_none()))
@@ -145,8 +150,13 @@ impl Sequence {
 
     /// Gives up all room but that for its budget, or else for `end` positions and those that it has.
     pub fn resize(&mut self, limits: [usize; 2], pool: &mut PagePool) {
+        self.reserve(limits, pool).expect("it asks for less than it has");
+    }
+
+    /// The same, for room that it may not have yet.
+    pub fn reserve(&mut self, limits: [usize; 2], pool: &mut PagePool) -> Result<(), PoolFull> {
         let wanted = self.wanted(self.held(self.computed), limits);
-        assign(&mut self.pages, wanted, pool).expect("it asks for less than it has");
+        assign(&mut self.pages, wanted, pool)
     }
 
     /// Notes that its history now reaches to `computed`, and seals the pages that this fills.
@@ -198,7 +208,7 @@ impl Sequence {
             }
             let (start, stop) = (self.computed, end.min(self.computed + executor.setup.plan.ubatch));
             let (ids, adapter) = (&self.ids[start..stop], self.origin.adapter);
-            executor.step(&mut [Feed { ids, start, outputs: 0, pages: &mut self.pages, adapter }])?;
+            executor.step(&mut [Feed::new(ids, start, 0, &mut self.pages, adapter)])?;
             self.advance(stop, &mut executor.context);
             self.checkpoint_if_due(&mut executor.context);
         }

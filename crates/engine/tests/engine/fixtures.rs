@@ -6,8 +6,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use outcore::{
-    Account, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Generation, Model, Notice, Options, Plan, Rates, Request,
-    Sampling, SequenceId, Setup, Tier,
+    Account, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Generation, Model, Notice, Options, Plan, Rates,
+    Request, Sampling, SequenceId, Setup, Tier,
 };
 use serde_json::Value;
 use tempfile::TempDir;

@@ -3,9 +3,9 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
-use crate::{Error, MultiToken};
 use crate::blocks::{Attention, Experts, Form, Gated, Linear, delta_net, finish, norm, project_all, start};
 use crate::source::Source;
+use crate::{Error, MultiToken};
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);

@@ -89,6 +89,8 @@ pub struct Dispatch {
 /// What the host does once the waves before it have been submitted.
 #[derive(Clone, Debug)]
 pub enum Pause {
+    /// When they have finished, tells the host that another layer is next.
+    Layer,
     /// When they have finished, has a product's rows read from disk.
     Supply(MatrixId),
     /// When they have finished, has a layer's chosen experts read from disk.
@@ -170,6 +172,8 @@ impl Step<'_> {
     pub fn waves(&self) -> Vec<Wave> {
         let mut waves = Waves { all: vec![self.inputs()], joins: false };
         for stages in &self.program.stages {
+            let starts_layer = stages.iter().any(|stage| matches!(stage, Stage::Attend { .. } | Stage::Recur { .. }));
+            waves.pause((self.shape.sliced && starts_layer).then_some(Pause::Layer));
             let before = waves.all.len();
             for stage in stages {
                 waves.joins = waves.all.len() > before;

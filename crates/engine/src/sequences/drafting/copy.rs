@@ -30,7 +30,11 @@ impl Drafter for Copy {
         });
         let mut feeds: Vec<Feed> = feeds.collect();
         host.prepare_pages(&mut feeds)?;
-        if feeds.iter().flat_map(|feed| feed.pages.history.pages()).any(|&page| host.context.pool.page(page).place().is_none()) {
+        if feeds
+            .iter()
+            .flat_map(|feed| feed.pages.history.pages())
+            .any(|&page| host.context.pool.page(page).place().is_none())
+        {
             // Reading spilled history for each guess would cost more than it saves.
             steps.into_iter().for_each(|(chain, ..)| chain.close());
             return Ok(());

@@ -112,6 +112,7 @@ impl Followers {
         let mut fits = end <= longest && setup.model.check_ids(news).is_ok();
         if fits && goes_on {
             own.ids.extend(news);
+            own.add_keys();
             fits = end <= own.pages.history.room() * PAGE && own.pages.state.room() >= self.origin.state.pages(end)
                 || own.reserve([limits[1], longest], &mut context.pool).is_ok();
         } else if fits {
@@ -125,18 +126,17 @@ impl Followers {
                 self.guest.setup.notices.push(Notice::DrafterFull { context: longest });
             }
         } else if news.len() > MOST_BEHIND {
-            own.add_keys();
             own.plan_checkpoints(self.host.tokenizer()?);
         }
         Ok(fits)
     }
-
 }
 
 impl Drafter for Followers {
     fn extend(&mut self, chains: &mut [&mut Chain], _: &mut Executor) -> Result<(), Error> {
         self.guest.change_layout()?;
-        let (model, mut room, mut steps) = (self.guest.setup.model.clone(), self.guest.setup.plan.ubatch, BTreeMap::new());
+        let (model, mut room, mut steps) =
+            (self.guest.setup.model.clone(), self.guest.setup.plan.ubatch, BTreeMap::new());
         for chain in chains {
             let (ids, is_first) = (&chain.sequence.ids, chain.guesses.is_empty());
             if is_first {
@@ -204,7 +204,8 @@ impl Drafter for Followers {
             if own.catch_up(end, from_disk, guest)? || own.computed == end {
                 continue;
             }
-            let (start, count) = (own.computed, (end - own.computed).min(own.until_checkpoint()).min(guest.setup.plan.ubatch));
+            let (start, count) =
+                (own.computed, (end - own.computed).min(own.until_checkpoint()).min(guest.setup.plan.ubatch));
             let ids = &sequence.ids[start..start + count];
             let inputs = self.block.as_ref().map(|block| block.inputs(&model, follower, start, ids)).transpose()?;
             let own = &mut follower.sequence;
@@ -215,7 +216,6 @@ impl Drafter for Followers {
         }
         if sequence.pending() == 0 {
             follower.sequence.checkpoint_unless_near(&mut guest.context);
-            follower.sequence.resize([0, guest.setup.plan.context], &mut guest.context.pool);
         }
         // A block that is far behind makes do without the states between.
         let wanted = follower.sequence.computed.max(end.saturating_sub(MOST_BEHIND)).saturating_sub(1);

@@ -81,6 +81,9 @@ mod tests {
     #[test]
     fn a_longer_match_is_of_a_likelier_kind() {
         let guesses = Index::default().guesses(&[1, 2, 3, 4, 5, 6, 7, 9, 2, 3], 5);
-        assert_eq!(guesses.iter().map(|it| (it.id, it.kind)).collect::<Vec<_>>(), [(4, 1), (5, 2), (6, 3), (7, 4), (9, 4)]);
+        assert_eq!(
+            guesses.iter().map(|it| (it.id, it.kind)).collect::<Vec<_>>(),
+            [(4, 1), (5, 2), (6, 3), (7, 4), (9, 4)]
+        );
     }
 }

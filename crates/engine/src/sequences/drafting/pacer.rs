@@ -136,7 +136,8 @@ impl Pacer {
             let slope = |at: usize| (known[at].1 - known[at - 1].1) / (known[at].0 - known[at - 1].0) as f64;
             let (below, seconds) = known[above - 1];
             let hoped = (HOPED_SLOPE * seconds).min(seconds / below as f64);
-            let beyond = || if above > 1 { hoped.max((seconds - known[0].1) / (below - known[0].0) as f64) } else { hoped };
+            let beyond =
+                || if above > 1 { hoped.max((seconds - known[0].1) / (below - known[0].0) as f64) } else { hoped };
             seconds + (size - below) as f64 * if above < known.len() { slope(above) } else { beyond() }
         };
         (sequences..=(tokens + 2 * room).min(tokens.max(2 * last + 2))).map(cost).collect()

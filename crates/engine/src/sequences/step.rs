@@ -1,0 +1,158 @@
+//! One step over the running requests.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::drafting::Lesson;
+use super::sequence::Sequence;
+use super::{Engine, SequenceId, checkpoints, scheduler};
+use crate::executor::Feed;
+use crate::stepper::Gate;
+use crate::{Error, Event, workers};
+
+/// A sequence's part of a step.
+struct Part<'a> {
+    id: SequenceId,
+    sequence: &'a mut Sequence,
+    /// Its share of the sequence's own tokens, and then its drafts.
+    ids: Vec<u32>,
+    share: usize,
+    /// The tokens that the sequence had before the step.
+    known: usize,
+    accepted: usize,
+    events: Vec<Event>,
+}
+
+impl Part<'_> {
+    fn outputs(&self) -> usize {
+        if self.sequence.computed + self.share == self.known { 1 + self.ids.len() - self.share } else { 0 }
+    }
+}
+
+impl Engine {
+    /// Takes one step over the running requests. Each that decodes gets a token, with any drafts that were right and
+    /// any tokens that its grammar then forces. Chunks of prompts take the room that is left.
+    ///
+    /// After an error no request has lost a token, though one with a state goes back to a checkpoint.
+    pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
+        let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
+        let mut events = Vec::new();
+        let shares = self.schedule(&mut events)?;
+        let Self { executor, sequences, speculator, .. } = self;
+        let shared = sequences.iter_mut().zip(shares).filter(|&(_, share)| share > 0);
+        let parts = shared.map(|((&id, sequence), share)| {
+            let (ids, known) = (sequence.ids[sequence.computed..][..share].to_vec(), sequence.ids.len());
+            sequence.clear_drafts();
+            Part { id, sequence, ids, share, known, accepted: 0, events: Vec::new() }
+        });
+        let mut batch: Vec<Part> = parts.collect();
+        if batch.is_empty() {
+            return Ok(events);
+        }
+        let decodes = |part: &Part| part.outputs() > 0 && part.sequence.job.as_ref().is_some_and(|job| job.decodes());
+        let only_decodes = batch.iter().all(decodes);
+        if let Some(speculator) = speculator.as_mut().filter(|_| only_decodes) {
+            speculator.draft(batch.iter_mut().map(|part| (part.id, &mut *part.sequence)), executor);
+            for Part { sequence, ids, .. } in &mut batch {
+                ids.extend(sequence.job.iter().flat_map(|job| job.drafts.checked()));
+            }
+        }
+
+        // Neighbours read the pages that they share together.
+        batch.sort_by(|a, b| a.sequence.pages.history.pages().cmp(b.sequence.pages.history.pages()));
+        let feeds = batch.iter_mut().map(|part| {
+            let (outputs, Sequence { computed, pages, origin, .. }) = (part.outputs(), &mut *part.sequence);
+            Feed {
+                tentative: outputs.saturating_sub(1),
+                ..Feed::new(&part.ids, *computed, outputs, pages, origin.adapter)
+            }
+        });
+        let (tokenizer, threads, ubatch) = (model.tokenizer()?, executor.threads, executor.setup.plan.ubatch);
+        let (started, width) = (Instant::now(), model.graph.exported_width());
+        let results = match executor.step(&mut feeds.collect::<Vec<_>>()) {
+            Ok(results) => results,
+            Err(error) => {
+                batch.into_iter().for_each(|part| part.sequence.rewind(&mut executor.context.pool));
+                return Err(error);
+            }
+        };
+        let tokens: usize = batch.iter().map(|part| part.ids.len()).sum();
+        speculator.iter_mut().filter(|_| only_decodes).for_each(|it| it.timed(tokens, started.elapsed()));
+
+        let (mut hidden, mut logits) = results.split_at(tokens * width);
+        let tasks = batch.iter_mut().map(|part| (logits.split_off(..part.outputs() * model.vocabulary()), part));
+        let Ok(()) = workers::each(threads, tasks.collect(), |(logits, part)| {
+            let (end, Sequence { ids, computed, job, .. }) = (part.sequence.end(longest), &mut *part.sequence);
+            let job = job.as_mut().expect("only requests get a share");
+            part.events.extend(job.computed(*computed + part.share));
+            if let Some(logits) = logits.filter(|logits| !logits.is_empty()) {
+                part.accepted = job.check(logits, (ids, &part.ids[part.share..]), (tokenizer, end), &mut part.events);
+            }
+            Ok::<_, Infallible>(())
+        });
+        if let Some(speculator) = speculator {
+            for Part { id, sequence, ids, share, known, accepted, .. } in &batch {
+                let own = hidden.split_off(..ids.len() * width).expect("each token has its row");
+                let positions = sequence.computed..sequence.computed + share + accepted;
+                let lesson = Lesson { id: *id, sequence, hidden: &own[..positions.len() * width], positions };
+                speculator.learn(&lesson, *known, ubatch);
+            }
+        }
+        for Part { id, sequence, share, accepted, events: own, .. } in batch {
+            // Delta nets have kept no draft, so those that were right go through the next step again.
+            let kept = if sequence.origin.state.heads > 0 { 0 } else { accepted };
+            sequence.advance(sequence.computed + share + kept, &mut executor.context);
+            sequence.checkpoint_if_due(&mut executor.context);
+            events.extend(own.into_iter().map(|event| (id, event)));
+        }
+        events.sort_by_key(|(id, _)| *id);
+        Ok(events)
+    }
+
+    /// A step that passes a gate between layers.
+    pub(crate) fn step_through(&mut self, gate: Option<&Arc<Gate>>) -> Result<Vec<(SequenceId, Event)>, Error> {
+        let set = |engine: &mut Self, gate: Option<&Arc<Gate>>| {
+            engine.guest().into_iter().for_each(|guest| guest.gate = gate.cloned());
+            engine.executor.gate = gate.cloned();
+        };
+        set(self, gate);
+        let events = self.step();
+        set(self, None);
+        events
+    }
+
+    /// Gives prompts what has been computed already, and returns each sequence's share of the next step.
+    fn schedule(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<Vec<usize>, Error> {
+        let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
+        let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
+        for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
+            [&sequence.pages.history, &sequence.pages.state]
+                .into_iter()
+                .for_each(|it| self.executor.context.pool.touch(it));
+        }
+        let (mut pending, mut claimed) = (Vec::new(), HashSet::new());
+        for (&id, sequence) in &mut self.sequences {
+            let (before, most, mut waits) = (sequence.computed, sequence.ids.len().saturating_sub(1), false);
+            if sequence.pending() > 1 {
+                // Of prompts that have come to the same page, one computes it, and the others then find it.
+                waits = sequence.catch_up(most, from_disk, &mut self.executor)?
+                    || sequence.origin.state.is_none()
+                        && sequence.next_key(most).is_some_and(|key| !claimed.insert(*key));
+            }
+            if let Some(job) = sequence.job.as_mut().filter(|_| sequence.computed > before) {
+                events.extend(job.reused(before..sequence.computed).map(|event| (id, event)));
+            }
+            pending.push(if waits { 0 } else { sequence.pending() });
+        }
+        let followers = checkpoints::followers(&mut self.sequences);
+        for (pending, (id, sequence)) in pending.iter_mut().zip(&self.sequences) {
+            *pending = if followers.contains(id) { 0 } else { sequence.until_checkpoint().min(*pending) };
+        }
+        self.executor.change_layout()?;
+        let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
+        let oldest = prompts.min_by_key(|(_, (sequence, _))| sequence.job.as_ref().map(|job| job.started));
+        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), self.plan().ubatch))
+    }
+}

@@ -1,0 +1,141 @@
+//! Steps in slices, or in the background, for a program with a frame loop.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::{self, JoinHandle};
+
+use crate::error::within;
+use crate::{Engine, Error, Event, SequenceId};
+
+type Events = Vec<(SequenceId, Event)>;
+
+/// Owns an [`Engine`], and takes each of its steps a few layers at a time on a thread. That changes no bit.
+///
+/// ```
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf");
+/// use outcore::{Model, Options, Request, Setup, StepState, Stepper};
+///
+/// let model = Model::open(path.as_ref())?;
+/// let mut engine = Setup::new(&model, &Options::default())?.load(&mut |_, _| std::ops::ControlFlow::Continue(()))?;
+/// let id = engine.sequence()?;
+/// engine.submit(id, Request { max_tokens: Some(1), ..Request::new(vec![5, 6, 7]) })?;
+///
+/// let (mut stepper, mut frames) = (Stepper::new(engine), 1);
+/// while !matches!(stepper.run(1)?, StepState::Done(_)) {
+///     frames += 1; // draw one here
+/// }
+/// assert!(frames > 2 && stepper.engine()?.finish(id)?.tokens.len() == 1);
+/// # Ok::<_, outcore::Error>(())
+/// ```
+pub struct Stepper {
+    /// It is locked while a step is under way.
+    engine: Arc<Mutex<Engine>>,
+    step: Option<(Arc<Gate>, JoinHandle<Result<Events, Error>>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StepState {
+    /// It has layers left of those that it was given.
+    Working,
+    /// It waits for more.
+    Paused,
+    /// With what [`Engine::step`] returns.
+    Done(Vec<(SequenceId, Event)>),
+}
+
+/// Holds a step's thread between layers.
+pub(crate) struct Gate {
+    /// The layers that it may still run, and whether it has ended.
+    state: Mutex<(usize, bool)>,
+    changed: Condvar,
+}
+
+impl Gate {
+    fn lock(&self) -> MutexGuard<'_, (usize, bool)> {
+        self.state.lock().expect("nothing panics with the lock")
+    }
+
+    fn change(&self, change: impl FnOnce(&mut (usize, bool))) {
+        change(&mut self.lock());
+        self.changed.notify_all();
+    }
+
+    fn wait_while(&self, condition: impl Fn(usize, bool) -> bool) {
+        drop(self.changed.wait_while(self.lock(), |&mut (layers, ended)| condition(layers, ended)));
+    }
+
+    /// Comes between two layers.
+    pub fn pass(&self) {
+        self.change(|(layers, _)| *layers -= 1);
+        self.wait_while(|layers, _| layers == 0);
+    }
+}
+
+impl Stepper {
+    /// As many layers as a step has.
+    pub const ALL: usize = usize::MAX;
+
+    pub fn new(engine: Engine) -> Self {
+        Self { engine: Arc::new(Mutex::new(engine)), step: None }
+    }
+
+    /// Fails with [`Error::Busy`] from a step's start until a call has returned it as done.
+    pub fn engine(&mut self) -> Result<&mut Engine, Error> {
+        let engine = Arc::get_mut(&mut self.engine).filter(|_| self.step.is_none()).ok_or(Error::Busy)?;
+        Ok(engine.get_mut().expect("an earlier step panicked"))
+    }
+
+    /// Lets the step under way, or else a new one, run so many more layers. It returns at once.
+    ///
+    /// What comes before a step's first layer counts as one, and so does each layer of a drafter.
+    pub fn submit(&mut self, layers: usize) -> Result<(), Error> {
+        within("the layers of a slice", layers, 1..=Self::ALL)?;
+        if let Some((gate, _)) = &self.step {
+            gate.change(|(left, _)| *left = left.saturating_add(layers));
+            return Ok(());
+        }
+        let gate = Arc::new(Gate { state: Mutex::new((layers, false)), changed: Condvar::new() });
+        let (engine, own) = (self.engine.clone(), gate.clone());
+        let work = move || {
+            let step =
+                || engine.lock().expect("an earlier step panicked").step_through((layers < Self::ALL).then_some(&own));
+            let result = catch_unwind(AssertUnwindSafe(step));
+            own.change(|(_, ended)| *ended = true);
+            result.unwrap_or_else(|panic| resume_unwind(panic))
+        };
+        let thread = thread::Builder::new().name("outcore step".into()).spawn(work).map_err(Error::NoThread)?;
+        self.step = Some((gate, thread));
+        Ok(())
+    }
+
+    /// Says how far the step is, without waiting. If there is none, that is one with no events.
+    pub fn poll(&mut self) -> Result<StepState, Error> {
+        match self.step.as_ref().map(|(gate, _)| *gate.lock()) {
+            Some((0, false)) => Ok(StepState::Paused),
+            Some((_, false)) => Ok(StepState::Working),
+            _ => {
+                let join = |(_, thread): (_, JoinHandle<_>)| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+                self.step.take().map_or(Ok(Vec::new()), join).map(StepState::Done)
+            }
+        }
+    }
+
+    /// As [`Self::submit`], but it waits until those layers have run.
+    pub fn run(&mut self, layers: usize) -> Result<StepState, Error> {
+        if layers == Self::ALL && self.step.is_none() {
+            return self.engine()?.step().map(StepState::Done);
+        }
+        self.submit(layers)?;
+        self.step.iter().for_each(|(gate, _)| gate.wait_while(|layers, ended| layers > 0 && !ended));
+        self.poll()
+    }
+}
+
+impl Drop for Stepper {
+    fn drop(&mut self) {
+        if let Some((gate, thread)) = self.step.take() {
+            gate.change(|(layers, _)| *layers = Self::ALL);
+            drop(thread.join());
+        }
+    }
+}
