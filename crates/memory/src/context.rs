@@ -36,7 +36,7 @@ impl Wanted {
         let total = demand.pages.unwrap_or(limits.sequences * (limits.context.div_ceil(PAGE) + state) + state);
         let spare = if demand.pages.is_some() { 0 } else { CHECKPOINTS * limits.sequences * state };
         let expected = Plan::expects(demand.expected).div_ceil(PAGE) + state;
-        Self { total, expected: expected.min(demand.pages.unwrap_or(total - state)), reserved, state, spare }
+        Self { total, expected: expected.min(demand.pages.unwrap_or_else(|| total - state)), reserved, state, spare }
     }
 
     /// How many pages come before weights in `room`. The early ones take at most a quarter of it, as does a state.

@@ -10,6 +10,7 @@ use crate::program::Form;
 
 /// Where a pass over rows gets them.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a graph has few passes, and they are copied")]
 pub enum Source {
     Load(Value),
     Op(Op),
