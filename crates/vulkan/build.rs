@@ -8,7 +8,7 @@ use glslang::include::{IncludeHandler, IncludeResult, IncludeType};
 use glslang::{Compiler, CompilerOptions, ShaderInput, ShaderSource, ShaderStage, SpirvVersion, Target, VulkanVersion};
 
 /// The builds of each kernel, by the bits of `Shader::code`'s index.
-const SWITCHES: [&str; 2] = ["INTEGER_DOT", "ROLLED"];
+const SWITCHES: [&str; 3] = ["INTEGER_DOT", "ROLLED", "TABLES"];
 
 struct Includes;
 
@@ -50,7 +50,7 @@ fn main() {
         for build in 0..1 << SWITCHES.len() {
             let on = SWITCHES.iter().enumerate().filter(|(bit, _)| build >> bit & 1 == 1);
             let code = compile(&name, &on.map(|(_, switch)| format!("#define {switch}\n")).collect::<String>());
-            // Most kernels ignore one switch, and equal builds share a file.
+            // Most kernels ignore some switches, and equal builds share a file.
             let index = distinct.iter().position(|known| *known == code).unwrap_or(distinct.len());
             fs::write(format!("{out}/{name}{index}.spv"), &code).unwrap();
             write!(builds, r#"&include_bytes!(concat!(env!("OUT_DIR"), "/{name}{index}.spv"))[..],"#).unwrap();

@@ -39,7 +39,7 @@ fn wrong_usage_exits_with_2() {
         (&["plan", TINY, "--numerics", "close"], "portable"),
         (&["plan", TINY, "--threads", "0"], "--threads"),
         (&["bench", TINY, "--parallel", "0"], "--parallel"),
-        (&["quantize", TINY, "out.gguf", "--type", "Q3"], "F16, Q8_0, Q4_0"),
+        (&["quantize", TINY, "out.gguf", "--type", "Q3"], "F16, Q8_0, Q6_K, Q4_K, Q4_0"),
     ] {
         assert_fails(&mut outcore(folder.path(), args), 2, cause);
     }
@@ -203,4 +203,13 @@ fn doctor_works_with_a_driver_and_without() {
     let output = with_input(outcore(TINY.as_ref(), &["doctor"]).env("VK_DRIVER_FILES", "absent.json"), "");
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.contains("auto picks cpu") && text.contains("Vulkan driver"), "{text}");
+}
+
+#[test]
+fn quantize_says_which_type_it_fell_back_to() {
+    // This model's rows are not multiples of 256.
+    let (folder, model) = (TempDir::new().unwrap(), format!("{TINY}/../llama"));
+    let output = with_input(&mut outcore(folder.path(), &["quantize", &model, "out.gguf", "--type", "q4_k"]), "");
+    let notes = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && notes.contains("multiple of 256, so Q5_0 was used"), "{notes}");
 }

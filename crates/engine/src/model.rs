@@ -1,5 +1,6 @@
 //! An open model, whose weights have not been read.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -41,8 +42,14 @@ impl Model {
         self.graph.context
     }
 
-    /// Writes the model as a GGUF whose matrices are of `kind`, one of [`crate::QUANTIZE_TYPES`].
-    pub fn quantize(&self, kind: BlockType, out: &Path, progress: Progress) -> Result<(), Error> {
+    /// Writes the model as a GGUF whose matrices are of `kind`, one of [`crate::QUANTIZE_TYPES`]. Returns how many
+    /// are of each other type, because their rows are not whole blocks.
+    pub fn quantize(
+        &self,
+        kind: BlockType,
+        out: &Path,
+        progress: Progress,
+    ) -> Result<BTreeMap<BlockType, usize>, Error> {
         Ok(write_quantized(&self.file, &outcore_text::gguf_settings(&self.file)?, kind, out, progress)?)
     }
 

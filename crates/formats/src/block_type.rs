@@ -9,17 +9,36 @@ pub enum BlockType {
     F32 = 0,
     F16 = 1,
     Q4_0 = 2,
+    Q4_1 = 3,
     Q5_0 = 6,
+    Q5_1 = 7,
     Q8_0 = 8,
+    Q2_K = 10,
+    Q3_K = 11,
     Q4_K = 12,
+    Q5_K = 13,
     Q6_K = 14,
+    IQ2_XXS = 16,
+    IQ2_XS = 17,
+    IQ3_XXS = 18,
+    IQ1_S = 19,
+    IQ4_NL = 20,
+    IQ3_S = 21,
+    IQ2_S = 22,
+    IQ4_XS = 23,
+    IQ1_M = 29,
     BF16 = 30,
     MXFP4 = 39,
 }
 
 impl BlockType {
-    pub const ALL: [Self; 9] =
-        [Self::F32, Self::F16, Self::BF16, Self::Q4_0, Self::Q5_0, Self::Q8_0, Self::Q4_K, Self::Q6_K, Self::MXFP4];
+    pub const ALL: [Self; 23] = {
+        use BlockType::*;
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS,
+            IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, IQ4_NL, MXFP4,
+        ]
+    };
 
     pub const fn from_id(id: u32) -> Option<Self> {
         let mut index = 0;
@@ -34,12 +53,24 @@ impl BlockType {
         match self {
             Self::F32 => (1, 4),
             Self::F16 | Self::BF16 => (1, 2),
-            Self::Q4_0 => (32, 18),
-            Self::Q5_0 => (32, 22),
-            Self::Q8_0 => (32, 34),
-            Self::Q4_K => (256, 144),
-            Self::Q6_K => (256, 210),
             Self::MXFP4 => (32, 17),
+            Self::Q4_0 | Self::IQ4_NL => (32, 18),
+            Self::Q4_1 => (32, 20),
+            Self::Q5_0 => (32, 22),
+            Self::Q5_1 => (32, 24),
+            Self::Q8_0 => (32, 34),
+            Self::IQ1_S => (256, 50),
+            Self::IQ1_M => (256, 56),
+            Self::IQ2_XXS => (256, 66),
+            Self::IQ2_XS => (256, 74),
+            Self::IQ2_S => (256, 82),
+            Self::Q2_K => (256, 84),
+            Self::IQ3_XXS => (256, 98),
+            Self::Q3_K | Self::IQ3_S => (256, 110),
+            Self::IQ4_XS => (256, 136),
+            Self::Q4_K => (256, 144),
+            Self::Q5_K => (256, 176),
+            Self::Q6_K => (256, 210),
         }
     }
 

@@ -22,7 +22,7 @@ mod value;
 
 pub use adapter::{AdapterFile, LowRank};
 pub use block_type::BlockType;
-pub use codebook::Codebook;
+pub use codebook::{Codebook, Grid};
 pub use codec::{dequantize, quantize};
 pub use error::Error;
 pub use gguf::{QUANTIZE_TYPES, write_quantized};

@@ -67,6 +67,20 @@ pub fn set_scales(kind: BlockType, block: &mut [u8], size: f32) {
         BlockType::Q8_0 => halves(&[(0, 74.0)]),
         BlockType::Q4_K => halves(&[(0, 250.0), (2, 33.0)]),
         BlockType::Q6_K => halves(&[(208, 1400.0)]),
+        BlockType::Q4_1 => halves(&[(0, 5.0), (2, -0.67)]),
+        BlockType::Q5_1 => halves(&[(0, 9.0), (2, -0.58)]),
+        BlockType::Q2_K => halves(&[(80, 14.0), (82, 9.3)]),
+        BlockType::Q3_K => halves(&[(108, 43.0)]),
+        BlockType::Q5_K => halves(&[(0, 500.0), (2, 32.0)]),
+        BlockType::IQ1_S => halves(&[(0, 7.0)]),
+        BlockType::IQ1_M => {
+            let bits = f16::from_f32(size / 7.0).to_bits();
+            (0..4).for_each(|i| block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4);
+        }
+        BlockType::IQ2_XXS | BlockType::IQ2_XS | BlockType::IQ2_S => halves(&[(0, 50.0)]),
+        BlockType::IQ3_XXS | BlockType::IQ3_S => halves(&[(0, 150.0)]),
+        BlockType::IQ4_NL => halves(&[(0, 70.0)]),
+        BlockType::IQ4_XS => halves(&[(0, 1300.0)]),
         BlockType::MXFP4 => block[0] = ((size / 2.0).to_bits() >> 23) as u8,
     }
 }

@@ -14,6 +14,11 @@ layout(constant_id = 5) const uint HEADER_PLANES = 0;
 layout(constant_id = 6) const uint BLOCK_PLANES = 1;
 layout(constant_id = 64) const uint BLOCK_WORDS = 0;
 layout(constant_id = 65) const uint TAIL_BYTES = 0;
+layout(constant_id = 66) const bool HAS_HALVES = false;  // see weights.glsl
+layout(constant_id = 67) const uint MINIMUMS = 0;
+layout(constant_id = 68) const uint TABLE_START = 0;  // see tables.glsl
+layout(constant_id = 69) const uint TABLE_WORDS = 1;
+layout(constant_id = 70) const bool SHARED_TABLE = false;
 layout(constant_id = 7) const uint UNIT_BYTES = 16;
 layout(constant_id = 8) const uint STRIP_BYTES = 16;
 layout(constant_id = 9) const bool ROUTED = false;

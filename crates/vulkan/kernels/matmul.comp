@@ -25,11 +25,11 @@ void main() {
                 uint line = row + i * ROW_STRIDE, at = line * WEIGHT_PITCH + 2 * block;
                 vec3 factors = vec3(0.0);
                 EACH(plane, WEIGHT_FACTORS) factors[plane] = weight_factors[(plane * STEP + block) * ROWS + line];
-                left[i] = Block(weight_tile[at], weight_tile[at + 1], ivec2(factors.yz), factors.x, factors.y);
+                left[i] = Block(weight_tile[at], weight_tile[at + 1], ivec2(factors.yz), factors.x, factors.yz);
             }
             EACH(j, ACROSS) {
                 uint line = token + j * TOKEN_STRIDE, at = line * INPUT_PITCH + 2 * block;
-                vec2 factors = vec2(0.0);
+                vec3 factors = vec3(0.0);
                 EACH(plane, INPUT_FACTORS) factors[plane] = input_factors[(plane * STEP + block) * TOKENS + line];
                 uvec4 low = input_tile[at], high = input_tile[at + 1];
                 EACH(i, DOWN) partial[j * DOWN + i] = add_block(partial[j * DOWN + i], left[i], low, high, factors);

@@ -35,12 +35,11 @@ void multiply(uint block) {
             }
             Fragment(float) firsts = Fragment(float)(first), seconds = Fragment(float)(second);
             EACH(e, firsts.length()) {
-                vec3 row = vec3(0.0);
-                vec2 column = vec2(0.0);
+                vec3 row = vec3(0.0), column = vec3(0.0);
                 EACH(plane, WEIGHT_FACTORS) row[plane] = left_factors[plane * DOWN + i][e];
                 EACH(plane, INPUT_FACTORS) column[plane] = right_factors[plane][e];
                 float product = HAS_HALVES ? firsts[e] * row.y + seconds[e] * row.z : firsts[e];  // exact integers
-                partial[j * DOWN + i][e] = add_block(partial[j * DOWN + i][e], product, row.xy, column);
+                partial[j * DOWN + i][e] = add_block(partial[j * DOWN + i][e], product, row, column);
             }
         }
     }

@@ -28,7 +28,7 @@ void share_input() {
 }
 
 // Units and rows past the end repeat the last.
-void multiply(uint unit, uint lane) {
+void multiply(uint unit, uint lane, bool first) {
     uint row = min(GROUP_Y * ROWS + unit / GROUPS * STRIP, (rows - 1) / STRIP * STRIP) + lane, group = unit % GROUPS;
     uint blocks = WIDTH % GROUP == 0 ? 8 : BLOCKS - group * 8;
     Address cell = cell_of(matrix, row, group);
@@ -36,8 +36,9 @@ void multiply(uint unit, uint lane) {
     Body bodies[8];
     EACH(block, 8) if (block < blocks) bodies[block] = fetch_body(cell, block);
     if (SHARED_INPUT) share_input();
+    if (first) share_table();
     // Without shared input, this still keeps a compiler from moving each load down to its use.
-    if (TOKENS == 1) barrier();
+    if (TOKENS == 1 || SHARED_TABLE) barrier();
 
     float partial[TOKENS];
     EACH(token, TOKENS) partial[token] = 0.0;
@@ -45,9 +46,10 @@ void multiply(uint unit, uint lane) {
         Block unpacked = unpack(header, bodies[block], lane, block);
         EACH(token, TOKENS) {
             uint scale = input_quad(token, group, INT8_SCALES + block / 4)[block % 4];
-            uint sum = HAS_MINIMUM ? input_quad(token, group, INT8_SUMS + block / 4)[block % 4] : 0;
+            uint sum = MINIMUMS == 1 ? input_quad(token, group, INT8_SUMS + block / 4)[block % 4] : 0;
             uvec4 low = input_quad(token, group, 2 * block), high = input_quad(token, group, 2 * block + 1);
-            partial[token] = add_block(partial[token], unpacked, low, high, uintBitsToFloat(uvec2(scale, sum)));
+            vec2 sums = MINIMUMS == 2 ? vec2(sum16(low), sum16(high)) : vec2(uintBitsToFloat(sum));
+            partial[token] = add_block(partial[token], unpacked, low, high, vec3(uintBitsToFloat(scale), sums));
         }
     }
     if (unit < UNITS) EACH(token, TOKENS) partials[(token * UNITS + unit) * STRIP + lane] = partial[token];
@@ -57,7 +59,7 @@ void main() {
     uint thread = gl_LocalInvocationID.x;
     if (!find_matrix()) return;
     for (uint item = 0; item < ITEMS; item++) {
-        multiply(min(item * (THREADS / STRIP) + thread / STRIP, UNITS), thread % STRIP);
+        multiply(min(item * (THREADS / STRIP) + thread / STRIP, UNITS), thread % STRIP, item == 0);
     }
     barrier();
 

@@ -10,12 +10,14 @@ const uint STEPS = (BLOCKS + STEP - 1) / STEP;
 
 shared uvec4 weight_tile[ROWS * WEIGHT_PITCH], input_tile[TOKENS * INPUT_PITCH];
 // Planes of [block][row]: scales, then minimums or the two halves' scales. Planes of [block][token]: scales, then sums.
-const uint WEIGHT_FACTORS = HAS_HALVES ? 3 : HAS_MINIMUM ? 2 : 1, INPUT_FACTORS = HAS_MINIMUM ? 2 : 1;
+const uint WEIGHT_FACTORS = HAS_HALVES ? 3 : 1 + MINIMUMS, INPUT_FACTORS = 1 + MINIMUMS;
+// The sums of halves are not among the encoded inputs, and are made here.
+const uint FETCHED_FACTORS = MINIMUMS == 1 ? 2 : 1;
 shared float weight_factors[WEIGHT_FACTORS * STEP * ROWS], input_factors[INPUT_FACTORS * STEP * TOKENS];
 
 const uint WEIGHT_ITEMS = (ROWS * STEP + THREADS - 1) / THREADS;
 const uint INPUT_ITEMS = (TOKENS * STEP * 2 + THREADS - 1) / THREADS;
-const uint FACTOR_ITEMS = (TOKENS * INPUT_FACTORS + THREADS - 1) / THREADS;
+const uint FACTOR_ITEMS = (TOKENS * FETCHED_FACTORS + THREADS - 1) / THREADS;
 
 Header next_header;
 Body next_bodies[WEIGHT_ITEMS];
@@ -32,7 +34,7 @@ void find_inputs() {
         input_starts[i] = tile_input_row(token) * GROUPS * INT8_GROUP_BYTES + item % (STEP * 2) * 16;
     }
     EACH(i, FACTOR_ITEMS) {
-        uint item = i * THREADS + thread, plane = item / TOKENS % INPUT_FACTORS;
+        uint item = i * THREADS + thread, plane = item / TOKENS % FETCHED_FACTORS;
         factor_starts[i] = tile_input_row(item % TOKENS) * GROUPS * INT8_GROUP_BYTES + (INT8_SCALES + 2 * plane) * 16;
     }
 }
@@ -64,15 +66,17 @@ void share(uint step) {
             weight_tile[at + 1] = unpacked.low.zwzw;
             weight_tile[at + 3] = unpacked.high.zwzw;
         }
-        vec3 factors = vec3(unpacked.scale, HAS_HALVES ? vec2(unpacked.halves) : vec2(unpacked.minimum));
+        vec3 factors = vec3(unpacked.scale, HAS_HALVES ? vec2(unpacked.halves) : unpacked.minimums);
         EACH(plane, WEIGHT_FACTORS) weight_factors[(plane * STEP + block) * ROWS + row] = factors[plane];
     }
     EACH(i, INPUT_ITEMS) if (within(i * THREADS + thread, TOKENS * STEP * 2)) {
         uint item = i * THREADS + thread, at = item / (STEP * 2) * INPUT_PITCH + item % (STEP * 2) * (INPUT_QUADS / 2);
         input_tile[at] = next_inputs[i];
         if (SPREAD) input_tile[at + 1] = next_inputs[i].zwzw;
+        uint sums = (1 + item % 2) * STEP + item / 2 % STEP;
+        if (MINIMUMS == 2) input_factors[sums * TOKENS + item / (STEP * 2)] = sum16(next_inputs[i]);
     }
-    EACH(i, FACTOR_ITEMS) if (within(i * THREADS + thread, TOKENS * INPUT_FACTORS)) {
+    EACH(i, FACTOR_ITEMS) if (within(i * THREADS + thread, TOKENS * FETCHED_FACTORS)) {
         uint item = i * THREADS + thread;
         EACH(block, STEP) {
             uint bits = pick(next_factors[i], STEP == 4 ? block : first % 4 + block);

@@ -1,7 +1,7 @@
-// Reads weights as `outcore_ops::layout` stores them. A block type is a case in `unpack`.
+// Reads weights as `outcore_ops::layout` stores them. A block type is a case in `unpack`, here or in tables.glsl.
 
-const uint F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q6_K = 14, BF16 = 30, MXFP4 = 39;
-const bool HAS_MINIMUM = KIND == Q4_K, HAS_HALVES = KIND == Q6_K;
+const uint F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, BF16 = 30, MXFP4 = 39;
+const uint Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14;
 
 // A row's cell in the first plane of a unit. Plane `p` is then at `[p * STRIP]`.
 Address cell_of(Address matrix, uint row, uint group) {
@@ -10,7 +10,7 @@ Address cell_of(Address matrix, uint row, uint group) {
 
 // Fetching is apart from unpacking, so that a kernel can have its next loads in flight while it multiplies.
 struct Header {
-    uvec4 head;
+    uvec4 head, second_head;
     uvec3 tail;
     uint factor;  // of two rows
 };
@@ -25,8 +25,9 @@ const uint HEAD_PLANES = HEADER_PLANES - 2 * BLOCK_WORDS, TAIL_WORDS = TAIL_BYTE
 Header fetch_header(Address cell, uint row, uint group) {
     uint lane = row % STRIP, blocks = WIDTH % GROUP == 0 ? 8 : min(BLOCKS - group * 8, 8);
     uint tail = (HEADER_PLANES + blocks * BLOCK_PLANES) * 32 - lane * 4;
-    Header header = Header(uvec4(0), uvec3(0), 0);
+    Header header = Header(uvec4(0), uvec4(0), uvec3(0), 0);
     if (HEAD_PLANES > 0) header.head = Quads(cell).at[0];
+    if (HEAD_PLANES > 1) header.second_head = Quads(cell).at[STRIP];
     if (TAIL_WORDS > 0) header.tail.x = Words(cell).at[tail + lane];
     if (TAIL_WORDS > 1) header.tail.y = Words(cell).at[tail + STRIP + lane];
     if (TAIL_WORDS > 2) header.tail.z = Words(cell).at[tail + 2 * STRIP + lane];
@@ -50,49 +51,84 @@ Body fetch_body(Address cell, uint block) {
 struct Block {
     uvec4 low, high;
     ivec2 halves;
-    float scale, minimum;
+    float scale;
+    vec2 minimums;
 };
 
+const uint ONES = 0x01010101u, NIBBLES = 15 * ONES, SIGNS = 128 * ONES;
+
+// A block's share of a head, in the low 16 bits, and of two words of a tail, in the low 8.
+uint own_short(uvec4 head, uint block) { return pick(head, block / 2) >> block % 2 * 16; }
+uint own_byte(uvec3 tail, uint block) { return (block < 4 ? tail.x : tail.y) >> block % 4 * 8; }
+uvec2 own_double(Body body, uint block) { return block % 2 == 0 ? body.doubles.xy : body.doubles.zw; }
+float own_factor(Header header, uint row) { return from_half(header.factor >> row % 2 * 16); }
+
+#ifdef TABLES
+#include "tables.glsl"
+#else
+void share_table() {}
+
 Block unpack(Header header, Body body, uint row, uint block) {
-    const uint NIBBLES = 0x0f0f0f0fu, SIGNS = 0x80808080u;
     uvec4 low = body.first & NIBBLES, high = body.first >> 4 & NIBBLES, head = header.head;
-    uint own = pick(head, block / 2) >> block % 2 * 16;  // the block's 16 bits of the header
-    Block result = Block(low, high, ivec2(1), 0.0, 0.0);
+    uint own = own_short(head, block);
+    uvec4 single = uvec4(pick(body.singles, block % 4));
+    uvec2 pairs = own_double(body, block);
+    Block result = Block(low, high, ivec2(1), from_half(own), vec2(0.0));
+    if (KIND == Q5_1 || KIND == Q5_K) {
+        result.low |= single << uvec4(4, 3, 2, 1) & 16 * ONES;
+        result.high |= single >> uvec4(0, 1, 2, 3) & 16 * ONES;
+    }
     if (KIND == Q8_0) {
-        result = Block(body.first, body.second, ivec2(1), from_half(own), 0.0);
+        result.low = body.first;
+        result.high = body.second;
     } else if (KIND == Q4_0) {
         result.low = (body.first << 4 & ~NIBBLES) ^ SIGNS;
         result.high = (body.first & ~NIBBLES) ^ SIGNS;
-        result.scale = from_half(own) * 0.0625;
+        result.scale *= 0.0625;
     } else if (KIND == Q5_0) {
-        uvec4 fifths = uvec4(~pick(body.singles, block % 4));
-        result.low = low << 3 | (fifths << uvec4(7, 6, 5, 4) & SIGNS);
-        result.high = high << 3 | (fifths << uvec4(3, 2, 1, 0) & SIGNS);
-        result.scale = from_half(own) * 0.125;
-    } else if (KIND == Q4_K) {
+        result.low = low << 3 | (~single << uvec4(7, 6, 5, 4) & SIGNS);
+        result.high = high << 3 | (~single << uvec4(3, 2, 1, 0) & SIGNS);
+        result.scale *= 0.125;
+    } else if (KIND == Q4_1 || KIND == Q5_1) {
+        result.minimums.x = -from_half(own_short(header.second_head, block));
+    } else if (KIND == Q2_K) {
+        // The halves' scales are small enough to go into the values.
+        vec2 factors = from_halves(header.tail.x);
+        result.low = (pairs.xxxx >> uvec4(0, 2, 4, 6) & 3 * ONES) * (own & 15);
+        result.high = (pairs.yyyy >> uvec4(0, 2, 4, 6) & 3 * ONES) * (own >> 8 & 15);
+        result.scale = factors.x;
+        result.minimums = factors.y * vec2(uvec2(own) >> uvec2(4, 12) & 15u);
+    } else if (KIND == Q3_K) {
+        result.low = (pairs.xxxx << uvec4(6, 4, 2, 0) >> 1 & 0x60 * ONES) | (~single << uvec4(7, 6, 5, 4) & SIGNS);
+        result.high = (pairs.yyyy << uvec4(6, 4, 2, 0) >> 1 & 0x60 * ONES) | (~single << uvec4(3, 2, 1, 0) & SIGNS);
+        uvec3 tail = header.tail >> block % 2 * 16;
+        uint sixes = ((block % 4 < 2 ? tail.x : tail.y) >> block / 4 * 4 & 0x0f0fu) | (tail.z >> block / 2 * 2 & 0x0303u) << 4;
+        result.halves = ivec2(sixes & 0xffu, sixes >> 8) - 32;
+        result.scale = own_factor(header, row) * 0.03125;
+    } else if (KIND == Q4_K || KIND == Q5_K) {
         uvec2 sixes = block < 4 ? head.yz & 0x3f3f3f3fu
                                 : (uvec2(head.w, head.w >> 4) & NIBBLES) | (head.yz >> 2 & 0x30303030u);
         vec2 factors = from_halves(head.x) * vec2(sixes >> block % 4 * 8 & 0xffu);
         result.scale = factors.x;
-        result.minimum = factors.y;
+        result.minimums.x = factors.y;
     } else if (KIND == Q6_K) {
-        uvec2 tops = block % 2 == 0 ? body.doubles.xy : body.doubles.zw;
-        result.low = (low << 2 | (tops.xxxx << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
-        result.high = (high << 2 | (tops.yyyy << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
+        result.low = (low << 2 | (pairs.xxxx << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
+        result.high = (high << 2 | (pairs.yyyy << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
         result.halves = ivec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), 8, 8));
-        result.scale = from_half(header.factor >> row % 2 * 16) * 0.25;
+        result.scale = own_factor(header, row) * 0.25;
     } else if (KIND == MXFP4) {
         // A size is its code, and from 4 on also the code's low bits, and 2 more for 7.
-        const uint ONES = 0x11111111u;
-        uvec4 extra = body.first & (body.first >> 2 & ONES) * 3, minus = (body.first >> 3 & ONES) * 15;
-        uvec4 sizes = (body.first & 7 * ONES) + extra + (extra & extra << 1 & 2 * ONES);
+        const uint EVERY = 0x11111111u;
+        uvec4 extra = body.first & (body.first >> 2 & EVERY) * 3, minus = (body.first >> 3 & EVERY) * 15;
+        uvec4 sizes = (body.first & 7 * EVERY) + extra + (extra & extra << 1 & 2 * EVERY);
         uvec4 up = sizes & ~minus, down = sizes & minus;
         result.low = (SIGNS + (up & NIBBLES) - (down & NIBBLES)) ^ SIGNS;
         result.high = (SIGNS + (up >> 4 & NIBBLES) - (down >> 4 & NIBBLES)) ^ SIGNS;
-        result.scale = uintBitsToFloat(((block < 4 ? header.tail.x : header.tail.y) >> block % 4 * 8 & 0xffu) << 23);
+        result.scale = uintBitsToFloat((own_byte(header.tail, block) & 0xffu) << 23);
     }
     return result;
 }
+#endif
 
 int dot16(uvec4 left, uvec4 right) {
     int sum = 0;
@@ -106,17 +142,21 @@ int dot16(uvec4 left, uvec4 right) {
     return sum;
 }
 
-// `weights` is the block's scale and minimum, and `inputs` the input's scale and its scale times its sum.
-float add_block(float partial, float product, vec2 weights, vec2 inputs) {
+float sum16(uvec4 values) { return float(dot16(uvec4(ONES), values)); }
+
+// `weights` is the block's scale and minimums. `inputs` is the input's scale, and then for one minimum its scale times
+// its sum, or for two the sums of its halves.
+float add_block(float partial, float product, vec3 weights, vec3 inputs) {
     precise float sum = partial + product * (weights.x * inputs.x);
-    if (HAS_MINIMUM) sum = sum - weights.y * inputs.y;
+    if (MINIMUMS == 1) sum = sum - weights.y * inputs.y;
+    if (MINIMUMS == 2) sum = sum - (weights.y * inputs.y + weights.z * inputs.z) * inputs.x;
     return sum;
 }
 
-float add_block(float partial, Block block, uvec4 low, uvec4 high, vec2 inputs) {
+float add_block(float partial, Block block, uvec4 low, uvec4 high, vec3 inputs) {
     ivec2 dots = ivec2(dot16(block.low, low), dot16(block.high, high));
     if (HAS_HALVES) dots *= block.halves;
-    return add_block(partial, float(dots.x + dots.y), vec2(block.scale, block.minimum), inputs);
+    return add_block(partial, float(dots.x + dots.y), vec3(block.scale, block.minimums), inputs);
 }
 
 // Values `4 * four` and on, of a float type's block, from the cell that holds them.

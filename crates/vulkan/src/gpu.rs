@@ -49,7 +49,8 @@ impl Gpu {
     /// Opens a device with those of its features that are `allowed`.
     pub fn open(description: &Description, allowed: Features) -> Result<Self, Error> {
         let device = Device::open(description, allowed)?;
-        let (slabs, mover, pipelines) = (Slabs::new(&device)?, Mover::new(&device)?, Pipelines::new(&device)?);
+        let slabs = Slabs::new(&device)?;
+        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device, &slabs)?);
         Ok(Self { bound: None, slabs, mover, pipelines, features: device.description.features, device, times: None })
     }
 

@@ -1,5 +1,7 @@
 //! Every kernel against the scalar code, on every usable Vulkan device.
 
+use std::sync::OnceLock;
+
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
@@ -18,6 +20,9 @@ fn gpus(allowed: Features) -> Vec<Gpu> {
         assert!(device.kind != DeviceKind::Software || gpu.features() == allowed, "lavapipe lacks a feature");
         gpu
     };
+    // NVIDIA's driver stops loading once a process has unloaded it a few dozen times.
+    static KEPT_OPEN: OnceLock<Vec<Gpu>> = OnceLock::new();
+    KEPT_OPEN.get_or_init(|| usable.iter().map(open).collect());
     usable.iter().map(open).collect()
 }
 
@@ -65,11 +70,35 @@ fn check_exact(probe: &Probe, cuts: &[Vec<Step>]) {
     }
 }
 
+/// All matrices have one width, since most of the time goes on compiling kernels.
+fn one_width(kind: BlockType) -> Probe {
+    Probe { query_heads: 8, ..probe(&[kind]) }
+}
+
+/// Only a real card compiles quickly enough to try every type.
+fn all_types_or(few: &[BlockType]) -> &[BlockType] {
+    if outcore_vulkan::choose(&devices().unwrap()).is_some() { &BlockType::ALL } else { few }
+}
+
+/// Floats, and blocks with one minimum, with two, and with a table and two scales.
+const FORMS: [BlockType; 6] = {
+    use BlockType::*;
+    [F32, F16, BF16, Q4_K, Q2_K, IQ2_S]
+};
+
 #[test]
-fn every_type_has_the_scalar_bits() {
-    for kind in BlockType::ALL {
+fn every_form_of_block_has_the_scalar_bits_with_any_features() {
+    for &kind in all_types_or(&FORMS) {
         let sets = [Features::NONE, PORTABLE, NO_MATRICES];
-        check_portable(&probe(&[kind]), &chunks(&[70, 1]), &sets[..if kind.is_quantized() { 3 } else { 2 }]);
+        check_portable(&one_width(kind), &chunks(&[70, 1]), &sets[..if kind.is_quantized() { 3 } else { 2 }]);
+    }
+}
+
+#[test]
+fn every_other_type_has_the_scalar_bits() {
+    // Each type's own code is its unpacking, which these steps run in a tile and straight from registers.
+    for kind in BlockType::ALL.into_iter().filter(|kind| !FORMS.contains(kind)) {
+        check_portable(&one_width(kind), &chunks(&[33, 2]), &[PORTABLE]);
     }
 }
 
@@ -96,6 +125,13 @@ fn wide_rows() {
 fn experts_alone_and_in_tiles() {
     let probe = Probe { width: 256, experts: Some((5, 3)), ..probe(&[BlockType::Q4_K, BlockType::F16]) };
     check_portable(&probe, &chunks(&[90, 11, 2, 1]), &[PORTABLE, Features::NONE]);
+}
+
+#[test]
+fn experts_with_tables() {
+    for &kind in all_types_or(&[BlockType::IQ3_S]) {
+        check_portable(&Probe { experts: Some((5, 3)), ..one_width(kind) }, &chunks(&[11, 1]), &[PORTABLE]);
+    }
 }
 
 fn ragged() -> Vec<Step> {

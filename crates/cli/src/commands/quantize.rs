@@ -16,14 +16,19 @@ pub struct Args {
     /// The file to write. It appears only once it is whole
     #[arg(value_name = "OUT.gguf")]
     out: PathBuf,
-    /// The weights' type: F16, Q8_0 or Q4_0
+    /// The weights' type: F16, Q8_0, Q6_K, Q4_K or Q4_0
     #[arg(long = "type", value_name = "TYPE", value_parser = |text: &str| one_of(&QUANTIZE_TYPES, text))]
     kind: BlockType,
 }
 
 pub fn execute(args: Args) -> Result<()> {
     let model = args.model.open()?;
-    model.quantize(args.kind, &args.out, &mut terminal::progress("Writing", &Interrupt::on_any_signal()?))?;
+    let others =
+        model.quantize(args.kind, &args.out, &mut terminal::progress("Writing", &Interrupt::on_any_signal()?))?;
+    terminal::notices(others.into_iter().map(|(other, count)| {
+        let (kind, block) = (args.kind, args.kind.block().0);
+        format!("{kind} needs rows that are a multiple of {block}, so {other} was used for {count} of the matrices")
+    }));
     terminal::note(format_args!("Wrote {}, {}", args.out.display(), Bytes(args.out.metadata()?.len())));
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 
 use outcore::{BlockType, KvType, Model, Options, Perplexity, QUANTIZE_TYPES, Request};
+use outcore_formats::ModelFile;
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -80,6 +81,34 @@ fn we_run_what_it_writes() {
 }
 
 #[test]
+fn we_run_its_mixes_of_other_types() {
+    let files = Conversions::of(&tiny("qwen3"));
+    for kind in ["Q4_1", "Q5_1", "Q2_K", "Q5_K_M", "IQ3_S", "IQ4_NL", "IQ4_XS"] {
+        let path = files.by_llama_cpp(kind);
+        assert!(distance(&path, &decoded(&path)) < 0.04, "{kind}");
+    }
+}
+
+#[test]
+fn our_k_types_are_as_close_to_the_weights_as_its_own() {
+    let files = Conversions::of(&tiny("qwen3"));
+    let weights = |path: &Path, kind| {
+        let file = ModelFile::open(path).unwrap();
+        let tensor = file.tensor("blk.1.ffn_up.weight").unwrap();
+        assert_eq!(tensor.kind, kind);
+        let mut values = vec![0.0; tensor.rows * tensor.columns];
+        file.read_f32(tensor, 0..tensor.rows, &mut values).unwrap();
+        values
+    };
+    let exact = weights(&files.by_us(BlockType::F16), BlockType::F16);
+    for (kind, name) in [(BlockType::Q4_K, "Q4_K_S"), (BlockType::Q6_K, "Q6_K")] {
+        let [ours, theirs] = [files.by_us(kind), files.by_llama_cpp(name)]
+            .map(|path| spread(&weights(&path, kind).iter().zip(&exact).map(|(a, b)| a - b).collect::<Vec<_>>()));
+        assert!(ours < 1.01 * theirs, "{kind}: {ours} against {theirs}");
+    }
+}
+
+#[test]
 fn both_ways_hold_for_a_real_model() {
     let files = Conversions::of(&real(SMOLLM2));
     for path in [files.by_us(BlockType::Q4_0), files.by_llama_cpp("Q4_K_M")] {
@@ -122,7 +151,7 @@ fn perplexity_and_divergence_are_its_own_and_quantized_history_stays_close() {
 fn three_shards_give_the_bits_of_one_file_and_a_bad_one_is_named() {
     let files = Conversions::of(&tiny("qwen3moe"));
     let (whole, prefix) = (files.by_us(BlockType::Q8_0), files.folder.path().join("part"));
-    let tensors = outcore_formats::ModelFile::open(&whole).unwrap().tensors().len();
+    let tensors = ModelFile::open(&whole).unwrap().tensors().len();
     run(llama_cpp("llama-gguf-split")
         .arg("--split-max-tensors")
         .arg(tensors.div_ceil(3).to_string())

@@ -15,11 +15,9 @@ const MAX_DIMENSIONS: u32 = 4;
 
 /// The types that GGUF defines and [`BlockType`] lacks, so that a refusal can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 25] = [
-    (3, "Q4_1"), (7, "Q5_1"), (9, "Q8_1"), (10, "Q2_K"), (11, "Q3_K"), (13, "Q5_K"), (15, "Q8_K"), (16, "IQ2_XXS"),
-    (17, "IQ2_XS"), (18, "IQ3_XXS"), (19, "IQ1_S"), (20, "IQ4_NL"), (21, "IQ3_S"), (22, "IQ2_S"), (23, "IQ4_XS"),
-    (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (29, "IQ1_M"), (34, "TQ1_0"), (35, "TQ2_0"),
-    (40, "NVFP4"), (41, "Q1_0"),
+const OTHER_TYPES: [(u32, &str); 11] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (34, "TQ1_0"),
+    (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
 ];
 
 /// A tensor as the header lists it.

@@ -1,9 +1,12 @@
 //! Writes a model as one GGUF file, with its matrices in a chosen type.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::thread;
 
 use super::wire::{Wire, write_str};
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
@@ -11,27 +14,36 @@ use crate::model_file::chunks;
 use crate::{BlockType, Error, ModelFile, Settings, Tensor, quantize};
 
 /// The types that [`write_quantized`] writes.
-pub const QUANTIZE_TYPES: [BlockType; 3] = [BlockType::F16, BlockType::Q8_0, BlockType::Q4_0];
+pub const QUANTIZE_TYPES: [BlockType; 5] =
+    [BlockType::F16, BlockType::Q8_0, BlockType::Q6_K, BlockType::Q4_K, BlockType::Q4_0];
 /// `general.file_type` for each of them.
-const FILE_TYPES: [u32; 3] = [1, 7, 2];
+const FILE_TYPES: [u32; 5] = [1, 7, 18, 14, 2];
 const VERSION: u32 = 3;
 const QUANTIZATION_VERSION: u32 = 2;
+/// The values that are worth a thread: whole blocks of every type.
+const LEAST_SHARE: usize = 16 << 10;
 
 /// Copies `model` to `out` with its matrices as `kind`, and with `extra` added to its settings, in a few MiB of memory.
 ///
-/// Vectors and routers are written as F32, and matrices whose rows are not whole blocks as F16. `progress` gets the
-/// bytes of tensors written and their total, and may stop the work. `out` appears only once it is whole.
+/// Vectors and routers are written as F32. Matrices whose rows are not whole blocks get a finer type with smaller ones,
+/// and the result counts those by type. `progress` gets the bytes of tensors written and their total, and may stop the
+/// work. `out` appears only once it is whole.
 pub fn write_quantized(
     model: &ModelFile,
     extra: &Settings,
     kind: BlockType,
     out: &Path,
     progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
-) -> Result<(), Error> {
+) -> Result<BTreeMap<BlockType, usize>, Error> {
     let settings = settings(model, extra, kind, out)?;
     check_destination(model, out)?;
     let tensors: Vec<_> = model.tensors().iter().map(|tensor| (tensor, written_type(tensor, kind))).collect();
     let total = tensors.iter().map(|&(tensor, kind)| written_bytes(tensor, kind) as u64).sum();
+    let mut others = BTreeMap::new();
+    for &(_, other) in tensors.iter().filter(|&&(tensor, other)| other != kind && !tensor.needs_full_precision()) {
+        *others.entry(other).or_default() += 1;
+    }
+    let threads = thread::available_parallelism().map_or(1, usize::from);
 
     let mut file = PartialFile::create(out)?;
     let header = header(&settings, &tensors);
@@ -47,7 +59,7 @@ pub fn write_quantized(
                 values.resize(rows.len() * tensor.columns, 0.0);
                 model.read_f32(tensor, rows, &mut values)?;
                 check_range(&values, tensor, kind, out)?;
-                quantize(kind, &values, &mut bytes);
+                quantize_on(threads, kind, &values, &mut bytes);
             }
             file.write(&bytes)?;
             done += bytes.len() as u64;
@@ -57,7 +69,23 @@ pub fn write_quantized(
         }
         file.pad(written_bytes(tensor, kind))?;
     }
-    file.finish()
+    file.finish().map(|()| others)
+}
+
+fn quantize_on(threads: usize, kind: BlockType, values: &[f32], out: &mut [u8]) {
+    // Only the types whose scales are searched for are slower than a disk.
+    if !matches!(kind, BlockType::Q4_K | BlockType::Q6_K) {
+        return quantize(kind, values, out);
+    }
+    let share = values.len().div_ceil(threads).next_multiple_of(LEAST_SHARE);
+    let shares = Mutex::new(values.chunks(share).zip(out.chunks_mut(kind.bytes(share))));
+    let next = || shares.lock().unwrap().next();
+    let work = || std::iter::from_fn(next).for_each(|(values, out)| quantize(kind, values, out));
+    thread::scope(|scope| {
+        // A thread that the system refuses leaves its share to the others.
+        (1..values.len().div_ceil(share)).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
+        work();
+    });
 }
 
 fn settings(model: &ModelFile, extra: &Settings, kind: BlockType, out: &Path) -> Result<Settings, Error> {
@@ -108,12 +136,13 @@ fn check_range(values: &[f32], tensor: &Tensor, kind: BlockType, out: &Path) -> 
 
 fn written_type(tensor: &Tensor, wanted: BlockType) -> BlockType {
     if tensor.needs_full_precision() {
-        BlockType::F32
-    } else if tensor.columns.is_multiple_of(wanted.block().0) {
-        wanted
-    } else {
-        BlockType::F16
+        return BlockType::F32;
     }
+    let smaller = match wanted {
+        BlockType::Q4_K => BlockType::Q5_0,
+        _ => BlockType::Q8_0,
+    };
+    [wanted, smaller].into_iter().find(|kind| tensor.columns.is_multiple_of(kind.block().0)).unwrap_or(BlockType::F16)
 }
 
 fn written_bytes(tensor: &Tensor, kind: BlockType) -> usize {

@@ -72,7 +72,7 @@ fn foreign_files_are_told_apart() {
     assert_refused(&folder.path().join("absent.gguf"), &["absent.gguf", "cannot read"]);
     assert_refused(folder.path(), &["config.json"]);
     assert_refused(&sample("big-endian.gguf"), &["is big-endian"]);
-    assert_refused(&sample("iq4_xs.gguf"), &["IQ4_XS", "Q8_0"]);
+    assert_refused(&sample("tq2_0.gguf"), &["TQ2_0", "Q8_0"]);
 }
 
 #[test]

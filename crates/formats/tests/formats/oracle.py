@@ -13,6 +13,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 INTEGERS = ["UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "UINT64", "INT64"]
+READ = """F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K MXFP4
+    IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_XS IQ4_NL"""
 RNG = np.random.default_rng(1)
 
 
@@ -47,12 +49,13 @@ def awkward_values():
 
 def write(folder):
     codecs = {"values": (awkward_values(), Type.F32)}
-    for kind in [Type.F32, Type.F16, Type.BF16, Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.Q4_K, Type.Q6_K, Type.MXFP4]:
-        blocks = random_blocks(kind)
+    for kind in (Type[name] for name in READ.split()):
+        # Enough to meet every entry of the largest grid about sixteen times.
+        blocks = random_blocks(kind, rows=512)
         with np.errstate(all="ignore"):
             codecs[f"decoded.{kind.name}"] = (gguf.dequantize(blocks, kind), Type.F32)
         codecs[f"blocks.{kind.name}"] = (blocks, kind)
-    for kind in [Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0]:
+    for kind in [Type.F16, Type.BF16, Type.Q8_0, Type.Q5_0, Type.Q4_0]:
         codecs[f"encoded.{kind.name}"] = (gguf.quantize(codecs["values"][0], kind), kind)
     save(folder / "codecs.gguf", codecs)
 
@@ -67,7 +70,7 @@ def write(folder):
     save(folder / "small.gguf", small, alignment=128)
     save(folder / "split.gguf", small, split_max_tensors=2)
     save(folder / "big-endian.gguf", {}, endianess=gguf.GGUFEndian.BIG)
-    save(folder / "iq4_xs.gguf", {"matrix": (random_blocks(Type.IQ4_XS), Type.IQ4_XS)})
+    save(folder / "tq2_0.gguf", {"matrix": (random_blocks(Type.TQ2_0), Type.TQ2_0)})
     save(folder / "huge-value.gguf", {"matrix": (np.full((2, 32), 1e6, np.float32), Type.F32)})
 
 
@@ -76,7 +79,10 @@ def compare(source, written, wanted):
     for key, field in source.fields.items():
         if key.startswith(("one.", "two.")):
             assert (written.fields[key].types, written.fields[key].contents()) == (field.types, field.contents()), key
-    assert written.fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{wanted.name}"]
+    name = "Q4_K_S" if wanted == Type.Q4_K else wanted.name
+    assert written.fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{name}"]
+    # No row of this file is a multiple of 256.
+    wanted = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}.get(wanted, wanted)
     assert written.fields["tokenizer.ggml.tokens"].contents() == ["a", "é"]
     kept = {"attn_norm": Type.F32, "ffn_gate_inp": Type.F32, "ffn_down": Type.F16}
     for before, after in zip(source.tensors, written.tensors, strict=True):

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -7,17 +8,17 @@ use outcore_formats::{BlockType, Error, ModelFile, QUANTIZE_TYPES, Settings, Str
 use crate::gguf::SHARDS;
 use crate::{assert_message, copies, oracle, sample};
 
-fn write(model: &Path, kind: BlockType, out: &Path) -> Result<(), Error> {
+fn write(model: &Path, kind: BlockType, out: &Path) -> Result<BTreeMap<BlockType, usize>, Error> {
     let mut extra = Settings::new();
     extra.insert("tokenizer.ggml.tokens", Strings::from_iter(["a", "é"]));
     let mut last = (0, 1);
-    write_quantized(&ModelFile::open(model)?, &extra, kind, out, &mut |done, total| {
+    let others = write_quantized(&ModelFile::open(model)?, &extra, kind, out, &mut |done, total| {
         assert!(done > last.0);
         last = (done, total);
         ControlFlow::Continue(())
     })?;
     assert_eq!(last.0, last.1);
-    Ok(())
+    Ok(others)
 }
 
 #[test]
@@ -34,6 +35,14 @@ fn the_package_reads_what_we_write() {
 }
 
 #[test]
+fn matrices_of_other_types_are_counted() {
+    use BlockType::{F16, Q4_0, Q4_K, Q5_0};
+    let folder = copies(&[]);
+    let others = |kind| Vec::from_iter(write(&sample("small.gguf"), kind, &folder.path().join("out.gguf")).unwrap());
+    assert_eq!([others(F16), others(Q4_0), others(Q4_K)], [vec![], vec![(F16, 1)], vec![(F16, 1), (Q5_0, 2)]]);
+}
+
+#[test]
 fn a_write_that_stops_leaves_the_folder_as_it_was() {
     let folder = copies(&[]);
     let out = folder.path().join("out.gguf");
@@ -42,7 +51,7 @@ fn a_write_that_stops_leaves_the_folder_as_it_was() {
     let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, &mut |_, _| ControlFlow::Break(()));
     assert!(matches!(stopped, Err(Error::Interrupted)));
     assert_message(write(&sample("huge-value.gguf"), BlockType::F16, &out).unwrap_err(), &["matrix", "1000000"]);
-    assert_message(write(&sample("small.gguf"), BlockType::Q6_K, &out).unwrap_err(), &["Q6_K", "Q4_0"]);
+    assert_message(write(&sample("small.gguf"), BlockType::Q2_K, &out).unwrap_err(), &["Q2_K", "Q4_0"]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     assert_eq!(fs::read(&out).unwrap(), b"earlier");
 }

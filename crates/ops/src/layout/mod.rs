@@ -16,6 +16,10 @@
 //! | Tail | Up to three words, then perhaps an f16. Each lies beside the other rows' | Scales, and their *factor* |
 //!
 //! So one shift and mask lines up any bits of four values with the bytes of a word.
+//!
+//! A type with a grid has the low bytes of a block's indices in its double, or if it has none in its single, and a word
+//! of *signs* in what is left. Value `8k + i` has its sign at `Grid::shift(i) + k`. Where each eighth sign follows from
+//! the others, their place, the top nibble, is *spare*.
 
 mod repack;
 mod unpack;
@@ -23,7 +27,7 @@ mod unpack;
 use outcore_formats::BlockType;
 
 pub use self::repack::repack;
-pub use self::unpack::{Block, unpack, unpack_floats};
+pub use self::unpack::{Block, Minimum, has_halves, minimums, unpack, unpack_floats};
 
 /// Inputs that share a scale.
 pub const BLOCK: usize = 32;
@@ -59,10 +63,20 @@ impl Unit {
             F32 => (0, 0, 8, 0),
             F16 | BF16 => (0, 0, 4, 0),
             Q8_0 => (1, 0, 2, 0),
-            Q4_0 | Q4_K => (1, 0, 1, 0),
-            Q5_0 => (1, 1, 1, 0),
+            Q4_0 | Q4_K | IQ4_NL => (1, 0, 1, 0),
+            Q4_1 => (2, 0, 1, 0),
+            Q5_0 | Q5_K => (1, 1, 1, 0),
+            Q5_1 => (2, 1, 1, 0),
+            Q2_K => (1, 2, 0, 4),
+            Q3_K | IQ3_S => (0, 3, 0, 14),
             Q6_K => (1, 2, 1, 2),
-            MXFP4 => (0, 0, 1, 8),
+            IQ1_S => (1, 1, 0, 2),
+            IQ1_M => (1, 1, 0, 8),
+            IQ2_XXS => (0, 2, 0, 2),
+            IQ2_XS => (0, 2, 0, 10),
+            IQ2_S => (1, 2, 0, 2),
+            IQ3_XXS => (0, 3, 0, 2),
+            IQ4_XS | MXFP4 => (0, 0, 1, 8),
         };
         Self { head_planes, block_words, block_planes, tail_bytes }
     }
@@ -163,7 +177,12 @@ mod tests {
                 let unit = strip.chunks(Unit::of(kind).bytes(8)).nth(block / 8).unwrap();
                 let found = if kind.is_quantized() {
                     let Block { values, halves, scale, minimum } = unpack(kind, unit, row % STRIP, block % 8);
-                    std::array::from_fn(|i| scale * halves[i / 16] as f32 * values[i] as f32 - minimum.unwrap_or(0.0))
+                    let minimums = match minimum {
+                        Minimum::None => [0.0; 2],
+                        Minimum::Whole(minimum) => [minimum; 2],
+                        Minimum::Halves(minimums) => minimums,
+                    };
+                    std::array::from_fn(|i| scale * halves[i / 16] as f32 * values[i] as f32 - minimums[i / 16])
                 } else {
                     unpack_floats(kind, unit, row % STRIP, block % 8)
                 };

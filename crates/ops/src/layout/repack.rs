@@ -2,9 +2,10 @@
 
 use std::array::from_fn;
 
-use outcore_formats::BlockType;
+use outcore_formats::BlockType::{self, *};
+use outcore_formats::Grid;
 
-use super::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, Row, STRIP, Unit, strip_bytes, word};
+use super::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, Row, STRIP, Unit, short, strip_bytes, word};
 
 /// MXFP4's exponent for a scale of 2^-40. Smaller ones become zero, or sums could be subnormal, which GPUs may flush.
 const LEAST_EXPONENT: u8 = 128 - 40;
@@ -23,39 +24,111 @@ pub fn repack(kind: BlockType, columns: usize, rows: &[u8], out: &mut [u8]) {
 }
 
 fn repack_group(kind: BlockType, group: &[u8], at: Row, unit: &mut [u8]) {
-    use BlockType::*;
+    // Where the file has the head, the words of the tail, and the factor, if these stay as they are.
+    let (head, tail, factor) = match kind {
+        Q2_K => (Some(0), Some(80..84), None),
+        Q3_K => (None, Some(96..108), Some(108)),
+        Q4_K | Q5_K => (Some(0), None, None),
+        Q6_K => (Some(192), None, Some(208)),
+        IQ1_S => (Some(34), None, Some(0)),
+        IQ1_M => (Some(32), Some(48..56), None),
+        IQ2_XS | IQ3_S => (None, Some(66..74), Some(0)),
+        IQ2_XXS | IQ2_S | IQ3_XXS => (None, None, Some(0)),
+        IQ4_XS => (None, Some(0..8), None),
+        _ => (None, None, None),
+    };
     let mut put = |at: usize, bytes: &[u8]| unit[at..][..bytes.len()].copy_from_slice(bytes);
+    head.into_iter().for_each(|from| put(at.cell(0), &group[from..][..CELL]));
+    group[tail.unwrap_or(0..0)].chunks_exact(4).enumerate().for_each(|(i, word)| put(at.tail(4 * i), word));
+    factor.into_iter().for_each(|from| put(at.factor(), &group[from..][..2]));
+
+    let (blocks, bytes) = (0..GROUP_BLOCKS, |from: usize, count: usize| &group[from..][..count]);
     match kind {
         F32 | F16 | BF16 => group.chunks_exact(CELL).enumerate().for_each(|(plane, cell)| put(at.cell(plane), cell)),
-        Q4_0 | Q5_0 | Q8_0 | MXFP4 => {
+        Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => {
             for (block, stored) in group.chunks_exact(kind.bytes(BLOCK)).enumerate() {
                 let (head, body) = stored.split_at(stored.len() - at.parts.block_planes * CELL);
                 body.chunks_exact(CELL).enumerate().for_each(|(i, cell)| put(at.body(block) + i * PLANE, cell));
-                match kind {
-                    MXFP4 => put(at.tail(block), &[if head[0] < LEAST_EXPONENT { 0 } else { head[0] - 1 }]),
-                    _ => put(at.cell(0) + 2 * block, &head[..2]),
+                let (halves, rest) = head.split_at(2 * at.parts.head_planes);
+                halves.chunks_exact(2).enumerate().for_each(|(plane, half)| put(at.cell(plane) + 2 * block, half));
+                if kind == MXFP4 {
+                    put(at.tail(block), &[if rest[0] < LEAST_EXPONENT { 0 } else { rest[0] - 1 }]);
+                } else if !rest.is_empty() {
+                    let fifths = word(rest, 0);
+                    put(at.single(block), &(0..8).map(|w| spread(fifths >> (4 * w)) << w).sum::<u32>().to_le_bytes());
                 }
-                if kind == Q5_0 {
-                    let bit = |i: usize| u32::from(head[2 + i / 8] >> (i % 8) & 1) << (i % 4 * 8 + i / 4);
-                    put(at.single(block), &(0..BLOCK).map(bit).sum::<u32>().to_le_bytes());
-                }
             }
         }
-        Q4_K => {
-            put(at.cell(0), &group[..CELL]);
-            for block in 0..GROUP_BLOCKS {
-                put(at.body(block), &nibbles(&group[CELL + block / 2 * 32..], block % 2 * 4));
+        Q2_K => blocks.for_each(|block| put(at.double(block), &pairs(&group[16..], block))),
+        Q3_K => blocks.for_each(|block| {
+            put(at.single(block), &top_bits(group, block));
+            put(at.double(block), &pairs(&group[32..], block));
+        }),
+        Q4_K | Q5_K => blocks.for_each(|block| {
+            put(at.body(block), &nibbles(&group[group.len() - 128 + block / 2 * 32..], block % 2 * 4));
+            if kind == Q5_K {
+                put(at.single(block), &top_bits(&group[16..], block));
+            }
+        }),
+        Q6_K => blocks.for_each(|block| {
+            put(at.body(block), &nibbles(&group[block / 4 * 64 + block % 2 * 32..], block % 4 / 2 * 4));
+            put(at.double(block), &pairs(&group[128..], block));
+        }),
+        IQ1_S => blocks.for_each(|block| put(at.single(block), bytes(2 + 4 * block, 4))),
+        IQ1_M => blocks.for_each(|block| put(at.single(block), bytes(4 * block, 4))),
+        IQ2_XXS => blocks.for_each(|block| {
+            put(at.double(block), bytes(2 + 8 * block, 4));
+            put(at.double(block) + 4, &sevens(word(&group[6..], 2 * block)));
+        }),
+        IQ2_XS => blocks.for_each(|block| {
+            let shorts: [u32; 4] = from_fn(|k| short(&group[2..], 4 * block + k).into());
+            let rest = (0..4).map(|k| shorts[k] >> 9 << (7 * k) | (shorts[k] >> 8 & 1) << (28 + k)).sum();
+            put(at.double(block), &shorts.map(|short| short as u8));
+            put(at.double(block) + 4, &sevens(rest));
+        }),
+        IQ2_S => blocks.for_each(|block| {
+            put(at.cell(0) + 2 * block, &[group[66 + block], group[74 + block]]);
+            put(at.double(block), bytes(2 + 4 * block, 4));
+            put(at.double(block) + 4, &signs(word(&group[34..], block), 8).to_le_bytes());
+        }),
+        IQ3_XXS => blocks.for_each(|block| {
+            put(at.double(block), bytes(2 + 8 * block, 8));
+            put(at.single(block), &sevens(word(&group[66..], block)));
+        }),
+        IQ3_S => {
+            put(at.tail(8), bytes(106, 4));
+            for block in blocks {
+                put(at.double(block), bytes(2 + 8 * block, 8));
+                put(at.single(block), &signs(word(&group[74..], block), 8).to_le_bytes());
             }
         }
-        Q6_K => {
-            put(at.cell(0), &group[192..208]);
-            put(at.factor(), &group[208..210]);
-            for block in 0..GROUP_BLOCKS {
-                put(at.body(block), &nibbles(&group[block / 4 * 64 + block % 2 * 32..], block % 4 / 2 * 4));
-                put(at.double(block), &pairs(&group[128..], block));
-            }
-        }
+        IQ4_XS => blocks.for_each(|block| put(at.body(block), bytes(8 + CELL * block, CELL))),
     }
+}
+
+/// Moves each of the four lowest bits to the bottom of a byte.
+#[inline]
+fn spread(bits: u32) -> u32 {
+    ((bits & 15) * 0x0020_4081) & 0x0101_0101
+}
+
+/// A word of signs, from `count` consecutive bits for each eight values.
+#[inline]
+fn signs(stored: u32, count: usize) -> u32 {
+    let eight = |bits: u32| spread(bits) | spread(bits >> 4) << Grid::shift(4);
+    (0..4).map(|k| eight(stored >> (count * k) & ((1 << count) - 1)) << k).sum()
+}
+
+/// The same from four times seven bits, and the spare nibble above them.
+#[inline]
+fn sevens(stored: u32) -> [u8; 4] {
+    (signs(stored, 7) | stored >> 28 << 28).to_le_bytes()
+}
+
+/// A block's single, from 32 bytes that all blocks share.
+#[inline]
+fn top_bits(bytes: &[u8], block: usize) -> [u8; 4] {
+    (0..8).map(|w| (word(&bytes[..BLOCK], w) >> block & 0x0101_0101) << w).sum::<u32>().to_le_bytes()
 }
 
 /// The K types keep a block's low bits in one nibble of 32 bytes.

@@ -3,7 +3,8 @@
 use std::array::from_fn;
 
 use half::{bf16, f16};
-use outcore_formats::{BlockType, Codebook};
+use outcore_formats::BlockType::{self, *};
+use outcore_formats::{Codebook, Grid};
 
 use super::{BLOCK, CELL, PLANE, Row, Unit, short, word};
 
@@ -13,20 +14,44 @@ pub struct Block {
     pub values: [i8; BLOCK],
     pub halves: [i32; 2],
     pub scale: f32,
-    pub minimum: Option<f32>,
+    pub minimum: Minimum,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Minimum {
+    None,
+    Whole(f32),
+    Halves([f32; 2]),
+}
+
+/// How many minimums a type's blocks have.
+#[inline]
+pub const fn minimums(kind: BlockType) -> usize {
+    match kind {
+        Q4_1 | Q5_1 | Q4_K | Q5_K => 1,
+        Q2_K => 2,
+        _ => 0,
+    }
+}
+
+/// Whether a type's `halves` can be other than 1.
+#[inline]
+pub const fn has_halves(kind: BlockType) -> bool {
+    matches!(kind, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S)
 }
 
 /// Reads one row's block from a unit of a quantized type. `unit` must end where the unit does.
 pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
-    use BlockType::*;
     let at = Row { parts: Unit::of(kind), row, unit_bytes: unit.len() };
     let half = |at: usize| f16::from_bits(short(&unit[at..], 0)).to_f32();
     let (head, body) = (&unit[at.cell(0)..], at.body(block));
     let nibble = |i: usize| (unit[body + i % 16] >> (i / 16 * 4) & 15) as i8;
     let bit = |i: usize| (unit[at.single(block) + i % 4] >> (i / 4) & 1) as i8;
     let pair = |i: usize| (unit[at.double(block) + i / 16 * 4 + i % 4] >> (i % 16 / 4 * 2) & 3) as i8;
-    let plain = |values, scale| Block { values, halves: [1, 1], scale, minimum: None };
+    let plain = |values, scale| Block { values, halves: [1, 1], scale, minimum: Minimum::None };
     let own_scale = || half(at.cell(0) + 2 * block);
+    let own_minimum = || Minimum::Whole(-half(at.cell(1) + 2 * block));
+    let tail = |byte: usize| unit[at.tail(byte)];
     let levels = || {
         let levels = Codebook::of(kind).expect("the type has codes").levels;
         from_fn(|i| levels[nibble(i) as usize])
@@ -34,33 +59,104 @@ pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
     match kind {
         Q4_0 => plain(from_fn(|i| nibble(i) - 8), own_scale()),
         Q5_0 => plain(from_fn(|i| nibble(i) + 16 * bit(i) - 16), own_scale()),
+        Q4_1 => Block { minimum: own_minimum(), ..plain(from_fn(nibble), own_scale()) },
+        Q5_1 => Block { minimum: own_minimum(), ..plain(from_fn(|i| nibble(i) + 16 * bit(i)), own_scale()) },
         Q8_0 => plain(from_fn(|i| unit[body + i / 16 * PLANE + i % 16] as i8), own_scale()),
+        // The head has a scale and a minimum for each half block, and the tail their factors.
+        Q2_K => Block {
+            halves: [0, 1].map(|h| i32::from(head[2 * block + h] & 15)),
+            minimum: Minimum::Halves([0, 1].map(|h| half(at.tail(2)) * f32::from(head[2 * block + h] >> 4))),
+            ..plain(from_fn(pair), half(at.tail(0)))
+        },
+        // The tail is GGUF's twelve bytes of scales.
+        Q3_K => {
+            let six_bits = |n: usize| (tail(n % 8) >> (n / 8 * 4) & 15) | (tail(8 + n % 4) >> (n / 4 * 2) & 3) << 4;
+            Block {
+                halves: [0, 1].map(|h| i32::from(six_bits(2 * block + h)) - 32),
+                ..plain(from_fn(|i| pair(i) + 4 * bit(i) - 4), half(at.factor()))
+            }
+        }
         // The head is GGUF's: two f16 factors, and twelve bytes of scales and minimums.
-        Q4_K => {
+        Q4_K | Q5_K => {
             let six_bits = |field: usize| match block {
                 0..4 => head[4 + 4 * field + block] & 63,
                 _ => (head[8 + block] >> (4 * field) & 15) | (head[4 * field + block] >> 6 << 4),
             };
             let [scale, minimum] = [0, 1].map(|field| half(at.cell(0) + 2 * field) * f32::from(six_bits(field)));
-            Block { minimum: Some(minimum), ..plain(from_fn(nibble), scale) }
+            let values = if kind == Q4_K { from_fn(nibble) } else { from_fn(|i| nibble(i) + 16 * bit(i)) };
+            Block { minimum: Minimum::Whole(minimum), ..plain(values, scale) }
         }
         Q6_K => Block {
             halves: [0, 1].map(|half| i32::from(head[2 * block + half] as i8)),
             ..plain(from_fn(|i| nibble(i) + 16 * pair(i) - 32), half(at.factor()))
         },
         // The tail has the exponent of an f32 for each block.
-        MXFP4 => plain(levels(), f32::from_bits(u32::from(unit[at.tail(block)]) << 23)),
+        MXFP4 => plain(levels(), f32::from_bits(u32::from(tail(block)) << 23)),
+        IQ4_NL => plain(levels(), own_scale()),
+        // The tail is GGUF's: a factor, and the top pairs and then the nibbles of the scales.
+        IQ4_XS => {
+            let six_bits =
+                (tail(4 + block / 2) >> (block % 2 * 4) & 15) | (tail(2 + block / 4) >> (block % 4 * 2) & 3) << 4;
+            plain(levels(), half(at.tail(0)) * f32::from(six_bits as i8 - 32))
+        }
+        IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => from_grid(kind, unit, at, block),
         F32 | F16 | BF16 => unreachable!("{kind} is not quantized"),
     }
+}
+
+fn from_grid(kind: BlockType, unit: &[u8], at: Row, block: usize) -> Block {
+    let Some(Codebook { levels, grid: Some(grid) }) = Codebook::of(kind) else { unreachable!("{kind} has a grid") };
+    let word_at = |at: usize| word(&unit[at..], 0);
+    // The block's parts of the head and of the tail.
+    let own = u32::from(short(&unit[at.cell(0)..], block));
+    let tail = |byte: usize| u32::from(unit[at.tail(byte)]);
+    let (indices, stored_signs) = match kind {
+        IQ1_S => (at.single(block), 0_u32.wrapping_sub(own >> 15)),
+        IQ1_M => (at.single(block), (0..4).map(|k| ((own >> (4 * k + 3) & 1) * 0x1111_1111) << k).sum()),
+        IQ3_XXS | IQ3_S => (at.double(block), word_at(at.single(block))),
+        _ => (at.double(block), word_at(at.double(block) + 4)),
+    };
+    let spare = stored_signs >> 28;
+    let signs = match kind {
+        IQ2_XXS | IQ2_XS | IQ3_XXS => (0..8).fold(stored_signs, |signs, i| signs ^ stored_signs >> (4 * i) << 28),
+        _ => stored_signs,
+    };
+    // The indices' high bits, how far apart those are, and the scales' bits.
+    let (highs, stride, scales) = match kind {
+        IQ1_S => (own, 3, [own >> 12 & 7; 2]),
+        IQ1_M => {
+            (own, 4, [0, 3].map(|h| u32::from(short(&unit[at.tail(block / 2 * 2)..], 0)) >> (block % 2 * 6 + h) & 7))
+        }
+        IQ2_XS => (spare, 1, [tail(block) & 15, tail(block) >> 4]),
+        IQ2_S => (own, 2, [own >> 8 & 15, own >> 12]),
+        IQ3_S => (tail(block), 1, [tail(8 + block / 2) >> (block % 2 * 4) & 15; 2]),
+        _ => (0, 0, [spare; 2]),
+    };
+    let factor = match kind {
+        IQ1_M => (0..4).map(|i| (tail(2 * i + 1) as u16 >> 4) << (4 * i)).sum(),
+        _ => short(&unit[at.factor()..], 0),
+    };
+    let entry = |e: usize| {
+        let index = usize::from(unit[indices + e]) | (highs as usize >> (e * stride)) << 8;
+        grid.entries[index & (grid.entries.len() - 1)]
+    };
+    let eights: [u32; 4] = from_fn(|k| {
+        let sizes = if grid.width == 8 { entry(k) } else { entry(2 * k) | entry(2 * k + 1) << 4 };
+        sizes | (signs << (3 - k) & 0x8888_8888)
+    });
+    let values = from_fn(|i| levels[(eights[i / 8] >> Grid::shift(i % 8) & 15) as usize]);
+    let (factor, odd) = (f16::from_bits(factor).to_f32() * grid.unit, scales.map(|bits| 2 * bits as i32 + 1));
+    let (halves, scale) = if has_halves(kind) { (odd, factor) } else { ([1, 1], factor * odd[0] as f32) };
+    Block { values, halves, scale, minimum: Minimum::None }
 }
 
 /// Reads one row's block from a unit of a float type.
 pub fn unpack_floats(kind: BlockType, unit: &[u8], row: usize, block: usize) -> [f32; BLOCK] {
     let cell = |plane: usize| &unit[(Unit::of(kind).plane(block) + plane) * PLANE + row * CELL..][..CELL];
     match kind {
-        BlockType::F32 => from_fn(|i| f32::from_bits(word(cell(i / 4), i % 4))),
-        BlockType::F16 => from_fn(|i| f16::from_bits(short(cell(i / 8), i % 8)).to_f32()),
-        BlockType::BF16 => from_fn(|i| bf16::from_bits(short(cell(i / 8), i % 8)).to_f32()),
+        F32 => from_fn(|i| f32::from_bits(word(cell(i / 4), i % 4))),
+        F16 => from_fn(|i| f16::from_bits(short(cell(i / 8), i % 8)).to_f32()),
+        BF16 => from_fn(|i| bf16::from_bits(short(cell(i / 8), i % 8)).to_f32()),
         _ => unreachable!("{kind} is quantized"),
     }
 }

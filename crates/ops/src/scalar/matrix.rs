@@ -3,7 +3,7 @@
 use outcore_formats::BlockType;
 
 use super::math::{ROUNDER, reciprocal, settle};
-use crate::layout::{self, BLOCK, GROUP_BLOCKS, STRIP, Unit};
+use crate::layout::{self, BLOCK, GROUP_BLOCKS, Minimum, STRIP, Unit};
 
 /// Inputs as quantized matrices take them.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
@@ -32,7 +32,12 @@ pub fn project_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -
             |h: usize| (16 * h..16 * h + 16).map(|i| weights.values[i] as i32 * input.values[i] as i32).sum::<i32>();
         let dot = weights.halves[0] * half(0) + weights.halves[1] * half(1); // under 2^24, so it converts exactly
         let partial = partial + dot as f32 * (weights.scale * input.scale);
-        weights.minimum.map_or(partial, |minimum| partial - minimum * (input.scale * input.sum as f32))
+        let sum = |h: usize| input.values[16 * h..][..16].iter().map(|&value| i32::from(value)).sum::<i32>() as f32;
+        match weights.minimum {
+            Minimum::None => partial,
+            Minimum::Whole(minimum) => partial - minimum * (input.scale * input.sum as f32),
+            Minimum::Halves([low, high]) => partial - (low * sum(0) + high * sum(1)) * input.scale,
+        }
     })
 }
 

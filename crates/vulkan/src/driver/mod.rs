@@ -14,6 +14,7 @@ mod queue;
 mod recording;
 mod slabs;
 mod staging;
+mod tables;
 
 use ash::vk;
 use buffer::Buffer;

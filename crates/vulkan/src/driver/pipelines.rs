@@ -7,24 +7,28 @@ use std::thread;
 use ash::vk;
 use outcore_ops::Error;
 
-use super::{Device, failed};
+use super::tables::Tables;
+use super::{Device, Slabs, failed};
 use crate::kernels::{Arguments, Kernel, Setting};
 
 pub struct Pipelines {
     pub(super) device: Arc<Device>,
     pub(super) layout: vk::PipelineLayout,
+    pub(super) tables: Tables,
     pub(super) compiled: HashMap<Kernel, vk::Pipeline>,
 }
 
 impl Pipelines {
-    pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
+    pub fn new(device: &Arc<Device>, slabs: &Slabs) -> Result<Self, Error> {
+        let tables = Tables::new(device, slabs)?;
+        let sets = [tables.layout];
         let range =
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(Arguments::MAX_BYTES)];
-        let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&range);
+        let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&range);
         // SAFETY: every device has this many bytes of push constants.
         let layout =
             unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(failed("make a pipeline layout"))?;
-        Ok(Self { device: device.clone(), layout, compiled: HashMap::new() })
+        Ok(Self { device: device.clone(), layout, tables, compiled: HashMap::new() })
     }
 
     pub(super) fn prepare<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Error> {

@@ -89,16 +89,14 @@ impl Recording {
                     device.cmd_reset_query_pool(buffer, timestamps, 0, count);
                     device.cmd_write_timestamp(buffer, compute, timestamps, 0);
                 }
+                let (point, sets) = (vk::PipelineBindPoint::COMPUTE, [pipelines.tables.set]);
+                device.cmd_bind_descriptor_sets(buffer, point, pipelines.layout, 0, &sets, &[]);
                 let mut bound = None;
                 for command in submission {
                     match command {
                         Command::Dispatch(Dispatch { kernel, arguments, groups: [x, _, z], .. }, first, height) => {
                             if bound.replace(kernel) != Some(kernel) {
-                                device.cmd_bind_pipeline(
-                                    buffer,
-                                    vk::PipelineBindPoint::COMPUTE,
-                                    pipelines.compiled[kernel],
-                                );
+                                device.cmd_bind_pipeline(buffer, point, pipelines.compiled[kernel]);
                             }
                             let words = arguments.with_first_y(first);
                             let bytes = bytemuck::cast_slice(&words);

@@ -10,7 +10,7 @@ use super::{Buffer, Device, Staging};
 pub struct Slabs {
     device: Arc<Device>,
     buffers: Vec<Option<Arc<Buffer>>>,
-    staging: Arc<Staging>,
+    pub(super) staging: Arc<Staging>,
 }
 
 impl Slabs {

@@ -1,10 +1,10 @@
 //! Matrices: which kernel, and with what tile. Every choice for one input form gives the same bits.
 
 use outcore_formats::BlockType;
-use outcore_ops::layout::{BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
+use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
 use outcore_ops::{Matrix, packing};
 
-use super::{Kernel, Setting, Shader, Step};
+use super::{Kernel, Setting, Shader, Step, bits, tables};
 use crate::description::Units;
 use crate::program::{Form, MIN_TILE};
 use crate::stages::{Product, RowPass, Source};
@@ -21,6 +21,8 @@ const NARROW_ROWS: usize = 8192;
 /// The units that a workgroup of `matvec.comp` reads at once.
 const LEAST_UNITS: usize = 16;
 const MOST_UNITS: usize = 50;
+/// The most partial sums of that kernel that leave room in shared memory for a table.
+const SUMS_BESIDE_TABLE: usize = 4096;
 
 /// A kernel, and the outputs that each of its workgroups makes.
 pub(super) struct Tiled {
@@ -84,7 +86,7 @@ impl Step<'_> {
         tokens: usize,
     ) -> Tiled {
         let unit = if matrix.packing.is_some() { packing::UNIT } else { Unit::of(matrix.kind) };
-        let kernel = self.kernel(shader, threads).with([
+        let mut kernel = self.kernel(shader, threads).with([
             (Setting::Width, matrix.columns),
             (Setting::Kind, matrix.kind as usize),
             (Setting::Packed, matrix.packing.is_some().into()),
@@ -96,7 +98,20 @@ impl Step<'_> {
             (Setting::StripBytes, matrix.strip_bytes()),
             (Setting::Rows, rows),
             (Setting::Tokens, tokens),
+            (Setting::HasHalves, has_halves(matrix.kind).into()),
+            (Setting::Minimums, layout::minimums(matrix.kind)),
         ]);
+        let table = tables::place(matrix.kind);
+        if !table.is_empty() {
+            let sums = tokens * rows * matrix.columns.div_ceil(GROUP);
+            let shared = shader == Shader::Matvec && sums <= SUMS_BESIDE_TABLE;
+            kernel.build |= bits(&[false, false, true]);
+            kernel = kernel.with([
+                (Setting::TableStart, table.start),
+                (Setting::TableWords, table.len()),
+                (Setting::SharedTable, shared.into()),
+            ]);
+        }
         Tiled { kernel, rows, tokens }
     }
 
@@ -152,10 +167,10 @@ impl Step<'_> {
         let tiled = self.on_units(Shader::MatmulUnits, matrix, units, k, grid);
         // As tile_int8.glsl declares it: for each line, a block's quads and factors, and a quad of padding.
         let input_quads = if k == 8 { 4 } else { 2 };
-        let (weight_bytes, input_factors) = match matrix.kind {
-            BlockType::Q6_K => (16 * if k == 32 { 3 } else { input_quads } + 12, 1),
-            BlockType::Q4_K => (16 * input_quads + 8, 2),
-            _ => (16 * input_quads + 4, 1),
+        let input_factors = 1 + layout::minimums(matrix.kind);
+        let weight_bytes = match has_halves(matrix.kind) {
+            true => 16 * if k == 32 { 3 } else { input_quads } + 12,
+            false => 16 * input_quads + 4 * input_factors,
         };
         let block_bytes = tiled.rows * weight_bytes + tiled.tokens * (16 * input_quads + 4 * input_factors);
         self.with_step(tiled, block_bytes, 4)
@@ -198,6 +213,11 @@ impl Step<'_> {
         let step = 1 << ((self.hardware.shared_bytes - fixed) / block_bytes).min(most).ilog2();
         Tiled { kernel: tiled.kernel.with([(Setting::Step, step)]), ..tiled }
     }
+}
+
+/// Q2_K's are multiplied into its values.
+fn has_halves(kind: BlockType) -> bool {
+    layout::has_halves(kind) && kind != BlockType::Q2_K
 }
 
 /// A tile on matrix units, as rows by tokens: its subgroups, and the fragments that each holds.

@@ -7,6 +7,7 @@ mod products;
 mod project;
 mod recur;
 mod rows;
+pub mod tables;
 
 use std::collections::BTreeMap;
 

@@ -53,6 +53,7 @@ impl Simd for Emulated {
             .fold(run[i] as i32, |sum, (&weight, input)| sum + i32::from(weight) * i32::from(input as i8));
         end_dot(run: Lanes) = run[i];
         translate(bytes: Lanes, table: [u8; 16]) = bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]);
+        gather(table: &[u32], indices: Lanes) = table[indices[i] as usize % table.len()];
         row_words(words: [&[u8; 4 * STRIP]; 2]) = words[cell_of(i) / STRIP].as_chunks::<4>().0[cell_of(i) % STRIP];
         in_order(a: Lanes) = a[(0..16).position(|lane| cell_of(lane) == i).unwrap()];
         widen(cells: [&[f16; 8]; 2]) = cells[i / 8][i % 8].to_f32();

@@ -34,6 +34,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn to_float(self, a: Self::Vector) -> Self::Vector;
     /// Replaces each byte, which is under 16, by that entry of a table.
     fn translate(self, bytes: Self::Vector, table: [u8; 16]) -> Self::Vector;
+    /// Each lane's entry of a table, whose length is a power of two. Higher bits of an index are ignored.
+    fn gather(self, table: &[u32], indices: Self::Vector) -> Self::Vector;
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;

@@ -17,7 +17,7 @@ use crate::kernels::{EmitStrips, LINE, Product, Workspace};
 /// The panels that a tile of inputs meets at once.
 pub const PAIR: usize = 2;
 /// What unpacked weights may take of the first cache.
-const UNPACKED_BYTES: usize = 24 << 10;
+const UNPACKED_BYTES: usize = 26 << 10;
 const MAX_PAIRS: usize = 4;
 /// The strips that one input reads side by side. One stream does not keep enough of a core's reads in flight.
 pub const STREAMS: usize = 4;

@@ -27,7 +27,7 @@ use self::attention::Attention;
 use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
-use self::unpack::{Coded, Halved, Scaled, SixBits, TopBit};
+use self::unpack::{Coded, Gridded, Halved, Raised, Scaled, SixBits, TopBit};
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
@@ -35,10 +35,24 @@ macro_rules! for_kind {
     ($kind:expr, $function:ident $arguments:tt) => {
         for_kind!($kind, $function $arguments, ID:
             Q4_0 => Scaled<S, ID>,
+            Q4_1 => Raised<S, Scaled<S, ID>>,
             Q5_0 => TopBit<S, Scaled<S, ID>>,
+            Q5_1 => Raised<S, TopBit<S, Scaled<S, ID>>>,
             Q8_0 => Scaled<S, ID>,
+            Q2_K => Halved<S, ID>,
+            Q3_K => TopBit<S, Halved<S, ID>>,
             Q4_K => SixBits<S, ID>,
+            Q5_K => TopBit<S, SixBits<S, ID>>,
             Q6_K => Halved<S, ID>,
+            IQ1_S => Coded<Gridded<S, ID>>,
+            IQ1_M => Coded<Gridded<S, ID>>,
+            IQ2_XXS => Coded<Gridded<S, ID>>,
+            IQ2_XS => Coded<Gridded<S, ID>>,
+            IQ2_S => Coded<Gridded<S, ID>>,
+            IQ3_XXS => Coded<Gridded<S, ID>>,
+            IQ3_S => Coded<Gridded<S, ID>>,
+            IQ4_XS => Coded<Scaled<S, ID>>,
+            IQ4_NL => Coded<Scaled<S, ID>>,
             MXFP4 => Coded<Scaled<S, ID>>,
         )
     };

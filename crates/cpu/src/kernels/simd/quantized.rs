@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use outcore_formats::BlockType;
-use outcore_ops::layout::{BLOCK, GROUP_BLOCKS, Unit};
+use outcore_formats::BlockType::{self, *};
+use outcore_ops::layout::{self, BLOCK, GROUP_BLOCKS, Unit};
 use outcore_ops::scalar::math::{ROUNDER, reciprocal, settle};
 
 use super::lanes::Simd;
@@ -58,7 +58,7 @@ pub fn quantize(inputs: &[[f32; BLOCK]], out: &mut [Input]) {
 pub struct Block<V> {
     pub words: [V; WORDS],
     pub scale: V,
-    pub minimum: V,
+    pub minimums: [V; 2],
     /// As floats.
     pub halves: [V; 2],
 }
@@ -71,15 +71,19 @@ pub trait Unpacker<S: Simd> {
     const KIND: BlockType;
     /// Unpacked values are below `1 << BITS`, and too large by `OFFSET`.
     const BITS: usize = match Self::KIND {
-        BlockType::Q4_0 | BlockType::Q4_K => 4,
-        BlockType::Q5_0 | BlockType::MXFP4 => 5,
-        BlockType::Q6_K => 6,
-        _ => 8,
+        Q2_K => 2,
+        Q3_K => 3,
+        Q4_0 | Q4_1 | Q4_K => 4,
+        Q5_0 | Q5_1 | Q5_K | IQ1_S | IQ1_M | IQ3_S | MXFP4 => 5,
+        Q6_K => 6,
+        IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS => 7,
+        Q8_0 | IQ4_XS | IQ4_NL => 8,
+        F32 | F16 | BF16 => unreachable!(),
     };
-    const OFFSET: u8 = if Self::MINIMUM { 0 } else { 1 << (Self::BITS - 1) };
-    /// Whether blocks have these fields.
-    const MINIMUM: bool = matches!(Self::KIND, BlockType::Q4_K);
-    const HALVES: bool = matches!(Self::KIND, BlockType::Q6_K);
+    const OFFSET: u8 = if Self::MINIMUMS > 0 { 0 } else { 1 << (Self::BITS - 1) };
+    /// Which of these fields blocks have.
+    const MINIMUMS: usize = layout::minimums(Self::KIND);
+    const HALVES: bool = layout::has_halves(Self::KIND);
     const PARTS: Unit = Unit::of(Self::KIND);
 
     fn new(simd: S, panel: Panel) -> Self;
@@ -117,8 +121,8 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
         for (block, out) in out.iter_mut().enumerate() {
             let (block, out) = (unit.block(simd, panel, block), &mut out[side]);
             (out.words, out.scale) = (block.words, block.scale);
-            if U::MINIMUM {
-                out.minimum = block.minimum;
+            for i in 0..U::MINIMUMS {
+                out.minimums[i] = block.minimums[i];
             }
             if U::HALVES {
                 out.halves = block.halves;
@@ -160,15 +164,21 @@ fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
             let (dot, sum, block) = (&mut dots[t][p], &mut sums[t][p], &weights[p]);
             *dot = simd.to_float(*dot);
             if U::HALVES {
-                let low = simd.mul_add(simd.splat_float(input.half_sums[0]), offset, *dot);
-                let high = simd.mul_add(simd.splat_float(input.half_sums[1]), offset, simd.to_float(second[t][p]));
-                *dot = simd.mul_add(high, block.halves[1], simd.mul(low, block.halves[0]));
+                let mut halves = [*dot, simd.to_float(second[t][p])];
+                for half in 0..if U::OFFSET > 0 { 2 } else { 0 } {
+                    halves[half] = simd.mul_add(simd.splat_float(input.half_sums[half]), offset, halves[half]);
+                }
+                *dot = simd.mul_add(halves[1], block.halves[1], simd.mul(halves[0], block.halves[0]));
             } else if U::OFFSET > 0 {
                 *dot = simd.mul_add(simd.splat_float(input.sum), offset, *dot);
             }
             *sum = simd.add(*sum, simd.mul(*dot, simd.mul(block.scale, scale)));
-            if U::MINIMUM {
-                *sum = simd.sub(*sum, simd.mul(block.minimum, simd.mul(scale, simd.splat_float(input.sum))));
+            if U::MINIMUMS == 1 {
+                *sum = simd.sub(*sum, simd.mul(block.minimums[0], simd.mul(scale, simd.splat_float(input.sum))));
+            } else if U::MINIMUMS == 2 {
+                let low = simd.mul(block.minimums[0], simd.splat_float(input.half_sums[0]));
+                let high = simd.mul(block.minimums[1], simd.splat_float(input.half_sums[1]));
+                *sum = simd.sub(*sum, simd.mul(simd.add(low, high), scale));
             }
         }
     }

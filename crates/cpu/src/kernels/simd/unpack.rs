@@ -2,7 +2,8 @@
 //!
 //! A type is a base, which reads its scales and low bits, inside layers that add to each block. `ID` is its GGUF id.
 
-use outcore_formats::{BlockType, Codebook};
+use outcore_formats::BlockType::{self, *};
+use outcore_formats::{Codebook, Grid};
 use outcore_ops::layout::{GROUP_BLOCKS, Unit};
 
 use super::lanes::Simd;
@@ -20,10 +21,16 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
         if Self::PARTS.head_planes > 0 {
             return Self(halves(simd, panel, 0));
         }
-        let tail = [panel.tail(simd, Self::PARTS, 0), panel.tail(simd, Self::PARTS, 1)];
+        let tail = tail(simd, panel, Self::PARTS);
         let mut scales = [simd.zero(); GROUP_BLOCKS];
         for block in 0..GROUP_BLOCKS {
-            scales[block] = simd.shift_left(bits(simd, tail[block / 4], block % 4 * 8, 8), 23);
+            scales[block] = if Self::KIND == MXFP4 {
+                simd.shift_left(bits(simd, tail[block / 4], block % 4 * 8, 8), 23)
+            } else {
+                let top = simd.shift_left(bits(simd, tail[0], 16 + 2 * block, 2), 4);
+                let six_bits = simd.to_float(simd.xor(top, bits(simd, tail[1], 4 * block, 4)));
+                simd.mul(simd.halves(tail[0])[0], simd.sub(six_bits, simd.splat_float(32.0)))
+            };
         }
         Self(scales)
     }
@@ -68,13 +75,14 @@ impl<S: Simd, const ID: u32> Unpacker<S> for SixBits<S, ID> {
         for i in 0..2 {
             factors[i] = simd.mul(factors[i], simd.to_float(bits(simd, self.six_bits[i][block / 4], block % 4 * 8, 8)));
         }
-        Block { minimum: factors[1], ..plain(simd, nibbles(simd, panel, Self::PARTS, block), factors[0]) }
+        Block { minimums: [factors[1]; 2], ..plain(simd, nibbles(simd, panel, Self::PARTS, block), factors[0]) }
     }
 }
 
 /// A scale for each half block, and two bits of each value, above any nibbles.
 pub struct Halved<S: Simd, const ID: u32> {
-    factor: S::Vector,
+    /// Of the scales, and of any minimums.
+    factors: [S::Vector; 2],
     /// A byte for each half block.
     scales: [S::Vector; 4],
     pairs: [[S::Vector; 4]; 4],
@@ -85,25 +93,153 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Halved<S, ID> {
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        Self {
-            factor: panel.factor(simd),
-            scales: panel.words(simd, 0),
-            pairs: planes(simd, panel, Self::PARTS.doubles()),
+        let factors = match Self::KIND {
+            Q2_K => simd.halves(panel.tail(simd, Self::PARTS, 0)),
+            _ => [panel.factor(simd); 2],
+        };
+        let mut scales = [simd.zero(); 4];
+        if Self::KIND == Q3_K {
+            let tail = tail(simd, panel, Self::PARTS);
+            for i in 0..4 {
+                scales[i] = simd.xor(field(simd, tail[i % 2], i / 2 * 4, 4, 0), field(simd, tail[2], 2 * i, 2, 4));
+            }
+        } else {
+            scales = panel.words(simd, 0);
         }
+        Self { factors, scales, pairs: planes(simd, panel, Self::PARTS.doubles()) }
     }
 
     #[inline(always)]
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        let mut out = plain(simd, nibbles(simd, panel, Self::PARTS, block), self.factor);
+        let low_bits = 4 * Self::PARTS.block_planes;
+        let low = if low_bits > 0 { nibbles(simd, panel, Self::PARTS, block) } else { [simd.zero(); WORDS] };
+        let mut out = plain(simd, low, self.factors[0]);
         for w in 0..WORDS {
             let pairs = self.pairs.as_flattened()[2 * block + w / 4];
-            out.words[w] = simd.xor(out.words[w], field(simd, pairs, w % 4 * 2, 2, 4));
+            out.words[w] = simd.xor(out.words[w], field(simd, pairs, w % 4 * 2, 2, low_bits));
         }
         for half in 0..2 {
-            let at_top = simd.shift_left(self.scales[block / 2], 24 - block % 2 * 16 - half * 8);
-            out.halves[half] = simd.to_float(simd.shift_right_signed(at_top, 24));
+            let (scales, at) = (self.scales[block / 2], block % 2 * 16 + half * 8);
+            out.halves[half] = match Self::KIND {
+                Q2_K => simd.to_float(bits(simd, scales, at, 4)),
+                Q3_K => simd.sub(simd.to_float(bits(simd, scales, at, 6)), simd.splat_float(32.0)),
+                _ => simd.to_float(simd.shift_right_signed(simd.shift_left(scales, 24 - at), 24)),
+            };
+            if Self::MINIMUMS > 0 {
+                out.minimums[half] = simd.mul(self.factors[1], simd.to_float(bits(simd, scales, at + 4, 4)));
+            }
         }
         out
+    }
+}
+
+/// Codes from a grid, and odd scales. Parts that the type lacks are zero.
+pub struct Gridded<S: Simd, const ID: u32> {
+    factor: S::Vector,
+    head: [S::Vector; 4],
+    singles: [[S::Vector; 4]; 2],
+    doubles: [[S::Vector; 4]; 4],
+    tail: [S::Vector; 3],
+}
+
+impl<S: Simd, const ID: u32> Unpacker<S> for Gridded<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        let (parts, none) = (Self::PARTS, [simd.zero(); 4]);
+        let tail = tail(simd, panel, parts);
+        let factor = if Self::KIND == IQ1_M {
+            let mut half = simd.zero();
+            for i in 0..4 {
+                half = simd.xor(half, simd.shift_left(bits(simd, tail[i / 2], 12 + i % 2 * 16, 4), 4 * i));
+            }
+            simd.halves(half)[0]
+        } else {
+            panel.factor(simd)
+        };
+        Self {
+            factor: simd.mul(factor, simd.splat_float(const { grid_of(Self::KIND).unit })),
+            head: if parts.head_planes > 0 { panel.words(simd, 0) } else { none },
+            singles: if parts.block_words != 2 { planes(simd, panel, parts.head_planes) } else { [none; 2] },
+            doubles: if parts.block_words != 1 { planes(simd, panel, parts.doubles()) } else { [none; 4] },
+            tail,
+        }
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, _: Panel, block: usize) -> Block<S::Vector> {
+        let (single, double) = (self.singles.as_flattened()[block], self.doubles.as_flattened().as_chunks().0[block]);
+        let own = simd.shift_right(self.head[block / 2], block % 2 * 16);
+        let tail = simd.shift_right(self.tail[block / 4], block % 4 * 8);
+        let (indices, mut signs) = match Self::PARTS.block_words {
+            1 => ([single; 2], simd.zero()),
+            2 => (double, double[1]),
+            _ => (double, single),
+        };
+        let spare = simd.shift_right(signs, 28);
+        if matches!(Self::KIND, IQ2_XXS | IQ2_XS | IQ3_XXS) {
+            let mut parity = signs;
+            for shift in [16, 8, 4] {
+                parity = simd.xor(parity, simd.shift_left(parity, shift));
+            }
+            signs = simd.xor(signs, simd.and(parity, simd.splat(0xf000_0000)));
+        }
+        // The indices' high bits and how far apart those are; the scales' bits and their width.
+        let (highs, stride, scales, width) = match Self::KIND {
+            IQ1_S => (own, 3, simd.shift_right(own, 12), 3),
+            IQ1_M => (own, 4, simd.shift_right(self.tail[block / 4], block % 4 / 2 * 16 + block % 2 * 6), 3),
+            IQ2_XS => (spare, 1, tail, 4),
+            IQ2_S => (own, 2, simd.shift_right(own, 8), 4),
+            IQ3_S => (tail, 1, simd.shift_right(self.tail[2], 4 * block), 4),
+            _ => (simd.zero(), 0, spare, 4),
+        };
+
+        let (grid, mut out) = (const { grid_of(Self::KIND) }, plain(simd, [simd.zero(); WORDS], self.factor));
+        for k in 0..4 {
+            let minus = match Self::KIND {
+                IQ1_S => simd.shift_right_signed(simd.shift_left(own, 16), 31),
+                IQ1_M => simd.shift_right_signed(simd.shift_left(own, 28 - 4 * k), 31),
+                _ => simd.shift_left(signs, 3 - k),
+            };
+            let mut codes = simd.and(minus, simd.splat(0x8888_8888));
+            for part in 0..8 / grid.width {
+                let e = k * (8 / grid.width) + part;
+                let high = simd.shift_left(simd.shift_right(highs, e * stride), 8);
+                let entry = simd.gather(grid.entries, simd.xor(bits(simd, indices[e / 4], e % 4 * 8, 8), high));
+                codes = simd.xor(codes, simd.shift_left(entry, 4 * part));
+            }
+            [out.words[2 * k], out.words[2 * k + 1]] = [field(simd, codes, 0, 4, 0), field(simd, codes, 4, 4, 0)];
+        }
+        for half in 0..2 {
+            let twice = simd.shift_left(bits(simd, scales, half * width, width), 1);
+            out.halves[half] = simd.to_float(simd.xor(twice, simd.splat(1)));
+        }
+        if !Self::HALVES {
+            out.scale = simd.mul(out.scale, out.halves[0]);
+        }
+        out
+    }
+}
+
+const fn grid_of(kind: BlockType) -> Grid {
+    Codebook::of(kind).unwrap().grid.unwrap()
+}
+
+/// Adds each block's least value, from the second head.
+pub struct Raised<S: Simd, U>(U, [S::Vector; GROUP_BLOCKS]);
+
+impl<S: Simd, U: Unpacker<S>> Unpacker<S> for Raised<S, U> {
+    const KIND: BlockType = U::KIND;
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        Self(U::new(simd, panel), halves(simd, panel, 1))
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        Block { minimums: [simd.xor(self.1[block], simd.splat_float(-0.0)); 2], ..self.0.block(simd, panel, block) }
     }
 }
 
@@ -161,7 +297,7 @@ const fn unsigned(levels: [i8; 16], offset: u8) -> [u8; 16] {
 
 #[inline(always)]
 fn plain<S: Simd>(simd: S, words: [S::Vector; WORDS], scale: S::Vector) -> Block<S::Vector> {
-    Block { words, scale, minimum: simd.zero(), halves: [simd.zero(); 2] }
+    Block { words, scale, minimums: [simd.zero(); 2], halves: [simd.zero(); 2] }
 }
 
 #[inline(always)]
@@ -171,6 +307,15 @@ fn planes<S: Simd, const COUNT: usize>(simd: S, panel: Panel, first: usize) -> [
         planes[i] = panel.words(simd, first + i);
     }
     planes
+}
+
+#[inline(always)]
+fn tail<S: Simd>(simd: S, panel: Panel, parts: Unit) -> [S::Vector; 3] {
+    let mut words = [simd.zero(); 3];
+    for i in 0..parts.tail_bytes / 4 {
+        words[i] = panel.tail(simd, parts, i);
+    }
+    words
 }
 
 /// A plane of eight f16s.

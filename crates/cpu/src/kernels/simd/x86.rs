@@ -36,6 +36,13 @@ macro_rules! transpose {
     }};
 }
 
+/// Gathers take signed indices.
+#[inline(always)]
+fn last_index(table: &[u32]) -> u32 {
+    assert!((1..=1 << 31).contains(&table.len()));
+    table.len() as u32 - 1
+}
+
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
@@ -60,6 +67,13 @@ impl Simd for Avx2 {
         }
         // SAFETY: `detect` found these features.
         unsafe { compiled(body) }
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
+        let mask = self.splat(last_index(table));
+        // SAFETY: the CPU has the instruction, and no masked index is past the table's last.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.and(indices, mask)) }
     }
 
     lanewise! {
@@ -135,6 +149,13 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn end_dot(self, run: __m512i) -> __m512i {
         run
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: __m512i) -> __m512i {
+        let mask = self.splat(last_index(table));
+        // SAFETY: the CPU has the instruction, and no masked index is past the table's last.
+        unsafe { _mm512_i32gather_epi32::<4>(self.and(indices, mask), table.as_ptr().cast()) }
     }
 
     lanewise! {
