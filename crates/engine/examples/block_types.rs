@@ -1,0 +1,120 @@
+//! Times each block type's matrix kernels on seeded weights, and prints a table.
+//!
+//! `cargo run --release --example block_types -- gpu|cpu|THREADS [TYPE]...`
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Instant;
+
+use outcore::{BlockType, Features, Isa, Tier};
+use outcore_cpu::Cpu;
+use outcore_ops::layout::{PAGE, STRIP, repack};
+use outcore_ops::probe::Random;
+use outcore_ops::{
+    Backend, Directory, Embedding, Far, Graph, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run, SlabId,
+};
+use outcore_vulkan::Gpu;
+
+/// Matrices go from one width to the other and back, as in Llama-3.1-8B's feed-forward blocks.
+const WIDTHS: [usize; 2] = [4096, 14336];
+const MATRIX_WEIGHTS: usize = WIDTHS[0] * WIDTHS[1];
+/// More than any cache holds. A chain of matrices that is longer goes round again.
+const BYTES: usize = 512 << 20;
+const PREFILL_TOKENS: usize = 512;
+/// Each time is the best of as many steps as fit in this, and of at least three.
+const SECONDS: f64 = 0.1;
+const WEIGHTS: Place = Place { slab: SlabId(0), offset: 0 };
+const SCRATCH: Place = Place { slab: SlabId(1), offset: 0 };
+const EXCHANGE: Place = Place { slab: SlabId(2), offset: 0 };
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let (device, names) = arguments.split_first().ok_or("give gpu, cpu or a number of threads, and then any types")?;
+    let named = |name: &String| BlockType::ALL.into_iter().find(|kind| kind.to_string() == *name);
+    let kinds: Option<Vec<_>> =
+        if names.is_empty() { Some(BlockType::ALL.into()) } else { names.iter().map(named).collect() };
+    let kinds = kinds.ok_or(format!("the types are {:?}", BlockType::ALL))?;
+    let (mut backend, tier) = open(device)?;
+    backend.allocate(WEIGHTS.slab, tier, BYTES)?;
+
+    println!("| Type | Bits | Decode, 10^9 weights/s | Decode, GB/s | Prefill, 10^12 products/s |");
+    println!("|---|---|---|---|---|");
+    for kind in kinds {
+        write_weights(&mut *backend, kind)?;
+        // A GPU needs a long chain to hide the cost of a step, and a CPU would take long over one in prefill.
+        let lengths = if tier == Tier::Vram { [96, 32] } else { [stored(kind), 2] };
+        let decode = rate(&mut *backend, tier, kind, lengths[0], 1)? / 1e9;
+        let prefill = rate(&mut *backend, tier, kind, lengths[1], PREFILL_TOKENS)? / 1e12;
+        let bytes = kind.block().1 as f64 / kind.block().0 as f64;
+        println!("| {kind} | {:.2} | {decode:.1} | {:.1} | {prefill:.3} |", 8.0 * bytes, decode * bytes);
+    }
+    Ok(())
+}
+
+fn open(device: &str) -> Result<(Box<dyn Backend>, Tier)> {
+    let threads = match device {
+        "gpu" => {
+            let devices = outcore_vulkan::devices()?;
+            let software = devices.iter().find(|device| device.unusable.is_none());
+            let description = outcore_vulkan::choose(&devices).or(software).ok_or("there is no GPU")?;
+            return Ok((Box::new(Gpu::open(description, Features::ALL)?), Tier::Vram));
+        }
+        "cpu" => std::thread::available_parallelism()?.get(),
+        number => number.parse()?,
+    };
+    Ok((Box::new(Cpu::new(Isa::best(), threads)?), Tier::Ram))
+}
+
+/// How many matrices fit, in whole pairs.
+fn stored(kind: BlockType) -> usize {
+    BYTES / kind.bytes(2 * MATRIX_WEIGHTS) * 2
+}
+
+/// The matrices of each width repeat the same rows.
+fn write_weights(backend: &mut dyn Backend, kind: BlockType) -> Result<()> {
+    let (mut random, writer, bytes) = (Random(1), backend.writer(), kind.bytes(MATRIX_WEIGHTS));
+    let matrices = WIDTHS.map(|columns| {
+        let mut rows = vec![0; 4 * STRIP * kind.bytes(columns)];
+        repack(kind, columns, &random.weights(kind, columns, 4 * STRIP), &mut rows);
+        rows.repeat(bytes / rows.len())
+    });
+    Ok((0..stored(kind)).try_for_each(|index| writer.write(WEIGHTS.after(index * bytes), &matrices[index % 2]))?)
+}
+
+/// Weights times tokens in a second, through a chain of `length` matrices.
+fn rate(backend: &mut dyn Backend, tier: Tier, kind: BlockType, length: usize, tokens: usize) -> Result<f64> {
+    let embedding = Embedding { name: String::new(), width: WIDTHS[0], vocabulary: WIDTHS[0], scale: 1.0 };
+    let mut graph = Graph::new(embedding, None, tokens);
+    let (mut value, mut runs) = (graph.pick(Graph::INPUT), Vec::new());
+    for index in 0..length {
+        let (columns, rows) = (WIDTHS[index % 2], WIDTHS[1 - index % 2]);
+        let matrix = Matrix { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, packing: None };
+        let place = WEIGHTS.after(index % stored(kind) * matrix.bytes());
+        runs.push(vec![RowRun { strips: 0..matrix.strips(), place, path: Path::Direct }]);
+        let matrix = graph.matrix(matrix);
+        value = graph.project(value, matrix, None);
+    }
+
+    let limits = Limits { tokens, outputs: tokens, sequences: 1, context: tokens, helped: 0, far: Far::NONE };
+    let needs = backend.needs(&graph, limits);
+    backend.allocate(SCRATCH.slab, tier, needs.scratch)?;
+    backend.allocate(EXCHANGE.slab, Tier::Ram, needs.exchange)?;
+    backend.bind(Arc::new(graph), limits, Placement::fixed(runs, Vec::new(), SCRATCH, EXCHANGE))?;
+
+    // The graph has no attention, so its pages are never read.
+    let pages = vec![Page::Memory(SCRATCH); tokens.div_ceil(PAGE)];
+    let batch = [Run { start: 0, tokens, outputs: tokens, pages: &pages, state: &[] }];
+    let (mut random, mut times) = (Random(2), Vec::new());
+    let inputs: Vec<f32> = (0..tokens * WIDTHS[0]).map(|_| random.signed()).collect();
+    while times.len() < 3 || times[1..].iter().sum::<f64>() < SECONDS {
+        backend.inputs(tokens).embeddings.copy_from_slice(&inputs);
+        let started = Instant::now();
+        backend.step(&batch, &mut Directory::default())?;
+        times.push(started.elapsed().as_secs_f64());
+    }
+    backend.release(SCRATCH.slab);
+    backend.release(EXCHANGE.slab);
+    Ok((length * MATRIX_WEIGHTS * tokens) as f64 / times.into_iter().fold(f64::INFINITY, f64::min))
+}
