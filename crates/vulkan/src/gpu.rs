@@ -57,7 +57,7 @@ impl Gpu {
     /// Another back end on this device, for another graph. The two must take their steps by turns.
     pub fn sibling(&self) -> Result<Self, Error> {
         let (device, slabs) = (self.device.clone(), self.slabs.sibling());
-        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device)?);
+        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device, &slabs)?);
         Ok(Self { bound: None, slabs, mover, pipelines, features: self.features, device, times: None })
     }
 

@@ -113,15 +113,16 @@ fn a_dropped_model_gives_its_memory_back() {
     };
     in_own_process(|| {
         let model = open(&real(SMOLLM2));
-        for options in [cpu(), Options { vram: Some(Bytes::mib(150)), ..lavapipe() }] {
+        for (options, rounds) in [(cpu(), 20), (Options { vram: Some(Bytes::mib(150)), ..lavapipe() }, 1)] {
             // The first round leaves what a driver keeps for the whole process.
-            let [first, second] = [(); 2].map(|()| {
+            let round = |_| {
                 let (engine, loaded) = (load(&model, &options), resident());
                 drop(engine);
                 assert!(resident() + Bytes::mib(200) < loaded);
                 resident()
-            });
-            assert!(second < first + Bytes::mib(32), "{first}, then {second}");
+            };
+            let sizes: Vec<Bytes> = (0..=rounds).map(round).collect();
+            assert!(sizes[rounds] < sizes[0] + Bytes::mib(32), "{sizes:?}");
         }
     });
 }

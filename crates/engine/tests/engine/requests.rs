@@ -156,3 +156,44 @@ fn damaged_weights_give_an_error_and_no_text() {
     let sequence = engine.sequence().unwrap();
     assert_refused(engine.generate(sequence, greedy(&[1, 2, 3], 4), &mut |_| Continue(())), "not finite");
 }
+
+#[test]
+fn steps_in_slices_give_the_same_bits_on_lavapipe_and_with_a_drafter() {
+    let (model, request) = (open(&tiny("llama")), greedy(&tiny_prompt("llama")[..20], 5));
+    let expected = answer(&mut load(&model, &cpu()), request.clone());
+    let portable = Options { numerics: outcore::Numerics::Portable, ..lavapipe() };
+    let slices = [portable, cpu(), Options { draft: outcore::Draft::Copy, draft_min: 2, ..cpu() }].map(|options| {
+        let mut engine = load(&model, &options);
+        let id = engine.sequence().unwrap();
+        engine.submit(id, request.clone()).unwrap();
+        let (mut stepper, mut slices) = (outcore::Stepper::new(engine), 0);
+        while stepper.engine().map_or(true, |engine| engine.is_running(id)) {
+            assert_ne!(stepper.run(1).unwrap(), outcore::StepState::Working);
+            slices += 1;
+        }
+        assert_eq!(stepper.engine().unwrap().finish(id).unwrap().logits_digest, expected.logits_digest);
+        slices
+    });
+    assert!(slices[0] == slices[1] && slices[0] >= 3 * 5, "{slices:?}");
+}
+
+#[test]
+fn a_truncated_sequence_goes_on_as_a_fresh_one_would() {
+    for name in ["llama", "gemma3", "qwen35"] {
+        let (model, prompt) = (open(&tiny(name)), tiny_prompt(name));
+        let (mut engine, mut fresh) = (load(&model, &Options { parallel: 2, ..cpu() }), load(&model, &cpu()));
+        let prefix = engine.prefix(None, &prompt[..20]).unwrap();
+        for budget in [None, Some(150)] {
+            let id = engine.sequence_with(Some(prefix), budget).unwrap();
+            for length in [153, 150, 97, 32, 20] {
+                engine.generate(id, greedy(&prompt, 3), &mut |_| Continue(())).unwrap();
+                engine.truncate(id, length).unwrap();
+                let kept = [engine.tokens(id).unwrap(), &[7]].concat();
+                let expected = answer(&mut fresh, greedy(&kept, 2)).logits_digest;
+                assert_eq!((kept.len() - 1, go_on(&mut engine, id, &[7], 2).logits_digest), (length, expected));
+            }
+            assert!(engine.truncate(id, 24).is_err() && engine.truncate(id, 19).is_ok() == budget.is_none());
+            engine.release(id);
+        }
+    }
+}

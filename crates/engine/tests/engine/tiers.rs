@@ -50,7 +50,7 @@ fn check(model: &Model, base: &Options, cases: &[Case]) {
         let options = Options { cpu_share: shared.is_some(), rates: shared.or(base.rates), ..base.clone() };
         let options = holding(model, &options, vram, ram);
         assert!(plan(model, &options).layout.prefill.as_ref().is_some_and(|phase| phase.placement.ring.is_some()));
-        let found = report(model, &options, [1, 3][index % 2]);
+        let found = report(model, &options, [1, 6, 3][index % 3]);
         let traffic = found.bytes_per_token;
         assert_eq!(found.logits_digest, resident.logits_digest, "case {index}");
         assert_eq!([traffic.link, traffic.cpu, traffic.disk].map(|bytes| bytes > Bytes::ZERO), paths, "case {index}");
