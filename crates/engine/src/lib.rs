@@ -65,7 +65,10 @@ pub use outcore_memory::{
     Usage,
 };
 pub use outcore_ops::{KernelTime, KvType, Tier};
-pub use outcore_text::{ChatTemplate, Decoder, Error as TextError, Grammar, Message, Tokenizer};
+pub use outcore_text::{
+    ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
+    Tool, ToolCall,
+};
 pub use outcore_vulkan::{Description, DeviceKind, Features};
 pub use perplexity::{Divergence, Perplexity, PerplexityReport};
 pub use sampler::Sampling;

@@ -54,7 +54,7 @@ impl Executor {
         let (weights, has_vram) = (bytes(&on_card), terms.budgets.vram.is_some());
 
         if has_vram && weights + far + near <= spare && self.tiers.is_some() && self.copy(&on_card, Slab::parked)? {
-            spare = spare - weights;
+            spare -= weights;
             self.release(|slab| slab.tier == Tier::Vram);
         } else {
             let freed = self.release(|slab| !(has_vram && slab.holds_experts()));

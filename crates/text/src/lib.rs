@@ -3,9 +3,11 @@
 //! A folder's `tokenizer.json` or `tokenizer.model`, and a GGUF's `tokenizer.*` keys, are all read into one vocabulary,
 //! of byte-level BPE or of SentencePiece's. From that come the [`Tokenizer`], and the keys that a new GGUF needs
 //! ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into a prompt's ids, and a [`Decoder`] turns generated
-//! ids back into text as they arrive. A [`Grammar`] limits which ids may come next.
+//! ids back into text as they arrive. A [`Grammar`] limits which ids may come next, and a [`ReplyParser`] finds the
+//! reasoning and the tool calls in that text.
 
 mod byte_level;
+mod chat;
 mod decoder;
 mod error;
 mod folder;
@@ -22,10 +24,11 @@ mod tokenizer_json;
 mod tokenizer_model;
 mod vocabulary;
 
+pub use chat::{Conversation, Piece, Prompt, ReplyParser, Tool};
 pub use decoder::Decoder;
 pub use error::Error;
 pub use gguf::gguf_settings;
 pub use grammar::{Constraint, Grammar};
-pub use message::Message;
+pub use message::{Message, ToolCall};
 pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;

@@ -5,19 +5,34 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 /// One turn of a conversation. In JSON, `content` is a string or a list of text parts, and other fields are ignored.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(expecting = "a message with a role and a content")]
 pub struct Message {
-    /// Usually `system`, `user` or `assistant`.
+    /// Usually `system`, `developer`, `user`, `assistant` or `tool`.
     #[serde(deserialize_with = "role")]
     pub role: String,
     #[serde(deserialize_with = "content")]
     pub content: String,
+    /// What an assistant thought first.
+    #[serde(skip)]
+    pub reasoning: String,
+    #[serde(skip)]
+    pub tool_calls: Vec<ToolCall>,
+    /// The call whose result a tool's message is.
+    #[serde(skip)]
+    pub tool_call_id: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: serde_json::Map<String, Value>,
 }
 
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), ..Self::default() }
     }
 }
 

@@ -35,6 +35,14 @@ pub(crate) fn tojson(value: ViaDeserialize<Value>, options: Kwargs) -> Result<St
     Ok(out)
 }
 
+/// With Python's defaults, but for its escapes of all that is not ASCII.
+pub(crate) fn dumps(value: &Value) -> String {
+    let mut out = String::new();
+    let style = Style { indent: None, between_items: ", ".into(), after_key: ": ".into(), ascii_only: false };
+    style.value(&mut out, value, 0).expect("a string takes all that is written");
+    out
+}
+
 impl Style {
     fn value(&self, out: &mut String, value: &Value, depth: usize) -> std::fmt::Result {
         match value {

@@ -2,24 +2,32 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::RangeInclusive;
+use std::sync::OnceLock;
 
-use minijinja::{Value, context};
+use serde_json::{Map, Value, json};
 
+use crate::chat::history::{self, Tolerance};
+use crate::chat::{Calls, Dialect, HARMONY_FINAL, Opening, rules};
 use crate::jinja::Jinja;
-use crate::{Error, Message, Tokenizer};
+use crate::{Conversation, Error, Message, Prompt, ReplyParser, Tokenizer};
 
 const PRIVATE_USE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
-/// What opens an answer's reasoning, and what leads on to the answer itself, for gpt-oss and for Gemma 4.
-const REASONING: [[&str; 2]; 2] =
-    [["<|channel|>analysis<|message|>", "<|channel|>final<|message|>"], ["<|channel>", "<channel|>"]];
 
 /// A Jinja chat template, ready to render.
 pub struct ChatTemplate {
+    source: String,
     jinja: Jinja,
     /// `bos_token` and its like.
-    special_tokens: Value,
-    /// The entry of [`REASONING`] that the template knows.
-    reasoning: Option<[&'static str; 2]>,
+    special_tokens: Map<String, Value>,
+    dialect: Dialect,
+    tolerance: OnceLock<Tolerance>,
+}
+
+/// All of a prompt that comes from outside.
+struct Input {
+    variables: Value,
+    /// The start of the reply, if it is given.
+    reply: Value,
 }
 
 impl ChatTemplate {
@@ -38,59 +46,93 @@ impl ChatTemplate {
             ("pad_token", roles.padding),
         ];
         let special_tokens =
-            named.into_iter().filter_map(|(name, id)| Some((name, tokenizer.decode(&[id?])))).collect();
-        let reasoning = REASONING.into_iter().find(|marks| marks.iter().all(|mark| source.contains(mark)));
-        Ok(Self { jinja: Jinja::compile(source)?, special_tokens, reasoning })
+            named.into_iter().filter_map(|(name, id)| Some((name.into(), tokenizer.decode(&[id?]).into()))).collect();
+        let (jinja, dialect) = (Jinja::compile(source)?, Dialect::of(source));
+        Ok(Self { source: source.into(), jinja, special_tokens, dialect, tolerance: OnceLock::new() })
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
     }
 
     /// The prompt's text, up to where the assistant's next answer starts.
     pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        self.render_as_given(&self.without_reasoning(messages))
+        let conversation = Conversation { messages: messages.to_vec(), ..Conversation::default() };
+        Ok(self.text(&self.input(&conversation)?)?.0)
     }
 
-    /// An answer may come back as it was generated. gpt-oss's template would refuse its reasoning, and Gemma 4's
-    /// could not drop it once its control tokens were text.
-    fn without_reasoning(&self, messages: &[Message]) -> Vec<Message> {
-        let answer_only = |message: &Message| match self.reasoning {
-            Some([open, close]) if message.role == "assistant" => {
-                let said = message.content.split(close).filter_map(|part| part.split(open).next());
-                Message::new(&message.role, said.collect::<String>())
-            }
-            _ => message.clone(),
-        };
-        messages.iter().map(answer_only).collect()
+    /// The ids of a [`prompt`](Self::prompt) that has nothing but messages.
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>, Error> {
+        Ok(self.prompt(tokenizer, &Conversation { messages: messages.to_vec(), ..Conversation::default() })?.ids)
     }
 
-    fn render_as_given(&self, messages: &[Message]) -> Result<String, Error> {
-        if messages.is_empty() {
-            return Err(Error::Refused("there are none".into()));
-        }
-        self.jinja.render(context! {
-            messages,
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-            ..self.special_tokens.clone()
+    /// Only the template can write control tokens: where the conversation spells one, it stays text. The template
+    /// alone decides on a BOS. Roles and tools that it has no place for are put into other messages' text.
+    pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
+        let input = self.input(conversation)?;
+        let (text, opening) = self.text(&input)?;
+        Ok(Prompt {
+            grammar: rules::grammar(tokenizer, self.dialect, opening, conversation)?,
+            ids: self.ids(tokenizer, input, &text)?,
+            parser: ReplyParser::new(self.dialect, opening, conversation),
         })
     }
 
-    /// The ids of [`render`](Self::render)'s text, in which only the template can write control tokens: where a
-    /// message spells one, it stays text. The template alone decides on a BOS.
-    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        let messages = self.without_reasoning(messages);
-        let prompt = self.render_as_given(&messages)?;
-        let in_prompt: HashSet<_> =
-            tokenizer.controls.find_overlapping_iter(&prompt).map(|found| found.pattern()).collect();
+    fn input(&self, conversation: &Conversation) -> Result<Input, Error> {
+        let Conversation { messages, tools, variables, continues, .. } = conversation;
+        let (messages, reply) = messages.split_at(messages.len().saturating_sub(usize::from(*continues)));
+        if messages.is_empty() {
+            return Err(Error::Refused("there are none".into()));
+        }
+        let render = |messages| self.run(&json!({"messages": messages, "tools": null})).ok();
+        let tolerance = *self.tolerance.get_or_init(|| Tolerance::of(render));
+        let mut variables = Value::Object(variables.clone());
+        // gpt-oss always reasons.
+        if self.dialect.calls == Calls::Harmony
+            && variables["enable_thinking"] == false
+            && variables["reasoning_effort"].is_null()
+        {
+            variables["reasoning_effort"] = "low".into();
+        }
+        variables["messages"] = history::messages(messages, tools, self.dialect, tolerance).into();
+        variables["tools"] =
+            (self.dialect.has_tools && !tools.is_empty()).then(|| history::tools(tools, self.dialect)).into();
+        Ok(Input { variables, reply: reply.first().map(|reply| &*reply.content).into() })
+    }
+
+    fn run(&self, variables: &Value) -> Result<String, Error> {
+        let mut own = self.special_tokens.clone();
+        own.insert("add_generation_prompt".into(), true.into());
+        let layers =
+            [&json!({"documents": null}), variables, &Value::Object(own)].map(minijinja::Value::from_serialize);
+        self.jinja.render(minijinja::value::merge_maps(layers))
+    }
+
+    fn text(&self, Input { variables, reply }: &Input) -> Result<(String, Opening), Error> {
+        let mut text = self.run(variables)?;
+        let (opening, harmony) = (self.dialect.opening(&text), self.dialect.calls == Calls::Harmony);
+        // Some templates open the reasoning whatever they are told.
+        let closes = opening == Opening::Reasoning && (reply.is_string() || variables["enable_thinking"] == false);
+        match self.dialect.reasoning {
+            Some([_, close]) if closes => text += &format!("\n{close}\n\n"),
+            _ if harmony && reply.is_string() => text += HARMONY_FINAL,
+            _ => {}
+        }
+        text += reply.as_str().unwrap_or_default();
+        Ok((text, if closes || reply.is_string() { Opening::Answer } else { opening }))
+    }
+
+    fn ids(&self, tokenizer: &Tokenizer, mut input: Input, prompt: &str) -> Result<Vec<u32>, Error> {
+        let in_prompt: HashSet<_> = tokenizer.controls.find_overlapping_iter(prompt).map(|it| it.pattern()).collect();
         // Where `text` spells a control token that the template lets through.
         let starts = |text: &str| -> HashSet<usize> {
             let found = tokenizer.controls.find_overlapping_iter(text);
             found.filter(|found| in_prompt.contains(&found.pattern())).map(|found| found.start()).collect()
         };
-        let firsts: BTreeSet<char> = (messages.iter().flat_map(|message| [&message.role, &message.content]))
-            .flat_map(|text| starts(text).into_iter().filter_map(|start| text[start..].chars().next()))
-            .collect();
+        let mut firsts = BTreeSet::new();
+        input.each_text(&mut |text| firsts.extend(starts(text).into_iter().filter_map(|at| text[at..].chars().next())));
         if firsts.is_empty() {
-            return tokenizer.encode(&prompt);
+            return tokenizer.encode(prompt);
         }
 
         // Each such spelling goes through the template with a stand-in for its first character. The tokenizer puts
@@ -101,17 +143,37 @@ impl ChatTemplate {
         if stand_ins.len() < firsts.len() {
             return Err(Error::Refused("they spell a control token, and use every private-use character".into()));
         }
-        let disguise = |text: &str| -> String {
+        input.each_text(&mut |text| {
             let starts = starts(text);
             let disguised = text.char_indices().map(|(at, character)| match stand_ins.get(&character) {
                 Some(&stand_in) if starts.contains(&at) => stand_in,
                 _ => character,
             });
-            disguised.collect()
-        };
-        let disguised: Vec<Message> =
-            messages.iter().map(|message| Message::new(disguise(&message.role), disguise(&message.content))).collect();
+            *text = disguised.collect();
+        });
         let originals = stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original)).collect();
-        tokenizer.cutter.encode(&self.render_as_given(&disguised)?, &originals)
+        tokenizer.cutter.encode(&self.text(&input)?.0, &originals)
+    }
+}
+
+impl Input {
+    /// Visits every string, keys too.
+    fn each_text(&mut self, visit: &mut dyn FnMut(&mut String)) {
+        fn walk(value: &mut Value, visit: &mut dyn FnMut(&mut String)) {
+            match value {
+                Value::String(text) => visit(text),
+                Value::Array(items) => items.iter_mut().for_each(|item| walk(item, visit)),
+                Value::Object(fields) => {
+                    for (mut key, mut value) in std::mem::take(fields) {
+                        visit(&mut key);
+                        walk(&mut value, visit);
+                        fields.insert(key, value);
+                    }
+                }
+                _ => {}
+            }
+        }
+        walk(&mut self.variables, visit);
+        walk(&mut self.reply, visit);
     }
 }

@@ -122,6 +122,11 @@ impl Tokenizer {
         self.pieces.get(id as usize).map_or(&[], |piece| piece)
     }
 
+    /// The control token that is spelled so.
+    pub(crate) fn control(&self, spelling: &str) -> Option<u32> {
+        self.control_ids.iter().copied().find(|&id| self.bytes(id) == spelling.as_bytes())
+    }
+
     pub(crate) fn is_control(&self, id: u32) -> bool {
         self.control_ids.binary_search(&id).is_ok()
     }

@@ -8,7 +8,7 @@ use crate::fixtures::*;
 /// Uses each thing in which minijinja, as it comes, differs from the Jinja of transformers.
 const DIALECT: &str = r#"{% set state = namespace(count=0) %}
 {% for message in messages[::-1] %}
-    {% if message.role.startswith('sys') %}{% continue %}{% endif %}
+    {% if message.content.startswith('s') %}{% continue %}{% endif %}
     {% set state.count = state.count + 1 %}
     {%- generation -%} {{ message.content.split('b')[0].strip().upper() }} {% endgeneration %}
 {{ message | tojson }} {{ message | tojson(ensure_ascii=true, sort_keys=true, separators=(';', '=')) }}

@@ -1,0 +1,171 @@
+//! Puts a conversation's messages into a shape that its template accepts, and loses no text on the way.
+
+use serde_json::{Value, json};
+
+use super::{Calls, Dialect, Tool};
+use crate::python_json::dumps;
+use crate::{Message, ToolCall};
+
+/// What a template renders. Others raise an exception, or drop the message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tolerance {
+    pub system: bool,
+    pub late_system: bool,
+    /// Two messages of one role in a row.
+    pub repeats: bool,
+}
+
+impl Tolerance {
+    pub fn of(render: impl Fn(Vec<Value>) -> Option<String>) -> Self {
+        let keeps = |roles: &[&str]| {
+            let text = |index: usize| format!("message {index}");
+            let messages = roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": text(index)}));
+            render(messages.collect()).is_some_and(|prompt| (0..roles.len()).all(|index| prompt.contains(&text(index))))
+        };
+        Self {
+            system: keeps(&["system", "user"]),
+            late_system: keeps(&["system", "user", "assistant", "system", "user"]),
+            repeats: keeps(&["user", "user"]),
+        }
+    }
+}
+
+/// The `tools` that a template gets.
+pub(crate) fn tools(tools: &[Tool], dialect: Dialect) -> Vec<Value> {
+    let entry = |tool: &Tool| {
+        let mut function = tool.function.clone();
+        // gpt-oss's template fails without one.
+        if dialect.calls == Calls::Harmony {
+            function.entry("description").or_insert("".into());
+        }
+        json!({"type": "function", "function": function})
+    };
+    tools.iter().map(entry).collect()
+}
+
+/// The `messages` that a template gets. What is done to one depends only on those before it, so that a longer
+/// conversation keeps its prefix.
+pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, tolerance: Tolerance) -> Vec<Value> {
+    let taught = (!dialect.has_tools && !offered.is_empty()).then(|| Message::new("system", instructions(offered)));
+    let opening = given.iter().take_while(|message| is_system(message)).count();
+    let mut kept: Vec<Message> = Vec::new();
+    for (index, message) in given[..opening].iter().chain(&taught).chain(&given[opening..]).enumerate() {
+        let (mut message, last) = (without_reasoning(message, dialect), kept.last().map_or("", |it| &it.role));
+        let mut joins = !tolerance.repeats;
+        if is_system(&message) {
+            let late = index >= opening + usize::from(taught.is_some());
+            let stays = if late { tolerance.late_system } else { tolerance.system };
+            // A user's turn after a result would end the model's own, and its template would drop its reasoning.
+            message.role = if late && last == "tool" && !stays {
+                "tool"
+            } else if stays {
+                "system"
+            } else {
+                "user"
+            }
+            .into();
+            joins |= !late || message.role == "tool";
+        } else if !dialect.has_tools {
+            joins |= message.role == "tool" && kept.last().is_some_and(|it| !it.tool_call_id.is_empty());
+            spell_out(&mut message);
+        } else {
+            joins &= message.role != "tool";
+        }
+        match kept.last_mut().filter(|last| joins && last.role == message.role && last.tool_calls.is_empty()) {
+            Some(last) => {
+                last.content = paragraphs([&*last.content, &*message.content]);
+                last.tool_calls = message.tool_calls;
+            }
+            None => kept.push(message),
+        }
+    }
+    if dialect.calls == Calls::Harmony {
+        kept = one_call_each(kept);
+    }
+    let name = |index: usize| {
+        let calls = &kept[..index].iter().rfind(|it| it.role != "tool")?.tool_calls;
+        calls.iter().find(|call| call.id == kept[index].tool_call_id).map(|call| &*call.name)
+    };
+    kept.iter().enumerate().map(|(index, message)| entry(message, name(index), dialect)).collect()
+}
+
+fn is_system(message: &Message) -> bool {
+    matches!(&*message.role, "system" | "developer")
+}
+
+fn paragraphs<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
+    texts.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+/// An answer may come back as it was generated. gpt-oss's template would refuse its reasoning, and Gemma 4's could
+/// not drop it once its control tokens were text.
+fn without_reasoning(message: &Message, dialect: Dialect) -> Message {
+    let mut message = message.clone();
+    if let (Calls::Harmony | Calls::Gemma, Some([open, close]), "assistant") =
+        (dialect.calls, dialect.reasoning, &*message.role)
+    {
+        message.content = message.content.split(close).filter_map(|part| part.split(open).next()).collect();
+        message.reasoning = message.reasoning.replace(open, " ").replace(close, " ");
+    }
+    message
+}
+
+fn instructions(tools: &[Tool]) -> String {
+    let listed: String = tools.iter().map(|tool| dumps(&Value::Object(tool.function.clone())) + "\n").collect();
+    format!(
+        "You can call these functions:\n{listed}\nTo call one, answer in this form. Its result will come between \
+         <tool_response> tags.\n<tool_call>\n{{\"name\": \"the function's name\", \"arguments\": {{\"a parameter\": \
+         \"its value\"}}}}\n</tool_call>"
+    )
+}
+
+/// Writes calls and results as text, for a template that has no place for them.
+fn spell_out(message: &mut Message) {
+    if message.role == "tool" {
+        message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+        message.role = "user".into();
+    }
+    for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
+        let call = format!("<tool_call>\n{}\n</tool_call>", dumps(&json!({"name": name, "arguments": arguments})));
+        message.content += &if message.content.is_empty() { call } else { format!("\n{call}") };
+    }
+}
+
+/// gpt-oss's template writes only a message's first call, and gives each result to the last call before it.
+fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
+    let (mut rest, mut out) = (messages.into_iter().peekable(), Vec::new());
+    while let Some(mut message) = rest.next() {
+        if message.tool_calls.is_empty() {
+            out.push(message);
+            continue;
+        }
+        let mut results: Vec<Message> = std::iter::from_fn(|| rest.next_if(|it| it.role == "tool")).collect();
+        let mut reasoning = paragraphs([&*message.reasoning, &*std::mem::take(&mut message.content)]);
+        for call in message.tool_calls {
+            let result = results.iter().position(|it| it.tool_call_id == call.id).map(|at| results.remove(at));
+            let reasoning = std::mem::take(&mut reasoning);
+            out.push(Message { reasoning, tool_calls: vec![call], ..Message::new("assistant", "") });
+            out.extend(result);
+        }
+        out.extend(results);
+    }
+    out
+}
+
+/// Templates ask whether a key is there, so those without a value are left out.
+fn entry(message: &Message, tool: Option<&str>, dialect: Dialect) -> Value {
+    let mut entry = json!({"role": message.role, "content": message.content});
+    if !message.reasoning.is_empty() {
+        let key = if dialect.calls == Calls::Harmony { "thinking" } else { "reasoning_content" };
+        entry[key] = message.reasoning.as_str().into();
+    }
+    if !message.tool_calls.is_empty() {
+        let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function", "id": id, "function": {"name": name, "arguments": arguments}});
+        entry["tool_calls"] = message.tool_calls.iter().map(call).collect();
+    }
+    if message.role == "tool" {
+        entry["tool_call_id"] = message.tool_call_id.as_str().into();
+        tool.into_iter().for_each(|name| entry["name"] = name.into());
+    }
+    entry
+}
