@@ -21,6 +21,13 @@ impl ModelArg {
     pub fn open(&self) -> Result<Model> {
         open_model(&self.model)
     }
+
+    /// For people and clients: a Hugging Face name as it is, and a file's without its folder.
+    pub fn name(&self) -> String {
+        let path = std::path::absolute(&self.model).unwrap_or_default();
+        let name = path.file_name().filter(|_| path.exists()).unwrap_or(self.model.as_os_str()).to_string_lossy();
+        name.trim_end_matches(".gguf").into()
+    }
 }
 
 pub fn open_model(name: &Path) -> Result<Model> {
@@ -174,6 +181,10 @@ pub struct SamplingFlags {
 }
 
 impl SamplingFlags {
+    pub fn seed(&self) -> Option<u64> {
+        self.seed.0
+    }
+
     pub fn sampling(&self) -> Result<Sampling> {
         let sampling = Sampling {
             temperature: self.temp,

@@ -29,6 +29,15 @@ impl Interrupt {
         Ok(interrupt)
     }
 
+    /// The same, for work whose cleaning up may be long: a second Ctrl-C ends the process at once.
+    pub fn on_any_signal_until_repeated() -> Result<Self> {
+        let interrupt = Self::on_ctrl_c()?;
+        for signal in [SIGTERM, SIGHUP] {
+            flag::register(signal, interrupt.0.clone())?;
+        }
+        Ok(interrupt)
+    }
+
     pub fn check(&self) -> ControlFlow<()> {
         if self.0.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }

@@ -1,11 +1,13 @@
 //! The `outcore` command: flags to the engine's API, and its results to text or JSON.
 
 mod commands;
+mod config;
 mod flags;
 mod hub;
 mod input;
 mod interrupt;
 mod report;
+mod servers;
 mod terminal;
 
 use std::io::{self, ErrorKind};
@@ -15,11 +17,12 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
-use commands::{bench, cache, doctor, models, perplexity, plan, quantize, run, tokenize};
+use commands::{bench, cache, doctor, models, perplexity, plan, quantize, run, serve, tokenize};
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
-const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environment: --ctx-size as OUTCORE_CTX_SIZE.";
+const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environment, as OUTCORE_CTX_SIZE for --ctx-size, or in the config file. \
+    Flags override the environment, which overrides the file.";
 
 /// Runs language models whose weights and context are larger than GPU memory.
 #[derive(Parser)]
@@ -27,6 +30,10 @@ const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environmen
 enum Command {
     /// Chat with a model, or answer one prompt
     Run(run::Args),
+    /// Answer OpenAI's and Anthropic's clients over HTTP, with a chat page at /
+    Serve(serve::Args),
+    /// End a server, once it has finished its requests
+    Stop(serve::StopArgs),
     /// Show what would go where, and the expected speed, without loading weights
     Plan(plan::Args),
     /// Measure how fast a model reads a prompt and generates
@@ -69,10 +76,12 @@ fn main() -> ExitCode {
 }
 
 fn execute() -> Result<()> {
-    let parser =
-        Command::command().mut_subcommands(|command| command.mut_args(read_environment).after_help(ENVIRONMENT_HELP));
-    match Command::from_arg_matches(&parser.try_get_matches()?)? {
+    let complete = |command: clap::Command| command.args(config::flags()).mut_args(read_environment);
+    let parser = Command::command().mut_subcommands(|command| complete(command).after_help(ENVIRONMENT_HELP));
+    match Command::from_arg_matches(&config::apply(parser)?.try_get_matches()?)? {
         Command::Run(args) => run::execute(args),
+        Command::Serve(args) => serve::serve(args),
+        Command::Stop(args) => serve::stop(args),
         Command::Plan(args) => plan::execute(args),
         Command::Bench(args) => bench::execute(args),
         Command::Pull(args) => models::pull(args),

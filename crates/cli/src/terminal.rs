@@ -1,7 +1,7 @@
 //! Results on stdout; notes and progress on stderr.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
@@ -24,6 +24,12 @@ pub fn print_line(text: impl Display) -> io::Result<()> {
 pub fn note(text: impl Display) {
     // With stderr gone there is nowhere to say so, and the result may still be wanted.
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Part of a line on stderr, faint on a terminal.
+pub fn aside(text: &str) {
+    let [faint, usual] = if io::stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+    let _ = write!(io::stderr(), "{faint}{text}{usual}");
 }
 
 pub fn notices(notices: impl IntoIterator<Item = impl Display>) {

@@ -204,3 +204,25 @@ fn doctor_works_with_a_driver_and_without() {
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success() && text.contains("auto picks cpu") && text.contains("Vulkan driver"), "{text}");
 }
+
+#[test]
+fn a_schema_holds_the_answer_and_marks_and_reasoning_stay_off_stdout() {
+    let folder = TempDir::new().unwrap();
+    let write = |name: &str, contents: &str| fs::write(folder.path().join(name), contents).unwrap();
+    write("schema", "\u{feff}{\"const\":\r\n [\"tide\"]}");
+    write("harmony", "{# <|channel|>analysis<|message|> <|channel|>final<|message|> #}{{ messages[0].content }}");
+    let run = |args: &[&str]| with_input(outcore(folder.path(), &["run", TINY, "-n", "80"]).args(args), "a");
+    assert_eq!(json(run(&["--raw", "--json", "--json-schema-file", "schema"]))["text"], r#"["tide"]"#);
+
+    // A random model takes the channel for its reasoning as often as that for its answer, and never leaves it.
+    let mut channels = std::collections::BTreeSet::new();
+    for seed in ["1", "2", "3", "4", "5", "6"] {
+        let output =
+            run(&["--chat-template-file", "harmony", "-j", r#"{"const": 12}"#, "--temp", "99", "--seed", seed]);
+        assert!(output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("<|channel|>"));
+        channels.insert(String::from_utf8(output.stdout).unwrap());
+    }
+    assert_eq!(Vec::from_iter(channels), ["", "12\n"]);
+    assert_fails(&mut outcore(folder.path(), &["run", TINY, "-p", "a", "-j", r#"{"type": "text"}"#]), 1, "schema");
+    assert_fails(&mut outcore(folder.path(), &["run", TINY, "-p", "a", "-j", "{"]), 2, "--json-schema");
+}

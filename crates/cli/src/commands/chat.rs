@@ -1,7 +1,7 @@
 //! `outcore run` in a terminal: a conversation over one sequence, so that each turn reads only what is new.
 
 use anyhow::{Result, anyhow};
-use outcore::{Error, Message, Request, Setup, TextError};
+use outcore::{Error, Message, Prompt, Request, Setup, TextError};
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
@@ -15,11 +15,11 @@ const EXIT: &str = "/exit";
 pub fn hold(
     setup: Setup,
     opening: Vec<Message>,
-    encode: impl Fn(&[Message]) -> Result<Vec<u32>>,
+    encode: impl Fn(&[Message]) -> Result<Prompt>,
     request: Request,
 ) -> Result<()> {
     // A template that cannot take a first turn, or a context that cannot hold one, shows before the load.
-    setup.check_prompt(&encode(&[&opening[..], &[Message::new("user", "Hi")]].concat())?)?;
+    setup.check_prompt(&encode(&[&opening[..], &[Message::new("user", "Hi")]].concat())?.ids)?;
     let mut session = Session::load(setup)?;
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config)?;
@@ -55,11 +55,11 @@ pub fn hold(
 fn turn(
     session: &mut Session,
     messages: &[Message],
-    encode: impl Fn(&[Message]) -> Result<Vec<u32>>,
+    encode: impl Fn(&[Message]) -> Result<Prompt>,
     request: &Request,
 ) -> Result<Option<String>> {
-    match encode(messages).and_then(|prompt| session.answer(Request { prompt, ..request.clone() }, Echo::On)) {
-        Ok(generation) => Ok((!generation.tokens.is_empty()).then_some(generation.text)),
+    match encode(messages).and_then(|prompt| session.answer(prompt, request, Echo::On)) {
+        Ok(reply) => Ok((!reply.generation.tokens.is_empty()).then_some(reply.text)),
         Err(error) if error.is::<TextError>() || matches!(error.downcast_ref(), Some(Error::PromptTooLong { .. })) => {
             terminal::error(&anyhow!("{error}\n  the message was dropped, and {CLEAR} starts a new chat"));
             Ok(None)

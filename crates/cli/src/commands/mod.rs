@@ -9,5 +9,6 @@ pub mod perplexity;
 pub mod plan;
 pub mod quantize;
 pub mod run;
+pub mod serve;
 mod session;
 pub mod tokenize;

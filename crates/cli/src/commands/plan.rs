@@ -1,5 +1,7 @@
 //! `outcore plan`: what would go where.
 
+use std::num::NonZeroUsize;
+
 use anyhow::Result;
 use outcore::{Bytes, ContextSource, Estimate, Options, Plan, Setup, Tier, Usage};
 use serde_json::{Value, json};
@@ -14,6 +16,9 @@ pub struct Args {
     /// Plan for this many tokens of history in use, as a run would once it had them
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: usize,
+    /// Plan for this many sequences at once, as in `serve`
+    #[arg(long, value_name = "N", default_value = "1")]
+    parallel: NonZeroUsize,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -22,7 +27,8 @@ pub struct Args {
 }
 
 pub fn execute(args: Args) -> Result<()> {
-    let mut setup = Setup::new(&args.model.open()?, &Options { expected_tokens: args.depth, ..args.plan.options() })?;
+    let options = Options { expected_tokens: args.depth, parallel: args.parallel.get(), ..args.plan.options() };
+    let mut setup = Setup::new(&args.model.open()?, &options)?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
     drop(spinner);

@@ -4,11 +4,13 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use outcore::{ChatTemplate, Message, Model, Options, Request, Setup, Stop};
-use serde_json::json;
+use outcore::{
+    ChatTemplate, Conversation, Grammar, Message, Model, Options, Prompt, ReplyParser, Request, Setup, Stop,
+};
+use serde_json::{Value, json};
 
 use super::chat;
-use super::session::{Echo, Session};
+use super::session::{Echo, Reply, Session};
 use crate::flags::{ModelArg, OrUnset, PlanFlags, SamplingFlags, usage};
 use crate::{input, report, terminal};
 
@@ -48,6 +50,12 @@ pub struct Args {
     /// Go on past the tokens that end an answer
     #[arg(long)]
     ignore_eos: bool,
+    /// Answer with JSON that is valid under this schema. {} is any JSON
+    #[arg(short, long, value_name = "SCHEMA", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
+    json_schema: Option<Value>,
+    /// The same, with the schema in a file
+    #[arg(long, value_name = "FILE", conflicts_with = "json_schema")]
+    json_schema_file: Option<PathBuf>,
     /// Print one JSON object, with the ids and their log probabilities
     #[arg(long)]
     json: bool,
@@ -58,7 +66,7 @@ pub struct Args {
 }
 
 /// What there is to answer.
-enum Prompt {
+enum Input {
     Ids(Vec<u32>),
     Raw(String),
     Messages(Vec<Message>),
@@ -75,34 +83,45 @@ pub fn execute(args: Args) -> Result<()> {
         top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
         ..Request::new(Vec::new())
     };
-    let prompt = args.read_prompt()?;
+    let (input, schema) = (args.read_prompt()?, args.schema()?);
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
     let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..args.plan.options() });
-    let prompt = match prompt {
-        Prompt::Ids(ids) => ids,
-        Prompt::Raw(text) => model.tokenizer()?.encode_prompt(&text)?,
-        Prompt::Messages(messages) => template(&model, source)?.encode(model.tokenizer()?, &messages)?,
-        Prompt::Chat => {
-            let (template, tokenizer) = (template(&model, source)?, model.tokenizer()?);
-            let encode = |messages: &[Message]| Ok(template.encode(tokenizer, messages)?);
-            return chat::hold(setup(0)?, args.opening(), encode, request);
+    let tokenizer = model.tokenizer()?;
+    let raw = |ids| {
+        let grammar = schema.as_ref().map(|schema| Grammar::json(tokenizer, schema)).transpose()?;
+        Ok::<_, anyhow::Error>(Prompt { ids, grammar, parser: ReplyParser::default() })
+    };
+    let in_chat = |template: &ChatTemplate, messages: &[Message]| {
+        let conversation =
+            Conversation { messages: messages.to_vec(), schema: schema.clone(), ..Conversation::default() };
+        Ok(template.prompt(tokenizer, &conversation)?)
+    };
+    let prompt = match input {
+        Input::Ids(ids) => raw(ids)?,
+        Input::Raw(text) => raw(tokenizer.encode_prompt(&text)?)?,
+        Input::Messages(messages) => in_chat(&template(&model, source)?, &messages)?,
+        Input::Chat => {
+            let template = template(&model, source)?;
+            return chat::hold(setup(0)?, args.opening(), |messages| in_chat(&template, messages), request);
         }
     };
-    let setup = setup(prompt.len() + request.max_tokens.unwrap_or(usize::MAX).min(USUAL_ANSWER))?;
-    setup.check_prompt(&prompt)?;
-    answer_once(Session::load(setup)?, Request { prompt, ..request }, args.json)
+    let setup = setup(prompt.ids.len() + request.max_tokens.unwrap_or(usize::MAX).min(USUAL_ANSWER))?;
+    setup.check_prompt(&prompt.ids)?;
+    answer_once(Session::load(setup)?, prompt, &request, args.json)
 }
 
-fn answer_once(mut session: Session, request: Request, as_json: bool) -> Result<()> {
-    let generation = session.answer(request.clone(), if as_json { Echo::Off } else { Echo::On })?;
+fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json: bool) -> Result<()> {
+    let (ids, echo) = (prompt.ids.clone(), if as_json { Echo::Off } else { Echo::On });
+    let Reply { text, reasoning, generation } = session.answer(prompt, request, echo)?;
     if generation.stop == Stop::Cancelled {
         return Err(outcore::Error::Interrupted.into());
     }
     if as_json {
         terminal::print_line(json!({
-            "text": generation.text,
-            "prompt_tokens": request.prompt,
+            "text": text,
+            "reasoning": reasoning,
+            "prompt_tokens": ids,
             "tokens": generation.tokens,
             "top_logprobs": generation.top_logprobs,
             "logits_digest": generation.logits_digest,
@@ -117,7 +136,7 @@ fn answer_once(mut session: Session, request: Request, as_json: bool) -> Result<
     Ok(())
 }
 
-fn template(model: &Model, source: Option<String>) -> Result<ChatTemplate> {
+pub fn template(model: &Model, source: Option<String>) -> Result<ChatTemplate> {
     let tokenizer = model.tokenizer()?;
     Ok(source.map_or_else(|| ChatTemplate::of_model(tokenizer), |source| ChatTemplate::new(&source, tokenizer))?)
 }
@@ -128,12 +147,17 @@ impl Args {
         self.system.iter().map(|text| Message::new("system", text)).collect()
     }
 
-    fn read_prompt(&self) -> Result<Prompt> {
+    fn schema(&self) -> Result<Option<Value>> {
+        let read = |path| input::json(path, r#"give a JSON schema, such as {"type": "object"}"#);
+        Ok(self.json_schema_file.as_deref().map(read).transpose()?.or(self.json_schema.clone()))
+    }
+
+    fn read_prompt(&self) -> Result<Input> {
         if let Some(path) = &self.tokens {
-            return input::ids(path).map(Prompt::Ids);
+            return input::ids(path).map(Input::Ids);
         }
         if let Some(path) = &self.messages {
-            return input::messages(path).map(Prompt::Messages);
+            return input::messages(path).map(Input::Messages);
         }
         let text = match (&self.prompt, &self.file) {
             (Some(text), _) => text.clone(),
@@ -143,7 +167,7 @@ impl Args {
                         "--raw and --json answer once, and there is no prompt\n  give -p TEXT or -f FILE",
                     ));
                 }
-                return Ok(Prompt::Chat);
+                return Ok(Input::Chat);
             }
             (None, file) => {
                 let text = input::text_or_piped(file.as_deref())?.replace("\r\n", "\n");
@@ -152,9 +176,9 @@ impl Args {
             }
         };
         if self.raw {
-            return Ok(Prompt::Raw(text));
+            return Ok(Input::Raw(text));
         }
         ensure!(!text.is_empty(), "the prompt is empty\n  give -p TEXT or -f FILE, or run in a terminal to chat");
-        Ok(Prompt::Messages([self.opening(), vec![Message::new("user", text)]].concat()))
+        Ok(Input::Messages([self.opening(), vec![Message::new("user", text)]].concat()))
     }
 }

@@ -1,10 +1,11 @@
 //! A loaded model with one sequence, whose answers stream to the terminal.
 
+use std::io;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
-use outcore::{Engine, Event, Generation, Request, SequenceId, Setup, Stop};
+use outcore::{Engine, Event, Generation, Piece, Prompt, Request, SequenceId, Setup, Stop};
 
 use crate::interrupt::Interrupt;
 use crate::terminal;
@@ -22,40 +23,92 @@ pub enum Echo {
     Off,
 }
 
+/// A reply's text without its marks, and how it was made.
+pub struct Reply {
+    pub text: String,
+    pub reasoning: String,
+    pub generation: Generation,
+}
+
+/// Adds up a reply's pieces. It prints text as the result, and reasoning beside the notes.
+struct Transcript {
+    echo: Echo,
+    text: String,
+    reasoning: String,
+}
+
+impl Transcript {
+    fn add(&mut self, pieces: Vec<Piece>) -> io::Result<()> {
+        for piece in pieces {
+            match piece {
+                Piece::Reasoning(text) => {
+                    self.reasoning += &text;
+                    if self.echo == Echo::On {
+                        terminal::aside(&text);
+                    }
+                }
+                Piece::Text(text) => {
+                    let first = self.text.is_empty();
+                    self.text += &text;
+                    if self.echo == Echo::On {
+                        terminal::aside(if first && !self.reasoning.is_empty() { "\n\n" } else { "" });
+                        terminal::print(text)?;
+                    }
+                }
+                Piece::Call(_) | Piece::Arguments(_) | Piece::Stop(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn end_line(&self) -> io::Result<()> {
+        match (self.echo, self.text.chars().last()) {
+            (Echo::On, None) if !self.reasoning.is_empty() => terminal::aside("\n"),
+            (Echo::On, Some(last)) if last != '\n' => terminal::print("\n")?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+pub fn load(mut setup: Setup, interrupt: &Interrupt) -> Result<Engine> {
+    terminal::notices(setup.take_notices());
+    terminal::note(format_args!("{}, with a context of {} tokens", setup.device(), setup.plan().context));
+    let mut engine = setup.load(&mut terminal::progress("Loading", interrupt))?;
+    terminal::notices(engine.take_notices());
+    Ok(engine)
+}
+
 impl Session {
-    pub fn load(mut setup: Setup) -> Result<Self> {
+    pub fn load(setup: Setup) -> Result<Self> {
         let interrupt = Interrupt::on_ctrl_c()?;
-        terminal::notices(setup.take_notices());
-        terminal::note(format_args!("{}, with a context of {} tokens", setup.device(), setup.plan().context));
-        let mut engine = setup.load(&mut terminal::progress("Loading", &interrupt))?;
-        terminal::notices(engine.take_notices());
+        let mut engine = load(setup, &interrupt)?;
         let sequence = engine.sequence()?;
         engine.set_adapter(sequence, (engine.adapters() > 0).then_some(0))?;
         Ok(Self { sequence, engine, interrupt })
     }
 
     /// Ctrl-C stops the answer, which is then returned as far as it got.
-    pub fn answer(&mut self, request: Request, echo: Echo) -> Result<Generation> {
+    pub fn answer(&mut self, prompt: Prompt, request: &Request, echo: Echo) -> Result<Reply> {
         self.interrupt.clear();
+        let Prompt { ids: prompt, grammar, mut parser } = prompt;
+        let request = Request { prompt, grammar, ..request.clone() };
         let prompt_tokens = request.prompt.len();
         let bar = terminal::token_bar("Reading the prompt");
-        let (mut printed, mut within_line) = (Ok(()), false);
+        let (mut printed, mut transcript) =
+            (Ok(()), Transcript { echo, text: String::new(), reasoning: String::new() });
         let generation = self.engine.generate(self.sequence, request, &mut |event| {
             match event {
                 Event::Prefill { done, total } => terminal::advance(&bar, done as u64, total as u64),
-                Event::Token { text, .. } if echo == Echo::On && !text.is_empty() => {
-                    within_line = !text.ends_with('\n');
-                    printed = terminal::print(text);
-                }
+                Event::Token { text, .. } if printed.is_ok() => printed = transcript.add(parser.push(&text)),
                 Event::Token { .. } => {}
             }
             if printed.is_ok() { self.interrupt.check() } else { ControlFlow::Break(()) }
         });
         drop(bar);
         printed?;
-        if within_line {
-            terminal::print("\n")?;
-        }
+        transcript.add(parser.finish())?;
+        transcript.end_line()?;
         terminal::notices(self.engine.take_notices());
         let generation = generation?;
         if generation.stop == Stop::ContextFull {
@@ -65,7 +118,7 @@ impl Session {
         if generation.stop != Stop::Cancelled {
             terminal::note(speeds(prompt_tokens, &generation));
         }
-        Ok(generation)
+        Ok(Reply { text: transcript.text, reasoning: transcript.reasoning, generation })
     }
 }
 

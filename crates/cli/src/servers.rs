@@ -1,0 +1,121 @@
+//! The servers that this user runs: a record of each, and the way to the background. Linux's part in that is here.
+//!
+//! A record is a file named after its server's address, which holds its process id. The server keeps it locked, so a
+//! record that can be locked is stale, and its id is never signalled.
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rustix::process::{self, Pid, Resource, Signal};
+
+use crate::{config, terminal};
+
+/// Tells a process that it is the one to be left running.
+const DETACHED: &str = "OUTCORE_IS_DETACHED";
+const ENDING: &str = ".pid";
+
+fn folder() -> Result<PathBuf> {
+    let folder = config::user_folder("XDG_STATE_HOME", ".local/state");
+    folder.context("there is no home folder for the record of a server\n  set XDG_STATE_HOME")
+}
+
+fn create(name: String, options: &fs::OpenOptions) -> Result<(File, PathBuf)> {
+    let folder = folder()?;
+    let path = folder.join(name);
+    let file = fs::create_dir_all(&folder).and_then(|()| options.open(&path));
+    Ok((file.map_err(|error| anyhow!("cannot write {}: {error}\n  set XDG_STATE_HOME", path.display()))?, path))
+}
+
+/// This process's own, which ends with it.
+pub struct Record {
+    _file: File,
+    path: PathBuf,
+}
+
+impl Record {
+    pub fn new(address: SocketAddr) -> Result<Self> {
+        // It gets its name once it is whole and locked.
+        let (mut file, draft) =
+            create(format!("{}.new", std::process::id()), File::options().write(true).create(true).truncate(true))?;
+        let path = draft.with_file_name(format!("{address}{ENDING}"));
+        file.lock().and_then(|()| write!(file, "{}", std::process::id())).and_then(|()| fs::rename(draft, &path))?;
+        Ok(Self { _file: file, path })
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        fs::remove_file(&self.path).ok();
+    }
+}
+
+pub struct Running {
+    pub address: SocketAddr,
+    pub pid: Pid,
+    record: File,
+}
+
+pub fn running() -> Result<Vec<Running>> {
+    let read = |entry: fs::DirEntry| {
+        let address = entry.file_name().to_str()?.strip_suffix(ENDING)?.parse().ok()?;
+        let (mut record, mut pid) = (File::open(entry.path()).ok()?, String::new());
+        matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock))
+            .then(|| record.read_to_string(&mut pid))?
+            .ok()?;
+        Some(Running { address, pid: Pid::from_raw(pid.parse().ok().filter(|&pid| pid > 0)?)?, record })
+    };
+    let mut servers: Vec<Running> = fs::read_dir(folder()?).into_iter().flatten().flatten().filter_map(read).collect();
+    servers.sort_by_key(|server| server.address);
+    Ok(servers)
+}
+
+impl Running {
+    /// Returns when it has finished its requests and given back its port and its memory.
+    pub fn stop(&self) -> io::Result<()> {
+        process::kill_process(self.pid, Signal::TERM)?;
+        self.record.lock_shared()
+    }
+}
+
+/// Each connection is an open file, and the usual limit of 1,024 is soon reached.
+pub fn allow_many_connections() {
+    let limit = process::getrlimit(Resource::Nofile);
+    process::setrlimit(Resource::Nofile, process::Rlimit { current: limit.maximum, ..limit }).ok();
+}
+
+pub fn is_detached() -> bool {
+    env::var_os(DETACHED).is_some()
+}
+
+/// Leaves the terminal. Until then, Ctrl-C stops the load of a detached server too.
+pub fn leave_terminal() {
+    process::setsid().ok();
+}
+
+/// Runs this command again, with its notes in a log, until it prints its line. Returns that, and the log.
+pub fn detach(port: u16) -> Result<(String, PathBuf)> {
+    let name = if port == 0 { format!("serve-{}.log", std::process::id()) } else { format!("serve-{port}.log") };
+    let (log, path) = create(name, File::options().append(true).create(true))?;
+    let mut notes = File::open(&path)?;
+    io::Seek::seek(&mut notes, io::SeekFrom::End(0))?;
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).env(DETACHED, "1").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
+    let mut child =
+        command.spawn().map_err(|error| anyhow!("cannot start the server: {error}\n  leave out --detach"))?;
+    let spinner = terminal::spinner("Loading");
+    let line = BufReader::new(child.stdout.take().expect("it is piped")).lines().next().transpose()?;
+    let status = line.is_none().then(|| child.wait()).transpose()?;
+    drop(spinner);
+    io::copy(&mut notes, &mut io::stderr())?;
+    match (line, status.and_then(|status| status.code())) {
+        (Some(line), _) => Ok((line, path)),
+        // It has said why.
+        (None, Some(code @ 1..)) => std::process::exit(code),
+        (None, _) => bail!("the server ended before it was ready\n  see {}, or leave out --detach", path.display()),
+    }
+}

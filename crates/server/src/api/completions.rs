@@ -1,0 +1,129 @@
+//! `/v1/completions`: text that is continued as it is, with no template.
+
+use serde_json::{Map, Value, json};
+
+use super::chat::{finish_reason, streams_usage};
+use super::reading::{self, MAX_LOGPROBS, Names, refuse_unless, token_ids};
+use super::{Api, Frames, merged, usage};
+use crate::Shared;
+use crate::answer::{Answer, Change, Kind, Logprob, Reply};
+use crate::field::{Field, Read};
+use crate::order::{MAX_CHOICES, Order, Raw, Source};
+
+const NAMES: Names = Names {
+    prompt: "prompt",
+    schema: "response_format",
+    max_tokens: &["max_tokens", "n_predict"],
+    stop: "stop",
+    hottest: 2.0,
+};
+/// OpenAI's, for this route alone.
+const DEFAULT_TOKENS: usize = 16;
+
+pub(crate) struct Completions {
+    streams_usage: bool,
+    /// What each prompt's choices start with.
+    echoes: Vec<String>,
+}
+
+fn prompts(field: &Field, vocabulary: usize) -> Read<Vec<Raw>> {
+    let one = |field: Field| match field.value {
+        Value::String(text) => Ok(Raw::Text(text.clone())),
+        Value::Array(_) => token_ids(&field, vocabulary).map(Raw::Ids),
+        _ => Err(field.wants("a string, a list of ids, or a list of either")),
+    };
+    match &field.value[0] {
+        Value::String(_) | Value::Array(_) => field.list()?.map(one).collect(),
+        _ => Ok(vec![one(field.clone())?]),
+    }
+}
+
+impl Completions {
+    fn echo(&self, answer: &Answer, choice: usize) -> &str {
+        self.echoes.get(choice / answer.choices_each).map_or("", |echo| echo)
+    }
+}
+
+fn envelope(answer: &Answer, choices: Value) -> Value {
+    let id = format!("cmpl-{}", answer.id);
+    json!({"id": id, "object": "text_completion", "created": answer.created, "model": answer.model, "choices": choices})
+}
+
+/// With the last of the reply's logprobs, which are `new`.
+fn choice(answer: &Answer, index: usize, text: &str, new: &[Logprob], reason: Option<&str>) -> Value {
+    let token = |id| String::from_utf8_lossy(answer.token_bytes(id)).into_owned();
+    let best = |it: &Logprob| {
+        let listed = it.best.iter().copied().chain([(it.id, it.logprob)]);
+        listed.map(|(id, logprob)| (token(id), logprob.into())).collect::<Map<_, _>>()
+    };
+    let characters = |it: &Logprob| answer.token_bytes(it.id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+    let all = &answer.replies[index].logprobs;
+    let offsets = all.iter().scan(0, |offset, it| Some(std::mem::replace(offset, *offset + characters(it))));
+    let logprobs = answer.has_logprobs.then(|| {
+        json!({
+            "tokens": new.iter().map(|it| token(it.id)).collect::<Value>(),
+            "token_logprobs": new.iter().map(|it| it.logprob).collect::<Value>(),
+            "top_logprobs": new.iter().map(best).collect::<Value>(),
+            "text_offset": offsets.skip(all.len() - new.len()).collect::<Value>(),
+        })
+    });
+    json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason})
+}
+
+impl Api for Completions {
+    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
+        let (tokenizer, choices) = (shared.tokenizer(), body.get("n").count(1, MAX_CHOICES)?.unwrap_or(1));
+        let unsupported = [("suffix", "\"\""), ("add_special_tokens", "true"), ("best_of", &choices.to_string())];
+        refuse_unless(body, &unsupported)?;
+        let prompts = prompts(&body.get("prompt"), tokenizer.vocabulary_size())?;
+        if prompts.len() * choices > MAX_CHOICES {
+            return Err(body.get("prompt").fails(format_args!("their number times n may be at most {MAX_CHOICES}")));
+        }
+        let (echoes, logprobs) = (body.get("echo").flag(false)?, body.get("logprobs").count(0, MAX_LOGPROBS)?);
+        if echoes && logprobs.is_some() {
+            return Err(body.get("echo").fails("the prompt's logprobs are not supported; leave out echo or logprobs"));
+        }
+        let echoes = prompts.iter().filter(|_| echoes).map(|prompt| match prompt {
+            Raw::Text(text) => text.clone(),
+            Raw::Ids(ids) => tokenizer.decode(ids),
+        });
+        let api = Self { streams_usage: streams_usage(body)?, echoes: echoes.collect() };
+        let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::response_format(body)?))?;
+        let max_tokens = order.max_tokens.or(body.any(NAMES.max_tokens).is_absent().then_some(DEFAULT_TOKENS));
+        Ok((api, Order { choices, logprobs, max_tokens, ..order }))
+    }
+
+    fn whole(&self, answer: &Answer) -> Value {
+        let whole = |(index, reply): (usize, &Reply)| {
+            let text = self.echo(answer, index).to_owned() + &reply.joined(&Kind::Text);
+            choice(answer, index, &text, &reply.logprobs, finish_reason(reply))
+        };
+        merged(
+            envelope(answer, answer.replies.iter().enumerate().map(whole).collect()),
+            json!({"usage": usage(answer)}),
+        )
+    }
+
+    fn start(&self, answer: &Answer, out: &mut Frames) {
+        self.ping(out);
+        for index in (0..answer.replies.len()).filter(|_| !self.echoes.is_empty()) {
+            out.data(envelope(answer, json!([choice(answer, index, self.echo(answer, index), &[], None)])));
+        }
+    }
+
+    fn change(&self, answer: &Answer, index: usize, change: Change, out: &mut Frames) {
+        let (reply, text) = match change {
+            Change::Grew(text) => (&answer.replies[index], text),
+            Change::Finished => (&answer.replies[index], ""),
+            Change::Opened | Change::Closed => return,
+        };
+        out.data(envelope(answer, json!([choice(answer, index, text, reply.new_logprobs(), finish_reason(reply))])));
+    }
+
+    fn end(&self, answer: &Answer, out: &mut Frames) {
+        if self.streams_usage {
+            out.data(merged(envelope(answer, json!([])), json!({"usage": usage(answer)})));
+        }
+        out.data("[DONE]");
+    }
+}

@@ -1,0 +1,105 @@
+//! A request's failure, in each API's shape.
+
+use std::fmt::Display;
+
+use axum::http::StatusCode;
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::response::Response;
+use outcore::{Error, TextError};
+use serde_json::{Value, json};
+
+use crate::routes::json_response;
+
+/// Routers try a 5xx again on another worker, so whatever is the request's own fault must be a 4xx.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure {
+    pub status: StatusCode,
+    pub message: String,
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
+    /// A prompt's tokens and the context, if it is too long.
+    pub sizes: Option<[usize; 2]>,
+}
+
+/// Whose errors a route's are like.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shape {
+    OpenAi,
+    Anthropic,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string().replace("\n  ", "; "), param: None, code: None, sizes: None }
+    }
+
+    pub fn invalid(param: &str, message: impl Display) -> Self {
+        Self { param: Some(param.into()), ..Self::new(StatusCode::BAD_REQUEST, format_args!("{param}: {message}")) }
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn stopping() -> Self {
+        Self::unavailable("the server is stopping; use another, or start it again")
+    }
+
+    /// For an error that the field `param` has caused.
+    pub fn of_input(param: &str, error: impl Into<Error>) -> Self {
+        match error.into() {
+            Error::PromptTooLong { tokens, context } => {
+                let message = format!(
+                    "the prompt of {tokens} tokens exceeds the available context size of {context} tokens; shorten it, \
+                     or start the server with a larger --ctx-size"
+                );
+                let (code, sizes) = (Some("context_length_exceeded"), Some([tokens, context]));
+                Self { code, sizes, ..Self::invalid(param, message) }
+            }
+            error => Self::invalid(param, error),
+        }
+    }
+
+    pub fn of_engine(error: &Error) -> Self {
+        let status = match error {
+            Error::Text(TextError::Grammar(_)) => StatusCode::BAD_REQUEST,
+            error if error.is_device_lost() => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error)
+    }
+
+    pub fn body(&self, shape: Shape) -> Value {
+        let kind = match (self.status.as_u16(), shape) {
+            (401, _) => "authentication_error",
+            (403, _) => "permission_error",
+            (404, _) => "not_found_error",
+            (413, Shape::Anthropic) => "request_too_large",
+            (429, _) => "rate_limit_error",
+            (500.., Shape::Anthropic) => "api_error",
+            (500.., Shape::OpenAi) => "server_error",
+            _ => "invalid_request_error",
+        };
+        match (shape, self.sizes) {
+            (Shape::OpenAi, _) => {
+                json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+            }
+            (Shape::Anthropic, sizes) => {
+                let too_long =
+                    |[tokens, context]: [usize; 2]| format!("prompt is too long: {tokens} tokens > {context} maximum");
+                json!({"type": "error", "error": {"type": kind, "message": sizes.map_or(self.message.clone(), too_long)}})
+            }
+        }
+    }
+
+    pub fn response(&self, shape: Shape) -> Response {
+        let mut response = json_response(self.status, &self.body(shape));
+        let advice = match self.status.as_u16() {
+            401 => Some((WWW_AUTHENTICATE, "Bearer")),
+            429 => Some((RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response.headers_mut().extend(advice.map(|(name, value)| (name, axum::http::HeaderValue::from_static(value))));
+        response
+    }
+}

@@ -1,0 +1,136 @@
+//! Who may use the server, and how much they may send.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+
+use crate::error::{Failure, Shape};
+use crate::{Settings, Shared};
+
+pub(crate) const MAX_BODY: usize = 16 << 20;
+const BODY_TIME: Duration = Duration::from_secs(60);
+/// What needs no key: a router's probe, and the page, which asks for it.
+const OPEN: [&str; 4] = ["/health", "/", "/page.css", "/page.js"];
+
+pub(crate) fn shape(path: &str, headers: &HeaderMap) -> Shape {
+    let named = path.starts_with("/v1/models") && headers.contains_key("anthropic-version");
+    if named || path.starts_with("/v1/messages") { Shape::Anthropic } else { Shape::OpenAi }
+}
+
+pub(crate) async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+    let (headers, settings) = (request.headers(), &shared.settings);
+    let (origin, asked) =
+        (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
+    let listed = origin.as_ref().is_some_and(|origin| is_listed(settings, origin));
+    let (shape, preflight) = (shape(request.uri().path(), headers), listed && request.method() == Method::OPTIONS);
+    let refusal = if origin.is_some() && !listed && !is_own_page(settings, headers) {
+        let message = "a web page from this origin may not use the server; start it with --allow-origin ORIGIN";
+        Some(Failure::new(StatusCode::FORBIDDEN, message))
+    } else if !preflight && !OPEN.contains(&request.uri().path()) && !has_key(settings, headers) {
+        let message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key";
+        Some(Failure { code: Some("invalid_api_key"), ..Failure::new(StatusCode::UNAUTHORIZED, message) })
+    } else {
+        None
+    };
+    let mut response = match refusal {
+        Some(failure) => refuse(request.into_body(), failure).await.response(shape),
+        None if preflight => StatusCode::NO_CONTENT.into_response(),
+        None => next.run(request).await,
+    };
+    shared.metrics.count_response(response.status());
+    let headers = response.headers_mut();
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.extend(origin.filter(|_| listed).map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    headers.extend(asked.filter(|_| preflight).map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
+    response
+}
+
+fn is_listed(settings: &Settings, origin: &HeaderValue) -> bool {
+    let same = |listed: &str| listed.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes());
+    settings.origins.iter().any(|listed| listed == "*" || same(listed))
+}
+
+/// Any site can point its own name at this machine, so a name proves nothing unless a key is needed too.
+fn is_own_page(settings: &Settings, headers: &HeaderMap) -> bool {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let own = text(header::ORIGIN).and_then(|origin| origin.split_once("://")).map(|(_, authority)| authority);
+    let host = own.filter(|_| own == text(header::HOST)).and_then(|host| host.parse::<Authority>().ok());
+    host.is_some_and(|host| {
+        let name = host.host().trim_matches(['[', ']']);
+        settings.api_key.is_some() || name == "localhost" || name.parse::<IpAddr>().is_ok()
+    })
+}
+
+fn has_key(settings: &Settings, headers: &HeaderMap) -> bool {
+    let Some(key) = &settings.api_key else { return true };
+    let text = |name: &str| headers.get(name).and_then(|value| str::from_utf8(value.as_bytes()).ok());
+    let bearer =
+        text("authorization").and_then(|it| it.split_once(' ')).filter(|it| it.0.eq_ignore_ascii_case("bearer"));
+    // Hashes compare in constant time.
+    let matches = |given: &str| blake3::hash(given.trim().as_bytes()) == blake3::hash(key.as_bytes());
+    bearer.map(|it| it.1).into_iter().chain(text("x-api-key")).any(matches)
+}
+
+/// A request that has a place, with the memory that its body is charged for.
+pub(crate) struct Admitted {
+    pub place: OwnedSemaphorePermit,
+    pub body: Vec<u8>,
+    _bytes: Vec<OwnedSemaphorePermit>,
+}
+
+/// Takes a place in the queue before it keeps a byte, so that refused requests cost no memory.
+pub(crate) async fn admit(shared: &Shared, body: Body) -> Result<Admitted, Failure> {
+    let busy = |cause: &str| {
+        let failure = Failure::new(StatusCode::TOO_MANY_REQUESTS, format_args!("{cause}; try again shortly"));
+        Failure { code: Some("rate_limit_exceeded"), ..failure }
+    };
+    let place = shared.places.clone().try_acquire_owned().map_err(|_| busy("the queue is full (--queue-size)"));
+    let place = match shared.check_health().and(place) {
+        Ok(place) => place,
+        Err(failure) => return Err(refuse(body, failure).await),
+    };
+    let (mut chunks, mut body, mut charged) = (body.into_data_stream(), Vec::new(), Vec::<OwnedSemaphorePermit>::new());
+    let read = async {
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|_| Failure::invalid("body", "it was cut short; send it again"))?;
+            if body.len() + chunk.len() > MAX_BODY {
+                let message = format!("the body is larger than the limit of {} MiB; send less", MAX_BODY >> 20);
+                return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+            let bytes = shared.body_bytes.clone().try_acquire_many_owned(chunk.len() as u32);
+            let bytes = bytes.map_err(|_| busy("too many large requests are being read"))?;
+            match charged.first_mut() {
+                Some(all) => all.merge(bytes),
+                None => charged.push(bytes),
+            }
+            body.extend_from_slice(&chunk);
+        }
+        Ok(())
+    };
+    let slow = || Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive; send it again");
+    match timeout(BODY_TIME, read).await.map_err(|_| slow())? {
+        Ok(()) => Ok(Admitted { place, body, _bytes: charged }),
+        Err(failure) => {
+            drop((place, body, charged));
+            Err(refuse(Body::from_stream(chunks), failure).await)
+        }
+    }
+}
+
+/// Reads a body to its end and drops it. A client that is still sending would see a reset, and not the answer.
+pub(crate) async fn refuse(body: Body, failure: Failure) -> Failure {
+    let mut chunks = body.into_data_stream();
+    timeout(BODY_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await.ok();
+    failure
+}

@@ -1,0 +1,172 @@
+//! OpenAI's and Anthropic's HTTP APIs over an outcore [`Engine`].
+//!
+//! A request passes the `gate`, and its module in `api` turns it into an `Order`. That becomes a task for each choice,
+//! which the `worker` runs on the engine's own thread. The worker's updates add up to an `Answer`, and the same module
+//! in `api` writes that, whole or as it grows.
+
+mod answer;
+mod api;
+mod error;
+mod field;
+mod gate;
+mod metrics;
+mod operations;
+mod order;
+mod routes;
+mod worker;
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, SystemTime};
+use std::{io, thread};
+
+use axum::serve::ListenerExt;
+use outcore::{ChatTemplate, Engine, Model, Sampling};
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::error::Failure;
+use crate::metrics::Metrics;
+use crate::operations::Snapshot;
+use crate::worker::{Task, Worker};
+
+/// How long connections get for their last bytes, and how long `/health` tells of a lost device.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// Threads that read requests and make prompts. Few, since each may hold a large request several times over.
+const PREPARING_THREADS: usize = 2;
+/// Templates and schemas are walked by recursion.
+const STACK_BYTES: usize = 16 << 20;
+
+pub struct Settings {
+    /// What the model is listed as. A request may name any model.
+    pub name: String,
+    /// Without one, only plain completions work.
+    pub template: Option<ChatTemplate>,
+    /// The adapter of a request whose `model` is none of the `named_adapters`. Both count [`outcore::Options::adapters`].
+    pub adapter: Option<usize>,
+    pub named_adapters: Vec<(String, usize)>,
+    /// For what a request leaves out. Without a `seed`, each gets a new one.
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    pub max_tokens: Option<usize>,
+    /// The engine's [`outcore::Options::parallel`], and how many more requests may wait.
+    pub parallel: usize,
+    pub queue: usize,
+    pub api_key: Option<String>,
+    /// Other origins whose web pages may use the server. `*` is all.
+    pub origins: Vec<String>,
+    /// Whether an `x-anthropic-billing-header` block stays in the prompt, where it defeats the cache.
+    pub keep_billing_header: bool,
+    pub idle_sleep: Option<Duration>,
+    /// Between pings on a stream that has nothing to say.
+    pub ping: Duration,
+    /// How long requests may go on after a stop.
+    pub drain: Duration,
+    /// Is given each line of the log. None has a user's or a model's text.
+    pub log: fn(&str),
+}
+
+impl Settings {
+    fn places(&self) -> usize {
+        self.parallel.saturating_add(self.queue).min(Semaphore::MAX_PERMITS)
+    }
+}
+
+/// Why a server ended without being asked to.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Engine(#[from] outcore::Error),
+    #[error("cannot start the server: {0}\n  check the limits on this user's threads and files")]
+    Start(#[from] io::Error),
+}
+
+/// What the worker and the handlers share.
+struct Shared {
+    settings: Settings,
+    model: Model,
+    context: usize,
+    device: String,
+    started: u64,
+    tasks: mpsc::Sender<Task>,
+    /// One for each request that may run or wait, and one for each byte of the bodies being read.
+    places: Arc<Semaphore>,
+    body_bytes: Arc<Semaphore>,
+    stopping: AtomicBool,
+    lost: AtomicBool,
+    snapshot: Mutex<Snapshot>,
+    metrics: Metrics,
+}
+
+impl Shared {
+    fn log(&self, line: impl AsRef<str>) {
+        (self.settings.log)(line.as_ref());
+    }
+
+    fn check_health(&self) -> Result<(), Failure> {
+        if self.lost.load(Ordering::Relaxed) {
+            return Err(Failure::unavailable("the GPU stopped answering, and the server is ending"));
+        }
+        if self.stopping.load(Ordering::Relaxed) { Err(Failure::stopping()) } else { Ok(()) }
+    }
+}
+
+/// Runs `engine`, which was loaded from `model`, on this thread, until `stop` says so. It then finishes the requests
+/// that it has, and saves the cache.
+pub fn serve(
+    listener: TcpListener,
+    model: Model,
+    mut engine: Engine,
+    settings: Settings,
+    stop: &dyn Fn() -> bool,
+) -> Result<(), Error> {
+    model.tokenizer()?;
+    let (tasks, inbox) = mpsc::channel();
+    let shared = Arc::new(Shared {
+        model,
+        context: engine.plan().context,
+        device: engine.device(),
+        started: unix_seconds(),
+        tasks,
+        places: Arc::new(Semaphore::new(settings.places())),
+        body_bytes: Arc::new(Semaphore::new(2 * gate::MAX_BODY)),
+        stopping: AtomicBool::new(false),
+        lost: AtomicBool::new(false),
+        snapshot: Mutex::new(Snapshot::new(engine.statistics())),
+        metrics: Metrics::new(),
+        settings,
+    });
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime =
+        runtime.enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES).build()?;
+    listener.set_nonblocking(true)?;
+    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+    // A token is a small packet, which should not wait for another.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let ((close, closed), (end, ended)) = (oneshot::channel::<()>(), mpsc::channel());
+    let http = axum::serve(listener, routes::router(shared.clone()))
+        .with_graceful_shutdown(async { closed.await.unwrap_or_default() });
+    thread::Builder::new().name("http".into()).spawn(move || end.send(runtime.block_on(http.into_future())))?;
+
+    let result = Worker::new(engine, &shared).run(inbox, stop);
+    if result.is_err() {
+        thread::sleep(LAST_WORDS);
+    }
+    drop(close);
+    // A client that does not read is not waited for.
+    ended.recv_timeout(LAST_WORDS).ok();
+    Ok(result?)
+}
+
+fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+fn random() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}
+
+/// A name for a response or a part of one.
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:016x}{:08x}", random(), random() as u32)
+}

@@ -1,0 +1,155 @@
+//! The routes that tell of the server and its model.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use outcore::{Statistics, Tokenizer};
+use serde_json::{Value, json};
+
+use crate::Shared;
+use crate::api::token_ids;
+use crate::error::{Failure, Shape};
+use crate::field::{Field, Read};
+use crate::metrics::{tier_name, tiers};
+use crate::routes::json_response;
+
+/// What the worker last saw, so that no route has to wait for a step.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub statistics: Statistics,
+    pub running: Vec<Progress>,
+    pub waiting: usize,
+    pub asleep: bool,
+}
+
+/// Counts of one answer's tokens.
+#[derive(Clone, Copy)]
+pub(crate) struct Progress {
+    pub prompt: usize,
+    pub read: usize,
+    pub written: usize,
+}
+
+impl Snapshot {
+    pub fn new(statistics: Statistics) -> Self {
+        Self { statistics, running: Vec::new(), waiting: 0, asleep: false }
+    }
+}
+
+impl Shared {
+    fn snapshot(&self) -> Snapshot {
+        self.snapshot.lock().expect("the worker panicked").clone()
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.model.tokenizer().expect("it was read before the server started")
+    }
+
+    /// With the fields of OpenAI, of Anthropic, of vLLM and of llama.cpp.
+    fn listed(&self, name: &str) -> Value {
+        let created = jiff::Timestamp::from_second(self.started as i64).unwrap_or_default().to_string();
+        json!({
+            "id": name, "object": "model", "created": self.started, "owned_by": "outcore",
+            "type": "model", "display_name": name, "created_at": created, "lifecycle": "active",
+            "max_input_tokens": self.context, "context_length": self.context, "max_model_len": self.context,
+            "meta": {"n_ctx": self.context, "n_ctx_train": self.model.context()},
+        })
+    }
+}
+
+fn ok(body: Value) -> Response {
+    json_response(StatusCode::OK, &body)
+}
+
+pub(crate) async fn health(State(shared): State<Arc<Shared>>) -> Response {
+    shared.check_health().map_or_else(|failure| failure.response(Shape::OpenAi), |()| ok(json!({"status": "ok"})))
+}
+
+pub(crate) async fn metrics(State(shared): State<Arc<Shared>>) -> Response {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, kind)], shared.metrics.text(&shared.snapshot())).into_response()
+}
+
+pub(crate) async fn models(State(shared): State<Arc<Shared>>) -> Response {
+    let adapters = shared.settings.named_adapters.iter().map(|(name, _)| name);
+    let names: Vec<&String> = [&shared.settings.name].into_iter().chain(adapters).collect();
+    let data: Vec<Value> = names.iter().map(|name| shared.listed(name)).collect();
+    ok(json!({"object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last()}))
+}
+
+/// Every name is served.
+pub(crate) async fn model(State(shared): State<Arc<Shared>>, Path(name): Path<String>) -> Response {
+    ok(shared.listed(&name))
+}
+
+/// With llama.cpp's names, which clients read.
+pub(crate) async fn props(State(shared): State<Arc<Shared>>) -> Response {
+    let (settings, sampling) = (&shared.settings, shared.settings.sampling);
+    // An f32 in JSON would show the digits of an f64.
+    let short = |number: f32| number.to_string().parse::<f64>().ok();
+    let params = json!({
+        "temperature": short(sampling.temperature), "top_k": sampling.top_k, "top_p": short(sampling.top_p),
+        "min_p": short(sampling.min_p), "repeat_penalty": short(sampling.repeat_penalty),
+        "presence_penalty": short(sampling.presence_penalty), "frequency_penalty": short(sampling.frequency_penalty),
+        "seed": settings.seed, "max_tokens": settings.max_tokens,
+    });
+    ok(json!({
+        "model_alias": settings.name,
+        "device": shared.device,
+        "total_slots": settings.parallel,
+        "queue_size": settings.queue,
+        "default_generation_settings": {"n_ctx": shared.context, "params": params},
+        "chat_template": settings.template.as_ref().map(|template| template.source()),
+        "modalities": {"vision": false, "audio": false},
+        "is_sleeping": shared.snapshot().asleep,
+        "build_info": concat!("outcore ", env!("CARGO_PKG_VERSION")),
+    }))
+}
+
+/// What the page draws.
+pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
+    let Snapshot { statistics: now, running, waiting, asleep } = shared.snapshot();
+    let tier = |((name, bytes), (_, budget)): ((&str, outcore::Bytes), (&str, outcore::Bytes))| {
+        let own = now.accounts.iter().filter(|entry| tier_name(entry.tier) == name);
+        let accounts: Vec<(String, u64)> = match name {
+            "disk" => vec![("context".into(), bytes.0)],
+            _ => own.map(|entry| (entry.account.to_string(), entry.bytes.0)).collect(),
+        };
+        json!({"name": name, "bytes": bytes.0, "budget": budget.0, "accounts": accounts})
+    };
+    let progress = |it: &Progress| json!({"prompt_tokens": it.prompt, "read": it.read, "written": it.written});
+    ok(json!({
+        "tiers": tiers(now.bytes).into_iter().zip(tiers(now.budgets)).map(tier).collect::<Value>(),
+        "weights_on_disk_bytes": now.weights_on_disk.0,
+        "running": running.iter().map(progress).collect::<Value>(),
+        "waiting": waiting,
+        "asleep": asleep,
+        "generated_tokens": shared.metrics.generated_tokens.get(),
+        "cache_hit_rate": shared.metrics.cache_hit_rate(),
+        "expert_hit_rate": now.expert_hit_rate,
+    }))
+}
+
+/// Takes llama.cpp's fields, and vLLM's.
+pub(crate) fn tokenize(body: &Field, shared: &Shared) -> Read<Value> {
+    let (field, tokenizer) = (body.any(&["content", "prompt"]), shared.tokenizer());
+    let with_bos = body.any(&["add_special", "add_special_tokens"]).flag(false)?;
+    crate::api::refuse_unless(body, &[("parse_special", "true")])?;
+    let ids = if with_bos { tokenizer.encode_prompt(field.text()?) } else { tokenizer.encode(field.text()?) };
+    let (ids, with_pieces) =
+        (ids.map_err(|error| Failure::of_input(&field.path, error))?, body.get("with_pieces").flag(false)?);
+    let token = |&id: &u32| match str::from_utf8(tokenizer.bytes(id)) {
+        _ if !with_pieces => json!(id),
+        Ok(piece) => json!({"id": id, "piece": piece}),
+        Err(_) => json!({"id": id, "piece": tokenizer.bytes(id)}),
+    };
+    Ok(json!({"tokens": ids.iter().map(token).collect::<Value>(), "count": ids.len(), "max_model_len": shared.context}))
+}
+
+pub(crate) fn detokenize(body: &Field, shared: &Shared) -> Read<Value> {
+    let (field, tokenizer) = (body.get("tokens"), shared.tokenizer());
+    field.value.as_array().ok_or_else(|| field.wants("a list of ids"))?;
+    Ok(json!({"content": tokenizer.decode(&token_ids(&field, tokenizer.vocabulary_size())?)}))
+}
