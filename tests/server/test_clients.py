@@ -102,6 +102,7 @@ def test_choices_differ_and_a_seed_repeats_them(real):
 
 
 @both_ways
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_continue_texts_and_ids(real, streams):
     def complete(**request):
         found = real.openai.completions.create(model="any", max_tokens=3, stream=streams, **request)

@@ -26,6 +26,10 @@ def page(browser):
     assert not errors
 
 
+def add_to_requests(page, fields):
+    page.route("**/chat/completions", lambda route: route.continue_(post_data=route.request.post_data_json | fields))
+
+
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
@@ -34,6 +38,7 @@ def say(page, text):
 def test_it_asks_for_the_key_chats_and_fetches_nothing_from_outside(page, real):
     urls = []
     page.on("request", lambda request: urls.append(request.url))
+    add_to_requests(page, {"ignore_eos": True})
     page.goto(real.url)
     expect(page.get_by_role("status")).to_have_text("locked")
     page.get_by_label("API key").fill(real.key)
@@ -45,20 +50,16 @@ def test_it_asks_for_the_key_chats_and_fetches_nothing_from_outside(page, real):
     expect(page.locator("#speed")).to_have_text(re.compile(r"\d+\.\d"), timeout=20_000)
     page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("status")).to_have_text("ready")
-    expect(page.locator("#cache")).to_have_text(re.compile(r"\d+%|–"))
     assert all(url.startswith(real.url) for url in urls)
 
 
 def test_markup_stays_text_and_prefill_and_errors_show_in_light_and_dark(page, serve):
     server, markup = serve(*LONG, "--queue-size", 0, "--alias", "<i>tiny</i>"), '<img src=x onerror="throw 1"><b>a</b>'
-
-    def force_markup(route):
-        route.continue_(post_data=route.request.post_data_json | {"json_schema": {"const": markup}})
-
-    page.route("**/chat/completions", force_markup)
+    add_to_requests(page, {"json_schema": {"const": markup}})
     page.goto(server.url)
     say(page, markup)
     expect(page.locator(".assistant small")).to_contain_text("wrote")
+    expect(page.locator("#cache")).to_have_text("0%")
     expect(page.locator(".user")).to_have_text(markup)
     expect(page.locator(".assistant .text")).to_have_text('"' + markup.replace('"', '\\"') + '"')
     assert page.locator("main img, main b, header i").count() == 0

@@ -131,6 +131,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve):
     for path in GOOD:
         for body in [b"", b'{"a": ', b"[]", b"\xff", b"[" * 100_000]:
             assert refusal(server, path, body).startswith("body: ")
+    assert "values" in refusal(server, PLAIN, GOOD[PLAIN] | {"a": "\\", "unknown": [0] * 300_000})
+    server.ok(PLAIN, GOOD[PLAIN] | {"unknown": '",' * 600_000})
     assert "16 MiB" in refusal(server, MESSAGES, b" " * (17 << 20), 413)
     assert refusal(server, MESSAGES + "/batches", {}, 404) and refusal(server, CHAT, None, 405)
 

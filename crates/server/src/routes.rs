@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use crate::answer::{Answer, Update};
 use crate::api::{Api, Chat, Completions, Frames, Messages, Responses, apply_template, count_tokens};
 use crate::error::{Failure, Shape};
-use crate::field::{Field, Read};
+use crate::field::{self, Field, Read};
 use crate::worker::Task;
 use crate::{Shared, gate, operations};
 
@@ -91,9 +91,7 @@ async fn prepare<T: Send + 'static>(
     let read = move || {
         // All of it moves here, so that its bytes stay charged.
         let admitted = admitted;
-        let text = admitted.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&admitted.body);
-        let malformed = |error| Failure::invalid("body", format_args!("not JSON of up to 127 levels: {error}"));
-        let json = serde_json::from_slice(text).map_err(malformed)?;
+        let json = field::parse(&admitted.body, shared.context)?;
         Ok((work(&Field::body(&json)?, &shared)?, admitted.place))
     };
     let panicked = |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "the request could not be read; report this");

@@ -1,6 +1,6 @@
 //! Text to ids, and each id to its bytes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use aho_corasick::AhoCorasick;
@@ -14,6 +14,9 @@ use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
 use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, ids};
 use crate::{Decoder, Error};
 
+/// The search for added tokens takes some 40 times the memory of its text, so a long text is searched in stretches.
+const STRETCH_BYTES: usize = 32 << 10;
+
 /// What encodes the text between added tokens.
 enum Encoder {
     ByteLevel(Box<ByteLevel>),
@@ -23,6 +26,7 @@ enum Encoder {
 /// Cuts text into tokens.
 pub(crate) struct Cutter {
     added: AddedVocabulary,
+    joined: Option<HashSet<[char; 2]>>,
     normalizer: Option<NFC>,
     encoder: Encoder,
 }
@@ -67,7 +71,7 @@ impl Tokenizer {
         let controls = tokens.iter().filter_map(Token::control).filter(|spelling| !spelling.is_empty());
         let added = added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?;
         Ok(Self {
-            cutter: Arc::new(Cutter { added, normalizer, encoder }),
+            cutter: Arc::new(Cutter { joined: joined(&added), added, normalizer, encoder }),
             control_ids: (0..).zip(&tokens).filter_map(|(id, token)| token.control().map(|_| id)).collect(),
             compiler: OnceLock::new(),
             pieces,
@@ -135,22 +139,55 @@ impl Tokenizer {
 impl Cutter {
     /// Encodes `text`, replacing characters by their `originals` once the control tokens have been found.
     pub fn encode(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
-        let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), text);
-        let mut ids = Vec::new();
-        for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-            if let Some(added) = added {
-                ids.extend(added.iter().map(|token| token.id));
-                continue;
+        let (mut ids, mut plain, mut rest) = (Vec::new(), String::new(), text);
+        while !rest.is_empty() {
+            let stretch;
+            (stretch, rest) = rest.split_at(self.stretch(rest));
+            let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), stretch);
+            for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+                match added {
+                    None => {
+                        plain.extend(part.chars().map(|character| *originals.get(&character).unwrap_or(&character)))
+                    }
+                    Some(added) => {
+                        self.encode_plain(&mut plain, &mut ids)?;
+                        ids.extend(added.iter().map(|token| token.id));
+                    }
+                }
             }
-            let part: String = part.chars().map(|character| *originals.get(&character).unwrap_or(&character)).collect();
-            match &self.encoder {
-                Encoder::ByteLevel(encoder) => encoder.encode(&part, &mut ids),
-                Encoder::SentencePiece(encoder) => encoder.encode(&part, &mut ids),
-            }
-            .map_err(Error::damaged)?;
         }
-        Ok(ids)
+        self.encode_plain(&mut plain, &mut ids).map(|()| ids)
     }
+
+    /// How much of `text` to search for added tokens at once. It ends between two characters that no added token,
+    /// stripping of white space or composition can join.
+    fn stretch(&self, text: &str) -> usize {
+        let is_firm = |character: char| character.is_ascii_graphic() || ('\u{4e00}'..='\u{9fff}').contains(&character);
+        let parts = |pair: [char; 2]| {
+            pair.into_iter().all(is_firm) && self.joined.as_ref().is_some_and(|it| !it.contains(&pair))
+        };
+        let start = (STRETCH_BYTES..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+        let mut pairs = text[start..].chars().zip(text[start..].char_indices().skip(1));
+        pairs.find(|&(first, (_, second))| parts([first, second])).map_or(text.len(), |(_, (at, _))| start + at)
+    }
+
+    /// Takes text that has no added token.
+    fn encode_plain(&self, text: &mut String, ids: &mut Vec<u32>) -> Result<(), Error> {
+        let text = std::mem::take(text);
+        match &self.encoder {
+            _ if text.is_empty() => Ok(()),
+            Encoder::ByteLevel(encoder) => encoder.encode(&text, ids),
+            Encoder::SentencePiece(encoder) => encoder.encode(&text, ids),
+        }
+        .map_err(Error::damaged)
+    }
+}
+
+/// The neighbours within added tokens, or `None` if a token depends on what is beside it.
+fn joined(added: &AddedVocabulary) -> Option<HashSet<[char; 2]>> {
+    let tokens = added.get_added_tokens_decoder().values();
+    let pairs = tokens.clone().flat_map(|token| token.content.chars().zip(token.content.chars().skip(1)));
+    tokens.clone().all(|token| !token.single_word).then(|| pairs.map(<[char; 2]>::from).collect())
 }
 
 fn added_vocabulary(tokens: &[Token], normalizer: Option<&NFC>) -> tokenizers::Result<AddedVocabulary> {
