@@ -113,8 +113,8 @@ fn without_reasoning(message: &Message, dialect: Dialect) -> Message {
 fn instructions(tools: &[Tool]) -> String {
     let listed: String = tools.iter().map(|tool| dumps(&Value::Object(tool.function.clone())) + "\n").collect();
     format!(
-        "You can call these functions:\n{listed}\nTo call one, answer in this form. Its result will come between \
-         <tool_response> tags.\n<tool_call>\n{{\"name\": \"the function's name\", \"arguments\": {{\"a parameter\": \
+        "You can call these functions:\n{listed}\nIf you need one, answer only with a call in this form, and wait for \
+         its result:\n<tool_call>\n{{\"name\": \"the function's name\", \"arguments\": {{\"a parameter\": \
          \"its value\"}}}}\n</tool_call>"
     )
 }

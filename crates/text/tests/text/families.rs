@@ -137,7 +137,7 @@ fn a_token_for_images_that_has_no_row_is_left_out_of_a_gguf() {
 fn a_text_of_many_stretches_has_the_ids_of_its_parts() {
     for (name, control) in [("qwen35", "<|im_end|>"), ("gemma4", "<turn|>"), ("llama2", "</s>")] {
         let (fixture, [tokenizer, _]) = (Fixture::family(name), both(name));
-        let (end, mut text, mut expected) = (tokenizer.encode(control).unwrap(), String::new(), Vec::new());
+        let (end, mut text, mut expected) = (tokenizer.encode(control).unwrap(), String::new(), Vec::<u32>::new());
         for (part, ids) in cases(&fixture).iter().cycle().take(12_000) {
             text += &format!("{part}{control}");
             expected.extend(ids.iter().chain(&end));
