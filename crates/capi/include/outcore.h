@@ -1,7 +1,7 @@
 // outcore: language models larger than GPU memory. Made by cbindgen from crates/capi.
 //
 // - A call returns a status, and for any but OUTCORE_OK, outcore_message says why. A refused call changes nothing.
-// - A struct starts with `size`: set it to sizeof, and the rest to zero for the defaults.
+// - Where a struct starts with `size`, set that to sizeof, and the rest to zero for the defaults. Others never grow.
 // - Text is UTF-8. What the library writes comes with its length, and has no terminator.
 // - A call that fills a buffer always gives the count that it needs, so a capacity of 0 asks for that.
 // - Models and schemas may be used by many threads at once. An engine or a decoder serves one, and gives the others
@@ -165,7 +165,7 @@ typedef struct outcore_request {
   const uint32_t *tokens;
   size_t token_count;
   size_t max_tokens;
-  // It must have been made for the engine's model.
+  // One that was made for another model is compiled again each time.
   const struct outcore_schema *schema;
   // As the flags of these names. Zero turns each off.
   uint64_t seed;

@@ -18,7 +18,7 @@ pub struct outcore_request {
     pub tokens: *const u32,
     pub token_count: usize,
     pub max_tokens: usize,
-    /// It must have been made for the engine's model.
+    /// One that was made for another model is compiled again each time.
     pub schema: *const outcore_schema,
     /// As the flags of these names. Zero turns each off.
     pub seed: u64,

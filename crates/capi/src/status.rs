@@ -55,6 +55,7 @@ impl From<Error> for Refusal {
             Plan(PlanError::Vram { .. } | PlanError::Ram { .. }) | PastBudget { .. } | PromptTooLong { .. } => {
                 OUTCORE_BUDGET_EXCEEDED
             }
+            DrafterTooLarge(_) => OUTCORE_BUDGET_EXCEEDED,
             State(StateError::OtherModel | StateError::OtherAdapter | StateError::Newer(_)) => OUTCORE_BLOB_MISMATCHED,
             State(_) => OUTCORE_BLOB_CORRUPT,
             Option { .. } | EmptyPrompt | UnknownToken { .. } | LeavesPrefix { .. } | NoAdapter { .. } | Released => {

@@ -262,6 +262,26 @@ static void logits_and_adapters(void) {
     OK(outcore_engine_free(engine));
 }
 
+static void a_schema_of_another_model(void) {
+    outcore_model *model;
+    outcore_schema *schema;
+    OK(outcore_model_open("gemma3.gguf", &model));
+    OK(outcore_schema_new(model, "{\"const\": \"good bye\"}", &schema));
+    outcore_model_free(model);
+    outcore_engine *engine = load("llama.gguf", OPTIONS);
+    outcore_request request = {.size = sizeof request, .tokens = IDS, .token_count = 9, .schema = schema};
+    outcore_sequence id = start(engine, request);
+    outcore_schema_free(schema);
+    outcore_step_state state;
+    while (runs(engine, id)) OK(outcore_step(engine, 0, &state));
+    char text[16] = {0};
+    size_t length;
+    OK(outcore_text(engine, id, 1, text, sizeof text, &length));
+    CHECK(strcmp(text, "good bye\"") == 0);
+    REFUSED(outcore_text(engine, id, 11, text, sizeof text, &length), INVALID_ARGUMENT, "10 bytes");
+    OK(outcore_engine_free(engine));
+}
+
 static void slices(void) {
     outcore_engine *whole = load("qwen35.gguf", OPTIONS), *engine = load("qwen35.gguf", OPTIONS);
     outcore_answer expected = finish(whole, start(whole, ASK));
@@ -357,6 +377,7 @@ int main(int argc, char **argv) {
     short_buffers();
     pools_budgets_and_blobs();
     logits_and_adapters();
+    a_schema_of_another_model();
     slices();
     raced_handles();
     a_lost_device();

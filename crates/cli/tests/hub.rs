@@ -262,6 +262,18 @@ fn a_cut_download_is_listed_as_incomplete_and_is_checked_when_it_resumes() {
 }
 
 #[test]
+fn a_quant_with_a_longer_name_stands_in_for_no_cut_download_and_no_deletion() {
+    let hub = Hub::with_sizes(&[("m-UD-Q4_K_M.gguf", 700), ("m-Q4_K_M.gguf", 500)]);
+    hub.json(&["pull", "owner/tiny:UD-Q4_K_M"]);
+    hub.change(|repository| repository.cut = Some("m-Q4_K_M.gguf".into()));
+    assert_fails(&mut hub.command(&["pull", "owner/tiny:Q4_K_M"]), 1, "stopped at");
+    assert_fails(hub.command(&["pull", "owner/tiny:Q4_K_M"]).env("HF_HUB_OFFLINE", "1"), 1, "lacks all or part");
+    hub.json(&["rm", "owner/tiny:Q4_K_M"]);
+    assert_fails(&mut hub.command(&["rm", "owner/tiny:Q4_K_M"]), 1, "its nearest quant is UD-Q4_K_M");
+    assert_eq!(hub.listed(), json!([["owner/tiny:UD-Q4_K_M", 700, true]]));
+}
+
+#[test]
 fn a_newer_commit_is_pulled_and_the_other_quants_stay_usable_offline() {
     let hub = Hub::with_sizes(&QUANTS);
     let path = |model, offline| {

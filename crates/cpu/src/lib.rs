@@ -20,3 +20,4 @@ mod tests;
 pub use backend::Cpu;
 pub use helper::Helper;
 pub use isa::Isa;
+pub use system::HeapTrimmer;

@@ -39,3 +39,17 @@ impl Drop for Mapping {
         unsafe { libc::munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }
+
+/// When it is dropped, the heap gives its free pages back to the system. A driver's compiler leaves many.
+#[derive(Default)]
+pub struct HeapTrimmer;
+
+impl Drop for HeapTrimmer {
+    fn drop(&mut self) {
+        // SAFETY: it frees no block that is in use.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::malloc_trim(0)
+        };
+    }
+}

@@ -1,6 +1,7 @@
 //! Chooses a drafter. One that has weights is a *guest*: a second model on the same device, inside the same budgets.
 
 use std::fmt;
+use std::ops::AddAssign;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -58,14 +59,22 @@ impl fmt::Display for Draft {
     }
 }
 
-/// What drafts did for one request.
+/// What drafts have done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Speculation {
     /// The drafts that steps checked, and those that were right.
     pub drafted: usize,
     pub accepted: usize,
-    /// The steps that gave it tokens after its first.
+    /// The steps that gave a request tokens after its first.
     pub passes: usize,
+}
+
+impl AddAssign for Speculation {
+    fn add_assign(&mut self, more: Self) {
+        self.drafted += more.drafted;
+        self.accepted += more.accepted;
+        self.passes += more.passes;
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -172,7 +181,7 @@ impl Guest {
             let (flag, budget) = budgets.vram.map_or(("--ram", budgets.ram), |vram| ("--vram", vram));
             let cause =
                 format!("the drafter's {weights} of weights and its working memory do not fit in {flag} {budget}");
-            return Err(refusal(cause, "raise that, or use --draft ngram"));
+            return Err(Error::DrafterTooLarge(cause));
         };
         let held = |tier| {
             let own = plan.accounts.iter().filter(|entry| entry.tier == tier && entry.account != Account::SharedVram);
@@ -188,7 +197,7 @@ impl Guest {
     pub fn crowds_out(error: Error, [vram, ram]: [Bytes; 2]) -> Error {
         let cause = crate::device::cause_of(&error);
         let cause = format!("the drafter takes {vram} of VRAM and {ram} of RAM, and with it {cause}");
-        refusal(cause, "raise that budget, or use --draft ngram")
+        Error::DrafterTooLarge(cause)
     }
 
     pub fn load(self, host: &Executor, progress: Progress) -> Result<Executor, Error> {

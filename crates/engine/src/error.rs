@@ -72,9 +72,11 @@ pub enum Error {
         "an adapter changes {0}, which this model cannot adapt as it runs\n  merge the adapter into its model first"
     )]
     NotAdaptable(String),
-    /// The drafter that was asked for does not suit the model or the budgets.
+    /// The drafter that was asked for does not suit the model.
     #[error("{cause}\n  {way}")]
     Draft { cause: String, way: String },
+    #[error("{0}\n  raise that budget, or use --draft ngram")]
+    DrafterTooLarge(String),
     #[error("a step is under way\n  run it to its end first")]
     Busy,
     #[error("cannot start a thread: {0}\n  take whole steps, or raise the limit on threads")]

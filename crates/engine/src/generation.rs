@@ -204,14 +204,14 @@ impl Job {
     }
 
     /// Goes on from the logits after all of `ids`, and then from those after each of the `drafts` for as long as it picks
-    /// the same. Returns how many of them it did.
+    /// the same.
     pub fn check(
         &mut self,
         logits: &[f32],
         (ids, drafts): (&mut Vec<u32>, &[u32]),
         (tokenizer, context): (&Tokenizer, usize),
         events: &mut Vec<Event>,
-    ) -> usize {
+    ) -> Speculation {
         let (known, decodes, mut accepted) = (ids.len(), self.decodes(), 0);
         for row in logits.chunks(logits.len() / (1 + drafts.len())) {
             // A grammar may have forced the token after this draft.
@@ -223,10 +223,9 @@ impl Job {
             }
             accepted += 1;
         }
-        let counts = &mut self.answer.speculation;
-        (counts.drafted, counts.accepted) = (counts.drafted + drafts.len(), counts.accepted + accepted);
-        counts.passes += usize::from(decodes);
-        accepted
+        let counts = Speculation { drafted: drafts.len(), accepted, passes: decodes.into() };
+        self.answer.speculation += counts;
+        counts
     }
 
     /// Picks the token that follows `ids`, and adds it to them, with those that the grammar then forces.

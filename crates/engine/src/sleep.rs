@@ -28,7 +28,8 @@ impl Engine {
     /// Takes up memory again: the VRAM that the options allow and that is free now, and at most `vram`. If that is not
     /// what it had, it plans again. If too little is free, it fails and stays asleep.
     pub fn wake(&mut self, vram: Option<Bytes>) -> Result<(), Error> {
-        self.executor.wake(vram)
+        self.executor.wake(vram)?;
+        self.guest().map_or(Ok(()), |guest| guest.wake(None))
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -55,7 +56,7 @@ impl Executor {
         let (weights, has_vram) = (bytes(&on_card), terms.budgets.vram.is_some());
 
         if has_vram && weights + far + near <= spare && self.tiers.is_some() && self.copy(&on_card, Slab::parked)? {
-            spare = spare - weights;
+            spare -= weights;
             self.release(|slab| slab.tier == Tier::Vram);
         } else {
             let freed = self.release(|slab| !(has_vram && slab.holds_experts()));

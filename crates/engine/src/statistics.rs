@@ -3,7 +3,7 @@
 use outcore_memory::{Slab, Uses};
 
 use crate::executor::Executor;
-use crate::{Account, Bytes, Engine, Entry, PageCounts, Tier, Usage};
+use crate::{Account, Bytes, Engine, Entry, PageCounts, Speculation, Tier, Usage};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -19,6 +19,8 @@ pub struct Statistics {
     /// The steps since the load, and the tokens that they computed.
     pub steps: u64,
     pub tokens: u64,
+    /// Over all requests.
+    pub speculation: Speculation,
     /// The bytes of the experts that steps have chosen, by where they were found. Experts that all fit in the fastest
     /// tier are not counted.
     pub expert_bytes: Usage,
@@ -30,6 +32,7 @@ pub struct Statistics {
 pub(crate) struct Counters {
     pub steps: u64,
     pub tokens: u64,
+    pub speculation: Speculation,
     experts: Uses,
 }
 
@@ -64,7 +67,7 @@ impl Engine {
     pub fn statistics(&mut self) -> Statistics {
         self.executor.count_experts();
         let (accounts, plan) = (self.executor.accounts(), self.plan());
-        let Counters { steps, tokens, experts: Uses { vram, ram, disk } } = self.executor.counters;
+        let Counters { steps, tokens, speculation, experts: Uses { vram, ram, disk } } = self.executor.counters;
         let held = |tier| accounts.iter().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum();
         let (hits, all) = (if plan.budgets.vram > Bytes::ZERO { vram } else { ram }, vram + ram + disk);
         Statistics {
@@ -75,6 +78,7 @@ impl Engine {
             pages: self.pages(),
             steps,
             tokens,
+            speculation,
             expert_bytes: Usage { vram: Bytes(vram as u64), ram: Bytes(ram as u64), disk: Bytes(disk as u64) },
             expert_hit_rate: (all > 0.0).then(|| hits / all),
         }

@@ -13,7 +13,7 @@ use crate::{Error, Tokenizer};
 
 /// A grammar that has been compiled for one tokenizer. Clones share it.
 #[derive(Clone)]
-pub struct Grammar(Arc<(String, Matcher)>);
+pub struct Grammar(Arc<(String, Matcher, Arc<Cutter>)>);
 
 /// How far one answer has come in its [`Grammar`].
 pub struct Constraint {
@@ -40,7 +40,12 @@ impl Grammar {
         let matcher = Matcher::new(Ok(parser));
         // Some faults show only when the first token is due.
         matcher.deep_clone().compute_mask_or_eos().map_err(Error::grammar)?;
-        Ok(Self(Arc::new((source.into(), matcher))))
+        Ok(Self(Arc::new((source.into(), matcher, tokenizer.cutter.clone()))))
+    }
+
+    /// Itself, or if it was compiled for another tokenizer, the same for this one.
+    pub fn with(self, tokenizer: &Tokenizer) -> Result<Self, Error> {
+        if Arc::ptr_eq(&self.0.2, &tokenizer.cutter) { Ok(self) } else { Self::lark(tokenizer, self.source()) }
     }
 
     /// What [`Self::lark`] makes it from.

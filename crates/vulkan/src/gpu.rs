@@ -177,6 +177,7 @@ impl Backend for Gpu {
                     placement,
                     loads,
                     address: &address,
+                    is_far: &|place| !planner.works_in_ram && slabs.is_in_ram(place),
                     hardware,
                     features,
                     shape,

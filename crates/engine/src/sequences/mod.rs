@@ -11,6 +11,7 @@ mod step;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
+use outcore_cpu::HeapTrimmer;
 use outcore_memory::Key;
 use outcore_ops::layout::PAGE;
 
@@ -59,6 +60,8 @@ pub struct Engine {
     prefixes: BTreeMap<PrefixId, Sequence>,
     speculator: Option<Speculator>,
     next_id: u64,
+    /// It is dropped last.
+    _trimmer: HeapTrimmer,
 }
 
 impl Engine {
@@ -66,7 +69,20 @@ impl Engine {
         let identity = Identity::of(&executor.setup)?;
         executor.open_store(&identity);
         let speculator = executor.setup.options.drafts().then(|| Speculator::new(&executor, guest)).transpose()?;
-        Ok(Self { executor, identity, sequences: BTreeMap::new(), prefixes: BTreeMap::new(), speculator, next_id: 0 })
+        Ok(Self {
+            executor,
+            identity,
+            sequences: BTreeMap::new(),
+            prefixes: BTreeMap::new(),
+            speculator,
+            next_id: 0,
+            _trimmer: HeapTrimmer,
+        })
+    }
+
+    /// What a drafter has computed for the sequence stays cached.
+    fn stop_drafting(&mut self, id: SequenceId) {
+        self.speculator.iter_mut().for_each(|speculator| speculator.release(id));
     }
 
     /// A drafter with weights.
@@ -129,7 +145,7 @@ impl Engine {
                 sequence.checkpoint_unless_near(&mut self.executor.context);
             }
             sequence.pages.release(&mut self.executor.context.pool);
-            self.speculator.iter_mut().for_each(|speculator| speculator.release(id));
+            self.stop_drafting(id);
         }
     }
 
@@ -159,6 +175,7 @@ impl Engine {
         setup.check_prompt(&request.prompt)?;
         request.check(&setup.model)?;
         let (tokenizer, sequence) = (setup.model.tokenizer()?, self.sequences.get_mut(&id).ok_or(Error::Released)?);
+        request.grammar = request.grammar.map(|grammar| grammar.with(tokenizer)).transpose()?;
         let (prompt, longest) = (std::mem::take(&mut request.prompt), setup.plan.context);
         let length = prompt.len();
         if let Some(budget) = sequence.budget {
@@ -204,6 +221,7 @@ impl Engine {
         sequence.checkpoint_unless_near(context);
         sequence.resize([0, setup.plan.context], &mut context.pool);
         context.keep(0, &sequence.keys[..sequence.computed / PAGE]);
+        self.stop_drafting(id);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
             self.executor.flush();
             self.guest().into_iter().for_each(Executor::flush);

@@ -82,6 +82,7 @@ impl Engine {
         let pool = &mut self.executor.context.pool;
         let start = sequence.continued(sequence.ids[..length].to_vec(), length.min(sequence.computed), pool);
         *sequence = start.admit_into(&mut sequence.pages, limits, pool)?.0;
+        self.stop_drafting(id);
         Ok(())
     }
 
@@ -89,6 +90,7 @@ impl Engine {
         let start = self.adopt(prefix, adapter, self.get(id)?.budget.map(|budget| budget.tokens))?;
         let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
         *sequence = start.admit_into(&mut sequence.pages, limits, &mut self.executor.context.pool)?.0;
+        self.stop_drafting(id);
         Ok(())
     }
 

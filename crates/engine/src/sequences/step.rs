@@ -10,7 +10,7 @@ use super::sequence::Sequence;
 use super::{Engine, SequenceId, checkpoints, scheduler};
 use crate::executor::Feed;
 use crate::stepper::Gate;
-use crate::{Error, Event, workers};
+use crate::{Error, Event, Speculation, workers};
 
 /// A sequence's part of a step.
 struct Part<'a> {
@@ -21,7 +21,7 @@ struct Part<'a> {
     share: usize,
     /// The tokens that the sequence had before the step.
     known: usize,
-    accepted: usize,
+    counts: Speculation,
     events: Vec<Event>,
 }
 
@@ -45,7 +45,7 @@ impl Engine {
         let parts = shared.map(|((&id, sequence), share)| {
             let (ids, known) = (sequence.ids[sequence.computed..][..share].to_vec(), sequence.ids.len());
             sequence.clear_drafts();
-            Part { id, sequence, ids, share, known, accepted: 0, events: Vec::new() }
+            Part { id, sequence, ids, share, known, counts: Speculation::default(), events: Vec::new() }
         });
         let mut batch: Vec<Part> = parts.collect();
         if batch.is_empty() {
@@ -88,21 +88,22 @@ impl Engine {
             let job = job.as_mut().expect("only requests get a share");
             part.events.extend(job.computed(*computed + part.share));
             if let Some(logits) = logits.filter(|logits| !logits.is_empty()) {
-                part.accepted = job.check(logits, (ids, &part.ids[part.share..]), (tokenizer, end), &mut part.events);
+                part.counts = job.check(logits, (ids, &part.ids[part.share..]), (tokenizer, end), &mut part.events);
             }
             Ok::<_, Infallible>(())
         });
         if let Some(speculator) = speculator {
-            for Part { id, sequence, ids, share, known, accepted, .. } in &batch {
+            for Part { id, sequence, ids, share, known, counts, .. } in &batch {
                 let own = hidden.split_off(..ids.len() * width).expect("each token has its row");
-                let positions = sequence.computed..sequence.computed + share + accepted;
+                let positions = sequence.computed..sequence.computed + share + counts.accepted;
                 let lesson = Lesson { id: *id, sequence, hidden: &own[..positions.len() * width], positions };
                 speculator.learn(&lesson, *known, ubatch);
             }
         }
-        for Part { id, sequence, share, accepted, events: own, .. } in batch {
+        for Part { id, sequence, share, counts, events: own, .. } in batch {
             // Delta nets have kept no draft, so those that were right go through the next step again.
-            let kept = if sequence.origin.state.heads > 0 { 0 } else { accepted };
+            let kept = if sequence.origin.state.heads > 0 { 0 } else { counts.accepted };
+            executor.counters.speculation += counts;
             sequence.advance(sequence.computed + share + kept, &mut executor.context);
             sequence.checkpoint_if_due(&mut executor.context);
             events.extend(own.into_iter().map(|event| (id, event)));

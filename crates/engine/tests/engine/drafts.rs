@@ -197,7 +197,7 @@ fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
     assert!(taken > weights && with.minimum_bytes.vram == plain.minimum_bytes.vram + taken);
 
     let refusal = |model: &Model, options: Options| match Setup::new(model, &options) {
-        Err(error @ Error::Draft { .. }) => error.to_string(),
+        Err(error @ (Error::Draft { .. } | Error::DrafterTooLarge(_))) => error.to_string(),
         other => panic!("{:?}", other.err()),
     };
     let files = Conversions::of(&tiny("llama"));
@@ -221,4 +221,15 @@ fn a_sequence_beyond_the_drafters_context_goes_on_without_it() {
     let found = answer(&mut engine, greedy(&seeded(6, own - 10), 30));
     assert!(found.tokens.len() == 30 && (3..12).contains(&found.speculation.accepted));
     assert_eq!(engine.take_notices(), [Notice::DrafterFull { context: own }]);
+}
+
+#[test]
+fn idle_sequences_leave_the_drafter_its_pages() {
+    let options = Options { parallel: 50, ram: Some(Bytes::mib(64)), ..with_model("llama", 3, cpu()) };
+    let mut engine = load(&open(&tiny("llama")), &options);
+    for seed in 0..50 {
+        let id = engine.sequence().unwrap();
+        assert_eq!(go_on(&mut engine, id, &seeded(seed, 11), 5).speculation.accepted, 3);
+    }
+    assert_eq!((engine.take_notices(), engine.statistics().speculation.accepted), (vec![], 150));
 }

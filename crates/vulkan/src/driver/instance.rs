@@ -1,7 +1,7 @@
 //! Finds the loader and describes its devices.
 
 use std::ffi::{CStr, c_void};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use ash::{ext, khr, vk};
 use outcore_ops::{Error, Tier};
@@ -12,8 +12,14 @@ use crate::{Description, DeviceKind, Features};
 
 /// Every Vulkan device, usable or not. An error says why there is no Vulkan at all.
 pub fn devices() -> Result<Vec<Description>, Error> {
+    // Drivers stay loaded for as long as the first instance lives. NVIDIA's is gone for good once it has been unloaded
+    // some dozens of times.
+    static FIRST: OnceLock<Instance> = OnceLock::new();
     let instance = Instance::new()?;
-    Ok(instance.physical()?.into_iter().enumerate().map(|(index, device)| instance.describe(index, device)).collect())
+    let found = instance.physical()?.into_iter().enumerate().map(|(index, device)| instance.describe(index, device));
+    let found = found.collect();
+    FIRST.get_or_init(|| instance);
+    Ok(found)
 }
 
 pub struct Instance {

@@ -11,6 +11,8 @@ use crate::stages::{Product, RowPass, Source};
 
 /// Up to this many tokens, a matrix is read straight into registers.
 const FEW_TOKENS: usize = 8;
+/// It is read once for each so many of them.
+const TOKENS_A_READ: usize = 4;
 /// The most weights of a stage that repeats its pass in each workgroup. With more, that costs more than a wave.
 const INLINE_WEIGHTS: usize = 20 << 20;
 /// The most groups of an input that is made in shared memory, and of one that is copied there.
@@ -32,9 +34,10 @@ pub(super) struct Tiled {
 }
 
 impl Step<'_> {
-    /// For a dense matrix.
-    pub(super) fn for_tokens(&self, matrix: &Matrix, count: usize) -> Tiled {
-        let few = count <= FEW_TOKENS && Form::taken_by(matrix.kind, self.features) != Form::Halves;
+    /// For a dense matrix. One that is `far` must cross the link only once.
+    pub(super) fn for_tokens(&self, matrix: &Matrix, count: usize, far: bool) -> Tiled {
+        let few = count <= if far { TOKENS_A_READ } else { FEW_TOKENS }
+            && Form::taken_by(matrix.kind, self.features) != Form::Halves;
         if few { self.matvec(matrix, count) } else { self.matmul(matrix, count) }
     }
 
@@ -116,7 +119,7 @@ impl Step<'_> {
     }
 
     pub(super) fn matvec(&self, matrix: &Matrix, count: usize) -> Tiled {
-        let (groups, tokens) = (matrix.columns.div_ceil(GROUP), count.next_power_of_two().min(4));
+        let (groups, tokens) = (matrix.columns.div_ceil(GROUP), count.next_power_of_two().min(TOKENS_A_READ));
         if !matrix.kind.is_quantized() {
             // With few strips, more threads for each end the wait for memory sooner.
             let most = if matrix.strips() < 128 { self.hardware.max_threads.min(512) } else { 256 };

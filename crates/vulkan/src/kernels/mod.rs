@@ -160,6 +160,8 @@ pub struct Step<'a> {
     pub placement: &'a Placement,
     pub loads: &'a [Load],
     pub address: &'a dyn Fn(Place) -> u64,
+    /// Whether kernels read a place over the link.
+    pub is_far: &'a dyn Fn(Place) -> bool,
     pub hardware: Hardware,
     pub features: Features,
     pub shape: &'a Shape,

@@ -65,8 +65,9 @@ impl Step<'_> {
             // The last runs are in RAM. They start first, and the rest are read while they cross the link.
             None => (stored, own.rev().map(|run| (run.strips.clone(), (self.address)(run.place))).collect()),
         };
+        let far = self.placement.matrices[id.0].iter().any(|run| (self.is_far)(run.place));
         let Tiled { kernel, rows, tokens } =
-            if with_pass { self.matvec_with_pass(matrix) } else { self.for_tokens(matrix, count) };
+            if with_pass { self.matvec_with_pass(matrix) } else { self.for_tokens(matrix, count, far) };
         let (inputs, outputs) =
             (self.buffer(input, Form::taken_by(matrix.kind, self.features)), self.buffer(result, Form::Floats));
         let dispatch = |(strips, weights): (std::ops::Range<usize>, u64)| {

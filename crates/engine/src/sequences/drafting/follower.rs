@@ -214,9 +214,6 @@ impl Drafter for Followers {
             own.checkpoint_if_due(&mut guest.context);
             tokens = tokens.saturating_sub(count);
         }
-        if sequence.pending() == 0 {
-            follower.sequence.checkpoint_unless_near(&mut guest.context);
-        }
         // A block that is far behind makes do without the states between.
         let wanted = follower.sequence.computed.max(end.saturating_sub(MOST_BEHIND)).saturating_sub(1);
         let rows = wanted.saturating_sub(follower.first).min(follower.hidden.len() / width);
@@ -226,6 +223,7 @@ impl Drafter for Followers {
 
     fn release(&mut self, id: SequenceId) {
         if let Some(mut follower) = self.each.remove(&id) {
+            follower.sequence.checkpoint_unless_near(&mut self.guest.context);
             follower.sequence.pages.release(&mut self.guest.context.pool);
         }
     }
