@@ -21,8 +21,8 @@ use commands::{bench, cache, doctor, models, perplexity, plan, quantize, run, se
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
-const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environment, as OUTCORE_CTX_SIZE for --ctx-size, or in the config file. \
-    Flags override the environment, which overrides the file.";
+const ENVIRONMENT_HELP: &str = "Each long flag can also be set in the environment, as OUTCORE_CTX_SIZE for \
+    --ctx-size, or in the config file. Flags override the environment, which overrides the file.";
 
 /// Runs language models whose weights and context are larger than GPU memory.
 #[derive(Parser)]

@@ -87,7 +87,8 @@ impl Failure {
             (Shape::Anthropic, sizes) => {
                 let too_long =
                     |[tokens, context]: [usize; 2]| format!("prompt is too long: {tokens} tokens > {context} maximum");
-                json!({"type": "error", "error": {"type": kind, "message": sizes.map_or(self.message.clone(), too_long)}})
+                let message = sizes.map_or(self.message.clone(), too_long);
+                json!({"type": "error", "error": {"type": kind, "message": message}})
             }
         }
     }

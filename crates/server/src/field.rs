@@ -1,4 +1,5 @@
-//! Reads a request's JSON, so that each complaint names its field. Null counts as absent, and unknown fields are ignored.
+//! Reads a request's JSON, so that each complaint names its field. Null counts as absent, and unknown fields
+//! are ignored.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;

@@ -42,7 +42,8 @@ pub struct Settings {
     pub name: String,
     /// Without one, only plain completions work.
     pub template: Option<ChatTemplate>,
-    /// The adapter of a request whose `model` is none of the `named_adapters`. Both count [`outcore::Options::adapters`].
+    /// The adapter of a request whose `model` is none of the `named_adapters`. Both are indexes into
+    /// [`outcore::Options::adapters`].
     pub adapter: Option<usize>,
     pub named_adapters: Vec<(String, usize)>,
     /// For what a request leaves out. Without a `seed`, each gets a new one.

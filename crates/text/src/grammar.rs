@@ -78,7 +78,8 @@ impl Constraint {
         self.matcher.consume_tokens(ids).map_err(Error::grammar)
     }
 
-    /// Moves past the tokens that must come next, and returns them. If nothing may follow them, the last is an end token.
+    /// Moves past the tokens that must come next, and returns them. If nothing may follow them, the last is an
+    /// end token.
     pub fn take_forced(&mut self) -> Result<Vec<u32>, Error> {
         let mut ids = if self.matcher.is_stopped() { Vec::new() } else { self.matcher.consume_ff_tokens() };
         ids.extend(self.matcher.is_stopped().then_some(self.end));

@@ -119,7 +119,8 @@ impl Api for Chat {
     fn whole(&self, answer: &Answer) -> Value {
         let choice = |(index, reply): (usize, &Reply)| {
             let calls = reply.calls().map(|(name, call)| {
-                json!({"id": format!("call_{}", call.id), "type": "function", "function": {"name": name, "arguments": call.text}})
+                let function = json!({"name": name, "arguments": call.text});
+                json!({"id": format!("call_{}", call.id), "type": "function", "function": function})
             });
             let (calls, text): (Vec<Value>, _) = (calls.collect(), reply.joined(&Kind::Text));
             let content = (!text.is_empty() || calls.is_empty()).then_some(text);

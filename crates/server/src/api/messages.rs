@@ -171,7 +171,9 @@ impl Api for Messages {
     fn whole(&self, answer: &Answer) -> Value {
         let content: Value = answer.replies[0].blocks.iter().map(|block| content_block(block, &block.text)).collect();
         let (id, model, usage) = (format!("msg_{}", answer.id), &answer.model, usage(answer));
-        let message = json!({"id": id, "type": "message", "role": "assistant", "model": model, "content": content, "usage": usage});
+        let message = json!({
+            "id": id, "type": "message", "role": "assistant", "model": model, "content": content, "usage": usage,
+        });
         merged(message, ending(answer))
     }
 

@@ -105,7 +105,8 @@ fn item(answer: &Answer, block: &Block, closed: bool) -> Value {
         Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
         Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
         Kind::Call(name) => {
-            json!({"type": "function_call", "call_id": format!("call_{}", block.id), "name": name, "arguments": block.text})
+            let id = format!("call_{}", block.id);
+            json!({"type": "function_call", "call_id": id, "name": name, "arguments": block.text})
         }
     };
     merged(json!({"id": item_id(block), "status": status}), fields)
@@ -167,8 +168,8 @@ impl Api for Responses {
             })
         });
         let response = json!({
-            "id": format!("resp_{}", answer.id), "object": "response", "created_at": answer.created, "model": answer.model,
-            "status": status, "incomplete_details": details, "error": null, "usage": usage,
+            "id": format!("resp_{}", answer.id), "object": "response", "created_at": answer.created,
+            "model": answer.model, "status": status, "incomplete_details": details, "error": null, "usage": usage,
             "output": reply.blocks.iter().map(|block| item(answer, block, true)).collect::<Value>(),
         });
         merged(response, self.echo.clone())

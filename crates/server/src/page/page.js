@@ -41,7 +41,8 @@ async function* events(response) {
 async function ask(content) {
   const [log, messages] = [byId("messages"), conversation];
   const [reasoning, text] = [element("p", ""), element("p", "text")];
-  const thoughts = Object.assign(element("details", "", element("summary", "", "Reasoning"), reasoning), { hidden: true });
+  const thoughts = element("details", "", element("summary", "", "Reasoning"), reasoning);
+  thoughts.hidden = true;
   const reply = element("article", "assistant", thoughts, text);
   log.append(element("article", "user", content), reply);
   log.scrollTop = log.scrollHeight;
@@ -90,10 +91,12 @@ function gauge(title, figure, parts, ...more) {
 
 function tier({ name, bytes, budget, accounts }, weightsOnDisk) {
   const groupOf = (account) => GROUPS.find(([, pattern]) => pattern.test(account))[0];
-  const sum = (group) => accounts.reduce((total, [account, held]) => total + (groupOf(account) === group ? held : 0), 0);
+  const sum = (group) => accounts.reduce((all, [account, held]) => all + (groupOf(account) === group ? held : 0), 0);
   const groups = GROUPS.map(([group]) => [group, sum(group)]).filter(([, held]) => held > 0);
   const legend = element("ul", "", ...groups.map(([group, held]) => element("li", group, `${group} ${size(held)}`)));
-  if (name === "disk" && weightsOnDisk) legend.append(element("li", "weights", `weights in their files ${size(weightsOnDisk)}`));
+  if (name === "disk" && weightsOnDisk) {
+    legend.append(element("li", "weights", `weights in their files ${size(weightsOnDisk)}`));
+  }
   const parts = groups.map(([group, held]) => [group, held / Math.max(budget, bytes)]);
   return gauge(TIERS[name], budget ? `${size(bytes)} of ${size(budget)}` : "not used", parts, legend);
 }
@@ -116,7 +119,8 @@ function draw(now, before) {
   byId("experts").textContent = percent(now.expert_hit_rate);
   byId("state").textContent = now.asleep ? "asleep" : now.running.length ? "working" : "ready";
   byId("tiers").replaceChildren(...now.tiers.map((each) => tier(each, now.weights_on_disk_bytes)));
-  byId("requests").replaceChildren(...now.running.map(request), `${now.running.length} running, ${now.waiting} waiting`);
+  const counts = `${now.running.length} running, ${now.waiting} waiting`;
+  byId("requests").replaceChildren(...now.running.map(request), counts);
 }
 
 async function watch() {

@@ -160,7 +160,10 @@ fn entry(message: &Message, tool: Option<&str>, dialect: Dialect) -> Value {
         entry[key] = message.reasoning.as_str().into();
     }
     if !message.tool_calls.is_empty() {
-        let call = |ToolCall { id, name, arguments }: &ToolCall| json!({"type": "function", "id": id, "function": {"name": name, "arguments": arguments}});
+        let call = |ToolCall { id, name, arguments }: &ToolCall| {
+            let function = json!({"name": name, "arguments": arguments});
+            json!({"type": "function", "id": id, "function": function})
+        };
         entry["tool_calls"] = message.tool_calls.iter().map(call).collect();
     }
     if message.role == "tool" {

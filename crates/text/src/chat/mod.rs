@@ -1,7 +1,7 @@
 //! Tools and reasoning: how each family is told of them, held to them, and understood.
 //!
-//! A [`crate::ChatTemplate`] turns a [`Conversation`] into a [`Prompt`], whose [`ReplyParser`] then turns the reply's text into
-//! [`Piece`]s. What differs between families is in [`Dialect`].
+//! A [`crate::ChatTemplate`] turns a [`Conversation`] into a [`Prompt`], whose [`ReplyParser`] then turns the reply's
+//! text into [`Piece`]s. What differs between families is in [`Dialect`].
 
 mod arguments;
 pub(crate) mod history;

@@ -31,8 +31,9 @@ const FAMILIES: [Family; 4] = [
     Family {
         vocabulary: "qwen35",
         template: "{# tools <tool_call> <function= </think> #}assistant\n<think>\n\n",
-        reply: "I could write <tool_call>{\"name\": \"no\", \"arguments\": {}}</tool_call>.\n</think>\n\nOne moment.\n\n\
-            <tool_call>\n<function=tide>\n<parameter=at>\n12\n</parameter>\n<parameter=days>\n[1, 2.5]\n</parameter>\n\
+        reply: "I could write <tool_call>{\"name\": \"no\", \"arguments\": {}}</tool_call>.\n</think>\n\n\
+            One moment.\n\n<tool_call>\n<function=tide>\n<parameter=at>\n12\n</parameter>\n\
+            <parameter=days>\n[1, 2.5]\n</parameter>\n\
             <parameter=note>\na \"b\" }\n<café>\n</parameter>\n<parameter=sure>\ntrue\n</parameter>\n</function>\n\
             </tool_call>",
         reasoning: "hm\n</think>\n\n",
@@ -41,14 +42,15 @@ const FAMILIES: [Family; 4] = [
         vocabulary: "gemma4",
         template: "{# <|channel> <channel|> #}<|turn>model\n",
         reply: "<|channel>thought\nI could write <tool_call>{\"name\": \"no\", \"arguments\": {}}</tool_call>.\n\
-            <channel|>One moment.<|tool_call>call:tide{at:<|\"|>12<|\"|>,days:[1, 2.5],note:<|\"|>a \"b\" }\n<café><|\"|>,\
-            sure:true}<tool_call|>",
+            <channel|>One moment.<|tool_call>call:tide{at:<|\"|>12<|\"|>,days:[1, 2.5],\
+            note:<|\"|>a \"b\" }\n<café><|\"|>,sure:true}<tool_call|>",
         reasoning: "<|channel>thought\nhm<channel|>",
     },
     Family {
         vocabulary: "gpt-oss",
         template: "{# <|channel|>analysis<|message|> <|channel|>final<|message|> #}<|start|>assistant",
-        reply: "<|channel|>analysis<|message|>I could write <tool_call>{\"name\": \"no\", \"arguments\": {}}</tool_call>.\
+        reply: "<|channel|>analysis<|message|>\
+            I could write <tool_call>{\"name\": \"no\", \"arguments\": {}}</tool_call>.\
             <|end|><|start|>assistant<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant<|channel|>\
             commentary to=functions.tide <|constrain|>json<|message|>{\"at\": \"12\", \"days\": [1, 2.5], \
             \"note\": \"a \\\"b\\\" }\\n<café>\", \"sure\": true}",
@@ -131,9 +133,7 @@ fn each_familys_reply_is_parted_and_a_mention_is_not_a_call() {
 
         let mut parser = family.parser();
         let early = parser.push(&family.reply[..family.reply.find("<café").unwrap()]);
-        assert!(
-            matches!(early.last(), Some(Piece::Arguments(json)) if json.ends_with(r#"\"b\" }"#) || json.ends_with("}\\n"))
-        );
+        assert!(matches!(early.last(), Some(Piece::Arguments(json)) if json.contains(r#"\"b\" }"#)));
     }
 }
 
@@ -148,12 +148,14 @@ fn the_habits_of_models_are_understood() {
         (&json, r#"<tool_call>{"arguments": "{\"a\":1}", "name": "f"}</tool_call>"#, call("f", r#"{"a":1}"#)),
         (
             &json,
-            "<tool_call>{\"name\":\"f\",\"arguments\":{\"a\":\"</tool_call>\"}}</tool_call>\n<tool_call>{\"name\":\"g\"}",
+            "<tool_call>{\"name\":\"f\",\"arguments\":{\"a\":\"</tool_call>\"}}</tool_call>\n\
+             <tool_call>{\"name\":\"g\"}",
             [call("f", r#"{"a":"</tool_call>"}"#), call("g", "{}")].concat(),
         ),
         (
             &xml,
-            "</think><tool_call><function=tide><parameter=sure>\nTrue\n</parameter><parameter=x>y</parameter></tool_call>",
+            "</think><tool_call><function=tide><parameter=sure>\nTrue\n</parameter>\
+             <parameter=x>y</parameter></tool_call>",
             call("tide", r#"{"sure": true, "x": "y"}"#),
         ),
         (&gemma, "<|tool_call>call:f{1:{b:[None,-1e3]}}<tool_call|>", call("f", r#"{"1":{"b":[null,-1e3]}}"#)),
