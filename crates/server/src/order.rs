@@ -117,7 +117,8 @@ impl Order {
             check(&prompt, shared.context).map_err(|error| Failure::of_input(self.prompt_field, error))?;
             tokens += prompt.len();
             let (top_logprobs, logit_bias) = (logprobs.map_or(0, |best| best.max(1)), self.logit_bias.clone());
-            let request = Request { max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, prompt };
+            let request =
+                Request { max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, ..Request::new(prompt) };
             let (request, parser) = (Arc::new(request), parser.stopping_at(&self.stops));
             let choice =
                 |number| Choice { request: request.clone(), number, parser: parser.clone(), adapter, logprobs };
