@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::OnceLock;
 
 use outcore_ops::history::{HistoryTask, SEGMENT_PAGES};
 use outcore_ops::layout::{SEGMENT, STRIP};
@@ -145,18 +146,21 @@ impl Helper {
 
     /// Returns each part's rows in turn.
     fn project(&mut self, parts: &[Part]) -> Vec<f32> {
-        let key = |part: &Part, input: &[f32]| (input.as_ptr(), Form::of(part.matrix.kind));
-        let mut encoded = BTreeMap::new();
-        for (part, &input) in parts.iter().flat_map(|part| part.inputs.iter().map(move |input| (part, input))) {
-            encoded.entry(key(part, input)).or_insert_with(|| {
-                let Some(form) = Form::of(part.matrix.kind) else { return input.to_vec() };
+        let key = |part: &Part, input: &[f32]| (input.as_ptr().addr(), Form::of(part.matrix.kind));
+        let rows = parts.iter().flat_map(|part| part.inputs.iter().map(move |&input| (key(part, input), input)));
+        let encoded: BTreeMap<_, _> = rows.map(|(key, input)| (key, (input, OnceLock::new()))).collect();
+        let tasks: Vec<_> = encoded.iter().collect();
+        self.pool.run(tasks.len(), &|task, _| {
+            let (&(_, form), &(input, ref words)) = tasks[task];
+            words.get_or_init(|| {
+                let Some(form) = form else { return input.to_vec() };
                 let mut words = vec![0.0; self.kernels.encoded_bytes(form, input.len()) / size_of::<f32>()];
                 self.kernels.encode(form, input, bytemuck::cast_slice_mut(&mut words));
                 words
             });
-        }
-        let forms =
-            |part: &Part| part.inputs.iter().map(|row| bytemuck::cast_slice(&encoded[&key(part, row)])).collect();
+        });
+        let form = |key| bytemuck::cast_slice(encoded[&key].1.get().expect("each row has been encoded"));
+        let forms = |part: &Part| part.inputs.iter().map(|row| form(key(part, row))).collect();
         let inputs: Vec<Vec<&[u8]>> = parts.iter().map(forms).collect();
         let rows: Vec<usize> = (0..inputs.iter().map(Vec::len).max().unwrap_or(0)).collect();
 

@@ -161,7 +161,7 @@ fn a_familys_variants_are_refused_by_name() {
         ("qwen2", "quantization_config", json!({"load_in_4bit": true}), &["bitsandbytes", "GGUF"]),
         ("qwen2", "quantization", json!({"bits": 4, "group_size": 64}), &["MLX", "GGUF"]),
         ("qwen35", "quantization_config", json!({"quant_method": "gptq"}), &["gptq", "GGUF"]),
-        ("qwen35", "linear_num_key_heads", json!(4), &["linear_attn", "shape"]),
+        ("qwen35", "linear_num_key_heads", json!(2), &["linear_attn", "shape"]),
         ("internlm2", "num_key_value_heads", json!(4), &["wqkv", "shape"]),
     ];
     for (name, key, value, words) in cases {

@@ -101,7 +101,9 @@ fn rope_scalings_give_the_frequencies_of_transformers() {
         else {
             continue;
         };
-        let rope = &outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap().ropes[0];
+        // Where layers with a window have a RoPE of their own, it is the other that is scaled.
+        let graph = outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap();
+        let rope = &graph.ropes[graph.full_attentions().next().map_or(0, |layer| layer.heads.rope.0)];
         assert_eq!(rope.frequencies.len(), frequencies.len());
         for (ours, theirs) in rope.frequencies.iter().zip(&frequencies).chain([(&rope.magnitude, &magnitude)]) {
             assert!((ours / theirs - 1.0).abs() < 1e-6, "{name}: {ours} is not {theirs}");
