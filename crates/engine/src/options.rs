@@ -124,6 +124,9 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// Rates to plan with, in place of measured ones.
     pub rates: Option<Rates>,
+    /// For tests, where it takes most of a tiny model's time.
+    #[doc(hidden)]
+    pub skip_self_check: bool,
     /// For tests: has slabs refused once this much of VRAM, or of RAM, has been allocated.
     #[doc(hidden)]
     pub refuse_after: [Option<Bytes>; 2],
@@ -161,6 +164,7 @@ impl Default for Options {
             packing: true,
             cache_dir: None,
             rates: None,
+            skip_self_check: false,
             refuse_after: [None; 2],
             lose_device_after: None,
         }

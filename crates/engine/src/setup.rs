@@ -185,6 +185,9 @@ impl Setup {
     pub(crate) fn prepare(&mut self, progress: Progress) -> Result<(), Error> {
         self.pack(Survey::Whole, progress)?;
         let Processor::Gpu(gpu, description) = &mut self.processor else { return Ok(()) };
+        if self.options.skip_self_check {
+            return Ok(());
+        }
         let check = SelfCheck::new(Probe::like(&self.model.graph), &mut Cpu::new(self.options.isa(), 1)?)?;
         match check.settle(&mut **gpu, &mut self.notices) {
             Err(error) if self.options.device == Device::Auto => {

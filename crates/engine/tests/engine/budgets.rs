@@ -66,7 +66,7 @@ fn the_least_ram_finishes_a_full_context() {
 #[test]
 fn the_least_vram_and_ram_finish_a_full_context() {
     in_own_process(|| {
-        let options = Options { vram: Some(Bytes::mib(1024)), ..lavapipe() };
+        let options = Options { vram: Some(Bytes::mib(1024)), skip_self_check: false, ..lavapipe() };
         fill_the_context(load_at_minimum(&open(&tiny("qwen3moe")), options));
     });
 }

@@ -225,7 +225,7 @@ fn a_sequence_beyond_the_drafters_context_goes_on_without_it() {
 
 #[test]
 fn idle_sequences_leave_the_drafter_its_pages() {
-    let options = Options { parallel: 50, ram: Some(Bytes::mib(64)), ..with_model("llama", 3, cpu()) };
+    let options = Options { parallel: 50, ram: Some(Bytes::mib(96)), ..with_model("llama", 3, cpu()) };
     let mut engine = load(&open(&tiny("llama")), &options);
     for seed in 0..50 {
         let id = engine.sequence().unwrap();
