@@ -190,11 +190,12 @@ pub unsafe extern "C" fn outcore_restore(
     length: usize,
     sequence_or_prefix: Option<&mut u64>,
 ) -> outcore_status {
-    // SAFETY: the crate's rule.
     making(engine, sequence_or_prefix, |engine| {
-        match engine.restore(&mut unsafe { list(bytes, length, "the bytes") }?)? {
-            Restored::Sequence(id) => Ok(u64::from(id)),
-            Restored::Prefix(id) => Ok(id.into()),
-        }
+        // SAFETY: the crate's rule.
+        let mut bytes = unsafe { list(bytes, length, "the bytes") }?;
+        Ok(match engine.restore(&mut bytes)? {
+            Restored::Sequence(id) => u64::from(id),
+            Restored::Prefix(id) => id.into(),
+        })
     })
 }

@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use crate::error::within;
 use crate::{Engine, Error, Event, SequenceId};
 
-type Events = Vec<(SequenceId, Event)>;
+type Outcome = Result<Vec<(SequenceId, Event)>, Error>;
 
 /// Owns an [`Engine`], and takes each of its steps a few layers at a time on a thread. That changes no bit.
 ///
@@ -30,7 +30,7 @@ type Events = Vec<(SequenceId, Event)>;
 pub struct Stepper {
     /// It is locked while a step is under way.
     engine: Arc<Mutex<Engine>>,
-    step: Option<(Arc<Gate>, JoinHandle<Result<Events, Error>>)>,
+    step: Option<(Arc<Gate>, JoinHandle<Outcome>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

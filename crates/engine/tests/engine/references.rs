@@ -60,7 +60,10 @@ fn tiny_models_match_on_the_cpu() {
 
 #[test]
 fn tiny_models_match_on_lavapipe() {
-    tiny_models_match(&[&TINY[..], &["gemma4moe", "gpt-oss", "qwen35"]].concat(), &Options { skip_self_check: false, ..lavapipe() });
+    tiny_models_match(
+        &[&TINY[..], &["gemma4moe", "gpt-oss", "qwen35"]].concat(),
+        &Options { skip_self_check: false, ..lavapipe() },
+    );
 }
 
 #[test]
