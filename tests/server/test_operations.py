@@ -111,7 +111,9 @@ def detach(tmp_path):
     def start(*flags, **variables):
         done = outcore(tmp_path, "serve", *flags, "--detach", "--port", 0, "--device", "cpu", **variables)
         assert done.returncode == 0, done.stderr
-        return Endpoint(done.stdout.strip())
+        server = Endpoint(done.stdout.strip())
+        assert f"`outcore stop --port {server.port}`" in done.stderr
+        return server
 
     yield start
     outcore(tmp_path, "stop", "--all")

@@ -105,7 +105,9 @@ def test_any_value_anywhere_gets_an_answer_or_a_400_that_names_its_field(serve):
 
 def test_what_cannot_be_honoured_is_refused_by_name(serve):
     server, broken = serve(), {"type": "string", "pattern": "("}
-    forced = {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": broken}}}}]}
+    function = {"name": "f", "parameters": {"properties": {"a": broken}}}
+    server.ok(CHAT, GOOD[CHAT] | {"tools": [{"function": function}], "tool_choice": "required"})
+    forced = {"tools": [{"type": "function", "function": function | {"strict": True}}]}
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     for path, fields, name in [
         (CHAT, {"temperature": 2.1}, "temperature"),
@@ -135,6 +137,26 @@ def test_what_cannot_be_honoured_is_refused_by_name(serve):
     server.ok(PLAIN, GOOD[PLAIN] | {"unknown": '",' * 600_000})
     assert "16 MiB" in refusal(server, MESSAGES, b" " * (17 << 20), 413)
     assert refusal(server, MESSAGES + "/batches", {}, 404) and refusal(server, CHAT, None, 405)
+
+
+def test_each_route_honours_the_names_that_the_others_have(serve):
+    server, endless = serve(), {"ignore_eos": True}
+    assert server.ok(RESPONSES, endless | {"input": "a", "max_tokens": 2})["usage"]["output_tokens"] == 2
+    assert server.ok(PLAIN, endless | {"prompt": "a", "max_completion_tokens": 2})["usage"]["completion_tokens"] == 2
+    fixed = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 123}}}, "max_tokens": 20}
+    assert server.ok(RESPONSES, fixed | {"input": "a"})["output"][-1]["content"][0]["text"] == "123"
+    assert server.ok(MESSAGES, fixed | {"messages": HELLO, "stop": ["2"]})["stop_sequence"] == "2"
+
+
+def test_a_name_and_a_refusal_reach_the_template_and_a_cut_call_is_not_text(serve, tmp_path):
+    template = tmp_path / "template"
+    template.write_text("{% for it in messages %}[{{ it.name }}:{{ it.content }}]{% endfor %}")
+    server = serve("--chat-template-file", template)
+    messages = [{"role": "user", "name": "Ann", "content": "a"}, {"role": "assistant", "refusal": "no"}]
+    assert server.ok("/apply-template", {"messages": messages})["prompt"] == "[Ann:a][:no]"
+    forced = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 3}
+    (choice,) = server.ok(CHAT, forced)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "length")
 
 
 def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_agents_match(serve):

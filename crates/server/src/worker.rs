@@ -191,10 +191,11 @@ impl<'a> Worker<'a> {
 
     /// Answers first, since finishing may wait for the cache on disk.
     fn end(&mut self, id: SequenceId, mut running: Running) {
-        let pieces = running.task.choice.parser.finish();
-        running.tell(pieces);
         let (stop, cached_tokens) =
             self.engine.answer(id).map_or((Stop::Cancelled, 0), |it| (it.stop, it.cached_tokens));
+        let parser = &mut running.task.choice.parser;
+        let pieces = if matches!(stop, Stop::End) { parser.finish() } else { parser.cut_short() };
+        running.tell(pieces);
         let Running { task, progress, reasoning_tokens, stopped, .. } = running;
         let reason = match (stopped, stop) {
             (Some(reason), _) => Ok(reason),

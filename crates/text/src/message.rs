@@ -13,6 +13,9 @@ pub struct Message {
     pub role: String,
     #[serde(deserialize_with = "content")]
     pub content: String,
+    /// Who speaks, where several have one role.
+    #[serde(skip)]
+    pub name: String,
     /// What an assistant thought first.
     #[serde(skip)]
     pub reasoning: String,

@@ -71,10 +71,11 @@ impl ChatTemplate {
     pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
         let input = self.input(conversation)?;
         let (text, opening) = self.text(&input)?;
+        let (grammar, enforced) = rules::grammar(tokenizer, self.dialect, opening, conversation)?;
         Ok(Prompt {
-            grammar: rules::grammar(tokenizer, self.dialect, opening, conversation)?,
+            grammar,
             ids: self.ids(tokenizer, input, &text)?,
-            parser: ReplyParser::new(self.dialect, opening, conversation),
+            parser: ReplyParser::new(self.dialect, opening, conversation, &enforced),
         })
     }
 

@@ -94,7 +94,10 @@ pub fn serve(args: Args) -> Result<()> {
     if args.detach && !servers::is_detached() {
         drop(model);
         let (line, log) = servers::detach(args.port)?;
-        terminal::note(format_args!("`outcore stop` ends it, and its log is {}", log.display()));
+        // With port 0, only the URL has the real one. That is the line, or one of its JSON's strings.
+        let port = line.split('"').find_map(|part| part.strip_prefix("http://")?.rsplit(':').next()?.parse().ok());
+        let port = port.unwrap_or(args.port);
+        terminal::note(format_args!("`outcore stop --port {port}` ends it, and its log is {}", log.display()));
         return Ok(terminal::print_line(line)?);
     }
     let template = match super::run::template(&model, source) {

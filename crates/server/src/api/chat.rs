@@ -13,7 +13,7 @@ use crate::order::{MAX_CHOICES, Order, Source};
 const NAMES: Names = Names {
     prompt: "messages",
     schema: "response_format",
-    max_tokens: &["max_completion_tokens", "max_tokens", "n_predict"],
+    max_tokens: "max_completion_tokens",
     stop: "stop",
     hottest: 2.0,
 };
@@ -43,10 +43,13 @@ fn message(field: &Field) -> Read<Message> {
         let function = call.get("function");
         reading::tool_call(&call.get("id"), &function.get("name"), &function.get("arguments"))
     };
+    let texts = [reading::content(&content)?, field.get("refusal").text_or_empty()?.into()];
+    let texts: Vec<String> = texts.into_iter().filter(|text| !text.is_empty()).collect();
     Ok(Message {
+        name: field.get("name").text_or_empty()?.into(),
         reasoning: field.any(&["reasoning_content", "reasoning"]).text_or_empty()?.into(),
         tool_calls: field.get("tool_calls").objects()?.iter().map(call).collect::<Read<_>>()?,
-        ..Message::new(role, reading::content(&content)?)
+        ..Message::new(role, texts.join("\n"))
     })
 }
 

@@ -10,13 +10,8 @@ use crate::answer::{Answer, Change, Kind, Logprob, Reply};
 use crate::field::{Field, Read};
 use crate::order::{MAX_CHOICES, Order, Raw, Source};
 
-const NAMES: Names = Names {
-    prompt: "prompt",
-    schema: "response_format",
-    max_tokens: &["max_tokens", "n_predict"],
-    stop: "stop",
-    hottest: 2.0,
-};
+const NAMES: Names =
+    Names { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", stop: "stop", hottest: 2.0 };
 /// OpenAI's, for this route alone.
 const DEFAULT_TOKENS: usize = 16;
 
@@ -89,7 +84,7 @@ impl Api for Completions {
         });
         let api = Self { streams_usage: streams_usage(body)?, echoes: echoes.collect() };
         let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::response_format(body)?))?;
-        let max_tokens = order.max_tokens.or(body.any(NAMES.max_tokens).is_absent().then_some(DEFAULT_TOKENS));
+        let max_tokens = order.max_tokens.or(reading::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
         Ok((api, Order { choices, logprobs, max_tokens, ..order }))
     }
 

@@ -14,7 +14,7 @@ use crate::order::{Order, Source};
 const NAMES: Names = Names {
     prompt: "messages",
     schema: "output_config.format",
-    max_tokens: &["max_tokens"],
+    max_tokens: "max_tokens",
     stop: "stop_sequences",
     hottest: 1.0,
 };
@@ -92,11 +92,12 @@ fn read(body: &Field, shared: &Shared) -> Read<(Messages, Order)> {
         _ => Ok(None),
     };
     let (format, thinking) = (body.get("output_config").section()?.get("format"), body.get("thinking").section()?);
+    let schema = reading::format(&if format.is_absent() { body.get("output_format") } else { format })?;
     let mut conversation = Conversation {
         continues: messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty()),
         messages,
         tools: reading::tools(body, shared, custom)?,
-        schema: reading::format(&if format.is_absent() { body.get("output_format") } else { format })?,
+        schema: schema.or(reading::response_format(body)?),
         variables: variables(body, &thinking)?,
         ..Conversation::default()
     };

@@ -60,13 +60,17 @@ pub(crate) fn token_ids(list: &Field, vocabulary: usize) -> Read<Vec<u32>> {
     list.list()?.map(|id| Ok(id.count(0, vocabulary - 1)?.ok_or_else(|| id.wants("an id"))? as u32)).collect()
 }
 
-/// How an API differs in the fields that all have.
+/// How an API differs in the fields that all have. Where a request lacks one, another API's name for it counts.
 pub(super) struct Names {
     pub prompt: &'static str,
     pub schema: &'static str,
-    pub max_tokens: &'static [&'static str],
+    pub max_tokens: &'static str,
     pub stop: &'static str,
     pub hottest: f64,
+}
+
+pub(super) fn limit<'a>(body: &Field<'a>, names: &Names) -> Field<'a> {
+    body.any(&[names.max_tokens, "max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"])
 }
 
 /// An order for one choice, with no logprobs.
@@ -74,13 +78,13 @@ pub(super) fn order(body: &Field, shared: &Shared, names: &Names, source: Source
     refuse_unless(body, UNSUPPORTED)?;
     let (settings, model) = (&shared.settings, body.get("model").text_or_empty()?);
     let named = settings.named_adapters.iter().find(|(name, _)| name == model);
-    let limit = body.any(names.max_tokens);
+    let (limit, format) = (limit(body, names), body.any(&["response_format", "json_schema"]));
     // For llama.cpp's clients, -1 is no limit.
     let max_tokens = if *limit.value == -1 { None } else { limit.count(0, usize::MAX)?.or(settings.max_tokens) };
     Ok(Order {
         source,
         prompt_field: names.prompt,
-        schema_field: names.schema,
+        schema_field: if format.is_absent() { names.schema } else { "response_format" },
         model: named.map_or(&settings.name, |(name, _)| name).clone(),
         adapter: named.map(|&(_, index)| index).or(settings.adapter),
         choices: 1,
@@ -89,7 +93,7 @@ pub(super) fn order(body: &Field, shared: &Shared, names: &Names, source: Source
         ignore_eos: body.get("ignore_eos").flag(false)?,
         logit_bias: logit_bias(&body.get("logit_bias"))?,
         logprobs: None,
-        stops: stops(&body.get(names.stop))?,
+        stops: stops(&body.any(&[names.stop, "stop", "stop_sequences"]))?,
         stream: body.get("stream").flag(false)?,
     })
 }

@@ -12,7 +12,7 @@ use crate::field::{Field, Read};
 use crate::order::{Order, Source};
 
 const NAMES: Names =
-    Names { prompt: "input", schema: "text.format", max_tokens: &["max_output_tokens"], stop: "stop", hottest: 2.0 };
+    Names { prompt: "input", schema: "text.format", max_tokens: "max_output_tokens", stop: "stop", hottest: 2.0 };
 const STORED: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 
 pub(crate) struct Responses {
@@ -131,7 +131,7 @@ impl Api for Responses {
         let mut conversation = Conversation {
             messages: messages(body)?,
             tools: reading::tools(body, shared, function)?,
-            schema: reading::format(&text.get("format"))?,
+            schema: reading::format(&text.get("format"))?.or(reading::response_format(body)?),
             variables: reading::variables(body, &reasoning.get("effort"))?,
             ..Conversation::default()
         };

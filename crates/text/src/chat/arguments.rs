@@ -97,6 +97,8 @@ impl Object {
 pub(super) struct Parameters {
     /// The function's.
     schema: Value,
+    /// Whether a grammar holds the call to that, so that all but plain strings are written as JSON.
+    enforced: bool,
     count: usize,
     at: At,
 }
@@ -117,8 +119,13 @@ const PARAMETER: &str = "<parameter=";
 const PARAMETER_ENDS: [&str; 2] = ["\n</parameter>", "</parameter>"];
 
 impl Parameters {
-    pub fn new(schema: Value) -> Self {
-        Self { schema, ..Self::default() }
+    pub fn new(schema: Value, enforced: bool) -> Self {
+        Self { schema, enforced, ..Self::default() }
+    }
+
+    /// Whether all that have started have ended.
+    pub fn are_whole(&self) -> bool {
+        matches!(self.at, At::Between)
     }
 
     /// Adds to `out`, which has the opening brace. Once they have ended, returns the mark that ended them.
@@ -127,7 +134,7 @@ impl Parameters {
             self.at = match &mut self.at {
                 At::Between => match input.until(&[PARAMETER, "</function>", "</tool_call>"]).1 {
                     Some(PARAMETER) => At::Key,
-                    mark => return mark.or(input.ended.then_some("")).inspect(|_| out.push('}')),
+                    mark => return mark.inspect(|_| out.push('}')),
                 },
                 At::Key => {
                     let key = input.through(">")?.trim().to_owned();
@@ -137,7 +144,8 @@ impl Parameters {
                 }
                 At::Start(key) => {
                     input.strip(0, "\n")?;
-                    if is_plain_text(&self.schema["properties"][&*key]) {
+                    let own = &self.schema["properties"][&*key];
+                    if is_plain_text(own) || !self.enforced && own["type"] == "string" {
                         out.push('"');
                         At::Text
                     } else {
@@ -155,7 +163,7 @@ impl Parameters {
                     let (text, mark) = input.until(&PARAMETER_ENDS);
                     *whole += &text;
                     mark?;
-                    *out += &typed(whole, &self.schema["properties"][&*key]);
+                    *out += &typed(whole, &self.schema["properties"][&*key], self.enforced);
                     At::Between
                 }
             };
@@ -169,8 +177,9 @@ pub(super) fn is_plain_text(schema: &Value) -> bool {
     schema["type"] == "string" && schema.as_object().is_some_and(|it| it.keys().all(|key| NEUTRAL.contains(&&**key)))
 }
 
-/// A value's JSON. It is a string unless it reads as something that its schema allows.
-fn typed(text: &str, schema: &Value) -> String {
+/// A value's JSON. Unless a grammar wrote it as JSON, it is a string, with any quotation marks that it has, or
+/// something else that its schema allows.
+fn typed(text: &str, schema: &Value, is_json: bool) -> String {
     let branches = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten().chain([schema]);
     let listed = branches.flat_map(|it| it["type"].as_array().map_or(std::slice::from_ref(&it["type"]), |all| all));
     let types: Vec<&str> = listed.filter_map(Value::as_str).collect();
@@ -178,11 +187,11 @@ fn typed(text: &str, schema: &Value) -> String {
         Value::Null => types.contains(&"null"),
         Value::Bool(_) => types.contains(&"boolean"),
         Value::Number(_) => types.contains(&"number") || types.contains(&"integer"),
-        Value::String(_) => true,
         _ => types.iter().any(|&kind| kind != "string" && kind != "null") || schema.to_string().contains("$ref"),
     };
     match literal(text.trim()) {
-        Some((json, value)) if !types.contains(&"string") || allowed(&value) => json.into(),
+        Some((json, _)) if is_json => json.into(),
+        Some((json, value)) if !value.is_string() && (!types.contains(&"string") || allowed(&value)) => json.into(),
         _ => Value::from(text).to_string(),
     }
 }

@@ -13,6 +13,8 @@ pub(crate) struct Tolerance {
     pub late_system: bool,
     /// Two messages of one role in a row.
     pub repeats: bool,
+    /// A turn of the assistant's before any of the user's.
+    pub assistant_first: bool,
 }
 
 impl Tolerance {
@@ -22,10 +24,12 @@ impl Tolerance {
             let messages = roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": text(index)}));
             render(messages.collect()).is_some_and(|prompt| (0..roles.len()).all(|index| prompt.contains(&text(index))))
         };
+        let system = keeps(&["system", "user"]);
         Self {
-            system: keeps(&["system", "user"]),
+            system,
             late_system: keeps(&["system", "user", "assistant", "system", "user"]),
             repeats: keeps(&["user", "user"]),
+            assistant_first: keeps(&["assistant", "user"]) && (!system || keeps(&["system", "assistant", "user"])),
         }
     }
 }
@@ -71,8 +75,14 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
         } else {
             joins &= message.role != "tool";
         }
+        if message.role == "assistant" && !tolerance.assistant_first && kept.iter().all(is_system) {
+            kept.push(Message::new("user", ""));
+        }
         match kept.last_mut().filter(|last| joins && last.role == message.role && last.tool_calls.is_empty()) {
             Some(last) => {
+                if !message.name.is_empty() && message.name != last.name {
+                    message.content.insert_str(0, &format!("{}: ", message.name));
+                }
                 last.content = paragraphs([&*last.content, &*message.content]);
                 last.tool_calls = message.tool_calls;
             }
@@ -143,8 +153,8 @@ fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
         let mut reasoning = paragraphs([&*message.reasoning, &*std::mem::take(&mut message.content)]);
         for call in message.tool_calls {
             let result = results.iter().position(|it| it.tool_call_id == call.id).map(|at| results.remove(at));
-            let reasoning = std::mem::take(&mut reasoning);
-            out.push(Message { reasoning, tool_calls: vec![call], ..Message::new("assistant", "") });
+            let (reasoning, name) = (std::mem::take(&mut reasoning), message.name.clone());
+            out.push(Message { reasoning, name, tool_calls: vec![call], ..Message::new("assistant", "") });
             out.extend(result);
         }
         out.extend(results);
@@ -155,6 +165,9 @@ fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
 /// Templates ask whether a key is there, so those without a value are left out.
 fn entry(message: &Message, tool: Option<&str>, dialect: Dialect) -> Value {
     let mut entry = json!({"role": message.role, "content": message.content});
+    if !message.name.is_empty() {
+        entry["name"] = message.name.as_str().into();
+    }
     if !message.reasoning.is_empty() {
         let key = if dialect.calls == Calls::Harmony { "thinking" } else { "reasoning_content" };
         entry[key] = message.reasoning.as_str().into();

@@ -27,7 +27,12 @@ pub enum Piece {
 pub struct ReplyParser {
     dialect: Dialect,
     tools: Arc<[Tool]>,
+    /// For each tool, whether a grammar holds its calls to its parameters.
+    enforced: Arc<[bool]>,
+    must_call: bool,
     one_call: bool,
+    /// Whether a limit ended the reply, and not the model.
+    cut: bool,
     stops: Arc<[String]>,
     state: State,
     input: Scanner,
@@ -68,16 +73,17 @@ fn pattern(source: &str) -> Regex {
 }
 
 impl ReplyParser {
-    pub(crate) fn new(dialect: Dialect, opening: Opening, conversation: &Conversation) -> Self {
-        let Conversation { tools, one_call, continues, .. } = conversation;
+    pub(crate) fn new(dialect: Dialect, opening: Opening, conversation: &Conversation, enforced: &[bool]) -> Self {
+        let Conversation { ref tools, must_call, one_call, continues, .. } = *conversation;
         let state = match opening {
             Opening::Free if dialect.calls == Calls::Harmony => State::Head,
             Opening::Free => State::Start,
             Opening::Reasoning => State::Reasoning,
             Opening::Answer => State::Text,
         };
-        let space = (*continues || dialect.reasoning.is_none() || opening == Opening::Free).then(String::new);
-        Self { dialect, tools: tools.as_slice().into(), one_call: *one_call, state, space, ..Self::default() }
+        let space = (continues || dialect.reasoning.is_none() || opening == Opening::Free).then(String::new);
+        let (tools, enforced) = (tools.as_slice().into(), enforced.into());
+        Self { dialect, tools, enforced, must_call, one_call, state, space, ..Self::default() }
     }
 
     /// Ends the reply where its text, but not its reasoning or a call, has one of these. Empty ones do not count.
@@ -105,6 +111,13 @@ impl ReplyParser {
         self.end_text();
         self.state = State::Stopped;
         std::mem::take(&mut self.pieces)
+    }
+
+    /// Returns the rest, when a limit has ended the reply. A call stays open, or is dropped if its arguments have not
+    /// started.
+    pub fn cut_short(&mut self) -> Vec<Piece> {
+        self.cut = true;
+        self.finish()
     }
 
     /// Gives `None` when it needs more text.
@@ -146,7 +159,12 @@ impl ReplyParser {
             }
             State::Parameters(parameters) => {
                 let mut json = String::new();
-                let mark = parameters.read(&mut self.input, &mut json);
+                let mut mark = parameters.read(&mut self.input, &mut json);
+                // A model may end its reply without closing the function.
+                if mark.is_none() && self.input.ended && !self.cut && parameters.are_whole() {
+                    json.push('}');
+                    mark = Some(close);
+                }
                 self.emit(Piece::Arguments, json);
                 self.end_call(if mark? == close { State::Text } else { State::Tail })
             }
@@ -168,18 +186,19 @@ impl ReplyParser {
     /// Reads up to a call's arguments.
     fn head(&mut self) -> Option<()> {
         let [open, close] = self.dialect.call_marks();
-        let head = match self.dialect.calls {
-            Calls::Xml => &XML_HEAD,
-            Calls::Gemma => &GEMMA_HEAD,
-            _ => &JSON_HEAD,
+        let (head, lead) = match self.dialect.calls {
+            Calls::Xml => (&XML_HEAD, "<function="),
+            Calls::Gemma => (&GEMMA_HEAD, "call:"),
+            _ => (&JSON_HEAD, "{"),
         };
         if let Some((length, name)) = head.captures(&self.input.text).map(|it| (it[0].len(), it[1].to_owned())) {
-            let schema = self.tools.iter().find(|tool| tool.name() == name).map(|tool| tool.parameters().clone());
+            let tool = self.tools.iter().position(|tool| tool.name() == name);
             self.call(name);
             if self.dialect.calls == Calls::Xml {
                 self.input.take(length);
                 self.emit(Piece::Arguments, "{".into());
-                return self.enter(State::Parameters(Parameters::new(schema.unwrap_or_default())));
+                let parameters = tool.map(|at| Parameters::new(self.tools[at].parameters().clone(), self.enforced[at]));
+                return self.enter(State::Parameters(parameters.unwrap_or_default()));
             }
             self.input.take(length - 1);
             return self.enter(State::Object(Object::default()));
@@ -192,6 +211,10 @@ impl ReplyParser {
         };
         let call: Value = serde_json::from_str(&inside).unwrap_or_default();
         let Some(name) = call["name"].as_str() else {
+            let start = inside.trim_start();
+            if self.cut && end.is_empty() && (start.starts_with(lead) || lead.starts_with(start)) {
+                return None;
+            }
             let space = self.space.replace(String::new()).unwrap_or_default();
             self.text(&format!("{space}{open}{inside}{end}"));
             return self.enter(State::Text);
@@ -251,6 +274,10 @@ impl ReplyParser {
     }
 
     fn text(&mut self, text: &str) {
+        // A forced call has no text around it: this is a part of one of its marks.
+        if self.must_call {
+            return;
+        }
         self.output.text += text;
         let stops = self.stops.clone();
         let (text, stop) = self.output.until(&stops.iter().map(String::as_str).collect::<Vec<_>>());

@@ -9,23 +9,49 @@ use crate::{Error, Grammar, Tokenizer};
 
 const ANY: &str = "/(?s:.*)/";
 
+/// With the grammar comes, for each tool, whether it holds the tool's calls to its parameters.
 pub(crate) fn grammar(
     tokenizer: &Tokenizer,
     dialect: Dialect,
     opening: Opening,
     conversation: &Conversation,
-) -> Result<Option<Grammar>, Error> {
+) -> Result<(Option<Grammar>, Vec<bool>), Error> {
     let Conversation { tools, must_call, schema, continues, .. } = conversation;
+    let mut enforced: Vec<bool> = tools.iter().map(|tool| tool.allowed && (*must_call || tool.strict)).collect();
     if !must_call && schema.is_none() && tools.iter().all(|tool| tool.allowed && !tool.strict) {
-        return Ok(None);
+        return Ok((None, enforced));
     } else if *continues && (*must_call || schema.is_some()) {
         return Err(Error::grammar("the reply has been started already"));
     }
     // A forced call leaves the schema out of the grammar, and it must still be one.
     schema.iter().filter(|_| *must_call).try_for_each(|schema| Grammar::json(tokenizer, schema).map(drop))?;
-    let mut rules = Rules { tokenizer, dialect, lines: Vec::new() };
-    let start = rules.reply(opening, conversation)?;
-    Grammar::lark(tokenizer, &format!("start: {start}\n{}", rules.lines.join("\n"))).map(Some)
+    let compile = |start: &dyn Fn(&mut Rules) -> Result<String, Error>| {
+        let mut rules = Rules { tokenizer, dialect, lines: Vec::new() };
+        let start = start(&mut rules)?;
+        Grammar::lark(tokenizer, &format!("start: {start}\n{}", rules.lines.join("\n")))
+    };
+    if let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &enforced)) {
+        return Ok((Some(grammar), enforced));
+    }
+    // Each tool is compiled alone, to find those that are at fault.
+    for (tool, enforced) in tools.iter().zip(&mut enforced).filter(|(_, enforced)| **enforced) {
+        match compile(&|rules| rules.call(tool, true)) {
+            Err(Error::Grammar(cause)) if tool.strict => {
+                return Err(Error::Grammar(format!("in the strict tool {}, {cause}", tool.name())));
+            }
+            alone => *enforced = alone.is_ok(),
+        }
+    }
+    let grammar = compile(&|rules| rules.reply(opening, conversation, &enforced))?;
+    Ok((Some(grammar), enforced))
+}
+
+/// Whether an object's schema has `properties`, and asks for no key that they lack.
+fn lists_all_keys(schema: &Value) -> bool {
+    const ADDING: [&str; 5] = ["$ref", "allOf", "anyOf", "oneOf", "minProperties"];
+    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    schema.get("properties").is_some_and(|listed| required.all(|key| listed.get(key).is_some()))
+        && ADDING.into_iter().all(|keyword| schema.get(keyword).is_none())
 }
 
 struct Rules<'a> {
@@ -39,10 +65,10 @@ fn quoted(text: &str) -> String {
 }
 
 impl Rules<'_> {
-    fn reply(&mut self, opening: Opening, conversation: &Conversation) -> Result<String, Error> {
+    fn reply(&mut self, opening: Opening, conversation: &Conversation, enforced: &[bool]) -> Result<String, Error> {
         let Conversation { tools, must_call, one_call, schema, .. } = conversation;
-        let allowed = tools.iter().filter(|tool| tool.allowed);
-        let calls = allowed.map(|tool| self.call(tool, *must_call || tool.strict)).collect::<Result<Vec<_>, _>>()?;
+        let allowed = tools.iter().zip(enforced).filter(|(tool, _)| tool.allowed);
+        let calls = allowed.map(|(tool, &strict)| self.call(tool, strict)).collect::<Result<Vec<_>, _>>()?;
         let call = (!calls.is_empty()).then(|| self.rule(calls.join(" | ")));
         if *must_call && call.is_none() {
             return Err(Error::grammar("a call is required, and no tool is allowed"));
@@ -93,10 +119,11 @@ impl Rules<'_> {
             Value::Object(fields) => Value::Object(fields.clone()),
             _ => return Err(Error::grammar("a tool's parameters must be a JSON object")),
         };
+        let closed = lists_all_keys(&schema);
         let fields = schema.as_object_mut().expect("it is an object");
         fields.insert("type".into(), "object".into());
         // A function takes the parameters that it lists.
-        if fields.contains_key("properties") {
+        if closed {
             fields.entry("additionalProperties").or_insert(false.into());
         }
         let name = tool.name();

@@ -104,3 +104,23 @@ fn harmony_gets_each_call_beside_its_result_and_a_started_reply_in_the_final_cha
     conversation.messages.push(Message::new("assistant", "At"));
     assert_eq!(text(source, &tokenizer, &conversation), "[when?][éa][a é][b][b é]<|channel|>final<|message|>At");
 }
+
+#[test]
+fn a_greeting_follows_an_empty_turn_only_where_the_template_needs_one() {
+    let tokenizer = load(&real_folder(SMOLLM2)).unwrap();
+    let messages = [("system", "1"), ("assistant", "2"), ("user", "3")].map(|(role, text)| Message::new(role, text));
+    let render =
+        |source, from: usize| ChatTemplate::new(source, &tokenizer).unwrap().render(&messages[from..]).unwrap();
+    assert_eq!(render(STRICT, 0), "[system: 1][user: ][assistant: 2][user: 3]");
+    assert_eq!(render(STRICT, 1), "[user: ][assistant: 2][user: 3]");
+    assert_eq!(render("{{ messages | map(attribute='content') | join('/') }}", 0), "1/2/3");
+}
+
+#[test]
+fn a_speakers_name_reaches_the_template_or_the_turn_that_it_joins() {
+    let tokenizer = load(&real_folder(SMOLLM2)).unwrap();
+    let messages = ["Ann", "Bo"].map(|name| Message { name: name.into(), ..Message::new("user", "hi") });
+    let render = |source: &str| ChatTemplate::new(source, &tokenizer).unwrap().render(&messages).unwrap();
+    assert_eq!(render("{% for it in messages %}[{{ it.name }} {{ it.content }}]{% endfor %}"), "[Ann hi][Bo hi]");
+    assert_eq!(render(&STRICT.replace("{{ message.role }}", "{{ message.name }}")), "[Ann: hi\n\nBo: hi]");
+}

@@ -272,3 +272,100 @@ fn random_tokens_under_a_forced_call_parse_as_a_valid_call() {
         assert!(tides >= 3, "{}: {tides}", family.template);
     }
 }
+
+/// Requires a call of `f`.
+fn forcing(parameters: Value) -> Conversation {
+    Conversation { tools: vec![tool("f", parameters)], must_call: true, ..conversation() }
+}
+
+#[test]
+fn an_xml_string_loses_its_quotation_marks_only_where_the_grammar_wrote_them() {
+    let (family, tokenizer) = (&FAMILIES[1], FAMILIES[1].tokenizer());
+    let reply = "</think><tool_call><function=f><parameter=a>\n\"use strict\"\n</parameter></function></tool_call>";
+    for (own, is_json_when_forced) in [
+        (json!({"type": "string"}), false),
+        (json!({"type": "string", "format": "path"}), false),
+        (json!({"type": "string", "minLength": 1}), true),
+        (json!({"type": ["string", "null"]}), true),
+        (json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), true),
+    ] {
+        for must_call in [false, true] {
+            let conversation = Conversation { must_call, ..forcing(json!({"properties": {"a": own}})) };
+            let value = if must_call && is_json_when_forced { "use strict" } else { "\"use strict\"" };
+            let pieces = parse(family.prompt(&tokenizer, &conversation).parser, characters(reply));
+            assert_eq!(pieces[1], Piece::Arguments(format!("{{\"a\": {}}}", json!(value))), "{own} {must_call}");
+        }
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_loosens_its_own_tool_unless_that_is_strict() {
+    for family in &FAMILIES {
+        let tokenizer = family.tokenizer();
+        let preamble = "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant";
+        let call = ["One moment.\n\n", "One moment.\n", preamble, "One moment."]
+            .into_iter()
+            .fold(family.reply.to_owned(), |reply, text| reply.replace(text, ""));
+        for own in [
+            json!({"type": "string", "format": "path"}),
+            json!({"type": "string", "pattern": "^(?!b)a+$"}),
+            json!({"type": "array", "uniqueItems": true}),
+            json!({"type": "object", "propertyNames": {"minLength": 2}}),
+            json!({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+        ] {
+            let mut conversation = Conversation { must_call: true, ..conversation() };
+            conversation.tools.push(tool("odd", json!({"properties": {"a": own}})));
+            let prompt = family.prompt(&tokenizer, &conversation);
+            assert!(follows(&prompt, &tokenizer, &call.replace("tide", "odd")), "{own} {call}");
+            assert!(follows(&prompt, &tokenizer, &call) && !follows(&prompt, &tokenizer, &call.replace("2.5", "3")));
+            conversation.tools[2].strict = true;
+            let refused = ChatTemplate::new(family.template, &tokenizer).unwrap().prompt(&tokenizer, &conversation);
+            assert!(refused.unwrap_err().to_string().contains("the strict tool odd"), "{own}");
+        }
+    }
+}
+
+#[test]
+fn parameters_may_ask_for_keys_that_their_properties_lack() {
+    let (family, tokenizer) = (&FAMILIES[0], FAMILIES[0].tokenizer());
+    let part = json!({"properties": {"a": {"type": "integer"}}, "required": ["a"]});
+    for mut parameters in [
+        json!({"required": ["a"]}),
+        json!({"allOf": [part]}),
+        json!({"anyOf": [part]}),
+        json!({"$ref": "#/$defs/part", "$defs": {"part": part}}),
+    ] {
+        parameters["properties"] = json!({});
+        let mut conversation = forcing(parameters.clone());
+        conversation.tools[0].strict = true;
+        let prompt = family.prompt(&tokenizer, &conversation);
+        let call = |json| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {json}}}\n</tool_call>");
+        assert!(follows(&prompt, &tokenizer, &call("{\"a\": 1}")), "{parameters}");
+        assert!(!follows(&prompt, &tokenizer, &call("{}")), "{parameters}");
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_short_is_neither_text_nor_complete() {
+    let calls = [
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}",
+        "</think><tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>",
+        "<|tool_call>call:f{a:1}",
+    ];
+    for (family, call) in FAMILIES.iter().zip(calls) {
+        let (tokenizer, opened) = (family.tokenizer(), call.find("call>").unwrap() + "call>".len());
+        for must_call in [false, true] {
+            let conversation = Conversation { must_call, one_call: true, ..forcing(json!({})) };
+            let parser = family.prompt(&tokenizer, &conversation).parser;
+            for end in if must_call { call.find("><").map_or(0, |at| at + 1) } else { opened }..call.len() {
+                let mut parser = parser.clone();
+                for piece in [parser.push(&call[..end]), parser.cut_short()].concat() {
+                    let is_open = matches!(&piece, Piece::Arguments(json) if !json.contains('}'));
+                    assert!(is_open || piece == Piece::Call("f".into()), "{piece:?} from {}", &call[..end]);
+                }
+            }
+        }
+    }
+    let unclosed = parse(FAMILIES[1].parser(), [calls[1].trim_end_matches("</function>")]);
+    assert_eq!(unclosed[1], Piece::Arguments("{\"a\": 1}".into()));
+}
