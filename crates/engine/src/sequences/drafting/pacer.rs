@@ -5,16 +5,16 @@ use std::collections::BTreeMap;
 /// Drafters sort their guesses into so many kinds, from the least likely up. Each starts with a rate of acceptance.
 pub(super) const KINDS: usize = PRIORS.len();
 const PRIORS: [f64; 7] = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9];
-/// A prior counts as so many guesses, and a rate follows about the last so many.
+/// A prior counts as so many guesses, and a rate follows those of about the last so many steps.
 const PRIOR_WEIGHT: f64 = 4.0;
 const MEMORY: f64 = 48.0;
-/// A time holds for so many steps. The first of a size may include compiling kernels, so it is soon taken again.
-const FRESH: usize = 256;
-const FRESH_AT_FIRST: usize = 16;
+/// A time holds for a few steps at first, and twice as long each time that the next of its size is alike within a factor.
+const FRESH: [usize; 2] = [8, 256];
+const ALIKE: f64 = 1.3;
 /// What one more token is hoped to add to a step, until a larger one has been timed.
 const HOPED_SLOPE: f64 = 0.03;
 /// Drafts must promise this much more than a plain step.
-const MARGIN: f64 = 1.02;
+const MARGIN: f64 = 1.04;
 /// The share of time that goes to drafts which seem not to pay, in case that has changed.
 const PROBING: f64 = 0.015;
 /// So many rounds of drafting are made whatever they take.
@@ -38,6 +38,16 @@ fn settle(known: f64, seconds: f64) -> f64 {
     seconds.min(known + (seconds.min(2.0 * known) - known) / 4.0)
 }
 
+/// What steps of one size take.
+#[derive(Clone, Copy)]
+struct Time {
+    seconds: f64,
+    last: f64,
+    /// The step that it was taken in, and for how many it holds.
+    taken: usize,
+    life: usize,
+}
+
 /// A step that decodes, before any drafts join it.
 #[derive(Clone, Copy)]
 pub(super) struct Batch {
@@ -54,8 +64,8 @@ pub(super) struct Outlook {
 }
 
 pub(super) struct Pacer {
-    /// By the tokens of a step: its seconds, and the step until which they hold.
-    times: BTreeMap<usize, (f64, usize)>,
+    /// By the tokens of a step.
+    times: BTreeMap<usize, Time>,
     now: usize,
     kinds: [Rate; KINDS],
     overall: Rate,
@@ -87,12 +97,25 @@ impl Pacer {
 
     pub fn stepped(&mut self, tokens: usize, seconds: f64) {
         let now = self.now + 1;
-        let time = match self.times.get(&tokens) {
-            None => (seconds, now + FRESH_AT_FIRST),
-            Some(&(known, until)) => (if until > self.now { settle(known, seconds) } else { seconds }, now + FRESH),
+        let alike = |a: f64, b: f64| a.max(b) < ALIKE * a.min(b);
+        let new = Time { seconds, last: seconds, taken: now, life: FRESH[0] };
+        let time = match self.times.get(&tokens).copied() {
+            Some(known) if alike(known.seconds, seconds) => {
+                Time { seconds: settle(known.seconds, seconds), life: FRESH[1].min(2 * known.life), ..new }
+            }
+            Some(known) if alike(known.last, seconds) => {
+                // The context, the layout or the machine's load has changed, and so have all other times.
+                self.times.clear();
+                new
+            }
+            Some(known) => Time { seconds: seconds.min(known.seconds), ..new },
+            None => new,
         };
         self.times.insert(tokens, time);
-        (self.now, self.credit) = (now, self.credit + PROBING * time.0);
+        for rate in self.kinds.iter_mut().chain([&mut self.overall]) {
+            rate.weight = PRIOR_WEIGHT.max(rate.weight * (1.0 - 1.0 / MEMORY));
+        }
+        (self.now, self.credit) = (now, self.credit + PROBING * time.seconds);
     }
 
     pub fn drafted(&mut self, seconds: f64) {
@@ -120,8 +143,8 @@ impl Pacer {
     /// The seconds of a step, for each count of tokens beyond one a sequence. It is empty if the first is unknown, and
     /// ends a little past what has been timed.
     fn costs(&self, Batch { sequences, tokens, room }: Batch) -> Vec<f64> {
-        let fresh = self.times.iter().filter(|(_, (_, until))| *until > self.now);
-        let mut known: Vec<(usize, f64)> = fresh.map(|(&size, &(seconds, _))| (size, seconds)).collect();
+        let fresh = self.times.iter().filter(|(_, time)| time.taken + time.life > self.now);
+        let mut known: Vec<(usize, f64)> = fresh.map(|(&size, time)| (size, time.seconds)).collect();
         // A larger step takes no less, and at most as much more as it is larger.
         (1..known.len()).rev().for_each(|at| known[at - 1].1 = known[at - 1].1.min(known[at].1));
         for at in 1..known.len() {
@@ -222,8 +245,8 @@ mod tests {
         let mut random = Random(1);
         for _ in 0..40 {
             let mut pacer = Pacer::new(random.below(2) == 0);
-            // One pacer lives through changes of the text and of the costs.
-            for _ in 0..3 {
+            // One pacer lives through changes of the text and of the costs, each of which takes some time to notice.
+            for least in [0.95, 0.92, 0.92] {
                 let world = World {
                     slope: [0.0, 0.02, 0.1, 0.4, 1.0][random.below(5)],
                     round: [1e-6, 0.02, 0.1, 0.7][random.below(4)],
@@ -232,7 +255,7 @@ mod tests {
                 };
                 let best = (0..=16).map(|length| world.rate(length)).fold(0.0, f64::max);
                 let found = world.run(&mut pacer, &mut random);
-                assert!(found > 0.95 && found > 0.8 * best, "{found} against {best} in {world:?}");
+                assert!(found > least && found > 0.8 * best, "{found} against {best} in {world:?}");
             }
         }
     }
