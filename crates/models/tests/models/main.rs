@@ -106,7 +106,7 @@ fn rope_scalings_give_the_frequencies_of_transformers() {
         let rope = &graph.ropes[graph.full_attentions().next().map_or(0, |layer| layer.heads.rope.0)];
         assert_eq!(rope.frequencies.len(), frequencies.len());
         for (ours, theirs) in rope.frequencies.iter().zip(&frequencies).chain([(&rope.magnitude, &magnitude)]) {
-            assert!((ours / theirs - 1.0).abs() < 1e-6, "{name}: {ours} is not {theirs}");
+            assert!((ours - theirs).abs() <= 1e-6 * theirs, "{name}: {ours} is not {theirs}");
         }
     }
 }
