@@ -245,8 +245,8 @@ mod tests {
         let mut random = Random(1);
         for _ in 0..40 {
             let mut pacer = Pacer::new(random.below(2) == 0);
-            // One pacer lives through changes of the text and of the costs, each of which takes some time to notice.
-            for least in [0.95, 0.92, 0.92] {
+            // One pacer lives through changes of the text and of the costs.
+            for _ in 0..3 {
                 let world = World {
                     slope: [0.0, 0.02, 0.1, 0.4, 1.0][random.below(5)],
                     round: [1e-6, 0.02, 0.1, 0.7][random.below(4)],
@@ -255,7 +255,7 @@ mod tests {
                 };
                 let best = (0..=16).map(|length| world.rate(length)).fold(0.0, f64::max);
                 let found = world.run(&mut pacer, &mut random);
-                assert!(found > least && found > 0.8 * best, "{found} against {best} in {world:?}");
+                assert!(found > 0.93 && found > 0.8 * best, "{found} against {best} in {world:?}");
             }
         }
     }
