@@ -1,7 +1,7 @@
 //! Models, and what needs no engine: tokens, text and schemas.
 
 use std::ffi::c_char;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use outcore::{ChatTemplate, Decoder, Grammar, Message, Model};
 
@@ -9,7 +9,7 @@ use crate::arguments::{Buffer, free, given, list, locked, path, string, utf8, wr
 use crate::status::{Outcome, guarded, invalid, outcore_status};
 
 /// An open model, whose weights have not been read.
-pub struct outcore_model(pub(crate) Model);
+pub struct outcore_model(pub(crate) Model, OnceLock<ChatTemplate>);
 
 /// A JSON schema, compiled for one model's tokens.
 pub struct outcore_schema(pub(crate) Grammar);
@@ -42,7 +42,7 @@ pub unsafe extern "C" fn outcore_model_open(
     guarded(|| {
         // SAFETY: the crate's rule.
         let (file, out) = (given(unsafe { path(file) }, "the path")?, given(model, "the pointer for the model")?);
-        *out = Box::into_raw(Box::new(outcore_model(Model::open(&file)?)));
+        *out = Box::into_raw(Box::new(outcore_model(Model::open(&file)?, OnceLock::new())));
         Ok(())
     })
 }
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn outcore_model_describe(
     info: *mut outcore_model_info,
 ) -> outcore_status {
     let make = || {
-        let outcore_model(model) = given(model, "the model")?;
+        let outcore_model(model, _) = given(model, "the model")?;
         Ok(outcore_model_info { size: 0, context: model.context(), vocabulary: model.vocabulary() })
     };
     // SAFETY: the crate's rule.
@@ -104,8 +104,13 @@ pub unsafe extern "C" fn outcore_tokenize_chat(
         let message =
             |it: &outcore_chat_message| Ok(Message::new(text(it.role, "a role")?, text(it.content, "a content")?));
         let messages: Vec<Message> = messages.iter().map(message).collect::<Outcome<_>>()?;
-        let tokenizer = given(model, "the model")?.0.tokenizer()?;
-        out.fill(&ChatTemplate::of_model(tokenizer)?.encode(tokenizer, &messages)?)
+        let outcore_model(model, compiled) = given(model, "the model")?;
+        let tokenizer = model.tokenizer()?;
+        let template = match compiled.get() {
+            Some(template) => template,
+            None => ChatTemplate::of_model(tokenizer).map(|template| compiled.get_or_init(|| template))?,
+        };
+        out.fill(&template.encode(tokenizer, &messages)?)
     })
 }
 

@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow};
 use clap::{Arg, ArgAction, Command, value_parser};
 use toml::{Table, Value};
 
-use crate::flags::usage;
 use crate::input;
+use crate::terminal::usage;
 
 const PROFILES: &str = "profiles";
 const HEADING: &str = "Config file";

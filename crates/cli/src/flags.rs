@@ -5,11 +5,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::Result;
 use outcore::{Bytes, Device, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
-use crate::hub;
+use crate::terminal::usage;
+use crate::{config, hub};
 
 #[derive(clap::Args)]
 pub struct ModelArg {
@@ -43,7 +45,7 @@ pub struct CacheDir {
 
 impl CacheDir {
     pub fn path(&self) -> Option<PathBuf> {
-        self.cache_dir.clone().or_else(|| Some(hub::user_caches()?.join("outcore")))
+        self.cache_dir.clone().or_else(|| config::user_folder("XDG_CACHE_HOME", ".cache"))
     }
 }
 
@@ -99,10 +101,10 @@ pub struct PlanFlags {
     #[arg(long, value_name = "SIZE")]
     disk: Option<Bytes>,
     /// How keys are stored: f16, q8_0 or q4_0. The last two take less room, and change the results
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type)]
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = Options::kv_type)]
     cache_type_k: KvType,
     /// How values are stored, likewise
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = kv_type)]
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = Options::kv_type)]
     cache_type_v: KvType,
     /// A LoRA adapter to apply: a PEFT folder or a GGUF file
     #[arg(long, value_name = "PATH")]
@@ -250,11 +252,6 @@ impl<T: Display> Display for OrUnset<T> {
     }
 }
 
-/// A mistake in the command line that the parser cannot see. It exits with the parser's status.
-pub fn usage(message: impl Display) -> anyhow::Error {
-    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
-}
-
 /// The one of `choices` that `text` names, whatever its case and hyphens.
 pub fn one_of<T: Copy + Display>(choices: &[T], text: &str) -> Result<T, String> {
     let plain = |name: &str| name.to_lowercase().replace('-', "");
@@ -269,6 +266,7 @@ fn isa(text: &str) -> Result<Isa, String> {
     one_of(&[Isa::Scalar, Isa::Avx2, Isa::Avx512], text)
 }
 
-fn kv_type(text: &str) -> Result<KvType, String> {
-    one_of(&KvType::ALL, text)
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|seconds| (0.01..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, from 0.01 up")
 }

@@ -21,6 +21,11 @@ pub fn print_line(text: impl Display) -> io::Result<()> {
     print(format_args!("{text}\n"))
 }
 
+/// A mistake in the command line that the parser cannot see. It exits with the parser's status.
+pub fn usage(message: impl Display) -> anyhow::Error {
+    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
+}
+
 pub fn note(text: impl Display) {
     // With stderr gone there is nowhere to say so, and the result may still be wanted.
     let _ = writeln!(io::stderr(), "{text}");

@@ -20,7 +20,7 @@ const TOKEN: &str = "made-up-token";
 const FILES_A_PAGE: usize = 3;
 
 /// Serves the private repository `owner/tiny`. As on the hub, files come by a redirect to another host: here, this
-/// server by another name.
+/// server by another name. As on some mirrors, only a file tells the newest commit.
 #[derive(Default)]
 struct Repository {
     files: BTreeMap<String, Vec<u8>>,
@@ -39,7 +39,9 @@ impl Repository {
         let range = head.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.strip_suffix('-')?.parse().ok());
         let range = range.filter(|_| !self.ignores_ranges);
         let has_token = head.contains(&format!("Authorization: Bearer {TOKEN}"));
-        let listing: Vec<Value> = self.files.iter().map(entry).collect();
+        let mut listing: Vec<Value> = self.files.iter().map(entry).collect();
+        listing.insert(0, json!({"type": "directory", "path": "folder", "size": 0, "oid": "0"}));
+        listing.insert(1, json!({"type": "file", "path": ".gitattributes", "size": 1, "oid": "1"}));
         let commit = &sha256(json!(listing).to_string().as_bytes())[..40];
         let elsewhere = format!("http://localhost:{}", stream.local_addr().unwrap().port());
 
@@ -57,8 +59,11 @@ impl Repository {
                 header = format!("Location: {elsewhere}/storage/{file}\r\n");
                 (302, Vec::new())
             }
-            (.., Some("revision/main")) => (200, json!({"sha": commit}).to_string().into()),
-            (.., Some(tree)) => {
+            _ if head[0].starts_with("HEAD /owner/tiny/resolve/main/.gitattributes ") => {
+                header = format!("X-Repo-Commit: {commit}\r\n");
+                (200, Vec::new())
+            }
+            (.., Some(tree)) if ["main", commit].iter().any(|name| tree.starts_with(&format!("tree/{name}?"))) => {
                 let start = tree.split_once("cursor=").map_or(0, |(_, start)| start.parse().unwrap());
                 let end = listing.len().min(start + FILES_A_PAGE);
                 if end < listing.len() {

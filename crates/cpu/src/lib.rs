@@ -21,3 +21,6 @@ pub use backend::Cpu;
 pub use helper::Helper;
 pub use isa::Isa;
 pub use system::HeapTrimmer;
+
+/// The working memory that each thread of a [`Cpu`] or a [`Helper`] holds.
+pub const BYTES_A_THREAD: usize = kernels::Workspace::BYTES;

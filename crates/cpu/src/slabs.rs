@@ -4,15 +4,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use bytemuck::Pod;
-use outcore_ops::{Error, Place, SlabId, Tier, Writer};
+use outcore_ops::{Error, Place, SlabId, SlabTable, Tier, Writer};
 
 use crate::system::Mapping;
 
 #[derive(Clone, Default)]
-pub struct Slabs(Vec<Option<Arc<Mapping>>>);
+pub struct Slabs(SlabTable<Mapping>);
 
 impl Writer for Slabs {
     fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
@@ -30,27 +29,21 @@ impl Writer for Slabs {
 
 impl Slabs {
     pub fn allocate(&mut self, slab: SlabId, bytes: usize) -> Result<(), Error> {
-        let index = slab.0 as usize;
-        self.0.resize_with(self.0.len().max(index + 1), || None);
-        self.0[index] = Some(Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?.into());
+        self.0.insert(slab, Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?);
         Ok(())
     }
 
     pub fn release(&mut self, slab: SlabId) {
-        self.0.get_mut(slab.0 as usize).and_then(Option::take);
+        self.0.remove(slab);
     }
 
     pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        let theirs = owner.map_or(&[][..], |owner| &owner.0);
-        self.0.resize(self.0.len().max(theirs.len()), None);
-        for (index, own) in self.0.iter_mut().enumerate().filter(|&(index, _)| chosen(SlabId(index as u32))) {
-            *own = theirs.get(index).cloned().flatten();
-        }
+        self.0.borrow(owner.map(|owner| &owner.0), chosen);
     }
 
     /// Panics unless the rows lie within a slab.
     pub fn grid<T: Pod>(&self, place: Place, rows: usize, width: usize) -> Grid<'_, T> {
-        let slab = self.0[place.slab.0 as usize].as_ref().expect("a place is in an allocated slab").bytes();
+        let slab = self.0.get(place.slab).bytes();
         let bytes = rows.saturating_mul(width).saturating_mul(size_of::<T>());
         assert!(place.offset.saturating_add(bytes) <= slab.len(), "{bytes} bytes at {place:?} overrun the slab");
         assert!(place.offset.is_multiple_of(align_of::<T>()));

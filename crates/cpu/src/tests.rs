@@ -2,9 +2,10 @@
 
 use half::f16;
 use outcore_formats::BlockType;
+use outcore_ops::Random;
 use outcore_ops::layout::{self, PAGE, STRIP};
 use outcore_ops::page::{self, HeadFormat};
-use outcore_ops::probe::{Probe, Random, Step, set_scales};
+use outcore_ops::probe::{Probe, Step, set_scales};
 use outcore_ops::scalar::Fold;
 use outcore_ops::{Activation, Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
 

@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use outcore::{BlockType, Features, Isa, Tier};
 use outcore_cpu::Cpu;
+use outcore_ops::Random;
 use outcore_ops::layout::{PAGE, STRIP, repack};
-use outcore_ops::probe::Random;
 use outcore_ops::{
     Backend, Directory, Embedding, Far, Graph, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run, SlabId,
 };

@@ -9,7 +9,7 @@ use std::ops::ControlFlow::Continue;
 use std::time::{Duration, Instant};
 
 use outcore::{Engine, Event, Model, Options, Request, Setup};
-use outcore_ops::probe::Random;
+use outcore_ops::Random;
 
 const CONVERSATIONS: usize = 8;
 /// The tokens of each answer that are compared, and the most that one has.

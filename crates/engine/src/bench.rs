@@ -5,8 +5,8 @@ use std::time::Instant;
 use half::f16;
 use outcore_memory::{Demand, PageTable, Uses};
 use outcore_ops::Heads;
+use outcore_ops::Random;
 use outcore_ops::layout::PAGE;
-use outcore_ops::probe::Random;
 
 use crate::context::Tables;
 use crate::error::{unless_interrupted, within};

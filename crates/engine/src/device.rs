@@ -3,17 +3,17 @@
 use outcore_cpu::Cpu;
 use outcore_memory::Budgets;
 use outcore_ops::{Backend, SlabId};
+use outcore_system::{self as system, DEFAULT_HEADROOM, Ram};
 use outcore_vulkan::Gpu;
 
 use crate::context::store;
-use crate::system::{self, Ram};
 use crate::{Bytes, Description, Device, DeviceKind, Error, Isa, Notice, Options};
 
-const DEFAULT_DISK: Bytes = Bytes::mib(10 << 10);
-const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);
 /// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
 const LISTING_BYTES: Bytes = Bytes::mib(128);
 const DRIVER_BYTES: Bytes = Bytes::mib(384);
+/// Less VRAM than this may not hold a step's working memory.
+const LEAST_TIER: Bytes = Bytes::mib(2048);
 
 /// An open device.
 pub(crate) enum Processor {
@@ -99,10 +99,15 @@ impl Processor {
         }
     }
 
-    /// The most RAM that a GPU's driver pins, where it must be the one to allocate it.
-    pub fn pinnable(&self) -> Option<Bytes> {
-        let Self::Gpu(gpu, description) = self else { return None };
-        (!gpu.features().host_import).then_some(Bytes(description.host_heap))
+    pub fn card(&self) -> Option<Card> {
+        let Self::Gpu(gpu, it) = self else { return None };
+        Some(Card {
+            free: Bytes(it.vram_free),
+            max_allocation: Bytes(it.max_allocation),
+            shares_ram: it.kind != DeviceKind::Discrete,
+            one_heap: it.one_heap,
+            pinnable: (!gpu.features().host_import).then_some(Bytes(it.host_heap)),
+        })
     }
 
     pub fn driver_bytes(&self) -> Bytes {
@@ -125,30 +130,29 @@ pub(crate) struct Card {
     pub free: Bytes,
     pub max_allocation: Bytes,
     pub shares_ram: bool,
+    pub one_heap: bool,
+    /// The most RAM that its driver pins, where that must be the one to allocate it.
+    pub pinnable: Option<Bytes>,
 }
 
-impl From<&Description> for Card {
-    fn from(gpu: &Description) -> Self {
-        let shares_ram = gpu.kind != DeviceKind::Discrete;
-        Self { free: Bytes(gpu.vram_free), max_allocation: Bytes(gpu.max_allocation), shares_ram }
-    }
-}
-
-/// A device that shares RAM has one tier, unless a VRAM budget asks for two.
+/// A device that shares RAM has one tier, unless a VRAM budget asks for two, or its driver gives the rest only as VRAM.
+/// Says too whether the budget for RAM has been lowered to what the driver pins.
 pub(crate) fn budgets(
     options: &Options,
     card: Option<Card>,
     system: Option<Ram>,
     notices: &mut Vec<Notice>,
-) -> Result<Budgets, Error> {
+) -> Result<(Budgets, bool), Error> {
+    let ram = options.ram.or(system.map(|ram| ram.available - ram.floor())).ok_or(Error::UnknownRam)?;
+    let pinnable = card.and_then(|card| card.pinnable).map_or(ram, |pinnable| pinnable.min(ram));
+    let spare = |card: Card| card.free.saturating_sub(options.headroom.unwrap_or(DEFAULT_HEADROOM));
     let vram = match (card, options.vram) {
         (Some(Card { free, .. }), Some(asked)) => {
             notices.extend((asked > free).then_some(Notice::VramLowered { asked, free }));
             Some(asked.min(free))
         }
-        (Some(card), None) if !card.shares_ram => {
-            Some(card.free.saturating_sub(options.headroom.unwrap_or(DEFAULT_HEADROOM)))
-        }
+        (Some(card), None) if !card.shares_ram => Some(spare(card)),
+        (Some(card), None) if !card.one_heap => Some(spare(card).min(ram - pinnable)).filter(|&it| it >= LEAST_TIER),
         (_, asked) => {
             notices.extend(asked.map(|_| Notice::VramUnused));
             None
@@ -158,20 +162,22 @@ pub(crate) fn budgets(
     let excess = options.ram.zip(available).filter(|(asked, available)| asked > available);
     notices.extend(excess.map(|(asked, available)| Notice::RamAboveAvailable { asked, available }));
     let limits = [options.max_allocation, card.map(|card| card.max_allocation)];
-    Ok(Budgets {
+    let second_heap = vram.filter(|_| card.is_some_and(|card| card.shares_ram && !card.one_heap));
+    let budgets = Budgets {
         vram,
-        ram: options.ram.or(available.map(|Bytes(bytes)| Bytes(bytes - bytes / 16))).ok_or(Error::UnknownRam)?,
+        ram: ram.min(pinnable + second_heap.unwrap_or_default()),
         disk: disk_budget(options, notices),
         vram_is_ram: card.is_some_and(|card| card.shares_ram),
         max_allocation: limits.into_iter().flatten().fold(Bytes(u64::MAX), Bytes::min),
-    })
+    };
+    Ok((budgets, budgets.ram < ram))
 }
 
 fn disk_budget(options: &Options, notices: &mut Vec<Notice>) -> Bytes {
     let Some((folder, free)) = options.cache_dir.as_deref().and_then(|it| Some((it, system::free_space(it)?))) else {
         return Bytes::ZERO;
     };
-    let Some(asked) = options.disk else { return DEFAULT_DISK.min(Bytes(free.0 / 10)) };
+    let Some(asked) = options.disk else { return system::default_disk(free) };
     let free = Bytes(free.0.saturating_add(store::bytes(folder).0));
     notices.extend((asked > free).then_some(Notice::DiskLowered { asked, free }));
     asked.min(free)
@@ -187,17 +193,34 @@ mod tests {
         let with = |card, vram| {
             let (options, mut notices) = (Options { vram, headroom: Some(gib(1)), ..Options::default() }, Vec::new());
             let system = Ram { total: gib(64), available: gib(32) };
-            let budgets = budgets(&options, card, Some(system), &mut notices).unwrap();
-            assert_eq!(budgets.ram, gib(30));
+            let (budgets, withheld) = budgets(&options, card, Some(system), &mut notices).unwrap();
+            assert_eq!((budgets.ram, withheld), (gib(30), false));
             (budgets.vram, budgets.vram_is_ram, notices)
         };
-        let discrete = Card { free: gib(8), max_allocation: gib(4), shares_ram: false };
-        let integrated = Card { free: gib(32), shares_ram: true, ..discrete };
+        let discrete =
+            Card { free: gib(8), max_allocation: gib(4), shares_ram: false, one_heap: false, pinnable: None };
+        let integrated = Card { free: gib(32), shares_ram: true, one_heap: true, ..discrete };
         assert_eq!(with(Some(discrete), None), (Some(gib(7)), false, vec![]));
         let lowered = Notice::VramLowered { asked: gib(9), free: gib(8) };
         assert_eq!(with(Some(discrete), Some(gib(9))), (Some(gib(8)), false, vec![lowered]));
         assert_eq!(with(Some(integrated), None), (None, true, vec![]));
         assert_eq!(with(Some(integrated), Some(gib(2))), (Some(gib(2)), true, vec![]));
         assert_eq!(with(None, Some(gib(2))), (None, false, vec![Notice::VramUnused]));
+    }
+
+    #[test]
+    fn ram_is_what_a_driver_pins_and_an_integrated_gpus_second_heap() {
+        let gib = |count: u64| Bytes(count << 30);
+        let with = |shares_ram, one_heap, ram| {
+            let card = Card { free: gib(11), max_allocation: gib(4), shares_ram, one_heap, pinnable: Some(gib(5)) };
+            let options = Options { ram: Some(gib(ram)), headroom: Some(gib(1)), ..Options::default() };
+            let (budgets, withheld) = budgets(&options, Some(card), None, &mut Vec::new()).unwrap();
+            (budgets.vram, budgets.ram, withheld)
+        };
+        assert_eq!(with(false, false, 30), (Some(gib(10)), gib(5), true));
+        assert_eq!(with(true, true, 30), (None, gib(5), true));
+        assert_eq!(with(true, false, 30), (Some(gib(10)), gib(15), true));
+        assert_eq!(with(true, false, 12), (Some(gib(7)), gib(12), false));
+        assert_eq!(with(true, false, 4), (None, gib(4), false));
     }
 }

@@ -2,12 +2,13 @@
 
 use outcore_cpu::Cpu;
 use outcore_ops::probe::Probe;
+use outcore_system as system;
 use outcore_vulkan::Gpu;
 
 use crate::device::cause_of;
 use crate::measure::{FULL_ROOM, Gauge};
 use crate::self_check::SelfCheck;
-use crate::{BlockType, Bytes, Description, DeviceKind, Error, Features, Isa, Notice, Options, Rates, profile, system};
+use crate::{BlockType, Bytes, Description, DeviceKind, Error, Features, Isa, Notice, Options, Rates, profile};
 
 #[derive(Clone, Debug)]
 pub struct Diagnosis {

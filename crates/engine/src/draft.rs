@@ -11,7 +11,7 @@ use outcore_ops::{Graph, Norm, Op};
 
 use crate::device::Processor;
 use crate::executor::Executor;
-use crate::setup::Terms;
+use crate::planning::Terms;
 use crate::{Account, BlockType, Bytes, Error, Model, Options, Plan, Progress, Rates, Setup, Tier, Tokenizer};
 
 /// The most tokens in a guest's step, unless there are more sequences.
@@ -146,7 +146,7 @@ impl Guest {
         let rows =
             host.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(host.parallel * context) + 2 * MOST_BEHIND * host.parallel;
         let own = match self.role {
-            Role::Model => Setup::tokenizer_bytes(&self.model),
+            Role::Model => crate::planning::tokenizer_bytes(&self.model),
             Role::Copy => Bytes::ZERO,
             Role::Mtp(_) => Bytes::of((rows + 2 * GUEST_UBATCH) * graph.embedding.width * size_of::<f32>()),
         };
@@ -154,7 +154,7 @@ impl Guest {
         let (context, pages, draft, refuse_after) = (Some(context), Some(pages), Draft::Off, [None; 2]);
         let options = Options { context, pages, ubatch, draft, refuse_after, lose_device_after: None, ..host.clone() };
 
-        let weights = Bytes::of(graph.matrices.iter().map(|matrix| matrix.stack * matrix.bytes()).sum());
+        let weights = Bytes::of(graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum());
         let sizes = std::iter::successors(Some(weights), |size| Some(Bytes(size.0 + size.0 / 32) + Bytes::mib(1)));
         let sizes: Vec<Option<Bytes>> = match budgets.vram {
             Some(most) => sizes.take_while(|&size| size < most).map(Some).collect(),
@@ -174,8 +174,8 @@ impl Guest {
                 guest: Some(own),
                 ..terms
             };
-            let plan = Setup::plan_for(&self.model, &options, processor, terms).ok()?;
-            (plan.on_disk + vram.map_or(Bytes::ZERO, |_| plan.outside_vram) == Bytes::ZERO).then_some((terms, plan))
+            let plan = terms.plan(&self.model, &options, processor).ok()?;
+            (plan.overflow() == Bytes::ZERO).then_some((terms, plan))
         };
         let Some((mut terms, plan)) = sizes.into_iter().find_map(attempt) else {
             let (flag, budget) = budgets.vram.map_or(("--ram", budgets.ram), |vram| ("--vram", vram));
@@ -242,7 +242,7 @@ fn four_bit(graph: &Graph) -> Result<Graph, Error> {
     let (mut copy, is_wide) = (graph.clone(), |kind| matches!(kind, BlockType::F16 | BlockType::BF16));
     let bytes = |wide: bool| {
         let matrices = graph.matrices.iter().filter(|matrix| is_wide(matrix.kind) == wide);
-        matrices.map(|matrix| matrix.stack * matrix.bytes()).sum::<usize>()
+        matrices.map(|matrix| matrix.stack_bytes()).sum::<usize>()
     };
     if bytes(true) < bytes(false) {
         let cause = "--draft self makes a 4-bit copy of F16 or BF16 weights, and most of this model's are neither";

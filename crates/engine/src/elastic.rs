@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use outcore_ops::layout::PAGE;
 
-use crate::setup::Terms;
+use crate::planning::Terms;
 use crate::{Plan, Setup};
 
 /// Small steps between two looks at the context.
@@ -48,7 +48,7 @@ impl Elastic {
             return None;
         }
         if self.rival.as_ref().is_none_or(|(known, _)| (known.expected, known.backed) != (wanted, terms.backed)) {
-            self.rival = Some((terms, Setup::plan_for(&setup.model, &setup.options, &mut setup.processor, terms).ok()));
+            self.rival = Some((terms, setup.plan_on(terms).ok()));
         }
         let (graph, rates) = (&setup.model.graph, setup.terms.rates.with_usual_disk());
         let seconds = |plan: &Plan| tokens as f64 / plan.estimate(graph, rates, tokens, history, None).decode_tok_s;

@@ -79,8 +79,6 @@ pub enum Error {
     DrafterTooLarge(String),
     #[error("a step is under way\n  run it to its end first")]
     Busy,
-    #[error("cannot start a thread: {0}\n  take whole steps, or raise the limit on threads")]
-    NoThread(std::io::Error),
     #[error("there is no adapter {index}: {count} are loaded\n  count from 0, in the order of the options")]
     NoAdapter { index: usize, count: usize },
     #[error("this sequence or prefix has been released\n  start another")]
@@ -123,7 +121,7 @@ impl Error {
 
     /// Whether the system refused memory that the budgets allow.
     pub fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::Backend(outcore_ops::Error::OutOfMemory { .. }))
+        matches!(self, Self::Backend(outcore_ops::Error::OutOfMemory { .. } | outcore_ops::Error::DriverFull(_)))
     }
 
     pub(crate) fn cache(folder: &Path) -> impl Fn(std::io::Error) -> Self {

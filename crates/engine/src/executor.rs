@@ -8,16 +8,17 @@ use std::time::Instant;
 use outcore_cpu::Helper;
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Inputs, Misses, Page, Path, Place, Run};
+use outcore_system as system;
 
 use crate::context::store::{self, Store};
 use crate::context::{Context, Identity, Tables};
 use crate::elastic::Elastic;
+use crate::gate::Gate;
 use crate::loader::Reader;
-use crate::setup::Terms;
+use crate::planning::Terms;
 use crate::statistics::Counters;
-use crate::stepper::Gate;
 use crate::tiers::Tiers;
-use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, system, workers};
+use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, workers};
 
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
@@ -47,7 +48,8 @@ impl<'a> Feed<'a> {
 
 pub(crate) struct Executor {
     pub setup: Setup,
-    /// `None` after a new layout has failed. [`Self::change_layout`] tries again.
+    /// `None` after a new layout or a step has failed, since slabs may then lack what they should hold.
+    /// [`Self::change_layout`] fills them again.
     pub tiers: Option<Tiers>,
     pub context: Context,
     elastic: Elastic,
@@ -70,7 +72,8 @@ impl Executor {
     pub fn load_cold(mut setup: Setup, progress: Progress) -> Result<Self, Error> {
         let started = Instant::now();
         setup.allocate(None, false)?;
-        let (context, spilled) = (Context::new(&setup), setup.plan.bytes.disk);
+        let (context, spilled) =
+            (Context::new(&setup.plan, &setup.options, setup.model.graph.page_bytes), setup.plan.bytes.disk);
         setup.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
         let (tiers, threads) = (Some(load_weights(&mut setup, None, progress)?), setup.options.threads());
         let (elastic, peak_vram) = (Elastic::new(started.elapsed()), Bytes::ZERO);
@@ -124,7 +127,7 @@ impl Executor {
         }
         while let Some(room) = self.context.pool.outgrown(self.setup.plan.layout.step_pages) {
             let terms = Terms { backed: 2 * room.max(self.setup.terms.backed / 2 + 1), ..self.setup.terms };
-            let plan = Setup::plan_for(&self.setup.model, &self.setup.options, &mut self.setup.processor, terms)?;
+            let plan = self.setup.plan_on(terms)?;
             self.change_to((terms, plan))?;
         }
         Ok(())
@@ -181,7 +184,7 @@ impl Executor {
 
     /// The rest of a step. The pages may be those of a `foreign` context, whose slabs the back end has borrowed.
     pub fn compute(&mut self, feeds: &[Feed], foreign: Option<&mut Context>) -> Result<&[f32], Error> {
-        let tiers = self.tiers.as_mut().expect("the weights are laid out");
+        let mut tiers = self.tiers.take().expect("the weights are laid out");
         let context = foreign.unwrap_or(&mut self.context);
         let (model, backend) = (&self.setup.model, self.setup.processor.backend());
         let (width, rotation_width) = (model.graph.input_width(), model.graph.rotation_width());
@@ -222,9 +225,11 @@ impl Executor {
                 state,
             })
             .collect();
-        Ok(context.saving_beside(backend, &mut self.setup.notices, |backend, spill| {
+        let results = context.saving_beside(backend, &mut self.setup.notices, |backend, spill| {
             tiers.step(backend, &runs, spill, self.gate.as_deref())
-        })?)
+        })?;
+        self.tiers = Some(tiers);
+        Ok(results)
     }
 
     pub fn peak_bytes(&self) -> Usage {

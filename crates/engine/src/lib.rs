@@ -56,6 +56,7 @@
 mod adapters;
 mod allocation;
 mod bench;
+mod checksum;
 mod context;
 mod device;
 mod doctor;
@@ -63,6 +64,7 @@ mod draft;
 mod elastic;
 mod error;
 mod executor;
+mod gate;
 mod generation;
 mod loader;
 mod logits;
@@ -72,6 +74,7 @@ mod notice;
 mod options;
 mod packing;
 mod perplexity;
+mod planning;
 mod profile;
 mod sampler;
 mod self_check;
@@ -80,7 +83,6 @@ mod setup;
 mod sleep;
 mod statistics;
 mod stepper;
-mod system;
 mod tiers;
 mod tuning;
 mod workers;
@@ -95,12 +97,13 @@ pub use model::Model;
 pub use notice::Notice;
 pub use options::{Device, Numerics, Options};
 pub use outcore_cpu::Isa;
-pub use outcore_formats::{BlockType, QUANTIZE_TYPES};
+pub use outcore_formats::{BlockType, Error as FileError, QUANTIZE_TYPES};
 pub use outcore_memory::{
     Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, PageCounts, Plan, PlanError, PoolFull, Rates, Traffic,
     Usage,
 };
-pub use outcore_ops::{KernelTime, KvType, Tier};
+pub use outcore_models::Error as ModelError;
+pub use outcore_ops::{Error as BackendError, KernelTime, KvType, Tier};
 pub use outcore_text::{
     ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
     Tool, ToolCall,

@@ -3,7 +3,8 @@
 use std::cmp::Ordering;
 
 use outcore_ops::scalar::math::exp;
-use twox_hash::XxHash3_128;
+
+use crate::checksum::checksum;
 
 /// Logits that are compared, or summed, side by side.
 const LANES: usize = 64;
@@ -39,14 +40,20 @@ pub(crate) fn best(logits: &[f32], count: usize) -> Option<Vec<Candidate>> {
     kept.first()?.1.is_finite().then_some(kept)
 }
 
+/// The sum of the probabilities at a temperature, where that of `highest` is 1.
+pub(crate) fn weight(logits: &[f32], highest: f32, temperature: f32) -> f32 {
+    let mut sums = [0.0; LANES];
+    for chunk in logits.chunks(LANES) {
+        sums.iter_mut().zip(chunk).for_each(|(sum, logit)| *sum += exp((logit - highest) / temperature));
+    }
+    sums.iter().sum()
+}
+
 /// The log probability of the `chosen` token, and the `count` best tokens with theirs.
 pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Option<(f32, Vec<Candidate>)> {
     let top = best(logits, count)?;
-    let (highest, mut sums) = (top[0].1, [0.0; LANES]);
-    for chunk in logits.chunks(LANES) {
-        sums.iter_mut().zip(chunk).for_each(|(sum, logit)| *sum += exp(logit - highest));
-    }
-    let log_total = libm::logf(sums.iter().sum());
+    let highest = top[0].1;
+    let log_total = libm::logf(weight(logits, highest, 1.0));
     let logprob = |logit: f32| logit - highest - log_total;
     Some((logprob(logits[chosen as usize]), top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect()))
 }
@@ -69,16 +76,9 @@ impl Digest {
     }
 }
 
-/// XXH3-128.
-pub(crate) fn checksum(parts: &[&[u8]]) -> [u8; 16] {
-    let mut hasher = XxHash3_128::new();
-    parts.iter().for_each(|part| hasher.write(part));
-    hasher.finish_128().to_le_bytes()
-}
-
 #[cfg(test)]
 mod tests {
-    use outcore_ops::probe::Random;
+    use outcore_ops::Random;
 
     use super::*;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::{Cpu, Helper};
+use outcore_ops::Random;
 use outcore_ops::layout::{GROUP, STRIP};
-use outcore_ops::probe::Random;
 use outcore_ops::{
     Backend, Directory, Embedding, Error, Far, Graph, Host, Limits, Matrix, MatrixId, Page, Path, Place, Placement,
     RowRun, Run, SlabId, Task,
@@ -49,7 +49,7 @@ impl Gauge {
         let matrices = &model.graph.matrices;
         let bytes_like = |one: &&Matrix| -> usize {
             let alike = matrices.iter().filter(|other| (other.kind, other.columns) == (one.kind, one.columns));
-            alike.map(|matrix| matrix.stack * matrix.bytes()).sum()
+            alike.map(|matrix| matrix.stack_bytes()).sum()
         };
         let matrix = matrices.iter().rev().max_by_key(bytes_like).expect("a model has matrices");
         let (tensor, first) = (&model.rows_of(matrix), matrix.strips() / 2 * STRIP);

@@ -77,7 +77,8 @@ impl fmt::Display for Numerics {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub device: Device,
-    /// All that is allocated on the card. Default: what is free, less `headroom`; and none on a device that shares RAM.
+    /// All that is allocated on the card. Default: what is free, less `headroom`; on a device that shares RAM, only
+    /// what its driver cannot give as RAM.
     pub vram: Option<Bytes>,
     /// The VRAM that the default budget leaves to the desktop and the driver. Default: 768 MiB.
     pub headroom: Option<Bytes>,
@@ -106,7 +107,8 @@ pub struct Options {
     pub ubatch: Option<usize>,
     /// How many sequences may exist at once.
     pub parallel: usize,
-    /// Makes a pool of exactly this many pages, of 16 positions each; see [`crate::Plan::state_pages`] too. Default: enough for every sequence to be full.
+    /// Makes a pool of exactly this many pages, of 16 positions each; see [`crate::Plan::state_pages`] too.
+    /// Default: enough for every sequence to be full.
     pub pages: Option<usize>,
     /// The positions that will be in use soon after the load, if that is known. It saves laying the weights out twice.
     pub expected_tokens: usize,
@@ -122,7 +124,8 @@ pub struct Options {
     pub packing: bool,
     /// Where context and the machine's measured rates are kept. Without one, nothing is written to disk.
     pub cache_dir: Option<PathBuf>,
-    /// Rates to plan with, in place of measured ones.
+    /// For tests: rates to plan with, in place of measured ones.
+    #[doc(hidden)]
     pub rates: Option<Rates>,
     /// For tests, where it takes most of a tiny model's time.
     #[doc(hidden)]

@@ -183,6 +183,10 @@ mod tests {
         let (check, mut notices) = (SelfCheck::new(probe, &mut cpu)?, Vec::new());
         let mut device = Buggy { cpu, features: Features::ALL, bug, logits: Vec::new() };
         check.settle(&mut device, &mut notices)?;
+        let said = notices.last().map(Notice::to_string);
+        assert!(
+            said.is_none_or(|it| it.contains("failed the self-check") && it.ends_with(&device.features.to_string()))
+        );
         Ok((device.features, notices.len()))
     }
 
@@ -211,6 +215,11 @@ mod tests {
         let bug: Bug =
             |features, tokens, logit| Ok(if features.integer_dot && tokens == 1 { logit.next_up() } else { logit });
         assert!(!settle(bug).unwrap().0.integer_dot);
+    }
+
+    #[test]
+    fn a_lack_of_memory_is_no_fault_of_a_kernel() {
+        assert!(settle(|_, _, _| Err(BackendError::DriverFull("run a step"))).unwrap_err().is_out_of_memory());
     }
 
     #[test]

@@ -3,26 +3,20 @@
 use std::sync::Arc;
 
 use outcore_cpu::Cpu;
-use outcore_memory::{Budgets, Demand, Slab};
+use outcore_memory::Slab;
 use outcore_ops::Graph;
 use outcore_ops::probe::Probe;
 
-use crate::device::{Card, Processor, budgets, cause_of};
+use crate::device::{Processor, cause_of};
 use crate::draft::{Guest, Role};
 use crate::executor::Executor;
 use crate::packing::Survey;
+use crate::planning::Terms;
 use crate::self_check::SelfCheck;
 use crate::{
-    Account, BlockType, Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Numerics, Options,
-    Plan, Progress, Rates, Usage, context, loader, system,
+    Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Options, Plan, Progress, context,
 };
 
-// What the process takes outside the slabs. These are allowances and not readings, so that a budget that `plan`
-// accepts in one process is accepted in the next. A test holds them against the system's figure.
-const PROCESS_BYTES: Bytes = Bytes::mib(20);
-const BYTES_A_THREAD: usize = 640 << 10;
-/// The peak while the tokenizer is built, for each token of the vocabulary.
-const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
 /// The positions of history that an estimate assumes.
 const USUAL_HISTORY: usize = 4096;
 
@@ -46,38 +40,6 @@ pub struct Setup {
     guest: Option<Box<Guest>>,
 }
 
-/// What a plan depends on, beside the model, the options and the device.
-#[derive(Clone, Copy)]
-pub(crate) struct Terms {
-    pub budgets: Budgets,
-    pub rates: Rates,
-    /// Whether the budget for RAM has been lowered to what the system gives, or a driver pins.
-    pub ram_withheld: bool,
-    /// The positions of history to be fastest at.
-    pub expected: usize,
-    /// See [`Demand::backed`].
-    pub backed: usize,
-    /// The most rows of logits that a step gives.
-    pub outputs: usize,
-    /// What the first plan said, and later ones keep while memory allows: prompts are checked against it.
-    pub first: Option<(usize, ContextSource, Usage)>,
-    /// See [`Demand::drafter`].
-    pub drafter: [Bytes; 2],
-    /// In a [`Guest`]'s own terms: the RAM that it takes outside its slabs and its loader.
-    pub guest: Option<Bytes>,
-}
-
-impl Terms {
-    fn new(options: &Options, processor: &Processor, outputs: usize, notices: &mut Vec<Notice>) -> Result<Self, Error> {
-        let budgets = budgets(options, processor.description().map(Card::from), system::ram(), notices)?;
-        let pinnable = processor.pinnable().filter(|&pinnable| pinnable < budgets.ram);
-        let budgets = Budgets { ram: pinnable.unwrap_or(budgets.ram), ..budgets };
-        let (ram_withheld, expected) = (pinnable.is_some(), options.expected_tokens);
-        let (rates, backed, first, drafter, guest) = Default::default();
-        Ok(Self { budgets, rates, ram_withheld, expected, backed, outputs, first, drafter, guest })
-    }
-}
-
 impl Setup {
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
         options.check()?;
@@ -98,18 +60,17 @@ impl Setup {
         let model = &model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
         let mut processor = Processor::open(options, &mut notices)?;
         let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
-        let mut plan = Self::plan_for(model, options, &mut processor, terms)?;
+        let mut plan = terms.plan(model, options, &mut processor)?;
         if let Some(guest) = &mut guest {
             terms.drafter = guest.plan(options, &mut processor, terms, plan.context)?;
-            plan = Self::plan_for(model, options, &mut processor, terms)
-                .map_err(|it| Guest::crowds_out(it, terms.drafter))?;
+            plan = terms.plan(model, options, &mut processor).map_err(|it| Guest::crowds_out(it, terms.drafter))?;
         }
         if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
             && let Err(cause) = context::Spill::create(folder)
         {
             notices.push(Notice::ContextNotKept { folder: folder.into(), cause: cause.to_string() });
             terms.budgets.disk = Bytes::ZERO;
-            plan = Self::plan_for(model, options, &mut processor, terms).map_err(|_| Error::cache(folder)(cause))?;
+            plan = terms.plan(model, options, &mut processor).map_err(|_| Error::cache(folder)(cause))?;
         }
         terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
         let (context, own) = (plan.context, model.context());
@@ -212,15 +173,10 @@ impl Setup {
         Ok(())
     }
 
-    pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
-        Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
-    }
-
     /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
     pub(crate) fn plan_with_less(&mut self) -> Result<(), Error> {
         let terms = Terms { first: None, ..self.terms };
-        let Plan { context, context_source, minimum_bytes, .. } =
-            Self::plan_for(&self.model, &self.options, &mut self.processor, terms)?;
+        let Plan { context, context_source, minimum_bytes, .. } = self.plan_on(terms)?;
         if context < self.plan.context {
             self.terms.first = Some((context, context_source, minimum_bytes));
             self.notices.retain(|notice| !matches!(notice, Notice::ContextShortened { .. }));
@@ -231,55 +187,10 @@ impl Setup {
     }
 
     pub(crate) fn replan(&mut self, model: &Model) -> Result<Plan, Error> {
-        Self::plan_for(model, &self.options, &mut self.processor, self.terms)
+        self.terms.plan(model, &self.options, &mut self.processor)
     }
 
-    pub(crate) fn plan_for(
-        model: &Model,
-        options: &Options,
-        processor: &mut Processor,
-        terms: Terms,
-    ) -> Result<Plan, Error> {
-        let page_buffers = context::buffer_bytes(options.threads(), model.graph.page_bytes);
-        // The CPU has its own copy of the biases of experts that it may take.
-        let biases =
-            model.graph.expert_biases().into_iter().map(|bias| model.graph.vectors[bias.0].length * size_of::<f32>());
-        let copies = model.adapters.bytes() + Bytes::of(processor.description().map_or(0, |_| biases.sum()));
-        let overhead = [
-            (Account::Process, terms.guest.unwrap_or(PROCESS_BYTES) + Bytes::of(options.threads() * BYTES_A_THREAD)),
-            (Account::Tokenizer, terms.guest.map_or(Self::tokenizer_bytes(model), |_| Bytes::ZERO)),
-            (Account::Driver, terms.guest.map_or(processor.driver_bytes(), |_| Bytes::ZERO)),
-            (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers + copies),
-        ];
-        // The CPU cannot give the bits of float matrix units.
-        let own_bits = matches!(processor, Processor::Gpu(gpu, _) if gpu.features().float_matrices)
-            && options.numerics == Numerics::Exact;
-        let (on_gpu, backend) = (processor.description().is_some(), processor.backend());
-        let demand = Demand {
-            graph: &model.graph,
-            needs: &|limits| backend.needs(&model.graph, limits),
-            on_gpu,
-            rates: terms.rates,
-            cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
-            cpu_attends: !own_bits,
-            overhead: &overhead,
-            drafter: terms.drafter,
-            context: terms.first.map(|(context, ..)| context).or(options.context),
-            ubatch: options.ubatch,
-            sequences: options.parallel,
-            pages: options.pages,
-            expected: terms.expected,
-            backed: terms.backed,
-            outputs: terms.outputs,
-        };
-        // A context that nobody asked for stays in memory.
-        let asked = options.context.is_some() || options.pages.is_some();
-        let disk = if asked { terms.budgets.disk } else { Bytes::ZERO };
-        let mut plan = outcore_memory::plan(demand, Budgets { disk, ..terms.budgets })?;
-        plan.budgets.disk = terms.budgets.disk;
-        if let Some((_, source, minimum)) = terms.first {
-            (plan.context_source, plan.minimum_bytes) = (source, minimum);
-        }
-        Ok(plan)
+    pub(crate) fn plan_on(&mut self, terms: Terms) -> Result<Plan, Error> {
+        terms.plan(&self.model, &self.options, &mut self.processor)
     }
 }

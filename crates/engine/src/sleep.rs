@@ -6,11 +6,12 @@
 use outcore_memory::{Room, Slab};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::{Backend, Move, Place};
+use outcore_system as system;
 
 use crate::device::{self, Card, Processor};
 use crate::executor::Executor;
-use crate::setup::Terms;
-use crate::{Account, Bytes, Engine, Error, Notice, Options, Setup, Tier, system};
+use crate::planning::Terms;
+use crate::{Account, Bytes, Engine, Error, Notice, Options, Setup, Tier};
 
 /// Drivers' figures for free VRAM waver. A change under one part in this many is no reason for another plan.
 const WAVERING: u64 = 64;
@@ -91,8 +92,7 @@ impl Executor {
         if changed {
             let mut terms: Terms = self.setup.terms;
             terms.budgets.vram = now;
-            let Setup { model, options, processor, .. } = &mut self.setup;
-            let plan = Setup::plan_for(model, options, processor, terms)?;
+            let plan = self.setup.plan_on(terms)?;
             self.release(Slab::is_parked);
             self.change_to((terms, plan))?;
             self.setup.notices.extend(now.map(|vram| Notice::WokeWith { vram }));
@@ -111,10 +111,12 @@ impl Executor {
 
     /// The budget that a load would get now.
     fn vram_now(&self) -> Result<Option<Bytes>, Error> {
-        let Processor::Gpu(gpu, description) = &self.setup.processor else { return Ok(None) };
-        let card = Card { free: Bytes(gpu.vram_allowed()?), ..Card::from(&**description) };
+        let (Processor::Gpu(gpu, _), Some(card)) = (&self.setup.processor, self.setup.processor.card()) else {
+            return Ok(None);
+        };
+        let card = Card { free: Bytes(gpu.vram_allowed()?), ..card };
         let options = Options { ram: Some(Bytes::ZERO), cache_dir: None, ..self.setup.options.clone() };
-        Ok(device::budgets(&options, Some(card), None, &mut Vec::new())?.vram)
+        Ok(device::budgets(&options, Some(card), None, &mut Vec::new())?.0.vram)
     }
 
     /// Makes each slab's twin, with the same bytes. Returns false, with none made, if the system refuses one.

@@ -1,11 +1,12 @@
 //! Steps in slices, or in the background, for a program with a frame loop.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use crate::error::within;
-use crate::{Engine, Error, Event, SequenceId};
+use crate::gate::Gate;
+use crate::{BackendError, Engine, Error, Event, SequenceId};
 
 type Outcome = Result<Vec<(SequenceId, Event)>, Error>;
 
@@ -43,34 +44,6 @@ pub enum StepState {
     Done(Vec<(SequenceId, Event)>),
 }
 
-/// Holds a step's thread between layers.
-pub(crate) struct Gate {
-    /// The layers that it may still run, and whether it has ended.
-    state: Mutex<(usize, bool)>,
-    changed: Condvar,
-}
-
-impl Gate {
-    fn lock(&self) -> MutexGuard<'_, (usize, bool)> {
-        self.state.lock().expect("nothing panics with the lock")
-    }
-
-    fn change(&self, change: impl FnOnce(&mut (usize, bool))) {
-        change(&mut self.lock());
-        self.changed.notify_all();
-    }
-
-    fn wait_while(&self, condition: impl Fn(usize, bool) -> bool) {
-        drop(self.changed.wait_while(self.lock(), |&mut (layers, ended)| condition(layers, ended)));
-    }
-
-    /// Comes between two layers.
-    pub fn pass(&self) {
-        self.change(|(layers, _)| *layers -= 1);
-        self.wait_while(|layers, _| layers == 0);
-    }
-}
-
 impl Stepper {
     /// As many layers as a step has.
     pub const ALL: usize = usize::MAX;
@@ -91,26 +64,26 @@ impl Stepper {
     pub fn submit(&mut self, layers: usize) -> Result<(), Error> {
         within("the layers of a slice", layers, 1..=Self::ALL)?;
         if let Some((gate, _)) = &self.step {
-            gate.change(|(left, _)| *left = left.saturating_add(layers));
+            gate.allow(layers);
             return Ok(());
         }
-        let gate = Arc::new(Gate { state: Mutex::new((layers, false)), changed: Condvar::new() });
+        let gate = Arc::new(Gate::new(layers));
         let (engine, own) = (self.engine.clone(), gate.clone());
         let work = move || {
             let step =
                 || engine.lock().expect("an earlier step panicked").step_through((layers < Self::ALL).then_some(&own));
             let result = catch_unwind(AssertUnwindSafe(step));
-            own.change(|(_, ended)| *ended = true);
+            own.end();
             result.unwrap_or_else(|panic| resume_unwind(panic))
         };
-        let thread = thread::Builder::new().name("outcore step".into()).spawn(work).map_err(Error::NoThread)?;
+        let thread = thread::Builder::new().name("outcore step".into()).spawn(work).map_err(BackendError::NoThread)?;
         self.step = Some((gate, thread));
         Ok(())
     }
 
     /// Says how far the step is, without waiting. If there is none, that is one with no events.
     pub fn poll(&mut self) -> Result<StepState, Error> {
-        match self.step.as_ref().map(|(gate, _)| *gate.lock()) {
+        match self.step.as_ref().map(|(gate, _)| gate.state()) {
             Some((0, false)) => Ok(StepState::Paused),
             Some((_, false)) => Ok(StepState::Working),
             _ => {
@@ -126,7 +99,7 @@ impl Stepper {
             return self.engine()?.step().map(StepState::Done);
         }
         self.submit(layers)?;
-        self.step.iter().for_each(|(gate, _)| gate.wait_while(|layers, ended| layers > 0 && !ended));
+        self.step.iter().for_each(|(gate, _)| gate.wait_until_still());
         self.poll()
     }
 }
@@ -134,7 +107,7 @@ impl Stepper {
 impl Drop for Stepper {
     fn drop(&mut self) {
         if let Some((gate, thread)) = self.step.take() {
-            gate.change(|(layers, _)| *layers = Self::ALL);
+            gate.allow(Self::ALL);
             drop(thread.join());
         }
     }

@@ -15,8 +15,8 @@ use outcore_ops::{
 
 use crate::Rates;
 use crate::context::Spill;
+use crate::gate::Gate;
 use crate::loader::{Extent, Reader};
-use crate::stepper::Gate;
 
 /// Experts that may trade places between VRAM and RAM before one step, which waits for them.
 const TRADES: usize = 64;
@@ -171,7 +171,8 @@ impl Tiers {
                 let read = move |(extents, ()): (&&[Extent], ())| {
                     fill.send(reader.fill(writer, extents, &mut |_, _| Continue(())))
                 };
-                scope.spawn(move || wanted.iter().zip(permits).try_for_each(read).is_ok());
+                let read_all = move || wanted.iter().zip(permits).try_for_each(read).is_ok();
+                thread::Builder::new().spawn_scoped(scope, read_all).map_err(Error::NoThread)?;
             }
             backend.step(
                 runs,

@@ -22,16 +22,14 @@ impl Setup {
     pub(crate) fn pack(&mut self, survey: Survey, progress: Progress) -> Result<(), Error> {
         self.model = self.raw.clone();
         self.plan = self.replan(&self.raw.clone())?;
-        let overflow =
-            |plan: &Plan| plan.on_disk + if plan.budgets.vram > Bytes::ZERO { plan.outside_vram } else { Bytes::ZERO };
         let suited = self.raw.graph.matrices.iter().any(|matrix| Packing::suits(matrix.kind));
-        if !(self.options.packing && suited && overflow(&self.plan) > Bytes::ZERO) {
+        if !(self.options.packing && suited && self.plan.overflow() > Bytes::ZERO) {
             return Ok(());
         }
         let mut try_with = |survey, progress: Progress| {
             let model = packing::packed(&self.raw, self.options.threads(), survey, progress)?;
-            let helps = |plan: &Plan| plan.on_disk == Bytes::ZERO && overflow(plan) < overflow(&self.plan);
-            let plan = Self::plan_for(&model, &self.options, &mut self.processor, self.terms).ok().filter(helps);
+            let helps = |plan: &Plan| plan.on_disk == Bytes::ZERO && plan.overflow() < self.plan.overflow();
+            let plan = self.terms.plan(&model, &self.options, &mut self.processor).ok().filter(helps);
             Ok::<_, Error>(plan.map(|plan| (model, plan)))
         };
         let mut chosen = try_with(Survey::Sample, &mut |_, _| Continue(()))?;
@@ -76,7 +74,7 @@ impl Setup {
     fn note_faster_numerics(&mut self, rates: Rates) {
         let options = Options { numerics: Numerics::Fast, ..self.options.clone() };
         let speed = |plan: &Plan| plan.estimate(&self.model.graph, rates, 1, 0, None).decode_tok_s;
-        let fast = Self::plan_for(&self.model, &options, &mut self.processor, self.terms);
+        let fast = self.terms.plan(&self.model, &options, &mut self.processor);
         let times = fast.map_or(1.0, |fast| speed(&fast) / speed(&self.plan));
         self.notices.retain(|notice| !matches!(notice, Notice::FasterNumerics { .. }));
         self.notices.extend((times >= WORTH_A_NOTICE).then_some(Notice::FasterNumerics { times }));
@@ -92,8 +90,7 @@ impl Setup {
 
     /// The bytes that packing saves.
     pub fn packing_saves(&self) -> Bytes {
-        let bytes =
-            |model: &Model| model.graph.matrices.iter().map(|matrix| matrix.stack * matrix.bytes()).sum::<usize>();
+        let bytes = |model: &Model| model.graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum::<usize>();
         Bytes::of(bytes(&self.raw) - bytes(&self.model))
     }
 

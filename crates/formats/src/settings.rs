@@ -66,13 +66,6 @@ impl Settings {
         })
     }
 
-    pub fn flags(&self, key: &str) -> Result<Option<&[bool]>, Error> {
-        self.typed(key, "a list of true and false", |value| match value {
-            Value::Array(Array::Bool(items)) => Some(items.as_slice()),
-            _ => None,
-        })
-    }
-
     pub fn strings(&self, key: &str) -> Result<Option<&Strings>, Error> {
         self.typed(key, "a list of strings", |value| match value {
             Value::Array(Array::String(items)) => Some(items),

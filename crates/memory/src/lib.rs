@@ -5,7 +5,6 @@
 //! here touches a device: the pool acts through a [`Storage`] that the caller passes in.
 
 mod arena;
-mod bytes;
 mod context;
 mod division;
 mod experts;
@@ -18,10 +17,10 @@ mod rows;
 mod speed;
 
 pub use arena::{Arena, Slab};
-pub use bytes::{Bytes, ParseBytesError};
 pub use experts::{ExpertCache, Slots, Uses};
 pub use layout::{Layout, Phase};
 pub use ledger::{Account, Budgets, Entry, OverBudget, Usage};
+pub use outcore_system::{Bytes, ParseBytesError};
 pub use pages::{Key, PageCounts, PageId, PagePool, PageTable, PoolFull, Room, Storage};
 pub use planner::{ContextSource, Demand, Plan, PlanError, plan};
 pub use rates::Rates;

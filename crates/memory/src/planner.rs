@@ -92,17 +92,26 @@ pub struct Plan {
     /// The weights that are not always in VRAM for now, and those that are read from the model's files as needed.
     pub outside_vram: Bytes,
     pub on_disk: Bytes,
+    #[doc(hidden)]
     pub layout: Layout,
     pub(crate) on_gpu: bool,
 }
 
 impl Plan {
     /// Of those that the planner chooses.
+    #[doc(hidden)]
     pub const LARGEST_UBATCH: usize = GPU_UBATCH;
 
     /// The history that a plan is made for, given [`Demand::expected`].
+    #[doc(hidden)]
     pub fn expects(positions: usize) -> usize {
         positions.max(EARLY_POSITIONS)
+    }
+
+    /// The weights that are outside the fastest tier. Those that are two tiers down count twice.
+    #[doc(hidden)]
+    pub fn overflow(&self) -> Bytes {
+        self.on_disk + if self.budgets.vram > Bytes::ZERO { self.outside_vram } else { Bytes::ZERO }
     }
 }
 

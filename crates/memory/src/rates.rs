@@ -31,6 +31,7 @@ pub(crate) fn seconds(bytes: f64, rate: Option<f64>) -> f64 {
 }
 
 impl Rates {
+    #[doc(hidden)]
     pub fn with_usual_disk(self) -> Self {
         Self { disk: self.disk.or(Some(USUAL_DISK)), ..self }
     }
@@ -63,6 +64,7 @@ impl Rates {
     }
 
     /// How many of a layer's bytes of history in RAM the CPU should take. `attending` is its rate, once that is known.
+    #[doc(hidden)]
     pub fn history_share(&self, bytes: f64, attending: Option<f64>) -> f64 {
         let Some([link, cpu]) = self.together else { return 0.0 };
         let cpu = attending.unwrap_or(ATTENTION_SHARE * cpu);

@@ -67,6 +67,7 @@ type Reads = [f64; 4];
 impl Plan {
     /// For steps of `tokens` tokens, whose sequences have `history` different positions. `counted` is a step's uses of
     /// experts, where they are known.
+    #[doc(hidden)]
     pub fn estimate(
         &self,
         graph: &Graph,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use outcore_memory::{ExpertCache, Slots};
-use outcore_ops::probe::Random;
+use outcore_ops::Random;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, Move, Place, SlabId, Value};
 

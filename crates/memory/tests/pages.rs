@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use outcore_memory::{Key, PagePool, PageTable, Room, Storage};
+use outcore_ops::Random;
 use outcore_ops::layout::PAGE;
-use outcore_ops::probe::Random;
 use outcore_ops::{Error, Page, SlabId, Tier};
 
 const BYTES: usize = 256;
@@ -104,7 +104,7 @@ impl World {
     fn write(&mut self, which: usize, tokens: &[u32]) -> Result<(), Error> {
         let Sequence { ids, table, .. } = &mut self.sequences[which];
         let positions = ids.len()..ids.len() + tokens.len();
-        self.pool.prepare(&mut [(&mut *table, positions.clone())], &mut self.frames)?;
+        self.pool.prepare(&mut [(&mut *table, positions.clone())], &mut [], &mut self.frames)?;
         self.pool.promote(table, &mut self.frames)?;
         ids.extend(tokens);
         for index in positions.start / PAGE..positions.end.div_ceil(PAGE) {

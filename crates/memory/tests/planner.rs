@@ -7,7 +7,8 @@ use outcore_memory::{
     Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, ExpertCache, PageTable, Phase, Plan, PlanError, Rates,
     Storage, Uses, plan,
 };
-use outcore_ops::probe::{Probe, Random};
+use outcore_ops::Random;
+use outcore_ops::probe::Probe;
 use outcore_ops::{Error, Graph, Limits, Misses, Needs, Page, Path, Place, SlabId, Tier};
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
@@ -174,7 +175,8 @@ impl Case {
         for table in &mut tables {
             pool.assign(table, Vec::new(), 0, plan.context.div_ceil(16)).unwrap();
             for start in (0..plan.context).step_by(plan.ubatch.max(16)) {
-                pool.prepare(&mut [(table, start..plan.context.min(start + plan.ubatch.max(16)))], &mut slabs).unwrap();
+                pool.prepare(&mut [(table, start..plan.context.min(start + plan.ubatch.max(16)))], &mut [], &mut slabs)
+                    .unwrap();
             }
         }
         let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place());

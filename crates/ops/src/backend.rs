@@ -88,6 +88,11 @@ pub enum Error {
         Tier::Ram => "RAM",
     })]
     OutOfMemory { tier: Tier, bytes: usize },
+    /// With what it was asked to do.
+    #[error("the GPU's driver has no memory left to {0}\n  close other programs, or set a lower --vram and --ram")]
+    DriverFull(&'static str),
+    #[error("cannot start a thread: {0}\n  raise the limit on threads, or close other programs")]
+    NoThread(std::io::Error),
     #[error("the GPU stopped answering\n  check the system's log for a driver reset, or use --device cpu")]
     DeviceLost,
     #[error("{0}")]

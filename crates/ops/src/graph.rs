@@ -87,6 +87,10 @@ impl Matrix {
         self.strips() * self.strip_bytes()
     }
 
+    pub fn stack_bytes(&self) -> usize {
+        self.stack * self.bytes()
+    }
+
     pub fn strip_bytes(&self) -> usize {
         self.packing.map_or(layout::strip_bytes(self.kind, self.columns), |packing| packing.strip_bytes(self.columns))
     }

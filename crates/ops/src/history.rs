@@ -142,8 +142,8 @@ pub struct HistoryTask<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Random;
     use crate::SpillSlot;
-    use crate::probe::Random;
 
     #[test]
     fn windows_cover_every_segment_and_stage_each_far_page_once() {

@@ -19,6 +19,7 @@ pub mod probe;
 mod random;
 pub mod scalar;
 pub mod scratch;
+mod slabs;
 mod state;
 mod weights;
 
@@ -29,5 +30,7 @@ pub use host::{Directory, Host, Task, Victim};
 pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
 pub use page::KvType;
 pub use placement::{Misses, Move, Page, Path, Place, Placement, Ring, RowRun, SlabId, SpillSlot, Tier};
+pub use random::Random;
+pub use slabs::SlabTable;
 pub use state::{Lap, Spot, State};
 pub use weights::{ExpertLayer, Product};

@@ -286,8 +286,8 @@ mod tests {
     use half::{bf16, f16};
 
     use super::*;
+    use crate::Random;
     use crate::layout;
-    use crate::probe::Random;
 
     const KINDS: [BlockType; 2] = [BlockType::F16, BlockType::BF16];
 
@@ -329,6 +329,29 @@ mod tests {
                 round_trip(kind, 512, &(0..=u16::MAX).map(|bits| bits.wrapping_mul(step)).collect::<Vec<_>>());
             }
         }
+    }
+
+    /// `PROPTEST_CASES` makes the search longer, as for the other parsers.
+    #[test]
+    fn any_mixture_of_weights_and_odd_bits_survives_or_is_refused() {
+        let cases = std::env::var("PROPTEST_CASES").map_or(256, |cases| cases.parse().unwrap());
+        let (pools, mut packed) = (KINDS.map(|kind| trained(kind, 1 << 15)), 0);
+        for mut random in (0..cases).map(Random) {
+            let (which, columns) = (random.below(2), BLOCK * (1 + random.below(20)));
+            let mut values = pools[which][random.below(4096)..][..columns * (1 + random.below(40))].to_vec();
+            for _ in 0..random.below(12) {
+                let (start, mask, odd) = (random.below(values.len()), random.bits() as u16, random.bits() as u16);
+                let odd = [0, 0x8000, 0x7c00, 0x7f80, 0xffff, odd][random.below(6)];
+                let run = values.iter_mut().skip(start).step_by(1 + random.below(3)).take(1 << random.below(11));
+                let mask = [0, mask][random.below(2)];
+                run.for_each(|value| *value = odd ^ (random.bits() as u16 & mask));
+            }
+            if exceptions(KINDS[which], columns, bytemuck::cast_slice(&values)).is_some() {
+                round_trip(KINDS[which], columns, &values);
+                packed += 1;
+            }
+        }
+        assert!(packed > cases / 2);
     }
 
     #[test]

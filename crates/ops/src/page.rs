@@ -169,7 +169,7 @@ impl HeadFormat {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::Random;
+    use crate::Random;
 
     #[test]
     fn a_stored_value_comes_back_within_a_level_and_is_exactly_an_f16() {

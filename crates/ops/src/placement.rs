@@ -12,6 +12,16 @@ pub enum Tier {
     Ram,
 }
 
+impl Tier {
+    /// As flags and JSON have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vram => "vram",
+            Self::Ram => "ram",
+        }
+    }
+}
+
 /// One allocation of a back end. The caller chooses the ids, and keeps them small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SlabId(pub u32);

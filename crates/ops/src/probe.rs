@@ -7,8 +7,9 @@ use std::sync::Arc;
 use outcore_formats::BlockType;
 
 use self::layers::Builder;
+use crate::Random;
 use crate::layout::{self, PAGE};
-pub use crate::random::{Random, set_scales};
+pub use crate::random::set_scales;
 use crate::{
     Activation, Backend, Directory, Embedding, Error, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place,
     Placement, RowRun, Run, SlabId, Tier,

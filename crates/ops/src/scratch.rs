@@ -35,7 +35,7 @@ pub fn pack(buffers: &[Buffer]) -> (Vec<usize>, usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::Random;
+    use crate::Random;
 
     #[test]
     fn buffers_that_live_together_never_overlap() {

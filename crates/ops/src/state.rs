@@ -207,7 +207,7 @@ impl Graph {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::Random;
+    use crate::Random;
 
     #[test]
     fn tokens_that_are_taken_back_overwrite_only_a_page_that_has_a_stand_in() {

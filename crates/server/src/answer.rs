@@ -1,5 +1,6 @@
 //! The one stream of events that all APIs share, and what it adds up to.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use outcore::Piece;
@@ -20,6 +21,8 @@ pub(crate) struct Logprob {
     pub id: u32,
     pub logprob: f32,
     pub best: Vec<(u32, f32)>,
+    /// The characters of the reply before its token.
+    pub offset: usize,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -60,6 +63,8 @@ pub(crate) struct Block {
     pub id: String,
     /// A call's are its arguments.
     pub text: String,
+    /// Those of its reply's that came with its text.
+    pub logprobs: Range<usize>,
 }
 
 #[derive(Default)]
@@ -120,7 +125,7 @@ impl Reply {
 
 impl Answer {
     pub fn new(shared: Arc<Shared>, model: String, prompt_tokens: usize, [choices, choices_each]: [usize; 2]) -> Self {
-        let (id, created, replies) = (new_id(""), unix_seconds(), (0..choices).map(|_| Reply::default()).collect());
+        let (id, created, replies) = (new_id(), unix_seconds(), (0..choices).map(|_| Reply::default()).collect());
         Self {
             shared,
             id,
@@ -176,11 +181,14 @@ impl Answer {
         };
         if let Some(kind) = opens {
             last.into_iter().for_each(|_| listener(self, Change::Closed));
-            self.replies[choice].blocks.push(Block { kind, id: new_id(""), text: String::new() });
+            let Reply { blocks, sent, .. } = &mut self.replies[choice];
+            blocks.push(Block { kind, id: new_id(), text: String::new(), logprobs: *sent..*sent });
             listener(self, Change::Opened);
         }
-        if let Some(block) = self.replies[choice].blocks.last_mut().filter(|_| !text.is_empty()) {
+        let Reply { blocks, logprobs, .. } = &mut self.replies[choice];
+        if let Some(block) = blocks.last_mut().filter(|_| !text.is_empty()) {
             block.text += &text;
+            block.logprobs.end = logprobs.len();
             listener(self, Change::Grew(&text));
             self.replies[choice].sent = self.replies[choice].logprobs.len();
         }

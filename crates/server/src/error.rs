@@ -3,12 +3,10 @@
 use std::fmt::Display;
 
 use axum::http::StatusCode;
-use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::response::Response;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::response::{IntoResponse, Response};
 use outcore::{Error, TextError};
 use serde_json::{Value, json};
-
-use crate::routes::json_response;
 
 /// Routers try a 5xx again on another worker, so whatever is the request's own fault must be a 4xx.
 #[derive(Clone, Debug)]
@@ -103,4 +101,8 @@ impl Failure {
         response.headers_mut().extend(advice.map(|(name, value)| (name, axum::http::HeaderValue::from_static(value))));
         response
     }
+}
+
+pub(crate) fn json_response(status: StatusCode, body: &Value) -> Response {
+    (status, [(CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }

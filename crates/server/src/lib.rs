@@ -22,12 +22,11 @@ use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
 use axum::serve::ListenerExt;
-use outcore::{ChatTemplate, Engine, Model, Sampling};
+use outcore::{ChatTemplate, Engine, Model, Sampling, Tokenizer};
 use tokio::sync::{Semaphore, oneshot};
 
 use crate::error::Failure;
-use crate::metrics::Metrics;
-use crate::operations::Snapshot;
+use crate::metrics::{Metrics, Snapshot};
 use crate::worker::{Task, Worker};
 
 /// How long connections get for their last bytes, and how long `/health` tells of a lost device.
@@ -104,6 +103,14 @@ impl Shared {
         (self.settings.log)(line.as_ref());
     }
 
+    fn snapshot(&self) -> Snapshot {
+        self.snapshot.lock().expect("the worker panicked").clone()
+    }
+
+    fn tokenizer(&self) -> &Tokenizer {
+        self.model.tokenizer().expect("it was read before the server started")
+    }
+
     fn check_health(&self) -> Result<(), Failure> {
         if self.lost.load(Ordering::Relaxed) {
             return Err(Failure::unavailable("the GPU stopped answering, and the server is ending"));
@@ -138,8 +145,10 @@ pub fn serve(
         settings,
     });
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime =
-        runtime.enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES).build()?;
+    runtime.enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES);
+    let runtime = runtime.thread_keep_alive(Duration::MAX).build()?;
+    // Once it has one thread that stays, a request never fails for want of another.
+    drop(runtime.spawn_blocking(|| ()));
     listener.set_nonblocking(true)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
     // A token is a small packet, which should not wait for another.
@@ -168,6 +177,6 @@ fn random() -> u64 {
 }
 
 /// A name for a response or a part of one.
-fn new_id(prefix: &str) -> String {
-    format!("{prefix}{:016x}{:08x}", random(), random() as u32)
+fn new_id() -> String {
+    format!("{:016x}{:08x}", random(), random() as u32)
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use axum::http::StatusCode;
-use outcore::{Bytes, Tier, Usage};
+use outcore::{Bytes, Statistics, Usage};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -11,9 +11,30 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::operations::Snapshot;
-
 type Labels = Vec<(&'static str, String)>;
+
+/// What the worker last saw, so that no route has to wait for a step.
+#[derive(Clone)]
+pub(crate) struct Snapshot {
+    pub statistics: Statistics,
+    pub running: Vec<Progress>,
+    pub waiting: usize,
+    pub asleep: bool,
+}
+
+/// Counts of one answer's tokens.
+#[derive(Clone, Copy)]
+pub(crate) struct Progress {
+    pub prompt: usize,
+    pub read: usize,
+    pub written: usize,
+}
+
+impl Snapshot {
+    pub fn new(statistics: Statistics) -> Self {
+        Self { statistics, running: Vec::new(), waiting: 0, asleep: false }
+    }
+}
 
 pub(crate) struct Metrics {
     responses: Family<Labels, Counter>,
@@ -30,10 +51,6 @@ pub(crate) struct Metrics {
 
 pub(crate) fn tiers(usage: Usage) -> [(&'static str, Bytes); 3] {
     [("vram", usage.vram), ("ram", usage.ram), ("disk", usage.disk)]
-}
-
-pub(crate) fn tier_name(tier: Tier) -> &'static str {
-    if tier == Tier::Vram { "vram" } else { "ram" }
 }
 
 impl Metrics {
@@ -100,7 +117,7 @@ impl Metrics {
         }
         let by_tier = |usage| tiers(usage).map(|(tier, bytes)| (vec![("tier", tier.into())], bytes.0)).to_vec();
         let accounts = now.accounts.iter().map(|entry| {
-            (vec![("tier", tier_name(entry.tier).into()), ("account", entry.account.to_string())], entry.bytes.0)
+            (vec![("tier", entry.tier.name().into()), ("account", entry.account.to_string())], entry.bytes.0)
         });
         let pages = [("all", now.pages.total), ("free", now.pages.free), ("cached", now.pages.cached)];
         let pages = pages.map(|(state, count)| (vec![("state", state.into())], count as u64));

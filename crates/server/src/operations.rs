@@ -5,48 +5,15 @@ use std::sync::Arc;
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use outcore::{Statistics, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::Shared;
 use crate::api::token_ids;
-use crate::error::{Failure, Shape};
+use crate::error::{Failure, Shape, json_response};
 use crate::field::{Field, Read};
-use crate::metrics::{tier_name, tiers};
-use crate::routes::json_response;
-
-/// What the worker last saw, so that no route has to wait for a step.
-#[derive(Clone)]
-pub(crate) struct Snapshot {
-    pub statistics: Statistics,
-    pub running: Vec<Progress>,
-    pub waiting: usize,
-    pub asleep: bool,
-}
-
-/// Counts of one answer's tokens.
-#[derive(Clone, Copy)]
-pub(crate) struct Progress {
-    pub prompt: usize,
-    pub read: usize,
-    pub written: usize,
-}
-
-impl Snapshot {
-    pub fn new(statistics: Statistics) -> Self {
-        Self { statistics, running: Vec::new(), waiting: 0, asleep: false }
-    }
-}
+use crate::metrics::{Progress, Snapshot, tiers};
 
 impl Shared {
-    fn snapshot(&self) -> Snapshot {
-        self.snapshot.lock().expect("the worker panicked").clone()
-    }
-
-    pub fn tokenizer(&self) -> &Tokenizer {
-        self.model.tokenizer().expect("it was read before the server started")
-    }
-
     /// With the fields of OpenAI, of Anthropic, of vLLM and of llama.cpp.
     fn listed(&self, name: &str) -> Value {
         let created = jiff::Timestamp::from_second(self.started as i64).unwrap_or_default().to_string();
@@ -112,7 +79,7 @@ pub(crate) async fn props(State(shared): State<Arc<Shared>>) -> Response {
 pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
     let Snapshot { statistics: now, running, waiting, asleep } = shared.snapshot();
     let tier = |((name, bytes), (_, budget)): ((&str, outcore::Bytes), (&str, outcore::Bytes))| {
-        let own = now.accounts.iter().filter(|entry| tier_name(entry.tier) == name);
+        let own = now.accounts.iter().filter(|entry| entry.tier.name() == name);
         let accounts: Vec<(String, u64)> = match name {
             "disk" => vec![("context".into(), bytes.0)],
             _ => own.map(|entry| (entry.account.to_string(), entry.bytes.0)).collect(),

@@ -98,7 +98,7 @@ impl Order {
                         Raw::Text(text) => tokenizer.encode_prompt(text).map_err(failed)?,
                         Raw::Ids(ids) => ids.clone(),
                     };
-                    Ok(Prompt { ids, grammar: grammar.clone(), parser: ReplyParser::default() })
+                    Ok(Prompt::raw(ids, grammar.clone()))
                 };
                 texts.iter().map(prompt).collect()
             }

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 
 use crate::answer::{Answer, Update};
 use crate::api::{Api, Chat, Completions, Frames, Messages, Responses, apply_template, count_tokens};
-use crate::error::{Failure, Shape};
+use crate::error::{Failure, Shape, json_response};
 use crate::field::{self, Field, Read};
 use crate::worker::Task;
 use crate::{Shared, gate, operations};
@@ -61,10 +61,6 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .method_not_allowed_fallback(missing(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method"))
         .layer(middleware::from_fn_with_state(shared.clone(), gate::guard))
         .with_state(shared)
-}
-
-pub(crate) fn json_response(status: StatusCode, body: &Value) -> Response {
-    (status, [(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
 fn file(kind: &'static str, text: &'static str) -> Route {

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::Shared;
 use crate::answer::{Event, Logprob, Outcome, Reason, Update};
 use crate::error::Failure;
-use crate::operations::{Progress, Snapshot};
+use crate::metrics::{Progress, Snapshot};
 use crate::order::Choice;
 
 /// How often an idle worker looks for a stop, and a busy one takes the engine's statistics.
@@ -34,6 +34,7 @@ struct Running {
     task: Task,
     progress: Progress,
     reasoning_tokens: usize,
+    characters: usize,
     /// Whether its last piece was reasoning.
     reasons: bool,
     last_token: Option<Instant>,
@@ -126,7 +127,7 @@ impl<'a> Worker<'a> {
         while self.running.len() < self.shared.settings.parallel
             && let Some(task) = self.queue.pop_front()
         {
-            self.start(task)?;
+            self.start(task);
         }
         if self.running.is_empty() {
             return Ok(());
@@ -146,19 +147,21 @@ impl<'a> Worker<'a> {
         ids.iter().filter_map(|id| self.running.remove_entry(id)).collect()
     }
 
-    fn start(&mut self, task: Task) -> Result<(), Error> {
-        let id = self.engine.sequence()?;
-        let started = self.engine.set_adapter(id, task.choice.adapter);
-        if let Err(error) = started.and_then(|()| self.engine.submit(id, task.choice.request())) {
-            self.engine.release(id);
-            task.send(Err(Failure::of_engine(&error)));
-            return Ok(());
-        }
+    fn start(&mut self, task: Task) {
+        let engine = &mut self.engine;
+        let started = engine.sequence().and_then(|id| {
+            let submitted =
+                engine.set_adapter(id, task.choice.adapter).and_then(|()| engine.submit(id, task.choice.request()));
+            submitted.map(|()| id).inspect_err(|_| engine.release(id))
+        });
+        let id = match started {
+            Ok(id) => id,
+            Err(error) => return task.send(Err(Failure::of_engine(&error))),
+        };
         self.shared.metrics.queue_seconds.observe(task.arrived.elapsed().as_secs_f64());
         let progress = Progress { prompt: task.choice.prompt_tokens(), read: 0, written: 0 };
-        let (reasoning_tokens, reasons, last_token, stopped) = Default::default();
-        self.running.insert(id, Running { task, progress, reasoning_tokens, reasons, last_token, stopped });
-        Ok(())
+        let (reasoning_tokens, characters, reasons, last_token, stopped) = Default::default();
+        self.running.insert(id, Running { task, progress, reasoning_tokens, characters, reasons, last_token, stopped });
     }
 
     fn pass_on(&mut self, id: SequenceId, event: outcore::Event) -> Result<(), Error> {
@@ -181,8 +184,10 @@ impl<'a> Worker<'a> {
         if let Some(count) = running.task.choice.logprobs.filter(|_| !ends) {
             let answer = self.engine.answer(id)?;
             let best = answer.top_logprobs[at].iter().take(count).copied().collect();
-            running.task.tell(Event::Logprob(Logprob { id: token, logprob: answer.logprobs[at], best }));
+            let offset = running.characters;
+            running.task.tell(Event::Logprob(Logprob { id: token, logprob: answer.logprobs[at], best, offset }));
         }
+        running.characters += text.chars().count();
         let pieces = running.task.choice.parser.push(&text);
         running.tell(pieces);
         running.reasoning_tokens += usize::from(running.reasons);

@@ -23,7 +23,7 @@ pub enum Error {
     #[error("this model has no chat template\n  use --raw to continue plain text, or give --chat-template-file")]
     NoTemplate,
     /// The template does not compile, or failed while it ran.
-    #[error("the chat template failed: {0}\n  give another with --chat-template-file, or use --raw")]
+    #[error("the chat template failed: {0}\n  give another with --chat-template-file")]
     Template(String),
     /// The template raised an exception of its own, or the conversation cannot be put to it.
     #[error("the chat template refuses these messages: {0}\n  change the messages, or give --chat-template-file")]

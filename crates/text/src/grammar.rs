@@ -25,6 +25,11 @@ impl Grammar {
     /// The most bytes in a grammar's source, or in a schema without its white space.
     pub const MAX_BYTES: usize = 1 << 20;
 
+    pub(crate) fn check_size(bytes: usize) -> Result<(), Error> {
+        let too_large = || Error::grammar(format!("it is larger than the limit of {} bytes", Self::MAX_BYTES));
+        (bytes <= Self::MAX_BYTES).then_some(()).ok_or_else(too_large)
+    }
+
     /// JSON on one line that is valid under `schema`. A keyword that cannot be enforced is refused.
     pub fn json(tokenizer: &Tokenizer, schema: &Value) -> Result<Self, Error> {
         Self::lark(tokenizer, &format!("start: {}", json_rule(schema)?))
@@ -32,9 +37,7 @@ impl Grammar {
 
     /// From `llguidance`'s dialect of Lark, in which `<[ID]>` is a control token.
     pub fn lark(tokenizer: &Tokenizer, source: &str) -> Result<Self, Error> {
-        if source.len() > Self::MAX_BYTES {
-            return Err(Error::grammar(format!("it is larger than the limit of {} bytes", Self::MAX_BYTES)));
-        }
+        Self::check_size(source.len())?;
         let compiler = tokenizer.compiler.get_or_init(|| compiler(tokenizer)).as_ref().map_err(Error::grammar)?;
         let parser = compiler.create_parser(TopLevelGrammar::from_lark(source.into())).map_err(Error::grammar)?;
         let matcher = Matcher::new(Ok(parser));

@@ -27,6 +27,9 @@ impl Jinja {
         if source.len() > MAX_SOURCE_KIB << 10 {
             return Err(Error::Template(format!("it is larger than the limit of {MAX_SOURCE_KIB} KiB")));
         }
+        if source.trim().is_empty() {
+            return Err(Error::Template("it is empty".into()));
+        }
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
@@ -41,7 +44,7 @@ impl Jinja {
 
         // `generation` blocks only mark text for training. Jinja reads every line ending as a newline.
         let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("the pattern is valid");
-        let source = generation.replace_all(source, "${1}${2}with${3}").replace("\r\n", "\n");
+        let source = generation.replace_all(source, "${1}${2}with${3}").replace("\r\n", "\n").replace('\r', "\n");
         environment.add_template_owned(NAME, source).map_err(explain)?;
         Ok(Self(environment))
     }

@@ -1,11 +1,11 @@
 //! One turn of a conversation.
 
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
 
-/// One turn of a conversation. In JSON, `content` is a string or a list of text parts, and other fields are ignored.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// One turn of a conversation. In JSON it is as OpenAI's chat completions have it, with text only.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(expecting = "a message with a role and a content")]
 pub struct Message {
     /// Usually `system`, `developer`, `user`, `assistant` or `tool`.
@@ -14,15 +14,15 @@ pub struct Message {
     #[serde(deserialize_with = "content")]
     pub content: String,
     /// Who speaks, where several have one role.
-    #[serde(skip)]
+    #[serde(default, deserialize_with = "or_default")]
     pub name: String,
     /// What an assistant thought first.
-    #[serde(skip)]
+    #[serde(default, alias = "reasoning_content", deserialize_with = "or_default")]
     pub reasoning: String,
-    #[serde(skip)]
+    #[serde(default, deserialize_with = "or_default")]
     pub tool_calls: Vec<ToolCall>,
     /// The call whose result a tool's message is.
-    #[serde(skip)]
+    #[serde(default, deserialize_with = "or_default")]
     pub tool_call_id: String,
 }
 
@@ -30,13 +30,40 @@ pub struct Message {
 pub struct ToolCall {
     pub id: String,
     pub name: String,
-    pub arguments: serde_json::Map<String, Value>,
+    pub arguments: Map<String, Value>,
+}
+
+impl ToolCall {
+    /// Arguments that are no JSON object, as those of a reply that was cut short, stay as text.
+    pub fn parse_arguments(text: &str) -> Map<String, Value> {
+        match text.trim() {
+            "" => Map::new(),
+            text => serde_json::from_str(text).unwrap_or_else(|_| Map::from_iter([("input".into(), text.into())])),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for ToolCall {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let call = Value::deserialize(deserializer)?;
+        let name =
+            call["function"]["name"].as_str().ok_or(D::Error::custom("a tool call needs a function with a name"))?;
+        let arguments = match &call["function"]["arguments"] {
+            Value::Object(fields) => fields.clone(),
+            other => Self::parse_arguments(other.as_str().unwrap_or_default()),
+        };
+        Ok(Self { id: call["id"].as_str().unwrap_or_default().into(), name: name.into(), arguments })
+    }
 }
 
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
+}
+
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
 /// Templates compare roles with lower-case names, and some drop a message whose role they do not know.

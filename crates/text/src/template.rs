@@ -33,7 +33,8 @@ struct Input {
 impl ChatTemplate {
     /// The template that came with `tokenizer`'s model.
     pub fn of_model(tokenizer: &Tokenizer) -> Result<Self, Error> {
-        Self::new(tokenizer.template.as_deref().ok_or(Error::NoTemplate)?, tokenizer)
+        let source = tokenizer.template.as_deref().filter(|source| !source.trim().is_empty());
+        Self::new(source.ok_or(Error::NoTemplate)?, tokenizer)
     }
 
     /// The template in `source`, with `tokenizer`'s special tokens.

@@ -162,7 +162,10 @@ impl Cutter {
     /// How much of `text` to search for added tokens at once. It ends between two characters that no added token,
     /// stripping of white space or composition can join.
     fn stretch(&self, text: &str) -> usize {
-        let is_firm = |character: char| character.is_ascii_graphic() || ('\u{4e00}'..='\u{9fff}').contains(&character);
+        let is_firm = |character: char| {
+            matches!(character, '!'..='~' | 'α'..='ω' | 'А'..='я' | '\u{5d0}'..='\u{5ea}' | '\u{621}'..='\u{64a}' | 'ก'..='ฮ' | 'ぁ'..='ゖ')
+                || matches!(character, '\u{4e00}'..='\u{9fff}' | '가'..='힣')
+        };
         let parts = |pair: [char; 2]| {
             pair.into_iter().all(is_firm) && self.joined.as_ref().is_some_and(|it| !it.contains(&pair))
         };

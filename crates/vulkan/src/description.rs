@@ -40,6 +40,8 @@ pub struct Description {
     pub max_allocation: u64,
     /// The most RAM that the driver itself allocates, which is often half of the system's.
     pub host_heap: u64,
+    /// Whether that and `vram` are the same memory. AMD's integrated GPUs part their RAM into two heaps.
+    pub one_heap: bool,
     pub features: Features,
     pub(crate) hardware: Hardware,
     pub(crate) memory_types: Vec<MemoryType>,
@@ -101,6 +103,21 @@ pub(crate) fn memory_type(types: &[MemoryType], allowed: u32, tier: Tier) -> Opt
     })
 }
 
+/// The family and the index of the queue for kernels, and then of one whose copies run beside them, if there is one.
+pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<[u32; 2]> {
+    use vk::QueueFlags as Work;
+    let numbered = (0..).zip(families);
+    let computing = numbered.clone().filter(|(_, family)| family.queue_flags.contains(Work::COMPUTE));
+    // One without graphics holds the desktop up less.
+    let Some((own, family)) = computing.min_by_key(|(_, family)| family.queue_flags.contains(Work::GRAPHICS)) else {
+        return Vec::new();
+    };
+    let copying = numbered.clone().find(|(_, family)| family.queue_flags & !Work::SPARSE_BINDING == Work::TRANSFER);
+    // Not every driver offers its copy engine.
+    let copying = copying.map(|(index, _)| [index, 0]).or((family.queue_count > 1).then_some([own, 1]));
+    [[own, 0]].into_iter().chain(copying).collect()
+}
+
 /// The device for `--device auto`: a discrete card before an integrated one, and never a software driver.
 pub fn choose(devices: &[Description]) -> Option<&Description> {
     let usable = devices.iter().filter(|device| device.unusable.is_none() && device.kind != DeviceKind::Software);
@@ -124,6 +141,7 @@ mod tests {
             vram_free: vram,
             max_allocation: GIB,
             host_heap: GIB,
+            one_heap: false,
             features: Features::NONE,
             hardware: Hardware { shared_bytes: 32768, max_threads: 1024, software: false, units: None },
             memory_types: Vec::new(),
@@ -162,6 +180,22 @@ mod tests {
         assert_eq!(memory_type(&types, !0, Tier::Ram), Some(5));
         assert_eq!(memory_type(&types, 0b11111, Tier::Ram), Some(2));
         assert_eq!(memory_type(&types, 0b100, Tier::Vram), None);
+    }
+
+    #[test]
+    fn copies_get_a_queue_of_their_own_where_there_is_any() {
+        use vk::QueueFlags as Work;
+        let chosen = |families: &[(Work, u32)]| {
+            let family =
+                |&(queue_flags, queue_count)| vk::QueueFamilyProperties { queue_flags, queue_count, ..<_>::default() };
+            queues(&families.iter().map(family).collect::<Vec<_>>())
+        };
+        let (compute, copy) = (Work::COMPUTE | Work::TRANSFER, Work::TRANSFER | Work::SPARSE_BINDING);
+        let all = compute | Work::GRAPHICS;
+        assert_eq!(chosen(&[(all, 16), (copy, 2), (compute, 8)]), [[2, 0], [1, 0]]);
+        assert_eq!(chosen(&[(all, 1), (compute, 4), (Work::SPARSE_BINDING, 1)]), [[1, 0], [1, 1]]);
+        assert_eq!(chosen(&[(all, 1)]), [[0, 0]]);
+        assert!(chosen(&[(copy, 1)]).is_empty());
     }
 
     #[test]

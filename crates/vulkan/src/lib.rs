@@ -2,7 +2,8 @@
 //!
 //! [`devices`] describes the machine's devices, [`choose`] picks one, and [`Gpu`] runs graphs on it.
 //!
-//! - Kernels take addresses in push constants. There are no descriptor sets, and a kernel never knows a tier.
+//! - Kernels take addresses in push constants. A kernel never knows a tier. The one descriptor set holds constant
+//!   tables.
 //! - `program` fuses a graph into stages, once. `kernels` turns the stages into dispatches for one shape of batch,
 //!   and `driver` turns those into commands, which are replayed whenever that shape comes again. What differs
 //!   between two steps of one shape is in the tables that `batch` and `directory` write.

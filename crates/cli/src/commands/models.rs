@@ -10,7 +10,8 @@ use crate::terminal;
 #[derive(clap::Args)]
 pub struct PullArgs {
     /// owner/repo, or owner/repo:Q4_K_M for one type of a repository of GGUF files
-    model: String,
+    #[arg(value_name = "MODEL")]
+    name: String,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -26,21 +27,23 @@ pub struct ListArgs {
 #[derive(clap::Args)]
 pub struct RemoveArgs {
     /// owner/repo:Q4_K_M for that type alone, or owner/repo for all of the repository
-    model: String,
+    // Under the id `model`, a config file could give it.
+    #[arg(value_name = "MODEL")]
+    name: String,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn pull(args: PullArgs) -> Result<()> {
-    let Pulled { path, downloaded_bytes } = hub::pull(&args.model)?;
+    let Pulled { path, downloaded_bytes } = hub::pull(&args.name)?;
     let path = path.to_string_lossy();
     if args.json {
         return Ok(terminal::print_line(json!({"path": path, "downloaded_bytes": downloaded_bytes}))?);
     }
     match downloaded_bytes {
-        0 => terminal::note(format_args!("{} is in the cache already", args.model)),
-        bytes => terminal::note(format_args!("Downloaded {} of {}", Bytes(bytes), args.model)),
+        0 => terminal::note(format_args!("{} is in the cache already", args.name)),
+        bytes => terminal::note(format_args!("Downloaded {} of {}", Bytes(bytes), args.name)),
     }
     Ok(terminal::print_line(path)?)
 }
@@ -68,10 +71,10 @@ pub fn list(args: ListArgs) -> Result<()> {
 }
 
 pub fn remove(args: RemoveArgs) -> Result<()> {
-    let freed = hub::remove(&args.model)?;
+    let freed = hub::remove(&args.name)?;
     let text = match args.json {
         true => json!({"freed_bytes": freed}).to_string(),
-        false => format!("Deleted {}, which freed {}", args.model, Bytes(freed)),
+        false => format!("Deleted {}, which freed {}", args.name, Bytes(freed)),
     };
     Ok(terminal::print_line(text)?)
 }

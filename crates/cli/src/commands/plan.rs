@@ -43,13 +43,6 @@ pub fn execute(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn tier_name(tier: Tier) -> &'static str {
-    match tier {
-        Tier::Vram => "vram",
-        Tier::Ram => "ram",
-    }
-}
-
 /// The context's length, and what decided it.
 fn context(plan: &Plan) -> String {
     let source = match plan.context_source {
@@ -65,7 +58,7 @@ fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
     let accounts = plan
         .accounts
         .iter()
-        .map(|entry| json!({"tier": tier_name(entry.tier), "name": entry.account.to_string(), "bytes": entry.bytes.0}));
+        .map(|entry| json!({"tier": entry.tier.name(), "name": entry.account.to_string(), "bytes": entry.bytes.0}));
     json!({
         "bytes": report::usage_json(&plan.bytes),
         "minimum_bytes": report::usage_json(&plan.minimum_bytes),
@@ -94,7 +87,7 @@ fn as_text(setup: &Setup, estimate: &Estimate) -> String {
     ]);
     let tiers = [(Tier::Vram, plan.bytes.vram, plan.budgets.vram), (Tier::Ram, plan.bytes.ram, plan.budgets.ram)];
     for (tier, bytes, budget) in tiers.into_iter().filter(|(_, bytes, _)| bytes.0 > 0) {
-        text += &format!("\n{:<26} {:>10} of {budget}\n", tier_name(tier).to_uppercase(), bytes.to_string());
+        text += &format!("\n{:<26} {:>10} of {budget}\n", tier.name().to_uppercase(), bytes.to_string());
         for entry in plan.accounts.iter().filter(|entry| entry.tier == tier) {
             text += &format!("  {:<24} {:>10}\n", entry.account.to_string(), entry.bytes.to_string());
         }

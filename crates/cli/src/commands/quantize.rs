@@ -29,6 +29,7 @@ pub fn execute(args: Args) -> Result<()> {
         let (kind, block) = (args.kind, args.kind.block().0);
         format!("{kind} needs rows that are a multiple of {block}, so {other} was used for {count} of the matrices")
     }));
-    terminal::note(format_args!("Wrote {}, {}", args.out.display(), Bytes(args.out.metadata()?.len())));
+    let size = args.out.metadata().map(|file| format!(", {}", Bytes(file.len()))).unwrap_or_default();
+    terminal::note(format_args!("Wrote {}{size}", args.out.display()));
     Ok(())
 }

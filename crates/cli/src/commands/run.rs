@@ -4,14 +4,13 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use outcore::{
-    ChatTemplate, Conversation, Grammar, Message, Model, Options, Prompt, ReplyParser, Request, Setup, Stop,
-};
+use outcore::{ChatTemplate, Conversation, Grammar, Message, Options, Prompt, Request, Setup, Stop};
 use serde_json::{Value, json};
 
 use super::chat;
-use super::session::{Echo, Reply, Session};
-use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags, usage};
+use super::session::{Echo, Reply, Session, template};
+use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags};
+use crate::terminal::usage;
 use crate::{input, report, terminal};
 
 /// How many of the best ids `--json` lists for each token.
@@ -93,7 +92,7 @@ pub fn execute(args: Args) -> Result<()> {
     let tokenizer = model.tokenizer()?;
     let raw = |ids| {
         let grammar = schema.as_ref().map(|schema| Grammar::json(tokenizer, schema)).transpose()?;
-        Ok::<_, anyhow::Error>(Prompt { ids, grammar, parser: ReplyParser::default() })
+        Ok::<_, anyhow::Error>(Prompt::raw(ids, grammar))
     };
     let in_chat = |template: &ChatTemplate, messages: &[Message]| {
         let conversation =
@@ -142,11 +141,6 @@ fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json:
         }))?;
     }
     Ok(())
-}
-
-pub fn template(model: &Model, source: Option<String>) -> Result<ChatTemplate> {
-    let tokenizer = model.tokenizer()?;
-    Ok(source.map_or_else(|| ChatTemplate::of_model(tokenizer), |source| ChatTemplate::new(&source, tokenizer))?)
 }
 
 impl Args {

@@ -11,7 +11,7 @@ use outcore::{ChatTemplate, Options, Setup, TextError};
 use outcore_server::Settings;
 use serde_json::json;
 
-use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags};
+use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags, seconds};
 use crate::interrupt::Interrupt;
 use crate::{input, report, servers, terminal};
 
@@ -78,11 +78,6 @@ pub struct Args {
     draft: DraftFlags,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|seconds| (0.01..=1e9).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds, from 0.01 up")
-}
-
 fn named_path(text: &str) -> Result<(String, PathBuf), &'static str> {
     let parts = text.split_once('=').filter(|(name, path)| !name.is_empty() && !path.is_empty());
     parts.map(|(name, path)| (name.into(), path.into())).ok_or("give a name, = and a path")
@@ -102,7 +97,7 @@ pub fn serve(args: Args) -> Result<()> {
         terminal::note(format_args!("`outcore stop --port {port}` ends it, and its log is {}", log.display()));
         return Ok(terminal::print_line(line)?);
     }
-    let template = match super::run::template(&model, source) {
+    let template = match super::session::template(&model, source) {
         Err(error) if matches!(error.downcast_ref(), Some(TextError::NoTemplate)) => {
             terminal::notices([
                 "this model has no chat template, so only /v1/completions works: see --chat-template-file",

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
-use outcore::{Engine, Event, Generation, Piece, Prompt, Request, SequenceId, Setup, Stop};
+use outcore::{ChatTemplate, Engine, Event, Generation, Model, Piece, Prompt, Request, SequenceId, Setup, Stop};
 
 use crate::interrupt::Interrupt;
 use crate::terminal;
@@ -77,6 +77,12 @@ pub fn load(mut setup: Setup, interrupt: &Interrupt) -> Result<Engine> {
     let mut engine = setup.load(&mut terminal::progress("Loading", interrupt))?;
     terminal::notices(engine.take_notices());
     Ok(engine)
+}
+
+/// From a `source`, or else the model's own.
+pub fn template(model: &Model, source: Option<String>) -> Result<ChatTemplate> {
+    let tokenizer = model.tokenizer()?;
+    Ok(source.map_or_else(|| ChatTemplate::of_model(tokenizer), |source| ChatTemplate::new(&source, tokenizer))?)
 }
 
 impl Session {

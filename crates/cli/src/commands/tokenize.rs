@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::flags::{ModelArg, usage};
+use crate::flags::ModelArg;
+use crate::terminal::usage;
 use crate::{input, terminal};
 
 #[derive(clap::Args)]

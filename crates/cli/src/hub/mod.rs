@@ -10,8 +10,8 @@ use std::{env, fmt};
 
 use anyhow::{Result, anyhow, bail};
 
-use crate::flags::usage;
 use crate::terminal;
+use crate::terminal::usage;
 use cache::Cache;
 pub use cache::root;
 pub use inventory::{Held, list};
@@ -132,7 +132,7 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub fn user_caches() -> Option<PathBuf> {
+fn user_caches() -> Option<PathBuf> {
     setting("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")))
 }
 

@@ -29,11 +29,6 @@ pub struct Remote {
 }
 
 #[derive(Deserialize)]
-struct Revision {
-    sha: String,
-}
-
-#[derive(Deserialize)]
 pub struct Entry {
     path: String,
     size: u64,
@@ -56,13 +51,16 @@ impl Entry {
     fn sha256(&self) -> Option<&str> {
         self.lfs.as_ref().map(|lfs| lfs.oid.as_str()).filter(|oid| is_hash(oid))
     }
+
+    fn address(&self, id: &str, revision: &str) -> String {
+        format!("{id}/resolve/{revision}/{}", self.path.replace('%', "%25").replace('#', "%23").replace('?', "%3F"))
+    }
 }
 
 impl Remote {
     pub fn open(id: String) -> Result<Self> {
         let client = Client::from_environment();
-        let Revision { sha: commit } = client.json(client.get(&format!("api/models/{id}/revision/main"), 0)?)?;
-        ensure!(is_hash(&commit), "{} gave {commit:?} as its commit\n  check HF_ENDPOINT", client.endpoint);
+        let commit = client.newest_commit(&id)?;
         let mut files = client.listing(&format!("api/models/{id}/tree/{commit}"))?;
         // These become paths in the cache.
         let stays_inside = |path: &str| Path::new(path).components().all(|part| matches!(part, Component::Normal(_)));
@@ -88,9 +86,8 @@ impl Remote {
         let Entry { path, size, .. } = file;
         let held = partial.metadata()?.len();
         let held = if held <= *size { held } else { 0 };
-        let escaped = path.replace('%', "%25").replace('#', "%23").replace('?', "%3F");
-        let address = format!("{}/resolve/{}/{escaped}", self.id, self.commit);
-        let response = (held < *size).then(|| self.client.get(&address, held)).transpose();
+        let address = file.address(&self.id, &self.commit);
+        let response = (held < *size).then(|| self.client.ask("GET", &address, held)).transpose();
         let response = response.map_err(|cause| anyhow!("cannot download {path}: {cause}"))?;
         // A server may ignore the range and send the whole file.
         let start = if response.as_ref().is_none_or(|response| response.status() == 206) { held } else { 0 };
@@ -161,9 +158,9 @@ impl Client {
     }
 
     /// Asks for `address` from byte `start` on.
-    fn get(&self, address: &str, start: u64) -> Result<Response> {
+    fn ask(&self, method: &str, address: &str, start: u64) -> Result<Response> {
         let endpoint = &self.endpoint;
-        let mut request = self.agent.get(&format!("{endpoint}/{address}"));
+        let mut request = self.agent.request(method, &format!("{endpoint}/{address}"));
         if let Some(token) = &self.token {
             request = request.set("Authorization", &format!("Bearer {token}"));
         }
@@ -185,10 +182,22 @@ impl Client {
         })
     }
 
+    /// Asks a file, since a mirror's record of the repository may name a commit whose files it does not hold.
+    fn newest_commit(&self, id: &str) -> Result<String> {
+        let files = self.listing(&format!("api/models/{id}/tree/main"))?;
+        // Folders have no size, and large files come from another host, which knows no commits.
+        let small = files.iter().find(|file| file.size > 0 && file.lfs.is_none());
+        let small = small.with_context(|| format!("{id} lists no small file\n  download the model by other means"))?;
+        let response = self.ask("HEAD", &small.address(id, "main"), 0)?;
+        let commit = response.header("X-Repo-Commit").unwrap_or_default();
+        ensure!(is_hash(commit), "{} gave {commit:?} as its commit\n  check HF_ENDPOINT", self.endpoint);
+        Ok(commit.into())
+    }
+
     fn listing(&self, address: &str) -> Result<Vec<Entry>> {
         let (mut files, mut query) = (Vec::new(), "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
-            let response = self.get(&format!("{address}?{query}"), 0)?;
+            let response = self.ask("GET", &format!("{address}?{query}"), 0)?;
             // Only the link's query is taken: a mirror may name the hub itself, and the token is for the endpoint.
             let link =
                 response.header("Link").and_then(|links| links.split(',').find(|link| link.contains("\"next\"")));

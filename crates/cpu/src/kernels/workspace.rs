@@ -12,7 +12,7 @@ pub struct Workspace(Box<[Line]>);
 
 impl Workspace {
     /// Attention with the largest heads needs the most.
-    const BYTES: usize = 640 << 10;
+    pub const BYTES: usize = 640 << 10;
 
     pub fn room(&mut self) -> Room<'_> {
         Room(&mut self.0)

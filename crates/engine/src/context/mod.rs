@@ -19,7 +19,7 @@ pub(crate) use self::spill::Spill;
 use self::store::Store;
 pub(crate) use self::tables::{Pages, Tables};
 use crate::loader::MAX_THREADS;
-use crate::{Bytes, Notice, Setup, workers};
+use crate::{Bytes, Notice, Options, Plan, workers};
 
 /// The most pages that one step looks at for the cache on disk.
 const SAVES_A_STEP: usize = 4096;
@@ -37,6 +37,8 @@ pub(crate) struct Context {
     /// Sealed pages that the store should have, and count as just used. Those that leave the pool first are dropped.
     unsaved: VecDeque<Key>,
     store_failed: bool,
+    /// A copy that the pool counts on has failed, so no page can be trusted any more.
+    lost: bool,
     threads: usize,
 }
 
@@ -46,6 +48,7 @@ struct Mover<'a> {
     spill: &'a mut Spill,
     bytes: usize,
     moves: Vec<Move>,
+    lost: &'a mut bool,
 }
 
 impl Mover<'_> {
@@ -53,8 +56,8 @@ impl Mover<'_> {
         if self.moves.is_empty() {
             return Ok(());
         }
-        self.backend.start_moves(&std::mem::take(&mut self.moves))?;
-        self.backend.start_moves(&[])
+        let moves = std::mem::take(&mut self.moves);
+        self.backend.start_moves(&moves).and_then(|()| self.backend.start_moves(&[])).inspect_err(|_| *self.lost = true)
     }
 }
 
@@ -83,16 +86,16 @@ impl Storage for Mover<'_> {
 }
 
 impl Context {
-    pub fn new(setup: &Setup) -> Self {
-        let page_bytes = setup.model.graph.page_bytes;
+    pub fn new(plan: &Plan, options: &Options, page_bytes: usize) -> Self {
         Self {
-            pool: setup.plan.layout.pool(),
-            spill: Spill::new(setup.options.cache_dir.clone().unwrap_or_default(), page_bytes, setup.plan.budgets.disk),
+            pool: plan.layout.pool(),
+            spill: Spill::new(options.cache_dir.clone().unwrap_or_default(), page_bytes, plan.budgets.disk),
             page_bytes,
             store: None,
             unsaved: VecDeque::new(),
             store_failed: false,
-            threads: setup.options.threads().min(MAX_THREADS),
+            lost: false,
+            threads: options.threads().min(MAX_THREADS),
         }
     }
 
@@ -101,10 +104,21 @@ impl Context {
         backend: &mut dyn Backend,
         moves: impl FnOnce(&mut PagePool, &mut Mover) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut mover = Mover { backend, spill: &mut self.spill, bytes: self.page_bytes, moves: Vec::new() };
+        self.check()?;
+        let (spill, lost) = (&mut self.spill, &mut self.lost);
+        let mut mover = Mover { backend, spill, bytes: self.page_bytes, moves: Vec::new(), lost };
         // The pool counts on the copies that it has asked for, even if a later one failed.
         let result = moves(&mut self.pool, &mut mover);
-        mover.flush().and(result)
+        let result = mover.flush().and(result);
+        if self.lost {
+            (self.store, self.unsaved) = Default::default();
+        }
+        self.check().and(result)
+    }
+
+    /// Comes before a page is read.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.lost { Err(Error::DeviceLost) } else { Ok(()) }
     }
 
     /// Makes the tables ready to be written to at these positions, with their pages as high up as they can be.
@@ -115,7 +129,7 @@ impl Context {
         states: &mut [(&mut PageTable, Vec<usize>)],
     ) -> Result<(), Error> {
         self.moving(backend, |pool, mover| {
-            pool.prepare_with(writes, states, mover)?;
+            pool.prepare(writes, states, mover)?;
             writes.iter().try_for_each(|(table, _)| pool.promote(table, mover))
         })
     }

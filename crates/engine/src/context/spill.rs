@@ -6,9 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use outcore_ops::{Error, Page, SpillSlot, Writer};
+use outcore_system as system;
 
 use super::store;
-use crate::{Bytes, system, workers};
+use crate::{Bytes, workers};
 
 /// So many reads at once keep a disk busy.
 const READERS: usize = 8;

@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use outcore_memory::Key;
+use outcore_system as system;
 use serde::{Deserialize, Serialize};
 
 use super::Identity;
-use crate::logits::checksum;
-use crate::{Bytes, Error, system};
+use crate::checksum::checksum;
+use crate::{Bytes, Error};
 
 /// The name has the version too, so that releases with different formats leave each other's alone.
 const FOLDER: &str = "context-1";
@@ -257,7 +258,7 @@ impl Store {
         let read =
             File::open(self.path(key)).and_then(|mut it| it.read_exact(&mut found).and_then(|()| it.read_exact(out)));
         let sound = read.is_ok() && found[..] == header(key, out);
-        if !sound {
+        if !sound && read.err().is_none_or(|error| error.kind() == ErrorKind::UnexpectedEof) {
             remove(&self.path(key)).ok();
         }
         sound

@@ -31,6 +31,8 @@ pub(super) struct Checkpoints {
     target: Option<Target>,
     /// Until it has computed this far, there is none to find.
     barren: usize,
+    /// One that another prompt is to make.
+    awaited: Option<usize>,
     /// One that seemed to be there, and was not. Until it has been passed, only earlier ones are tried.
     lost: usize,
 }
@@ -126,8 +128,13 @@ impl Sequence {
     /// The last checkpoint up to position `most` that is ahead of it. Where history is known further than that, other
     /// prompts part from this one, so it asks for a checkpoint there.
     fn find_checkpoint(&mut self, most: usize, context: &Context) -> Option<Target> {
-        let Checkpoints { barren, lost, .. } = self.checkpoints;
-        if self.computed < barren {
+        // The pages that the last token wrote to are the likeliest to be missing.
+        let state = self.origin.state;
+        let newest = |position: usize| state.index(0, (position - 1) / PAGE) * usize::from(state.heads == 0);
+        let Checkpoints { barren, awaited, lost, .. } = self.checkpoints;
+        if awaited.is_some_and(|position| context.has(&self.state_key(position, newest(position)))) {
+            self.checkpoints.awaited = None;
+        } else if self.computed < barren {
             return None;
         }
         let most = if self.computed < lost { most.min(lost - 1) } else { most };
@@ -135,9 +142,7 @@ impl Sequence {
             self.keys.iter().take(most.div_ceil(PAGE)).skip(self.computed / PAGE).take_while(|key| context.has(key));
         let covered = (self.computed / PAGE + known.count()) * PAGE;
         let is_whole = |&position: &usize| {
-            // The pages that the last token wrote to are the likeliest to be missing.
-            let newest = self.origin.state.index(0, (position - 1) / PAGE) * usize::from(self.origin.state.heads == 0);
-            let mut indexes = [newest].into_iter().chain(0..self.origin.state.pages(position));
+            let mut indexes = [newest(position)].into_iter().chain(0..state.pages(position));
             indexes.all(|index| context.has(&self.state_key(position, index)))
                 && (position <= covered || context.has(&self.partial_key(position)))
         };
@@ -200,6 +205,10 @@ pub(super) fn followers(sequences: &mut BTreeMap<SequenceId, Sequence>) -> Vec<S
             prompts.iter_mut().find_map(|(_, it)| parting(it).map(|position| (it, position)))
         {
             leader.checkpoints.wanted.insert(position);
+            own.checkpoints.awaited = Some(position);
+            waiting.push(id);
+        } else if own.checkpoints.awaited.take().is_some() {
+            // Its leader has left, perhaps with an earlier checkpoint.
             own.checkpoints.barren = 0;
             waiting.push(id);
         }

@@ -52,7 +52,8 @@ impl Engine {
     /// Starts a sequence with a prefix's tokens. Its requests' prompts are whole, as always, and start with those.
     ///
     /// With a `budget` of so many more tokens, it reserves at most `budget.div_ceil(16) + 1` pages now, and those of
-    /// its state, and then never lacks one. It fails with [`Error::PoolFull`], and a request beyond the budget with [`Error::PastBudget`].
+    /// its state, and then never lacks one. It fails with [`Error::PoolFull`], and a request beyond the budget with
+    /// [`Error::PastBudget`].
     pub fn sequence_with(&mut self, prefix: Option<PrefixId>, budget: Option<usize>) -> Result<SequenceId, Error> {
         let start = self.adopt(prefix, None, budget)?;
         self.start_sequence(start)
@@ -77,17 +78,17 @@ impl Engine {
 
     /// Keeps a sequence's first `length` tokens, and drops its request. One with a budget keeps at least its prefix.
     pub fn truncate(&mut self, id: SequenceId, length: usize) -> Result<(), Error> {
-        let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
+        let sequence = self.get(id)?;
         within("the length", length, sequence.budget.map_or(0, |budget| budget.prefix)..=sequence.ids.len())?;
-        let pool = &mut self.executor.context.pool;
-        let start = sequence.continued(sequence.ids[..length].to_vec(), length.min(sequence.computed), pool);
-        *sequence = start.admit_into(&mut sequence.pages, limits, pool)?.0;
-        self.stop_drafting(id);
-        Ok(())
+        let (ids, pool) = (sequence.ids[..length].to_vec(), &self.executor.context.pool);
+        self.replace(id, sequence.continued(ids, length.min(sequence.computed), pool))
     }
 
     fn restart(&mut self, id: SequenceId, prefix: Option<PrefixId>, adapter: Option<usize>) -> Result<(), Error> {
-        let start = self.adopt(prefix, adapter, self.get(id)?.budget.map(|budget| budget.tokens))?;
+        self.replace(id, self.adopt(prefix, adapter, self.get(id)?.budget.map(|budget| budget.tokens))?)
+    }
+
+    fn replace(&mut self, id: SequenceId, start: Start) -> Result<(), Error> {
         let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
         *sequence = start.admit_into(&mut sequence.pages, limits, &mut self.executor.context.pool)?.0;
         self.stop_drafting(id);

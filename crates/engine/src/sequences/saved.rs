@@ -16,10 +16,10 @@ use serde::{Deserialize, Serialize};
 use super::checkpoints::Checkpoints;
 use super::sequence::{Budget, Sequence};
 use super::{Engine, PrefixId, SequenceId};
+use crate::checksum::checksum;
 use crate::context::Tables;
 use crate::executor::Executor;
 use crate::generation::{Job, SavedJob};
-use crate::logits::checksum;
 use crate::{Error, Notice, Sampling};
 
 const MAGIC: [u8; 8] = *b"OCSTATE\0";
@@ -137,6 +137,7 @@ impl Engine {
     ) -> Result<(), Error> {
         let (Executor { context, setup, .. }, &Sequence { computed, budget, sampling, .. }) =
             (&self.executor, sequence);
+        context.check()?;
         let (model, root, page_bytes) = (self.identity.model.clone(), sequence.origin.root.0, context.page_bytes);
         let (ids, job) = (sequence.ids.clone(), sequence.job.as_ref().and_then(Job::save));
         let (graph, Tables { history, state, anchor }) = (&setup.model.graph, &sequence.pages);

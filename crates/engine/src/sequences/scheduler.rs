@@ -36,7 +36,7 @@ pub(crate) fn pack(pending: &[usize], mut room: usize) -> Vec<usize> {
 
 #[cfg(test)]
 mod tests {
-    use outcore_ops::probe::Random;
+    use outcore_ops::Random;
 
     use super::{pack, share};
 

@@ -9,7 +9,7 @@ use super::drafting::Lesson;
 use super::sequence::Sequence;
 use super::{Engine, SequenceId, checkpoints, scheduler};
 use crate::executor::Feed;
-use crate::stepper::Gate;
+use crate::gate::Gate;
 use crate::{Error, Event, Speculation, workers};
 
 /// A sequence's part of a step.
@@ -79,7 +79,7 @@ impl Engine {
             }
         };
         let tokens: usize = batch.iter().map(|part| part.ids.len()).sum();
-        speculator.iter_mut().filter(|_| only_decodes).for_each(|it| it.timed(tokens, started.elapsed()));
+        speculator.iter_mut().for_each(|it| it.timed(tokens, started.elapsed(), only_decodes));
 
         let (mut hidden, mut logits) = results.split_at(tokens * width);
         let tasks = batch.iter_mut().map(|part| (logits.split_off(..part.outputs() * model.vocabulary()), part));
@@ -127,7 +127,8 @@ impl Engine {
     /// Gives prompts what has been computed already, and returns each sequence's share of the next step.
     fn schedule(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<Vec<usize>, Error> {
         let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
-        let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding);
+        let prompts = self.sequences.values().filter(|sequence| sequence.pending() > 1).count();
+        let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding).div_ceil(prompts.max(1));
         for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
             [&sequence.pages.history, &sequence.pages.state]
                 .into_iter()

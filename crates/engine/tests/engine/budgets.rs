@@ -4,7 +4,7 @@ use std::env;
 use std::ops::ControlFlow::Continue;
 use std::process::Command;
 
-use outcore::{Bytes, Engine, Error, Model, Options, PlanError, Setup, Stop};
+use outcore::{Bytes, Draft, Engine, Error, Model, Options, PlanError, Setup, Stop};
 
 use crate::fixtures::*;
 
@@ -25,16 +25,16 @@ fn in_own_process(case: impl FnOnce()) {
 fn load_at_minimum(model: &Model, options: Options) -> Engine {
     let minimum = Setup::new(model, &options).unwrap().plan().minimum_bytes;
     let least = Options { vram: options.vram.map(|_| minimum.vram), ram: Some(minimum.ram), ..options };
-    let refusal = |options| match Setup::new(model, &options) {
+    let assert_refused = |options, least: Bytes| match Setup::new(model, &options) {
         Err(Error::Plan(PlanError::Ram { needed, available, .. } | PlanError::Vram { needed, available, .. })) => {
-            (needed, available)
+            assert_eq!((needed, available), (least, least - Bytes(1)));
         }
+        Err(Error::DrafterTooLarge(cause)) => assert!(cause.contains(&least.rounded_up().to_string()), "{cause}"),
         other => panic!("{:?}", other.err()),
     };
-    let less = minimum.ram - Bytes(1);
-    assert_eq!(refusal(Options { ram: Some(less), ..least.clone() }), (minimum.ram, less));
-    if let Some(less) = least.vram.map(|vram| vram - Bytes(1)) {
-        assert_eq!(refusal(Options { vram: Some(less), ..least.clone() }), (minimum.vram, less));
+    assert_refused(Options { ram: Some(minimum.ram - Bytes(1)), ..least.clone() }, minimum.ram);
+    if let Some(vram) = least.vram {
+        assert_refused(Options { vram: Some(vram - Bytes(1)), ..least.clone() }, vram);
     }
     model.tokenizer().unwrap();
     load(model, &least)
@@ -43,7 +43,7 @@ fn load_at_minimum(model: &Model, options: Options) -> Engine {
 fn assert_within_budgets(engine: &Engine) {
     let (peak, budgets) = (engine.peak_bytes(), engine.plan().budgets);
     println!("{}: {} of {} in RAM, {} of {} in VRAM", engine.device(), peak.ram, budgets.ram, peak.vram, budgets.vram);
-    assert!(peak.ram <= budgets.ram && peak.vram <= budgets.vram);
+    assert!(peak.ram <= budgets.ram && peak.vram <= budgets.vram && peak.disk <= budgets.disk);
     assert!(peak.ram > engine.plan().layout.arena.slab_bytes(outcore::Tier::Ram), "the peak is a real reading");
 }
 
@@ -71,10 +71,9 @@ fn the_least_vram_and_ram_finish_a_full_context() {
     });
 }
 
-#[test]
-fn thirty_turns_and_a_hundred_prompts_stay_within_the_least_ram() {
+fn thirty_turns_and_a_hundred_prompts(options: Options) {
     in_own_process(|| {
-        let (mut engine, text) = (load_at_minimum(&open(&tiny("qwen3")), cpu()), tiny_prompt("qwen3"));
+        let (mut engine, text) = (load_at_minimum(&open(&tiny("qwen3")), options), tiny_prompt("qwen3"));
         let (sequence, mut chat) = (engine.sequence().unwrap(), Vec::new());
         for turn in text.chunks(5) {
             let known = chat.len().saturating_sub(1);
@@ -88,6 +87,25 @@ fn thirty_turns_and_a_hundred_prompts_stay_within_the_least_ram() {
             assert_eq!(answer(&mut engine, greedy(&chat[start..][..100], 2)).stop, Stop::Length);
         }
         assert_within_budgets(&engine);
+    });
+}
+
+#[test]
+fn many_prompts_stay_within_the_least_ram() {
+    thirty_turns_and_a_hundred_prompts(cpu());
+}
+
+#[test]
+fn many_prompts_stay_within_each_budget_with_a_draft_model_and_a_cache() {
+    let (folder, draft_model) = (tempfile::TempDir::new().unwrap(), Some(tiny("qwen3")));
+    let (cache_dir, disk) = (Some(folder.path().into()), Some(Bytes::mib(1)));
+    thirty_turns_and_a_hundred_prompts(Options {
+        draft: Draft::Auto,
+        draft_model,
+        draft_min: 2,
+        cache_dir,
+        disk,
+        ..cpu()
     });
 }
 

@@ -47,7 +47,7 @@ pub fn tiny_prompt(name: &str) -> Vec<u32> {
 
 /// Ids that every model here has. Those of one seed start alike, whatever their count.
 pub fn seeded(seed: u64, count: usize) -> Vec<u32> {
-    let mut random = outcore_ops::probe::Random(seed);
+    let mut random = outcore_ops::Random(seed);
     (0..count).map(|_| random.below(490) as u32).collect()
 }
 

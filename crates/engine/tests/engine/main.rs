@@ -8,6 +8,7 @@ mod fixtures;
 mod grammars;
 mod history;
 mod llama_cpp;
+mod mutations;
 mod prefixes;
 mod references;
 mod requests;

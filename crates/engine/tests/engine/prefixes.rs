@@ -3,7 +3,7 @@
 use std::ops::ControlFlow::Continue;
 
 use outcore::{Engine, Error, Event, Model, Options, PoolFull, PrefixId, Restored, SequenceId, Setup, Stop};
-use outcore_ops::probe::Random;
+use outcore_ops::Random;
 
 use crate::fixtures::*;
 

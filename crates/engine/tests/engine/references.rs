@@ -60,10 +60,9 @@ fn tiny_models_match_on_the_cpu() {
 
 #[test]
 fn tiny_models_match_on_lavapipe() {
-    tiny_models_match(
-        &[&TINY[..], &["gemma4moe", "gpt-oss", "qwen35"]].concat(),
-        &Options { skip_self_check: false, ..lavapipe() },
-    );
+    let checked = Options { skip_self_check: false, ..lavapipe() };
+    tiny_models_match(&["qwen3moe", "gemma4moe", "qwen35"], &checked);
+    tiny_models_match(&["llama", "gpt-oss"], &lavapipe());
 }
 
 #[test]

@@ -9,7 +9,7 @@ use outcore::{
     BlockType, Bytes, Engine, Error, Generation, KvType, Notice, Numerics, Options, Request, Restored, Sampling,
     SequenceId, Setup, StateError, clear_cache, list_cache,
 };
-use outcore_ops::probe::Random;
+use outcore_ops::Random;
 use tempfile::TempDir;
 
 use crate::fixtures::*;

@@ -125,7 +125,10 @@ fn quantizing_keeps_in_f32_what_the_converter_does() {
 fn kinds_of_layer_that_gguf_would_not_assume_are_listed() {
     let pattern = |folder: TempDir| {
         let settings = own_settings(&ModelFile::open(folder.path()).unwrap());
-        settings.flags("attention.sliding_window_pattern").unwrap().map(Vec::from)
+        settings.get("attention.sliding_window_pattern").map(|value| match value {
+            outcore_formats::Value::Array(outcore_formats::Array::Bool(flags)) => flags.clone(),
+            other => panic!("{other:?}"),
+        })
     };
     let thirds = variant("gemma3", |config| config["sliding_window_pattern"] = json!(3));
     assert_eq!(pattern(thirds), Some(vec![true, true, false, true, true, false]));

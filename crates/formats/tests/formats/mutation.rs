@@ -17,7 +17,12 @@ use crate::{assert_message, bytes, copies};
 fn check(model: &Path, victim: &Path, header: usize, patches: Vec<Vec<u8>>) {
     let whole = fs::read(victim).unwrap();
     let patch = prop_oneof![vec(any::<u8>(), 1), select(patches)];
-    let config = Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let config = Config {
+        cases: 8 * Config::default().cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
     let result = TestRunner::new(config).run(&vec((any::<Index>(), patch), 1..4), |changes| {
         let mut changed = whole.clone();
         for (at, patch) in changes {

@@ -19,18 +19,9 @@ enum Victims {
 
 impl PagePool {
     /// Gives each table pages of its own, in memory, for the positions that it is to write. They must lie in its
-    /// reservation. After a failure every page still has its bytes.
+    /// reservation. Tables of `states` come with the indexes that they are to write: all of a state's pages come into
+    /// memory, and go above any others. After a failure every page still has its bytes.
     pub fn prepare(
-        &mut self,
-        writes: &mut [(&mut PageTable, Range<usize>)],
-        storage: &mut dyn Storage,
-    ) -> Result<(), Error> {
-        self.prepare_with(writes, &mut [], storage)
-    }
-
-    /// The same, and for tables of `states`, each with the indexes that it is to write. All of a state's pages come
-    /// into memory, and go above any others.
-    pub fn prepare_with(
         &mut self,
         writes: &mut [(&mut PageTable, Range<usize>)],
         states: &mut [(&mut PageTable, Vec<usize>)],

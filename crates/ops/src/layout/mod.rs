@@ -151,7 +151,7 @@ fn short(bytes: &[u8], index: usize) -> u16 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::probe::Random;
+    use crate::Random;
 
     #[test]
     fn a_strip_is_as_large_as_its_rows_in_the_file() {

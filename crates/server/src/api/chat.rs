@@ -28,7 +28,27 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 ];
 
 pub(crate) struct Chat {
-    streams_usage: bool,
+    usage: StreamUsage,
+}
+
+/// Whether a stream ends with its usage. Each chunk before that one then has a null for it.
+pub(super) struct StreamUsage(bool);
+
+impl StreamUsage {
+    pub fn read(body: &Field) -> Read<Self> {
+        body.get("stream_options").section()?.get("include_usage").flag(false).map(Self)
+    }
+
+    pub fn chunk(&self, chunk: Value, out: &mut Frames) {
+        out.data(merged(chunk, self.0.then(|| json!({"usage": null})).into()));
+    }
+
+    pub fn end(&self, answer: &Answer, envelope: Value, out: &mut Frames) {
+        if self.0 {
+            out.data(merged(envelope, json!({"usage": usage(answer)})));
+        }
+        out.data("[DONE]");
+    }
 }
 
 fn message(field: &Field) -> Read<Message> {
@@ -51,10 +71,6 @@ fn message(field: &Field) -> Read<Message> {
         tool_calls: field.get("tool_calls").objects()?.iter().map(call).collect::<Read<_>>()?,
         ..Message::new(role, texts.join("\n"))
     })
-}
-
-pub(super) fn streams_usage(body: &Field) -> Read<bool> {
-    body.get("stream_options").section()?.get("include_usage").flag(false)
 }
 
 pub(super) fn finish_reason(reply: &Reply) -> Option<&'static str> {
@@ -91,7 +107,7 @@ impl Api for Chat {
         refuse_unless(body, UNSUPPORTED)?;
         let function = |tool: &Field| {
             tool.get("type").optional(|it| it.one_of(&["function"]))?;
-            reading::tool(&tool.get("function"), "parameters").map(Some)
+            Ok(vec![reading::tool(&tool.get("function"), "parameters")?])
         };
         let mut conversation = Conversation {
             messages: body.get("messages").objects()?.iter().map(message).collect::<Read<_>>()?,
@@ -116,7 +132,7 @@ impl Api for Chat {
             logprobs: (body.get("logprobs").flag(false)? || best > 0).then_some(best),
             ..reading::order(body, shared, &NAMES, Source::Chat(conversation))?
         };
-        Ok((Self { streams_usage: streams_usage(body)? }, order))
+        Ok((Self { usage: StreamUsage::read(body)? }, order))
     }
 
     fn whole(&self, answer: &Answer) -> Value {
@@ -144,7 +160,7 @@ impl Api for Chat {
 
     fn start(&self, answer: &Answer, out: &mut Frames) {
         let first = |index| chunk(answer, index, json!({"role": "assistant", "content": ""}), Value::Null);
-        (0..answer.replies.len()).for_each(|index| out.data(first(index)));
+        (0..answer.replies.len()).for_each(|index| self.usage.chunk(first(index), out));
     }
 
     fn change(&self, answer: &Answer, choice: usize, change: Change, out: &mut Frames) {
@@ -163,13 +179,10 @@ impl Api for Chat {
             (Change::Finished, _) => (json!({}), merged(new, json!({"finish_reason": finish_reason(reply)}))),
             (Change::Opened | Change::Closed, _) => return,
         };
-        out.data(chunk(answer, choice, delta, rest));
+        self.usage.chunk(chunk(answer, choice, delta, rest), out);
     }
 
     fn end(&self, answer: &Answer, out: &mut Frames) {
-        if self.streams_usage {
-            out.data(merged(envelope(answer, "chat.completion.chunk", json!([])), json!({"usage": usage(answer)})));
-        }
-        out.data("[DONE]");
+        self.usage.end(answer, envelope(answer, "chat.completion.chunk", json!([])), out);
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::chat::{finish_reason, streams_usage};
+use super::chat::{StreamUsage, finish_reason};
 use super::reading::{self, MAX_LOGPROBS, Names, refuse_unless, token_ids};
 use super::{Api, Frames, merged, usage};
 use crate::Shared;
@@ -16,7 +16,7 @@ const NAMES: Names =
 const DEFAULT_TOKENS: usize = 16;
 
 pub(crate) struct Completions {
-    streams_usage: bool,
+    usage: StreamUsage,
     /// What each prompt's choices start with.
     echoes: Vec<String>,
 }
@@ -44,22 +44,18 @@ fn envelope(answer: &Answer, choices: Value) -> Value {
     json!({"id": id, "object": "text_completion", "created": answer.created, "model": answer.model, "choices": choices})
 }
 
-/// With the last of the reply's logprobs, which are `new`.
 fn choice(answer: &Answer, index: usize, text: &str, new: &[Logprob], reason: Option<&str>) -> Value {
     let token = |id| String::from_utf8_lossy(answer.token_bytes(id)).into_owned();
     let best = |it: &Logprob| {
         let listed = it.best.iter().copied().chain([(it.id, it.logprob)]);
         listed.map(|(id, logprob)| (token(id), logprob.into())).collect::<Map<_, _>>()
     };
-    let characters = |it: &Logprob| answer.token_bytes(it.id).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
-    let all = &answer.replies[index].logprobs;
-    let offsets = all.iter().scan(0, |offset, it| Some(std::mem::replace(offset, *offset + characters(it))));
     let logprobs = answer.has_logprobs.then(|| {
         json!({
             "tokens": new.iter().map(|it| token(it.id)).collect::<Value>(),
             "token_logprobs": new.iter().map(|it| it.logprob).collect::<Value>(),
             "top_logprobs": new.iter().map(best).collect::<Value>(),
-            "text_offset": offsets.skip(all.len() - new.len()).collect::<Value>(),
+            "text_offset": new.iter().map(|it| it.offset).collect::<Value>(),
         })
     });
     json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason})
@@ -82,7 +78,7 @@ impl Api for Completions {
             Raw::Text(text) => text.clone(),
             Raw::Ids(ids) => tokenizer.decode(ids),
         });
-        let api = Self { streams_usage: streams_usage(body)?, echoes: echoes.collect() };
+        let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect() };
         let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::response_format(body)?))?;
         let max_tokens = order.max_tokens.or(reading::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
         Ok((api, Order { choices, logprobs, max_tokens, ..order }))
@@ -102,7 +98,8 @@ impl Api for Completions {
     fn start(&self, answer: &Answer, out: &mut Frames) {
         self.ping(out);
         for index in (0..answer.replies.len()).filter(|_| !self.echoes.is_empty()) {
-            out.data(envelope(answer, json!([choice(answer, index, self.echo(answer, index), &[], None)])));
+            let echo = choice(answer, index, self.echo(answer, index), &[], None);
+            self.usage.chunk(envelope(answer, json!([echo])), out);
         }
     }
 
@@ -112,13 +109,11 @@ impl Api for Completions {
             Change::Finished => (&answer.replies[index], ""),
             Change::Opened | Change::Closed => return,
         };
-        out.data(envelope(answer, json!([choice(answer, index, text, reply.new_logprobs(), finish_reason(reply))])));
+        let choice = choice(answer, index, text, reply.new_logprobs(), finish_reason(reply));
+        self.usage.chunk(envelope(answer, json!([choice])), out);
     }
 
     fn end(&self, answer: &Answer, out: &mut Frames) {
-        if self.streams_usage {
-            out.data(merged(envelope(answer, json!([])), json!({"usage": usage(answer)})));
-        }
-        out.data("[DONE]");
+        self.usage.end(answer, envelope(answer, json!([])), out);
     }
 }

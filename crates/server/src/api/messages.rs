@@ -1,6 +1,6 @@
 //! Anthropic's `/v1/messages`, and its `count_tokens`.
 
-use outcore::{Conversation, Message};
+use outcore::{Conversation, Message, ToolCall};
 use serde_json::{Map, Value, json};
 
 use super::reading::{self, Names, refuse_unless};
@@ -24,7 +24,9 @@ const BILLING: &str = "x-anthropic-billing-header:";
 const BUDGETS: [usize; 2] = [4096, 16384];
 
 pub(crate) struct Messages {
-    shows_reasoning: bool,
+    thinks: bool,
+    /// Its blocks of thinking are empty.
+    omits: bool,
 }
 
 fn system(field: &Field, shared: &Shared) -> Read<Option<Message>> {
@@ -45,13 +47,15 @@ fn add_turn(field: &Field, messages: &mut Vec<Message>) -> Read<()> {
     for block in &blocks {
         match block.get("type").text()? {
             "thinking" => message.reasoning += block.get("thinking").text()?,
-            "redacted_thinking" => {}
+            "redacted_thinking" | "server_tool_use" => {}
+            // The results of another provider's own tools, which are skipped.
+            kind if kind.ends_with("_tool_result") => {}
             "tool_use" => {
                 message.tool_calls.push(reading::tool_call(&block.get("id"), &block.get("name"), &block.get("input"))?)
             }
             "tool_result" => {
                 let mut result = reading::tool_result(&block.get("tool_use_id"), &block.get("content"))?;
-                if block.get("is_error").flag(false)? {
+                if block.get("is_error").flag(false)? || block.value["status"] == "failed" {
                     result.content.insert_str(0, "Error: ");
                 }
                 messages.push(result);
@@ -68,7 +72,7 @@ fn add_turn(field: &Field, messages: &mut Vec<Message>) -> Read<()> {
 
 /// As at Anthropic, a model thinks only when it is asked to.
 fn variables(body: &Field, thinking: &Field) -> Read<Map<String, Value>> {
-    let kind = thinking.optional(|it| it.get("type").one_of(&["enabled", "adaptive", "disabled"]))?;
+    let kind = thinking.optional(|it| it.get("type").one_of(&["enabled", "adaptive", "between_tools", "disabled"]))?;
     let mut variables = reading::variables(body, &body.get("output_config").get("effort"))?;
     if let Some(budget) = thinking.get("budget_tokens").count(0, usize::MAX)? {
         let effort = ["low", "medium", "high"][BUDGETS.partition_point(|&least| least <= budget)];
@@ -88,8 +92,8 @@ fn read(body: &Field, shared: &Shared) -> Read<(Messages, Order)> {
     }
     turns.iter().try_for_each(|turn| add_turn(turn, &mut messages))?;
     let custom = |tool: &Field| match tool.get("type").text_or_empty()? {
-        "" | "custom" => reading::tool(tool, "input_schema").map(Some),
-        _ => Ok(None),
+        "" | "custom" => Ok(vec![reading::tool(tool, "input_schema")?]),
+        _ => Ok(Vec::new()),
     };
     let (format, thinking) = (body.get("output_config").section()?.get("format"), body.get("thinking").section()?);
     let schema = reading::format(&if format.is_absent() { body.get("output_format") } else { format })?;
@@ -112,8 +116,8 @@ fn read(body: &Field, shared: &Shared) -> Read<(Messages, Order)> {
         }
         _ => {}
     }
-    let shows_reasoning = conversation.variables["enable_thinking"] == true && thinking.value["display"] != "omitted";
-    Ok((Messages { shows_reasoning }, reading::order(body, shared, &NAMES, Source::Chat(conversation))?))
+    let (thinks, omits) = (conversation.variables["enable_thinking"] == true, thinking.value["display"] == "omitted");
+    Ok((Messages { thinks, omits }, reading::order(body, shared, &NAMES, Source::Chat(conversation))?))
 }
 
 pub(crate) fn count_tokens(body: &Field, shared: &Shared) -> Read<Value> {
@@ -126,7 +130,7 @@ fn content_block(block: &Block, text: &str) -> Value {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Text => json!({"type": "text", "text": text}),
         Kind::Call(name) => {
-            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+            let input = ToolCall::parse_arguments(text);
             json!({"type": "tool_use", "id": format!("toolu_{}", block.id), "name": name, "input": input})
         }
     }
@@ -156,21 +160,28 @@ fn usage(answer: &Answer) -> Value {
     })
 }
 
+impl Messages {
+    fn hides(&self, block: &Block) -> bool {
+        self.omits && block.kind == Kind::Reasoning
+    }
+}
+
 impl Api for Messages {
     const SHAPE: Shape = Shape::Anthropic;
 
     fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        let limit = body.get("max_tokens");
+        let limit = reading::limit(body, &NAMES);
         limit.count(0, usize::MAX)?.ok_or_else(|| limit.wants("a whole number"))?;
         read(body, shared)
     }
 
     fn shows_reasoning(&self) -> bool {
-        self.shows_reasoning
+        self.thinks
     }
 
     fn whole(&self, answer: &Answer) -> Value {
-        let content: Value = answer.replies[0].blocks.iter().map(|block| content_block(block, &block.text)).collect();
+        let shown = |block| content_block(block, if self.hides(block) { "" } else { &block.text });
+        let content: Value = answer.replies[0].blocks.iter().map(shown).collect();
         let (id, model, usage) = (format!("msg_{}", answer.id), &answer.model, usage(answer));
         let message = json!({
             "id": id, "type": "message", "role": "assistant", "model": model, "content": content, "usage": usage,
@@ -189,6 +200,7 @@ impl Api for Messages {
             Change::Opened => {
                 out.named("content_block_start", json!({"index": index, "content_block": content_block(block, "")}))
             }
+            Change::Grew(_) if self.hides(block) => {}
             Change::Grew(text) => {
                 let delta = match block.kind {
                     Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),

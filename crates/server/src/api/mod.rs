@@ -90,7 +90,7 @@ fn logprobs(answer: &Answer, logprobs: &[Logprob]) -> Value {
         let bytes = answer.token_bytes(id);
         json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
     };
-    let with_best = |Logprob { id, logprob, best }: &Logprob| {
+    let with_best = |Logprob { id, logprob, best, .. }: &Logprob| {
         merged(entry(&(*id, *logprob)), json!({"top_logprobs": best.iter().map(entry).collect::<Value>()}))
     };
     logprobs.iter().map(with_best).collect()

@@ -157,14 +157,11 @@ pub(super) fn text_part<'a>(part: &Field<'a>) -> Read<&'a str> {
     }
 }
 
-/// A call in the history. Arguments that are no JSON object, as those of a reply that was cut short, stay as text.
-pub(super) fn tool_call(id: &Field, name: &Field, arguments: &Field) -> Read<ToolCall> {
-    let arguments = match arguments.value {
+/// A call in the history.
+pub(super) fn tool_call(id: &Field, name: &Field, given: &Field) -> Read<ToolCall> {
+    let arguments = match given.value {
         Value::Object(fields) => fields.clone(),
-        _ => match arguments.text_or_empty()?.trim() {
-            "" => Map::new(),
-            text => serde_json::from_str(text).unwrap_or_else(|_| Map::from_iter([("input".into(), text.into())])),
-        },
+        _ => ToolCall::parse_arguments(given.text_or_empty()?),
     };
     Ok(ToolCall { id: id.text_or_empty()?.into(), name: name.text()?.into(), arguments })
 }
@@ -173,13 +170,18 @@ pub(super) fn tool_result(id: &Field, result: &Field) -> Read<Message> {
     Ok(Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content(result)?) })
 }
 
-/// From a `name`, a `description`, `strict`, and a schema under `schema_key`. The first three keep their order.
-pub(super) fn tool(field: &Field, schema_key: &str) -> Read<Tool> {
+pub(super) fn tool_name<'a>(field: &Field<'a>) -> Read<&'a str> {
     let is_plain = |character: char| character.is_alphanumeric() || "_-.:/".contains(character);
     let name = field.object().and_then(|_| field.get("name").text())?;
     if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(is_plain) {
         return Err(field.get("name").wants(format_args!("up to {MAX_NAME} letters, digits and any of _-.:/")));
     }
+    Ok(name)
+}
+
+/// From a `name`, a `description`, `strict`, and a schema under `schema_key`. The first three keep their order.
+pub(super) fn tool(field: &Field, schema_key: &str) -> Read<Tool> {
+    tool_name(field)?;
     field.get("description").text_or_empty()?;
     field.get(schema_key).optional(Field::object)?;
     let kept = field.object()?.iter().filter(|(_, value)| !value.is_null()).filter_map(|(key, value)| match &**key {
@@ -189,16 +191,16 @@ pub(super) fn tool(field: &Field, schema_key: &str) -> Read<Tool> {
     Ok(Tool { function: kept.collect(), strict: field.get("strict").flag(false)?, allowed: true })
 }
 
-/// `read` gives `None` for a tool that only the API's own servers have. It is skipped and logged.
-pub(super) fn tools(body: &Field, shared: &Shared, read: impl Fn(&Field) -> Read<Option<Tool>>) -> Read<Vec<Tool>> {
+/// `read` gives none for a tool that only the API's own servers have. It is skipped and logged.
+pub(super) fn tools(body: &Field, shared: &Shared, read: impl Fn(&Field) -> Read<Vec<Tool>>) -> Read<Vec<Tool>> {
     let (field, mut tools, mut skipped) = (body.get("tools"), Vec::new(), Vec::new());
-    if field.list()?.len() > MAX_TOOLS {
-        return Err(field.fails(format_args!("give at most {MAX_TOOLS}")));
-    }
     for item in field.objects()? {
         match read(&item)? {
-            Some(tool) => tools.push(tool),
-            None => skipped.push(item.get("type").text()?),
+            none if none.is_empty() => skipped.push(item.get("type").text()?),
+            some => tools.extend(some),
+        }
+        if tools.len() + skipped.len() > MAX_TOOLS {
+            return Err(field.fails(format_args!("give at most {MAX_TOOLS}")));
         }
     }
     if !skipped.is_empty() {

@@ -1,5 +1,7 @@
 //! Puts a conversation's messages into a shape that its template accepts, and loses no text on the way.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Value, json};
 
 use super::{Calls, Dialect, Tool};
@@ -53,6 +55,7 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
     let taught = (!dialect.has_tools && !offered.is_empty()).then(|| Message::new("system", instructions(offered)));
     let opening = given.iter().take_while(|message| is_system(message)).count();
     let mut kept: Vec<Message> = Vec::new();
+    let mut has_turn = false;
     for (index, message) in given[..opening].iter().chain(&taught).chain(&given[opening..]).enumerate() {
         let (mut message, last) = (without_reasoning(message, dialect), kept.last().map_or("", |it| &it.role));
         let mut joins = !tolerance.repeats;
@@ -75,15 +78,16 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
         } else {
             joins &= message.role != "tool";
         }
-        if message.role == "assistant" && !tolerance.assistant_first && kept.iter().all(is_system) {
+        if message.role == "assistant" && !tolerance.assistant_first && !has_turn {
             kept.push(Message::new("user", ""));
         }
+        has_turn |= !is_system(&message);
         match kept.last_mut().filter(|last| joins && last.role == message.role && last.tool_calls.is_empty()) {
             Some(last) => {
                 if !message.name.is_empty() && message.name != last.name {
                     message.content.insert_str(0, &format!("{}: ", message.name));
                 }
-                last.content = paragraphs([&*last.content, &*message.content]);
+                add_paragraph(&mut last.content, &message.content);
                 last.tool_calls = message.tool_calls;
             }
             None => kept.push(message),
@@ -92,19 +96,22 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
     if dialect.calls == Calls::Harmony {
         kept = one_call_each(kept);
     }
-    let name = |index: usize| {
-        let calls = &kept[..index].iter().rfind(|it| it.role != "tool")?.tool_calls;
-        calls.iter().find(|call| call.id == kept[index].tool_call_id).map(|call| &*call.name)
-    };
-    kept.iter().enumerate().map(|(index, message)| entry(message, name(index), dialect)).collect()
+    let mut names = HashMap::new();
+    let entries = kept.iter().map(|message| {
+        if message.role != "tool" {
+            names = message.tool_calls.iter().rev().map(|call| (&call.id, &*call.name)).collect();
+        }
+        entry(message, names.get(&message.tool_call_id).copied(), dialect)
+    });
+    entries.collect()
 }
 
 fn is_system(message: &Message) -> bool {
     matches!(&*message.role, "system" | "developer")
 }
 
-fn paragraphs<'a>(texts: impl IntoIterator<Item = &'a str>) -> String {
-    texts.into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
+fn add_paragraph(text: &mut String, more: &str) {
+    text.extend([if text.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
 }
 
 /// An answer may come back as it was generated. gpt-oss's template would refuse its reasoning, and Gemma 4's could
@@ -144,20 +151,25 @@ fn spell_out(message: &mut Message) {
 /// gpt-oss's template writes only a message's first call, and gives each result to the last call before it.
 fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
     let (mut rest, mut out) = (messages.into_iter().peekable(), Vec::new());
-    while let Some(mut message) = rest.next() {
+    while let Some(message) = rest.next() {
         if message.tool_calls.is_empty() {
             out.push(message);
             continue;
         }
-        let mut results: Vec<Message> = std::iter::from_fn(|| rest.next_if(|it| it.role == "tool")).collect();
-        let mut reasoning = paragraphs([&*message.reasoning, &*std::mem::take(&mut message.content)]);
+        let mut results: Vec<_> = std::iter::from_fn(|| rest.next_if(|it| it.role == "tool")).map(Some).collect();
+        let mut places = HashMap::<String, VecDeque<usize>>::new();
+        for (at, result) in results.iter().flatten().enumerate() {
+            places.entry(result.tool_call_id.clone()).or_default().push_back(at);
+        }
+        let mut reasoning = message.reasoning;
+        add_paragraph(&mut reasoning, &message.content);
         for call in message.tool_calls {
-            let result = results.iter().position(|it| it.tool_call_id == call.id).map(|at| results.remove(at));
+            let result = places.get_mut(&call.id).and_then(VecDeque::pop_front).and_then(|at| results[at].take());
             let (reasoning, name) = (std::mem::take(&mut reasoning), message.name.clone());
             out.push(Message { reasoning, name, tool_calls: vec![call], ..Message::new("assistant", "") });
             out.extend(result);
         }
-        out.extend(results);
+        out.extend(results.into_iter().flatten());
     }
     out
 }

@@ -60,6 +60,13 @@ pub struct Prompt {
     pub parser: ReplyParser,
 }
 
+impl Prompt {
+    /// Ids to continue, whose answer is all text.
+    pub fn raw(ids: Vec<u32>, grammar: Option<Grammar>) -> Self {
+        Self { ids, grammar, parser: ReplyParser::default() }
+    }
+}
+
 /// How a model writes calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Calls {

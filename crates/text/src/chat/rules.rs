@@ -1,5 +1,7 @@
 //! The grammar of a reply, for a conversation that limits it. Reasoning stays free.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::arguments::is_plain_text;
@@ -26,7 +28,7 @@ pub(crate) fn grammar(
     // A forced call leaves the schema out of the grammar, and it must still be one.
     schema.iter().filter(|_| *must_call).try_for_each(|schema| Grammar::json(tokenizer, schema).map(drop))?;
     let compile = |start: &dyn Fn(&mut Rules) -> Result<String, Error>| {
-        let mut rules = Rules { tokenizer, dialect, lines: Vec::new() };
+        let mut rules = Rules { tokenizer, dialect, lines: Vec::new(), bytes: 0 };
         let start = start(&mut rules)?;
         Grammar::lark(tokenizer, &format!("start: {start}\n{}", rules.lines.join("\n")))
     };
@@ -58,6 +60,8 @@ struct Rules<'a> {
     tokenizer: &'a Tokenizer,
     dialect: Dialect,
     lines: Vec<String>,
+    /// Of all lines.
+    bytes: usize,
 }
 
 fn quoted(text: &str) -> String {
@@ -171,6 +175,7 @@ impl Rules<'_> {
         let gemma = self.dialect.calls == Calls::Gemma;
         let required: Vec<&str> =
             schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        let needed = BTreeSet::from_iter(&required);
         let mut fields: Vec<(&str, &Value)> =
             schema["properties"].as_object().into_iter().flatten().map(|(key, value)| (&**key, value)).collect();
         let unlisted = required.iter().filter(|&&key| schema["properties"].get(key).is_none());
@@ -181,7 +186,7 @@ impl Rules<'_> {
         // From each field on: with none before it, and after one.
         let (mut first, mut later) = (String::new(), String::new());
         for (key, own) in fields.into_iter().rev() {
-            let (field, optional) = (self.field(key, own, schema)?, !required.contains(&key));
+            let (field, optional) = (self.field(key, own, schema)?, !needed.contains(&key));
             let [with, after] = ["", if gemma { "\",\"" } else { "" }].map(|comma| format!("{comma} {field} {later}"));
             [first, later] = [(with, first), (after, later)].map(|(with, without)| match optional {
                 true if without.is_empty() => self.rule(format!("({with})?")),
@@ -207,13 +212,15 @@ impl Rules<'_> {
             None if is_plain_text(own) && gemma => format!("{quote} {}", self.until(GEMMA_QUOTE)),
             None if is_plain_text(own) => format!("{} \"\\n\"", self.until("</parameter>")),
             _ => {
-                let mut own = own.as_object().cloned().unwrap_or_default();
-                own.extend(
-                    ["$defs", "definitions"].into_iter().filter_map(|key| Some((key.into(), whole.get(key)?.clone()))),
-                );
+                let (refers, mut own) =
+                    (own.to_string().contains("\"$ref\""), own.as_object().cloned().unwrap_or_default());
+                let shared = ["$defs", "definitions"].into_iter().filter(|_| refers);
+                own.extend(shared.filter_map(|key| Some((key.into(), whole.get(key)?.clone()))));
                 format!("{} {tail}", self.rule(json_rule(&Value::Object(own))?))
             }
         };
+        // Each field may have a copy of the definitions, so the source could grow far past its limit.
+        Grammar::check_size(self.bytes)?;
         Ok(self.rule(format!("{head} {body}")))
     }
 
@@ -249,6 +256,7 @@ impl Rules<'_> {
 
     fn add(&mut self, stem: &str, options: &str, body: String) -> String {
         let name = format!("{stem}_{}", self.lines.len());
+        self.bytes += body.len();
         self.lines.push(format!("{name}{options}: {body}"));
         name
     }

@@ -183,14 +183,26 @@ fn any_cutting_of_any_text_gives_the_same_pieces() {
         let tokenizer = family.tokenizer();
         let mut words: Vec<&str> = family.reply.split_inclusive(['>', '\n', '{', ' ']).collect();
         words.extend([family.reply, family.reasoning, &family.reply[family.reply.find("One").unwrap()..], "\\", "\n"]);
+        words.extend(characters("\"{}[]<>:,=/ é\u{1f30a}\0").chain(["\\u", "\\ud83c", "null", "1e999"]));
         let parsers = [false, true].map(|one_call| {
             let parser = family.prompt(&tokenizer, &Conversation { one_call, ..conversation() }).parser;
             if one_call { parser.stopping_at(&["t.\n".into(), "2.5], x".into()]) } else { parser }
         });
-        let config = ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
-        let cases = (select(&[0, 1][..]), 0..words.len(), vec(select(words.clone()), 0..12), vec(1..9_usize, 1..9));
-        let check = |(parser, kept, rest, sizes): (usize, usize, Vec<&str>, Vec<usize>)| {
-            let text = words[..kept].concat() + &rest.concat();
+        let config = ProptestConfig {
+            cases: 6 * ProptestConfig::default().cases,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        };
+        let cases = (
+            select(&[0, 1][..]),
+            0..words.len(),
+            vec(select(words.clone()), 0..12),
+            vec(1..9_usize, 1..9),
+            any::<bool>(),
+        );
+        let check = |(parser, kept, rest, sizes, resumes): (usize, usize, Vec<&str>, Vec<usize>, bool)| {
+            let tail = words.get(kept + rest.len() % 3..).filter(|_| resumes).unwrap_or_default();
+            let text = [&words[..kept], &rest, tail].concat().concat();
             let (mut left, mut sizes) = (characters(&text).peekable(), sizes.into_iter().cycle());
             let next = || left.peek().is_some().then(|| left.by_ref().take(sizes.next().unwrap()).collect());
             let cut: Vec<String> = std::iter::from_fn(next).collect();

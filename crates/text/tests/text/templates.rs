@@ -54,7 +54,10 @@ fn the_dialect_and_spelled_control_tokens_match_transformers() {
     let messages = [Message::new("system", "s"), Message::new("user", content)];
     let source = DIALECT.replace('\n', "\r\n");
     let mut python = Command::new(oracle("OUTCORE_TEST_PYTHON"));
-    python.args(["-c", TRANSFORMERS]).arg(real_folder(SMOLLM2)).args([&source, &json!(messages).to_string()]);
+    python.args(["-c", TRANSFORMERS]).arg(real_folder(SMOLLM2)).args([
+        &source,
+        &json!(messages.each_ref().map(|it| json!({"role": it.role, "content": it.content}))).to_string(),
+    ]);
     let expected = json_output(&mut python);
     for tokenizer in both_formats(SMOLLM2) {
         assert_eq!(ChatTemplate::new(&source, &tokenizer).unwrap().render(&messages).unwrap(), expected["rendered"]);
@@ -85,15 +88,32 @@ fn a_template_is_found_in_its_own_file_or_in_a_list() {
     let list = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
     fixture.edit("tokenizer_config.json", |json| json["chat_template"] = list);
     assert_eq!(render().unwrap(), "listed");
-    fixture.write("chat_template.jinja", "\u{feff}own\r\nfile\r\n");
-    assert_eq!(render().unwrap(), "own\nfile");
+    fixture.write("chat_template.jinja", "\u{feff}own\r\nnew\rfile\r\n");
+    assert_eq!(render().unwrap(), "own\nnew\nfile");
+    fixture.write("chat_template.jinja", "\r\n");
+    assert!(matches!(render(), Err(Error::NoTemplate)));
+    let given = ChatTemplate::new("\r\n", &load(fixture.folder()).unwrap());
+    assert!(given.is_err_and(|error| error.to_string().contains("it is empty")));
 }
 
 #[test]
 fn content_is_a_string_or_text_parts() {
     let parts = json!([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]);
-    let message = serde_json::from_value::<Message>(json!({"role": "User", "content": parts, "name": "x"}));
+    let message = serde_json::from_value::<Message>(json!({"role": "User", "content": parts, "name": null, "x": 1}));
     assert_eq!(message.unwrap(), Message::new("user", "a\nb"));
     let image = serde_json::from_value::<Message>(json!({"role": "user", "content": [{"type": "image_url"}]}));
     assert!(image.unwrap_err().to_string().contains("image_url"));
+}
+
+#[test]
+fn a_saved_conversation_keeps_its_calls_and_its_reasoning() {
+    let call = json!({"id": "a", "type": "function", "function": {"name": "tide", "arguments": "{\"at\": 1}"}});
+    let saved = json!([
+        {"role": "assistant", "content": null, "reasoning_content": "hm", "tool_calls": [call]},
+        {"role": "tool", "content": "low", "tool_call_id": "a"},
+    ]);
+    let [said, result]: [Message; 2] = serde_json::from_value(saved).unwrap();
+    let [call] = &said.tool_calls[..] else { panic!("{said:?}") };
+    assert_eq!((&*said.reasoning, &*call.name, &call.id), ("hm", "tide", &result.tool_call_id));
+    assert_eq!(call.arguments["at"], 1);
 }

@@ -35,12 +35,11 @@ impl Buffer {
         let pages = import.and_then(|(_, alignment)| huge_pages(bytes.next_multiple_of(*alignment), *alignment));
         // A driver may refuse to import what it would allocate.
         let imported = pages.and_then(|pages| Self::make(device, tier, bytes, Some(pages)).ok());
-        imported.map_or_else(|| Self::make(device, tier, bytes, None), Ok).map_err(|result| match result {
-            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => {
-                Error::OutOfMemory { tier, bytes }
-            }
-            _ => failed("allocate memory")(result),
-        })
+        let refused = |result| match failed("allocate memory")(result) {
+            Error::DriverFull(_) => Error::OutOfMemory { tier, bytes },
+            error => error,
+        };
+        imported.map_or_else(|| Self::make(device, tier, bytes, None), Ok).map_err(refused)
     }
 
     fn make(device: &Arc<Device>, tier: Tier, bytes: usize, pages: Option<MmapRaw>) -> Result<Self, vk::Result> {
@@ -48,7 +47,8 @@ impl Buffer {
         let usage = Usage::STORAGE_BUFFER | Usage::SHADER_DEVICE_ADDRESS | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
         let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST_ALLOCATION);
         let info = vk::BufferCreateInfo::default().size(bytes.max(1) as u64).usage(usage);
-        let families: Vec<u32> = device.queues.iter().map(|queue| queue.family).collect();
+        let mut families: Vec<u32> = device.queues.iter().map(|queue| queue.family).collect();
+        families.dedup();
         let sharing = if families.len() > 1 { vk::SharingMode::CONCURRENT } else { vk::SharingMode::EXCLUSIVE };
         let info = info.sharing_mode(sharing).queue_family_indices(&families);
         let info = if pages.is_some() { info.push_next(&mut external) } else { info };

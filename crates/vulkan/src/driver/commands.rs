@@ -33,11 +33,13 @@ impl Commands {
     /// Waits for the buffers, and forgets them.
     pub fn clear(&mut self) -> Result<(), Error> {
         self.finish()?;
-        if std::mem::take(&mut self.recorded) == 0 {
-            return Ok(());
-        }
         // SAFETY: no buffer is pending, and the pool is ours alone.
-        unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) }.map_err(failed("reset commands"))
+        let reset = || unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) };
+        // After a failure, new buffers serve until the next try.
+        if self.recorded > 0 && reset().is_ok() {
+            self.recorded = 0;
+        }
+        Ok(())
     }
 
     /// Adds a buffer, and returns its index. What it writes is visible to later buffers and to the host.
@@ -57,12 +59,13 @@ impl Commands {
                 self.buffers.extend(device.allocate_command_buffers(&info).map_err(&failed)?);
             }
             let buffer = self.buffers[self.recorded];
+            // One that fails is of no use until the pool is reset.
+            self.recorded += 1;
             device.begin_command_buffer(buffer, &Default::default()).map_err(&failed)?;
             fill(device, buffer);
             device.cmd_pipeline_barrier(buffer, stage, stage | Stage::HOST, Default::default(), &barrier, &[], &[]);
             device.end_command_buffer(buffer).map_err(&failed)?;
         }
-        self.recorded += 1;
         Ok(self.recorded - 1)
     }
 

@@ -9,12 +9,13 @@ use outcore_ops::Error;
 use super::failed;
 use super::instance::Instance;
 use super::queue::Queue;
+use crate::description::queues;
 use crate::{Description, Features};
 
 /// How long the host polls for kernels before it sleeps. After a longer wait, waking adds too little to matter.
 const SPIN: Duration = Duration::from_millis(10);
 
-/// A kind of work. A device without a queue for transfers alone runs both on one.
+/// A kind of work. A device with one queue runs both on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Lane {
     Compute,
@@ -48,10 +49,11 @@ impl Device {
         }
         let instance = Instance::new()?;
         let physical = *instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
-        let (family, properties) = instance.family(physical).ok_or(Error::DeviceLost)?;
+        let families = instance.families(physical);
+        let queues = queues(&families);
+        let properties = families[queues.first().ok_or(Error::DeviceLost)?[0] as usize];
         let features = description.features.and(allowed);
-        let families: Vec<u32> = [family].into_iter().chain(instance.transfer_family(physical)).collect();
-        let raw = create(&instance, physical, &families, features)?;
+        let raw = create(&instance, physical, &queues, features)?;
         // SAFETY: the device is this instance's.
         let limits = unsafe { instance.raw.get_physical_device_properties(physical) }.limits;
         let bits = properties.timestamp_valid_bits;
@@ -70,9 +72,9 @@ impl Device {
             queues: Vec::new(),
             instance,
         };
-        for family in families {
-            // SAFETY: the device was made with a queue of each of these, and with timeline semaphores.
-            device.queues.push(unsafe { Queue::new(&device.raw, family) }.map_err(failed("make a semaphore"))?);
+        for queue in queues {
+            // SAFETY: the device was made with each of these queues, and with timeline semaphores.
+            device.queues.push(unsafe { Queue::new(&device.raw, queue) }.map_err(failed("make a semaphore"))?);
         }
         Ok(Arc::new(device))
     }
@@ -98,7 +100,7 @@ impl Device {
 fn create(
     instance: &Instance,
     physical: vk::PhysicalDevice,
-    families: &[u32],
+    queues: &[[u32; 2]],
     features: Features,
 ) -> Result<ash::Device, Error> {
     let units = features.integer_matrices || features.float_matrices;
@@ -120,9 +122,10 @@ fn create(
     let mut sizes = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
         .subgroup_size_control(true)
         .compute_full_subgroups(true);
-    let queue =
-        |&family: &u32| vk::DeviceQueueCreateInfo::default().queue_family_index(family).queue_priorities(&[0.5]);
-    let queues: Vec<_> = families.iter().map(queue).collect();
+    let family = |own: &[[u32; 2]]| {
+        vk::DeviceQueueCreateInfo::default().queue_family_index(own[0][0]).queue_priorities(&[0.5; 2][..own.len()])
+    };
+    let queues: Vec<_> = queues.chunk_by(|a, b| a[0] == b[0]).map(family).collect();
     let mut info = vk::DeviceCreateInfo::default()
         .queue_create_infos(&queues)
         .enabled_extension_names(&extensions)

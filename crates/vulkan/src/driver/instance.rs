@@ -7,7 +7,7 @@ use ash::{ext, khr, vk};
 use outcore_ops::{Error, Tier};
 
 use super::failed;
-use crate::description::{Hardware, MemoryType, Units, memory_type};
+use crate::description::{Hardware, MemoryType, Units, memory_type, queues};
 use crate::{Description, DeviceKind, Features};
 
 /// Every Vulkan device, usable or not. An error says why there is no Vulkan at all.
@@ -99,20 +99,9 @@ impl Instance {
         found
     }
 
-    /// The queue family for our work. One without graphics is preferred, since it holds the desktop up less.
-    pub fn family(&self, device: vk::PhysicalDevice) -> Option<(u32, vk::QueueFamilyProperties)> {
+    pub fn families(&self, device: vk::PhysicalDevice) -> Vec<vk::QueueFamilyProperties> {
         // SAFETY: the device is this instance's.
-        let families = (0..).zip(unsafe { self.raw.get_physical_device_queue_family_properties(device) });
-        let computing = families.filter(|(_, family)| family.queue_flags.contains(vk::QueueFlags::COMPUTE));
-        computing.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
-    }
-
-    /// A family for transfers alone, whose copy engine runs beside kernels.
-    pub fn transfer_family(&self, device: vk::PhysicalDevice) -> Option<u32> {
-        // SAFETY: the device is this instance's.
-        let mut families = (0..).zip(unsafe { self.raw.get_physical_device_queue_family_properties(device) });
-        let only_copies = |flags: vk::QueueFlags| flags & !vk::QueueFlags::SPARSE_BINDING == vk::QueueFlags::TRANSFER;
-        families.find(|(_, family)| only_copies(family.queue_flags)).map(|(index, _)| index)
+        unsafe { self.raw.get_physical_device_queue_family_properties(device) }
     }
 
     /// The VRAM that other programs leave to this one now, and how much of that it uses, if the driver tells.
@@ -139,6 +128,7 @@ impl Instance {
             types.iter().map(|kind| MemoryType { flags: kind.property_flags, heap_bytes: heap_bytes(kind) }).collect();
         let vram_type = types[memory_type(&memory_types, !0, Tier::Vram).unwrap_or(0)];
         let vram = heap_bytes(&vram_type);
+        let host_type = memory_type(&memory_types, !0, Tier::Ram).map(|index| types[index]);
         let mut description = Description {
             index,
             name: text(properties.device_name_as_c_str()),
@@ -152,7 +142,8 @@ impl Instance {
             vram,
             vram_free: vram,
             max_allocation: 0,
-            host_heap: memory_type(&memory_types, !0, Tier::Ram).map_or(0, |index| memory_types[index].heap_bytes),
+            host_heap: host_type.as_ref().map_or(0, heap_bytes),
+            one_heap: host_type.is_some_and(|host| host.heap_index == vram_type.heap_index),
             features: Features::NONE,
             hardware: Hardware {
                 shared_bytes: limits.max_compute_shared_memory_size as usize,
@@ -179,7 +170,7 @@ impl Instance {
         let required = [
             ("buffer device addresses", core.buffer_device_address == vk::TRUE),
             ("timeline semaphores", core.timeline_semaphore == vk::TRUE),
-            ("a compute queue", self.family(device).is_some()),
+            ("a compute queue", !queues(&self.families(device)).is_empty()),
             ("32 KiB of shared memory", description.hardware.shared_bytes >= 32 << 10),
             ("workgroups of 256 threads", description.hardware.max_threads >= 256),
         ];

@@ -31,6 +31,7 @@ pub use staging::Staging;
 fn failed(action: &'static str) -> impl Fn(vk::Result) -> Error {
     move |result| match result {
         vk::Result::ERROR_DEVICE_LOST => Error::DeviceLost,
+        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => Error::DriverFull(action),
         _ => Error::Device(format!(
             "the Vulkan driver could not {action} ({result:?})\n  run `outcore doctor`, or use --device cpu"
         )),

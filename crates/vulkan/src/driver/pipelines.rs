@@ -37,15 +37,15 @@ impl Pipelines {
         let workers = missing.len().min(thread::available_parallelism().map_or(1, usize::from)).min(4);
         let (missing, results) = (Mutex::new(missing.into_iter()), Mutex::new(Vec::new()));
         let next = || missing.lock().unwrap().next();
-        thread::scope(|scope| {
-            for _ in 0..workers {
-                scope.spawn(|| {
-                    while let Some(kernel) = next() {
-                        let result = self.compile(kernel);
-                        results.lock().unwrap().push((kernel.clone(), result));
-                    }
-                });
+        let work = || {
+            while let Some(kernel) = next() {
+                let result = self.compile(kernel);
+                results.lock().unwrap().push((kernel.clone(), result));
             }
+        };
+        thread::scope(|scope| {
+            (1..workers).for_each(|_| _ = thread::Builder::new().spawn_scoped(scope, work));
+            work();
         });
         let mut outcome = Ok(());
         for (kernel, result) in results.into_inner().unwrap() {

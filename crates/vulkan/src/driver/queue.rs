@@ -17,13 +17,13 @@ pub(super) struct Queue {
 
 impl Queue {
     /// # Safety
-    /// The device must have been made with a queue of this family, and with timeline semaphores.
-    pub unsafe fn new(device: &ash::Device, family: u32) -> VkResult<Self> {
+    /// The device must have been made with this queue, and with timeline semaphores.
+    pub unsafe fn new(device: &ash::Device, [family, index]: [u32; 2]) -> VkResult<Self> {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         // SAFETY: the caller vouches for both.
         unsafe {
             let timeline = device.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut kind), None)?;
-            Ok(Self { family, timeline, raw: Mutex::new(device.get_device_queue(family, 0)), submitted: 0.into() })
+            Ok(Self { family, timeline, raw: Mutex::new(device.get_device_queue(family, index)), submitted: 0.into() })
         }
     }
 

@@ -2,49 +2,42 @@
 
 use std::sync::Arc;
 
-use outcore_ops::{Error, Place, SlabId, Tier, Writer};
+use outcore_ops::{Error, Place, SlabId, SlabTable, Tier, Writer};
 
 use super::{Buffer, Device, Staging};
 
 #[derive(Clone)]
 pub struct Slabs {
     device: Arc<Device>,
-    buffers: Vec<Option<Arc<Buffer>>>,
+    buffers: SlabTable<Buffer>,
     pub(super) staging: Arc<Staging>,
 }
 
 impl Slabs {
     pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
-        Ok(Self { device: device.clone(), buffers: Vec::new(), staging: Arc::new(Staging::new(device)?) })
+        Ok(Self { device: device.clone(), buffers: SlabTable::default(), staging: Arc::new(Staging::new(device)?) })
     }
 
     pub fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
-        let index = slab.0 as usize;
-        self.buffers.resize(self.buffers.len().max(index + 1), None);
-        assert!(self.buffers[index].is_none(), "{slab:?} is in use");
-        self.buffers[index] = Some(Arc::new(Buffer::new(&self.device, tier, bytes)?));
+        self.buffers.insert(slab, Buffer::new(&self.device, tier, bytes)?);
         Ok(())
     }
 
     pub fn release(&mut self, slab: SlabId) {
-        self.buffers[slab.0 as usize] = None;
+        self.buffers.remove(slab);
     }
 
     /// Has no slabs, and copies through the same buffers.
     pub fn sibling(&self) -> Self {
-        Self { buffers: Vec::new(), ..self.clone() }
+        Self { buffers: SlabTable::default(), ..self.clone() }
     }
 
     pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        let theirs = owner.map_or(&[][..], |owner| &owner.buffers);
-        self.buffers.resize(self.buffers.len().max(theirs.len()), None);
-        for (index, own) in self.buffers.iter_mut().enumerate().filter(|&(index, _)| chosen(SlabId(index as u32))) {
-            *own = theirs.get(index).cloned().flatten();
-        }
+        self.buffers.borrow(owner.map(|owner| &owner.buffers), chosen);
     }
 
     pub(super) fn get(&self, place: Place) -> &Buffer {
-        self.buffers[place.slab.0 as usize].as_ref().expect("the slab is allocated")
+        self.buffers.get(place.slab)
     }
 
     pub fn address(&self, place: Place) -> u64 {

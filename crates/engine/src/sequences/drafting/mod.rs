@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use outcore_ops::layout::PAGE;
 
-use self::pacer::{Batch, KINDS, Outlook, Pacer};
+use self::pacer::{Batch, KINDS, Outlook, PRIORS, PRIORS_OF_A_COPY, Pacer};
 use super::SequenceId;
 use super::sequence::Sequence;
 use crate::draft::Role;
@@ -122,12 +122,13 @@ pub(super) struct Speculator {
 
 impl Speculator {
     pub fn new(host: &Executor, guest: Option<(Role, Executor)>) -> Result<Self, Error> {
+        let priors = if matches!(guest, Some((Role::Copy, _))) { PRIORS_OF_A_COPY } else { PRIORS };
         let drafter: Box<dyn Drafter> = match guest {
             None => Box::new(ngram::Ngram),
             Some((Role::Copy, guest)) => Box::new(copy::Copy(guest)),
             Some((role, guest)) => Box::new(follower::Followers::new(role, guest, &host.setup.model)?),
         };
-        let (options, pacer) = (&host.setup.options, Pacer::new(host.setup.model.graph.state.heads > 0));
+        let (options, pacer) = (&host.setup.options, Pacer::new(host.setup.model.graph.state.heads > 0, priors));
         Ok(Self { drafter, pacer, least: options.draft_min, most: options.draft_max, notices: Vec::new() })
     }
 
@@ -171,9 +172,9 @@ impl Speculator {
         }
     }
 
-    /// Notes the time of a step that only decoded.
-    pub fn timed(&mut self, tokens: usize, time: Duration) {
-        self.pacer.stepped(tokens, time.as_secs_f64());
+    pub fn timed(&mut self, tokens: usize, time: Duration, only_decodes: bool) {
+        let note = if only_decodes { Pacer::stepped } else { Pacer::prompted };
+        note(&mut self.pacer, tokens, time.as_secs_f64());
     }
 
     /// Comes after each step. `known` is how many tokens the sequence had before it.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use outcore_ops::probe::Random;
+use outcore_ops::Random;
 
 use super::{Chain, Drafter, Guess};
 use crate::Error;

@@ -4,15 +4,23 @@ use std::collections::BTreeMap;
 
 /// Drafters sort their guesses into so many kinds, from the least likely up. Each starts with a rate of acceptance.
 pub(super) const KINDS: usize = PRIORS.len();
-const PRIORS: [f64; 7] = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9];
+pub(super) const PRIORS: [f64; 7] = [0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9];
+/// A copy of the model is right far more often than another guesser that is as sure.
+pub(super) const PRIORS_OF_A_COPY: [f64; KINDS] = [0.2, 0.55, 0.7, 0.8, 0.88, 0.93, 0.98];
 /// A prior counts as so many guesses, and a rate follows those of about the last so many steps.
 const PRIOR_WEIGHT: f64 = 4.0;
 const MEMORY: f64 = 48.0;
 /// A time holds for a few steps at first, and twice as long each time that the next of its size is alike within a factor.
-const FRESH: [usize; 2] = [8, 256];
+const FRESH: [f64; 2] = [8.0, 256.0];
 const ALIKE: f64 = 1.3;
-/// What one more token is hoped to add to a step, until a larger one has been timed.
-const HOPED_SLOPE: f64 = 0.03;
+/// Where a prompt has shown that a token adds less than this share to a step, a guess too many costs little and one too
+/// few costs much. So all sizes are tried at once, times age more slowly, and a new one gets the benefit of the doubt.
+const CHEAP: f64 = 0.05;
+const CHEAP_AGEING: f64 = 0.25;
+const NOISE: f64 = 1.2;
+/// Until a larger step has been timed, one more token is hoped to add what it did to a prompt, within these shares of a
+/// step. The upper one lets likely guesses be tried even after a prompt that was held up.
+const HOPED_SLOPE: [f64; 2] = [0.03, 0.35];
 /// Drafts must promise this much more than a plain step.
 const MARGIN: f64 = 1.04;
 /// The share of time that goes to drafts which seem not to pay, in case that has changed.
@@ -42,10 +50,9 @@ fn settle(known: f64, seconds: f64) -> f64 {
 #[derive(Clone, Copy)]
 struct Time {
     seconds: f64,
-    last: f64,
     /// The step that it was taken in, and for how many it holds.
-    taken: usize,
-    life: usize,
+    taken: f64,
+    life: f64,
 }
 
 /// A step that decodes, before any drafts join it.
@@ -66,7 +73,11 @@ pub(super) struct Outlook {
 pub(super) struct Pacer {
     /// By the tokens of a step.
     times: BTreeMap<usize, Time>,
-    now: usize,
+    now: f64,
+    /// The size of a step that was slower than the times allow, until one as large is not.
+    doubted: Option<usize>,
+    /// The tokens and the seconds of the last step that read a prompt.
+    prompt: (usize, f64),
     kinds: [Rate; KINDS],
     overall: Rate,
     rounds: usize,
@@ -77,16 +88,16 @@ pub(super) struct Pacer {
 }
 
 impl Pacer {
-    pub fn new(replays: bool) -> Self {
+    pub fn new(replays: bool, priors: [f64; KINDS]) -> Self {
         let rate = |value| Rate { value, weight: PRIOR_WEIGHT };
-        let (times, now, rounds, credit) = Default::default();
-        let (kinds, overall) = (PRIORS.map(rate), rate(PRIORS[KINDS - 2]));
-        Self { times, now, kinds, overall, rounds, round_seconds: f64::INFINITY, credit, replays }
+        let (times, now, doubted, prompt, rounds, credit) = Default::default();
+        let (kinds, overall) = (priors.map(rate), rate(priors[KINDS - 2]));
+        Self { times, now, doubted, prompt, kinds, overall, rounds, round_seconds: f64::INFINITY, credit, replays }
     }
 
     /// For another drafter.
     pub fn anew(&self) -> Self {
-        Self::new(self.replays)
+        Self::new(self.replays, PRIORS)
     }
 
     /// For a guess whose forerunners were all right, whether or not a step checked it.
@@ -96,17 +107,20 @@ impl Pacer {
     }
 
     pub fn stepped(&mut self, tokens: usize, seconds: f64) {
-        let now = self.now + 1;
+        let now = self.now + if self.tokens_are_cheap() { CHEAP_AGEING } else { 1.0 };
         let alike = |a: f64, b: f64| a.max(b) < ALIKE * a.min(b);
-        let new = Time { seconds, last: seconds, taken: now, life: FRESH[0] };
+        let is_slow = self.times.range(tokens..).next().is_some_and(|(_, time)| seconds > ALIKE * time.seconds);
+        if is_slow && self.doubted.is_some() {
+            // The context, the layout or the machine's load has changed, and so have all other times.
+            self.times.clear();
+            self.doubted = None;
+        } else {
+            self.doubted = if is_slow { Some(tokens) } else { self.doubted.filter(|&size| size > tokens) };
+        }
+        let new = Time { seconds, taken: now, life: FRESH[0] };
         let time = match self.times.get(&tokens).copied() {
             Some(known) if alike(known.seconds, seconds) => {
-                Time { seconds: settle(known.seconds, seconds), life: FRESH[1].min(2 * known.life), ..new }
-            }
-            Some(known) if alike(known.last, seconds) => {
-                // The context, the layout or the machine's load has changed, and so have all other times.
-                self.times.clear();
-                new
+                Time { seconds: settle(known.seconds, seconds), life: FRESH[1].min(2.0 * known.life), ..new }
             }
             Some(known) => Time { seconds: seconds.min(known.seconds), ..new },
             None => new,
@@ -116,6 +130,22 @@ impl Pacer {
             rate.weight = PRIOR_WEIGHT.max(rate.weight * (1.0 - 1.0 / MEMORY));
         }
         (self.now, self.credit) = (now, self.credit + PROBING * time.seconds);
+    }
+
+    pub fn prompted(&mut self, tokens: usize, seconds: f64) {
+        self.prompt = (tokens, seconds);
+        // Smaller steps that took longer are of other times.
+        self.times.retain(|&size, time| size > tokens || time.seconds < ALIKE * seconds);
+    }
+
+    /// What a token of the last prompt added to a step of this size and time.
+    fn prompt_slope(&self, size: usize, seconds: f64) -> Option<f64> {
+        (self.prompt.0 > size).then(|| (self.prompt.1 - seconds) / (self.prompt.0 - size) as f64)
+    }
+
+    fn tokens_are_cheap(&self) -> bool {
+        let Some((&size, time)) = self.times.first_key_value() else { return false };
+        self.prompt_slope(size, time.seconds).is_some_and(|slope| slope < CHEAP * time.seconds)
     }
 
     pub fn drafted(&mut self, seconds: f64) {
@@ -143,12 +173,17 @@ impl Pacer {
     /// The seconds of a step, for each count of tokens beyond one a sequence. It is empty if the first is unknown, and
     /// ends a little past what has been timed.
     fn costs(&self, Batch { sequences, tokens, room }: Batch) -> Vec<f64> {
+        let is_cheap = self.tokens_are_cheap();
         let fresh = self.times.iter().filter(|(_, time)| time.taken + time.life > self.now);
-        let mut known: Vec<(usize, f64)> = fresh.map(|(&size, time)| (size, time.seconds)).collect();
+        let (mut known, is_new): (Vec<(usize, f64)>, Vec<bool>) =
+            fresh.map(|(&size, time)| ((size, time.seconds), time.life == FRESH[0])).unzip();
         // A larger step takes no less, and at most as much more as it is larger.
         (1..known.len()).rev().for_each(|at| known[at - 1].1 = known[at - 1].1.min(known[at].1));
         for at in 1..known.len() {
             known[at].1 = known[at].1.min(known[at - 1].1 * known[at].0 as f64 / known[at - 1].0 as f64);
+            if is_cheap && is_new[at] && known[at].1 < NOISE * known[at - 1].1 {
+                known[at].1 = known[at - 1].1;
+            }
         }
         let last = known.last().map_or(0, |&(size, _)| size);
         if !known.iter().any(|&(size, _)| (sequences - sequences / 4..=sequences).contains(&size)) {
@@ -158,12 +193,15 @@ impl Pacer {
             let above = known.partition_point(|&(known, _)| known <= size);
             let slope = |at: usize| (known[at].1 - known[at - 1].1) / (known[at].0 - known[at - 1].0) as f64;
             let (below, seconds) = known[above - 1];
-            let hoped = (HOPED_SLOPE * seconds).min(seconds / below as f64);
+            let seen = self.prompt_slope(below, seconds).unwrap_or(0.0);
+            let hoped = seen.clamp(HOPED_SLOPE[0] * seconds, HOPED_SLOPE[1] * seconds).min(seconds / below as f64);
             let beyond =
                 || if above > 1 { hoped.max((seconds - known[0].1) / (below - known[0].0) as f64) } else { hoped };
             seconds + (size - below) as f64 * if above < known.len() { slope(above) } else { beyond() }
         };
-        (sequences..=(tokens + 2 * room).min(tokens.max(2 * last + 2))).map(cost).collect()
+        (sequences..=(tokens + 2 * room).min(tokens.max(2 * last + 2).max(if is_cheap { self.prompt.0 } else { 0 })))
+            .map(cost)
+            .collect()
     }
 
     /// The owners of the guesses that are best checked, if each sequence had `more`, and the tokens a second that
@@ -196,7 +234,7 @@ impl Pacer {
 
 #[cfg(test)]
 mod tests {
-    use outcore_ops::probe::Random;
+    use outcore_ops::Random;
 
     use super::*;
 
@@ -220,6 +258,7 @@ mod tests {
         /// The same under a pacer, with noise in its times.
         fn run(self, pacer: &mut Pacer, random: &mut Random) -> f64 {
             let (mut made, mut seconds, mut again) = (0, 0.0, 0);
+            pacer.prompted(41, 1.0 + 40.0 * self.slope);
             for _ in 0..1500 {
                 let batch = Batch { sequences: 1, tokens: 1 + again, room: 16 };
                 let mut outlook = [Outlook { kinds: Vec::new(), most: 16 }];
@@ -244,7 +283,7 @@ mod tests {
     fn it_comes_near_the_best_fixed_length_and_is_never_much_slower_than_none() {
         let mut random = Random(1);
         for _ in 0..40 {
-            let mut pacer = Pacer::new(random.below(2) == 0);
+            let mut pacer = Pacer::new(random.below(2) == 0, PRIORS);
             // One pacer lives through changes of the text and of the costs.
             for _ in 0..3 {
                 let world = World {
@@ -261,8 +300,32 @@ mod tests {
     }
 
     #[test]
+    fn a_prompt_tells_what_the_first_drafts_will_cost() {
+        let checked = |prompt_seconds, kind| {
+            let (mut pacer, outlook) = (Pacer::new(false, PRIORS), Outlook { kinds: vec![kind; 15], most: 15 });
+            pacer.prompted(41, prompt_seconds);
+            pacer.stepped(1, 1.0);
+            pacer.lengths(Batch { sequences: 1, tokens: 1, room: 15 }, &[outlook], 0)[0]
+        };
+        assert!(checked(1.5, 1) > 0 && checked(13.0, 1) == 0, "a doubtful guess pays only where tokens are cheap");
+        assert!(checked(1.5, KINDS - 1) > 10 && checked(1000.0, KINDS - 1) > 0);
+    }
+
+    #[test]
+    fn one_slow_step_does_not_rule_out_its_size() {
+        let mut pacer = Pacer::new(false, PRIORS);
+        pacer.prompted(43, 5.9);
+        [(1, 4.0), (6, 4.6), (5, 4.0), (5, 4.0)].into_iter().for_each(|(size, seconds)| pacer.stepped(size, seconds));
+        let outlook = [Outlook { kinds: vec![KINDS - 1; 5], most: 5 }];
+        let checked = |pacer: &Pacer| pacer.lengths(Batch { sequences: 1, tokens: 1, room: 15 }, &outlook, 0)[0];
+        assert_eq!(checked(&pacer), 5);
+        pacer.stepped(6, 4.6);
+        assert_eq!(checked(&pacer), 4);
+    }
+
+    #[test]
     fn a_batch_checks_its_likeliest_guesses_within_its_room() {
-        let mut pacer = Pacer::new(false);
+        let mut pacer = Pacer::new(false, PRIORS);
         [3, 12].into_iter().for_each(|tokens| pacer.stepped(tokens, 1.0));
         let outlooks = [0, KINDS - 1, 2].map(|kind| Outlook { kinds: vec![kind; 4], most: 4 });
         assert_eq!(pacer.lengths(Batch { sequences: 3, tokens: 3, room: 5 }, &outlooks, 0), [0, 4, 1]);

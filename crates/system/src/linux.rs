@@ -1,4 +1,4 @@
-//! What the operating system knows of memory and disks. All that is particular to Linux in this crate is here.
+//! What the operating system knows of memory and disks.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
@@ -8,10 +8,17 @@ use std::path::Path;
 use crate::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ram {
+pub struct Ram {
     pub total: Bytes,
     /// What this process could take without swapping, or passing the limit of a control group.
     pub available: Bytes,
+}
+
+impl Ram {
+    /// What is left to the rest of the machine, where no budget is given.
+    pub fn floor(self) -> Bytes {
+        Bytes(self.available.0 / 16)
+    }
 }
 
 /// The files of one version of control groups.
@@ -42,22 +49,22 @@ const HIERARCHIES: [Hierarchy; 2] = [
     },
 ];
 
-pub(crate) fn ram() -> Option<Ram> {
+pub fn ram() -> Option<Ram> {
     ram_from(&|path| fs::read_to_string(path).ok())
 }
 
-pub(crate) fn peak_resident() -> Option<Bytes> {
+pub fn peak_resident() -> Option<Bytes> {
     kibibytes(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:")
 }
 
 /// What the disk has free that has this folder, or would have it.
-pub(crate) fn free_space(folder: &Path) -> Option<Bytes> {
+pub fn free_space(folder: &Path) -> Option<Bytes> {
     let disk = std::path::absolute(folder).ok()?.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
     Some(Bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
 }
 
 /// Makes a folder that only this user can enter. One that is another's is refused, since its files could be forged.
-pub(crate) fn private_folder(folder: &Path) -> io::Result<()> {
+pub fn private_folder(folder: &Path) -> io::Result<()> {
     const MODE: u32 = 0o700;
     DirBuilder::new().recursive(true).mode(MODE).create(folder)?;
     match fs::metadata(folder)? {
@@ -67,15 +74,15 @@ pub(crate) fn private_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-pub(crate) fn private_file() -> OpenOptions {
+pub fn private_file() -> OpenOptions {
     File::options().read(true).write(true).mode(0o600).clone()
 }
 
-pub(crate) fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(out, offset)
 }
 
-pub(crate) fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+pub fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
     file.write_all_at(bytes, offset)
 }
 

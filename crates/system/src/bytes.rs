@@ -117,7 +117,8 @@ impl Sum for Bytes {
 
 #[cfg(test)]
 mod tests {
-    use outcore_ops::probe::Random;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
@@ -142,15 +143,20 @@ mod tests {
         }
     }
 
-    #[test]
-    fn a_printed_need_is_enough_when_typed_back() {
-        let mut random = Random(1);
-        for _ in 0..20_000 {
-            let size = Bytes(random.bits() >> (20 + random.below(44)));
+    proptest! {
+        #![proptest_config(Config { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+
+        #[test]
+        fn a_printed_need_is_enough_when_typed_back(bits: u64, shift in 20..64) {
+            let size = Bytes(bits >> shift);
             let typed = |size: Bytes| size.to_string().parse::<Bytes>().unwrap();
-            assert!(typed(size.rounded_up()) >= size && typed(size.rounded_down()) <= size, "{size:?}");
-            assert!(size.rounded_up().0 - size.rounded_down().0 <= size.0 / 100 + 1, "{size:?}");
+            prop_assert!(typed(size.rounded_up()) >= size && typed(size.rounded_down()) <= size);
+            prop_assert!(size.rounded_up().0 - size.rounded_down().0 <= size.0 / 100 + 1);
         }
+    }
+
+    #[test]
+    fn sizes_print_in_their_largest_unit() {
         assert_eq!([Bytes(0), Bytes(1536), Bytes(8 << 30)].map(|size| size.to_string()), ["0 B", "1.5 KiB", "8 GiB"]);
     }
 }

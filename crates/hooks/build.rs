@@ -1,0 +1,40 @@
+//! Builds this crate a second time, as the shared library that the first build embeds.
+//!
+//! `cargo install` installs nothing but programs, so the program must carry the library.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+const SECOND_BUILD: &str = "OUTCORE_HOOKS_SECOND_BUILD";
+
+fn main() {
+    println!("cargo::rustc-check-cfg=cfg(loaded)");
+    println!("cargo::rerun-if-env-changed={SECOND_BUILD}");
+    // Clippy checks the hooks, and needs no library.
+    if cfg!(clippy) || env::var_os(SECOND_BUILD).is_some() {
+        println!("cargo::rustc-cfg=loaded");
+        return;
+    }
+    let variable = |name| env::var(name).expect("cargo sets it");
+    let (folder, target) = (Path::new(&variable("OUT_DIR")).join("second"), variable("TARGET"));
+    let status = Command::new(variable("CARGO"))
+        .args(["rustc", "--quiet", "--release", "--lib", "--crate-type=cdylib", "--target", &target, "--target-dir"])
+        .arg(&folder)
+        // Its threads outlive any `dlclose`.
+        .args(["--", "-Cstrip=symbols", "-Clink-arg=-Wl,-z,nodelete"])
+        .env(SECOND_BUILD, "1")
+        // The first build holds the lock of a folder that a user's settings name.
+        .env("CARGO_BUILD_BUILD_DIR", &folder)
+        .status();
+    assert!(status.expect("cargo runs").success(), "the shared library did not build");
+    let library = folder.join(target).join("release/liboutcore_hooks.so");
+    println!("cargo::rustc-env=LIBRARY={}", library.display());
+    let versions = ["Cargo.toml", "../../Cargo.lock"].into_iter().filter(|path| Path::new(path).exists());
+    versions.for_each(|path| println!("cargo::rerun-if-changed={path}"));
+    // Cargo has listed the sources, those of the workspace's other crates too, in the form of a makefile.
+    let rule = std::fs::read_to_string(library.with_extension("d")).expect("cargo writes it").replace("\\ ", "\0");
+    for source in rule.split_whitespace().skip(1) {
+        println!("cargo::rerun-if-changed={}", source.replace('\0', " "));
+    }
+}

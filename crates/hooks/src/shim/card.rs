@@ -1,0 +1,275 @@
+//! The residency's driver: blocks are the API's physical allocations, and views are ranges of addresses.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, Once};
+use std::time::{Duration, Instant};
+use std::{slice, thread};
+
+use outcore_system::Bytes;
+use outcore_wrap::{Ability, Binding, Block, CardId, Driver, Error, Lane, PIECE, Residency, Result, Tier, note};
+
+use super::contexts::Visit;
+use super::runtime::*;
+use super::{Api, Maker};
+use crate::process::{lock, without_signals};
+
+/// Regions are a whole number of these, which each driver's own granularity divides.
+pub const GRANULE: Bytes = Bytes::mib(2);
+const ON_THE_HOST: u32 = 2;
+const ON_A_NUMA_NODE: u32 = 3;
+const NUMA_NODE_ATTRIBUTE: u64 = 134;
+const CACHE_FETCH_LIMIT: u64 = 5;
+const WIDEST_FETCH: u64 = 128;
+const NON_BLOCKING: u64 = 1;
+/// Portable and mapped.
+pub const SHARED_HOST_MEMORY: u64 = 3;
+
+/// A view's access has two bits for each device.
+pub fn access_of(device: i32, flags: u64) -> u64 {
+    (flags & READ_WRITE).checked_shl(2 * device as u32).unwrap_or(0)
+}
+
+pub struct Card {
+    api: &'static Api,
+    device: i32,
+    ability: Ability,
+    host: Location,
+    /// That of the heap's regions: the card's own, and its peers'.
+    pub access: AtomicU64,
+    /// Once a chunk is in RAM, the card fetches whole lines, which the link carries faster.
+    widened: Once,
+    /// A wait for the card that outlasted its patience. The APIs have none with a time limit, so a thread does it.
+    draining: Mutex<Option<Receiver<Result<()>>>>,
+}
+
+impl Api {
+    pub fn card(&'static self, residency: &mut Residency, device: i32) -> Result<(CardId, Arc<Card>)> {
+        if let Some(known) = lock(&self.cards).get(&device) {
+            return Ok(known.clone());
+        }
+        let _visit = self.visit_device(device)?;
+        // SAFETY: it takes where to put a number, which one, and a device.
+        let node =
+            || unsafe { self.get::<i32>(&ATTRIBUTE, &[NUMA_NODE_ATTRIBUTE, device as u64]) }.map_or(0, |id| id.max(0));
+        let host = match self.maker {
+            Maker::Nvidia => Location { kind: ON_A_NUMA_NODE, id: node() },
+            Maker::Amd => Location { kind: ON_THE_HOST, id: 0 },
+        };
+        let access = AtomicU64::new(access_of(device, READ_WRITE));
+        let mut card = Card {
+            api: self,
+            device,
+            ability: Ability::Places,
+            host,
+            access,
+            widened: Once::new(),
+            draining: Mutex::default(),
+        };
+        card.ability = card.probe();
+        if card.ability == Ability::Places {
+            note(
+                "this driver has no virtual memory functions, so memory stays where it is first placed: it cannot move or sleep",
+            );
+        }
+        let card = Arc::new(card);
+        Ok(lock(&self.cards).entry(device).or_insert((residency.attach(card.clone()), card)).clone())
+    }
+
+    /// Opens a mapped range to the devices in `access`.
+    pub unsafe fn open(&self, address: u64, size: Bytes, access: u64) -> Result<()> {
+        let each = |id| Access {
+            location: Location { kind: ON_A_DEVICE, id },
+            flags: (access >> (2 * id) & READ_WRITE) as u32,
+        };
+        let all: Vec<Access> = (0..32).map(each).filter(|it| it.flags != 0).collect();
+        if all.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's range is mapped.
+        unsafe { self.call(&SET_ACCESS, &[address, size.0, pointer(&all[..]), all.len() as u64]) }
+    }
+}
+
+impl Card {
+    /// A recipe is the handle types, and above them the flag for RDMA.
+    pub fn recipe(properties: &Properties) -> u64 {
+        u64::from(properties.handle_types) | u64::from(properties.rdma) << 32
+    }
+
+    fn properties(&self, tier: Tier, recipe: u64) -> Properties {
+        let (location, recipe) = match tier {
+            Tier::Vram => (Location { kind: ON_A_DEVICE, id: self.device }, recipe),
+            Tier::Ram => (self.host, 0),
+        };
+        Properties {
+            kind: PINNED,
+            location,
+            handle_types: recipe as u32,
+            rdma: (recipe >> 32) as u8,
+            ..Default::default()
+        }
+    }
+
+    fn probe(&self) -> Ability {
+        // SAFETY: it takes where to put a size, the properties, and which size.
+        let least = unsafe { self.api.get::<u64>(&GRANULARITY, &[pointer(&self.properties(Tier::Vram, 0)), 0]) };
+        if !least.is_ok_and(|least| GRANULE.0.is_multiple_of(least)) {
+            return Ability::Places;
+        }
+        let Ok(block) = self.create(GRANULE, Tier::Ram, 0) else { return Ability::Sleeps };
+        let maps = self.with_mapped(block, |_| Ok(())).is_ok();
+        self.destroy(block);
+        if maps { Ability::Moves } else { Ability::Sleeps }
+    }
+
+    /// Maps a block at addresses of our own, since the program may have none for it.
+    fn with_mapped(&self, block: Block, job: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        let (api, size) = (self.api, block.size.0);
+        // SAFETY: the range is ours, and the job has finished with it when it returns.
+        unsafe {
+            let address = api.get(&RESERVE, &[size, 0, 0, 0])?;
+            let result = api.call(&MAP, &[address, size, 0, block.handle, 0]).and_then(|()| {
+                let result =
+                    api.open(address, block.size, access_of(self.device, READ_WRITE)).and_then(|()| job(address));
+                result.and(api.call(&UNMAP, &[address, size]))
+            });
+            result.and(api.call(&UNRESERVE, &[address, size]))
+        }
+    }
+}
+
+impl Driver for Card {
+    fn ability(&self) -> Ability {
+        self.ability
+    }
+
+    fn free_vram(&self) -> Result<Bytes> {
+        let (_visit, mut total) = (self.api.visit_device(self.device)?, 0_u64);
+        // SAFETY: it takes where to put two sizes.
+        unsafe { self.api.get(&MEMORY_INFO, &[out(&mut total)]) }.map(Bytes)
+    }
+
+    /// It waits for every device, since a peer may be reading this one's memory.
+    fn drain(&self, patience: Duration) -> Result<()> {
+        let (api, deadline, mut draining) =
+            (self.api, Instant::now() + patience.max(Duration::from_millis(20)), lock(&self.draining));
+        let wait = |answer: &Receiver<_>| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            Some(answer.recv_timeout(left))
+                .filter(|it| !matches!(it, Err(RecvTimeoutError::Timeout)))
+                .ok_or(Error::Busy)
+        };
+        // That one began before the latest work, so its answer does not count.
+        draining.as_ref().map(wait).transpose()?;
+        let (sender, answer) = mpsc::channel();
+        // Once the gate is open again, a wait that starts could spoil a capture.
+        let each = move |context| if Instant::now() > deadline { Err(Error::Busy) } else { api.synchronize(context) };
+        let work = move || sender.send(api.contexts().into_iter().try_for_each(each)).ok();
+        without_signals(|| thread::Builder::new().name("outcore-drain".into()).spawn(work)).map_err(|_| Error::Busy)?;
+        let result = wait(draining.insert(answer))?;
+        *draining = None;
+        result.unwrap_or(Err(Error::Busy))
+    }
+
+    fn create(&self, size: Bytes, tier: Tier, recipe: u64) -> Result<Block> {
+        if tier == Tier::Ram && self.ability == Ability::Moves {
+            // SAFETY: it takes a limit and its value. This one is only a hint.
+            let widen = |_visit| unsafe { self.api.call(&SET_LIMIT, &[CACHE_FETCH_LIMIT, WIDEST_FETCH]) };
+            self.widened.call_once(|| drop(self.api.visit_device(self.device).and_then(widen)));
+        }
+        // SAFETY: it takes where to put a handle, a size, the properties and no flags.
+        let handle = unsafe { self.api.get(&CREATE, &[size.0, pointer(&self.properties(tier, recipe)), 0]) }?;
+        Ok(Block { handle, window: 0, size, tier })
+    }
+
+    fn destroy(&self, block: Block) {
+        // SAFETY: the handle is ours.
+        unsafe { self.api.call(&RELEASE, &[block.handle]) }.ok();
+    }
+
+    fn bind(&self, bindings: &[Binding]) -> Result<()> {
+        bindings.iter().try_for_each(|&Binding { view, in_view, block, in_block, size }| {
+            let address = view.target + in_view.0;
+            // SAFETY: the range is reserved, and the driver refuses one that is mapped.
+            unsafe {
+                self.api.call(&MAP, &[address, size.0, in_block.0, block.handle, 0])?;
+                self.api.open(address, size, view.access)
+            }
+        })
+    }
+
+    fn unbind(&self, bindings: &[Binding]) {
+        for binding in bindings {
+            // SAFETY: no work uses the range, and the driver refuses one that is not mapped.
+            unsafe { self.api.call(&UNMAP, &[binding.view.target + binding.in_view.0, binding.size.0]) }.ok();
+        }
+    }
+
+    fn lane(&self) -> Result<Box<dyn Lane + '_>> {
+        let visit = self.api.visit_device(self.device)?;
+        // SAFETY: each takes where to put what it makes.
+        unsafe {
+            let stream = self.api.get(&CREATE_STREAM, &[NON_BLOCKING])?;
+            let mut lane = Copier { card: self, stream, staging: 0, _visit: visit };
+            lane.staging = self.api.get(&ALLOCATE_HOST, &[PIECE as u64, SHARED_HOST_MEMORY])?;
+            Ok(Box::new(lane))
+        }
+    }
+}
+
+struct Copier<'a> {
+    card: &'a Card,
+    stream: u64,
+    staging: u64,
+    _visit: Visit<'a>,
+}
+
+impl Copier<'_> {
+    fn transfer(&self, how: &Function, to: u64, from: u64, size: usize) -> Result<()> {
+        // SAFETY: both ranges are mapped, and the lane's until the stream has finished.
+        unsafe {
+            self.card.api.call(how, &[to, from, size as u64, self.stream])?;
+            self.card.api.call(&FINISH_STREAM, &[self.stream])
+        }
+    }
+}
+
+impl Lane for Copier<'_> {
+    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
+        let copy = |source| {
+            self.card.with_mapped(to, |target| self.transfer(&ON_DEVICE, target, source, from.size.as_usize()))
+        };
+        self.card.with_mapped(from, copy)
+    }
+
+    fn read(&mut self, block: Block, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.card.with_mapped(block, |address| {
+            block.pieces().try_for_each(|(offset, length)| {
+                self.transfer(&TO_HOST, self.staging, address + offset as u64, length)?;
+                // SAFETY: the staging memory holds a piece, and is idle.
+                each(unsafe { slice::from_raw_parts(self.staging as *const u8, length) })
+            })
+        })
+    }
+
+    fn write(&mut self, block: Block, each: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        self.card.with_mapped(block, |address| {
+            block.pieces().try_for_each(|(offset, length)| {
+                // SAFETY: as in `read`.
+                each(unsafe { slice::from_raw_parts_mut(self.staging as *mut u8, length) })?;
+                self.transfer(&TO_DEVICE, address + offset as u64, self.staging, length)
+            })
+        })
+    }
+}
+
+impl Drop for Copier<'_> {
+    fn drop(&mut self) {
+        // SAFETY: both are the lane's own, and idle.
+        unsafe {
+            self.card.api.call(&DESTROY_STREAM, &[self.stream]).ok();
+            (self.staging != 0).then(|| self.card.api.call(&FREE_HOST, &[self.staging]));
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What a GPU API must do for the residency.
+
+use std::time::Duration;
+
+use outcore_system::Bytes;
+
+use crate::Result;
+
+/// Snapshots are copied, checked and stored in pieces of this size.
+pub const PIECE: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Vram,
+    Ram,
+}
+
+/// Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ability {
+    /// Memory is chosen when it is allocated, and stays. There are no chunks.
+    Places,
+    /// Chunks can be replaced, but only by VRAM.
+    Sleeps,
+    /// RAM can stand behind a chunk too.
+    Moves,
+}
+
+/// Physical memory for one chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub handle: u64,
+    /// What else the driver needs in order to copy it.
+    pub window: u64,
+    pub size: Bytes,
+    pub tier: Tier,
+}
+
+/// A range of an allocation, as the program reaches it: a buffer, or a range of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    pub target: u64,
+    pub offset: Bytes,
+    pub size: Bytes,
+    /// Who may use it, in the driver's own terms.
+    pub access: u64,
+}
+
+/// The part of a view that one block stands behind.
+#[derive(Clone, Copy, Debug)]
+pub struct Binding {
+    pub view: View,
+    pub in_view: Bytes,
+    pub block: Block,
+    pub in_block: Bytes,
+    pub size: Bytes,
+}
+
+pub trait Driver: Send + Sync {
+    fn ability(&self) -> Ability;
+
+    /// What the card could still give, whoever holds the rest.
+    fn free_vram(&self) -> Result<Bytes>;
+
+    /// Waits for all work that the program has given the card, or fails with `Busy`.
+    fn drain(&self, patience: Duration) -> Result<()>;
+
+    /// The `recipe` is the allocation's, in the driver's own terms. A full tier is `NoRoom`.
+    fn create(&self, size: Bytes, tier: Tier, recipe: u64) -> Result<Block>;
+
+    fn destroy(&self, block: Block);
+
+    /// A failure may leave some of them bound.
+    fn bind(&self, bindings: &[Binding]) -> Result<()>;
+
+    /// Some of them may not be bound.
+    fn unbind(&self, bindings: &[Binding]);
+
+    /// A way to copy, for the calling thread.
+    fn lane(&self) -> Result<Box<dyn Lane + '_>>;
+}
+
+/// Each copy is done when its call returns.
+pub trait Lane {
+    fn copy(&mut self, from: Block, to: Block) -> Result<()>;
+
+    /// Shows `each` the block's pieces, in order.
+    fn read(&mut self, block: Block, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+    /// Has `each` fill the block's pieces, in order.
+    fn write(&mut self, block: Block, each: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<()>;
+}
+
+impl Block {
+    /// The offset and the length of each piece.
+    pub fn pieces(self) -> impl Iterator<Item = (usize, usize)> {
+        let size = self.size.as_usize();
+        (0..size).step_by(PIECE).map(move |offset| (offset, PIECE.min(size - offset)))
+    }
+}

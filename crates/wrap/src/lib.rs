@@ -1,0 +1,31 @@
+//! Decides where a wrapped program's GPU memory is, and knows no GPU API.
+//!
+//! Nothing ever faults. While a program is awake, every byte that it owns is mapped, in VRAM or in RAM that the GPU
+//! reads, so no submission is refused and device addresses stay valid.
+//!
+//! - A [`Driver`] is one card under one API. It makes blocks, copies them, and puts them behind a program's addresses.
+//! - The [`Residency`] cuts allocations into chunks, gives each a block within the budgets, moves them, and puts them to
+//!   sleep in a store. It changes nothing that work may touch before it has closed the gate and drained the card.
+//! - The [`Program`] holds it for the hooks, with one thread that follows the card's free memory and the idle time, and
+//!   one that takes orders.
+//! - [`Settings`] reach it through the environment. Its [`Record`] tells `outcore ps`, and the other processes under the
+//!   same budgets, what it holds.
+
+mod control;
+mod driver;
+mod error;
+mod gate;
+mod program;
+mod records;
+mod residency;
+mod settings;
+mod store;
+
+pub use control::Order;
+pub use driver::{Ability, Binding, Block, Driver, Lane, PIECE, Tier, View};
+pub use error::{Error, Result};
+pub use gate::{Hold, Pass};
+pub use program::{Program, note};
+pub use records::{Folder, Record, Usage};
+pub use residency::{AllocationId, CardId, Charge, Residency};
+pub use settings::Settings;
