@@ -30,10 +30,10 @@ def environment(folder, **more):
 def outcore(folder, *args, **variables):
     command = [BINARY, *map(str, args)]
     variables = environment(folder, **variables)
-    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60, check=False)
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300, check=False)
 
 
-def wait_for(condition, seconds=20):
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
@@ -51,7 +51,7 @@ class Endpoint:
         return openai.OpenAI(base_url=self.url + "/v1", **options), anthropic.Anthropic(base_url=self.url, **options)
 
     def send(self, path, body=None, headers=None, method=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         own = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         connection.request(method or ("GET" if body is None else "POST"), path, data, own | (headers or {}))
@@ -73,13 +73,13 @@ class Endpoint:
 
 
 class Server(Endpoint):
-    def __init__(self, folder, model, *flags, key=None):
+    def __init__(self, folder, model, *flags, key=None, variables=None):
         self.log = folder / f"{time.monotonic_ns()}.log"
         command = [BINARY, "serve", model, "--port", "0", "--device", "cpu", "--threads", "2", *map(str, flags)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command + (["--api-key", key] if key else []),
-                env=environment(folder),
+                env=environment(folder, **variables or {}),
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,

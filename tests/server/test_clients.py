@@ -75,7 +75,9 @@ def test_chat_has_the_text_and_logprobs_of_transformers_and_counts_what_was_cach
     *parts, last = chunks(real, stream_options={"include_usage": True}, **request)
     assert "".join(part.choices[0].delta.content or "" for part in parts) == START
     logprobs = [token for part in parts if part.choices[0].logprobs for token in part.choices[0].logprobs.content]
-    assert logprobs == choice.logprobs.content
+    assert logprobs == choice.logprobs.content and all("usage" in part.model_fields_set for part in parts)
+    found = respond(real, True, input=CODE["messages"], max_output_tokens=5, top_logprobs=2)
+    assert [it.logprob for it in found.output[0].content[0].logprobs] == [it.logprob for it in logprobs]
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(CODE["prompt_ids"]), 5)
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
@@ -204,6 +206,19 @@ def test_a_tool_round_trip_is_the_same_in_each_api(real, streams):
     history = [*ASK_TIDE, {"role": "assistant", "content": found.content}, result]
     found = message(real, streams, messages=history, tools=renamed, tool_choice={"type": "none"}, max_tokens=4)
     assert (found.content[0].text, found.usage.input_tokens + found.usage.cache_read_input_tokens) == expected
+
+
+@both_ways
+def test_a_call_in_a_namespace_comes_back_with_it(real, streams):
+    tools = [{"type": "namespace", "name": "port", "description": "d", "tools": [{"type": "function", **TIDE}]}]
+    request = {"tools": tools, "parallel_tool_calls": False}
+    (item,) = respond(real, streams, input=ASK_TIDE, tool_choice="required", **request).output
+    assert (item.namespace, item.name) == ("port", "tide") and Tide.model_validate_json(item.arguments)
+
+    def tokens(call):
+        return real.ok("/v1/responses", {"input": [*ASK_TIDE, call], "max_output_tokens": 0})["usage"]["input_tokens"]
+
+    assert tokens(item.model_dump()) == tokens(item.model_dump() | {"name": "port.tide", "namespace": None})
 
 
 def test_models_and_the_tokenizer_are_described(real):

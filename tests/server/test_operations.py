@@ -97,6 +97,40 @@ def test_a_lost_device_fails_the_request_and_health_and_ends_the_server(serve):
     assert server.process.wait(10) == 1 and "error: the GPU stopped answering" in server.log.read_text()
 
 
+@pytest.mark.parametrize(
+    ("path", "last"),
+    [
+        (PLAIN, b"data: "),
+        ("/v1/chat/completions", b"data: "),
+        ("/v1/responses", b"event: response.failed"),
+        ("/v1/messages", b"event: error"),
+    ],
+)
+def test_a_lost_device_ends_each_stream_with_its_apis_error(serve, path, last):
+    request = {"prompt": "a", "input": "a", "messages": HELLO} | {"max_tokens": 99, "ignore_eos": True, "stream": True}
+    if path == "/v1/responses":
+        del request["prompt"]
+    events = serve("--lose-device-after", 3, "--draft", "off").send(path, request).getresponse().read()
+    event = events.strip().split(b"\n\n")[-1]
+    assert event.startswith(last) and b"GPU stopped answering" in event
+
+
+def test_a_client_that_leaves_costs_only_the_step_under_way(serve):
+    server = serve(*LONG, "--ubatch-size", 4096)
+    client = server.send(PLAIN, LONG_PROMPT)
+    (seen,) = wait_for(lambda: [it["read"] for it in server.ok("/stats")["running"] if it["read"]], 60)
+    client.close()
+    wait_for(lambda: not server.ok("/stats")["running"], 60)
+    wait_for(lambda: server.metrics()["outcore_steps_total"] == seen / 4096 + 1, 1)
+
+
+def test_host_chooses_the_address(serve):
+    server = serve("--host", "127.0.0.2")
+    assert server.url.startswith("http://127.0.0.2:") and server.openai.models.list().data
+    with pytest.raises(ConnectionRefusedError):
+        server.ask("/health")
+
+
 def test_a_stop_ends_what_outlasts_the_drain_with_an_error(serve):
     server = serve(*LONG, "--drain-timeout", 0.5)
     stream = server.send(PLAIN, LONG_PROMPT | {"stream": True}).getresponse()

@@ -143,9 +143,32 @@ def test_each_route_honours_the_names_that_the_others_have(serve):
     server, endless = serve(), {"ignore_eos": True}
     assert server.ok(RESPONSES, endless | {"input": "a", "max_tokens": 2})["usage"]["output_tokens"] == 2
     assert server.ok(PLAIN, endless | {"prompt": "a", "max_completion_tokens": 2})["usage"]["completion_tokens"] == 2
+    assert server.ok(MESSAGES, endless | {"messages": HELLO, "n_predict": 2})["usage"]["output_tokens"] == 2
     fixed = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 123}}}, "max_tokens": 20}
     assert server.ok(RESPONSES, fixed | {"input": "a"})["output"][-1]["content"][0]["text"] == "123"
     assert server.ok(MESSAGES, fixed | {"messages": HELLO, "stop": ["2"]})["stop_sequence"] == "2"
+
+
+def test_long_histories_and_large_tools_are_read_or_refused_without_delay(serve, tmp_path):
+    template = tmp_path / "template"
+    template.write_text("{# tools <tool_call> <function= #}{{ messages | length }}")
+    server = serve("--chat-template-file", template)
+    calls = [{"id": str(index), "function": {"name": "f"}} for index in range(20_000)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in calls]
+    for messages in [
+        [{"role": "system", "content": "a" * 170}] * 80_000,
+        [{"role": "assistant", "tool_calls": calls}, *results],
+    ]:
+        server.ok("/apply-template", {"messages": messages})
+
+    def tool(field, count):
+        schema = {"$defs": {"a": {"type": "integer", "description": "a" * 100_000}}}
+        schema["properties"] = {f"p{index}": field for index in range(count)}
+        return {"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": schema, "strict": True}}]}
+
+    server.ok("/apply-template", tool({"type": "integer"}, 30))
+    assert "larger than the limit" in refusal(server, CHAT, tool({"$ref": "#/$defs/a"}, 2000))
+    assert server.memory("VmHWM") < 300 << 20
 
 
 def test_a_name_and_a_refusal_reach_the_template_and_a_cut_call_is_not_text(serve, tmp_path):
@@ -181,6 +204,43 @@ def test_a_billing_header_does_not_defeat_the_cache_unless_it_is_kept(serve, kee
     assert (usage["cache_read_input_tokens"] > 5 * usage["input_tokens"]) != keeps
 
 
+def test_history_from_other_providers_and_text_after_a_call_are_read(serve, tmp_path):
+    template = tmp_path / "template"
+    template.write_text(
+        "{% for it in messages %}<turn>{{ it.reasoning_content }}{{ it.content }}"
+        "{% for call in it.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    server = serve("--chat-template-file", template)
+
+    def items(*more):
+        return server.ok("/v1/responses", {"input": [*HELLO, *more], "max_output_tokens": 1})["usage"]["input_tokens"]
+
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"input": "tide"}'}
+    result, text = (
+        {"type": "function_call_output", "call_id": "a", "output": "low"},
+        {"role": "assistant", "content": "so"},
+    )
+    custom = {"type": "custom_tool_call", "call_id": "a", "name": "f", "input": "tide"}
+    assert items(call, text, result) == items(text, call, result) > items(call, result)
+    assert items({"type": "web_search_call"}, custom, result | {"type": "custom_tool_call_output"}) == items(
+        call, result
+    )
+    summary = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "the tide"}]}
+    assert items(summary | {"content": []}, call, result) == items(summary, call, result)
+
+    def blocks(said, answered, **fields):
+        turns = [*HELLO, {"role": "assistant", "content": said}, {"role": "user", "content": answered}]
+        return server.ok("/v1/messages/count_tokens", {"messages": turns, **fields})["input_tokens"]
+
+    use, outcome = (
+        {"type": "tool_use", "id": "a", "name": "f", "input": {}},
+        {"type": "tool_result", "tool_use_id": "a"},
+    )
+    plain, theirs = blocks([use], [outcome]), [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}]
+    assert blocks([*theirs, use], [outcome], thinking={"type": "between_tools"}) == plain
+    assert blocks([use], [outcome | {"status": "failed"}]) == blocks([use], [outcome | {"is_error": True}]) > plain
+
+
 def test_reasoning_has_its_place_in_each_api_and_comes_back_as_history(serve, tmp_path):
     template = tmp_path / "template"
     template.write_text(
@@ -203,6 +263,12 @@ def test_reasoning_has_its_place_in_each_api_and_comes_back_as_history(serve, tm
         (block,) = message(server, streams, thinking={"type": "adaptive"}, **request).content
         assert item.content[0].text == block.thinking == thought
         assert [it.type for it in message(server, streams, **request).content] == ["text"]
+        (omitted,) = message(server, streams, thinking={"type": "adaptive", "display": "omitted"}, **request).content
+        assert omitted.thinking == ""
+    counted = server.ok(CHAT, {"messages": [*HELLO, said, *HELLO], "max_tokens": 0})["usage"]["prompt_tokens"]
+    assert respond(server, False, input=[*HELLO, item, *HELLO], max_output_tokens=1).usage.input_tokens == counted
+    resent = {"messages": [*HELLO, {"role": "assistant", "content": [block]}, *HELLO], "thinking": {"type": "adaptive"}}
+    assert server.anthropic.messages.count_tokens(model="any", **resent).input_tokens == counted
 
     def tokens(*messages, **fields):
         return server.ok(CHAT, {"messages": [*HELLO, *messages], "max_tokens": 0, **fields})["usage"]["prompt_tokens"]

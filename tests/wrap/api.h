@@ -1,0 +1,35 @@
+// One set of names for CUDA's driver and, with -DHIP, HIP's runtime. The types and prototypes are the makers' own.
+#ifdef HIP
+#define __HIP_PLATFORM_AMD__
+#include <hip/hip_runtime_api.h>
+#define EITHER(cuda, hip) hip
+#else
+#include <cuda.h>
+#define EITHER(cuda, hip) cuda
+#endif
+
+// For the names that differ only in their prefix.
+#define API(name) EITHER(cu##name, hip##name)
+
+typedef EITHER(CUresult, hipError_t) Status;
+typedef EITHER(CUdeviceptr, void *) Address;
+typedef EITHER(CUstream, hipStream_t) Stream;
+typedef EITHER(CUevent, hipEvent_t) Event;
+typedef EITHER(CUgraph, hipGraph_t) Graph;
+typedef EITHER(CUmodule, hipModule_t) Module;
+typedef EITHER(CUfunction, hipFunction_t) Kernel;
+typedef EITHER(CUmemoryPool, hipMemPool_t) Pool;
+typedef EITHER(CUmemGenericAllocationHandle, hipMemGenericAllocationHandle_t) Handle;
+typedef EITHER(CUmemAllocationProp, hipMemAllocationProp) Properties;
+typedef EITHER(CUmemAccessDesc, hipMemAccessDesc) Access;
+typedef EITHER(CUmemAllocationHandleType, hipMemAllocationHandleType) HandleType;
+typedef EITHER(CUpointer_attribute, hipPointer_attribute) Attribute;
+
+#define NO_MEMORY EITHER(CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory)
+#define PINNED EITHER(CU_MEM_ALLOCATION_TYPE_PINNED, hipMemAllocationTypePinned)
+#define ON_DEVICE EITHER(CU_MEM_LOCATION_TYPE_DEVICE, hipMemLocationTypeDevice)
+#define READ_WRITE EITHER(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, hipMemAccessFlagsProtReadWrite)
+#define AS_FILE EITHER(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, hipMemHandleTypePosixFileDescriptor)
+#define MEMORY_TYPE EITHER(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, HIP_POINTER_ATTRIBUTE_MEMORY_TYPE)
+#define DEVICE_MEMORY EITHER(CU_MEMORYTYPE_DEVICE, hipMemoryTypeDevice)
+#define HOST_MEMORY EITHER(CU_MEMORYTYPE_HOST, hipMemoryTypeHost)

@@ -1,0 +1,148 @@
+// The guest on CUDA or HIP. It finds the functions by `symbol`, by `dlsym`, or on CUDA by `lookup`.
+// Its kinds of buffer are `plain`, `async`, and `mapped` and `exportable`, which are made of segments as PyTorch's are.
+#include <dlfcn.h>
+
+#include "../api.h"
+#include "guest.h"
+
+enum { SEGMENT = 4 << 20 };
+
+#define SAME(X, name) X(name, cu##name, hip##name, "cu" #name)
+#define OTHER(X, name, hip) X(name, cu##name, hip, "cu" #name)
+#define FUNCTIONS(X) \
+    SAME(X, Init) SAME(X, DeviceTotalMem) SAME(X, MemGetInfo) SAME(X, MemAddressReserve) SAME(X, MemAddressFree) \
+    SAME(X, MemCreate) SAME(X, MemRelease) SAME(X, MemMap) SAME(X, MemUnmap) SAME(X, MemSetAccess) \
+    SAME(X, MemExportToShareableHandle) SAME(X, PointerGetAttribute) SAME(X, MemGetAddressRange) \
+    SAME(X, StreamSynchronize) SAME(X, StreamBeginCapture) SAME(X, StreamEndCapture) SAME(X, ModuleLoadData) \
+    SAME(X, ModuleGetFunction) OTHER(X, MemAlloc, hipMalloc) OTHER(X, MemFree, hipFree) \
+    OTHER(X, MemAllocAsync, hipMallocAsync) OTHER(X, MemFreeAsync, hipFreeAsync) OTHER(X, MemHostAlloc, hipHostMalloc) \
+    OTHER(X, StreamCreate, hipStreamCreateWithFlags) OTHER(X, LaunchKernel, hipModuleLaunchKernel)
+#define DECLARE(name, cuda, hip, text) static __typeof__(EITHER(cuda, hip)) *name;
+FUNCTIONS(DECLARE)
+
+static const char kernel_text[] =
+    ".version 7.0\n.target sm_50\n.address_size 64\n"
+    ".entry pass(.param .u64 words, .param .u32 count, .param .u32 first, .param .u32 old, .param .u32 new,"
+    "            .param .u32 mask, .param .u64 errors) {"
+    "  .reg .u32 i, w, a, b; .reg .u64 p, q; .reg .pred c;"
+    "  mov.u32 a, %ctaid.x; mov.u32 b, %tid.x; mad.lo.u32 i, a, 256, b;"
+    "  ld.param.u32 a, [count]; setp.ge.u32 c, i, a; @c ret;"
+    "  ld.param.u64 p, [words]; mad.wide.u32 p, i, 4, p;"
+    "  ld.param.u32 a, [first]; add.u32 w, a, i; mul.lo.u32 w, w, 0x9e3779b1;"
+    "  shr.u32 a, w, 15; xor.b32 w, w, a; mul.lo.u32 w, w, 0x85ebca6b;"
+    "  shr.u32 a, w, 13; xor.b32 w, w, a; ld.param.u32 a, [mask]; and.b32 w, w, a;"
+    "  ld.param.u32 a, [old]; setp.ne.u32 c, a, 0; add.u32 a, a, w; @c ld.global.u32 b, [p]; setp.ne.and.u32 c, a, b, c;"
+    "  ld.param.u64 q, [errors]; @c st.global.u32 [q], 1;"
+    "  ld.param.u32 a, [new]; add.u32 a, a, w; st.global.u32 [p], a;"
+    "}";
+
+static Stream stream;
+static Kernel kernel;
+static volatile uint32_t *errors;
+
+static void *find(const char *way, void *linked, const char *exported, const char *name) {
+    void *library = dlopen(EITHER("libcuda.so.1", "libamdhip64.so.6"), RTLD_LAZY), *found = 0;
+    if (!strcmp(way, "dlsym")) return dlsym(library, exported);
+#ifndef HIP
+    __typeof__(cuGetProcAddress) *look_up = dlsym(library, "cuGetProcAddress_v2");
+    CHECK(look_up("cuGetProcAddress", (void **)&look_up, 12000, 0, 0));
+    CHECK(look_up(name, &found, 12000, 0, 0));
+#endif
+    return !strcmp(way, "lookup") ? found : linked;
+}
+
+void start(const char *way) {
+#define QUOTE(name) #name
+#define EXPANDED(name) QUOTE(name)
+#define FIND(name, cuda, hip, text) name = find(way, EITHER(cuda, hip), EXPANDED(EITHER(cuda, hip)), text);
+    FUNCTIONS(FIND)
+    CHECK(Init(0));
+#ifndef HIP
+    CUcontext context;
+    CHECK(cuDevicePrimaryCtxRetain(&context, 0));
+    CHECK(cuCtxSetCurrent(context));
+#endif
+    Module module = 0;
+    CHECK(ModuleLoadData(&module, kernel_text));
+    CHECK(ModuleGetFunction(&kernel, module, "pass"));
+    CHECK(StreamCreate(&stream, 1));
+    CHECK(MemHostAlloc((void **)&errors, 4096, 3));
+    *errors = 0;
+}
+
+static Status map_segments(Buffer *buffer, Address *address) {
+    Properties properties = {.type = PINNED, .location = {ON_DEVICE, 0}};
+    properties.EITHER(requestedHandleTypes, requestedHandleType) = !strcmp(buffer->kind, "exportable") ? AS_FILE : 0;
+    CHECK(MemAddressReserve(address, buffer->size, 0, 0, 0));
+    for (uint64_t done = 0; done < buffer->size; done += SEGMENT) {
+        Handle handle;
+        Status status = MemCreate(&handle, SEGMENT, &properties, 0);
+        if (status) return done && MemUnmap(*address, done), status;
+        CHECK(MemMap(*address + done, SEGMENT, 0, handle, 0));
+        // The last is kept for an export. A mapping keeps the others alive.
+        if (done + SEGMENT < buffer->size) CHECK(MemRelease(handle));
+        buffer->handles[0] = (uint64_t)handle;
+    }
+    return MemSetAccess(*address, buffer->size, &(Access){{ON_DEVICE, 0}, READ_WRITE}, 1);
+}
+
+bool allocate(Buffer *buffer) {
+    Address address = 0;
+    Status status = !strcmp(buffer->kind, "plain") ? MemAlloc(&address, buffer->size)
+                  : !strcmp(buffer->kind, "async") ? MemAllocAsync(&address, buffer->size, stream)
+                                                   : map_segments(buffer, &address);
+    buffer->address = (uint64_t)address;
+    if (status != NO_MEMORY) CHECK(status);
+    return !status;
+}
+
+void release(Buffer *buffer) {
+    Address address = (Address)buffer->address;
+    if (buffer->handles[0]) {
+        finish();
+        CHECK(MemRelease((Handle)buffer->handles[0]));
+        CHECK(MemUnmap(address, buffer->size));
+        CHECK(MemAddressFree(address, buffer->size));
+    } else {
+        CHECK(!strcmp(buffer->kind, "async") ? MemFreeAsync(address, stream) : MemFree(address));
+    }
+}
+
+void launch(Pass it) {
+    void *arguments[] = {&it.address, &it.count, &it.first, &it.old, &it.new, &it.mask, &errors};
+    CHECK(LaunchKernel(kernel, (it.count + 255) / 256, 1, 1, 256, 1, 1, 0, stream, arguments, 0));
+}
+
+uint32_t finish(void) {
+    CHECK(StreamSynchronize(stream));
+    return *errors;
+}
+
+void measure(uint64_t *left, uint64_t *total) {
+    size_t again;
+    CHECK(MemGetInfo(left, total));
+    CHECK(DeviceTotalMem(&again, 0));
+    CHECK(again != *total);
+#ifdef HIP
+    hipDeviceProp_t properties;
+    CHECK(hipGetDeviceProperties(&properties, 0));
+    CHECK(properties.totalGlobalMem != *total);
+#endif
+}
+
+int64_t obey(const char *command, Buffer *buffer) {
+    Address last = (Address)(buffer->address + buffer->size - 1), start;
+    size_t size;
+    int number;
+    if (!strcmp(command, "capture")) return StreamBeginCapture(stream, 0);
+    if (!strcmp(command, "end")) return StreamEndCapture(stream, &(Graph){0});
+    if (!strcmp(command, "export")) return MemExportToShareableHandle(&number, (Handle)buffer->handles[0], AS_FILE, 0);
+    if (!strcmp(command, "reset")) return buffer->size = 0, EITHER(cuDevicePrimaryCtxReset(0), hipDeviceReset());
+    // Whether its last byte is on the device, and of an allocation of just this extent.
+    CHECK(strcmp(command, "whole"));
+    CHECK(PointerGetAttribute(&number, MEMORY_TYPE, last));
+    CHECK(MemGetAddressRange(&start, &size, last));
+    return number == DEVICE_MEMORY && (uint64_t)start == buffer->address && size == buffer->size;
+}
+
+void stop(void) {}
