@@ -6,6 +6,7 @@
 
 mod answer;
 mod api;
+mod connections;
 mod error;
 mod field;
 mod gate;
@@ -154,9 +155,11 @@ pub fn serve(
     // A token is a small packet, which should not wait for another.
     let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let ((close, closed), (end, ended)) = (oneshot::channel::<()>(), mpsc::channel());
-    let http = axum::serve(listener, routes::router(shared.clone()))
-        .with_graceful_shutdown(async { closed.await.unwrap_or_default() });
-    thread::Builder::new().name("http".into()).spawn(move || end.send(runtime.block_on(http.into_future())))?;
+    let http = connections::serve(listener, routes::router(shared.clone()), closed);
+    thread::Builder::new().name("http".into()).spawn(move || {
+        runtime.block_on(http);
+        end.send(())
+    })?;
 
     let result = Worker::new(engine, &shared).run(inbox, stop);
     if result.is_err() {
