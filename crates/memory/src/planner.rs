@@ -2,7 +2,7 @@
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Far, Graph, Limits, Needs, Tier};
+use outcore_ops::{Far, Graph, Limits, Needs, Place, Tier};
 
 use crate::arena::granules;
 use crate::context::{self, EARLY_POSITIONS, Wanted};
@@ -153,7 +153,8 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let least_ubatch = demand.ubatch.unwrap_or(LEAST_UBATCH.max(demand.outputs));
     let least = planner.limits(least_ubatch, up_to(LEAST_CONTEXT));
     let minimum_bytes = planner.minimum(least)?;
-    let smallest = planner.lay_out(least).ok_or_else(|| planner.shortage(least, minimum_bytes))?;
+    let (planner, smallest) =
+        planner.within_ram(least, minimum_bytes.vram).ok_or_else(|| planner.shortage(least, minimum_bytes))?;
 
     let in_memory = |context| planner.choose_ubatch(least_ubatch, up_to(context), |layout| layout.on_disk == 0);
     let layout = match in_memory(EARLY_POSITIONS).or_else(|| in_memory(USEFUL_CONTEXT)) {
@@ -298,11 +299,32 @@ impl Planner<'_> {
         usage.ok_or(PlanError::Step { needed, limit, ubatch: least.tokens })
     }
 
+    /// The layout of the least limits, and the planner that has found it. Using VRAM can cost RAM: on an integrated
+    /// GPU, or by making room for the CPU's share. If RAM is too short for that, this planner has less VRAM.
+    fn within_ram(self, least: Limits, least_vram: Bytes) -> Option<(Self, Layout)> {
+        let with = |vram| {
+            let planner = Self { budgets: Budgets { vram, ..self.budgets }, ..self };
+            planner.lay_out(least).map(|layout| (planner, layout))
+        };
+        with(self.budgets.vram).or_else(|| {
+            let (mut fits, mut too_much) = (least_vram, self.budgets.vram.filter(|&vram| vram > least_vram)?);
+            let mut found = with(Some(fits))?;
+            while too_much - fits > Bytes::of(Place::GRANULE) {
+                let middle = Bytes(fits.0.midpoint(too_much.0));
+                match with(Some(middle)) {
+                    Some(larger) => (fits, found) = (middle, larger),
+                    None => too_much = middle,
+                }
+            }
+            Some(found)
+        })
+    }
+
     /// Says which budget cannot hold even the least limits.
     fn shortage(&self, least: Limits, minimum: Usage) -> PlanError {
         let context = least.context;
         match self.least_usage(least, self.budgets.vram) {
-            Some(usage) => PlanError::Ram { needed: usage.ram, available: self.budgets.ram, context },
+            Some(usage) => PlanError::Ram { needed: usage.ram.min(minimum.ram), available: self.budgets.ram, context },
             None => PlanError::Vram { needed: minimum.vram, available: self.budgets.of(Tier::Vram), context },
         }
     }

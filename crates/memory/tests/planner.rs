@@ -254,6 +254,22 @@ fn the_minimum_runs_and_a_byte_less_does_not() {
 }
 
 #[test]
+fn the_least_ram_runs_with_any_more_vram() {
+    let (mut random, mut unused) = (Random(7), 0);
+    for _ in 0..200 {
+        let (case, budgets) = Case::seeded(&mut random);
+        let minimum = case.plan(Budgets { vram: Some(PLENTY), ram: PLENTY, ..budgets }).unwrap().minimum_bytes;
+        let vram = minimum.vram + Bytes::of(random.below(40 << 20) >> random.below(12));
+        let budgets = Budgets { vram: Some(vram), ram: minimum.ram + Bytes::of(random.below(2) << 20), ..budgets };
+        let plan = case.plan(budgets).unwrap();
+        case.fill(&plan, budgets);
+        assert_eq!(plan.budgets.vram, vram);
+        unused += usize::from(budgets.vram_is_ram && vram > budgets.ram && plan.bytes.vram > minimum.vram);
+    }
+    assert!(unused > 0);
+}
+
+#[test]
 fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
