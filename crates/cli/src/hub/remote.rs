@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use ring::digest::{self, SHA256};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Response};
 
 use super::{home, setting};
@@ -202,14 +201,14 @@ impl Client {
             let link =
                 response.header("Link").and_then(|links| links.split(',').find(|link| link.contains("\"next\"")));
             let next = link.and_then(|link| Some(link.split_once('?')?.1.split_once('>')?.0.to_owned()));
-            files.extend(self.json::<Vec<Entry>>(response)?);
+            files.extend(self.entries(response)?);
             let Some(next) = next else { return Ok(files) };
             query = next;
         }
         bail!("{} lists more than {MAX_PAGES} pages of files\n  download the model by other means", self.endpoint)
     }
 
-    fn json<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+    fn entries(&self, response: Response) -> Result<Vec<Entry>> {
         let body = io::BufReader::new(response.into_reader().take(MAX_LISTING_BYTES));
         serde_json::from_reader(body)
             .map_err(|error| anyhow!("{} gave no list of files: {error}\n  check HF_ENDPOINT", self.endpoint))
