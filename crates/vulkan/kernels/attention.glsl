@@ -1,4 +1,4 @@
-// What both attention kernels share. A workgroup takes one KV head, ROWS of the query heads that read it, from one
+// What the attention kernels share. A workgroup takes one KV head, ROWS of the query heads that read it, from one
 // token or several, and a range of segments. It leaves a maximum, a sum and a vector for the next pass to finish:
 // for the whole range, or if it is SPLIT, for each segment.
 

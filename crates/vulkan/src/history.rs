@@ -59,12 +59,20 @@ pub struct Tour {
     pub slots: Vec<usize>,
 }
 
+/// The row counts that attention's kernels come in.
+pub struct ItemRows {
+    /// Ascending.
+    pub sizes: Vec<usize>,
+    /// A larger one, whose kernel is about twice as fast when it is full, and cannot split history.
+    pub tiled: Option<usize>,
+}
+
 /// What stays the same from step to step.
 pub struct Planner {
     pub limits: Limits,
     pub tables: Tables,
-    /// The row counts that the attention kernel comes in, ascending: for layers without a window, and with one.
-    pub item_rows: [Vec<usize>; 2],
+    /// For layers without a window, and with one.
+    pub item_rows: [ItemRows; 2],
     /// Where pages from disk are put, and whether kernels work in RAM, so that it is no further than anything else.
     pub ram_bay: Place,
     pub works_in_ram: bool,
@@ -162,12 +170,19 @@ impl Planner {
         });
         let mut course =
             Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
-        let (sizes, wanted) = (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
+        let (ItemRows { sizes, tiled }, wanted) =
+            (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
         let item_rows = *sizes.iter().find(|&&rows| rows >= wanted).or(sizes.last()).expect("a kernel has a size");
+        let items = |run: &Run, rows: usize| run.tokens.div_ceil((rows / sharers).max(1));
+        let reads = |rows| runs.iter().map(|run| items(run, rows) * run.segments()).sum::<usize>();
+        let are_few = runs.iter().map(|run| items(run, item_rows)).sum::<usize>() < ENOUGH_ITEMS;
+        // A step with no history has little to split, and the self-check's is one.
+        let stays_whole = course.sharing.is_none() && (!are_few || runs.iter().all(|run| run.start == 0));
+        let tiled = tiled.filter(|&rows| stays_whole && wanted >= rows && 2 * reads(rows) <= reads(item_rows));
+        let item_rows = tiled.unwrap_or(item_rows);
         course.item_tokens = (item_rows / sharers).max(1);
-        let items = |run: &Run| run.tokens.div_ceil(course.item_tokens);
-        let splits = (runs.iter().map(items).sum::<usize>() < ENOUGH_ITEMS || !course.sharing.is_none())
-            && runs.iter().map(|run| items(run) * run.segments()).sum::<usize>() <= item_room(self.limits);
+        let splits =
+            tiled.is_none() && (are_few || !course.sharing.is_none()) && reads(item_rows) <= item_room(self.limits);
         let slots = result_slots(self.limits);
         course.round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
         (course, item_rows)

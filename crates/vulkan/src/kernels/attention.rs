@@ -7,7 +7,7 @@ use super::{Arguments, Dispatch, Kernel, Pause, Setting, Shader, Step, Wave, Wav
 use crate::Features;
 use crate::batch::Walk;
 use crate::description::{Hardware, Units};
-use crate::history::Pass;
+use crate::history::{ItemRows, Pass};
 use crate::program::Form;
 use crate::stages::{RowPass, Source};
 
@@ -26,12 +26,25 @@ fn units(hardware: Hardware, features: Features, head_size: usize) -> Option<Uni
     hardware.units.filter(|_| features.float_matrices && fits_on_units(hardware, head_size, 16))
 }
 
-/// The row counts that the attention kernel comes in, ascending.
-pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> Vec<usize> {
+/// The rows of attention_tiles.comp and its step, if heads of this size fit its registers and its shared memory.
+fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<[usize; 2]> {
+    let rows = 8 * units.m;
+    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (80 + 12) + 64 <= hardware.shared_bytes;
+    let step = [4, 2].into_iter().find(fits)?;
+    (head_size <= 128 && (units.m..=4 * units.m).contains(&units.lanes)).then_some([rows, step])
+}
+
+pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> ItemRows {
     match units(hardware, features, head_size) {
-        Some(_) => [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
+        Some(units) => ItemRows {
+            sizes: [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
+            tiled: tiles(hardware, units, head_size).map(|[rows, _]| rows),
+        },
         // Its queries take at most 16 KiB.
-        None => [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096).collect(),
+        None => ItemRows {
+            sizes: [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096).collect(),
+            tiled: None,
+        },
     }
 }
 
@@ -132,7 +145,15 @@ impl Step<'_> {
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
         let kernel = match units(self.hardware, self.features, size) {
-            Some(units) => self.kernel(Shader::AttentionUnits, 8 * units.lanes).on(units, units.float_k),
+            Some(units) => {
+                let on_units = |shader| self.kernel(shader, 8 * units.lanes).on(units, units.float_k);
+                match tiles(self.hardware, units, size) {
+                    Some([rows, step]) if rows == shape.item_rows => {
+                        on_units(Shader::AttentionTiles).with([(Setting::Step, step)])
+                    }
+                    _ => on_units(Shader::AttentionUnits),
+                }
+            }
             None => self.kernel(Shader::Attention, SEGMENT),
         };
         let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.is_some().into())]);
