@@ -144,6 +144,7 @@ fn device_hook(name: &CStr) -> vk::PFN_vkVoidFunction {
         b"vkQueueSubmit" => queues::submit as PFN_vkQueueSubmit,
         b"vkQueueSubmit2" | b"vkQueueSubmit2KHR" => queues::submit2 as PFN_vkQueueSubmit2,
         b"vkQueuePresentKHR" => queues::present as PFN_vkQueuePresentKHR,
+        b"vkWaitForFences" => queues::wait_for_fences as PFN_vkWaitForFences,
         b"vkQueueWaitIdle" => queues::wait as PFN_vkQueueWaitIdle,
         b"vkDeviceWaitIdle" => queues::wait_for_all as PFN_vkDeviceWaitIdle,
     )

@@ -15,6 +15,9 @@ use super::device::{self, Device, Link};
 use super::{failure, status};
 use crate::process::lock;
 
+/// Longer than a small copy takes.
+const POLLING: Duration = Duration::from_micros(100);
+
 /// An index into the create infos, and one into that info's queues.
 type Slot = (usize, usize);
 
@@ -261,5 +264,35 @@ pub unsafe extern "system" fn wait_for_all(handle: vk::Device) -> vk::Result {
         let device = Device::of(handle);
         let _all: Vec<_> = device.mover.queues.all.iter().map(|queue| lock(&queue.progress)).collect();
         (device.raw().fp_v1_0().device_wait_idle)(handle)
+    }
+}
+
+/// With no VRAM to map, a program writes each small input by a copy, and waits for that. The driver would put its thread
+/// to sleep, which takes longer than the copy, so this polls first.
+pub unsafe extern "system" fn wait_for_fences(
+    handle: vk::Device,
+    count: u32,
+    fences: *const vk::Fence,
+    all: vk::Bool32,
+    nanoseconds: u64,
+) -> vk::Result {
+    // SAFETY: see the layer's module.
+    unsafe {
+        let (device, started) = (Device::of(handle), Instant::now());
+        let patience = POLLING.min(Duration::from_nanos(nanoseconds));
+        while let &[fence] = chain::array(fences, count)
+            && started.elapsed() < patience
+        {
+            match (device.raw().fp_v1_0().get_fence_status)(handle, fence) {
+                vk::Result::NOT_READY => std::hint::spin_loop(),
+                result => return result,
+            }
+        }
+        let left = if nanoseconds == u64::MAX {
+            nanoseconds
+        } else {
+            nanoseconds.saturating_sub(started.elapsed().as_nanos() as u64)
+        };
+        (device.raw().fp_v1_0().wait_for_fences)(handle, count, fences, all, left)
     }
 }
