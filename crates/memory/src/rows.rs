@@ -8,6 +8,8 @@ use crate::arena::granules;
 
 /// A dense matrix is cut only at multiples of this many strips. Those are whole granules, so a cut costs no bytes.
 pub(crate) const CUT_STRIPS: usize = 16;
+/// A product loses little to RAM if the large ones lose this many times as much.
+const LITTLE_LOSS: usize = 4;
 
 /// A product as a list of the pieces that a tier takes whole.
 pub(crate) struct Pieces<'a> {
@@ -96,13 +98,29 @@ fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
     low
 }
 
-/// How many pieces of each product `room` holds, when all may keep the same bytes. So the largest products are the
-/// ones that leave VRAM, and a step has few hand-overs, each with much to do.
+/// How many pieces of each product `room` holds. The largest products are the ones that leave VRAM, and those that
+/// would lose little stay whole, so that a step has few hand-overs, each with much to do.
 pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
+    let mut kept = evenly(&Vec::from_iter(products), room);
+    let lost: Vec<usize> = products.iter().zip(&kept).map(|(it, &kept)| it.bytes(kept..it.count())).collect();
+    let mut losses: Vec<usize> = lost.iter().copied().filter(|&bytes| bytes > 0).collect();
+    losses.sort_unstable();
+    let little = losses.get(losses.len() * 3 / 4).map_or(0, |usual| usual / LITTLE_LOSS);
+    let (whole, cut): (Vec<usize>, Vec<usize>) = (0..products.len()).partition(|&index| lost[index] <= little);
+    if let Some(rest) = room.checked_sub(whole.iter().map(|&index| products[index].total()).sum()) {
+        whole.iter().for_each(|&index| kept[index] = products[index].count());
+        let others = evenly(&cut.iter().map(|&index| &products[index]).collect::<Vec<_>>(), rest);
+        cut.iter().zip(others).for_each(|(&index, pieces)| kept[index] = pieces);
+    }
+    kept
+}
+
+/// The same, when all may keep the same bytes.
+fn evenly(products: &[&Pieces], room: usize) -> Vec<usize> {
     let held = |level| products.iter().map(|product| product.bytes(0..product.fitting(0, level))).sum::<usize>();
-    let level = largest(products.iter().map(Pieces::total).max().unwrap_or(0), |level| held(level) <= room);
+    let level = largest(products.iter().map(|product| product.total()).max().unwrap_or(0), |level| held(level) <= room);
     let mut left = room - held(level);
-    let one_more = |product: &Pieces| {
+    let one_more = |product: &&Pieces| {
         let kept = product.fitting(0, level);
         let end = product.fitting(kept, left).min(kept + 1);
         left -= product.bytes(kept..end);
