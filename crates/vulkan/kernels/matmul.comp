@@ -4,11 +4,9 @@
 #include "tile.glsl"
 #include "tile_int8.glsl"
 
-const uint ROW_STRIDE = ROWS / DOWN, TOKEN_STRIDE = TOKENS / ACROSS;
-
 void main() {
     if (!find_tile()) return;
-    uint row = gl_LocalInvocationID.x % ROW_STRIDE, token = gl_LocalInvocationID.x / ROW_STRIDE;
+    uint row = thread_row(), token = thread_token();
     precise float total[DOWN * ACROSS], partial[DOWN * ACROSS];
     EACH(at, DOWN * ACROSS) total[at] = partial[at] = 0.0;
 

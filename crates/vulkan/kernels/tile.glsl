@@ -35,6 +35,12 @@ bool find_tile() {
 // Tokens past the end read row 0.
 uint tile_input_row(uint token) { return uint(max(lines[token], 0.0)) / SHARING; }
 
+// Without matrix units: a thread's place in a grid of ROW_STRIDE by TOKEN_STRIDE. Neighbours share a row, and every
+// second one a token, since NVIDIA's shared memory serves such pairs at the cost of one.
+const uint ROW_STRIDE = ROWS / DOWN, TOKEN_STRIDE = TOKENS / ACROSS;
+uint thread_row() { return gl_LocalInvocationID.x / 2 % ROW_STRIDE; }
+uint thread_token() { return gl_LocalInvocationID.x / (2 * ROW_STRIDE) * 2 + gl_LocalInvocationID.x % 2; }
+
 void store_total(float line, uint row, float total) {
     if (line >= 0.0 && row < rows) FloatsOut(outputs).at[uint(line) * stride + row] = settle(total);
 }

@@ -167,8 +167,12 @@ vec4 unpack_floats(uvec4 cell, uint four) {
     return uintBitsToFloat(cell);
 }
 
-float add_products(float start, vec4 weights, vec4 inputs) {
-    precise float sum = start;
-    EACH(i, 4) sum = KIND == F32 ? sum + weights[i] * inputs[i] : fma(weights[i], inputs[i], sum);
+float add_product(float start, float weight, float x) {
+    precise float sum = KIND == F32 ? start + weight * x : fma(weight, x, start);
+    return sum;
+}
+
+float add_products(float sum, vec4 weights, vec4 inputs) {
+    EACH(i, 4) sum = add_product(sum, weights[i], inputs[i]);
     return sum;
 }

@@ -53,6 +53,8 @@ pub(crate) struct Hardware {
     pub shared_bytes: usize,
     pub max_threads: usize,
     pub software: bool,
+    /// Whether a thread may have 255, and a workgroup 48 KiB of shared memory, as on NVIDIA's cards.
+    pub has_many_registers: bool,
     /// There if either matrix feature is.
     pub units: Option<Units>,
 }
@@ -143,7 +145,13 @@ mod tests {
             host_heap: GIB,
             one_heap: false,
             features: Features::NONE,
-            hardware: Hardware { shared_bytes: 32768, max_threads: 1024, software: false, units: None },
+            hardware: Hardware {
+                shared_bytes: 32768,
+                max_threads: 1024,
+                software: false,
+                has_many_registers: false,
+                units: None,
+            },
             memory_types: Vec::new(),
         }
     }

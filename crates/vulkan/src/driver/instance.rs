@@ -10,6 +10,9 @@ use super::failed;
 use crate::description::{Hardware, MemoryType, Units, memory_type, queues};
 use crate::{Description, DeviceKind, Features};
 
+/// The vendor's id.
+const NVIDIA: u32 = 0x10de;
+
 /// Every Vulkan device, usable or not. An error says why there is no Vulkan at all.
 pub fn devices() -> Result<Vec<Description>, Error> {
     // Drivers stay loaded for as long as the first instance lives. NVIDIA's is gone for good once it has been unloaded
@@ -150,6 +153,7 @@ impl Instance {
                 max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
                     as usize,
                 software: properties.device_type == vk::PhysicalDeviceType::CPU,
+                has_many_registers: properties.vendor_id == NVIDIA,
                 units: None,
             },
             memory_types,

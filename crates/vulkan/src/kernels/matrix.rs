@@ -20,6 +20,8 @@ const INLINE_GROUPS: usize = 16;
 const STAGED_GROUPS: usize = 32;
 /// Up to this many rows, a matrix gets low tiles in a small step.
 const NARROW_ROWS: usize = 8192;
+/// From this many rows on, a float matrix may get the largest tile that needs no matrix units.
+const LARGE_TILE_ROWS: usize = 512;
 /// The units that a workgroup of `matvec.comp` reads at once.
 const LEAST_UNITS: usize = 16;
 const MOST_UNITS: usize = 50;
@@ -148,13 +150,21 @@ impl Step<'_> {
             (Form::Int8, Some(units @ Units { integer_k: Some(k), .. })) if self.features.integer_matrices => {
                 self.matmul_units(matrix, count, units, k)
             }
-            (form, _) => {
-                let shader = if form == Form::Int8 { Shader::Matmul } else { Shader::MatmulFloats };
-                let across = if count <= 32 { 2 } else { 4 };
-                let tiled = self.matrix_kernel(shader, 256, matrix, 64, 16 * across);
-                let settings = [(Setting::Down, 4), (Setting::Across, across), (Setting::Step, 4)];
-                Tiled { kernel: tiled.kernel.with(settings), ..tiled }
+            (Form::Int8, _) => self.on_threads(Shader::Matmul, matrix, [16, 16], [4, if count <= 32 { 2 } else { 4 }]),
+            _ if count <= 32 => self.on_threads(Shader::MatmulFloats, matrix, [16, 8], [4, 4]),
+            _ if self.hardware.has_many_registers && count > 64 && matrix.rows >= LARGE_TILE_ROWS => {
+                self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [8, 8])
             }
+            _ => self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [4, 4]),
+        }
+    }
+
+    /// A tile without matrix units, as rows by tokens: its threads, and the outputs that each holds.
+    fn on_threads(&self, shader: Shader, matrix: &Matrix, threads: [usize; 2], [down, across]: [usize; 2]) -> Tiled {
+        let tiled = self.matrix_kernel(shader, threads[0] * threads[1], matrix, threads[0] * down, threads[1] * across);
+        Tiled {
+            kernel: tiled.kernel.with([(Setting::Down, down), (Setting::Across, across), (Setting::Step, 4)]),
+            ..tiled
         }
     }
 
