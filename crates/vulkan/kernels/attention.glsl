@@ -25,6 +25,8 @@ const uint TOKEN_ROWS = SHARERS < ROWS ? SHARERS : ROWS;  // z counts the rest o
 
 uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
 
+float greatest(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
+
 uint first_seen(uint position) { return WINDOW == 0 || position < WINDOW ? 0 : position + 1 - WINDOW; }
 
 // Returns false for the empty items that fill a recorded dispatch, and those that end before the window.

@@ -42,8 +42,6 @@ vec4 masked(vec4 scores, uint four, ivec2 seen) {
     return mix(mix(vec4(LOWEST), scores, lessThan(positions, seen.yyyy)), vec4(LOWEST), lessThan(positions, seen.xxxx));
 }
 
-float greatest(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
-
 // Returns four weights as halves, and adds them to `sum`.
 uvec2 weigh(vec4 scores, float maximum, ivec2 seen, inout float sum) {
     precise vec4 gap = (scores - (seen.y > 0 && seen.x < int(SEGMENT) ? maximum : 0.0)) * 1.44269504;

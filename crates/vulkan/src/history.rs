@@ -63,6 +63,8 @@ pub struct Tour {
 pub struct ItemRows {
     /// Ascending.
     pub sizes: Vec<usize>,
+    /// Whether any count below those will do too.
+    pub trims: bool,
     /// A larger one, whose kernel is about twice as fast when it is full, and cannot split history.
     pub tiled: Option<usize>,
 }
@@ -110,11 +112,11 @@ impl Planner {
 
         let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
         let is_far = |page: Page| page.place().is_none_or(|place| !self.works_in_ram && slabs.is_in_ram(place));
-        let mut any_far = false;
+        let mut far_pages = 0;
         for (run, &first) in runs.iter().zip(&course.first_pages) {
             for (entry, &page) in pages[first..].iter_mut().zip(run.history()) {
                 *entry = page.place().map_or(0, |place| slabs.address(place));
-                any_far |= is_far(page);
+                far_pages += usize::from(is_far(page));
             }
         }
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
@@ -122,13 +124,15 @@ impl Planner {
         let units = (sum(&|run| run.tokens * in_round(run.segments())) / item_tokens).max(in_round(longest));
         let kv = graph.full_attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
         course.span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
-        any_far &= graph.layer_page_bytes() > 0;
+        let any_far = far_pages > 0 && graph.layer_page_bytes() > 0;
         if any_far && round.is_some() && tokens <= limits.far.helped && course.sharing.is_none() {
             course.choose_for_cpu(graph.layer_page_bytes(), host, |page| page.place().is_some() && is_far(page));
         }
 
-        // Kernels read a page where it is if that crosses the link once, in long pieces.
+        // Kernels read a page where it is if that crosses the link once, in long pieces. But the staging kernel gets
+        // about 6% more from the link, which outweighs its waves where most pages are far and the CPU takes none.
         let in_place = round.is_some()
+            && (2 * far_pages <= course.first_pages[runs.len()] || course.by_cpu.iter().flatten().any(|&it| it))
             && course.most_readers() * sharers <= item_rows
             && graph.full_attentions().all(|it| it.format().is_plain());
         let stages = |run, segment, page: Page| match page {
@@ -170,7 +174,7 @@ impl Planner {
         });
         let mut course =
             Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
-        let (ItemRows { sizes, tiled }, wanted) =
+        let (ItemRows { sizes, trims, tiled }, wanted) =
             (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
         let item_rows = *sizes.iter().find(|&&rows| rows >= wanted).or(sizes.last()).expect("a kernel has a size");
         let items = |run: &Run, rows: usize| run.tokens.div_ceil((rows / sharers).max(1));
@@ -185,7 +189,8 @@ impl Planner {
             tiled.is_none() && (are_few || !course.sharing.is_none()) && reads(item_rows) <= item_room(self.limits);
         let slots = result_slots(self.limits);
         course.round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
-        (course, item_rows)
+        let used = item_rows.min(course.item_tokens * sharers);
+        (course, if *trims { used } else { item_rows })
     }
 
     /// Writes the items of layers with a window.

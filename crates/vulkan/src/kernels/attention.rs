@@ -38,11 +38,13 @@ pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> It
     match units(hardware, features, head_size) {
         Some(units) => ItemRows {
             sizes: [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
+            trims: false,
             tiled: tiles(hardware, units, head_size).map(|[rows, _]| rows),
         },
         // Its queries take at most 16 KiB.
         None => ItemRows {
             sizes: [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096).collect(),
+            trims: true,
             tiled: None,
         },
     }
@@ -154,7 +156,10 @@ impl Step<'_> {
                     _ => on_units(Shader::AttentionUnits),
                 }
             }
-            None => self.kernel(Shader::Attention, SEGMENT),
+            None => {
+                let teams = if shape.item_rows > 4 && shape.item_rows.is_multiple_of(2) { 2 } else { 1 };
+                self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
+            }
         };
         let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.is_some().into())]);
         let kernel = kernel.with([(Setting::Window, window.unwrap_or(0))]);
