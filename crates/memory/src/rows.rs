@@ -9,7 +9,7 @@ use crate::arena::granules;
 /// A dense matrix is cut only at multiples of this many strips. Those are whole granules, so a cut costs no bytes.
 pub(crate) const CUT_STRIPS: usize = 16;
 /// A product loses little to RAM if the large ones lose this many times as much.
-const LITTLE_LOSS: usize = 4;
+const LITTLE_LOSS: usize = 2;
 
 /// A product as a list of the pieces that a tier takes whole.
 pub(crate) struct Pieces<'a> {
@@ -103,15 +103,19 @@ fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
 pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
     let mut kept = evenly(&Vec::from_iter(products), room);
     let lost: Vec<usize> = products.iter().zip(&kept).map(|(it, &kept)| it.bytes(kept..it.count())).collect();
-    let mut losses: Vec<usize> = lost.iter().copied().filter(|&bytes| bytes > 0).collect();
-    losses.sort_unstable();
-    let little = losses.get(losses.len() * 3 / 4).map_or(0, |usual| usual / LITTLE_LOSS);
-    let (whole, cut): (Vec<usize>, Vec<usize>) = (0..products.len()).partition(|&index| lost[index] <= little);
-    if let Some(rest) = room.checked_sub(whole.iter().map(|&index| products[index].total()).sum()) {
-        whole.iter().for_each(|&index| kept[index] = products[index].count());
-        let others = evenly(&cut.iter().map(|&index| &products[index]).collect::<Vec<_>>(), rest);
-        cut.iter().zip(others).for_each(|(&index, pieces)| kept[index] = pieces);
+    let mut by_loss = Vec::from_iter(0..products.len());
+    by_loss.sort_by_key(|&index| lost[index]);
+    let losing = &by_loss[by_loss.partition_point(|&index| lost[index] == 0)..];
+    let little = losing.get(losing.len() * 3 / 4).map_or(0, |&large| lost[large] / LITTLE_LOSS);
+    let (mut cut, mut left) = (Vec::new(), room);
+    for index in by_loss {
+        match left.checked_sub(products[index].total()).filter(|_| lost[index] <= little) {
+            Some(rest) => (kept[index], left) = (products[index].count(), rest),
+            None => cut.push(index),
+        }
     }
+    let pieces = evenly(&cut.iter().map(|&index| &products[index]).collect::<Vec<_>>(), left);
+    cut.into_iter().zip(pieces).for_each(|(index, pieces)| kept[index] = pieces);
     kept
 }
 
@@ -160,5 +164,29 @@ impl Streamed {
             return least;
         }
         with(most - largest(most, |less| with(most - less).ram_bytes <= room))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore_ops::probe::Probe;
+
+    use super::*;
+
+    #[test]
+    fn any_room_is_filled_and_fewer_products_are_cut_than_at_one_level() {
+        let graph = Probe { width: 1024, query_heads: 8, vocabulary: 1000, ..Probe::default() }.graph();
+        let products = Pieces::all(&graph);
+        let (total, longest) = (products.iter().map(Pieces::total).sum(), products.iter().map(Pieces::longest).max());
+        let cuts = |kept: &[usize]| products.iter().zip(kept).filter(|&(it, &kept)| kept < it.count()).count();
+        let mut spared = 0;
+        for room in (0..total).step_by(total / 200) {
+            let kept = level(&products, room);
+            let held: usize = products.iter().zip(&kept).map(|(product, &kept)| product.bytes(0..kept)).sum();
+            assert!(held <= room && room - held < longest.unwrap(), "{held} in {room}");
+            spared += cuts(&evenly(&Vec::from_iter(&products), room)).saturating_sub(cuts(&kept));
+        }
+        assert!(spared > 50, "{spared}");
+        assert_eq!(cuts(&level(&products, total)), 0);
     }
 }

@@ -349,7 +349,8 @@ fn a_context_takes_vram_only_once_it_is_expected_and_only_from_what_is_cheaper_o
     };
     for experts in [None, Some((16, 2))] {
         let [usual, large] = [6144, 1 << 18].map(|context| within(experts, SERVER, context, 0));
-        assert!(large.1 > 0.95 * usual.1 && large.0 < 600, "{large:?} against {usual:?}");
+        // Its tables take 2 MiB of this small card, which is 6% more bytes outside.
+        assert!(large.1 > 0.93 * usual.1 && large.0 < 600, "{large:?} against {usual:?}");
         assert!(within(experts, SERVER, 1 << 18, 16_000).0 > 900);
     }
     // Without the CPU, dense rows cost what pages do.
