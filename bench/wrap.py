@@ -185,13 +185,20 @@ def by_turns(name: str, measure: Callable[[str | None], list[float]]) -> None:
     report("all fits", program=name, alone=alone, wrapped=wrapped)
 
 
-def cost() -> None:
-    def rates(api: str, model: str, flags: str | None) -> list[float]:
+def cost(api: str) -> None:
+    def rates(model: str, flags: str | None) -> list[float]:
         return llama_bench(api, f"{model}.gguf", flags, "-p", 512, "-n", 64, "-r", 2)[0]
 
-    for api in APIS:
-        for model in ["long-8b", "dense-32b"]:
-            by_turns(f"{api} {model}", functools.partial(rates, api, model))
+    for model in ["long-8b", "dense-32b"]:
+        by_turns(f"{api} {model}", functools.partial(rates, model))
+
+
+def vulkan_cost() -> None:
+    cost("vulkan")
+
+
+def cuda_cost() -> None:
+    cost("cuda")
     by_turns("torch", lambda flags: json.loads(Program([*TORCH, "speed"], flags).end()))
 
 
@@ -205,7 +212,8 @@ def link() -> None:
         )
 
 
-PARTS = {part.__name__: part for part in [large, sleep, compressed, torch_results, llama_results, cost, link]}
+ALL = [large, sleep, compressed, torch_results, llama_results, vulkan_cost, cuda_cost, link]
+PARTS = {part.__name__: part for part in ALL}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("parts", nargs="*", metavar="PART", help=" ".join(PARTS))
 for flag in ["outcore", "guests", "llama", "models"]:
