@@ -13,7 +13,7 @@ use outcore_ops::{ExpertLayer, Graph, Limits, Place};
 use crate::Demand;
 use crate::arena::granules;
 use crate::context::{Wanted, far_when_small};
-use crate::rows::{Pieces, Streamed, level};
+use crate::rows::{Pieces, Streamed, evenly, level};
 
 /// Up to this many tokens, kernels read each weight once, and a step uses too few experts to stream them all.
 const SMALL_STEP: usize = 64;
@@ -148,7 +148,8 @@ pub(crate) struct InVram {
 impl InVram {
     pub fn new(contents: &Contents, wanted: Wanted, room: usize, loan: usize) -> Self {
         let for_weights = room - (wanted.first(room + loan, contents.page_bytes) * contents.page_bytes).min(room);
-        let [rows, rows_with_loan] = [0, loan].map(|loan| level(&contents.products, for_weights + loan));
+        let rows_with_loan = level(&contents.products, for_weights + loan);
+        let rows = evenly(&contents.products, &rows_with_loan, for_weights);
         let experts = contents.share_out(&contents.members(), for_weights.saturating_sub(contents.dense_bytes));
         let dense: usize = contents.products.iter().zip(&rows).map(|(product, &end)| product.bytes(0..end)).sum();
         let weights = dense + contents.bytes_of(&experts);

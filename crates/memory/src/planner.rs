@@ -283,7 +283,11 @@ impl Planner<'_> {
         let (rates, history) =
             (rates.with_usual_disk(), layout.wanted.expected.saturating_sub(layout.wanted.state) * PAGE);
         let timed = |layout: Layout| (layout.estimate(graph, on_gpu, rates, [1, history], None).decode_tok_s, layout);
-        others.map(timed).fold(timed(layout), |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
+        let usual = timed(layout);
+        // Less than this may come of how pieces happen to fill the room.
+        let worthwhile = 1.01 * usual.0;
+        let faster = others.map(timed).filter(|other| other.0 > worthwhile);
+        faster.fold(usual, |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
     }
 
     fn minimum(&self, least: Limits) -> Result<Usage, PlanError> {

@@ -101,36 +101,35 @@ fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
 /// How many pieces of each product `room` holds. The largest products are the ones that leave VRAM, and those that
 /// would lose little stay whole, so that a step has few hand-overs, each with much to do.
 pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
-    let mut kept = evenly(&Vec::from_iter(products), room);
+    let mut most: Vec<usize> = products.iter().map(Pieces::count).collect();
+    let kept = evenly(products, &most, room);
     let lost: Vec<usize> = products.iter().zip(&kept).map(|(it, &kept)| it.bytes(kept..it.count())).collect();
     let mut by_loss = Vec::from_iter(0..products.len());
     by_loss.sort_by_key(|&index| lost[index]);
     let losing = &by_loss[by_loss.partition_point(|&index| lost[index] == 0)..];
     let little = losing.get(losing.len() * 3 / 4).map_or(0, |&large| lost[large] / LITTLE_LOSS);
-    let (mut cut, mut left) = (Vec::new(), room);
-    for index in by_loss {
-        match left.checked_sub(products[index].total()).filter(|_| lost[index] <= little) {
-            Some(rest) => (kept[index], left) = (products[index].count(), rest),
-            None => cut.push(index),
+    let mut left = room;
+    for index in by_loss.into_iter().filter(|&index| lost[index] <= little) {
+        if let Some(rest) = left.checked_sub(products[index].total()) {
+            (most[index], left) = (0, rest);
         }
     }
-    let pieces = evenly(&cut.iter().map(|&index| &products[index]).collect::<Vec<_>>(), left);
-    cut.into_iter().zip(pieces).for_each(|(index, pieces)| kept[index] = pieces);
-    kept
+    let others = evenly(products, &most, left);
+    (0..products.len()).map(|index| if most[index] == 0 { products[index].count() } else { others[index] }).collect()
 }
 
-/// The same, when all may keep the same bytes.
-fn evenly(products: &[&Pieces], room: usize) -> Vec<usize> {
-    let held = |level| products.iter().map(|product| product.bytes(0..product.fitting(0, level))).sum::<usize>();
-    let level = largest(products.iter().map(|product| product.total()).max().unwrap_or(0), |level| held(level) <= room);
+/// The same, when all may keep the same bytes, but each no more than its `most` pieces.
+pub(crate) fn evenly(products: &[Pieces], most: &[usize], room: usize) -> Vec<usize> {
+    let kept = |level| products.iter().zip(most).map(move |(it, &most)| (it, it.fitting(0, level).min(most), most));
+    let held = |level| kept(level).map(|(product, kept, _)| product.bytes(0..kept)).sum::<usize>();
+    let level = largest(products.iter().map(Pieces::total).max().unwrap_or(0), |level| held(level) <= room);
     let mut left = room - held(level);
-    let one_more = |product: &&Pieces| {
-        let kept = product.fitting(0, level);
-        let end = product.fitting(kept, left).min(kept + 1);
+    let one_more = |(product, kept, most): (&Pieces, usize, usize)| {
+        let end = product.fitting(kept, left).min(kept + 1).min(most);
         left -= product.bytes(kept..end);
         end
     };
-    products.iter().map(one_more).collect()
+    kept(level).map(one_more).collect()
 }
 
 /// The ends of products, which a step reads from disk into two bays of RAM by turns.
@@ -179,12 +178,12 @@ mod tests {
         let products = Pieces::all(&graph);
         let (total, longest) = (products.iter().map(Pieces::total).sum(), products.iter().map(Pieces::longest).max());
         let cuts = |kept: &[usize]| products.iter().zip(kept).filter(|&(it, &kept)| kept < it.count()).count();
-        let mut spared = 0;
+        let (all, mut spared): (Vec<_>, _) = (products.iter().map(Pieces::count).collect(), 0);
         for room in (0..total).step_by(total / 200) {
             let kept = level(&products, room);
             let held: usize = products.iter().zip(&kept).map(|(product, &kept)| product.bytes(0..kept)).sum();
             assert!(held <= room && room - held < longest.unwrap(), "{held} in {room}");
-            spared += cuts(&evenly(&Vec::from_iter(&products), room)).saturating_sub(cuts(&kept));
+            spared += cuts(&evenly(&products, &all, room)).saturating_sub(cuts(&kept));
         }
         assert!(spared > 50, "{spared}");
         assert_eq!(cuts(&level(&products, total)), 0);
