@@ -1,5 +1,5 @@
 #version 460
-// Flash attention on float matrix units, for few rows.
+// Flash attention on float matrix units, for any step that attention_tiles.comp does not take.
 //
 // Each of 8 subgroups scores one page of a segment, and then sums 16 dimensions of the values over all of it. So
 // every key and value is loaded once, and passes only through its own subgroup's corner of shared memory.

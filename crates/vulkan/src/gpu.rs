@@ -114,11 +114,8 @@ impl Backend for Gpu {
     fn bind(&mut self, graph: Arc<Graph>, limits: Limits, mut placement: Placement) -> Result<(), Error> {
         let program = Program::new(&graph, limits, self.features);
         let loads = streams::plan(&graph, &program.routing.layers, &mut placement, |place| self.slabs.is_in_ram(place));
-        let item_rows = [false, true].map(|windowed| {
-            let layers = graph.attentions().filter(|layer| layer.ring.is_some() == windowed);
-            let size = layers.map(|layer| layer.heads.size).fold(0, usize::max);
-            kernels::item_rows(self.device.description.hardware, self.features, size)
-        });
+        let hardware = self.device.description.hardware;
+        let item_rows = [false, true].map(|windowed| kernels::item_rows(hardware, self.features, &graph, windowed));
         let (ram_bay, works_in_ram) =
             (placement.exchange.after(program.ram_bay), self.slabs.is_in_ram(placement.scratch));
         let planner = Planner {

@@ -181,8 +181,9 @@ impl Planner {
         let reads = |rows| runs.iter().map(|run| items(run, rows) * run.segments()).sum::<usize>();
         let are_few = runs.iter().map(|run| items(run, item_rows)).sum::<usize>() < ENOUGH_ITEMS;
         // A step with no history has little to split, and the self-check's is one.
-        let stays_whole = course.sharing.is_none() && (!are_few || runs.iter().all(|run| run.start == 0));
-        let tiled = tiled.filter(|&rows| stays_whole && wanted >= rows && 2 * reads(rows) <= reads(item_rows));
+        let is_fresh = runs.iter().all(|run| run.start == 0);
+        let pays = |rows| is_fresh || !are_few && 7 * reads(rows) <= 4 * reads(item_rows);
+        let tiled = tiled.filter(|&rows| course.sharing.is_none() && wanted >= rows && pays(rows));
         let item_rows = tiled.unwrap_or(item_rows);
         course.item_tokens = (item_rows / sharers).max(1);
         let splits =

@@ -68,6 +68,17 @@ fn history_in_vram_in_ram_and_on_disk() {
 }
 
 #[test]
+fn a_long_chunk_goes_on_from_window_to_window() {
+    let model = open(&tiny("llama"));
+    let bench = Bench { depth: 6000, pp: 1030, warm: 0, tg: 0, profile: true, ..Bench::default() };
+    let base = Options { ubatch: Some(1030), cpu_share: false, ..lavapipe() };
+    let in_small_chunks = Options { vram: Some(Bytes::mib(1024)), ubatch: Some(515), ..base.clone() };
+    let found = report(&model, &bench, &partly_resident(&model, &bench, &base));
+    assert!(found.prefill_kernels.iter().any(|kernel| kernel.name == "attention" && kernel.calls > 4));
+    assert_eq!(found.logits_digest, report(&model, &bench, &in_small_chunks).logits_digest);
+}
+
+#[test]
 fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
     let (files, folder) = (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap());
     let model = open(&files.by_us(BlockType::Q8_0));

@@ -153,7 +153,7 @@ impl Instance {
                 max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
                     as usize,
                 software: properties.device_type == vk::PhysicalDeviceType::CPU,
-                has_many_registers: properties.vendor_id == NVIDIA,
+                has_many_registers: properties.vendor_id == NVIDIA && limits.max_compute_shared_memory_size >= 48 << 10,
                 units: None,
             },
             memory_types,

@@ -1,7 +1,7 @@
 //! Attention: a wave that prepares the heads, and one for each pass over the history.
 
 use outcore_ops::layout::SEGMENT;
-use outcore_ops::{Attention, Heads, Pairing, Value};
+use outcore_ops::{Attention, Graph, Heads, Pairing, Value};
 
 use super::{Arguments, Dispatch, Kernel, Pause, Setting, Shader, Step, Wave, Waves, bits};
 use crate::Features;
@@ -34,7 +34,14 @@ fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<[usize; 2
     (head_size <= 128 && (units.m..=4 * units.m).contains(&units.lanes)).then_some([rows, step])
 }
 
-pub fn item_rows(hardware: Hardware, features: Features, head_size: usize) -> ItemRows {
+/// Layers with a window share their items, and so do the rest. So the largest head among them chooses their kernel.
+fn largest_head(graph: &Graph, windowed: bool) -> usize {
+    let layers = graph.attentions().filter(|layer| layer.ring.is_some() == windowed);
+    layers.map(|layer| layer.heads.size).fold(0, usize::max)
+}
+
+pub fn item_rows(hardware: Hardware, features: Features, graph: &Graph, windowed: bool) -> ItemRows {
+    let head_size = largest_head(graph, windowed);
     match units(hardware, features, head_size) {
         Some(units) => ItemRows {
             sizes: [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
@@ -146,10 +153,11 @@ impl Step<'_> {
 
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
-        let kernel = match units(self.hardware, self.features, size) {
+        let largest = largest_head(self.graph, layer.ring.is_some());
+        let kernel = match units(self.hardware, self.features, largest) {
             Some(units) => {
                 let on_units = |shader| self.kernel(shader, 8 * units.lanes).on(units, units.float_k);
-                match tiles(self.hardware, units, size) {
+                match tiles(self.hardware, units, largest) {
                     Some([rows, step]) if rows == shape.item_rows => {
                         on_units(Shader::AttentionTiles).with([(Setting::Step, step)])
                     }

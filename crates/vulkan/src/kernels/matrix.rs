@@ -20,8 +20,6 @@ const INLINE_GROUPS: usize = 16;
 const STAGED_GROUPS: usize = 32;
 /// Up to this many rows, a matrix gets low tiles in a small step.
 const NARROW_ROWS: usize = 8192;
-/// From this many rows on, a float matrix may get the largest tile that needs no matrix units.
-const LARGE_TILE_ROWS: usize = 512;
 /// The units that a workgroup of `matvec.comp` reads at once.
 const LEAST_UNITS: usize = 16;
 const MOST_UNITS: usize = 50;
@@ -152,7 +150,8 @@ impl Step<'_> {
             }
             (Form::Int8, _) => self.on_threads(Shader::Matmul, matrix, [16, 16], [4, if count <= 32 { 2 } else { 4 }]),
             _ if count <= 32 => self.on_threads(Shader::MatmulFloats, matrix, [16, 8], [4, 4]),
-            _ if self.hardware.has_many_registers && count > 64 && matrix.rows >= LARGE_TILE_ROWS => {
+            // F32 matrices have few rows, so large tiles would leave most of the device idle.
+            _ if self.hardware.has_many_registers && count > 64 && matrix.kind != BlockType::F32 => {
                 self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [8, 8])
             }
             _ => self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [4, 4]),
