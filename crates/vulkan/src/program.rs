@@ -26,6 +26,8 @@ pub enum Form {
     States,
     /// And its two bays of history, or the bay of its ring.
     Bays,
+    /// Of a delta net's result: its queries, keys and rates, as `recur.comp` lays them out.
+    Prepared,
     /// Of a routing: where each slot's expert is, and its slots sorted by expert.
     Addresses,
     List,
@@ -152,9 +154,10 @@ fn lives(
                 let own = [Form::Queries, Form::Vectors, Form::States].map(|form| (result, form));
                 [&floats(graph.ops[result.0].inputs())[..], &own, &[bays]].concat()
             }
-            Stage::Recur { result, .. } | Stage::Route { result } => {
-                floats([graph.ops[result.0].inputs(), vec![result]].concat())
+            Stage::Recur { result, .. } => {
+                [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
             }
+            Stage::Route { result } => floats([graph.ops[result.0].inputs(), vec![result]].concat()),
         };
         stage.results().iter().for_each(|result| written[result.0] = time);
         for (value, form) in used {
@@ -180,6 +183,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
             graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
         }
         (Form::Queries, _) => rows * shape.width * 2,
+        (Form::Prepared, Op::Recur(net)) => rows * (2 * net.key_heads * net.size + 4 * net.value_heads) * 4,
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
         (Form::Bays, Op::Attend(layer)) => {

@@ -184,7 +184,7 @@ impl Step<'_> {
                     Stage::Rows(pass) if self.count(pass.result) > 0 => waves.push(self.row_pass(pass)),
                     Stage::Project(ref product) if self.count(product.input) > 0 => self.product(product, &mut waves),
                     Stage::Attend { result } => self.attend(*self.graph.layer(result), result, &mut waves),
-                    Stage::Recur { ref net, result } => waves.push(self.recur(net, result)),
+                    Stage::Recur { ref net, result } => self.recur(net, result, &mut waves),
                     Stage::Route { result } => self.route(result, &mut waves),
                     Stage::Rows(_) | Stage::Project(_) => {}
                 }

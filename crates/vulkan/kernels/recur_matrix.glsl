@@ -1,0 +1,104 @@
+// A delta net's matrix, in registers. A column is summed in four parts, of the rows that are equal modulo 4, and a
+// thread holds one part. A workgroup takes the WHOLE matrix; or to ADVANCE on more cores, the quarter that z names.
+
+const uint COLUMNS = THREADS / 4, PART_FOURS = FOURS / 4, SHARED = WHOLE || ADVANCE ? TOKENS : 1;
+shared vec4 lines[SHARED * 2 * FOURS];  // each token's query and key, in parts
+shared vec2 rates[SHARED];
+// What each part gives for a key, and for a query. The first take two lines by turns, so that a token needs one barrier.
+shared float values[SHARED * COLUMNS], known[2 * THREADS], found[SHARED * THREADS];
+
+vec4 cells[PART_FOURS];
+
+#define PART (thread / COLUMNS)
+#define COLUMN (gl_WorkGroupID.z * COLUMNS + thread % COLUMNS)
+
+uint in_parts(uint row) { return row % 4 * FOURS + row / 4; }
+uint cell_at(uint four, uint i) { return (16 * four + 4 * i + PART) * HEAD_SIZE + COLUMN; }
+uint part_at(uint line, uint part) { return line * THREADS + part * COLUMNS + thread % COLUMNS; }
+vec4 line_beside(uint four, uint token, uint side) { return lines[(2 * token + side) * FOURS + PART * PART_FOURS + four]; }
+
+void load_cells() {
+    EACH(four, PART_FOURS) EACH(i, 4) cells[four][i] = is_fresh ? 0.0 : Floats(state).at[cell_at(four, i)];
+}
+
+void store_cells() {
+    EACH(four, PART_FOURS) EACH(i, 4) FloatsOut(state).at[cell_at(four, i)] = cells[four][i];
+}
+
+float recall(uint token, uint side) {
+    precise float sum = 0.0;
+    EACH(four, PART_FOURS) {
+        vec4 line = line_beside(four, token, side);
+        EACH(i, 4) sum += cells[four][i] * line[i];
+    }
+    return sum;
+}
+
+float sum_parts(vec4 parts) {
+    precise float sum = (parts.x + parts.y) + (parts.z + parts.w);
+    return sum;
+}
+
+void learn(uint token) {
+    vec2 rate = rates[token];
+    vec4 parts;
+    EACH(part, 4) parts[part] = known[part_at(token % 2, part)];
+    precise float change = (values[token * COLUMNS + thread % COLUMNS] - sum_parts(parts) * rate.x) * rate.y;
+    change = settle(change);
+    EACH(four, PART_FOURS) {
+        precise vec4 next = cells[four] * rate.x + line_beside(four, token, KEY) * change;
+        cells[four] = settle(next);
+    }
+}
+
+float result(uint token) {
+    vec4 parts;
+    EACH(part, 4) parts[part] = found[part_at(token, part)];
+    return settle(sum_parts(parts));
+}
+
+// A tile of prepared tokens comes by way of registers that are filled a tile ahead. Each part brings every fourth.
+const uint LINE_ITEMS = ADVANCE ? TOKENS / 2 : 1, VALUE_ITEMS = ADVANCE ? TOKENS / 4 : 1;
+vec4 next_lines[LINE_ITEMS];
+float next_values[VALUE_ITEMS];
+vec2 next_rates;
+
+void fetch(uint first) {
+    EACH(i, LINE_ITEMS) {
+        uint line = 4 * i + PART;
+        next_lines[i] = Vec4s(prepared).at[prepared_line(min(first + line / 2, token_count - 1), line % 2) + thread % FOURS];
+    }
+    EACH(i, VALUE_ITEMS) {
+        uint token = first + 4 * i + PART;
+        next_values[i] = token < token_count ? Floats(outputs).at[head_of(token) * HEAD_SIZE + COLUMN] : 0.0;
+    }
+    next_rates = Vec2s(prepared).at[prepared_rates(min(first + thread % TOKENS, token_count - 1))];
+}
+
+void advance() {
+    load_cells();
+    fetch(0);
+    for (uint done = 0; done < token_count;) {
+        uint count = min(TOKENS, (done < kept_tokens ? kept_tokens : token_count) - done);
+        EACH(i, LINE_ITEMS) lines[i * THREADS + thread] = next_lines[i];
+        EACH(i, VALUE_ITEMS) values[i * THREADS + thread] = next_values[i];
+        if (thread < TOKENS) rates[thread] = next_rates;
+        barrier();
+        fetch(done + count);
+        known[thread] = recall(0, KEY);
+        barrier();
+        // One token's sum for its query overlaps the next one's for its key.
+        [[dont_unroll]] for (uint token = 0; token < count; token++) {
+            learn(token);
+            vec2 sums = vec2(recall(token, QUERY), recall((token + 1) % TOKENS, KEY));
+            found[token * THREADS + thread] = sums.x;
+            known[(token + 1) % 2 * THREADS + thread] = sums.y;
+            barrier();
+        }
+        EACH(i, VALUE_ITEMS) if (4 * i + PART < count) {
+            FloatsOut(outputs).at[head_of(done + 4 * i + PART) * HEAD_SIZE + COLUMN] = result(4 * i + PART);
+        }
+        done += count;
+        if (done == kept_tokens) store_cells();
+    }
+}
