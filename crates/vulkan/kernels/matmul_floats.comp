@@ -4,7 +4,7 @@
 
 #include "tile.glsl"
 
-const uint WEIGHT_ITEMS = ROWS * 8 / THREADS, INPUT_ITEMS = TOKENS * 8 / THREADS;
+const uint WEIGHT_ITEMS = ROWS * 8 / THREADS, INPUT_ITEMS = TOKENS * 8 / THREADS, OUTPUTS = DOWN * ACROSS;
 shared vec4 weight_tile[BLOCK * ROWS / 4], input_tile[BLOCK * TOKENS / 4 + 8];
 
 uvec4 next_weights[WEIGHT_ITEMS];
@@ -16,12 +16,10 @@ uint input_starts[INPUT_ITEMS];  // in fours
 uint input_line(uint four, uint i) { return four * (TOKENS + 1) + i * (TOKENS / 4); }
 
 void fetch(uint block) {
-    Quads planes = Quads(cell_of(matrix, own_row, block / 8));
+    uint first_plane = (block % 8 * 8 + gl_LocalInvocationID.x / ROWS * WEIGHT_ITEMS) * BLOCK_PLANES / 8;
+    Quads planes = Quads(after(cell_of(matrix, own_row, block / 8), first_plane * STRIP * 16));
     if (PACKED) next_packed = fetch_packed(matrix, own_row, block);
-    else EACH(i, WEIGHT_ITEMS) {
-        uint four = gl_LocalInvocationID.x / ROWS * WEIGHT_ITEMS + i;
-        next_weights[i] = planes.at[(block % 8 * 8 + four) * BLOCK_PLANES / 8 * STRIP];
-    }
+    else EACH(i, WEIGHT_ITEMS) next_weights[i] = planes.at[i * BLOCK_PLANES / 8 * STRIP];
     EACH(i, INPUT_ITEMS) next_inputs[i] = Vec4s(inputs).at[input_starts[i] + block * 8];
 }
 
@@ -34,7 +32,7 @@ void share(uint block) {
         EACH(k, 4) weight_tile[(4 * four + k) * (ROWS / 4) + thread % ROWS / 4][thread % 4] = values[k];
     }
     EACH(i, INPUT_ITEMS) EACH(k, 4) {
-        uint token = (i * THREADS + thread) / 8;
+        uint token = i * (THREADS / 8) + thread / 8;
         input_tile[input_line(thread % 8, k) + token / 4][token % 4] = next_inputs[i][k];
     }
 }
@@ -42,31 +40,38 @@ void share(uint block) {
 void main() {
     if (!find_tile()) return;
     uint thread = gl_LocalInvocationID.x, row = thread_row(), token = thread_token();
-    EACH(i, INPUT_ITEMS) input_starts[i] = tile_input_row((i * THREADS + thread) / 8) * BLOCKS * 8 + thread % 8;
-    precise float total[DOWN * ACROSS], partial[DOWN * ACROSS], sum[DOWN * ACROSS];
-    EACH(at, DOWN * ACROSS) total[at] = 0.0;
+    EACH(i, INPUT_ITEMS) input_starts[i] = tile_input_row(i * (THREADS / 8) + thread / 8) * BLOCKS * 8 + thread % 8;
+    precise float partial[OUTPUTS], sum[OUTPUTS];
+    // Totals change once a group. An index that no compiler knows to be zero leaves their registers to the rest.
+    precise vec4 totals[OUTPUTS / 4];
+    uint zero = OUTPUTS > 32 ? rows >> 31 : 0;
+    EACH(at, OUTPUTS / 4) totals[at + zero] = vec4(0.0);
 
     fetch(0);
     [[dont_unroll]] for (uint first = 0; first < BLOCKS; first += 8) {
-        EACH(at, DOWN * ACROSS) partial[at] = 0.0;
+        EACH(at, OUTPUTS) partial[at] = 0.0;
         [[dont_unroll]] for (uint block = first; block < min(first + 8, BLOCKS); block++) {
             share(block);
             barrier();
-            if (block + 1 < BLOCKS) fetch(block + 1);
-            EACH(at, DOWN * ACROSS) sum[at] = 0.0;
+            fetch(min(block + 1, BLOCKS - 1));
+            EACH(at, OUTPUTS) sum[at] = 0.0;
             EACH(k, BLOCK) {
                 vec4 left[DOWN / 4], right[ACROSS / 4];
                 EACH(i, DOWN / 4) left[i] = weight_tile[k * (ROWS / 4) + i * ROW_STRIDE + row];
                 EACH(j, ACROSS / 4) right[j] = input_tile[input_line(k / 4, k % 4) + j * TOKEN_STRIDE + token];
-                EACH(j, ACROSS) EACH(i, DOWN) sum[j * DOWN + i] = add_product(sum[j * DOWN + i], left[i / 4][i % 4], right[j / 4][j % 4]);
+                // Back and forth, so that each product has an operand of the one before.
+                EACH(j, ACROSS) EACH(at, DOWN) {
+                    uint i = j % 2 == 0 ? at : DOWN - 1 - at;
+                    sum[j * DOWN + i] = add_product(sum[j * DOWN + i], left[i / 4][i % 4], right[j / 4][j % 4]);
+                }
             }
-            EACH(at, DOWN * ACROSS) partial[at] += sum[at];
+            EACH(at, OUTPUTS) partial[at] += sum[at];
             barrier();
         }
-        EACH(at, DOWN * ACROSS) total[at] += partial[at];
+        EACH(at, OUTPUTS / 4) totals[at + zero] += vec4(partial[4 * at], partial[4 * at + 1], partial[4 * at + 2], partial[4 * at + 3]);
     }
     EACH(j, ACROSS) EACH(i, DOWN) {
         float line = lines[(j / 4 * TOKEN_STRIDE + token) * 4 + j % 4];
-        store_total(line, first_row + (i / 4 * ROW_STRIDE + row) * 4 + i % 4, total[j * DOWN + i]);
+        store_total(line, first_row + (i / 4 * ROW_STRIDE + row) * 4 + i % 4, totals[(j * DOWN + i) / 4 + zero][i % 4]);
     }
 }

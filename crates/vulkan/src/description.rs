@@ -53,7 +53,7 @@ pub(crate) struct Hardware {
     pub shared_bytes: usize,
     pub max_threads: usize,
     pub software: bool,
-    /// Whether a thread may have 255 registers, and a workgroup 48 KiB of shared memory, as on NVIDIA's cards.
+    /// Whether a thread may have 255 registers, as on NVIDIA's cards. A software driver has no limit.
     pub has_many_registers: bool,
     /// There if either matrix feature is.
     pub units: Option<Units>,

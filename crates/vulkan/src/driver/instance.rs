@@ -153,7 +153,8 @@ impl Instance {
                 max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
                     as usize,
                 software: properties.device_type == vk::PhysicalDeviceType::CPU,
-                has_many_registers: properties.vendor_id == NVIDIA && limits.max_compute_shared_memory_size >= 48 << 10,
+                has_many_registers: properties.vendor_id == NVIDIA
+                    || properties.device_type == vk::PhysicalDeviceType::CPU,
                 units: None,
             },
             memory_types,

@@ -152,7 +152,7 @@ impl Step<'_> {
             _ if count <= 32 => self.on_threads(Shader::MatmulFloats, matrix, [16, 8], [4, 4]),
             // F32 matrices have few rows, so large tiles would leave most of the device idle.
             _ if self.hardware.has_many_registers && count > 64 && matrix.kind != BlockType::F32 => {
-                self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [8, 8])
+                self.on_threads(Shader::MatmulFloats, matrix, [16, 8], [8, 8])
             }
             _ => self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [4, 4]),
         }
