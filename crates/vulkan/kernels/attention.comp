@@ -39,10 +39,11 @@ void score_segment(uint segment) {
         }
     }
     EACH(row, TEAM_ROWS) EACH(item, ITEMS) {
-        uint at = row * ITEMS + item, position = segment * SEGMENT + item * TEAM + MEMBER;
-        uint own = min(row_position(ROW(row)), last_position);
+        uint at = row * ITEMS + item;
+        int position = int(item * TEAM + MEMBER);
+        ivec2 seen = seen_by(ROW(row), segment);
         sum[at] *= scale;
-        score[at] = position <= own && position >= first_seen(own) ? sum[at] : LOWEST;
+        score[at] = position >= seen.x && position < seen.y ? sum[at] : LOWEST;
         WEIGHT(row, item * TEAM + MEMBER) = score[at];
     }
 }

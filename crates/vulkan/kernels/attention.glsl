@@ -53,6 +53,12 @@ bool row_lives(uint row) {
     return row / TOKEN_ROWS < token_count && row_sharer(row) < SHARERS && row_position(row) >= first_segment * SEGMENT;
 }
 
+// Where the positions that a row sees start and end, counted from the segment's first.
+ivec2 seen_by(uint row, uint segment) {
+    uint own = min(row_position(row), last_position);
+    return ivec2(WINDOW == 0 ? 0 : int(first_seen(own) - segment * SEGMENT), int(own + 1 - segment * SEGMENT));
+}
+
 uvec4 query_cell(uint row, uint plane) {
     uint line = (first_token + row / TOKEN_ROWS) * HEADS + row_head(row);
     return row_lives(row) ? Quads(prepared).at[line * PLANES + plane] : uvec4(0);

@@ -29,12 +29,6 @@ uvec4 value_halves(uvec4 cell, uint plane, uint position) {
     return position <= last_position ? as_halves(cell, VALUE_BITS, plane) : uvec4(0);
 }
 
-// Where the positions that a row sees start and end, counted from the segment's first.
-ivec2 seen_by(uint row, uint segment) {
-    uint own = min(row_position(row), last_position);
-    return ivec2(WINDOW == 0 ? 0 : int(first_seen(own) - segment * SEGMENT), int(own + 1 - segment * SEGMENT));
-}
-
 bool sees_all(ivec2 seen) { return seen.x <= 0 && seen.y >= int(SEGMENT); }
 
 vec4 masked(vec4 scores, uint four, ivec2 seen) {

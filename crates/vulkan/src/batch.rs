@@ -4,6 +4,7 @@ use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Limits, Place, Run};
 
 use crate::history::{Itinerary, Pass};
+use crate::items::ItemKernel;
 use crate::state::StateTables;
 
 /// Where history is split among workgroups, their results are folded whenever there are this many; but each token has
@@ -42,8 +43,7 @@ pub struct Shape {
 /// How some layers of attention go through history.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Walk {
-    /// The query rows in one of attention's work items.
-    pub item_rows: usize,
+    pub kernel: ItemKernel,
     /// If each segment has a result of its own: the most segments in an item. Otherwise that takes a whole window.
     pub split: Option<usize>,
     /// One for each window of history.

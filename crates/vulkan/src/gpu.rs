@@ -10,7 +10,8 @@ use outcore_ops::{
 use crate::batch::Shape;
 use crate::driver::{Device, Mover, Pipelines, Recording, Slabs, Staging};
 use crate::history::Planner;
-use crate::kernels::{self, Step};
+use crate::items::ItemKernels;
+use crate::kernels::Step;
 use crate::program::Program;
 use crate::runner::Runner;
 use crate::streams::{self, Load};
@@ -115,13 +116,13 @@ impl Backend for Gpu {
         let program = Program::new(&graph, limits, self.features);
         let loads = streams::plan(&graph, &program.routing.layers, &mut placement, |place| self.slabs.is_in_ram(place));
         let hardware = self.device.description.hardware;
-        let item_rows = [false, true].map(|windowed| kernels::item_rows(hardware, self.features, &graph, windowed));
+        let kernels = [false, true].map(|windowed| ItemKernels::new(hardware, self.features, &graph, windowed));
         let (ram_bay, works_in_ram) =
             (placement.exchange.after(program.ram_bay), self.slabs.is_in_ram(placement.scratch));
         let planner = Planner {
             limits,
             tables: program.tables,
-            item_rows,
+            kernels,
             ram_bay,
             works_in_ram,
             shares_reads: placement.shares_reads,

@@ -12,10 +12,9 @@ use outcore_ops::{Graph, Host, Limits, Page, Place, Run};
 
 use crate::batch::{LEAST_ROUND, Shape, Tables, Walk, bucket, item_room, page_room, result_slots};
 use crate::driver::{SUBMISSION_WORK, Slabs};
+use crate::items::{ItemKernel, ItemKernels};
 use crate::state::StateTables;
 
-/// History is split while a batch would otherwise have fewer items than this for each KV head.
-const ENOUGH_ITEMS: usize = 64;
 /// An item of a split step takes up to this many segments, while that leaves so many workgroups in a round.
 const MOST_SPAN: usize = 16;
 const ENOUGH_GROUPS: usize = 256;
@@ -59,22 +58,12 @@ pub struct Tour {
     pub slots: Vec<usize>,
 }
 
-/// The row counts that attention's kernels come in.
-pub struct ItemRows {
-    /// Ascending.
-    pub sizes: Vec<usize>,
-    /// Whether any count below those will do too.
-    pub trims: bool,
-    /// A larger one, whose kernel is about twice as fast when it is full, and cannot split history.
-    pub tiled: Option<usize>,
-}
-
 /// What stays the same from step to step.
 pub struct Planner {
     pub limits: Limits,
     pub tables: Tables,
     /// For layers without a window, and with one.
-    pub item_rows: [ItemRows; 2],
+    pub kernels: [ItemKernels; 2],
     /// Where pages from disk are put, and whether kernels work in RAM, so that it is no further than anything else.
     pub ram_bay: Place,
     pub works_in_ram: bool,
@@ -106,9 +95,8 @@ impl Planner {
         assert!(runs.iter().all(|run| run.start + run.tokens <= limits.context));
 
         let sharers = graph.full_attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let (mut course, item_rows) = self.course(runs, sharers, false);
+        let (mut course, kernel) = self.course(runs, sharers, false);
         let Course { item_tokens, round, .. } = course;
-        let items = |run: &Run| run.tokens.div_ceil(item_tokens);
 
         let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
         let is_far = |page: Page| page.place().is_none_or(|place| !self.works_in_ram && slabs.is_in_ram(place));
@@ -133,14 +121,14 @@ impl Planner {
         // about 6% more from the link, which outweighs its waves where most pages are far and the CPU takes none.
         let in_place = round.is_some()
             && (2 * far_pages <= course.first_pages[runs.len()] || course.by_cpu.iter().flatten().any(|&it| it))
-            && course.most_readers() * sharers <= item_rows
+            && course.most_readers() * sharers <= kernel.rows
             && graph.full_attentions().all(|it| it.format().is_plain());
         let stages = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
             Page::Disk(_) => true,
         };
         let width = graph.full_attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
-        let rows = bucket(sum(&items)) * item_rows.max(sharers) * width / sharers;
+        let rows = bucket(sum(&|run| kernel.items(run, sharers))) * kernel.rows.max(sharers) * width / sharers;
         let period = round.unwrap_or((SUBMISSION_WORK as usize / (2 * SEGMENT * rows)).max(LEAST_WINDOW));
         // Runs whose segments are not split each have their own items, but their pages still cross once.
         let stages = (any_far && limits.far.bay_pages > 0).then_some(&stages as _);
@@ -152,7 +140,7 @@ impl Planner {
         }
         let (passes, cpu_parts) = self.write_passes(&course, &windows, [period, longest], &slots, out);
         let pages = course.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
-        let full = Walk { item_rows, split: round.map(|_| course.span), passes };
+        let full = Walk { kernel, split: round.map(|_| course.span), passes };
         let (tour, out) = (
             |runs: &[Run], items: &mut _| self.tour(graph, runs, items),
             &mut out[self.tables.state..self.tables.bytes],
@@ -166,39 +154,28 @@ impl Planner {
         }
     }
 
-    /// Decides whether history is split, for layers with so many query heads to a KV head. Returns an item's rows too.
-    fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> (Course<'a>, usize) {
+    /// Decides whether history is split, for layers with so many query heads to a KV head. Returns their kernel too.
+    fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> (Course<'a>, ItemKernel) {
         let (sharing, mut first_pages) = (Sharing::of(runs, self.shares_reads && !masks), vec![0]);
         runs.iter().for_each(|run| {
             first_pages.push(first_pages[first_pages.len() - 1] + (run.start + run.tokens).div_ceil(PAGE))
         });
         let mut course =
             Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
-        let (ItemRows { sizes, trims, tiled }, wanted) =
-            (&self.item_rows[usize::from(masks)], course.most_readers() * sharers);
-        let item_rows = *sizes.iter().find(|&&rows| rows >= wanted).or(sizes.last()).expect("a kernel has a size");
-        let items = |run: &Run, rows: usize| run.tokens.div_ceil((rows / sharers).max(1));
-        let reads = |rows| runs.iter().map(|run| items(run, rows) * run.segments()).sum::<usize>();
-        let are_few = runs.iter().map(|run| items(run, item_rows)).sum::<usize>() < ENOUGH_ITEMS;
-        // A step with no history has little to split, and the self-check's is one.
-        let is_fresh = runs.iter().all(|run| run.start == 0);
-        let pays = |rows| is_fresh || !are_few && 7 * reads(rows) <= 4 * reads(item_rows);
-        let tiled = tiled.filter(|&rows| course.sharing.is_none() && wanted >= rows && pays(rows));
-        let item_rows = tiled.unwrap_or(item_rows);
-        course.item_tokens = (item_rows / sharers).max(1);
-        let splits =
-            tiled.is_none() && (are_few || !course.sharing.is_none()) && reads(item_rows) <= item_room(self.limits);
+        let (readers, shared) = (course.most_readers(), !course.sharing.is_none());
+        let (kernel, splits) = self.kernels[usize::from(masks)].choose(runs, sharers, readers, shared);
+        course.item_tokens = kernel.tokens(sharers);
+        let splits = splits && kernel.reads(runs, sharers) <= item_room(self.limits);
         let slots = result_slots(self.limits);
         course.round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
-        let used = item_rows.min(course.item_tokens * sharers);
-        (course, if *trims { used } else { item_rows })
+        (course, kernel)
     }
 
     /// Writes the items of layers with a window.
     fn tour(&self, graph: &Graph, runs: &[Run], items: &mut [[u32; 4]]) -> Tour {
         let layers = graph.attentions().filter(|layer| layer.ring.is_some());
         let sharers = layers.map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let ((course, item_rows), mut table) = (self.course(runs, sharers, true), Table { entries: items, end: 0 });
+        let ((course, kernel), mut table) = (self.course(runs, sharers, true), Table { entries: items, end: 0 });
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let items = match course.round {
             Some(_) => table.add(course.split_items(0..longest).into_iter(), [0; 4]),
@@ -206,7 +183,7 @@ impl Planner {
         };
         let pass =
             Pass { segments: 0..longest.next_power_of_two(), items, stages: false, supplied: false, helped: None };
-        Tour { walk: Walk { item_rows, split: course.round.map(|_| 1), passes: vec![pass] }, slots: course.slots() }
+        Tour { walk: Walk { kernel, split: course.round.map(|_| 1), passes: vec![pass] }, slots: course.slots() }
     }
 
     /// Passes take the two bays by turns.

@@ -19,6 +19,7 @@ mod driver;
 mod features;
 mod gpu;
 mod history;
+mod items;
 mod kernels;
 mod program;
 mod runner;

@@ -74,7 +74,7 @@ fn a_long_chunk_goes_on_from_window_to_window() {
     let base = Options { ubatch: Some(1030), cpu_share: false, ..lavapipe() };
     let in_small_chunks = Options { vram: Some(Bytes::mib(1024)), ubatch: Some(515), ..base.clone() };
     let found = report(&model, &bench, &partly_resident(&model, &bench, &base));
-    assert!(found.prefill_kernels.iter().any(|kernel| kernel.name == "attention" && kernel.calls > 4));
+    assert!(found.prefill_kernels.iter().any(|kernel| kernel.name == "attention in tiles" && kernel.calls > 4));
     assert_eq!(found.logits_digest, report(&model, &bench, &in_small_chunks).logits_digest);
 }
 

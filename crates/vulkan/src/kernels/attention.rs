@@ -1,61 +1,19 @@
 //! Attention: a wave that prepares the heads, and one for each pass over the history.
 
 use outcore_ops::layout::SEGMENT;
-use outcore_ops::{Attention, Graph, Heads, Pairing, Value};
+use outcore_ops::{Attention, Heads, Pairing, Value};
 
 use super::{Arguments, Dispatch, Kernel, Pause, Setting, Shader, Step, Wave, Waves, bits};
-use crate::Features;
 use crate::batch::Walk;
-use crate::description::{Hardware, Units};
-use crate::history::{ItemRows, Pass};
+use crate::description::Units;
+use crate::history::Pass;
+use crate::items::{ItemKernel, Method};
 use crate::program::Form;
 use crate::stages::{RowPass, Source};
 
 /// So many workgroups, each thread with so many loads in flight, keep a link busy.
 const STAGING_GROUPS: usize = 16;
 const STAGING_LOADS: usize = 4;
-
-/// As attention_units.comp declares it: queries, scores and weights for each row, and the subgroups' stages.
-fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
-    let weights = if head_size > 128 { 0 } else { 272 };
-    rows * ((2 * head_size + 16) + 528 + weights + 12) + 10240 + 64 <= hardware.shared_bytes
-}
-
-/// The matrix units, if heads of this size go on them.
-fn units(hardware: Hardware, features: Features, head_size: usize) -> Option<Units> {
-    hardware.units.filter(|_| features.float_matrices && fits_on_units(hardware, head_size, 16))
-}
-
-/// The rows of attention_tiles.comp and its step, if heads of this size fit its registers and its shared memory.
-fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<[usize; 2]> {
-    let rows = 8 * units.m;
-    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (80 + 12) + 64 <= hardware.shared_bytes;
-    let step = [4, 2].into_iter().find(fits)?;
-    (head_size <= 128 && (units.m..=4 * units.m).contains(&units.lanes)).then_some([rows, step])
-}
-
-/// Layers with a window share their items, and so do the rest. So the largest head among them chooses their kernel.
-fn largest_head(graph: &Graph, windowed: bool) -> usize {
-    let layers = graph.attentions().filter(|layer| layer.ring.is_some() == windowed);
-    layers.map(|layer| layer.heads.size).fold(0, usize::max)
-}
-
-pub fn item_rows(hardware: Hardware, features: Features, graph: &Graph, windowed: bool) -> ItemRows {
-    let head_size = largest_head(graph, windowed);
-    match units(hardware, features, head_size) {
-        Some(units) => ItemRows {
-            sizes: [16, 32].into_iter().filter(|&rows| fits_on_units(hardware, head_size, rows)).collect(),
-            trims: false,
-            tiled: tiles(hardware, units, head_size).map(|[rows, _]| rows),
-        },
-        // Its queries take at most 16 KiB.
-        None => ItemRows {
-            sizes: [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096).collect(),
-            trims: true,
-            tiled: None,
-        },
-    }
-}
 
 impl Step<'_> {
     pub(super) fn walk(&self, layer: &Attention) -> &Walk {
@@ -76,7 +34,8 @@ impl Step<'_> {
     }
 
     pub(super) fn attend(&self, layer: Attention, result: Value, waves: &mut Waves) {
-        let passes = &self.walk(&layer).passes;
+        let Walk { kernel, passes, .. } = self.walk(&layer);
+        let name = if matches!(kernel.method, Method::Tiles { .. }) { "attention in tiles" } else { "attention" };
         waves.push(self.prepare_heads(layer, result));
         if passes.iter().any(|pass| pass.helped.as_ref().is_some_and(|rows| !rows.is_empty())) {
             let (queries, bytes) = (self.buffer(result, Form::Queries), self.float_bytes(result) / 2);
@@ -89,7 +48,7 @@ impl Step<'_> {
         for (index, pass) in passes.iter().enumerate() {
             let mut dispatches = Vec::from_iter(self.stage(layer, result, index + 1, waves));
             dispatches.push(self.attend_pass(layer, result, pass));
-            waves.push(Wave { name: "attention".into(), dispatches, then: Vec::new() });
+            waves.push(Wave { name: name.into(), dispatches, then: Vec::new() });
             let Some(rows) = &pass.helped else { continue };
             if !rows.is_empty() {
                 waves.pause(Some(Pause::History(layer, index)));
@@ -153,23 +112,17 @@ impl Step<'_> {
 
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
-        let largest = largest_head(self.graph, layer.ring.is_some());
-        let kernel = match units(self.hardware, self.features, largest) {
-            Some(units) => {
-                let on_units = |shader| self.kernel(shader, 8 * units.lanes).on(units, units.float_k);
-                match tiles(self.hardware, units, largest) {
-                    Some([rows, step]) if rows == shape.item_rows => {
-                        on_units(Shader::AttentionTiles).with([(Setting::Step, step)])
-                    }
-                    _ => on_units(Shader::AttentionUnits),
-                }
-            }
-            None => {
-                let teams = if shape.item_rows > 4 && shape.item_rows.is_multiple_of(2) { 2 } else { 1 };
+        let ItemKernel { method, rows } = shape.kernel;
+        let on_units = |shader, units: Units| self.kernel(shader, 8 * units.lanes).on(units, units.float_k);
+        let kernel = match method {
+            Method::Tiles { units, step } => on_units(Shader::AttentionTiles, units).with([(Setting::Step, step)]),
+            Method::Units(units) => on_units(Shader::AttentionUnits, units),
+            Method::Threads => {
+                let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
             }
         };
-        let kernel = kernel.with([(Setting::Rows, shape.item_rows), (Setting::Split, shape.split.is_some().into())]);
+        let kernel = kernel.with([(Setting::Rows, rows), (Setting::Split, shape.split.is_some().into())]);
         let kernel = kernel.with([(Setting::Window, window.unwrap_or(0))]);
         let [first_item, tokens, pages] = self.tables_of(&layer);
         let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
@@ -177,9 +130,9 @@ impl Step<'_> {
         let counts = [layer.offset, segments.start, segments.end];
         let arguments =
             Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.bays(layer, result)]].concat());
-        let groups = [kv, items.len(), (queries / kv).div_ceil(shape.item_rows)];
+        let groups = [kv, items.len(), (queries / kv).div_ceil(rows)];
         let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
-        let work = (groups.iter().product::<usize>() * shape.item_rows * depth * 2 * size) as u64;
+        let work = (groups.iter().product::<usize>() * rows * depth * 2 * size) as u64;
         Dispatch { kernel: self.with_heads(kernel, layer), groups, arguments, work }
     }
 

@@ -11,7 +11,6 @@ pub mod tables;
 
 use std::collections::BTreeMap;
 
-pub use attention::item_rows;
 use outcore_ops::{Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value, VectorId};
 
 use crate::Features;
