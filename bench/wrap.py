@@ -199,6 +199,9 @@ def vulkan_cost() -> None:
 
 def cuda_cost() -> None:
     cost("cuda")
+
+
+def torch_cost() -> None:
     by_turns("torch", lambda flags: json.loads(Program([*TORCH, "speed"], flags).end()))
 
 
@@ -212,7 +215,7 @@ def link() -> None:
         )
 
 
-ALL = [large, sleep, compressed, torch_results, llama_results, vulkan_cost, cuda_cost, link]
+ALL = [large, sleep, compressed, torch_results, llama_results, vulkan_cost, cuda_cost, torch_cost, link]
 PARTS = {part.__name__: part for part in ALL}
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("parts", nargs="*", metavar="PART", help=" ".join(PARTS))

@@ -101,21 +101,21 @@ fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
 /// How many pieces of each product `room` holds. The largest products are the ones that leave VRAM, and those that
 /// would lose little stay whole, so that a step has few hand-overs, each with much to do.
 pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
-    let mut most: Vec<usize> = products.iter().map(Pieces::count).collect();
-    let kept = evenly(products, &most, room);
+    let all: Vec<usize> = products.iter().map(Pieces::count).collect();
+    let kept = evenly(products, &all, room);
     let lost: Vec<usize> = products.iter().zip(&kept).map(|(it, &kept)| it.bytes(kept..it.count())).collect();
     let mut by_loss = Vec::from_iter(0..products.len());
     by_loss.sort_by_key(|&index| lost[index]);
     let losing = &by_loss[by_loss.partition_point(|&index| lost[index] == 0)..];
     let little = losing.get(losing.len() * 3 / 4).map_or(0, |&large| lost[large] / LITTLE_LOSS);
-    let mut left = room;
+    let (mut whole, mut left) = (vec![0; products.len()], room);
     for index in by_loss.into_iter().filter(|&index| lost[index] <= little) {
         if let Some(rest) = left.checked_sub(products[index].total()) {
-            (most[index], left) = (0, rest);
+            (whole[index], left) = (all[index], rest);
         }
     }
-    let others = evenly(products, &most, left);
-    (0..products.len()).map(|index| if most[index] == 0 { products[index].count() } else { others[index] }).collect()
+    let others: Vec<usize> = all.iter().zip(&whole).map(|(all, whole)| all - whole).collect();
+    evenly(products, &others, left).into_iter().zip(whole).map(|(cut, whole)| cut + whole).collect()
 }
 
 /// The same, when all may keep the same bytes, but each no more than its `most` pieces.
