@@ -132,7 +132,7 @@ impl DeltaNet {
     pub const TAPS: usize = 4;
 
     /// A head's state is its matrix, with a row for each dimension of a key; and then for its query, its key and its
-    /// value, the last inputs of their convolution.
+    /// value, the last inputs of their convolution. Heads that share a key must have equal copies of the first two.
     pub const fn head_floats(size: usize) -> usize {
         size * (size + 3 * (Self::TAPS - 1))
     }

@@ -37,6 +37,8 @@ pub struct Probe {
     pub window: Option<(usize, usize)>,
     /// Adds a delta net with heads of this size.
     pub delta_size: Option<usize>,
+    /// Up to this many tokens at the end of each run are taken back after it.
+    pub tentative: usize,
     /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
     pub extras: bool,
 }
@@ -64,6 +66,7 @@ impl Default for Probe {
             activation: Activation::Silu,
             window: None,
             delta_size: None,
+            tentative: 0,
             extras: false,
         }
     }
@@ -157,7 +160,7 @@ impl Probe {
         let logits = backend.allocate(EXCHANGE, Tier::Ram, needs.exchange).and_then(|()| {
             let logits = (backend.writer().write(Place { slab: MAIN, offset: 0 }, &image.0))
                 .and_then(|()| backend.bind(graph.clone(), limits, placement))
-                .and_then(|()| run_steps(backend, &graph, &pages, steps, &mut directory));
+                .and_then(|()| run_steps(backend, &graph, &pages, steps, self.tentative, &mut directory));
             backend.release(EXCHANGE);
             logits
         });
@@ -220,14 +223,16 @@ fn run_steps(
     graph: &Graph,
     pages: &[Tables],
     steps: &[Step],
+    tentative: usize,
     directory: &mut Directory,
 ) -> Result<Vec<Vec<f32>>, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
-    let mut logits = vec![Vec::new(); pages.len()];
+    let (mut logits, mut lengths) = (vec![Vec::new(); pages.len()], vec![0; pages.len()]);
     for step in steps {
         let run = |&(sequence, tokens): &(usize, usize)| {
-            let start = logits[sequence].len() / vocabulary;
-            Run { start, tokens, outputs: tokens, tentative: 0, pages: &pages[sequence].0, state: &pages[sequence].1 }
+            let (start, tentative) = (lengths[sequence], tentative.min(tokens));
+            lengths[sequence] += tokens - tentative;
+            Run { start, tokens, outputs: tokens, tentative, pages: &pages[sequence].0, state: &pages[sequence].1 }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
         let inputs = backend.inputs(runs.iter().map(|run| run.tokens).sum());

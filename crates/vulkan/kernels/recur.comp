@@ -1,8 +1,8 @@
 #version 460
 // The mirror of `outcore_ops::scalar::recur`. A workgroup takes one head of one run.
 //
-// If each run has one token, one wave does the WHOLE. Otherwise only the matrices have to ADVANCE token by token. A
-// wave to PREPARE comes before that one, and a wave to FINISH after it, and in those z shares out the tokens.
+// One wave can do the WHOLE of one token. Of more, only the matrices have to ADVANCE token by token. A wave to PREPARE
+// comes before that one, and a wave to FINISH after it, and in those z shares out the tokens.
 
 #include "common.glsl"
 #include "math.glsl"
@@ -73,7 +73,7 @@ void prepare(uint first) {
     load_inputs(first);
     if (thread < count) Vec2sOut(prepared).at[prepared_rates(first + thread)] = find_rates(first + thread);
     EACH(token, TOKENS) if (token < count) FloatsOut(outputs).at[head_of(first + token) * HEAD_SIZE + channel] = convolved(VALUE, token);
-    if (head >= KV_HEADS) return;
+    if (head >= KV_HEADS) return;  // its query and key are those of an earlier head
     make_queries_and_keys();
     EACH(token, TOKENS) if (token < count) EACH(side, 2) {
         FloatsOut(prepared).at[4 * prepared_line(first + token, side) + in_parts(channel)] = own[side * TOKENS + token];
@@ -106,6 +106,6 @@ void main() {
     else if (ADVANCE) advance();
     else for (uint first = gl_WorkGroupID.z * TOKENS; first < token_count; first += gl_NumWorkGroups.z * TOKENS) {
         if (PREPARE) prepare(first);
-        else finish(first);
+        if (FINISH) finish(first);
     }
 }

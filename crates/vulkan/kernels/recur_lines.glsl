@@ -12,6 +12,8 @@ float inputs[3 * SPAN], own_gates[TOKENS], own_weight;
 float own[2 * TOKENS];  // queries and then keys; or results
 vec4 own_taps[3];
 
+// The recent inputs move along in place, so their loads and stores must keep their order.
+layout(buffer_reference, buffer_reference_align = 4) buffer Recent { float at[]; };
 uint recent_at(uint side, uint i) { return (HEAD_SIZE + side * RECENT + i) * HEAD_SIZE + channel; }
 
 // With the RECENT ones before them. Tokens past the end repeat the last.
@@ -22,14 +24,14 @@ void load_inputs(uint first) {
         EACH(i, SPAN) {
             uint at = first + i, token = first_token + min(at - RECENT, token_count - 1);
             if (at >= RECENT) inputs[side * SPAN + i] = Floats(mixed).at[token * (2 * KV_HEADS + HEADS) * HEAD_SIZE + column];
-            else inputs[side * SPAN + i] = is_fresh ? 0.0 : Floats(state).at[recent_at(side, at)];
+            else inputs[side * SPAN + i] = is_fresh ? 0.0 : Recent(state).at[recent_at(side, at)];
         }
     }
 }
 
 // Leaves the state's inputs as they are after the first of the loaded tokens.
 void store_recent() {
-    EACH(side, 3) EACH(i, RECENT) FloatsOut(state).at[recent_at(side, i)] = inputs[side * SPAN + 1 + i];
+    EACH(side, 3) EACH(i, RECENT) Recent(state).at[recent_at(side, i)] = inputs[side * SPAN + 1 + i];
 }
 
 void load_gates(uint first) {

@@ -1,11 +1,11 @@
 // A delta net's matrix, in registers. A column is summed in four parts, of the rows that are equal modulo 4, and a
 // thread holds one part. A workgroup takes the WHOLE matrix; or to ADVANCE on more cores, the quarter that z names.
 
-const uint COLUMNS = THREADS / 4, PART_FOURS = FOURS / 4, SHARED = WHOLE || ADVANCE ? TOKENS : 1;
-shared vec4 lines[SHARED * 2 * FOURS];  // each token's query and key, in parts
-shared vec2 rates[SHARED];
-// What each part gives for a key, and for a query. The first take two lines by turns, so that a token needs one barrier.
-shared float values[SHARED * COLUMNS], known[2 * THREADS], found[SHARED * THREADS];
+const uint COLUMNS = THREADS / 4, PART_FOURS = FOURS / 4, SHARED_TOKENS = WHOLE || ADVANCE ? TOKENS : 1;
+shared vec4 lines[SHARED_TOKENS * 2 * FOURS];  // each token's query and key, in parts
+shared vec2 rates[SHARED_TOKENS];
+// What each part gives for a key, and for a query. Tokens take the halves of `known` by turns, and so one barrier each.
+shared float values[SHARED_TOKENS * COLUMNS], known[2 * THREADS], found[SHARED_TOKENS * THREADS];
 
 vec4 cells[PART_FOURS];
 

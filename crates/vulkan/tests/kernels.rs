@@ -179,7 +179,7 @@ fn packed_weights_have_the_bits_of_raw_ones() {
     let routed = Probe { width: 160, experts: Some((3, 2)), kinds: vec![BlockType::BF16], ..dense.clone() };
     // So many tokens have a dense matrix unpacked before they use it.
     let expanded = Probe { width: 288, ..dense.clone() };
-    for (raw, steps) in [(dense, chunks(&[66, 1])), (routed, chunks(&[17, 3])), (expanded, chunks(&[256]))] {
+    for (raw, steps) in [(dense, chunks(&[66, 33, 1])), (routed, chunks(&[17, 3])), (expanded, chunks(&[256]))] {
         let packed = Probe { packed: true, ..raw.clone() };
         let expected = raw.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
         for mut gpu in gpus(PORTABLE) {
@@ -225,8 +225,9 @@ fn the_largest_heads() {
 
 #[test]
 fn delta_nets() {
-    for (size, steps) in [(32, ragged()), (128, chunks(&[1, 11, 1]))] {
-        let probe = Probe { width: 64, head_size: 16, delta_size: Some(size), ..probe(&[BlockType::Q8_0]) };
+    let drafts = chunks(&[19, 2, 3, 4, 1, 3]);
+    for (size, tentative, steps) in [(32, 0, ragged()), (128, 0, chunks(&[1, 19, 2, 1])), (96, 2, drafts)] {
+        let probe = Probe { width: 64, head_size: 16, delta_size: Some(size), tentative, ..probe(&[BlockType::Q8_0]) };
         check_portable(&probe, &steps, &[PORTABLE]);
     }
 }

@@ -132,6 +132,7 @@ impl Instance {
         let vram_type = types[memory_type(&memory_types, !0, Tier::Vram).unwrap_or(0)];
         let vram = heap_bytes(&vram_type);
         let host_type = memory_type(&memory_types, !0, Tier::Ram).map(|index| types[index]);
+        let software = properties.device_type == vk::PhysicalDeviceType::CPU;
         let mut description = Description {
             index,
             name: text(properties.device_name_as_c_str()),
@@ -152,9 +153,8 @@ impl Instance {
                 shared_bytes: limits.max_compute_shared_memory_size as usize,
                 max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
                     as usize,
-                software: properties.device_type == vk::PhysicalDeviceType::CPU,
-                has_many_registers: properties.vendor_id == NVIDIA
-                    || properties.device_type == vk::PhysicalDeviceType::CPU,
+                software,
+                has_many_registers: software || properties.vendor_id == NVIDIA,
                 units: None,
             },
             memory_types,

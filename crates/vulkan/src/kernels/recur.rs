@@ -1,4 +1,4 @@
-//! Delta nets: one wave if each run has one token, and otherwise three.
+//! Delta nets: one wave if each run has one token and a workgroup can hold a head, and otherwise three.
 
 use outcore_ops::{DeltaNet, Value};
 
@@ -8,6 +8,17 @@ use crate::program::Form;
 /// The tokens that a workgroup takes at once, outside the recurrence and in it.
 const TILE: usize = 8;
 const ADVANCING_TILE: usize = 16;
+/// The threads that share a column of a head's matrix.
+const PARTS: usize = 4;
+
+/// As `recur.comp` numbers them.
+#[derive(Clone, Copy)]
+enum Phase {
+    Whole,
+    Prepare,
+    Advance,
+    Finish,
+}
 
 impl Step<'_> {
     pub(super) fn recur(&self, net: &DeltaNet, result: Value, waves: &mut Waves) {
@@ -27,24 +38,20 @@ impl Step<'_> {
             &[epsilon, query_gain, key_gain, norm.epsilon, norm.gain, 1.0 / size as f32],
             &[&inputs[..], &vectors, &[self.scratch(self.program.tables.state)], &own].concat(),
         );
-        let dispatch = |stage, threads, tile, depth, work| Dispatch {
-            kernel: kernel.clone().with([
-                (Setting::Stages, stage),
-                (Setting::Threads, threads),
-                (Setting::Tokens, tile),
-            ]),
-            groups: [value_heads, tables.runs, depth],
-            arguments: arguments.clone(),
-            work,
-        };
         // Few workgroups take their tokens one after another, so a multiply-add counts for many.
         let work = (64 * self.shape.tokens * value_heads * size * size) as u64;
-        if self.shape.tokens == tables.runs && 4 * size <= self.hardware.max_threads {
-            return waves.push(Wave::of("recur", dispatch(0, 4 * size, 1, 1, work)));
-        }
         let tiles = self.shape.tokens.div_ceil(TILE * tables.runs);
-        waves.push(Wave::of("prepare recur", dispatch(1, size, TILE, tiles, 0)));
-        waves.push(Wave::of("recur", dispatch(2, size, ADVANCING_TILE, 4, work)));
-        waves.push(Wave::of("finish recur", dispatch(3, size, TILE, tiles, 0)));
+        let is_whole = self.shape.tokens == tables.runs && PARTS * size <= self.hardware.max_threads;
+        for &phase in if is_whole { &[Phase::Whole][..] } else { &[Phase::Prepare, Phase::Advance, Phase::Finish] } {
+            let (name, threads, tile, depth, work) = match phase {
+                Phase::Whole => ("recur", PARTS * size, 1, 1, work),
+                Phase::Prepare => ("prepare recur", size, TILE, tiles, 0),
+                Phase::Advance => ("recur", size, ADVANCING_TILE, PARTS, work),
+                Phase::Finish => ("finish recur", size, TILE, tiles, 0),
+            };
+            let settings = [(Setting::Stages, phase as usize), (Setting::Threads, threads), (Setting::Tokens, tile)];
+            let (kernel, groups) = (kernel.clone().with(settings), [value_heads, tables.runs, depth]);
+            waves.push(Wave::of(name, Dispatch { kernel, groups, arguments: arguments.clone(), work }));
+        }
     }
 }
