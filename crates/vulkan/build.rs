@@ -19,6 +19,10 @@ impl IncludeHandler for Includes {
 }
 
 fn compile(name: &str, defines: &str) -> Vec<u8> {
+    // Clippy runs no kernel.
+    if cfg!(clippy) {
+        return Vec::new();
+    }
     let text = fs::read_to_string(format!("kernels/{name}.comp")).unwrap();
     let (version, body) = text.split_once('\n').unwrap();
     let include = "#extension GL_GOOGLE_include_directive : require";

@@ -13,7 +13,7 @@ def test_the_budget_is_what_is_free_less_the_headroom(rig):
 
     rig.set_card(1024)
     rig.card.taken = 200 * MIB
-    card, steps = ["--device", "vulkan:0"], ["--pp", 16, "--warm", 1, "--tg", 4]
+    card, steps = ["--device", "vulkan:0", "--gpu-features", "half-conversion"], ["--pp", 16, "--warm", 1, "--tg", 4]
     assert ask("plan", *card)["budget_bytes"]["vram"] == 56 * MIB
     assert ask("plan", *card, "--headroom", "800m")["budget_bytes"]["vram"] == 24 * MIB
     rig.card.peak = 0

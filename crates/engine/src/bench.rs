@@ -39,12 +39,25 @@ pub struct Bench {
     pub tokens: Option<Vec<u32>>,
     /// Times each kernel, which slows the steps.
     pub profile: bool,
+    /// Runs untimed chunks first, so that the prompt's time is not that of compiling its kernels.
+    pub rehearse: bool,
 }
 
 impl Default for Bench {
     fn default() -> Self {
-        let (shared, shared_reads) = (false, true);
-        Self { pp: 512, warm: 4, tg: 128, depth: 0, step_tokens: 1, shared, shared_reads, tokens: None, profile: false }
+        let (shared, shared_reads, profile, rehearse) = (false, true, false, true);
+        Self {
+            pp: 512,
+            warm: 4,
+            tg: 128,
+            depth: 0,
+            step_tokens: 1,
+            shared,
+            shared_reads,
+            tokens: None,
+            profile,
+            rehearse,
+        }
     }
 }
 
@@ -117,7 +130,7 @@ impl Bench {
 
         let ([common, each], prompts) = (self.pages(), if self.shared { 1 } else { sequences });
         let state = track.executor.setup.model.graph.state;
-        for tokens in [SMALL_CHUNK, track.executor.setup.plan.ubatch] {
+        for tokens in [SMALL_CHUNK, track.executor.setup.plan.ubatch].into_iter().filter(|_| self.rehearse) {
             lanes[0].pages.restart(&mut track.executor.context.pool, state, self.positions())?;
             track.feed(&mut lanes[..1], tokens.min(self.pp), 1)?;
             (lanes[0].fed, lanes[0].digest) = Default::default();

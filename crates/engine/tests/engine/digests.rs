@@ -108,10 +108,11 @@ fn exact_gives_one_digest_on_the_cpu() {
 
 #[test]
 fn exact_gives_one_digest_on_lavapipe() {
-    exact_gives_one_digest(&lavapipe(), |model| {
-        let resident = Options { vram: Some(Bytes::mib(1024)), threads: Some(1), ..lavapipe() };
+    let gpu = || Options { gpu_features: Features::ALL, ..lavapipe() };
+    exact_gives_one_digest(&gpu(), |model| {
+        let resident = Options { vram: Some(Bytes::mib(1024)), threads: Some(1), ..gpu() };
         let least = Setup::new(model, &resident).unwrap().plan().minimum_bytes.vram;
-        vec![resident, half_resident(model, lavapipe()), Options { vram: Some(least), ..lavapipe() }]
+        vec![resident, half_resident(model, gpu()), Options { vram: Some(least), ..gpu() }]
     });
 }
 

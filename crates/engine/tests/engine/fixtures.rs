@@ -6,8 +6,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use outcore::{
-    Account, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Generation, Model, Notice, Options, Plan, Rates,
-    Request, Sampling, SequenceId, Setup, Tier,
+    Account, Bench, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Features, Generation, Model, Notice, Options,
+    Plan, Rates, Request, Sampling, SequenceId, Setup, Tier,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -86,14 +86,21 @@ pub fn held(plan: &Plan, tier: Tier, accounts: &[Account]) -> Bytes {
     entries.map(|entry| entry.bytes).sum()
 }
 
+/// Tests on lavapipe start from these too. Integer matrix units change no bit, and take it longest to compile.
 pub fn cpu() -> Options {
-    Options { device: Device::Cpu, rates: Some(SERVER), draft: Draft::Off, skip_self_check: true, ..Options::default() }
+    let (rates, gpu_features) = (Some(SERVER), Features { integer_matrices: false, ..Features::ALL });
+    Options { device: Device::Cpu, rates, gpu_features, draft: Draft::Off, skip_self_check: true, ..Options::default() }
 }
 
 pub fn lavapipe() -> Options {
     let devices = outcore_vulkan::devices().expect("tools/test sets up lavapipe");
     let software = devices.iter().find(|device| device.kind == DeviceKind::Software).expect("lavapipe is installed");
     Options { device: Device::Vulkan(software.index), ..cpu() }
+}
+
+/// A benchmark that is run for its bits alone.
+pub fn untimed() -> Bench {
+    Bench { warm: 0, rehearse: false, ..Bench::default() }
 }
 
 /// Loads a model, whose self-check, if it has one, must pass with every feature that was allowed.

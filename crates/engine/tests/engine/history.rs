@@ -11,7 +11,7 @@ use crate::fixtures::*;
 
 /// Chunks that are too large to split, a small one that is split, and then decoding.
 fn deep() -> Bench {
-    Bench { depth: 2100, pp: 81, warm: 0, tg: 3, ..Bench::default() }
+    Bench { depth: 2100, pp: 81, tg: 3, ..untimed() }
 }
 
 fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
@@ -70,7 +70,7 @@ fn history_in_vram_in_ram_and_on_disk() {
 #[test]
 fn a_long_chunk_goes_on_from_window_to_window() {
     let model = open(&tiny("llama"));
-    let bench = Bench { depth: 6000, pp: 1030, warm: 0, tg: 0, profile: true, ..Bench::default() };
+    let bench = Bench { depth: 6000, pp: 1030, tg: 0, profile: true, ..untimed() };
     let base = Options { ubatch: Some(1030), cpu_share: false, ..lavapipe() };
     let in_small_chunks = Options { vram: Some(Bytes::mib(1024)), ubatch: Some(515), ..base.clone() };
     let found = report(&model, &bench, &partly_resident(&model, &bench, &base));
@@ -102,7 +102,7 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
 #[test]
 fn a_shared_prefix_is_read_together_and_folded_in_rounds() {
     let model = open(&tiny("llama"));
-    let bench = Bench { depth: 13_000, pp: 21, warm: 0, tg: 2, shared: true, profile: true, ..Bench::default() };
+    let bench = Bench { depth: 13_000, pp: 21, tg: 2, shared: true, profile: true, ..untimed() };
     let apart = Bench { shared_reads: false, ..bench.clone() };
     let base = Options { parallel: 24, ubatch: Some(24), numerics: Numerics::Portable, cpu_share: false, ..cpu() };
     let expected = report(&model, &apart, &base).logits_digest;

@@ -14,7 +14,7 @@ const DESKTOP: Rates = Rates { link: Some(12e9), cpu: Some(45e9), together: Some
 
 /// Two chunks that borrow VRAM, the rest of the prompt in a small step, and steps of `step_tokens`.
 fn bench(step_tokens: usize) -> Bench {
-    Bench { pp: 170, warm: 0, tg: 12 / step_tokens, step_tokens, ..Bench::default() }
+    Bench { pp: 170, tg: 12 / step_tokens, step_tokens, ..untimed() }
 }
 
 fn setup(model: &Model, options: &Options, step_tokens: usize) -> Setup {

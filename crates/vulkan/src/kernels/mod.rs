@@ -243,9 +243,8 @@ impl Step<'_> {
 
     /// The build of a shader that suits the device.
     fn kernel(&self, shader: Shader, threads: usize) -> Kernel {
-        // A software driver takes seconds to compile an unrolled tile, and minutes if it is on matrix units.
-        let rolled = self.hardware.software && !matches!(shader, Shader::Matvec | Shader::MatvecFloats);
-        let build = bits(&[self.features.integer_dot, rolled]);
+        // A software driver takes seconds to compile unrolled loops, and minutes if they are on matrix units.
+        let build = bits(&[self.features.integer_dot, self.hardware.software]);
         let settings = [(Setting::Threads, threads), (Setting::HardwareHalf, self.features.half_conversion.into())];
         Kernel { shader, build, settings: BTreeMap::new() }.with(settings)
     }
