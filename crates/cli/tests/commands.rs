@@ -194,7 +194,8 @@ fn ctrl_c_ends_a_run_with_130() {
 
 #[test]
 fn doctor_works_with_a_driver_and_without() {
-    let found = json(with_input(&mut outcore(TINY.as_ref(), &["doctor", "--json"]), ""));
+    let args = ["doctor", "--json", "--gpu-features", "half-conversion"];
+    let found = json(with_input(&mut outcore(TINY.as_ref(), &args), ""));
     assert_eq!(found["cpu"]["health"]["works"], true);
     assert_eq!(found["gpus"][0]["kind"], "software", "{found}");
     assert_eq!(found["gpus"][0]["health"]["works"], true, "{found}");
