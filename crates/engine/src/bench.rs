@@ -39,7 +39,8 @@ pub struct Bench {
     pub tokens: Option<Vec<u32>>,
     /// Times each kernel, which slows the steps.
     pub profile: bool,
-    /// Runs untimed chunks first, so that the prompt's time is not that of compiling its kernels.
+    /// For tests, which turn it off: untimed chunks first, so that the prompt's time is not that of compiling kernels.
+    #[doc(hidden)]
     pub rehearse: bool,
 }
 

@@ -50,7 +50,9 @@ impl Terms {
     ) -> Result<Self, Error> {
         let (budgets, ram_withheld) = budgets(options, processor.card(), system::ram(), notices)?;
         let expected = options.expected_tokens;
-        let (rates, backed, first, drafter, guest) = Default::default();
+        // Only tuning gives the CPU a share.
+        let rates = Rates { cpu: None, ..options.rates.unwrap_or_default() };
+        let (backed, first, drafter, guest) = Default::default();
         Ok(Self { budgets, rates, ram_withheld, expected, backed, outputs, first, drafter, guest })
     }
 

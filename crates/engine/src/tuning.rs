@@ -42,10 +42,9 @@ impl Setup {
         Ok(())
     }
 
-    /// Whether the plan, or the number of threads, depends on the machine's rates. Given ones serve later plans too.
+    /// Whether the plan, or the number of threads, depends on the machine's rates.
     pub(crate) fn needs_rates(&self) -> bool {
         match self.processor {
-            _ if self.options.rates.is_some() => true,
             Processor::Cpu { .. } if self.options.thread_counts().len() > 1 => true,
             _ => self.plan.layout.is_elastic(),
         }
