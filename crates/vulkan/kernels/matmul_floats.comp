@@ -53,7 +53,7 @@ void main() {
         [[dont_unroll]] for (uint block = first; block < min(first + 8, BLOCKS); block++) {
             share(block);
             barrier();
-            fetch(min(block + 1, BLOCKS - 1));
+            if (block + 1 < BLOCKS) fetch(block + 1);
             EACH(at, OUTPUTS) sum[at] = 0.0;
             EACH(k, BLOCK) {
                 vec4 left[DOWN / 4], right[ACROSS / 4];
