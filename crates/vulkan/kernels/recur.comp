@@ -27,12 +27,12 @@ ARGUMENTS(
     Address decay_rates;
     Address norm_weight;
     Address runs;      // for each: its first token, their count, its first position, and how many it keeps; and then its pages
-    Address prepared;  // for each token: its queries and keys, in parts; and then a four for each head, with its rates
+    Address prepared;  // for each token: its queries and keys, in parts; and then each head's two rates
     Address outputs;   // which hold the values until they hold the results
 )
 
 const uint FOURS = HEAD_SIZE / 4, RECENT = 3, QUERY = 0, KEY = 1, VALUE = 2;
-const uint PREPARED_RATES = 2 * KV_HEADS * FOURS, PREPARED_FOURS = PREPARED_RATES + HEADS;
+const uint PREPARED_RATES = 2 * KV_HEADS * FOURS, PREPARED_FOURS = PREPARED_RATES + (HEADS + 1) / 2;
 
 uint thread, channel, head, first_token, token_count, kept_tokens;
 bool is_fresh;
@@ -41,7 +41,7 @@ Address state;
 // Here tokens count from the run's first.
 uint head_of(uint token) { return (first_token + token) * HEADS + head; }
 uint prepared_line(uint token, uint side) { return (first_token + token) * PREPARED_FOURS + (side * KV_HEADS + head % KV_HEADS) * FOURS; }
-uint prepared_rates(uint token) { return 2 * ((first_token + token) * PREPARED_FOURS + PREPARED_RATES + head); }
+uint prepared_rates(uint token) { return 2 * ((first_token + token) * PREPARED_FOURS + PREPARED_RATES) + head; }
 
 #include "recur_lines.glsl"
 #include "recur_matrix.glsl"

@@ -183,7 +183,9 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
             graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
         }
         (Form::Queries, _) => rows * shape.width * 2,
-        (Form::Prepared, Op::Recur(net)) => rows * (2 * net.key_heads * net.size + 4 * net.value_heads) * 4,
+        (Form::Prepared, Op::Recur(net)) => {
+            rows * (2 * (net.key_heads * net.size + net.value_heads)).next_multiple_of(4) * 4
+        }
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
         (Form::Bays, Op::Attend(layer)) => {
