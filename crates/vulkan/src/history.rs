@@ -74,7 +74,9 @@ pub struct Planner {
 struct Course<'a> {
     runs: &'a [Run<'a>],
     sharing: Sharing,
-    item_tokens: usize,
+    kernel: ItemKernel,
+    /// The query heads to a KV head.
+    sharers: usize,
     /// The segments in a round, if the step is split.
     round: Option<usize>,
     /// The most segments in one of its items.
@@ -95,8 +97,8 @@ impl Planner {
         assert!(runs.iter().all(|run| run.start + run.tokens <= limits.context));
 
         let sharers = graph.full_attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let (mut course, kernel) = self.course(runs, sharers, false);
-        let Course { item_tokens, round, .. } = course;
+        let mut course = self.course(runs, sharers, false);
+        let Course { kernel, round, .. } = course;
 
         let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
         let is_far = |page: Page| page.place().is_none_or(|place| !self.works_in_ram && slabs.is_in_ram(place));
@@ -109,7 +111,7 @@ impl Planner {
         }
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let in_round = |segments: usize| segments.min(round.unwrap_or(0));
-        let units = (sum(&|run| run.tokens * in_round(run.segments())) / item_tokens).max(in_round(longest));
+        let units = (sum(&|run| run.tokens * in_round(run.segments())) / kernel.tokens(sharers)).max(in_round(longest));
         let kv = graph.full_attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
         course.span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
         let any_far = far_pages > 0 && graph.layer_page_bytes() > 0;
@@ -121,7 +123,7 @@ impl Planner {
         // about 6% more from the link, which outweighs its waves where most pages are far and the CPU takes none.
         let in_place = round.is_some()
             && (2 * far_pages <= course.first_pages[runs.len()] || course.by_cpu.iter().flatten().any(|&it| it))
-            && course.most_readers() * sharers <= kernel.rows
+            && most_readers(&course.sharing, runs) * sharers <= kernel.rows
             && graph.full_attentions().all(|it| it.format().is_plain());
         let stages = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
@@ -154,28 +156,25 @@ impl Planner {
         }
     }
 
-    /// Decides whether history is split, for layers with so many query heads to a KV head. Returns their kernel too.
-    fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> (Course<'a>, ItemKernel) {
+    /// Decides whether history is split, for layers with so many query heads to a KV head.
+    fn course<'a>(&self, runs: &'a [Run<'a>], sharers: usize, masks: bool) -> Course<'a> {
         let (sharing, mut first_pages) = (Sharing::of(runs, self.shares_reads && !masks), vec![0]);
         runs.iter().for_each(|run| {
             first_pages.push(first_pages[first_pages.len() - 1] + (run.start + run.tokens).div_ceil(PAGE))
         });
-        let mut course =
-            Course { runs, sharing, item_tokens: 1, round: None, span: 1, masks, by_cpu: Vec::new(), first_pages };
-        let (readers, shared) = (course.most_readers(), !course.sharing.is_none());
+        let (readers, shared) = (most_readers(&sharing, runs), !sharing.is_none());
         let (kernel, splits) = self.kernels[usize::from(masks)].choose(runs, sharers, readers, shared);
-        course.item_tokens = kernel.tokens(sharers);
         let splits = splits && kernel.reads(runs, sharers) <= item_room(self.limits);
         let slots = result_slots(self.limits);
-        course.round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
-        (course, kernel)
+        let round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
+        Course { runs, sharing, kernel, sharers, round, span: 1, masks, by_cpu: Vec::new(), first_pages }
     }
 
     /// Writes the items of layers with a window.
     fn tour(&self, graph: &Graph, runs: &[Run], items: &mut [[u32; 4]]) -> Tour {
         let layers = graph.attentions().filter(|layer| layer.ring.is_some());
         let sharers = layers.map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let ((course, kernel), mut table) = (self.course(runs, sharers, true), Table { entries: items, end: 0 });
+        let (course, mut table) = (self.course(runs, sharers, true), Table { entries: items, end: 0 });
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let items = match course.round {
             Some(_) => table.add(course.split_items(0..longest).into_iter(), [0; 4]),
@@ -183,7 +182,10 @@ impl Planner {
         };
         let pass =
             Pass { segments: 0..longest.next_power_of_two(), items, stages: false, supplied: false, helped: None };
-        Tour { walk: Walk { kernel, split: course.round.map(|_| 1), passes: vec![pass] }, slots: course.slots() }
+        Tour {
+            walk: Walk { kernel: course.kernel, split: course.round.map(|_| 1), passes: vec![pass] },
+            slots: course.slots(),
+        }
     }
 
     /// Passes take the two bays by turns.
@@ -243,6 +245,11 @@ impl Planner {
     }
 }
 
+/// The most tokens that read a segment together.
+fn most_readers(sharing: &Sharing, runs: &[Run]) -> usize {
+    sharing.readers(runs, 0).map(|readers| readers.tokens.len()).max().unwrap_or(0)
+}
+
 /// The segments in a round, such that the results fit in `slots`. One round for all has the same length in each step.
 fn round(runs: &[Run], slots: usize) -> Option<usize> {
     let fits = |each: usize| runs.iter().map(|run| run.tokens * run.segments().min(each)).sum::<usize>() <= slots;
@@ -273,11 +280,6 @@ impl<T: Copy> Table<'_, T> {
 }
 
 impl Course<'_> {
-    /// The most tokens that read a segment together.
-    fn most_readers(&self) -> usize {
-        self.sharing.readers(self.runs, 0).map(|readers| readers.tokens.len()).max().unwrap_or(0)
-    }
-
     /// Each token's first slot of results.
     fn slots(&self) -> Vec<usize> {
         let mut next = 0;
@@ -317,8 +319,9 @@ impl Course<'_> {
         segments: Range<usize>,
         position: impl Fn(usize) -> usize,
     ) -> impl Iterator<Item = [u32; 4]> {
-        (0..tokens.len()).step_by(self.item_tokens).rev().filter_map(move |first| {
-            let count = self.item_tokens.min(tokens.len() - first);
+        let item_tokens = self.kernel.tokens(self.sharers);
+        (0..tokens.len()).step_by(item_tokens).rev().filter_map(move |first| {
+            let count = item_tokens.min(tokens.len() - first);
             let item = [
                 (tokens.start + first) | count << 24,
                 position(first),
