@@ -9,7 +9,9 @@ TINY = ROOT / "target/test-data/tiny/qwen3moe"
 
 def test_the_budget_is_what_is_free_less_the_headroom(rig):
     def ask(command, *flags):
-        return json.loads(rig.outcore(command, TINY, "--json", "--numerics", "portable", *flags).stdout)
+        # With more RAM, it would measure the software driver's link for longer.
+        done = rig.outcore(command, TINY, "--json", "--numerics", "portable", "--ram", "500m", *flags)
+        return json.loads(done.stdout)
 
     rig.set_card(1024)
     rig.card.taken = 200 * MIB

@@ -14,11 +14,11 @@ const DESKTOP: Rates = Rates { link: Some(12e9), cpu: Some(45e9), together: Some
 
 /// Two chunks that borrow VRAM, the rest of the prompt in a small step, and steps of `step_tokens`.
 fn bench(step_tokens: usize) -> Bench {
-    Bench { pp: 170, tg: 12 / step_tokens, step_tokens, ..untimed() }
+    Bench { pp: 140, tg: 12 / step_tokens, step_tokens, ..untimed() }
 }
 
 fn setup(model: &Model, options: &Options, step_tokens: usize) -> Setup {
-    bench(step_tokens).setup(model, &Options { ubatch: Some(80), ..options.clone() }).unwrap()
+    bench(step_tokens).setup(model, &Options { ubatch: Some(65), ..options.clone() }).unwrap()
 }
 
 fn plan(model: &Model, options: &Options) -> Plan {
