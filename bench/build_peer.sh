@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the peer, the llama-cpp-python package with CUDA, for an H100. It needs no GPU.
+# Builds the peer, the llama-cpp-python package with CUDA, for an H100 or H200. It needs no GPU.
 #   build_peer.sh OUT.tar.xz        45 minutes on 2 cores: run it in the background, and keep the file (26 MB)
 # On the GPU machine, unpack it, put that folder on PYTHONPATH, and add CUDA's lib64 to LD_LIBRARY_PATH.
 set -euo pipefail

@@ -10,7 +10,7 @@ from typing import Any
 
 from synth_model import EXPERTS_USED, SHAPES, tensors
 
-# Operations a second that an H100's matrix units are rated for, without sparsity.
+# Operations a second that the matrix units of an H100 or H200 are rated for, without sparsity.
 INT8_RATE, F16_RATE = 1979e12, 989e12
 COLUMNS = ["Workload", "`--vram`, GiB", "Decode", "Of its limit", "llama.cpp", "Prefill", "Of its limit", "llama.cpp"]
 
@@ -32,6 +32,10 @@ def rate(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def share(part: float) -> str:
+    return f"{part:.0%}" if part >= 0.01 else f"{part:.1%}"
+
+
 def main() -> None:
     workloads = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text())
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
@@ -41,7 +45,7 @@ def main() -> None:
         work, ours, peer = workloads[row["workload"]], row["outcore"], row.get("peer", {})
         cells = [f"`{row['workload']}`", str(work["vram_gib"])]
         for key, limit in [("decode_tok_s", ours["limit_tok_s"]), ("prefill_tok_s", prefill_limit(work))]:
-            cells += [rate(ours[key]), f"{ours[key] / limit:.0%}", rate(peer.get(key))]
+            cells += [rate(ours[key]), share(ours[key] / limit), rate(peer.get(key))]
         print(f"| {' | '.join(cells)} |".replace("|  |", "| |"))
 
 
