@@ -43,7 +43,7 @@ def main() -> None:
     for index, row in enumerate(rows):
         work, y = workloads[row["Workload"]], TOP + index * ROW
         place = "all in VRAM" if row["Workload"].endswith("-resident") else f"in {work['vram_gib']} GiB of VRAM"
-        context = f"{work['steps']['pp'] // 1024}K of context"
+        context = f"{(work['steps'].get('depth', 0) + work['steps']['pp']) // 1024}K of context"
         parts += [text(12, y + 12, models[work["model"]]), text(12, y + 29, f"{place}, {context}", ' fill="#59636e"')]
         rates = {OURS: row["Decode"], THEIRS: row["llama.cpp"]}
         scale = (WIDTH - LABELS - 56) / max(map(float, rates.values()))
