@@ -36,6 +36,7 @@ pub fn hold(
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(anyhow!("cannot read from the terminal: {error}\n  give -p TEXT or -f FILE")),
         };
+        session.interrupt.clear();
         match line.trim() {
             "" => {}
             EXIT => return Ok(()),
