@@ -14,10 +14,12 @@ pub enum Method {
     #[default]
     Threads,
     Units(Units),
-    /// It is about twice as fast when its many rows are full, and cannot split history.
+    /// With heads of 128, it is about twice as fast when its many rows are full. It cannot split history.
     Tiles {
         units: Units,
         step: usize,
+        /// The subgroups that share each row.
+        team: usize,
     },
 }
 
@@ -98,8 +100,9 @@ fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
 
 /// That of attention_tiles.comp, if heads of this size fit its registers and its shared memory.
 fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<ItemKernel> {
-    let rows = 8 * units.m;
-    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (80 + 12) + 64 <= hardware.shared_bytes;
-    let method = Method::Tiles { units, step: [4, 2].into_iter().find(fits)? };
-    (head_size <= 128 && (units.m..=4 * units.m).contains(&units.lanes)).then_some(ItemKernel { method, rows })
+    let team = head_size.div_ceil(128).max(1);
+    let (largest_team, rows) = (if hardware.has_many_registers { 2 } else { 1 }, 8 / team * units.m);
+    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (80 * team + 12) + 64 <= hardware.shared_bytes;
+    let method = Method::Tiles { units, step: [4, 2].into_iter().find(fits)?, team };
+    (team <= largest_team && (units.m..=4 * units.m).contains(&units.lanes)).then_some(ItemKernel { method, rows })
 }

@@ -149,7 +149,7 @@ fn long_and_ragged_attention() {
 #[test]
 fn attention_on_float_units_is_the_same_for_every_cut() {
     let alone = vec![vec![(0, 127)], vec![(0, 2)], vec![(0, 135)], vec![(1, 4)], vec![(2, 18)]];
-    for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256)] {
+    for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256), (8, 1, 176)] {
         let probe = Probe { width: 64, query_heads, kv_heads, head_size, ..probe(&[BlockType::F32]) };
         check_exact(&probe, &[ragged(), alone.clone()]);
     }
@@ -158,7 +158,7 @@ fn attention_on_float_units_is_the_same_for_every_cut() {
 #[test]
 fn quantized_histories() {
     use KvType::{F16, Q4_0, Q8_0};
-    for (kv_types, head_size) in [([Q8_0, Q4_0], 96), ([Q4_0, F16], 32), ([F16, Q8_0], 128)] {
+    for (kv_types, head_size) in [([Q8_0, Q4_0], 160), ([Q4_0, F16], 32), ([F16, Q8_0], 128)] {
         let probe = Probe { width: 64, head_size, kv_types, ..probe(&[BlockType::F32]) };
         check_portable(&probe, &chunks(&[130, 1]), &[PORTABLE, Features::NONE]);
         check_exact(&probe, &[chunks(&[131]), chunks(&[100, 30, 1])]);

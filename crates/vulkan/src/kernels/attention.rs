@@ -113,10 +113,13 @@ impl Step<'_> {
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
         let ItemKernel { method, rows } = shape.kernel;
-        let on_units = |shader, units: Units| self.kernel(shader, 8 * units.lanes).on(units, units.float_k);
+        let on_units = |shader, subgroups: usize, units: Units| {
+            self.kernel(shader, subgroups * units.lanes).on(units, units.float_k)
+        };
         let kernel = match method {
-            Method::Tiles { units, step } => on_units(Shader::AttentionTiles, units).with([(Setting::Step, step)]),
-            Method::Units(units) => on_units(Shader::AttentionUnits, units),
+            Method::Tiles { units, step, team } => on_units(Shader::AttentionTiles, team * rows / units.m, units)
+                .with([(Setting::Step, step), (Setting::Across, team)]),
+            Method::Units(units) => on_units(Shader::AttentionUnits, 8, units),
             Method::Threads => {
                 let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
