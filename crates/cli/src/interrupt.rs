@@ -42,6 +42,11 @@ impl Interrupt {
         if self.0.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
+    /// For a signal that came after the work's last check.
+    pub fn as_error(&self) -> Result<(), outcore::Error> {
+        if self.check().is_break() { Err(outcore::Error::Interrupted) } else { Ok(()) }
+    }
+
     pub fn clear(&self) {
         self.0.store(false, Ordering::Relaxed);
     }

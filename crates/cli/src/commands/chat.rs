@@ -47,6 +47,8 @@ pub fn hold(
                     Some(answer) => messages.push(Message::new("assistant", answer)),
                     None => drop(messages.pop()),
                 }
+                // At a dumb terminal's prompt, the next Ctrl-C would count as the second.
+                session.interrupt.clear();
             }
         }
     }

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use outcore::{ChatTemplate, Conversation, Grammar, Message, Options, Prompt, Request, Setup, Stop};
+use outcore::{ChatTemplate, Conversation, Grammar, Message, Options, Prompt, Request, Setup};
 use serde_json::{Value, json};
 
 use super::chat;
@@ -116,9 +116,7 @@ pub fn execute(args: Args) -> Result<()> {
 fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json: bool) -> Result<()> {
     let (ids, echo) = (prompt.ids.clone(), if as_json { Echo::Off } else { Echo::On });
     let Reply { text, reasoning, generation } = session.answer(prompt, request, echo)?;
-    if generation.stop == Stop::Cancelled {
-        return Err(outcore::Error::Interrupted.into());
-    }
+    session.interrupt.as_error()?;
     if as_json {
         terminal::print_line(json!({
             "text": text,
@@ -182,5 +180,26 @@ impl Args {
         }
         ensure!(!text.is_empty(), "the prompt is empty\n  give -p TEXT or -f FILE, or run in a terminal to chat");
         Ok(Input::Messages([self.opening(), vec![Message::new("user", text)]].concat()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore::{Device, Error, Model};
+    use signal_hook::consts::SIGINT;
+    use signal_hook::low_level::raise;
+
+    use super::*;
+
+    #[test]
+    fn ctrl_c_between_the_load_and_the_answer_counts_even_if_one_step_ends_it() {
+        let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/qwen3");
+        let (model, options) =
+            (Model::open(tiny.as_ref()).unwrap(), Options { device: Device::Cpu, ..Options::default() });
+        let session = Session::load(Setup::new(&model, &options).unwrap()).unwrap();
+        let request = Request { max_tokens: Some(1), ..Request::new(Vec::new()) };
+        raise(SIGINT).unwrap();
+        let error = answer_once(session, Prompt::raw(vec![1, 2, 3], None), &request, true).unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(Error::Interrupted)), "{error}");
     }
 }

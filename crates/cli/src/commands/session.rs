@@ -91,6 +91,7 @@ impl Session {
         let mut engine = load(setup, &interrupt)?;
         let sequence = engine.sequence()?;
         engine.set_adapter(sequence, (engine.adapters() > 0).then_some(0))?;
+        interrupt.as_error()?;
         Ok(Self { sequence, engine, interrupt })
     }
 
@@ -138,29 +139,4 @@ fn speeds(prompt_tokens: usize, generation: &Generation) -> String {
     let writing = rate(written.saturating_sub(1), generation.decode_time);
     let reused = if read < prompt_tokens { format!("reused {}, ", generation.cached_tokens) } else { String::new() };
     format!("[{reused}read {read} tokens{}, wrote {written}{writing}]", rate(read, generation.prefill_time))
-}
-
-#[cfg(test)]
-mod tests {
-    use outcore::{Device, Options};
-    use signal_hook::consts::SIGINT;
-    use signal_hook::low_level::raise;
-
-    use super::*;
-
-    #[test]
-    fn ctrl_c_between_the_load_and_the_answer_stops_it_until_cleared() {
-        let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/qwen3");
-        let model = Model::open(tiny.as_ref()).unwrap();
-        let options = Options { device: Device::Cpu, ..Options::default() };
-        let mut session = Session::load(Setup::new(&model, &options).unwrap()).unwrap();
-        let request = Request { max_tokens: Some(8), ignore_eos: true, ..Request::new(Vec::new()) };
-        let answer = |session: &mut Session| {
-            session.answer(Prompt::raw(vec![1, 2, 3], None), &request, Echo::Off).unwrap().generation
-        };
-        raise(SIGINT).unwrap();
-        assert_eq!(answer(&mut session).stop, Stop::Cancelled);
-        session.interrupt.clear();
-        assert_eq!(answer(&mut session).tokens.len(), 8);
-    }
 }

@@ -63,11 +63,16 @@ pub fn write_quantized(
             }
             file.write(&bytes)?;
             done += bytes.len() as u64;
-            if progress(done, total).is_break() {
+            if done < total && progress(done, total).is_break() {
                 return Err(Error::Interrupted);
             }
         }
         file.pad(written_bytes(tensor, kind))?;
+    }
+    // This can be long, so the last chance to stop comes after it.
+    file.sync()?;
+    if progress(done, total).is_break() {
+        return Err(Error::Interrupted);
     }
     file.finish().map(|()| others)
 }
@@ -196,9 +201,12 @@ impl<'a> PartialFile<'a> {
         self.write(&[0; DEFAULT_ALIGNMENT][..written.next_multiple_of(DEFAULT_ALIGNMENT) - written])
     }
 
+    fn sync(&self) -> Result<(), Error> {
+        self.file.sync_all().map_err(Error::write(self.destination))
+    }
+
     fn finish(self) -> Result<(), Error> {
-        let renamed = self.file.sync_all().and_then(|()| fs::rename(&self.path, self.destination));
-        renamed.map_err(Error::write(self.destination))
+        fs::rename(&self.path, self.destination).map_err(Error::write(self.destination))
     }
 }
 

@@ -48,8 +48,13 @@ fn a_write_that_stops_leaves_the_folder_as_it_was() {
     let out = folder.path().join("out.gguf");
     fs::write(&out, "earlier").unwrap();
     let model = ModelFile::open(&sample("small.gguf")).unwrap();
-    let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, &mut |_, _| ControlFlow::Break(()));
-    assert!(matches!(stopped, Err(Error::Interrupted)));
+    for at_end in [false, true] {
+        let stop = &mut |done, total| {
+            if (done == total) == at_end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, stop);
+        assert!(matches!(stopped, Err(Error::Interrupted)));
+    }
     assert_message(write(&sample("huge-value.gguf"), BlockType::F16, &out).unwrap_err(), &["matrix", "1000000"]);
     assert_message(write(&sample("small.gguf"), BlockType::Q2_K, &out).unwrap_err(), &["Q2_K", "Q4_0"]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
