@@ -21,7 +21,7 @@ ARGUMENTS(
 )
 
 const uint SEGMENT_PAGES = SEGMENT / PAGE, SHARERS = HEADS / KV_HEADS;
-const uint TOKEN_ROWS = SHARERS < ROWS ? SHARERS : ROWS;  // z counts the rest of a token's heads
+const uint TOKEN_ROWS = SHARERS < ROWS / TOKENS ? SHARERS : ROWS / TOKENS;  // z counts the rest of a token's heads
 
 uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
 
@@ -45,7 +45,7 @@ bool find_item() {
 // Whether live rows go on from the results of an earlier window.
 bool resumes() { return !SPLIT && window_start > 0; }
 
-uint row_sharer(uint row) { return gl_WorkGroupID.z * ROWS + row % TOKEN_ROWS; }
+uint row_sharer(uint row) { return gl_WorkGroupID.z * TOKEN_ROWS + row % TOKEN_ROWS; }
 uint row_head(uint row) { return gl_WorkGroupID.x * SHARERS + row_sharer(row); }
 uint row_position(uint row) { return first_position + row / TOKEN_ROWS; }
 
@@ -69,8 +69,12 @@ uint row_result(uint row) {
     return (Quads(tokens).at[first_token + row / TOKEN_ROWS].w + (SPLIT ? first_segment - window_start : 0)) * HEADS + row_head(row);
 }
 
-// The head's keys (side 0) or values (side 1) in a page. Pages past the item's last are not there, so they repeat it.
-Address head_in_page(uint page, uint side) {
-    Address entry = Pairs(pages).at[first_page + min(page, last_position / PAGE)];
+// Pages past the item's last are not there, so they repeat it.
+Address entry_of(uint page) { return Pairs(pages).at[first_page + min(page, last_position / PAGE)]; }
+
+// The head's keys (side 0) or values (side 1).
+Address head_at(Address entry, uint side) {
     return after(layer_part(entry, layer_offset, bays), gl_WorkGroupID.x * HEAD_BYTES + side * KEY_BYTES);
 }
+
+Address head_in_page(uint page, uint side) { return head_at(entry_of(page), side); }

@@ -1,6 +1,6 @@
 // The arithmetic of attention on float matrix units, which gives a row the same bits in both of its kernels.
 //
-// A segment's weights are summed by fours. Fours that are 8 apart add up in order, and those 8 sums by pairs.
+// A segment's weights are summed thus: those that are 32 apart in order, then those 16 apart, and the 16 sums by pairs.
 
 #extension GL_KHR_shader_subgroup_shuffle : require
 #include "units.glsl"
@@ -10,7 +10,7 @@
 const uint PATCHES = HEAD_SIZE / 16, WIDE = 16 / N, DEEP = 16 / K;
 
 // For each row. A result is that of `row_result`, or -1.
-shared float old_factors[ROWS], new_factors[ROWS], results[ROWS], iota[16];
+shared float results[ROWS], iota[16];
 
 // A barrier must follow.
 void find_results(uint thread) {
@@ -29,29 +29,17 @@ uvec4 value_halves(uvec4 cell, uint plane, uint position) {
     return position <= last_position ? as_halves(cell, VALUE_BITS, plane) : uvec4(0);
 }
 
-bool sees_all(ivec2 seen) { return seen.x <= 0 && seen.y >= int(SEGMENT); }
+// What a row's scores are measured from. Those of a row that sees none of the segment are all the lowest.
+float origin_of(float maximum, ivec2 seen) { return seen.y > 0 && seen.x < int(SEGMENT) ? maximum : 0.0; }
 
-vec4 masked(vec4 scores, uint four, ivec2 seen) {
-    ivec4 positions = 4 * int(four) + ivec4(0, 1, 2, 3);
-    return mix(mix(vec4(LOWEST), scores, lessThan(positions, seen.yyyy)), vec4(LOWEST), lessThan(positions, seen.xxxx));
+float weight_of(float score, float origin) {
+    precise float gap = (score - origin) * 1.44269504;
+    return exp2(gap);
 }
 
-// Returns four weights as halves, and adds them to `sum`.
-uvec2 weigh(vec4 scores, float maximum, ivec2 seen, inout float sum) {
-    precise vec4 gap = (scores - (seen.y > 0 && seen.x < int(SEGMENT) ? maximum : 0.0)) * 1.44269504;
-    vec4 weights = exp2(gap);
-    precise float next = sum + ((weights.x + weights.y) + (weights.z + weights.w));
-    sum = next;
-    return uvec2(packHalf2x16(weights.xy), packHalf2x16(weights.zw));
-}
-
-// Leaves the factors for `fold_fragment`.
-void fold_row(inout vec2 state, vec2 segment, uint row, bool writes) {
-    vec2 factors = fold(state, segment);
-    if (writes) {
-        old_factors[row] = factors.x;
-        new_factors[row] = factors.y;
-    }
+float sum_by_pairs(vec4 four) {
+    precise float sum = (four.x + four.y) + (four.z + four.w);
+    return sum;
 }
 
 void fold_fragment(inout Fragment(float) total, Fragment(float) sum, Fragment(float) old_factor, Fragment(float) new_factor) {

@@ -2,36 +2,38 @@
 // Flash attention on float matrix units, for long prompts. A subgroup keeps M rows' queries, scores and results in its
 // registers, and all subgroups read one copy of the history, which passes through two tiles of shared memory by turns.
 //
-// A tile has up to 8 patches of the keys of STEP pages, or STEP patches of the whole segment's values. Which lane holds
-// which element of a fragment is not known, so scores and weights change hands through the subgroup's own corner.
+// A tile has STEP patches of a whole segment's keys or values. While a turn multiplies one tile, the next is stored in
+// the other, and the one after that is on its way from memory.
+//
+// Which lane holds which element of a fragment is not known. So a row's scores are first merged across pages, element
+// by element, and only that one page goes to the row's lanes, through the subgroup's own corner of shared memory.
 //
 // Large heads do not fit one subgroup's registers, so a team of ACROSS = 2 then shares the M rows. Each member scores
 // every other page, and sums every other patch of the values.
 
 #include "attention_fragments.glsl"
 
-const uint KEY_PLANES = PLANES < 16 ? PLANES : 16, DEPTHS = (PATCHES + 7) / 8;
-const uint KEY_TILES = SEGMENT_PAGES / STEP * DEPTHS, VALUE_TILES = (PATCHES + STEP - 1) / STEP;
-const uint KEY_PITCH = KEY_PLANES + 1, VALUE_PITCH = 2 * STEP + 1, TILE = SEGMENT * VALUE_PITCH;
-const uint CORNER_PITCH = 5, WEIGHT_PITCH = SEGMENT / 8 + 1;
+// The tiles of a segment's keys, which are followed by as many of its values.
+const uint TILES = (PATCHES + STEP - 1) / STEP, PITCH = 2 * STEP + 1, TILE = SEGMENT * PITCH;
+const uint CORNER_PITCH = 5, POOL_PITCH = SEGMENT / 8 + 1;
 // A member's part of a tile, of a segment and of a head.
 const uint OWN_STEP = STEP / ACROSS, OWN_PAGES = SEGMENT_PAGES / ACROSS, OWN_PATCHES = (PATCHES + ACROSS - 1) / ACROSS;
 // The threads that fetch from one page, and the cells of each.
-const uint KEY_THREADS = THREADS / STEP, KEY_CELLS = (KEY_PLANES * PAGE + KEY_THREADS - 1) / KEY_THREADS;
-const uint VALUE_THREADS = THREADS / SEGMENT_PAGES, VALUE_CELLS = 2 * STEP * PAGE / VALUE_THREADS;
+const uint PAGE_THREADS = THREADS / SEGMENT_PAGES, CELLS = 2 * STEP * PAGE / PAGE_THREADS;
 // The lanes that share a row, and how many of a page's fours each has.
 const uint ROW_LANES = LANES / M, FOURS = 4 / ROW_LANES;
 
 shared uvec4 tiles[2 * TILE], corners[ACROSS * ROWS * CORNER_PITCH];
+shared float spreads[2 * ACROSS * ROWS];
 
-uvec4 next_keys[KEY_CELLS], next_values[VALUE_CELLS];
+Address head, next_entry;
+uvec4 cells[CELLS];
 Left(float16_t) queries[PATCHES * DEEP], weights[SEGMENT_PAGES * DEEP];
-Fragment(float) total[OWN_PATCHES * WIDE], sum[OWN_STEP * WIDE];
-vec4 scores[OWN_PAGES * FOURS];
-float sums[2 * FOURS];  // of the weights in even pages, and in odd ones; a member of a team has only one kind
-uvec2 weighed[2 * FOURS];  // two pages of weights
+Fragment(float) total[OWN_PATCHES * WIDE], scores[OWN_PAGES * WIDE];
+Fragment(float) origins, sums[2 * WIDE];  // of the weights in even pages, and in odd ones; a member has only one kind
 vec2 state = vec2(LOWEST, 0.0);
-uint tile = 0;
+float maximum;
+uint segment;
 
 #define THREAD (gl_SubgroupID * LANES + gl_SubgroupInvocationID)
 #define MEMBER (gl_SubgroupID % ACROSS)
@@ -40,52 +42,62 @@ uint tile = 0;
 #define PART (gl_SubgroupInvocationID / M)
 #define CORNER (gl_SubgroupID * M * CORNER_PITCH)
 #define LINE_OF(subgroup) (((subgroup) * M + gl_SubgroupInvocationID % M) * CORNER_PITCH)
-#define LINE LINE_OF(gl_SubgroupID)
+#define SPREAD(which) ((2 * gl_SubgroupID + (which)) * M)
+// A team's weights take the place of the last tile of keys.
+#define POOL ((TILES + 1) % 2 * TILE + FIRST_ROW * POOL_PITCH)
+
+// For counts up to 8. NVIDIA's compiler leaves long loops rolled whatever it is told, and their arrays then leave the
+// registers, which costs up to five sixths of the speed.
+#ifdef ROLLED
+#define CALL_FOR(count, function) EACH(index, count) function(index)
+#else
+#define CALL_IF(count, function, index) if (index < (count)) function(index)
+#define CALL_FOUR(c, f, i) CALL_IF(c, f, i); CALL_IF(c, f, i + 1); CALL_IF(c, f, i + 2); CALL_IF(c, f, i + 3)
+#define CALL_FOR(count, function) CALL_FOUR(count, function, 0); CALL_FOUR(count, function, 4)
+#endif
 
 // The page or patch that is this member's at an index.
 uint own(uint index) { return index * ACROSS + MEMBER; }
 
-bool has_plane(uint plane) { return PATCHES % 8 == 0 || plane < PLANES; }
+bool has_plane(uint plane) { return PATCHES % STEP == 0 || plane < PLANES; }
 bool has_patch(uint index) { return index < OWN_PATCHES && (PATCHES % ACROSS == 0 || own(index) < PATCHES); }
 
 // Where the fragment at an index starts, in positions or dimensions.
 uint own_start(uint index) { return own(index / WIDE) * 16 + index % WIDE * N; }
 
-void fetch_keys(uint segment, uint index) {
-    Address side = head_in_page(segment * SEGMENT_PAGES + index / DEPTHS * STEP + THREAD / KEY_THREADS, 0);
-    EACH(i, KEY_CELLS) {
-        uint cell = i * KEY_THREADS + THREAD % KEY_THREADS, plane = index % DEPTHS * 16 + cell / PAGE;
-        if (has_plane(plane)) next_keys[i] = fetch_cell(side, KEY_BITS, plane, cell % PAGE);
+void find_entry(uint of_segment) { next_entry = entry_of(of_segment * SEGMENT_PAGES + THREAD / PAGE_THREADS); }
+
+// Tiles past the segment's last are the next one's.
+void fetch(uint tile) {
+    if (tile % (2 * TILES) == 0) {
+        head = head_at(next_entry, 0);
+        find_entry(segment + 1 + tile / (2 * TILES));
+    }
+    uint side = tile / TILES % 2, bits = side == 0 ? KEY_BITS : VALUE_BITS, lane = THREAD % PAGE_THREADS;
+    EACH(i, CELLS) {
+        uint first = 2 * STEP * PAGE * (tile % TILES) + i * PAGE_THREADS, cell = first + lane;
+        if (!has_plane(cell / PAGE)) continue;
+        // One address serves all of a segment's plain cells.
+        if (bits == 16) cells[i] = Quads(after(head, 16 * lane)).at[side * KEY_BYTES / 16 + first];
+        else cells[i] = fetch_cell(after(head, side * KEY_BYTES), bits, cell / PAGE, cell % PAGE);
     }
 }
 
-void fetch_values(uint segment, uint index) {
-    Address side = head_in_page(segment * SEGMENT_PAGES + THREAD / VALUE_THREADS, 1);
-    EACH(i, VALUE_CELLS) {
-        uint cell = i * VALUE_THREADS + THREAD % VALUE_THREADS, plane = 2 * STEP * index + cell / PAGE;
-        if (has_plane(plane)) next_values[i] = fetch_cell(side, VALUE_BITS, plane, cell % PAGE);
+void store(uint tile) {
+    EACH(i, CELLS) {
+        uint cell = i * PAGE_THREADS + THREAD % PAGE_THREADS, plane = 2 * STEP * (tile % TILES) + cell / PAGE;
+        uint line = THREAD / PAGE_THREADS * PAGE + cell % PAGE;
+        tiles[tile % 2 * TILE + line * PITCH + cell / PAGE] =
+            tile / TILES == 1 ? value_halves(cells[i], plane, segment * SEGMENT + line) : as_halves(cells[i], KEY_BITS, plane);
     }
 }
 
-// All subgroups have passed the last tile's barrier, so none still reads the one before.
-void share_keys(uint index) {
-    tile = TILE - tile;
-    EACH(i, KEY_CELLS) {
-        uint cell = i * KEY_THREADS + THREAD % KEY_THREADS, line = THREAD / KEY_THREADS * PAGE + cell % PAGE;
-        uint plane = index % DEPTHS * 16 + cell / PAGE;
-        if (has_plane(plane)) tiles[tile + line * KEY_PITCH + cell / PAGE] = as_halves(next_keys[i], KEY_BITS, plane);
-    }
-    barrier();
-}
-
-void share_values(uint segment, uint index) {
-    tile = TILE - tile;
-    EACH(i, VALUE_CELLS) {
-        uint cell = i * VALUE_THREADS + THREAD % VALUE_THREADS, line = THREAD / VALUE_THREADS * PAGE + cell % PAGE;
-        uvec4 halves = value_halves(next_values[i], 2 * STEP * index + cell / PAGE, segment * SEGMENT + line);
-        tiles[tile + line * VALUE_PITCH + cell / PAGE] = halves;
-    }
-    barrier();
+// All subgroups have passed a barrier since they read the tile before this one.
+void start_turn(uint tile) {
+    store(tile + 1);
+    fetch(tile + 2);
+    // This keeps a compiler from putting off the stores, and with them the loads.
+    subgroupBarrier();
 }
 
 // Two patches at a time.
@@ -94,7 +106,7 @@ void load_queries() {
         subgroupBarrier();
         EACH(i, FOURS) {
             uint quad = PART * FOURS + i;
-            corners[LINE + quad] = query_cell(ROW, min(4 * pair + quad, PLANES - 1));
+            corners[LINE_OF(gl_SubgroupID) + quad] = query_cell(ROW, min(4 * pair + quad, PLANES - 1));
         }
         subgroupBarrier();
         EACH(piece, 2 * DEEP) if (2 * pair * DEEP + piece < PATCHES * DEEP) {
@@ -103,104 +115,134 @@ void load_queries() {
     }
 }
 
-void score_tile(uint index) {
-    uint first = index % DEPTHS * 8 * DEEP;
-    if (first == 0) EACH(at, OWN_STEP * WIDE) sum[at] = Fragment(float)(0.0);
-    EACH(piece, KEY_PLANES / 2 * DEEP) if (first + piece < PATCHES * DEEP) EACH(at, OWN_STEP * WIDE) {
+void score_tile(uint tile) {
+    if (tile > 0) barrier();
+    start_turn(tile);
+    uint first = tile * STEP * DEEP;
+    if (first == 0) EACH(at, OWN_PAGES * WIDE) scores[at] = Fragment(float)(0.0);
+    EACH(piece, STEP * DEEP) if (first + piece < PATCHES * DEEP) EACH(at, OWN_PAGES * WIDE) {
         Right(float16_t) keys;
-        coopMatLoad(keys, tiles, tile + own_start(at) * KEY_PITCH + piece * K / 8, KEY_PITCH, BY_COLUMN);
-        sum[at] = coopMatMulAdd(queries[first + piece], keys, sum[at]);
-    }
-    if (index % DEPTHS == DEPTHS - 1) EACH(page, OWN_STEP) {
-        subgroupBarrier();
-        EACH(j, WIDE) coopMatStore(sum[page * WIDE + j], corners, CORNER + j * N / 4, CORNER_PITCH, BY_ROW);
-        subgroupBarrier();
-        EACH(i, FOURS) {
-            precise vec4 scaled = uintBitsToFloat(corners[LINE + PART * FOURS + i]) * scale;
-            scores[(index / DEPTHS * OWN_STEP + page) * FOURS + i] = scaled;
-        }
+        coopMatLoad(keys, tiles, tile % 2 * TILE + own_start(at) * PITCH + piece * K / 8, PITCH, BY_COLUMN);
+        scores[at] = coopMatMulAdd(queries[first + piece], keys, scores[at]);
     }
 }
 
-// Trades a row's value with the other member, through a word of the spare quad that ends a line of a corner.
-float trade(float value, uint word) {
-    if (PART == 0) corners[LINE + 4][word] = floatBitsToUint(value);
+// Leaves two values of each row where fragments can be loaded from.
+void spread(vec2 values) {
+    subgroupBarrier();
+    if (PART == 0) EACH(which, 2) spreads[SPREAD(which) + gl_SubgroupInvocationID] = values[which];
+    subgroupBarrier();
+}
+
+// One of this lane's fours of its row, in a member's corner.
+vec4 four_of(uint member, uint index) {
+    return uintBitsToFloat(corners[LINE_OF(gl_SubgroupID - MEMBER + member) + PART * FOURS + index]);
+}
+
+void mask_scores() {
+    Fragment(float) first, end, column;
+    spread(vec2(seen_by(ROW, segment)));
+    LOAD_FOR_ROWS(first, spreads, SPREAD(0));
+    LOAD_FOR_ROWS(end, spreads, SPREAD(1));
+    LOAD_FOR_COLUMNS(column, iota, 0);
+    EACH(at, OWN_PAGES * WIDE) EACH(e, column.length()) {
+        float position = column[e] + float(own_start(at));
+        scores[at][e] = position < end[e] && (WINDOW == 0 || position >= first[e]) ? scores[at][e] : LOWEST;
+    }
+}
+
+// Its barrier also ends the last turn of the keys.
+void find_maximum() {
+    EACH(at, OWN_PAGES * WIDE) EACH(e, origins.length()) {
+        precise float scaled = scores[at][e] * scale;
+        scores[at][e] = scaled;
+    }
+    if ((segment + 1) * SEGMENT > first_position + 1 || first_seen(last_position) > segment * SEGMENT) mask_scores();
+    EACH(j, WIDE) {
+        Fragment(float) maxima = scores[j];
+        EACH(page, OWN_PAGES - 1) EACH(e, maxima.length()) maxima[e] = max(maxima[e], scores[(page + 1) * WIDE + j][e]);
+        coopMatStore(maxima, corners, CORNER + j * N / 4, CORNER_PITCH, BY_ROW);
+    }
     barrier();
-    return uintBitsToFloat(corners[LINE_OF(gl_SubgroupID ^ 1) + 4][word]);
-}
-
-// Adds by pairs the sums of a page's fours, of which this lane has those from `first` on.
-float sum_of_page(uint first) {
-    precise float result = sums[first];
-    if (FOURS > 1) result += sums[first + 1 % FOURS];
-    if (FOURS > 2) result += sums[first + 2 % FOURS] + sums[first + 3 % FOURS];
-    EACH(bit, ROW_LANES / 2) result += subgroupShuffleXor(result, M << bit);
-    return result;
-}
-
-// Which of a segment's fours is at an index of `scores`.
-uint own_four(uint index) { return own(index / FOURS) * 4 + PART * FOURS + index % FOURS; }
-
-// A subgroup alone takes two pages' weights through its corner.
-void keep_weights(uint pair) {
-    subgroupBarrier();
-    EACH(at, 2 * FOURS) {
-        uint four = own_four(at), quad = LINE + four / 2;
-        if (FOURS == 1) EACH(word, 2) corners[quad][four % 2 * 2 + word] = weighed[at][word];
-        else if (at % 2 == 1) corners[quad] = uvec4(weighed[at & ~1u], weighed[at]);
-    }
-    subgroupBarrier();
-    EACH(piece, 2 * DEEP) coopMatLoad(weights[2 * pair * DEEP + piece], corners, CORNER + piece * K / 8, CORNER_PITCH, BY_ROW);
-}
-
-// A team pools its weights in the tiles, which nobody reads once the maxima are traded.
-void pool_weights(uint pair) {
-    EACH(at, 2 * FOURS) {
-        uint four = own_four(2 * pair * FOURS + at), quad = ROW * WEIGHT_PITCH + four / 2;
-        if (FOURS == 1) EACH(word, 2) tiles[quad][four % 2 * 2 + word] = weighed[at][word];
-        else if (at % 2 == 1) tiles[quad] = uvec4(weighed[at & ~1u], weighed[at]);
-    }
-}
-
-void weigh_segment(uint segment) {
-    ivec2 seen = seen_by(ROW, segment);
-    if (!sees_all(seen)) EACH(at, OWN_PAGES * FOURS) scores[at] = masked(scores[at], own_four(at), seen);
-    float maximum = LOWEST;
-    EACH(at, OWN_PAGES * FOURS) maximum = max(maximum, greatest(scores[at]));
+    maximum = LOWEST;
+    EACH(member, ACROSS) EACH(i, FOURS) maximum = max(maximum, greatest(four_of(member, i)));
     EACH(bit, ROW_LANES / 2) maximum = max(maximum, subgroupShuffleXor(maximum, M << bit));
-    if (ACROSS > 1) maximum = max(maximum, trade(maximum, 0));
-    EACH(at, 2 * FOURS) sums[at] = 0.0;
-    EACH(pair, OWN_PAGES / 2) {
-        EACH(at, 2 * FOURS) weighed[at] = weigh(scores[2 * pair * FOURS + at], maximum, seen, sums[at % (2 * FOURS / ACROSS)]);
-        if (ACROSS > 1) pool_weights(pair);
-        else keep_weights(pair);
-    }
-    precise float weight_sum = sum_of_page(0);
-    if (ACROSS > 1) {
-        weight_sum += trade(weight_sum, 1);
-        EACH(piece, SEGMENT_PAGES * DEEP) {
-            coopMatLoad(weights[piece], tiles, FIRST_ROW * WEIGHT_PITCH + piece * K / 8, WEIGHT_PITCH, BY_ROW);
+    spread(vec2(origin_of(maximum, seen_by(ROW, segment))));
+    LOAD_FOR_ROWS(origins, spreads, SPREAD(0));
+}
+
+// A subgroup alone takes weights through its corner, two pages at a time, unless they can stay in their lanes.
+void weigh_page(uint page) {
+    if (ACROSS == 1 && !SAME_LAYOUT && page % 2 == 0) subgroupBarrier();
+    EACH(j, WIDE) {
+        uint at = page * WIDE + j, kind = at % (2 / ACROSS * WIDE);
+        Fragment(float) weighed = scores[at];
+        EACH(e, weighed.length()) {
+            weighed[e] = weight_of(weighed[e], origins[e]);
+            precise float next = at == kind ? weighed[e] : sums[kind][e] + weighed[e];
+            sums[kind][e] = next;
         }
-        barrier();
-    } else {
-        weight_sum += sum_of_page(FOURS);
+        if (ACROSS > 1) coopMatStore(Fragment(float16_t)(weighed), tiles, POOL + own_start(at) / 8, POOL_PITCH, BY_ROW);
+        else if (SAME_LAYOUT) EACH(e, weighed.length()) weights[at][e] = float16_t(weighed[e]);
+        else coopMatStore(Fragment(float16_t)(weighed), corners, CORNER + kind * N / 8, CORNER_PITCH, BY_ROW);
     }
-    fold_row(state, vec2(maximum, weight_sum), ROW, PART + MEMBER == 0);
+    if (ACROSS == 1 && !SAME_LAYOUT && page % 2 == 1) {
+        subgroupBarrier();
+        EACH(piece, 2 * DEEP) coopMatLoad(weights[(page - 1) * DEEP + piece], corners, CORNER + piece * K / 8, CORNER_PITCH, BY_ROW);
+    }
+}
+
+void offer_sums() {
+    EACH(j, WIDE) {
+        if (ACROSS == 1) EACH(e, origins.length()) {
+            precise float both = sums[j][e] + sums[WIDE + j][e];
+            sums[j][e] = both;
+        }
+        coopMatStore(sums[j], corners, CORNER + j * N / 4, CORNER_PITCH, BY_ROW);
+    }
+}
+
+void pool_weights() {
+    barrier();
+    offer_sums();
+    EACH(piece, SEGMENT_PAGES * DEEP) coopMatLoad(weights[piece], tiles, POOL + piece * K / 8, POOL_PITCH, BY_ROW);
+    barrier();
+}
+
+// Spreads the factors of the old results and of the segment's.
+void fold_rows() {
+    if (ACROSS == 1) {
+        subgroupBarrier();
+        offer_sums();
+        subgroupBarrier();
+    }
+    vec4 fours = vec4(0.0);
+    EACH(i, FOURS) {
+        precise vec4 four = ACROSS > 1 ? four_of(0, i) + four_of(1, i) : four_of(0, i);
+        fours[i] = sum_by_pairs(four);
+    }
+    precise float weight_sum = sum_by_pairs(fours);
+    EACH(bit, ROW_LANES / 2) weight_sum += subgroupShuffleXor(weight_sum, M << bit);
+    spread(fold(state, vec2(maximum, weight_sum)));
 }
 
 void sum_tile(uint index) {
+    start_turn(TILES + index);
+    Fragment(float) sum[OWN_STEP * WIDE], old_factor, new_factor;
     EACH(at, OWN_STEP * WIDE) sum[at] = Fragment(float)(0.0);
     EACH(piece, SEGMENT_PAGES * DEEP) EACH(at, OWN_STEP * WIDE) if (has_patch(index * OWN_STEP + at / WIDE)) {
         Right(float16_t) values;
-        coopMatLoad(values, tiles, tile + piece * K * VALUE_PITCH + own_start(at) / 8, VALUE_PITCH, BY_ROW);
+        coopMatLoad(values, tiles, (TILES + index) % 2 * TILE + piece * K * PITCH + own_start(at) / 8, PITCH, BY_ROW);
         sum[at] = coopMatMulAdd(weights[piece], values, sum[at]);
     }
-    Fragment(float) old_factor, new_factor;
-    LOAD_FOR_ROWS(old_factor, old_factors, FIRST_ROW);
-    LOAD_FOR_ROWS(new_factor, new_factors, FIRST_ROW);
+    // No sooner, so that the first products can overlap the exponentials.
+    if (index == 0) fold_rows();
+    LOAD_FOR_ROWS(old_factor, spreads, SPREAD(0));
+    LOAD_FOR_ROWS(new_factor, spreads, SPREAD(1));
     EACH(at, OWN_STEP * WIDE) if (has_patch(index * OWN_STEP + at / WIDE)) {
         fold_fragment(total[index * OWN_STEP * WIDE + at], sum[at], old_factor, new_factor);
     }
+    barrier();
 }
 
 void carry(bool loads) {
@@ -210,27 +252,23 @@ void carry(bool loads) {
 
 void main() {
     if (!find_item()) return;
-    fetch_keys(first_segment, 0);
+    segment = first_segment;
+    find_entry(segment);
+    fetch(0);
     find_results(THREAD);
     load_queries();
+    store(0);
+    fetch(1);
     EACH(at, OWN_PATCHES * WIDE) total[at] = Fragment(float)(0.0);
     barrier();
     if (resumes()) carry(true);
 
-    for (uint segment = first_segment; segment < end_segment; segment++) {
-        EACH(index, KEY_TILES) {
-            share_keys(index);
-            if (index + 1 < KEY_TILES) fetch_keys(segment, index + 1);
-            else fetch_values(segment, 0);
-            score_tile(index);
-        }
-        weigh_segment(segment);
-        EACH(index, VALUE_TILES) {
-            share_values(segment, index);
-            if (index + 1 < VALUE_TILES) fetch_values(segment, index + 1);
-            else fetch_keys(segment + 1, 0);
-            sum_tile(index);
-        }
+    for (; segment < end_segment; segment++) {
+        CALL_FOR(TILES, score_tile);
+        find_maximum();
+        CALL_FOR(OWN_PAGES, weigh_page);
+        if (ACROSS > 1) pool_weights();
+        CALL_FOR(TILES, sum_tile);
     }
     carry(false);
 }

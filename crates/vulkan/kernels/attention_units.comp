@@ -16,6 +16,7 @@ const uint TALL = ROWS / M, ROW_ITEMS = (ROWS * 8 + THREADS - 1) / THREADS;
 
 shared uvec4 queries[ROWS * QUERY_PITCH], stage[8 * PAGE * STAGE_PITCH];
 shared uvec4 scores[WEIGHTS + ROWS * WEIGHT_PITCH];
+shared float old_factors[ROWS], new_factors[ROWS];
 
 uvec4 keys[PATCHES * SHARES], values[COLUMNS * SEGMENT_PAGES * SHARES];
 Fragment(float) total[COLUMNS * TALL * WIDE], sum[TALL * WIDE];
@@ -70,23 +71,37 @@ void score_page() {
     }
 }
 
+vec4 masked(vec4 four, uint index, ivec2 seen) {
+    ivec4 positions = 4 * int(index) + ivec4(0, 1, 2, 3);
+    return mix(mix(vec4(LOWEST), four, lessThan(positions, seen.yyyy)), vec4(LOWEST), lessThan(positions, seen.xxxx));
+}
+
 // Eight lanes share a row.
 void weigh_row(uint item, uint row, uint lane, uint segment) {
     ivec2 seen = seen_by(row, segment);
     precise vec4 score[4];
     EACH(i, 4) score[i] = uintBitsToFloat(scores[row * SCORE_PITCH + i * 8 + lane]) * scale;
-    if (!sees_all(seen)) EACH(i, 4) score[i] = masked(score[i], i * 8 + lane, seen);
+    if (seen.x > 0 || seen.y < int(SEGMENT)) EACH(i, 4) score[i] = masked(score[i], i * 8 + lane, seen);
     float maximum = LOWEST;
     EACH(i, 4) maximum = max(maximum, greatest(score[i]));
     EACH(bit, 3) maximum = max(maximum, subgroupShuffleXor(maximum, 1u << bit));
-    precise float weight_sum = 0.0;
+    precise vec4 sums = vec4(0.0);
     EACH(i, 4) {
-        uvec2 halves = weigh(score[i], maximum, seen, weight_sum);
+        vec4 weights;
+        EACH(e, 4) weights[e] = weight_of(score[i][e], origin_of(maximum, seen));
+        sums += weights;
+        uvec2 halves = uvec2(packFloat2x16(f16vec2(weights.xy)), packFloat2x16(f16vec2(weights.zw)));
         EACH(word, 2) scores[WEIGHTS + row * WEIGHT_PITCH + i * 4 + lane / 2][lane % 2 * 2 + word] = halves[word];
     }
-    EACH(bit, 3) weight_sum += subgroupShuffleXor(weight_sum, 1u << bit);
+    sums += subgroupShuffleXor(sums, 4);
+    precise float weight_sum = sum_by_pairs(sums);
+    EACH(bit, 2) weight_sum += subgroupShuffleXor(weight_sum, 1u << bit);
     if (SPLIT) state[item] = vec2(LOWEST, 0.0);
-    fold_row(state[item], vec2(maximum, weight_sum), row, lane == 0);
+    vec2 factors = fold(state[item], vec2(maximum, weight_sum));
+    if (lane == 0) {
+        old_factors[row] = factors.x;
+        new_factors[row] = factors.y;
+    }
 }
 
 bool has_patch(uint c) { return PATCHES % 8 == 0 || c * 8 + gl_SubgroupID < PATCHES; }

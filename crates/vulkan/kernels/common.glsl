@@ -50,6 +50,7 @@ layout(constant_id = 41) const uint TURNED = 16;        // the values of a head 
 layout(constant_id = 42) const uint ACTIVATION = 0;     // see math.glsl
 layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a pass's first source, where it is not WIDTH
 layout(constant_id = 44) const uint INVERSE_WIDTH = 0;  // a float's bits
+layout(constant_id = 45) const bool SAME_LAYOUT = false;  // a lane has the same elements of a result and a left operand
 
 layout(local_size_x_id = 0) in;
 

@@ -67,16 +67,19 @@ pub(crate) struct Units {
     pub float_k: usize,
     pub integer_k: Option<usize>,
     pub lanes: usize,
+    /// Whether results may be f16 too.
+    pub has_half_results: bool,
 }
 
 impl Units {
-    /// Picks from the `[m, n, k]` on offer for f16 and for int8. The integer kernel scales its sums in float
-    /// fragments, so both must have one `m` and `n`. All must divide a page of 16 positions, or a block of 32 inputs.
-    pub fn choose(floats: &[[usize; 3]], integers: &[[usize; 3]], lanes: usize) -> Option<Self> {
+    /// Picks from the `[m, n, k]` on offer for f16 into f32, for f16 into f16, and for int8. The integer kernel scales
+    /// its sums in float fragments, so both must have one `m` and `n`. All must divide a page of 16 positions, or a
+    /// block of 32 inputs.
+    pub fn choose(floats: &[[usize; 3]], halves: &[[usize; 3]], integers: &[[usize; 3]], lanes: usize) -> Option<Self> {
         let fitting = floats.iter().filter(|shape| shape.iter().all(|side| [8, 16].contains(side)));
         let candidates = fitting.map(|&[m, n, float_k]| {
             let integer_k = [32, 16, 8].into_iter().find(|&k| integers.contains(&[m, n, k]));
-            Self { m, n, float_k, integer_k, lanes }
+            Self { m, n, float_k, integer_k, lanes, has_half_results: halves.contains(&[m, n, float_k]) }
         });
         candidates.max_by_key(|units| (units.integer_k.is_some(), units.m * units.n * units.float_k))
     }
@@ -209,7 +212,7 @@ mod tests {
     #[test]
     fn matrix_shapes_of_each_make() {
         let chosen = |floats: &[[usize; 3]], integers: &[[usize; 3]]| {
-            Units::choose(floats, integers, 32).map(|units| (units.m, units.n, units.float_k, units.integer_k))
+            Units::choose(floats, floats, integers, 32).map(|units| (units.m, units.n, units.float_k, units.integer_k))
         };
         let nvidia = chosen(&[[16, 8, 8], [16, 16, 16], [16, 8, 16]], &[[16, 16, 32], [16, 8, 32], [8, 8, 32]]);
         assert_eq!(nvidia, Some((16, 16, 16, Some(32))));

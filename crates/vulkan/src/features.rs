@@ -9,25 +9,35 @@ pub struct Features {
     pub integer_matrices: bool,
     /// The only feature that changes bits: without it a device gives those of the scalar code.
     pub float_matrices: bool,
+    /// Each lane holds the same elements of a result as of a left operand, which Vulkan does not promise.
+    pub matrix_layout: bool,
     /// The device's own conversion from f16, which Vulkan allows to flush subnormals.
     pub half_conversion: bool,
     /// Pins our own huge pages, which is several times faster than the driver's allocation.
     pub host_import: bool,
 }
 
-const NAMES: [&str; 5] = ["integer-dot", "integer-matrices", "float-matrices", "half-conversion", "host-import"];
+const NAMES: [&str; 6] =
+    ["integer-dot", "integer-matrices", "float-matrices", "matrix-layout", "half-conversion", "host-import"];
 
 impl Features {
-    pub const ALL: Self = Self::from_flags([true; 5]);
-    pub const NONE: Self = Self::from_flags([false; 5]);
+    pub const ALL: Self = Self::from_flags([true; 6]);
+    pub const NONE: Self = Self::from_flags([false; 6]);
 
-    const fn from_flags(flags: [bool; 5]) -> Self {
-        let [integer_dot, integer_matrices, float_matrices, half_conversion, host_import] = flags;
-        Self { integer_dot, integer_matrices, float_matrices, half_conversion, host_import }
+    const fn from_flags(flags: [bool; 6]) -> Self {
+        let [integer_dot, integer_matrices, float_matrices, matrix_layout, half_conversion, host_import] = flags;
+        Self { integer_dot, integer_matrices, float_matrices, matrix_layout, half_conversion, host_import }
     }
 
-    fn flags(self) -> [bool; 5] {
-        [self.integer_dot, self.integer_matrices, self.float_matrices, self.half_conversion, self.host_import]
+    fn flags(self) -> [bool; 6] {
+        [
+            self.integer_dot,
+            self.integer_matrices,
+            self.float_matrices,
+            self.matrix_layout,
+            self.half_conversion,
+            self.host_import,
+        ]
     }
 
     /// The features that both have.
@@ -37,8 +47,11 @@ impl Features {
 
     /// These without the one that a driver is likeliest to get wrong, or `None` for the plainest kernels.
     pub fn plainer(mut self) -> Option<Self> {
-        let Self { float_matrices, integer_matrices, integer_dot, half_conversion, .. } = &mut self;
-        *[float_matrices, integer_matrices, integer_dot, half_conversion].into_iter().find(|used| **used)? = false;
+        self.matrix_layout &= self.float_matrices;
+        let Self { matrix_layout, float_matrices, integer_matrices, integer_dot, half_conversion, .. } = &mut self;
+        *[matrix_layout, float_matrices, integer_matrices, integer_dot, half_conversion]
+            .into_iter()
+            .find(|used| **used)? = false;
         Some(self)
     }
 }
@@ -55,11 +68,11 @@ impl FromStr for Features {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut flags = [false; 5];
+        let mut flags = [false; 6];
         for word in text.split(',').map(|word| word.trim().to_lowercase().replace('_', "-")) {
             match NAMES.iter().position(|name| *name == word) {
                 Some(index) => flags[index] = true,
-                None if word == "all" => flags = [true; 5],
+                None if word == "all" => flags = [true; 6],
                 None if word == "none" => {}
                 None => return Err(format!("{word:?} is no GPU feature: use all, none, or some of {}", Self::ALL)),
             }
@@ -75,8 +88,9 @@ mod tests {
     #[test]
     fn every_step_down_reads_back_as_it_prints() {
         let steps: Vec<Features> = std::iter::successors(Some(Features::ALL), |features| features.plainer()).collect();
-        assert_eq!(steps.len(), 5);
-        assert!(!steps[1].float_matrices && steps[4] == Features { host_import: true, ..Features::NONE });
+        assert_eq!(steps.len(), 6);
+        assert!(steps[1] == Features { matrix_layout: false, ..Features::ALL } && !steps[2].float_matrices);
+        assert!(steps[5] == Features { host_import: true, ..Features::NONE });
         for features in steps.into_iter().chain([Features::NONE]) {
             assert_eq!(features.to_string().to_uppercase().parse(), Ok(features));
         }

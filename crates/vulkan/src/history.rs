@@ -75,8 +75,6 @@ struct Course<'a> {
     runs: &'a [Run<'a>],
     sharing: Sharing,
     kernel: ItemKernel,
-    /// The query heads to a KV head.
-    sharers: usize,
     /// The segments in a round, if the step is split.
     round: Option<usize>,
     /// The most segments in one of its items.
@@ -111,7 +109,7 @@ impl Planner {
         }
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let in_round = |segments: usize| segments.min(round.unwrap_or(0));
-        let units = (sum(&|run| run.tokens * in_round(run.segments())) / kernel.tokens(sharers)).max(in_round(longest));
+        let units = (sum(&|run| run.tokens * in_round(run.segments())) / kernel.tokens).max(in_round(longest));
         let kv = graph.full_attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
         course.span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
         let any_far = far_pages > 0 && graph.layer_page_bytes() > 0;
@@ -130,8 +128,8 @@ impl Planner {
             Page::Disk(_) => true,
         };
         let width = graph.full_attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
-        let rows = bucket(sum(&|run| kernel.items(run, sharers))) * kernel.rows.max(sharers) * width / sharers;
-        let period = round.unwrap_or((SUBMISSION_WORK as usize / (2 * SEGMENT * rows)).max(LEAST_WINDOW));
+        let work = bucket(kernel.items(runs)) * kernel.work() * kernel.parts(sharers) * width / sharers;
+        let period = round.unwrap_or((SUBMISSION_WORK as usize / (SEGMENT * work)).max(LEAST_WINDOW));
         // Runs whose segments are not split each have their own items, but their pages still cross once.
         let stages = (any_far && limits.far.bay_pages > 0).then_some(&stages as _);
         let windows = history::windows(runs, &course.sharing, limits.far.bay_pages, |at| at % period == 0, stages);
@@ -164,10 +162,10 @@ impl Planner {
         });
         let (readers, shared) = (most_readers(&sharing, runs), !sharing.is_none());
         let (kernel, splits) = self.kernels[usize::from(masks)].choose(runs, sharers, readers, shared);
-        let splits = splits && kernel.reads(runs, sharers) <= item_room(self.limits);
+        let splits = splits && kernel.reads(runs) <= item_room(self.limits);
         let slots = result_slots(self.limits);
         let round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !masks || round == slots);
-        Course { runs, sharing, kernel, sharers, round, span: 1, masks, by_cpu: Vec::new(), first_pages }
+        Course { runs, sharing, kernel, round, span: 1, masks, by_cpu: Vec::new(), first_pages }
     }
 
     /// Writes the items of layers with a window.
@@ -319,7 +317,7 @@ impl Course<'_> {
         segments: Range<usize>,
         position: impl Fn(usize) -> usize,
     ) -> impl Iterator<Item = [u32; 4]> {
-        let item_tokens = self.kernel.tokens(self.sharers);
+        let item_tokens = self.kernel.tokens;
         (0..tokens.len()).step_by(item_tokens).rev().filter_map(move |first| {
             let count = item_tokens.min(tokens.len() - first);
             let item = [

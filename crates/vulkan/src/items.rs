@@ -14,7 +14,8 @@ pub enum Method {
     #[default]
     Threads,
     Units(Units),
-    /// With heads of 128, it is about twice as fast when its many rows are full. It cannot split history.
+    /// When its many rows are full, it is about twice as fast with heads of 128, and 1.5 times with 256. It cannot
+    /// split history.
     Tiles {
         units: Units,
         step: usize,
@@ -26,30 +27,48 @@ pub enum Method {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ItemKernel {
     pub method: Method,
+    /// Of a workgroup.
     pub rows: usize,
+    /// Of an item.
+    pub tokens: usize,
 }
 
 impl ItemKernel {
-    /// The tokens in an item, for layers with so many query heads to a KV head.
-    pub fn tokens(self, sharers: usize) -> usize {
-        (self.rows / sharers).max(1)
+    /// For layers with so many query heads to a KV head. Tiles take only some of a token's heads where all of them
+    /// would leave more than one row in 32 empty.
+    fn new(method: Method, rows: usize, sharers: usize) -> Self {
+        let fills = |heads: &usize| sharers.is_multiple_of(*heads) && rows % heads <= rows / 32;
+        let heads = (1..=sharers).rfind(fills).filter(|_| matches!(method, Method::Tiles { .. })).unwrap_or(sharers);
+        let tokens = (rows / heads).max(1);
+        Self { method, rows: if method == Method::Threads { rows.min(tokens * heads) } else { rows }, tokens }
     }
 
-    pub fn items(self, run: &Run, sharers: usize) -> usize {
-        run.tokens.div_ceil(self.tokens(sharers))
+    /// The workgroups that share an item's query heads of one KV head.
+    pub fn parts(self, sharers: usize) -> usize {
+        sharers.div_ceil(self.rows / self.tokens)
     }
 
-    /// How often a segment is read.
-    pub fn reads(self, runs: &[Run], sharers: usize) -> usize {
-        runs.iter().map(|run| self.items(run, sharers) * run.segments()).sum()
+    /// A workgroup's multiply-adds for each position and dimension, as a submission counts them. Those of tiles
+    /// count half, for they are faster, and each cut costs them more.
+    pub fn work(self) -> usize {
+        if matches!(self.method, Method::Tiles { .. }) { self.rows } else { 2 * self.rows }
+    }
+
+    pub fn items(self, runs: &[Run]) -> usize {
+        runs.iter().map(|run| run.tokens.div_ceil(self.tokens)).sum()
+    }
+
+    /// The segments of all items.
+    pub fn reads(self, runs: &[Run]) -> usize {
+        runs.iter().map(|run| run.tokens.div_ceil(self.tokens) * run.segments()).sum()
     }
 }
 
 /// Those that the layers with a window can take, or the rest. Each kind shares its items, so its largest head counts.
 pub struct ItemKernels {
-    /// By ascending rows.
-    small: Vec<ItemKernel>,
-    tiles: Option<ItemKernel>,
+    /// Each with its rows, which ascend.
+    small: Vec<(Method, usize)>,
+    tiles: Option<(Method, usize)>,
 }
 
 impl ItemKernels {
@@ -57,7 +76,7 @@ impl ItemKernels {
         let layers = graph.attentions().filter(|layer| layer.ring.is_some() == windowed);
         let head_size = layers.map(|layer| layer.heads.size).fold(0, usize::max);
         let fits = |rows: &usize| fits_on_units(hardware, head_size, *rows);
-        let with = |method| move |rows| ItemKernel { method, rows };
+        let with = |method| move |rows| (method, rows);
         match hardware.units.filter(|_| features.float_matrices && fits(&16)) {
             Some(units) => Self {
                 small: [16, 32].into_iter().filter(fits).map(with(Method::Units(units))).collect(),
@@ -75,17 +94,15 @@ impl ItemKernels {
     /// pays to split history too.
     pub fn choose(&self, runs: &[Run], sharers: usize, readers: usize, shared: bool) -> (ItemKernel, bool) {
         let wanted = readers * sharers;
-        let small = self.small.iter().find(|kernel| kernel.rows >= wanted).or(self.small.last());
-        let mut small = *small.expect("a kernel has a size");
-        if small.method == Method::Threads {
-            small.rows = small.rows.min(small.tokens(sharers) * sharers);
-        }
-        let are_few = runs.iter().map(|run| small.items(run, sharers)).sum::<usize>() < ENOUGH_ITEMS;
+        let kernel = |&(method, rows)| ItemKernel::new(method, rows, sharers);
+        let small = self.small.iter().find(|(_, rows)| *rows >= wanted).or(self.small.last());
+        let small = small.map(kernel).expect("a kernel has a size");
+        let are_few = small.items(runs) < ENOUGH_ITEMS;
         // A step with no history has little to split, and the self-check's is one.
         let is_fresh = runs.iter().all(|run| run.start == 0);
-        let pays =
-            |it: &ItemKernel| is_fresh || !are_few && 7 * it.reads(runs, sharers) <= 4 * small.reads(runs, sharers);
-        match self.tiles.filter(|tiles| !shared && wanted >= tiles.rows && pays(tiles)) {
+        let reads = |kernel: &ItemKernel| kernel.reads(runs) * kernel.parts(sharers);
+        let pays = |it: &ItemKernel| is_fresh || !are_few && 7 * reads(it) <= 4 * reads(&small);
+        match self.tiles.as_ref().map(kernel).filter(|tiles| !shared && wanted >= tiles.rows && pays(tiles)) {
             Some(tiles) => (tiles, false),
             None => (small, are_few || shared),
         }
@@ -99,10 +116,29 @@ fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
 }
 
 /// That of attention_tiles.comp, if heads of this size fit its registers and its shared memory.
-fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<ItemKernel> {
+fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<(Method, usize)> {
     let team = head_size.div_ceil(128).max(1);
     let (largest_team, rows) = (if hardware.has_many_registers { 2 } else { 1 }, 8 / team * units.m);
-    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (80 * team + 12) + 64 <= hardware.shared_bytes;
-    let method = Method::Tiles { units, step: [4, 2].into_iter().find(fits)?, team };
-    (team <= largest_team && (units.m..=4 * units.m).contains(&units.lanes)).then_some(ItemKernel { method, rows })
+    let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (88 * team + 4) + 64 <= hardware.shared_bytes;
+    let step = [4, 2].into_iter().find(fits)?;
+    // A team's weights must fit one tile.
+    let suits = team == 1 || team <= largest_team && rows * (SEGMENT / 8 + 1) <= SEGMENT * (2 * step + 1);
+    (suits && units.has_half_results && (units.m..=4 * units.m).contains(&units.lanes))
+        .then_some((Method::Tiles { units, step, team }, rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_cover_every_head_and_leave_few_rows_empty() {
+        let units = Units::choose(&[[16; 3]], &[[16; 3]], &[], 32).unwrap();
+        for (rows, sharers) in [32, 64, 128].into_iter().flat_map(|rows| (1..=140).map(move |sharers| (rows, sharers)))
+        {
+            let kernel = ItemKernel::new(Method::Tiles { units, step: 4, team: 1 }, rows, sharers);
+            let (live, all) = (kernel.tokens * sharers, kernel.parts(sharers) * rows);
+            assert!(live <= all && 32 * live >= 31 * all, "{kernel:?} for {sharers}");
+        }
+    }
 }

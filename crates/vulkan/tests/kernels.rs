@@ -149,9 +149,21 @@ fn long_and_ragged_attention() {
 #[test]
 fn attention_on_float_units_is_the_same_for_every_cut() {
     let alone = vec![vec![(0, 127)], vec![(0, 2)], vec![(0, 135)], vec![(1, 4)], vec![(2, 18)]];
-    for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256), (8, 1, 176)] {
+    for (query_heads, kv_heads, head_size) in [(6, 2, 48), (8, 1, 128), (34, 1, 16), (1, 1, 256), (6, 1, 176)] {
         let probe = Probe { width: 64, query_heads, kv_heads, head_size, ..probe(&[BlockType::F32]) };
         check_exact(&probe, &[ragged(), alone.clone()]);
+    }
+}
+
+#[test]
+fn attention_in_tiles_is_the_same_if_it_assumes_no_layout() {
+    let probe = Probe { width: 64, query_heads: 6, kv_heads: 2, head_size: 48, ..probe(&[BlockType::F32]) };
+    for (mut direct, mut other) in
+        gpus(Features::ALL).into_iter().zip(gpus(Features { matrix_layout: false, ..Features::ALL }))
+    {
+        let [found, expected] =
+            [&mut other, &mut direct].map(|gpu| probe.run(gpu, Tier::Vram, &chunks(&[140])).unwrap());
+        assert_same(&found, &expected, "without matrix-layout");
     }
 }
 

@@ -7,7 +7,7 @@ use crate::device::Processor;
 use crate::{Error, Numerics, Setup};
 
 /// Rises whenever any kernel gives other bits than before, or a page's layout changes.
-const ARITHMETIC: u32 = 1;
+const ARITHMETIC: u32 = 2;
 /// How many rows of each tensor a fingerprint reads.
 const SAMPLES: usize = 2;
 

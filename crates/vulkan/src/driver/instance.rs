@@ -190,14 +190,15 @@ impl Instance {
             && [core.shader_float16, core.shader_int8, core.vulkan_memory_model] == [vk::TRUE; 3];
         let units = has_units.then(|| self.units(device, description.hardware.max_threads)).flatten();
         description.hardware.units = units;
+        let is_known = driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY || description.hardware.software;
         description.features = Features {
             integer_dot: has(&extensions, khr::shader_integer_dot_product::NAME),
             integer_matrices: units.is_some_and(|units| units.integer_k.is_some()),
             float_matrices: units.is_some(),
+            matrix_layout: is_known && units.is_some_and(|units| units.n == units.float_k),
             half_conversion: true,
             // Other kernel drivers may look at every imported page again at each submission, as amdgpu does.
-            host_import: has(&extensions, ext::external_memory_host::NAME)
-                && (driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY || description.hardware.software),
+            host_import: has(&extensions, ext::external_memory_host::NAME) && is_known,
         };
     }
 
@@ -225,7 +226,8 @@ impl Instance {
             });
             fitting.map(|it| [it.m_size, it.n_size, it.k_size].map(|side| side as usize)).collect()
         };
-        Units::choose(&shapes(Type::FLOAT16, Type::FLOAT32), &shapes(Type::SINT8, Type::SINT32), lanes)
+        let [floats, halves] = [Type::FLOAT32, Type::FLOAT16].map(|result| shapes(Type::FLOAT16, result));
+        Units::choose(&floats, &halves, &shapes(Type::SINT8, Type::SINT32), lanes)
     }
 }
 

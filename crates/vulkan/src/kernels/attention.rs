@@ -112,13 +112,14 @@ impl Step<'_> {
 
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
-        let ItemKernel { method, rows } = shape.kernel;
+        let ItemKernel { method, rows, tokens } = shape.kernel;
         let on_units = |shader, subgroups: usize, units: Units| {
             self.kernel(shader, subgroups * units.lanes).on(units, units.float_k)
         };
         let kernel = match method {
             Method::Tiles { units, step, team } => on_units(Shader::AttentionTiles, team * rows / units.m, units)
-                .with([(Setting::Step, step), (Setting::Across, team)]),
+                .with([(Setting::Step, step), (Setting::Across, team)])
+                .with([(Setting::SameLayout, self.features.matrix_layout.into())]),
             Method::Units(units) => on_units(Shader::AttentionUnits, 8, units),
             Method::Threads => {
                 let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
@@ -126,16 +127,16 @@ impl Step<'_> {
             }
         };
         let kernel = kernel.with([(Setting::Rows, rows), (Setting::Split, shape.split.is_some().into())]);
-        let kernel = kernel.with([(Setting::Window, window.unwrap_or(0))]);
+        let kernel = kernel.with([(Setting::Tokens, tokens), (Setting::Window, window.unwrap_or(0))]);
         let [first_item, tokens, pages] = self.tables_of(&layer);
         let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
         let buffers = [Form::Queries, Form::Vectors, Form::States].map(|form| self.buffer(result, form));
         let counts = [layer.offset, segments.start, segments.end];
         let arguments =
             Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.bays(layer, result)]].concat());
-        let groups = [kv, items.len(), (queries / kv).div_ceil(rows)];
+        let groups = [kv, items.len(), shape.kernel.parts(queries / kv)];
         let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
-        let work = (groups.iter().product::<usize>() * rows * depth * 2 * size) as u64;
+        let work = (groups.iter().product::<usize>() * shape.kernel.work() * depth * size) as u64;
         Dispatch { kernel: self.with_heads(kernel, layer), groups, arguments, work }
     }
 
