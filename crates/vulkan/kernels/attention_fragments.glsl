@@ -37,11 +37,6 @@ float weight_of(float score, float origin) {
     return exp2(gap);
 }
 
-float sum_by_pairs(vec4 four) {
-    precise float sum = (four.x + four.y) + (four.z + four.w);
-    return sum;
-}
-
 void fold_fragment(inout Fragment(float) total, Fragment(float) sum, Fragment(float) old_factor, Fragment(float) new_factor) {
     EACH(e, total.length()) {
         precise float next = total[e] * old_factor[e] + sum[e] * new_factor[e];

@@ -87,6 +87,11 @@ float capped(float x, float limit) {
     return result;
 }
 
+float sum_by_pairs(vec4 four) {
+    precise float sum = (four.x + four.y) + (four.z + four.w);
+    return sum;
+}
+
 float sum_of_squares(vec4 x) {
     precise float sum = x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
     return sum;

@@ -34,16 +34,11 @@ float recall(uint token, uint side) {
     return sum;
 }
 
-float sum_parts(vec4 parts) {
-    precise float sum = (parts.x + parts.y) + (parts.z + parts.w);
-    return sum;
-}
-
 void learn(uint token) {
     vec2 rate = rates[token];
     vec4 parts;
     EACH(part, 4) parts[part] = known[part_at(token % 2, part)];
-    precise float change = (values[token * COLUMNS + thread % COLUMNS] - sum_parts(parts) * rate.x) * rate.y;
+    precise float change = (values[token * COLUMNS + thread % COLUMNS] - sum_by_pairs(parts) * rate.x) * rate.y;
     change = settle(change);
     EACH(four, PART_FOURS) {
         precise vec4 next = cells[four] * rate.x + line_beside(four, token, KEY) * change;
@@ -54,7 +49,7 @@ void learn(uint token) {
 float result(uint token) {
     vec4 parts;
     EACH(part, 4) parts[part] = found[part_at(token, part)];
-    return settle(sum_parts(parts));
+    return settle(sum_by_pairs(parts));
 }
 
 // A tile of prepared tokens comes by way of registers that are filled a tile ahead. Each part brings every fourth.

@@ -17,19 +17,20 @@ pub struct Features {
     pub host_import: bool,
 }
 
-const NAMES: [&str; 6] =
+const COUNT: usize = 6;
+const NAMES: [&str; COUNT] =
     ["integer-dot", "integer-matrices", "float-matrices", "matrix-layout", "half-conversion", "host-import"];
 
 impl Features {
-    pub const ALL: Self = Self::from_flags([true; 6]);
-    pub const NONE: Self = Self::from_flags([false; 6]);
+    pub const ALL: Self = Self::from_flags([true; COUNT]);
+    pub const NONE: Self = Self::from_flags([false; COUNT]);
 
-    const fn from_flags(flags: [bool; 6]) -> Self {
+    const fn from_flags(flags: [bool; COUNT]) -> Self {
         let [integer_dot, integer_matrices, float_matrices, matrix_layout, half_conversion, host_import] = flags;
         Self { integer_dot, integer_matrices, float_matrices, matrix_layout, half_conversion, host_import }
     }
 
-    fn flags(self) -> [bool; 6] {
+    fn flags(self) -> [bool; COUNT] {
         [
             self.integer_dot,
             self.integer_matrices,
@@ -68,11 +69,11 @@ impl FromStr for Features {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut flags = [false; 6];
+        let mut flags = [false; COUNT];
         for word in text.split(',').map(|word| word.trim().to_lowercase().replace('_', "-")) {
             match NAMES.iter().position(|name| *name == word) {
                 Some(index) => flags[index] = true,
-                None if word == "all" => flags = [true; 6],
+                None if word == "all" => flags = [true; COUNT],
                 None if word == "none" => {}
                 None => return Err(format!("{word:?} is no GPU feature: use all, none, or some of {}", Self::ALL)),
             }

@@ -8,6 +8,8 @@ use crate::description::{Hardware, Units};
 
 /// History is split while a batch would otherwise have fewer items than this for each KV head.
 const ENOUGH_ITEMS: usize = 64;
+/// Of a workgroup that attends on matrix units.
+pub const SUBGROUPS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Method {
@@ -38,7 +40,10 @@ impl ItemKernel {
     /// would leave more than one row in 32 empty.
     fn new(method: Method, rows: usize, sharers: usize) -> Self {
         let fills = |heads: &usize| sharers.is_multiple_of(*heads) && rows % heads <= rows / 32;
-        let heads = (1..=sharers).rfind(fills).filter(|_| matches!(method, Method::Tiles { .. })).unwrap_or(sharers);
+        let heads = match method {
+            Method::Tiles { .. } => (2..=sharers).rfind(fills).unwrap_or(1),
+            Method::Threads | Method::Units(_) => sharers,
+        };
         let tokens = (rows / heads).max(1);
         Self { method, rows: if method == Method::Threads { rows.min(tokens * heads) } else { rows }, tokens }
     }
@@ -118,7 +123,7 @@ fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
 /// That of attention_tiles.comp, if heads of this size fit its registers and its shared memory.
 fn tiles(hardware: Hardware, units: Units, head_size: usize) -> Option<(Method, usize)> {
     let team = head_size.div_ceil(128).max(1);
-    let (largest_team, rows) = (if hardware.has_many_registers { 2 } else { 1 }, 8 / team * units.m);
+    let (largest_team, rows) = (if hardware.has_many_registers { 2 } else { 1 }, SUBGROUPS / team * units.m);
     let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (88 * team + 4) + 64 <= hardware.shared_bytes;
     let step = [4, 2].into_iter().find(fits)?;
     // A team's weights must fit one tile.

@@ -7,7 +7,7 @@ use super::{Arguments, Dispatch, Kernel, Pause, Setting, Shader, Step, Wave, Wav
 use crate::batch::Walk;
 use crate::description::Units;
 use crate::history::Pass;
-use crate::items::{ItemKernel, Method};
+use crate::items::{ItemKernel, Method, SUBGROUPS};
 use crate::program::Form;
 use crate::stages::{RowPass, Source};
 
@@ -113,14 +113,12 @@ impl Step<'_> {
     fn attend_pass(&self, layer: Attention, result: Value, Pass { segments, items, .. }: &Pass) -> Dispatch {
         let (Heads { queries, kv, size, scale, window, .. }, shape) = (layer.heads, self.walk(&layer));
         let ItemKernel { method, rows, tokens } = shape.kernel;
-        let on_units = |shader, subgroups: usize, units: Units| {
-            self.kernel(shader, subgroups * units.lanes).on(units, units.float_k)
-        };
+        let on_units = |shader, units: Units| self.kernel(shader, SUBGROUPS * units.lanes).on(units, units.float_k);
         let kernel = match method {
-            Method::Tiles { units, step, team } => on_units(Shader::AttentionTiles, team * rows / units.m, units)
+            Method::Tiles { units, step, team } => on_units(Shader::AttentionTiles, units)
                 .with([(Setting::Step, step), (Setting::Across, team)])
                 .with([(Setting::SameLayout, self.features.matrix_layout.into())]),
-            Method::Units(units) => on_units(Shader::AttentionUnits, 8, units),
+            Method::Units(units) => on_units(Shader::AttentionUnits, units),
             Method::Threads => {
                 let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
