@@ -119,6 +119,8 @@ fn the_last_of_a_repeated_flag_wins() {
     let args = ["plan", TINY, "--json", "-c", "64", "--json", "--ctx-size", "96"];
     assert_eq!(json(with_input(&mut outcore(TINY.as_ref(), &args), ""))["ctx_size"], 96);
     assert_eq!(prompt_ids(&["--raw", "-p", "one", "-p", "two"], ""), tokenize("two"));
+    let args = ["run", TINY, "--json", "--ignore-eos", "-n", "9", "--n-predict", "2"];
+    assert_eq!(json(with_input(&mut outcore(TINY.as_ref(), &args), "hi"))["tokens"].as_array().unwrap().len(), 2);
 }
 
 #[test]
