@@ -9,7 +9,8 @@ folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
 tar --extract --strip-components 1 --file "$archive"
-export PKG_CONFIG_PATH=$folder/lib/pkgconfig LD_LIBRARY_PATH=$folder/lib OUTCORE_CACHE_DIR=$folder/cache
+export PKG_CONFIG_PATH=$folder/lib/pkgconfig LD_LIBRARY_PATH=$folder/lib
+export OUTCORE_CACHE_DIR=$folder/cache XDG_CONFIG_HOME=$folder
 
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 bin/outcore run "$model" --device cpu --temp 0 -n 12 -p "What is the capital of France?" | grep Paris

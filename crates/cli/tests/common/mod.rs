@@ -12,6 +12,8 @@ pub fn outcore(folder: &Path, args: &[&str]) -> Command {
     assert!(Path::new(TINY).is_dir(), "tools/test makes {TINY}");
     let mut command = Command::new(env!("CARGO_BIN_EXE_outcore"));
     command.env_clear().envs(std::env::vars().filter(|(name, _)| name.starts_with("VK_") || name == "LD_LIBRARY_PATH"));
+    // Without this, the binary would find the developer's own home, with its config file and its cache.
+    command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
     command.current_dir(folder).env("HF_HOME", folder).env("HF_HUB_OFFLINE", "1").args(args);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
