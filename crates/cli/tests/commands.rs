@@ -128,6 +128,7 @@ fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
     let chat = outcore(TINY.as_ref(), &["run", TINY, "-n", "4", "--temp", "0", "--ignore-eos"]);
     let mut terminal = Command::new(std::env::var_os("OUTCORE_TEST_PYTHON").expect("tools/test sets this"));
     terminal.args(["-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"]);
+    terminal.env_clear().envs(chat.get_envs().filter_map(|(name, value)| Some((name, value?))));
     // On a dumb terminal, the line editor keeps what is typed ahead.
     terminal.arg(chat.get_program()).args(chat.get_args()).env("TERM", "dumb");
     let typed = format!("one\none\n{}\nthree\n/clear\none\n/exit\nunread\n\x04", "word ".repeat(600));
