@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use common::*;
 use serde_json::Value;
@@ -125,14 +125,13 @@ fn the_last_of_a_repeated_flag_wins() {
 
 #[test]
 fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
-    let chat = outcore(TINY.as_ref(), &["run", TINY, "-n", "4", "--temp", "0", "--ignore-eos"]);
-    let mut terminal = Command::new(std::env::var_os("OUTCORE_TEST_PYTHON").expect("tools/test sets this"));
-    terminal.args(["-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"]);
-    terminal.env_clear().envs(chat.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let python = std::env::var("OUTCORE_TEST_PYTHON").expect("tools/test sets this");
+    let terminal = [&python, "-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"];
+    let mut chat = outcore_under(&terminal, TINY.as_ref(), &["run", TINY, "-n", "4", "--temp", "0", "--ignore-eos"]);
     // On a dumb terminal, the line editor keeps what is typed ahead.
-    terminal.arg(chat.get_program()).args(chat.get_args()).env("TERM", "dumb");
+    chat.env("TERM", "dumb");
     let typed = format!("one\none\n{}\nthree\n/clear\none\n/exit\nunread\n\x04", "word ".repeat(600));
-    let output = with_input(terminal.stdin(Stdio::piped()).stdout(Stdio::piped()), &typed);
+    let output = with_input(&mut chat, &typed);
     let screen = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && screen.contains("the message was dropped"), "{screen}");
     let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("\n[")?.0)).collect();

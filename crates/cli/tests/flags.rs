@@ -4,7 +4,6 @@
 mod common;
 
 use std::fs;
-use std::process::Command;
 
 use common::*;
 use serde_json::Value;
@@ -65,9 +64,8 @@ fn the_same_binary_runs_on_a_cpu_without_avx() {
     let args =
         ["run", TINY, "--json", "--device", "cpu", "--disk", "0", "--raw", "-p", "one two", "-n", "2", "--seed", "1"];
     let native = json(with_input(&mut outcore(folder.path(), &args), ""));
-    let mut emulator = Command::new("qemu-x86_64");
-    emulator.args(["-cpu", "core2duo", env!("CARGO_BIN_EXE_outcore")]).args(args);
-    emulator.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", folder.path());
+    let mut emulator = outcore_under(&["qemu-x86_64", "-cpu", "core2duo"], folder.path(), &args);
+    emulator.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", folder.path());
     let emulated = json(emulator.output().expect("this test needs qemu-user"));
     assert!(emulated["device"].as_str().unwrap().contains("scalar"), "{emulated}");
     assert_eq!(emulated["logits_digest"], native["logits_digest"]);

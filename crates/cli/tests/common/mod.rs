@@ -9,12 +9,18 @@ pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-d
 
 /// The binary in `folder`, which is also its Hugging Face home, with no settings from outside and no way to the hub.
 pub fn outcore(folder: &Path, args: &[&str]) -> Command {
+    outcore_under(&[], folder, args)
+}
+
+/// The same, started by `launcher`: a program and its first arguments.
+pub fn outcore_under(launcher: &[&str], folder: &Path, args: &[&str]) -> Command {
     assert!(Path::new(TINY).is_dir(), "tools/test makes {TINY}");
-    let mut command = Command::new(env!("CARGO_BIN_EXE_outcore"));
+    let line = [launcher, &[env!("CARGO_BIN_EXE_outcore")], args].concat();
+    let mut command = Command::new(line[0]);
     command.env_clear().envs(std::env::vars().filter(|(name, _)| name.starts_with("VK_") || name == "LD_LIBRARY_PATH"));
     // Without this, the binary would find the developer's own home, with its config file and its cache.
     command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
-    command.current_dir(folder).env("HF_HOME", folder).env("HF_HUB_OFFLINE", "1").args(args);
+    command.current_dir(folder).env("HF_HOME", folder).env("HF_HUB_OFFLINE", "1").args(&line[1..]);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
