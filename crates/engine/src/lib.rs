@@ -106,7 +106,7 @@ pub use outcore_models::Error as ModelError;
 pub use outcore_ops::{Error as BackendError, KernelTime, KvType, Tier};
 pub use outcore_text::{
     ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
-    Tool, ToolCall,
+    Tool, ToolCall, parse_json,
 };
 pub use outcore_vulkan::{Description, DeviceKind, Features};
 pub use perplexity::{Divergence, Perplexity, PerplexityReport};

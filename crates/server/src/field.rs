@@ -19,7 +19,7 @@ pub(crate) type Read<T> = Result<T, Failure>;
 /// A value takes about a hundred bytes once it is parsed, however short it is.
 const MAX_VALUES: usize = 1 << 18;
 
-/// Beyond [`MAX_VALUES`], a body may have an id for each position of the `context`.
+/// The JSON of any route's body. Beyond [`MAX_VALUES`], a body may have an id for each position of the `context`.
 pub(crate) fn parse(body: &[u8], context: usize) -> Read<Value> {
     let (mut values, mut quoted, mut escaped) = (0, false, false);
     for &byte in body {
@@ -30,7 +30,7 @@ pub(crate) fn parse(body: &[u8], context: usize) -> Read<Value> {
         return Err(Failure::invalid("body", format_args!("it has over {} values; send less", MAX_VALUES + context)));
     }
     let malformed = |error| Failure::invalid("body", format_args!("not JSON of up to 127 levels: {error}"));
-    serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).map_err(malformed)
+    outcore::parse_json(body).map_err(malformed)
 }
 
 impl<'a> Field<'a> {

@@ -4,6 +4,8 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use crate::parse_json;
+
 /// One turn of a conversation. In JSON it is as OpenAI's chat completions have it, with text only.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(expecting = "a message with a role and a content")]
@@ -36,9 +38,11 @@ pub struct ToolCall {
 impl ToolCall {
     /// Arguments that are no JSON object, as those of a reply that was cut short, stay as text.
     pub fn parse_arguments(text: &str) -> Map<String, Value> {
-        match text.trim() {
-            "" => Map::new(),
-            text => serde_json::from_str(text).unwrap_or_else(|_| Map::from_iter([("input".into(), text.into())])),
+        let text = text.trim();
+        match parse_json(text.as_bytes()) {
+            Ok(Value::Object(arguments)) => arguments,
+            _ if text.is_empty() => Map::new(),
+            _ => Map::from_iter([("input".into(), text.into())]),
         }
     }
 }
