@@ -119,6 +119,11 @@ impl Error {
         matches!(self, Self::Backend(outcore_ops::Error::DeviceLost))
     }
 
+    /// Whether this engine can answer no more requests, so that a server should exit.
+    pub fn is_fatal(&self) -> bool {
+        self.is_device_lost()
+    }
+
     /// Whether the system refused memory that the budgets allow.
     pub fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::Backend(outcore_ops::Error::OutOfMemory { .. } | outcore_ops::Error::DriverFull(_)))

@@ -29,12 +29,25 @@ pub struct Request {
     pub logit_bias: Vec<(u32, f32)>,
     /// For [`Generation::logits`].
     pub keep_logits: bool,
+    /// Requests share computed context, in memory and on disk, only if their salts are equal. A sequence whose last
+    /// request had another starts afresh; one with a budget after a prefix refuses that.
+    pub cache_salt: Option<String>,
 }
 
 impl Request {
     pub fn new(prompt: Vec<u32>) -> Self {
         let (max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, keep_logits) = Default::default();
-        Self { prompt, max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, keep_logits }
+        Self {
+            prompt,
+            max_tokens,
+            sampling,
+            ignore_eos,
+            top_logprobs,
+            grammar,
+            logit_bias,
+            keep_logits,
+            cache_salt: None,
+        }
     }
 
     /// Checks all but the prompt.
@@ -319,9 +332,17 @@ impl Job {
         let floats = |top: Vec<(u32, u32)>| top.into_iter().map(|(id, bits)| (id, f32::from_bits(bits))).collect();
         let (tokenizer, logit_bias) = (model.tokenizer().ok()?, floats(saved.logit_bias));
         let grammar = saved.grammar.map(|source| Grammar::lark(tokenizer, &source)).transpose().ok()?;
-        let (prompt, keep_logits) = (Vec::new(), saved.keep_logits);
-        let request =
-            Request { prompt, max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, keep_logits };
+        let keep_logits = saved.keep_logits;
+        let request = Request {
+            max_tokens,
+            sampling,
+            ignore_eos,
+            top_logprobs,
+            grammar,
+            logit_bias,
+            keep_logits,
+            ..Request::new(Vec::new())
+        };
         request.check(model).ok()?;
         let (mut job, answer) =
             (Self::new(request, prompt_tokens, cached_tokens, tokenizer), ids.get(prompt_tokens..)?);

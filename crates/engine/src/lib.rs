@@ -88,7 +88,8 @@ mod tuning;
 mod workers;
 
 pub use bench::{Bench, BenchReport};
-pub use context::store::{CachedContext, clear_cache, list_cache};
+pub use context::CacheOwner;
+pub use context::store::{CachedContext, clear_cache, forget_model, list_cache};
 pub use doctor::{Diagnosis, GpuDiagnosis, Health, doctor};
 pub use draft::{Draft, Speculation};
 pub use error::Error;

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use outcore_memory::Demand;
 
 use crate::error::within;
-use crate::{Bytes, Draft, Error, Features, Isa, KvType, Rates};
+use crate::{Bytes, CacheOwner, Draft, Error, Features, Isa, KvType, Rates};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -124,6 +124,8 @@ pub struct Options {
     pub packing: bool,
     /// Where context and the machine's measured rates are kept. Without one, nothing is written to disk.
     pub cache_dir: Option<PathBuf>,
+    /// Whose cached context it uses and adds to. Default: the local user's.
+    pub cache_owner: CacheOwner,
     /// For tests: rates to plan with, in place of measured ones.
     #[doc(hidden)]
     pub rates: Option<Rates>,
@@ -166,6 +168,7 @@ impl Default for Options {
             cpu_share: true,
             packing: true,
             cache_dir: None,
+            cache_owner: CacheOwner::default(),
             rates: None,
             skip_self_check: false,
             refuse_after: [None; 2],

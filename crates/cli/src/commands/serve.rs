@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use outcore::{ChatTemplate, Options, Setup, TextError};
+use outcore::{CacheOwner, ChatTemplate, Options, Setup, TextError};
 use outcore_server::Settings;
 use serde_json::json;
 
@@ -128,6 +128,7 @@ pub fn serve(args: Args) -> Result<()> {
     let (adapter, first) = (options.adapters.first().map(|_| 0), options.adapters.len());
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();
     options.adapters.extend(paths);
+    options.cache_owner = CacheOwner::server(args.api_key.as_deref());
     let engine = super::session::load(Setup::new(&model, &options)?, &interrupt)?;
     let settings = Settings {
         name: args.alias.unwrap_or_else(|| args.model.name()),

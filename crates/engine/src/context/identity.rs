@@ -15,9 +15,9 @@ const SAMPLES: usize = 2;
 pub(crate) struct Identity {
     /// Tells models apart by their shapes and some of their weights. A copy has the same one, in every release.
     pub model: String,
-    /// It also changes with the files' times, the KV types and the arithmetic.
+    /// It also changes with the files' times, the KV types, the arithmetic and the cache's owner.
     pub root: Key,
-    /// The last two, for people.
+    /// The last three, for people.
     pub variant: String,
 }
 
@@ -54,6 +54,8 @@ impl Identity {
             file.stamps(),
             Graph { exports: false, ..Graph::clone(graph) }
         );
-        Ok(Self { model, root: Key::root(all.as_bytes()), variant })
+        let owner = setup.options.cache_owner;
+        let variant = owner.label().map_or(variant.clone(), |label| format!("{variant}, for {label}"));
+        Ok(Self { model, root: owner.root(Key::root(all.as_bytes())), variant })
     }
 }

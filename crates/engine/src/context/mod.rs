@@ -1,6 +1,7 @@
 //! The pages of all sequences, in every tier: the pool, the memory behind it, the spill file and the cache on disk.
 
 mod identity;
+mod owner;
 mod spill;
 pub mod store;
 mod tables;
@@ -15,6 +16,7 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Backend, Error, Move, Page, SlabId, Tier, Writer};
 
 pub(crate) use self::identity::Identity;
+pub use self::owner::CacheOwner;
 pub(crate) use self::spill::Spill;
 use self::store::Store;
 pub(crate) use self::tables::{Pages, Tables};

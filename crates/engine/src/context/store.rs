@@ -79,6 +79,25 @@ pub fn clear_cache(cache_dir: &Path) -> Result<Bytes, Error> {
     if folder.exists() { clear().map_err(Error::cache(cache_dir)) } else { Ok(Bytes::ZERO) }
 }
 
+/// Deletes all context that is kept under [`crate::Options::cache_dir`] for the model at this path, or for any in this
+/// folder, whoever owns it. Returns its size. Call it before the files are deleted, so that links to them are followed.
+pub fn forget_model(cache_dir: &Path, model: &Path) -> Result<Bytes, Error> {
+    let spellings = |path: &Path| [std::path::absolute(path), fs::canonicalize(path)].into_iter().flatten();
+    let forget = || {
+        let mut freed = Bytes::ZERO;
+        for tree in named_by_keys(&cache_dir.join(FOLDER))? {
+            let about = fs::read(tree.join(ABOUT)).ok().and_then(|bytes| serde_json::from_slice::<About>(&bytes).ok());
+            let is_model = |path: PathBuf| spellings(model).any(|model| path.starts_with(model));
+            if about.is_some_and(|about| spellings(about.model.as_ref()).any(is_model)) {
+                freed += Bytes(pages_in(&tree)?.iter().map(|page| page.1).sum());
+                fs::remove_dir_all(tree)?;
+            }
+        }
+        Ok(freed)
+    };
+    forget().map_err(Error::cache(cache_dir))
+}
+
 /// What all models' pages take, as far as it can be told at once.
 pub(crate) fn bytes(cache_dir: &Path) -> Bytes {
     let folder = &cache_dir.join(FOLDER);

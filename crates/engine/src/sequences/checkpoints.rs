@@ -54,7 +54,7 @@ impl Checkpoints {
 impl Sequence {
     /// The key that stands for all tokens before a position.
     fn tip(&self, position: usize) -> Key {
-        let parent = (position / PAGE).checked_sub(1).map_or(self.origin.root, |page| self.keys[page]);
+        let parent = (position / PAGE).checked_sub(1).map_or_else(|| self.origin.root(), |page| self.keys[page]);
         if position.is_multiple_of(PAGE) { parent } else { parent.child(&self.ids[position / PAGE * PAGE..position]) }
     }
 

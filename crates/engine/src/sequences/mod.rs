@@ -178,22 +178,30 @@ impl Engine {
         request.grammar = request.grammar.map(|grammar| grammar.with(tokenizer)).transpose()?;
         let (prompt, longest) = (std::mem::take(&mut request.prompt), setup.plan.context);
         let length = prompt.len();
+        let salt = request.cache_salt.take().map(|salt| blake3::derive_key("outcore cache salt 1", salt.as_bytes()));
+        let resalted = salt != sequence.origin.salt;
         if let Some(budget) = sequence.budget {
             let needed = length.saturating_add(request.max_tokens.unwrap_or(1));
             if !prompt.starts_with(&sequence.ids[..budget.prefix]) {
                 return Err(Error::LeavesPrefix { prefix: budget.prefix });
             } else if needed > budget.end() {
                 return Err(Error::PastBudget { needed: needed - budget.prefix, budget: budget.tokens });
+            } else if resalted && budget.prefix > 0 {
+                return Err(Error::option("cache_salt", "changed after a budget's prefix", "the prefix's own"));
             }
         }
         // The last token is always computed, for its logits.
-        let mut start = sequence.continued(prompt, length - 1, &context.pool);
+        let blank = Sequence { budget: sequence.budget, ..Sequence::new(Origin { salt, ..sequence.origin }) };
+        let mut start = if resalted { &blank } else { &*sequence }.continued(prompt, length - 1, &context.pool);
         start.0.sampling = request.sampling;
         let job = Job::new(request, length, start.0.computed, tokenizer);
         let [least, most] = job.needs(length, longest);
         *sequence = start.admit_into(&mut sequence.pages, [least, most, longest], &mut context.pool)?.0;
         sequence.job = Some(job);
         sequence.plan_checkpoints(tokenizer);
+        if resalted {
+            self.stop_drafting(id);
+        }
         Ok(())
     }
 
@@ -235,7 +243,7 @@ impl Engine {
             let own = model.adapters.each.get(index).ok_or(Error::NoAdapter { index, count: self.adapters() })?;
             Ok::<_, Error>(Key::root(&[&root.0, own.fingerprint.as_bytes()].concat()))
         };
-        Ok(Origin { root: adapter.map_or(Ok(root), own)?, adapter, state: model.graph.state })
+        Ok(Origin { unsalted: adapter.map_or(Ok(root), own)?, salt: None, adapter, state: model.graph.state })
     }
 
     fn get(&self, id: SequenceId) -> Result<&Sequence, Error> {

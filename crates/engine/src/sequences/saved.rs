@@ -14,7 +14,7 @@ use outcore_ops::layout::PAGE;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoints::Checkpoints;
-use super::sequence::{Budget, Sequence};
+use super::sequence::{Budget, Origin, Salt, Sequence};
 use super::{Engine, PrefixId, SequenceId};
 use crate::checksum::checksum;
 use crate::context::Tables;
@@ -78,6 +78,8 @@ struct Header {
     /// Its fingerprint.
     #[serde(default)]
     adapter: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    salt: Option<Salt>,
 }
 
 /// A reader or a writer, and the last checksum that has passed it.
@@ -138,15 +140,28 @@ impl Engine {
         let (Executor { context, setup, .. }, &Sequence { computed, budget, sampling, .. }) =
             (&self.executor, sequence);
         context.check()?;
-        let (model, root, page_bytes) = (self.identity.model.clone(), sequence.origin.root.0, context.page_bytes);
+        let (model, root, page_bytes) = (self.identity.model.clone(), sequence.origin.root().0, context.page_bytes);
         let (ids, job) = (sequence.ids.clone(), sequence.job.as_ref().and_then(Job::save));
         let (graph, Tables { history, state, anchor }) = (&setup.model.graph, &sequence.pages);
         // Only a budget needs its anchor.
         let states = [(state, computed), (anchor, budget.map_or(0, |_| sequence.anchor))];
         let state_pages = states.map(|(_, position)| graph.state.pages(position));
         let adapter = sequence.origin.adapter.map(|index| setup.model.adapters.each[index].fingerprint.clone());
-        let header =
-            Header { model, root, page_bytes, ids, computed, frozen, budget, sampling, job, state_pages, adapter };
+        let salt = sequence.origin.salt;
+        let header = Header {
+            model,
+            root,
+            page_bytes,
+            ids,
+            computed,
+            frozen,
+            budget,
+            sampling,
+            job,
+            state_pages,
+            adapter,
+            salt,
+        };
         let header = serde_json::to_vec(&header).expect("a header is plain data");
         if header.len() > MAX_HEADER {
             return Err(StateError::Io(io::Error::other("its tokens and logprobs take over 256 MiB")).into());
@@ -197,7 +212,7 @@ impl Engine {
 
         let (pool, shape) = (&mut self.executor.context.pool, blank.origin.state);
         let anchor = budget.filter(|_| !shape.is_none()).map_or(0, |budget| blank.frozen_length(budget.prefix));
-        let usable = (root, page_bytes) == (blank.origin.root.0, self.executor.context.page_bytes)
+        let usable = (root, page_bytes) == (blank.origin.root().0, self.executor.context.page_bytes)
             && state_pages == [computed, anchor].map(|position| shape.pages(position));
         let start = blank.continued(ids, computed, pool).with_tree(if usable { computed } else { 0 }, pool);
         let (mut sequence, end) = start.admit_into(&mut Tables::default(), [least, most, longest], pool)?;
@@ -236,7 +251,8 @@ impl Engine {
         let loaded =
             |own: &String| self.executor.setup.model.adapters.each.iter().position(|it| it.fingerprint == *own);
         let adapter = header.adapter.as_ref().map(|own| loaded(own).ok_or(StateError::OtherAdapter)).transpose()?;
-        let blank = Sequence { budget: *budget, sampling: header.sampling, ..Sequence::new(self.origin(adapter)?) };
+        let origin = Origin { salt: header.salt, ..self.origin(adapter)? };
+        let blank = Sequence { budget: *budget, sampling: header.sampling, ..Sequence::new(origin) };
         let sound = *computed <= ids.len()
             && (!frozen || *computed == blank.frozen_length(ids.len()) && budget.is_none() && header.job.is_none())
             && budget.is_none_or(|it| it.prefix <= ids.len().min(computed + 1) && ids.len() <= it.end())

@@ -33,10 +33,21 @@ impl Budget {
 /// What a sequence's pages depend on, beside its tokens.
 #[derive(Clone, Copy)]
 pub(super) struct Origin {
-    /// Where its keys start. Each adapter has its own.
-    pub root: Key,
+    /// The root of the requests that have no salt. Each adapter has its own.
+    pub unsalted: Key,
+    /// A hash of [`crate::Request::cache_salt`].
+    pub salt: Option<Salt>,
     pub adapter: Option<usize>,
     pub state: State,
+}
+
+pub(super) type Salt = [u8; 32];
+
+impl Origin {
+    /// Where its keys start.
+    pub fn root(&self) -> Key {
+        self.salt.map_or(self.unsalted, |salt| self.unsalted.narrowed("salt", &salt))
+    }
 }
 
 /// A frozen prefix is one too, which is computed as far as [`Self::frozen_length`] and takes no request.
@@ -85,7 +96,7 @@ impl Sequence {
 
     pub fn add_keys(&mut self) {
         for ids in self.ids.chunks_exact(PAGE).skip(self.keys.len()) {
-            self.keys.push(self.keys.last().unwrap_or(&self.origin.root).child(ids));
+            self.keys.push(self.keys.last().copied().unwrap_or_else(|| self.origin.root()).child(ids));
         }
     }
 

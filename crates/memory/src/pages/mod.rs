@@ -31,6 +31,12 @@ impl Key {
         Self(blake3::derive_key("outcore prefix tree 1", identity))
     }
 
+    /// Another root, which shares no page with this one. Each `purpose` and `secret` give their own.
+    pub fn narrowed(&self, purpose: &str, secret: &[u8]) -> Self {
+        let parts = [&self.0[..], purpose.as_bytes(), &[0], secret];
+        Self(blake3::derive_key("outcore narrowed prefix tree 1", &parts.concat()))
+    }
+
     /// The key of the next page, which holds `ids`.
     pub fn child(&self, ids: &[u32]) -> Self {
         let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();

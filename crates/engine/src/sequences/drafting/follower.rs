@@ -95,16 +95,18 @@ impl Followers {
             }),
             Role::Model | Role::Copy => None,
         };
-        let origin = Origin { root: identity.root, adapter: None, state: model.graph.state };
+        let origin = Origin { unsalted: identity.root, salt: None, adapter: None, state: model.graph.state };
         Ok(Self { guest, origin, host: host.clone(), block, each: BTreeMap::new(), lacked_room: false })
     }
 
     /// Gives a sequence's follower its tokens, of which the last is not computed, and room for `more` after them.
     /// Returns false, and leaves it none, if the guest cannot take them.
-    fn join(&mut self, id: SequenceId, ids: &[u32], more: usize) -> Result<bool, Error> {
+    fn join(&mut self, id: SequenceId, target: &Sequence, more: usize) -> Result<bool, Error> {
+        let ids = &target.ids;
+        let origin = Origin { salt: target.origin.salt, ..self.origin };
         let Executor { setup, context, .. } = &mut self.guest;
         let longest = setup.plan.context;
-        let fresh = || Follower { sequence: Sequence::new(self.origin), hidden: vec![], first: 0, last: vec![] };
+        let fresh = || Follower { sequence: Sequence::new(origin), hidden: vec![], first: 0, last: vec![] };
         let Follower { sequence: own, hidden, .. } = self.each.entry(id).or_insert_with(fresh);
         let goes_on = own.computed < ids.len() && !own.ids.is_empty() && ids.starts_with(&own.ids);
         let (news, end) = (&ids[if goes_on { own.ids.len() } else { 0 }..], ids.len() + more);
@@ -142,7 +144,7 @@ impl Drafter for Followers {
             if is_first {
                 chain.most = chain.most.min(self.origin.state.most_undone() - 1);
             }
-            let step = (!is_first || self.join(chain.id, ids, chain.most - 1)?).then(|| {
+            let step = (!is_first || self.join(chain.id, chain.sequence, chain.most - 1)?).then(|| {
                 let follower = &self.each[&chain.id];
                 let hidden_end = follower.first + follower.hidden.len() / model.graph.embedding.width;
                 let computed = follower.sequence.computed;
@@ -184,7 +186,7 @@ impl Drafter for Followers {
     }
 
     fn learn(&mut self, Lesson { id, sequence, positions, hidden }: &Lesson, mut tokens: usize) -> Result<(), Error> {
-        if !self.join(*id, &sequence.ids, 0)? {
+        if !self.join(*id, sequence, 0)? {
             return Ok(());
         }
         let (guest, follower) = (&mut self.guest, self.each.get_mut(id).expect("it has joined"));
