@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use serde_json::{Map, Value, json};
 
 use crate::chat::history::{self, Tolerance};
-use crate::chat::{Calls, Dialect, HARMONY_FINAL, Opening, rules};
+use crate::chat::{Dialect, Opening, Prefill, rules};
 use crate::jinja::Jinja;
 use crate::{Conversation, Error, Message, Prompt, ReplyParser, Tokenizer};
 
@@ -26,7 +26,7 @@ pub struct ChatTemplate {
 /// All of a prompt that comes from outside.
 struct Input {
     variables: Value,
-    /// The start of the reply, if it is given.
+    /// The reasoning and the text that the reply starts with, if they are given.
     reply: Value,
 }
 
@@ -90,16 +90,14 @@ impl ChatTemplate {
         let tolerance = *self.tolerance.get_or_init(|| Tolerance::of(render));
         let mut variables = Value::Object(variables.clone());
         // gpt-oss always reasons.
-        if self.dialect.calls == Calls::Harmony
-            && variables["enable_thinking"] == false
-            && variables["reasoning_effort"].is_null()
+        if self.dialect.is_harmony() && variables["enable_thinking"] == false && variables["reasoning_effort"].is_null()
         {
             variables["reasoning_effort"] = "low".into();
         }
         variables["messages"] = history::messages(messages, tools, self.dialect, tolerance).into();
         variables["tools"] =
-            (self.dialect.has_tools && !tools.is_empty()).then(|| history::tools(tools, self.dialect)).into();
-        Ok(Input { variables, reply: reply.first().map(|reply| &*reply.content).into() })
+            (self.dialect.lists_tools && !tools.is_empty()).then(|| history::tools(tools, self.dialect)).into();
+        Ok(Input { variables, reply: reply.first().map(|reply| json!([reply.reasoning, reply.content])).into() })
     }
 
     fn run(&self, variables: &Value) -> Result<String, Error> {
@@ -111,17 +109,11 @@ impl ChatTemplate {
     }
 
     fn text(&self, Input { variables, reply }: &Input) -> Result<(String, Opening), Error> {
-        let mut text = self.run(variables)?;
-        let (opening, harmony) = (self.dialect.opening(&text), self.dialect.calls == Calls::Harmony);
-        // Some templates open the reasoning whatever they are told.
-        let closes = opening == Opening::Reasoning && (reply.is_string() || variables["enable_thinking"] == false);
-        match self.dialect.reasoning {
-            Some([_, close]) if closes => text += &format!("\n{close}\n\n"),
-            _ if harmony && reply.is_string() => text += HARMONY_FINAL,
-            _ => {}
-        }
-        text += reply.as_str().unwrap_or_default();
-        Ok((text, if closes || reply.is_string() { Opening::Answer } else { opening }))
+        let mut text = self.run(&self.dialect.with_calls_as_text(variables))?;
+        let prefill = reply[0].as_str().zip(reply[1].as_str());
+        let prefill = prefill.map(|(reasoning, content)| Prefill { reasoning, content });
+        let opening = self.dialect.open_reply(&mut text, variables["enable_thinking"] != false, prefill);
+        Ok((text, opening))
     }
 
     fn ids(&self, tokenizer: &Tokenizer, mut input: Input, prompt: &str) -> Result<Vec<u32>, Error> {

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::GEMMA_QUOTE;
 use super::scanner::Scanner;
+use super::{GEMMA_QUOTE, escaped};
 
 /// Reads one object. JSON passes as it is, and Gemma's bare keys and quotation marks become JSON's.
 #[derive(Clone, Debug, Default)]
@@ -205,10 +205,4 @@ fn literal(text: &str) -> Option<(&str, Value)> {
         text => text,
     };
     Some((json, serde_json::from_str(json).ok()?))
-}
-
-/// The inside of a JSON string.
-fn escaped(text: &str) -> String {
-    let quoted = Value::from(text).to_string();
-    quoted[1..quoted.len() - 1].into()
 }

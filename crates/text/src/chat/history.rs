@@ -4,8 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::{Calls, Dialect, Tool};
-use crate::python_json::dumps;
+use super::{Dialect, Tool};
 use crate::{Message, ToolCall};
 
 /// What a template renders. Others raise an exception, or drop the message.
@@ -41,7 +40,7 @@ pub(crate) fn tools(tools: &[Tool], dialect: Dialect) -> Vec<Value> {
     let entry = |tool: &Tool| {
         let mut function = tool.function.clone();
         // gpt-oss's template fails without one.
-        if dialect.calls == Calls::Harmony {
+        if dialect.is_harmony() {
             function.entry("description").or_insert("".into());
         }
         json!({"type": "function", "function": function})
@@ -52,7 +51,8 @@ pub(crate) fn tools(tools: &[Tool], dialect: Dialect) -> Vec<Value> {
 /// The `messages` that a template gets. What is done to one depends only on those before it, so that a longer
 /// conversation keeps its prefix.
 pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, tolerance: Tolerance) -> Vec<Value> {
-    let taught = (!dialect.has_tools && !offered.is_empty()).then(|| Message::new("system", instructions(offered)));
+    let taught =
+        (!dialect.lists_tools && !offered.is_empty()).then(|| Message::new("system", dialect.instructions(offered)));
     let opening = given.iter().take_while(|message| is_system(message)).count();
     let mut kept: Vec<Message> = Vec::new();
     let mut has_turn = false;
@@ -74,7 +74,7 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
             joins |= !late || message.role == "tool";
         } else if !dialect.has_tools {
             joins |= message.role == "tool" && kept.last().is_some_and(|it| !it.tool_call_id.is_empty());
-            spell_out(&mut message);
+            spell_out(&mut message, dialect);
         } else {
             joins &= message.role != "tool";
         }
@@ -93,7 +93,7 @@ pub(crate) fn messages(given: &[Message], offered: &[Tool], dialect: Dialect, to
             None => kept.push(message),
         }
     }
-    if dialect.calls == Calls::Harmony {
+    if dialect.notation.separator.is_none() {
         kept = one_call_each(kept);
     }
     let mut names = HashMap::new();
@@ -118,37 +118,27 @@ fn add_paragraph(text: &mut String, more: &str) {
 /// not drop it once its control tokens were text.
 fn without_reasoning(message: &Message, dialect: Dialect) -> Message {
     let mut message = message.clone();
-    if let (Calls::Harmony | Calls::Gemma, Some([open, close]), "assistant") =
-        (dialect.calls, dialect.reasoning, &*message.role)
-    {
+    if let (Some([open, close]), "assistant") = (dialect.reasoning_controls(), &*message.role) {
         message.content = message.content.split(close).filter_map(|part| part.split(open).next()).collect();
         message.reasoning = message.reasoning.replace(open, " ").replace(close, " ");
     }
     message
 }
 
-fn instructions(tools: &[Tool]) -> String {
-    let listed: String = tools.iter().map(|tool| dumps(&Value::Object(tool.function.clone())) + "\n").collect();
-    format!(
-        "You can call these functions:\n{listed}\nIf you need one, answer only with a call in this form, and wait for \
-         its result:\n<tool_call>\n{{\"name\": \"the function's name\", \"arguments\": {{\"a parameter\": \
-         \"its value\"}}}}\n</tool_call>"
-    )
-}
-
 /// Writes calls and results as text, for a template that has no place for them.
-fn spell_out(message: &mut Message) {
+fn spell_out(message: &mut Message, dialect: Dialect) {
     if message.role == "tool" {
         message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
         message.role = "user".into();
     }
     for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
-        let call = format!("<tool_call>\n{}\n</tool_call>", dumps(&json!({"name": name, "arguments": arguments})));
+        let call = dialect.write_calls([(&*name, &Value::Object(arguments))]);
         message.content += &if message.content.is_empty() { call } else { format!("\n{call}") };
     }
 }
 
-/// gpt-oss's template writes only a message's first call, and gives each result to the last call before it.
+/// gpt-oss's template writes only a message's first call, and gives each result to the last call before it. Llama 3's
+/// refuses a second call.
 fn one_call_each(messages: Vec<Message>) -> Vec<Message> {
     let (mut rest, mut out) = (messages.into_iter().peekable(), Vec::new());
     while let Some(message) = rest.next() {
@@ -181,18 +171,18 @@ fn entry(message: &Message, tool: Option<&str>, dialect: Dialect) -> Value {
         entry["name"] = message.name.as_str().into();
     }
     if !message.reasoning.is_empty() {
-        let key = if dialect.calls == Calls::Harmony { "thinking" } else { "reasoning_content" };
+        let key = if dialect.is_harmony() { "thinking" } else { "reasoning_content" };
         entry[key] = message.reasoning.as_str().into();
     }
     if !message.tool_calls.is_empty() {
         let call = |ToolCall { id, name, arguments }: &ToolCall| {
             let function = json!({"name": name, "arguments": arguments});
-            json!({"type": "function", "id": id, "function": function})
+            json!({"type": "function", "id": dialect.call_id(id), "function": function})
         };
         entry["tool_calls"] = message.tool_calls.iter().map(call).collect();
     }
     if message.role == "tool" {
-        entry["tool_call_id"] = message.tool_call_id.as_str().into();
+        entry["tool_call_id"] = dialect.call_id(&message.tool_call_id).into();
         tool.into_iter().for_each(|name| entry["name"] = name.into());
     }
     entry

@@ -1,16 +1,20 @@
 //! Tools and reasoning: how each family is told of them, held to them, and understood.
 //!
 //! A [`crate::ChatTemplate`] turns a [`Conversation`] into a [`Prompt`], whose [`ReplyParser`] then turns the reply's
-//! text into [`Piece`]s. What differs between families is in [`Dialect`].
+//! text into [`Piece`]s. What differs between families is in [`notation`].
 
 mod arguments;
+mod dialect;
 pub(crate) mod history;
+#[allow(dead_code)]
+mod notation;
 mod parser;
 pub(crate) mod rules;
 mod scanner;
 
 use serde_json::{Map, Value};
 
+pub(crate) use self::dialect::{Dialect, Opening, Prefill};
 pub use self::parser::{Piece, ReplyParser};
 use crate::{Grammar, Message};
 
@@ -67,74 +71,44 @@ impl Prompt {
     }
 }
 
-/// How a model writes calls.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Calls {
-    /// `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`
-    #[default]
+/// The inside of a JSON string.
+fn escaped(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
+}
+
+/// The notations that the parser and the grammar tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Calls {
     Json,
-    /// `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`, from Qwen3-Coder on.
     Xml,
-    /// `<|tool_call>call:f{a:1}<tool_call|>`
     Gemma,
-    /// gpt-oss's `<|channel|>commentary to=functions.f<|message|>{"a": 1}`
     Harmony,
 }
 
 const GEMMA_QUOTE: &str = "<|\"|>";
-pub(crate) const HARMONY_FINAL: &str = "<|channel|>final<|message|>";
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Dialect {
-    pub calls: Calls,
-    /// Whether the template writes tools and calls in that form. If not, they are put into the messages' text.
-    pub has_tools: bool,
-    /// What opens reasoning, and what leads on to the answer.
-    pub reasoning: Option<[&'static str; 2]>,
-}
-
-/// Where a prompt leaves its reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Opening {
-    /// It may start with reasoning.
-    Free,
-    Reasoning,
-    Answer,
-}
 
 impl Dialect {
-    /// By the marks that a template's source has.
-    pub fn of(source: &str) -> Self {
-        let families = [
-            (Calls::Harmony, ["<|channel|>analysis<|message|>", HARMONY_FINAL]),
-            (Calls::Gemma, ["<|channel>", "<channel|>"]),
-        ];
-        if let Some((calls, marks)) = families.into_iter().find(|(_, marks)| marks.iter().all(|it| source.contains(it)))
-        {
-            return Self { calls, has_tools: true, reasoning: Some(marks) };
+    fn calls(self) -> Calls {
+        match self.notation.arguments {
+            _ if self.is_harmony() => Calls::Harmony,
+            notation::Arguments::Json => Calls::Json,
+            notation::Arguments::Quoted(_) => Calls::Gemma,
+            notation::Arguments::Elements { .. } => Calls::Xml,
         }
-        let has_tools = source.contains("<tool_call>") && source.contains("tools");
-        Self {
-            calls: if has_tools && source.contains("<function=") { Calls::Xml } else { Calls::Json },
-            has_tools,
-            reasoning: source.contains("think>").then_some(["<think>", "</think>"]),
-        }
+    }
+
+    fn reasoning_marks(self) -> [&'static str; 2] {
+        let plain = self.reasoning.map(|it| [it.marks.open.trim(), it.marks.close.trim()]);
+        self.reasoning_controls().or(plain).unwrap_or_default()
     }
 
     /// What a call starts and ends with.
     fn call_marks(self) -> [&'static str; 2] {
-        match self.calls {
+        match self.calls() {
             Calls::Json | Calls::Xml => ["<tool_call>", "</tool_call>"],
             Calls::Gemma => ["<|tool_call>", "<tool_call|>"],
             Calls::Harmony => ["<|start|>", "<|end|>"],
-        }
-    }
-
-    pub fn opening(self, prompt: &str) -> Opening {
-        match self.reasoning {
-            Some([open, _]) if prompt.trim_end().ends_with(open) => Opening::Reasoning,
-            Some([_, close]) if !prompt.trim_end().ends_with(close) => Opening::Free,
-            _ => Opening::Answer,
         }
     }
 }

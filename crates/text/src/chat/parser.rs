@@ -76,7 +76,7 @@ impl ReplyParser {
     pub(crate) fn new(dialect: Dialect, opening: Opening, conversation: &Conversation, enforced: &[bool]) -> Self {
         let Conversation { ref tools, must_call, one_call, continues, .. } = *conversation;
         let state = match opening {
-            Opening::Free if dialect.calls == Calls::Harmony => State::Head,
+            Opening::Free if dialect.calls() == Calls::Harmony => State::Head,
             Opening::Free => State::Start,
             Opening::Reasoning => State::Reasoning,
             Opening::Answer => State::Text,
@@ -122,8 +122,8 @@ impl ReplyParser {
 
     /// Gives `None` when it needs more text.
     fn advance(&mut self) -> Option<()> {
-        let ([open, close], harmony) = (self.dialect.call_marks(), self.dialect.calls == Calls::Harmony);
-        let [thinks, answers] = self.dialect.reasoning.unwrap_or_default();
+        let ([open, close], harmony) = (self.dialect.call_marks(), self.dialect.calls() == Calls::Harmony);
+        let [thinks, answers] = self.dialect.reasoning_marks();
         let next = match &mut self.state {
             State::Stopped => return None,
             State::Start => {
@@ -132,7 +132,7 @@ impl ReplyParser {
                     self.state = State::Text;
                     return Some(());
                 }
-                if self.dialect.calls == Calls::Gemma { State::Channel } else { State::Reasoning }
+                if self.dialect.calls() == Calls::Gemma { State::Channel } else { State::Reasoning }
             }
             State::Channel => self.input.strip(0, "thought").map(|_| State::Reasoning)?,
             State::Reasoning => {
@@ -186,7 +186,7 @@ impl ReplyParser {
     /// Reads up to a call's arguments.
     fn head(&mut self) -> Option<()> {
         let [open, close] = self.dialect.call_marks();
-        let (head, lead) = match self.dialect.calls {
+        let (head, lead) = match self.dialect.calls() {
             Calls::Xml => (&XML_HEAD, "<function="),
             Calls::Gemma => (&GEMMA_HEAD, "call:"),
             _ => (&JSON_HEAD, "{"),
@@ -194,7 +194,7 @@ impl ReplyParser {
         if let Some((length, name)) = head.captures(&self.input.text).map(|it| (it[0].len(), it[1].to_owned())) {
             let tool = self.tools.iter().position(|tool| tool.name() == name);
             self.call(name);
-            if self.dialect.calls == Calls::Xml {
+            if self.dialect.calls() == Calls::Xml {
                 self.input.take(length);
                 self.emit(Piece::Arguments, "{".into());
                 let parameters = tool.map(|at| Parameters::new(self.tools[at].parameters().clone(), self.enforced[at]));

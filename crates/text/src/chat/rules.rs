@@ -78,12 +78,12 @@ impl Rules<'_> {
             return Err(Error::grammar("a call is required, and no tool is allowed"));
         }
         let json = schema.as_ref().map(|schema| Ok::<_, Error>(self.rule(json_rule(schema)?))).transpose()?;
-        if self.dialect.calls == Calls::Harmony {
+        if self.dialect.calls() == Calls::Harmony {
             return Ok(self.harmony(opening, call, (!must_call).then(|| json.unwrap_or(ANY.into()))));
         }
 
-        let ([open, close], gemma) = (self.dialect.call_marks(), self.dialect.calls == Calls::Gemma);
-        let [thinks, answers] = self.dialect.reasoning.unwrap_or_default();
+        let ([open, close], gemma) = (self.dialect.call_marks(), self.dialect.calls() == Calls::Gemma);
+        let [thinks, answers] = self.dialect.reasoning_marks();
         let (line, gap) = if gemma { ("", "") } else { ("\"\\n\"", "\"\\n\\n\"") };
         // Free text must not take in the reasoning.
         let unless = if thinks.is_empty() { String::new() } else { format!("& ~(/\\s*/ {} {ANY})", quoted(thinks)) };
@@ -131,7 +131,7 @@ impl Rules<'_> {
             fields.entry("additionalProperties").or_insert(false.into());
         }
         let name = tool.name();
-        Ok(match self.dialect.calls {
+        Ok(match self.dialect.calls() {
             Calls::Json => {
                 let head = quoted(&format!("{{\"name\": {}, \"arguments\": ", quoted(name)));
                 format!("{head} {} \"}}\"", self.rule(json_rule(&schema)?))
@@ -172,7 +172,7 @@ impl Rules<'_> {
         }
         // What the rules below leave out must still be a schema.
         Grammar::json(self.tokenizer, schema)?;
-        let gemma = self.dialect.calls == Calls::Gemma;
+        let gemma = self.dialect.calls() == Calls::Gemma;
         let required: Vec<&str> =
             schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         let needed = BTreeSet::from_iter(&required);
@@ -198,7 +198,7 @@ impl Rules<'_> {
     }
 
     fn field(&mut self, key: &str, own: &Value, whole: &Value) -> Result<String, Error> {
-        let gemma = self.dialect.calls == Calls::Gemma;
+        let gemma = self.dialect.calls() == Calls::Gemma;
         let (head, tail) = match gemma {
             true => (quoted(&format!("{key}:")), ""),
             false => (quoted(&format!("<parameter={key}>\n")), "\"\\n</parameter>\\n\""),
