@@ -1,8 +1,11 @@
-//! Reads a request's JSON, so that each complaint names its field. Null counts as absent, and unknown fields
-//! are ignored.
+//! Reads a request's JSON, so that each complaint names its field. Null counts as absent. Each read is recorded, so
+//! that `api::unread` can judge the fields that are left.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 use serde_json::{Map, Value};
 
@@ -12,6 +15,20 @@ use crate::error::Failure;
 pub(crate) struct Field<'a> {
     pub value: &'a Value,
     pub path: String,
+    /// For the whole document, by each value's address.
+    usages: Rc<RefCell<HashMap<*const Value, Usage>>>,
+}
+
+/// What a reader has done with a value. A later variant overrides an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Usage {
+    Fetched,
+    /// Some fields of this object were fetched, so the others are unread.
+    Opened,
+    /// All that it holds is accounted for.
+    Whole,
+    /// It was left out on purpose.
+    Skipped,
 }
 
 pub(crate) type Read<T> = Result<T, Failure>;
@@ -34,19 +51,83 @@ pub(crate) fn parse(body: &[u8], context: usize) -> Read<Value> {
 }
 
 impl<'a> Field<'a> {
+    pub fn root(value: &'a Value, path: &str) -> Self {
+        Self { value, path: path.into(), usages: Rc::default() }.record(Usage::Fetched).clone()
+    }
+
     pub fn body(value: &'a Value) -> Read<Self> {
-        Self { value, path: "body".into() }.object()?;
-        Ok(Self { value, path: String::new() })
+        Self::root(value, "body").object()?;
+        Ok(Self::root(value, ""))
     }
 
     pub fn get(&self, key: &str) -> Self {
-        let dot = if self.path.is_empty() { "" } else { "." };
-        Self { value: &self.value[key], path: format!("{}{dot}{key}", self.path) }
+        if self.value.is_object() {
+            self.record(Usage::Opened);
+        }
+        let field = self.peek(key);
+        field.record(Usage::Fetched);
+        field
     }
 
-    /// The first of `keys` that is there, or else the first.
+    /// A field that does not count as read.
+    pub fn peek(&self, key: &str) -> Self {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Self { value: &self.value[key], path: format!("{}{dot}{key}", self.path), usages: self.usages.clone() }
+    }
+
+    /// The first of `keys` that is there, or else the first. It overrides the others.
     pub fn any(&self, keys: &[&str]) -> Self {
-        self.get(keys.iter().find(|&&key| !self.value[key].is_null()).unwrap_or(&keys[0]))
+        let fields = keys.iter().map(|key| self.get(key));
+        fields.reduce(|first, next| if first.is_absent() && !next.is_absent() { next } else { first }).expect("a key")
+    }
+
+    /// As [`Self::agreeing`], for this object's `keys`.
+    pub fn agreed(&self, keys: &[&str]) -> Read<Self> {
+        Self::agreeing(keys.iter().map(|key| self.get(key)))
+    }
+
+    /// One setting under several names: the first that is there, or else the first. Two that differ are refused.
+    pub fn agreeing(fields: impl IntoIterator<Item = Self>) -> Read<Self> {
+        let mut fields = fields.into_iter();
+        let first = fields.next().expect("a setting has a name");
+        fields.filter(|field| !field.is_absent()).try_fold(first, |kept, next| match kept.is_absent() {
+            true => Ok(next),
+            false if kept.equals(next.value) => Ok(kept),
+            false => Err(kept.fails(format_args!("{} sets the same thing, and differs; give one of them", next.path))),
+        })
+    }
+
+    /// The object under `key`, where chat completions nest what the other APIs have in this one.
+    pub fn nested_or_self(&self, key: &str) -> Self {
+        Some(self.get(key)).filter(|nested| !nested.is_absent()).unwrap_or_else(|| self.clone())
+    }
+
+    /// The value, all of which counts as read.
+    pub fn use_all(&self) -> &'a Value {
+        self.record(Usage::Whole).value
+    }
+
+    /// Leaves the value out, with a line in the log.
+    pub fn skip(&self) {
+        self.record(Usage::Skipped);
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        self.usages.borrow().get(&std::ptr::from_ref(self.value)).copied()
+    }
+
+    fn record(&self, usage: Usage) -> &Self {
+        if !self.is_absent() {
+            let mut usages = self.usages.borrow_mut();
+            let recorded = usages.entry(self.value).or_insert(usage);
+            *recorded = usage.max(*recorded);
+        }
+        self
+    }
+
+    /// Some languages write 1 as 1.0.
+    pub fn equals(&self, other: &Value) -> bool {
+        self.value == other || (other.is_number() && self.value.as_f64() == other.as_f64())
     }
 
     pub fn is_absent(&self) -> bool {
@@ -119,10 +200,10 @@ impl<'a> Field<'a> {
 
     /// One that is absent is empty.
     pub fn list(&self) -> Read<impl ExactSizeIterator<Item = Self> + use<'a>> {
-        let (items, path) =
-            (self.optional(|it| it.value.as_array().ok_or_else(|| it.wants("a list")))?, self.path.clone());
+        let items = self.optional(|it| it.value.as_array().ok_or_else(|| it.wants("a list")))?;
+        let Self { path, usages, .. } = self.clone();
         let items = items.map_or(&[][..], |items| items).iter().enumerate();
-        Ok(items.map(move |(index, value)| Self { value, path: format!("{path}[{index}]") }))
+        Ok(items.map(move |(index, value)| Self { value, path: format!("{path}[{index}]"), usages: usages.clone() }))
     }
 
     /// The items of a list, which must be objects.

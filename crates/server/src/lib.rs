@@ -26,6 +26,7 @@ use axum::serve::ListenerExt;
 use outcore::{ChatTemplate, Engine, Model, Sampling, Tokenizer};
 use tokio::sync::{Semaphore, oneshot};
 
+pub use crate::api::{SavedMessages, read_messages};
 use crate::error::Failure;
 use crate::metrics::{Metrics, Snapshot};
 use crate::worker::{Task, Worker};

@@ -41,6 +41,7 @@ pub(crate) struct Order {
     /// How many of the best tokens to list beside each token's log probability.
     pub logprobs: Option<usize>,
     pub stops: Vec<String>,
+    pub cache_salt: Option<String>,
     pub stream: bool,
 }
 
@@ -119,6 +120,7 @@ impl Order {
             let (top_logprobs, logit_bias) = (logprobs.map_or(0, |best| best.max(1)), self.logit_bias.clone());
             let request =
                 Request { max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, ..Request::new(prompt) };
+            let request = Request { cache_salt: self.cache_salt.clone(), ..request };
             let (request, parser) = (Arc::new(request), parser.stopping_at(&self.stops));
             let choice =
                 |number| Choice { request: request.clone(), number, parser: parser.clone(), adapter, logprobs };

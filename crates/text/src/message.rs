@@ -60,7 +60,22 @@ impl<'de> Deserialize<'de> for ToolCall {
     }
 }
 
+/// Each role, with the other names that data sets and libraries have for it.
+const ROLES: [(&str, &[&str]); 5] = [
+    ("system", &[]),
+    ("developer", &[]),
+    ("user", &["human"]),
+    ("assistant", &["ai", "bot", "gpt", "model"]),
+    ("tool", &["function", "ipython", "observation"]),
+];
+
 impl Message {
+    /// The role that templates know for this `name`, in any letter case: `user` for `Human`, and so on.
+    pub fn known_role(name: &str) -> Option<&'static str> {
+        let is_named = |own: &&str| own.eq_ignore_ascii_case(name.trim());
+        ROLES.into_iter().find(|(role, others)| is_named(role) || others.iter().any(is_named)).map(|(role, _)| role)
+    }
+
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), ..Self::default() }
     }
@@ -72,7 +87,8 @@ fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserial
 
 /// Templates compare roles with lower-case names, and some drop a message whose role they do not know.
 fn role<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    Ok(String::deserialize(deserializer)?.trim().to_lowercase())
+    let name = String::deserialize(deserializer)?;
+    Ok(Message::known_role(&name).map_or_else(|| name.trim().to_lowercase(), String::from))
 }
 
 fn content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {

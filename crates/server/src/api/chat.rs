@@ -1,34 +1,24 @@
 //! `/v1/chat/completions`.
 
-use outcore::{Conversation, Message};
 use serde_json::{Value, json};
 
-use super::reading::{self, MAX_LOGPROBS, Names, refuse_unless};
+use super::history::History;
+use super::reading::{self, MAX_LOGPROBS, Names};
+use super::thinking::{self, Thinks};
+use super::tools::{CallForms, Custom, Tools, custom_input};
 use super::{Api, Frames, logprobs, merged, usage};
 use crate::Shared;
-use crate::answer::{Answer, Change, Kind, Reply};
+use crate::answer::{Answer, Block, Change, Kind, Reply};
 use crate::field::{Field, Read};
-use crate::order::{MAX_CHOICES, Order, Source};
+use crate::order::{Order, Source};
 
-const NAMES: Names = Names {
-    prompt: "messages",
-    schema: "response_format",
-    max_tokens: "max_completion_tokens",
-    stop: "stop",
-    hottest: 2.0,
-};
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("audio", "null"),
-    ("echo", "false"),
-    ("function_call", "null"),
-    ("functions", "[]"),
-    ("modalities", "[\"text\"]"),
-    ("verbosity", "\"medium\""),
-    ("web_search_options", "null"),
-];
+const NAMES: Names =
+    Names { prompt: "messages", schema: "response_format", max_tokens: "max_completion_tokens", hottest: 2.0 };
 
 pub(crate) struct Chat {
     usage: StreamUsage,
+    forms: CallForms,
+    shows_reasoning: bool,
 }
 
 /// Whether a stream ends with its usage. Each chunk before that one then has a null for it.
@@ -51,26 +41,30 @@ impl StreamUsage {
     }
 }
 
-fn message(field: &Field) -> Read<Message> {
-    let content = field.get("content");
-    let role = field.get("role").one_of(&["system", "developer", "user", "assistant", "tool"])?;
-    if role != "assistant" && content.is_absent() {
-        return Err(content.wants("a string or a list of parts"));
-    } else if role == "tool" {
-        return reading::tool_result(&field.get("tool_call_id"), &content);
+/// Whether the last message is the start of the reply.
+fn continues(body: &Field, history: &History) -> Read<bool> {
+    let field = body.get("continue_final_message");
+    if !field.flag(false)? {
+        return Ok(false);
+    } else if body.get("add_generation_prompt").flag(false)? {
+        return Err(field.fails("add_generation_prompt would start a new message; set one of them"));
     }
-    let call = |call: &Field| {
-        let function = call.get("function");
-        reading::tool_call(&call.get("id"), &function.get("name"), &function.get("arguments"))
-    };
-    let texts = [reading::content(&content)?, field.get("refusal").text_or_empty()?.into()];
-    let texts: Vec<String> = texts.into_iter().filter(|text| !text.is_empty()).collect();
-    Ok(Message {
-        name: field.get("name").text_or_empty()?.into(),
-        reasoning: field.any(&["reasoning_content", "reasoning"]).text_or_empty()?.into(),
-        tool_calls: field.get("tool_calls").objects()?.iter().map(call).collect::<Read<_>>()?,
-        ..Message::new(role, texts.join("\n"))
-    })
+    match history.messages.last() {
+        Some(last) if last.role == "assistant" && last.tool_calls.is_empty() => Ok(true),
+        _ => Err(field.fails("the last message must be the assistant's, with no calls")),
+    }
+}
+
+impl Chat {
+    /// A call of the tool `name` with these `arguments`, in the form that the tool was given in.
+    fn call(&self, name: &str, block: &Block, arguments: &str) -> Value {
+        let id = format!("call_{}", block.id);
+        if self.forms.is_custom(name) {
+            json!({"id": id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}})
+        } else {
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+    }
 }
 
 pub(super) fn finish_reason(reply: &Reply) -> Option<&'static str> {
@@ -103,44 +97,27 @@ pub(crate) fn apply_template(body: &Field, shared: &Shared) -> Read<Value> {
 }
 
 impl Api for Chat {
-    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        refuse_unless(body, UNSUPPORTED)?;
-        let function = |tool: &Field| {
-            tool.get("type").optional(|it| it.one_of(&["function"]))?;
-            Ok(vec![reading::tool(&tool.get("function"), "parameters")?])
-        };
-        let mut conversation = Conversation {
-            messages: body.get("messages").objects()?.iter().map(message).collect::<Read<_>>()?,
-            tools: reading::tools(body, shared, function)?,
-            schema: reading::response_format(body)?,
-            variables: reading::variables(body, &body.get("reasoning_effort"))?,
-            continues: body.get("continue_final_message").flag(false)?,
-            ..Conversation::default()
-        };
-        match conversation.messages.last() {
-            None => return Err(body.get("messages").fails("give at least one message")),
-            Some(last) if conversation.continues && last.role != "assistant" => {
-                return Err(body.get("continue_final_message").fails("the last message must be the assistant's"));
-            }
-            _ if !conversation.continues => refuse_unless(body, &[("add_generation_prompt", "true")])?,
-            _ => {}
-        }
-        reading::tool_choice(body, &mut conversation)?;
+    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
+        let mut history = History::new(Tools::read(body, Custom::FreeText)?);
+        history.add_messages(&body.get("messages"))?;
+        let continues = continues(body, &history)?;
+        let (conversation, forms) = reading::conversation(body, history, Thinks::AsTemplateSays, continues)?;
         let best = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
         let order = Order {
-            choices: body.get("n").count(1, MAX_CHOICES)?.unwrap_or(1),
+            choices: reading::choices(body)?,
             logprobs: (body.get("logprobs").flag(false)? || best > 0).then_some(best),
             ..reading::order(body, shared, &NAMES, Source::Chat(conversation))?
         };
-        Ok((Self { usage: StreamUsage::read(body)? }, order))
+        Ok((Self { usage: StreamUsage::read(body)?, forms, shows_reasoning: thinking::is_shown(body)? }, order))
+    }
+
+    fn shows_reasoning(&self) -> bool {
+        self.shows_reasoning
     }
 
     fn whole(&self, answer: &Answer) -> Value {
         let choice = |(index, reply): (usize, &Reply)| {
-            let calls = reply.calls().map(|(name, call)| {
-                let function = json!({"name": name, "arguments": call.text});
-                json!({"id": format!("call_{}", call.id), "type": "function", "function": function})
-            });
+            let calls = reply.calls().map(|(name, call)| self.call(name, call, &call.text));
             let (calls, text): (Vec<Value>, _) = (calls.collect(), reply.joined(&Kind::Text));
             let content = (!text.is_empty() || calls.is_empty()).then_some(text);
             let mut message = json!({"role": "assistant", "content": content});
@@ -168,10 +145,12 @@ impl Api for Chat {
         let call = |fields| json!({"tool_calls": [merged(json!({"index": reply.calls().count() - 1}), fields)]});
         let new = Some(reply.new_logprobs()).filter(|new| !new.is_empty());
         let new = json!({"logprobs": new.map(|new| json!({"content": logprobs(answer, new)}))});
-        let (delta, rest) = match (change, reply.blocks.last().map(|block| (&block.kind, &block.id))) {
-            (Change::Opened, Some((Kind::Call(name), id))) => {
-                let function = json!({"name": name, "arguments": ""});
-                (call(json!({"id": format!("call_{id}"), "type": "function", "function": function})), Value::Null)
+        let (delta, rest) = match (change, reply.blocks.last().map(|block| (&block.kind, block))) {
+            (Change::Opened, Some((Kind::Call(name), block))) => (call(self.call(name, block, "")), Value::Null),
+            // A custom tool's input is known only once the arguments that hold it have ended.
+            (Change::Grew(_), Some((Kind::Call(name), _))) if self.forms.is_custom(name) => (json!({}), new),
+            (Change::Closed, Some((Kind::Call(name), block))) if self.forms.is_custom(name) => {
+                (call(json!({"custom": {"input": custom_input(&block.text)}})), Value::Null)
             }
             (Change::Grew(text), Some((Kind::Call(_), _))) => (call(json!({"function": {"arguments": text}})), new),
             (Change::Grew(text), Some((Kind::Reasoning, _))) => (json!({"reasoning_content": text}), new),

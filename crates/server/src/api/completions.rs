@@ -3,15 +3,14 @@
 use serde_json::{Map, Value, json};
 
 use super::chat::{StreamUsage, finish_reason};
-use super::reading::{self, MAX_LOGPROBS, Names, refuse_unless, token_ids};
-use super::{Api, Frames, merged, usage};
+use super::reading::{self, MAX_LOGPROBS, Names, token_ids};
+use super::{Api, Frames, merged, refuse_unless, usage};
 use crate::Shared;
 use crate::answer::{Answer, Change, Kind, Logprob, Reply};
 use crate::field::{Field, Read};
 use crate::order::{MAX_CHOICES, Order, Raw, Source};
 
-const NAMES: Names =
-    Names { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", stop: "stop", hottest: 2.0 };
+const NAMES: Names = Names { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", hottest: 2.0 };
 /// OpenAI's, for this route alone.
 const DEFAULT_TOKENS: usize = 16;
 
@@ -62,9 +61,9 @@ fn choice(answer: &Answer, index: usize, text: &str, new: &[Logprob], reason: Op
 }
 
 impl Api for Completions {
-    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        let (tokenizer, choices) = (shared.tokenizer(), body.get("n").count(1, MAX_CHOICES)?.unwrap_or(1));
-        let unsupported = [("suffix", "\"\""), ("add_special_tokens", "true"), ("best_of", &choices.to_string())];
+    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
+        let (tokenizer, choices) = (shared.tokenizer(), reading::choices(body)?);
+        let unsupported = [("add_special_tokens", "true"), ("best_of", &choices.to_string())];
         refuse_unless(body, &unsupported)?;
         let prompts = prompts(&body.get("prompt"), tokenizer.vocabulary_size())?;
         if prompts.len() * choices > MAX_CHOICES {
@@ -79,7 +78,7 @@ impl Api for Completions {
             Raw::Ids(ids) => tokenizer.decode(ids),
         });
         let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect() };
-        let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::response_format(body)?))?;
+        let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::schema(body)?))?;
         let max_tokens = order.max_tokens.or(reading::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
         Ok((api, Order { choices, logprobs, max_tokens, ..order }))
     }

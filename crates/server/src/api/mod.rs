@@ -2,17 +2,25 @@
 
 mod chat;
 mod completions;
+mod history;
+mod items;
 mod messages;
+mod parts;
 mod reading;
 mod responses;
+mod thinking;
+mod tools;
+mod unread;
 
 use serde_json::{Value, json};
 
 pub(crate) use self::chat::{Chat, apply_template};
 pub(crate) use self::completions::Completions;
+pub use self::history::{SavedMessages, read_messages};
 pub(crate) use self::messages::{Messages, count_tokens};
-pub(crate) use self::reading::{refuse_unless, token_ids};
+pub(crate) use self::reading::token_ids;
 pub(crate) use self::responses::Responses;
+pub(crate) use self::unread::refuse_unless;
 use crate::Shared;
 use crate::answer::{Answer, Change, Logprob};
 use crate::error::{Failure, Shape};
@@ -23,7 +31,15 @@ use crate::order::Order;
 pub(crate) trait Api: Sized + Send + Sync + 'static {
     const SHAPE: Shape = Shape::OpenAi;
 
-    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)>;
+    /// Reads the fields that this API uses.
+    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)>;
+
+    /// Reads a request, and refuses it if a field that would change its answer is left unread.
+    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
+        let read = Self::read_own(body, shared)?;
+        unread::judge(body, shared)?;
+        Ok(read)
+    }
 
     fn shows_reasoning(&self) -> bool {
         true

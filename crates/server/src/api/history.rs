@@ -1,0 +1,251 @@
+//! The one reader of messages, for every API and for `outcore run --messages`.
+
+use outcore::{Message, ToolCall};
+use serde_json::{Map, Value};
+
+use super::parts::{self, Content};
+use super::tools::{CUSTOM_INPUT, Tools};
+use super::unread;
+use crate::error::Failure;
+use crate::field::{Field, Read};
+
+/// A conversation's messages so far, and the settings that messages can change.
+#[derive(Default)]
+pub(super) struct History<'a> {
+    pub messages: Vec<Message>,
+    pub tools: Tools,
+    /// The reasoning effort that a message has set, over the request's.
+    pub effort: Option<Field<'a>>,
+    /// The user's last message that has a part which is not text.
+    unseen: Option<Unseen>,
+}
+
+struct Unseen {
+    index: usize,
+    refusal: Failure,
+}
+
+/// The messages of a file, and notes on what was left out of them.
+pub struct SavedMessages {
+    pub messages: Vec<Message>,
+    pub notes: Vec<String>,
+}
+
+/// Reads a JSON list of messages as the server reads those of a request. An error names the field at fault.
+pub fn read_messages(json: &Value) -> Result<SavedMessages, String> {
+    let read = |list: Field| {
+        let mut history = History::default();
+        history.add_messages(&list)?;
+        history.refuse_unseen(false)?;
+        if !history.tools.is_empty() {
+            return Err(list.fails("they add tools, which only the server offers"));
+        } else if let Some(effort) = history.effort {
+            return Err(effort.fails("only the server takes an effort"));
+        }
+        Ok(SavedMessages { notes: unread::check(&list)?, messages: history.messages })
+    };
+    read(Field::root(json, "messages")).map_err(|failure| failure.message)
+}
+
+impl<'a> History<'a> {
+    pub fn new(tools: Tools) -> Self {
+        Self { tools, ..Self::default() }
+    }
+
+    /// A list of at least one message.
+    pub fn add_messages(&mut self, list: &Field<'a>) -> Read<()> {
+        let turns = list.objects()?;
+        if turns.is_empty() {
+            return Err(list.fails("give at least one message"));
+        }
+        let last_of_user = turns.iter().rposition(|turn| turn.value["role"] == "user");
+        for (index, turn) in turns.iter().enumerate() {
+            let clear_at = turn.get("clear_at").optional(|it| it.one_of(&["never", "next_user_message"]))?;
+            if clear_at == Some("next_user_message") && last_of_user > Some(index) {
+                turn.use_all();
+            } else {
+                self.add_message(turn)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One message in OpenAI's or Anthropic's form. The results of tools in it become messages of their own.
+    pub fn add_message(&mut self, field: &Field<'a>) -> Read<()> {
+        let role = role(&field.get("role"))?;
+        let given = field.get("content");
+        if role == "tool" {
+            return self.add_result(&field.any(&["tool_call_id", "call_id"]), &field.get("name"), &given);
+        }
+        let effort = field.get("output_config").section()?.get("effort");
+        let mut turn = Turn::new(role, field.get("name").text_or_empty()?);
+        match given.value {
+            Value::Array(_) => given.list()?.try_for_each(|part| turn.add_part(&part, &mut self.tools))?,
+            Value::Null if role != "assistant" && effort.is_absent() => {
+                return Err(given.wants("a string or a list of parts"));
+            }
+            _ => turn.content.add(&given)?,
+        }
+        turn.add_attachments(field)?;
+        if role == "assistant" {
+            turn.add_reply_fields(field)?;
+        }
+        let only_sets = turn.content.parts == 0 && (turn.changes_tools || !effort.is_absent());
+        if !effort.is_absent() {
+            self.effort = Some(effort);
+        }
+        let Turn { message, content, mut results, .. } = turn;
+        if role != "assistant" {
+            let only_results = content.parts == 0 && !results.is_empty();
+            self.messages.append(&mut results);
+            if only_results || only_sets {
+                return Ok(());
+            }
+        }
+        self.push(message, content);
+        self.messages.append(&mut results);
+        Ok(())
+    }
+
+    /// Adds `message` with this `content`.
+    pub fn push(&mut self, message: Message, content: Content) {
+        if let Some(refusal) = content.unseen.filter(|_| message.role == "user") {
+            self.unseen = Some(Unseen { index: self.messages.len(), refusal });
+        }
+        self.messages.push(Message { content: content.text, ..message });
+    }
+
+    pub fn add_result(&mut self, id: &Field, name: &Field, output: &Field) -> Read<()> {
+        self.messages.push(Message { name: name.text_or_empty()?.into(), ..result(id, output)? });
+        Ok(())
+    }
+
+    /// Refuses an image, or the like, that the user is asking about now. One that the conversation has gone on from
+    /// keeps the line in its place, since clients send it again with every later request.
+    pub fn refuse_unseen(&self, continues: bool) -> Read<()> {
+        let Some(Unseen { index, refusal }) = &self.unseen else { return Ok(()) };
+        let finished = &self.messages[..self.messages.len() - usize::from(continues)];
+        let has_gone_on = finished.iter().skip(index + 1).any(|it| it.role == "user" || it.role == "assistant");
+        if has_gone_on { Ok(()) } else { Err(refusal.clone()) }
+    }
+}
+
+/// A message that is being read.
+struct Turn {
+    message: Message,
+    content: Content,
+    results: Vec<Message>,
+    changes_tools: bool,
+}
+
+impl Turn {
+    fn new(role: &str, name: &str) -> Self {
+        let message = Message { name: name.into(), ..Message::new(role, "") };
+        Self { message, content: Content::default(), results: Vec::new(), changes_tools: false }
+    }
+
+    fn add_part(&mut self, part: &Field, tools: &mut Tools) -> Read<()> {
+        let kind = part.get("type");
+        match kind.text_or_empty()? {
+            "thinking" | "reasoning" | "tool_use" if self.message.role != "assistant" => {
+                return Err(kind.fails("only the assistant's messages can have such a part"));
+            }
+            "thinking" | "reasoning" => self.message.reasoning += &parts::text(&part.agreed(&["thinking", "text"])?)?,
+            "tool_use" => self.message.tool_calls.push(function_call(&part.get("id"), part, &part.get("input"))?),
+            "tool_result" => {
+                let mut result = result(&part.get("tool_use_id"), &part.get("content"))?;
+                if part.get("is_error").flag(false)? || part.value["status"] == "failed" {
+                    result.content.insert_str(0, "Error: ");
+                }
+                self.results.push(result);
+            }
+            "tool_addition" | "tool_removal" => {
+                tools.change(&part.get("tool"), kind.value == "tool_addition")?;
+                self.changes_tools = true;
+            }
+            // What another provider's servers did. Their tools are skipped, and so is their part in a history.
+            "fallback" | "mcp_tool_listing" | "redacted_thinking" => part.skip(),
+            kind if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => part.skip(),
+            _ => self.content.add_part(part)?,
+        }
+        Ok(())
+    }
+
+    /// OpenAI's spoken answers and Ollama's images lie beside the content.
+    fn add_attachments(&mut self, field: &Field) -> Read<()> {
+        let (audio, images) = (field.get("audio").section()?, field.get("images"));
+        if !audio.is_absent() {
+            self.content.add_unseen(&audio, "audio", &audio);
+        }
+        if images.list()?.len() > 0 {
+            self.content.add_unseen(&images, "image", &images);
+        }
+        Ok(())
+    }
+
+    /// The fields that only the assistant's messages have.
+    fn add_reply_fields(&mut self, field: &Field) -> Read<()> {
+        let refusal = field.get("refusal").text_or_empty()?;
+        if !refusal.is_empty() {
+            self.content.push(refusal);
+        }
+        // Clients repeat the reasoning under several names.
+        let reasoning = &mut self.message.reasoning;
+        for key in ["reasoning_content", "reasoning", "thinking"] {
+            let text = field.get(key).text_or_empty()?;
+            if !reasoning.contains(text) {
+                reasoning.extend([if reasoning.is_empty() { "" } else { "\n" }, text]);
+            }
+        }
+        for call in field.get("tool_calls").objects()? {
+            self.message.tool_calls.push(chat_call(&call)?);
+        }
+        let legacy = field.get("function_call").section()?;
+        if !legacy.is_absent() {
+            self.message.tool_calls.push(function_call(&legacy.get("id"), &legacy, &legacy.get("arguments"))?);
+        }
+        Ok(())
+    }
+}
+
+fn role(field: &Field) -> Read<&'static str> {
+    let known = field.value.as_str().and_then(Message::known_role);
+    known.ok_or_else(|| field.wants("system, developer, user, assistant or tool"))
+}
+
+fn result(id: &Field, output: &Field) -> Read<Message> {
+    // Some clients send what a function returned as it is.
+    let is_data = |value: &Value| value.is_object() && value["type"].is_null() && value["text"].is_null();
+    let content = match output.value {
+        Value::Object(_) => output.use_all().to_string(),
+        Value::Array(items) if items.iter().any(is_data) => output.use_all().to_string(),
+        _ => parts::text(output)?,
+    };
+    Ok(Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content) })
+}
+
+fn chat_call(call: &Field) -> Read<ToolCall> {
+    let id = call.get("id");
+    if call.get("type").optional(|it| it.one_of(&["function", "custom"]))? == Some("custom") {
+        return custom_call(&id, &call.nested_or_self("custom"));
+    }
+    let function = call.nested_or_self("function");
+    function_call(&id, &function, &function.get("arguments"))
+}
+
+/// A call of the function whose `name` is in `call`.
+pub(super) fn function_call(id: &Field, call: &Field, arguments: &Field) -> Read<ToolCall> {
+    let name = call.get("name").text()?;
+    let arguments = match arguments.value {
+        Value::Object(fields) => fields.clone(),
+        _ => ToolCall::parse_arguments(arguments.text_or_empty()?),
+    };
+    Ok(ToolCall { id: id.text_or_empty()?.into(), name: name.into(), arguments })
+}
+
+/// A call of a custom tool, as the function that the model knows it as.
+pub(super) fn custom_call(id: &Field, call: &Field) -> Read<ToolCall> {
+    let name = call.get("name").text()?;
+    let arguments = Map::from_iter([(CUSTOM_INPUT.into(), call.get("input").text_or_empty()?.into())]);
+    Ok(ToolCall { id: id.text_or_empty()?.into(), name: name.into(), arguments })
+}
