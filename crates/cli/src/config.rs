@@ -5,7 +5,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use clap::{Arg, ArgAction, Command, value_parser};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use toml::{Table, Value};
 
 use crate::input;
@@ -37,7 +38,7 @@ pub fn user_folder(variable: &str, default: &str) -> Option<PathBuf> {
 pub fn apply(parser: Command) -> Result<Command> {
     // What is missing or wrong may not be so once the file has been read.
     let early = parser.clone().ignore_errors(true).try_get_matches().ok();
-    let Some((_, early)) = early.as_ref().and_then(|matches| matches.subcommand()) else { return Ok(parser) };
+    let Some((name, early)) = early.as_ref().and_then(|matches| matches.subcommand()) else { return Ok(parser) };
     let (named, profile) = (early.try_get_one::<PathBuf>("config"), early.try_get_one::<String>("profile"));
     let (named, profile) = (named.ok().flatten().cloned(), profile.ok().flatten());
     let usual = || user_folder("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("config.toml"));
@@ -45,8 +46,23 @@ pub fn apply(parser: Command) -> Result<Command> {
         return Ok(parser);
     };
     let values = read(&input::text(&path)?, profile.map(String::as_str), &parser);
-    let values = values.map_err(|error| usage(format_args!("{}: {error}", path.display())))?;
+    let mut values = values.map_err(|error| usage(format_args!("{}: {error}", path.display())))?;
+    parser.find_subcommand(name).into_iter().for_each(|command| remove_overridden(&mut values, command, early));
     Ok(with_defaults(parser, &values))
+}
+
+/// A flag on the command line or in the environment also overrides the file's keys that it cannot be used with.
+fn remove_overridden(values: &mut Values, command: &Command, matches: &ArgMatches) {
+    let is_given = |arg: &Arg| matches.value_source(arg.get_id().as_str()) > Some(ValueSource::DefaultValue);
+    for arg in command.get_arguments() {
+        for other in command.get_arg_conflicts_with(arg) {
+            for (given, overridden) in [(arg, other), (other, arg)] {
+                if is_given(given) {
+                    values.remove(key_of(overridden));
+                }
+            }
+        }
+    }
 }
 
 fn key_of(arg: &Arg) -> &str {

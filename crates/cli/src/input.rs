@@ -6,7 +6,8 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use outcore::Message;
+use outcore::parse_json;
+use outcore_server::{SavedMessages, read_messages};
 use serde::de::DeserializeOwned;
 
 /// A million tokens take about 5 MiB as text, and 8 MiB as ids.
@@ -40,11 +41,14 @@ fn unreadable(name: impl Display, error: io::Error) -> anyhow::Error {
 }
 
 pub fn json<T: DeserializeOwned>(path: &Path, way_out: &str) -> Result<T> {
-    serde_json::from_str(&text(path)?).map_err(|error| anyhow!("{}: {error}\n  {way_out}", path.display()))
+    let parsed = parse_json(text(path)?.as_bytes()).and_then(serde_json::from_value);
+    parsed.map_err(|error| anyhow!("{}: {error}\n  {way_out}", path.display()))
 }
 
-pub fn messages(path: &Path) -> Result<Vec<Message>> {
-    json(path, r#"give a JSON list such as [{"role": "user", "content": "Hello"}]"#)
+/// As the server reads a request's messages.
+pub fn messages(path: &Path) -> Result<SavedMessages> {
+    let way_out = r#"give a JSON list such as [{"role": "user", "content": "Hello"}]"#;
+    read_messages(&json(path, way_out)?).map_err(|cause| anyhow!("{}: {cause}\n  {way_out}", path.display()))
 }
 
 /// Ids between white space or commas, and perhaps in brackets, as `tokenize` prints them.

@@ -6,6 +6,7 @@ mod flags;
 mod hub;
 mod input;
 mod interrupt;
+mod piped;
 mod report;
 mod servers;
 mod terminal;

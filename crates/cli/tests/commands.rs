@@ -187,6 +187,7 @@ fn ctrl_c_ends_a_run_with_130() {
     writer.set_nonblocking(false).unwrap();
     let args = ["run", TINY, "-p", "hi", "--ignore-eos"];
     let mut child = outcore(TINY.as_ref(), &args).stdout(OwnedFd::from(writer)).spawn().unwrap();
+    drop(child.stdin.take());
     child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
     reader.read_to_end(&mut Vec::new()).unwrap();

@@ -1,7 +1,7 @@
 //! `outcore run`: one answer, or the start of a chat.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use outcore::{ChatTemplate, Conversation, Grammar, Message, Options, Prompt, Request, Setup};
@@ -11,7 +11,7 @@ use super::chat;
 use super::session::{Echo, Reply, Session, template};
 use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags};
 use crate::terminal::usage;
-use crate::{input, report, terminal};
+use crate::{input, piped, report, terminal};
 
 /// How many of the best ids `--json` lists for each token.
 const TOP_LOGPROBS: usize = 5;
@@ -22,17 +22,18 @@ const USUAL_ANSWER: usize = 512;
 pub struct Args {
     #[command(flatten)]
     model: ModelArg,
-    /// Answer this once. So does piped input; with neither, a chat starts
-    #[arg(short, long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    /// Answer this once, followed by any piped input. Piped input alone does too; with neither, a chat starts
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// Answer the text in this file once
-    #[arg(short, long, group = "source")]
+    #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
     /// Answer a JSON list of messages, each with a role and a content
-    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["raw", "system"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "file", "raw", "system"])]
     messages: Option<PathBuf>,
     /// Continue the ids in this file
-    #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["system", "chat_template_file"])]
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["prompt", "file", "messages", "system", "chat_template_file"])]
     tokens: Option<PathBuf>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "chat_template_file"])]
@@ -84,7 +85,8 @@ pub fn execute(args: Args) -> Result<()> {
         top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
         ..Request::new(Vec::new())
     };
-    let (input, schema) = (args.read_prompt()?, args.schema()?);
+    let mut notes = args.unused_settings();
+    let (input, schema) = (args.read_prompt(&mut notes)?, args.schema()?);
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
     let options = args.draft.added_to(args.plan.options())?;
@@ -105,12 +107,15 @@ pub fn execute(args: Args) -> Result<()> {
         Input::Messages(messages) => in_chat(&template(&model, source)?, &messages)?,
         Input::Chat => {
             let template = template(&model, source)?;
+            terminal::notices(notes);
             return chat::hold(setup(0)?, args.opening(), |messages| in_chat(&template, messages), request);
         }
     };
     let setup = setup(prompt.ids.len() + request.max_tokens.unwrap_or(usize::MAX).min(USUAL_ANSWER))?;
     setup.check_prompt(&prompt.ids)?;
-    answer_once(Session::load(setup)?, prompt, &request, args.json)
+    let session = Session::load(setup)?;
+    terminal::notices(notes);
+    answer_once(session, prompt, &request, args.json)
 }
 
 fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json: bool) -> Result<()> {
@@ -152,34 +157,85 @@ impl Args {
         Ok(self.json_schema_file.as_deref().map(read).transpose()?.or(self.json_schema.clone()))
     }
 
-    fn read_prompt(&self) -> Result<Input> {
+    /// Notes on settings that another one overrides. Only the config file can set both of such a pair.
+    fn unused_settings(&self) -> Vec<String> {
+        let tokens = ("tokens", self.tokens.is_some());
+        let messages = ("messages", self.messages.is_some());
+        let prompt = ("prompt", self.prompt.is_some());
+        let raw = ("raw", self.raw);
+        let overridden_by = [
+            (messages, &[tokens][..]),
+            (prompt, &[tokens, messages]),
+            (("file", self.file.is_some()), &[tokens, messages, prompt]),
+            (raw, &[messages]),
+            (("system", self.system.is_some()), &[tokens, messages, raw]),
+            (("chat-template-file", self.chat_template_file.is_some()), &[tokens, raw]),
+            (("json-schema", self.json_schema.is_some()), &[("json-schema-file", self.json_schema_file.is_some())]),
+        ];
+        let note = |&((name, is_set), others): &((&str, bool), &[(&str, bool)])| {
+            let (other, _) = others.iter().find(|(_, is_other_set)| is_set && *is_other_set)?;
+            Some(format!("the config file sets both {name} and {other}, so {name} is not used"))
+        };
+        overridden_by.iter().filter_map(note).collect()
+    }
+
+    /// What is piped in beside the prompt that a flag gives.
+    fn piped(&self, notes: &mut Vec<String>) -> Result<String> {
+        let files = [&self.file, &self.messages, &self.tokens, &self.json_schema_file, &self.chat_template_file];
+        let files: Vec<&Path> = files.into_iter().filter_map(|path| path.as_deref()).collect();
+        Ok(self.tidied(&piped::text(&files, notes)?))
+    }
+
+    /// A message does not include the blank lines that a file has around it.
+    fn tidied(&self, saved: &str) -> String {
+        let text = saved.replace("\r\n", "\n");
+        if self.raw { text } else { text.trim_start_matches('\n').trim_end().to_owned() }
+    }
+
+    fn read_prompt(&self, notes: &mut Vec<String>) -> Result<Input> {
         if let Some(path) = &self.tokens {
-            return input::ids(path).map(Input::Ids);
+            let ids = input::ids(path)?;
+            ensure!(
+                self.piped(notes)?.trim().is_empty(),
+                "--tokens cannot be followed by piped text\n  put its ids in the file, or add </dev/null"
+            );
+            return Ok(Input::Ids(ids));
         }
         if let Some(path) = &self.messages {
-            return input::messages(path).map(Input::Messages);
+            let mut saved = input::messages(path)?;
+            notes.append(&mut saved.notes);
+            add_user_text(&mut saved.messages, &self.piped(notes)?);
+            return Ok(Input::Messages(saved.messages));
         }
-        let text = match (&self.prompt, &self.file) {
-            (Some(text), _) => text.clone(),
-            (None, None) if io::stdin().is_terminal() => {
-                if self.raw || self.json {
-                    return Err(usage(
-                        "--raw and --json answer once, and there is no prompt\n  give -p TEXT or -f FILE",
-                    ));
-                }
-                return Ok(Input::Chat);
+        let (text, piped) = match (&self.prompt, &self.file) {
+            (Some(text), _) => (text.clone(), self.piped(notes)?),
+            (None, Some(file)) => (self.tidied(&input::text(file)?), self.piped(notes)?),
+            (None, None) if !io::stdin().is_terminal() => (String::new(), self.tidied(&input::text_or_piped(None)?)),
+            (None, None) if self.raw || self.json => {
+                return Err(usage("--raw and --json answer once, and there is no prompt\n  give -p TEXT or -f FILE"));
             }
-            (None, file) => {
-                let text = input::text_or_piped(file.as_deref())?.replace("\r\n", "\n");
-                // A message does not include the blank lines that a file has around it.
-                if self.raw { text } else { text.trim_start_matches('\n').trim_end().to_owned() }
-            }
+            (None, None) => return Ok(Input::Chat),
         };
         if self.raw {
-            return Ok(Input::Raw(text));
+            return Ok(Input::Raw(text + &piped));
         }
-        ensure!(!text.is_empty(), "the prompt is empty\n  give -p TEXT or -f FILE, or run in a terminal to chat");
-        Ok(Input::Messages([self.opening(), vec![Message::new("user", text)]].concat()))
+        ensure!(
+            !text.is_empty() || !piped.is_empty(),
+            "the prompt is empty\n  give -p TEXT or -f FILE, or run in a terminal to chat"
+        );
+        let mut messages = self.opening();
+        add_user_text(&mut messages, &text);
+        add_user_text(&mut messages, &piped);
+        Ok(Input::Messages(messages))
+    }
+}
+
+/// Adds a paragraph to the last message if that is the user's, and otherwise a message.
+fn add_user_text(messages: &mut Vec<Message>, text: &str) {
+    match messages.last_mut() {
+        _ if text.is_empty() => {}
+        Some(last) if last.role == "user" => last.content.extend(["\n\n", text]),
+        _ => messages.push(Message::new("user", text)),
     }
 }
 
