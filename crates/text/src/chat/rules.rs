@@ -30,7 +30,8 @@ pub(crate) fn grammar(
     let compile = |start: &dyn Fn(&mut Rules) -> Result<String, Error>| {
         let mut rules = Rules { tokenizer, dialect, lines: Vec::new(), bytes: 0 };
         let start = start(&mut rules)?;
-        Grammar::lark(tokenizer, &format!("start: {start}\n{}", rules.lines.join("\n")))
+        let source = format!("start: {start}\n{}", rules.lines.join("\n"));
+        Grammar::for_schemas(tokenizer, &source, conversation.schema_len())
     };
     if let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &enforced)) {
         return Ok((Some(grammar), enforced));

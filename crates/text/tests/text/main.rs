@@ -4,6 +4,8 @@ mod bad_input;
 mod chat;
 mod families;
 mod fixtures;
+mod memory;
 mod replies;
+mod schemas;
 mod templates;
 mod tokenizers;

@@ -296,7 +296,7 @@ fn an_xml_string_loses_its_quotation_marks_only_where_the_grammar_wrote_them() {
     let reply = "</think><tool_call><function=f><parameter=a>\n\"use strict\"\n</parameter></function></tool_call>";
     for (own, is_json_when_forced) in [
         (json!({"type": "string"}), false),
-        (json!({"type": "string", "format": "path"}), false),
+        (json!({"type": "string", "pattern": "(?<=b)a+$"}), false),
         (json!({"type": "string", "minLength": 1}), true),
         (json!({"type": ["string", "null"]}), true),
         (json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), true),
@@ -319,10 +319,8 @@ fn a_schema_that_cannot_be_enforced_loosens_its_own_tool_unless_that_is_strict()
             .into_iter()
             .fold(family.reply.to_owned(), |reply, text| reply.replace(text, ""));
         for own in [
-            json!({"type": "string", "format": "path"}),
-            json!({"type": "string", "pattern": "^(?!b)a+$"}),
+            json!({"type": "string", "pattern": "(?<=b)a+$"}),
             json!({"type": "array", "uniqueItems": true}),
-            json!({"type": "object", "propertyNames": {"minLength": 2}}),
             json!({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
         ] {
             let mut conversation = Conversation { must_call: true, ..conversation() };

@@ -1,0 +1,55 @@
+//! A tokenizer as `llguidance` sees it.
+
+use std::sync::Arc;
+
+use llguidance::ParserFactory;
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+
+use crate::Tokenizer;
+use crate::tokenizer::Cutter;
+
+pub(super) fn compiler(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
+    let ids = 0..tokenizer.vocabulary_size() as u32;
+    let ends: Vec<u32> = tokenizer.ends.iter().copied().filter(|id| ids.contains(id)).collect();
+    let &end = ends.first().ok_or("this model has no token that ends an answer")?;
+    let word = |id: u32| match tokenizer.bytes(id) {
+        bytes if tokenizer.is_control(id) || ends.contains(&id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
+        bytes => bytes.to_vec(),
+    };
+    let trie = TokTrie::from(&TokRxInfo::new(ids.end, end), &ids.map(word).collect::<Vec<_>>()).with_eos_tokens(&ends);
+    let words: TokEnv = Arc::new(Words { trie, cutter: tokenizer.cutter.clone(), adds_space: tokenizer.adds_space });
+    let mut compiler = ParserFactory::new_simple(&words).map_err(|error| error.to_string())?;
+    // Its verbose errors quote the answer.
+    compiler.quiet().limits_mut().verbose_errors = false;
+    Ok(compiler)
+}
+
+struct Words {
+    trie: TokTrie,
+    cutter: Arc<Cutter>,
+    adds_space: bool,
+}
+
+impl Words {
+    fn encode(&self, text: &str) -> Option<Vec<u32>> {
+        // A line of its own takes the space that SentencePiece puts before a text.
+        let lead = if self.adds_space { "\n" } else { "" };
+        let mut ids = self.cutter.encode(&format!("{lead}{text}"), &Default::default()).ok()?;
+        if self.adds_space {
+            ids.drain(..=ids.iter().position(|&id| self.trie.token(id).ends_with(b"\n"))?);
+        }
+        ids.iter().flat_map(|&id| self.trie.token(id)).eq(text.as_bytes()).then_some(ids)
+    }
+}
+
+impl TokenizerEnv for Words {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// The model's own tokens where they spell exactly these bytes, and else the longest that do.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        let own = str::from_utf8(bytes).ok().and_then(|text| self.encode(text));
+        own.unwrap_or_else(|| self.trie.greedy_tokenize(bytes))
+    }
+}

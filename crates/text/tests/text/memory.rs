@@ -1,0 +1,174 @@
+//! The heap that grammars and templates take, against what they promise.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use outcore_text::{ChatTemplate, Conversation, Grammar, Message, Tokenizer, Tool};
+use serde_json::{Map, Value, json};
+
+use crate::fixtures::*;
+use crate::schemas::{GENERATED, explosive, optional_properties, spaced};
+
+thread_local! {
+    static LIVE: Cell<isize> = const { Cell::new(0) };
+    static PEAK: Cell<isize> = const { Cell::new(0) };
+}
+
+/// Counts each thread's heap, with the header and the rounding that malloc adds to a block.
+struct Counting;
+
+fn count(size: usize, sign: isize) {
+    LIVE.set(LIVE.get() + sign * (size + 8).next_multiple_of(16).max(32) as isize);
+    PEAK.set(PEAK.get().max(LIVE.get()));
+}
+
+#[allow(unsafe_code)]
+// SAFETY: Each call goes to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size(), 1);
+        // SAFETY: The caller has promised the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        count(layout.size(), -1);
+        // SAFETY: The caller has promised the same.
+        unsafe { System.dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        count(layout.size(), -1);
+        count(size, 1);
+        // SAFETY: The caller has promised the same.
+        unsafe { System.realloc(block, layout, size) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+struct Measured<T> {
+    result: T,
+    peak: usize,
+    kept: usize,
+}
+
+fn measure<T>(work: impl FnOnce() -> T) -> Measured<T> {
+    let before = LIVE.get();
+    PEAK.set(before);
+    let result = work();
+    Measured { result, peak: (PEAK.get() - before) as usize, kept: (LIVE.get() - before).max(0) as usize }
+}
+
+/// With its table of tokens built, which all grammars share.
+fn tokenizer() -> Tokenizer {
+    let tokenizer = load(&real_folder(SMOLLM2)).unwrap();
+    Grammar::json(&tokenizer, &json!({})).unwrap();
+    tokenizer
+}
+
+/// Masks each token of the answer, and compares what that and the compiling took with the grammar's own figures.
+fn check(tokenizer: &Tokenizer, name: &str, compiled: Measured<Grammar>, schema_len: usize, answer: &str) {
+    let grammar = compiled.result;
+    let ids = tokenizer.encode(answer).unwrap();
+    let mut logits = vec![0.0; tokenizer.vocabulary_size()];
+    let answered = measure(|| {
+        let mut constraint = grammar.start();
+        for &id in &ids {
+            constraint.mask(&mut logits).and_then(|()| constraint.accept(&[id])).expect(name);
+        }
+    });
+    let taken = [compiled.peak, compiled.kept, answered.peak];
+    let bounds = [Grammar::compile_bytes(schema_len), grammar.shared_bytes(), grammar.answer_bytes(ids.len())];
+    assert!(taken.iter().zip(&bounds).all(|(taken, bound)| taken <= bound), "{name}: {taken:?} for {bounds:?}");
+}
+
+fn check_schema(tokenizer: &Tokenizer, name: &str, schema: &Value, answer: &Value) {
+    let compiled = measure(|| Grammar::json(tokenizer, schema).expect(name));
+    check(tokenizer, name, compiled, Grammar::schema_len(schema), &spaced(answer));
+}
+
+fn required_properties(count: usize, own: impl Fn(usize) -> Value) -> Value {
+    let properties: Map<_, _> = (0..count).map(|at| (format!("field_{at}"), own(at))).collect();
+    json!({"type": "object", "required": Vec::from_iter(properties.keys()), "properties": properties})
+}
+
+fn fields(places: impl Iterator<Item = usize>, value: Value) -> Value {
+    places.map(|at| (format!("field_{at}"), value.clone())).collect()
+}
+
+#[test]
+fn a_grammar_and_its_answer_stay_within_their_bytes() {
+    let tokenizer = tokenizer();
+    let prose = |sentences: usize| json!("The tide turns at noon, and the café closes.\n".repeat(sentences));
+    let integer = |at: usize| json!({"type": "integer", "minimum": -9007199254740991i64, "maximum": 9007199254740991 - at as i64});
+    let words: Vec<String> = (0..3000).map(|at| format!("{:x}-word", at * 7919)).collect();
+    let options: Vec<_> =
+        (0..200).map(|at| required_properties(3, |_| json!({"const": format!("kind {at}")}))).collect();
+    let cases = [
+        ("any", json!({}), json!(vec![json!({"a": [1, null, "b"]}); 300])),
+        ("text", json!({"type": "string"}), prose(300)),
+        ("counted text", json!({"type": "string", "maxLength": 20_000}), prose(100)),
+        ("short text", json!({"type": "string", "maxLength": 100}), prose(2)),
+        ("counted list", json!({"type": "array", "maxItems": 30_000}), json!(vec![1; 1000])),
+        ("letters", json!({"type": "string", "pattern": r"^[\p{L} ]{1,200}$"}), json!("café ".repeat(30))),
+        ("window", json!({"type": "string", "pattern": "e.{12}$"}), json!("the tide turns at seven, else later on")),
+        ("some optional", optional_properties(100), fields(0..100, json!("a"))),
+        ("optional", optional_properties(1000), fields(0..8, json!("a"))),
+        ("required", required_properties(500, |_| json!({"type": "boolean"})), fields(0..500, json!(true))),
+        ("integers", required_properties(100, |_| integer(0)), fields(0..100, json!(1234))),
+        ("ranges", required_properties(100, integer), fields(0..100, json!(1234))),
+        (
+            "uris",
+            required_properties(30, |at| json!({"type": "string", "format": "uri", "maxLength": 2083 - at / 10})),
+            fields(0..30, json!("https://example.org/a/b?c=d")),
+        ),
+        ("enum", json!({"items": {"enum": words}}), json!(words[..100])),
+        ("union", json!({"oneOf": options}), fields(0..3, json!("kind 150"))),
+    ];
+    for (name, schema, answer) in &cases {
+        check_schema(&tokenizer, name, schema, answer);
+    }
+    for line in GENERATED.lines() {
+        let case: Value = serde_json::from_str(line).unwrap();
+        check_schema(&tokenizer, case["type"].as_str().unwrap(), &case["schema"], &case["valid"]);
+    }
+}
+
+#[test]
+fn the_grammar_of_an_agents_tools_fits_a_small_server() {
+    let tokenizer = tokenizer();
+    let kinds = [json!({"type": "string"}), json!({"type": "integer", "minimum": 0}), json!({"type": "array"})];
+    let tool = |number: usize| {
+        let properties: Map<_, _> = (0..5).map(|at| (format!("key_{number}_{at}"), kinds[at % 3].clone())).collect();
+        let parameters = json!({"type": "object", "properties": properties});
+        let function =
+            json!({"name": format!("tool_{number}"), "description": "Long. ".repeat(300), "parameters": parameters});
+        Tool { function: function.as_object().unwrap().clone(), strict: true, allowed: true }
+    };
+    let messages = vec![Message::new("user", "hi")];
+    let conversation =
+        Conversation { messages, tools: (0..40).map(tool).collect(), must_call: true, ..Default::default() };
+    for (source, answer) in [
+        ("tools <tool_call>", "<tool_call>\n{\"name\": \"tool_7\", \"arguments\": {\"key_7_1\": 3}}\n</tool_call>"),
+        ("tools <tool_call> <function=", "<tool_call>\n<function=tool_7>\n<parameter=key_7_0>\nhi\n</parameter>\n"),
+    ] {
+        let source = format!("{{# {source} #}}{{{{ messages | length }}}}");
+        let template = ChatTemplate::new(&source, &tokenizer).unwrap();
+        template.render(&conversation.messages).unwrap();
+        let compiled = measure(|| template.prompt(&tokenizer, &conversation).unwrap().grammar.unwrap());
+        assert!(compiled.result.held_bytes() < 6 << 20 && Grammar::compile_bytes(conversation.schema_len()) < 10 << 20);
+        check(&tokenizer, &source, compiled, conversation.schema_len(), answer);
+    }
+}
+
+#[test]
+fn a_refusal_stays_within_the_bytes_for_compiling() {
+    let tokenizer = tokenizer();
+    for (schema, cause) in explosive() {
+        let refused = measure(|| Grammar::json(&tokenizer, &schema).is_err());
+        let bound = Grammar::compile_bytes(Grammar::schema_len(&schema));
+        assert!(refused.result && refused.peak <= bound, "{cause}: {} bytes, for {bound}", refused.peak);
+    }
+}
