@@ -86,7 +86,7 @@ def make_adapter(adapter, recipe, vocabulary, folder):
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **adapter.settings)).eval()
     factors = [(name, weight) for name, weight in model.named_parameters() if "lora_" in name]
     weights.randomize(factors, weights.LORA, torch.float32, seed=sum(adapter.name.encode()))
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder)
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, peft.tuners.lora.Linear)]
     scales = {name: module.scaling["default"] for name, module in layers}
     (folder / "expected.json").write_text(json.dumps(record(model, vocabulary.tokenizer) | {"scales": scales}))

@@ -264,4 +264,7 @@ ADAPTERS = [
     # The converter would drop these settings without a word.
     Adapter("llama-lora-c", "llama", {"target_modules": ATTENTION + MLP, "r": 4, "lora_alpha": 3, **PATTERNS}, False),
     Adapter("qwen35-lora", "qwen35", {"target_modules": ATTENTION + MLP + DELTA_NET, "r": 8, "lora_alpha": 16}),
+    # PEFT saves the whole head beside these. Qwen3's is tied to its embedding.
+    Adapter("llama-lora-head", "llama", {"target_modules": ["q_proj", "lm_head"], "r": 4, "lora_alpha": 6}, False),
+    Adapter("qwen3-lora-head", "qwen3", {"target_modules": ["q_proj", "lm_head"], "r": 4, "lora_alpha": 6}, False),
 ]

@@ -219,6 +219,17 @@ fn quantize_says_which_type_it_fell_back_to() {
 }
 
 #[test]
+fn quantize_replaces_a_file_only_when_forced() {
+    let folder = TempDir::new().unwrap();
+    let (out, command) = (folder.path().join("out.gguf"), ["quantize", TINY, "out.gguf", "--type", "q8_0"]);
+    fs::write(&out, "earlier").unwrap();
+    assert_fails(&mut outcore(folder.path(), &command), 1, "--force");
+    assert_eq!(fs::read(&out).unwrap(), b"earlier");
+    assert!(with_input(outcore(folder.path(), &command).arg("--force"), "").status.success());
+    assert!(fs::read(&out).unwrap().starts_with(b"GGUF"));
+}
+
+#[test]
 fn a_schema_holds_the_answer_and_marks_and_reasoning_stay_off_stdout() {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, contents: &str| fs::write(folder.path().join(name), contents).unwrap();

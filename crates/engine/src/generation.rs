@@ -18,6 +18,7 @@ pub struct Request {
     pub prompt: Vec<u32>,
     /// Without a limit, the answer goes on to an end token or to the end of the context, the budget or the pool.
     pub max_tokens: Option<usize>,
+    /// [`Model::sampling`] gives what the model's file asks for.
     pub sampling: Sampling,
     /// Never picks an end token, unless there is a grammar.
     pub ignore_eos: bool,
@@ -147,9 +148,10 @@ impl Job {
     pub fn new(request: Request, prompt_tokens: usize, cached_tokens: usize, tokenizer: &Tokenizer) -> Self {
         let ids = 0..tokenizer.vocabulary_size() as u32;
         let endless = request.ignore_eos && request.grammar.is_none();
+        let ends = ids.filter(|&id| endless && tokenizer.is_end(id));
         Self {
             constraint: request.grammar.as_ref().map(Grammar::start),
-            banned: if endless { ids.filter(|&id| tokenizer.is_end(id)).collect() } else { Vec::new() },
+            banned: ends.chain(tokenizer.suppressed().iter().copied()).collect(),
             request,
             prompt_tokens,
             decoder: Decoder::default(),

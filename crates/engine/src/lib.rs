@@ -98,7 +98,7 @@ pub use model::Model;
 pub use notice::Notice;
 pub use options::{Device, Numerics, Options};
 pub use outcore_cpu::Isa;
-pub use outcore_formats::{BlockType, Error as FileError, QUANTIZE_TYPES};
+pub use outcore_formats::{BlockType, Error as FileError, IfExists, QUANTIZE_TYPES};
 pub use outcore_memory::{
     Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, PageCounts, Plan, PlanError, PoolFull, Rates, Traffic,
     Usage,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use outcore_formats::{ModelFile, Tensor, write_quantized};
+use outcore_formats::{IfExists, ModelFile, Tensor, write_quantized};
 use outcore_ops::layout::BLOCK;
 use outcore_ops::{Graph, Matrix, Vector, VectorId};
 
@@ -43,14 +43,25 @@ impl Model {
     }
 
     /// Writes the model as a GGUF whose matrices are of `kind`, one of [`crate::QUANTIZE_TYPES`]. Returns how many
-    /// are of each other type, because their rows are not whole blocks.
+    /// are of each other type, because their rows are not whole blocks. A file that is already at `out` is refused.
     pub fn quantize(
         &self,
         kind: BlockType,
         out: &Path,
         progress: Progress,
     ) -> Result<BTreeMap<BlockType, usize>, Error> {
-        Ok(write_quantized(&self.file, &outcore_text::gguf_settings(&self.file)?, kind, out, progress)?)
+        self.quantize_with(kind, out, IfExists::Refuse, progress)
+    }
+
+    /// As [`Self::quantize`], with a choice of what happens to a file that is already at `out`.
+    pub fn quantize_with(
+        &self,
+        kind: BlockType,
+        out: &Path,
+        if_exists: IfExists,
+        progress: Progress,
+    ) -> Result<BTreeMap<BlockType, usize>, Error> {
+        Ok(write_quantized(&self.file, &outcore_text::gguf_settings(&self.file)?, kind, out, if_exists, progress)?)
     }
 
     pub(crate) fn with_graph(&self, graph: Arc<Graph>) -> Self {

@@ -32,7 +32,7 @@ impl AdapterFile {
     /// Opens a folder that PEFT saved, or a GGUF adapter. It reads no weights.
     pub fn open(path: &Path, base: &ModelFile) -> Result<Self, Error> {
         let open = if path.is_dir() { safetensors::open_adapter } else { gguf::open_adapter };
-        let (shards, mut matrices) = open(path, base.settings())?;
+        let (shards, mut matrices) = open(path, base)?;
         if matrices.is_empty() {
             return Err(Error::refused(
                 path,
@@ -45,6 +45,10 @@ impl AdapterFile {
             return Err(Error::damaged(path, format!("it adapts {} twice", pair[0].name)));
         }
         matrices.iter().try_for_each(|matrix| matrix.check(path, base))?;
+        // In a tied model the embedding's tensor is the output matrix. The adapter changes only that use of it.
+        for matrix in &mut matrices {
+            matrix.name = base_tensor(base, &matrix.name).expect("it has been checked").name.clone();
+        }
         Ok(Self { shards, matrices })
     }
 
@@ -86,7 +90,7 @@ impl AdapterFile {
 impl LowRank {
     fn check(&self, path: &Path, base: &ModelFile) -> Result<(), Error> {
         let Self { name, rank, scale, a, b } = self;
-        let Some(matrix) = base.tensor(name) else {
+        let Some(matrix) = base_tensor(base, name) else {
             return Err(Error::refused(path, format!("it adapts {name}, which the model does not have"), USE_ITS_BASE));
         };
         if name.ends_with("token_embd.weight") || matrix.stack > 1 {
@@ -106,6 +110,11 @@ impl LowRank {
         }
         Ok(())
     }
+}
+
+/// The tensor of `base` that serves as the matrix with this name.
+pub(crate) fn base_tensor<'a>(base: &'a ModelFile, name: &str) -> Option<&'a Tensor> {
+    base.tensor(name).or_else(|| base.tensor("token_embd.weight").filter(|_| name == "output.weight"))
 }
 
 pub(crate) fn unsupported_tensor(path: &Path, name: &str) -> Error {

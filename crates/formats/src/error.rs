@@ -14,7 +14,7 @@ pub enum Error {
     /// A file that is damaged, foreign, or uses something that is not supported.
     #[error("{path}: {cause}\n  {way_out}")]
     Refused { path: PathBuf, cause: String, way_out: String },
-    #[error("the model's setting {key} should be {expected}, and is {found}\n  {DAMAGED}")]
+    #[error("outcore reads the model's setting {key} as {expected}, and it is {found}\n  {OTHER_LAYOUT}")]
     Setting { key: String, expected: &'static str, found: String },
     /// The caller's progress function asked to stop.
     #[error("interrupted; nothing was written")]
@@ -22,6 +22,7 @@ pub enum Error {
 }
 
 const DAMAGED: &str = "the file is damaged or incomplete: download or convert it again";
+const OTHER_LAYOUT: &str = "outcore does not read this layout: use another conversion of the model";
 
 impl Error {
     pub(crate) fn read(path: &Path) -> impl Fn(io::Error) -> Self {
@@ -36,6 +37,12 @@ impl Error {
         Self::Refused { path: path.into(), cause: cause.into(), way_out: way_out.into() }
     }
 
+    /// For a file that is whole, and that another program may well read.
+    pub(crate) fn layout(path: &Path, cause: impl Into<String>) -> Self {
+        Self::refused(path, cause, OTHER_LAYOUT)
+    }
+
+    /// For a file that breaks the rules of its format.
     pub(crate) fn damaged(path: &Path, cause: impl Into<String>) -> Self {
         Self::refused(path, cause, DAMAGED)
     }

@@ -46,7 +46,7 @@ impl ModelFile {
         let mut by_name = HashMap::new();
         for (index, tensor) in contents.tensors.iter().enumerate() {
             if by_name.insert(tensor.name.clone(), index).is_some() {
-                return Err(Error::damaged(path, format!("there are two tensors named {}", tensor.name)));
+                return Err(Error::layout(path, format!("there are two tensors named {}", tensor.name)));
             }
         }
         Ok(Self { contents, by_name, folder })
@@ -62,6 +62,10 @@ impl ModelFile {
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.contents.tensors[index])
+    }
+
+    pub(crate) fn shards(&self) -> &[Shard] {
+        &self.contents.shards
     }
 
     /// For safetensors, the folder, which also holds the tokenizer's files.
@@ -109,6 +113,37 @@ pub(crate) fn read_f32(shards: &[Shard], tensor: &Tensor, rows: Range<usize>, ou
         dequantize(tensor.kind, &bytes, values);
     }
     Ok(())
+}
+
+/// Whether two tensors, each with its files, have one shape and rows that `matches` accepts. It reads only as far as
+/// the first row that differs.
+pub(crate) fn all_rows_match(
+    (one_shards, one): (&[Shard], &Tensor),
+    (other_shards, other): (&[Shard], &Tensor),
+    matches: impl Fn(&[f32], &[f32]) -> bool,
+) -> Result<bool, Error> {
+    if [one.columns, one.rows, one.stack] != [other.columns, other.rows, other.stack] {
+        return Ok(false);
+    }
+    let (mut one_bytes, mut other_bytes) = (Vec::new(), Vec::new());
+    let (mut one_row, mut other_row) = (vec![0.0; one.columns], vec![0.0; one.columns]);
+    for run in chunks(one, 0..one.rows * one.stack) {
+        one_bytes.resize(run.len() * one.row_bytes(), 0);
+        other_bytes.resize(run.len() * other.row_bytes(), 0);
+        one.read(one_shards, run.clone(), &mut one_bytes)?;
+        other.read(other_shards, run, &mut other_bytes)?;
+        if one.kind == other.kind && one_bytes == other_bytes {
+            continue;
+        }
+        for (first, second) in one_bytes.chunks(one.row_bytes()).zip(other_bytes.chunks(other.row_bytes())) {
+            dequantize(one.kind, first, &mut one_row);
+            dequantize(other.kind, second, &mut other_row);
+            if !matches(&one_row, &other_row) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
 }
 
 /// Cuts `rows` into runs that are small enough to convert in the processor's caches.

@@ -26,6 +26,10 @@ impl Settings {
         self.0.iter().map(|(key, value)| (key.as_str(), value))
     }
 
+    pub fn remove(&mut self, key: &str) -> Option<Value> {
+        self.0.remove(key)
+    }
+
     pub(crate) fn remove_prefix(&mut self, prefix: &str) {
         self.0.retain(|key, _| !key.starts_with(prefix));
     }

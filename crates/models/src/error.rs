@@ -11,7 +11,7 @@ pub enum Error {
     /// The file is sound, and needs something that outcore lacks.
     #[error("this model has {0}, which outcore does not support\n  use another model")]
     Unsupported(String),
-    /// The file contradicts itself.
-    #[error("{0}\n  the model is damaged or incomplete: download or convert it again")]
+    /// The file is whole, and its settings and tensors do not fit together as they do in the files that outcore reads.
+    #[error("{0}\n  outcore does not read this layout: use another conversion of the model, with all of its files")]
     Inconsistent(String),
 }

@@ -11,15 +11,13 @@ mod rope;
 mod source;
 mod unsupported;
 
-use std::cell::RefCell;
-
 use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
 use architectures::{gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen35};
 pub use blocks::MultiToken;
 pub use error::Error;
-use source::Source;
+use source::{Source, Used};
 
 type Build = fn(&Source<'_>) -> Result<Graph, Error>;
 
@@ -43,9 +41,9 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 11] = [
 
 /// Lists the operations of the model in `file`, without reading its weights.
 ///
-/// A file with a tensor or a feature that the graph would leave out is refused: it would run, and answer wrongly.
+/// A file with a tensor or a setting that the graph would leave out is refused: it would run, and answer wrongly.
 pub fn build(file: &ModelFile) -> Result<Graph, Error> {
-    let used = RefCell::default();
+    let used = Used::default();
     let model = Source::new(file, &used)?;
     let Some((_, build, implemented)) = ARCHITECTURES.iter().find(|(name, ..)| *name == model.architecture) else {
         let known = ARCHITECTURES.map(|(name, ..)| name).join(", ");
@@ -53,7 +51,8 @@ pub fn build(file: &ModelFile) -> Result<Graph, Error> {
     };
     unsupported::check_settings(&model, implemented)?;
     let graph = build(&model)?;
-    unsupported::check_tensors(&model, &used.borrow())?;
+    unsupported::check_tensors(&model)?;
+    unsupported::check_unread_settings(&model, &graph)?;
     if graph.attentions().next().is_none() {
         return Err(Error::Unsupported("no layer of attention".into()));
     }
@@ -62,7 +61,7 @@ pub fn build(file: &ModelFile) -> Result<Graph, Error> {
 
 /// The block with which a model that [`build`] accepts drafts tokens, if its file has one that we know.
 pub fn multi_token(file: &ModelFile) -> Result<Option<MultiToken>, Error> {
-    let used = RefCell::default();
+    let used = Used::default();
     let mut block = Source::new(file, &used)?;
     block.layer = Some(block.layer_count()?);
     let is_known = matches!(block.architecture, "qwen35" | "qwen35moe") && block.has("nextn.eh_proj.weight");

@@ -1,10 +1,8 @@
 //! Checked access to a model's settings and tensors, so that no file can break the graph's assertions.
 
-use std::cell::RefCell;
-use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use outcore_formats::{Array, ModelFile, Tensor, Value};
+use outcore_formats::{Array, KeyLog, ModelFile, Tensor, Value};
 use outcore_ops::{Graph, Matrix, Norm, Vector, layout};
 
 use crate::Error;
@@ -14,6 +12,13 @@ pub(crate) const ANY: RangeInclusive<usize> = 1..=i32::MAX as usize;
 
 const MAX_LAYERS: usize = 4096;
 
+/// What of a file has been accounted for, under its full names.
+#[derive(Default)]
+pub(crate) struct Used {
+    pub settings: KeyLog,
+    pub tensors: KeyLog,
+}
+
 /// A model, or one of its layers. Keys are given without the architecture, and tensors without their layer. A
 /// tensor whose name has no dot is a `.weight`.
 #[derive(Clone, Copy)]
@@ -21,12 +26,11 @@ pub(crate) struct Source<'a> {
     pub file: &'a ModelFile,
     pub architecture: &'a str,
     pub layer: Option<usize>,
-    /// The tensors that have been accounted for.
-    used: &'a RefCell<HashSet<String>>,
+    pub used: &'a Used,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(file: &'a ModelFile, used: &'a RefCell<HashSet<String>>) -> Result<Self, Error> {
+    pub fn new(file: &'a ModelFile, used: &'a Used) -> Result<Self, Error> {
         const KEY: &str = "general.architecture";
         let architecture = file.settings().string(KEY)?.ok_or_else(|| missing("setting", KEY))?;
         Ok(Self { file, architecture, layer: None, used })
@@ -55,8 +59,11 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// The full name of a setting, which from now on counts as read.
     pub fn key(&self, key: &str) -> String {
-        format!("{}.{key}", self.architecture)
+        let key = format!("{}.{key}", self.architecture);
+        self.used.settings.note(&key);
+        key
     }
 
     pub fn count(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize, Error> {
@@ -131,7 +138,7 @@ impl<'a> Source<'a> {
 
     /// Notes that the model is right without this tensor.
     pub fn ignore(&self, name: &str) {
-        self.used.borrow_mut().insert(self.tensor_name(name));
+        self.used.tensors.note(&self.tensor_name(name));
     }
 
     /// `shape` is columns, rows and stack.

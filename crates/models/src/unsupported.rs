@@ -1,13 +1,14 @@
 //! Refuses what a file asks for and no block implements.
 
-use std::collections::HashSet;
+use outcore_formats::KeyPatterns;
+use outcore_ops::Graph;
 
 use crate::Error;
 use crate::source::Source;
 
 /// Settings that change the result: the key, the values with which it changes nothing, and the feature's name. An
 /// architecture's entry in `ARCHITECTURES` lists those that it implements.
-const FEATURES: [(&str, &[f32], &str); 12] = [
+const FEATURES: [(&str, &[f32], &str); 17] = [
     ("attention.sliding_window", &[0.0], "sliding-window attention"),
     ("attention.max_alibi_bias", &[0.0], "ALiBi"),
     ("attention.clamp_kqv", &[0.0], "clamped attention inputs"),
@@ -17,10 +18,35 @@ const FEATURES: [(&str, &[f32], &str); 12] = [
     ("expert_shared_count", &[0.0], "shared experts"),
     ("expert_gating_func", &[0.0, 1.0], "routing other than by softmax"),
     ("expert_weights_scale", &[0.0, 1.0], "scaled routing weights"),
+    ("expert_group_count", &[0.0, 1.0], "groups of experts"),
+    ("expert_group_used_count", &[0.0, 1.0], "groups of experts"),
+    ("leading_dense_block_count", &[0.0], "dense layers before those with experts"),
+    ("n_deepstack_layers", &[0.0], "inputs to later layers"),
+    ("num_loops", &[0.0, 1.0], "layers that run more than once"),
     ("rope.scaling.alpha", &[0.0, 1.0], "NTK scaling of RoPE"),
     ("rope.scaling.yarn_log_multiplier", &[0.0], "DeepSeek's form of YaRN"),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0], "partial YaRN"),
 ];
+
+/// Settings of an architecture that change nothing if its graph has no use for them.
+const HARMLESS: KeyPatterns = KeyPatterns(concat!(
+    // Towers for images and sound, with their tokens and their sections of RoPE.
+    "vision.* audio.* mm.* *_token_id rope.dimension_sections rope.section_order rope.mrope_* mrope_sections ",
+    // Sizes, for which the tensors' shapes have been checked.
+    "*feed_forward_length expert_count expert_used_count attention.head_dim ",
+    // Details of a feature that is off, or of a kind of layer that the model lacks.
+    "attention.sliding_window_pattern full_attention_interval rope.freq_base rope.dimension_count rope.scaling.type
+     rope.scaling.factor rope.scaling.original_context_length rope.scaling.yarn_beta_* rope.scaling.yarn_truncate ",
+    // Converters write these, and llama.cpp computes the same logits with and without them.
+    "attention.layer_norm_epsilon use_parallel_residual tensor_data_layout pooling_type rope.scaling.finetuned
+     rope.scaling.yarn_attn_factor split.*",
+));
+
+/// Keys outside the architecture's are notes of publishers and their tools, but for these, which transform the weights.
+const FOREIGN_FEATURES: KeyPatterns = KeyPatterns("prism.* *hadamard*");
+
+/// Towers for images and sound, and Ollama's form of the multi-token block.
+const OTHER_PARTS: KeyPatterns = KeyPatterns("v.* a.* mm.* model.vision_tower.* mtp.*");
 
 pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result<(), Error> {
     let settings = model.file.settings();
@@ -34,6 +60,7 @@ pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result
         }
     }
     require_flag(model, "attention.causal", "attention in both directions")?;
+    require_flag(model, "ssm.v_head_reordered", "value heads in the order of their key heads")?;
     require_flag(model, "expert_weights_norm", "routing weights that are not normalized")
 }
 
@@ -46,12 +73,30 @@ pub(crate) fn require_flag(model: &Source<'_>, key: &str, feature: &str) -> Resu
     }
 }
 
-/// Towers for images and sound, and blocks that predict further tokens, take no part in the model's own text.
-pub(crate) fn check_tensors(model: &Source<'_>, used: &HashSet<String>) -> Result<(), Error> {
+/// Refuses a setting that was not read while `graph` was built, unless it is known to be harmless.
+pub(crate) fn check_unread_settings(model: &Source<'_>, graph: &Graph) -> Result<(), Error> {
+    let (settings, prefix) = (model.file.settings(), format!("{}.", model.architecture));
+    let has_windows = graph.attentions().any(|layer| layer.heads.window.is_some());
+    for (key, value) in settings.iter().filter(|(key, _)| !model.used.settings.contains(key)) {
+        let is_harmless = match (key.strip_prefix(&prefix), key.strip_suffix("_swa")) {
+            (None, _) => !FOREIGN_FEATURES.matches(key),
+            // This is for the layers with a window, which otherwise have the same as the rest.
+            (Some(_), Some(for_the_rest)) => !has_windows || settings.get(for_the_rest) == Some(value),
+            (Some(own), None) => HARMLESS.matches(own),
+        };
+        if !is_harmless {
+            return Err(Error::Unsupported(format!("the setting {key} = {value}")));
+        }
+    }
+    Ok(())
+}
+
+/// Blocks that predict further tokens, and [`OTHER_PARTS`], take no part in the model's own text.
+pub(crate) fn check_tensors(model: &Source<'_>) -> Result<(), Error> {
     let further = model.layer_count()?..model.count("block_count", 1..=usize::MAX)?;
-    let apart: Vec<String> =
-        further.map(|block| format!("blk.{block}.")).chain(["v.", "a.", "mm."].map(String::from)).collect();
-    let is_left = |name: &&String| !used.contains(*name) && !apart.iter().any(|start| name.starts_with(start));
+    let further: Vec<String> = further.map(|block| format!("blk.{block}.")).collect();
+    let is_apart = |name: &str| OTHER_PARTS.matches(name) || further.iter().any(|start| name.starts_with(start));
+    let is_left = |name: &&String| !model.used.tensors.contains(name) && !is_apart(name);
     match model.file.tensors().iter().map(|tensor| &tensor.name).find(is_left) {
         Some(name) => Err(Error::Unsupported(format!("the tensor {name}"))),
         None => Ok(()),

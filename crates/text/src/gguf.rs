@@ -1,6 +1,6 @@
 //! The vocabulary as a GGUF's `tokenizer.*` keys, in both directions.
 
-use outcore_formats::{Array, ModelFile, Settings, Strings, Value};
+use outcore_formats::{Array, KeyPatterns, ModelFile, Settings, Strings, Value};
 
 use crate::Error;
 use crate::sentencepiece::{self, LeadingSpace, Order, SPACE};
@@ -20,7 +20,23 @@ const EOS: &str = "tokenizer.ggml.eos_token_id";
 const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 const PADDING: &str = "tokenizer.ggml.padding_token_id";
 const OTHER_ENDS: [&str; 2] = ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
+/// Ollama's list of all end tokens. llama.cpp has only [`EOS`] and [`OTHER_ENDS`].
+const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
+const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
+const COMPOSES: &str = "tokenizer.ggml.normalizer.nfc";
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const TEMPLATE: &str = "tokenizer.chat_template";
+const TOOL_TEMPLATE: &str = "tokenizer.chat_template.tool_use";
+
+/// The keys that are read here.
+const READ: [&str; 12] =
+    [MODEL, PRE, TOKENS, TYPES, MERGES, SCORES, ADD_SPACE, ALL_ENDS, SUPPRESSED, COMPOSES, PREPEND_SCHEME, TEMPLATE];
+/// The other keys under `tokenizer.` that change no prompt's ids: more roles, tokens that go around a finished text,
+/// the tidying of decoded text, and templates and copies for other programs.
+const HARMLESS: KeyPatterns = KeyPatterns(
+    "*_token_id *_token_ids *_token tokenizer.ggml.token_type_count tokenizer.ggml.clean_spaces tokenizer.chat_template*
+     tokenizer.huggingface.*",
+);
 
 // The values of `MODEL`.
 const BYTE_LEVEL: &str = "gpt2";
@@ -53,7 +69,36 @@ pub(crate) fn token(spelling: &str, kind: i32) -> Token {
 }
 
 fn missing(key: &str) -> Error {
-    Error::damaged(format!("the file has no {key}"))
+    Error::unsupported(format!("a vocabulary with no {key}"))
+}
+
+fn unsupported_setting(key: &str, value: &Value) -> Error {
+    Error::unsupported(format!("the setting {key} = {value}"))
+}
+
+/// Refuses a key that would change the ids and is not applied. A switch that is off changes nothing.
+fn check_settings(settings: &Settings, model: &str) -> Result<(), Error> {
+    let is_applied = |key: &str, value: &Value| match key {
+        _ if *value == Value::Bool(false) => true,
+        COMPOSES => model == BYTE_LEVEL,
+        // With scores, `ADD_SPACE` says the same.
+        PREPEND_SCHEME => model == PIECES_BY_SCORE || *value == "never".into(),
+        _ => READ.contains(&key) || HARMLESS.matches(key),
+    };
+    let refused = settings.iter().find(|(key, value)| key.starts_with("tokenizer.") && !is_applied(key, value));
+    refused.map_or(Ok(()), |(key, value)| Err(unsupported_setting(key, value)))
+}
+
+fn id_list(settings: &Settings, key: &str) -> Result<Vec<u32>, Error> {
+    Ok(settings.integers(key)?.into_iter().flatten().filter_map(|id| id.try_into().ok()).collect())
+}
+
+/// The ids that the model must never generate. A folder's are among its settings too.
+pub(crate) fn suppressed(settings: &Settings) -> Result<Vec<u32>, Error> {
+    let mut ids = id_list(settings, SUPPRESSED)?;
+    ids.sort_unstable();
+    ids.dedup();
+    Ok(ids)
 }
 
 pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
@@ -65,7 +110,9 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
     let (scheme, adds_bos, [unknown, bos, eos]) = match model {
         BYTE_LEVEL => {
             let named = Named::find(settings.string(PRE)?.ok_or_else(|| missing(PRE))?)?;
-            (Scheme::ByteLevel(named.splitting(), merges()?), named.adds_bos, [None; 3])
+            let mut splitting = named.splitting();
+            splitting.composes = settings.flag(COMPOSES)?.unwrap_or(splitting.composes);
+            (Scheme::ByteLevel(splitting, merges()?), named.adds_bos, [None; 3])
         }
         PIECES_BY_SCORE => {
             let leading = LeadingSpace::always_if(settings.flag(ADD_SPACE)? != Some(false));
@@ -74,6 +121,7 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
         PIECES_BY_MERGES => (Scheme::SentencePiece(LeadingSpace::Never, Order::Merges(merges()?)), true, [None; 3]),
         other => return Err(Error::unsupported(format!("the tokenizer {other:?}"))),
     };
+    check_settings(settings, model)?;
     let spellings = settings.strings(TOKENS)?.ok_or_else(|| missing(TOKENS))?;
     let count = spellings.len();
     if count > MAX_TOKENS {
@@ -94,6 +142,11 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
     };
     // Converters write -1 or the like for a token that a model lacks. llama.cpp ignores such ids too.
     let id = |key, usual| settings.count(key).map(|id| id.or(usual).filter(|&id| id < count).map(|id| id as u32));
+    let mut other_ends = id_list(settings, ALL_ENDS)?;
+    other_ends.retain(|&id| (id as usize) < count);
+    for key in OTHER_ENDS {
+        other_ends.extend(id(key, None)?);
+    }
     Ok(Vocabulary {
         tokens: spellings.iter().zip(types).map(token).collect(),
         scheme,
@@ -104,8 +157,9 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
             padding: id(PADDING, None)?,
         },
         adds_bos: settings.flag(ADD_BOS)?.unwrap_or(adds_bos),
-        other_ends: OTHER_ENDS.into_iter().filter_map(|key| id(key, None).transpose()).collect::<Result<_, _>>()?,
+        other_ends,
         template: settings.string(TEMPLATE)?.map(str::to_owned),
+        tool_template: settings.string(TOOL_TEMPLATE)?.map(str::to_owned),
     })
 }
 
@@ -124,12 +178,13 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     }
     let vocabulary = Vocabulary::read(model)?;
     let is_gemma4 = vocabulary.is_gemma4();
-    let Vocabulary { mut tokens, scheme, roles, adds_bos, other_ends, template } = vocabulary;
+    let Vocabulary { mut tokens, scheme, roles, adds_bos, mut other_ends, template, tool_template } = vocabulary;
     // llama.cpp takes the embedding's size from the number of tokens. Gemma 3 adds one for images to models that
     // have no row for it.
     let rows = model.tensor("token_embd.weight").map_or(tokens.len(), |embedding| embedding.rows);
     if rows > MAX_TOKENS || tokens.iter().skip(rows).any(|token| matches!(token, Token::Normal(_))) {
-        return Err(Error::damaged(format!("it has {} tokens for an embedding of {rows} rows", tokens.len())));
+        let what = format!("a GGUF with {} tokens for an embedding of {rows} rows", tokens.len());
+        return Err(Error::Unsupported { what, supported: "a row for each token".into() });
     }
     tokens.resize(rows, Token::Unused);
 
@@ -168,13 +223,21 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     settings.insert(TOKENS, tokens.iter().enumerate().map(spelling).collect::<Strings>());
     settings.insert(TYPES, tokens.iter().map(kind).collect::<Vec<_>>());
     settings.insert(ADD_BOS, adds_bos);
+    if other_ends.len() > OTHER_ENDS.len() {
+        let all: Vec<i32> = roles.eos.iter().chain(&other_ends).map(|&id| id as i32).collect();
+        settings.insert(ALL_ENDS, all);
+        // llama.cpp knows the usual ones by their spelling, so its two keys go to the others.
+        other_ends.sort_by_key(|&id| tokens.get(id as usize).is_some_and(Token::ends_turn));
+    }
     let ids = [(BOS, roles.bos), (EOS, roles.eos), (UNKNOWN, roles.unknown), (PADDING, roles.padding)];
     let ids = ids.into_iter().filter_map(|(key, id)| Some((key, id?)));
     for (key, id) in ids.chain(OTHER_ENDS.into_iter().zip(other_ends)) {
         settings.insert(key, id);
     }
-    if let Some(template) = template {
-        settings.insert(TEMPLATE, template);
+    for (key, template) in [(TEMPLATE, template), (TOOL_TEMPLATE, tool_template)] {
+        if let Some(template) = template {
+            settings.insert(key, template);
+        }
     }
     Ok(settings)
 }

@@ -12,7 +12,7 @@ use tokenizers::{AddedVocabulary, OffsetReferential, OffsetType};
 use crate::byte_level::{self, ByteLevel};
 use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
 use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, ids};
-use crate::{Decoder, Error};
+use crate::{Decoder, Error, gguf};
 
 /// The search for added tokens takes some 40 times the memory of its text, so a long text is searched in stretches.
 const STRETCH_BYTES: usize = 32 << 10;
@@ -37,6 +37,8 @@ pub struct Tokenizer {
     /// What each id stands for.
     pieces: Vec<Box<[u8]>>,
     pub(crate) ends: Vec<u32>,
+    /// In order.
+    suppressed: Vec<u32>,
     /// In order.
     control_ids: Vec<u32>,
     message_end: Option<u32>,
@@ -76,6 +78,7 @@ impl Tokenizer {
             compiler: OnceLock::new(),
             pieces,
             ends,
+            suppressed: gguf::suppressed(model.settings())?,
             message_end,
             adds_bos,
             adds_space,
@@ -109,6 +112,11 @@ impl Tokenizer {
     /// Whether generating `id` ends the answer.
     pub fn is_end(&self, id: u32) -> bool {
         self.ends.contains(&id)
+    }
+
+    /// The ids that the model's file says must never be generated, in order.
+    pub fn suppressed(&self) -> &[u32] {
+        &self.suppressed
     }
 
     /// Whether a conversation has this token after a message.

@@ -40,6 +40,7 @@ struct Bpe {
     merges: Vec<Merge>,
     #[serde(default)]
     ignore_merges: bool,
+    dropout: Option<f32>,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
@@ -71,6 +72,9 @@ impl TokenizerJson {
         if [bpe.continuing_subword_prefix, bpe.end_of_word_suffix].iter().flatten().any(|affix| !affix.is_empty()) {
             return Err(Error::unsupported("BPE that marks the ends of words"));
         }
+        if bpe.dropout.is_some_and(|share| share > 0.0) {
+            return Err(Error::unsupported("BPE with dropout"));
+        }
         let mut tokens = Vec::new();
         normal.into_iter().try_for_each(|(spelling, id)| place(&mut tokens, id, Token::Normal(spelling)))?;
         added_tokens.into_iter().try_for_each(|added| place(&mut tokens, added.id, Token::Added(added.token)))?;
@@ -89,9 +93,7 @@ impl TokenizerJson {
         };
 
         let mut vocabulary = Vocabulary::new(tokens, scheme);
-        // The token that the post-processor puts before every text.
-        let leading = (steps(&post_processor, "processors").into_iter())
-            .find_map(|step| step.pointer("/single/0/SpecialToken/id")?.as_str());
+        let leading = leading_token(&post_processor)?;
         vocabulary.roles.bos = leading.and_then(|spelling| vocabulary.id(spelling));
         vocabulary.roles.unknown = bpe.unk_token.and_then(|spelling| vocabulary.id(&spelling));
         vocabulary.adds_bos = vocabulary.roles.bos.is_some();
@@ -105,6 +107,27 @@ fn steps<'a>(stage: &'a Value, key: &str) -> Vec<&'a Value> {
         Some(inner) => inner.iter().flat_map(|step| steps(step, key)).collect(),
         None if stage.is_null() => Vec::new(),
         None => vec![stage],
+    }
+}
+
+/// The token that the post-processor puts before every text. Those after it would end a prompt that is to go on.
+fn leading_token(post_processor: &Value) -> Result<Option<&str>, Error> {
+    let mut leading = Vec::new();
+    for step in steps(post_processor, "processors") {
+        match step["type"].as_str() {
+            // This one only moves offsets.
+            Some("ByteLevel") => {}
+            Some("TemplateProcessing") => {
+                let parts = step["single"].as_array().into_iter().flatten();
+                leading.extend(parts.map_while(|part| part["SpecialToken"]["id"].as_str()));
+            }
+            Some("RobertaProcessing" | "BertProcessing") => leading.extend(step["cls"][0].as_str()),
+            _ => return Err(Error::unsupported(format!("the post-processor {}", step["type"]))),
+        }
+    }
+    match leading.len() {
+        0 | 1 => Ok(leading.pop()),
+        _ => Err(Error::unsupported(format!("a post-processor that starts a text with {leading:?}"))),
     }
 }
 

@@ -60,6 +60,10 @@ struct Normalizer {
 
 pub(crate) fn read(path: &Path, bytes: &[u8]) -> Result<Vocabulary, Error> {
     let fail = |cause: String| Error::File { path: path.into(), cause };
+    // tiktoken's files have this name too. Their first token is `!`, in Base64.
+    if bytes.starts_with(b"IQ== 0") {
+        return Err(Error::unsupported("a tokenizer.model that is tiktoken's, and not a SentencePiece model,"));
+    }
     // The two messages follow the pieces, so a file that was cut short lacks them.
     let Model { pieces, training: Some(training), normalizer: Some(normalizer) } =
         Model::decode(bytes).map_err(|error| fail(format!("it is not a SentencePiece model: {error}")))?

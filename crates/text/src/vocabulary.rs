@@ -66,6 +66,11 @@ impl Token {
             _ => None,
         }
     }
+
+    /// Whether its spelling alone shows that it ends a turn.
+    pub fn ends_turn(&self) -> bool {
+        self.control().is_some_and(|spelling| TURN_ENDS.contains(&spelling))
+    }
 }
 
 /// The tokens that a chat template can ask for by their role.
@@ -92,12 +97,22 @@ pub(crate) struct Vocabulary {
     /// Ids that the model lists as ending an answer, besides `roles.eos`.
     pub other_ends: Vec<u32>,
     pub template: Option<String>,
+    /// What some models have in place of `template` for a conversation with tools.
+    pub tool_template: Option<String>,
 }
 
 impl Vocabulary {
     /// One with no roles and no template yet.
     pub fn new(tokens: Vec<Token>, scheme: Scheme) -> Self {
-        Self { tokens, scheme, roles: Roles::default(), adds_bos: false, other_ends: Vec::new(), template: None }
+        Self {
+            tokens,
+            scheme,
+            roles: Roles::default(),
+            adds_bos: false,
+            other_ends: Vec::new(),
+            template: None,
+            tool_template: None,
+        }
     }
 
     pub fn read(model: &ModelFile) -> Result<Self, Error> {
@@ -129,7 +144,7 @@ impl Vocabulary {
         let control = |id: u32| self.tokens.get(id as usize).and_then(Token::control);
         let ids = 0..self.tokens.len() as u32;
         let is_harmony = ids.clone().any(|id| control(id) == Some(HARMONY_RETURN));
-        let by_spelling = ids.filter(|&id| control(id).is_some_and(|spelling| TURN_ENDS.contains(&spelling)));
+        let by_spelling = ids.filter(|&id| self.tokens[id as usize].ends_turn());
         let ends = self.roles.eos.into_iter().chain(self.other_ends.iter().copied()).chain(by_spelling);
         ends.filter(|&id| !(is_harmony && control(id) == Some(END))).collect()
     }

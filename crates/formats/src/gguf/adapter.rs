@@ -5,9 +5,13 @@ use std::path::Path;
 use crate::adapter::{USE_ITS_BASE, USE_PLAIN, pair_up};
 use crate::disk::Shard;
 use crate::model_file::Contents;
-use crate::{Error, LowRank, Settings};
+use crate::{Error, KeyPatterns, LowRank, ModelFile};
 
-pub(crate) fn open(path: &Path, base: &Settings) -> Result<(Vec<Shard>, Vec<LowRank>), Error> {
+/// The keys under `adapter.` that are read here, or that only tell a user what the adapter is for.
+const KNOWN: KeyPatterns =
+    KeyPatterns("adapter.type adapter.lora.alpha adapter.lora.task_name adapter.lora.prompt_prefix");
+
+pub(crate) fn open(path: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<LowRank>), Error> {
     let Contents { shards, settings, tensors } = super::open(path)?;
     if settings.string("general.type")? != Some("adapter") {
         let way_out = "name a GGUF file of a LoRA adapter, or a folder that PEFT saved";
@@ -20,7 +24,10 @@ pub(crate) fn open(path: &Path, base: &Settings) -> Result<(Vec<Shard>, Vec<LowR
     if settings.get("adapter.alora.invocation_tokens").is_some() {
         return Err(Error::refused(path, "outcore does not support activated LoRA", USE_PLAIN));
     }
-    let [own, wanted] = [&settings, base].map(|settings| settings.string("general.architecture"));
+    if let Some((key, value)) = settings.iter().find(|(key, _)| key.starts_with("adapter.") && !KNOWN.matches(key)) {
+        return Err(Error::refused(path, format!("outcore does not know the setting {key} = {value}"), USE_PLAIN));
+    }
+    let [own, wanted] = [&settings, base.settings()].map(|settings| settings.string("general.architecture"));
     let (own, wanted) = (own?.unwrap_or_default(), wanted?.unwrap_or_default());
     if own != wanted {
         let cause = format!("this adapter is for the architecture {own:?}, and the model's is {wanted:?}");

@@ -15,9 +15,9 @@ const MAX_DIMENSIONS: u32 = 4;
 
 /// The types that GGUF defines and [`BlockType`] lacks, so that a refusal can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 11] = [
-    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"), (34, "TQ1_0"),
-    (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
+const OTHER_TYPES: [(u32, &str); 12] = [
+    (4, "MXFP4 in Ollama's first order"), (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"),
+    (28, "F64"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
 ];
 
 /// A tensor as the header lists it.
@@ -51,7 +51,7 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
 
     let alignment = settings.count(ALIGNMENT_KEY)?.unwrap_or(DEFAULT_ALIGNMENT) as u64;
     if !alignment.is_power_of_two() {
-        return Err(reader.damaged(format!("{ALIGNMENT_KEY} is {alignment}, which is not a power of two")));
+        return Err(Error::layout(&shard.path, format!("{ALIGNMENT_KEY} is {alignment}, which is not a power of two")));
     }
     if let Some(entry) = entries.iter().find(|entry| entry.bytes.start % alignment != 0) {
         return Err(reader.damaged(format!("the tensor {} is not aligned to {alignment} bytes", entry.name)));

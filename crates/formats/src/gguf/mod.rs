@@ -3,13 +3,14 @@
 mod adapter;
 mod fused;
 mod header;
+mod ollama;
 mod read;
 mod wire;
 mod write;
 
 pub(crate) use adapter::open as open_adapter;
 pub(crate) use read::open;
-pub use write::{QUANTIZE_TYPES, write_quantized};
+pub use write::{IfExists, QUANTIZE_TYPES, write_quantized};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const ALIGNMENT_KEY: &str = "general.alignment";

@@ -140,7 +140,7 @@ macro_rules! values {
                     $($id => Self::$variant(reader.take()?),)*
                     ARRAY_ID => Self::Array(match reader.take::<u32>()? {
                         $($id => Array::$variant(reader.take()?),)*
-                        ARRAY_ID => return Err(reader.damaged("a setting is a list of lists, which no model uses")),
+                        ARRAY_ID => return Err(Error::layout(&reader.shard.path, "a setting is a list of lists")),
                         id => return Err(reader.damaged(format!("a list has items of the unknown type {id}"))),
                     }),
                     id => return Err(reader.damaged(format!("a setting has the unknown type {id}"))),

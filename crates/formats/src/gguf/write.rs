@@ -1,17 +1,19 @@
 //! Writes a model as one GGUF file, with its matrices in a chosen type.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
+use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::thread;
 
+use tempfile::NamedTempFile;
+
 use super::wire::{Wire, write_str};
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
 use crate::model_file::chunks;
-use crate::{BlockType, Error, ModelFile, Settings, Tensor, quantize};
+use crate::{BlockType, Error, KeyPatterns, ModelFile, Settings, Tensor, quantize};
 
 /// The types that [`write_quantized`] writes.
 pub const QUANTIZE_TYPES: [BlockType; 5] =
@@ -23,6 +25,14 @@ const QUANTIZATION_VERSION: u32 = 2;
 /// The values that are worth a thread: whole blocks of every type.
 const LEAST_SHARE: usize = 16 << 10;
 
+/// What to do if something already has the name of the file to write, or takes it meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfExists {
+    Refuse,
+    /// A link is itself replaced, and what it leads to stays.
+    Replace,
+}
+
 /// Copies `model` to `out` with its matrices as `kind`, and with `extra` added to its settings, in a few MiB of memory.
 ///
 /// Vectors and routers are written as F32. Matrices whose rows are not whole blocks get a finer type with smaller ones,
@@ -33,10 +43,11 @@ pub fn write_quantized(
     extra: &Settings,
     kind: BlockType,
     out: &Path,
+    if_exists: IfExists,
     progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>,
 ) -> Result<BTreeMap<BlockType, usize>, Error> {
     let settings = settings(model, extra, kind, out)?;
-    check_destination(model, out)?;
+    check_destination(model, out, if_exists)?;
     let tensors: Vec<_> = model.tensors().iter().map(|tensor| (tensor, written_type(tensor, kind))).collect();
     let total = tensors.iter().map(|&(tensor, kind)| written_bytes(tensor, kind) as u64).sum();
     let mut others = BTreeMap::new();
@@ -74,7 +85,7 @@ pub fn write_quantized(
     if progress(done, total).is_break() {
         return Err(Error::Interrupted);
     }
-    file.finish().map(|()| others)
+    file.finish(if_exists).map(|()| others)
 }
 
 fn quantize_on(threads: usize, kind: BlockType, values: &[f32], out: &mut [u8]) {
@@ -110,20 +121,31 @@ fn settings(model: &ModelFile, extra: &Settings, kind: BlockType, out: &Path) ->
     Ok(settings)
 }
 
-fn check_destination(model: &ModelFile, out: &Path) -> Result<(), Error> {
-    let Ok(existing) = out.canonicalize() else { return Ok(()) };
-    let mut inputs: Vec<PathBuf> = model.paths().map(Path::to_owned).collect();
-    if let Some(folder) = model.folder() {
-        let files = fs::read_dir(folder).map_err(Error::read(folder))?.flatten().map(|entry| entry.path());
-        inputs.extend(files.filter(|path| path.extension().is_some_and(|kind| kind == "json" || kind == "jinja")));
+fn check_destination(model: &ModelFile, out: &Path, if_exists: IfExists) -> Result<(), Error> {
+    if let Ok(existing) = out.canonicalize() {
+        let mut inputs: Vec<PathBuf> = model.paths().map(Path::to_owned).collect();
+        if let Some(folder) = model.folder() {
+            let files = fs::read_dir(folder).map_err(Error::read(folder))?.flatten().map(|entry| entry.path());
+            inputs.extend(files.filter(|path| KeyPatterns("*.json *.jinja *.model").matches(&path.to_string_lossy())));
+        }
+        if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
+            let cause = "this file is part of the model that is being read";
+            return Err(Error::refused(out, cause, "write to another name"));
+        }
+        if !existing.is_file() {
+            let way_out = "name the file to write, such as model.gguf";
+            return Err(Error::refused(out, "this is not a regular file", way_out));
+        }
     }
-    if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == existing)) {
-        return Err(Error::refused(out, "this file is part of the model that is being read", "write to another name"));
-    }
-    if !existing.is_file() {
-        return Err(Error::refused(out, "this is not a regular file", "name the file to write, such as model.gguf"));
+    // A link that leads nowhere counts too.
+    if if_exists == IfExists::Refuse && out.symlink_metadata().is_ok() {
+        return Err(exists(out));
     }
     Ok(())
+}
+
+fn exists(out: &Path) -> Error {
+    Error::refused(out, "this file already exists", "write to another name, or give --force to replace it")
 }
 
 /// F16, as a value or as a block's scale, would turn larger values into infinities without a word.
@@ -179,17 +201,18 @@ fn header(settings: &Settings, tensors: &[(&Tensor, BlockType)]) -> Vec<u8> {
 
 /// A file beside its destination, which takes that name when it is finished and is removed otherwise.
 struct PartialFile<'a> {
-    file: File,
-    path: PathBuf,
+    file: NamedTempFile,
     destination: &'a Path,
 }
 
 impl<'a> PartialFile<'a> {
     fn create(destination: &'a Path) -> Result<Self, Error> {
-        let mut path = destination.as_os_str().to_owned();
-        path.push(format!(".{}.partial", std::process::id()));
-        let file = File::create_new(&path).map_err(Error::write(destination))?;
-        Ok(Self { file, path: path.into(), destination })
+        // Opened here, so that it has the permissions of any new file, and not those of a temporary one.
+        let file = tempfile::Builder::new()
+            .prefix("outcore-")
+            .suffix(".partial")
+            .make_in(destination.parent().unwrap_or(destination), |path| fs::File::create_new(path));
+        Ok(Self { file: file.map_err(Error::write(destination))?, destination })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
@@ -202,17 +225,17 @@ impl<'a> PartialFile<'a> {
     }
 
     fn sync(&self) -> Result<(), Error> {
-        self.file.sync_all().map_err(Error::write(self.destination))
+        self.file.as_file().sync_all().map_err(Error::write(self.destination))
     }
 
-    fn finish(self) -> Result<(), Error> {
-        fs::rename(&self.path, self.destination).map_err(Error::write(self.destination))
-    }
-}
-
-impl Drop for PartialFile<'_> {
-    fn drop(&mut self) {
-        // After the rename there is nothing to remove, and before it the first error is the one to report.
-        let _ = fs::remove_file(&self.path);
+    fn finish(self, if_exists: IfExists) -> Result<(), Error> {
+        let renamed = match if_exists {
+            IfExists::Refuse => self.file.persist_noclobber(self.destination),
+            IfExists::Replace => self.file.persist(self.destination),
+        };
+        renamed.map(drop).map_err(|failure| match failure.error.kind() {
+            io::ErrorKind::AlreadyExists => exists(self.destination),
+            _ => Error::write(self.destination)(failure.error),
+        })
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json};
 use super::families::{FAMILIES, Family};
 use super::fields::Fields;
 use super::read_json;
-use crate::{Error, Settings, Value};
+use crate::{Error, JsonKeys, KeyPatterns, Settings, Value};
 
 pub(super) const USE_GGUF: &str = "use a GGUF file of this model, or its original 16-bit safetensors";
 pub(super) const USE_ANOTHER: &str = "use a model without this feature";
@@ -15,6 +15,28 @@ pub(super) const USE_ANOTHER: &str = "use a model without this feature";
 const MAX_HEAD_SIZE: u32 = 4096;
 /// The same for layers, of which real models have up to about 130.
 pub(super) const MAX_LAYERS: usize = 4096;
+
+const KEYS: JsonKeys = JsonKeys {
+    significant: KeyPatterns(
+        "*rope* *rotary* *alibi* *position* *attn* *attention* *window* *causal* *head* *layer* *norm* *expert* *moe*
+         *rout* *mlp* *ffn* *gat* *_act *activation* *glu* *scal* *multiplier* *factor* *softcap* *_cap *clip* *clamp*
+         *limit* *residual* *emb* *logit* *qk* *kv* *bias* *quant* *weights* *sink* *mup* *_eps *epsilon* *_dim *hidden*
+         *ssm* *conv_* use_*",
+    ),
+    harmless: KeyPatterns(concat!(
+        // How the model was trained, or how a library is to run it.
+        "_* *dropout* *_pdrop *loss* *jitter* init* *train* *checkpoint* *dtype* *float16 *fp16 *bf16 *cache* *flash*
+         *_implementation *liger* *unsloth* *_name *_path *_version output_attentions output_hidden_states
+         output_router_logits num_logits_to_keep ",
+        // Tokens, which the tokenizer reads, and towers for images and sound.
+        "*_token_id *_token_index *vision* *image* *video* *audio* mm_* ",
+        // What the tensors tell.
+        "bias attention_bias mlp_bias qkv_bias *intermediate_size num_experts num_local_experts num_experts_per_tok mtp_*
+         num_nextn_predict_layers ",
+        // Left over from other families. transformers reads them for none of ours.
+        "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers",
+    )),
+};
 
 pub(super) struct Config {
     /// Those of the text model, with the family's defaults.
@@ -29,7 +51,7 @@ pub(super) struct Config {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let outer = Fields { path: path.into(), map: read_json(path)? };
+        let outer = Fields::new(path, read_json(path)?);
         let model_type: String = outer.required("model_type")?;
         let Some(family) = FAMILIES.iter().find(|family| family.model_types.contains(&model_type.as_str())) else {
             let known = FAMILIES.each_ref().map(|family| family.model_types[0]).join(", ");
@@ -39,13 +61,16 @@ impl Config {
         let mut map = entries((family.defaults)());
         map.extend(outer.map.clone());
         map.extend(outer.object("text_config")?.map);
-        let fields = Fields { path: path.into(), map };
+        let fields = Fields::new(path, map);
+        family.harmless.iter().for_each(|name| fields.read.note(name));
+        entries((family.defaults)()).keys().for_each(|name| fields.read.note(name));
 
         check_quantization(&fields, family)?;
         // GGUF has no keys for these, so this is the last place that can refuse them.
         for (name, supported) in entries((family.fixed)()) {
             fields.expect(&name, supported)?;
         }
+        fields.expect("is_causal", Json::Bool(true))?;
         let (width, heads): (u32, u32) = (fields.required("hidden_size")?, fields.required("num_attention_heads")?);
         let head_size =
             check_head_size(&fields, fields.optional("head_dim")?.or(width.checked_div(heads)).unwrap_or(0))?;
@@ -56,6 +81,20 @@ impl Config {
         // The output matrix belongs to the outer model.
         let tied = outer.optional("tie_word_embeddings")?.or(fields.optional("tie_word_embeddings")?).unwrap_or(false);
         Ok(Self { fields, family, head_size, layers, draft_layers: 0, tied })
+    }
+
+    /// Refuses what has not been read by the time that all settings are converted.
+    pub fn refuse_unread(&self) -> Result<(), Error> {
+        // A window that spans the context, and layers that are all alike, say only what holds anyway.
+        let context = self.fields.map.get("max_position_embeddings").and_then(Json::as_u64);
+        if self.fields.map.get("sliding_window").and_then(Json::as_u64) >= context {
+            self.fields.read.note("sliding_window");
+        }
+        let kinds = self.fields.map.get("layer_types").and_then(Json::as_array);
+        if kinds.is_some_and(|kinds| kinds.iter().all(|kind| kind == "full_attention")) {
+            self.fields.read.note("layer_types");
+        }
+        self.fields.refuse_unread(KEYS)
     }
 
     /// Sets one of the keys that begin with the architecture's name.

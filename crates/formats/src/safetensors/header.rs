@@ -45,7 +45,10 @@ impl Entry {
     }
 
     pub fn misshapen(&self, folder: &Path) -> Error {
-        Error::damaged(folder, format!("the tensor {} cannot have the shape {:?}", self.name, self.shape))
+        Error::layout(
+            folder,
+            format!("the shape {:?} of the tensor {} does not fit the settings", self.shape, self.name),
+        )
     }
 }
 
@@ -85,9 +88,12 @@ pub(super) fn read(shard: &Shard, index: usize, wanted: impl Fn(&str) -> bool) -
                 return Err(Error::refused(&shard.path, cause, USE_GGUF));
             }
         };
+        if shape.contains(&0) {
+            return Err(Error::layout(&shard.path, format!("the tensor {name} is empty")));
+        }
         let size = if kind.is_quantized() { 1 } else { kind.bytes(1) as u64 };
         let bytes = shape.iter().try_fold(size, |bytes, &count| bytes.checked_mul(count as u64));
-        if bytes.filter(|&bytes| bytes > 0).and_then(|bytes| start.checked_add(bytes)) != Some(*end) {
+        if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(*end) {
             return Err(damaged(format!("the tensor {name} of shape {shape:?} does not fill bytes {start} to {end}")));
         }
         let place = Place { shard: index, offset: base.saturating_add(*start) };
@@ -105,7 +111,7 @@ pub(super) fn join_planes(folder: &Path, entries: Vec<Entry>) -> Result<Vec<Entr
     for plane in &planes {
         let stem = PLANES.iter().find_map(|ending| plane.name.strip_suffix(ending)).unwrap_or_default();
         let [Some(codes), Some(scales)] = PLANES.map(|ending| by_name.get(format!("{stem}{ending}").as_str())) else {
-            return Err(Error::damaged(folder, format!("{} lacks the other half of its MXFP4 blocks", plane.name)));
+            return Err(Error::layout(folder, format!("{} lacks the other half of its MXFP4 blocks", plane.name)));
         };
         if plane.name != codes.name {
             continue;

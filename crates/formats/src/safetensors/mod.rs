@@ -3,15 +3,17 @@
 mod config;
 mod families;
 mod fields;
+mod generation;
 mod header;
 mod names;
 mod peft;
 mod rope;
 mod tensors;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
 
+use regex::bytes::{Captures, Regex};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -19,6 +21,7 @@ use crate::Error;
 use crate::disk::Shard;
 use crate::model_file::Contents;
 use config::{Config, MAX_LAYERS};
+use header::Entry;
 use names::Layout;
 pub(crate) use peft::open as open_adapter;
 
@@ -38,45 +41,63 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
         return Err(Error::refused(folder, "this folder has no config.json", way_out));
     }
     let mut config = Config::read(&folder.join(CONFIG))?;
-    let shards = open_shards(folder)?;
-    let mut entries = Vec::new();
-    for (index, shard) in shards.iter().enumerate() {
-        entries.extend(header::read(shard, index, names::is_wanted)?);
-    }
-    let entries = header::join_planes(folder, entries)?;
+    let (shards, index) = open_shards(folder)?;
+    let entries = header::join_planes(folder, read_entries(&shards, &index)?)?;
     let last_draft = entries.iter().filter_map(|entry| names::draft_layer(&entry.name)).max();
     config.draft_layers = last_draft.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
-    let mut tensors = tensors::convert(folder, &Layout::new(config.family, &settings), config.tied, &entries)?;
-    tensors.extend(rope::convert(&config, &mut settings)?);
+    let divisors = rope::convert(&config, &mut settings)?;
+    config.refuse_unread()?;
+    generation::convert(folder, &config.fields, &mut settings)?;
+    let mut tensors = tensors::convert(folder, &shards, &Layout::new(config.family, &settings), config.tied, &entries)?;
+    tensors.extend(divisors);
     Ok(Contents { shards, settings, tensors })
 }
 
-fn open_shards(folder: &Path) -> Result<Vec<Shard>, Error> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
+/// Says which file holds each tensor.
+#[derive(Default, Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
 
+/// The tensors of all shards. Of one that is stored twice, the copy that the index names counts.
+fn read_entries(shards: &[Shard], index: &Index) -> Result<Vec<Entry>, Error> {
+    let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
+    for (number, shard) in shards.iter().enumerate() {
+        for entry in header::read(shard, number, names::is_wanted)? {
+            let is_listed = index.weight_map.get(&entry.name).is_some_and(|file| shard.path.ends_with(file));
+            if is_listed { listed.push(entry) } else { unlisted.push(entry) }
+        }
+    }
+    let names: HashSet<&str> = listed.iter().map(|entry| entry.name.as_str()).collect();
+    unlisted.retain(|entry| !names.contains(entry.name.as_str()));
+    listed.append(&mut unlisted);
+    Ok(listed)
+}
+
+fn open_shards(folder: &Path) -> Result<(Vec<Shard>, Index), Error> {
     let (weights, index) = (folder.join(WEIGHTS), folder.join(INDEX));
     if weights.exists() {
-        return Ok(vec![Shard::open(&weights)?]);
+        return Ok((vec![Shard::open(&weights)?], Index::default()));
     }
     if !index.exists() {
         let cause = format!("this folder has neither {WEIGHTS} nor {INDEX}");
         return Err(Error::refused(folder, cause, "download the model's safetensors files, or a GGUF file of it"));
     }
-    let names: BTreeSet<String> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+    let contents: Index = read_json(&index)?;
+    let names: BTreeSet<&String> = contents.weight_map.values().collect();
     let open = |name: &String| {
         if Path::new(name).file_name() != Some(name.as_ref()) {
-            return Err(Error::damaged(&index, format!("the shard {name:?} is not a file of this folder")));
+            return Err(Error::layout(&index, format!("the shard {name:?} is not a file of this folder")));
         }
         Shard::open_part(&folder.join(name))
     };
-    names.iter().map(open).collect()
+    let shards = names.into_iter().map(open).collect::<Result<_, _>>()?;
+    Ok((shards, contents))
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+/// Reads a JSON file as transformers would, whatever editor saved it.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let shard = Shard::open(path)?;
     json_at(&shard, 0, shard.len())
 }
@@ -91,5 +112,19 @@ fn json_at<T: DeserializeOwned>(shard: &Shard, offset: u64, len: u64) -> Result<
     let mut bytes = vec![0; len as usize];
     shard.read_at(offset, &mut bytes)?;
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(text).map_err(|error| Error::damaged(&shard.path, format!("its JSON is not valid: {error}")))
+    let parsed = serde_json::from_slice(text).or_else(|_| serde_json::from_slice(&quote_non_finite(text)));
+    parsed.map_err(|error| match error.is_data() {
+        true => Error::layout(&shard.path, format!("its JSON is not as expected: {error}")),
+        false => Error::damaged(&shard.path, format!("its JSON is not valid: {error}")),
+    })
+}
+
+/// Python writes numbers that JSON lacks as bare words, and reads them back. They become strings here.
+fn quote_non_finite(text: &[u8]) -> Vec<u8> {
+    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("the expression is valid");
+    let quote = |found: &Captures| match found.get(1) {
+        Some(word) => [b"\"", word.as_bytes(), b"\""].concat(),
+        None => found[0].to_vec(),
+    };
+    string_or_word.replace_all(text, quote).into_owned()
 }

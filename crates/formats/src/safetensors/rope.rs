@@ -7,13 +7,36 @@ use serde_json::{Map, json};
 use super::config::{Config, USE_ANOTHER};
 use super::fields::Fields;
 use crate::source::Source;
-use crate::{BlockType, Error, Settings, Tensor};
+use crate::{BlockType, Error, JsonKeys, KeyPatterns, Settings, Tensor};
 
 /// The divisor with which GGUF stops a pair from turning.
 const UNTURNED: f32 = 1e30;
 
+/// Every parameter of RoPE counts, but for those of images, those that another kind of scaling would read, and
+/// `attn_factor` and `finetuned`, which transformers does not.
+pub(super) const KEYS: JsonKeys = JsonKeys {
+    significant: KeyPatterns::ALL,
+    harmless: KeyPatterns(
+        "mrope_* factor original_max_position_embeddings beta_fast beta_slow truncate low_freq_factor high_freq_factor
+         attn_factor finetuned",
+    ),
+};
+
 pub(super) fn convert(config: &Config, settings: &mut Settings) -> Result<Option<Tensor>, Error> {
     let rope = parameters(&config.fields)?;
+    let divisors = convert_parameters(config, &rope, settings)?;
+    rope.refuse_unread(KEYS)?;
+    // Only some families have a second RoPE.
+    let by_kind = config.fields.object("rope_parameters")?;
+    if let Some(global) = by_kind.optional("full_attention")?
+        && settings.get(&format!("{}.rope.freq_base_swa", config.family.architecture)).is_none()
+    {
+        by_kind.expect("sliding_attention", global)?;
+    }
+    Ok(divisors)
+}
+
+fn convert_parameters(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<Option<Tensor>, Error> {
     let base: f64 = rope.optional("rope_theta")?.unwrap_or(10_000.0);
     config.set(settings, "rope.freq_base", base as f32);
 
@@ -44,8 +67,8 @@ pub(super) fn convert(config: &Config, settings: &mut Settings) -> Result<Option
             config.set(settings, "rope.scaling.type", "linear");
             config.set(settings, "rope.scaling.factor", rope.required::<f32>("factor")?);
         }
-        "yarn" => yarn(config, &rope, settings)?,
-        "llama3" => return llama3(config, &rope, base, pairs).map(Some),
+        "yarn" => yarn(config, rope, settings)?,
+        "llama3" => return llama3(config, rope, base, pairs).map(Some),
         other => {
             let cause = format!(
                 "the RoPE scaling is {other:?}, and outcore supports dynamic, linear, llama3, proportional and yarn"
@@ -70,7 +93,7 @@ pub(super) fn parameters(fields: &Fields) -> Result<Fields, Error> {
         map.remove("rope_type");
         map.extend(scaling);
     }
-    Ok(Fields { path: fields.path.clone(), map })
+    Ok(Fields::new(&fields.path, map))
 }
 
 fn original_context(config: &Config, rope: &Fields) -> Result<u32, Error> {
@@ -84,6 +107,7 @@ fn yarn(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<(), E
     if let Some(truncate) = rope.optional::<bool>("truncate")? {
         config.set(settings, "rope.scaling.yarn_truncate", truncate);
     }
+    rope.expect("extrapolation_factor", json!(1))?;
     let factor: f64 = rope.required("factor")?;
     config.set(settings, "rope.scaling.type", "yarn");
     config.set(settings, "rope.scaling.factor", factor as f32);

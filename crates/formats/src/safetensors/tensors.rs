@@ -6,13 +6,21 @@ use std::path::Path;
 use super::config::USE_ANOTHER;
 use super::header::Entry;
 use super::names::{Change, Layout, Target, numbered};
+use crate::disk::Shard;
+use crate::model_file::all_rows_match;
 use crate::source::Source;
 use crate::{Error, Tensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
 
-pub(super) fn convert(folder: &Path, layout: &Layout, tied: bool, entries: &[Entry]) -> Result<Vec<Tensor>, Error> {
+pub(super) fn convert(
+    folder: &Path,
+    shards: &[Shard],
+    layout: &Layout,
+    tied: bool,
+    entries: &[Entry],
+) -> Result<Vec<Tensor>, Error> {
     let mut tensors = Vec::new();
     let mut stacks: BTreeMap<String, Vec<(usize, &Entry)>> = BTreeMap::new();
     for entry in entries {
@@ -31,9 +39,9 @@ pub(super) fn convert(folder: &Path, layout: &Layout, tied: bool, entries: &[Ent
     }
     for (name, experts) in stacks {
         let cause = format!("the experts of {name} are not all there, or differ in shape or type");
-        tensors.push(stacked(name, experts).ok_or_else(|| Error::damaged(folder, cause))?);
+        tensors.push(stacked(name, experts).ok_or_else(|| Error::layout(folder, cause))?);
     }
-    tie(folder, tied, &mut tensors)?;
+    tie(folder, shards, tied, &mut tensors)?;
     // Layer by layer, whatever the shards, so that one model always converts to the same file.
     tensors.sort_by_cached_key(|tensor| (numbered(&tensor.name, "blk.").map(|(layer, _)| layer), tensor.name.clone()));
     Ok(tensors)
@@ -72,10 +80,16 @@ fn stacked(name: String, mut experts: Vec<(usize, &Entry)>) -> Option<Tensor> {
 }
 
 /// GGUF says that the embedding is tied by having no output matrix. A tied folder may hold either name, or both.
-fn tie(folder: &Path, tied: bool, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
+/// If it holds both and they differ, transformers leaves them untied.
+fn tie(folder: &Path, shards: &[Shard], tied: bool, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
     let find = |name: &str| tensors.iter().position(|tensor| tensor.name == name);
     match (tied, find(EMBEDDING), find(OUTPUT)) {
-        (true, Some(_), Some(output)) => drop(tensors.remove(output)),
+        (true, Some(embedding), Some(output)) => {
+            let same = |one: &[f32], other: &[f32]| one == other;
+            if all_rows_match((shards, &tensors[embedding]), (shards, &tensors[output]), same)? {
+                tensors.remove(output);
+            }
+        }
         (true, None, Some(output)) => tensors[output].name = EMBEDDING.into(),
         (false, _, None) => {
             let cause = "there is no lm_head.weight, and config.json does not set tie_word_embeddings";

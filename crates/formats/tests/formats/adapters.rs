@@ -80,6 +80,24 @@ fn settings_that_would_be_ignored_are_refused_by_name() {
     }
 }
 
+#[test]
+fn a_trainers_own_keys_are_harmless() {
+    let own = json!({
+        "lorap_lr_ratio": 16.0, "lora_dtype": "bf16", "use_gradient_checkpointing": "unsloth", "unsloth_fixed": true,
+        "training_config": {"epochs": 3}, "learning_rate": 2e-4, "model_name": "poet", "seed": 7,
+    });
+    let add = |config: &mut Json| config.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+    assert_eq!(open(edited("llama-lora-b", CONFIG, add).path(), "llama").unwrap().matrices()[0].scale, 1.5);
+}
+
+#[test]
+fn a_saved_head_that_is_not_the_models_is_refused() {
+    for name in ["lm_head.base_layer.weight", "lm_head.weight", "model.embed_tokens.weight"] {
+        let tensors = [("lm_head.lora_A.weight", [4, 192]), ("lm_head.lora_B.weight", [512, 4]), (name, [512, 192])];
+        assert_message(with_tensors(&tensors, "llama").unwrap_err(), &[name, "differs"]);
+    }
+}
+
 /// An adapter of rank 4 with these tensors, whose names follow `base_model.model.`.
 fn with_tensors(tensors: &[(&str, [usize; 2])], base: &str) -> Result<AdapterFile, Error> {
     let folder = edited("llama-lora-b", CONFIG, |_| {});
@@ -112,7 +130,7 @@ fn tensors_that_do_not_fit_are_refused_by_name() {
         ("model.layers.7.mlp.up_proj", [352, 192], "llama", &["blk.7.ffn_up", "does not have"]),
         ("model.layers.0.mlp.experts.1.up_proj", [256, 256], "qwen3moe", &["experts.1.up_proj"]),
         ("model.embed_tokens", [512, 192], "llama", &["embeddings"]),
-        ("lm_head", [512, 256], "qwen3", &["output.weight"]),
+        ("lm_head", [500, 256], "qwen3", &["output.weight", "500 by 256"]),
         ("model.visual.blocks.0.attn.qkv", [8, 8], "qwen35", &["nothing of the text model"]),
     ];
     for (module, shape, base, words) in modules {

@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::ControlFlow::Continue;
 use std::path::Path;
 
-use outcore_formats::{Array, BlockType, ModelFile, Settings, Value, write_quantized};
+use outcore_formats::{Array, BlockType, IfExists, ModelFile, Settings, Value, write_quantized};
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
@@ -112,7 +112,8 @@ fn quantizing_keeps_in_f32_what_the_converter_does() {
     let folder = TempDir::new().unwrap();
     for name in ["gemma4moe", "gpt-oss", "qwen35moe"] {
         let ([ours, theirs], out) = (both(name), folder.path().join(name));
-        write_quantized(&ours, &Settings::new(), BlockType::Q8_0, &out, &mut |_, _| Continue(())).unwrap();
+        write_quantized(&ours, &Settings::new(), BlockType::Q8_0, &out, IfExists::Refuse, &mut |_, _| Continue(()))
+            .unwrap();
         let written = ModelFile::open(&out).unwrap();
         for tensor in theirs.tensors() {
             let kinds = [tensor.kind, written.tensor(&tensor.name).unwrap().kind];

@@ -201,3 +201,77 @@ fn a_bad_shard_is_named() {
     fs::remove_file(&index).unwrap();
     assert_refused(folder.path(), &["neither model.safetensors"]);
 }
+
+#[test]
+fn a_tied_head_is_kept_if_even_its_last_value_differs() {
+    let folder = Folder::granite().with("lm_head.weight", &[5, 8]).save();
+    let path = folder.path().join("model.safetensors");
+    let mut weights = fs::read(&path).unwrap();
+    *weights.last_mut().unwrap() ^= 1;
+    fs::write(&path, weights).unwrap();
+    let file = ModelFile::open(folder.path()).unwrap();
+    assert_ne!(values(&file, "output.weight"), values(&file, "token_embd.weight"));
+}
+
+#[test]
+fn of_a_tensor_in_two_shards_the_index_names_the_one_that_counts() {
+    let model = Folder::granite();
+    // The index names shard 1 for the norm. A stale copy of another shape comes before it, or after it.
+    for other in [0, 2] {
+        let folder = model.save_sharded();
+        let both = [model.tensors[other].clone(), ("model.norm.weight".into(), vec![4])];
+        fs::write(folder.path().join(format!("{other}.safetensors")), Folder::weights(&both)).unwrap();
+        assert_eq!(ModelFile::open(folder.path()).unwrap().tensor("output_norm.weight").unwrap().columns, 8);
+    }
+}
+
+#[test]
+fn a_setting_that_is_not_applied_is_refused_by_name() {
+    let settings = json!({
+        "attn_logit_softcapping": 50, "clip_qkv": 8, "no_rope_layers": [1], "rope_interleaved": true, "is_causal": false,
+        "sliding_window": 16, "layer_types": ["sliding_attention"], "scale_depth": 1.4, "use_parallel_residual": true,
+        "transformers_weights": "other.safetensors",
+    });
+    for (key, value) in settings.as_object().unwrap() {
+        assert_refused(Folder::granite().set(key, value.clone()).save().path(), &[key]);
+    }
+    let scaling = json!({"rope_type": "yarn", "factor": 4, "llama_4_scaling_beta": 0.1});
+    assert_refused(Folder::granite().set("rope_scaling", scaling).save().path(), &["llama_4_scaling_beta"]);
+    let by_kind = json!({"full_attention": {"rope_theta": 500}, "sliding_attention": {"rope_theta": 5}});
+    assert_refused(Folder::granite().set("rope_parameters", by_kind).save().path(), &["sliding_attention"]);
+}
+
+#[test]
+fn notes_and_settings_that_are_off_change_nothing() {
+    let notes = json!({
+        "unsloth_version": "2025.3", "unsloth_fixed": true, "_attn_implementation_autoset": true, "is_llama_config": true,
+        "attention_dropout": 0.1, "use_flash_attention_2": true, "rope_interleaved": false, "sliding_window": 64,
+        "layer_types": ["full_attention"], "temperature": 1.0, "top_k": 50, "do_sample": false, "best_loss": "NaN",
+    });
+    let noted =
+        notes.as_object().unwrap().iter().fold(Folder::granite(), |model, (key, it)| model.set(key, it.clone()));
+    let folder = noted.save();
+    fs::write(folder.path().join("config.json"), noted.config.to_string().replace("\"NaN\"", "NaN")).unwrap();
+    let plain = ModelFile::open(Folder::granite().save().path()).unwrap();
+    assert_eq!(ModelFile::open(folder.path()).unwrap().settings(), plain.settings());
+}
+
+#[test]
+fn without_a_file_of_its_own_the_sampling_is_in_the_config() {
+    let file = ModelFile::open(Folder::granite().set("temperature", json!(0.5)).save().path()).unwrap();
+    assert_eq!(file.settings().float("general.sampling.temp").unwrap(), Some(0.5));
+}
+
+#[test]
+fn a_whole_file_in_another_layout_is_not_called_damaged() {
+    let tensors: [(&str, &[usize]); 4] = [
+        ("model.layers.0.self_attn.k_proj.weight", &[2, 2, 2, 8]),
+        ("model.layers.0.self_attn.k_proj.bias", &[0]),
+        ("model.layers.0.mlp.experts.2.down_proj.weight", &[4, 8]),
+        ("model.layers.0.mlp.gate.weight", &[3, 8]),
+    ];
+    for (name, shape) in tensors {
+        let message = ModelFile::open(Folder::granite().with(name, shape).save().path()).unwrap_err().to_string();
+        assert!(message.contains("layout") && !message.contains("damaged"), "{message}");
+    }
+}

@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::ops::ControlFlow;
+use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use outcore_formats::{BlockType, Error, ModelFile, QUANTIZE_TYPES, Settings, Strings, write_quantized};
+use outcore_formats::{BlockType, Error, IfExists, ModelFile, QUANTIZE_TYPES, Settings, Strings, write_quantized};
 
 use crate::gguf::SHARDS;
 use crate::{assert_message, copies, oracle, sample};
@@ -12,11 +13,12 @@ fn write(model: &Path, kind: BlockType, out: &Path) -> Result<BTreeMap<BlockType
     let mut extra = Settings::new();
     extra.insert("tokenizer.ggml.tokens", Strings::from_iter(["a", "é"]));
     let mut last = (0, 1);
-    let others = write_quantized(&ModelFile::open(model)?, &extra, kind, out, &mut |done, total| {
-        assert!(done > last.0);
-        last = (done, total);
-        ControlFlow::Continue(())
-    })?;
+    let others =
+        write_quantized(&ModelFile::open(model)?, &extra, kind, out, IfExists::Replace, &mut |done, total| {
+            assert!(done > last.0);
+            last = (done, total);
+            ControlFlow::Continue(())
+        })?;
     assert_eq!(last.0, last.1);
     Ok(others)
 }
@@ -52,7 +54,7 @@ fn a_write_that_stops_leaves_the_folder_as_it_was() {
         let stop = &mut |done, total| {
             if (done == total) == at_end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, stop);
+        let stopped = write_quantized(&model, &Settings::new(), BlockType::F16, &out, IfExists::Replace, stop);
         assert!(matches!(stopped, Err(Error::Interrupted)));
     }
     assert_message(write(&sample("huge-value.gguf"), BlockType::F16, &out).unwrap_err(), &["matrix", "1000000"]);
@@ -75,4 +77,25 @@ fn bad_destinations_are_refused() {
         write(folder.path(), BlockType::F16, &folder.path().join("config.json")).unwrap_err(),
         &["being read"],
     );
+}
+
+#[test]
+fn nothing_is_replaced_unless_that_is_asked_for() {
+    let (folder, model) = (copies(&[]), ModelFile::open(&sample("small.gguf")).unwrap());
+    let [file, link, dangling, late] = ["file", "link", "dangling", "late"].map(|name| folder.path().join(name));
+    fs::write(&file, "earlier").unwrap();
+    symlink(&file, &link).unwrap();
+    symlink("absent", &dangling).unwrap();
+    for out in [&file, &link, &dangling, &late] {
+        let appear = &mut |_, _| {
+            fs::write(&late, "earlier").unwrap();
+            ControlFlow::Continue(())
+        };
+        let refused = write_quantized(&model, &Settings::new(), BlockType::F16, out, IfExists::Refuse, appear);
+        assert_message(refused.unwrap_err(), &["already exists", "--force"]);
+    }
+    write(&sample("small.gguf"), BlockType::F16, &link).unwrap();
+    assert!(!link.is_symlink() && dangling.is_symlink());
+    assert_eq!([file, late].map(|path| fs::read_to_string(path).unwrap()), ["earlier"; 2]);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 4);
 }

@@ -7,7 +7,7 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use outcore_formats::{BlockType, ModelFile, Settings, write_quantized};
+use outcore_formats::{BlockType, IfExists, ModelFile, Settings, write_quantized};
 use serde::Deserialize;
 use tempfile::TempDir;
 
@@ -36,7 +36,8 @@ fn tiny(name: &str) -> PathBuf {
 /// Writes `model` as a GGUF file with some settings replaced, and opens that.
 fn rewritten(model: &ModelFile, changes: &Settings, folder: &TempDir) -> ModelFile {
     let path = folder.path().join("model.gguf");
-    write_quantized(model, changes, BlockType::F16, &path, &mut |_, _| ControlFlow::Continue(())).unwrap();
+    write_quantized(model, changes, BlockType::F16, &path, IfExists::Replace, &mut |_, _| ControlFlow::Continue(()))
+        .unwrap();
     ModelFile::open(&path).unwrap()
 }
 

@@ -10,7 +10,7 @@ use crate::{MODELS, rewritten, tiny};
 
 #[test]
 fn each_refusal_names_its_cause() {
-    let cases: [(&str, &str, Value, &[&str]); 20] = [
+    let cases: [(&str, &str, Value, &[&str]); 26] = [
         ("llama", "general.architecture", "mamba".into(), &["mamba", "granitemoe"]),
         ("llama", "general.architecture", "qwen3".into(), &["lacks the setting qwen3.embedding_length"]),
         ("llama", "general.type", "adapter".into(), &["adapter"]),
@@ -34,6 +34,12 @@ fn each_refusal_names_its_cause() {
         ("llama", "llama.rope.dimension_count", 24.into(), &["RoPE over 24"]),
         ("llama", "llama.rope.scaling.type", "longrope".into(), &["longrope"]),
         ("llama", "llama.rope.freq_base", (-1.0).into(), &["llama.rope.freq_base", "positive"]),
+        ("llama", "llama.attention.something_new", 1.into(), &["llama.attention.something_new = 1"]),
+        ("llama", "llama.logit_scale", 0.5.into(), &["llama.logit_scale = 0.5"]),
+        ("llama", "prism.hadamard.version", 1.into(), &["prism.hadamard.version"]),
+        ("gemma3", "gemma3.rope.global.freq_base", 5.0.into(), &["gemma3.rope.global.freq_base = 5"]),
+        ("gpt-oss", "gpt-oss.rope.freq_base_swa", 5.0.into(), &["gpt-oss.rope.freq_base_swa = 5"]),
+        ("qwen35", "qwen35.ssm.v_head_reordered", false.into(), &["value heads"]),
         ("granitemoe", "granitemoe.expert_used_count", 7.into(), &["expert_used_count = 7", "1 to 6"]),
         ("granitemoe", "granitemoe.rope.scaling.finetuned", false.into(), &["without RoPE"]),
     ];
@@ -44,7 +50,22 @@ fn each_refusal_names_its_cause() {
         let file = rewritten(&ModelFile::open(&tiny(name)).unwrap(), &changes, &folder);
         let message = outcore_models::build(&file).unwrap_err().to_string();
         assert!(message.contains("\n  ") && words.iter().all(|word| message.contains(word)), "{key}: {message}");
+        assert!(!message.contains("damaged"), "{key}: {message}");
     }
+}
+
+#[test]
+fn keys_that_published_files_carry_change_nothing() {
+    let mut changes = Settings::new();
+    changes.insert("qwen2.use_parallel_residual", true);
+    changes.insert("qwen2.expert_count", 0);
+    changes.insert("qwen2.rope.scaling.original_context_length", 4096);
+    changes.insert("general.quantized_by", "a publisher");
+    changes.insert("publisher.convert_type", "hf");
+    let (model, folder) = (ModelFile::open(&tiny("qwen2")).unwrap(), TempDir::new().unwrap());
+    let graph = |changes| format!("{:?}", outcore_models::build(&rewritten(&model, changes, &folder)).unwrap());
+    let none = Settings::new();
+    assert_eq!(graph(&changes), graph(&none));
 }
 
 #[test]

@@ -10,9 +10,12 @@ use crate::tokenizer::Cutter;
 
 pub(super) fn compiler(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let ids = 0..tokenizer.vocabulary_size() as u32;
-    let ends: Vec<u32> = tokenizer.ends.iter().copied().filter(|id| ids.contains(id)).collect();
+    let is_suppressed = |id: &u32| tokenizer.suppressed().binary_search(id).is_ok();
+    let ends: Vec<u32> = tokenizer.ends.iter().copied().filter(|id| ids.contains(id) && !is_suppressed(id)).collect();
     let &end = ends.first().ok_or("this model has no token that ends an answer")?;
     let word = |id: u32| match tokenizer.bytes(id) {
+        // A token that spells nothing is never allowed, nor forced.
+        _ if is_suppressed(&id) => Vec::new(),
         bytes if tokenizer.is_control(id) || ends.contains(&id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
         bytes => bytes.to_vec(),
     };

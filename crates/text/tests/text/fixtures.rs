@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use outcore_formats::{BlockType, ModelFile, Settings, write_quantized};
+use outcore_formats::{BlockType, IfExists, ModelFile, Settings, write_quantized};
 use outcore_text::{Error, Tokenizer, gguf_settings};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -133,7 +133,10 @@ impl Fixture {
         let mut settings = gguf_settings(&model).unwrap();
         change(&mut settings);
         let path = self.folder().join("model.gguf");
-        write_quantized(&model, &settings, BlockType::F16, &path, &mut |_, _| ControlFlow::Continue(())).unwrap();
+        write_quantized(&model, &settings, BlockType::F16, &path, IfExists::Replace, &mut |_, _| {
+            ControlFlow::Continue(())
+        })
+        .unwrap();
         path
     }
 }

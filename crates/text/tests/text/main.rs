@@ -4,6 +4,7 @@ mod bad_input;
 mod chat;
 mod families;
 mod fixtures;
+mod keys;
 mod memory;
 mod replies;
 mod schemas;

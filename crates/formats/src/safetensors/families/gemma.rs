@@ -9,6 +9,7 @@ use super::{Family, QWEN2, layers_of_kind, set_window};
 use crate::safetensors::config::{Config, USE_ANOTHER, check_head_size};
 use crate::safetensors::names::Change::Same;
 use crate::safetensors::names::Name;
+use crate::safetensors::rope;
 use crate::{Error, Settings};
 
 /// Every sixth layer is global, unless the settings differ.
@@ -20,6 +21,7 @@ pub(super) const GEMMA3: Family = Family {
     architecture: "gemma3",
     defaults: || defaults(json!({"vocab_size": 262_208, "sliding_window": 4096, "query_pre_attn_scalar": 256})),
     fixed: || fixed(json!(false)),
+    harmless: &["hidden_act"],
     settings: gemma3,
     names: &[NORMS],
     offsets_norms: true,
@@ -31,6 +33,16 @@ pub(super) const GEMMA4: Family = Family {
     architecture: "gemma4",
     defaults: || gemma4_defaults(512, 256),
     fixed: || fixed(json!("vision")),
+    // Its scores are never scaled. The others are read only where a switch or a table calls for them.
+    harmless: &[
+        "hidden_act",
+        "query_pre_attn_scalar",
+        "sliding_window_pattern",
+        "vocab_size_per_layer_input",
+        "top_k_experts",
+        "attention_k_eq_v",
+        "num_global_key_value_heads",
+    ],
     counts: &[
         ("attention.shared_kv_layers", &["num_kv_shared_layers"]),
         ("embedding_length_per_layer_input", &["hidden_size_per_layer_input"]),
@@ -108,7 +120,7 @@ fn common(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     rope.expect("partial_rotary_factor", json!(1))?;
     let base: f32 = rope.optional("rope_theta")?.map_or_else(|| config.fields.required("rope_local_base_freq"), Ok)?;
     config.set(settings, "rope.freq_base_swa", base);
-    Ok(())
+    rope.refuse_unread(rope::KEYS)
 }
 
 fn gemma3(config: &Config, settings: &mut Settings) -> Result<(), Error> {

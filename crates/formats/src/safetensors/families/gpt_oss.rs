@@ -16,6 +16,8 @@ pub(super) const GPT_OSS: Family = Family {
     architecture: "gpt-oss",
     defaults: || json!({"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150_000}),
     fixed: || json!({"swiglu_limit": 7, "swiglu_alpha": 1.702}),
+    // The activation is always its own, and the others repeat fields that are read.
+    harmless: &["hidden_act", "experts_per_token", "rope_scaling_factor", "rope_ntk_alpha", "rope_ntk_beta"],
     counts: &[EXPERTS, EXPERTS_USED, ("expert_feed_forward_length", &["intermediate_size"])],
     settings,
     names: &[NAMES],

@@ -19,6 +19,8 @@ pub(super) struct Family {
     pub defaults: fn() -> Json,
     /// Fields for which GGUF has no key, each with the one value that it stands for.
     pub fixed: fn() -> Json,
+    /// Fields that change nothing in this family, although they would in another.
+    pub harmless: &'static [&'static str],
     /// Counts beyond those of all models: GGUF's key, and the names that it has had in `config.json`.
     pub counts: &'static [(&'static str, &'static [&'static str])],
     /// Sets the family's other keys.
@@ -42,6 +44,7 @@ const LLAMA: Family = Family {
     architecture: "llama",
     defaults: || json!({}),
     fixed: || json!({"hidden_act": "silu", "use_sliding_window": false}),
+    harmless: &[],
     counts: &[],
     settings: |_, _| Ok(()),
     names: &[],
@@ -49,14 +52,28 @@ const LLAMA: Family = Family {
     offsets_norms: false,
     partial_rope: false,
 };
-const QWEN2: Family = Family { model_types: &["qwen2"], architecture: "qwen2", interleaves_heads: false, ..LLAMA };
+const QWEN2: Family = Family {
+    model_types: &["qwen2"],
+    architecture: "qwen2",
+    // Only `use_sliding_window` switches it on.
+    harmless: &["sliding_window"],
+    interleaves_heads: false,
+    ..LLAMA
+};
+const QWEN3: Family = Family {
+    model_types: &["qwen3"],
+    architecture: "qwen3",
+    defaults: || json!({"head_dim": 128}),
+    fixed: || json!({"hidden_act": "silu", "use_sliding_window": false, "use_qk_norm": true}),
+    ..QWEN2
+};
 
 /// For a model from GGUF, the first with its architecture counts.
 pub(super) static FAMILIES: [Family; 13] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
-    Family { model_types: &["qwen3"], architecture: "qwen3", defaults: || json!({"head_dim": 128}), ..QWEN2 },
+    QWEN3,
     Family {
         model_types: &["qwen3_moe"],
         architecture: "qwen3moe",
@@ -64,7 +81,7 @@ pub(super) static FAMILIES: [Family; 13] = [
         fixed: || {
             json!({
                 "hidden_act": "silu", "use_sliding_window": false, "decoder_sparse_step": 1, "mlp_only_layers": [],
-                "norm_topk_prob": true,
+                "norm_topk_prob": true, "use_qk_norm": true,
             })
         },
         counts: &[EXPERTS, EXPERTS_USED, EXPERT_WIDTH],

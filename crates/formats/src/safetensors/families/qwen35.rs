@@ -13,7 +13,12 @@ pub(super) const DENSE: Family = Family {
     model_types: &["qwen3_5", "qwen3_5_text"],
     architecture: "qwen35",
     defaults,
-    fixed: || json!({"hidden_act": "silu", "attn_output_gate": true, "mlp_only_layers": []}),
+    fixed: || {
+        json!({
+            "hidden_act": "silu", "attn_output_gate": true, "mlp_only_layers": [], "decoder_sparse_step": 1,
+            "norm_topk_prob": true, "use_qk_norm": true, "use_sliding_window": false,
+        })
+    },
     settings,
     names: &[NAMES],
     offsets_norms: true,
@@ -63,6 +68,10 @@ fn defaults() -> Json {
 }
 
 fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
+    // Both names of the delta net's activation are in use.
+    if config.fields.optional::<String>("output_gate_type")?.as_deref() != Some("silu") {
+        config.fields.expect("output_gate_type", json!("swish"))?;
+    }
     let count = |name| config.fields.required::<u16>(name).map(u32::from);
     for (key, name) in [
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),

@@ -1,0 +1,77 @@
+//! Real vocabularies as Ollama writes them, and the keys of a tokenizer's files that are not applied.
+
+use std::fs;
+
+use outcore_formats::{Array, ModelFile, Settings, Value};
+use serde_json::json;
+
+use crate::fixtures::*;
+
+/// Checks one of llama.cpp's real vocabularies, after a `change`, against the ids that llama.cpp expects of it.
+fn assert_llama_cpps_ids(name: &str, change: impl FnOnce(&mut Settings)) {
+    let path = oracle("OUTCORE_TEST_LLAMA_SOURCE").join(format!("models/ggml-vocab-{name}.gguf"));
+    let gguf = Fixture::new(SMOLLM2);
+    let tokenizer = load(&gguf.gguf(|settings| {
+        *settings = ModelFile::open(&path).unwrap().settings().clone();
+        change(settings);
+    }));
+    let tokenizer = tokenizer.unwrap();
+    let [texts, lists] =
+        ["gguf.inp", "gguf.out"].map(|ending| fs::read_to_string(path.with_extension(ending)).unwrap());
+    assert!(lists.lines().count() > 40);
+    for (text, list) in texts.split("\n__ggml_vocab_test__\n").zip(lists.lines()) {
+        let expected: Vec<u32> = list.split_whitespace().map(|id| id.parse().unwrap()).collect();
+        assert_eq!(tokenizer.encode(text).unwrap(), expected, "{name}: {text:?}");
+    }
+}
+
+#[test]
+fn ollamas_gemma4_is_merged_by_its_merges_and_not_by_its_scores() {
+    assert_llama_cpps_ids("gemma-4", |settings| {
+        let count = settings.strings("tokenizer.ggml.tokens").unwrap().unwrap().len();
+        settings.insert("tokenizer.ggml.model", "llama");
+        settings.insert("tokenizer.ggml.pre", "gemma4");
+        settings.insert("tokenizer.ggml.scores", Value::Array(Array::F32((0..count).map(|id| id as f32).collect())));
+        settings.remove("tokenizer.ggml.add_space_prefix");
+    });
+}
+
+#[test]
+fn a_familys_vocabulary_that_names_no_pre_tokenizer_gets_the_familys() {
+    assert_llama_cpps_ids("llama-bpe", |settings| drop(settings.remove("tokenizer.ggml.pre")));
+    assert_llama_cpps_ids("qwen2", |settings| drop(settings.insert("tokenizer.ggml.pre", "default")));
+}
+
+#[test]
+fn a_key_that_would_change_the_ids_is_refused_by_name() {
+    let fixture = Fixture::new(SMOLLM2);
+    let with = |name: &str, value: Value| {
+        load(&fixture.gguf(|settings| drop(settings.insert(format!("tokenizer.ggml.{name}"), value))))
+    };
+    for (name, value) in [
+        ("normalizer.lowercase", true.into()),
+        ("remove_extra_whitespaces", true.into()),
+        ("metaspace.prepend_scheme", "first".into()),
+        ("something_new", 3.into()),
+    ] {
+        assert!(with(name, value).err().unwrap().to_string().contains(name));
+    }
+    with("normalizer.lowercase", false.into()).unwrap();
+    let composing = with("normalizer.nfc", true.into()).unwrap();
+    assert_eq!(composing.encode("e\u{301}").unwrap(), composing.encode("é").unwrap());
+
+    fixture.edit("tokenizer_config.json", |config| config["do_lower_case"] = json!(true));
+    assert!(load(fixture.folder()).err().unwrap().to_string().contains("do_lower_case"));
+}
+
+#[test]
+fn a_vocabulary_in_another_form_is_not_called_damaged() {
+    let fixture = Fixture::new(SMOLLM2);
+    let unnamed = load(&fixture.gguf(|settings| drop(settings.remove("tokenizer.ggml.pre"))));
+    fs::remove_file(fixture.folder().join("tokenizer.json")).unwrap();
+    fixture.write("tekken.json", "{}");
+    for (refused, cause) in [(unnamed, "tokenizer.ggml.pre"), (load(fixture.folder()), "tekken.json")] {
+        let message = refused.err().unwrap().to_string();
+        assert!(message.contains(cause) && !message.contains("damaged") && !message.contains("again"), "{message}");
+    }
+}
