@@ -178,30 +178,33 @@ impl DraftFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling", allow_negative_numbers = true)]
 pub struct SamplingFlags {
-    /// The temperature. 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T", default_value_t = Sampling::default().temperature)]
-    temp: f32,
-    /// Keep the N likeliest tokens. 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k)]
-    top_k: usize,
-    /// Keep the likeliest tokens that add up to P. 1 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
-    top_p: f32,
-    /// Keep tokens at least P times as likely as the best. 0 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
-    min_p: f32,
-    /// Divide the logits of recent tokens by X. 1 is off
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
-    repeat_penalty: f32,
-    /// Subtract X from the logits of recent tokens
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
-    presence_penalty: f32,
-    /// Subtract X from the logits of recent tokens, once for each use
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
-    frequency_penalty: f32,
-    /// How many tokens count as recent. -1 is all
-    #[arg(long, value_name = "N", default_value_t = OrUnset(Some(Sampling::default().repeat_last_n)))]
-    repeat_last_n: OrUnset<usize>,
+    /// The temperature. 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, alias = "temperature", value_name = "T")]
+    temp: Option<f32>,
+    /// Keep the N likeliest tokens. 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens that add up to P. 1 keeps all [default: the model's, or 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Keep tokens at least P times as likely as the best. 0 keeps all [default: the model's, or 0.05]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Divide the logits of recent tokens by X. 1 is off [default: the model's, or 1]
+    #[arg(long, value_name = "X")]
+    repeat_penalty: Option<f32>,
+    /// Subtract X from the logits of recent tokens [default: the model's, or 0]
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
+    /// Subtract X from the logits of recent tokens, once for each use [default: the model's, or 0]
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// How many tokens count as recent. -1 is all [default: the model's, or 64]
+    #[arg(long, value_name = "N")]
+    repeat_last_n: Option<OrUnset<usize>>,
+    /// Take none of these defaults from the model's file
+    #[arg(long)]
+    no_model_sampling: bool,
     /// The same seed gives the same answer. -1 picks one at random
     #[arg(short, long, value_name = "N", default_value = "-1")]
     seed: OrUnset<u64>,
@@ -212,22 +215,31 @@ impl SamplingFlags {
         self.seed.0
     }
 
-    pub fn sampling(&self) -> Result<Sampling> {
-        let sampling = Sampling {
-            temperature: self.temp,
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            repeat_penalty: self.repeat_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            repeat_last_n: self.repeat_last_n.0.unwrap_or(usize::MAX),
+    /// Refuses a flag outside its range. It needs no model, which may take long to download.
+    pub fn check(&self) -> Result<()> {
+        self.over(Sampling::default()).check().map_err(usage)?;
+        Ok(())
+    }
+
+    /// The flags, and the model's own settings for those that are not given.
+    pub fn for_model(&self, model: &Model) -> Result<Sampling> {
+        Ok(self.over(if self.no_model_sampling { Sampling::default() } else { model.sampling()? }))
+    }
+
+    fn over(&self, defaults: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temp.unwrap_or(defaults.temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            repeat_penalty: self.repeat_penalty.unwrap_or(defaults.repeat_penalty),
+            presence_penalty: self.presence_penalty.unwrap_or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(defaults.frequency_penalty),
+            repeat_last_n: self.repeat_last_n.map_or(defaults.repeat_last_n, |count| count.0.unwrap_or(usize::MAX)),
             // Below 2^53, so that every reader of JSON can give it back.
             seed: self.seed.0.unwrap_or_else(|| RandomState::new().hash_one(()) >> 32),
-            ..Sampling::default()
-        };
-        sampling.check().map_err(usage)?;
-        Ok(sampling)
+            ..defaults
+        }
     }
 }
 

@@ -30,6 +30,11 @@ pub enum Error {
     /// An option is outside its range.
     #[error("{name} cannot be {found}\n  set it to {expected}")]
     Option { name: &'static str, found: String, expected: String },
+    #[error(
+        "the model's file asks for sampling with {setting}, which outcore does not support\n  \
+         give --no-model-sampling, and choose the sampling with flags"
+    )]
+    ModelSampling { setting: String },
     #[error("cannot use vulkan:{index}: {cause}\n  see `outcore doctor` for the devices, or use --device cpu")]
     NoDevice { index: usize, cause: String },
     #[error("even the GPU's plainest kernels fail the self-check: {cause}\n  update its driver, or use --device cpu")]

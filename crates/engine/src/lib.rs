@@ -70,6 +70,7 @@ mod loader;
 mod logits;
 mod measure;
 mod model;
+mod model_sampling;
 mod notice;
 mod options;
 mod packing;

@@ -78,17 +78,18 @@ enum Input {
 
 pub fn execute(args: Args) -> Result<()> {
     // The user's own input is checked first, since a model may have to be downloaded.
-    let request = Request {
-        max_tokens: args.n_predict.0,
-        sampling: args.sampling.sampling()?,
-        ignore_eos: args.ignore_eos,
-        top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
-        ..Request::new(Vec::new())
-    };
+    args.sampling.check()?;
     let mut notes = args.unused_settings();
     let (input, schema) = (args.read_prompt(&mut notes)?, args.schema()?);
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
+    let request = Request {
+        max_tokens: args.n_predict.0,
+        sampling: args.sampling.for_model(&model)?,
+        ignore_eos: args.ignore_eos,
+        top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
+        ..Request::new(Vec::new())
+    };
     let options = args.draft.added_to(args.plan.options())?;
     let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..options.clone() });
     let tokenizer = model.tokenizer()?;

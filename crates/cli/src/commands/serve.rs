@@ -84,10 +84,11 @@ fn named_path(text: &str) -> Result<(String, PathBuf), &'static str> {
 }
 
 pub fn serve(args: Args) -> Result<()> {
-    let (sampling, source) =
-        (args.sampling.sampling()?, args.chat_template_file.as_deref().map(input::text).transpose()?);
+    args.sampling.check()?;
+    let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     // A download shows its progress here, and not in the log.
     let model = args.model.open()?;
+    let sampling = args.sampling.for_model(&model)?;
     if args.detach && !servers::is_detached() {
         drop(model);
         let (line, log) = servers::detach(args.port)?;

@@ -8,6 +8,7 @@ mod fixtures;
 mod grammars;
 mod history;
 mod llama_cpp;
+mod model_files;
 mod mutations;
 mod prefixes;
 mod references;
