@@ -8,6 +8,7 @@ use tokenizers::models::bpe::BPE;
 use crate::Error;
 use crate::splitting::{Pattern, Splitting};
 use crate::vocabulary::{Merges, Token, bpe};
+use crate::words::Words;
 
 pub(crate) struct ByteLevel {
     patterns: Vec<Pattern>,
@@ -24,17 +25,19 @@ impl ByteLevel {
         })
     }
 
-    pub fn encode(&self, text: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
-        self.cut_and_merge(text, &self.patterns, ids)
+    pub fn encode(&self, text: &str, words: &mut Words) -> Result<(), Error> {
+        self.cut_and_merge(text, &self.patterns, words)
     }
 
-    fn cut_and_merge(&self, text: &str, patterns: &[Pattern], ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+    fn cut_and_merge(&self, text: &str, patterns: &[Pattern], words: &mut Words) -> Result<(), Error> {
         if let Some((pattern, later)) = patterns.split_first() {
-            return pattern.cut(text, |piece| self.cut_and_merge(piece, later, ids));
+            return pattern.cut(text, |piece| self.cut_and_merge(piece, later, words));
         }
-        let word: String = text.bytes().map(|byte| self.alphabet[usize::from(byte)]).collect();
-        ids.extend(self.bpe.tokenize(&word)?.iter().map(|token| token.id));
-        Ok(())
+        words.add(text, |ids| {
+            let word: String = text.bytes().map(|byte| self.alphabet[usize::from(byte)]).collect();
+            ids.extend(self.bpe.tokenize(&word)?.iter().map(|token| token.id));
+            Ok(())
+        })
     }
 }
 

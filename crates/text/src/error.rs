@@ -31,6 +31,9 @@ pub enum Error {
     /// It does not compile, or an answer took it past the limits on its work.
     #[error("cannot enforce the schema or grammar: {0}\n  correct it, or make it simpler")]
     Grammar(String),
+    /// The work would pass the limit on memory that its caller set.
+    #[error("this text needs at least {needed} bytes of working memory\n  shorten it, or allow more")]
+    Memory { needed: usize },
 }
 
 impl Error {

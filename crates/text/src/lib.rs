@@ -24,6 +24,7 @@ mod tokenizer;
 mod tokenizer_json;
 mod tokenizer_model;
 mod vocabulary;
+mod words;
 
 pub use chat::{Conversation, Piece, Prompt, ReplyParser, Tool};
 pub use decoder::Decoder;

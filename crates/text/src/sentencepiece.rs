@@ -8,6 +8,7 @@ use tokenizers::models::bpe::BPE;
 
 use crate::Error;
 use crate::vocabulary::{Merges, Token, bpe};
+use crate::words::Words;
 
 /// How tokens spell a space.
 pub(crate) const SPACE: char = '▁';
@@ -106,23 +107,23 @@ impl SentencePiece {
     }
 
     /// Appends the ids of `part` to those of the text before it.
-    pub fn encode(&self, part: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+    pub fn encode(&self, part: &str, words: &mut Words) -> Result<(), Error> {
         let absent = !part.starts_with([' ', SPACE]);
         let leads = match self.leading {
             LeadingSpace::Never => false,
             LeadingSpace::Always => true,
             LeadingSpace::IfAbsent => absent,
-            LeadingSpace::FirstIfAbsent => absent && ids.is_empty(),
+            LeadingSpace::FirstIfAbsent => absent && words.ids.is_empty(),
         };
         let mut word = String::from_iter(leads.then_some(SPACE));
         for character in part.chars().map(|character| if character == ' ' { SPACE } else { character }) {
             if character == SPACE && word.ends_with(|last| !self.before_spaces.contains(&last)) {
-                self.merge(&word, ids)?;
+                words.add(&word, |ids| self.merge(&word, ids))?;
                 word.clear();
             }
             word.push(character);
         }
-        self.merge(&word, ids)
+        words.add(&word, |ids| self.merge(&word, ids))
     }
 
     fn merge(&self, word: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {

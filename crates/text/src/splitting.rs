@@ -118,7 +118,7 @@ impl Pattern {
     }
 
     /// Gives `each` the pieces of `text`, cut at both ends of every match.
-    pub fn cut(&self, text: &str, mut each: impl FnMut(&str) -> tokenizers::Result<()>) -> tokenizers::Result<()> {
+    pub fn cut(&self, text: &str, mut each: impl FnMut(&str) -> Result<(), Error>) -> Result<(), Error> {
         let mut done = 0;
         let mut cut_at = |end: usize| match &text[std::mem::replace(&mut done, end)..end] {
             "" => Ok(()),
@@ -135,7 +135,7 @@ impl Pattern {
             }
             Self::Backtracking(regex) => {
                 for found in regex.find_iter(text) {
-                    let found = found?;
+                    let found = found.map_err(Error::damaged)?;
                     cut_at(found.start()).and_then(|()| cut_at(found.end()))?;
                 }
             }

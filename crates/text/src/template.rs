@@ -70,12 +70,22 @@ impl ChatTemplate {
     /// Only the template can write control tokens: where the conversation spells one, it stays text. The template
     /// alone decides on a BOS. Roles and tools that it has no place for are put into other messages' text.
     pub fn prompt(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Prompt, Error> {
+        self.prompt_within(tokenizer, conversation, usize::MAX)
+    }
+
+    /// The same, but fails with [`Error::Memory`] if tokenizing would hold more than `memory` bytes.
+    pub fn prompt_within(
+        &self,
+        tokenizer: &Tokenizer,
+        conversation: &Conversation,
+        memory: usize,
+    ) -> Result<Prompt, Error> {
         let input = self.input(conversation)?;
         let (text, opening) = self.text(&input)?;
         let (grammar, enforced) = rules::grammar(tokenizer, self.dialect, opening, conversation)?;
         Ok(Prompt {
             grammar,
-            ids: self.ids(tokenizer, input, &text)?,
+            ids: self.ids(tokenizer, input, &text, memory)?,
             parser: ReplyParser::new(self.dialect, opening, conversation, &enforced),
         })
     }
@@ -116,7 +126,7 @@ impl ChatTemplate {
         Ok((text, opening))
     }
 
-    fn ids(&self, tokenizer: &Tokenizer, mut input: Input, prompt: &str) -> Result<Vec<u32>, Error> {
+    fn ids(&self, tokenizer: &Tokenizer, mut input: Input, prompt: &str, memory: usize) -> Result<Vec<u32>, Error> {
         let in_prompt: HashSet<_> = tokenizer.controls.find_overlapping_iter(prompt).map(|it| it.pattern()).collect();
         // Where `text` spells a control token that the template lets through.
         let starts = |text: &str| -> HashSet<usize> {
@@ -126,7 +136,7 @@ impl ChatTemplate {
         let mut firsts = BTreeSet::new();
         input.each_text(&mut |text| firsts.extend(starts(text).into_iter().filter_map(|at| text[at..].chars().next())));
         if firsts.is_empty() {
-            return tokenizer.encode(prompt);
+            return tokenizer.encode_within(prompt, memory);
         }
 
         // Each such spelling goes through the template with a stand-in for its first character. The tokenizer puts
@@ -146,7 +156,7 @@ impl ChatTemplate {
             *text = disguised.collect();
         });
         let originals = stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original)).collect();
-        tokenizer.cutter.encode(&self.text(&input)?.0, &originals)
+        tokenizer.cutter.encode_within(&self.text(&input)?.0, &originals, memory)
     }
 }
 

@@ -12,10 +12,14 @@ use tokenizers::{AddedVocabulary, OffsetReferential, OffsetType};
 use crate::byte_level::{self, ByteLevel};
 use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
 use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, ids};
+use crate::words::Words;
 use crate::{Decoder, Error, gguf};
 
-/// The search for added tokens takes some 40 times the memory of its text, so a long text is searched in stretches.
-const STRETCH_BYTES: usize = 32 << 10;
+/// What the search for added tokens takes for each byte of its text, and for each token that it finds.
+const SEARCH_BYTES_A_BYTE: usize = 64;
+const SEARCH_BYTES_A_TOKEN: usize = 768;
+/// A long text is therefore searched in stretches of about this length.
+const STRETCH_BYTES: usize = 2 << 10;
 
 /// What encodes the text between added tokens.
 enum Encoder {
@@ -26,6 +30,8 @@ enum Encoder {
 /// Cuts text into tokens.
 pub(crate) struct Cutter {
     added: AddedVocabulary,
+    /// For each byte, whether an added token starts with it.
+    starts_added: [bool; 256],
     joined: Option<HashSet<[char; 2]>>,
     normalizer: Option<NFC>,
     encoder: Encoder,
@@ -73,7 +79,13 @@ impl Tokenizer {
         let controls = tokens.iter().filter_map(Token::control).filter(|spelling| !spelling.is_empty());
         let added = added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?;
         Ok(Self {
-            cutter: Arc::new(Cutter { joined: joined(&added), added, normalizer, encoder }),
+            cutter: Arc::new(Cutter {
+                starts_added: first_bytes(&added),
+                joined: joined(&added),
+                added,
+                normalizer,
+                encoder,
+            }),
             control_ids: (0..).zip(&tokens).filter_map(|(id, token)| token.control().map(|_| id)).collect(),
             compiler: OnceLock::new(),
             pieces,
@@ -90,16 +102,25 @@ impl Tokenizer {
 
     /// The ids of `text` exactly as it is. Control tokens in it are recognised, and no BOS is added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        self.cutter.encode(text, &HashMap::new())
+        self.encode_within(text, usize::MAX)
+    }
+
+    /// As [`encode`](Self::encode), but fails with [`Error::Memory`] before it would hold more than `memory` bytes.
+    pub fn encode_within(&self, text: &str, memory: usize) -> Result<Vec<u32>, Error> {
+        self.cutter.encode_within(text, &HashMap::new(), memory)
     }
 
     /// As [`encode`](Self::encode), after a BOS if the model starts with one and `text` does not.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Error> {
-        let mut ids = self.encode(text)?;
+        self.encode(text).map(|ids| self.with_bos(ids))
+    }
+
+    /// `ids`, after a BOS if the model starts with one and they do not.
+    pub fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
         if let Some(bos) = self.roles.bos.filter(|bos| self.adds_bos && ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
-        Ok(ids)
+        ids
     }
 
     /// The text of `ids` in one piece. A [`Decoder`] gives the same as they arrive.
@@ -147,10 +168,20 @@ impl Tokenizer {
 impl Cutter {
     /// Encodes `text`, replacing characters by their `originals` once the control tokens have been found.
     pub fn encode(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
-        let (mut ids, mut plain, mut rest) = (Vec::new(), String::new(), text);
+        self.encode_within(text, originals, usize::MAX)
+    }
+
+    /// The same, with at most `memory` bytes held at a time.
+    pub fn encode_within(&self, text: &str, originals: &HashMap<char, char>, memory: usize) -> Result<Vec<u32>, Error> {
+        // The text between two added tokens is copied, and then each of its words is.
+        let copies = 3 * text.len();
+        let mut words = Words::within(memory.checked_sub(copies).ok_or(Error::Memory { needed: copies })?);
+        let (mut plain, mut rest) = (String::new(), text);
         while !rest.is_empty() {
             let stretch;
             (stretch, rest) = rest.split_at(self.stretch(rest));
+            let most_added = stretch.bytes().filter(|&byte| self.starts_added[usize::from(byte)]).count();
+            words.check_room(SEARCH_BYTES_A_BYTE * stretch.len() + SEARCH_BYTES_A_TOKEN * most_added)?;
             let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), stretch);
             for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
                 match added {
@@ -158,13 +189,13 @@ impl Cutter {
                         plain.extend(part.chars().map(|character| *originals.get(&character).unwrap_or(&character)))
                     }
                     Some(added) => {
-                        self.encode_plain(&mut plain, &mut ids)?;
-                        ids.extend(added.iter().map(|token| token.id));
+                        self.encode_plain(&mut plain, &mut words)?;
+                        words.ids.extend(added.iter().map(|token| token.id));
                     }
                 }
             }
         }
-        self.encode_plain(&mut plain, &mut ids).map(|()| ids)
+        self.encode_plain(&mut plain, &mut words).map(|()| words.ids)
     }
 
     /// How much of `text` to search for added tokens at once. It ends between two characters that no added token,
@@ -183,15 +214,19 @@ impl Cutter {
     }
 
     /// Takes text that has no added token.
-    fn encode_plain(&self, text: &mut String, ids: &mut Vec<u32>) -> Result<(), Error> {
+    fn encode_plain(&self, text: &mut String, words: &mut Words) -> Result<(), Error> {
         let text = std::mem::take(text);
         match &self.encoder {
             _ if text.is_empty() => Ok(()),
-            Encoder::ByteLevel(encoder) => encoder.encode(&text, ids),
-            Encoder::SentencePiece(encoder) => encoder.encode(&text, ids),
+            Encoder::ByteLevel(encoder) => encoder.encode(&text, words),
+            Encoder::SentencePiece(encoder) => encoder.encode(&text, words),
         }
-        .map_err(Error::damaged)
     }
+}
+
+fn first_bytes(added: &AddedVocabulary) -> [bool; 256] {
+    let firsts: HashSet<u8> = added.get_vocab().keys().filter_map(|spelling| spelling.bytes().next()).collect();
+    std::array::from_fn(|byte| firsts.contains(&(byte as u8)))
 }
 
 /// The neighbours within added tokens, or `None` if a token depends on what is beside it.

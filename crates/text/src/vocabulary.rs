@@ -186,6 +186,6 @@ pub(crate) fn bpe(tokens: &[Token], mut merges: Merges) -> Result<BpeBuilder, Er
     });
     match missing {
         Some(spelling) => Err(Error::damaged(format!("a merge needs {spelling:?}, which is not a token"))),
-        None => Ok(BPE::builder().vocab_and_merges(vocab, merges)),
+        None => Ok(BPE::builder().vocab_and_merges(vocab, merges).cache_capacity(0)),
     }
 }
