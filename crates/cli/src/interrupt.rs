@@ -1,10 +1,12 @@
-//! Signals as a request to stop, which long work checks between its steps.
+//! Signals as a request to stop, which long work checks between its steps. A signal that the process was started to
+//! ignore, as `nohup` does with SIGHUP, stays ignored.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
+use outcore_system::ignores_signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -15,27 +17,27 @@ impl Interrupt {
     /// Catches Ctrl-C. A second one, before [`clear`](Self::clear), ends the process at once.
     pub fn on_ctrl_c() -> Result<Self> {
         let interrupt = Self::default();
-        flag::register_conditional_default(SIGINT, interrupt.0.clone())?;
-        flag::register(SIGINT, interrupt.0.clone())?;
-        Ok(interrupt)
+        if !ignores_signal(SIGINT) {
+            flag::register_conditional_default(SIGINT, interrupt.0.clone())?;
+        }
+        interrupt.catching(&[SIGINT])
     }
 
     /// Catches every polite way to end a process, for work that must clean up after itself.
     pub fn on_any_signal() -> Result<Self> {
-        let interrupt = Self::default();
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
-            flag::register(signal, interrupt.0.clone())?;
-        }
-        Ok(interrupt)
+        Self::default().catching(&[SIGINT, SIGTERM, SIGHUP])
     }
 
     /// The same, for work whose cleaning up may be long: a second Ctrl-C ends the process at once.
     pub fn on_any_signal_until_repeated() -> Result<Self> {
-        let interrupt = Self::on_ctrl_c()?;
-        for signal in [SIGTERM, SIGHUP] {
-            flag::register(signal, interrupt.0.clone())?;
+        Self::on_ctrl_c()?.catching(&[SIGTERM, SIGHUP])
+    }
+
+    fn catching(self, signals: &[i32]) -> Result<Self> {
+        for &signal in signals.iter().filter(|&&signal| !ignores_signal(signal)) {
+            flag::register(signal, self.0.clone())?;
         }
-        Ok(interrupt)
+        Ok(self)
     }
 
     pub fn check(&self) -> ControlFlow<()> {

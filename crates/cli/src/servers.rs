@@ -1,14 +1,16 @@
 //! The servers that this user runs: a record of each, and the way to the background. Linux's part in that is here.
 //!
-//! A record is a file named after its server's address, which holds its process id. The server keeps it locked, so a
-//! record that can be locked is stale, and its id is never signalled.
+//! A record is a file that holds a server's process id, and then the seconds for which it drains. Its name has the
+//! address and the id, since a new server may have the address while the last one is still ending. The server keeps it
+//! locked, so a record that can be locked is stale, and its id is never signalled.
 
 use std::env;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::process::{self, Pid, Resource, Signal};
@@ -18,6 +20,9 @@ use crate::{config, terminal};
 /// Tells a process that it is the one to be left running.
 const DETACHED: &str = "OUTCORE_IS_DETACHED";
 const ENDING: &str = ".pid";
+/// How long a server may take to end its step and save its cache, once it has drained.
+const SAVING_TIME: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(10);
 
 fn folder() -> Result<PathBuf> {
     let folder = config::user_folder("XDG_STATE_HOME", ".local/state");
@@ -38,12 +43,14 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(address: SocketAddr) -> Result<Self> {
+    pub fn new(address: SocketAddr, drain: Duration) -> Result<Self> {
+        let pid = std::process::id();
         // It gets its name once it is whole and locked.
-        let (mut file, draft) =
-            create(format!("{}.new", std::process::id()), File::options().write(true).create(true).truncate(true))?;
-        let path = draft.with_file_name(format!("{address}{ENDING}"));
-        file.lock().and_then(|()| write!(file, "{}", std::process::id())).and_then(|()| fs::rename(draft, &path))?;
+        let (mut file, draft) = create(format!("{pid}.new"), File::options().write(true).create(true).truncate(true))?;
+        let path = draft.with_file_name(format!("{address}+{pid}{ENDING}"));
+        file.lock()?;
+        write!(file, "{pid}\n{}", drain.as_secs())?;
+        fs::rename(draft, &path)?;
         Ok(Self { _file: file, path })
     }
 }
@@ -57,28 +64,56 @@ impl Drop for Record {
 pub struct Running {
     pub address: SocketAddr,
     pub pid: Pid,
+    drain: Duration,
     record: File,
 }
 
 pub fn running() -> Result<Vec<Running>> {
     let read = |entry: fs::DirEntry| {
-        let address = entry.file_name().to_str()?.strip_suffix(ENDING)?.parse().ok()?;
-        let (mut record, mut pid) = (File::open(entry.path()).ok()?, String::new());
-        matches!(record.try_lock_shared(), Err(TryLockError::WouldBlock))
-            .then(|| record.read_to_string(&mut pid))?
-            .ok()?;
-        Some(Running { address, pid: Pid::from_raw(pid.parse().ok().filter(|&pid| pid > 0)?)?, record })
+        let address = entry.file_name().to_str()?.strip_suffix(ENDING)?.split('+').next()?.parse().ok()?;
+        let record = File::open(entry.path()).ok()?;
+        if has_ended(&record).ok()? {
+            fs::remove_file(entry.path()).ok();
+            return None;
+        }
+        let text = io::read_to_string(&record).ok()?;
+        let mut lines = text.lines();
+        let pid = Pid::from_raw(lines.next()?.parse().ok().filter(|&pid| pid > 0)?)?;
+        let drain = Duration::from_secs(lines.next().and_then(|seconds| seconds.parse().ok()).unwrap_or_default());
+        Some(Running { address, pid, drain, record })
     };
     let mut servers: Vec<Running> = fs::read_dir(folder()?).into_iter().flatten().flatten().filter_map(read).collect();
     servers.sort_by_key(|server| server.address);
     Ok(servers)
 }
 
+fn has_ended(record: &File) -> io::Result<bool> {
+    match record.try_lock_shared() {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
 impl Running {
     /// Returns when it has finished its requests and given back its port and its memory.
     pub fn stop(&self) -> io::Result<()> {
-        process::kill_process(self.pid, Signal::TERM)?;
-        self.record.lock_shared()
+        // A suspended server takes the first signal only after the second.
+        for signal in [Signal::TERM, Signal::CONT] {
+            if let Err(error) = process::kill_process(self.pid, signal)
+                && !has_ended(&self.record)?
+            {
+                return Err(error.into());
+            }
+        }
+        let (asked, patience) = (Instant::now(), self.drain.saturating_add(SAVING_TIME));
+        while !has_ended(&self.record)? {
+            if asked.elapsed() > patience {
+                return Err(io::Error::other(format!("it still runs {} s after SIGTERM", patience.as_secs())));
+            }
+            std::thread::sleep(POLL);
+        }
+        Ok(())
     }
 }
 

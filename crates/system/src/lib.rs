@@ -4,7 +4,9 @@ mod bytes;
 mod linux;
 
 pub use bytes::{Bytes, ParseBytesError};
-pub use linux::{Ram, free_space, peak_resident, private_file, private_folder, ram, read_at, write_at};
+pub use linux::{
+    Ram, address_room, free_space, ignores_signal, peak_resident, private_file, private_folder, ram, read_at, write_at,
+};
 
 /// The VRAM that is left for the desktop.
 pub const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);

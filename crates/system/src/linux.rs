@@ -5,6 +5,8 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,22 @@ pub fn ram() -> Option<Ram> {
 
 pub fn peak_resident() -> Option<Bytes> {
     kibibytes(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:")
+}
+
+/// How much more this process may map, if it has a limit on its address space or on its data.
+pub fn address_room() -> Option<Bytes> {
+    let room = |(resource, used): (Resource, &str)| {
+        let limit = Bytes(getrlimit(resource).current?);
+        Some(limit.saturating_sub(kibibytes(&fs::read_to_string("/proc/self/status").ok()?, used)?))
+    };
+    [(Resource::As, "VmSize:"), (Resource::Data, "VmData:")].into_iter().filter_map(room).min()
+}
+
+/// Whether this process ignores the signal with this number, as it does SIGHUP under `nohup`.
+pub fn ignores_signal(number: i32) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
 }
 
 /// What the disk has free that has this folder, or would have it.

@@ -116,7 +116,7 @@ pub fn serve(args: Args) -> Result<()> {
         terminal::notices(["anyone who can reach this machine can use the server: see --api-key"]);
     }
     let interrupt = Interrupt::on_any_signal_until_repeated()?;
-    let _record = match servers::Record::new(address) {
+    let _record = match servers::Record::new(address, args.drain_timeout) {
         Err(error) if !args.detach => {
             terminal::notices([format!("`outcore stop` will not find this server: {error}")]);
             None
@@ -125,7 +125,12 @@ pub fn serve(args: Args) -> Result<()> {
     };
 
     let (parallel, lose_device_after) = (args.parallel.get(), args.lose_device_after);
-    let mut options = args.draft.added_to(Options { parallel, lose_device_after, ..args.plan.options() })?;
+    let mut options = args.draft.added_to(Options {
+        parallel,
+        request_ram: RequestRam::Ample,
+        lose_device_after,
+        ..args.plan.options()
+    })?;
     let (adapter, first) = (options.adapters.first().map(|_| 0), options.adapters.len());
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();
     options.adapters.extend(paths);
@@ -180,7 +185,7 @@ pub fn stop(args: StopArgs) -> Result<()> {
         ensure!(!servers.is_empty(), "no server is running on port {port}\n  set --port to one of {ports}");
     } else {
         ensure!(
-            args.all || servers.len() == 1,
+            args.all || servers.iter().all(|server| server.address == servers[0].address),
             "several servers are running\n  give --all, or set --port to one of {ports}"
         );
     }
