@@ -136,6 +136,8 @@ impl PlanFlags {
             vram: self.vram,
             headroom: self.headroom,
             ram: self.ram,
+            // Every command plans for it, so that a budget which `plan` accepts also serves.
+            request_ram: outcore::RequestRam::Least,
             disk: self.disk,
             cache_type_k: self.cache_type_k,
             cache_type_v: self.cache_type_v,

@@ -20,7 +20,7 @@ mod tests;
 pub use backend::Cpu;
 pub use helper::Helper;
 pub use isa::Isa;
-pub use system::HeapTrimmer;
+pub use system::{HeapTrimmer, share_one_heap};
 
 /// The working memory that each thread of a [`Cpu`] or a [`Helper`] holds.
 pub const BYTES_A_THREAD: usize = kernels::Workspace::BYTES;

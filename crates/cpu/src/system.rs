@@ -53,3 +53,13 @@ impl Drop for HeapTrimmer {
         };
     }
 }
+
+/// Makes later threads allocate from the process's first heap. With a heap each, what one thread has freed would serve
+/// no other, and each heap would reserve 64 MiB of address space.
+pub fn share_one_heap() {
+    // SAFETY: it changes only where later blocks come from.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}

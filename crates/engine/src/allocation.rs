@@ -48,10 +48,11 @@ impl Setup {
     }
 
     fn limit_slabs(&mut self, tier: Tier, bytes: Bytes) {
-        use Account::{Drafter, Driver, Loader, Process, SharedVram, Tokenizer};
+        use Account::{Drafter, Driver, Loader, Process, Requests, SharedVram, Tokenizer};
         let accounts = self.plan.accounts.iter().filter(|entry| entry.tier == tier);
-        let others = accounts
-            .filter(|entry| matches!(entry.account, Process | Tokenizer | Driver | Loader | SharedVram | Drafter));
+        let others = accounts.filter(|entry| {
+            matches!(entry.account, Process | Tokenizer | Driver | Loader | Requests | SharedVram | Drafter)
+        });
         let bytes = bytes + others.map(|entry| entry.bytes).sum();
         match tier {
             Tier::Vram => self.terms.budgets.vram = Some(bytes),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use outcore_memory::{PlanError, PoolFull};
 
-use crate::StateError;
+use crate::{Bytes, StateError};
 
 /// Each message has the cause on its first line, and the way out on its second.
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +41,12 @@ pub enum Error {
     SelfCheck { cause: String },
     #[error("cannot tell how much RAM is available\n  set --ram")]
     UnknownRam,
+    #[error(
+        "this model needs at least {} of RAM, and the limit on the address space leaves {}\n  \
+         raise that limit (ulimit -v or -d), or use --ram in its place",
+        needed.rounded_up(), available.rounded_down()
+    )]
+    AddressSpace { needed: Bytes, available: Bytes },
     #[error("the prompt has no tokens\n  give some text to start from")]
     EmptyPrompt,
     #[error(

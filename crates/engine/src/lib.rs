@@ -77,6 +77,7 @@ mod packing;
 mod perplexity;
 mod planning;
 mod profile;
+mod request_ram;
 mod sampler;
 mod self_check;
 mod sequences;
@@ -98,7 +99,7 @@ pub use generation::{Event, Generation, Request, Stop};
 pub use model::Model;
 pub use notice::Notice;
 pub use options::{Device, Numerics, Options};
-pub use outcore_cpu::Isa;
+pub use outcore_cpu::{HeapTrimmer, Isa};
 pub use outcore_formats::{BlockType, Error as FileError, IfExists, QUANTIZE_TYPES};
 pub use outcore_memory::{
     Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, PageCounts, Plan, PlanError, PoolFull, Rates, Traffic,
@@ -112,6 +113,7 @@ pub use outcore_text::{
 };
 pub use outcore_vulkan::{Description, DeviceKind, Features};
 pub use perplexity::{Divergence, Perplexity, PerplexityReport};
+pub use request_ram::RequestRam;
 pub use sampler::Sampling;
 pub use sequences::{Engine, PrefixId, Restored, SequenceId, StateError};
 pub use setup::Setup;

@@ -51,7 +51,9 @@ pub(crate) fn weight(logits: &[f32], highest: f32, temperature: f32) -> f32 {
 
 /// The log probability of the `chosen` token, and the `count` best tokens with theirs.
 pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Option<(f32, Vec<Candidate>)> {
-    let top = best(logits, count)?;
+    let mut top = best(logits, count)?;
+    // An answer keeps one of these for each token.
+    top.shrink_to_fit();
     let highest = top[0].1;
     let log_total = libm::logf(weight(logits, highest, 1.0));
     let logprob = |logit: f32| logit - highest - log_total;

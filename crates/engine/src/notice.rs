@@ -30,6 +30,8 @@ pub enum Notice {
         asked: Bytes,
         available: Bytes,
     },
+    /// A limit on the address space holds less than the RAM budget, which has been lowered to this.
+    AddressSpace(Bytes),
     /// There is a VRAM budget, and the CPU runs the model.
     VramUnused,
     /// The driver refused VRAM that the budget allowed.
@@ -95,6 +97,9 @@ impl fmt::Display for Notice {
             Self::DiskLowered { asked, free } => write!(f, "--disk is {asked}, but only {free} is free: using that"),
             Self::RamAboveAvailable { asked, available } => {
                 write!(f, "--ram is {asked}, but only {available} is available: the system may swap, or end the run")
+            }
+            Self::AddressSpace(ram) => {
+                write!(f, "the limit on the address space (ulimit -v or -d) leaves {ram} of RAM: using that")
             }
             Self::VramUnused => write!(f, "--vram has no effect, because the CPU runs the model"),
             Self::VramRefused => write!(f, "the driver refused some VRAM, so RAM takes its place, which is slower"),

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use outcore_memory::Demand;
 
 use crate::error::within;
-use crate::{Bytes, CacheOwner, Draft, Error, Features, Isa, KvType, Rates};
+use crate::{Bytes, CacheOwner, Draft, Error, Features, Isa, KvType, Rates, RequestRam};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -84,6 +84,8 @@ pub struct Options {
     pub headroom: Option<Bytes>,
     /// The process's peak resident size. Default: what is available, less a sixteenth.
     pub ram: Option<Bytes>,
+    /// How much of that is planned for [`crate::Account::Requests`].
+    pub request_ram: RequestRam,
     /// For spilled and cached context, under `cache_dir`. Default: 10 GiB or a tenth of the free space, if that is less.
     pub disk: Option<Bytes>,
     pub numerics: Numerics,
@@ -147,6 +149,7 @@ impl Default for Options {
             vram: None,
             headroom: None,
             ram: None,
+            request_ram: RequestRam::Positions,
             disk: None,
             numerics: Numerics::Exact,
             cache_type_k: KvType::F16,

@@ -1,7 +1,7 @@
 //! What the planner is asked: a model's needs on a device, under some terms.
 
 use outcore_cpu::BYTES_A_THREAD;
-use outcore_memory::{Budgets, Demand};
+use outcore_memory::{Budgets, Demand, PlanError};
 use outcore_system as system;
 
 use crate::device::{Processor, budgets};
@@ -15,9 +15,19 @@ use crate::{
 const PROCESS_BYTES: Bytes = Bytes::mib(20);
 /// The peak while the tokenizer is built, for each token of the vocabulary.
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
+/// Address space that is mapped and never resident: the stacks of a front end's threads and the unused ends of lists,
+/// and the stacks of two threads for each that computes.
+const UNTOUCHED_BYTES: Bytes = Bytes::mib(64);
+const UNTOUCHED_BYTES_A_THREAD: usize = 4 << 20;
 
 pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
     Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
+}
+
+/// The RAM that a limit on the address space lets the process use. Past that limit, an allocation would abort it.
+fn mappable(options: &Options) -> Option<Bytes> {
+    let untouched = UNTOUCHED_BYTES + Bytes::of(options.threads() * UNTOUCHED_BYTES_A_THREAD);
+    system::address_room().map(|room| room.saturating_sub(untouched))
 }
 
 /// What a plan depends on, beside the model, the options and the device.
@@ -27,6 +37,10 @@ pub(crate) struct Terms {
     pub rates: Rates,
     /// Whether the budget for RAM has been lowered to what the system gives, or a driver pins.
     pub ram_withheld: bool,
+    /// Whether it has been lowered to what a limit on the address space leaves.
+    pub address_bound: bool,
+    /// What requests get beyond their share for each position.
+    pub requests: Bytes,
     /// The positions of history to be fastest at.
     pub expected: usize,
     /// See [`Demand::backed`].
@@ -48,12 +62,26 @@ impl Terms {
         outputs: usize,
         notices: &mut Vec<Notice>,
     ) -> Result<Self, Error> {
-        let (budgets, ram_withheld) = budgets(options, processor.card(), system::ram(), notices)?;
+        let (mut budgets, ram_withheld) = budgets(options, processor.card(), system::ram(), notices)?;
+        let mappable = mappable(options).filter(|&ram| ram < budgets.ram);
+        budgets.ram = mappable.unwrap_or(budgets.ram);
+        notices.extend(mappable.map(Notice::AddressSpace));
         let expected = options.expected_tokens;
         // Only tuning gives the CPU a share.
         let rates = Rates { cpu: None, ..options.rates.unwrap_or_default() };
-        let (backed, first, drafter, guest) = Default::default();
-        Ok(Self { budgets, rates, ram_withheld, expected, backed, outputs, first, drafter, guest })
+        Ok(Self {
+            budgets,
+            rates,
+            ram_withheld: ram_withheld || mappable.is_some(),
+            address_bound: mappable.is_some(),
+            requests: options.request_ram.least(options.parallel),
+            expected,
+            backed: 0,
+            outputs,
+            first: None,
+            drafter: [Bytes::ZERO; 2],
+            guest: None,
+        })
     }
 
     pub fn plan(self, model: &Model, options: &Options, processor: &mut Processor) -> Result<Plan, Error> {
@@ -67,6 +95,7 @@ impl Terms {
             (Account::Tokenizer, self.guest.map_or(tokenizer_bytes(model), |_| Bytes::ZERO)),
             (Account::Driver, self.guest.map_or(processor.driver_bytes(), |_| Bytes::ZERO)),
             (Account::Loader, loader::buffer_bytes(options.threads()) + page_buffers + copies),
+            (Account::Requests, self.guest.map_or(self.requests, |_| Bytes::ZERO)),
         ];
         // The CPU cannot give the bits of float matrix units.
         let own_bits = matches!(processor, Processor::Gpu(gpu, _) if gpu.features().float_matrices)
@@ -92,7 +121,10 @@ impl Terms {
         // A context that nobody asked for stays in memory.
         let asked = options.context.is_some() || options.pages.is_some();
         let disk = if asked { self.budgets.disk } else { Bytes::ZERO };
-        let mut plan = outcore_memory::plan(demand, Budgets { disk, ..self.budgets })?;
+        let mut plan = outcore_memory::plan(demand, Budgets { disk, ..self.budgets }).map_err(|error| match error {
+            PlanError::Ram { needed, available, .. } if self.address_bound => Error::AddressSpace { needed, available },
+            error => error.into(),
+        })?;
         plan.budgets.disk = self.budgets.disk;
         if let Some((_, source, minimum)) = self.first {
             (plan.context_source, plan.minimum_bytes) = (source, minimum);

@@ -14,7 +14,8 @@ use crate::packing::Survey;
 use crate::planning::Terms;
 use crate::self_check::SelfCheck;
 use crate::{
-    Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Options, Plan, Progress, context,
+    Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Options, Plan, Progress, RequestRam,
+    context,
 };
 
 /// The positions of history that an estimate assumes.
@@ -53,6 +54,9 @@ impl Setup {
     }
 
     fn make(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
+        if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
+            outcore_cpu::share_one_heap();
+        }
         let (model, mut notices) =
             (model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
         let mut guest = Guest::choose(&model, options)?.map(Box::new);
@@ -73,6 +77,13 @@ impl Setup {
             plan = terms.plan(model, options, &mut processor).map_err(|_| Error::cache(folder)(cause))?;
         }
         terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
+        if options.request_ram == RequestRam::Ample {
+            let ample = Terms { requests: terms.requests + RequestRam::spared_by(&plan), ..terms };
+            // Whole pieces of weights may not fit round it.
+            if let Ok(roomier) = ample.plan(model, options, &mut processor) {
+                (terms, plan) = (ample, roomier);
+            }
+        }
         let (context, own) = (plan.context, model.context());
         if plan.context_source == ContextSource::Budgets {
             notices.push(Notice::ContextShortened { context, own });
@@ -175,6 +186,7 @@ impl Setup {
 
     /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
     pub(crate) fn plan_with_less(&mut self) -> Result<(), Error> {
+        self.terms.requests = self.options.request_ram.least(self.options.parallel);
         let terms = Terms { first: None, ..self.terms };
         let Plan { context, context_source, minimum_bytes, .. } = self.plan_on(terms)?;
         if context < self.plan.context {

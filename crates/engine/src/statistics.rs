@@ -45,11 +45,11 @@ impl Executor {
     }
 
     fn accounts(&self) -> Vec<Entry> {
-        use Account::{Context, Driver, Loader, Process, Tokenizer};
+        use Account::{Context, Driver, Loader, Process, Requests, Tokenizer};
         let mut accounts = self.setup.plan.layout.arena.accounts();
         accounts.retain(|entry| entry.account != Context);
         if self.asleep {
-            accounts.retain(|entry| matches!(entry.account, Process | Tokenizer | Driver | Loader));
+            accounts.retain(|entry| matches!(entry.account, Process | Tokenizer | Driver | Loader | Requests));
             for (account, experts) in [(Account::Weights, false), (Account::Experts, true)] {
                 let slabs = self.setup.slabs.iter().filter(|slab| Slab::holds_experts(slab) == experts);
                 accounts.push(Entry { tier: Tier::Ram, account, bytes: slabs.map(|it| Bytes::of(it.bytes)).sum() });

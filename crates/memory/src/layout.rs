@@ -8,8 +8,10 @@ use crate::experts::Slots;
 use crate::rows::Span;
 use crate::{Account, Arena, Budgets, Bytes, Demand, ExpertCache, OverBudget, PagePool, Room, Usage};
 
-/// What the host keeps for each position: its id, its text, its logprobs, and its share of tokenizing a prompt.
-const HOST_BYTES_A_POSITION: usize = 256;
+/// What a sequence keeps for each position: its id and its text.
+const SEQUENCE_BYTES_A_POSITION: usize = 48;
+/// Each position's share of reading and tokenizing a prompt, of logprobs, and of writing an answer.
+const REQUEST_BYTES_A_POSITION: usize = 208;
 
 /// What steps of some sizes are bound with.
 #[derive(Clone, Debug)]
@@ -55,8 +57,12 @@ impl Layout {
         frugal: bool,
     ) -> Result<Self, OverBudget> {
         let mut arena = Arena::new(budgets);
-        let host = (Account::Process, Bytes::of(limits.sequences * limits.context * HOST_BYTES_A_POSITION));
-        for &(account, bytes) in demand.overhead.iter().chain([&host]) {
+        let positions = limits.sequences * limits.context;
+        let host = [
+            (Account::Process, Bytes::of(positions * SEQUENCE_BYTES_A_POSITION)),
+            (Account::Requests, Bytes::of(positions * REQUEST_BYTES_A_POSITION)),
+        ];
+        for &(account, bytes) in demand.overhead.iter().chain(&host) {
             arena.charge(Tier::Ram, account, bytes)?;
         }
         for tier in [Tier::Vram, Tier::Ram] {

@@ -35,6 +35,8 @@ pub enum Account {
     Driver,
     /// Buffers for reading weights, and for reading and writing pages.
     Loader,
+    /// Prompts, schemas and answers, and a server's connections and bodies.
+    Requests,
 }
 
 impl fmt::Display for Account {
@@ -53,6 +55,7 @@ impl fmt::Display for Account {
             Self::Tokenizer => "tokenizer",
             Self::Driver => "driver",
             Self::Loader => "loader",
+            Self::Requests => "requests",
         })
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use outcore::{CacheOwner, ChatTemplate, Options, Setup, TextError};
+use outcore::{CacheOwner, ChatTemplate, Options, RequestRam, Setup, TextError};
 use outcore_server::Settings;
 use serde_json::json;
 
