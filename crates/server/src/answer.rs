@@ -5,11 +5,28 @@ use std::sync::Arc;
 
 use outcore::Piece;
 
-use crate::error::Failure;
+use crate::error::{Failure, Need};
+use crate::field::Read;
+use crate::footprint::escaped_length;
+use crate::order::{Choices, Order};
+use crate::outgoing::Deferred;
+use crate::pool::{Account, Charge};
 use crate::{Shared, new_id, unix_seconds};
 
-/// From the worker, about the choice with this index.
-pub(crate) type Update = Result<(usize, Event), Failure>;
+/// What a reply and a block hold beside their text, with the JSON values that they become.
+const REPLY_BYTES: usize = 1536;
+const BLOCK_BYTES: usize = 2048;
+/// Text grows in a block, and is copied on its way into a response.
+const TEXT_COPIES: usize = 3;
+
+/// From the worker.
+pub(crate) type Update = Result<Sent, Failure>;
+
+pub(crate) struct Sent {
+    pub choice: usize,
+    pub event: Event,
+    pub _charge: Charge,
+}
 
 pub(crate) enum Event {
     Logprob(Logprob),
@@ -23,6 +40,27 @@ pub(crate) struct Logprob {
     pub best: Vec<(u32, f32)>,
     /// The characters of the reply before its token.
     pub offset: usize,
+}
+
+impl Logprob {
+    /// What is held for a token with so many of the `best`, with its places in lists.
+    pub fn bytes(best: usize) -> usize {
+        160 + best * size_of::<(u32, f32)>()
+    }
+}
+
+impl Event {
+    /// What it holds on its way from the worker.
+    pub fn bytes(&self) -> usize {
+        let own = match self {
+            Self::Logprob(logprob) => Logprob::bytes(logprob.best.len()),
+            Self::Piece(Piece::Reasoning(text) | Piece::Text(text) | Piece::Call(text) | Piece::Arguments(text)) => {
+                text.capacity().next_multiple_of(32)
+            }
+            Self::Piece(Piece::Stop(_)) | Self::Finished(_) => 0,
+        };
+        size_of::<Update>() + own
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -70,7 +108,7 @@ pub(crate) struct Block {
 #[derive(Default)]
 pub(crate) struct Reply {
     pub blocks: Vec<Block>,
-    pub logprobs: Vec<Logprob>,
+    pub logprobs: Vec<Arc<Logprob>>,
     /// How many of those a stream has carried.
     sent: usize,
     pub outcome: Option<Outcome>,
@@ -95,7 +133,10 @@ pub(crate) struct Answer {
     pub choices_each: usize,
     pub replies: Vec<Reply>,
     pub has_logprobs: bool,
-    pub shows_reasoning: bool,
+    shows_reasoning: bool,
+    pub deferred: Deferred,
+    /// What the replies hold.
+    charge: Charge,
 }
 
 impl Reply {
@@ -118,25 +159,33 @@ impl Reply {
     }
 
     /// Those that have come since the last [`Change::Grew`].
-    pub fn new_logprobs(&self) -> &[Logprob] {
+    pub fn new_logprobs(&self) -> &[Arc<Logprob>] {
         &self.logprobs[self.sent..]
     }
 }
 
 impl Answer {
-    pub fn new(shared: Arc<Shared>, model: String, prompt_tokens: usize, [choices, choices_each]: [usize; 2]) -> Self {
-        let (id, created, replies) = (new_id(), unix_seconds(), (0..choices).map(|_| Reply::default()).collect());
-        Self {
+    pub fn new(
+        shared: Arc<Shared>,
+        order: &Order,
+        choices: &Choices,
+        shows_reasoning: bool,
+        account: &Account,
+    ) -> Read<Self> {
+        let mut answer = Self {
             shared,
-            id,
-            created,
-            model,
-            prompt_tokens,
-            choices_each,
-            replies,
-            has_logprobs: false,
-            shows_reasoning: true,
-        }
+            id: new_id(),
+            created: unix_seconds(),
+            model: order.model.clone(),
+            prompt_tokens: choices.prompt_tokens(),
+            choices_each: order.choices,
+            replies: (0..choices.count()).map(|_| Reply::default()).collect(),
+            has_logprobs: order.logprobs.is_some(),
+            shows_reasoning,
+            deferred: Deferred::new(),
+            charge: account.empty(),
+        };
+        answer.hold(REPLY_BYTES * choices.count()).map(|()| answer)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -161,17 +210,22 @@ impl Answer {
     }
 
     /// Takes an event, and tells `listener` of each change that it makes.
-    pub fn add(&mut self, choice: usize, event: Event, listener: &mut dyn FnMut(&Self, Change)) {
+    pub fn add(&mut self, choice: usize, event: Event, listener: &mut dyn FnMut(&Self, Change)) -> Read<()> {
         let last = self.replies[choice].blocks.last().map(|block| block.kind.clone());
         let (opens, text) = match event {
-            Event::Logprob(logprob) => return self.replies[choice].logprobs.push(logprob),
+            Event::Logprob(logprob) => {
+                self.hold(Logprob::bytes(logprob.best.len()))?;
+                self.replies[choice].logprobs.push(Arc::new(logprob));
+                return Ok(());
+            }
             Event::Finished(outcome) => {
                 self.replies[choice].outcome = Some(outcome);
                 last.into_iter().for_each(|_| listener(self, Change::Closed));
-                return listener(self, Change::Finished);
+                listener(self, Change::Finished);
+                return Ok(());
             }
-            Event::Piece(Piece::Stop(_)) => return,
-            Event::Piece(Piece::Reasoning(_)) if !self.shows_reasoning => return,
+            Event::Piece(Piece::Stop(_)) => return Ok(()),
+            Event::Piece(Piece::Reasoning(_)) if !self.shows_reasoning => return Ok(()),
             Event::Piece(Piece::Reasoning(text)) => {
                 (Some(Kind::Reasoning).filter(|it| last.as_ref() != Some(it)), text)
             }
@@ -179,7 +233,9 @@ impl Answer {
             Event::Piece(Piece::Call(name)) => (Some(Kind::Call(name)), String::new()),
             Event::Piece(Piece::Arguments(text)) => (None, text),
         };
+        self.hold(TEXT_COPIES * escaped_length(&text))?;
         if let Some(kind) = opens {
+            self.hold(BLOCK_BYTES + if let Kind::Call(name) = &kind { TEXT_COPIES * name.len() } else { 0 })?;
             last.into_iter().for_each(|_| listener(self, Change::Closed));
             let Reply { blocks, sent, .. } = &mut self.replies[choice];
             blocks.push(Block { kind, id: new_id(), text: String::new(), logprobs: *sent..*sent });
@@ -191,6 +247,19 @@ impl Answer {
             block.logprobs.end = logprobs.len();
             listener(self, Change::Grew(&text));
             self.replies[choice].sent = self.replies[choice].logprobs.len();
+        }
+        Ok(())
+    }
+
+    fn hold(&mut self, bytes: usize) -> Read<()> {
+        self.charge.grow(bytes).map_err(|shortage| Failure::of_shortage(Need::Reply, shortage))
+    }
+
+    /// For a stream that will not repeat them. The blocks' ranges then mean nothing.
+    pub fn forget_sent_logprobs(&mut self) {
+        for reply in self.replies.iter_mut().filter(|reply| reply.sent > 0) {
+            let sent = reply.logprobs.drain(..std::mem::take(&mut reply.sent));
+            self.charge.shrink(sent.map(|logprob| Logprob::bytes(logprob.best.len())).sum());
         }
     }
 }

@@ -1,33 +1,192 @@
 //! Connections, from when they are accepted until they end. `axum::serve` would keep a silent one for ever.
 
+use std::io;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::lobby::{Lobby, Ticket};
 
 /// How long a connection may take to bring its next request's headers. Clients' pools drop an idle one sooner, so
 /// none sends on a connection that is just being closed.
 const HEADER_TIME: Duration = Duration::from_secs(300);
+/// How long a client may leave a response unread, once the system's buffers are full.
+const WRITE_TIME: Duration = Duration::from_secs(300);
+/// The most that is buffered each way, and so the most bytes in a request's headers.
+const BUFFER_BYTES: usize = 32 << 10;
+/// What a connection holds once its client has sent something, and before that.
+pub(crate) const BYTES: usize = 64 << 10;
+const SILENT_BYTES: usize = 1536;
+const SILENT_FOR_EACH: usize = 16;
+const MOST: usize = 512;
+/// Connections that the system holds until they are accepted.
+const BACKLOG: i32 = 4096;
+
+/// How many connections that have sent something may be open without an admitted request.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity(usize);
+
+impl Capacity {
+    pub fn within(bytes: usize) -> Self {
+        Self((bytes / Self(1).bytes()).clamp(1, MOST))
+    }
+
+    pub fn bytes(self) -> usize {
+        self.0 * (BYTES + SILENT_FOR_EACH * SILENT_BYTES)
+    }
+}
+
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static {
+    /// Returns once the client has sent something, or has left.
+    fn first_bytes(&self) -> impl Future<Output = ()> + Send;
+}
+
+impl Socket for TcpStream {
+    async fn first_bytes(&self) {
+        self.readable().await.ok();
+    }
+}
+
+/// Accepted connections inherit these settings.
+pub(crate) fn configure(listener: &std::net::TcpListener) -> io::Result<()> {
+    let socket = SockRef::from(listener);
+    // A token is a small packet, which should not wait for another.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_user_timeout(Some(WRITE_TIME))?;
+    socket.listen(BACKLOG)?;
+    socket.set_nonblocking(true)
+}
+
+struct Lobbies {
+    /// Those that have sent nothing have no buffers yet, so many more fit.
+    silent: Lobby,
+    speaking: Lobby,
+}
+
+pub(crate) struct Connection {
+    ticket: Ticket,
+    lobbies: Arc<Lobbies>,
+    is_busy: AtomicBool,
+}
+
+/// While it lasts, an admitted request pays for its connection, and no lobby closes it.
+pub(crate) struct Busy(Arc<Connection>);
+
+impl Connection {
+    pub fn busy(self: &Arc<Self>) -> Busy {
+        self.is_busy.store(true, Ordering::Relaxed);
+        self.lobbies.speaking.leave(&self.ticket);
+        Busy(self.clone())
+    }
+
+    /// Changes its standing in the lobby, unless it is outside.
+    fn mark(&self, change: fn(&Lobby, &Ticket)) {
+        if !self.is_busy.load(Ordering::Relaxed) {
+            change(&self.lobbies.speaking, &self.ticket);
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.is_busy.store(false, Ordering::Relaxed);
+        self.0.mark(Lobby::mark_idle);
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.lobbies.silent.leave(&self.ticket);
+        self.lobbies.speaking.leave(&self.ticket);
+    }
+}
 
 /// Accepts until `closed`, and then waits for the requests that are under way.
-pub(crate) async fn serve(mut listener: impl Listener, router: Router, closed: impl Future) {
-    let (open, mut http, mut closed) = (GracefulShutdown::new(), http1::Builder::new(), pin!(closed));
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME);
-    loop {
-        let (stream, _) = tokio::select! {
-            accepted = listener.accept() => accepted,
+pub(crate) async fn serve(
+    mut listener: impl Listener<Io: Socket>,
+    router: Router,
+    most: Capacity,
+    closed: impl Future,
+) {
+    let lobbies = Arc::new(Lobbies { silent: Lobby::new(SILENT_FOR_EACH * most.0), speaking: Lobby::new(most.0) });
+    let (open, mut closed) = (GracefulShutdown::new(), pin!(closed));
+    let (accepting, still_accepting) = watch::channel(());
+    for id in 0.. {
+        let ticket = Ticket { id, close: Arc::default() };
+        let accept = async {
+            let (socket, _) = listener.accept().await;
+            lobbies.silent.enter(&ticket).await;
+            socket
+        };
+        let socket = tokio::select! {
+            socket = accept => socket,
             _ = &mut closed => break,
         };
-        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        tokio::spawn(open.watch(connection));
+        let connection = Arc::new(Connection { ticket, lobbies: lobbies.clone(), is_busy: false.into() });
+        tokio::spawn(attend(socket, connection, router.clone(), open.watcher(), still_accepting.clone()));
     }
-    drop(listener);
+    drop((listener, accepting));
     open.shutdown().await;
+}
+
+async fn attend(
+    socket: impl Socket,
+    connection: Arc<Connection>,
+    router: Router,
+    watcher: Watcher,
+    mut still_accepting: watch::Receiver<()>,
+) {
+    let Connection { ticket, lobbies, .. } = &*connection;
+    let arrive = async {
+        socket.first_bytes().await;
+        lobbies.speaking.enter(ticket).await;
+        lobbies.silent.leave(ticket);
+    };
+    tokio::select! {
+        biased;
+        () = ticket.close.notified() => return,
+        arrived = timeout(HEADER_TIME, arrive) => if arrived.is_err() { return },
+        _ = still_accepting.changed() => return,
+    }
+    // The box keeps the task of a silent connection small.
+    let conversation = Box::pin(watcher.watch(converse(socket, connection.clone(), router)));
+    tokio::select! {
+        biased;
+        _ = conversation => {}
+        () = ticket.close.notified() => {}
+    }
+}
+
+fn converse(
+    socket: impl Socket,
+    connection: Arc<Connection>,
+    router: Router,
+) -> impl hyper_util::server::graceful::GracefulConnection {
+    let routes = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+        let connection = connection.clone();
+        connection.mark(Lobby::mark_sending);
+        request.extensions_mut().insert(connection.clone());
+        let response = routes.call(request);
+        async move { response.await.inspect(|_| connection.mark(Lobby::mark_idle)) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(BUFFER_BYTES);
+    http.serve_connection(TokioIo::new(socket), service)
 }
 
 #[cfg(test)]
@@ -39,6 +198,10 @@ mod tests {
     use tokio::time::{Instant, sleep, timeout};
 
     use super::*;
+
+    impl Socket for DuplexStream {
+        async fn first_bytes(&self) {}
+    }
 
     struct OneClient(Option<DuplexStream>);
 
@@ -66,7 +229,8 @@ mod tests {
             sleep(Duration::from_secs(1000)).await;
             "the answer"
         });
-        tokio::spawn(serve(OneClient(Some(server)), Router::new().route("/", slow), sleep(Duration::from_secs(open))));
+        let closed = sleep(Duration::from_secs(open));
+        tokio::spawn(serve(OneClient(Some(server)), Router::new().route("/", slow), Capacity(1), closed));
         client.write_all(sent.as_bytes()).await.unwrap();
         let mut received = String::new();
         timeout(Duration::from_secs(5000), client.read_to_string(&mut received)).await.unwrap().unwrap();

@@ -5,8 +5,10 @@ use std::fmt::Display;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
-use outcore::{Error, TextError};
+use outcore::{Bytes, Error, TextError};
 use serde_json::{Value, json};
+
+use crate::pool::Shortage;
 
 /// Routers try a 5xx again on another worker, so whatever is the request's own fault must be a 4xx.
 #[derive(Clone, Debug)]
@@ -26,6 +28,14 @@ pub(crate) enum Shape {
     Anthropic,
 }
 
+/// What a request wants memory for.
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    Queue,
+    Reading,
+    Reply,
+}
+
 impl Failure {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string().replace("\n  ", "; "), param: None, code: None, sizes: None }
@@ -37,6 +47,33 @@ impl Failure {
 
     pub fn unavailable(message: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn busy(cause: &str) -> Self {
+        let failure = Self::new(StatusCode::TOO_MANY_REQUESTS, format_args!("{cause}; try again shortly"));
+        Self { code: Some("rate_limit_exceeded"), ..failure }
+    }
+
+    pub fn of_shortage(need: Need, shortage: Shortage) -> Self {
+        let Shortage::TooLarge { needed, most } = shortage else {
+            return Self::busy("other requests hold the memory that --ram leaves for requests");
+        };
+        let (status, purpose, way_out) = match need {
+            Need::Queue => (StatusCode::PAYLOAD_TOO_LARGE, "to wait in the queue", "send less"),
+            Need::Reading => (StatusCode::PAYLOAD_TOO_LARGE, "to be read", "send less"),
+            Need::Reply => (
+                StatusCode::BAD_REQUEST,
+                "for its reply",
+                "ask for fewer choices, tokens or logprobs, read a stream as it comes",
+            ),
+        };
+        let message = format!(
+            "this request needs at least {} of RAM {purpose}, and the server allows it {}; {way_out}, or start the \
+             server with a larger --ram",
+            Bytes::of(needed).rounded_up(),
+            Bytes::of(most).rounded_down()
+        );
+        Self::new(status, message)
     }
 
     pub fn stopping() -> Self {
@@ -61,7 +98,7 @@ impl Failure {
     pub fn of_engine(error: &Error) -> Self {
         let status = match error {
             Error::Text(TextError::Grammar(_)) => StatusCode::BAD_REQUEST,
-            error if error.is_device_lost() => StatusCode::SERVICE_UNAVAILABLE,
+            error if error.is_fatal() => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error)

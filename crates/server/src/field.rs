@@ -36,8 +36,8 @@ pub(crate) type Read<T> = Result<T, Failure>;
 /// A value takes about a hundred bytes once it is parsed, however short it is.
 const MAX_VALUES: usize = 1 << 18;
 
-/// The JSON of any route's body. Beyond [`MAX_VALUES`], a body may have an id for each position of the `context`.
-pub(crate) fn parse(body: &[u8], context: usize) -> Read<Value> {
+/// Beyond [`MAX_VALUES`], a body may have an id for each position of the `context`.
+pub(crate) fn check_values(body: &[u8], context: usize) -> Read<()> {
     let (mut values, mut quoted, mut escaped) = (0, false, false);
     for &byte in body {
         values += usize::from(!quoted && b",[{".contains(&byte));
@@ -46,6 +46,11 @@ pub(crate) fn parse(body: &[u8], context: usize) -> Read<Value> {
     if values > MAX_VALUES + context {
         return Err(Failure::invalid("body", format_args!("it has over {} values; send less", MAX_VALUES + context)));
     }
+    Ok(())
+}
+
+/// The JSON of any route's body.
+pub(crate) fn parse(body: &[u8]) -> Read<Value> {
     let malformed = |error| Failure::invalid("body", format_args!("not JSON of up to 127 levels: {error}"));
     outcore::parse_json(body).map_err(malformed)
 }

@@ -1,40 +1,49 @@
 //! OpenAI's and Anthropic's HTTP APIs over an outcore [`Engine`].
 //!
-//! A request passes the `gate`, and its module in `api` turns it into an `Order`. That becomes a task for each choice,
-//! which the `worker` runs on the engine's own thread. The worker's updates add up to an `Answer`, and the same module
-//! in `api` writes that, whole or as it grows.
+//! A request passes `access` and `admission`, and in `preparation` its module in `api` turns it into an `Order`. Its
+//! choices take turns in the `queue`, and the `worker` runs them on the engine's own thread. The worker's updates add
+//! up to an `Answer`, and the same module in `api` writes that, whole or as it grows. Each stage charges what it holds
+//! to its part of the `budget`.
 
+mod access;
+mod admission;
 mod answer;
 mod api;
+mod budget;
 mod connections;
 mod error;
 mod field;
-mod gate;
+mod footprint;
+mod generation;
+mod lobby;
 mod metrics;
 mod operations;
 mod order;
+mod outgoing;
+mod pool;
+mod preparation;
+mod queue;
 mod routes;
 mod worker;
 
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use axum::serve::ListenerExt;
 use outcore::{ChatTemplate, Engine, Model, Sampling, Tokenizer};
 use tokio::sync::{Semaphore, oneshot};
 
 pub use crate::api::{SavedMessages, read_messages};
+use crate::budget::Budget;
 use crate::error::Failure;
 use crate::metrics::{Metrics, Snapshot};
-use crate::worker::{Task, Worker};
+use crate::queue::Task;
+use crate::worker::Worker;
 
-/// How long connections get for their last bytes, and how long `/health` tells of a lost device.
+/// How long connections get for their last bytes, and how long `/health` tells of a fatal error.
 const LAST_WORDS: Duration = Duration::from_secs(2);
-/// Threads that read requests and make prompts. Few, since each may hold a large request several times over.
-const PREPARING_THREADS: usize = 2;
 /// Templates and schemas are walked by recursion.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -91,11 +100,12 @@ struct Shared {
     device: String,
     started: u64,
     tasks: mpsc::Sender<Task>,
-    /// One for each request that may run or wait, and one for each byte of the bodies being read.
+    /// One for each request that may run or wait.
     places: Arc<Semaphore>,
-    body_bytes: Arc<Semaphore>,
+    budget: Budget,
     stopping: AtomicBool,
-    lost: AtomicBool,
+    /// Why the engine can answer no more.
+    fatal: OnceLock<Failure>,
     snapshot: Mutex<Snapshot>,
     metrics: Metrics,
 }
@@ -114,15 +124,15 @@ impl Shared {
     }
 
     fn check_health(&self) -> Result<(), Failure> {
-        if self.lost.load(Ordering::Relaxed) {
-            return Err(Failure::unavailable("the GPU stopped answering, and the server is ending"));
+        if let Some(failure) = self.fatal.get() {
+            return Err(failure.clone());
         }
         if self.stopping.load(Ordering::Relaxed) { Err(Failure::stopping()) } else { Ok(()) }
     }
 }
 
 /// Runs `engine`, which was loaded from `model`, on this thread, until `stop` says so. It then finishes the requests
-/// that it has, and saves the cache.
+/// that it has, and saves the cache. The engine should have been planned with [`outcore::RequestRam::Ample`].
 pub fn serve(
     listener: TcpListener,
     model: Model,
@@ -139,24 +149,22 @@ pub fn serve(
         started: unix_seconds(),
         tasks,
         places: Arc::new(Semaphore::new(settings.places())),
-        body_bytes: Arc::new(Semaphore::new(2 * gate::MAX_BODY)),
+        budget: Budget::of(engine.plan()),
         stopping: AtomicBool::new(false),
-        lost: AtomicBool::new(false),
+        fatal: OnceLock::new(),
         snapshot: Mutex::new(Snapshot::new(engine.statistics())),
         metrics: Metrics::new(),
         settings,
     });
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().max_blocking_threads(PREPARING_THREADS).thread_stack_size(STACK_BYTES);
+    runtime.enable_all().max_blocking_threads(preparation::THREADS).thread_stack_size(STACK_BYTES);
     let runtime = runtime.thread_keep_alive(Duration::MAX).build()?;
     // Once it has one thread that stays, a request never fails for want of another.
     drop(runtime.spawn_blocking(|| ()));
-    listener.set_nonblocking(true)?;
+    connections::configure(&listener)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    // A token is a small packet, which should not wait for another.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     let ((close, closed), (end, ended)) = (oneshot::channel::<()>(), mpsc::channel());
-    let http = connections::serve(listener, routes::router(shared.clone()), closed);
+    let http = connections::serve(listener, routes::router(shared.clone()), shared.budget.connections, closed);
     thread::Builder::new().name("http".into()).spawn(move || {
         runtime.block_on(http);
         end.send(())

@@ -12,6 +12,8 @@ use crate::api::token_ids;
 use crate::error::{Failure, Shape, json_response};
 use crate::field::{Field, Read};
 use crate::metrics::{Progress, Snapshot, tiers};
+use crate::outgoing::Computed;
+use crate::preparation::Allowance;
 
 impl Shared {
     /// With the fields of OpenAI, of Anthropic, of vLLM and of llama.cpp.
@@ -31,7 +33,9 @@ fn ok(body: Value) -> Response {
 }
 
 pub(crate) async fn health(State(shared): State<Arc<Shared>>) -> Response {
-    shared.check_health().map_or_else(|failure| failure.response(Shape::OpenAi), |()| ok(json!({"status": "ok"})))
+    // This route needs no key, so it does not give a cause, which may name the model's files.
+    let ending = |_| Failure::unavailable("the server is stopping, or has failed; see its log").response(Shape::OpenAi);
+    shared.check_health().map_or_else(ending, |()| ok(json!({"status": "ok"})))
 }
 
 pub(crate) async fn metrics(State(shared): State<Arc<Shared>>) -> Response {
@@ -92,6 +96,7 @@ pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
         "weights_on_disk_bytes": now.weights_on_disk.0,
         "running": running.iter().map(progress).collect::<Value>(),
         "waiting": waiting,
+        "request_bytes": shared.budget.queued.held() + shared.budget.replies.held(),
         "asleep": asleep,
         "generated_tokens": shared.metrics.generated_tokens.get(),
         "cache_hit_rate": shared.metrics.cache_hit_rate(),
@@ -100,23 +105,40 @@ pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
 }
 
 /// Takes llama.cpp's fields, and vLLM's.
-pub(crate) fn tokenize(body: &Field, shared: &Shared) -> Read<Value> {
+pub(crate) fn tokenize(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
+    /// With their pieces, so many tokens make about one chunk.
+    const CHUNK_TOKENS: usize = 256;
     let (field, tokenizer) = (body.any(&["content", "prompt"]), shared.tokenizer());
     let with_bos = body.any(&["add_special", "add_special_tokens"]).flag(false)?;
+    let with_pieces = body.get("with_pieces").flag(false)?;
     crate::api::refuse_unless(body, &[("parse_special", "true")])?;
-    let ids = if with_bos { tokenizer.encode_prompt(field.text()?) } else { tokenizer.encode(field.text()?) };
-    let (ids, with_pieces) =
-        (ids.map_err(|error| Failure::of_input(&field.path, error))?, body.get("with_pieces").flag(false)?);
-    let token = |&id: &u32| match str::from_utf8(tokenizer.bytes(id)) {
-        _ if !with_pieces => json!(id),
-        Ok(piece) => json!({"id": id, "piece": piece}),
-        Err(_) => json!({"id": id, "piece": tokenizer.bytes(id)}),
-    };
-    Ok(json!({"tokens": ids.iter().map(token).collect::<Value>(), "count": ids.len(), "max_model_len": shared.context}))
+    let ids = tokenizer.encode_within(field.text()?, allowance.left());
+    let ids = ids.map_err(|error| allowance.failure(&field.path, error))?;
+    let ids: Box<[u32]> = if with_bos { tokenizer.with_bos(ids) } else { ids }.into();
+    let (count, held_bytes) = (ids.len(), size_of_val(&*ids));
+    allowance.take(held_bytes)?;
+    let end = format!(r#"],"count":{count},"max_model_len":{}}}"#, shared.context);
+    let shared = shared.clone();
+    let tokens = (0..count).step_by(CHUNK_TOKENS).map(move |first| {
+        let token = |&id: &u32| listed_token(id, with_pieces.then(|| shared.tokenizer().bytes(id))).to_string();
+        let tokens: Vec<String> = ids[first..].iter().take(CHUNK_TOKENS).map(token).collect();
+        format!("{}{}", if first == 0 { "" } else { "," }, tokens.join(","))
+    });
+    let chunks = [r#"{"tokens":["#.into()].into_iter().chain(tokens).chain([end]);
+    Ok(Computed { chunks: Box::new(chunks), held_bytes, length: None })
 }
 
-pub(crate) fn detokenize(body: &Field, shared: &Shared) -> Read<Value> {
+fn listed_token(id: u32, piece: Option<&[u8]>) -> Value {
+    match piece.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)) {
+        None => json!(id),
+        Some(Ok(text)) => json!({"id": id, "piece": text}),
+        Some(Err(bytes)) => json!({"id": id, "piece": bytes}),
+    }
+}
+
+pub(crate) fn detokenize(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
     let (field, tokenizer) = (body.get("tokens"), shared.tokenizer());
     field.value.as_array().ok_or_else(|| field.wants("a list of ids"))?;
-    Ok(json!({"content": tokenizer.decode(&token_ids(&field, tokenizer.vocabulary_size())?)}))
+    let ids = token_ids(&field, tokenizer.vocabulary_size())?;
+    Ok(json!({"content": allowance.decode(tokenizer, &ids)?}).into())
 }

@@ -1,18 +1,24 @@
 //! What every API's request comes to, and the tasks that it makes.
 
-use std::sync::Arc;
-
 use outcore::{Conversation, Error, Grammar, Prompt, ReplyParser, Request, Sampling, TextError};
 use serde_json::Value;
 
 use crate::Shared;
 use crate::error::Failure;
 use crate::field::Read;
+use crate::footprint::Footprint;
+use crate::preparation::Allowance;
 
 /// The most answers to one request.
 pub(crate) const MAX_CHOICES: usize = 128;
 /// The most bytes of JSON in a schema.
 const MAX_SCHEMA: usize = 256 << 10;
+/// A running choice's records in the worker and the engine.
+const RUNNING_BYTES: usize = 4 << 10;
+/// A conversation becomes JSON, then the template's values, and then a text that grows; and a text that spells a
+/// control token is rendered again.
+const RENDERED_TEXT_COPIES: usize = 8;
+const RENDERED_STRUCTURE_COPIES: usize = 3;
 
 pub(crate) enum Source {
     Chat(Conversation),
@@ -45,27 +51,79 @@ pub(crate) struct Order {
     pub stream: bool,
 }
 
-/// One answer that is to be made. Choices share their prompt until they run.
+/// The answers that a request asks for. They share its prompts and settings until they run.
+pub(crate) struct Choices {
+    prompts: Vec<Prompt>,
+    /// For each prompt.
+    each: usize,
+    /// All but the prompt and the grammar.
+    settings: Request,
+    stops: Vec<String>,
+    adapter: Option<usize>,
+    logprobs: Option<usize>,
+    /// The parser keeps the tools, and the API how to name their calls.
+    tools_bytes: usize,
+}
+
+/// One answer that is to be made.
 pub(crate) struct Choice {
-    request: Arc<Request>,
-    number: u32,
+    pub request: Request,
     pub parser: ReplyParser,
     pub adapter: Option<usize>,
     pub logprobs: Option<usize>,
 }
 
-impl Choice {
-    pub fn request(&self) -> Request {
-        Request { sampling: Sampling { choice: self.number, ..self.request.sampling }, ..Request::clone(&self.request) }
+impl Choices {
+    pub fn count(&self) -> usize {
+        self.prompts.len() * self.each
     }
 
+    pub fn get(&self, index: usize) -> Choice {
+        let Prompt { ids, grammar, parser } = self.prompts[index / self.each].clone();
+        let sampling = Sampling { choice: (index % self.each) as u32, ..self.settings.sampling };
+        let request = Request { prompt: ids, grammar, sampling, ..self.settings.clone() };
+        Choice { request, parser: parser.stopping_at(&self.stops), adapter: self.adapter, logprobs: self.logprobs }
+    }
+
+    /// Of each prompt once.
     pub fn prompt_tokens(&self) -> usize {
-        self.request.prompt.len()
+        self.prompts.iter().map(|prompt| prompt.ids.len()).sum()
+    }
+
+    /// All prompts have the same one.
+    fn grammar(&self) -> Option<&Grammar> {
+        self.prompts.first()?.grammar.as_ref()
+    }
+
+    fn settings_bytes(&self) -> usize {
+        let texts = self.stops.iter().chain(&self.settings.cache_salt);
+        size_of_val(&self.settings.logit_bias[..])
+            + texts.map(|text| 2 * size_of::<String>() + text.len()).sum::<usize>()
+    }
+
+    /// What they hold from the queue to the end of the last.
+    pub fn held_bytes(&self) -> usize {
+        let prompts = self.prompts.iter().map(|prompt| size_of::<Prompt>() + size_of::<u32>() * prompt.ids.capacity());
+        let grammar = self.grammar().map_or(0, Grammar::shared_bytes);
+        prompts.sum::<usize>() + grammar + self.tools_bytes + self.settings_bytes()
+    }
+
+    /// What each holds beyond that when it starts. The engine's plan has its ids.
+    pub fn running_bytes(&self) -> usize {
+        RUNNING_BYTES + self.grammar().map_or(0, |grammar| grammar.answer_bytes(0)) + self.settings_bytes()
     }
 }
 
 impl Order {
-    pub fn prompts(&self, shared: &Shared) -> Read<Vec<Prompt>> {
+    /// The length of the schemas that its grammar is made from, if it has one.
+    fn schema_len(&self) -> Option<usize> {
+        match &self.source {
+            Source::Chat(conversation) => conversation.needs_grammar().then(|| conversation.schema_len()),
+            Source::Raw(_, schema) => schema.as_ref().map(Grammar::schema_len),
+        }
+    }
+
+    pub fn prompts(&self, shared: &Shared, allowance: &Allowance) -> Read<Vec<Prompt>> {
         let (Source::Chat(Conversation { schema, .. }) | Source::Raw(_, schema)) = &self.source;
         let (tokenizer, has_tools) =
             (shared.tokenizer(), matches!(&self.source, Source::Chat(it) if !it.tools.is_empty()));
@@ -77,15 +135,21 @@ impl Order {
                 TextError::Grammar(_) => self.schema_field,
                 _ => self.prompt_field,
             };
-            Failure::of_input(field, error)
+            allowance.failure(field, error)
         };
         if schema.as_ref().is_some_and(|schema| schema.to_string().len() > MAX_SCHEMA) {
             let message = format!("the schema is larger than the limit of {} KiB; make it smaller", MAX_SCHEMA >> 10);
             return Err(Failure::invalid(self.schema_field, message));
         }
+        allowance.take(self.schema_len().map_or(0, Grammar::compile_bytes))?;
         match (&self.source, &shared.settings.template) {
             (Source::Chat(conversation), Some(template)) => {
-                Ok(vec![template.prompt(tokenizer, conversation).map_err(failed)?])
+                let Footprint { text, structure } = Footprint::of_conversation(conversation);
+                allowance.take(RENDERED_TEXT_COPIES * text + RENDERED_STRUCTURE_COPIES * structure)?;
+                let mut prompt = template.prompt_within(tokenizer, conversation, allowance.left()).map_err(failed)?;
+                prompt.ids.shrink_to_fit();
+                allowance.take(size_of_val(&prompt.ids[..]))?;
+                Ok(vec![prompt])
             }
             (Source::Chat(_), None) => Err(Failure::invalid(
                 self.prompt_field,
@@ -95,10 +159,14 @@ impl Order {
                 let grammar =
                     schema.as_ref().map(|schema| Grammar::json(tokenizer, schema)).transpose().map_err(failed)?;
                 let prompt = |raw: &Raw| {
-                    let ids = match raw {
-                        Raw::Text(text) => tokenizer.encode_prompt(text).map_err(failed)?,
+                    let mut ids = match raw {
+                        Raw::Text(text) => {
+                            tokenizer.with_bos(tokenizer.encode_within(text, allowance.left()).map_err(failed)?)
+                        }
                         Raw::Ids(ids) => ids.clone(),
                     };
+                    ids.shrink_to_fit();
+                    allowance.take(size_of_val(&ids[..]))?;
                     Ok(Prompt::raw(ids, grammar.clone()))
                 };
                 texts.iter().map(prompt).collect()
@@ -106,26 +174,30 @@ impl Order {
         }
     }
 
-    /// Refuses all that the engine would, so that no stream starts for a bad request. Returns the prompts' tokens too.
-    pub fn choices(&self, shared: &Shared) -> Read<(Vec<Choice>, usize)> {
+    /// Refuses all that the engine would, so that no stream starts for a bad request.
+    pub fn choices(&self, shared: &Shared, allowance: &Allowance) -> Read<Choices> {
         let Self { max_tokens, sampling, ignore_eos, adapter, logprobs, .. } = *self;
-        let (mut choices, mut tokens) = (Vec::new(), 0);
         let check = |ids: &[u32], context| -> Result<(), Error> { shared.model.check_prompt(ids, context) };
         for &(id, _) in &self.logit_bias {
             check(&[id], 1).map_err(|error| Failure::of_input("logit_bias", error))?;
         }
-        for Prompt { ids: prompt, grammar, parser } in self.prompts(shared)? {
-            check(&prompt, shared.context).map_err(|error| Failure::of_input(self.prompt_field, error))?;
-            tokens += prompt.len();
-            let (top_logprobs, logit_bias) = (logprobs.map_or(0, |best| best.max(1)), self.logit_bias.clone());
-            let request =
-                Request { max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, ..Request::new(prompt) };
-            let request = Request { cache_salt: self.cache_salt.clone(), ..request };
-            let (request, parser) = (Arc::new(request), parser.stopping_at(&self.stops));
-            let choice =
-                |number| Choice { request: request.clone(), number, parser: parser.clone(), adapter, logprobs };
-            choices.extend((0..self.choices as u32).map(choice));
+        let prompts = self.prompts(shared, allowance)?;
+        for prompt in &prompts {
+            check(&prompt.ids, shared.context).map_err(|error| Failure::of_input(self.prompt_field, error))?;
         }
-        Ok((choices, tokens))
+        let settings = Request {
+            max_tokens,
+            sampling,
+            ignore_eos,
+            top_logprobs: logprobs.map_or(0, |best| best.max(1)),
+            logit_bias: self.logit_bias.clone(),
+            cache_salt: self.cache_salt.clone(),
+            ..Request::new(Vec::new())
+        };
+        let tools_bytes = match &self.source {
+            Source::Chat(conversation) => 2 * Footprint::of_tools(&conversation.tools).bytes(),
+            Source::Raw(..) => 0,
+        };
+        Ok(Choices { prompts, each: self.choices, settings, stops: self.stops.clone(), adapter, logprobs, tools_bytes })
     }
 }

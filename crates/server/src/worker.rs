@@ -1,61 +1,54 @@
-//! The engine's thread: it admits tasks in their order, steps them together, and sleeps when there are none.
+//! The engine's thread: it starts choices as their turns come, steps them together, and sleeps when there are none.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use outcore::{Engine, Error, Piece, SequenceId, Stop};
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::UnboundedSender;
+use outcore::{Engine, Error, Grammar, Piece, ReplyParser, SequenceId, Stop};
 
 use crate::Shared;
-use crate::answer::{Event, Logprob, Outcome, Reason, Update};
+use crate::answer::{Event, Logprob, Outcome, Reason};
 use crate::error::Failure;
+use crate::field::Read;
 use crate::metrics::{Progress, Snapshot};
 use crate::order::Choice;
+use crate::queue::{Queue, Task, Turn};
 
 /// How often an idle worker looks for a stop, and a busy one takes the engine's statistics.
 const TICK: Duration = Duration::from_millis(100);
-
-/// One choice of a request.
-pub(crate) struct Task {
-    pub index: usize,
-    pub choice: Choice,
-    /// It closes when the client leaves.
-    pub updates: UnboundedSender<Update>,
-    pub arrived: Instant,
-    /// The request's place in the queue, which its last task frees.
-    pub place: Arc<OwnedSemaphorePermit>,
-}
+/// A parser may hold back all of its text, in a string that grows.
+const PARSER_COPIES: usize = 2;
 
 struct Running {
-    task: Task,
+    turn: Turn,
+    parser: ReplyParser,
+    logprobs: Option<usize>,
+    grammar: Option<Grammar>,
     progress: Progress,
     reasoning_tokens: usize,
     characters: usize,
     /// Whether its last piece was reasoning.
     reasons: bool,
     last_token: Option<Instant>,
-    /// Once its parser has ended it.
-    stopped: Option<Reason>,
+    /// Once its parser has ended it, or its reply has run out of memory.
+    stopped: Option<Read<Reason>>,
 }
 
 pub(crate) struct Worker<'a> {
     engine: Engine,
     shared: &'a Shared,
-    queue: VecDeque<Task>,
+    queue: Queue,
     running: BTreeMap<SequenceId, Running>,
     published: Instant,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(engine: Engine, shared: &'a Shared) -> Self {
-        Self { engine, shared, queue: VecDeque::new(), running: BTreeMap::new(), published: Instant::now() }
+        Self { engine, shared, queue: Queue::default(), running: BTreeMap::new(), published: Instant::now() }
     }
 
-    /// Fails only when the device is lost.
+    /// Fails only when the engine can answer no more.
     pub fn run(mut self, inbox: Receiver<Task>, stop: &dyn Fn() -> bool) -> Result<(), Error> {
         let Shared { settings, places, stopping, .. } = self.shared;
         let (mut last_work, mut stopped, all) = (Instant::now(), None, settings.places());
@@ -80,7 +73,7 @@ impl<'a> Worker<'a> {
             };
             self.engine.take_notices().iter().for_each(|notice| self.shared.log(format!("note: {notice}")));
             match done {
-                Err(error) if error.is_device_lost() => break Err(error),
+                Err(error) if error.is_fatal() => break Err(error),
                 Err(error) => {
                     self.shared.log(format!("error: {error}"));
                     self.fail_running(&Failure::of_engine(&error));
@@ -89,11 +82,15 @@ impl<'a> Worker<'a> {
                 Ok(()) => {}
             }
             self.publish(false);
+            self.shared.budget.trim_if_due();
         };
-        self.shared.lost.store(result.is_err(), Ordering::Relaxed);
-        let failure = result.as_ref().err().map_or_else(Failure::stopping, Failure::of_engine);
+        let failure = match &result {
+            Ok(()) => Failure::stopping(),
+            Err(error) => self.shared.fatal.get_or_init(|| Failure::of_engine(error)).clone(),
+        };
         self.fail_running(&failure);
-        self.queue.drain(..).chain(inbox.try_iter()).for_each(|task| task.send(Err(failure.clone())));
+        self.queue.extend(inbox.try_iter());
+        self.queue.fail_all(&failure);
         result
     }
 
@@ -107,10 +104,9 @@ impl<'a> Worker<'a> {
     }
 
     fn work(&mut self) -> Result<(), Error> {
-        let (waiting, metrics) = (self.queue.len(), &self.shared.metrics);
-        self.queue.retain(|task| !task.updates.is_closed());
-        let left = self.take(|_, _, it| it.task.updates.is_closed());
-        metrics.cancelled.inc_by((waiting - self.queue.len() + left.len()) as u64);
+        let metrics = &self.shared.metrics;
+        let left = self.take(|_, _, it| it.turn.client_has_left());
+        metrics.cancelled.inc_by((self.queue.drop_abandoned() + left.len()) as u64);
         left.into_iter().for_each(|(id, _)| self.release(id));
 
         if self.engine.is_asleep() && !self.queue.is_empty() {
@@ -118,16 +114,16 @@ impl<'a> Worker<'a> {
             if let Err(error) = self.engine.wake(None) {
                 // Another worker may have the memory, and this one may have it later.
                 let failure = Failure::unavailable(format_args!("the model cannot wake: {error}"));
-                self.queue.drain(..).for_each(|task| task.send(Err(failure.clone())));
+                self.queue.fail_all(&failure);
                 return Err(error);
             }
             metrics.wake_seconds.observe(started.elapsed().as_secs_f64());
             self.shared.log(format!("awake after {:.2} s", started.elapsed().as_secs_f64()));
         }
         while self.running.len() < self.shared.settings.parallel
-            && let Some(task) = self.queue.pop_front()
+            && let Some((turn, choice)) = self.queue.next_turn(!self.running.is_empty())
         {
-            self.start(task);
+            self.start(turn, choice);
         }
         if self.running.is_empty() {
             return Ok(());
@@ -147,21 +143,32 @@ impl<'a> Worker<'a> {
         ids.iter().filter_map(|id| self.running.remove_entry(id)).collect()
     }
 
-    fn start(&mut self, task: Task) {
+    fn start(&mut self, turn: Turn, Choice { request, parser, adapter, logprobs }: Choice) {
+        let progress = Progress { prompt: request.prompt.len(), read: 0, written: 0 };
+        let grammar = request.grammar.clone();
         let engine = &mut self.engine;
         let started = engine.sequence().and_then(|id| {
-            let submitted =
-                engine.set_adapter(id, task.choice.adapter).and_then(|()| engine.submit(id, task.choice.request()));
+            let submitted = engine.set_adapter(id, adapter).and_then(|()| engine.submit(id, request));
             submitted.map(|()| id).inspect_err(|_| engine.release(id))
         });
         let id = match started {
             Ok(id) => id,
-            Err(error) => return task.send(Err(Failure::of_engine(&error))),
+            Err(error) => return turn.end(Err(Failure::of_engine(&error))),
         };
-        self.shared.metrics.queue_seconds.observe(task.arrived.elapsed().as_secs_f64());
-        let progress = Progress { prompt: task.choice.prompt_tokens(), read: 0, written: 0 };
-        let (reasoning_tokens, characters, reasons, last_token, stopped) = Default::default();
-        self.running.insert(id, Running { task, progress, reasoning_tokens, characters, reasons, last_token, stopped });
+        self.shared.metrics.queue_seconds.observe(turn.client.arrived.elapsed().as_secs_f64());
+        let running = Running {
+            turn,
+            parser,
+            logprobs,
+            grammar,
+            progress,
+            reasoning_tokens: 0,
+            characters: 0,
+            reasons: false,
+            last_token: None,
+            stopped: None,
+        };
+        self.running.insert(id, running);
     }
 
     fn pass_on(&mut self, id: SequenceId, event: outcore::Event) -> Result<(), Error> {
@@ -176,21 +183,20 @@ impl<'a> Worker<'a> {
         let metrics = &self.shared.metrics;
         match running.last_token.replace(Instant::now()) {
             Some(last) => metrics.token_seconds.observe(last.elapsed().as_secs_f64()),
-            None => metrics.first_token_seconds.observe(running.task.arrived.elapsed().as_secs_f64()),
+            None => metrics.first_token_seconds.observe(running.turn.client.arrived.elapsed().as_secs_f64()),
         }
         metrics.generated_tokens.inc();
         let (at, ends) = (running.progress.written, self.shared.tokenizer().is_end(token));
         running.progress.written += 1;
-        if let Some(count) = running.task.choice.logprobs.filter(|_| !ends) {
+        let mut logprob = None;
+        if let Some(count) = running.logprobs.filter(|_| !ends) {
             let answer = self.engine.answer(id)?;
             let best = answer.top_logprobs[at].iter().take(count).copied().collect();
-            let offset = running.characters;
-            running.task.tell(Event::Logprob(Logprob { id: token, logprob: answer.logprobs[at], best, offset }));
+            logprob = Some(Logprob { id: token, logprob: answer.logprobs[at], best, offset: running.characters });
         }
-        running.characters += text.chars().count();
-        let pieces = running.task.choice.parser.push(&text);
-        running.tell(pieces);
-        running.reasoning_tokens += usize::from(running.reasons);
+        if let Err(failure) = running.add_token(&text, logprob) {
+            running.stopped = Some(Err(failure));
+        }
         Ok(())
     }
 
@@ -198,31 +204,35 @@ impl<'a> Worker<'a> {
     fn end(&mut self, id: SequenceId, mut running: Running) {
         let (stop, cached_tokens) =
             self.engine.answer(id).map_or((Stop::Cancelled, 0), |it| (it.stop, it.cached_tokens));
-        let parser = &mut running.task.choice.parser;
-        let pieces = if matches!(stop, Stop::End) { parser.finish() } else { parser.cut_short() };
-        running.tell(pieces);
-        let Running { task, progress, reasoning_tokens, stopped, .. } = running;
+        // After a lost piece, the rest would make a wrong text.
+        if !matches!(running.stopped, Some(Err(_))) {
+            let pieces = if matches!(stop, Stop::End) { running.parser.finish() } else { running.parser.cut_short() };
+            if let Err(failure) = running.tell(pieces) {
+                running.stopped = Some(Err(failure));
+            }
+        }
+        let Running { turn, progress, reasoning_tokens, stopped, .. } = running;
         let reason = match (stopped, stop) {
-            (Some(reason), _) => Ok(reason),
+            (Some(reason), _) => reason,
             (_, Stop::End) => Ok(Reason::End),
             (_, Stop::Length) => Ok(Reason::Length),
             (_, Stop::ContextFull) => Ok(Reason::ContextFull),
-            (_, Stop::Cancelled) => Err(self.engine.finish(id).err().unwrap_or(Error::Interrupted)),
+            (_, Stop::Cancelled) => {
+                Err(Failure::of_engine(&self.engine.finish(id).err().unwrap_or(Error::Interrupted)))
+            }
         };
         let (Progress { prompt, written: tokens, .. }, metrics) = (progress, &self.shared.metrics);
-        let seconds = task.arrived.elapsed().as_secs_f64();
+        let seconds = turn.client.arrived.elapsed().as_secs_f64();
         metrics.prompt_tokens.inc_by(prompt as u64);
         metrics.cached_tokens.inc_by(cached_tokens as u64);
         metrics.request_seconds.observe(seconds);
-        let outcome = reason.map(|reason| Outcome { reason, cached_tokens, tokens, reasoning_tokens });
-        let update = outcome.map(|it| (task.index, Event::Finished(it))).map_err(|error| Failure::of_engine(&error));
-        self.shared.log(match &update {
+        self.shared.log(match &reason {
             Ok(_) => format!("read {prompt} tokens ({cached_tokens} cached) and wrote {tokens} in {seconds:.2} s"),
             Err(failure) if failure.status.is_server_error() => format!("error: {}", failure.message),
-            Err(_) => "an answer passed the limits of its grammar".into(),
+            Err(_) => "an answer passed the limits of its grammar, or of its memory".into(),
         });
         self.publish(true);
-        task.send(update);
+        turn.end(reason.map(|reason| Event::Finished(Outcome { reason, cached_tokens, tokens, reasoning_tokens })));
         self.release(id);
     }
 
@@ -234,7 +244,7 @@ impl<'a> Worker<'a> {
 
     fn fail_running(&mut self, failure: &Failure) {
         for (id, running) in std::mem::take(&mut self.running) {
-            running.task.send(Err(failure.clone()));
+            running.turn.end(Err(failure.clone()));
             self.release(id);
         }
     }
@@ -246,30 +256,32 @@ impl<'a> Worker<'a> {
             (*snapshot, self.published) = (Snapshot::new(statistics), Instant::now());
         }
         snapshot.running = self.running.values().map(|it| it.progress).collect();
-        (snapshot.waiting, snapshot.asleep) = (self.queue.len(), self.engine.is_asleep());
-    }
-}
-
-impl Task {
-    fn tell(&self, event: Event) {
-        self.updates.send(Ok((self.index, event))).ok();
-    }
-
-    /// Its last update. The place is free before the client can ask again.
-    fn send(self, update: Update) {
-        drop(self.place);
-        self.updates.send(update).ok();
+        (snapshot.waiting, snapshot.asleep) = (self.queue.waiting(), self.engine.is_asleep());
     }
 }
 
 impl Running {
-    fn tell(&mut self, pieces: Vec<Piece>) {
+    fn add_token(&mut self, text: &str, logprob: Option<Logprob>) -> Read<()> {
+        // The engine keeps the logprobs too, and a grammar's parser keeps its history.
+        let tokens = self.progress.written;
+        let history = self.grammar.as_ref().map_or(0, |it| it.answer_bytes(tokens) - it.answer_bytes(tokens - 1));
+        self.turn.hold(self.logprobs.map_or(0, Logprob::bytes) + history + PARSER_COPIES * text.len())?;
+        logprob.into_iter().try_for_each(|logprob| self.turn.tell(Event::Logprob(logprob)))?;
+        self.characters += text.chars().count();
+        let pieces = self.parser.push(text);
+        self.tell(pieces)?;
+        self.reasoning_tokens += usize::from(self.reasons);
+        Ok(())
+    }
+
+    fn tell(&mut self, pieces: Vec<Piece>) -> Read<()> {
         for piece in pieces {
             self.reasons = matches!(piece, Piece::Reasoning(_));
             match piece {
-                Piece::Stop(at) => self.stopped = Some(at.map_or(Reason::End, Reason::StopString)),
-                piece => self.task.tell(Event::Piece(piece)),
+                Piece::Stop(at) => self.stopped = Some(Ok(at.map_or(Reason::End, Reason::StopString))),
+                piece => self.turn.tell(Event::Piece(piece))?,
             }
         }
+        Ok(())
     }
 }

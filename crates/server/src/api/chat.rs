@@ -1,5 +1,7 @@
 //! `/v1/chat/completions`.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 use super::history::History;
@@ -11,6 +13,8 @@ use crate::Shared;
 use crate::answer::{Answer, Block, Change, Kind, Reply};
 use crate::field::{Field, Read};
 use crate::order::{Order, Source};
+use crate::outgoing::Computed;
+use crate::preparation::Allowance;
 
 const NAMES: Names =
     Names { prompt: "messages", schema: "response_format", max_tokens: "max_completion_tokens", hottest: 2.0 };
@@ -91,9 +95,9 @@ fn chunk(answer: &Answer, index: usize, delta: Value, rest: Value) -> Value {
 }
 
 /// The prompt that a request would get, as llama.cpp's `/apply-template` gives it.
-pub(crate) fn apply_template(body: &Field, shared: &Shared) -> Read<Value> {
-    let prompts = Chat::read(body, shared)?.1.prompts(shared)?;
-    Ok(json!({"prompt": shared.tokenizer().decode(&prompts[0].ids)}))
+pub(crate) fn apply_template(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
+    let prompts = Chat::read(body, shared)?.1.prompts(shared, allowance)?;
+    Ok(json!({"prompt": allowance.decode(shared.tokenizer(), &prompts[0].ids)?}).into())
 }
 
 impl Api for Chat {

@@ -1,5 +1,7 @@
 //! `/v1/completions`: text that is continued as it is, with no template.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
 use super::chat::{StreamUsage, finish_reason};
@@ -7,7 +9,9 @@ use super::reading::{self, MAX_LOGPROBS, Names, token_ids};
 use super::{Api, Frames, merged, refuse_unless, usage};
 use crate::Shared;
 use crate::answer::{Answer, Change, Kind, Logprob, Reply};
+use crate::error::{Failure, Need};
 use crate::field::{Field, Read};
+use crate::footprint::escaped_length;
 use crate::order::{MAX_CHOICES, Order, Raw, Source};
 
 const NAMES: Names = Names { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", hottest: 2.0 };
@@ -18,6 +22,7 @@ pub(crate) struct Completions {
     usage: StreamUsage,
     /// What each prompt's choices start with.
     echoes: Vec<String>,
+    choices_each: usize,
 }
 
 fn prompts(field: &Field, vocabulary: usize) -> Read<Vec<Raw>> {
@@ -43,18 +48,22 @@ fn envelope(answer: &Answer, choices: Value) -> Value {
     json!({"id": id, "object": "text_completion", "created": answer.created, "model": answer.model, "choices": choices})
 }
 
-fn choice(answer: &Answer, index: usize, text: &str, new: &[Logprob], reason: Option<&str>) -> Value {
-    let token = |id| String::from_utf8_lossy(answer.token_bytes(id)).into_owned();
-    let best = |it: &Logprob| {
-        let listed = it.best.iter().copied().chain([(it.id, it.logprob)]);
-        listed.map(|(id, logprob)| (token(id), logprob.into())).collect::<Map<_, _>>()
-    };
+fn token(answer: &Answer, id: u32) -> String {
+    String::from_utf8_lossy(answer.token_bytes(id)).into_owned()
+}
+
+fn best_tokens(answer: &Answer, logprob: &Logprob) -> Value {
+    let listed = logprob.best.iter().copied().chain([(logprob.id, logprob.logprob)]);
+    listed.map(|(id, logprob)| (token(answer, id), logprob.into())).collect::<Map<_, _>>().into()
+}
+
+fn choice(answer: &Answer, index: usize, text: &str, new: &[Arc<Logprob>], reason: Option<&str>) -> Value {
     let logprobs = answer.has_logprobs.then(|| {
         json!({
-            "tokens": new.iter().map(|it| token(it.id)).collect::<Value>(),
-            "token_logprobs": new.iter().map(|it| it.logprob).collect::<Value>(),
-            "top_logprobs": new.iter().map(best).collect::<Value>(),
-            "text_offset": new.iter().map(|it| it.offset).collect::<Value>(),
+            "tokens": answer.deferred.list(new, |answer, it| token(answer, it.id).into()),
+            "token_logprobs": answer.deferred.list(new, |_, it| it.logprob.into()),
+            "top_logprobs": answer.deferred.list(new, best_tokens),
+            "text_offset": answer.deferred.list(new, |_, it| it.offset.into()),
         })
     });
     json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason})
@@ -73,14 +82,29 @@ impl Api for Completions {
         if echoes && logprobs.is_some() {
             return Err(body.get("echo").fails("the prompt's logprobs are not supported; leave out echo or logprobs"));
         }
+        let spelled = |prompt: &Raw| match prompt {
+            Raw::Text(_) => 0,
+            Raw::Ids(ids) => ids.iter().map(|&id| tokenizer.bytes(id).len()).sum(),
+        };
+        let echoed = prompts.iter().filter(|_| echoes).map(spelled).sum();
+        shared.budget.queued.check_size(echoed).map_err(|shortage| Failure::of_shortage(Need::Queue, shortage))?;
         let echoes = prompts.iter().filter(|_| echoes).map(|prompt| match prompt {
             Raw::Text(text) => text.clone(),
             Raw::Ids(ids) => tokenizer.decode(ids),
         });
-        let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect() };
+        let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect(), choices_each: choices };
         let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::schema(body)?))?;
         let max_tokens = order.max_tokens.or(reading::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
         Ok((api, Order { choices, logprobs, max_tokens, ..order }))
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.echoes.iter().map(String::capacity).sum()
+    }
+
+    fn echoed_bytes(&self) -> usize {
+        // Each choice's is copied on its way into the response.
+        2 * self.choices_each * self.echoes.iter().map(|echo| escaped_length(echo)).sum::<usize>()
     }
 
     fn whole(&self, answer: &Answer) -> Value {

@@ -1,5 +1,7 @@
 //! Anthropic's `/v1/messages`, and its `count_tokens`.
 
+use std::sync::Arc;
+
 use outcore::{Message, ToolCall};
 use serde_json::{Value, json};
 
@@ -13,6 +15,8 @@ use crate::answer::{Answer, Block, Change, Kind, Reason};
 use crate::error::{Failure, Shape};
 use crate::field::{Field, Read};
 use crate::order::{Order, Source};
+use crate::outgoing::Computed;
+use crate::preparation::Allowance;
 
 const NAMES: Names =
     Names { prompt: "messages", schema: "output_config.format", max_tokens: "max_tokens", hottest: 1.0 };
@@ -43,11 +47,11 @@ fn read(body: &Field, shared: &Shared) -> Read<(Messages, Order)> {
     Ok((Messages { thinks, omits }, reading::order(body, shared, &NAMES, Source::Chat(conversation))?))
 }
 
-pub(crate) fn count_tokens(body: &Field, shared: &Shared) -> Read<Value> {
+pub(crate) fn count_tokens(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
     let (_, order) = read(body, shared)?;
     unread::judge(body, shared)?;
-    let prompts = order.prompts(shared)?;
-    Ok(json!({"input_tokens": prompts[0].ids.len()}))
+    let prompts = order.prompts(shared, allowance)?;
+    Ok(json!({"input_tokens": prompts[0].ids.len()}).into())
 }
 
 fn content_block(block: &Block, text: &str) -> Value {

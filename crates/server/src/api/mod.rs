@@ -12,6 +12,8 @@ mod thinking;
 mod tools;
 mod unread;
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
 pub(crate) use self::chat::{Chat, apply_template};
@@ -30,6 +32,8 @@ use crate::order::Order;
 /// A value of this type holds what its response needs to know of its request.
 pub(crate) trait Api: Sized + Send + Sync + 'static {
     const SHAPE: Shape = Shape::OpenAi;
+    /// Whether a stream's last events have the logprobs that it has sent before.
+    const REPEATS_LOGPROBS: bool = false;
 
     /// Reads the fields that this API uses.
     fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)>;
@@ -43,6 +47,16 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
 
     fn shows_reasoning(&self) -> bool {
         true
+    }
+
+    /// What it keeps of its request.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
+    /// How much of its request a response repeats.
+    fn echoed_bytes(&self) -> usize {
+        0
     }
 
     fn whole(&self, answer: &Answer) -> Value;
@@ -101,15 +115,14 @@ fn merged(mut object: Value, more: Value) -> Value {
 }
 
 /// As chat completions and responses list them.
-fn logprobs(answer: &Answer, logprobs: &[Logprob]) -> Value {
-    let entry = |&(id, logprob): &(u32, f32)| {
-        let bytes = answer.token_bytes(id);
-        json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
-    };
-    let with_best = |Logprob { id, logprob, best, .. }: &Logprob| {
+fn logprobs(answer: &Answer, logprobs: &[Arc<Logprob>]) -> Value {
+    answer.deferred.list(logprobs, |answer, Logprob { id, logprob, best, .. }| {
+        let entry = |&(id, logprob): &(u32, f32)| {
+            let bytes = answer.token_bytes(id);
+            json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
+        };
         merged(entry(&(*id, *logprob)), json!({"top_logprobs": best.iter().map(entry).collect::<Value>()}))
-    };
-    logprobs.iter().map(with_best).collect()
+    })
 }
 
 /// Of chat completions and plain ones.

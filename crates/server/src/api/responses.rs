@@ -12,6 +12,7 @@ use crate::Shared;
 use crate::answer::{Answer, Block, Change, Kind, Reason};
 use crate::error::Failure;
 use crate::field::{Field, Read};
+use crate::footprint::Footprint;
 use crate::order::{Order, Source};
 
 const NAMES: Names = Names { prompt: "input", schema: "text.format", max_tokens: "max_output_tokens", hottest: 2.0 };
@@ -93,6 +94,17 @@ fn event(out: &mut Frames, name: &str, fields: Value) {
 }
 
 impl Api for Responses {
+    const REPEATS_LOGPROBS: bool = true;
+
+    fn held_bytes(&self) -> usize {
+        // The names of the tools are in the echo, and once more beside it.
+        2 * Footprint::of_value(&self.echo).bytes()
+    }
+
+    fn echoed_bytes(&self) -> usize {
+        2 * Footprint::of_value(&self.echo).text
+    }
+
     fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
         if let Some(field) = Some(body.any(&STORED)).filter(|field| !field.is_absent()) {
             return Err(field.fails("this server stores nothing; send the whole conversation as input"));

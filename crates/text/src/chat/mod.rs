@@ -56,6 +56,13 @@ pub struct Conversation {
     pub continues: bool,
 }
 
+impl Conversation {
+    /// Whether it limits its reply, which then has a grammar.
+    pub fn needs_grammar(&self) -> bool {
+        self.must_call || self.schema.is_some() || self.tools.iter().any(|tool| tool.strict || !tool.allowed)
+    }
+}
+
 /// What to ask an engine for, and how to read its answer.
 #[derive(Clone, Debug)]
 pub struct Prompt {

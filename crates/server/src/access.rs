@@ -1,24 +1,18 @@
-//! Who may use the server, and how much they may send.
+//! Who may use the server.
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
 
+use crate::admission::refuse;
 use crate::error::{Failure, Shape};
 use crate::{Settings, Shared};
 
-pub(crate) const MAX_BODY: usize = 16 << 20;
-const BODY_TIME: Duration = Duration::from_secs(60);
 /// What needs no key: a router's probe, and the page, which asks for it.
 const OPEN: [&str; 4] = ["/health", "/", "/page.css", "/page.js"];
 
@@ -80,57 +74,4 @@ fn has_key(settings: &Settings, headers: &HeaderMap) -> bool {
     // Hashes compare in constant time.
     let matches = |given: &str| blake3::hash(given.trim().as_bytes()) == blake3::hash(key.as_bytes());
     bearer.map(|it| it.1).into_iter().chain(text("x-api-key")).any(matches)
-}
-
-/// A request that has a place, with the memory that its body is charged for.
-pub(crate) struct Admitted {
-    pub place: OwnedSemaphorePermit,
-    pub body: Vec<u8>,
-    _bytes: Vec<OwnedSemaphorePermit>,
-}
-
-/// Takes a place in the queue before it keeps a byte, so that refused requests cost no memory.
-pub(crate) async fn admit(shared: &Shared, body: Body) -> Result<Admitted, Failure> {
-    let busy = |cause: &str| {
-        let failure = Failure::new(StatusCode::TOO_MANY_REQUESTS, format_args!("{cause}; try again shortly"));
-        Failure { code: Some("rate_limit_exceeded"), ..failure }
-    };
-    let place = shared.places.clone().try_acquire_owned().map_err(|_| busy("the queue is full (--queue-size)"));
-    let place = match shared.check_health().and(place) {
-        Ok(place) => place,
-        Err(failure) => return Err(refuse(body, failure).await),
-    };
-    let (mut chunks, mut body, mut charged) = (body.into_data_stream(), Vec::new(), Vec::<OwnedSemaphorePermit>::new());
-    let read = async {
-        while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|_| Failure::invalid("body", "it was cut short; send it again"))?;
-            if body.len() + chunk.len() > MAX_BODY {
-                let message = format!("the body is larger than the limit of {} MiB; send less", MAX_BODY >> 20);
-                return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-            }
-            let bytes = shared.body_bytes.clone().try_acquire_many_owned(chunk.len() as u32);
-            let bytes = bytes.map_err(|_| busy("too many large requests are being read"))?;
-            match charged.first_mut() {
-                Some(all) => all.merge(bytes),
-                None => charged.push(bytes),
-            }
-            body.extend_from_slice(&chunk);
-        }
-        Ok(())
-    };
-    let slow = || Failure::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive; send it again");
-    match timeout(BODY_TIME, read).await.map_err(|_| slow())? {
-        Ok(()) => Ok(Admitted { place, body, _bytes: charged }),
-        Err(failure) => {
-            drop((place, body, charged));
-            Err(refuse(Body::from_stream(chunks), failure).await)
-        }
-    }
-}
-
-/// Reads a body to its end and drops it. A client that is still sending would see a reset, and not the answer.
-pub(crate) async fn refuse(body: Body, failure: Failure) -> Failure {
-    let mut chunks = body.into_data_stream();
-    timeout(BODY_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await.ok();
-    failure
 }

@@ -1,0 +1,39 @@
+//! How the plan's account for requests is divided among the stages of a request's life.
+//!
+//! A stage never borrows from another, so a full queue cannot keep a request from being read, or an answer from ending.
+
+use std::sync::Arc;
+
+use outcore::{Account, Plan};
+
+use crate::connections::Capacity;
+use crate::pool::Pool;
+use crate::preparation::Lanes;
+
+/// Connections with no admitted request get one part in this many.
+const CONNECTIONS_SHARE: usize = 6;
+
+pub(crate) struct Budget {
+    pub connections: Capacity,
+    /// The working memory in which bodies become prompts.
+    pub lanes: Lanes,
+    /// Admitted requests' connections, bodies, prompts and grammars.
+    pub queued: Arc<Pool>,
+    /// Running choices, and replies until their clients have read them.
+    pub replies: Arc<Pool>,
+}
+
+impl Budget {
+    pub fn of(plan: &Plan) -> Self {
+        let entries = plan.accounts.iter().filter(|entry| entry.account == Account::Requests);
+        let all: usize = entries.map(|entry| entry.bytes.as_usize()).sum();
+        let connections = Capacity::within(all / CONNECTIONS_SHARE);
+        let quarter = all.saturating_sub(connections.bytes()) / 4;
+        Self { connections, lanes: Lanes::new(2 * quarter), queued: Pool::new(quarter), replies: Pool::new(quarter) }
+    }
+
+    pub fn trim_if_due(&self) {
+        self.queued.trim_if_due();
+        self.replies.trim_if_due();
+    }
+}
