@@ -11,7 +11,7 @@ use anyhow::Result;
 use outcore::{Bytes, Device, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
 use crate::terminal::usage;
-use crate::{config, hub};
+use crate::{config, downloads};
 
 #[derive(clap::Args)]
 pub struct ModelArg {
@@ -33,7 +33,7 @@ impl ModelArg {
 }
 
 pub fn open_model(name: &Path) -> Result<Model> {
-    Ok(Model::open(&hub::locate(name)?)?)
+    Ok(Model::open(&downloads::locate(name)?)?)
 }
 
 #[derive(clap::Args)]
@@ -172,7 +172,7 @@ pub struct DraftFlags {
 impl DraftFlags {
     pub fn added_to(&self, options: Options) -> Result<Options> {
         let Self { draft, ref model_draft, draft_max, draft_min } = *self;
-        let draft_model = model_draft.as_deref().filter(|_| draft != Draft::Off).map(hub::locate).transpose()?;
+        let draft_model = model_draft.as_deref().filter(|_| draft != Draft::Off).map(downloads::locate).transpose()?;
         Ok(Options { draft, draft_model, draft_max, draft_min, ..options })
     }
 }

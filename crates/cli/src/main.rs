@@ -2,6 +2,7 @@
 
 mod commands;
 mod config;
+mod downloads;
 mod flags;
 mod hub;
 mod input;
@@ -46,7 +47,7 @@ enum Command {
     Pull(models::PullArgs),
     /// Show the models in the Hugging Face cache
     List(models::ListArgs),
-    /// Delete a model from the Hugging Face cache
+    /// Delete a model from the Hugging Face cache, with its cached prompts
     Rm(models::RemoveArgs),
     /// Print the ids of a text as a JSON list, adding no BOS
     Tokenize(tokenize::Args),

@@ -51,10 +51,9 @@ fn bar(label: &str, counts: &str) -> ProgressBar {
     ProgressBar::no_length().with_style(style).with_message(label.to_owned()).with_finish(ProgressFinish::AndClear)
 }
 
-pub fn download_bar(file: &str, done: u64, total: u64) -> ProgressBar {
-    let bar = bar(file, "{bytes} of {total_bytes}, {bytes_per_sec}, {eta} left").with_position(done);
+pub fn download_bar(total: u64) -> ProgressBar {
+    let bar = bar("", "{bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
     bar.set_length(total);
-    bar.reset_eta();
     bar
 }
 

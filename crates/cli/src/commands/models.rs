@@ -4,8 +4,10 @@ use anyhow::Result;
 use outcore::Bytes;
 use serde_json::{Value, json};
 
-use crate::hub::{self, Held, Pulled};
-use crate::terminal;
+use crate::flags::CacheDir;
+use crate::hub::{self, Held, Name, Pulled};
+use crate::terminal::usage;
+use crate::{downloads, terminal};
 
 #[derive(clap::Args)]
 pub struct PullArgs {
@@ -33,10 +35,17 @@ pub struct RemoveArgs {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    cache: CacheDir,
+}
+
+fn parse(name: &str) -> Result<Name<'_>> {
+    let advice = "give owner/repo or owner/repo:QUANT";
+    Name::parse(name).ok_or_else(|| usage(format!("{name:?} is not a Hugging Face name\n  {advice}")))
 }
 
 pub fn pull(args: PullArgs) -> Result<()> {
-    let Pulled { path, downloaded_bytes } = hub::pull(&args.name)?;
+    let Pulled { path, downloaded_bytes } = downloads::pull(&parse(&args.name)?)?;
     let path = path.to_string_lossy();
     if args.json {
         return Ok(terminal::print_line(json!({"path": path, "downloaded_bytes": downloaded_bytes}))?);
@@ -71,10 +80,18 @@ pub fn list(args: ListArgs) -> Result<()> {
 }
 
 pub fn remove(args: RemoveArgs) -> Result<()> {
-    let freed = hub::remove(&args.name)?;
+    let mut context = Bytes::ZERO;
+    let freed = hub::remove(&parse(&args.name)?, &mut |model| {
+        if let Some(cache_dir) = args.cache.path() {
+            context += outcore::forget_model(&cache_dir, model)?;
+        }
+        Ok(())
+    })?;
+    let deleted = format!("Deleted {}, which freed {}", args.name, Bytes(freed));
     let text = match args.json {
-        true => json!({"freed_bytes": freed}).to_string(),
-        false => format!("Deleted {}, which freed {}", args.name, Bytes(freed)),
+        true => json!({"freed_bytes": freed, "freed_context_bytes": context.0}).to_string(),
+        false if context == Bytes::ZERO => deleted,
+        false => format!("{deleted}, and {context} of its cached prompts"),
     };
     Ok(terminal::print_line(text)?)
 }

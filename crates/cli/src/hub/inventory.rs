@@ -1,13 +1,87 @@
-//! The models that the Hugging Face cache holds, and their deletion.
+//! The models that the Hugging Face cache holds, and which of them a name means.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::Result;
 
-use super::cache::{Cache, Link, entries, files_under, root};
-use super::{Name, choose};
+use super::cache::{Cache, Link, REFS, entries, files_under};
+use super::choose::{self, Chosen};
+use super::environment::root;
+use super::quants::{Quants, stem_of};
+use super::{Name, part};
+
+/// What the cache has of one commit of the main branch.
+pub struct Version {
+    pub snapshot: PathBuf,
+    pub links: Vec<Link>,
+    /// All paths that are known of this version and of newer ones. A name is read against these, and not against what
+    /// happens to be here, so that no other file stands in for one that is yet to be downloaded.
+    pub known: Vec<String>,
+    /// Whether the hub's own list is among them.
+    pub is_listed: bool,
+    /// The paths of this version alone.
+    own: BTreeSet<String>,
+}
+
+/// The newest first. A quant stays in its snapshot when another brings a newer one. Snapshots that only another branch
+/// or a tag names are left out.
+pub fn versions(cache: &Cache) -> Vec<Version> {
+    let refs = cache.folder.join(REFS);
+    let named = |name: &str| Some(fs::read_to_string(refs.join(name)).ok()?.trim().to_owned());
+    let branches: Vec<String> = files_under(&refs).iter().filter_map(|name| named(name)).collect();
+    let mut older: Vec<String> = cache.commits().into_iter().filter(|commit| !branches.contains(commit)).collect();
+    older.sort_by_key(|commit| Reverse(cache.snapshot(commit).metadata().and_then(|about| about.modified()).ok()));
+
+    let mut known = BTreeSet::new();
+    let mut is_listed = false;
+    let version = |commit: String| {
+        let links = cache.links(&commit);
+        let listing = cache.listing(&commit);
+        is_listed |= listing.is_some();
+        let own: BTreeSet<String> =
+            links.iter().map(|link| link.name.clone()).chain(listing.unwrap_or_default()).collect();
+        known.extend(own.iter().cloned());
+        Version { snapshot: cache.snapshot(&commit), links, known: known.iter().cloned().collect(), is_listed, own }
+    };
+    let main = named("main").filter(|commit| cache.commits().contains(commit));
+    main.into_iter().chain(older).map(version).collect()
+}
+
+/// A model of which the cache has all that it takes to open it.
+pub struct Found {
+    pub path: PathBuf,
+    /// How it may differ from what was asked for.
+    pub notes: Vec<String>,
+}
+
+pub fn find(name: &Name, versions: &[Version]) -> Option<Found> {
+    versions.iter().find_map(|version| version.find(name))
+}
+
+impl Version {
+    fn find(&self, name: &Name) -> Option<Found> {
+        // Which files a folder needs is for its own version to say.
+        let is_folder = name.quant.is_none() && self.own.iter().any(|file| choose::marks_safetensors(file));
+        let files = if is_folder { &self.own.iter().cloned().collect() } else { &self.known };
+        let chosen = choose::choose(name, files, &self.snapshot, |file| Ok(self.snapshot.join(file))).ok()?;
+        let Chosen { required, optional, weights, stand_in } = &chosen;
+        let is_here = |file: &&String| self.snapshot.join(file).exists();
+        // Only the hub's list can tell that there is no plain quant beside a variant.
+        let is_named = stand_in.is_none() || self.is_listed || name.quant.is_none();
+        if !is_named || !required.iter().chain(weights).all(|file| is_here(&file)) {
+            return None;
+        }
+        let lacking = optional.iter().filter(|file| !is_here(file));
+        let lacking = lacking.map(|file| format!("the cache lacks {file} of {name}; `outcore pull {name}` fetches it"));
+        Some(Found {
+            path: chosen.path_in(&self.snapshot),
+            notes: chosen.note(name).into_iter().chain(lacking).collect(),
+        })
+    }
+}
 
 /// A model of which the cache has all or part.
 pub struct Held {
@@ -25,77 +99,44 @@ pub fn list() -> Result<Vec<Held>> {
     for folder in entries(&root()?) {
         let id = folder.file_name().and_then(|name| name.to_str()?.strip_prefix("models--"));
         let id = id.unwrap_or_default().replacen("--", "/", 1);
-        if let Some(name) = Name::parse(&id) {
-            held.extend(models(&name, &Cache { folder }));
+        if let Some(name) = Name::parse(&id).filter(|name| name.quant.is_none()) {
+            held.extend(models(name, &Cache::of(&name)?));
         }
     }
     held.sort_by_key(|model| model.name.to_lowercase());
     Ok(held)
 }
 
-fn models(repository: &Name, cache: &Cache) -> Vec<Held> {
-    let links = cache.links();
-    let describe = |quant: Option<&str>, has: &dyn Fn(&String) -> bool| {
-        let files = links.iter().filter(|link| has(&link.name)).filter_map(|link| link.path.canonicalize().ok());
-        let bytes = files.collect::<BTreeSet<_>>().iter().map(|file| size(file)).sum();
-        // The name alone may stand for another model of the repository, if that one is whole.
-        let is_this = |path: &PathBuf| match quant {
-            Some(_) => links.iter().any(|link| has(&link.name) && link.path == *path),
-            None => path.is_dir(),
-        };
-        let path = cache.complete_model(quant).filter(is_this);
-        Held { name: Name { quant, ..*repository }.to_string(), bytes, path }
-    };
-    let has_safetensors = links.iter().any(|link| choose::marks_safetensors(&link.name));
-    let safetensors = has_safetensors.then(|| describe(None, &|name| !name.ends_with(".gguf")));
-    let ggufs = choose::gguf_models(links.iter().map(|link| &link.name));
-    let quants = (ggufs.iter())
-        .map(|(stem, shards)| describe(Some(choose::quant_of(&ggufs, stem)), &|name| shards.contains(name)));
-    safetensors.into_iter().chain(quants).collect()
-}
-
-/// Gives the bytes freed. Links are deleted, but followed only to the repository's own blobs.
-pub fn remove(name: &Name) -> Result<u64> {
-    let cache = Cache::of(name)?;
-    let absent = || anyhow!("the Hugging Face cache has no {name}\n  `outcore list` shows what it has");
-    ensure!(cache.folder.exists(), absent());
-    let inside = root()?.canonicalize()?;
-    let check = |folder: &Path| {
-        let real = folder.canonicalize()?;
-        if !real.starts_with(&inside) {
-            bail!("{} leads out of the cache\n  delete what you want in {} yourself", folder.display(), real.display());
+fn models(repository: Name, cache: &Cache) -> Vec<Held> {
+    let versions = versions(cache);
+    let mut by_quant: BTreeMap<Option<String>, Vec<&Link>> = BTreeMap::new();
+    for version in &versions {
+        if version.links.iter().any(|link| choose::marks_safetensors(&link.name)) {
+            by_quant.entry(None).or_default().extend(version.links.iter().filter(|link| stem_of(&link.name).is_none()));
         }
-        Ok(())
-    };
-    let failed = |path: &Path, error| anyhow!("cannot delete {}: {error}\n  check its permissions", path.display());
-    check(&cache.folder)?;
-
-    if let Some(quant) = name.quant {
-        let links = cache.links();
-        let models = choose::gguf_models(links.iter().map(|link| &link.name));
-        let stem = choose::pick(&models, quant).ok_or_else(absent)?;
-        let (shards, listed) = (&models[stem], choose::quant_of(&models, stem));
-        ensure!(quant.len() >= listed.len(), "the Hugging Face cache has no {name}\n  its nearest quant is {listed}");
-        let (going, staying): (Vec<&Link>, Vec<&Link>) = links.iter().partition(|link| shards.contains(&link.name));
-        if !staying.is_empty() {
-            let shared: HashSet<PathBuf> = staying.iter().filter_map(|link| cache.blob(link)).collect();
-            let blobs: BTreeSet<PathBuf> = going.iter().filter_map(|link| cache.blob(link)).collect();
-            // Blobs go first: if we are stopped, the links that are left let `rm` find the rest.
-            let files = blobs.iter().filter(|blob| !shared.contains(*blob)).chain(going.iter().map(|link| &link.path));
-            files.clone().filter_map(|file| file.parent()).try_for_each(check)?;
-            let delete = |file: &PathBuf| {
-                let bytes = size(file);
-                fs::remove_file(file).map(|()| bytes).map_err(|error| failed(file, error))
-            };
-            return files.map(delete).sum();
+        let quants = Quants::new(repository.repo, &version.known);
+        for gguf in quants.models() {
+            for link in version.links.iter().filter(|link| gguf.has_file(&link.name)) {
+                by_quant.entry(Some(quants.name_of(gguf).into())).or_default().push(link);
+            }
         }
     }
-    let bytes = files_under(&cache.folder, "").iter().map(|file| size(&cache.folder.join(file))).sum();
-    fs::remove_dir_all(&cache.folder).map_err(|error| failed(&cache.folder, error))?;
-    Ok(bytes)
+    let describe = |(quant, links): (Option<String>, Vec<&Link>)| {
+        let name = Name { quant: quant.as_deref(), ..repository };
+        // The name alone may stand for a GGUF of the repository, if that one is whole.
+        let path = find(&name, &versions).map(|found| found.path).filter(|path| quant.is_some() || path.is_dir());
+        Held { name: name.to_string(), bytes: bytes(cache, &links), path }
+    };
+    by_quant.into_iter().map(describe).collect()
 }
 
-/// A link has none.
-fn size(file: &Path) -> u64 {
-    file.symlink_metadata().ok().filter(|about| about.is_file()).map_or(0, |about| about.len())
+/// What has arrived of `links`. A file that several lead to counts once.
+fn bytes(cache: &Cache, links: &[&Link]) -> u64 {
+    let size = |link: &&Link| {
+        if link.is_partial {
+            return cache.blob(link).map(|part| (part.clone(), part::held(&part).bytes()));
+        }
+        Some((link.path.canonicalize().ok()?, link.path.metadata().ok()?.len()))
+    };
+    links.iter().filter_map(size).collect::<BTreeMap<PathBuf, u64>>().values().sum()
 }

@@ -1,0 +1,85 @@
+//! A stand-in for a model that has not been downloaded, in a temporary folder.
+//!
+//! It has the model's small files, and each file of weights as its header and a hole. Opening it runs the same checks
+//! as loading does, so what would be refused after the download is refused before it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use tempfile::TempDir;
+
+use super::header;
+use super::remote::{Entry, Remote};
+
+const PREFIX: &str = "outcore-";
+/// The largest tokenizers and indexes take about 50 MB.
+const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
+
+pub struct Preview<'a> {
+    remote: &'a Remote<'a>,
+    folder: TempDir,
+}
+
+impl<'a> Preview<'a> {
+    /// The cache's `root` serves where nothing else is writable, as in some containers. It is the second choice because
+    /// its file system may have no holes.
+    pub fn new(remote: &'a Remote, root: &Path) -> Result<Self> {
+        let in_root = |_| fs::create_dir_all(root).and_then(|()| TempDir::with_prefix_in(PREFIX, root));
+        Ok(Self { remote, folder: TempDir::with_prefix(PREFIX).or_else(in_root).map_err(unwritable)? })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Where `file` is, if it has been added.
+    pub fn copy_of(&self, file: &Entry) -> Option<PathBuf> {
+        Some(self.folder().join(&file.path)).filter(|path| path.exists())
+    }
+
+    /// Adds all of `file`, from the `cached` copy if there is one, and gives its path.
+    pub fn add_whole(&self, file: &Entry, cached: Option<PathBuf>) -> Result<PathBuf> {
+        if let Some(path) = self.copy_of(file) {
+            return Ok(path);
+        }
+        if file.size > MAX_SMALL_FILE_BYTES {
+            let cause = format!("{} takes {} bytes, and the limit is {MAX_SMALL_FILE_BYTES}", file.path, file.size);
+            return Err(anyhow!("{cause}\n  use another repository of this model"));
+        }
+        let mut bytes = cached.and_then(|cached| fs::read(cached).ok()).unwrap_or_default();
+        if bytes.is_empty() {
+            self.extend(file, &mut bytes, file.size)?;
+        }
+        let path = self.folder().join(&file.path);
+        write(&path, &bytes, bytes.len() as u64).map_err(unwritable)?;
+        Ok(path)
+    }
+
+    /// Adds the header of `file`, which holds weights.
+    pub fn add_header(&self, file: &Entry) -> Result<()> {
+        let header = header::read(file.size, &mut |held, end| self.extend(file, held, end))?;
+        write(&self.folder().join(&file.path), &header, file.size).map_err(unwritable)
+    }
+
+    fn extend(&self, file: &Entry, held: &mut Vec<u8>, end: u64) -> Result<()> {
+        self.remote.extend(file, held, end).map_err(|error| anyhow!("cannot download {}: {error}", file.path))
+    }
+
+    /// A refusal of the stand-in, with the repository's name for the folder's.
+    pub fn rename_in(&self, error: anyhow::Error, id: &str) -> anyhow::Error {
+        anyhow!(error.to_string().replace(&*self.folder().to_string_lossy(), id))
+    }
+}
+
+fn write(path: &Path, start: &[u8], size: u64) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let mut file = File::create(path)?;
+    file.write_all(start)?;
+    file.set_len(size)
+}
+
+fn unwritable(error: io::Error) -> anyhow::Error {
+    anyhow!("cannot write a temporary file: {error}\n  set TMPDIR to a folder that you can write to")
+}
