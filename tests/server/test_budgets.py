@@ -116,10 +116,10 @@ def test_many_choices_with_logprobs_and_a_long_list_of_pieces_are_answered_in_12
 
 
 def test_a_refusal_gives_the_numbers_and_the_way_out_and_a_stream_needs_no_room_for_what_it_has_sent(serve, tmp_path):
-    server = serve("--ram", least_ram(tmp_path))
+    server = serve("--ram", least_ram(tmp_path) + (6 << 20))
     status, found = server.ask("/tokenize", {"content": "a" * 500_000})
     assert status == 413 and "MiB of RAM to be read" in found["error"]["message"]
-    request = {"prompt": "tide", "n": 128, "logprobs": 20, "max_tokens": 80, "ignore_eos": True}
+    request = {"prompt": "tide", "n": 128, "logprobs": 20, "max_tokens": 90, "ignore_eos": True}
     status, found = server.ask(PLAIN, request)
     assert status == 400 and "larger --ram" in found["error"]["message"]
     events = server.send(PLAIN, request | {"stream": True}).getresponse().read()
