@@ -150,7 +150,7 @@ fn vocabulary(settings: &mut Settings, architecture: &str) -> Result<(), Error> 
     let pre_tokenizer = settings.string(PRE_TOKENIZER)?.filter(|name| !matches!(*name, "" | "default"));
     match (settings.string(TOKENIZER)?, pre_tokenizer) {
         (Some("llama" | "gpt2"), Some("gemma4")) => drop(settings.insert(TOKENIZER, "gemma4")),
-        (Some("llama"), _) if architecture == "gemma4" && has_ids_for_scores(settings) => {
+        (Some("llama"), _) if architecture.starts_with("gemma") && has_ids_for_scores(settings) => {
             settings.insert(TOKENIZER, "gemma4");
         }
         (Some("gpt2"), None) => {

@@ -7,7 +7,7 @@ use serde_json::{Map, Value as Json};
 use super::families::{FAMILIES, Family};
 use super::fields::Fields;
 use super::read_json;
-use crate::{Error, JsonKeys, KeyPatterns, Settings, Value};
+use crate::{Error, JsonKeys, KeyPatterns, Settings, Tensor, Value};
 
 pub(super) const USE_GGUF: &str = "use a GGUF file of this model, or its original 16-bit safetensors";
 pub(super) const USE_ANOTHER: &str = "use a model without this feature";
@@ -37,6 +37,12 @@ const KEYS: JsonKeys = JsonKeys {
         "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers",
     )),
 };
+
+/// The switches for biases, and the tensors that each is for.
+const BIASES: [(&str, KeyPatterns); 2] = [
+    ("attention_bias", KeyPatterns("*attn_q.bias *attn_k.bias *attn_v.bias *attn_output.bias")),
+    ("mlp_bias", KeyPatterns("*ffn_gate.bias *ffn_up.bias *ffn_down.bias")),
+];
 
 pub(super) struct Config {
     /// Those of the text model, with the family's defaults.
@@ -95,6 +101,17 @@ impl Config {
             self.fields.read.note("layer_types");
         }
         self.fields.refuse_unread(KEYS)
+    }
+
+    /// transformers would leave out a bias that the settings switch off, and llama.cpp would add it.
+    pub fn check_biases(&self, tensors: &[Tensor]) -> Result<(), Error> {
+        for (name, biases) in BIASES {
+            let is_off = self.fields.map.get(name) == Some(&Json::Bool(false)) && !self.family.harmless.contains(&name);
+            if let Some(bias) = tensors.iter().find(|tensor| is_off && biases.matches(&tensor.name)) {
+                return Err(self.fields.wrong(name, format!("it is false, and the weights have {}", bias.name)));
+            }
+        }
+        Ok(())
     }
 
     /// Sets one of the keys that begin with the architecture's name.

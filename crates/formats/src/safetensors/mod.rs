@@ -50,6 +50,7 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     config.refuse_unread()?;
     generation::convert(folder, &config.fields, &mut settings)?;
     let mut tensors = tensors::convert(folder, &shards, &Layout::new(config.family, &settings), config.tied, &entries)?;
+    config.check_biases(&tensors)?;
     tensors.extend(divisors);
     Ok(Contents { shards, settings, tensors })
 }

@@ -235,6 +235,8 @@ fn a_setting_that_is_not_applied_is_refused_by_name() {
     for (key, value) in settings.as_object().unwrap() {
         assert_refused(Folder::granite().set(key, value.clone()).save().path(), &[key]);
     }
+    let biased = Folder::granite().with("model.layers.0.self_attn.v_proj.bias", &[8]);
+    assert_refused(biased.set("attention_bias", json!(false)).save().path(), &["attention_bias", "attn_v.bias"]);
     let scaling = json!({"rope_type": "yarn", "factor": 4, "llama_4_scaling_beta": 0.1});
     assert_refused(Folder::granite().set("rope_scaling", scaling).save().path(), &["llama_4_scaling_beta"]);
     let by_kind = json!({"full_attention": {"rope_theta": 500}, "sliding_attention": {"rope_theta": 5}});

@@ -55,8 +55,8 @@ const LLAMA: Family = Family {
 const QWEN2: Family = Family {
     model_types: &["qwen2"],
     architecture: "qwen2",
-    // Only `use_sliding_window` switches it on.
-    harmless: &["sliding_window"],
+    // Only `use_sliding_window` switches the window on, and nothing switches the biases off.
+    harmless: &["sliding_window", "attention_bias"],
     interleaves_heads: false,
     ..LLAMA
 };
@@ -65,6 +65,7 @@ const QWEN3: Family = Family {
     architecture: "qwen3",
     defaults: || json!({"head_dim": 128}),
     fixed: || json!({"hidden_act": "silu", "use_sliding_window": false, "use_qk_norm": true}),
+    harmless: &["sliding_window"],
     ..QWEN2
 };
 
@@ -85,7 +86,7 @@ pub(super) static FAMILIES: [Family; 13] = [
             })
         },
         counts: &[EXPERTS, EXPERTS_USED, EXPERT_WIDTH],
-        ..QWEN2
+        ..QWEN3
     },
     qwen35::DENSE,
     qwen35::MOE,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{EXPERT_WIDTH, EXPERTS, EXPERTS_USED, Family, QWEN2, layers_of_kind};
+use super::{EXPERT_WIDTH, EXPERTS, EXPERTS_USED, Family, QWEN3, layers_of_kind};
 use crate::safetensors::config::Config;
 use crate::safetensors::names::Change::{Decay, Kernel, Same, Tiled, TiledAfterKeys, TiledInputs};
 use crate::safetensors::names::Name;
@@ -23,7 +23,7 @@ pub(super) const DENSE: Family = Family {
     names: &[NAMES],
     offsets_norms: true,
     partial_rope: true,
-    ..QWEN2
+    ..QWEN3
 };
 
 pub(super) const MOE: Family = Family {
