@@ -40,9 +40,10 @@ def test_run_takes_the_files_settings_under_the_config_file_and_flags(tmp_path, 
 
 
 def test_a_server_shows_and_uses_them_under_flags_and_requests(serve, model_with):
-    server = serve("--top-p", 0.99, model=model_with(top_k=1, temperature=1.5, top_p=0.5))
+    server = serve("--top-p", 0.99, model=model_with(top_k=1, temperature=1.5, top_p=0.5, penalty_last_n=-1))
     shown = server.ok("/props")["default_generation_settings"]["params"]
     assert [shown[key] for key in ["top_k", "temperature", "top_p", "min_p"]] == [1, 1.5, 0.99, 0.05]
+    assert shown["repeat_last_n"] == -1
 
     def text(**fields):
         body = {"prompt": PROMPT, "max_tokens": 12, "seed": 1} | fields

@@ -64,6 +64,7 @@ pub(crate) async fn props(State(shared): State<Arc<Shared>>) -> Response {
         "temperature": short(sampling.temperature), "top_k": sampling.top_k, "top_p": short(sampling.top_p),
         "min_p": short(sampling.min_p), "repeat_penalty": short(sampling.repeat_penalty),
         "presence_penalty": short(sampling.presence_penalty), "frequency_penalty": short(sampling.frequency_penalty),
+        "repeat_last_n": i64::try_from(sampling.repeat_last_n).unwrap_or(-1),
         "seed": settings.seed, "max_tokens": settings.max_tokens,
     });
     ok(json!({

@@ -21,6 +21,8 @@ pub struct ChatTemplate {
     special_tokens: Map<String, Value>,
     dialect: Dialect,
     tolerance: OnceLock<Tolerance>,
+    /// The template named `tool_use`, which takes over where there are tools, as in transformers.
+    for_tools: Option<Box<Self>>,
 }
 
 /// All of a prompt that comes from outside.
@@ -34,7 +36,8 @@ impl ChatTemplate {
     /// The template that came with `tokenizer`'s model.
     pub fn of_model(tokenizer: &Tokenizer) -> Result<Self, Error> {
         let source = tokenizer.template.as_deref().filter(|source| !source.trim().is_empty());
-        Self::new(source.ok_or(Error::NoTemplate)?, tokenizer)
+        let for_tools = tokenizer.tool_template.as_deref().map(|source| Self::new(source, tokenizer)).transpose()?;
+        Ok(Self { for_tools: for_tools.map(Box::new), ..Self::new(source.ok_or(Error::NoTemplate)?, tokenizer)? })
     }
 
     /// The template in `source`, with `tokenizer`'s special tokens.
@@ -49,7 +52,7 @@ impl ChatTemplate {
         let special_tokens =
             named.into_iter().filter_map(|(name, id)| Some((name.into(), tokenizer.decode(&[id?]).into()))).collect();
         let (jinja, dialect) = (Jinja::compile(source)?, Dialect::of(source));
-        Ok(Self { source: source.into(), jinja, special_tokens, dialect, tolerance: OnceLock::new() })
+        Ok(Self { source: source.into(), jinja, special_tokens, dialect, tolerance: OnceLock::new(), for_tools: None })
     }
 
     pub fn source(&self) -> &str {
@@ -80,6 +83,9 @@ impl ChatTemplate {
         conversation: &Conversation,
         memory: usize,
     ) -> Result<Prompt, Error> {
+        if let Some(template) = self.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()) {
+            return template.prompt_within(tokenizer, conversation, memory);
+        }
         let input = self.input(conversation)?;
         let (text, opening) = self.text(&input)?;
         let (grammar, enforced) = rules::grammar(tokenizer, self.dialect, opening, conversation)?;

@@ -54,6 +54,7 @@ pub struct Tokenizer {
     /// Finds the control tokens' spellings.
     pub(crate) controls: AhoCorasick,
     pub(crate) template: Option<String>,
+    pub(crate) tool_template: Option<String>,
     /// Made when the first grammar is.
     pub(crate) compiler: OnceLock<Result<llguidance::ParserFactory, String>>,
 }
@@ -63,7 +64,7 @@ impl Tokenizer {
     pub fn load(model: &ModelFile) -> Result<Self, Error> {
         let vocabulary = Vocabulary::read(model)?;
         let (ends, message_end) = (vocabulary.ends(), vocabulary.message_end());
-        let Vocabulary { tokens, scheme, roles, adds_bos, template, .. } = vocabulary;
+        let Vocabulary { tokens, scheme, roles, adds_bos, template, tool_template, .. } = vocabulary;
         let normalizer = matches!(&scheme, Scheme::ByteLevel(splitting, _) if splitting.composes).then_some(NFC);
         let adds_space = matches!(scheme, Scheme::SentencePiece(leading, _) if leading != LeadingSpace::Never);
         let (encoder, pieces) = match scheme {
@@ -97,6 +98,7 @@ impl Tokenizer {
             roles,
             controls: AhoCorasick::new(controls).map_err(Error::damaged)?,
             template,
+            tool_template,
         })
     }
 

@@ -3,6 +3,7 @@
 use std::fs;
 
 use outcore_formats::{Array, ModelFile, Settings, Value};
+use outcore_text::{ChatTemplate, Conversation, Message, Tool};
 use serde_json::json;
 
 use crate::fixtures::*;
@@ -73,5 +74,25 @@ fn a_vocabulary_in_another_form_is_not_called_damaged() {
     for (refused, cause) in [(unnamed, "tokenizer.ggml.pre"), (load(fixture.folder()), "tekken.json")] {
         let message = refused.err().unwrap().to_string();
         assert!(message.contains(cause) && !message.contains("damaged") && !message.contains("again"), "{message}");
+    }
+}
+
+#[test]
+fn the_template_named_tool_use_serves_conversations_with_tools() {
+    let fixture = Fixture::new(SMOLLM2);
+    let named = json!([
+        {"name": "default", "template": "plain {{ messages[-1].content }}"},
+        {"name": "tool_use", "template": "with {% for tool in tools %}{{ tool.function.name }}{% endfor %} <tool_call>"},
+    ]);
+    fixture.edit("tokenizer_config.json", |config| config["chat_template"] = named);
+    for tokenizer in [load(fixture.folder()).unwrap(), load(&fixture.gguf(|_| ())).unwrap()] {
+        let text = |tools| {
+            let conversation = Conversation { messages: vec![Message::new("user", "hi")], tools, ..Default::default() };
+            let template = ChatTemplate::of_model(&tokenizer).unwrap();
+            tokenizer.decode(&template.prompt(&tokenizer, &conversation).unwrap().ids)
+        };
+        assert_eq!(text(vec![]), "plain hi");
+        let function = json!({"name": "tide"}).as_object().unwrap().clone();
+        assert_eq!(text(vec![Tool { function, strict: false, allowed: true }]), "with tide <tool_call>");
     }
 }
