@@ -3,19 +3,28 @@
 //! A [`crate::ChatTemplate`] turns a [`Conversation`] into a [`Prompt`], whose [`ReplyParser`] then turns the reply's
 //! text into [`Piece`]s. What differs between families is in [`notation`].
 
-mod arguments;
+mod argument_rules;
 mod dialect;
+mod draft;
+mod elements;
+mod heads;
 pub(crate) mod history;
-#[allow(dead_code)]
+mod json;
+mod lark;
+mod loosen;
 mod notation;
+mod output;
 mod parser;
 pub(crate) mod rules;
 mod scanner;
+mod signature;
+mod toolbox;
 
 use serde_json::{Map, Value};
 
 pub(crate) use self::dialect::{Dialect, Opening, Prefill};
-pub use self::parser::{Piece, ReplyParser};
+pub use self::output::Piece;
+pub use self::parser::ReplyParser;
 use crate::{Grammar, Message};
 
 /// A function that the model may call.
@@ -82,40 +91,4 @@ impl Prompt {
 fn escaped(text: &str) -> String {
     let quoted = Value::from(text).to_string();
     quoted[1..quoted.len() - 1].into()
-}
-
-/// The notations that the parser and the grammar tell apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Calls {
-    Json,
-    Xml,
-    Gemma,
-    Harmony,
-}
-
-const GEMMA_QUOTE: &str = "<|\"|>";
-
-impl Dialect {
-    fn calls(self) -> Calls {
-        match self.notation.arguments {
-            _ if self.is_harmony() => Calls::Harmony,
-            notation::Arguments::Json => Calls::Json,
-            notation::Arguments::Quoted(_) => Calls::Gemma,
-            notation::Arguments::Elements { .. } => Calls::Xml,
-        }
-    }
-
-    fn reasoning_marks(self) -> [&'static str; 2] {
-        let plain = self.reasoning.map(|it| [it.marks.open.trim(), it.marks.close.trim()]);
-        self.reasoning_controls().or(plain).unwrap_or_default()
-    }
-
-    /// What a call starts and ends with.
-    fn call_marks(self) -> [&'static str; 2] {
-        match self.calls() {
-            Calls::Json | Calls::Xml => ["<tool_call>", "</tool_call>"],
-            Calls::Gemma => ["<|tool_call>", "<tool_call|>"],
-            Calls::Harmony => ["<|start|>", "<|end|>"],
-        }
-    }
 }

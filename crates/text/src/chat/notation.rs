@@ -73,7 +73,10 @@ pub(crate) struct Reasoning {
 /// Mistral's templates refuse a call's id of any other length.
 pub(crate) const ID_LENGTH: usize = 9;
 
-/// For notations that have no reasoning of their own: the first whose closing mark is in the template's source.
+/// In a notation with headers, these end a message or start the next one's header.
+pub(super) const HEADER_MARKS: [&str; 5] = ["<|start|>", "<|channel|>", "<|end|>", "<|call|>", "<|return|>"];
+
+/// For notations that have no reasoning of their own: the first whose marks are in the template's source.
 pub(super) const REASONINGS: [Reasoning; 4] = [
     Reasoning { marks: marks("[THINK]", "[/THINK]"), answer: UNMARKED },
     Reasoning { marks: marks("<think>", "</think>"), answer: marks("<response>", "</response>") },
@@ -159,7 +162,15 @@ const GEMMA_4: Notation = Notation {
     openers: &["<|tool_call>"],
     bare_openers: &["call:"],
     reasoning: Some(Reasoning { marks: marks("<|channel>thought\n", "<channel|>"), answer: UNMARKED }),
-    strays: &["<|channel>", "<channel|>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"],
+    strays: &[
+        "<|channel>",
+        "<channel|>",
+        "<|tool_call>",
+        "<tool_call|>",
+        "<|tool_response>",
+        "<tool_response|>",
+        "<|\"|>",
+    ],
     ..PLAIN
 };
 
@@ -201,7 +212,7 @@ const MISTRAL_NEMO: Notation = Notation {
     separator: Some(", "),
     id: Some(marks(", \"id\": \"", "\"")),
     openers: &["[TOOL_CALLS]"],
-    bare_openers: &["["],
+    bare_openers: &["[", "{"],
     ..JSON_OBJECT
 };
 
@@ -211,7 +222,7 @@ const GRANITE_3: Notation = Notation {
     separator: Some(", "),
     // Granite 3.1 spells the mark out, without its bars.
     openers: &["<|tool_call|>", "<tool_call>"],
-    bare_openers: &["["],
+    bare_openers: &["[", "{"],
     calls_are_text: true,
     ..JSON_OBJECT
 };
@@ -233,5 +244,19 @@ impl Notation {
     /// Whether a call is a JSON object that has the name and the arguments.
     pub fn is_json_object(&self) -> bool {
         self.function.open.starts_with('{')
+    }
+
+    /// Whether a call starts with no mark at all, as Llama's does.
+    pub fn is_unmarked(&self) -> bool {
+        self.is_json_object() && self.section.open.is_empty() && self.call.open.is_empty()
+    }
+
+    /// The bare openers that are as good as a mark. The others are common in text, so a grammar cannot make a call of them.
+    pub fn bare_tags(&self) -> impl Iterator<Item = &'static str> {
+        self.bare_openers.iter().copied().filter(|opener| opener.starts_with('<'))
+    }
+
+    pub fn header_marks(&self) -> &'static [&'static str] {
+        if self.has_headers { &HEADER_MARKS } else { &[] }
     }
 }

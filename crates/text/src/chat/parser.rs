@@ -1,46 +1,38 @@
 //! Parts a reply into reasoning, text and calls, as it arrives.
+//!
+//! Each step either takes text for good or waits for more, and none depends on where the text was cut. So a stream
+//! and a whole reply agree, and the work is in proportion to the reply.
 
-use std::sync::{Arc, LazyLock};
+use serde_json::{Value, json};
 
-use regex::Regex;
-use serde_json::Value;
-
-use super::arguments::{Object, Parameters};
-use super::scanner::Scanner;
-use super::{Calls, Conversation, Dialect, Opening, Tool};
-
-/// A part of a reply. However the reply's text is cut, the pieces are the same once neighbours of one kind are joined.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Piece {
-    Reasoning(String),
-    Text(String),
-    /// Starts a call of the tool with this name.
-    Call(String),
-    /// More of the last call's arguments, which add up to a JSON object unless the model errs or is cut short.
-    Arguments(String),
-    /// The reply should end here: at this stop string, or after the one call that it may make. Nothing follows.
-    Stop(Option<String>),
-}
+use super::draft::Draft;
+use super::elements::ElementReader;
+use super::heads::{self, ARGUMENT_KEYS, Head, Header};
+use super::json::{Ending, JsonReader};
+use super::notation::{Arguments, HEADER_MARKS, Notation};
+use super::output::{Output, Piece, Space};
+use super::scanner::{End, Scanner};
+use super::signature::Signature;
+use super::toolbox::Toolbox;
+use super::{Conversation, Dialect, Opening, escaped};
 
 /// Reads one reply. The default takes all of it as text.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
     dialect: Dialect,
-    tools: Arc<[Tool]>,
-    /// For each tool, whether a grammar holds its calls to its parameters.
-    enforced: Arc<[bool]>,
+    tools: Toolbox,
     must_call: bool,
     one_call: bool,
-    /// Whether a limit ended the reply, and not the model.
-    cut: bool,
-    stops: Arc<[String]>,
     state: State,
     input: Scanner,
-    /// Text that may be the start of a stop string.
-    output: Scanner,
-    /// White space next to a mark is no part of the reply. This is what may turn out to be, or `None` just after one.
-    space: Option<String>,
-    pieces: Vec<Piece>,
+    output: Output,
+    place: Place,
+    /// Calls inside the reasoning, which count if the reply ends with them.
+    draft: Option<Box<Draft>>,
+    /// A closing mark that is due, and is no part of the text when it comes.
+    due: &'static str,
+    /// Whether the model has left the arguments of its last call open.
+    is_abandoned: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,260 +40,462 @@ enum State {
     /// All that comes is text.
     #[default]
     Plain,
+    /// Reasoning may open.
     Start,
-    /// Gemma names the channel that it opens.
-    Channel,
     Reasoning,
+    AfterReasoning,
     Text,
-    /// After a call's first mark, or in the header of one of harmony's messages.
-    Head,
-    Object(Object),
-    Parameters(Parameters),
-    /// Between a call's arguments and its last mark.
-    Tail,
-    Stopped,
+    /// At the header of one of gpt-oss's messages.
+    Header {
+        in_reasoning: bool,
+    },
+    /// In a message to one of the tools that gpt-oss has on OpenAI's servers, which nobody offered.
+    Unasked,
+    /// At a mark that may open a call. Unless the call is `announced`, the mark may well be text.
+    Head {
+        opener: &'static str,
+        announced: bool,
+    },
+    /// In a JSON object that may be a call. `reader` is `None` once the object has ended.
+    Object {
+        reader: Option<JsonReader>,
+        json: String,
+        announced: bool,
+    },
+    Arguments {
+        reader: Reader,
+        in_object: bool,
+    },
+    /// Among the marks that close a call.
+    Tail {
+        in_object: bool,
+        is_closed: bool,
+    },
+    Ended,
 }
 
-static JSON_HEAD: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r#"^\s*\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{"#));
-static XML_HEAD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*<function=([^<>\s]+)>"));
-static GEMMA_HEAD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*call:([^<{\s]+)\s*\{"));
-static RECIPIENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"\bto=([^<\s]+)"));
+#[derive(Clone, Debug)]
+enum Reader {
+    Json(JsonReader),
+    Elements(Box<ElementReader>),
+    /// Of one string, which gpt-oss has written in place of an object.
+    BareString,
+}
 
-fn pattern(source: &str) -> Regex {
-    Regex::new(source).expect("the pattern is valid")
+/// Where the text has come to. It tells a call that lacks its opening mark from an example of one.
+#[derive(Clone, Copy, Debug, Default)]
+struct Place {
+    is_mid_line: bool,
+    /// How many backticks came last.
+    backticks: usize,
+    in_code_block: bool,
+}
+
+impl Place {
+    fn pass(&mut self, text: &str) {
+        for character in text.chars() {
+            self.backticks = if character == '`' { self.backticks + 1 } else { 0 };
+            self.in_code_block ^= self.backticks == 3 && !self.is_mid_line;
+            let is_lead = character.is_whitespace() || (1..3).contains(&self.backticks);
+            self.is_mid_line = character != '\n' && (self.is_mid_line || !is_lead);
+        }
+    }
+
+    fn admits(self, bare_opener: &str) -> bool {
+        let is_bracket = bare_opener.len() == 1;
+        !(self.in_code_block || self.backticks > 0 || is_bracket && self.is_mid_line)
+    }
 }
 
 impl ReplyParser {
-    pub(crate) fn new(dialect: Dialect, opening: Opening, conversation: &Conversation, enforced: &[bool]) -> Self {
+    pub(crate) fn new(
+        dialect: Dialect,
+        opening: Opening,
+        conversation: &Conversation,
+        enforced: &[Option<Signature>],
+    ) -> Self {
         let Conversation { ref tools, must_call, one_call, continues, .. } = *conversation;
         let state = match opening {
-            Opening::Free if dialect.calls() == Calls::Harmony => State::Head,
-            Opening::Free => State::Start,
             Opening::Reasoning => State::Reasoning,
-            Opening::Answer => State::Text,
+            Opening::Answer if continues => State::Text,
+            _ if dialect.is_harmony() => State::Header { in_reasoning: false },
+            Opening::Free | Opening::Answer => State::Start,
         };
-        let space = (continues || dialect.reasoning.is_none() || opening == Opening::Free).then(String::new);
-        let (tools, enforced) = (tools.as_slice().into(), enforced.into());
-        Self { dialect, tools, enforced, must_call, one_call, state, space, ..Self::default() }
+        let mut output = Output::default();
+        if continues || dialect.reasoning.is_none() || opening == Opening::Free {
+            output.text_space = Space::KEPT;
+        }
+        if continues {
+            output.reasoning_space = Space::KEPT;
+        }
+        Self {
+            dialect,
+            tools: Toolbox::new(dialect.notation, tools, enforced),
+            must_call,
+            one_call,
+            state,
+            output,
+            ..Self::default()
+        }
     }
 
     /// Ends the reply where its text, but not its reasoning or a call, has one of these. Empty ones do not count.
-    pub fn stopping_at(self, stops: &[String]) -> Self {
+    pub fn stopping_at(mut self, stops: &[String]) -> Self {
         let mut stops: Vec<String> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         stops.sort_by_key(String::len);
-        Self { stops: stops.into(), ..self }
+        self.output.stops = stops.into();
+        self
     }
 
     /// Takes more of the reply, and returns what is now certain.
     pub fn push(&mut self, text: &str) -> Vec<Piece> {
-        self.input.text += text;
-        while self.advance().is_some() {}
-        std::mem::take(&mut self.pieces)
+        self.input.push(text);
+        self.run();
+        std::mem::take(&mut self.output.pieces)
     }
 
     /// Returns the rest, when the reply has ended.
     pub fn finish(&mut self) -> Vec<Piece> {
-        self.input.ended = true;
-        while self.advance().is_some() {}
-        if matches!(self.state, State::Text) {
-            let space = self.space.take().unwrap_or_default();
-            self.text(&space);
-        }
-        self.end_text();
-        self.state = State::Stopped;
-        std::mem::take(&mut self.pieces)
+        self.end(End::Finished)
     }
 
     /// Returns the rest, when a limit has ended the reply. A call stays open, or is dropped if its arguments have not
     /// started.
     pub fn cut_short(&mut self) -> Vec<Piece> {
-        self.cut = true;
-        self.finish()
+        self.end(End::Cut)
     }
 
-    /// Gives `None` when it needs more text.
-    fn advance(&mut self) -> Option<()> {
-        let ([open, close], harmony) = (self.dialect.call_marks(), self.dialect.calls() == Calls::Harmony);
-        let [thinks, answers] = self.dialect.reasoning_marks();
-        let next = match &mut self.state {
-            State::Stopped => return None,
-            State::Start => {
-                let space = self.input.text.len() - self.input.text.trim_start().len();
-                if !self.input.strip(space, thinks)? {
-                    self.state = State::Text;
-                    return Some(());
-                }
-                if self.dialect.calls() == Calls::Gemma { State::Channel } else { State::Reasoning }
-            }
-            State::Channel => self.input.strip(0, "thought").map(|_| State::Reasoning)?,
-            State::Reasoning => {
-                let (text, mark) =
-                    if harmony { self.input.until(&[open, close]) } else { self.input.until(&[answers]) };
-                let text = self.spaced(&text, true);
-                self.emit(Piece::Reasoning, text);
-                mark.map(|_| if harmony { State::Head } else { State::Text })?
-            }
-            State::Plain | State::Text => {
-                let calls = !self.tools.is_empty() && !harmony;
-                let (text, mark) = self.input.until(&[open, close][..if harmony { 2 } else { usize::from(calls) }]);
-                let text = if matches!(self.state, State::Plain) { text } else { self.spaced(&text, calls) };
-                self.text(&text);
-                mark.map(|_| State::Head)?
-            }
-            State::Head if harmony => return self.header(),
-            State::Head => return self.head(),
-            State::Object(object) => {
-                let mut json = String::new();
-                let ended = object.read(&mut self.input, &mut json);
-                self.emit(Piece::Arguments, json);
-                ended.then(|| self.end_call(State::Tail))?
-            }
-            State::Parameters(parameters) => {
-                let mut json = String::new();
-                let mut mark = parameters.read(&mut self.input, &mut json);
-                // A model may end its reply without closing the function.
-                if mark.is_none() && self.input.ended && !self.cut && parameters.are_whole() {
-                    json.push('}');
-                    mark = Some(close);
-                }
-                self.emit(Piece::Arguments, json);
-                self.end_call(if mark? == close { State::Text } else { State::Tail })
-            }
-            State::Tail => match self.input.until(&[open, close]).1? {
-                mark if harmony || mark == open => State::Head,
-                _ => State::Text,
-            },
-        };
-        // Until a call has a name, it may still be text, and the space before it too.
-        let undecided = !harmony && matches!((&self.state, &next), (State::Text, State::Head));
-        self.space = self.space.take().filter(|_| undecided);
-        self.enter(next)
+    /// Whether the model has closed the arguments of its last call.
+    pub(super) fn has_whole_calls(&self) -> bool {
+        !self.is_abandoned
     }
 
-    fn enter(&mut self, state: State) -> Option<()> {
-        (!matches!(self.state, State::Stopped)).then(|| self.state = state)
-    }
-
-    /// Reads up to a call's arguments.
-    fn head(&mut self) -> Option<()> {
-        let [open, close] = self.dialect.call_marks();
-        let (head, lead) = match self.dialect.calls() {
-            Calls::Xml => (&XML_HEAD, "<function="),
-            Calls::Gemma => (&GEMMA_HEAD, "call:"),
-            _ => (&JSON_HEAD, "{"),
-        };
-        if let Some((length, name)) = head.captures(&self.input.text).map(|it| (it[0].len(), it[1].to_owned())) {
-            let tool = self.tools.iter().position(|tool| tool.name() == name);
-            self.call(name);
-            if self.dialect.calls() == Calls::Xml {
-                self.input.take(length);
-                self.emit(Piece::Arguments, "{".into());
-                let parameters = tool.map(|at| Parameters::new(self.tools[at].parameters().clone(), self.enforced[at]));
-                return self.enter(State::Parameters(parameters.unwrap_or_default()));
-            }
-            self.input.take(length - 1);
-            return self.enter(State::Object(Object::default()));
+    fn end(&mut self, end: End) -> Vec<Piece> {
+        self.input.set_end(end);
+        self.run();
+        // What still waits has been cut. It is text, unless it is the start of a call or of a header.
+        if let State::Start
+        | State::AfterReasoning
+        | State::Head { announced: false, .. }
+        | State::Object { announced: false, .. } = self.state
+        {
+            self.drop_draft();
+            let text = self.input.unpin() + self.input.rest();
+            self.text(&text);
         }
+        self.drop_draft();
+        self.output.end_text();
+        self.state = State::Ended;
+        std::mem::take(&mut self.output.pieces)
+    }
 
-        // Another order of keys shows only in the whole, and what is no call at all stays text.
-        let (inside, end) = match self.input.through(close) {
-            Some(inside) => (inside, close),
-            None => (self.input.ended.then(|| std::mem::take(&mut self.input.text))?, ""),
+    fn run(&mut self) {
+        while let Some(state) = self.step() {
+            self.state = state;
+        }
+    }
+
+    /// The next state, or `None` if that needs more text.
+    fn step(&mut self) -> Option<State> {
+        match self.state {
+            _ if self.output.is_stopped => None,
+            State::Ended => None,
+            State::Plain => {
+                self.output.text_space = Space::KEPT;
+                self.output.text(&self.input.until(&[]).0, false);
+                None
+            }
+            State::Start => self.start(),
+            State::Reasoning => self.reasoning(),
+            State::AfterReasoning => self.after_reasoning(),
+            State::Text => self.answer(),
+            State::Header { in_reasoning } => self.header(in_reasoning),
+            State::Unasked => self.input.before(&HEADER_MARKS).1.map(|_| State::Header { in_reasoning: false }),
+            State::Head { opener, announced } => self.head(opener, announced),
+            State::Object { .. } => self.object(),
+            State::Arguments { .. } => self.arguments(),
+            State::Tail { in_object, is_closed } => self.tail(in_object, is_closed),
+        }
+    }
+
+    fn start(&mut self) -> Option<State> {
+        let Some(reasoning) = self.dialect.reasoning else { return Some(State::Text) };
+        self.output.text(self.input.take_space(), true);
+        let Some(mark) = self.input.peek(&[reasoning.marks.open.trim(), reasoning.marks.close.trim()])? else {
+            return Some(State::Text);
         };
-        let call: Value = serde_json::from_str(&inside).unwrap_or_default();
-        let Some(name) = call["name"].as_str() else {
-            let start = inside.trim_start();
-            if self.cut && end.is_empty() && (start.starts_with(lead) || lead.starts_with(start)) {
+        self.input.take(mark.len());
+        self.output.text_space = Space::Dropped;
+        Some(if mark == reasoning.marks.open.trim() { State::Reasoning } else { State::AfterReasoning })
+    }
+
+    /// The marks that may open a call in this reply.
+    fn openers(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let Notation { openers, bare_openers, .. } = self.dialect.notation;
+        let has_tools = !self.tools.is_empty();
+        openers.iter().chain(*bare_openers).copied().filter(move |_| has_tools)
+    }
+
+    /// The mark that opens reasoning, where it is a control token and so counts anywhere.
+    fn reasoning_control(&self) -> &'static str {
+        self.dialect.notation.reasoning.map_or("", |reasoning| reasoning.marks.open.trim())
+    }
+
+    fn reasoning(&mut self) -> Option<State> {
+        let notation = self.dialect.notation;
+        let close = self.dialect.reasoning.map_or("", |reasoning| reasoning.marks.close.trim());
+        let openers: Vec<&str> = self.openers().filter(|opener| opener.len() > 1 && !self.must_call).collect();
+        let marks = [notation.header_marks(), &[close, self.reasoning_control()], &openers, notation.strays].concat();
+        let (text, mark) = self.input.before(&marks);
+        self.think(&text);
+        let Some(mark) = mark else { return self.input.is_finished().then_some(State::AfterReasoning) };
+        if notation.header_marks().contains(&mark) {
+            return Some(State::Header { in_reasoning: true });
+        }
+        self.input.take(mark.len());
+        if mark == close {
+            return Some(State::AfterReasoning);
+        }
+        let is_in_draft = self.draft.as_mut().is_some_and(|draft| draft.push(mark));
+        if !is_in_draft {
+            self.drop_draft();
+        }
+        if !is_in_draft && openers.contains(&mark) {
+            let dialect = Dialect { reasoning: None, ..self.dialect };
+            let parser = Self { dialect, tools: self.tools.clone(), state: State::Text, ..Self::default() };
+            self.draft = Some(Box::new(Draft::new(parser, self.tools.clone())));
+            self.think(mark);
+        }
+        Some(State::Reasoning)
+    }
+
+    fn think(&mut self, text: &str) {
+        if !self.draft.as_mut().is_some_and(|draft| draft.push(text)) {
+            self.drop_draft();
+            self.output.reasoning(text);
+        }
+    }
+
+    /// Passes the draft on as the reasoning that it has turned out to be.
+    fn drop_draft(&mut self) {
+        if let Some(draft) = self.draft.take() {
+            self.output.reasoning(&draft.text);
+        }
+    }
+
+    fn after_reasoning(&mut self) -> Option<State> {
+        if !self.output.has_text {
+            self.output.text_space = Space::Dropped;
+        }
+        self.output.text(self.input.take_space(), true);
+        if let Some(draft) = &mut self.draft {
+            if self.input.rest().is_empty() && !self.input.is_finished() {
                 return None;
+            } else if self.input.is_finished() && draft.ends_whole() {
+                self.input = Scanner::whole(&draft.text);
+                self.draft = None;
             }
-            let space = self.space.replace(String::new()).unwrap_or_default();
-            self.text(&format!("{space}{open}{inside}{end}"));
-            return self.enter(State::Text);
-        };
-        self.call(name.into());
-        let arguments = match &call["arguments"] {
-            Value::Null => "{}".into(),
-            Value::String(json) => json.clone(),
-            other => other.to_string(),
-        };
-        self.emit(Piece::Arguments, arguments);
-        let next = self.end_call(State::Text);
-        self.enter(next)
-    }
-
-    /// Reads what harmony puts before a message: its channel, and whom it is for.
-    fn header(&mut self) -> Option<()> {
-        let Some(header) = self.input.through("<|message|>") else {
-            // A model that leaves the format has still said something.
-            let is_text = self.input.ended && !self.input.text.contains("<|") && self.space.is_some();
-            return is_text.then(|| self.state = State::Text);
-        };
-        let recipient = RECIPIENT.captures(&header).map(|found| found[1].to_owned());
-        let function = recipient.as_ref().and_then(|name| name.strip_prefix("functions."));
-        self.space = None;
-        let next = match function.filter(|_| !self.tools.is_empty()) {
-            Some(name) => {
-                self.call(name.into());
-                State::Object(Object::default())
-            }
-            None if recipient.is_some() || header.contains("<|channel|>analysis") => State::Reasoning,
-            None => State::Text,
-        };
-        self.enter(next)
-    }
-
-    fn call(&mut self, name: String) {
-        self.space = None;
-        self.end_text();
-        self.emit(Piece::Call, name);
-    }
-
-    fn end_call(&mut self, next: State) -> State {
-        if self.one_call {
-            self.stop(None);
         }
-        next
+        self.drop_draft();
+        let answer = self.dialect.reasoning.map(|reasoning| reasoning.answer).filter(|_| !self.dialect.is_harmony());
+        if let Some(answer) = answer
+            && self.input.strip(answer.open)?
+        {
+            self.due = answer.close;
+        }
+        self.output.reasoning_space = Space::Dropped;
+        Some(State::Text)
     }
 
-    /// Drops white space after a mark, and `holds` back any that a mark may follow.
-    fn spaced(&mut self, text: &str, holds: bool) -> String {
-        let mut text = self.space.as_ref().map_or_else(|| text.trim_start().into(), |space| format!("{space}{text}"));
-        if self.space.is_some() || !text.is_empty() {
-            self.space = Some(text.split_off(if holds { text.trim_end().len() } else { text.len() }));
+    fn answer(&mut self) -> Option<State> {
+        let notation = self.dialect.notation;
+        let openers: Vec<&str> = self.openers().collect();
+        let marks =
+            [notation.header_marks(), &[self.reasoning_control(), self.due], &openers, notation.strays].concat();
+        let (text, mark) = self.input.before(&marks);
+        self.text(&text);
+        let mark = mark?;
+        if notation.header_marks().contains(&mark) {
+            return Some(State::Header { in_reasoning: false });
+        } else if openers.contains(&mark) {
+            let announced = notation.openers.contains(&mark);
+            let may_open = announced || self.place.admits(mark);
+            return Some(if may_open { State::Head { opener: mark, announced } } else { self.no_call(mark) });
         }
-        text
+        self.input.take(mark.len());
+        if mark == self.due {
+            self.due = "";
+        }
+        Some(if mark == self.reasoning_control() { State::Reasoning } else { State::Text })
     }
 
     fn text(&mut self, text: &str) {
         // A forced call has no text around it: this is a part of one of its marks.
-        if self.must_call {
+        if self.must_call && self.input.end() == Some(End::Cut) {
             return;
         }
-        self.output.text += text;
-        let stops = self.stops.clone();
-        let (text, stop) = self.output.until(&stops.iter().map(String::as_str).collect::<Vec<_>>());
-        self.emit(Piece::Text, text);
-        if let Some(stop) = stop {
-            self.stop(Some(stop.into()));
-        }
+        self.place.pass(text);
+        self.output.text(text, !self.tools.is_empty());
     }
 
-    fn end_text(&mut self) {
-        self.output.ended = true;
-        self.text("");
-        self.output.ended = false;
+    /// Takes an opener that has opened nothing.
+    fn no_call(&mut self, opener: &str) -> State {
+        self.input.take(opener.len());
+        if !self.dialect.notation.strays.contains(&opener) {
+            self.text(opener);
+        }
+        State::Text
     }
 
-    fn stop(&mut self, at: Option<String>) {
-        if !matches!(std::mem::replace(&mut self.state, State::Stopped), State::Stopped) {
-            self.pieces.push(Piece::Stop(at));
+    fn header(&mut self, in_reasoning: bool) -> Option<State> {
+        let mut ahead = self.input.lookahead();
+        let Header { channel, recipient, starts_message } = heads::header(&mut ahead, &self.tools)?;
+        let function = recipient.as_deref().and_then(|recipient| {
+            recipient.strip_prefix("functions.").or(Some(recipient).filter(|name| self.tools.knows(name)))
+        });
+        if let Some(name) = function.filter(|name| !name.is_empty() && !self.tools.is_empty()) {
+            let is_bare = !(ahead.sees(&["{"])? || ahead.sees(&HEADER_MARKS)? || ahead.is_at_end()?);
+            self.input.take(ahead.at);
+            if !is_bare {
+                return Some(self.call(name.into(), false));
+            }
+            self.output.call(name.into());
+            self.output.arguments(format!("{{{}: \"", Value::from(self.tools.signature(name).main_key())));
+            return Some(State::Arguments { reader: Reader::BareString, in_object: false });
         }
+        self.input.take(ahead.at);
+        if starts_message && !self.output.has_text {
+            self.output.text_space = Space::Dropped;
+        }
+        Some(match channel {
+            Some("analysis") => State::Reasoning,
+            Some("final") => State::Text,
+            _ if function.is_some() => State::Reasoning,
+            _ if recipient.is_some() => State::Unasked,
+            _ if in_reasoning && !starts_message => State::Reasoning,
+            _ => State::Text,
+        })
     }
 
-    fn emit(&mut self, kind: fn(String) -> Piece, text: String) {
-        if !text.is_empty() && !matches!(self.state, State::Stopped) {
-            self.pieces.push(kind(text));
+    fn head(&mut self, opener: &'static str, announced: bool) -> Option<State> {
+        let notation = self.dialect.notation;
+        let mut ahead = self.input.lookahead();
+        let head = heads::call(&mut ahead, notation, announced, &self.tools)?;
+        let length = ahead.at;
+        Some(match head {
+            Head::NoCall => self.no_call(opener),
+            Head::Name { name, in_object } => {
+                self.input.take(length);
+                self.call(name, in_object)
+            }
+            Head::Object => {
+                self.input.pin();
+                self.input.take(length);
+                State::Object { reader: Some(JsonReader::new(notation)), json: String::new(), announced }
+            }
+        })
+    }
+
+    /// Starts a call whose arguments come next.
+    fn call(&mut self, name: String, in_object: bool) -> State {
+        let notation = self.dialect.notation;
+        let reader = match notation.arguments {
+            Arguments::Elements { key, value } if !in_object => {
+                Reader::Elements(Box::new(ElementReader::new(notation, key, value, self.tools.signature(&name))))
+            }
+            _ => Reader::Json(JsonReader::new(notation)),
+        };
+        self.output.call(name);
+        State::Arguments { reader, in_object }
+    }
+
+    fn object(&mut self) -> Option<State> {
+        let State::Object { reader, json, announced } = &mut self.state else { return None };
+        if let Some(reading) = reader {
+            self.is_abandoned = reading.read(&mut self.input, json)? == Ending::Abandoned;
+            *reader = None;
         }
+        let close = self.dialect.notation.call.close.trim();
+        let is_marked = *announced || close.is_empty() || self.input.lookahead().sees(&[close])?;
+        let object: Value = serde_json::from_str(json).unwrap_or_default();
+        let function = object.get("function").filter(|it| it.is_object()).unwrap_or(&object);
+        let arguments = ARGUMENT_KEYS.iter().find_map(|key| function.get(key));
+        let is_call = |name: &&str| *announced || is_marked && arguments.is_some() && self.tools.knows(name);
+        let name = function["name"].as_str().filter(|name| !name.is_empty()).filter(is_call);
+        let written = self.input.unpin();
+        let Some(name) = name else {
+            self.text(&written);
+            return Some(State::Text);
+        };
+        let under_main_key = |value: &Value| json!({self.tools.signature(name).main_key(): value}).to_string();
+        let json = match arguments {
+            // A model may put the arguments beside the name.
+            None => {
+                let mut rest = function.as_object().cloned().unwrap_or_default();
+                rest.retain(|key, _| key != "name" && self.tools.signature(name).lists(key));
+                Value::Object(rest).to_string()
+            }
+            Some(Value::Null) => "{}".into(),
+            Some(Value::String(text)) if text.trim().is_empty() => "{}".into(),
+            Some(value @ Value::String(text)) => {
+                JsonReader::mend(text).filter(|json| json.starts_with('{')).unwrap_or_else(|| under_main_key(value))
+            }
+            Some(object @ Value::Object(_)) => object.to_string(),
+            Some(other) => under_main_key(other),
+        };
+        self.output.call(name.into());
+        self.output.arguments(json);
+        Some(self.end_call(true))
+    }
+
+    fn arguments(&mut self) -> Option<State> {
+        let State::Arguments { reader, in_object } = &mut self.state else { return None };
+        let in_object = *in_object;
+        let mut json = String::new();
+        let ending = match reader {
+            Reader::Json(reader) => reader.read(&mut self.input, &mut json),
+            Reader::Elements(reader) => reader.read(&mut self.input, &mut json),
+            Reader::BareString => {
+                let (text, mark) = self.input.before(&HEADER_MARKS);
+                let has_ended = mark.is_some() || self.input.is_finished();
+                json = escaped(&text) + if has_ended { "\"}" } else { "" };
+                has_ended.then_some(Ending::Closed)
+            }
+        };
+        self.output.arguments(json);
+        self.is_abandoned = ending? == Ending::Abandoned;
+        Some(self.end_call(in_object))
+    }
+
+    fn end_call(&mut self, in_object: bool) -> State {
+        if self.one_call {
+            self.output.stop(None);
+        }
+        self.place = Place::default();
+        self.due = self.dialect.notation.call.close.trim();
+        State::Tail { in_object, is_closed: false }
+    }
+
+    fn tail(&mut self, in_object: bool, is_closed: bool) -> Option<State> {
+        let Notation { section, call, function, .. } = self.dialect.notation;
+        self.input.take_space();
+        let mut ahead = self.input.lookahead();
+        if in_object && !is_closed {
+            if ahead.sees(&["{"])? {
+                return Some(State::Head { opener: "{", announced: !self.due.is_empty() || !section.close.is_empty() });
+            } else if heads::trailing_entry(&mut ahead)? {
+                self.input.take(ahead.at);
+                return Some(State::Tail { in_object, is_closed });
+            }
+        }
+        let closers = [call.close.trim(), section.close.trim()];
+        let inner = [function.close.trim(), "}", "]", ",", ";"];
+        let marks = [&closers[..], if is_closed { &[] } else { &inner }].concat();
+        let Some(mark) = self.input.peek(&marks)? else { return Some(State::Text) };
+        self.input.take(mark.len());
+        if mark == self.due {
+            self.due = "";
+        }
+        Some(State::Tail { in_object, is_closed: is_closed || closers.contains(&mark) })
     }
 }

@@ -1,264 +1,203 @@
 //! The grammar of a reply, for a conversation that limits it. Reasoning stays free.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value, json};
 
-use super::arguments::is_plain_text;
-use super::{Calls, Conversation, Dialect, GEMMA_QUOTE, Opening, Tool};
+use super::argument_rules::ArgumentRules;
+use super::lark::{ANY, Lark, lacking, quoted};
+use super::loosen::{Budget, loosen};
+use super::notation::{ID_LENGTH, Notation, Reasoning};
+use super::signature::{Signature, arguments_schema};
+use super::{Conversation, Dialect, Opening, Tool};
 use crate::grammar::json_rule;
 use crate::{Error, Grammar, Tokenizer};
 
-const ANY: &str = "/(?s:.*)/";
-
-/// With the grammar comes, for each tool, whether it holds the tool's calls to its parameters.
+/// With the grammar comes, for each tool, the signature that it holds the tool's calls to, if any.
 pub(crate) fn grammar(
     tokenizer: &Tokenizer,
     dialect: Dialect,
     opening: Opening,
     conversation: &Conversation,
-) -> Result<(Option<Grammar>, Vec<bool>), Error> {
+) -> Result<(Option<Grammar>, Vec<Option<Signature>>), Error> {
     let Conversation { tools, must_call, schema, continues, .. } = conversation;
-    let mut enforced: Vec<bool> = tools.iter().map(|tool| tool.allowed && (*must_call || tool.strict)).collect();
     if !must_call && schema.is_none() && tools.iter().all(|tool| tool.allowed && !tool.strict) {
-        return Ok((None, enforced));
+        return Ok((None, vec![None; tools.len()]));
     } else if *continues && (*must_call || schema.is_some()) {
         return Err(Error::grammar("the reply has been started already"));
     }
     // A forced call leaves the schema out of the grammar, and it must still be one.
     schema.iter().filter(|_| *must_call).try_for_each(|schema| Grammar::json(tokenizer, schema).map(drop))?;
+    let schema_len = conversation.schema_len();
     let compile = |start: &dyn Fn(&mut Rules) -> Result<String, Error>| {
-        let mut rules = Rules { tokenizer, dialect, lines: Vec::new(), bytes: 0 };
+        let mut rules = Rules { inner: ArgumentRules::new(Lark::new(tokenizer), dialect.notation), dialect };
         let start = start(&mut rules)?;
-        let source = format!("start: {start}\n{}", rules.lines.join("\n"));
-        Grammar::for_schemas(tokenizer, &source, conversation.schema_len())
+        Grammar::for_schemas(tokenizer, &rules.inner.lark.source(&start), schema_len)
     };
-    if let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &enforced)) {
-        return Ok((Some(grammar), enforced));
+    let is_enforced = |tool: &Tool| tool.allowed && (*must_call || tool.strict);
+    let whole = |tool: &Tool| is_enforced(tool).then(|| Signature::enforced(&arguments_schema(tool)?)).transpose();
+    if let Ok(signatures) = tools.iter().map(whole).collect::<Result<Vec<_>, _>>()
+        && let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &signatures))
+    {
+        return Ok((Some(grammar), signatures));
     }
+
     // Each tool is compiled alone, to find those that are at fault.
-    for (tool, enforced) in tools.iter().zip(&mut enforced).filter(|(_, enforced)| **enforced) {
-        match compile(&|rules| rules.call(tool, true)) {
+    let alone = |schema: &Value| {
+        let signature = Signature::enforced(schema)?;
+        compile(&|rules| rules.inner.arguments(Some(&signature), "")).map(|_| signature)
+    };
+    let mut budget = Budget::default();
+    let mut signatures = Vec::new();
+    for tool in tools {
+        signatures.push(match is_enforced(tool).then(|| alone(&arguments_schema(tool)?)).transpose() {
+            Ok(signature) => signature,
             Err(Error::Grammar(cause)) if tool.strict => {
                 return Err(Error::Grammar(format!("in the strict tool {}, {cause}", tool.name())));
             }
-            alone => *enforced = alone.is_ok(),
-        }
+            Err(_) => loosen(&arguments_schema(tool).unwrap_or(json!({})), &mut budget, |part| alone(part).ok()),
+        });
     }
-    let grammar = compile(&|rules| rules.reply(opening, conversation, &enforced))?;
-    Ok((Some(grammar), enforced))
-}
-
-/// Whether an object's schema has `properties`, and asks for no key that they lack.
-fn lists_all_keys(schema: &Value) -> bool {
-    const ADDING: [&str; 5] = ["$ref", "allOf", "anyOf", "oneOf", "minProperties"];
-    let mut required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    schema.get("properties").is_some_and(|listed| required.all(|key| listed.get(key).is_some()))
-        && ADDING.into_iter().all(|keyword| schema.get(keyword).is_none())
+    let grammar = compile(&|rules| rules.reply(opening, conversation, &signatures))?;
+    Ok((Some(grammar), signatures))
 }
 
 struct Rules<'a> {
-    tokenizer: &'a Tokenizer,
+    inner: ArgumentRules<'a, 'a>,
     dialect: Dialect,
-    lines: Vec<String>,
-    /// Of all lines.
-    bytes: usize,
 }
 
-fn quoted(text: &str) -> String {
-    Value::from(text).to_string()
-}
+impl<'a> Rules<'a> {
+    fn lark(&mut self) -> &mut Lark<'a> {
+        &mut self.inner.lark
+    }
 
-impl Rules<'_> {
-    fn reply(&mut self, opening: Opening, conversation: &Conversation, enforced: &[bool]) -> Result<String, Error> {
-        let Conversation { tools, must_call, one_call, schema, .. } = conversation;
-        let allowed = tools.iter().zip(enforced).filter(|(tool, _)| tool.allowed);
-        let calls = allowed.map(|(tool, &strict)| self.call(tool, strict)).collect::<Result<Vec<_>, _>>()?;
-        let call = (!calls.is_empty()).then(|| self.rule(calls.join(" | ")));
-        if *must_call && call.is_none() {
+    fn reply(
+        &mut self,
+        opening: Opening,
+        conversation: &Conversation,
+        signatures: &[Option<Signature>],
+    ) -> Result<String, Error> {
+        let Conversation { must_call, schema, .. } = conversation;
+        let reasoning = self.dialect.reasoning;
+        let in_channel = self.dialect.is_harmony() && opening == Opening::Answer;
+        let calls = if in_channel { None } else { self.calls(conversation, signatures)? };
+        if *must_call && calls.is_none() {
             return Err(Error::grammar("a call is required, and no tool is allowed"));
         }
-        let json = schema.as_ref().map(|schema| Ok::<_, Error>(self.rule(json_rule(schema)?))).transpose()?;
-        if self.dialect.calls() == Calls::Harmony {
-            return Ok(self.harmony(opening, call, (!must_call).then(|| json.unwrap_or(ANY.into()))));
-        }
-
-        let ([open, close], gemma) = (self.dialect.call_marks(), self.dialect.calls() == Calls::Gemma);
-        let [thinks, answers] = self.dialect.reasoning_marks();
-        let (line, gap) = if gemma { ("", "") } else { ("\"\\n\"", "\"\\n\\n\"") };
-        // Free text must not take in the reasoning.
-        let unless = if thinks.is_empty() { String::new() } else { format!("& ~(/\\s*/ {} {ANY})", quoted(thinks)) };
         let mut ways = Vec::new();
-        if let Some(call) = call {
-            let rest = self.rule(format!("{line} {call} {line} {}", self.mark(close)));
-            let first = if *must_call || json.is_some() { self.mark(open) } else { self.until_with(open, &unless) };
-            let more = if *one_call { String::new() } else { format!("({line} {} {rest})*", self.mark(open)) };
-            ways.push(format!("{first} {rest} {more}"));
-        }
-        ways.extend((!must_call).then(|| json.clone().unwrap_or_else(|| self.without(open, &unless))));
-        let answer = self.rule(ways.join(" | "));
+        ways.extend(calls.as_ref().map(|calls| format!("{} {calls}", self.inner.lark.marks(&self.lead()))));
+        let text = match schema {
+            _ if *must_call => None,
+            Some(schema) => Some(self.lark().rule(json_rule(schema)?)),
+            None if self.dialect.is_harmony() => Some(ANY.into()),
+            None => {
+                // Where a call has a mark, the text that leads up to that may be empty.
+                ways.retain(|_| self.dialect.notation.is_unmarked());
+                Some(self.free_text(conversation, calls.as_deref()))
+            }
+        };
+        let header = reasoning.filter(|_| self.dialect.is_harmony() && !in_channel).map_or("", |it| it.answer.open);
+        ways.extend(text.map(|text| format!("{} {text}", self.inner.lark.marks(header))));
+        let answer = self.lark().rule(ways.join(" | "));
+
+        let Some(Reasoning { marks, .. }) = reasoning.filter(|_| opening != Opening::Answer) else { return Ok(answer) };
+        // The first mark of those that close the reasoning ends it, and the rest is forced.
+        let close = marks.close.trim_start();
+        let (first, rest) = close.split_at(close.find(['>', ']']).map_or(close.trim_end().len(), |at| at + 1));
+        let thoughts = format!("{} {}", self.lark().until(first, ""), self.lark().marks(rest));
         Ok(match opening {
-            Opening::Answer => answer,
-            Opening::Reasoning => format!("{} {gap} {answer}", self.until(answers)),
-            Opening::Free => format!("({} {} {gap})? {answer}", self.mark(thinks), self.until(answers)),
+            Opening::Free => format!("({} {thoughts})? {answer}", self.lark().marks(marks.open.trim())),
+            _ => format!("{thoughts} {answer}"),
         })
     }
 
-    fn harmony(&mut self, opening: Opening, call: Option<String>, text: Option<String>) -> String {
-        if opening == Opening::Answer {
-            return text.unwrap_or_default();
-        }
-        let [channel, message, start] = ["<|channel|>", "<|message|>", "<|start|>"].map(|mark| self.mark(mark));
-        let call = call.map(|call| format!("\"commentary to=functions.\" {call}"));
-        let ways: Vec<String> =
-            call.into_iter().chain(text.map(|text| format!("\"final\" {message} {text}"))).collect();
-        let reasoning = format!("\"analysis\" {message} {} {start} \"assistant\" {channel}", self.until("<|end|>"));
-        format!("{channel} ({reasoning})? ({})", ways.join(" | "))
+    /// What comes before the first call's name. In a JSON object the name's key is left to the call, so that the two are
+    /// one lexeme, which free text cannot be.
+    fn lead(&self) -> String {
+        let Notation { section, call, .. } = self.dialect.notation;
+        [section.open, call.open, self.function_lead()].concat()
     }
 
-    /// One tool's call, inside the marks that all calls have.
-    fn call(&mut self, tool: &Tool, strict: bool) -> Result<String, Error> {
-        let mut schema = match tool.parameters() {
-            Value::Null => json!({"properties": {}, "additionalProperties": false}),
-            Value::Object(_) if !strict => json!({}),
-            Value::Object(fields) => Value::Object(fields.clone()),
-            _ => return Err(Error::grammar("a tool's parameters must be a JSON object")),
+    fn function_lead(&self) -> &'static str {
+        let notation = self.dialect.notation;
+        if notation.is_json_object() { "" } else { notation.function.open }
+    }
+
+    /// All calls, from the end of [`Self::lead`] on.
+    fn calls(
+        &mut self,
+        conversation: &Conversation,
+        signatures: &[Option<Signature>],
+    ) -> Result<Option<String>, Error> {
+        let Notation { section, call, separator, .. } = self.dialect.notation;
+        let beside_json = conversation.schema.is_some() && self.dialect.notation.is_unmarked();
+        let allowed = conversation.tools.iter().zip(signatures).filter(|(tool, _)| tool.allowed);
+        let functions = allowed.map(|(tool, signature)| self.function(tool.name(), signature.as_ref(), beside_json));
+        let functions = functions.collect::<Result<Vec<_>, _>>()?;
+        if functions.is_empty() {
+            return Ok(None);
+        }
+        let function = self.lark().rule(functions.join(" | "));
+        let one = format!("{function} {}", self.lark().marks(call.close));
+        let more = separator.filter(|_| !conversation.one_call).map(|separator| {
+            let lead = [separator, call.open, self.function_lead()].concat();
+            format!("({} {one})*", self.lark().marks(&lead))
+        });
+        let close = self.lark().marks(section.close);
+        Ok(Some(self.lark().rule(format!("{one} {} {close}", more.unwrap_or_default()))))
+    }
+
+    /// One tool's call, from its name on. If it starts `beside_json` that may be the answer, it has JSON's lexemes.
+    fn function(&mut self, name: &str, signature: Option<&Signature>, beside_json: bool) -> Result<String, Error> {
+        let notation = self.dialect.notation;
+        let Notation { function, name_end, id, .. } = notation;
+        let lark = &self.inner.lark;
+        let name = self.dialect.written_name(name);
+        let id =
+            id.map(|id| format!("({} /[a-zA-Z0-9]{{{ID_LENGTH}}}/ {})?", lark.marks(id.open), lark.marks(id.close)));
+        let id = id.unwrap_or_default();
+        let (head, last_id) = if beside_json {
+            let key = name_end.trim_matches(['"', ',', ':', ' ']);
+            let lexemes = ["{", "\"name\"", ": ", &format!("\"{name}\""), ", ", &quoted(key), ": "].map(quoted);
+            (lexemes.join(" "), "")
+        } else if notation.is_json_object() {
+            (lark.around(function.open, &name, name_end), &*id)
+        } else if id.is_empty() {
+            (lark.around("", &name, name_end), "")
+        } else {
+            (format!("{} {id} {}", quoted(&name), lark.marks(name_end)), "")
         };
-        let closed = lists_all_keys(&schema);
-        let fields = schema.as_object_mut().expect("it is an object");
-        fields.insert("type".into(), "object".into());
-        // A function takes the parameters that it lists.
-        if closed {
-            fields.entry("additionalProperties").or_insert(false.into());
+        Ok(format!("{head} {}", self.inner.arguments(signature, last_id)?))
+    }
+
+    /// Text that has no call but by way of `calls`.
+    fn free_text(&mut self, conversation: &Conversation, calls: Option<&str>) -> String {
+        let notation = self.dialect.notation;
+        let openers: Vec<&str> = notation.openers.iter().copied().chain(notation.bare_tags()).collect();
+        // Free text must not take in the reasoning.
+        let thinks = self.dialect.reasoning.map(|reasoning| quoted(reasoning.marks.open.trim()));
+        let start = thinks.map(|thinks| format!("& ~(/\\s*/ {thinks} {ANY})")).unwrap_or_default();
+        let mut conditions: Vec<String> = openers.iter().map(|opener| lacking(&quoted(opener))).collect();
+        let guarded = conversation.tools.iter().filter(|tool| tool.strict || !tool.allowed);
+        let names: Vec<String> = guarded.map(|tool| quoted(&self.dialect.written_name(tool.name()))).collect();
+        if notation.is_unmarked() && !names.is_empty() {
+            let names = names.join(" | ");
+            conditions.push(lacking(&format!(r#"/"name" ?: ?"/ ({names}) /",[ \n]*"(arguments|parameters)"/"#)));
         }
-        let name = tool.name();
-        Ok(match self.dialect.calls() {
-            Calls::Json => {
-                let head = quoted(&format!("{{\"name\": {}, \"arguments\": ", quoted(name)));
-                format!("{head} {} \"}}\"", self.rule(json_rule(&schema)?))
-            }
-            Calls::Harmony => {
-                let [constrain, message] = ["<|constrain|>", "<|message|>"].map(|mark| self.mark(mark));
-                let arguments = self.rule(json_rule(&schema)?);
-                format!("{} {constrain} \"json\" {message} {arguments}", quoted(&format!("{name} ")))
-            }
-            Calls::Xml => {
-                let arguments = if strict {
-                    format!("{} \"</function>\"", self.fields(&schema)?)
-                } else {
-                    self.until("</function>")
-                };
-                format!("{} {arguments}", quoted(&format!("<function={name}>\n")))
-            }
-            Calls::Gemma => {
-                let arguments = if strict { format!("{} \"}}\"", self.fields(&schema)?) } else { self.loose_gemma() };
-                format!("{} {arguments}", quoted(&format!("call:{name}{{")))
-            }
-        })
-    }
-
-    fn loose_gemma(&mut self) -> String {
-        let bare = self.terminal("/[^<]+/".into());
-        format!("({bare} | {} {})*", self.mark(GEMMA_QUOTE), self.until(GEMMA_QUOTE))
-    }
-
-    /// An object's properties, in Qwen's or Gemma's notation. Values other than plain strings are written as JSON.
-    fn fields(&mut self, schema: &Value) -> Result<String, Error> {
-        const UNWRITABLE: [&str; 10] =
-            ["$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "minProperties", "maxProperties"];
-        if let Some(keyword) = UNWRITABLE.into_iter().find(|keyword| schema.get(keyword).is_some()) {
-            return Err(Error::grammar(format!(
-                "this model's calls cannot have {keyword} at the top of the parameters"
-            )));
+        let text = self.lark().terminal(format!("{ANY} {start} {}", conditions.join(" ")));
+        let lead = self.lead();
+        let mut ways = vec![text.clone()];
+        for (opener, calls) in openers.iter().filter_map(|&opener| Some((opener, calls?))) {
+            let rest = [opener, openers[0]].into_iter().find_map(|mark| lead.split_once(mark)).map_or("", |it| it.1);
+            // The lexer must prove that a lexeme can still end, which for a lazy one with more conditions takes it past
+            // its limits. None are needed, since the first opener to come ends the text.
+            let opened = match self.lark().is_control(opener) {
+                true => format!("{text} {}", self.lark().marks(opener)),
+                // A lazy lexeme would read on past the start of a call that has no mark.
+                false if notation.is_unmarked() => continue,
+                false => self.lark().until(opener, &start),
+            };
+            ways.push(format!("{opened} {} {calls}", self.lark().marks(rest)));
         }
-        // What the rules below leave out must still be a schema.
-        Grammar::json(self.tokenizer, schema)?;
-        let gemma = self.dialect.calls() == Calls::Gemma;
-        let required: Vec<&str> =
-            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-        let needed = BTreeSet::from_iter(&required);
-        let mut fields: Vec<(&str, &Value)> =
-            schema["properties"].as_object().into_iter().flatten().map(|(key, value)| (&**key, value)).collect();
-        let unlisted = required.iter().filter(|&&key| schema["properties"].get(key).is_none());
-        fields.extend(unlisted.map(|&key| (key, &Value::Bool(true))));
-        if gemma {
-            fields.sort_by_key(|(key, _)| key.to_lowercase());
-        }
-        // From each field on: with none before it, and after one.
-        let (mut first, mut later) = (String::new(), String::new());
-        for (key, own) in fields.into_iter().rev() {
-            let (field, optional) = (self.field(key, own, schema)?, !needed.contains(&key));
-            let [with, after] = ["", if gemma { "\",\"" } else { "" }].map(|comma| format!("{comma} {field} {later}"));
-            [first, later] = [(with, first), (after, later)].map(|(with, without)| match optional {
-                true if without.is_empty() => self.rule(format!("({with})?")),
-                true => self.rule(format!("{with} | {without}")),
-                false => self.rule(with),
-            });
-        }
-        Ok(first)
-    }
-
-    fn field(&mut self, key: &str, own: &Value, whole: &Value) -> Result<String, Error> {
-        let gemma = self.dialect.calls() == Calls::Gemma;
-        let (head, tail) = match gemma {
-            true => (quoted(&format!("{key}:")), ""),
-            false => (quoted(&format!("<parameter={key}>\n")), "\"\\n</parameter>\\n\""),
-        };
-        let quote = if gemma { self.mark(GEMMA_QUOTE) } else { String::new() };
-        let body = match own["enum"].as_array() {
-            Some(words) if is_plain_text(own) => {
-                let words: Vec<String> = words.iter().filter_map(Value::as_str).map(quoted).collect();
-                format!("{quote} ({}) {quote} {tail}", words.join(" | "))
-            }
-            None if is_plain_text(own) && gemma => format!("{quote} {}", self.until(GEMMA_QUOTE)),
-            None if is_plain_text(own) => format!("{} \"\\n\"", self.until("</parameter>")),
-            _ => {
-                let (refers, mut own) =
-                    (own.to_string().contains("\"$ref\""), own.as_object().cloned().unwrap_or_default());
-                let shared = ["$defs", "definitions"].into_iter().filter(|_| refers);
-                own.extend(shared.filter_map(|key| Some((key.into(), whole.get(key)?.clone()))));
-                format!("{} {tail}", self.rule(json_rule(&Value::Object(own))?))
-            }
-        };
-        // Each field may have a copy of the definitions, so the source could grow far past its limit.
-        Grammar::check_size(self.bytes)?;
-        Ok(self.rule(format!("{head} {body}")))
-    }
-
-    fn mark(&self, mark: &str) -> String {
-        self.tokenizer.control(mark).map_or_else(|| quoted(mark), |id| format!("<[{id}]>"))
-    }
-
-    /// Any text that does not spell `mark`, and meets a `condition`.
-    fn without(&mut self, mark: &str, condition: &str) -> String {
-        self.terminal(format!("{ANY} & ~({ANY} {} {ANY}) {condition}", quoted(mark)))
-    }
-
-    /// Any text up to the first `mark`, and that.
-    fn until(&mut self, mark: &str) -> String {
-        self.until_with(mark, "")
-    }
-
-    fn until_with(&mut self, mark: &str, condition: &str) -> String {
-        if self.tokenizer.control(mark).is_some() {
-            return format!("{} {}", self.without(mark, condition), self.mark(mark));
-        }
-        let text = self.terminal(format!("({ANY} {}) {condition}", quoted(mark)));
-        self.add("rule", "[lazy]", text)
-    }
-
-    fn rule(&mut self, body: String) -> String {
-        self.add("rule", "", body)
-    }
-
-    fn terminal(&mut self, body: String) -> String {
-        self.add("TEXT", "", body)
-    }
-
-    fn add(&mut self, stem: &str, options: &str, body: String) -> String {
-        let name = format!("{stem}_{}", self.lines.len());
-        self.bytes += body.len();
-        self.lines.push(format!("{name}{options}: {body}"));
-        name
+        self.lark().rule(ways.join(" | "))
     }
 }

@@ -20,6 +20,7 @@ use llguidance::{Logger, Matcher, TokenParser};
 use serde_json::{Value, json};
 
 use self::memory::{Allowance, Footprint};
+pub(crate) use self::schema::{has_type, resolve};
 use crate::tokenizer::Cutter;
 use crate::{Error, Tokenizer};
 
@@ -159,14 +160,23 @@ impl Constraint {
     }
 }
 
-/// Fixed white space lets a key be forced whole, and leaves a model no way to pad for ever.
+/// The Lark for JSON that is valid under `schema`.
 pub(crate) fn json_rule(schema: &Value) -> Result<String, Error> {
+    lower(schema).map(lowered_rule)
+}
+
+/// The schema that means the same, and in which each part is one reference, one choice or one type.
+pub(crate) fn lower(schema: &Value) -> Result<Value, Error> {
     if !schema.is_object() && *schema != true {
         return Err(Error::grammar("a schema must be a JSON object"));
     }
     let schema_len = Grammar::schema_len(schema);
     Grammar::check_size(schema_len)?;
-    let mut lowered = schema::lower(schema, Allowance::of_schemas(schema_len))?;
+    schema::lower(schema, Allowance::of_schemas(schema_len))
+}
+
+/// Fixed white space lets a key be forced whole, and leaves a model no way to pad for ever.
+pub(crate) fn lowered_rule(mut lowered: Value) -> String {
     lowered["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-    Ok(format!("%json {lowered}"))
+    format!("%json {lowered}")
 }

@@ -157,7 +157,7 @@ pub(super) fn lower(schema: &Value, allowance: Allowance) -> Result<Value, Error
 }
 
 /// The definition that a lowered schema refers to, or itself. A definition that is still being lowered is null.
-pub(super) fn resolve<'a>(lowered: &'a Value, definitions: &'a [Value]) -> &'a Value {
+pub(crate) fn resolve<'a>(lowered: &'a Value, definitions: &'a [Value]) -> &'a Value {
     let follow =
         |lowered: &&'a Value| definitions.get(lowered["$ref"].as_str()?.rsplit('/').next()?.parse::<usize>().ok()?);
     std::iter::successors(Some(lowered), follow).take(MAX_DEPTH).last().unwrap_or(lowered)
@@ -549,7 +549,7 @@ fn listed_types(given: &Value) -> Result<Vec<&'static str>, Error> {
     Ok(types)
 }
 
-pub(super) fn has_type(value: &Value, kind: &str) -> bool {
+pub(crate) fn has_type(value: &Value, kind: &str) -> bool {
     match value {
         Value::Null => kind == "null",
         Value::Bool(_) => kind == "boolean",

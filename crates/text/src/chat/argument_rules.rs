@@ -1,0 +1,239 @@
+//! The grammar of one call's arguments, in each way to write them.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::{Value, json};
+
+use super::lark::{Lark, quoted};
+use super::notation::{Arguments, Marks, Notation};
+use super::signature::{Signature, is_plain, plain_values};
+use crate::Error;
+use crate::grammar::lowered_rule;
+
+/// For an object that lists no properties.
+const FREE_KEY: &str = r"/[A-Za-z_][A-Za-z0-9_.\-]*/";
+/// Values that lie deeper are written as JSON, which the parser reads too.
+const MAX_QUOTED_DEPTH: usize = 16;
+
+pub(super) struct ArgumentRules<'a, 't> {
+    pub lark: Lark<'t>,
+    notation: &'a Notation,
+    /// The rule that each schema has been given in Gemma's notation.
+    written: HashMap<*const Value, String>,
+    depth: usize,
+}
+
+impl<'a, 't> ArgumentRules<'a, 't> {
+    pub fn new(lark: Lark<'t>, notation: &'a Notation) -> Self {
+        Self { lark, notation, written: HashMap::new(), depth: 0 }
+    }
+
+    /// The arguments, any `id` that follows them, and the mark that closes their function. With no signature, the
+    /// arguments may be any.
+    pub fn arguments(&mut self, signature: Option<&Signature>, id: &str) -> Result<String, Error> {
+        let close = self.notation.function.close;
+        let arguments = match (self.notation.arguments, signature) {
+            (Arguments::Json, None) => self.lark.rule(lowered_rule(json!({"type": "object"}))),
+            (Arguments::Json, Some(signature)) => self.lark.rule(lowered_rule(signature.lowered().clone())),
+            (Arguments::Quoted(quote), None) => {
+                let bare = self.lark.terminal("/[^<]+/".into());
+                format!("\"{{\" ({bare} | {})*", self.quoted_string(quote))
+            }
+            (Arguments::Quoted(quote), Some(signature)) => self.quoted_value(quote, signature, signature.lowered())?,
+            (Arguments::Elements { .. }, None) => return Ok(self.lark.until_padded("\n", close)),
+            (Arguments::Elements { key, value }, Some(signature)) => {
+                let objects =
+                    signature.objects().into_iter().map(|object| self.elements(key, value, signature, object));
+                let objects = objects.collect::<Result<Vec<_>, _>>()?;
+                self.choice(objects)?
+            }
+        };
+        self.lark.check_size()?;
+        Ok(format!("{arguments} {id} {}", self.lark.marks(close)))
+    }
+
+    fn choice(&mut self, options: Vec<String>) -> Result<String, Error> {
+        if options.is_empty() {
+            return Err(Error::grammar("it allows no value"));
+        }
+        let options = options.iter().map(|option| if option.trim().is_empty() { "\"\"" } else { option });
+        Ok(self.lark.rule(options.collect::<Vec<_>>().join(" | ")))
+    }
+
+    fn json(&mut self, signature: &Signature, schema: &Value) -> Result<String, Error> {
+        let mut own = if schema.is_object() { schema.clone() } else { json!({}) };
+        if own.to_string().contains("\"$ref\"") {
+            own["$defs"] = signature.lowered()["$defs"].clone();
+        }
+        let name = self.lark.rule(lowered_rule(own));
+        // Each value may have a copy of the definitions, so the source could grow far past its limit.
+        self.lark.check_size()?;
+        Ok(name)
+    }
+
+    /// An object's entries in order, each required or optional, with a `separator` between them.
+    fn entries(&mut self, entries: Vec<(String, bool)>, separator: &str) -> String {
+        // From each entry on: with none before it, and after one.
+        let mut first = String::new();
+        let mut later = String::new();
+        for (entry, is_required) in entries.into_iter().rev() {
+            let mut rule = |with: String, without: &str| match (is_required, without) {
+                (true, _) => self.lark.rule(with),
+                (false, "") => self.lark.rule(format!("({with})?")),
+                (false, _) => self.lark.rule(format!("{with} | {without}")),
+            };
+            first = rule(format!("{entry} {later}"), &first);
+            later =
+                if separator.is_empty() { first.clone() } else { rule(format!("{separator} {entry} {later}"), &later) };
+        }
+        first
+    }
+
+    fn elements(&mut self, key: Marks, value: Marks, signature: &Signature, object: &Value) -> Result<String, Error> {
+        if let Some(keyword) = unwritable(object) {
+            return Err(Error::grammar(format!(
+                "this model's calls cannot have {keyword} at the top of the parameters"
+            )));
+        }
+        let key_close = [key.close, value.open].concat();
+        if let Some(schema) = free_entries(object) {
+            let head = format!("{} {FREE_KEY} {}", self.lark.marks(key.open), self.lark.marks(&key_close));
+            return Ok(format!("({head} {})*", self.element(value, signature, "", schema)?));
+        }
+        let mut entries = Vec::new();
+        for Property { name, schema, is_required } in properties(object) {
+            let head = self.lark.around(key.open, name, &key_close);
+            let element = self.element(value, signature, name, schema)?;
+            entries.push((self.lark.rule(format!("{head} {element}")), is_required));
+        }
+        Ok(self.entries(entries, ""))
+    }
+
+    /// An element's value, and the mark that closes it.
+    fn element(&mut self, marks: Marks, signature: &Signature, key: &str, schema: &Value) -> Result<String, Error> {
+        let close = self.lark.marks(marks.close);
+        if !signature.is_bare(key) {
+            return Ok(format!("{} {close}", self.json(signature, schema)?));
+        }
+        let options = signature.options([schema]);
+        if options.iter().any(|option| is_plain(option, "string")) {
+            let (padding, after) = marks.close.split_once(marks.close.trim()).unwrap_or_default();
+            return Ok(format!("{} {}", self.lark.until_padded(padding, marks.close.trim()), self.lark.marks(after)));
+        }
+        let values = options.iter().flat_map(|option| plain_values(option).unwrap_or(&[Value::Null]));
+        let words = values.map(|value| self.lark.around("", value.as_str().unwrap_or("null"), marks.close)).collect();
+        self.choice(words)
+    }
+
+    fn quoted_string(&mut self, quote: &str) -> String {
+        format!("{} {}", self.lark.marks(quote), self.lark.until(quote, ""))
+    }
+
+    /// A value in Gemma's notation. What that cannot hold to its schema, such as a string with a pattern, is JSON.
+    fn quoted_value(&mut self, quote: &str, signature: &Signature, schema: &Value) -> Result<String, Error> {
+        let mut options = Vec::new();
+        for option in signature.options([schema]) {
+            let place = std::ptr::from_ref(option);
+            if !self.written.contains_key(&place) {
+                // A schema may refer to itself, so its rule is named first.
+                let name = format!("value_{}", self.written.len());
+                self.written.insert(place, name.clone());
+                self.depth += 1;
+                let body = self.quoted_option(quote, signature, option)?;
+                self.depth -= 1;
+                self.lark.define(&name, body);
+                self.lark.check_size()?;
+            }
+            options.push(self.written[&place].clone());
+        }
+        self.choice(options)
+    }
+
+    fn quoted_option(&mut self, quote: &str, signature: &Signature, option: &Value) -> Result<String, Error> {
+        let nests = self.depth < MAX_QUOTED_DEPTH;
+        if is_plain(option, "string") {
+            Ok(self.quoted_string(quote))
+        } else if let Some(values) = plain_values(option) {
+            let word = |value: &Value| match value {
+                Value::String(text) => self.lark.around(quote, text, quote),
+                other => quoted(&other.to_string()),
+            };
+            let words = values.iter().map(word).collect();
+            self.choice(words)
+        } else if nests && *option == true {
+            let anything = self.quoted_value(quote, signature, &ANYTHING)?;
+            let scalar = self.json(signature, &json!({"type": ["number", "boolean", "null"]}))?;
+            let entry = format!("{FREE_KEY} \":\" {anything}");
+            let list = format!("\"[\" ({anything} (\",\" {anything})*)? \"]\"");
+            Ok(format!("{} | {scalar} | {list} | \"{{\" ({entry} (\",\" {entry})*)? \"}}\"", self.quoted_string(quote)))
+        } else if nests && option["type"] == "object" && unwritable(option).is_none() {
+            Ok(format!("\"{{\" {} \"}}\"", self.quoted_entries(quote, signature, option)?))
+        } else if nests && is_plain_list(option) {
+            let item = self.quoted_value(quote, signature, option.get("items").unwrap_or(&ANYTHING))?;
+            let least = option["minItems"].as_u64().unwrap_or(0);
+            let more = match option["maxItems"].as_u64() {
+                Some(1) => String::new(),
+                Some(most) => format!("(/, ?/ {item}){{{},{}}}", least.saturating_sub(1), most - 1),
+                None => format!("(/, ?/ {item}){{{},}}", least.saturating_sub(1)),
+            };
+            Ok(format!("\"[\" ({item} {more}){} \"]\"", if least == 0 { "?" } else { "" }))
+        } else {
+            self.json(signature, option)
+        }
+    }
+
+    fn quoted_entries(&mut self, quote: &str, signature: &Signature, object: &Value) -> Result<String, Error> {
+        if let Some(schema) = free_entries(object) {
+            let entry = format!("{FREE_KEY} \":\" {}", self.quoted_value(quote, signature, schema)?);
+            return Ok(format!("({entry} (\",\" {entry})*)?"));
+        }
+        let mut listed = properties(object);
+        listed.sort_by_key(|property| property.name.to_lowercase());
+        let mut entries = Vec::new();
+        for Property { name, schema, is_required } in listed {
+            let is_word = !name.is_empty() && name.chars().all(|it| it.is_alphanumeric() || "_-.$@".contains(it));
+            let key =
+                if is_word { quoted(&format!("{name}:")) } else { self.lark.around(quote, name, &format!("{quote}:")) };
+            let value = self.quoted_value(quote, signature, schema)?;
+            entries.push((self.lark.rule(format!("{key} {value}")), is_required));
+        }
+        Ok(self.entries(entries, "\",\""))
+    }
+}
+
+/// The schema that allows every value.
+static ANYTHING: Value = Value::Bool(true);
+
+struct Property<'a> {
+    name: &'a str,
+    schema: &'a Value,
+    is_required: bool,
+}
+
+/// Those that a lowered object lists and allows.
+fn properties(object: &Value) -> Vec<Property<'_>> {
+    let required: HashSet<&str> =
+        object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let listed = object["properties"].as_object().into_iter().flatten();
+    let all = listed.map(|(name, schema)| Property { name, schema, is_required: required.contains(name.as_str()) });
+    all.filter(|property| property.is_required || *property.schema != false).collect()
+}
+
+/// The schema of each value, if a lowered object has keys of the model's choice and none of its own.
+fn free_entries(object: &Value) -> Option<&Value> {
+    let is_free = object.get("properties").is_none() && object.get("patternProperties").is_none();
+    Some(object.get("additionalProperties").unwrap_or(&ANYTHING)).filter(|schema| is_free && **schema != false)
+}
+
+/// A keyword of a lowered object that rules for its entries cannot enforce.
+fn unwritable(object: &Value) -> Option<&'static str> {
+    let has_only_patterns = object.get("patternProperties").is_some() && object.get("properties").is_none();
+    let counted = ["enum", "minProperties", "maxProperties"].into_iter().find(|keyword| object.get(keyword).is_some());
+    counted.or(has_only_patterns.then_some("patternProperties"))
+}
+
+/// Whether a lowered schema is of a list whose items are all alike, and may be there.
+fn is_plain_list(schema: &Value) -> bool {
+    let is_special = ["prefixItems", "enum"].into_iter().any(|keyword| schema.get(keyword).is_some());
+    schema["type"] == "array" && !is_special && schema["items"] != false && schema["maxItems"] != 0
+}

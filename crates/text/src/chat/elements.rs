@@ -1,0 +1,244 @@
+//! Turns arguments that are written as elements, such as Qwen's `<parameter=KEY>`, into JSON as they arrive.
+//!
+//! Nothing in a value is escaped, and a model may leave a closing mark out. So a mark ends a value only if what follows
+//! it goes on with the call, and is otherwise a part of the value.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::escaped;
+use super::json::Ending;
+use super::notation::{Marks, Notation};
+use super::scanner::{End, Scanner};
+use super::signature::Signature;
+
+#[derive(Clone, Debug)]
+pub(super) struct ElementReader {
+    notation: &'static Notation,
+    key_marks: Marks,
+    value_marks: Marks,
+    signature: Signature,
+    keys: HashSet<String>,
+    /// That of the value which is being read.
+    key: String,
+    /// The value so far, if only its whole text tells its type. `None` for a string, which is passed on as it comes.
+    whole: Option<String>,
+    /// Text that is a part of the value only if the value goes on.
+    held: String,
+    /// Whether the mark that ended the last value has ended all arguments.
+    is_closed: bool,
+    /// Whether the line of the value's key is indented.
+    is_indented: bool,
+    line: Line,
+    at: At,
+}
+
+/// What has come since the last line's end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Line {
+    Empty,
+    Indent,
+    /// Text, in the first line of a value.
+    First,
+    Later,
+}
+
+impl Line {
+    fn after(self, text: &str) -> Self {
+        text.chars().fold(self, |line, character| match (line, character) {
+            (_, '\n') => Self::Empty,
+            (Self::Empty | Self::Indent, ' ' | '\t') => Self::Indent,
+            (Self::First, _) => Self::First,
+            _ => Self::Later,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum At {
+    Start,
+    Between,
+    /// Before the mark that opens a value.
+    Key,
+    /// Before a value's first character.
+    Opened,
+    Value,
+    /// After this mark, which may have ended the value.
+    Mark(&'static str),
+}
+
+impl ElementReader {
+    pub fn new(notation: &'static Notation, key_marks: Marks, value_marks: Marks, signature: Signature) -> Self {
+        Self {
+            notation,
+            key_marks,
+            value_marks,
+            signature,
+            keys: HashSet::new(),
+            key: String::new(),
+            whole: None,
+            held: String::new(),
+            is_closed: false,
+            is_indented: false,
+            line: Line::Empty,
+            at: At::Start,
+        }
+    }
+
+    /// Adds to `out`.
+    pub fn read(&mut self, input: &mut Scanner, out: &mut String) -> Option<Ending> {
+        loop {
+            self.at = match self.at {
+                At::Start => {
+                    out.push('{');
+                    At::Between
+                }
+                At::Between => match self.between(input)? {
+                    Ok(key) => self.start_entry(key, out),
+                    Err(ending) => {
+                        out.push('}');
+                        return Some(ending);
+                    }
+                },
+                At::Key => {
+                    if !self.value_marks.open.trim().is_empty() {
+                        input.take_space();
+                    }
+                    input.strip(self.value_marks.open).map(|_| At::Opened)?
+                }
+                At::Opened => {
+                    let is_empty = self.signature.is_enforced() && input.strip(self.value_marks.close.trim())?;
+                    let first = input.rest().chars().next();
+                    let is_string =
+                        !is_empty && self.signature.is_string(&self.key, first.or(input.end().map(|_| ' '))?);
+                    self.whole = (!is_string).then(String::new);
+                    *out += if is_string { "\"" } else { "" };
+                    if is_empty { self.end_value(out) } else { At::Value }
+                }
+                At::Value => self.value(input, out)?,
+                At::Mark(mark) => self.after_mark(mark, input, out)?,
+            };
+        }
+    }
+
+    /// The marks that end all arguments.
+    fn closers(&self) -> [&'static str; 2] {
+        [self.notation.function.close.trim(), self.notation.call.close.trim()]
+    }
+
+    /// The next key, or how the arguments have ended.
+    fn between(&mut self, input: &mut Scanner) -> Option<Result<String, Ending>> {
+        if self.is_closed {
+            return Some(Err(Ending::Closed));
+        }
+        self.line = self.line.after(input.take_space());
+        if let Some((key, length)) = self.next_key(input)? {
+            input.take(length);
+            self.is_indented = self.line == Line::Indent;
+            self.line = Line::First;
+            return Some(Ok(key));
+        }
+        Some(Err(if input.peek(&self.closers())?.is_some() { Ending::Closed } else { Ending::Abandoned }))
+    }
+
+    /// The key that comes next, if one does, with the length of all that is written for it.
+    fn next_key(&self, input: &Scanner) -> Option<Option<(String, usize)>> {
+        let mut ahead = input.lookahead();
+        if !ahead.eat(self.key_marks.open)? {
+            return Some(None);
+        }
+        let start = ahead.at;
+        let close = self.key_marks.close;
+        loop {
+            let word = ahead.word(&close[..1])?;
+            let key = input.rest()[start..ahead.at].trim();
+            if ahead.eat(close)? {
+                let key = if self.signature.lists(key) { key } else { key.trim_matches('"') };
+                return Some(Some((key.into(), ahead.at)));
+            } else if word.is_empty() {
+                return Some(None);
+            }
+        }
+    }
+
+    fn start_entry(&mut self, key: String, out: &mut String) -> At {
+        *out += &format!("{}{}: ", if self.keys.is_empty() { "" } else { ", " }, Value::from(&*key));
+        self.keys.insert(key.clone());
+        self.key = key;
+        At::Key
+    }
+
+    fn value(&mut self, input: &mut Scanner, out: &mut String) -> Option<At> {
+        let close = self.value_marks.close;
+        if self.signature.is_enforced() {
+            // The grammar has written the mark exactly so.
+            let (text, mark) = input.until(&[close.trim_end()]);
+            self.pass_on(&text, out);
+            return (mark.is_some() || input.is_finished()).then(|| self.end_value(out));
+        }
+        let [function_close, call_close] = self.closers();
+        let (text, mark) = input.before(&[close.trim(), self.key_marks.open, function_close, call_close]);
+        self.add(&text, out);
+        let Some(mark) = mark else { return input.is_finished().then(|| self.end_value(out)) };
+        // A mark that is indented unlike the call's own is in a file that the value quotes.
+        let is_aligned = self.line != Line::Indent || self.is_indented;
+        if mark == self.key_marks.open {
+            let is_next = |(key, _): (String, usize)| !self.keys.contains(&key) && self.signature.accepts(&key);
+            if is_aligned && self.line != Line::Later && self.next_key(input)?.is_some_and(is_next) {
+                return Some(self.end_value(out));
+            }
+        } else if is_aligned {
+            self.held += input.take(mark.len());
+            self.line = Line::Later;
+            return Some(At::Mark(mark));
+        }
+        self.add(input.take(mark.len()), out);
+        Some(At::Value)
+    }
+
+    fn after_mark(&mut self, mark: &'static str, input: &mut Scanner, out: &mut String) -> Option<At> {
+        let space = input.take_space();
+        self.line = self.line.after(space);
+        self.held += space;
+        let Notation { call, function, .. } = self.notation;
+        let closes_value = mark == self.value_marks.close.trim();
+        let mut followers = vec![call.close.trim(), call.open.trim(), function.open];
+        if closes_value {
+            followers.extend([self.key_marks.open, function.close.trim()]);
+        }
+        let is_cut = input.end() == Some(End::Cut) && input.peek(&followers).is_none();
+        if is_cut || input.is_finished() || input.peek(&followers)?.is_some() {
+            self.is_closed = !closes_value && !is_cut;
+            return Some(self.end_value(out));
+        }
+        self.add("", out);
+        Some(At::Value)
+    }
+
+    /// Adds to the value, and holds back the white space that belongs to a closing mark.
+    fn add(&mut self, text: &str, out: &mut String) {
+        let close = self.value_marks.close;
+        let padding = &close[..close.len() - close.trim_start().len()];
+        self.line = self.line.after(text);
+        let mut text = std::mem::take(&mut self.held) + text;
+        self.held = text.split_off(text.strip_suffix(padding).map_or(text.len(), str::len));
+        self.pass_on(&text, out);
+    }
+
+    fn pass_on(&mut self, text: &str, out: &mut String) {
+        match &mut self.whole {
+            Some(whole) => *whole += text,
+            None => *out += &escaped(text),
+        }
+    }
+
+    fn end_value(&mut self, out: &mut String) -> At {
+        self.held.clear();
+        match self.whole.take() {
+            Some(whole) => *out += &self.signature.typed(&self.key, &whole),
+            None => out.push('"'),
+        }
+        At::Between
+    }
+}

@@ -1,0 +1,220 @@
+//! What models write in place of their notation, and what they meant by it.
+
+use outcore_text::{ChatTemplate, Conversation, Message};
+use serde_json::{Value, json};
+
+use crate::notations::*;
+use crate::reading::Reply;
+
+/// Each reply is a call of `tide` with these arguments, and no more.
+fn assert_calls(family: &Family, arguments: Value, replies: &[&str]) {
+    let model = family.model();
+    for reply in replies {
+        let found = model.read(&conversation(), reply);
+        assert_eq!((&*found.text, found.calls()), ("", json!([["tide", arguments]])), "{reply}");
+    }
+}
+
+fn assert_texts(family: &Family, replies: &[&str]) {
+    let model = family.model();
+    for reply in replies {
+        let found = model.read(&conversation(), reply);
+        assert_eq!((&*found.text, found.calls()), (*reply, json!([])));
+    }
+}
+
+#[test]
+fn qwen_coder_may_leave_out_any_one_mark() {
+    let model = QWEN_CODER.model();
+    let arguments = json!({"port": "Le\nHavre", "days": 2});
+    let call = QWEN_CODER.call("tide", &arguments);
+    for mark in ["<tool_call>\n", "</parameter>\n", "</function>\n", "</tool_call>"] {
+        for (at, _) in call.match_indices(mark) {
+            let damaged = format!("{}{}", &call[..at], &call[at + mark.len()..]);
+            for (reply, count) in [(format!("So.\n{damaged}"), 1), (format!("So.{damaged}\n{damaged}"), 2)] {
+                let found = model.read(&conversation(), &reply);
+                assert_eq!(
+                    (&*found.text, found.calls()),
+                    ("So.", json!(vec![json!(["tide", arguments]); count])),
+                    "{reply}"
+                );
+            }
+        }
+    }
+    let replies = [
+        "<function=tide><parameter=port>a<parameter=days>2",
+        "<tool_call>\n  <function=tide>\n    <parameter=port>a</parameter>\n    <parameter=days>\n2\n    </parameter>",
+        "<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"port\": \"a\", \"days\": 2}}\n</tool_call>",
+        "<tool_call><tool_call><function=\"tide\"><parameter=\"port\">a</parameter><parameter=days>2</tool_call>",
+    ];
+    assert_calls(&QWEN_CODER, json!({"port": "a", "days": 2}), &replies);
+    let mentions = [
+        "Write <function=tide> to call it.",
+        "<function=other>\n</function>",
+        "Like so:\n```\n<function=tide>\n</function>\n```",
+        "`<function=tide></function>`",
+    ];
+    assert_texts(&QWEN_CODER, &mentions);
+}
+
+#[test]
+fn an_elements_type_comes_from_the_resolved_schema() {
+    let model = QWEN_CODER.model();
+    let zip = json!({"$ref": "#/$defs/zip"});
+    for (own, written, meant) in [
+        (zip.clone(), "75001", json!("75001")),
+        (json!({"allOf": [zip], "description": "a"}), "true", json!("true")),
+        (json!({"anyOf": [zip, {"type": "null"}]}), "75001", json!("75001")),
+        (json!({"anyOf": [zip, {"type": "null"}]}), "None", json!(null)),
+        (json!({"oneOf": [zip, {"type": "array"}]}), "{}", json!("{}")),
+        (json!({"oneOf": [zip, {"type": "array"}]}), "[1]", json!([1])),
+        (json!({"$ref": "#/properties/first"}), "1", json!("1")),
+        (json!({"type": ["string", "integer"]}), "1.10", json!("1.10")),
+        (json!({"type": ["string", "integer"]}), "12", json!(12)),
+        (json!({"enum": ["1", 2]}), "1", json!("1")),
+        (json!({"enum": ["1", 2]}), "2", json!(2)),
+        (json!({"enum": ["1", "2"]}), "3", json!("3")),
+        (json!({"const": "null"}), "null", json!("null")),
+        (json!({"type": "string", "pattern": "("}), "1", json!("1")),
+        (json!({"type": "array", "uniqueItems": true}), "['a', True,]", json!(["a", true])),
+        (json!({"type": "boolean"}), "False", json!(false)),
+        (json!({}), "1.5", json!(1.5)),
+    ] {
+        let properties = json!({"first": zip, "a": own});
+        let parameters = json!({"type": "object", "properties": properties, "$defs": {"zip": {"type": "string"}}});
+        let found = model.read(&offering(vec![tool("f", parameters)]), &QWEN_CODER.call("f", &json!({"a": written})));
+        assert_eq!(found.calls(), json!([["f", {"a": meant}]]), "{own}");
+    }
+}
+
+#[test]
+fn arguments_become_whole_json() {
+    let model = HERMES.model();
+    for (written, meant) in [
+        (r#"{"a": [1, 2,], "b": 1,}}"#, json!({"a": [1, 2], "b": 1})),
+        (r#"{'a': 'it\'s', b: True "c": none}}"#, json!({"a": "it's", "b": true, "c": "none"})),
+        (r#"{"a": {"b": [1"#, json!({"a": {"b": [1]}})),
+        (r#"{"a": [1}}"#, json!({"a": [1]})),
+        (r#"{"a": , "b":"#, json!({"a": null, "b": null})),
+        (r#"{"a": "say "hi" now"}}"#, json!({"a": "say \"hi\" now"})),
+        ("{\"a\": \"1\n\t2\"}}", json!({"a": "1\n\t2"})),
+        (r#"{"a": "C:\users\d+ \ud83d \ud83c\udf0a"}}"#, json!({"a": "C:\\users\\d+ \u{fffd} \u{1f30a}"})),
+        (r#"{"a": "open}}"#, json!({"a": "open"})),
+        (r#"{"a": 1}, "id": 7}"#, json!({"a": 1})),
+        (r#""{\"a\": 1"}"#, json!({"a": 1})),
+        ("null}", json!({})),
+    ] {
+        let reply = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {written}\n</tool_call>");
+        let found = model.read(&conversation(), &reply);
+        assert_eq!((&*found.text, found.calls()), ("", json!([["f", meant]])), "{written}");
+    }
+}
+
+#[test]
+fn a_call_in_json_may_take_other_forms() {
+    let days = json!({"days": 2});
+    let replies = [
+        "{\"name\": \"tide\", \"arguments\": {\"days\": 2}}\n</tool_call>",
+        r#"<tool_call>{{"name": "tide", "arguments": {"days": 2}}}</tool_call></tool_call>"#,
+        r#"<tool_call>{"name": "tide", "days": 2}</tool_call>"#,
+        r#"<tool_call>[{"type": "function", "function": {"name": "tide", "arguments": {"days": 2}}}]"#,
+    ];
+    assert_calls(&HERMES, days.clone(), &replies);
+    assert_texts(&HERMES, &[r#"{"name": "tide", "arguments": {"days": 2}}"#]);
+    let replies = [
+        r#"<|python_tag|>{"type": "function", "name": "tide", "parameters": {"days": 2}}"#,
+        "\n{\n  \"parameters\": {\"days\": 2},\n  \"name\": \"tide\"\n};",
+    ];
+    assert_calls(&LLAMA, days.clone(), &replies);
+    let answers = [
+        r#"{"name": "Ann", "parameters": {}}"#,
+        r#"{"name": "tide", "height": 2}"#,
+        r#"Send {"name": "tide", "parameters": {}} to it."#,
+        "{ x }",
+    ];
+    assert_texts(&LLAMA, &answers);
+    let replies = [
+        r#"<tool_call>[{"arguments": {"days": 2}, "name": "tide"}]"#,
+        r#"[{"name": "tide", "arguments": {"days": 2}}]"#,
+    ];
+    assert_calls(&GRANITE_3, days.clone(), &replies);
+    let replies = [r#"[TOOL_CALLS]tide{"days": 2}"#, r#"[TOOL_CALLS] [{"name": "tide", "arguments": {"days": 2}}]"#];
+    assert_calls(&MINISTRAL, days, &replies);
+
+    let one = r#"{"name": "tide", "arguments": {}}"#;
+    for (family, reply) in [
+        (&LLAMA, format!("{one}; {one}\nDone.")),
+        (&NEMO, format!("[TOOL_CALLS][{one}, {one}] Done.")),
+        (&HERMES, format!("<tool_call>{one}\n{one}</tool_call>Done.")),
+        (&MINISTRAL, "[TOOL_CALLS]tide[ARGS][TOOL_CALLS]tide[ARGS]{}Done.".into()),
+    ] {
+        let found = family.model().read(&conversation(), &reply);
+        assert_eq!((&*found.text, found.calls()), ("Done.", json!([["tide", {}], ["tide", {}]])), "{reply}");
+    }
+}
+
+#[test]
+fn stray_marks_of_gpt_oss_and_gemma_change_nothing() {
+    let replies = [
+        r#"<|channel|>commentary to=functions.tide<|channel|>commentary<|message|>{"port": "a"}<|call|>"#,
+        r#"<|channel|>analysis<|message|>Hm.<|channel|>commentary to=tide json<|message|><|message|>{"port": "a"}"#,
+        r#"<|start|>assistant<|channel|>commentary <|constrain|>functions.tide<|message|>{"port": "a"<|end|>"#,
+        r#"<|channel|>comment to=functions.tide <|constrain|>json{"port": "a"}}<|end|><|start|>assistant"#,
+    ];
+    assert_calls(&HARMONY, json!({"port": "a"}), &replies);
+    let replies = [
+        "call:tide{port:<|\"|>a<|\"|>}<tool_call|>",
+        "<|tool_call><|tool_call>call:tide{port:<|\"|>a<|\"|><tool_call|><tool_call|><channel|>",
+        "<channel|><|tool_call>tide{port:<|\"|>a}<tool_call|>",
+        "<|tool_call>call:tide{port:a}}<tool_call|><|tool_response>",
+    ];
+    assert_calls(&GEMMA, json!({"port": "a"}), &replies);
+
+    let harmony = HARMONY.model();
+    let gemma = GEMMA.model();
+    for (model, reply) in [
+        (&harmony, "<|channel|>analysis<|message|>Hm.<|end|>At dawn."),
+        (&harmony, "<|channel|>analysis<|message|>H<|message|>m.<|channel|>final<|message|>At<|end|> dawn.<|end|>"),
+        (&harmony, "<|channel|>analysis<|message|>Hm.<|end|><|end|><|start|>assistant<|channel|>final At dawn."),
+        (&harmony, "<|channel|><|channel|>analysis<|message|>Hm.<|start|>assistant<|message|>At <|constrain|>dawn."),
+        (&gemma, "At <|channel>thought\nHm.<channel|>dawn.<tool_call|>"),
+        (&gemma, "<|channel>thought\n<|channel>thought\nHm.<channel|><channel|>At<|tool_call> dawn.<|\"|>"),
+    ] {
+        let found = model.read(&conversation(), reply);
+        assert_eq!([found.reasoning, found.text], ["Hm.", "At dawn."], "{reply}");
+    }
+    let bare = harmony.read(&conversation(), "<|channel|>commentary to=functions.patch<|message|>*** Begin\n+a\n");
+    assert_eq!(bare.calls(), json!([["patch", {"input": "*** Begin\n+a\n"}]]));
+}
+
+#[test]
+fn granites_answer_loses_its_marks_only_after_reasoning() {
+    let found = GRANITE_3.model().read(&conversation(), "<think>Hm.</think><response>At dawn.</response>");
+    assert_eq!([found.reasoning, found.text], ["Hm.", "At dawn."]);
+    assert_texts(&GRANITE_3, &["<response>At dawn.</response>"]);
+}
+
+#[test]
+fn the_parser_starts_in_the_state_that_the_prompt_ends_in() {
+    let tokenizer = GEMMA.model().tokenizer;
+    let read = |source: &str, reply: &str| {
+        let conversation = Conversation { messages: vec![Message::new("user", "hi")], ..Conversation::default() };
+        let prompt = ChatTemplate::new(source, &tokenizer).unwrap().prompt(&tokenizer, &conversation).unwrap();
+        let found = Reply::read(prompt.parser, [reply], false);
+        [found.reasoning, found.text]
+    };
+    let gemma = "{# <channel|> #}<tool_response|><|channel>thought\n\n";
+    assert_eq!(read(gemma, "Hm.<channel|>At dawn."), ["Hm.", "At dawn."]);
+    assert_eq!(read(&format!("{gemma}<channel|>"), "At dawn."), ["", "At dawn."]);
+    assert_eq!(read("[/INST][THINK]", "Hm.[/THINK]At dawn."), ["Hm.", "At dawn."]);
+    assert_eq!(read("<think>\n</think>", "</think>At dawn."), ["", "At dawn."]);
+}
+
+#[test]
+fn functiongemma_has_gemmas_notation_with_other_marks() {
+    let tokenizer = R1.model().tokenizer;
+    let template = ChatTemplate::new("{# <start_function_call> #}", &tokenizer).unwrap();
+    let reply = "<start_function_call>call:tide{port:<escape>1<escape>}<end_function_call><start_function_response>";
+    let found = Reply::read(template.prompt(&tokenizer, &conversation()).unwrap().parser, [reply], false);
+    assert_eq!((&*found.text, found.calls()), ("", json!([["tide", {"port": "1"}]])));
+}
