@@ -19,9 +19,9 @@ pub fn text(path: &Path) -> Result<String> {
     read(file, path.display())
 }
 
-/// As [`text`], or standard input's where there is no path.
-pub fn text_or_piped(path: Option<&Path>) -> Result<String> {
-    path.map_or_else(|| read(io::stdin(), "standard input"), text)
+/// As [`text`], to the end of standard input.
+pub fn standard_input() -> Result<String> {
+    read(io::stdin(), "standard input")
 }
 
 fn read(source: impl Read, name: impl Display) -> Result<String> {

@@ -16,28 +16,29 @@ use anyhow::Result;
 
 use crate::{input, terminal};
 
-/// How long the program that started outcore has to write its first byte.
-const PATIENCE: Duration = Duration::from_secs(8);
+/// How long a program that starts outcore has to write its first byte, beside `-p`.
+pub const PATIENCE: Duration = Duration::from_secs(8);
+/// The same beside a file, which is seldom followed by piped text.
+pub const GLANCE: Duration = Duration::from_millis(200);
 
 /// All that is piped or redirected to standard input. That is nothing if it is a terminal or another device, or one of
-/// the `files` that flags name, as with `/dev/stdin`.
-pub fn text(files: &[&Path], notes: &mut Vec<String>) -> Result<String> {
+/// the `files` that flags name, as with `/dev/stdin`. Only a pipeline is waited for beyond the `patience`.
+pub fn text(files: &[&Path], patience: Duration, notes: &mut Vec<String>) -> Result<String> {
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?;
     let is_stream = stdin.file_type().is_fifo() || stdin.file_type().is_socket();
     if !(is_stream || stdin.is_file()) || files.iter().any(|path| leads_to(path, &stdin)) {
         return Ok(String::new());
     }
-    if is_stream && !starts_within(PATIENCE) {
+    if is_stream && !starts_within(patience) {
         let advice = "add </dev/null if there is none";
         // Shells join commands with pipes. A socket comes from a program such as Node.js.
         if stdin.file_type().is_socket() || ancestors().any(|process| can_write_to(process, &stdin)) {
-            let seconds = PATIENCE.as_secs();
-            notes.push(format!("no piped input came within {seconds} seconds, so none is used; {advice}"));
+            notes.push(format!("no piped input came within {patience:?}, so none is used; {advice}"));
             return Ok(String::new());
         }
         terminal::notices([format!("waiting for piped input; {advice}")]);
     }
-    input::text_or_piped(None)
+    input::standard_input()
 }
 
 fn leads_to(path: &Path, file: &Metadata) -> bool {

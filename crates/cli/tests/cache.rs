@@ -68,6 +68,7 @@ fn a_kill_during_writes_costs_only_a_recomputation() {
     for round in 0..60 {
         cache(folder, "clear");
         let mut child = run(folder, 0, "1g").spawn().unwrap();
+        drop(child.stdin.take());
         while pages(folder) <= round % 25 && child.try_wait().unwrap().is_none() {
             thread::sleep(Duration::from_micros(50));
         }

@@ -184,7 +184,8 @@ impl Args {
     fn piped(&self, notes: &mut Vec<String>) -> Result<String> {
         let files = [&self.file, &self.messages, &self.tokens, &self.json_schema_file, &self.chat_template_file];
         let files: Vec<&Path> = files.into_iter().filter_map(|path| path.as_deref()).collect();
-        Ok(self.tidied(&piped::text(&files, notes)?))
+        let patience = if self.prompt.is_some() { piped::PATIENCE } else { piped::GLANCE };
+        Ok(self.tidied(&piped::text(&files, patience, notes)?))
     }
 
     /// A message does not include the blank lines that a file has around it.
@@ -211,7 +212,7 @@ impl Args {
         let (text, piped) = match (&self.prompt, &self.file) {
             (Some(text), _) => (text.clone(), self.piped(notes)?),
             (None, Some(file)) => (self.tidied(&input::text(file)?), self.piped(notes)?),
-            (None, None) if !io::stdin().is_terminal() => (String::new(), self.tidied(&input::text_or_piped(None)?)),
+            (None, None) if !io::stdin().is_terminal() => (String::new(), self.tidied(&input::standard_input()?)),
             (None, None) if self.raw || self.json => {
                 return Err(usage("--raw and --json answer once, and there is no prompt\n  give -p TEXT or -f FILE"));
             }
