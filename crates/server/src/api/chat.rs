@@ -119,6 +119,10 @@ impl Api for Chat {
         self.shows_reasoning
     }
 
+    fn held_bytes(&self) -> usize {
+        self.forms.held_bytes()
+    }
+
     fn whole(&self, answer: &Answer) -> Value {
         let choice = |(index, reply): (usize, &Reply)| {
             let calls = reply.calls().map(|(name, call)| self.call(name, call, &call.text));

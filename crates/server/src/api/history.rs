@@ -9,6 +9,9 @@ use super::unread;
 use crate::error::Failure;
 use crate::field::{Field, Read};
 
+/// Starts the result of a call that failed.
+pub(super) const FAILED: &str = "Error: ";
+
 /// A conversation's messages so far, and the settings that messages can change.
 #[derive(Default)]
 pub(super) struct History<'a> {
@@ -155,7 +158,7 @@ impl Turn {
             "tool_result" => {
                 let mut result = result(&part.get("tool_use_id"), &part.get("content"))?;
                 if part.get("is_error").flag(false)? || part.value["status"] == "failed" {
-                    result.content.insert_str(0, "Error: ");
+                    result.content.insert_str(0, FAILED);
                 }
                 self.results.push(result);
             }
@@ -191,8 +194,8 @@ impl Turn {
         }
         // Clients repeat the reasoning under several names.
         let reasoning = &mut self.message.reasoning;
-        for key in ["reasoning_content", "reasoning", "thinking"] {
-            let text = field.get(key).text_or_empty()?;
+        for key in ["reasoning_content", "reasoning", "reasoning_text", "thinking"] {
+            let text = &parts::text(&field.get(key))?;
             if !reasoning.contains(text) {
                 reasoning.extend([if reasoning.is_empty() { "" } else { "\n" }, text]);
             }
@@ -213,7 +216,8 @@ fn role(field: &Field) -> Read<&'static str> {
     known.ok_or_else(|| field.wants("system, developer, user, assistant or tool"))
 }
 
-fn result(id: &Field, output: &Field) -> Read<Message> {
+/// The `output` of the call with this `id`.
+pub(super) fn result(id: &Field, output: &Field) -> Read<Message> {
     // Some clients send what a function returned as it is.
     let is_data = |value: &Value| value.is_object() && value["type"].is_null() && value["text"].is_null();
     let content = match output.value {

@@ -3,7 +3,7 @@
 use outcore::{Message, ToolCall};
 use serde_json::Value;
 
-use super::history::{History, custom_call, function_call};
+use super::history::{FAILED, History, custom_call, function_call, result};
 use super::parts::{self, Content};
 use super::tools::qualified_name;
 use crate::field::{Field, Read};
@@ -63,7 +63,7 @@ fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> Read<()> {
             if let Some(id) = call_id.optional(Field::text)? {
                 history.messages.push(Message { tool_call_id: id.into(), ..result });
             }
-            item.use_all();
+            item.get("execution").text_or_empty()?;
         }
         "configuration_update" => {
             let effort = item.get("reasoning").section()?.get("effort");
@@ -116,14 +116,19 @@ fn add_built_in_result(history: &mut History, item: &Field) -> Read<()> {
     let (id, output) = (item.any(&["call_id", "id"]), item.any(&["output", "status"]));
     let kind = item.get("type").text()?;
     item.use_all();
-    if output.value.is_object() && ["computer_call_output", "video_read_call_output"].contains(&kind) {
-        let mut content = Content::default();
-        content.add_unseen(item, output.value["type"].as_str().unwrap_or(kind), item);
-        let result = Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content.text) };
-        history.messages.push(result);
-        return Ok(());
+    let mut message = match output.value {
+        Value::Object(_) if ["computer_call_output", "video_read_call_output"].contains(&kind) => {
+            let mut content = Content::default();
+            content.add_unseen(item, output.value["type"].as_str().unwrap_or(kind), item);
+            Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content.text) }
+        }
+        _ => result(&id, &output)?,
+    };
+    if item.value["status"] == "failed" {
+        message.content.insert_str(0, FAILED);
     }
-    history.add_result(&id, &item.get("name"), &output)
+    history.messages.push(message);
+    Ok(())
 }
 
 /// The items of one of the model's turns become one message: its reasoning, its text and then its calls.

@@ -97,8 +97,7 @@ impl Api for Responses {
     const REPEATS_LOGPROBS: bool = true;
 
     fn held_bytes(&self) -> usize {
-        // The names of the tools are in the echo, and once more beside it.
-        2 * Footprint::of_value(&self.echo).bytes()
+        Footprint::of_value(&self.echo).bytes() + self.forms.held_bytes()
     }
 
     fn echoed_bytes(&self) -> usize {
@@ -111,7 +110,7 @@ impl Api for Responses {
         }
         let mut history = History::new(Tools::read(body, Custom::FreeText)?);
         history.messages.extend(body.get("instructions").optional(Field::text)?.map(|it| Message::new("system", it)));
-        items::add_input(&mut history, &body.get("input"))?;
+        items::add_input(&mut history, &body.agreed(&["input", "messages"])?)?;
         let (conversation, forms) = reading::conversation(body, history, Thinks::AsTemplateSays, false)?;
         let best = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
         let listed = body.get("include").list()?.any(|it| it.value == "message.output_text.logprobs");

@@ -9,6 +9,7 @@ use crate::field::{Field, Read};
 const BUDGETS: [i64; 2] = [4096, 16384];
 const BUDGET_KEYS: [&str; 4] =
     ["thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget"];
+const THINKING_TYPES: [&str; 4] = ["enabled", "adaptive", "between_tools", "disabled"];
 const MAX_EFFORT: usize = 32;
 
 /// What a request that gives an effort and nothing else, or nothing at all, comes to.
@@ -86,9 +87,7 @@ fn switch(body: &Field) -> Read<Option<bool>> {
     let flag = |field: Field| field.optional(|it| it.flag(false));
     let (thinking, reasoning) = (body.get("thinking"), body.get("reasoning"));
     let by_thinking = match thinking.value {
-        Value::Object(_) => {
-            Some(thinking.get("type").one_of(&["enabled", "adaptive", "between_tools", "disabled"])? != "disabled")
-        }
+        Value::Object(_) => thinking.get("type").optional(|kind| Ok(kind.one_of(&THINKING_TYPES)? != "disabled"))?,
         _ => flag(thinking)?,
     };
     let by_reasoning = match reasoning.value {

@@ -32,6 +32,10 @@ pub(super) enum Custom {
 pub(super) struct Tools {
     custom: Custom,
     functions: Vec<Tool>,
+    /// The last of those with each name, by its index.
+    latest: HashMap<String, usize>,
+    /// The names of the tools that a message has taken away.
+    withdrawn: HashSet<String>,
     forms: CallForms,
     /// The refusal of the first tool that only a provider can run. Such tools are skipped beside others.
     hosted: Option<Failure>,
@@ -52,6 +56,14 @@ pub(super) struct CallForm {
 impl CallForms {
     pub fn get(&self, name: &str) -> Option<&CallForm> {
         self.0.get(name)
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        // The allocator adds about this much to each string.
+        const OVERHEAD: usize = 32;
+        let texts = self.0.iter().flat_map(|(key, form)| [key, &form.namespace, &form.name]);
+        let table = self.0.capacity() * size_of::<(String, CallForm)>();
+        table + texts.map(|text| text.capacity() + OVERHEAD).sum::<usize>()
     }
 
     pub fn is_custom(&self, name: &str) -> bool {
@@ -96,26 +108,15 @@ impl Tools {
     }
 
     pub fn add_list(&mut self, list: &Field) -> Read<()> {
-        for tool in list.list()? {
-            self.add(&tool, "", "")?;
-            if self.functions.len() > MAX_TOOLS {
-                return Err(list.fails(format_args!("give at most {MAX_TOOLS}")));
-            }
-        }
-        Ok(())
+        list.list()?.try_for_each(|tool| self.add(&tool, "", ""))
     }
 
     /// Anthropic's `tool_addition`, which makes a tool `allowed`, or its `tool_removal`.
     pub fn change(&mut self, tool: &Field, allowed: bool) -> Read<()> {
         match tool.get("type").text()? {
-            "tool_definition" if self.functions.len() >= MAX_TOOLS => {
-                return Err(tool.fails(format_args!("give at most {MAX_TOOLS} tools")));
-            }
             "tool_definition" => self.add(&tool.get("definition"), "", "")?,
-            "tool_reference" => {
-                let name = tool.get("name").text()?;
-                self.functions.iter_mut().filter(|it| it.name() == name).for_each(|it| it.allowed = allowed);
-            }
+            "tool_reference" if allowed => _ = self.withdrawn.remove(tool.get("name").text()?),
+            "tool_reference" => _ = self.withdrawn.insert(tool.get("name").text()?.into()),
             _ => tool.skip(),
         }
         Ok(())
@@ -148,28 +149,26 @@ impl Tools {
         }
         let strict = definition.get("strict").flag(false)? || tool.get("strict").flag(false)?;
         let offered = Tool { function, strict, allowed: true };
-        match self.forms.get(&name) {
-            Some(earlier) if *earlier != form => {
-                return Err(definition.get("name").fails("a tool of another kind has this name too; rename one"));
-            }
-            Some(_) if self.functions.iter().any(|it| it.name() == name && *it == offered) => {}
-            _ => self.functions.push(offered),
+        if self.forms.get(&name).is_some_and(|earlier| *earlier != form) {
+            return Err(definition.get("name").fails("a tool of another kind has this name too; rename one"));
         }
+        self.withdrawn.remove(&name);
+        if self.latest.get(&name).is_some_and(|&index| self.functions[index] == offered) {
+            return Ok(());
+        } else if self.functions.len() == MAX_TOOLS {
+            return Err(Failure::invalid("tools", format_args!("give at most {MAX_TOOLS}")));
+        }
+        self.latest.insert(name.clone(), self.functions.len());
         self.forms.0.insert(name, form);
+        self.functions.push(offered);
         Ok(())
     }
 
     /// A namespace's description goes before that of its first tool.
     fn add_namespace(&mut self, group: &Field) -> Read<()> {
-        let (namespace, members) = (plain_name(group)?, group.get("tools"));
+        let namespace = plain_name(group)?;
         let mut preface = group.get("description").text_or_empty()?;
-        for tool in members.list()? {
-            self.add(&tool, namespace, std::mem::take(&mut preface))?;
-            if self.functions.len() > MAX_TOOLS {
-                return Err(members.fails(format_args!("give at most {MAX_TOOLS} tools")));
-            }
-        }
-        Ok(())
+        group.get("tools").list()?.try_for_each(|tool| self.add(&tool, namespace, std::mem::take(&mut preface)))
     }
 
     fn skip_hosted(&mut self, tool: &Field) -> Read<()> {
@@ -182,6 +181,7 @@ impl Tools {
 
     /// Gives `conversation` the tools, as the request's `tool_choice` and `parallel_tool_calls` limit them.
     pub fn offer(mut self, body: &Field, conversation: &mut Conversation) -> Read<CallForms> {
+        self.functions.iter_mut().for_each(|tool| tool.allowed = !self.withdrawn.contains(tool.name()));
         let choice = body.get("tool_choice");
         let is_serial = choice.get("disable_parallel_tool_use").flag(false)?;
         conversation.one_call = !body.get("parallel_tool_calls").flag(true)? || is_serial;

@@ -65,9 +65,9 @@ const REFUSED: &[(&str, &str)] = &[
         "[]",
     ),
     (
-        "add_special_tokens background continue_final_message echo enable_thinking include_stop_str_in_output post_sampling_probs \
-         prompt_cache_options.prewarm return_prompt_text return_token_ids return_tokens return_tokens_as_token_ids \
-         use_beam_search",
+        "add_special_tokens background continue_final_message echo enable_response_messages enable_thinking \
+         include_stop_str_in_output post_sampling_probs prompt_cache_options.prewarm return_prompt_text \
+         return_token_ids return_tokens return_tokens_as_token_ids use_beam_search",
         "[false]",
     ),
     ("add_generation_prompt parse_special parse_tool_calls", "[true]"),
@@ -82,10 +82,10 @@ const REFUSED: &[(&str, &str)] = &[
     ("thinking_token_budget top_n_sigma", "[-1, 0]"),
     ("min_keep", "[0, 1]"),
     ("logprobs", "[false, 0]"),
-    ("grammar instructions suffix system", r#"[""]"#),
+    ("grammar input instructions prompt suffix system", r#"[""]"#),
     (
-        "bad_words documents functions include logits_processors logprob_token_ids lora mcp_servers response_fields \
-         stop_token_ids tools *.tool_calls *.tools",
+        "bad_words documents functions include logits_processors logprob_token_ids lora mcp_servers \
+         previous_input_messages response_fields stop_token_ids tools *.tool_calls *.tools",
         "[[]]",
     ),
     ("chat_template_kwargs reasoning vllm_xargs input.text *.function_call", "[{}]"),
