@@ -40,7 +40,7 @@ HARMLESS = {
     *["block_binding", "context", "context_management", "generate_summary", "image", "summary", "truncation"],
     # Labels of answers, of tools and of schemas.
     *["annotations", "async", "caller", "citations", "description", "encrypted_content", "id", "logprobs", "name"],
-    *["output_schema", "phase", "status", "strict", "toolset_name"],
+    *["output_schema", "phase", "signature", "status", "strict", "toolset_name"],
     # For hosted tools.
     *["include", "max_output_length", "max_tool_calls"],
 }
