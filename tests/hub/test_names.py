@@ -30,6 +30,14 @@ def test_only_a_folders_own_files_are_fetched_and_only_once(hub, user):
     assert user.listed() == {}
 
 
+def test_the_files_that_few_folders_have_are_fetched_too(hub, user):
+    rare = dict.fromkeys(["special_tokens_map.json", "added_tokens.json", "chat_template.json"], b"{}")
+    rare["additional_chat_templates/tool_use.jinja"] = b"{{ tools }}"
+    hub.publish(folder(TINY / "qwen3") | rare)
+    snapshot = user.pull()
+    assert {name: (snapshot / name).read_bytes() for name in rare} == rare
+
+
 def test_a_folder_with_only_a_sentencepiece_model_is_pulled(hub, user):
     hub.publish({name: contents for name, contents in folder(TINY / "internlm2").items() if name != "tokenizer.json"})
     assert user.tokens("owner/tiny") == user.tokens(TINY / "internlm2")

@@ -1,6 +1,9 @@
 """What cannot be used is refused before its weights are fetched, with the cause and the way out."""
 
 import json
+import os
+import subprocess
+from pathlib import Path
 
 import pytest
 from mocks import Huge
@@ -52,6 +55,18 @@ def test_no_model_that_loads_is_ruled_out(hub, user):
     for model in sorted(path for path in TINY.iterdir() if "lora" not in path.name and "deep" not in path.name):
         hub.publish(folder(model) if model.is_dir() else {model.name: model.read_bytes()})
         user.pull()
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_ropes_divisors_are_read_from_wherever_they_lie(hub, user, tmp_path, serves_ranges):
+    """Loading checks their values. The converter writes them first, and llama-quantize among the weights."""
+    quantize = Path(os.environ["OUTCORE_TEST_LLAMA_BIN"]) / "llama-quantize"
+    subprocess.run([quantize, TINY / "llama.gguf", tmp_path / "out.gguf", "Q8_0", "1"], check=True, capture_output=True)
+    contents = (tmp_path / "out.gguf").read_bytes()
+    assert b"rope_freqs.weight" in contents
+    hub.publish({"m-Q8_0.gguf": contents})
+    hub.storage.serves_ranges = serves_ranges
+    assert user.pull().read_bytes() == contents
 
 
 def test_a_model_that_the_disk_has_no_room_for_is_refused(hub, user):

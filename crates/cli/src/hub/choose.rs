@@ -16,12 +16,15 @@ const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER: &str = "tokenizer.json";
 const SENTENCEPIECE: &str = "tokenizer.model";
-const OPTIONAL: [&str; 5] = [
+/// The other files that loading reads from a folder.
+const OPTIONAL: [&str; 7] = [
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "added_tokens.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 ];
 
 /// One model's files, by their paths in the repository.

@@ -39,7 +39,7 @@ pub trait Frontend: Sync {
     fn progress(&self, progress: &Progress);
     /// Refuses a folder, which has no weights yet, if its `config.json` rules the model out.
     fn check_config(&self, folder: &Path) -> Result<()>;
-    /// Refuses a GGUF file or a folder that would not load. Its weights are all zeros.
+    /// Refuses a GGUF file or a folder that would not load. Its weights read as zeros.
     fn check_model(&self, path: &Path) -> Result<()>;
 }
 

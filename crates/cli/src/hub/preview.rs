@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use outcore_system::write_at;
 use tempfile::TempDir;
 
 use super::header;
@@ -48,23 +49,21 @@ impl<'a> Preview<'a> {
             let cause = format!("{} takes {} bytes, and the limit is {MAX_SMALL_FILE_BYTES}", file.path, file.size);
             return Err(anyhow!("{cause}\n  use another repository of this model"));
         }
-        let mut bytes = cached.and_then(|cached| fs::read(cached).ok()).unwrap_or_default();
-        if bytes.is_empty() {
-            self.extend(file, &mut bytes, file.size)?;
-        }
+        let cached = cached.and_then(|cached| fs::read(cached).ok());
+        let bytes = cached.map_or_else(|| self.remote.read(file, 0..file.size), Ok)?;
         let path = self.folder().join(&file.path);
-        write(&path, &bytes, bytes.len() as u64).map_err(unwritable)?;
+        create(&path, &bytes).map_err(unwritable)?;
         Ok(path)
     }
 
     /// Adds the header of `file`, which holds weights.
     pub fn add_header(&self, file: &Entry) -> Result<()> {
-        let header = header::read(file.size, &mut |held, end| self.extend(file, held, end))?;
-        write(&self.folder().join(&file.path), &header, file.size).map_err(unwritable)
-    }
-
-    fn extend(&self, file: &Entry, held: &mut Vec<u8>, end: u64) -> Result<()> {
-        self.remote.extend(file, held, end).map_err(|error| anyhow!("cannot download {}: {error}", file.path))
+        let header = header::read(file.size, &|range| self.remote.read(file, range))?;
+        let copy = create(&self.folder().join(&file.path), &header.bytes).map_err(unwritable)?;
+        if let Some(range) = header.rope_divisors {
+            write_at(&copy, range.start, &self.remote.read(file, range.clone())?).map_err(unwritable)?;
+        }
+        copy.set_len(file.size).map_err(unwritable)
     }
 
     /// A refusal of the stand-in, with the repository's name for the folder's.
@@ -73,11 +72,11 @@ impl<'a> Preview<'a> {
     }
 }
 
-fn write(path: &Path, start: &[u8], size: u64) -> io::Result<()> {
+fn create(path: &Path, contents: &[u8]) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut file = File::create(path)?;
-    file.write_all(start)?;
-    file.set_len(size)
+    file.write_all(contents)?;
+    Ok(file)
 }
 
 fn unwritable(error: io::Error) -> anyhow::Error {

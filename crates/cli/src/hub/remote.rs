@@ -127,28 +127,32 @@ impl<'a> Remote<'a> {
         Ok(Stream { rest, is_whole_file, body: response.into_body().into_reader(), client: &self.client })
     }
 
-    /// Appends to `held`, which is the start of `file`, what it lacks of the first `end` bytes.
-    pub fn extend(&self, file: &Entry, held: &mut Vec<u8>, end: u64) -> Result<()> {
+    /// A short range of `file`, in memory.
+    pub fn read(&self, file: &Entry, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
         let mut buffer = vec![0; 64 << 10];
-        while (held.len() as u64) < end {
-            self.client.retrying(|| {
-                let before = held.len() as u64;
-                let mut stream = self.stream(file, before..end)?;
-                stream.rest.end = stream.rest.end.min(end);
+        let mut position = range.start;
+        while position < range.end {
+            // A connection that breaks after it brought new bytes is no failure.
+            let attempt = || {
+                let start = position;
+                let mut stream = self.stream(file, start..range.end)?;
+                stream.rest.end = stream.rest.end.min(range.end);
                 loop {
                     match stream.next(&mut buffer) {
+                        Ok(Some(read)) if read.end <= position => {}
                         Ok(Some(read)) => {
-                            let count = read.end - read.start;
-                            let known = count.min(held.len() as u64 - read.start);
-                            held.extend(&buffer[known as usize..count as usize]);
+                            bytes.extend(&buffer[(position - read.start) as usize..(read.end - read.start) as usize]);
+                            position = read.end;
                         }
-                        Err(failure) if held.len() as u64 == before => return Err(failure),
+                        Err(failure) if position == start => return Err(failure),
                         Ok(None) | Err(_) => return Ok(()),
                     }
                 }
-            })?;
+            };
+            self.client.retrying(attempt).map_err(|error| anyhow!("cannot download {}: {error}", file.path))?;
         }
-        Ok(())
+        Ok(bytes)
     }
 
     fn url(&self, file: &Entry) -> Url {
