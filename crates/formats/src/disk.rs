@@ -6,9 +6,10 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use crate::Error;
+use crate::watch::{Known, Stamp};
 
 /// What direct reads must be aligned to, in the file and in memory.
 const SECTOR: usize = 4096;
@@ -17,13 +18,18 @@ const SECTOR: usize = 4096;
 pub(crate) struct Shard {
     pub path: PathBuf,
     pub file: File,
-    at_open: Metadata,
+    len: u64,
+    known: Arc<Mutex<Known>>,
     /// There if reads are direct.
     bounces: Option<Bounces>,
 }
 
 /// Spare buffers for direct reads, which all shards of a model share.
 pub(crate) type Bounces = Arc<Mutex<Vec<Vec<u8>>>>;
+
+fn stamp(file: &Metadata) -> Stamp {
+    Stamp { len: file.len(), written: [file.mtime(), file.mtime_nsec()], changed: [file.ctime(), file.ctime_nsec()] }
+}
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self, Error> {
@@ -32,8 +38,9 @@ impl Shard {
             return Err(Error::refused(path, "this is not a regular file", "save the model to a file, and name that"));
         }
         let file = File::open(path).map_err(Error::read(path))?;
-        let at_open = file.metadata().map_err(Error::read(path))?;
-        let shard = Self { path: path.into(), file, at_open, bounces: None };
+        let at_open = stamp(&file.metadata().map_err(Error::read(path))?);
+        let known = Arc::new(Mutex::new(Known::new(at_open)));
+        let shard = Self { path: path.into(), file, len: at_open.len, known, bounces: None };
         if shard.starts_with(b"version https://git-lfs")? {
             let cause = "this is a Git LFS pointer, not the file that it stands for";
             return Err(Error::refused(path, cause, "run `git lfs pull` in its repository, or download the file"));
@@ -53,7 +60,8 @@ impl Shard {
     /// The same file again. With `bounces` its reads go round the system's cache, unless its file system has no such
     /// reads, as one that lives in memory may not.
     pub fn reopen(&self, bounces: Option<&Bounces>) -> Result<Self, Error> {
-        let with = |file, bounces| Self { path: self.path.clone(), file, at_open: self.at_open.clone(), bounces };
+        let with =
+            |file, bounces| Self { path: self.path.clone(), file, len: self.len, known: self.known.clone(), bounces };
         let direct = |bounces: &Bounces| {
             let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(own).ok()?;
@@ -84,13 +92,20 @@ impl Shard {
     }
 
     pub fn len(&self) -> u64 {
-        self.at_open.len()
+        self.len
     }
 
     /// Its length, and the times of its last write and its last change of any kind.
     pub fn stamp(&self) -> [i64; 5] {
-        let file = &self.at_open;
-        [file.len() as i64, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()]
+        self.known().good.numbers()
+    }
+
+    pub fn stamp_now(&self) -> Result<Stamp, Error> {
+        Ok(stamp(&self.file.metadata().map_err(Error::read(&self.path))?))
+    }
+
+    pub fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().expect("a reader panicked")
     }
 
     pub fn starts_with(&self, prefix: &[u8]) -> Result<bool, Error> {
@@ -100,17 +115,14 @@ impl Shard {
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        let read = match &self.bounces {
+        self.watched(|| self.read_unwatched(offset, out))?.map_err(Error::read(&self.path))
+    }
+
+    pub fn read_unwatched(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        match &self.bounces {
             Some(bounces) => self.read_direct(bounces, offset, out),
             None => self.file.read_exact_at(out, offset),
-        };
-        // Asked after the read, so that a write that overlaps it is seen too.
-        let now = self.file.metadata().map_err(Error::read(&self.path))?;
-        if now.len() != self.len() || now.modified().ok() != self.at_open.modified().ok() {
-            let way_out = "wait until nothing writes to it, then load the model again";
-            return Err(Error::refused(&self.path, "the file changed while it was in use", way_out));
         }
-        read.map_err(Error::read(&self.path))
     }
 
     /// Checks that named tensors, whose bytes are counted from `base`, lie apart and within the file.

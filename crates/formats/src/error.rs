@@ -16,6 +16,10 @@ pub enum Error {
     Refused { path: PathBuf, cause: String, way_out: String },
     #[error("outcore reads the model's setting {key} as {expected}, and it is {found}\n  {OTHER_LAYOUT}")]
     Setting { key: String, expected: &'static str, found: String },
+    #[error(
+        "{path}: the file changed while it was in use\n  wait until nothing writes to it, then load the model again"
+    )]
+    Changed { path: PathBuf },
     /// The caller's progress function asked to stop.
     #[error("interrupted; nothing was written")]
     Interrupted,

@@ -20,6 +20,7 @@ mod settings;
 mod source;
 mod tensor;
 mod value;
+mod watch;
 
 pub use adapter::{AdapterFile, LowRank};
 pub use block_type::BlockType;
@@ -33,3 +34,4 @@ pub use safetensors::read_json;
 pub use settings::Settings;
 pub use tensor::Tensor;
 pub use value::{Array, Strings, Value};
+pub use watch::Hashed;

@@ -1,11 +1,12 @@
 //! The view of a model that every other crate reads.
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
 
 use crate::disk::{Bounces, Shard};
 use crate::tensor::split;
+use crate::watch::{self, Hashed};
 use crate::{Error, Settings, Tensor, dequantize, gguf, safetensors};
 
 /// The most that a conversion reads at a time, unless one row is longer.
@@ -81,6 +82,16 @@ impl ModelFile {
     /// Numbers that change whenever one of those files does.
     pub fn stamps(&self) -> Vec<i64> {
         self.contents.shards.iter().flat_map(Shard::stamp).collect()
+    }
+
+    /// Reads those files whole. From then on, reads outlast a change of their times, and see any change of their bytes.
+    pub fn hash(&self, progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>) -> Result<Hashed, Error> {
+        watch::hash(&self.contents.shards, progress)
+    }
+
+    /// In place of [`Self::hash`], with what it gave for files that had the present [`Self::stamps`].
+    pub fn set_digests(&self, digests: &[u128]) {
+        self.contents.shards.iter().zip(digests).for_each(|(shard, &digest)| shard.known().digest = Some(digest));
     }
 
     /// Reads rows as blocks of `tensor.kind`. Rows count through the stack: row `r` of expert `e` is `e * rows + r`.
