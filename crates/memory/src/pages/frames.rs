@@ -2,6 +2,7 @@
 
 use outcore_ops::{Error, Page, Place, SlabId, SpillSlot, Tier};
 
+use super::Key;
 use crate::arena::Group;
 
 /// A level grows by a quarter of its size, within these bounds, so that a long context takes few slabs.
@@ -13,6 +14,11 @@ pub trait Storage {
     fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error>;
     fn release(&mut self, slab: SlabId) -> Result<(), Error>;
     fn copy(&mut self, from: Page, to: Page) -> Result<(), Error>;
+
+    /// The last chance to read a sealed page that leaves the tree for lack of room.
+    fn evicting(&mut self, _: &Key, _: Page) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 /// How many pages each tier may hold.
@@ -81,7 +87,23 @@ impl Frames {
 
     /// How many pages it can hold. The spill file's spare one is not counted.
     pub fn capacity(&self) -> usize {
-        self.room[0] + self.room[RAM] + self.room[DISK].saturating_sub(1)
+        self.in_memory() + self.room[DISK].saturating_sub(1)
+    }
+
+    pub fn in_memory(&self) -> usize {
+        self.room[0] + self.room[RAM]
+    }
+
+    pub fn spilled(&self) -> usize {
+        self.made[DISK] - self.free[DISK].len()
+    }
+
+    /// Hands out the spill file's frames from its start again. None may be in use.
+    pub fn restart_spill(&mut self) {
+        assert_eq!(self.spilled(), 0);
+        self.made[DISK] = 0;
+        self.slabs[DISK].clear();
+        self.free[DISK].clear();
     }
 
     pub fn is_empty(&self, level: Level) -> bool {

@@ -170,6 +170,21 @@ impl PagePool {
         self.entries.len() - self.unused.len() - self.counts().cached
     }
 
+    /// The room that memory has for cached pages.
+    pub fn spare(&self) -> usize {
+        self.frames.in_memory().saturating_sub(self.held())
+    }
+
+    /// The pages in the spill file.
+    pub fn spilled(&self) -> usize {
+        self.frames.spilled()
+    }
+
+    /// Lets the spill file, which must hold no page, start again with no length.
+    pub fn restart_spill(&mut self) {
+        self.frames.restart_spill();
+    }
+
     /// Its room in pages, if that could be too little once `more` are held.
     pub fn outgrown(&self, more: usize) -> Option<usize> {
         Some(self.frames.capacity()).filter(|&capacity| capacity < self.total.min(self.held() + more))
@@ -252,6 +267,18 @@ impl PagePool {
         }
     }
 
+    /// Takes a page out of the tree. Its frame is free at once, or when its holders let it go.
+    pub fn discard(&mut self, key: &Key) {
+        match self.find(key) {
+            Some(id) if self.entries[id.0 as usize].holders == 0 => {
+                let frame = self.drop_cached(id);
+                self.frames.give_back(frame);
+            }
+            Some(id) => self.unseal(id),
+            None => {}
+        }
+    }
+
     /// Notes that a table is in use in this step, so that others' pages make way for its.
     pub fn touch(&mut self, table: &PageTable) {
         for id in &table.pages {
@@ -316,6 +343,14 @@ impl PagePool {
 
     fn unseal(&mut self, id: PageId) {
         self.entry(id).key.take().and_then(|key| self.tree.remove(&key));
+    }
+
+    /// Returns its frame.
+    fn drop_cached(&mut self, id: PageId) -> Page {
+        let (at, age) = (self.page(id), self.age(id));
+        self.cached[level(at)].remove(&age);
+        self.forget(id);
+        at
     }
 
     fn forget(&mut self, id: PageId) {

@@ -94,7 +94,8 @@ impl PagePool {
             let cached = self.cached[level].iter().rev().map(|age| age.2);
             for id in cached.filter(|&id| closing.has(self.page(id))).collect::<Vec<_>>() {
                 let free = self.frames.take(RAM - level, storage)?;
-                let old = if let Some(frame) = free { self.relocate(id, frame, storage)? } else { self.evict(id) };
+                let old =
+                    if let Some(frame) = free { self.relocate(id, frame, storage)? } else { self.evict(id, storage)? };
                 closing.vacated.push(old);
             }
         }
@@ -126,6 +127,7 @@ impl PagePool {
         let Some(at) = self.first_frame(&ways, storage)? else {
             // A full pool gives up a sealed page's old bytes, if nobody else holds it.
             let Some((id, Page::Memory(_), true, _)) = old else { return Err(self.refusal()) };
+            self.announce_eviction(id, storage)?;
             self.unseal(id);
             return Ok(());
         };
@@ -160,7 +162,7 @@ impl PagePool {
         }
         if let Some(&(.., id)) = self.cached[level].first() {
             let below = if level == RAM { None } else { self.vacate(RAM, Victims::Cached, storage)? };
-            return if let Some(frame) = below { self.relocate(id, frame, storage) } else { Ok(self.evict(id)) }
+            return if let Some(frame) = below { self.relocate(id, frame, storage) } else { self.evict(id, storage) }
                 .map(Some);
         }
         let Some(id) = self.oldest_held(level, victims) else { return Ok(None) };
@@ -201,10 +203,12 @@ impl PagePool {
     }
 
     /// Drops a cached page, and returns its frame.
-    fn evict(&mut self, id: PageId) -> Page {
-        let (at, age) = (self.page(id), self.age(id));
-        self.cached[level(at)].remove(&age);
-        self.forget(id);
-        at
+    fn evict(&mut self, id: PageId, storage: &mut dyn Storage) -> Result<Page, Error> {
+        self.announce_eviction(id, storage).map(|()| self.drop_cached(id))
+    }
+
+    fn announce_eviction(&self, id: PageId, storage: &mut dyn Storage) -> Result<(), Error> {
+        let Entry { key, at, .. } = &self.entries[id.0 as usize];
+        key.as_ref().map_or(Ok(()), |key| storage.evicting(key, *at))
     }
 }
