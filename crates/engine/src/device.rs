@@ -177,8 +177,19 @@ fn disk_budget(options: &Options, notices: &mut Vec<Notice>) -> Bytes {
     let Some((folder, free)) = options.cache_dir.as_deref().and_then(|it| Some((it, system::free_space(it)?))) else {
         return Bytes::ZERO;
     };
-    let Some(asked) = options.disk else { return system::default_disk(free) };
-    let free = Bytes(free.0.saturating_add(store::bytes(folder).0));
+    let cached = store::bytes(folder);
+    let free = Bytes(free.0.saturating_add(store::spilled_bytes(folder).0));
+    disk_quota(options.disk, free, cached, notices)
+}
+
+/// What the cache takes counts as free, or its quota would shrink as it fills.
+fn disk_quota(asked: Option<Bytes>, free: Bytes, cached: Bytes, notices: &mut Vec<Notice>) -> Bytes {
+    let free = Bytes(free.0.saturating_add(cached.0));
+    let Some(asked) = asked else {
+        let quota = system::default_disk(free);
+        notices.extend((cached > quota).then_some(Notice::CacheCut { cached, quota }));
+        return quota;
+    };
     notices.extend((asked > free).then_some(Notice::DiskLowered { asked, free }));
     asked.min(free)
 }
@@ -206,6 +217,17 @@ mod tests {
         assert_eq!(with(Some(integrated), None), (None, true, vec![]));
         assert_eq!(with(Some(integrated), Some(gib(2))), (Some(gib(2)), true, vec![]));
         assert_eq!(with(None, Some(gib(2))), (None, false, vec![Notice::VramUnused]));
+    }
+
+    #[test]
+    fn the_default_quota_counts_the_cache_as_free_and_a_cut_gets_a_note() {
+        let with = |free, cached| {
+            let mut notices = Vec::new();
+            (disk_quota(None, Bytes::mib(free), Bytes::mib(cached), &mut notices), notices)
+        };
+        assert_eq!([with(1000, 0), with(900, 100)], [(); 2].map(|()| (Bytes::mib(100), vec![])));
+        let cut = Notice::CacheCut { cached: Bytes::mib(100), quota: Bytes::mib(12) };
+        assert_eq!(with(20, 100), (Bytes::mib(12), vec![cut]));
     }
 
     #[test]

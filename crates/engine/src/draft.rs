@@ -207,7 +207,11 @@ impl Guest {
             plan.budgets.disk = host.setup.plan.budgets.disk;
         }
         let processor = host.setup.processor.sibling(&options, host.setup.threads)?;
-        let setup = Setup::from_parts(self.model, options, processor, (terms, plan));
+        let mut setup = Setup::from_parts(self.model, options, processor, (terms, plan));
+        match self.role {
+            Role::Model => setup.recognize_weights(progress)?,
+            Role::Copy | Role::Mtp(_) => setup.first_stamps.clone_from(&host.setup.first_stamps),
+        }
         let mut guest = Executor::load_cold(setup, progress)?;
         if !matches!(self.role, Role::Copy) {
             guest.warm_up()?;

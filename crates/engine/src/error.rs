@@ -130,9 +130,9 @@ impl Error {
         matches!(self, Self::Backend(outcore_ops::Error::DeviceLost))
     }
 
-    /// Whether this engine can answer no more requests, so that a server should exit.
+    /// Whether this engine can answer no more requests, because its device is lost or its model's file has changed.
     pub fn is_fatal(&self) -> bool {
-        self.is_device_lost()
+        self.is_device_lost() || matches!(self, Self::File(outcore_formats::Error::Changed { .. }))
     }
 
     /// Whether the system refused memory that the budgets allow.

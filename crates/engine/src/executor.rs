@@ -3,7 +3,7 @@
 use std::mem::replace;
 use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outcore_cpu::Helper;
 use outcore_ops::layout::PAGE;
@@ -18,7 +18,7 @@ use crate::loader::Reader;
 use crate::planning::Terms;
 use crate::statistics::Counters;
 use crate::tiers::Tiers;
-use crate::{Bytes, Error, Notice, Plan, Progress, Setup, Tier, Usage, workers};
+use crate::{Bytes, Error, Model, Notice, Plan, Progress, Setup, Tier, Usage, workers};
 
 /// The tokens whose inputs one thread fills at a time. Fewer are not worth starting a thread for.
 const TOKENS_A_TASK: usize = 64;
@@ -93,20 +93,26 @@ impl Executor {
         Ok(())
     }
 
-    /// Starts keeping pages on disk, if there is a budget for that.
-    pub fn open_store(&mut self, identity: &Identity) {
+    /// Starts keeping pages on disk, if there is a budget for that. A drafter names its `target`.
+    pub fn open_store(&mut self, identity: &Identity, target: Option<&Model>) {
         let Setup { options, raw, plan, notices, .. } = &mut self.setup;
         let Some(folder) = options.cache_dir.as_ref().filter(|_| plan.budgets.disk > Bytes::ZERO) else { return };
-        let model = raw.file.folder().or(raw.file.paths().next()).expect("a model has a file");
-        match Store::open(folder, identity, model, self.context.page_bytes) {
+        let path =
+            |model: &Model| model.file.folder().or(model.file.paths().next()).expect("a model has a file").to_owned();
+        let target = path(target.unwrap_or(raw));
+        match Store::open(folder, plan.budgets.disk, identity, &path(raw), &target, self.context.page_bytes) {
             Ok(store) => self.context.store = Some(store),
             Err(cause) => notices.push(Notice::ContextNotKept { folder: folder.clone(), cause: cause.to_string() }),
         }
     }
 
-    /// Waits until the cache on disk has every page that it should.
-    pub fn flush(&mut self) {
-        self.context.flush(self.setup.processor.backend(), &mut self.setup.notices);
+    /// See [`Context::flush`].
+    pub fn flush(&mut self, patience: Option<Duration>) {
+        self.context.flush(self.setup.processor.backend(), patience);
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        [self.setup.take_notices(), self.context.take_notices()].concat()
     }
 
     /// How many pages can be filled between two steps, and are sure to have room in memory.
@@ -225,9 +231,8 @@ impl Executor {
                 state,
             })
             .collect();
-        let results = context.saving_beside(backend, &mut self.setup.notices, |backend, spill| {
-            tiers.step(backend, &runs, spill, self.gate.as_deref())
-        })?;
+        let results =
+            context.saving_beside(backend, |backend, spill| tiers.step(backend, &runs, spill, self.gate.as_deref()))?;
         self.tiers = Some(tiers);
         Ok(results)
     }

@@ -26,6 +26,17 @@ pub enum Notice {
         asked: Bytes,
         free: Bytes,
     },
+    /// No budget for the disk was given, and the cache is larger than the default.
+    CacheCut {
+        cached: Bytes,
+        quota: Bytes,
+    },
+    /// Requests go on, and their pages are written later.
+    CacheLocked {
+        folder: PathBuf,
+    },
+    /// Other processes' spill files have the room that this one's needs.
+    WaitingForDisk,
     RamAboveAvailable {
         asked: Bytes,
         available: Bytes,
@@ -95,6 +106,15 @@ impl fmt::Display for Notice {
             }
             Self::VramLowered { asked, free } => write!(f, "--vram is {asked}, but only {free} is free: using that"),
             Self::DiskLowered { asked, free } => write!(f, "--disk is {asked}, but only {free} is free: using that"),
+            Self::CacheCut { cached, quota } => {
+                write!(f, "the cache has {cached}, and new pages cut it to the default quota of {quota}: see --disk")
+            }
+            Self::CacheLocked { folder } => {
+                write!(f, "another process has the lock on {}, so new pages are written later", folder.display())
+            }
+            Self::WaitingForDisk => {
+                write!(f, "requests wait until other processes' spilled context leaves room: raise --disk or --ram")
+            }
             Self::RamAboveAvailable { asked, available } => {
                 write!(f, "--ram is {asked}, but only {available} is available: the system may swap, or end the run")
             }

@@ -37,6 +37,8 @@ pub struct Setup {
     pub(crate) refusals_noted: [bool; 2],
     /// Those that have been made, but for pages.
     pub(crate) slabs: Vec<Slab>,
+    /// The stamps that the bytes of the model's files had when the cache first saw them.
+    pub(crate) first_stamps: Option<Vec<i64>>,
     /// Until it is loaded.
     guest: Option<Box<Guest>>,
 }
@@ -70,7 +72,7 @@ impl Setup {
             plan = terms.plan(model, options, &mut processor).map_err(|it| Guest::crowds_out(it, terms.drafter))?;
         }
         if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
-            && let Err(cause) = context::Spill::create(folder)
+            && let Err(cause) = context::Spill::probe(folder)
         {
             notices.push(Notice::ContextNotKept { folder: folder.into(), cause: cause.to_string() });
             terms.budgets.disk = Bytes::ZERO;
@@ -101,7 +103,20 @@ impl Setup {
     ) -> Self {
         let (raw, threads, (notices, refusals_noted, slabs, guest)) =
             (model.clone(), options.threads(), <_>::default());
-        Self { model, raw, options, processor, terms, plan, threads, notices, refusals_noted, slabs, guest }
+        Self {
+            model,
+            raw,
+            options,
+            processor,
+            terms,
+            plan,
+            threads,
+            notices,
+            refusals_noted,
+            slabs,
+            first_stamps: None,
+            guest,
+        }
     }
 
     /// The device's name, for people.
@@ -137,8 +152,10 @@ impl Setup {
     }
 
     /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
-    /// packed, it reads them twice, and `progress` starts again, as it does for a drafter's.
-    pub fn load(self, progress: Progress) -> Result<Engine, Error> {
+    /// packed, or the cache has yet to know their files, it reads them again, and `progress` starts again, as it does for a
+    /// drafter's.
+    pub fn load(mut self, progress: Progress) -> Result<Engine, Error> {
+        self.recognize_weights(progress)?;
         let mut executor = self.into_executor(progress)?;
         let guest =
             executor.setup.guest.take().map(|guest| Ok::<_, Error>((guest.role, guest.load(&executor, progress)?)));

@@ -43,7 +43,7 @@ impl Executor {
         if self.asleep {
             return Ok(());
         }
-        self.flush();
+        self.flush(None);
         self.setup.processor.backend().start_moves(&[])?;
         (self.peak_vram, self.next_plan, self.asleep) = (self.peak_bytes().vram, None, true);
         let Setup { slabs, plan, terms, .. } = &self.setup;

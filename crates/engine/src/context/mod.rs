@@ -1,20 +1,27 @@
 //! The pages of all sequences, in every tier: the pool, the memory behind it, the spill file and the cache on disk.
 
+mod backlog;
+mod claims;
+mod eviction;
+mod folder;
 mod identity;
+mod ledger;
 mod owner;
 mod spill;
 pub mod store;
 mod tables;
+mod weights;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use outcore_memory::{Key, PagePool, PageTable, Room, Storage};
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Backend, Error, Move, Page, SlabId, Tier, Writer};
 
+use self::backlog::{Backlog, Obstacle, Written};
 pub(crate) use self::identity::Identity;
 pub use self::owner::CacheOwner;
 pub(crate) use self::spill::Spill;
@@ -36,9 +43,7 @@ pub(crate) struct Context {
     pub spill: Spill,
     pub page_bytes: usize,
     pub store: Option<Store>,
-    /// Sealed pages that the store should have, and count as just used. Those that leave the pool first are dropped.
-    unsaved: VecDeque<Key>,
-    store_failed: bool,
+    backlog: Backlog,
     /// A copy that the pool counts on has failed, so no page can be trusted any more.
     lost: bool,
     threads: usize,
@@ -48,6 +53,8 @@ pub(crate) struct Context {
 struct Mover<'a> {
     backend: &'a mut dyn Backend,
     spill: &'a mut Spill,
+    store: Option<&'a Store>,
+    backlog: &'a mut Backlog,
     bytes: usize,
     moves: Vec<Move>,
     lost: &'a mut bool,
@@ -85,17 +92,30 @@ impl Storage for Mover<'_> {
             Page::Disk(slot) => self.spill.write(slot, &buffer),
         }
     }
+
+    fn evicting(&mut self, key: &Key, page: Page) -> Result<(), Error> {
+        let Some(store) = self.store.filter(|store| self.backlog.wants(key) && !store.has(key)) else { return Ok(()) };
+        self.flush()?;
+        let mut buffer = vec![0; self.bytes];
+        self.spill.read_page(&*self.backend.writer(), page, &mut buffer)?;
+        self.backlog.rescue(store, key, &buffer);
+        Ok(())
+    }
 }
 
 impl Context {
     pub fn new(plan: &Plan, options: &Options, page_bytes: usize) -> Self {
         Self {
             pool: plan.layout.pool(),
-            spill: Spill::new(options.cache_dir.clone().unwrap_or_default(), page_bytes, plan.budgets.disk),
+            spill: Spill::new(
+                options.cache_dir.clone().unwrap_or_default(),
+                page_bytes,
+                plan.budgets.disk,
+                plan.layout.room.disk,
+            ),
             page_bytes,
             store: None,
-            unsaved: VecDeque::new(),
-            store_failed: false,
+            backlog: Backlog::default(),
             lost: false,
             threads: options.threads().min(MAX_THREADS),
         }
@@ -107,13 +127,15 @@ impl Context {
         moves: impl FnOnce(&mut PagePool, &mut Mover) -> Result<(), Error>,
     ) -> Result<(), Error> {
         self.check()?;
-        let (spill, lost) = (&mut self.spill, &mut self.lost);
-        let mut mover = Mover { backend, spill, bytes: self.page_bytes, moves: Vec::new(), lost };
+        let Self { spill, store, backlog, lost, .. } = self;
+        let mut mover =
+            Mover { backend, spill, store: store.as_ref(), backlog, bytes: self.page_bytes, moves: Vec::new(), lost };
         // The pool counts on the copies that it has asked for, even if a later one failed.
         let result = moves(&mut self.pool, &mut mover);
         let result = mover.flush().and(result);
         if self.lost {
-            (self.store, self.unsaved) = Default::default();
+            self.store = None;
+            self.backlog = Backlog::default();
         }
         self.check().and(result)
     }
@@ -141,7 +163,18 @@ impl Context {
         if !self.pool.can_refit(room) {
             return Err(Error::OutOfMemory { tier: Tier::Ram, bytes: self.page_bytes });
         }
-        self.moving(backend, |pool, mover| pool.refit(room, mover))
+        self.spill.room = self.spill.room.max(room.disk);
+        self.moving(backend, |pool, mover| pool.refit(room, mover))?;
+        self.spill.room = room.disk;
+        Ok(())
+    }
+
+    /// Gives an empty spill file's room back to the cache, and to other processes.
+    pub fn close_empty_spill(&mut self) {
+        if self.pool.spilled() == 0 {
+            self.pool.restart_spill();
+            self.spill.close();
+        }
     }
 
     /// Fills a table's pages from `source`, which is given an index and a buffer, and says whether it had that page.
@@ -201,70 +234,98 @@ impl Context {
         }
     }
 
+    /// The most pages of one sequence that the store can keep.
+    pub fn most_kept(&self) -> usize {
+        self.store.as_ref().map_or(0, |store| store.most_pages(self.spill.bytes()))
+    }
+
     /// Has the store keep the pages with these keys, which are a sequence's from the one at `first` on. The first
     /// of them will count as the last used, so that the end of a prompt goes before its start.
     pub fn keep(&mut self, first: usize, keys: &[Key]) {
-        let Some(store) = &self.store else { return };
-        self.unsaved.extend(keys.iter().take(store.most_pages(self.spill.rest()).saturating_sub(first)).rev());
-        self.unsaved.drain(..self.unsaved.len().saturating_sub(4 * self.pool.counts().total));
+        let kept = keys.iter().take(self.most_kept().saturating_sub(first));
+        self.backlog.extend(kept.rev().copied(), 4 * self.pool.counts().total);
+    }
+
+    /// Comes before pages are sealed that may be [discarded](Self::discard). Those that are known already never are.
+    pub fn add_provisional(&mut self, keys: &[Key]) {
+        keys.iter().filter(|key| self.pool.find(key).is_none()).for_each(|&key| self.backlog.add_provisional(key));
+    }
+
+    /// Makes provisional pages ordinary ones.
+    pub fn confirm(&mut self, keys: &[Key]) {
+        for key in keys {
+            self.backlog.take_provisional(key);
+        }
+    }
+
+    /// Forgets a page, if it is still provisional.
+    pub fn discard(&mut self, key: &Key) {
+        let Some(provisional) = self.backlog.take_provisional(key) else { return };
+        self.pool.discard(key);
+        self.store.iter().filter(|_| provisional.on_disk).for_each(|store| store.remove(key));
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        std::mem::take(&mut self.backlog.notices)
     }
 
     /// Does `work`, during which no page moves, while a thread writes pages to the store.
     pub fn saving_beside<'a, T>(
         &mut self,
         backend: &'a mut dyn Backend,
-        notices: &mut Vec<Notice>,
         work: impl FnOnce(&'a mut dyn Backend, &Spill) -> T,
     ) -> T {
-        if self.unsaved.is_empty() {
+        if self.backlog.is_empty() {
             return work(backend, &self.spill);
         }
-        let (writer, ended, mut saved) = (backend.writer(), AtomicBool::new(false), (0, Ok(())));
+        let writer = backend.writer();
+        let ended = AtomicBool::new(false);
+        let mut written = Written::default();
         let result = thread::scope(|scope| {
-            let save = || saved = self.save(&*writer, Some(&ended));
+            let save = || written = self.save(&*writer, Duration::ZERO, &ended);
             // Without a thread the pages wait for a later step.
             thread::Builder::new().spawn_scoped(scope, save).ok();
             let result = work(backend, &self.spill);
             ended.store(true, Ordering::Relaxed);
             result
         });
-        self.note(saved, notices);
+        self.record(written);
         result
     }
 
-    /// Writes all pages that wait for it.
-    pub fn flush(&mut self, backend: &mut dyn Backend, notices: &mut Vec<Notice>) {
-        while !self.unsaved.is_empty() {
-            let saved = self.save(&*backend.writer(), None);
-            self.note(saved, notices);
+    /// Writes all pages that wait for it, unless another process keeps the cache locked for longer than `patience`, or
+    /// than a request can wait. They then go on waiting.
+    pub fn flush(&mut self, backend: &mut dyn Backend, patience: Option<Duration>) {
+        let patience = patience.unwrap_or(self.backlog.patience());
+        let mut blocked = false;
+        while !self.backlog.is_empty() && !blocked {
+            let written = self.save(&*backend.writer(), patience, &AtomicBool::new(false));
+            blocked = written.obstacle.is_some();
+            self.record(written);
         }
     }
 
-    /// Returns how many of the waiting pages it has dealt with. It waits for other processes only if it has no end.
-    fn save(&self, writer: &dyn Writer, ended: Option<&AtomicBool>) -> (usize, std::io::Result<()>) {
+    fn save(&self, writer: &dyn Writer, patience: Duration, ended: &AtomicBool) -> Written {
         let store = self.store.as_ref().expect("only a store has pages waiting");
-        let (mut buffer, mut count) = (Vec::new(), 0);
-        let goes_on = |_: &_| ended.is_none_or(|ended| !ended.load(Ordering::Relaxed));
-        for key in self.unsaved.iter().take(SAVES_A_STEP).take_while(goes_on) {
-            if let Some(id) = self.pool.find(key).filter(|_| !store.touch(key)) {
+        let mut buffer = Vec::new();
+        let mut pages = 0;
+        for key in self.backlog.keys().take(SAVES_A_STEP).take_while(|_| !ended.load(Ordering::Relaxed)) {
+            if !store.touch(key)
+                && let Some(id) = self.pool.find(key)
+            {
                 buffer.resize(self.page_bytes, 0);
-                let read = self.spill.read_page(writer, self.pool.page(id), &mut buffer).map_err(std::io::Error::other);
-                match read.and_then(|()| store.write(key, &buffer, self.spill.rest(), ended.is_none())) {
-                    Ok(true) => {}
-                    written => return (count, written.map(drop)),
+                let read = self.spill.read_page(writer, self.pool.page(id), &mut buffer);
+                let read = read.map_err(|error| Obstacle::Failed(std::io::Error::other(error)));
+                if let Err(obstacle) = read.and_then(|()| backlog::write(store, key, &buffer, patience)) {
+                    return Written { pages, obstacle: Some(obstacle) };
                 }
             }
-            count += 1;
+            pages += 1;
         }
-        (count, Ok(()))
+        Written { pages, obstacle: None }
     }
 
-    fn note(&mut self, (count, result): (usize, std::io::Result<()>), notices: &mut Vec<Notice>) {
-        self.unsaved.drain(..count);
-        let (Err(cause), Some(store)) = (result, &self.store) else { return };
-        self.unsaved.clear();
-        if !std::mem::replace(&mut self.store_failed, true) {
-            notices.push(Notice::ContextNotKept { folder: store.folder().into(), cause: cause.to_string() });
-        }
+    fn record(&mut self, written: Written) {
+        self.backlog.record(self.store.as_ref().expect("only a store has pages waiting"), written);
     }
 }

@@ -16,17 +16,26 @@ use crate::context::Context;
 use crate::executor::Executor;
 use crate::{Error, Tokenizer};
 
-/// A step that ends this far past the last checkpoint makes one.
-const INTERVAL: usize = 8192;
+/// A step that ends this far past the last checkpoint makes one. Far from the prompt's end, where an edit leaves much to
+/// compute anyway, the interval is one part in so many of the rest, up to a bound.
+const INTERVAL: usize = 1024;
+const PARTS_OF_THE_REST: usize = 4;
+const LONGEST_INTERVAL: usize = 8192;
+/// A long message has a checkpoint this far before its end, however long steps are.
+const BEFORE_THE_END: usize = 1000;
 /// A first message of this many tokens is likely to start other conversations too.
 const LONG_OPENING: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Checkpoints {
     /// The position of the last. No other is made within a page of it.
-    last: usize,
+    pub last: usize,
     /// Positions at which steps should end, to make one.
     wanted: BTreeSet<usize>,
+    /// Those that this request has made or started from.
+    pub passed: BTreeSet<usize>,
+    /// See [`super::recent`]. From the oldest.
+    pub recent: Vec<usize>,
     /// One that is being fetched.
     target: Option<Target>,
     /// Until it has computed this far, there is none to find.
@@ -72,15 +81,29 @@ impl Sequence {
         (0..self.origin.state.pages(position)).map(|index| self.state_key(position, index)).collect()
     }
 
+    /// Those of a checkpoint's state, and of its last page of history if that is not full.
+    pub fn checkpoint_keys(&self, position: usize) -> Vec<Key> {
+        let mut keys = self.state_keys(position);
+        if !keys.is_empty() && !position.is_multiple_of(PAGE) {
+            keys.push(self.partial_key(position));
+        }
+        keys
+    }
+
     /// Asks for checkpoints where the next prompt is likely to leave this one: after the last two messages, after a
-    /// long first one, and before the last token.
+    /// long first one, near the ends of the last two long ones, and before the last token.
     pub fn plan_checkpoints(&mut self, tokenizer: &Tokenizer) {
         if self.origin.state.is_none() {
             return;
         }
-        let ends = (1..self.ids.len()).filter(|&end| tokenizer.ends_message(self.ids[end - 1]));
-        let first = ends.clone().next().filter(|&end| end >= LONG_OPENING);
-        self.checkpoints.wanted = ends.rev().take(2).chain(first).chain([self.ids.len() - 1]).collect();
+        let ends: Vec<usize> = (1..self.ids.len()).filter(|&end| tokenizer.ends_message(self.ids[end - 1])).collect();
+        let bounds = [&[0], &ends[..], &[self.ids.len()]].concat();
+        let long_messages = bounds.windows(2).filter(|message| message[1] - message[0] > INTERVAL);
+        let wanted = &mut self.checkpoints.wanted;
+        wanted.extend(ends.iter().rev().take(2));
+        wanted.extend(ends.first().filter(|&&end| end >= LONG_OPENING));
+        wanted.extend(long_messages.rev().take(2).map(|message| message[1] - BEFORE_THE_END));
+        wanted.insert(self.ids.len() - 1);
     }
 
     /// The most tokens that its next step should take.
@@ -91,12 +114,13 @@ impl Sequence {
 
     pub fn checkpoint_if_due(&mut self, context: &mut Context) {
         let Checkpoints { last, wanted, .. } = &self.checkpoints;
-        if wanted.contains(&self.computed) || self.computed >= last + INTERVAL {
+        let interval = ((self.ids.len() - self.computed) / PARTS_OF_THE_REST).clamp(INTERVAL, LONGEST_INTERVAL);
+        if wanted.contains(&self.computed) || self.computed >= last + interval {
             self.checkpoint_unless_near(context);
         }
     }
 
-    pub fn checkpoint_unless_near(&mut self, context: &mut Context) {
+    fn checkpoint_unless_near(&mut self, context: &mut Context) {
         if self.computed >= self.checkpoints.last + PAGE {
             self.checkpoint(context);
         }
@@ -104,15 +128,64 @@ impl Sequence {
 
     /// It must still have the room to grow.
     pub fn checkpoint(&mut self, context: &mut Context) {
-        let (position, mut keys) = (self.computed, self.state_keys(self.computed));
-        let own = keys.iter().enumerate().filter(|&(index, _)| self.origin.state.stand_in(index, position) == index);
-        own.for_each(|(index, &key)| context.pool.seal(&mut self.pages.state, index, key));
-        if !keys.is_empty() && !position.is_multiple_of(PAGE) {
-            keys.push(self.partial_key(position));
-            context.pool.seal(&mut self.pages.history, position / PAGE, keys[keys.len() - 1]);
+        self.seal_checkpoint(&self.checkpoint_keys(self.computed), &mut context.pool);
+        self.pass_checkpoint(context);
+    }
+
+    /// `keys` are the [`Self::checkpoint_keys`] of where it is.
+    pub fn seal_checkpoint(&mut self, keys: &[Key], pool: &mut PagePool) {
+        let (state, partial) = keys.split_at(self.origin.state.pages(self.computed));
+        for (index, &key) in state.iter().enumerate() {
+            if self.origin.state.stand_in(index, self.computed) == index {
+                pool.seal(&mut self.pages.state, index, key);
+            }
         }
-        context.keep(0, &keys);
-        self.checkpoints.last = position;
+        partial.iter().for_each(|&key| pool.seal(&mut self.pages.history, self.computed / PAGE, key));
+    }
+
+    /// Notes that there is a checkpoint where it is.
+    fn pass_checkpoint(&mut self, context: &mut Context) {
+        self.checkpoints.last = self.computed;
+        self.checkpoints.passed.insert(self.computed);
+        self.keep_checkpoint(self.computed, context);
+    }
+
+    /// Whether the cache on disk has room for a checkpoint, with the history before it.
+    fn fits_on_disk(&self, position: usize, context: &Context) -> bool {
+        position.div_ceil(PAGE) + self.origin.state.pages(position) <= context.most_kept()
+    }
+
+    fn keep_checkpoint(&self, position: usize, context: &mut Context) {
+        let keys = self.checkpoint_keys(position);
+        context.confirm(&keys);
+        if self.fits_on_disk(position, context) {
+            context.keep(0, &keys);
+        }
+    }
+
+    /// Makes a last checkpoint, and has all that the request stands on count as just used on disk, though it may have
+    /// been found in RAM: its history, and the checkpoints where prompts are likely to part. The start counts as the
+    /// newest, since nothing after it can be used without it. It must still have the room to grow.
+    pub fn end_request(&mut self, context: &mut Context) {
+        let mut end = self.computed / PAGE;
+        if !self.origin.state.is_none() {
+            self.checkpoint_unless_near(context);
+            let mut kept = self.checkpoints.wanted.clone();
+            kept.extend(self.settle_recent(context));
+            let can_keep = |position: &usize| *position <= self.computed && self.fits_on_disk(*position, context);
+            let furthest = self.checkpoints.passed.iter().copied().rfind(can_keep);
+            kept.extend(furthest);
+            kept.retain(can_keep);
+            // History beyond the quota would push out the last checkpoint within it.
+            end = furthest.filter(|&furthest| furthest < self.checkpoints.last).map_or(end, |furthest| furthest / PAGE);
+            for &position in kept.iter().rev() {
+                let first = end.min(position / PAGE);
+                context.keep(first, &self.keys[first..end]);
+                self.keep_checkpoint(position, context);
+                end = first;
+            }
+        }
+        context.keep(0, &self.keys[..end]);
     }
 
     /// Gives up a state that may be half written, and goes back to the anchor.
@@ -179,7 +252,9 @@ impl Sequence {
             }
         }
         if whole? {
-            (self.computed, self.checkpoints.last) = (position, position);
+            self.computed = position;
+            self.checkpoints.wanted.insert(position);
+            self.pass_checkpoint(context);
             return Ok(false);
         }
         (self.checkpoints.lost, self.checkpoints.barren) = (position, 0);

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod drafting;
 mod prefixes;
+mod recent;
 mod saved;
 pub(crate) mod scheduler;
 mod sequence;
@@ -10,10 +11,10 @@ mod step;
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
 
 use outcore_cpu::HeapTrimmer;
 use outcore_memory::Key;
-use outcore_ops::layout::PAGE;
 
 pub(crate) use self::drafting::Drafts;
 use self::drafting::Speculator;
@@ -25,6 +26,9 @@ use crate::draft::Role;
 use crate::executor::Executor;
 use crate::generation::Job;
 use crate::{Error, Event, Generation, Notice, PageCounts, Plan, Request, Sampling, Usage};
+
+/// How long an engine that ends waits for another process's lock on the cache. Its pages have no later chance.
+const LAST_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Names one of an engine's sequences. An id is never given out twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -60,6 +64,8 @@ pub struct Engine {
     prefixes: BTreeMap<PrefixId, Sequence>,
     speculator: Option<Speculator>,
     next_id: u64,
+    /// Since when other processes' spill files have kept every step from starting.
+    crowded_out: Option<Instant>,
     /// It is dropped last.
     _trimmer: HeapTrimmer,
 }
@@ -67,7 +73,7 @@ pub struct Engine {
 impl Engine {
     pub(crate) fn new(mut executor: Executor, guest: Option<(Role, Executor)>) -> Result<Self, Error> {
         let identity = Identity::of(&executor.setup)?;
-        executor.open_store(&identity);
+        executor.open_store(&identity, None);
         let speculator = executor.setup.options.drafts().then(|| Speculator::new(&executor, guest)).transpose()?;
         Ok(Self {
             executor,
@@ -76,6 +82,7 @@ impl Engine {
             prefixes: BTreeMap::new(),
             speculator,
             next_id: 0,
+            crowded_out: None,
             _trimmer: HeapTrimmer,
         })
     }
@@ -102,8 +109,8 @@ impl Engine {
 
     /// The notices since the last call.
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        let mut notices = self.executor.setup.take_notices();
-        notices.extend(self.guest().into_iter().flat_map(|guest| guest.setup.take_notices()));
+        let mut notices = self.executor.take_notices();
+        notices.extend(self.guest().into_iter().flat_map(Executor::take_notices));
         notices.extend(self.speculator.iter_mut().flat_map(|speculator| speculator.notices.drain(..)));
         notices
     }
@@ -142,9 +149,11 @@ impl Engine {
     pub fn release(&mut self, id: SequenceId) {
         if let Some(mut sequence) = self.sequences.remove(&id) {
             if sequence.job.is_some() {
-                sequence.checkpoint_unless_near(&mut self.executor.context);
+                sequence.end_request(&mut self.executor.context);
             }
+            self.save_spilled();
             sequence.pages.release(&mut self.executor.context.pool);
+            self.executor.context.close_empty_spill();
             self.stop_drafting(id);
         }
     }
@@ -196,7 +205,8 @@ impl Engine {
         start.0.sampling = request.sampling;
         let job = Job::new(request, length, start.0.computed, tokenizer);
         let [least, most] = job.needs(length, longest);
-        *sequence = start.admit_into(&mut sequence.pages, [least, most, longest], &mut context.pool)?.0;
+        let next = start.admit_into(&mut sequence.pages, [least, most, longest], &mut context.pool)?.0;
+        std::mem::replace(sequence, next).settle_recent(context);
         sequence.job = Some(job);
         sequence.plan_checkpoints(tokenizer);
         if resalted {
@@ -220,21 +230,34 @@ impl Engine {
         self.get(id)?.job.as_ref().map(|job| job.drafts.checked()).ok_or(Error::Idle)
     }
 
-    /// Takes a request's answer, and cancels it if it still runs. If no other runs, it waits until the cache on disk
-    /// has all that was computed.
+    /// Takes a request's answer, and cancels it if it still runs. If no other runs, it writes all that was computed
+    /// to the cache on disk, unless another process keeps that locked.
     pub fn finish(&mut self, id: SequenceId) -> Result<Generation, Error> {
         let (Executor { setup, context, .. }, sequence) = (&mut self.executor, self.sequences.get_mut(&id));
         let sequence = sequence.ok_or(Error::Released)?;
+        if sequence.job.is_some() {
+            sequence.end_request(context);
+        }
         let job = sequence.job.take().ok_or(Error::Idle)?;
-        sequence.checkpoint_unless_near(context);
         sequence.resize([0, setup.plan.context], &mut context.pool);
-        context.keep(0, &sequence.keys[..sequence.computed / PAGE]);
         self.stop_drafting(id);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
-            self.executor.flush();
-            self.guest().into_iter().for_each(Executor::flush);
+            self.crowded_out = None;
+            self.flush(None);
         }
         job.finish()
+    }
+
+    fn flush(&mut self, patience: Option<Duration>) {
+        self.executor.flush(patience);
+        self.guest().into_iter().for_each(|guest| guest.flush(patience));
+    }
+
+    /// Comes before a sequence lets its pages go, since the spill file keeps none that nobody holds.
+    fn save_spilled(&mut self) {
+        if self.executor.context.pool.spilled() > 0 {
+            self.executor.flush(None);
+        }
     }
 
     fn origin(&self, adapter: Option<usize>) -> Result<Origin, Error> {
@@ -265,7 +288,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.executor.flush();
+            self.flush(Some(LAST_PATIENCE));
         }
     }
 }

@@ -45,7 +45,9 @@ impl Engine {
     /// Sequences and prefixes that were made from it keep the pages that they share.
     pub fn release_prefix(&mut self, id: PrefixId) {
         if let Some(mut prefix) = self.prefixes.remove(&id) {
+            self.save_spilled();
             prefix.pages.release(&mut self.executor.context.pool);
+            self.executor.context.close_empty_spill();
         }
     }
 
@@ -89,8 +91,11 @@ impl Engine {
     }
 
     fn replace(&mut self, id: SequenceId, start: Start) -> Result<(), Error> {
+        self.save_spilled();
         let (limits, sequence) = ([0, 0, self.plan().context], self.sequences.get_mut(&id).ok_or(Error::Released)?);
-        *sequence = start.admit_into(&mut sequence.pages, limits, &mut self.executor.context.pool)?.0;
+        let next = start.admit_into(&mut sequence.pages, limits, &mut self.executor.context.pool)?.0;
+        std::mem::replace(sequence, next).settle_recent(&mut self.executor.context);
+        self.executor.context.close_empty_spill();
         self.stop_drafting(id);
         Ok(())
     }

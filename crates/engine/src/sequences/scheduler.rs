@@ -3,17 +3,32 @@
 /// While any sequence decodes, prompts get one part in this many of a full step, so that its tokens keep coming.
 const BESIDE_DECODING: usize = 8;
 
-/// Shares a step of up to `ubatch` tokens among requests. The `oldest` prompt gets half of what decoding leaves, so
-/// that shorter ones cannot keep it waiting.
-pub(crate) fn share(pending: &[usize], oldest: Option<usize>, ubatch: usize) -> Vec<usize> {
-    let decoding = pending.iter().filter(|&&tokens| tokens == 1).count();
-    let room = if decoding == 0 { ubatch } else { ubatch.min(decoding + ubatch.div_ceil(BESIDE_DECODING)) };
-    let Some(oldest) = oldest else { return pack(pending, room) };
-    let (first, mut rest) = ((room.saturating_sub(decoding) / 2).min(pending[oldest] - 1), pending.to_vec());
-    rest[oldest] -= first;
-    let mut shares = pack(&rest, room - first);
-    shares[oldest] += first;
-    shares
+/// What a sequence could compute in the next step.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub tokens: usize,
+    /// One that decodes may have several tokens: those that its grammar has forced, or drafts that were right.
+    pub decodes: bool,
+}
+
+/// Shares a step of up to `ubatch` tokens among requests. Decoding comes first. The `oldest` prompt gets half of the
+/// prompts' room, so that shorter ones cannot keep it waiting.
+pub(crate) fn share(work: &[Work], oldest: Option<usize>, ubatch: usize) -> Vec<usize> {
+    let short = ubatch.div_ceil(BESIDE_DECODING);
+    let decoders = work.iter().filter(|work| work.decodes).count();
+    // A long run of forced tokens holds up other answers no more than a prompt does.
+    let longest = if decoders > 1 { short } else { ubatch };
+    let answers: Vec<usize> = work.iter().map(|it| if it.decodes { it.tokens.min(longest) } else { 0 }).collect();
+    let mut shares = pack(&answers, ubatch);
+
+    let mut room = if decoders == 0 { ubatch } else { short.min(ubatch - shares.iter().sum::<usize>()) };
+    let mut prompts: Vec<usize> = work.iter().map(|it| if it.decodes { 0 } else { it.tokens }).collect();
+    if let Some(oldest) = oldest {
+        shares[oldest] = prompts[oldest].min(room / 2);
+        prompts[oldest] -= shares[oldest];
+        room -= shares[oldest];
+    }
+    shares.iter().zip(pack(&prompts, room)).map(|(first, rest)| first + rest).collect()
 }
 
 /// How many pages a prompt may take from the cache on disk before one step.
@@ -38,14 +53,24 @@ pub(crate) fn pack(pending: &[usize], mut room: usize) -> Vec<usize> {
 mod tests {
     use outcore_ops::Random;
 
-    use super::{pack, share};
+    use super::{Work, pack, share};
+
+    fn prompt(tokens: usize) -> Work {
+        Work { tokens, decodes: false }
+    }
+
+    fn answer(tokens: usize) -> Work {
+        Work { tokens, decodes: true }
+    }
 
     #[test]
     fn a_prompt_gets_short_chunks_while_others_decode() {
-        assert_eq!(share(&[9000, 0], Some(0), 4096), [4096, 0]);
-        assert_eq!(share(&[9000, 1, 1], Some(0), 4096), [512, 1, 1]);
-        assert_eq!(share(&[5000, 9000, 40], Some(1), 4096), [2008, 2048, 40]);
-        assert_eq!(share(&[9000, 1], Some(0), 2), [1, 1]);
+        assert_eq!(share(&[prompt(9000), prompt(0)], Some(0), 4096), [4096, 0]);
+        assert_eq!(share(&[prompt(9000), answer(1), answer(1)], Some(0), 4096), [512, 1, 1]);
+        assert_eq!(share(&[5000, 9000, 40].map(prompt), Some(1), 4096), [2008, 2048, 40]);
+        assert_eq!(share(&[prompt(9000), answer(1)], Some(0), 2), [1, 1]);
+        assert_eq!(share(&[prompt(9000), answer(7)], Some(0), 4096), [512, 7]);
+        assert_eq!(share(&[answer(3000), answer(1)], None, 4096), [512, 1]);
     }
 
     #[test]

@@ -84,6 +84,12 @@ impl Sequence {
         if self.job.as_ref().is_some_and(Job::is_running) { self.ids.len() - self.computed } else { 0 }
     }
 
+    /// Whether someone waits for its next token. After a failed step it may be back in its prompt.
+    pub fn decodes(&self) -> bool {
+        let answered = self.job.as_ref().map_or(0, |job| job.answer().tokens.len());
+        (1..=answered.max(1)).contains(&self.pending())
+    }
+
     /// The most tokens that it can have. The last of an answer needs no room.
     pub fn end(&self, context: usize) -> usize {
         self.budget.map_or(context.min(self.pages.history.room() * PAGE + 1), Budget::end)

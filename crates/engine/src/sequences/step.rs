@@ -3,14 +3,24 @@
 use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::drafting::Lesson;
+use super::scheduler::Work;
 use super::sequence::Sequence;
 use super::{Engine, SequenceId, checkpoints, scheduler};
+use crate::context::Spill;
 use crate::executor::Feed;
 use crate::gate::Gate;
-use crate::{Error, Event, Speculation, workers};
+use crate::{Error, Event, Notice, Speculation, workers};
+
+/// How long steps wait for other processes' spill files to leave room: each, and all in a row.
+const DISK_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_DISK_WAIT: Duration = Duration::from_secs(600);
+
+fn is_crowded_out(error: &Error) -> bool {
+    matches!(error, Error::Backend(error) if Spill::is_crowded_out(error))
+}
 
 /// A sequence's part of a step.
 struct Part<'a> {
@@ -35,11 +45,26 @@ impl Engine {
     /// Takes one step over the running requests. Each that decodes gets a token, with any drafts that were right and
     /// any tokens that its grammar then forces. Chunks of prompts take the room that is left.
     ///
-    /// After an error no request has lost a token, though one with a state goes back to a checkpoint.
+    /// After an error no request has lost a token, though one with a state goes back to a checkpoint. While other
+    /// processes' spilled context has the room on disk that a step needs, it pauses and computes nothing.
     pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
-        let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
         let mut events = Vec::new();
-        let shares = self.schedule(&mut events)?;
+        self.executor.context.close_empty_spill();
+        let since = self.crowded_out.take();
+        match self.try_step(&mut events) {
+            Err(error) if is_crowded_out(&error) && since.is_none_or(|since| since.elapsed() < LONGEST_DISK_WAIT) => {
+                self.executor.setup.notices.extend(since.is_none().then_some(Notice::WaitingForDisk));
+                self.crowded_out = since.or(Some(Instant::now()));
+                std::thread::sleep(DISK_PAUSE);
+            }
+            result => result?,
+        }
+        Ok(events)
+    }
+
+    fn try_step(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<(), Error> {
+        let (model, longest) = (self.executor.setup.model.clone(), self.plan().context);
+        let shares = self.schedule(events)?;
         let Self { executor, sequences, speculator, .. } = self;
         let shared = sequences.iter_mut().zip(shares).filter(|&(_, share)| share > 0);
         let parts = shared.map(|((&id, sequence), share)| {
@@ -49,7 +74,7 @@ impl Engine {
         });
         let mut batch: Vec<Part> = parts.collect();
         if batch.is_empty() {
-            return Ok(events);
+            return Ok(());
         }
         let decodes = |part: &Part| part.outputs() > 0 && part.sequence.job.as_ref().is_some_and(|job| job.decodes());
         let only_decodes = batch.iter().all(decodes);
@@ -73,6 +98,8 @@ impl Engine {
         let (started, width) = (Instant::now(), model.graph.exported_width());
         let results = match executor.step(&mut feeds.collect::<Vec<_>>()) {
             Ok(results) => results,
+            // That comes before anything is computed.
+            Err(error) if is_crowded_out(&error) => return Err(error),
             Err(error) => {
                 batch.into_iter().for_each(|part| part.sequence.rewind(&mut executor.context.pool));
                 return Err(error);
@@ -106,10 +133,11 @@ impl Engine {
             executor.counters.speculation += counts;
             sequence.advance(sequence.computed + share + kept, &mut executor.context);
             sequence.checkpoint_if_due(&mut executor.context);
+            sequence.follow_answer(&mut executor.context);
             events.extend(own.into_iter().map(|event| (id, event)));
         }
         events.sort_by_key(|(id, _)| *id);
-        Ok(events)
+        Ok(())
     }
 
     /// A step that passes a gate between layers.
@@ -126,15 +154,15 @@ impl Engine {
 
     /// Gives prompts what has been computed already, and returns each sequence's share of the next step.
     fn schedule(&mut self, events: &mut Vec<(SequenceId, Event)>) -> Result<Vec<usize>, Error> {
-        let decoding = self.sequences.values().any(|sequence| sequence.pending() == 1);
-        let prompts = self.sequences.values().filter(|sequence| sequence.pending() > 1).count();
+        let decoding = self.sequences.values().any(Sequence::decodes);
+        let prompts = self.sequences.values().filter(|sequence| sequence.pending() > 0 && !sequence.decodes()).count();
         let from_disk = scheduler::restored(self.executor.pages_at_once(), decoding).div_ceil(prompts.max(1));
         for sequence in self.sequences.values().filter(|sequence| sequence.pending() > 0) {
             [&sequence.pages.history, &sequence.pages.state]
                 .into_iter()
                 .for_each(|it| self.executor.context.pool.touch(it));
         }
-        let (mut pending, mut claimed) = (Vec::new(), HashSet::new());
+        let (mut work, mut claimed) = (Vec::new(), HashSet::new());
         for (&id, sequence) in &mut self.sequences {
             let (before, most, mut waits) = (sequence.computed, sequence.ids.len().saturating_sub(1), false);
             if sequence.pending() > 1 {
@@ -146,15 +174,16 @@ impl Engine {
             if let Some(job) = sequence.job.as_mut().filter(|_| sequence.computed > before) {
                 events.extend(job.reused(before..sequence.computed).map(|event| (id, event)));
             }
-            pending.push(if waits { 0 } else { sequence.pending() });
+            work.push(Work { tokens: if waits { 0 } else { sequence.pending() }, decodes: sequence.decodes() });
         }
         let followers = checkpoints::followers(&mut self.sequences);
-        for (pending, (id, sequence)) in pending.iter_mut().zip(&self.sequences) {
-            *pending = if followers.contains(id) { 0 } else { sequence.until_checkpoint().min(*pending) };
+        for (work, (id, sequence)) in work.iter_mut().zip(&self.sequences) {
+            work.tokens = if followers.contains(id) { 0 } else { sequence.until_checkpoint().min(work.tokens) };
         }
         self.executor.change_layout()?;
-        let prompts = self.sequences.values().zip(&pending).enumerate().filter(|(_, (_, tokens))| **tokens > 1);
+        let prompts =
+            self.sequences.values().zip(&work).enumerate().filter(|(_, (_, it))| it.tokens > 0 && !it.decodes);
         let oldest = prompts.min_by_key(|(_, (sequence, _))| sequence.job.as_ref().map(|job| job.started));
-        Ok(scheduler::share(&pending, oldest.map(|(index, _)| index), self.plan().ubatch))
+        Ok(scheduler::share(&work, oldest.map(|(index, _)| index), self.plan().ubatch))
     }
 }

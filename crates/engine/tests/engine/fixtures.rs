@@ -92,6 +92,10 @@ pub fn cpu() -> Options {
     Options { device: Device::Cpu, rates, gpu_features, draft: Draft::Off, skip_self_check: true, ..Options::default() }
 }
 
+pub fn on_disk(folder: &Path) -> Options {
+    Options { cache_dir: Some(folder.into()), disk: Some(Bytes::mib(256)), ..cpu() }
+}
+
 pub fn lavapipe() -> Options {
     let devices = outcore_vulkan::devices().expect("tools/test sets up lavapipe");
     let software = devices.iter().find(|device| device.kind == DeviceKind::Software).expect("lavapipe is installed");
@@ -111,6 +115,11 @@ pub fn load(model: &Model, options: &Options) -> Engine {
     let notices = engine.take_notices();
     assert!(notices.iter().all(|it| matches!(it, Notice::OnDisk(_) | Notice::FasterNumerics { .. })), "{notices:?}");
     engine
+}
+
+/// Loads a model, and leaves it whatever notices that gives.
+pub fn load_noting(model: &Model, options: &Options) -> Engine {
+    Setup::new(model, options).unwrap().load(&mut |_, _| Continue(())).unwrap()
 }
 
 pub fn greedy(prompt: &[u32], tokens: usize) -> Request {

@@ -122,3 +122,18 @@ fn a_bias_changes_the_choice_and_not_the_logprobs() {
         assert!(engine.submit(sequence, biased(vec![bias])).is_err());
     }
 }
+
+#[test]
+fn forced_tokens_keep_a_long_prompt_to_short_steps() {
+    let model = open(&tiny("qwen3"));
+    let mut engine = load(&model, &Options { parallel: 2, ubatch: Some(256), ..cpu() });
+    let source = r#"start: (/[0-9]/ " and then the harbour wakes before the town ")+"#;
+    let grammar = Some(Grammar::lark(model.tokenizer().unwrap(), source).unwrap());
+    let [forced, long] = [(); 2].map(|()| engine.sequence().unwrap());
+    engine.submit(forced, Request { grammar, ..greedy(&seeded(0, 5), 400) }).unwrap();
+    assert!(engine.step().unwrap().len() > 3, "the grammar forces tokens");
+    engine.submit(long, greedy(&seeded(1, 500), 1)).unwrap();
+    let events = engine.step().unwrap();
+    assert!(events.contains(&(long, outcore::Event::Prefill { done: 32, total: 500 })), "{events:?}");
+    assert!(events.iter().any(|&(id, _)| id == forced));
+}

@@ -157,12 +157,12 @@ fn a_prompt_survives_a_restart_for_its_own_model_and_arithmetic() {
     assert_eq!(run(&path, Options { cache_type_v: KvType::Q8_0, ..with_cache(&folder) }).0, 0);
     assert_eq!(run(&files.by_us(BlockType::Q4_0), with_cache(&folder)).0, 0);
     fs::write(&path, fs::read(&path).unwrap()).unwrap();
-    assert_eq!(run(&path, with_cache(&folder)).0, 0, "the file has been written to");
+    assert_eq!(run(&path, with_cache(&folder)).0, 192, "the file has the same bytes");
 
     let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
     assert!(page_files(folder.path()).iter().all(|file| [mode(file), mode(file.parent().unwrap())] == [0o600, 0o700]));
     let listed = list_cache(folder.path()).unwrap();
-    assert!(listed.len() == 5 && listed.iter().all(|it| it.tokens == 192 && it.model.ends_with("_0.gguf")));
+    assert!(listed.len() == 4 && listed.iter().all(|it| it.tokens == 192 && it.model.ends_with("_0.gguf")));
     assert_eq!(clear_cache(folder.path()).unwrap(), listed.iter().map(|it| it.bytes).sum());
     assert!(list_cache(folder.path()).unwrap().is_empty() && run(&path, with_cache(&folder)).0 == 0);
 }

@@ -2,11 +2,8 @@
 
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
-use std::path::Path;
 
-use outcore::{
-    Bytes, ChatTemplate, Engine, Event, KvType, Message, Model, Notice, Options, Restored, Setup, list_cache,
-};
+use outcore::{ChatTemplate, Engine, Event, KvType, Message, Model, Notice, Options, Restored, Setup, list_cache};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -15,10 +12,6 @@ const MODELS: [&str; 3] = ["qwen35moe", "gpt-oss", "gemma4"];
 
 fn cold(model: &Model, prompt: &[u32], tokens: usize) -> String {
     answer(&mut load(model, &cpu()), greedy(prompt, tokens)).logits_digest
-}
-
-fn on_disk(folder: &Path) -> Options {
-    Options { cache_dir: Some(folder.into()), disk: Some(Bytes::mib(256)), ..cpu() }
 }
 
 #[test]

@@ -84,7 +84,7 @@ impl BlockNorms {
 impl Followers {
     pub fn new(role: Role, mut guest: Executor, host: &Model) -> Result<Self, Error> {
         let identity = Identity::of(&guest.setup)?;
-        guest.open_store(&identity);
+        guest.open_store(&identity, Some(host));
         let model = &guest.setup.model;
         let last = |model: &Model| HostNorm::new(model, model.graph.hidden().expect("a model ends with a norm").1);
         let block = match role {
@@ -225,7 +225,7 @@ impl Drafter for Followers {
 
     fn release(&mut self, id: SequenceId) {
         if let Some(mut follower) = self.each.remove(&id) {
-            follower.sequence.checkpoint_unless_near(&mut self.guest.context);
+            follower.sequence.end_request(&mut self.guest.context);
             follower.sequence.pages.release(&mut self.guest.context.pool);
         }
     }
