@@ -24,6 +24,13 @@ typedef EITHER(CUmemAllocationProp, hipMemAllocationProp) Properties;
 typedef EITHER(CUmemAccessDesc, hipMemAccessDesc) Access;
 typedef EITHER(CUmemAllocationHandleType, hipMemAllocationHandleType) HandleType;
 typedef EITHER(CUpointer_attribute, hipPointer_attribute) Attribute;
+typedef EITHER(CUipcMemHandle, hipIpcMemHandle_t) IpcHandle;
+typedef EITHER(CUmemRangeHandleType, int) RangeHandleType;
+
+#ifdef HIP
+// From ROCm 7 on, which is newer than the header.
+Status hipMemGetHandleForAddressRange(void *out, Address start, size_t size, RangeHandleType type, unsigned long long flags);
+#endif
 
 #define NO_MEMORY EITHER(CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory)
 #define PINNED EITHER(CU_MEM_ALLOCATION_TYPE_PINNED, hipMemAllocationTypePinned)
@@ -31,5 +38,10 @@ typedef EITHER(CUpointer_attribute, hipPointer_attribute) Attribute;
 #define READ_WRITE EITHER(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, hipMemAccessFlagsProtReadWrite)
 #define AS_FILE EITHER(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, hipMemHandleTypePosixFileDescriptor)
 #define MEMORY_TYPE EITHER(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, HIP_POINTER_ATTRIBUTE_MEMORY_TYPE)
+#define P2P_TOKENS EITHER(CU_POINTER_ATTRIBUTE_P2P_TOKENS, HIP_POINTER_ATTRIBUTE_P2P_TOKENS)
+#define SYNC_MEMOPS EITHER(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, HIP_POINTER_ATTRIBUTE_SYNC_MEMOPS)
+#define BUFFER_ID EITHER(CU_POINTER_ATTRIBUTE_BUFFER_ID, HIP_POINTER_ATTRIBUTE_BUFFER_ID)
+// HIP has a number for the host from ROCm 7 on.
+#define ON_HOST EITHER(CU_MEM_LOCATION_TYPE_HOST_NUMA, 2)
 #define DEVICE_MEMORY EITHER(CU_MEMORYTYPE_DEVICE, hipMemoryTypeDevice)
 #define HOST_MEMORY EITHER(CU_MEMORYTYPE_HOST, hipMemoryTypeHost)

@@ -16,6 +16,7 @@ cat >"$out/card.json" <<END
 END
 "$tools/prefix/bin/glslc" --target-env=vulkan1.2 -mfmt=c guest/pass.comp -o "$out/pass.inc"
 compile guest/{main,vulkan}.c "$tools/vulkan/libvulkan.so.1" -Wl,--allow-shlib-undefined -o "$out/vulkan"
+compile guest/aliases.c "$tools/vulkan/libvulkan.so.1" -Wl,--allow-shlib-undefined -o "$out/aliases"
 
 for api in cuda:libcuda.so.1 hip:libamdhip64.so.6; do
     name=${api%:*} library=${api#*:}

@@ -56,13 +56,30 @@ pub struct Binding {
     pub size: Bytes,
 }
 
+/// A copy of some bytes from one block to another.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub from: Block,
+    pub source_offset: Bytes,
+    pub to: Block,
+    pub target_offset: Bytes,
+    pub size: Bytes,
+}
+
+impl Transfer {
+    pub fn whole(from: Block, to: Block) -> Self {
+        Self { from, source_offset: Bytes::ZERO, to, target_offset: Bytes::ZERO, size: from.size }
+    }
+}
+
 pub trait Driver: Send + Sync {
     fn ability(&self) -> Ability;
 
     /// What the card could still give, whoever holds the rest.
     fn free_vram(&self) -> Result<Bytes>;
 
-    /// Waits for all work that the program has given the card, or fails with `Busy`.
+    /// Waits for all work that the program has given the card, or fails with `Busy`. It fails with `UnseenUser` if
+    /// something may reach the card's memory without passing the gate.
     fn drain(&self, patience: Duration) -> Result<()>;
 
     /// The `recipe` is the allocation's, in the driver's own terms. A full tier is `NoRoom`.
@@ -82,7 +99,7 @@ pub trait Driver: Send + Sync {
 
 /// Each copy is done when its call returns.
 pub trait Lane {
-    fn copy(&mut self, from: Block, to: Block) -> Result<()>;
+    fn copy(&mut self, transfer: Transfer) -> Result<()>;
 
     /// Shows `each` the block's pieces, in order.
     fn read(&mut self, block: Block, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;

@@ -23,4 +23,16 @@ pub enum Error {
         "{0} of the program's VRAM cannot move on this driver\n  give at least that, or restart it with this --vram"
     )]
     CannotMove(Bytes),
+    #[error("memory that another device already reaches in RAM cannot be exported\n  raise --vram, or export it first")]
+    StaysInRam,
+    #[error(
+        "the bytes at its offset are held by another resource or by memory that it cannot use\n  raise --vram, give \
+         it an allocation of its own, or run the program without wrap"
+    )]
+    CannotJoin,
+    #[error(
+        "the program has {0} open, which reaches GPU memory without wrap's knowledge, so that memory stays where it \
+         is\n  turn that feature off in the program, or end the program to free the card"
+    )]
+    UnseenUser(String),
 }

@@ -22,10 +22,10 @@ mod settings;
 mod store;
 
 pub use control::Order;
-pub use driver::{Ability, Binding, Block, Driver, Lane, PIECE, Tier, View};
+pub use driver::{Ability, Binding, Block, Driver, Lane, PIECE, Tier, Transfer, View};
 pub use error::{Error, Result};
 pub use gate::{Hold, Pass};
 pub use program::{Program, note};
 pub use records::{Folder, Record, Usage};
-pub use residency::{AllocationId, CardId, Charge, Residency};
+pub use residency::{AllocationId, CardId, Charge, Pin, Residency};
 pub use settings::Settings;

@@ -1,11 +1,14 @@
 // The guest on CUDA or HIP. It finds the functions by `symbol`, by `dlsym`, or on CUDA by `lookup`.
 // Its kinds of buffer are `plain`, `async`, and `mapped` and `exportable`, which are made of segments as PyTorch's are.
+// So are `rdma`, whose segments are made for RDMA, and `mixed`, where only the first is.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include "../api.h"
 #include "guest.h"
 
-enum { SEGMENT = 4 << 20 };
+enum { SEGMENT = 4 << 20, GRANULE = 2 << 20 };
 
 #define SAME(X, name) X(name, cu##name, hip##name, "cu" #name)
 #define OTHER(X, name, hip) X(name, cu##name, hip, "cu" #name)
@@ -16,7 +19,9 @@ enum { SEGMENT = 4 << 20 };
     SAME(X, StreamSynchronize) SAME(X, StreamBeginCapture) SAME(X, StreamEndCapture) SAME(X, ModuleLoadData) \
     SAME(X, ModuleGetFunction) OTHER(X, MemAlloc, hipMalloc) OTHER(X, MemFree, hipFree) \
     OTHER(X, MemAllocAsync, hipMallocAsync) OTHER(X, MemFreeAsync, hipFreeAsync) OTHER(X, MemHostAlloc, hipHostMalloc) \
-    OTHER(X, StreamCreate, hipStreamCreateWithFlags) OTHER(X, LaunchKernel, hipModuleLaunchKernel)
+    OTHER(X, StreamCreate, hipStreamCreateWithFlags) OTHER(X, LaunchKernel, hipModuleLaunchKernel) \
+    SAME(X, PointerSetAttribute) SAME(X, IpcGetMemHandle) SAME(X, MemGetHandleForAddressRange) \
+    EITHER(SAME(X, DeviceGetAttribute) SAME(X, CtxCreate), )
 #define DECLARE(name, cuda, hip, text) static __typeof__(EITHER(cuda, hip)) *name;
 FUNCTIONS(DECLARE)
 
@@ -76,6 +81,7 @@ static Status map_segments(Buffer *buffer, Address *address) {
     CHECK(MemAddressReserve(address, buffer->size, 0, 0, 0));
     for (uint64_t done = 0; done < buffer->size; done += SEGMENT) {
         Handle handle;
+        properties.allocFlags.gpuDirectRDMACapable = !strcmp(buffer->kind, "rdma") || (!strcmp(buffer->kind, "mixed") && !done);
         Status status = MemCreate(&handle, SEGMENT, &properties, 0);
         if (status) return done && MemUnmap(*address, done), status;
         CHECK(MemMap(*address + done, SEGMENT, 0, handle, 0));
@@ -130,14 +136,67 @@ void measure(uint64_t *left, uint64_t *total) {
 #endif
 }
 
+// The sum of an attribute over each piece of the buffer that may have memory of its own.
+static int64_t add_up(Attribute attribute, const Buffer *buffer) {
+    int64_t sum = 0;
+    for (uint64_t done = 0; done < buffer->size; done += GRANULE) {
+        uint64_t value = 0;
+        CHECK(PointerGetAttribute(&value, attribute, (Address)(buffer->address + done)));
+        sum += value;
+    }
+    return sum;
+}
+
+// From here on the work goes to a stream of a context that is never current during a launch.
+static Status work_elsewhere(void) {
+    finish();
+#ifdef HIP
+    return hipSetDevice(1) || StreamCreate(&stream, 1) || hipSetDevice(0);
+#else
+    CUcontext first, second;
+    return cuCtxGetCurrent(&first) || CtxCreate(&second, 0, 0, 0) || StreamCreate(&stream, 1) || cuCtxSetCurrent(first);
+#endif
+}
+
+// Opens or closes the file that GUEST_OPENS names, as a library if its name is one's.
+static int use_file(bool opens) {
+    static void *library;
+    static int file;
+    const char *path = getenv("GUEST_OPENS");
+    if (strstr(path, ".so")) return opens ? !(library = dlopen(path, RTLD_LAZY)) : dlclose(library);
+    return opens ? (file = open(path, O_RDONLY)) < 0 : close(file);
+}
+
 int64_t obey(const char *command, Buffer *buffer) {
     Address last = (Address)(buffer->address + buffer->size - 1), start;
     size_t size;
     int number;
+    Address first = (Address)buffer->address;
     if (!strcmp(command, "capture")) return StreamBeginCapture(stream, 0);
     if (!strcmp(command, "end")) return StreamEndCapture(stream, &(Graph){0});
     if (!strcmp(command, "export")) return MemExportToShareableHandle(&number, (Handle)buffer->handles[0], AS_FILE, 0);
     if (!strcmp(command, "reset")) return buffer->size = 0, EITHER(cuDevicePrimaryCtxReset(0), hipDeviceReset());
+    if (!strcmp(command, "elsewhere")) return work_elsewhere();
+    if (!strcmp(command, "open") || !strcmp(command, "close")) return use_file(*command == 'o');
+    if (!strcmp(command, "blocks")) return add_up(BUFFER_ID, buffer);
+    if (!strcmp(command, "tokens")) return PointerGetAttribute(&(uint64_t[2]){0}, P2P_TOKENS, first);
+    if (!strcmp(command, "ipc")) return IpcGetMemHandle(&(IpcHandle){0}, first);
+    if (!strcmp(command, "dmabuf")) return MemGetHandleForAddressRange(&number, first, buffer->size, 1, 0);
+    if (!strcmp(command, "host")) return MemSetAccess(first, buffer->size, &(Access){{ON_HOST, 0}, READ_WRITE}, 1);
+    if (!strcmp(command, "sync")) {
+        CHECK(PointerSetAttribute(&(int){1}, SYNC_MEMOPS, first));
+        // How many of its pieces lack the attribute.
+        return (buffer->size + GRANULE - 1) / GRANULE - add_up(SYNC_MEMOPS, buffer);
+    }
+#ifndef HIP
+    if (!strcmp(command, "offers")) {
+        int offers[3];
+        CHECK(DeviceGetAttribute(offers, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0));
+        CHECK(DeviceGetAttribute(offers + 1, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 0));
+        CHECK(DeviceGetAttribute(offers + 2, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 0));
+        return offers[0] + offers[1] + offers[2];
+    }
+#endif
     // Whether its last byte is on the device, and of an allocation of just this extent.
     CHECK(strcmp(command, "whole"));
     CHECK(PointerGetAttribute(&number, MEMORY_TYPE, last));

@@ -23,12 +23,12 @@ static struct {
     INSTANCE_HOOKS(DECLARE) DEVICE_HOOKS(DECLARE) DECLARE(MapMemory) DECLARE(UnmapMemory)
 } next;
 
-// An allocation or a sparse buffer.
+// An allocation, or a buffer that cannot have every type.
 typedef struct {
     void *handle;
     VkDevice device;
     VkDeviceSize size;
-    uint32_t type;
+    uint32_t type, allowed_types;
 } Object;
 
 static Object objects[1 << 14];
@@ -125,10 +125,19 @@ static VkResult QueueBindSparse(VkQueue queue, uint32_t count, const VkBindSpars
     return next.QueueBindSparse(queue, count, infos, fence);
 }
 
+enum { ALL_TYPES = (1 << TYPES) - 1 };
+
+static uint32_t buffer_types(const VkBufferCreateInfo *info) {
+    if (getenv("CARD_WITH_CHOOSY_UNIFORMS") && info->usage & VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT) return 1 << MAPPABLE_VRAM;
+    return info->flags & VK_BUFFER_CREATE_SPARSE_BINDING_BIT && meter->binds == BINDS_VRAM ? 1 << VRAM : ALL_TYPES;
+}
+
+static uint32_t types_of(VkBuffer buffer) { return look_up(buffer, 0).allowed_types ?: ALL_TYPES; }
+
 static VkResult CreateBuffer(VkDevice device, const VkBufferCreateInfo *info, const VkAllocationCallbacks *callbacks,
                              VkBuffer *out) {
     VkResult result = next.CreateBuffer(device, info, callbacks, out);
-    if (!result && info->flags & VK_BUFFER_CREATE_SPARSE_BINDING_BIT) look_up(0, &(Object){.handle = *out});
+    if (!result && buffer_types(info) != ALL_TYPES) look_up(0, &(Object){.handle = *out, .allowed_types = buffer_types(info)});
     return result;
 }
 
@@ -137,27 +146,30 @@ static void DestroyBuffer(VkDevice device, VkBuffer buffer, const VkAllocationCa
     next.DestroyBuffer(device, buffer, callbacks);
 }
 
-static uint32_t types(bool is_sparse) { return is_sparse && meter->binds == BINDS_VRAM ? 1 << VRAM : (1 << TYPES) - 1; }
+// NVIDIA's images cannot be in RAM that the CPU maps.
+static uint32_t image_types(void) {
+    return getenv("CARD_WITH_CHOOSY_IMAGES") ? 1 << PLAIN_RAM | 1 << VRAM | 1 << MAPPABLE_VRAM : ALL_TYPES;
+}
 
 static void GetBufferMemoryRequirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements *out) {
     next.GetBufferMemoryRequirements(device, buffer, out);
-    out->memoryTypeBits = types(look_up(buffer, 0).handle);
+    out->memoryTypeBits = types_of(buffer);
 }
 
 static void GetImageMemoryRequirements(VkDevice device, VkImage image, VkMemoryRequirements *out) {
     next.GetImageMemoryRequirements(device, image, out);
-    out->memoryTypeBits = types(false);
+    out->memoryTypeBits = image_types();
 }
 
-#define REQUIREMENTS(name, Info, is_sparse) \
+#define REQUIREMENTS(name, Info, bits) \
     static void name(VkDevice device, const Info *info, VkMemoryRequirements2 *out) { \
         next.name(device, info, out); \
-        out->memoryRequirements.memoryTypeBits = types(is_sparse); \
+        out->memoryRequirements.memoryTypeBits = bits; \
     }
-REQUIREMENTS(GetBufferMemoryRequirements2, VkBufferMemoryRequirementsInfo2, look_up(info->buffer, 0).handle)
-REQUIREMENTS(GetDeviceBufferMemoryRequirements, VkDeviceBufferMemoryRequirements, info->pCreateInfo->flags & 1)
-REQUIREMENTS(GetImageMemoryRequirements2, VkImageMemoryRequirementsInfo2, false)
-REQUIREMENTS(GetDeviceImageMemoryRequirements, VkDeviceImageMemoryRequirements, false)
+REQUIREMENTS(GetBufferMemoryRequirements2, VkBufferMemoryRequirementsInfo2, types_of(info->buffer))
+REQUIREMENTS(GetDeviceBufferMemoryRequirements, VkDeviceBufferMemoryRequirements, buffer_types(info->pCreateInfo))
+REQUIREMENTS(GetImageMemoryRequirements2, VkImageMemoryRequirementsInfo2, image_types())
+REQUIREMENTS(GetDeviceImageMemoryRequirements, VkDeviceImageMemoryRequirements, image_types())
 
 static VkResult CreateInstance(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *callbacks, VkInstance *out) {
     VkLayerInstanceCreateInfo *link = (void *)info->pNext;

@@ -17,7 +17,7 @@
 
 enum { GRANULE = 2 << 20, MOST_MAPPINGS = 4096, QUEUE = 1024 };
 
-typedef struct { int file, users; size_t size; bool is_vram, is_exportable; } Block;
+typedef struct { int file, users; size_t size, id; bool is_vram, is_exportable, syncs; } Block;
 typedef struct { char *start; Block *block; } Mapping;
 typedef struct { uint32_t *words, count, first, old, new, mask, *errors; } Launch;
 
@@ -26,6 +26,9 @@ static Mapping mappings[MOST_MAPPINGS];
 static Launch queue[QUEUE];
 static _Atomic size_t launched, finished;
 static _Atomic(Stream) captured;
+// There are two contexts, or in HIP two devices. A stream is the number of its own, and a wait for one ignores the other.
+static _Thread_local int context_number;
+static _Atomic size_t launched_in[2], blocks_made;
 
 static void *run_kernels(void *unused) {
     for (;; finished++) {
@@ -57,7 +60,7 @@ static Status make_block(Block **out, size_t size, bool is_vram) {
     if (is_vram && count_down(&meter->failures)) return FAILED;
     if (is_vram && !take_vram(size)) return NO_MEMORY;
     *out = malloc(sizeof **out);
-    **out = (Block){.file = memfd_create("block", MFD_CLOEXEC), .users = 1, .size = size, .is_vram = is_vram};
+    **out = (Block){.file = memfd_create("block", MFD_CLOEXEC), .users = 1, .size = size, .id = ++blocks_made, .is_vram = is_vram};
     REQUIRE(!ftruncate((*out)->file, size) && pwrite((*out)->file, &(char){(char)POISON}, 1, 0) == 1);
     return 0;
 }
@@ -109,7 +112,7 @@ static Status release(Address start) {
 static Status copy(void *to, const void *from, size_t size) { return memcpy(to, from, size), 0; }
 
 Status API(Init)(unsigned flags) { return pthread_create(&(pthread_t){0}, 0, run_kernels, 0); }
-Status EITHER(cuCtxSynchronize, hipDeviceSynchronize)(void) { return REQUIRE(!captured), finish(launched); }
+Status EITHER(cuCtxSynchronize, hipDeviceSynchronize)(void) { return REQUIRE(!captured), finish(launched_in[context_number]); }
 Status API(DeviceTotalMem)(size_t *out, int device) { return *out = meter->size, 0; }
 Status API(MemGetInfo)(size_t *left, size_t *total) { return *left = free_vram(), *total = meter->size, 0; }
 Status EITHER(cuMemAlloc, hipMalloc)(Address *out, size_t size) { return allocate(out, size, true); }
@@ -135,8 +138,7 @@ Status API(MemGetAllocationGranularity)(size_t *out, const Properties *propertie
 
 Status API(MemCreate)(Handle *out, size_t size, const Properties *properties, unsigned long long flags) {
     bool is_vram = properties->location.type == ON_DEVICE;
-    // HIP has a number for the host from ROCm 7 on.
-    bool is_ram = properties->location.type == EITHER(CU_MEM_LOCATION_TYPE_HOST_NUMA, 2) && meter->binds == BINDS_BOTH;
+    bool is_ram = properties->location.type == ON_HOST && meter->binds == BINDS_BOTH;
     if (properties->type != PINNED || size % GRANULE || !(is_vram || is_ram)) return INVALID;
     Status status = make_block((Block **)out, size, is_vram);
     if (!status) ((Block *)*out)->is_exportable = properties->EITHER(requestedHandleTypes, requestedHandleType) == AS_FILE;
@@ -164,7 +166,9 @@ Status API(MemUnmap)(Address start, size_t size) {
 }
 
 Status API(MemSetAccess)(Address start, size_t size, const Access *access, size_t count) {
-    REQUIRE(count == 1 && access->location.type == ON_DEVICE && access->location.id == 0 && access->flags == READ_WRITE);
+    REQUIRE(count == 1 && access->location.id == 0 && access->flags == READ_WRITE);
+    if (access->location.type == ON_HOST) return 0;
+    REQUIRE(access->location.type == ON_DEVICE);
     return mprotect((void *)start, size, PROT_READ | PROT_WRITE);
 }
 
@@ -173,8 +177,21 @@ Status API(MemExportToShareableHandle)(void *out, Handle handle, HandleType type
 }
 
 Status API(PointerGetAttribute)(void *out, Attribute attribute, Address address) {
+    Block block;
+    LOCKED(REQUIRE(mapping_at(address)); block = *mapping_at(address)->block);
+    if (attribute == BUFFER_ID || attribute == P2P_TOKENS) return *(uint64_t *)out = block.id, 0;
+    if (attribute == SYNC_MEMOPS) return *(int *)out = block.syncs, 0;
     REQUIRE(attribute == MEMORY_TYPE);
-    LOCKED(REQUIRE(mapping_at(address)); *(int *)out = mapping_at(address)->block->is_vram ? DEVICE_MEMORY : HOST_MEMORY);
+    return *(int *)out = block.is_vram ? DEVICE_MEMORY : HOST_MEMORY, 0;
+}
+
+Status API(PointerSetAttribute)(const void *value, Attribute attribute, Address address) {
+    LOCKED(REQUIRE(attribute == SYNC_MEMOPS && mapping_at(address)); mapping_at(address)->block->syncs = *(int *)value);
+    return 0;
+}
+
+Status API(IpcGetMemHandle)(IpcHandle *out, Address address) { return 0; }
+Status API(MemGetHandleForAddressRange)(void *out, Address start, size_t size, RangeHandleType type, unsigned long long flags) {
     return 0;
 }
 
@@ -191,7 +208,10 @@ Status API(MemcpyDtoDAsync)(Address to, Address from, size_t size, Stream stream
     return count_down(&meter->sabotage) ? 0 : copy((void *)to, (void *)from, size);
 }
 
-Status EITHER(cuStreamCreate, hipStreamCreateWithFlags)(Stream *out, unsigned flags) { return *out = malloc(1), 0; }
+Status EITHER(cuStreamCreate, hipStreamCreateWithFlags)(Stream *out, unsigned flags) {
+    *out = malloc(sizeof(int));
+    return *(int *)*out = context_number, 0;
+}
 Status API(StreamDestroy)(Stream stream) { return free(stream), 0; }
 Status API(StreamSynchronize)(Stream stream) { return finish(launched); }
 Status API(StreamWaitEvent)(Stream stream, Event event, unsigned flags) { return 0; }
@@ -221,12 +241,12 @@ Status EITHER(cuLaunchKernel, hipModuleLaunchKernel)(Kernel kernel, unsigned x, 
     queue[launched % QUEUE] = (Launch){
         *(void **)words[0], *words[1], *words[2], *words[3], *words[4], *words[5], *(void **)words[6],
     };
-    return launched++, 0;
+    return launched_in[*(int *)stream] = ++launched, 0;
 }
 
 #ifdef HIP
-Status hipGetDevice(int *out) { return *out = 0, 0; }
-Status hipSetDevice(int device) { return device ? INVALID : 0; }
+Status hipGetDevice(int *out) { return *out = context_number, 0; }
+Status hipSetDevice(int device) { return context_number = device, 0; }
 Status hipGetLastError(void) { return 0; }
 Status hipDeviceReset(void) { return finish(launched); }
 Status hipGetDeviceProperties(hipDeviceProp_t *out, int device) { return out->totalGlobalMem = meter->size, 0; }
@@ -235,7 +255,13 @@ static _Thread_local CUcontext current;
 
 Status cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { return *out = (CUcontext)&lock, 0; }
 Status cuDevicePrimaryCtxReset(CUdevice device) { return finish(launched); }
-Status cuCtxSetCurrent(CUcontext context) { return current = context, 0; }
+Status cuCtxSetCurrent(CUcontext context) { return current = context, context_number = context == (CUcontext)queue, 0; }
+Status cuCtxCreate(CUcontext *out, CUctxCreateParams *parameters, unsigned flags, CUdevice device) {
+    return cuCtxSetCurrent(*out = (CUcontext)queue);
+}
+Status cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device) {
+    return *out = attribute != CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID, 0;
+}
 Status cuCtxGetCurrent(CUcontext *out) { return *out = current, 0; }
 Status cuCtxGetDevice(CUdevice *out) { return *out = 0, current ? 0 : CUDA_ERROR_INVALID_CONTEXT; }
 
@@ -248,9 +274,9 @@ Status cuLaunchKernel_v9(Kernel kernel, unsigned x, unsigned y, unsigned z, unsi
 Status cuGetProcAddress(const char *name, void **out, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *found) {
     // Not the process's `dlsym`, which is the shim's.
     void *(*look_up)(void *, const char *) = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
-    const char *endings[] = {"_v9", "_v2", ""};
+    const char *endings[] = {"_v9", "_v4", "_v2", ""};
     *out = 0;
-    for (int index = 0; index < 3 && !*out; index++) {
+    for (int index = 0; index < 4 && !*out; index++) {
         char full[99];
         snprintf(full, sizeof full, "%s%s", name, endings[index]);
         *out = look_up(dlopen("libcuda.so.1", RTLD_LAZY), full);

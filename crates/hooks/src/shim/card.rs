@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, Binding, Block, CardId, Driver, Error, Lane, PIECE, Residency, Result, Tier, note};
+use outcore_wrap::{
+    Ability, Binding, Block, CardId, Driver, Error, Lane, PIECE, Residency, Result, Tier, Transfer, note,
+};
 
 use super::contexts::Visit;
 use super::runtime::*;
-use super::{Api, Maker};
+use super::{Api, Maker, sharing};
 use crate::process::{lock, without_signals};
 
 /// Regions are a whole number of these, which each driver's own granularity divides.
@@ -92,23 +94,13 @@ impl Api {
 }
 
 impl Card {
-    /// A recipe is the handle types, and above them the flag for RDMA.
-    pub fn recipe(properties: &Properties) -> u64 {
-        u64::from(properties.handle_types) | u64::from(properties.rdma) << 32
-    }
-
+    /// A recipe is the types of handle that the memory may be exported as.
     fn properties(&self, tier: Tier, recipe: u64) -> Properties {
         let (location, recipe) = match tier {
             Tier::Vram => (Location { kind: ON_A_DEVICE, id: self.device }, recipe),
             Tier::Ram => (self.host, 0),
         };
-        Properties {
-            kind: PINNED,
-            location,
-            handle_types: recipe as u32,
-            rdma: (recipe >> 32) as u8,
-            ..Default::default()
-        }
+        Properties { kind: PINNED, location, handle_types: recipe as u32, ..Default::default() }
     }
 
     fn probe(&self) -> Ability {
@@ -152,6 +144,9 @@ impl Driver for Card {
 
     /// It waits for every device, since a peer may be reading this one's memory.
     fn drain(&self, patience: Duration) -> Result<()> {
+        if let Some(user) = sharing::unseen_user() {
+            return Err(Error::UnseenUser(user));
+        }
         let (api, deadline, mut draining) =
             (self.api, Instant::now() + patience.max(Duration::from_millis(20)), lock(&self.draining));
         let wait = |answer: &Receiver<_>| {
@@ -236,9 +231,11 @@ impl Copier<'_> {
 }
 
 impl Lane for Copier<'_> {
-    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
-        let copy = |source| {
-            self.card.with_mapped(to, |target| self.transfer(&ON_DEVICE, target, source, from.size.as_usize()))
+    fn copy(&mut self, Transfer { from, source_offset, to, target_offset, size }: Transfer) -> Result<()> {
+        let copy = |source: u64| {
+            self.card.with_mapped(to, |target| {
+                self.transfer(&ON_DEVICE, target + target_offset.0, source + source_offset.0, size.as_usize())
+            })
         };
         self.card.with_mapped(from, copy)
     }

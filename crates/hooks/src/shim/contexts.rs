@@ -151,6 +151,16 @@ pub unsafe fn destroy_stream(call: &Call, _: &'static Program) -> Result<Status>
     Ok(unsafe { call.forward() })
 }
 
+/// For a call that makes a context the current one. Its streams can be given work while another is current.
+pub unsafe fn enter(call: &Call, _: &'static Program) -> Result<Status> {
+    // SAFETY: see the shims' module.
+    let status = unsafe { call.forward() };
+    if status == SUCCESS {
+        call.api.current();
+    }
+    Ok(status)
+}
+
 pub unsafe fn retain_primary(call: &Call, _: &'static Program) -> Result<Status> {
     // SAFETY: it takes where to put the context, and a device.
     unsafe {

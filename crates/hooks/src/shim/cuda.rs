@@ -1,7 +1,7 @@
 //! The functions of CUDA's driver that the library exports.
 
 use super::entry::{self, Entry, Symbol, exports};
-use super::{CUDA, contexts, handles, heap, pools, queries};
+use super::{CUDA, contexts, handles, heap, pools, queries, sharing};
 
 exports! {
     CUDA;
@@ -31,9 +31,13 @@ exports! {
     queries::address_range => cuMemGetAddressRange_v2;
     queries::attribute => cuPointerGetAttribute;
     queries::attributes => cuPointerGetAttributes;
-    queries::share_address::<1> => cuIpcGetMemHandle cuMemGetHandleForAddressRange;
-    queries::share_address::<2> => cuMulticastBindAddr;
-    queries::share_address::<3> => cuMulticastBindAddr_v2;
+    sharing::device_attribute => cuDeviceGetAttribute;
+    sharing::set_attribute => cuPointerSetAttribute;
+    sharing::share_allocation => cuIpcGetMemHandle;
+    sharing::share_range::<1> => cuMemGetHandleForAddressRange;
+    sharing::share_range::<2> => cuMulticastBindAddr;
+    sharing::share_range::<3> => cuMulticastBindAddr_v2;
+    contexts::enter => cuCtxCreate cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4;
     contexts::begin_capture => cuStreamBeginCapture cuStreamBeginCaptureToGraph cuStreamBeginCaptureToGraph_ptsz
         cuStreamBeginCapture_ptsz cuStreamBeginCapture_v2 cuStreamBeginCapture_v2_ptsz;
     contexts::end_capture => cuStreamEndCapture cuStreamEndCapture_ptsz;
@@ -71,7 +75,7 @@ exports! {
         cuMemsetD2D32Async_ptsz cuMemsetD2D32_v2 cuMemsetD2D32_v2_ptds cuMemsetD2D8 cuMemsetD2D8Async
         cuMemsetD2D8Async_ptsz cuMemsetD2D8_v2 cuMemsetD2D8_v2_ptds cuMemsetD32 cuMemsetD32Async cuMemsetD32Async_ptsz
         cuMemsetD32_v2 cuMemsetD32_v2_ptds cuMemsetD8 cuMemsetD8Async cuMemsetD8Async_ptsz cuMemsetD8_v2
-        cuMemsetD8_v2_ptds cuPointerSetAttribute cuStreamBatchMemOp cuStreamBatchMemOp_ptsz cuStreamBatchMemOp_v2
+        cuMemsetD8_v2_ptds cuStreamBatchMemOp cuStreamBatchMemOp_ptsz cuStreamBatchMemOp_v2
         cuStreamBatchMemOp_v2_ptsz cuStreamWaitValue32 cuStreamWaitValue32_ptsz cuStreamWaitValue32_v2
         cuStreamWaitValue32_v2_ptsz cuStreamWaitValue64 cuStreamWaitValue64_ptsz cuStreamWaitValue64_v2
         cuStreamWaitValue64_v2_ptsz cuStreamWriteValue32 cuStreamWriteValue32_ptsz cuStreamWriteValue32_v2

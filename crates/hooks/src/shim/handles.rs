@@ -6,7 +6,7 @@ use std::time::Duration;
 use outcore_system::Bytes;
 use outcore_wrap::{Ability, AllocationId, Charge, Driver, Program, Residency, Result, Settings, Tier, View};
 
-use super::card::{Card, access_of};
+use super::card::access_of;
 use super::entry::Call;
 use super::runtime::{Access, CREATE, GRANULARITY, ON_A_DEVICE, PINNED, Properties, READ_WRITE, UNMAP, pointer};
 use super::{INVALID_VALUE, SUCCESS, Status, pools};
@@ -18,7 +18,7 @@ const EXPORT_PATIENCE: Duration = Duration::from_secs(20);
 
 enum Backing {
     Chunks(AllocationId),
-    /// The handle is the driver's: that of compressed memory, or of a pool of tiles.
+    /// The handle is the driver's: that of memory for RDMA, of compressed memory, or of a pool of tiles.
     Whole(Charge),
 }
 
@@ -55,6 +55,16 @@ impl Handles {
         self.all[&handle].properties.location.id
     }
 
+    pub fn chunks_at(&self, address: u64) -> Option<AllocationId> {
+        self.chunks(self.containing(address)?.2)
+    }
+
+    /// Whether any mapping in a range of addresses is of chunks.
+    pub fn has_chunks_in(&self, start: u64, size: u64) -> bool {
+        let mut mappings = self.containing(start).into_iter().chain(self.within(start, size));
+        mappings.any(|(_, _, handle)| self.chunks(handle).is_some())
+    }
+
     fn within(&self, start: u64, size: u64) -> Vec<(u64, u64, u64)> {
         self.mappings
             .range(start..start.saturating_add(size))
@@ -77,7 +87,8 @@ impl Handles {
     }
 }
 
-/// Memory that may be exported is managed until it is, since PyTorch asks for that with every segment.
+/// Memory that may be exported is managed until it is, since PyTorch asks for that with every segment. Memory for
+/// RDMA stays from the start, since another device is given it without a call to the driver.
 pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
     let (api, size) = (call.api, Bytes(call.arguments[1]));
     // SAFETY: it takes where to put a handle, a size, the properties and flags.
@@ -92,23 +103,24 @@ pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
         }
         let mut residency = program.awake()?;
         pools::trim(api, program, &mut residency);
-        let ((id, card), recipe) = (api.card(&mut residency, properties.location.id)?, Card::recipe(&properties));
+        let (id, card) = api.card(&mut residency, properties.location.id)?;
+        let recipe = u64::from(properties.handle_types);
+        let is_special = properties.rdma != 0 || properties.compression != 0 || properties.usage != 0;
         let mut handles = lock(&api.handles);
-        let (handle, backing) =
-            if properties.compression != 0 || properties.usage != 0 || card.ability() == Ability::Places {
-                let create = |_| api.get(&CREATE, &[size.0, pointer(&properties), call.arguments[3]]);
-                residency
-                    .charge(id, size, &[Tier::Vram], create)
-                    .map(|(handle, charge)| (handle, Backing::Whole(charge)))?
-            } else {
-                let chunks = residency.allocate(id, size, recipe)?;
-                // The driver says at once whether it has that type of handle.
-                if recipe != 0 {
-                    residency.back(chunks, Bytes::ZERO, size).inspect_err(|_| residency.free(chunks))?;
-                }
-                handles.made += 1;
-                (FIRST_HANDLE + handles.made, Backing::Chunks(chunks))
-            };
+        let (handle, backing) = if is_special || card.ability() == Ability::Places {
+            let create = |_| api.get(&CREATE, &[size.0, pointer(&properties), call.arguments[3]]);
+            residency
+                .charge(id, size, &[Tier::Vram], create)
+                .map(|(handle, charge)| (handle, Backing::Whole(charge)))?
+        } else {
+            let chunks = residency.allocate(id, size, recipe)?;
+            // The driver says at once whether it has that type of handle.
+            if recipe != 0 {
+                residency.back(chunks, Bytes::ZERO, size).inspect_err(|_| residency.free(chunks))?;
+            }
+            handles.made += 1;
+            (FIRST_HANDLE + handles.made, Backing::Chunks(chunks))
+        };
         handles.all.insert(handle, Handle { backing, properties, users: 1 });
         *result = handle;
     }
@@ -178,7 +190,12 @@ pub unsafe fn set_access(call: &Call, program: &'static Program) -> Result<Statu
     // SAFETY: it takes a range and a counted array.
     let (status, changes) = unsafe { (call.forward(), call.array::<Access>(2, count)) };
     for (at, _, handle) in handles.within(start, size).into_iter().filter(|_| status == SUCCESS) {
-        let Some(access) = handles.chunks(handle).map(|chunks| residency.access(chunks, at)) else { continue };
+        let Some(chunks) = handles.chunks(handle) else { continue };
+        // The CPU's reads and writes pass no gate.
+        if changes.iter().any(|it| it.location.kind != ON_A_DEVICE && it.flags != 0) {
+            residency.keep_in_place(chunks)?;
+        }
+        let access = residency.access(chunks, at);
         for Access { location, flags } in changes.iter().filter(|it| it.location.kind == ON_A_DEVICE) {
             *access = *access & !access_of(location.id, READ_WRITE) | access_of(location.id, u64::from(*flags));
         }

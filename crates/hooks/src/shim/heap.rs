@@ -93,6 +93,12 @@ impl Heap {
         self.live.range(..=address).next_back().map(|(_, &extent)| extent).filter(|it| address - it.address < it.size)
     }
 
+    /// The chunks of the region that holds the allocation at an address, if it has any.
+    pub fn chunks_at(&self, address: u64) -> Option<AllocationId> {
+        let (_, region) = self.regions.range(..=self.containing(address)?.address).next_back()?;
+        if let Backing::Chunks(chunks) = region.backing { Some(chunks) } else { None }
+    }
+
     pub fn at(&self, address: u64) -> Option<Extent> {
         self.live.get(&address).copied()
     }

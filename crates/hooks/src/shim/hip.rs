@@ -1,7 +1,7 @@
 //! The functions of HIP's runtime that the library exports.
 
 use super::entry::{self, Entry, Symbol, exports};
-use super::{HIP, contexts, handles, heap, pools, queries};
+use super::{HIP, contexts, handles, heap, pools, queries, sharing};
 
 exports! {
     HIP;
@@ -34,7 +34,10 @@ exports! {
     queries::attribute => hipPointerGetAttribute;
     queries::attributes => hipDrvPointerGetAttributes;
     queries::attribute_structure => hipPointerGetAttributes;
-    queries::share_address::<1> => hipIpcGetMemHandle;
+    sharing::set_attribute => hipPointerSetAttribute;
+    sharing::share_allocation => hipIpcGetMemHandle;
+    sharing::share_range::<1> => hipMemGetHandleForAddressRange;
+    contexts::enter => hipSetDevice hipCtxSetCurrent hipCtxPushCurrent;
     contexts::begin_capture => hipStreamBeginCapture hipStreamBeginCaptureToGraph hipStreamBeginCapture_spt;
     contexts::end_capture => hipStreamEndCapture hipStreamEndCapture_spt;
     contexts::destroy_stream => hipStreamDestroy;
@@ -66,7 +69,7 @@ exports! {
         hipMemset2DAsync_spt hipMemset2D_spt hipMemset3D hipMemset3DAsync hipMemset3DAsync_spt hipMemset3D_spt
         hipMemsetAsync hipMemsetAsync_spt hipMemsetD16 hipMemsetD16Async hipMemsetD32 hipMemsetD32Async hipMemsetD8
         hipMemsetD8Async hipMemset_spt hipModuleLaunchCooperativeKernel hipModuleLaunchCooperativeKernelMultiDevice
-        hipModuleLaunchKernel hipPointerSetAttribute hipStreamWaitValue32 hipStreamWaitValue64 hipStreamWriteValue32
+        hipModuleLaunchKernel hipStreamWaitValue32 hipStreamWaitValue64 hipStreamWriteValue32
         hipStreamWriteValue64 hipTexObjectCreate hipTexRefSetAddress hipTexRefSetAddress2D;
     // Newer than the runtime whose exports the tests compare.
     contexts::work => hipDrvLaunchKernelEx hipLaunchKernelExC hipMemcpy3DBatchAsync hipMemcpy3DPeer hipMemcpy3DPeerAsync

@@ -18,6 +18,7 @@ mod hip;
 mod pools;
 mod queries;
 mod runtime;
+mod sharing;
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;

@@ -1,14 +1,15 @@
 //! What a program asks of a card's size and of its addresses, answered as if all of it were VRAM.
 
 use outcore_system::Bytes;
-use outcore_wrap::{Program, Result, note};
+use outcore_wrap::{Program, Result};
 
 use super::entry::Call;
-use super::{Api, Maker, NOT_SUPPORTED, SUCCESS, Status, contexts, pools};
+use super::{Api, Maker, SUCCESS, Status, contexts, pools, sharing};
 use crate::process::lock;
 
 const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;
+const P2P_TOKENS: u32 = 5;
 const DEVICE: u32 = 9;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
@@ -82,11 +83,15 @@ unsafe fn correct(
     call: &Call,
     program: &'static Program,
     address: u64,
-    answers: impl Iterator<Item = (u32, u64)>,
+    answers: impl Iterator<Item = (u32, u64)> + Clone,
 ) -> Result<Status> {
     // SAFETY: each place has the type of its attribute.
     unsafe {
-        let status = contexts::work(call, program)?;
+        let status = if answers.clone().any(|(attribute, _)| attribute == P2P_TOKENS) {
+            sharing::leave_in_place(call.api, program, address, || call.forward())?
+        } else {
+            contexts::work(call, program)?
+        };
         let Some(found) = find(call.api, address).filter(|_| status == SUCCESS) else { return Ok(status) };
         for (attribute, place) in answers.filter(|answer| answer.1 != 0) {
             match (attribute, found.context) {
@@ -125,17 +130,4 @@ pub unsafe fn attribute_structure(call: &Call, program: &'static Program) -> Res
     let [place, address, ..] = call.arguments;
     // SAFETY: it takes a structure that starts with these two, and an address.
     unsafe { correct(call, program, address, [(MEMORY_TYPE, place), (DEVICE, place.wrapping_add(4))].into_iter()) }
-}
-
-/// For what would let another process or device reach the address at `INDEX`, behind which memory can change.
-pub unsafe fn share_address<const INDEX: usize>(call: &Call, _: &'static Program) -> Result<Status> {
-    if find(call.api, call.arguments[INDEX]).is_none() {
-        // SAFETY: see the shims' module.
-        return Ok(unsafe { call.forward() });
-    }
-    note(format_args!(
-        "{} cannot share memory that may move\n  share an exported handle, or run it without wrap",
-        call.name
-    ));
-    Ok(NOT_SUPPORTED)
 }

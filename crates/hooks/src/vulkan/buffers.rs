@@ -85,6 +85,8 @@ pub struct Buffer {
     families: Vec<u32>,
     /// What it is a view of, once it is sparse.
     pub allocation: Option<AllocationId>,
+    /// Whether the program has stored data in the driver's object, which a new object would not have.
+    pub has_private_data: bool,
 }
 
 // SAFETY: it owns its cell.
@@ -118,6 +120,7 @@ impl Buffer {
                 wide_usage: chain::find::<vk::BufferUsageFlags2CreateInfoKHR>(info.p_next).map(|it| it.usage),
                 families: chain::array(info.p_queue_family_indices, sharers).to_vec(),
                 allocation: None,
+                has_private_data: false,
             })
         }
     }
@@ -214,6 +217,23 @@ pub unsafe extern "system" fn create(
             .map(|made| *out = made)
             .err()
             .unwrap_or_default()
+    }
+}
+
+pub unsafe extern "system" fn set_private_data(
+    handle: vk::Device,
+    kind: vk::ObjectType,
+    object: u64,
+    slot: vk::PrivateDataSlot,
+    data: u64,
+) -> vk::Result {
+    // SAFETY: see the layer's module.
+    unsafe {
+        let device = Device::of(handle);
+        if kind == vk::ObjectType::BUFFER {
+            lock(&device.buffers).entry(vk::Buffer::from_raw(object)).and_modify(|it| it.has_private_data = true);
+        }
+        (device.raw().fp_v1_3().set_private_data)(handle, kind, object, slot, data)
     }
 }
 

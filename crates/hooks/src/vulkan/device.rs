@@ -1,6 +1,6 @@
 //! Devices. The layer adds sparse buffers and queues of its own to what the program asks for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -10,13 +10,16 @@ use outcore_wrap::{Ability, CardId, Program, note};
 
 use super::buffers::{self, Buffer};
 use super::instance::{self, Instance};
-use super::memory::Memory;
+use super::memory::{Layout, Memory};
 use super::mover::Mover;
 use super::queues::{Queues, Request};
 use super::{Registry, chain};
 use crate::process::{self, lock};
 
 pub static ALL: Registry<Link> = Registry::new();
+
+/// These extensions bind memory through commands that the layer does not translate, so their devices get no chunks.
+const BINDING_UNSEEN: [&CStr; 3] = [ash::nv::ray_tracing::NAME, c"VK_ARM_tensors", c"VK_ARM_data_graph"];
 
 pub struct Link {
     pub next: vk::PFN_vkGetDeviceProcAddr,
@@ -35,7 +38,9 @@ pub struct Device {
     /// Those in VRAM, as the program sees it.
     pub memories: Mutex<HashMap<vk::DeviceMemory, Memory>>,
     /// The memories that each resource has a claim in.
-    pub claimants: Mutex<HashMap<u64, Vec<vk::DeviceMemory>>>,
+    pub claimants: Mutex<HashMap<u64, HashSet<vk::DeviceMemory>>>,
+    pub image_layouts: Mutex<HashMap<vk::Image, Layout>>,
+    pub mapping: ash::khr::map_memory2::DeviceFn,
     pub swapchain: ash::khr::swapchain::DeviceFn,
     pub exports: ash::khr::external_memory_fd::DeviceFn,
     pub video: ash::khr::video_queue::DeviceFn,
@@ -118,8 +123,11 @@ pub unsafe extern "system" fn create(
             return result;
         }
         let load = |name: &CStr| {
-            let alias = CString::new([name.to_bytes(), b"KHR"].concat()).expect("a name has no zero");
-            next(*out, name.as_ptr()).or_else(|| next(*out, alias.as_ptr())).map_or(ptr::null(), |command| command as _)
+            // A command may be there under its name in the core, or under its extension's.
+            let stem = name.to_bytes().strip_suffix(b"KHR").unwrap_or(name.to_bytes());
+            let alias = |ending: &[u8]| CString::new([stem, ending].concat()).expect("a name has no zero");
+            let names = [name.to_owned(), alias(b""), alias(b"KHR"), alias(b"EXT")];
+            names.iter().find_map(|name| next(*out, name.as_ptr())).map_or(ptr::null(), |command| command as _)
         };
         let raw = ash::Device::load_with(load, *out);
         let is_group =
@@ -130,9 +138,8 @@ pub unsafe extern "system" fn create(
             let of_instance = || (instance.next)(instance.raw.handle(), name.as_ptr());
             next(*out, name.as_ptr()).or_else(of_instance).map_or(ptr::null(), |command| command as _)
         });
-        // That extension binds memory through a command that the layer does not translate.
         let extensions = chain::array(info.pp_enabled_extension_names, info.enabled_extension_count);
-        let binds_unseen = extensions.iter().any(|&name| CStr::from_ptr(name) == ash::nv::ray_tracing::NAME);
+        let binds_unseen = extensions.iter().any(|&name| BINDING_UNSEEN.contains(&CStr::from_ptr(name)));
         let managed = card.map(|(card, program)| {
             let queues = Queues::new(&raw, &request, adopt);
             let sparse = buffers::probe(&raw, sparse).filter(|_| queues.has_own() && !is_group && !binds_unseen);
@@ -144,6 +151,8 @@ pub unsafe extern "system" fn create(
                 buffers: Mutex::default(),
                 memories: Mutex::default(),
                 claimants: Mutex::default(),
+                image_layouts: Mutex::default(),
+                mapping: ash::khr::map_memory2::DeviceFn::load(load),
                 swapchain: ash::khr::swapchain::DeviceFn::load(load),
                 exports: ash::khr::external_memory_fd::DeviceFn::load(load),
                 video: ash::khr::video_queue::DeviceFn::load(load),

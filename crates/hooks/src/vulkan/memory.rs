@@ -1,26 +1,52 @@
 //! The program's allocations of VRAM, and the real memory behind them.
 //!
 //! One that is meant for buffers is chunks. Any other is *whole*: real memory under its own handle, in VRAM if there is
-//! room and else in RAM. A resource that cannot be sparse pins the chunk that it lies in. If it crosses two, or cannot use
-//! the memory's real type, it gets a piece of its own, and shares no bytes with what it overlaps.
+//! room and else in RAM. A resource that cannot be sparse pins its bytes in one block, where all that overlap it find them.
+//! If no block can suit it, its bind fails, unless Vulkan lets nothing else read its bytes: then it gets a piece of its own.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::ffi::c_void;
 use std::ops::Range;
+use std::time::Duration;
 
 use ash::vk::{self, Handle, StructureType};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, AllocationId, Charge, Driver, Error, Residency, Result, Tier, note};
+use outcore_wrap::{Ability, AllocationId, Charge, Driver, Error, Pin, Residency, Result, Tier, note};
 
 use super::device::Device;
 use super::{chain, failure, status};
 use crate::process::lock;
 
 const PLACEHOLDER: Bytes = Bytes(4096);
+/// How long a bind waits for the program's work, when chunks that are in use have to be joined.
+const JOIN_PATIENCE: Duration = Duration::from_secs(5);
 
 thread_local! {
     /// The types that suit the resource whose needs this thread last asked for, if that cannot be sparse. Its next
     /// allocation is likely for that. A wrong guess costs memory, and changes no result.
     pub static WANTS_WHOLE: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+/// Which other resources can read a resource's bytes, by Vulkan's rules for memory aliasing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// A buffer or a linear image, whose bytes any other such resource can read.
+    Linear,
+    /// An image in the driver's own layout that a like image can read, even one that is made after it is destroyed.
+    Aliased,
+    /// An image in the driver's own layout, or a video session, whose bytes are undefined to all else.
+    Private,
+}
+
+/// What is being bound, if it cannot be a view of chunks.
+#[derive(Clone, Copy)]
+pub struct Resource {
+    pub handle: u64,
+    pub layout: Layout,
+    pub needs: vk::MemoryRequirements,
+    /// Such buffers are packed among those that can move, so each pins no more than its own chunk.
+    pub is_small_buffer: bool,
 }
 
 /// Real memory that stays.
@@ -40,9 +66,9 @@ impl Piece {
 }
 
 /// What a resource that is not sparse keeps, until it is destroyed.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum Claim {
-    Pin(Bytes),
+    Pin(Range<Bytes>),
     Piece(vk::DeviceMemory),
 }
 
@@ -50,10 +76,10 @@ pub struct Memory {
     /// The type that the program asked for.
     kind: u32,
     pub chunks: Option<AllocationId>,
-    /// Without chunks, the first is the whole, which the program frees itself.
+    /// Without chunks, the first is the whole, which the program frees itself. The others are of private resources.
     pieces: Vec<Piece>,
     /// By the resource's handle.
-    claims: Vec<(u64, Claim)>,
+    claims: HashMap<u64, Vec<Claim>>,
 }
 
 impl Memory {
@@ -76,55 +102,81 @@ impl Memory {
         &mut self,
         device: &Device,
         residency: &mut Residency,
-        resource: u64,
+        resource: Resource,
         offset: u64,
-        needs: vk::MemoryRequirements,
     ) -> Result<(vk::DeviceMemory, u64)> {
-        let suits = |kind: u32| needs.memory_type_bits >> kind & 1 == 1;
+        let needs = resource.needs;
+        let range = offset..offset + needs.size;
         let covers = |piece: &&Piece| {
-            let is_inside = piece.range.start <= offset && offset + needs.size <= piece.range.end;
-            is_inside && suits(piece.kind) && (offset - piece.range.start).is_multiple_of(needs.alignment)
+            let is_inside = piece.range.start <= range.start && range.end <= piece.range.end;
+            let suits = needs.memory_type_bits >> piece.kind & 1 == 1;
+            is_inside && suits && (offset - piece.range.start).is_multiple_of(needs.alignment)
         };
-        if let Some(piece) = self.pieces.iter().find(covers) {
-            self.claims.push((resource, Claim::Piece(piece.memory)));
-            return Ok((piece.memory, offset - piece.range.start));
+        let is_private = resource.layout == Layout::Private;
+        let usable = if is_private { self.pieces.len() } else { self.first_private_piece() };
+        if let Some(piece) = self.pieces[..usable].iter().find(covers) {
+            let found = (piece.memory, offset - piece.range.start);
+            self.claim(resource, Claim::Piece(found.0));
+            return Ok(found);
         }
-        let size = Bytes(needs.size);
-        if let Some(chunks) = self.chunks
-            && let Some((block, within)) = residency.pin(chunks, Bytes(offset), size)?
-        {
-            if device.mover.chunk_type(block.tier).is_some_and(suits) {
-                self.claims.push((resource, Claim::Pin(Bytes(offset))));
-                return Ok((vk::DeviceMemory::from_raw(block.handle), within.0));
-            }
-            residency.unpin(chunks, Bytes(offset));
+        match self.pin(device, residency, resource, offset) {
+            Err(Error::CannotJoin | Error::NoRoom(_) | Error::Busy) if is_private => {}
+            pinned => return pinned,
         }
-        let allocate = |kind| device.mover.allocate(size, kind);
-        let piece = place(
-            device,
-            residency,
-            offset..offset + needs.size,
-            self.kind,
-            needs.memory_type_bits,
-            &[Tier::Vram, Tier::Ram],
-            allocate,
-        )?;
+        let allocate = |kind| device.mover.allocate(Bytes(needs.size), kind);
+        let tiers = [Tier::Vram, Tier::Ram];
+        let piece = place(device, residency, range, self.kind, needs.memory_type_bits, &tiers, allocate)?;
         let memory = piece.memory;
         self.pieces.push(piece);
-        self.claims.push((resource, Claim::Piece(memory)));
+        self.claim(resource, Claim::Piece(memory));
         Ok((memory, 0))
+    }
+
+    fn pin(
+        &mut self,
+        device: &Device,
+        residency: &mut Residency,
+        resource: Resource,
+        offset: u64,
+    ) -> Result<(vk::DeviceMemory, u64)> {
+        let (chunks, sparse) = self.chunks.zip(device.mover.sparse).ok_or(Error::CannotJoin)?;
+        let needs = resource.needs;
+        let suits =
+            |&tier: &Tier| device.mover.chunk_type(tier).is_some_and(|kind| needs.memory_type_bits >> kind & 1 == 1);
+        let pin = Pin {
+            range: Bytes(offset)..Bytes(offset + needs.size),
+            alignment: Bytes(needs.alignment),
+            page: Bytes(sparse.page),
+            tiers: [Tier::Vram, Tier::Ram].into_iter().filter(suits).collect(),
+            leaves_room: !resource.is_small_buffer,
+        };
+        let (block, within) = residency.pin(chunks, &pin, JOIN_PATIENCE)?;
+        // A copy through buffers need not keep the driver's own layout, so such a pin lasts as long as the memory.
+        if resource.layout != Layout::Aliased {
+            self.claim(resource, Claim::Pin(pin.range));
+        }
+        Ok((vk::DeviceMemory::from_raw(block.handle), within.0))
+    }
+
+    fn claim(&mut self, resource: Resource, claim: Claim) {
+        self.claims.entry(resource.handle).or_default().push(claim);
+    }
+
+    fn first_private_piece(&self) -> usize {
+        usize::from(self.chunks.is_none())
     }
 
     /// For a resource that has been destroyed.
     pub fn forget(&mut self, device: &Device, residency: &mut Residency, resource: u64) {
-        for (_, claim) in self.claims.extract_if(.., |claim| claim.0 == resource) {
-            if let (Claim::Pin(offset), Some(chunks)) = (claim, self.chunks) {
-                residency.unpin(chunks, offset);
+        for claim in self.claims.remove(&resource).unwrap_or_default() {
+            if let (Claim::Pin(range), Some(chunks)) = (claim, self.chunks) {
+                residency.unpin(chunks, range);
             }
         }
-        let is_unused = |piece: &mut Piece| self.claims.iter().all(|claim| claim.1 != Claim::Piece(piece.memory));
-        let first_own = usize::from(self.chunks.is_none());
-        self.pieces.extract_if(first_own.., is_unused).for_each(|piece| piece.free(device, residency));
+        let first_private = self.first_private_piece();
+        let is_unused =
+            |piece: &mut Piece| self.claims.values().flatten().all(|claim| *claim != Claim::Piece(piece.memory));
+        self.pieces.extract_if(first_private.., is_unused).for_each(|piece| piece.free(device, residency));
     }
 }
 
@@ -205,7 +257,7 @@ unsafe fn make(
                 let placeholder =
                     vk::MemoryAllocateInfo::default().allocation_size(PLACEHOLDER.0).memory_type_index(small);
                 let handle = allocate(&placeholder).inspect_err(|_| residency.free(chunks))?;
-                return Ok((handle, Memory { kind, chunks: Some(chunks), pieces: Vec::new(), claims: Vec::new() }));
+                return Ok((handle, Memory { kind, chunks: Some(chunks), pieces: Vec::new(), claims: HashMap::new() }));
             }
         }
     } else if may_be_chunks && !residency.suits_vram(device.card, size)? {
@@ -213,7 +265,7 @@ unsafe fn make(
     }
     let whole =
         place(device, &mut residency, 0..size.0, kind, types, &tiers, |kind| allocate(&info.memory_type_index(kind)))?;
-    Ok((whole.memory, Memory { kind, chunks: None, pieces: vec![whole], claims: Vec::new() }))
+    Ok((whole.memory, Memory { kind, chunks: None, pieces: vec![whole], claims: HashMap::new() }))
 }
 
 pub unsafe extern "system" fn allocate(
@@ -254,6 +306,50 @@ pub unsafe extern "system" fn free(
     }
 }
 
+/// The handle of chunks is a placeholder's, which has none of their bytes. A call that would reach those is refused.
+fn refuses_handle(device: &Device, memory: vk::DeviceMemory, deed: &str) -> bool {
+    let is_placeholder = lock(&device.memories).get(&memory).is_some_and(|memory| memory.chunks.is_some());
+    if is_placeholder {
+        note(format_args!("the program {deed}, and that memory may move\n  run it without wrap"));
+    }
+    is_placeholder
+}
+
+const MAPS_VRAM: &str = "maps VRAM of a type that it was not shown as mappable";
+
+pub unsafe extern "system" fn map(
+    handle: vk::Device,
+    memory: vk::DeviceMemory,
+    offset: u64,
+    size: u64,
+    flags: vk::MemoryMapFlags,
+    out: *mut *mut c_void,
+) -> vk::Result {
+    // SAFETY: see the layer's module.
+    unsafe {
+        let device = Device::of(handle);
+        if refuses_handle(&device, memory, MAPS_VRAM) {
+            return vk::Result::ERROR_MEMORY_MAP_FAILED;
+        }
+        (device.raw().fp_v1_0().map_memory)(handle, memory, offset, size, flags, out)
+    }
+}
+
+pub unsafe extern "system" fn map2(
+    handle: vk::Device,
+    info: *const vk::MemoryMapInfoKHR,
+    out: *mut *mut c_void,
+) -> vk::Result {
+    // SAFETY: see the layer's module.
+    unsafe {
+        let device = Device::of(handle);
+        if refuses_handle(&device, (*info).memory, MAPS_VRAM) {
+            return vk::Result::ERROR_MEMORY_MAP_FAILED;
+        }
+        (device.mapping.map_memory2_khr)(handle, info, out)
+    }
+}
+
 /// Exportable memory may have gone to RAM, since programs ask for that and seldom use it. But whoever imports an opaque
 /// handle names the type that the program asked for.
 pub unsafe extern "system" fn export(
@@ -265,6 +361,9 @@ pub unsafe extern "system" fn export(
     unsafe {
         let (device, is_opaque) =
             (Device::of(handle), (*info).handle_type == vk::ExternalMemoryHandleTypeFlags::OPAQUE_FD);
+        if refuses_handle(&device, (*info).memory, "exports memory that it did not allocate for export") {
+            return vk::Result::ERROR_OUT_OF_HOST_MEMORY;
+        }
         if is_opaque && lock(&device.memories).get(&(*info).memory).is_some_and(|memory| !memory.is_as_asked()) {
             note("the program exports memory that had no room in VRAM\n  raise --vram");
             return vk::Result::ERROR_OUT_OF_HOST_MEMORY;

@@ -14,11 +14,13 @@ mod buffers;
 mod chain;
 mod device;
 mod heaps;
+mod images;
 mod instance;
 mod memory;
 mod mover;
 mod queues;
 mod resources;
+mod sparse;
 
 use std::ffi::{CStr, c_char};
 use std::mem::transmute;
@@ -123,10 +125,14 @@ fn device_hook(name: &CStr) -> vk::PFN_vkVoidFunction {
     hooks!(name,
         b"vkAllocateMemory" => memory::allocate as PFN_vkAllocateMemory,
         b"vkFreeMemory" => memory::free as PFN_vkFreeMemory,
+        b"vkMapMemory" => memory::map as PFN_vkMapMemory,
+        b"vkMapMemory2" | b"vkMapMemory2KHR" => memory::map2 as PFN_vkMapMemory2KHR,
         b"vkGetMemoryFdKHR" => memory::export as PFN_vkGetMemoryFdKHR,
         b"vkCreateBuffer" => buffers::create as PFN_vkCreateBuffer,
         b"vkDestroyBuffer" => buffers::destroy as PFN_vkDestroyBuffer,
-        b"vkDestroyImage" => resources::destroy_image as PFN_vkDestroyImage,
+        b"vkSetPrivateData" | b"vkSetPrivateDataEXT" => buffers::set_private_data as PFN_vkSetPrivateData,
+        b"vkCreateImage" => images::create as PFN_vkCreateImage,
+        b"vkDestroyImage" => images::destroy as PFN_vkDestroyImage,
         b"vkGetBufferMemoryRequirements" => resources::buffer_needs as PFN_vkGetBufferMemoryRequirements,
         b"vkGetBufferMemoryRequirements2" | b"vkGetBufferMemoryRequirements2KHR"
             => resources::buffer_needs2 as PFN_vkGetBufferMemoryRequirements2,
@@ -135,12 +141,15 @@ fn device_hook(name: &CStr) -> vk::PFN_vkVoidFunction {
         b"vkGetImageMemoryRequirements" => resources::image_needs as PFN_vkGetImageMemoryRequirements,
         b"vkGetImageMemoryRequirements2" | b"vkGetImageMemoryRequirements2KHR"
             => resources::image_needs2 as PFN_vkGetImageMemoryRequirements2,
+        b"vkGetDeviceImageMemoryRequirements" | b"vkGetDeviceImageMemoryRequirementsKHR"
+            => resources::planned_image_needs as PFN_vkGetDeviceImageMemoryRequirements,
         b"vkBindBufferMemory" => resources::bind_buffer as PFN_vkBindBufferMemory,
         b"vkBindBufferMemory2" | b"vkBindBufferMemory2KHR" => resources::bind_buffers as PFN_vkBindBufferMemory2,
         b"vkBindImageMemory" => resources::bind_image as PFN_vkBindImageMemory,
         b"vkBindImageMemory2" | b"vkBindImageMemory2KHR" => resources::bind_images as PFN_vkBindImageMemory2,
         b"vkBindVideoSessionMemoryKHR" => resources::bind_video as PFN_vkBindVideoSessionMemoryKHR,
-        b"vkQueueBindSparse" => resources::bind_sparse as PFN_vkQueueBindSparse,
+        b"vkDestroyVideoSessionKHR" => resources::destroy_video as PFN_vkDestroyVideoSessionKHR,
+        b"vkQueueBindSparse" => sparse::bind as PFN_vkQueueBindSparse,
         b"vkQueueSubmit" => queues::submit as PFN_vkQueueSubmit,
         b"vkQueueSubmit2" | b"vkQueueSubmit2KHR" => queues::submit2 as PFN_vkQueueSubmit2,
         b"vkQueuePresentKHR" => queues::present as PFN_vkQueuePresentKHR,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ash::vk::{self, Handle};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, Binding, Block, Driver, Error, Lane, PIECE, Result, Tier};
+use outcore_wrap::{Ability, Binding, Block, Driver, Error, Lane, PIECE, Result, Tier, Transfer};
 
 use super::buffers::Sparse;
 use super::chain::Adopt;
@@ -184,8 +184,8 @@ impl Copier<'_> {
 }
 
 impl Lane for Copier<'_> {
-    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
-        self.transfer((from, 0), (to, 0), from.size.as_usize())
+    fn copy(&mut self, Transfer { from, source_offset, to, target_offset, size }: Transfer) -> Result<()> {
+        self.transfer((from, source_offset.as_usize()), (to, target_offset.as_usize()), size.as_usize())
     }
 
     fn read(&mut self, block: Block, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {

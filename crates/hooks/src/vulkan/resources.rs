@@ -5,26 +5,37 @@ use std::time::Duration;
 
 use ash::vk::{self, Handle};
 use outcore_system::Bytes;
-use outcore_wrap::{Error, Result, Tier, View};
+use outcore_wrap::{Error, Result, Tier, View, note};
 
 use super::device::Device;
-use super::memory::WANTS_WHOLE;
-use super::{chain, failure, queues, status};
+use super::memory::{Layout, Resource, WANTS_WHOLE};
+use super::{chain, failure, status};
 use crate::process::lock;
 
 /// After this, a buffer is bound plainly.
 const BIND_PATIENCE: Duration = Duration::from_secs(5);
 /// The only error that all the commands for binding may give.
-const UNBOUND: vk::Result = vk::Result::ERROR_OUT_OF_DEVICE_MEMORY;
+pub const UNBOUND: vk::Result = vk::Result::ERROR_OUT_OF_DEVICE_MEMORY;
 
-/// A large buffer starts on a page, as a sparse one must, and a small one lies within a page, so that it pins one chunk.
-/// A program that keeps to the driver's own alignment still works, with memory that stays where it is.
-fn align(device: &Device, may_be_sparse: bool, needs: &mut vk::MemoryRequirements) {
+/// A large resource starts on a page, where a sparse buffer must and a joined chunk can. A small one lies within a page, so
+/// that it pins one chunk. A program that keeps to the driver's own alignment gets memory that stays where it is.
+fn align(device: &Device, needs: &mut vk::MemoryRequirements) {
     if let Some(sparse) = device.mover.sparse {
         needs.alignment = needs.alignment.max(needs.size.min(sparse.page).next_power_of_two());
     }
-    let stays = device.mover.sparse.is_some() && !may_be_sparse;
+}
+
+fn show_buffer_needs(device: &Device, may_be_sparse: bool, needs: &mut vk::MemoryRequirements) {
+    align(device, needs);
+    // Some drivers keep a type of VRAM for certain uses, as AMD's does for buffers of descriptors.
+    let suits_chunks = device.mover.chunk_type(Tier::Vram).is_none_or(|kind| needs.memory_type_bits >> kind & 1 == 1);
+    let stays = device.mover.sparse.is_some() && !(may_be_sparse && suits_chunks);
     WANTS_WHOLE.set(stays.then_some(needs.memory_type_bits));
+}
+
+fn show_image_needs(device: &Device, needs: &mut vk::MemoryRequirements) {
+    align(device, needs);
+    WANTS_WHOLE.set(Some(needs.memory_type_bits));
 }
 
 pub unsafe extern "system" fn buffer_needs(handle: vk::Device, buffer: vk::Buffer, out: *mut vk::MemoryRequirements) {
@@ -32,7 +43,7 @@ pub unsafe extern "system" fn buffer_needs(handle: vk::Device, buffer: vk::Buffe
     unsafe {
         let device = Device::of(handle);
         *out = device.raw().get_buffer_memory_requirements(buffer);
-        align(&device, lock(&device.buffers).contains_key(&buffer), &mut *out);
+        show_buffer_needs(&device, lock(&device.buffers).contains_key(&buffer), &mut *out);
     }
 }
 
@@ -45,7 +56,11 @@ pub unsafe extern "system" fn buffer_needs2(
     unsafe {
         let device = Device::of(handle);
         device.raw().get_buffer_memory_requirements2(&*info, &mut *out);
-        align(&device, lock(&device.buffers).contains_key(&(*info).buffer), &mut (*out).memory_requirements);
+        show_buffer_needs(
+            &device,
+            lock(&device.buffers).contains_key(&(*info).buffer),
+            &mut (*out).memory_requirements,
+        );
     }
 }
 
@@ -58,15 +73,16 @@ pub unsafe extern "system" fn planned_buffer_needs(
     unsafe {
         let device = Device::of(handle);
         device.raw().get_device_buffer_memory_requirements(&*info, &mut *out);
-        align(&device, (*(*info).p_create_info).flags.is_empty(), &mut (*out).memory_requirements);
+        show_buffer_needs(&device, (*(*info).p_create_info).flags.is_empty(), &mut (*out).memory_requirements);
     }
 }
 
 pub unsafe extern "system" fn image_needs(handle: vk::Device, image: vk::Image, out: *mut vk::MemoryRequirements) {
     // SAFETY: see the layer's module.
     unsafe {
-        *out = Device::of(handle).raw().get_image_memory_requirements(image);
-        WANTS_WHOLE.set(Some((*out).memory_type_bits));
+        let device = Device::of(handle);
+        *out = device.raw().get_image_memory_requirements(image);
+        show_image_needs(&device, &mut *out);
     }
 }
 
@@ -77,40 +93,46 @@ pub unsafe extern "system" fn image_needs2(
 ) {
     // SAFETY: see the layer's module.
     unsafe {
-        Device::of(handle).raw().get_image_memory_requirements2(&*info, &mut *out);
-        WANTS_WHOLE.set(Some((*out).memory_requirements.memory_type_bits));
+        let device = Device::of(handle);
+        device.raw().get_image_memory_requirements2(&*info, &mut *out);
+        show_image_needs(&device, &mut (*out).memory_requirements);
     }
 }
 
-pub unsafe extern "system" fn destroy_image(
+pub unsafe extern "system" fn planned_image_needs(
     handle: vk::Device,
-    image: vk::Image,
-    allocator: *const vk::AllocationCallbacks,
+    info: *const vk::DeviceImageMemoryRequirements,
+    out: *mut vk::MemoryRequirements2,
 ) {
     // SAFETY: see the layer's module.
     unsafe {
         let device = Device::of(handle);
-        device.destroy_resource(image.as_raw(), || device.raw().destroy_image(image, allocator.as_ref()));
+        device.raw().get_device_image_memory_requirements(&*info, &mut *out);
+        show_image_needs(&device, &mut (*out).memory_requirements);
     }
 }
 
 impl Device {
-    /// Turns the program's memory and offset into real ones, for a resource that is not sparse.
-    fn settle(
+    /// Turns the program's memory and offset into real ones, for a resource that is not a view of chunks.
+    pub fn settle(
         &self,
-        resource: u64,
         handle: &mut vk::DeviceMemory,
         offset: &mut u64,
-        needs: impl FnOnce() -> vk::MemoryRequirements,
+        describe: impl FnOnce() -> Resource,
     ) -> Result<()> {
         if lock(&self.memories).get(handle).is_none_or(|memory| memory.is_as_asked()) {
             return Ok(());
         }
+        let (asked, resource) = (*handle, describe());
         let (mut residency, mut memories) = (self.program.awake()?, lock(&self.memories));
         let memory = memories.get_mut(handle).expect("it is not freed while it is being bound");
-        let asked = *handle;
-        (*handle, *offset) = memory.settle(self, &mut residency, resource, *offset, needs())?;
-        lock(&self.claimants).entry(resource).or_default().push(asked);
+        (*handle, *offset) = memory.settle(self, &mut residency, resource, *offset).map_err(|error| {
+            note(format_args!(
+                "cannot bind an image or a buffer so that it shares its bytes with those it overlaps: {error}"
+            ));
+            Error::NoRoom(Bytes(resource.needs.size))
+        })?;
+        lock(&self.claimants).entry(resource.handle).or_default().insert(asked);
         Ok(())
     }
 
@@ -133,8 +155,8 @@ impl Device {
             return Ok(false);
         };
         let (mut residency, mut buffers) = (self.program.awake()?, lock(&self.buffers));
-        let Some(buffer) = buffers.get_mut(&info.buffer).filter(|_| info.memory_offset.is_multiple_of(sparse.page))
-        else {
+        let is_on_a_page = info.memory_offset.is_multiple_of(sparse.page);
+        let Some(buffer) = buffers.get_mut(&info.buffer).filter(|it| is_on_a_page && !it.has_private_data) else {
             return Ok(false);
         };
         let (target, offset, mut failed) = (info.buffer.as_raw(), Bytes(info.memory_offset), Ok(false));
@@ -162,8 +184,10 @@ impl Device {
             if self.bind_to_chunks(&info)? {
                 return Ok(None);
             }
-            self.settle(info.buffer.as_raw(), &mut info.memory, &mut info.memory_offset, || {
-                self.raw().get_buffer_memory_requirements(info.buffer)
+            self.settle(&mut info.memory, &mut info.memory_offset, || {
+                let needs = self.raw().get_buffer_memory_requirements(info.buffer);
+                let is_small_buffer = self.mover.sparse.is_some_and(|sparse| needs.size <= sparse.page);
+                Resource { handle: info.buffer.as_raw(), layout: Layout::Linear, needs, is_small_buffer }
             })?;
         }
         Ok(Some(info))
@@ -183,7 +207,12 @@ impl Device {
             self.raw().get_image_memory_requirements2(&query, &mut needs);
             needs.memory_requirements
         };
-        self.settle(info.image.as_raw(), &mut info.memory, &mut info.memory_offset, needs)?;
+        self.settle(&mut info.memory, &mut info.memory_offset, || Resource {
+            handle: info.image.as_raw(),
+            layout: self.layout_of(info.image),
+            needs: needs(),
+            is_small_buffer: false,
+        })?;
         Ok(Some(info))
     }
 }
@@ -273,9 +302,13 @@ pub unsafe extern "system" fn bind_video(
         let prepare = |mut info: vk::BindVideoSessionMemoryInfoKHR<'static>| {
             let needs = all.iter().find(|it| it.memory_bind_index == info.memory_bind_index);
             let needs = needs.ok_or(Error::Driver { call: "vkBindVideoSessionMemoryKHR", code: UNBOUND.as_raw() })?;
-            device
-                .settle(session.as_raw(), &mut info.memory, &mut info.memory_offset, || needs.memory_requirements)
-                .map(|()| Some(info))
+            let resource = || Resource {
+                handle: session.as_raw(),
+                layout: Layout::Private,
+                needs: needs.memory_requirements,
+                is_small_buffer: false,
+            };
+            device.settle(&mut info.memory, &mut info.memory_offset, resource).map(|()| Some(info))
         };
         let bind = |left: &[_]| {
             (device.video.bind_video_session_memory_khr)(handle, session, left.len() as u32, left.as_ptr()).result()
@@ -284,86 +317,16 @@ pub unsafe extern "system" fn bind_video(
     }
 }
 
-/// A copy of one of the program's own sparse binds, with real memory. The vectors own what the infos point to.
-#[derive(Default)]
-struct SparseBind {
-    buffers: Vec<vk::SparseBufferMemoryBindInfo<'static>>,
-    opaque: Vec<vk::SparseImageOpaqueMemoryBindInfo<'static>>,
-    images: Vec<vk::SparseImageMemoryBindInfo<'static>>,
-    ranges: Vec<Vec<vk::SparseMemoryBind>>,
-    tiles: Vec<Vec<vk::SparseImageMemoryBind>>,
-}
-
-impl SparseBind {
-    unsafe fn settled(device: &Device, info: &vk::BindSparseInfo<'static>) -> Result<Self> {
-        let (mut copy, raw) = (Self::default(), device.raw());
-        // SAFETY: the caller's info is valid.
-        unsafe {
-            let mut ranges = |resource, first, count, needs: vk::MemoryRequirements| {
-                let mut binds: Vec<vk::SparseMemoryBind> = chain::array(first, count).to_vec();
-                binds.iter_mut().try_for_each(|it| {
-                    device.settle(resource, &mut it.memory, &mut it.memory_offset, || needs.size(it.size))
-                })?;
-                let p_binds = binds.as_ptr();
-                copy.ranges.push(binds);
-                Ok::<_, Error>(p_binds)
-            };
-            for it in chain::array(info.p_buffer_binds, info.buffer_bind_count) {
-                let p_binds = ranges(
-                    it.buffer.as_raw(),
-                    it.p_binds,
-                    it.bind_count,
-                    raw.get_buffer_memory_requirements(it.buffer),
-                )?;
-                copy.buffers.push(vk::SparseBufferMemoryBindInfo { p_binds, ..*it });
-            }
-            for it in chain::array(info.p_image_opaque_binds, info.image_opaque_bind_count) {
-                let p_binds =
-                    ranges(it.image.as_raw(), it.p_binds, it.bind_count, raw.get_image_memory_requirements(it.image))?;
-                copy.opaque.push(vk::SparseImageOpaqueMemoryBindInfo { p_binds, ..*it });
-            }
-            for it in chain::array(info.p_image_binds, info.image_bind_count) {
-                let (needs, shapes) =
-                    (raw.get_image_memory_requirements(it.image), raw.get_image_sparse_memory_requirements(it.image));
-                let mut binds = chain::array(it.p_binds, it.bind_count).to_vec();
-                for bind in &mut binds {
-                    let shape = shapes
-                        .iter()
-                        .map(|it| it.format_properties)
-                        .find(|it| it.aspect_mask.intersects(bind.subresource.aspect_mask));
-                    let sides = |it: vk::Extent3D| [it.width, it.height, it.depth].map(|side| u64::from(side.max(1)));
-                    let tile = sides(shape.unwrap_or_default().image_granularity);
-                    let tiles: u64 =
-                        sides(bind.extent).into_iter().zip(tile).map(|(side, tile)| side.div_ceil(tile)).product();
-                    device.settle(it.image.as_raw(), &mut bind.memory, &mut bind.memory_offset, || {
-                        needs.size(tiles * needs.alignment)
-                    })?;
-                }
-                copy.images.push(vk::SparseImageMemoryBindInfo { p_binds: binds.as_ptr(), ..*it });
-                copy.tiles.push(binds);
-            }
-        }
-        Ok(copy)
-    }
-}
-
-pub unsafe extern "system" fn bind_sparse(
-    queue: vk::Queue,
-    count: u32,
-    infos: *const vk::BindSparseInfo,
-    fence: vk::Fence,
-) -> vk::Result {
+pub unsafe extern "system" fn destroy_video(
+    handle: vk::Device,
+    session: vk::VideoSessionKHR,
+    allocator: *const vk::AllocationCallbacks,
+) {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, infos) = (Device::of(queue), chain::array(infos.cast(), count));
-        let copies = match infos.iter().map(|info| SparseBind::settled(&device, info)).collect::<Result<Vec<_>>>() {
-            Ok(copies) => copies,
-            Err(error) => return status(Err(error), UNBOUND),
-        };
-        let infos = infos.iter().zip(&copies);
-        let infos: Vec<_> = infos
-            .map(|(info, it)| info.buffer_binds(&it.buffers).image_opaque_binds(&it.opaque).image_binds(&it.images))
-            .collect();
-        queues::work(queue, |device| device.raw().queue_bind_sparse(queue, &infos, fence).err().unwrap_or_default())
+        let device = Device::of(handle);
+        device.destroy_resource(session.as_raw(), || {
+            (device.video.destroy_video_session_khr)(handle, session, allocator)
+        });
     }
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod moves;
+mod pins;
 mod sleep;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use outcore_system::Bytes;
 
 pub use self::budget::Charge;
 pub(crate) use self::budget::Machine;
+pub use self::pins::Pin;
 use crate::gate::Gate;
 use crate::store::{Key, Store};
 use crate::{Ability, Binding, Block, Driver, Error, Result, Settings, Tier, Usage, View};
@@ -45,35 +47,49 @@ enum Place {
 }
 
 struct Chunk {
+    /// The bytes of the allocation that it stands for.
+    range: Range<Bytes>,
+    /// Where in the allocation its block starts, and the block's size. Only after a join is that more than the range.
+    origin: Bytes,
     size: Bytes,
     place: Place,
-    /// How many of the program's objects have the block itself, so that it must stay.
-    pins: usize,
+    /// How many of the program's objects have the block itself, by the start and the end of their bytes.
+    pins: BTreeMap<(Bytes, Bytes), usize>,
+    /// Whether no view and no pin has ever reached it, so that it has no bytes to keep.
+    is_blank: bool,
+}
+
+impl Chunk {
+    fn new(range: Range<Bytes>) -> Self {
+        let size = range.end - range.start;
+        Self { origin: range.start, range, size, place: Place::Unbacked, pins: BTreeMap::new(), is_blank: true }
+    }
 }
 
 struct Allocation {
     card: CardId,
     size: Bytes,
     recipe: u64,
-    chunk_size: Bytes,
+    /// In order, and without gaps.
     chunks: Vec<Chunk>,
     views: BTreeMap<u64, View>,
 }
 
 impl Allocation {
     fn under(&self, offset: Bytes, size: Bytes) -> Range<usize> {
-        (offset.0 / self.chunk_size.0) as usize..(offset + size).0.div_ceil(self.chunk_size.0) as usize
+        let first = self.chunks.partition_point(|chunk| chunk.range.end <= offset);
+        first..self.chunks.partition_point(|chunk| chunk.range.start < offset + size)
     }
 
     fn binding(&self, index: usize, view: View) -> Option<Binding> {
-        let Place::Held(block) = self.chunks[index].place else { return None };
-        let first = Bytes(self.chunk_size.0 * index as u64);
-        let (start, end) = (first.max(view.offset), (first + block.size).min(view.offset + view.size));
+        let chunk = &self.chunks[index];
+        let Place::Held(block) = chunk.place else { return None };
+        let (start, end) = (chunk.range.start.max(view.offset), chunk.range.end.min(view.offset + view.size));
         (start < end).then(|| Binding {
             view,
             in_view: start - view.offset,
             block,
-            in_block: start - first,
+            in_block: start - chunk.origin,
             size: end - start,
         })
     }
@@ -157,11 +173,11 @@ impl Residency {
             return Err(Error::NoRoom(size));
         }
         let chunk_size = if recipe == 0 { self.chunk_size } else { size };
-        let chunk = |start| Chunk { size: chunk_size.min(size - Bytes(start)), place: Place::Unbacked, pins: 0 };
+        let chunk = |start| Chunk::new(Bytes(start)..size.min(Bytes(start) + chunk_size));
         let chunks = (0..size.0).step_by(chunk_size.as_usize()).map(chunk).collect();
         (self.last_id, self.owed) = (self.last_id + 1, self.owed + size);
         let id = AllocationId(self.last_id);
-        self.allocations.insert(id, Allocation { card, size, recipe, chunk_size, chunks, views: BTreeMap::new() });
+        self.allocations.insert(id, Allocation { card, size, recipe, chunks, views: BTreeMap::new() });
         if !moves {
             self.back(id, Bytes::ZERO, size).inspect_err(|_| self.free(id))?;
         }
@@ -188,7 +204,9 @@ impl Residency {
         self.back(id, view.offset, view.size)?;
         let (driver, bindings) = (self.driver_of(id), self.allocations[&id].bindings_of(view));
         driver.bind(&bindings).inspect_err(|_| driver.unbind(&bindings))?;
-        self.allocation(id).views.insert(view.target, view);
+        let allocation = self.allocation(id);
+        allocation.under(view.offset, view.size).for_each(|index| allocation.chunks[index].is_blank = false);
+        allocation.views.insert(view.target, view);
         Ok(())
     }
 
@@ -208,31 +226,13 @@ impl Residency {
         &mut self.allocation(id).views.get_mut(&target).expect("the view was added").access
     }
 
-    /// Hands over the block behind a range and the range's offset in it, if one block has all of it. That chunk then
-    /// neither moves nor sleeps. The program must be awake.
-    pub fn pin(&mut self, id: AllocationId, offset: Bytes, size: Bytes) -> Result<Option<(Block, Bytes)>> {
-        let under = self.allocations[&id].under(offset, size);
-        if under.len() != 1 {
-            return Ok(None);
-        }
-        self.back(id, offset, size)?;
-        self.allocation(id).chunks[under.start].pins += 1;
-        Ok(self.block((id, under.start)).map(|block| (block, Bytes(offset.0 % self.chunk_size.0))))
-    }
-
-    /// Undoes one pin at this offset.
-    pub fn unpin(&mut self, id: AllocationId, offset: Bytes) {
-        let allocation = self.allocation(id);
-        allocation.chunks[(offset.0 / allocation.chunk_size.0) as usize].pins -= 1;
-    }
-
     /// No work may still use it.
     pub fn free(&mut self, id: AllocationId) {
         let allocation = &self.allocations[&id];
         let bindings: Vec<Binding> = allocation.views.values().flat_map(|&view| allocation.bindings_of(view)).collect();
         self.driver_of(id).unbind(&bindings);
-        (0..allocation.chunks.len()).for_each(|index| self.set_place((id, index), Place::Unbacked));
-        self.owed -= self.allocations.remove(&id).expect("it was just used").size;
+        (0..allocation.chunks.len()).for_each(|index| self.remove_chunk((id, index)));
+        self.allocations.remove(&id);
         self.loose.retain(|chunk| chunk.0 != id);
         self.last_free = Some(Instant::now());
     }
@@ -269,7 +269,7 @@ impl Residency {
     /// The chunks in a tier that may leave it.
     fn movable(&self, card: CardId, tier: Tier) -> impl Iterator<Item = ChunkId> {
         let is_there = move |chunk: &Chunk| matches!(chunk.place, Place::Held(block) if block.tier == tier);
-        self.chunks(card).filter(move |(_, chunk)| is_there(chunk) && chunk.pins == 0).map(|(id, _)| id)
+        self.chunks(card).filter(move |(_, chunk)| is_there(chunk) && !chunk.is_pinned()).map(|(id, _)| id)
     }
 
     fn bindings(&self, chunks: &[ChunkId]) -> Vec<Binding> {
@@ -305,6 +305,12 @@ impl Residency {
                 self.publish();
             }
         }
+    }
+
+    /// Releases what a chunk has and what it was promised. The caller takes it out of its allocation.
+    fn remove_chunk(&mut self, chunk: ChunkId) {
+        self.set_place(chunk, Place::Unbacked);
+        self.owed -= self.chunk(chunk).size;
     }
 
     /// Runs `change` when no work is on any card and none can start.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use outcore_system::Bytes;
 
 use super::{AllocationId, CardId, ChunkId, Place, Residency};
-use crate::{Block, Error, Result, Tier};
+use crate::{Block, Error, Result, Tier, Transfer};
 
 /// A chunk takes the place of one whose allocation is at least so many times as large.
 const OUTRANKS: u64 = 2;
@@ -74,14 +74,21 @@ impl Residency {
     /// Pins an allocation of one chunk in VRAM, so that it can be exported. The program must be awake.
     pub fn pin_in_vram(&mut self, id: AllocationId, patience: Duration) -> Result<Block> {
         let (card, size) = (self.allocations[&id].card, self.allocations[&id].size);
+        if self.allocations[&id].chunks.len() != 1 {
+            return Err(Error::CannotMove(size));
+        }
         self.back(id, Bytes::ZERO, size)?;
         let is_out = |this: &Self| this.block((id, 0)).is_some_and(|block| block.tier == Tier::Ram);
         if is_out(self) {
+            if self.chunk((id, 0)).is_pinned() {
+                return Err(Error::StaysInRam);
+            }
             self.survey(card)?;
             self.make_room(card, size, patience)?;
             self.carry_out(card, patience, size, |this| is_out(this).then_some(((id, 0), Tier::Vram)))?;
         }
-        Ok(self.pin(id, Bytes::ZERO, size)?.ok_or(Error::CannotMove(size))?.0)
+        self.keep_in_place(id)?;
+        Ok(self.block((id, 0)).expect("it was just backed"))
     }
 
     fn moving_cards(&self) -> Vec<CardId> {
@@ -106,7 +113,8 @@ impl Residency {
 
     /// A move that brings the best chunk in RAM nearer to VRAM.
     fn gain(&self, card: CardId, is_calm: bool) -> Option<Move> {
-        let best = self.movable(card, Tier::Ram).min_by_key(|&chunk| self.rank(chunk))?;
+        let could_fit = |&chunk: &ChunkId| self.chunk(chunk).size <= self.cap;
+        let best = self.movable(card, Tier::Ram).filter(could_fit).min_by_key(|&chunk| self.rank(chunk))?;
         let outranked = |chunk| self.rank(chunk).0.0 >= OUTRANKS * self.rank(best).0.0;
         let could_displace = self.movable(card, Tier::Vram).any(outranked);
         if self.chunk(best).size <= self.room(card, Tier::Vram) {
@@ -130,8 +138,12 @@ impl Residency {
         self.pause(patience, |this| {
             let (mut lane, mut moved) = (driver.lane()?, Bytes::ZERO);
             while let Some((chunk, tier)) = plan(this).filter(|_| moved < most) {
+                if tier == Tier::Vram {
+                    // A card that others have overfilled has gained less than has left it.
+                    this.survey(card)?;
+                }
                 let (old, new) = (this.block(chunk).expect("only held chunks move"), this.obtain(chunk, &[tier])?);
-                lane.copy(old, new).inspect_err(|_| this.discard(card, new))?;
+                lane.copy(Transfer::whole(old, new)).inspect_err(|_| this.discard(card, new))?;
                 driver.unbind(&this.bindings(&[chunk]));
                 this.set_place(chunk, Place::Held(new));
                 this.loose.insert(chunk);

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::Lane;
+use crate::{Lane, Transfer};
 
 const UNIT: u64 = 1024;
 const PATIENCE: Duration = Duration::from_millis(10);
@@ -118,10 +118,11 @@ impl Driver for Fake {
 }
 
 impl Lane for Fake {
-    fn copy(&mut self, from: Block, to: Block) -> Result<()> {
-        let mut world = self.call()?;
-        let bytes = world.blocks[&from.handle].1.clone();
-        world.blocks.insert(to.handle, (to.tier, bytes));
+    fn copy(&mut self, transfer: Transfer) -> Result<()> {
+        let (mut world, size) = (self.call()?, transfer.size.as_usize());
+        let bytes = world.blocks[&transfer.from.handle].1[transfer.source_offset.as_usize()..][..size].to_vec();
+        let target = &mut world.blocks.get_mut(&transfer.to.handle).unwrap().1;
+        target[transfer.target_offset.as_usize()..][..size].copy_from_slice(&bytes);
         world.copies += 1;
         Ok(())
     }
@@ -151,12 +152,21 @@ impl Machine for Fake {
     }
 }
 
+/// A range that the program reaches by its block.
+struct Pinned {
+    id: AllocationId,
+    range: Range<Bytes>,
+    block: Block,
+    offset: Bytes,
+}
+
 /// A program, and the bytes that it believes each of its allocations to hold.
 struct Life {
     fake: Fake,
     residency: Residency,
     card: CardId,
     own: Vec<(AllocationId, Vec<Vec<u8>>)>,
+    pinned: Vec<Pinned>,
     _folder: tempfile::TempDir,
 }
 
@@ -165,6 +175,15 @@ enum Event {
     Allocate(u64),
     Free(usize),
     Write(usize, u8),
+    /// The start and the size are in halves of a unit, so that two pins may share a page.
+    Pin {
+        index: usize,
+        start: u64,
+        size: u64,
+        needs_vram: bool,
+        leaves_room: bool,
+    },
+    Unpin(usize),
     Sleep,
     Wake,
     Tidy,
@@ -184,7 +203,19 @@ impl Life {
         let settings = Settings { family: 1, vram, ram, disk, headroom, floor, idle_sleep: None, records, snapshots };
         let mut residency = Residency::new(settings, vram, Box::new(fake.clone()), Arc::default());
         residency.chunk_size = units(4);
-        Self { card: residency.attach(Arc::new(fake.clone())), fake, residency, own: Vec::new(), _folder: folder }
+        let card = residency.attach(Arc::new(fake.clone()));
+        Self { card, fake, residency, own: Vec::new(), pinned: Vec::new(), _folder: folder }
+    }
+
+    fn pin(&mut self, index: usize, range: Range<Bytes>, needs_vram: bool, leaves_room: bool) -> Result<()> {
+        let (id, alignment) = (self.own[index].0, Bytes(UNIT / 2));
+        let tiers = if needs_vram { vec![Tier::Vram] } else { self.residency.tiers(self.card).to_vec() };
+        let pin = Pin { range: range.clone(), alignment, page: units(1), tiers, leaves_room };
+        self.residency.wake()?;
+        let (block, offset) = self.residency.pin(id, &pin, PATIENCE)?;
+        assert!(pin.tiers.contains(&block.tier));
+        self.pinned.push(Pinned { id, range, block, offset });
+        Ok(())
     }
 
     fn write(&mut self, index: usize, seed: u8) {
@@ -211,9 +242,22 @@ impl Life {
                 self.own.push((id, vec![Vec::new(); size as usize]));
                 self.write(count, 2);
             }
-            Event::Free(index) if count > 0 => residency.free(self.own.remove(index % count).0),
+            Event::Free(index) if count > 0 => {
+                let id = self.own.remove(index % count).0;
+                self.pinned.retain(|pinned| pinned.id != id);
+                residency.free(id);
+            }
+            Event::Pin { index, start, size, needs_vram, leaves_room } if count > 0 => {
+                let halves = 2 * self.own[index % count].1.len() as u64;
+                let [start, end] = [start % halves, halves.min(start % halves + size)].map(|at| Bytes(at * UNIT / 2));
+                self.pin(index % count, start..end, needs_vram, leaves_room)?;
+            }
+            Event::Unpin(index) if !self.pinned.is_empty() => {
+                let pinned = self.pinned.remove(index % self.pinned.len());
+                residency.unpin(pinned.id, pinned.range);
+            }
             Event::Write(index, seed) if count > 0 => residency.wake().map(|()| self.write(index % count, seed))?,
-            Event::Free(_) | Event::Write(..) => {}
+            Event::Free(_) | Event::Write(..) | Event::Pin { .. } | Event::Unpin(_) => {}
             Event::Sleep => residency.sleep(PATIENCE)?,
             Event::Wake => residency.wake()?,
             Event::Tidy => while residency.is_asleep() && residency.tidy() {},
@@ -235,8 +279,16 @@ impl Life {
         assert_eq!((usage.vram, usage.ram, usage), (world.held(Tier::Vram), world.held(Tier::Ram), world.published));
         assert!(usage.vram <= *cap && usage.ram + usage.stored_in_ram <= settings.ram, "{usage:?}");
         assert!(usage.stored_on_disk <= settings.disk, "{usage:?}");
+        let chunks = || self.residency.chunks(self.card).map(|(_, chunk)| chunk);
         let allocated: u64 = self.own.iter().map(|own| own.1.len() as u64).sum();
-        assert_eq!(usage.vram + usage.ram + self.residency.owed, units(allocated));
+        assert_eq!(chunks().map(|chunk| chunk.range.end - chunk.range.start).sum::<Bytes>(), units(allocated));
+        assert_eq!(usage.vram + usage.ram + self.residency.owed, chunks().map(|chunk| chunk.size).sum());
+        // Writes go through views, so each pin must see what a view has written.
+        for Pinned { id, range, block, offset } in &self.pinned {
+            let contents = self.own.iter().find(|own| own.0 == *id).unwrap().1.concat();
+            let expected = &contents[range.start.as_usize()..range.end.as_usize()];
+            assert!(world.blocks[&block.handle].1[offset.as_usize()..].starts_with(expected));
+        }
         if gate.enter().is_some() {
             assert!(!self.residency.is_asleep());
             for (id, contents) in &self.own {
@@ -256,6 +308,10 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         3 => (1..30_u64).prop_map(Event::Allocate),
         2 => any::<usize>().prop_map(Event::Free),
         2 => any::<(usize, u8)>().prop_map(|(index, seed)| Event::Write(index, seed)),
+        4 => (any::<(usize, u64, bool, bool)>(), 1..20_u64).prop_map(|((index, start, needs_vram, leaves_room), size)| {
+            Event::Pin { index, start, size, needs_vram, leaves_room }
+        }),
+        2 => any::<usize>().prop_map(Event::Unpin),
         2 => Just(Event::Sleep),
         1 => Just(Event::Wake),
         1 => Just(Event::Tidy),
@@ -306,6 +362,20 @@ fn late_small_allocations_displace_the_end_of_the_largest() {
     assert_eq!(life.tiers(), [[5, 0], [5, 10], [0, 2], [0, 8]]);
     life.live(Event::Balance).unwrap();
     assert_eq!(life.tiers(), [[5, 0], [3, 12], [2, 0], [0, 8]]);
+}
+
+#[test]
+fn a_pin_joins_chunks_beside_another_pin_and_never_under_one() {
+    let mut life = Life::new(Ability::Moves, [80, 80, 0]);
+    life.live(Event::Allocate(20)).unwrap();
+    life.pin(0, units(0)..units(1), false, false).unwrap();
+    life.pin(0, units(15)..units(16), false, false).unwrap();
+    assert!(matches!(life.pin(0, units(0)..units(6), false, false), Err(Error::CannotJoin)));
+    life.pin(0, units(2)..units(14), false, false).unwrap();
+    life.pin(0, units(3)..units(9), false, false).unwrap();
+    life.live(Event::Write(0, 5)).unwrap();
+    life.check();
+    assert_eq!(life.tiers(), [[1, 0]]);
 }
 
 #[test]
