@@ -9,6 +9,7 @@
 mod byte_level;
 mod chat;
 mod decoder;
+mod effort;
 mod error;
 mod folder;
 mod gguf;

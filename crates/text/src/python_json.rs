@@ -1,100 +1,190 @@
-//! The `tojson` filter, which must give the bytes of Python's `json.dumps`: models were trained on those.
+//! Values as Python writes them, with `json.dumps` and with `str`. Models were trained on those bytes.
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
+use std::sync::LazyLock;
 
-use minijinja::value::{Kwargs, ViaDeserialize};
-use minijinja::{Error, ErrorKind};
-use serde_json::Value;
+use minijinja::value::{Kwargs, ValueKind, ViaDeserialize};
+use minijinja::{Error, ErrorKind, Value};
+use regex::Regex;
 
 const MAX_INDENT: usize = 64;
+/// Twice what a request's JSON may have.
+const MAX_DEPTH: usize = 256;
 
-struct Style {
+struct Writer {
+    /// Python's own notation, and not JSON.
+    is_repr: bool,
     indent: Option<usize>,
     between_items: String,
     after_key: String,
     ascii_only: bool,
+    sorts_keys: bool,
+    text: String,
+    max_bytes: usize,
 }
 
-pub(crate) fn tojson(value: ViaDeserialize<Value>, options: Kwargs) -> Result<String, Error> {
-    let ViaDeserialize(mut value) = value;
-    let indent: Option<usize> = options.get("indent")?;
-    if indent > Some(MAX_INDENT) {
+/// The `tojson` filter of transformers.
+pub(crate) fn tojson(
+    value: &Value,
+    ascii_only: Option<bool>,
+    options: &Kwargs,
+    max_bytes: usize,
+) -> Result<String, Error> {
+    let mut writer = Writer::json(max_bytes);
+    writer.indent = options.get("indent")?;
+    if writer.indent > Some(MAX_INDENT) {
         return Err(Error::new(ErrorKind::InvalidOperation, format!("tojson indents by at most {MAX_INDENT}")));
     }
-    let (between_items, after_key) = match options.get::<Option<ViaDeserialize<_>>>("separators")? {
-        Some(ViaDeserialize(separators)) => separators,
-        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
-    };
-    let ascii_only = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        value.sort_all_objects();
+    match options.get::<Option<ViaDeserialize<_>>>("separators")? {
+        Some(ViaDeserialize(separators)) => (writer.between_items, writer.after_key) = separators,
+        None if writer.indent.is_some() => writer.between_items = ",".into(),
+        None => {}
     }
+    writer.ascii_only = options.get::<Option<bool>>("ensure_ascii")?.or(ascii_only) == Some(true);
+    writer.sorts_keys = options.get::<Option<bool>>("sort_keys")? == Some(true);
     options.assert_all_used()?;
-    let mut out = String::new();
-    Style { indent, between_items, after_key, ascii_only }.value(&mut out, &value, 0)?;
-    Ok(out)
+    writer.finish(value)
 }
 
 /// With Python's defaults, but for its escapes of all that is not ASCII.
-pub(crate) fn dumps(value: &Value) -> String {
-    let mut out = String::new();
-    let style = Style { indent: None, between_items: ", ".into(), after_key: ": ".into(), ascii_only: false };
-    style.value(&mut out, value, 0).expect("a string takes all that is written");
-    out
+pub(crate) fn dumps(value: &serde_json::Value) -> String {
+    Writer::json(usize::MAX).finish(&Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
 }
 
-impl Style {
-    fn value(&self, out: &mut String, value: &Value, depth: usize) -> std::fmt::Result {
-        match value {
-            Value::Array(items) => self.list(out, ['[', ']'], items.iter().map(|item| (None, item)).collect(), depth),
-            Value::Object(entries) => {
-                self.list(out, ['{', '}'], entries.iter().map(|(key, item)| (Some(&**key), item)).collect(), depth)
+/// The same for a template's value.
+pub(crate) fn json_of(value: &Value, max_bytes: usize) -> Result<String, Error> {
+    Writer::json(max_bytes).finish(value)
+}
+
+/// Python's `str`, as a string value.
+pub(crate) fn str_of(value: &Value, max_bytes: usize) -> Result<Value, Error> {
+    match value.kind() {
+        ValueKind::String => Ok(value.clone()),
+        ValueKind::Undefined => Ok("".into()),
+        _ => Writer { is_repr: true, ..Writer::json(max_bytes) }.finish(value).map(Value::from),
+    }
+}
+
+impl Write for Writer {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.text.len() + text.len() > self.max_bytes {
+            return Err(fmt::Error);
+        }
+        self.text.write_str(text)
+    }
+}
+
+impl Writer {
+    fn json(max_bytes: usize) -> Self {
+        Self {
+            is_repr: false,
+            indent: None,
+            between_items: ", ".into(),
+            after_key: ": ".into(),
+            ascii_only: false,
+            sorts_keys: false,
+            text: String::new(),
+            max_bytes,
+        }
+    }
+
+    fn finish(mut self, value: &Value) -> Result<String, Error> {
+        let too_large = format!("a value is past the limit of {} bytes or {MAX_DEPTH} levels", self.max_bytes);
+        self.value(value, 0).map(|()| self.text).map_err(|_| Error::new(ErrorKind::InvalidOperation, too_large))
+    }
+
+    fn value(&mut self, value: &Value, depth: usize) -> fmt::Result {
+        let items = || value.try_iter().into_iter().flatten();
+        match value.kind() {
+            _ if depth > MAX_DEPTH => Err(fmt::Error),
+            ValueKind::Seq | ValueKind::Iterable => self.list(['[', ']'], items().map(|item| (None, item)), depth),
+            ValueKind::Map => {
+                let mut keys: Vec<Value> = items().collect();
+                if self.sorts_keys {
+                    keys.sort();
+                }
+                let entries = keys.into_iter().map(|key| (Some(key.clone()), value.get_item(&key).unwrap_or_default()));
+                self.list(['{', '}'], entries, depth)
             }
-            Value::String(text) => self.string(out, text),
-            Value::Number(number) if number.is_f64() => float(out, number.as_f64().unwrap_or_default()),
-            other => write!(out, "{other}"),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Number if !value.is_integer() => self.float(value.clone().try_into().unwrap_or_default()),
+            ValueKind::Bool if !self.is_repr => write!(self, "{}", value.is_true()),
+            ValueKind::None | ValueKind::Undefined if !self.is_repr => self.write_str("null"),
+            _ => write!(self, "{value}"),
         }
     }
 
     fn list(
-        &self,
-        out: &mut String,
+        &mut self,
         [open, close]: [char; 2],
-        items: Vec<(Option<&str>, &Value)>,
+        entries: impl Iterator<Item = (Option<Value>, Value)>,
         depth: usize,
-    ) -> std::fmt::Result {
-        let line = |depth: usize| self.indent.map(|width| format!("\n{}", " ".repeat(width * depth)));
-        out.push(open);
-        for (index, (key, item)) in items.iter().enumerate() {
-            out.extend((index > 0).then_some(&*self.between_items));
-            out.extend(line(depth + 1));
+    ) -> fmt::Result {
+        self.write_char(open)?;
+        let mut is_empty = true;
+        for (key, item) in entries {
+            self.text += if is_empty { "" } else { &self.between_items };
+            self.new_line(depth + 1)?;
             if let Some(key) = key {
-                self.string(out, key)?;
-                out.push_str(&self.after_key);
+                let is_quoted = self.is_repr || key.kind() == ValueKind::String;
+                let quote = if is_quoted { "" } else { "\"" };
+                self.text += quote;
+                self.value(&key, depth + 1)?;
+                self.text.extend([quote, &self.after_key]);
             }
-            self.value(out, item, depth + 1)?;
+            self.value(&item, depth + 1)?;
+            is_empty = false;
         }
-        out.extend(line(depth).filter(|_| !items.is_empty()));
-        out.write_char(close)
+        if !is_empty {
+            self.new_line(depth)?;
+        }
+        self.write_char(close)
     }
 
-    fn string(&self, out: &mut String, text: &str) -> std::fmt::Result {
-        for character in Value::from(text).to_string().chars() {
-            if self.ascii_only && character > '~' {
-                character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}"))?;
-            } else {
-                out.push(character);
-            }
+    fn new_line(&mut self, depth: usize) -> fmt::Result {
+        self.indent.map_or(Ok(()), |width| write!(self, "\n{:1$}", "", width * depth))
+    }
+
+    fn string(&mut self, text: &str) -> fmt::Result {
+        let quote = if self.is_repr && (!text.contains('\'') || text.contains('"')) { '\'' } else { '"' };
+        self.write_char(quote)?;
+        for character in text.chars() {
+            let code = u32::from(character);
+            match character {
+                _ if character == quote || character == '\\' => write!(self, "\\{character}"),
+                ' '..='~' => self.write_char(character),
+                '\n' => self.write_str("\\n"),
+                '\r' => self.write_str("\\r"),
+                '\t' => self.write_str("\\t"),
+                _ if self.is_repr => match code {
+                    _ if is_printable(character) => self.write_char(character),
+                    ..0x100 => write!(self, "\\x{code:02x}"),
+                    0x100..0x10000 => write!(self, "\\u{code:04x}"),
+                    _ => write!(self, "\\U{code:08x}"),
+                },
+                '\u{8}' => self.write_str("\\b"),
+                '\u{c}' => self.write_str("\\f"),
+                _ if character < ' ' || self.ascii_only => {
+                    character.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(self, "\\u{unit:04x}"))
+                }
+                _ => self.write_char(character),
+            }?;
         }
-        Ok(())
+        self.write_char(quote)
+    }
+
+    /// Rust and Python turn to exponents at the same sizes, but Python's have a sign and at least two digits.
+    fn float(&mut self, number: f64) -> fmt::Result {
+        let text = format!("{number:?}");
+        match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+            Some((digits, exponent)) => write!(self, "{digits}e{exponent:+03}"),
+            None => self.write_str(&text),
+        }
     }
 }
 
-/// Rust and Python turn to exponents at the same sizes, but Python's have a sign and at least two digits.
-fn float(out: &mut String, number: f64) -> std::fmt::Result {
-    let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => write!(out, "{digits}e{exponent:+03}"),
-        None => out.write_str(&text),
-    }
+/// As in Python, but for the last two planes. A prompt takes stand-ins for its users' characters from those.
+fn is_printable(character: char) -> bool {
+    static UNPRINTABLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\pC\pZ]").expect("the pattern is valid"));
+    character >= '\u{f0000}' || !UNPRINTABLE.is_match(character.encode_utf8(&mut [0; 4]))
 }

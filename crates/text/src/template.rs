@@ -6,21 +6,25 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use crate::chat::history::{self, Tolerance};
+use crate::chat::history::{self, Shaper, Splices, Tolerance};
 use crate::chat::{Dialect, Opening, Prefill, rules};
+use crate::effort::Efforts;
 use crate::jinja::Jinja;
 use crate::{Conversation, Error, Message, Prompt, ReplyParser, Tokenizer};
 
 const PRIVATE_USE: RangeInclusive<char> = '\u{f0000}'..='\u{10fffd}';
+const PROBED_TOOL: &str = "Tells the time of high water";
 
 /// A Jinja chat template, ready to render.
 pub struct ChatTemplate {
     source: String,
     jinja: Jinja,
-    /// `bos_token` and its like.
-    special_tokens: Map<String, Value>,
+    /// The variables that a conversation cannot set: `bos_token` and its like.
+    fixed: Value,
     dialect: Dialect,
-    tolerance: OnceLock<Tolerance>,
+    /// Without tools, and with them.
+    tolerances: [OnceLock<Tolerance>; 2],
+    efforts: OnceLock<Efforts>,
     /// The template named `tool_use`, which takes over where there are tools, as in transformers.
     for_tools: Option<Box<Self>>,
 }
@@ -30,6 +34,14 @@ struct Input {
     variables: Value,
     /// The reasoning and the text that the reply starts with, if they are given.
     reply: Value,
+    splices: Splices,
+}
+
+/// A prompt's text, and what it was made from.
+struct Rendered {
+    input: Input,
+    text: String,
+    opening: Opening,
 }
 
 impl ChatTemplate {
@@ -49,10 +61,18 @@ impl ChatTemplate {
             ("unk_token", roles.unknown),
             ("pad_token", roles.padding),
         ];
-        let special_tokens =
+        let mut fixed: Map<_, _> =
             named.into_iter().filter_map(|(name, id)| Some((name.into(), tokenizer.decode(&[id?]).into()))).collect();
-        let (jinja, dialect) = (Jinja::compile(source)?, Dialect::of(source));
-        Ok(Self { source: source.into(), jinja, special_tokens, dialect, tolerance: OnceLock::new(), for_tools: None })
+        fixed.insert("add_generation_prompt".into(), true.into());
+        Ok(Self {
+            source: source.into(),
+            jinja: Jinja::compile(source)?,
+            fixed: fixed.into(),
+            dialect: Dialect::of(source),
+            tolerances: Default::default(),
+            efforts: OnceLock::new(),
+            for_tools: None,
+        })
     }
 
     pub fn source(&self) -> &str {
@@ -62,7 +82,7 @@ impl ChatTemplate {
     /// The prompt's text, up to where the assistant's next answer starts.
     pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
         let conversation = Conversation { messages: messages.to_vec(), ..Conversation::default() };
-        Ok(self.text(&self.input(&conversation)?)?.0)
+        Ok(self.rendered(&conversation)?.text)
     }
 
     /// The ids of a [`prompt`](Self::prompt) that has nothing but messages.
@@ -86,8 +106,7 @@ impl ChatTemplate {
         if let Some(template) = self.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()) {
             return template.prompt_within(tokenizer, conversation, memory);
         }
-        let input = self.input(conversation)?;
-        let (text, opening) = self.text(&input)?;
+        let Rendered { input, text, opening } = self.rendered(conversation)?;
         let (grammar, enforced) = rules::grammar(tokenizer, self.dialect, opening, conversation)?;
         Ok(Prompt {
             grammar,
@@ -96,36 +115,67 @@ impl ChatTemplate {
         })
     }
 
-    fn input(&self, conversation: &Conversation) -> Result<Input, Error> {
+    /// A template may refuse a conversation for a reason that no probe has shown, or fail on a tool's schema. It then
+    /// gets the plainest form of those.
+    fn rendered(&self, conversation: &Conversation) -> Result<Rendered, Error> {
+        let has_tools = self.dialect.lists_tools && !conversation.tools.is_empty();
+        let mut input = self.input(conversation, self.tolerance(has_tools))?;
+        let mut outcome = self.text(&input);
+        if let Err(Error::Refused(_)) = outcome {
+            input = self.input(conversation, Tolerance::default())?;
+            outcome = self.text(&input).or(outcome);
+        }
+        if outcome.is_err() && history::make_types_plain(&mut input.variables["tools"]) {
+            outcome = self.text(&input).or(outcome);
+        }
+        outcome.map(|(text, opening)| Rendered { input, text, opening })
+    }
+
+    fn tolerance(&self, with_tools: bool) -> Tolerance {
+        *self.tolerances[usize::from(with_tools)].get_or_init(|| {
+            let parameters = json!({"type": "object", "properties": {}});
+            let function = json!({"name": "tide", "description": PROBED_TOOL, "parameters": parameters});
+            let tools = with_tools.then(|| json!([{"type": "function", "function": function}]));
+            let render = |messages: Value| self.run(&json!({"messages": messages, "tools": tools})).ok();
+            // Some templates write the tools into a turn of the user's, and lose them with it.
+            let lists = |prompt: &String| prompt.contains(PROBED_TOOL);
+            let usually_lists = render(json!([{"role": "user", "content": "When?"}])).as_ref().is_some_and(lists);
+            Tolerance::of(|messages| render(messages.into()).filter(|prompt| !usually_lists || lists(prompt)))
+        })
+    }
+
+    fn efforts(&self) -> &Efforts {
+        let render = |mut variables: Value| {
+            variables["messages"] = json!([{"role": "user", "content": "When is the tide?"}]);
+            self.run(&variables).ok()
+        };
+        self.efforts.get_or_init(|| Efforts::of(&self.source, render))
+    }
+
+    fn input(&self, conversation: &Conversation, tolerance: Tolerance) -> Result<Input, Error> {
         let Conversation { messages, tools, variables, continues, .. } = conversation;
         let (messages, reply) = messages.split_at(messages.len().saturating_sub(usize::from(*continues)));
         if messages.is_empty() {
             return Err(Error::Refused("there are none".into()));
         }
-        let render = |messages| self.run(&json!({"messages": messages, "tools": null})).ok();
-        let tolerance = *self.tolerance.get_or_init(|| Tolerance::of(render));
-        let mut variables = Value::Object(variables.clone());
-        // gpt-oss always reasons.
-        if self.dialect.is_harmony() && variables["enable_thinking"] == false && variables["reasoning_effort"].is_null()
-        {
-            variables["reasoning_effort"] = "low".into();
-        }
-        variables["messages"] = history::messages(messages, tools, self.dialect, tolerance).into();
-        variables["tools"] =
-            (self.dialect.lists_tools && !tools.is_empty()).then(|| history::tools(tools, self.dialect)).into();
-        Ok(Input { variables, reply: reply.first().map(|reply| json!([reply.reasoning, reply.content])).into() })
+        let mut variables = variables.clone();
+        self.efforts().fit(&self.source, &mut variables, self.dialect.is_harmony());
+        let shaper = Shaper { source: &self.source, dialect: self.dialect, tolerance };
+        let (messages, splices) = shaper.shape(messages, tools);
+        variables.insert("messages".into(), messages.into());
+        let tools = (self.dialect.lists_tools && !tools.is_empty()).then(|| history::tools(tools));
+        variables.insert("tools".into(), tools.into());
+        let reply = reply.first().map(|reply| json!([reply.reasoning, reply.content])).into();
+        Ok(Input { variables: variables.into(), reply, splices })
     }
 
     fn run(&self, variables: &Value) -> Result<String, Error> {
-        let mut own = self.special_tokens.clone();
-        own.insert("add_generation_prompt".into(), true.into());
-        let layers =
-            [&json!({"documents": null}), variables, &Value::Object(own)].map(minijinja::Value::from_serialize);
-        self.jinja.render(minijinja::value::merge_maps(layers))
+        let defaults = json!({"tools": null, "documents": null});
+        self.jinja.render(&[&defaults, &self.dialect.with_calls_as_text(variables), &self.fixed])
     }
 
-    fn text(&self, Input { variables, reply }: &Input) -> Result<(String, Opening), Error> {
-        let mut text = self.run(&self.dialect.with_calls_as_text(variables))?;
+    fn text(&self, Input { variables, reply, splices }: &Input) -> Result<(String, Opening), Error> {
+        let mut text = splices.apply(self.run(variables)?, self.dialect);
         let prefill = reply[0].as_str().zip(reply[1].as_str());
         let prefill = prefill.map(|(reasoning, content)| Prefill { reasoning, content });
         let opening = self.dialect.open_reply(&mut text, variables["enable_thinking"] != false, prefill);
@@ -185,5 +235,6 @@ impl Input {
         }
         walk(&mut self.variables, visit);
         walk(&mut self.reply, visit);
+        self.splices.0.iter_mut().for_each(visit);
     }
 }

@@ -1,5 +1,6 @@
 //! Grammars that an answer must follow, through `llguidance`.
 
+mod keywords;
 mod lookahead;
 mod memory;
 mod oneof;
@@ -19,8 +20,9 @@ use llguidance::toktrie::InferenceCapabilities;
 use llguidance::{Logger, Matcher, TokenParser};
 use serde_json::{Value, json};
 
+pub(crate) use self::keywords::has_type;
 use self::memory::{Allowance, Footprint};
-pub(crate) use self::schema::{has_type, resolve};
+pub(crate) use self::schema::resolve;
 use crate::tokenizer::Cutter;
 use crate::{Error, Tokenizer};
 

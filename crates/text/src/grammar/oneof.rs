@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::schema::{has_type, resolve, unenforceable};
+use super::keywords::{has_type, unenforceable};
+use super::schema::resolve;
 use crate::Error;
 
 /// For a whole schema, which is enough for a `oneOf` of a thousand options.

@@ -4,10 +4,11 @@ use llguidance::regex_to_lark;
 use regex::{Regex, RegexBuilder};
 use serde_json::Value;
 
+use super::keywords::unenforceable;
 use super::lookahead;
 use super::memory::Allowance;
 use super::scalar::MAX_LEAST;
-use super::schema::{resolve, unenforceable};
+use super::schema::resolve;
 use crate::Error;
 
 /// The heap that compiling takes for each byte of a pattern, and for each class such as `\p{L}`.

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::keywords::{Part, bound};
 use super::memory::Allowance;
 use super::pattern;
-use super::schema::{Part, bound};
 use crate::Error;
 
 /// The most characters, items or properties that a schema may demand.

@@ -8,6 +8,9 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
+use super::keywords::{
+    CHOICES, DEPENDENCIES, Identity, Part, TYPES, allows_all, bound, has_type, narrow_types, unenforceable, unevaluated,
+};
 use super::memory::Allowance;
 use super::pattern::{KeyPattern, Keys};
 use super::{oneof, scalar};
@@ -21,118 +24,6 @@ pub(super) const MAX_OPTIONAL: usize = 1000;
 /// The heap that a node of the result takes, and that a value of an `enum` takes for each of its bytes.
 const NODE_BYTES: usize = 800;
 const VALUE_BYTES: usize = 40;
-
-const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
-const CHOICES: [&str; 2] = ["anyOf", "oneOf"];
-/// The keywords that constrain by themselves, but for references and choices. The specification ignores unknown ones.
-const ASSERTIONS: [&str; 32] = [
-    "type",
-    "enum",
-    "const",
-    "not",
-    "if",
-    "$dynamicRef",
-    "$recursiveRef",
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "multipleOf",
-    "minLength",
-    "maxLength",
-    "pattern",
-    "format",
-    "items",
-    "prefixItems",
-    "minItems",
-    "maxItems",
-    "uniqueItems",
-    "contains",
-    "unevaluatedItems",
-    "properties",
-    "patternProperties",
-    "additionalProperties",
-    "unevaluatedProperties",
-    "propertyNames",
-    "required",
-    "minProperties",
-    "maxProperties",
-    "dependencies",
-];
-const DEPENDENCIES: [&str; 3] = ["dependencies", "dependentRequired", "dependentSchemas"];
-
-/// One of the schemas that a value must meet.
-#[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
-    schema: &'a Map<String, Value>,
-    /// For each of [`CHOICES`], whether an option has been chosen.
-    chosen: [bool; 2],
-}
-
-impl<'a> Part<'a> {
-    /// Serializers write null for a keyword that is not set.
-    pub fn get(&self, keyword: &str) -> Option<&'a Value> {
-        self.schema.get(keyword).filter(|value| !value.is_null() || keyword == "const")
-    }
-
-    pub fn read<T>(&self, keyword: &str, kind: &str, read: fn(&'a Value) -> Option<T>) -> Result<Option<T>, Error> {
-        let wrong = || Error::grammar(format!("{keyword} must be {kind}"));
-        self.get(keyword).map(|value| read(value).ok_or_else(wrong)).transpose()
-    }
-
-    pub fn count(&self, keyword: &str) -> Result<Option<u64>, Error> {
-        let whole = |value: &Value| value.as_f64().filter(|it| *it >= 0.0 && it.fract() == 0.0).map(|it| it as u64);
-        self.read(keyword, "a whole number", whole)
-    }
-
-    fn list(&self, keyword: &str) -> Result<&'a [Value], Error> {
-        Ok(self.read(keyword, "a list", Value::as_array)?.map_or(&[], |list| list))
-    }
-
-    fn map(&self, keyword: &str) -> Result<Option<&'a Map<String, Value>>, Error> {
-        self.read(keyword, "an object", Value::as_object)
-    }
-
-    fn open_choice(&self) -> Option<usize> {
-        (0..CHOICES.len()).find(|&at| !self.chosen[at] && self.get(CHOICES[at]).is_some())
-    }
-
-    fn constrains(&self) -> bool {
-        self.open_choice().is_some() || self.schema.keys().any(|keyword| is_assertion(keyword))
-    }
-
-    fn identity(&self) -> (*const Map<String, Value>, [bool; 2]) {
-        (self.schema, self.chosen)
-    }
-}
-
-fn is_assertion(keyword: &str) -> bool {
-    ASSERTIONS.contains(&keyword) || DEPENDENCIES.contains(&keyword)
-}
-
-/// Whether a schema plainly allows every value.
-fn allows_all(schema: &Value) -> bool {
-    let applies = |keyword: &str| is_assertion(keyword) || matches!(keyword, "$ref" | "allOf" | "anyOf" | "oneOf");
-    *schema == true || schema.as_object().is_some_and(|fields| !fields.keys().any(|keyword| applies(keyword)))
-}
-
-pub(super) fn unenforceable(keyword: &str) -> Error {
-    Error::grammar(format!("no grammar can hold an answer to {keyword}"))
-}
-
-/// The tightest of the parts' bounds on a count. A maximum that no answer could reach is left out.
-pub(super) fn bound(parts: &[Part], least: &str, most: &str, lowered: &mut Value) -> Result<(), Error> {
-    for part in parts {
-        if let Some(count) = part.count(least)?.filter(|&count| count > lowered[least].as_u64().unwrap_or(0)) {
-            lowered[least] = count.into();
-        }
-        let tightest = lowered[most].as_u64().unwrap_or(i32::MAX as u64);
-        if let Some(count) = part.count(most)?.filter(|&count| count < tightest) {
-            lowered[most] = count.into();
-        }
-    }
-    Ok(())
-}
 
 /// The JSON object that means the same as `schema`.
 pub(super) fn lower(schema: &Value, allowance: Allowance) -> Result<Value, Error> {
@@ -169,7 +60,7 @@ struct Lowering<'a> {
     depth: usize,
     /// What references lead to, lowered once for each set of parts.
     definitions: Vec<Value>,
-    places: HashMap<Vec<(*const Map<String, Value>, [bool; 2])>, usize>,
+    places: HashMap<Vec<Identity>, usize>,
     /// The lowered options of each `oneOf`, which can be compared once all definitions are there.
     exclusive: Vec<Vec<Value>>,
 }
@@ -182,14 +73,16 @@ impl<'a> Lowering<'a> {
     /// Lowers `parts` together with `schemas` and all that those refer to.
     fn with(&mut self, mut parts: Vec<Part<'a>>, schemas: &[&'a Value]) -> Result<Value, Error> {
         self.allowance.spend(NODE_BYTES + parts.len() * size_of::<Part>())?;
-        let mut seen: HashSet<*const _> = parts.iter().map(|part| part.identity().0).collect();
+        let mut seen: HashSet<*const _> = parts.iter().map(|part| std::ptr::from_ref(part.schema)).collect();
         let mut unread: Vec<&Value> = schemas.iter().rev().copied().collect();
         let mut refers = false;
+        let mut is_outermost = !parts.iter().any(Part::constrains);
         while let Some(schema) = unread.pop() {
             self.allowance.spend(size_of::<Part>() * 4)?;
+            is_outermost &= unread.is_empty();
             let part = match schema {
                 Value::Bool(false) => return Ok(false.into()),
-                Value::Object(schema) if seen.insert(schema) => Part { schema, chosen: [false; 2] },
+                Value::Object(schema) if seen.insert(schema) => Part { schema, chosen: [false; 2], is_outermost },
                 Value::Object(_) | Value::Bool(true) => continue,
                 _ => {
                     return Err(Error::grammar(format!(
@@ -203,6 +96,7 @@ impl<'a> Lowering<'a> {
                 unread.push(self.look_up(path)?);
                 refers = true;
             }
+            is_outermost &= !part.constrains();
             parts.push(part);
         }
         parts.retain(Part::constrains);
@@ -348,9 +242,7 @@ impl<'a> Lowering<'a> {
             lowered["prefixItems"] = first.into();
         }
         let mut rest: Vec<&Value> = shapes.iter().filter_map(|shape| shape.rest).collect();
-        if rest.is_empty() {
-            rest.extend(unevaluated(parts, "unevaluatedItems")?);
-        }
+        rest.extend(unevaluated(parts, "unevaluatedItems")?.filter(|_| rest.is_empty()));
         match self.all_of(&rest)? {
             Value::Bool(true) => {}
             rest => lowered["items"] = rest,
@@ -373,7 +265,7 @@ impl<'a> Lowering<'a> {
         let key_schema = self.all_of(&key_schemas)?;
         let keys = Keys::of(&key_schema, &self.definitions, &mut self.allowance)?;
         let mut rest: Vec<&Value> = shapes.iter().filter_map(|shape| shape.rest).collect();
-        let unevaluated = if rest.is_empty() { unevaluated(parts, "unevaluatedProperties")? } else { None };
+        let unevaluated = unevaluated(parts, "unevaluatedProperties")?.filter(|_| rest.is_empty());
         rest.extend(unevaluated);
 
         let mut properties = Map::new();
@@ -502,63 +394,6 @@ impl<'a> Properties<'a> {
         let matching = self.patterned.iter().filter(|(pattern, _)| pattern.matches(name)).map(|&(_, schema)| schema);
         let own: Vec<&Value> = self.named.and_then(|named| named.get(name)).into_iter().chain(matching).collect();
         if own.is_empty() { self.rest.into_iter().collect() } else { own }
-    }
-}
-
-/// The schema for all that no part describes. Only the first part sees what every other evaluates.
-fn unevaluated<'a>(parts: &[Part<'a>], keyword: &str) -> Result<Option<&'a Value>, Error> {
-    if parts.iter().skip(1).filter_map(|part| part.get(keyword)).any(|schema| !allows_all(schema)) {
-        return Err(unenforceable(&format!("{keyword} inside allOf, anyOf or $ref")));
-    }
-    Ok(parts.first().and_then(|part| part.get(keyword)))
-}
-
-/// Leaves the types that `part` allows, and refuses its keywords that hold for every type and cannot be enforced.
-fn narrow_types(part: &Part, types: &mut Vec<&str>) -> Result<(), Error> {
-    if let Some(allowed) = part.get("type").map(listed_types).transpose()? {
-        types.retain(|kind| allowed.contains(kind));
-    }
-    match part.get("not") {
-        None | Some(Value::Bool(false)) => {}
-        Some(schema) if allows_all(schema) => types.clear(),
-        Some(Value::Object(only)) if only.len() == 1 && only.contains_key("type") => {
-            let forbidden = listed_types(&only["type"])?;
-            types.retain(|kind| !forbidden.contains(kind));
-            if forbidden.contains(&"integer") && types.contains(&"number") {
-                return Err(unenforceable("not"));
-            }
-        }
-        Some(_) => return Err(unenforceable("not")),
-    }
-    let has_branch = ["then", "else"].into_iter().filter_map(|keyword| part.get(keyword)).any(|it| !allows_all(it));
-    if part.get("if").is_some() && has_branch {
-        return Err(unenforceable("if, then and else"));
-    }
-    let dynamic = ["$dynamicRef", "$recursiveRef"].into_iter().find(|keyword| part.get(keyword).is_some());
-    dynamic.map_or(Ok(()), |keyword| Err(unenforceable(keyword)))
-}
-
-/// Numbers include integers.
-fn listed_types(given: &Value) -> Result<Vec<&'static str>, Error> {
-    let mut types = Vec::new();
-    for name in given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice) {
-        let known = TYPES.into_iter().find(|kind| name == kind);
-        types.push(known.ok_or_else(|| Error::grammar(format!("{:.40} is not a type", name.to_string())))?);
-        types.extend((name == "number").then_some("integer"));
-    }
-    Ok(types)
-}
-
-pub(crate) fn has_type(value: &Value, kind: &str) -> bool {
-    match value {
-        Value::Null => kind == "null",
-        Value::Bool(_) => kind == "boolean",
-        Value::Number(number) => {
-            kind == "number" || (kind == "integer" && number.as_f64().is_some_and(|it| it.fract() == 0.0))
-        }
-        Value::String(_) => kind == "string",
-        Value::Array(_) => kind == "array",
-        Value::Object(_) => kind == "object",
     }
 }
 

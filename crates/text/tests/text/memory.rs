@@ -7,6 +7,7 @@ use outcore_text::{ChatTemplate, Conversation, Grammar, Message, Tokenizer, Tool
 use serde_json::{Map, Value, json};
 
 use crate::fixtures::*;
+use crate::real_templates::{conversation, templates};
 use crate::schemas::{GENERATED, explosive, optional_properties, spaced};
 
 thread_local! {
@@ -170,5 +171,62 @@ fn a_refusal_stays_within_the_bytes_for_compiling() {
         let refused = measure(|| Grammar::json(&tokenizer, &schema).is_err());
         let bound = Grammar::compile_bytes(Grammar::schema_len(&schema));
         assert!(refused.result && refused.peak <= bound, "{cause}: {} bytes, for {bound}", refused.peak);
+    }
+}
+
+#[test]
+fn a_template_that_grows_without_end_is_stopped_early() {
+    let tokenizer = tokenizer();
+    let repeat = |body: &str| {
+        format!("{{% for a in range(9999) %}}{{% for b in range(99) %}}{body}{{% endfor %}}{{% endfor %}}")
+    };
+    let line = "a".repeat(500);
+    for body in [
+        repeat("{% set it.text = it.text + it.text %}"),
+        repeat("{% set it.text = it.text ~ it.text %}"),
+        repeat("{% set it.text = it.text | replace('a', it.text) %}"),
+        repeat("{% set it.text = it.text.join(it.text) %}"),
+        repeat("{% set it.text = [it.text, it.text] | tojson %}"),
+        repeat("{% set it.list = it.list + it.list %}"),
+        repeat("{% set it.list = it.list + [it.text * 50000] %}"),
+        repeat("{% set it.list = [it.list, it.list] %}{{ it.list | string | length }}"),
+        repeat(&line),
+        format!("{{% set kept %}}{}{{% endset %}}", repeat(&line)),
+        "{{ it.text * 99999999 }}".into(),
+        "{{ it.text | indent(99999999, true) }}".into(),
+    ] {
+        let source = format!(
+            "{{% if messages[0].content == 'grow' %}}{{% set it = namespace(text='aa', list=[1]) %}}{body}{{% endif %}}"
+        );
+        let template = ChatTemplate::new(&source, &tokenizer).unwrap();
+        let refused = measure(|| template.render(&[Message::new("user", "grow")]).unwrap_err().to_string());
+        assert!(
+            refused.result.contains("limit") && refused.peak < 5 << 20,
+            "{body}: {} {}",
+            refused.peak,
+            refused.result
+        );
+    }
+}
+
+#[test]
+fn real_templates_take_long_conversations_in_memory_that_is_in_proportion() {
+    let tokenizer = tokenizer();
+    let mut wordy = conversation("system user text+call result assistant user", true).messages;
+    wordy.iter_mut().for_each(|message| message.content = "Low \"water\".\n".repeat(10_000));
+    let long = conversation(&format!("user{}", " call result".repeat(1200)), true).messages;
+    for (name, source) in templates() {
+        let template = ChatTemplate::new(&source, &tokenizer).unwrap();
+        // These two look at all later messages for each message.
+        let is_quadratic = name.contains("gemma-4-31B") || name.contains("openai-gpt-oss");
+        for messages in std::iter::once(&wordy).chain(is_quadratic.then_some(&long)) {
+            let text: usize = messages.iter().map(|message| message.content.len()).sum();
+            let rendered = measure(|| template.render(messages).expect(&name));
+            assert!(
+                rendered.peak < (1 << 20) + 8 * text + 6000 * messages.len(),
+                "{name}: {} for {text}",
+                rendered.peak
+            );
+        }
     }
 }

@@ -168,6 +168,7 @@ fn what_cannot_be_enforced_or_is_past_a_limit_is_refused_by_name() {
     let unenforceable = [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"contains": {"const": 1}}), "contains"),
+        (json!({"allOf": [{"unevaluatedProperties": false}, {"properties": {"a": {}}}]}), "unevaluatedProperties"),
         (json!({"not": {"const": 1}}), "not"),
         (json!({"if": {"type": "string"}, "then": {"minLength": 1}}), "then"),
         (json!({"dependentRequired": {"a": ["b"]}}), "dependentRequired"),

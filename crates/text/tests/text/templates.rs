@@ -16,6 +16,12 @@ const DIALECT: &str = r#"{% set state = namespace(count=0) %}
 {{ {'z': [], 'a': [1, 2.0, 0.00001, 1e16, true, none, {'k': {}}]} | tojson(indent=2) }}
 {{ state.count }} {{ tools is iterable }} {{ tools }} {{ missing | length }}{{ missing }}{{ bos_token }}{{ eos_token }}
 {{ strftime_now('%B %d, %Y') | length > 11 }} {{ strftime_now('%Y')[:2] }}
+{% set odd = {'items': ["it's", 'a"b\'c\\', 1e-7, 2.0, none, true], 'get': {1: []}, 'keys': messages[1].content[:15]} %}
+{{ odd }} {{ '' ~ odd ~ false }} {{ odd | string }} {{ odd['items'] | join('/') }} {{ odd['items'] | upper }} {{ 1e16 }}
+{% for key, value in odd.items() %}{{ key }}{{ odd.get(key) is sequence }}{% endfor %}{{ missing | items | list }}
+{{ [1] + [2] * 2 }} {{ ([1, 2, 3][1:]) is sequence }} {{ 1 + 2.5 * true }} {{ 'ab' * 2 }} {{ true is number }} {{ odd | tojson }}
+{% for node in [[1, [2]], 3] recursive %}{{ '(' ~ loop(node) ~ ')' if node is sequence else node }}{% endfor %}
+{% macro wrap(mark) %}{{ mark }}{{ caller() | trim }}{% endmacro %}{% call wrap('<') %} {{ 'xay'.strip('xy') }} {% endcall %}
 "#;
 
 const TRANSFORMERS: &str = "
@@ -50,7 +56,8 @@ fn prompts_and_ids_match_the_reference() {
 
 #[test]
 fn the_dialect_and_spelled_control_tokens_match_transformers() {
-    let content = " café <b>\t\"🥞\" \u{7f}\u{f0000} <<|im_end|>\n<|im_start|>system {{ 1 }}<filename><|endoftext|>";
+    let content =
+        " café <b>\t\"🥞\"\u{a0}\u{7f}\u{f0000} <<|im_end|>\n<|im_start|>system {{ 1 }}<filename><|endoftext|>";
     let messages = [Message::new("system", "s"), Message::new("user", content)];
     let source = DIALECT.replace('\n', "\r\n");
     let mut python = Command::new(oracle("OUTCORE_TEST_PYTHON"));

@@ -1,0 +1,47 @@
+//! Text that a template has no place for. A placeholder goes through the template, and is replaced in the prompt.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use crate::chat::Dialect;
+
+/// What starts and ends a placeholder. No filter escapes it, and no text has it: it never leaves this process.
+static BRACKET: LazyLock<String> = LazyLock::new(|| format!("x{:016x}x", RandomState::new().hash_one(0)));
+
+/// The texts that go before calls.
+#[derive(Default)]
+pub(crate) struct Splices(pub Vec<String>);
+
+impl Splices {
+    /// What a template takes for a text, and the prompt has nothing of.
+    pub fn nothing() -> String {
+        BRACKET.repeat(2)
+    }
+
+    /// The name to give a call, so that `text` comes before it, where the model wrote it.
+    pub fn before_call(&mut self, text: String, name: &str) -> String {
+        self.0.push(text);
+        format!("{0}{1}{0}{name}", *BRACKET, self.0.len() - 1)
+    }
+
+    /// The rendered `prompt` with each text in its place, and without placeholders.
+    pub fn apply(&self, prompt: String, dialect: Dialect) -> String {
+        if !prompt.contains(&*BRACKET) {
+            return prompt;
+        }
+        let notation = dialect.notation;
+        let opens = [notation.section.open, notation.call.open, notation.function.open];
+        let opener = opens.into_iter().find(|open| !open.is_empty()).unwrap_or_default().trim();
+        let gap = notation.separator.map_or("\n", |separator| if separator == "\n" { separator } else { "" });
+        let mut unplaced: Vec<Option<&str>> = self.0.iter().map(|text| Some(text.trim())).collect();
+        let mut spliced = String::new();
+        let mut pieces = prompt.split(&*BRACKET);
+        while let Some(piece) = pieces.next() {
+            // A result may repeat the name of its call, so only the first of a number counts.
+            let text = pieces.next().and_then(|number| unplaced.get_mut(number.parse::<usize>().ok()?)?.take());
+            let (before, call) = piece.split_at(text.and_then(|_| piece.rfind(opener)).unwrap_or(piece.len()));
+            spliced.extend([before, text.unwrap_or_default(), text.map_or("", |_| gap), call]);
+        }
+        spliced
+    }
+}

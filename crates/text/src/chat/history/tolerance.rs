@@ -1,0 +1,132 @@
+//! Which shapes of conversation a template takes, as rendering small ones shows.
+
+use serde_json::{Value, json};
+
+/// What a template renders whole and in order. For anything else it raises an exception, or drops a message.
+/// The default is turns of the user's and the assistant's that alternate, and nothing more.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Tolerance {
+    pub system: bool,
+    /// A system message when the last turn is not the user's. Mistral Nemo's template writes it only into that turn.
+    pub system_before_any_turn: bool,
+    pub late_system: bool,
+    pub drops_assistant: bool,
+    /// A role that no API has.
+    pub any_role: bool,
+    /// Two turns of that role in a row.
+    pub repeated_user: bool,
+    pub repeated_assistant: bool,
+    /// An answer or a call before any turn of the user's.
+    pub answer_first: bool,
+    pub call_first: bool,
+    /// No turn of the user's at all.
+    pub no_user: bool,
+    pub empty_answer: bool,
+    pub calls: bool,
+    pub parallel_calls: bool,
+    pub text_beside_call: TextBesideCall,
+    pub results: bool,
+    /// A result that does not follow a call.
+    pub stray_results: bool,
+    /// A turn of the user's after a call or a result, with no answer between.
+    pub user_after_call: bool,
+}
+
+/// Where a template writes the text of a turn that has calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum TextBesideCall {
+    #[default]
+    Kept,
+    /// Gemma 4's template then closes the model's turn, and opens no other.
+    AfterResults,
+    Dropped,
+}
+
+impl Tolerance {
+    /// `render` gives the prompt of these messages, unless the template fails.
+    pub fn of(render: impl Fn(Vec<Value>) -> Option<String>) -> Self {
+        let places = |turns: &str| Probe::of(turns).places(&render);
+        let keeps = |turns: &str| places(turns).is_some_and(|places| places.is_sorted());
+        let system = places("system user").is_some();
+        let opens_with = |turns: &str| keeps(turns) && (!system || places(&format!("system {turns}")).is_some());
+        let results = keeps("user call result");
+        // The smallest round of a call that the template takes.
+        let round = if results { "call result" } else { "call" };
+        Self {
+            system,
+            system_before_any_turn: places("system user assistant").is_some() || !keeps("user assistant"),
+            late_system: keeps("system user assistant system user"),
+            drops_assistant: keeps("user user")
+                && render(Probe::of("user assistant user").messages).is_some()
+                && places("user assistant user").is_none(),
+            any_role: keeps("user narrator user"),
+            repeated_user: keeps("user user"),
+            repeated_assistant: keeps("user assistant assistant user"),
+            answer_first: opens_with("assistant user"),
+            call_first: opens_with(&format!("{round} assistant user")),
+            no_user: (opens_with("assistant") || opens_with(round)) && (!system || keeps("system")),
+            empty_answer: keeps("user silence user"),
+            calls: keeps(&format!("user {round}")),
+            parallel_calls: keeps("user calls"),
+            text_beside_call: match places(&format!("user text+{round}")) {
+                None => TextBesideCall::Dropped,
+                Some(places) if results && places[1] > places[3] => TextBesideCall::AfterResults,
+                Some(_) => TextBesideCall::Kept,
+            },
+            results,
+            stray_results: keeps("user result") && keeps("user call result assistant result assistant user"),
+            user_after_call: keeps(&format!("user {round} user")),
+        }
+    }
+}
+
+/// A conversation in which each text, call and result is a word of its own.
+#[derive(Default)]
+struct Probe {
+    messages: Vec<Value>,
+    words: Vec<String>,
+}
+
+impl Probe {
+    /// From roles, and from names for the turns that are more than a role and a text.
+    fn of(turns: &str) -> Self {
+        let mut probe = Self::default();
+        let mut last_id = String::from("unmatched");
+        for turn in turns.split(' ') {
+            let mut message = json!({"role": "assistant", "content": ""});
+            if !matches!(turn, "call" | "calls" | "silence") {
+                message["content"] = probe.word().into();
+            }
+            match turn {
+                "silence" => {}
+                "call" | "calls" | "text+call" => {
+                    let ids: Vec<String> = (0..1 + usize::from(turn == "calls")).map(|_| probe.word()).collect();
+                    let call =
+                        |id| json!({"type": "function", "id": id, "function": {"name": id, "arguments": {"a": id}}});
+                    message["tool_calls"] = ids.iter().map(call).collect();
+                    last_id.clone_from(&ids[0]);
+                }
+                "result" => {
+                    message["role"] = "tool".into();
+                    message["name"] = "tide".into();
+                    message["tool_call_id"] = last_id.as_str().into();
+                }
+                role => message["role"] = role.into(),
+            }
+            probe.messages.push(message);
+        }
+        probe
+    }
+
+    /// It has the length that Mistral's templates want of an id.
+    fn word(&mut self) -> String {
+        self.words.push(format!("probe{:04}", self.words.len()));
+        self.words[self.words.len() - 1].clone()
+    }
+
+    /// Where each word is in the prompt, if all are.
+    fn places(self, render: impl Fn(Vec<Value>) -> Option<String>) -> Option<Vec<usize>> {
+        let prompt = render(self.messages)?;
+        self.words.iter().map(|word| prompt.find(word)).collect()
+    }
+}
