@@ -11,7 +11,7 @@ from harness import TINY, outcore, wait_for
 
 PLAIN = "/v1/completions"
 TEXT = "the tide comes in when " * 12
-LEAST = re.compile(r"[\d.]+ ?MiB")
+LEAST = re.compile(r"needs at least ([\d.]+ MiB)")
 SPILLS = re.compile(r"the last (\d+)[.\d]* MiB")
 
 
