@@ -31,6 +31,8 @@ pub(super) struct ElementReader {
     /// Whether the line of the value's key is indented.
     is_indented: bool,
     line: Line,
+    /// Whether the value has more than one line so far.
+    has_lines: bool,
     at: At,
 }
 
@@ -82,6 +84,7 @@ impl ElementReader {
             is_closed: false,
             is_indented: false,
             line: Line::Empty,
+            has_lines: false,
             at: At::Start,
         }
     }
@@ -166,6 +169,7 @@ impl ElementReader {
         *out += &format!("{}{}: ", if self.keys.is_empty() { "" } else { ", " }, Value::from(&*key));
         self.keys.insert(key.clone());
         self.key = key;
+        self.has_lines = false;
         At::Key
     }
 
@@ -203,6 +207,12 @@ impl ElementReader {
         self.held += space;
         let Notation { call, function, .. } = self.notation;
         let closes_value = mark == self.value_marks.close.trim();
+        // After a value of one line, a closing mark that has its own line and comes twice is a slip.
+        let may_repeat = closes_value && !self.has_lines && self.held.starts_with('\n');
+        if may_repeat && input.end() != Some(End::Cut) && input.strip(mark)? {
+            self.held += mark;
+            return Some(At::Mark(mark));
+        }
         let mut followers = vec![call.close.trim(), call.open.trim(), function.open];
         if closes_value {
             followers.extend([self.key_marks.open, function.close.trim()]);
@@ -227,6 +237,7 @@ impl ElementReader {
     }
 
     fn pass_on(&mut self, text: &str, out: &mut String) {
+        self.has_lines |= text.contains('\n');
         match &mut self.whole {
             Some(whole) => *whole += text,
             None => *out += &escaped(text),

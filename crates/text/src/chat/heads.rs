@@ -1,11 +1,14 @@
 //! Reads what comes before a call's arguments, or before one of gpt-oss's messages. `None` asks for more text.
 
+use serde_json::{Value, json};
+
+use super::json::JsonReader;
 use super::notation::{Arguments, HEADER_MARKS, Notation};
 use super::scanner::Lookahead;
 use super::toolbox::Toolbox;
 
 /// The keys under which a call's JSON object may have the arguments.
-pub(super) const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
+const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 /// What ends a name that is no tool's.
 const NAME_ENDS: &str = "<>{}[]\"`";
 
@@ -38,6 +41,9 @@ pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, 
 
     let Notation { call, function, .. } = notation;
     let is_marked = (function.open.is_empty() || ahead.eat(function.open)?) && announced;
+    if !announced && ahead.is_at_space() {
+        return Some(Head::NoCall);
+    }
     let name = match ahead.string()? {
         Some(name) => name,
         None => name(ahead, tools)?,
@@ -108,6 +114,42 @@ fn object(ahead: &mut Lookahead, announced: bool, awaits_close: bool, tools: &To
     }
     *ahead = start;
     Some(if has_known_key { Head::Object } else { Head::NoCall })
+}
+
+/// A call that has been read whole.
+pub(super) struct Call {
+    pub name: String,
+    /// A JSON object.
+    pub arguments: String,
+}
+
+/// The call that a whole JSON object is, if it is one.
+pub(super) fn whole_object(json: &str, announced: bool, tools: &Toolbox) -> Option<Call> {
+    let object: Value = serde_json::from_str(json).ok()?;
+    let function = object.get("function").filter(|it| it.is_object()).unwrap_or(&object);
+    let name = function["name"].as_str().filter(|name| !name.is_empty())?;
+    let arguments = ARGUMENT_KEYS.iter().find_map(|key| function.get(key));
+    if !announced && (arguments.is_none() || !tools.knows(name)) {
+        return None;
+    }
+    let under_main_key = |value: &Value| json!({tools.signature(name).main_key(): value}).to_string();
+    let arguments = match arguments {
+        // A model may put the arguments beside the name.
+        None => {
+            let signature = tools.signature(name);
+            let mut rest = function.as_object()?.clone();
+            rest.retain(|key, _| key != "name" && signature.lists(key));
+            Value::Object(rest).to_string()
+        }
+        Some(Value::Null) => "{}".into(),
+        Some(Value::String(text)) if text.trim().is_empty() => "{}".into(),
+        Some(value @ Value::String(text)) => {
+            JsonReader::mend(text).filter(|json| json.starts_with('{')).unwrap_or_else(|| under_main_key(value))
+        }
+        Some(object @ Value::Object(_)) => object.to_string(),
+        Some(other) => under_main_key(other),
+    };
+    Some(Call { name: name.into(), arguments })
 }
 
 /// Reads an entry that follows the arguments in a call's JSON object, such as its id, and returns whether one does.

@@ -251,7 +251,7 @@ impl Notation {
         self.is_json_object() && self.section.open.is_empty() && self.call.open.is_empty()
     }
 
-    /// The bare openers that are as good as a mark. The others are common in text, so a grammar cannot make a call of them.
+    /// The bare openers that are as good as a mark. The others are common in text, so no grammar acts on them.
     pub fn bare_tags(&self) -> impl Iterator<Item = &'static str> {
         self.bare_openers.iter().copied().filter(|opener| opener.starts_with('<'))
     }

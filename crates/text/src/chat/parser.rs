@@ -3,11 +3,11 @@
 //! Each step either takes text for good or waits for more, and none depends on where the text was cut. So a stream
 //! and a whole reply agree, and the work is in proportion to the reply.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::draft::Draft;
 use super::elements::ElementReader;
-use super::heads::{self, ARGUMENT_KEYS, Head, Header};
+use super::heads::{self, Call, Head, Header};
 use super::json::{Ending, JsonReader};
 use super::notation::{Arguments, HEADER_MARKS, Notation};
 use super::output::{Output, Piece, Space};
@@ -417,34 +417,14 @@ impl ReplyParser {
         }
         let close = self.dialect.notation.call.close.trim();
         let is_marked = *announced || close.is_empty() || self.input.lookahead().sees(&[close])?;
-        let object: Value = serde_json::from_str(json).unwrap_or_default();
-        let function = object.get("function").filter(|it| it.is_object()).unwrap_or(&object);
-        let arguments = ARGUMENT_KEYS.iter().find_map(|key| function.get(key));
-        let is_call = |name: &&str| *announced || is_marked && arguments.is_some() && self.tools.knows(name);
-        let name = function["name"].as_str().filter(|name| !name.is_empty()).filter(is_call);
+        let call = heads::whole_object(json, *announced, &self.tools).filter(|_| is_marked);
         let written = self.input.unpin();
-        let Some(name) = name else {
+        let Some(Call { name, arguments }) = call else {
             self.text(&written);
             return Some(State::Text);
         };
-        let under_main_key = |value: &Value| json!({self.tools.signature(name).main_key(): value}).to_string();
-        let json = match arguments {
-            // A model may put the arguments beside the name.
-            None => {
-                let mut rest = function.as_object().cloned().unwrap_or_default();
-                rest.retain(|key, _| key != "name" && self.tools.signature(name).lists(key));
-                Value::Object(rest).to_string()
-            }
-            Some(Value::Null) => "{}".into(),
-            Some(Value::String(text)) if text.trim().is_empty() => "{}".into(),
-            Some(value @ Value::String(text)) => {
-                JsonReader::mend(text).filter(|json| json.starts_with('{')).unwrap_or_else(|| under_main_key(value))
-            }
-            Some(object @ Value::Object(_)) => object.to_string(),
-            Some(other) => under_main_key(other),
-        };
-        self.output.call(name.into());
-        self.output.arguments(json);
+        self.output.call(name);
+        self.output.arguments(arguments);
         Some(self.end_call(true))
     }
 

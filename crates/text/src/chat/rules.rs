@@ -110,8 +110,8 @@ impl<'a> Rules<'a> {
         })
     }
 
-    /// What comes before the first call's name. In a JSON object the name's key is left to the call, so that the two are
-    /// one lexeme, which free text cannot be.
+    /// What comes before the first call's name. In a JSON object the name's key is left to the call, so that the
+    /// two are one lexeme, which free text cannot be.
     fn lead(&self) -> String {
         let Notation { section, call, .. } = self.dialect.notation;
         [section.open, call.open, self.function_lead()].concat()

@@ -156,6 +156,10 @@ impl<'a> Lookahead<'a> {
         Some(self.eat_any(&[mark.trim()])?.is_some())
     }
 
+    pub fn is_at_space(&self) -> bool {
+        self.text[self.at..].starts_with(char::is_whitespace)
+    }
+
     /// Whether the reply ends here.
     pub fn is_at_end(&self) -> Option<bool> {
         (!self.is_open || !self.rest().is_empty()).then(|| self.is_last && self.rest().is_empty())

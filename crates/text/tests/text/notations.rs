@@ -412,7 +412,8 @@ fn random_tokens_under_each_familys_forced_call_parse_as_a_valid_call() {
 #[test]
 fn a_long_string_with_marks_in_it_comes_through_exactly() {
     let lines = "*** Update File: a.xml\n@@\n <tool_call>\n <function=f>\n <parameter=input>\n-a\n </parameter>\n \
-        </function>\n </tool_call>\n+</parameter>\n+</think> [TOOL_CALLS ```json\n+\t\"\\n\" \\ 'é' \u{1f30a} }}\r\n\n";
+        </function>\n </tool_call>\n+</parameter>\n+</think> [TOOL_CALLS ```json\n\
+        +\t\"\\n\" \\ 'é' \u{1f30a} }}\r\n\n";
     let arguments = json!({"input": format!("\n  {}", lines.repeat(4))});
     for family in FAMILIES {
         let model = family.model();

@@ -43,11 +43,14 @@ fn qwen_coder_may_leave_out_any_one_mark() {
     }
     let replies = [
         "<function=tide><parameter=port>a<parameter=days>2",
+        "<function=tide>\n<parameter=port>\na\n</parameter>\n</parameter>\n<parameter=days>\n2\n</parameter>",
         "<tool_call>\n  <function=tide>\n    <parameter=port>a</parameter>\n    <parameter=days>\n2\n    </parameter>",
         "<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"port\": \"a\", \"days\": 2}}\n</tool_call>",
         "<tool_call><tool_call><function=\"tide\"><parameter=\"port\">a</parameter><parameter=days>2</tool_call>",
     ];
     assert_calls(&QWEN_CODER, json!({"port": "a", "days": 2}), &replies);
+    let snippet = json!({"port": "<parameter>a</parameter>"});
+    assert_calls(&QWEN_CODER, snippet.clone(), &[&QWEN_CODER.call("tide", &snippet)]);
     let mentions = [
         "Write <function=tide> to call it.",
         "<function=other>\n</function>",
@@ -169,6 +172,8 @@ fn stray_marks_of_gpt_oss_and_gemma_change_nothing() {
         "<|tool_call>call:tide{port:a}}<tool_call|><|tool_response>",
     ];
     assert_calls(&GEMMA, json!({"port": "a"}), &replies);
+
+    assert_texts(&GEMMA, &["An example call: tide {days: 2}"]);
 
     let harmony = HARMONY.model();
     let gemma = GEMMA.model();
