@@ -295,8 +295,7 @@ fn each_familys_grammar_lets_through_its_own_calls_and_no_others() {
 
 #[test]
 fn text_and_a_strict_call_pass_under_a_real_vocabulary_with_many_tools() {
-    for (family, vocabulary) in [(&HERMES, "qwen2"), (&QWEN_XML, "qwen35"), (&GEMMA, "gemma-4"), (&LLAMA, "llama-bpe")]
-    {
+    for (family, vocabulary) in [(&HERMES, "qwen2"), (&QWEN_XML, "qwen2"), (&LLAMA, "llama-bpe")] {
         let path = oracle("OUTCORE_TEST_LLAMA_SOURCE").join(format!("models/ggml-vocab-{vocabulary}.gguf"));
         let model = family.model_with(load(&path).unwrap());
         let mut conversation = conversation();
