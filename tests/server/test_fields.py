@@ -189,6 +189,7 @@ def test_a_route_refuses_what_only_the_others_do_and_logs_what_none_knows(serve)
         (PLAIN, {"tools": tools}, "tools"),
         (PLAIN, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"system": "a"}, "system"),
+        ("/tokenize", {"prompt": "a"}, "messages"),
         (CHAT, {"suffix": "a"}, "suffix"),
         (CHAT, {"prompt": "a"}, "prompt"),
         (RESPONSES, {"messages": called}, "input"),

@@ -109,10 +109,13 @@ pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
 pub(crate) fn tokenize(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
     /// With their pieces, so many tokens make about one chunk.
     const CHUNK_TOKENS: usize = 256;
-    let (field, tokenizer) = (body.any(&["content", "prompt"]), shared.tokenizer());
+    let (field, tokenizer) = (body.agreed(&["content", "prompt"])?, shared.tokenizer());
     let with_bos = body.any(&["add_special", "add_special_tokens"]).flag(false)?;
     let with_pieces = body.get("with_pieces").flag(false)?;
-    crate::api::refuse_unless(body, &[("parse_special", "true")])?;
+    crate::api::refuse_unless(
+        body,
+        &[("parse_special", "true"), ("messages", "null"), ("return_token_strs", "false")],
+    )?;
     let ids = tokenizer.encode_within(field.text()?, allowance.left());
     let ids = ids.map_err(|error| allowance.failure(&field.path, error))?;
     let ids: Box<[u32]> = if with_bos { tokenizer.with_bos(ids) } else { ids }.into();
