@@ -17,7 +17,7 @@ def serve(tmp_path):
     servers = []
 
     def start(*flags, model="qwen3", **options):
-        servers.append(Server(tmp_path, TINY / model, *flags, **options))
+        servers.append(Server(tmp_path, model if model == REFERENCE["model"] else TINY / model, *flags, **options))
         return servers[-1]
 
     yield start

@@ -1,5 +1,6 @@
 """`--ram` holds whatever is asked, requests take turns, and `/health` answers. Peaks are the kernel's own count."""
 
+import http.client
 import json
 import random
 import resource
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from harness import BINARY, HELLO, TINY, Endpoint, environment, outcore, wait_for
+from harness import BINARY, HELLO, REFERENCE, TINY, Endpoint, environment, outcore, wait_for
 
 PLAIN, CHAT = "/v1/completions", "/v1/chat/completions"
 ENDLESS = {"prompt": "tide", "max_tokens": -1, "ignore_eos": True}
@@ -21,7 +22,7 @@ LOGPROBS = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20, "
 @pytest.fixture
 def serve(serve):
     """A tiny model's steps are quickest on one thread, above all on a busy machine."""
-    return lambda *flags: serve("--threads", 1, *flags)
+    return lambda *flags, **options: serve("--threads", 1, *flags, **options)
 
 
 def least_ram(folder):
@@ -153,6 +154,49 @@ def test_idle_and_half_sent_connections_neither_pass_the_budget_nor_shut_others_
             assert sent != whole or client.recv(1000).startswith(b"HTTP/1.1 200")
         assert server.ok("/health") and server.ok(PLAIN, SMALL)
     assert server.memory("VmHWM") <= budget
+
+
+def test_answers_that_would_outgrow_their_memory_together_wait_and_all_finish(serve, tmp_path):
+    server = serve("--ram", least_ram(tmp_path) + (32 << 20))
+    text = {"type": "string", "minLength": 200, "maxLength": 2000}
+    own = {"type": "object", "properties": {"text": text, "day": {"type": "string", "format": "date"}}}
+    request = {"prompt": "tide", "max_tokens": 200, "json_schema": own | {"required": ["text", "day"]}}
+    streams = [server.send(PLAIN, request | {"seed": seed, "stream": True}) for seed in range(6)]
+    assert len(server.ok(PLAIN, request | {"n": 3})["choices"]) == 3
+    assert all(stream.getresponse().read().endswith(b"[DONE]\n\n") for stream in streams)
+
+
+def test_an_agents_screenshot_and_tools_fit_the_least_ram_and_a_long_chat_is_called_too_long(serve, tmp_path):
+    server = serve("--ram", least_ram(tmp_path) + (16 << 20))
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * 1_800_000}}
+    call = {"type": "tool_use", "id": "a", "name": "f0", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [image]}
+    messages = [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    assert server.ok("/v1/messages", {"messages": messages, "max_tokens": 1})["usage"]["output_tokens"] == 1
+    parameters = schema(6)["response_format"]["json_schema"]["schema"]
+    tools = [{"name": f"f{index}", "input_schema": parameters} for index in range(40)]
+    forced = {"messages": HELLO, "tools": tools, "tool_choice": {"type": "tool", "name": "f7"}}
+    assert server.ok("/v1/messages/count_tokens", forced)["input_tokens"] > 1000
+    status, found = server.ask(CHAT, {"messages": [{"role": "user", "content": "the tide turns " * 7000}] * 10})
+    assert (status, found["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_more_clients_than_may_stay_connected_lose_no_request(serve, tmp_path):
+    server = serve("--ram", least_ram(tmp_path))
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(200)]
+    for connection in connections * 2:
+        connection.request("GET", "/health")
+        assert json.load(connection.getresponse()) == {"status": "ok"}
+
+
+def test_a_context_that_fills_the_budget_leaves_requests_a_share_and_is_the_plans(serve, tmp_path):
+    flags = ["--ram", "900MiB", "--parallel", 4, "--threads", 1, "--no-packing"]
+    plan = json.loads(outcore(tmp_path, "plan", REFERENCE["model"], "--device", "cpu", "--json", *flags).stdout)
+    server = serve(*flags, model=REFERENCE["model"])
+    context = server.ok("/props")["default_generation_settings"]["n_ctx"]
+    assert 2048 < context == plan["ctx_size"] < 8192
+    least = (24 << 20) + 4 * ((128 << 10) + 208 * context)
+    assert server.metrics()["outcore_account_bytes:ram:requests"] > least + (8 << 20)
 
 
 @pytest.mark.parametrize("parallel", [1, 4])

@@ -71,6 +71,15 @@ impl Setup {
             terms.drafter = guest.plan(options, &mut processor, terms, plan.context)?;
             plan = terms.plan(model, options, &mut processor).map_err(|it| Guest::crowds_out(it, terms.drafter))?;
         }
+        let spared = options.request_ram.spared_by(&plan);
+        let roomier = Terms { requests: terms.requests + spared, ..terms };
+        // Whole pieces of weights may not fit round it.
+        if spared > Bytes::ZERO
+            && let Ok(other) = roomier.plan(model, options, &mut processor)
+            && (other.on_disk == Bytes::ZERO || plan.on_disk > Bytes::ZERO)
+        {
+            (terms, plan) = (roomier, other);
+        }
         if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
             && let Err(cause) = context::Spill::probe(folder)
         {
@@ -79,13 +88,6 @@ impl Setup {
             plan = terms.plan(model, options, &mut processor).map_err(|_| Error::cache(folder)(cause))?;
         }
         terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
-        if options.request_ram == RequestRam::Ample {
-            let ample = Terms { requests: terms.requests + RequestRam::spared_by(&plan), ..terms };
-            // Whole pieces of weights may not fit round it.
-            if let Ok(roomier) = ample.plan(model, options, &mut processor) {
-                (terms, plan) = (ample, roomier);
-            }
-        }
         let (context, own) = (plan.context, model.context());
         if plan.context_source == ContextSource::Budgets {
             notices.push(Notice::ContextShortened { context, own });

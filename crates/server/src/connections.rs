@@ -1,12 +1,15 @@
 //! Connections, from when they are accepted until they end. `axum::serve` would keep a silent one for ever.
 
+use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::HeaderValue;
+use axum::http::header::CONNECTION;
 use axum::serve::Listener;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -24,6 +27,9 @@ use crate::lobby::{Lobby, Ticket};
 /// How long a connection may take to bring its next request's headers. Clients' pools drop an idle one sooner, so
 /// none sends on a connection that is just being closed.
 const HEADER_TIME: Duration = Duration::from_secs(300);
+/// How long a new connection may stay in a full lobby before its first bytes, and then before its headers are whole.
+const SILENT_GRACE: Duration = Duration::from_millis(500);
+const HEADER_GRACE: Duration = Duration::from_millis(100);
 /// How long a client may leave a response unread, once the system's buffers are full.
 const WRITE_TIME: Duration = Duration::from_secs(300);
 /// The most that is buffered each way, and so the most bytes in a request's headers.
@@ -75,6 +81,10 @@ struct Lobbies {
     /// Those that have sent nothing have no buffers yet, so many more fit.
     silent: Lobby,
     speaking: Lobby,
+    /// The connections that have sent something, whether they are in that lobby or busy.
+    conversations: AtomicUsize,
+    /// Past so many, clients are told to close after each response, so that a lobby seldom closes one that is in use.
+    most_kept_alive: usize,
 }
 
 pub(crate) struct Connection {
@@ -122,14 +132,19 @@ pub(crate) async fn serve(
     most: Capacity,
     closed: impl Future,
 ) {
-    let lobbies = Arc::new(Lobbies { silent: Lobby::new(SILENT_FOR_EACH * most.0), speaking: Lobby::new(most.0) });
+    let lobbies = Arc::new(Lobbies {
+        silent: Lobby::new(SILENT_FOR_EACH * most.0),
+        speaking: Lobby::new(most.0),
+        conversations: 0.into(),
+        most_kept_alive: most.0 - most.0 / 4,
+    });
     let (open, mut closed) = (GracefulShutdown::new(), pin!(closed));
     let (accepting, still_accepting) = watch::channel(());
     for id in 0.. {
         let ticket = Ticket { id, close: Arc::default() };
         let accept = async {
             let (socket, _) = listener.accept().await;
-            lobbies.silent.enter(&ticket).await;
+            lobbies.silent.enter(&ticket, SILENT_GRACE).await;
             socket
         };
         let socket = tokio::select! {
@@ -153,7 +168,7 @@ async fn attend(
     let Connection { ticket, lobbies, .. } = &*connection;
     let arrive = async {
         socket.first_bytes().await;
-        lobbies.speaking.enter(ticket).await;
+        lobbies.speaking.enter(ticket, HEADER_GRACE).await;
         lobbies.silent.leave(ticket);
     };
     tokio::select! {
@@ -162,6 +177,7 @@ async fn attend(
         arrived = timeout(HEADER_TIME, arrive) => if arrived.is_err() { return },
         _ = still_accepting.changed() => return,
     }
+    lobbies.conversations.fetch_add(1, Ordering::Relaxed);
     // The box keeps the task of a silent connection small.
     let conversation = Box::pin(watcher.watch(converse(socket, connection.clone(), router)));
     tokio::select! {
@@ -169,6 +185,7 @@ async fn attend(
         _ = conversation => {}
         () = ticket.close.notified() => {}
     }
+    lobbies.conversations.fetch_sub(1, Ordering::Relaxed);
 }
 
 fn converse(
@@ -182,7 +199,14 @@ fn converse(
         connection.mark(Lobby::mark_sending);
         request.extensions_mut().insert(connection.clone());
         let response = routes.call(request);
-        async move { response.await.inspect(|_| connection.mark(Lobby::mark_idle)) }
+        async move {
+            let mut response = response.await?;
+            if connection.lobbies.conversations.load(Ordering::Relaxed) > connection.lobbies.most_kept_alive {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            connection.mark(Lobby::mark_idle);
+            Ok::<_, Infallible>(response)
+        }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(BUFFER_BYTES);

@@ -49,15 +49,34 @@ pub(crate) fn escaped_length(text: &str) -> usize {
     text.bytes().map(length).sum()
 }
 
+/// The base64 of the images and files in a history, which a reader replaces with a line.
+fn media_bytes(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(media_bytes).sum(),
+        Value::Object(_) if value["type"] == "tool_use" => 0,
+        Value::Object(fields) => {
+            let field = |(key, field): (&String, &Value)| match (&**key, field) {
+                ("data", Value::String(data)) if value["type"] != "text" => data.len(),
+                ("url" | "image_url" | "file_data", Value::String(url)) => url.len(),
+                ("arguments", _) => 0,
+                _ => media_bytes(field),
+            };
+            fields.iter().map(field).sum()
+        }
+        _ => 0,
+    }
+}
+
 impl Footprint {
     pub fn bytes(self) -> usize {
         self.text + self.structure
     }
 
-    /// What parsing `json` would allocate.
+    /// What parsing `json` would allocate. Its text counts the buffer in which a string with escapes is built.
     pub fn of_unparsed(json: &[u8]) -> Self {
         let (mut quoted, mut escaped, mut structure) = (false, false, 0);
-        for &byte in json {
+        let (mut opened_at, mut has_escape, mut buffer) = (0, false, 0);
+        for (at, &byte) in json.iter().enumerate() {
             structure += match byte {
                 _ if quoted => 0,
                 b',' => ITEM_BYTES,
@@ -66,10 +85,18 @@ impl Footprint {
                 b'"' => STRING_BYTES,
                 _ => 0,
             };
+            if !quoted {
+                (opened_at, has_escape) = (at, false);
+            } else if has_escape {
+                buffer = buffer.max(at - opened_at);
+            }
             quoted ^= byte == b'"' && !escaped;
             escaped = byte == b'\\' && !escaped;
+            has_escape |= escaped;
         }
-        Self { text: json.len(), structure }
+        // Half of a surrogate pair is repaired in a copy.
+        let copies = 1 + usize::from(json.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(br"\ud")));
+        Self { text: copies * json.len() + buffer, structure }
     }
 
     pub fn of_value(value: &Value) -> Self {
@@ -100,11 +127,16 @@ impl Footprint {
         Self::container(depth) + fields.iter().map(field).sum()
     }
 
-    /// What a reader makes of a parsed `body`: a copy, with each call's arguments parsed and token ids as numbers.
+    /// What a reader makes of a parsed `body`: a copy, with each call's arguments parsed, token ids as numbers, and
+    /// no images.
     pub fn of_reading(body: &Value) -> Self {
         let field = |(key, value): (&String, &Value)| match &**key {
             "prompt" | "tokens" => Self::of_prompts(value),
-            _ => Self::of_value(value) + Self::of_arguments_in(value),
+            "messages" | "input" => {
+                let all = Self::of_value(value) + Self::of_arguments_in(value);
+                Self { text: all.text - media_bytes(value), ..all }
+            }
+            _ => Self::of_value(value),
         };
         body.as_object().into_iter().flatten().map(field).sum()
     }

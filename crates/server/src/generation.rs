@@ -49,7 +49,7 @@ async fn respond<A: Api>(shared: Arc<Shared>, request: Request) -> Read<Response
         let (api, order) = A::read(body, shared)?;
         let choices = order.choices(shared, allowance)?;
         let too_large = |shortage| Failure::of_shortage(Need::Reply, shortage);
-        shared.budget.replies.check_size(choices.running_bytes() + api.echoed_bytes()).map_err(too_large)?;
+        shared.budget.replies.check_size(choices.starting_bytes() + api.echoed_bytes()).map_err(too_large)?;
         let answer = Answer::new(shared.clone(), &order, &choices, api.shows_reasoning(), &replies)?;
         Ok((api, answer, choices, order.stream))
     };

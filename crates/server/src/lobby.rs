@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-/// How long a connection may stay in a full lobby while it sends its request.
-const GRACE: Duration = Duration::from_secs(1);
+/// How long a connection may stay in a full lobby while it sends the body of a request that was refused.
+const BODY_GRACE: Duration = Duration::from_secs(1);
 /// How often a connection that waits at the door looks for room.
 const POLL: Duration = Duration::from_millis(5);
 
@@ -38,16 +38,16 @@ impl Lobby {
         self.members.lock().expect("nothing panics while it holds a lobby's lock")
     }
 
-    /// Waits until there is room, or a member may be closed to make some.
-    pub async fn enter(&self, ticket: &Ticket) {
+    /// Waits until there is room, or a member may be closed to make some. It may itself be closed after its `grace`.
+    pub async fn enter(&self, ticket: &Ticket, grace: Duration) {
         while !self.make_room() {
             sleep(POLL).await;
         }
-        self.mark_sending(ticket);
+        self.seat(ticket, Instant::now() + grace);
     }
 
     pub fn mark_sending(&self, ticket: &Ticket) {
-        self.seat(ticket, Instant::now() + GRACE);
+        self.seat(ticket, Instant::now() + BODY_GRACE);
     }
 
     /// For a connection that has had its response. If no other may be closed, it is.

@@ -1,9 +1,11 @@
 //! What every API's request comes to, and the tasks that it makes.
 
+use axum::http::StatusCode;
 use outcore::{Conversation, Error, Grammar, Prompt, ReplyParser, Request, Sampling, TextError};
 use serde_json::Value;
 
 use crate::Shared;
+use crate::answer::Logprob;
 use crate::error::Failure;
 use crate::field::Read;
 use crate::footprint::Footprint;
@@ -15,6 +17,11 @@ pub(crate) const MAX_CHOICES: usize = 128;
 const MAX_SCHEMA: usize = 256 << 10;
 /// A running choice's records in the worker and the engine.
 const RUNNING_BYTES: usize = 4 << 10;
+/// A parser may hold back all of its text, in a string that grows.
+const PARSER_COPIES: usize = 2;
+/// Room is reserved for an answer of up to so many tokens, of so many bytes each. A longer one is charged as it grows.
+const RESERVED_TOKENS: usize = 4096;
+const USUAL_TOKEN_BYTES: usize = 4;
 /// A conversation becomes JSON, then the template's values, and then a text that grows; and a text that spells a
 /// control token is rendered again.
 const RENDERED_TEXT_COPIES: usize = 8;
@@ -63,6 +70,21 @@ pub(crate) struct Choices {
     logprobs: Option<usize>,
     /// The parser keeps the tools, and the API how to name their calls.
     tools_bytes: usize,
+    context: usize,
+}
+
+/// What the engine and the parser hold of an answer, beside the ids and the text that the engine's plan has.
+pub(crate) struct Growth {
+    grammar: Option<Grammar>,
+    logprobs: Option<usize>,
+}
+
+impl Growth {
+    /// For so many `tokens`, with so many bytes of `text`.
+    pub fn bytes(&self, tokens: usize, text: usize) -> usize {
+        let history = self.grammar.as_ref().map_or(0, |grammar| grammar.answer_bytes(tokens));
+        history + tokens * self.logprobs.map_or(0, Logprob::bytes) + PARSER_COPIES * text
+    }
 }
 
 /// One answer that is to be made.
@@ -71,6 +93,7 @@ pub(crate) struct Choice {
     pub parser: ReplyParser,
     pub adapter: Option<usize>,
     pub logprobs: Option<usize>,
+    pub growth: Growth,
 }
 
 impl Choices {
@@ -82,7 +105,8 @@ impl Choices {
         let Prompt { ids, grammar, parser } = self.prompts[index / self.each].clone();
         let sampling = Sampling { choice: (index % self.each) as u32, ..self.settings.sampling };
         let request = Request { prompt: ids, grammar, sampling, ..self.settings.clone() };
-        Choice { request, parser: parser.stopping_at(&self.stops), adapter: self.adapter, logprobs: self.logprobs }
+        let parser = parser.stopping_at(&self.stops);
+        Choice { request, parser, adapter: self.adapter, logprobs: self.logprobs, growth: self.growth() }
     }
 
     /// Of each prompt once.
@@ -108,9 +132,24 @@ impl Choices {
         prompts.sum::<usize>() + grammar + self.tools_bytes + self.settings_bytes()
     }
 
-    /// What each holds beyond that when it starts. The engine's plan has its ids.
-    pub fn running_bytes(&self) -> usize {
-        RUNNING_BYTES + self.grammar().map_or(0, |grammar| grammar.answer_bytes(0)) + self.settings_bytes()
+    fn growth(&self) -> Growth {
+        Growth { grammar: self.grammar().cloned(), logprobs: self.logprobs }
+    }
+
+    fn running_bytes(&self, tokens: usize) -> usize {
+        RUNNING_BYTES + self.settings_bytes() + self.growth().bytes(tokens, tokens * USUAL_TOKEN_BYTES)
+    }
+
+    /// What each holds beyond that when it starts.
+    pub fn starting_bytes(&self) -> usize {
+        self.running_bytes(0)
+    }
+
+    /// What to reserve for each.
+    pub fn expected_bytes(&self) -> usize {
+        let shortest = self.prompts.iter().map(|prompt| prompt.ids.len()).min().unwrap_or_default();
+        let most = self.settings.max_tokens.unwrap_or(usize::MAX).min(self.context + 1 - shortest);
+        self.running_bytes(most.min(RESERVED_TOKENS))
     }
 }
 
@@ -174,6 +213,17 @@ impl Order {
         }
     }
 
+    /// For a chat that there is no memory to render: the error that makes an agent shorten it, if its messages' own
+    /// tokens already pass the context.
+    fn too_long(&self, shared: &Shared, memory: usize) -> Option<Failure> {
+        let Source::Chat(conversation) = &self.source else { return None };
+        let texts = conversation.messages.iter().map(|message| &message.content);
+        let tokens =
+            texts.filter_map(|text| shared.tokenizer().encode_within(text, memory).ok()).map(|ids| ids.len()).sum();
+        let error = Error::PromptTooLong { tokens, context: shared.context };
+        (tokens > shared.context).then(|| Failure::of_input(self.prompt_field, error))
+    }
+
     /// Refuses all that the engine would, so that no stream starts for a bad request.
     pub fn choices(&self, shared: &Shared, allowance: &Allowance) -> Read<Choices> {
         let Self { max_tokens, sampling, ignore_eos, adapter, logprobs, .. } = *self;
@@ -181,7 +231,11 @@ impl Order {
         for &(id, _) in &self.logit_bias {
             check(&[id], 1).map_err(|error| Failure::of_input("logit_bias", error))?;
         }
-        let prompts = self.prompts(shared, allowance)?;
+        let memory = allowance.left();
+        let prompts = self.prompts(shared, allowance).map_err(|failure| match failure.status {
+            StatusCode::PAYLOAD_TOO_LARGE => self.too_long(shared, memory).unwrap_or(failure),
+            _ => failure,
+        })?;
         for prompt in &prompts {
             check(&prompt.ids, shared.context).map_err(|error| Failure::of_input(self.prompt_field, error))?;
         }
@@ -198,6 +252,15 @@ impl Order {
             Source::Chat(conversation) => 2 * Footprint::of_tools(&conversation.tools).bytes(),
             Source::Raw(..) => 0,
         };
-        Ok(Choices { prompts, each: self.choices, settings, stops: self.stops.clone(), adapter, logprobs, tools_bytes })
+        Ok(Choices {
+            prompts,
+            each: self.choices,
+            settings,
+            stops: self.stops.clone(),
+            adapter,
+            logprobs,
+            tools_bytes,
+            context: shared.context,
+        })
     }
 }

@@ -7,7 +7,9 @@ use outcore::HeapTrimmer;
 /// A request is small while it holds at most one part in this many of a pool.
 const SMALL_SHARE: usize = 32;
 /// One part in this many of a pool is kept for small requests.
-const KEPT_SHARE: usize = 4;
+const KEPT_SHARE: usize = 8;
+/// One part in this many is never reserved, so that those who have a reservation can outgrow it.
+const UNRESERVED_SHARE: usize = 4;
 /// The heap gives its free pages back once one part in this many of a pool has been freed.
 const TRIM_SHARE: usize = 4;
 
@@ -35,7 +37,19 @@ pub(crate) enum Shortage {
 #[derive(Clone)]
 pub(crate) struct Account {
     pool: Arc<Pool>,
-    held: Arc<Mutex<usize>>,
+    holding: Arc<Mutex<Holding>>,
+}
+
+#[derive(Default)]
+struct Holding {
+    charged: usize,
+    reserved: usize,
+}
+
+/// Bytes that are set aside before they are needed, and go back to their pool when it is dropped.
+pub(crate) struct Reservation {
+    account: Account,
+    bytes: usize,
 }
 
 /// Bytes that go back to their pool when it is dropped.
@@ -54,7 +68,7 @@ impl Pool {
     }
 
     pub fn account(self: &Arc<Self>) -> Account {
-        Account { pool: self.clone(), held: Arc::default() }
+        Account { pool: self.clone(), holding: Arc::default() }
     }
 
     pub fn held(&self) -> usize {
@@ -87,32 +101,66 @@ impl Account {
         let mut charge = self.empty();
         charge.grow(bytes).map(|()| charge)
     }
-}
 
-impl Charge {
-    /// A request may hold no more than it leaves free, so the largest is refused first. That free room also serves for
-    /// the moment in which what the request holds is copied.
-    pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
-        let pool = &self.account.pool;
-        let (mut usage, mut held) = (lock(&pool.usage), lock(&self.account.held));
-        let needed = held.saturating_add(bytes);
-        pool.check_size(needed)?;
-        let kept = if needed <= pool.size / SMALL_SHARE { 0 } else { pool.size / KEPT_SHARE };
-        if bytes > 0 && usage.held + bytes + needed.max(kept) > pool.size {
+    pub fn is_small(&self, bytes: usize) -> bool {
+        bytes <= self.pool.size / SMALL_SHARE
+    }
+
+    /// Reserves `wanted`, or all that one request may if that is less. The request can still be charged for more.
+    pub fn reserve(&self, wanted: usize) -> Result<Reservation, Shortage> {
+        let size = self.pool.size;
+        let most = size / 2 - size / KEPT_SHARE;
+        let bytes = wanted.min(most);
+        let (mut usage, mut holding) = (lock(&self.pool.usage), lock(&self.holding));
+        if holding.charged + holding.reserved + bytes > most || usage.held + bytes > size - size / UNRESERVED_SHARE {
             return Err(Shortage::Busy);
         }
         usage.held += bytes;
-        *held = needed;
+        holding.reserved += bytes;
+        Ok(Reservation { account: self.clone(), bytes })
+    }
+
+    fn give_back(&self, bytes: usize, part: fn(&mut Holding) -> &mut usize) {
+        let mut usage = lock(&self.pool.usage);
+        usage.held -= bytes;
+        usage.freed_since_trim += bytes;
+        *part(&mut lock(&self.holding)) -= bytes;
+    }
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.account.give_back(self.bytes, |holding| &mut holding.reserved);
+    }
+}
+
+impl Charge {
+    /// A request may be charged no more than it leaves free, so the largest is refused first. That free room also serves for
+    /// the moment in which what the request holds is copied.
+    pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
+        let pool = &self.account.pool;
+        let (mut usage, mut holding) = (lock(&pool.usage), lock(&self.account.holding));
+        let charged = holding.charged.saturating_add(bytes);
+        pool.check_size(charged.saturating_add(holding.reserved))?;
+        let kept = if self.account.is_small(charged) { 0 } else { pool.size / KEPT_SHARE };
+        if bytes > 0 && usage.held + bytes + charged.max(kept) > pool.size {
+            return Err(Shortage::Busy);
+        }
+        usage.held += bytes;
+        holding.charged = charged;
         self.bytes += bytes;
         Ok(())
     }
 
     pub fn shrink(&mut self, bytes: usize) {
-        let mut usage = lock(&self.account.pool.usage);
         self.bytes -= bytes;
-        usage.held -= bytes;
-        usage.freed_since_trim += bytes;
-        *lock(&self.account.held) -= bytes;
+        self.account.give_back(bytes, |holding| &mut holding.charged);
     }
 }
 
@@ -138,6 +186,18 @@ mod tests {
         let mut charge = account.charge(SIZE / 2).unwrap();
         assert_eq!(charge.grow(1), Err(Shortage::TooLarge { needed: SIZE / 2 + 1, most: SIZE / 2 }));
         assert_eq!(account.pool.account().charge(SIZE / 4 + 1).err(), Some(Shortage::Busy));
+    }
+
+    #[test]
+    fn reservations_leave_their_holders_room_to_grow() {
+        let pool = Pool::new(SIZE);
+        let accounts = [(); 3].map(|()| pool.account());
+        let reservations = accounts.each_ref().map(|account| account.reserve(SIZE).ok());
+        let sizes = reservations.each_ref().map(|reservation| reservation.as_ref().map(Reservation::bytes));
+        assert_eq!(sizes, [Some(SIZE * 3 / 8), Some(SIZE * 3 / 8), None]);
+        let charges = accounts[..2].iter().map(|account| account.charge(SIZE / 16).unwrap()).collect::<Vec<_>>();
+        drop((reservations, charges));
+        assert_eq!(pool.held(), 0);
     }
 
     #[test]

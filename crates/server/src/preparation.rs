@@ -20,8 +20,6 @@ pub(crate) const THREADS: usize = 2;
 /// The small lane has one part in this many of the working memory, up to what is prepared in a few milliseconds.
 const SMALL_SHARE: usize = 6;
 const SMALL_MOST: usize = 8 << 20;
-/// A body is parsed from a repaired copy, and a string with escapes is built in a buffer.
-const PARSED_COPIES: usize = 3;
 /// A reader copies what it keeps, and a response repeats some of it.
 const READ_COPIES: usize = 2;
 /// Decoded text grows in a string, is copied to a value, and grows again as JSON.
@@ -93,7 +91,7 @@ pub(crate) async fn prepare<T: Send + 'static>(
     work: impl Fn(&Field, &Arc<Shared>, &Allowance) -> Read<T> + Send + Sync + 'static,
 ) -> Read<T> {
     let [small, large] = &shared.budget.lanes.0;
-    let fits_small = PARSED_COPIES * body.bytes.len() < small.bytes;
+    let fits_small = (1 + READ_COPIES) * body.bytes.len() < small.bytes;
     let (job, client) = (Arc::new((body, work)), Arc::new(()));
     let run_in = async |lane: &Lane| {
         let turn = lane.turn.clone().lock_owned().await;
@@ -117,8 +115,7 @@ pub(crate) async fn prepare<T: Send + 'static>(
 
 fn read<T>(body: &[u8], shared: &Shared, allowance: &Allowance, work: impl FnOnce(&Field) -> Read<T>) -> Read<T> {
     field::check_values(body, shared.context)?;
-    let unparsed = Footprint::of_unparsed(body);
-    allowance.take(PARSED_COPIES * unparsed.text + unparsed.structure)?;
+    allowance.take(Footprint::of_unparsed(body).bytes())?;
     let json = field::parse(body)?;
     allowance.take(READ_COPIES * Footprint::of_reading(&json).bytes())?;
     work(&Field::body(&json)?)

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
@@ -12,12 +12,17 @@ use crate::answer::{Event, Sent, Update};
 use crate::error::{Failure, Need};
 use crate::field::Read;
 use crate::order::{Choice, Choices};
-use crate::pool::{Account, Charge};
+use crate::pool::{Account, Charge, Reservation, Shortage};
+
+/// How long a request waits for replies that others have left unread, while nothing runs.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A request, until its last choice has started.
 pub(crate) struct Task {
     choices: Choices,
     started: usize,
+    /// Since when it has had no memory to start in, though nothing ran.
+    stuck: Option<Instant>,
     client: Arc<Client>,
 }
 
@@ -37,8 +42,27 @@ pub(crate) struct Client {
 pub(crate) struct Turn {
     pub index: usize,
     pub client: Arc<Client>,
-    /// What the engine and the parser hold for it.
-    charge: Charge,
+    room: Room,
+}
+
+/// The memory for what the engine and the parser hold of a choice.
+struct Room {
+    reservation: Option<Reservation>,
+    /// What the choice has not yet used of that.
+    unused: usize,
+    beyond: Charge,
+}
+
+impl Room {
+    fn new(account: &Account, reservation: Option<Reservation>) -> Self {
+        Self { unused: reservation.as_ref().map_or(0, Reservation::bytes), reservation, beyond: account.empty() }
+    }
+
+    fn hold(&mut self, bytes: usize) -> Result<(), Shortage> {
+        self.beyond.grow(bytes.saturating_sub(self.unused))?;
+        self.unused = self.unused.saturating_sub(bytes);
+        Ok(())
+    }
 }
 
 impl Task {
@@ -53,18 +77,33 @@ impl Task {
     ) -> Self {
         let running = AtomicUsize::new(0);
         let client = Client { updates, arrived, account, running, _place: place, _prompts: prompts };
-        Self { choices, started: 0, client: Arc::new(client) }
+        Self { choices, started: 0, stuck: None, client: Arc::new(client) }
     }
 
     fn waiting(&self) -> usize {
         self.choices.count() - self.started
     }
 
-    fn start(&mut self, charge: Charge) -> (Turn, Choice) {
+    fn is_light(&self) -> bool {
+        self.client.account.is_small(self.choices.expected_bytes())
+    }
+
+    /// A heavy choice starts beside others only with room for its whole answer, so that none of them is cut short.
+    fn find_room(&self, others_run: bool) -> Result<Room, Shortage> {
+        let account = &self.client.account;
+        let mut room = match account.reserve(self.choices.expected_bytes()) {
+            Err(shortage) if others_run && !self.is_light() => return Err(shortage),
+            reservation => Room::new(account, reservation.ok()),
+        };
+        room.hold(self.choices.starting_bytes()).map(|()| room)
+    }
+
+    fn start(&mut self, room: Room) -> (Turn, Choice) {
+        self.stuck = None;
         let index = self.started;
         self.started += 1;
         self.client.running.fetch_add(1, Ordering::Relaxed);
-        (Turn { index, client: self.client.clone(), charge }, self.choices.get(index))
+        (Turn { index, client: self.client.clone(), room }, self.choices.get(index))
     }
 
     fn fail(self, failure: &Failure) {
@@ -81,7 +120,7 @@ impl Turn {
 
     /// Charges for more that the choice holds until it ends.
     pub fn hold(&mut self, bytes: usize) -> Read<()> {
-        self.charge.grow(bytes).map_err(|shortage| Failure::of_shortage(Need::Reply, shortage))
+        self.room.hold(bytes).map_err(|shortage| Failure::of_shortage(Need::Reply, shortage))
     }
 
     /// The event is charged until the request's handler has taken it.
@@ -98,7 +137,8 @@ impl Turn {
 
     /// Its last update. After the last choice's, the request's place is free before the client can ask again.
     pub fn end(mut self, last: Read<Event>) {
-        self.charge = self.client.account.empty();
+        drop(self.room.reservation.take());
+        self.room.beyond = self.client.account.empty();
         let (update, updates) = (last.and_then(|event| self.sent(event)), self.client.updates.clone());
         drop(self);
         updates.send(update).ok();
@@ -140,27 +180,33 @@ impl Queue {
         self.0.drain(..).for_each(|task| task.fail(failure));
     }
 
-    /// The next choice of the request that has the fewest running. One that has no memory to run in keeps its place
-    /// while `others_run`, since they will free some, and is refused otherwise.
+    /// The next choice of the request that has the fewest running. One that has no memory to run in keeps its place, and
+    /// only light ones pass it. It is refused if nothing runs that would free some.
     pub fn next_turn(&mut self, others_run: bool) -> Option<(Turn, Choice)> {
         let mut order: Vec<usize> = (0..self.0.len()).collect();
         order.sort_by_key(|&at| self.0[at].client.running.load(Ordering::Relaxed));
-        let (at, charge) = order.into_iter().find_map(|at| {
-            let Task { choices, client, .. } = &self.0[at];
-            let charge = client.account.charge(choices.running_bytes());
-            (charge.is_ok() || !others_run).then_some((at, charge))
-        })?;
-        let mut task = self.0.remove(at)?;
-        match charge {
-            Ok(charge) => {
-                let (turn, choice) = task.start(charge);
-                self.0.extend((task.waiting() > 0).then_some(task));
-                Some((turn, choice))
+        let mut one_waits = false;
+        for at in order {
+            let task = &mut self.0[at];
+            if one_waits && !task.is_light() {
+                continue;
             }
-            Err(shortage) => {
-                task.fail(&Failure::of_shortage(Need::Reply, shortage));
-                None
+            match task.find_room(others_run) {
+                Ok(room) => {
+                    let mut task = self.0.remove(at)?;
+                    let started = task.start(room);
+                    self.0.extend((task.waiting() > 0).then_some(task));
+                    return Some(started);
+                }
+                Err(_) if others_run => task.stuck = None,
+                Err(Shortage::Busy) if task.stuck.get_or_insert_with(Instant::now).elapsed() < PATIENCE => {}
+                Err(shortage) => {
+                    self.0.remove(at)?.fail(&Failure::of_shortage(Need::Reply, shortage));
+                    return None;
+                }
             }
+            one_waits = true;
         }
+        None
     }
 }

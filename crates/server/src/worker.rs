@@ -5,26 +5,26 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use outcore::{Engine, Error, Grammar, Piece, ReplyParser, SequenceId, Stop};
+use outcore::{Engine, Error, Piece, ReplyParser, SequenceId, Stop};
 
 use crate::Shared;
 use crate::answer::{Event, Logprob, Outcome, Reason};
 use crate::error::Failure;
 use crate::field::Read;
 use crate::metrics::{Progress, Snapshot};
-use crate::order::Choice;
+use crate::order::{Choice, Growth};
 use crate::queue::{Queue, Task, Turn};
 
 /// How often an idle worker looks for a stop, and a busy one takes the engine's statistics.
 const TICK: Duration = Duration::from_millis(100);
-/// A parser may hold back all of its text, in a string that grows.
-const PARSER_COPIES: usize = 2;
+/// How often it looks for the memory that a choice waits for, while nothing runs.
+const MEMORY_POLL: Duration = Duration::from_millis(5);
 
 struct Running {
     turn: Turn,
     parser: ReplyParser,
     logprobs: Option<usize>,
-    grammar: Option<Grammar>,
+    growth: Growth,
     progress: Progress,
     reasoning_tokens: usize,
     characters: usize,
@@ -126,6 +126,9 @@ impl<'a> Worker<'a> {
             self.start(turn, choice);
         }
         if self.running.is_empty() {
+            if !self.queue.is_empty() {
+                std::thread::sleep(MEMORY_POLL);
+            }
             return Ok(());
         }
         self.publish(false);
@@ -143,9 +146,8 @@ impl<'a> Worker<'a> {
         ids.iter().filter_map(|id| self.running.remove_entry(id)).collect()
     }
 
-    fn start(&mut self, turn: Turn, Choice { request, parser, adapter, logprobs }: Choice) {
+    fn start(&mut self, turn: Turn, Choice { request, parser, adapter, logprobs, growth }: Choice) {
         let progress = Progress { prompt: request.prompt.len(), read: 0, written: 0 };
-        let grammar = request.grammar.clone();
         let engine = &mut self.engine;
         let started = engine.sequence().and_then(|id| {
             let submitted = engine.set_adapter(id, adapter).and_then(|()| engine.submit(id, request));
@@ -160,7 +162,7 @@ impl<'a> Worker<'a> {
             turn,
             parser,
             logprobs,
-            grammar,
+            growth,
             progress,
             reasoning_tokens: 0,
             characters: 0,
@@ -262,10 +264,8 @@ impl<'a> Worker<'a> {
 
 impl Running {
     fn add_token(&mut self, text: &str, logprob: Option<Logprob>) -> Read<()> {
-        // The engine keeps the logprobs too, and a grammar's parser keeps its history.
         let tokens = self.progress.written;
-        let history = self.grammar.as_ref().map_or(0, |it| it.answer_bytes(tokens) - it.answer_bytes(tokens - 1));
-        self.turn.hold(self.logprobs.map_or(0, Logprob::bytes) + history + PARSER_COPIES * text.len())?;
+        self.turn.hold(self.growth.bytes(tokens, text.len()) - self.growth.bytes(tokens - 1, 0))?;
         logprob.into_iter().try_for_each(|logprob| self.turn.tell(Event::Logprob(logprob)))?;
         self.characters += text.chars().count();
         let pieces = self.parser.push(text);

@@ -218,7 +218,11 @@ impl Api for Responses {
     }
 
     fn fail(&self, answer: &Answer, failure: &Failure, out: &mut Frames) {
-        let code = if failure.status.is_server_error() { "server_error" } else { "invalid_prompt" };
+        let code = match failure.status.as_u16() {
+            429 => "rate_limit_exceeded",
+            500.. => "server_error",
+            _ => "invalid_prompt",
+        };
         let failed = json!({"status": "failed", "error": {"code": code, "message": failure.message}});
         event(out, "failed", json!({"response": merged(self.whole(answer), failed)}));
     }

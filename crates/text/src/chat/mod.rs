@@ -70,6 +70,11 @@ impl Conversation {
     pub fn needs_grammar(&self) -> bool {
         self.must_call || self.schema.is_some() || self.tools.iter().any(|tool| tool.strict || !tool.allowed)
     }
+
+    /// Whether that grammar holds a call of `tool` to its parameters.
+    pub(crate) fn enforces(&self, tool: &Tool) -> bool {
+        tool.allowed && (self.must_call || tool.strict)
+    }
 }
 
 /// What to ask an engine for, and how to read its answer.

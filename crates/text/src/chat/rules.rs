@@ -19,7 +19,7 @@ pub(crate) fn grammar(
     conversation: &Conversation,
 ) -> Result<(Option<Grammar>, Vec<Option<Signature>>), Error> {
     let Conversation { tools, must_call, schema, continues, .. } = conversation;
-    if !must_call && schema.is_none() && tools.iter().all(|tool| tool.allowed && !tool.strict) {
+    if !conversation.needs_grammar() {
         return Ok((None, vec![None; tools.len()]));
     } else if *continues && (*must_call || schema.is_some()) {
         return Err(Error::grammar("the reply has been started already"));
@@ -32,7 +32,7 @@ pub(crate) fn grammar(
         let start = start(&mut rules)?;
         Grammar::for_schemas(tokenizer, &rules.inner.lark.source(&start), schema_len)
     };
-    let is_enforced = |tool: &Tool| tool.allowed && (*must_call || tool.strict);
+    let is_enforced = |tool: &Tool| conversation.enforces(tool);
     let whole = |tool: &Tool| is_enforced(tool).then(|| Signature::enforced(&arguments_schema(tool)?)).transpose();
     if let Ok(signatures) = tools.iter().map(whole).collect::<Result<Vec<_>, _>>()
         && let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &signatures))

@@ -203,10 +203,15 @@ impl Conversation {
     /// The length to give [`Grammar::compile_bytes`] for its schema and its tools together.
     pub fn schema_len(&self) -> usize {
         let of_tool = |tool: &Tool| {
-            let parameters = tool.function.get("parameters").unwrap_or(&Value::Null);
+            let parameters = tool.function.get("parameters").filter(|_| self.enforces(tool)).unwrap_or(&Value::Null);
             let count = parameters["properties"].as_object().map_or(0, |properties| properties.len());
             tool.name().len() + Grammar::schema_len(parameters) + (1 + count) * NOTATION_LEN
         };
-        self.tools.iter().map(of_tool).chain(self.schema.iter().map(Grammar::schema_len)).sum()
+        self.tools
+            .iter()
+            .filter(|tool| tool.allowed)
+            .map(of_tool)
+            .chain(self.schema.iter().map(Grammar::schema_len))
+            .sum()
     }
 }
