@@ -21,12 +21,12 @@ pub(super) fn method_name(name: &str) -> &str {
 }
 
 type Outcome = Result<Value, Error>;
+type Operator = fn(&Meter, &Value, &Value) -> Outcome;
 
 pub(super) fn environment<'source>(meter: &Meter) -> Environment<'source> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Chainable);
-    let operators: [(_, fn(&Meter, &Value, &Value) -> Outcome); 3] =
-        [(ADD, add), (CONCAT, concat), (MULTIPLY, multiply)];
+    let operators: [(_, Operator); 3] = [(ADD, add), (CONCAT, concat), (MULTIPLY, multiply)];
     for (name, operator) in operators {
         let meter = meter.clone();
         environment.add_filter(name, move |left: &Value, right: &Value| operator(&meter, left, right));
