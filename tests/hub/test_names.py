@@ -89,6 +89,24 @@ def test_a_sidecar_is_never_the_model(hub, user):
     assert list(folder(path.parent)) == SIDECARS[:2]
 
 
+def test_a_whole_model_with_a_sidecars_word_is_listed_under_a_name_that_works(hub, user):
+    hub.publish(ggufs("tiny-MTP-Q4_K_M.gguf"))
+    assert "one of MTP-Q4_K_M" in user.error("pull", "owner/tiny:Q4_K_M")
+    user.pull("MTP-Q4_K_M")
+    assert list(user.listed()) == ["owner/tiny:MTP-Q4_K_M"]
+    user.run("rm", "owner/tiny:MTP-Q4_K_M")
+
+
+def test_without_the_hubs_list_a_file_that_may_be_another_model_is_named(hub, user):
+    hub.publish(ggufs("tiny-tuned-Q8_0.gguf", "tiny-Q4_K_M.gguf"))
+    user.pull("Q8_0"), user.pull("Q4_K_M")
+    shutil.rmtree(user.repository / "listings")
+    user.pull("Q8_0", **OFFLINE)
+    assert "the cached tiny-tuned-Q8_0.gguf" in user.notes
+    user.pull("Q4_K_M", **OFFLINE)
+    assert "taken to be" not in user.notes
+
+
 @pytest.mark.parametrize("has_listing", [True, False])
 def test_a_cached_variant_does_not_stand_in_for_the_plain_quant(hub, user, has_listing):
     hub.publish(ggufs("m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"))

@@ -66,7 +66,7 @@ pub fn choose(
     let wanted = name.quant.unwrap_or(DEFAULT_QUANT);
     let only = quants.models().next().filter(|_| name.quant.is_none() && quants.models().count() == 1);
     let Some(gguf) = quants.pick(wanted)?.or(only) else {
-        match quants.names(quants.models()) {
+        match quants.names(quants.listed()) {
             names if !names.is_empty() => {
                 bail!("the repository has no {wanted} model\n  put after a colon one of {names}")
             }

@@ -76,9 +76,14 @@ impl Version {
         }
         let lacking = optional.iter().filter(|file| !is_here(file));
         let lacking = lacking.map(|file| format!("the cache lacks {file} of {name}; `outcore pull {name}` fetches it"));
+        let (file, quant) = (weights.first()?, name.quant.unwrap_or_default());
+        let is_doubtful = !self.is_listed && Quants::new(name.repo, files).is_offshoot(file, quant);
+        let doubt = is_doubtful.then(|| {
+            format!("{name} is taken to be the cached {}; `outcore pull {name}` asks the hub", file.escape_debug())
+        });
         Some(Found {
             path: chosen.path_in(&self.snapshot),
-            notes: chosen.note(name).into_iter().chain(lacking).collect(),
+            notes: chosen.note(name).into_iter().chain(doubt).chain(lacking).collect(),
         })
     }
 }
@@ -115,7 +120,7 @@ fn models(repository: Name, cache: &Cache) -> Vec<Held> {
             by_quant.entry(None).or_default().extend(version.links.iter().filter(|link| stem_of(&link.name).is_none()));
         }
         let quants = Quants::new(repository.repo, &version.known);
-        for gguf in quants.models() {
+        for gguf in quants.listed() {
             for link in version.links.iter().filter(|link| gguf.has_file(&link.name)) {
                 by_quant.entry(Some(quants.name_of(gguf).into())).or_default().push(link);
             }

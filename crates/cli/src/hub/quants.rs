@@ -34,6 +34,12 @@ impl Gguf {
         contains(quant, &self.label)
     }
 
+    /// A mark inside a file's name may also be a whole model's, as in `Big-27B-MTP-Q4_K_M`.
+    fn may_be_model(&self) -> bool {
+        let mut own = words(self.stem.rsplit('/').next().unwrap_or_default()).skip(1);
+        self.sidecar.as_ref().is_none_or(|mark| !mark.contains("MMPROJ") && own.any(|word| word == *mark))
+    }
+
     pub fn has_file(&self, path: &str) -> bool {
         stem_of(path) == Some(&self.stem)
     }
@@ -72,6 +78,20 @@ impl Quants {
 
     pub fn models(&self) -> impl Iterator<Item = &Gguf> {
         self.all.iter().filter(|gguf| gguf.sidecar.is_none())
+    }
+
+    /// The models, and the marked files that may be models. Those have their mark in their name.
+    pub fn listed(&self) -> impl Iterator<Item = &Gguf> {
+        self.all.iter().filter(|gguf| gguf.may_be_model())
+    }
+
+    /// Whether the file at `path` adds words to the repository's name that `quant` lacks, as a second model's would.
+    pub fn is_offshoot(&self, path: &str, quant: &str) -> bool {
+        let Some(gguf) = self.all.iter().find(|gguf| gguf.has_file(path)) else { return false };
+        let named: Vec<String> = words(quant).chain(words(&gguf.label)).collect();
+        let (shared, added): (Vec<_>, Vec<_>) =
+            words(&gguf.stem).filter(|word| !named.contains(word)).partition(|word| self.own_words.contains(word));
+        !shared.is_empty() && !added.is_empty()
     }
 
     /// What `quant` names, if anything. A variant such as `UD-Q4_K_M` answers to `Q4_K_M` only where there is no plain

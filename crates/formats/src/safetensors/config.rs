@@ -26,7 +26,7 @@ const KEYS: JsonKeys = JsonKeys {
     harmless: KeyPatterns(concat!(
         // How the model was trained, or how a library is to run it.
         "_* *dropout* *_pdrop *loss* *jitter* init* *train* *checkpoint* *dtype* *float16 *fp16 *bf16 *cache* *flash*
-         *_implementation *liger* *unsloth* *_name *_path *_version output_attentions output_hidden_states
+         *_implementation *fused* *liger* *unsloth* *_name *_path *_version output_attentions output_hidden_states
          output_router_logits num_logits_to_keep ",
         // Tokens, which the tokenizer reads, and towers for images and sound.
         "*_token_id *_token_index *vision* *image* *video* *audio* mm_* ",
@@ -34,7 +34,7 @@ const KEYS: JsonKeys = JsonKeys {
         "bias attention_bias mlp_bias qkv_bias *intermediate_size num_experts num_local_experts num_experts_per_tok mtp_*
          num_nextn_predict_layers ",
         // Left over from other families. transformers reads them for none of ours.
-        "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers",
+        "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers n_positions tie_weights",
     )),
 };
 
@@ -100,6 +100,17 @@ impl Config {
         if kinds.is_some_and(|kinds| kinds.iter().all(|kind| kind == "full_attention")) {
             self.fields.read.note("layer_types");
         }
+        // So do other families' names for the settings that hold here.
+        let activation = ["hidden_act", "hidden_activation"].into_iter().find(|name| self.fields.read.contains(name));
+        let activation = activation.and_then(|name| self.fields.map.get(name));
+        for name in ["hidden_act", "hidden_activation", "activation_function"] {
+            if activation.is_some() && self.fields.map.get(name) == activation {
+                self.fields.read.note(name);
+            }
+        }
+        if self.fields.map.get("rope_type").is_some_and(|kind| kind == "default") {
+            self.fields.read.note("rope_type");
+        }
         self.fields.refuse_unread(KEYS)
     }
 
@@ -139,6 +150,12 @@ impl Config {
         settings.insert("general.architecture", self.family.architecture);
         for (key, names) in COUNTS.iter().chain(self.family.counts) {
             self.set_count(&mut settings, key, names)?;
+        }
+        // Only positions past those of its training need dual chunk attention, so the model's context ends there.
+        let chunked = self.fields.object("dual_chunk_attention_config")?;
+        if !chunked.map.is_empty() {
+            let trained: u32 = chunked.required("original_max_position_embeddings")?;
+            self.set(&mut settings, "context_length", trained.min(self.fields.required("max_position_embeddings")?));
         }
         // A model with only experts may have no other width.
         if self.fields.has("intermediate_size") || !self.fields.has("moe_intermediate_size") {

@@ -47,16 +47,17 @@ pub(super) fn convert(folder: &Path, config: &Fields, settings: &mut Settings) -
     let path = folder.join(FILE);
     let fields = if path.is_file() { Fields::new(&path, read_json(&path)?) } else { from_model_config(config) };
     let mut set = |key: &str, value: Value| settings.insert(format!("{PREFIX}{key}"), value);
-    for (name, key) in FLOATS {
-        if let Some(number) = fields.optional(name)? {
-            set(key, Value::F32(number));
-        }
-    }
-    for name in INTEGERS {
-        if let Some(number) = fields.optional::<f64>(name)? {
-            set(name, Value::I32(number as i32));
-        }
-    }
+    let mut set_number = |name: &str, key: &str, typed: fn(f64) -> Value| {
+        match fields.optional::<Json>(name)? {
+            Some(Json::Number(number)) => set(key, typed(number.as_f64().unwrap_or_default())),
+            // As text, it is refused only when the model's sampling is asked for.
+            Some(other) => set(key, other.to_string().into()),
+            None => None,
+        };
+        Ok::<_, Error>(())
+    };
+    FLOATS.into_iter().try_for_each(|(name, key)| set_number(name, key, |number| Value::F32(number as f32)))?;
+    INTEGERS.into_iter().try_for_each(|name| set_number(name, name, |number| Value::I32(number as i32)))?;
     if fields.optional("do_sample")? == Some(false) {
         set("temp", Value::F32(0.0));
     }

@@ -230,7 +230,7 @@ fn a_setting_that_is_not_applied_is_refused_by_name() {
     let settings = json!({
         "attn_logit_softcapping": 50, "clip_qkv": 8, "no_rope_layers": [1], "rope_interleaved": true, "is_causal": false,
         "sliding_window": 16, "layer_types": ["sliding_attention"], "scale_depth": 1.4, "use_parallel_residual": true,
-        "transformers_weights": "other.safetensors",
+        "transformers_weights": "other.safetensors", "activation_function": "relu", "rope_type": "yarn",
     });
     for (key, value) in settings.as_object().unwrap() {
         assert_refused(Folder::granite().set(key, value.clone()).save().path(), &[key]);
@@ -249,6 +249,7 @@ fn notes_and_settings_that_are_off_change_nothing() {
         "unsloth_version": "2025.3", "unsloth_fixed": true, "_attn_implementation_autoset": true, "is_llama_config": true,
         "attention_dropout": 0.1, "use_flash_attention_2": true, "rope_interleaved": false, "sliding_window": 64,
         "layer_types": ["full_attention"], "temperature": 1.0, "top_k": 50, "do_sample": false, "best_loss": "NaN",
+        "hidden_act": "silu", "activation_function": "silu", "rope_type": "default", "use_fused_rope": true,
     });
     let noted =
         notes.as_object().unwrap().iter().fold(Folder::granite(), |model, (key, it)| model.set(key, it.clone()));
@@ -256,6 +257,20 @@ fn notes_and_settings_that_are_off_change_nothing() {
     fs::write(folder.path().join("config.json"), noted.config.to_string().replace("\"NaN\"", "NaN")).unwrap();
     let plain = ModelFile::open(Folder::granite().save().path()).unwrap();
     assert_eq!(ModelFile::open(folder.path()).unwrap().settings(), plain.settings());
+}
+
+#[test]
+fn dual_chunk_attention_ends_the_context_where_it_would_start() {
+    let chunked = json!({"chunk_size": 32, "local_size": 8, "original_max_position_embeddings": 32});
+    let file = ModelFile::open(Folder::granite().set("dual_chunk_attention_config", chunked).save().path()).unwrap();
+    assert_eq!(file.settings().get("granitemoe.context_length"), Some(&32_u32.into()));
+}
+
+#[test]
+fn a_mistyped_setting_for_sampling_does_not_keep_a_model_from_opening() {
+    let folder = Folder::granite().save();
+    fs::write(folder.path().join("generation_config.json"), r#"{"temperature": "0.7"}"#).unwrap();
+    assert!(ModelFile::open(folder.path()).unwrap().settings().float("general.sampling.temp").is_err());
 }
 
 #[test]
