@@ -37,16 +37,15 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: Vec<u32>) -> Self {
-        let (max_tokens, sampling, ignore_eos, top_logprobs, grammar, logit_bias, keep_logits) = Default::default();
         Self {
             prompt,
-            max_tokens,
-            sampling,
-            ignore_eos,
-            top_logprobs,
-            grammar,
-            logit_bias,
-            keep_logits,
+            max_tokens: None,
+            sampling: Sampling::default(),
+            ignore_eos: false,
+            top_logprobs: 0,
+            grammar: None,
+            logit_bias: Vec::new(),
+            keep_logits: false,
             cache_salt: None,
         }
     }

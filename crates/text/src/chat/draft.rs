@@ -3,6 +3,7 @@
 //! A model may make its call without closing its reasoning, and it may as well think aloud about one. The two differ
 //! only in what follows, so the text waits here until that shows.
 
+use super::heads::Call;
 use super::toolbox::Toolbox;
 use super::{Piece, ReplyParser};
 
@@ -13,12 +14,12 @@ pub(super) struct Draft {
     /// Reads the text as if it were the answer.
     parser: ReplyParser,
     tools: Toolbox,
-    has_call: bool,
+    calls: Vec<Call>,
 }
 
 impl Draft {
     pub fn new(parser: ReplyParser, tools: Toolbox) -> Self {
-        Self { text: String::new(), parser, tools, has_call: false }
+        Self { text: String::new(), parser, tools, calls: Vec::new() }
     }
 
     /// Adds `text` and returns true, unless it shows that the calls were a mention.
@@ -32,14 +33,23 @@ impl Draft {
     /// Whether it has calls, all of them whole, now that the reply has ended.
     pub fn ends_whole(&mut self) -> bool {
         let pieces = self.parser.finish();
-        self.are_calls(&pieces) && self.has_call && self.parser.has_whole_calls()
+        self.are_calls(&pieces)
+            && !self.calls.is_empty()
+            && self.parser.has_whole_calls()
+            && self.calls.iter().all(|call| self.tools.allows_unchecked(&call.name, &call.arguments))
     }
 
     fn are_calls(&mut self, pieces: &[Piece]) -> bool {
-        self.has_call |= pieces.iter().any(|piece| matches!(piece, Piece::Call(_)));
-        pieces.iter().all(|piece| match piece {
-            Piece::Call(name) => self.tools.allows_unchecked(name),
-            other => matches!(other, Piece::Arguments(_)),
+        pieces.iter().all(|piece| match (piece, self.calls.last_mut()) {
+            (Piece::Call(name), _) => {
+                self.calls.push(Call { name: name.clone(), arguments: String::new() });
+                self.tools.names().any(|allowed| allowed == name)
+            }
+            (Piece::Arguments(json), Some(call)) => {
+                call.arguments += json;
+                true
+            }
+            _ => false,
         })
     }
 }

@@ -117,6 +117,7 @@ fn object(ahead: &mut Lookahead, announced: bool, awaits_close: bool, tools: &To
 }
 
 /// A call that has been read whole.
+#[derive(Clone, Debug)]
 pub(super) struct Call {
     pub name: String,
     /// A JSON object.

@@ -19,6 +19,7 @@ pub(crate) mod rules;
 mod scanner;
 mod signature;
 mod toolbox;
+mod validation;
 
 use serde_json::{Map, Value};
 

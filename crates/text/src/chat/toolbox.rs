@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::Tool;
 use super::notation::Notation;
 use super::signature::Signature;
+use super::validation::is_valid;
 
 /// Clones share it.
 #[derive(Clone, Debug, Default)]
@@ -45,9 +46,10 @@ impl Toolbox {
         self.find(name).is_some_and(|entry| entry.may_lack_marks)
     }
 
-    /// Whether a call of this tool may stand where no grammar has checked it.
-    pub fn allows_unchecked(&self, name: &str) -> bool {
-        self.find(name).is_some_and(|entry| entry.tool.allowed && !entry.tool.strict)
+    /// Whether a call that no grammar has checked may stand.
+    pub fn allows_unchecked(&self, name: &str, arguments: &str) -> bool {
+        let is_sound = |tool: &Tool| !tool.strict || is_valid(&self.signature(name), arguments);
+        self.find(name).is_some_and(|entry| entry.tool.allowed && is_sound(&entry.tool))
     }
 
     pub fn signature(&self, name: &str) -> Signature {

@@ -429,6 +429,26 @@ fn a_long_string_with_marks_in_it_comes_through_exactly() {
 }
 
 #[test]
+fn a_strict_tools_call_inside_reasoning_counts_if_it_is_valid() {
+    let mut strict = conversation();
+    strict.tools[0].strict = true;
+    let invalid = [
+        json!({"days": 4}),
+        json!({"port": "a"}),
+        json!({"days": 2, "other": 1}),
+        json!({"days": 2, "stops": [{"at": "noon"}]}),
+        json!({"days": 2, "stops": [{"at": "12"}, {"at": "12"}, {"at": "12"}]}),
+    ];
+    for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.template != HARMONY.template) {
+        let model = family.model();
+        let read =
+            |arguments| model.read(&strict, &format!("{}Hm.{}", family.reasoning[0], family.call("tide", arguments)));
+        assert_eq!(read(&ARGUMENTS).calls(), json!([["tide", *ARGUMENTS]]), "{}", family.template);
+        invalid.iter().for_each(|arguments| assert_eq!(read(arguments).calls(), json!([]), "{arguments}"));
+    }
+}
+
+#[test]
 fn a_whole_call_that_ends_the_reply_inside_reasoning_is_a_call_and_a_mention_is_none() {
     for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.template != HARMONY.template) {
         let model = family.model();
