@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::lark::{Lark, quoted};
-use super::notation::{Arguments, Marks, Notation};
+use super::notation::{Arguments, Marks, Notation, SlippedEnds};
 use super::signature::{Signature, is_plain, plain_values};
 use crate::Error;
 use crate::grammar::lowered_rule;
@@ -21,17 +21,37 @@ pub(super) struct ArgumentRules<'a, 't> {
     /// The rule that each schema has been given in Gemma's notation.
     written: HashMap<*const Value, String>,
     depth: usize,
+    /// Those of a bare string, once one has needed them.
+    string_rules: Option<StringRules>,
+}
+
+/// The rules for an element's bare string, one for each way to end it. See [`SlippedEnds`].
+#[derive(Clone)]
+struct StringRules {
+    closed: String,
+    before_key: String,
+    before_close: String,
+    unclosed: String,
+}
+
+/// The rules for what follows an element, to the end of the call.
+struct Rest {
+    whole: String,
+    /// Without the mark that opens a key, if a key may follow.
+    from_key: Option<String>,
+    is_optional: bool,
 }
 
 impl<'a, 't> ArgumentRules<'a, 't> {
     pub fn new(lark: Lark<'t>, notation: &'a Notation) -> Self {
-        Self { lark, notation, written: HashMap::new(), depth: 0 }
+        Self { lark, notation, written: HashMap::new(), depth: 0, string_rules: None }
     }
 
-    /// The arguments, any `id` that follows them, and the mark that closes their function. With no signature, the
-    /// arguments may be any.
+    /// The arguments, any `id` that follows them, and the marks that close their function and call. With no
+    /// signature, the arguments may be any.
     pub fn arguments(&mut self, signature: Option<&Signature>, id: &str) -> Result<String, Error> {
         let close = self.notation.function.close;
+        let call_close = self.lark.marks(self.notation.call.close);
         let arguments = match (self.notation.arguments, signature) {
             (Arguments::Json, None) => self.lark.rule(lowered_rule(json!({"type": "object"}))),
             (Arguments::Json, Some(signature)) => self.lark.rule(lowered_rule(signature.lowered().clone())),
@@ -40,16 +60,19 @@ impl<'a, 't> ArgumentRules<'a, 't> {
                 format!("\"{{\" ({bare} | {})*", self.quoted_string(quote))
             }
             (Arguments::Quoted(quote), Some(signature)) => self.quoted_value(quote, signature, signature.lowered())?,
-            (Arguments::Elements { .. }, None) => return Ok(self.lark.until_padded("\n", close)),
+            (Arguments::Elements { .. }, None) => {
+                return Ok(format!("{} {call_close}", self.lark.until_padded("\n", close)));
+            }
             (Arguments::Elements { key, value }, Some(signature)) => {
                 let objects =
                     signature.objects().into_iter().map(|object| self.elements(key, value, signature, object));
                 let objects = objects.collect::<Result<Vec<_>, _>>()?;
-                self.choice(objects)?
+                self.lark.check_size()?;
+                return self.choice(objects);
             }
         };
         self.lark.check_size()?;
-        Ok(format!("{arguments} {id} {}", self.lark.marks(close)))
+        Ok(format!("{arguments} {id} {} {call_close}", self.lark.marks(close)))
     }
 
     fn choice(&mut self, options: Vec<String>) -> Result<String, Error> {
@@ -71,8 +94,8 @@ impl<'a, 't> ArgumentRules<'a, 't> {
         Ok(name)
     }
 
-    /// An object's entries in order, each required or optional, with a `separator` between them.
-    fn entries(&mut self, entries: Vec<(String, bool)>, separator: &str) -> String {
+    /// An object's entries in order, each required or optional, with commas between them.
+    fn entries(&mut self, entries: Vec<(String, bool)>) -> String {
         // From each entry on: with none before it, and after one.
         let mut first = String::new();
         let mut later = String::new();
@@ -83,12 +106,12 @@ impl<'a, 't> ArgumentRules<'a, 't> {
                 (false, _) => self.lark.rule(format!("{with} | {without}")),
             };
             first = rule(format!("{entry} {later}"), &first);
-            later =
-                if separator.is_empty() { first.clone() } else { rule(format!("{separator} {entry} {later}"), &later) };
+            later = rule(format!("\",\" {entry} {later}"), &later);
         }
         first
     }
 
+    /// An object's elements, and the marks that close their function and call. A value may end with those.
     fn elements(&mut self, key: Marks, value: Marks, signature: &Signature, object: &Value) -> Result<String, Error> {
         if let Some(keyword) = unwritable(object) {
             return Err(Error::grammar(format!(
@@ -96,33 +119,86 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             )));
         }
         let key_close = [key.close, value.open].concat();
+        let end = self.call_end();
         if let Some(schema) = free_entries(object) {
-            let head = format!("{} {FREE_KEY} {}", self.lark.marks(key.open), self.lark.marks(&key_close));
-            return Ok(format!("({head} {})*", self.element(value, signature, "", schema)?));
+            let from_key = self.lark.name("entries");
+            let whole = self.lark.rule(format!("{} {from_key} | {end}", self.lark.marks(key.open)));
+            let rest = Rest { whole, from_key: Some(from_key.clone()), is_optional: true };
+            let element = self.element([key, value], signature, "", schema, &rest)?;
+            self.lark.define(&from_key, format!("{FREE_KEY} {} {element}", self.lark.marks(&key_close)));
+            return Ok(rest.whole);
         }
-        let mut entries = Vec::new();
-        for Property { name, schema, is_required } in properties(object) {
-            let head = self.lark.around(key.open, name, &key_close);
-            let element = self.element(value, signature, name, schema)?;
-            entries.push((self.lark.rule(format!("{head} {element}")), is_required));
+        let mut rest = Rest { whole: end, from_key: None, is_optional: true };
+        for Property { name, schema, is_required } in properties(object).into_iter().rev() {
+            let element = self.element([key, value], signature, name, schema, &rest)?;
+            let mut rule = |open: &str, later: Option<String>| {
+                let skipped = later.filter(|_| !is_required).map(|later| format!("| {later}")).unwrap_or_default();
+                self.lark.rule(format!("{} {element} {skipped}", self.lark.around(open, name, &key_close)))
+            };
+            rest = Rest {
+                whole: rule(key.open, Some(rest.whole)),
+                from_key: Some(rule("", rest.from_key)),
+                is_optional: rest.is_optional && !is_required,
+            };
         }
-        Ok(self.entries(entries, ""))
+        Ok(rest.whole)
     }
 
-    /// An element's value, and the mark that closes it.
-    fn element(&mut self, marks: Marks, signature: &Signature, key: &str, schema: &Value) -> Result<String, Error> {
-        let close = self.lark.marks(marks.close);
-        if !signature.is_bare(key) {
-            return Ok(format!("{} {close}", self.json(signature, schema)?));
-        }
+    fn call_end(&self) -> String {
+        let Notation { function, call, .. } = self.notation;
+        format!("{} {}", self.lark.marks(function.close), self.lark.marks(call.close))
+    }
+
+    /// An element's value, the mark that closes it, and the `rest`.
+    fn element(
+        &mut self,
+        [key_marks, marks]: [Marks; 2],
+        signature: &Signature,
+        key: &str,
+        schema: &Value,
+        rest: &Rest,
+    ) -> Result<String, Error> {
         let options = signature.options([schema]);
-        if options.iter().any(|option| is_plain(option, "string")) {
-            let (padding, after) = marks.close.split_once(marks.close.trim()).unwrap_or_default();
-            return Ok(format!("{} {}", self.lark.until_padded(padding, marks.close.trim()), self.lark.marks(after)));
-        }
-        let values = options.iter().flat_map(|option| plain_values(option).unwrap_or(&[Value::Null]));
-        let words = values.map(|value| self.lark.around("", value.as_str().unwrap_or("null"), marks.close)).collect();
-        self.choice(words)
+        let value = if !signature.is_bare(key) {
+            format!("{} {}", self.json(signature, schema)?, self.lark.marks(marks.close))
+        } else if options.iter().any(|option| is_plain(option, "string")) {
+            return Ok(self.bare_string(key_marks, marks, rest));
+        } else {
+            let values = options.iter().flat_map(|option| plain_values(option).unwrap_or(&[Value::Null]));
+            let words = values.map(|value| self.lark.around("", value.as_str().unwrap_or("null"), marks.close));
+            self.choice(words.collect())?
+        };
+        Ok(self.lark.rule(format!("{value} {}", rest.whole)))
+    }
+
+    /// A string and the `rest`. Each of its ends is always allowed, since a string that read on past one would never
+    /// end. Where the schema does not allow what the model has started, the grammar writes what it needs after that.
+    fn bare_string(&mut self, key: Marks, value: Marks, rest: &Rest) -> String {
+        let StringRules { closed, before_key, before_close, unclosed } = self.string_rules(key, value);
+        let from_key = rest
+            .from_key
+            .clone()
+            .unwrap_or_else(|| format!("{} {}", self.lark.marks(&[key.close, value.open].concat()), self.call_end()));
+        let required = format!("{} {}", quoted("\n"), rest.whole);
+        let call_close = self.lark.marks(self.notation.call.close);
+        let [after_function, after_call] = if rest.is_optional { [&*call_close, ""] } else { [&*required; 2] };
+        self.lark.rule(format!(
+            "{closed} {} | {before_key} {from_key} | {before_close} {after_function} | {unclosed} {after_call}",
+            rest.whole
+        ))
+    }
+
+    fn string_rules(&mut self, key: Marks, value: Marks) -> StringRules {
+        let (padding, after) = value.close.split_once(value.close.trim()).unwrap_or_default();
+        let SlippedEnds { before_key, before_close, unclosed } = self.notation.slipped_ends(key, value);
+        let lark = &mut self.lark;
+        let rules = self.string_rules.get_or_insert_with(|| StringRules {
+            closed: format!("{} {}", lark.until_padded(padding, value.close.trim()), lark.marks(after)),
+            before_key: lark.until(&before_key, ""),
+            before_close: lark.until(&before_close, ""),
+            unclosed: lark.until_padded(padding, &unclosed),
+        });
+        rules.clone()
     }
 
     fn quoted_string(&mut self, quote: &str) -> String {
@@ -197,7 +273,7 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             let value = self.quoted_value(quote, signature, schema)?;
             entries.push((self.lark.rule(format!("{key} {value}")), is_required));
         }
-        Ok(self.entries(entries, "\",\""))
+        Ok(self.entries(entries))
     }
 }
 

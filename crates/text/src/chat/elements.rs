@@ -9,15 +9,19 @@ use serde_json::Value;
 
 use super::escaped;
 use super::json::Ending;
-use super::notation::{Marks, Notation};
+use super::notation::{Marks, Notation, SlippedEnds};
 use super::scanner::{End, Scanner};
 use super::signature::Signature;
+
+/// The most bytes from a closing mark on that are dropped as a slip. More are a part of the value, as the mark is.
+const MAX_SLIP_BYTES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(super) struct ElementReader {
     notation: &'static Notation,
     key_marks: Marks,
     value_marks: Marks,
+    slipped_ends: SlippedEnds,
     signature: Signature,
     keys: HashSet<String>,
     /// That of the value which is being read.
@@ -26,6 +30,8 @@ pub(super) struct ElementReader {
     whole: Option<String>,
     /// Text that is a part of the value only if the value goes on.
     held: String,
+    /// If that text starts with a closing mark, what the mark's line had before it.
+    held_close: Option<Line>,
     /// Whether the mark that ended the last value has ended all arguments.
     is_closed: bool,
     /// Whether the line of the value's key is indented.
@@ -68,6 +74,8 @@ enum At {
     Value,
     /// After this mark, which may have ended the value.
     Mark(&'static str),
+    /// After a value that ended with the function. A grammar goes on with any key that is still required.
+    Closed,
 }
 
 impl ElementReader {
@@ -76,11 +84,13 @@ impl ElementReader {
             notation,
             key_marks,
             value_marks,
+            slipped_ends: notation.slipped_ends(key_marks, value_marks),
             signature,
             keys: HashSet::new(),
             key: String::new(),
             whole: None,
             held: String::new(),
+            held_close: None,
             is_closed: false,
             is_indented: false,
             line: Line::Empty,
@@ -98,6 +108,10 @@ impl ElementReader {
                     At::Between
                 }
                 At::Between => match self.between(input)? {
+                    // A grammar leaves a key empty that the model has opened when none was left.
+                    Ok(key) if key.is_empty() && self.signature.is_enforced() && !self.signature.lists("") => {
+                        At::Between
+                    }
                     Ok(key) => self.start_entry(key, out),
                     Err(ending) => {
                         out.push('}');
@@ -111,16 +125,26 @@ impl ElementReader {
                     input.strip(self.value_marks.open).map(|_| At::Opened)?
                 }
                 At::Opened => {
-                    let is_empty = self.signature.is_enforced() && input.strip(self.value_marks.close.trim())?;
+                    let ends = [self.value_marks.close.trim(), &self.slipped_ends.unclosed];
+                    let end = if self.signature.is_enforced() { input.peek(&ends)? } else { None };
+                    let is_empty = end.is_some();
+                    let ends_function = end == Some(ends[1]);
+                    input.take(end.map_or(0, str::len));
                     let first = input.rest().chars().next();
                     let is_string =
                         !is_empty && self.signature.is_string(&self.key, first.or(input.end().map(|_| ' '))?);
                     self.whole = (!is_string).then(String::new);
                     *out += if is_string { "\"" } else { "" };
-                    if is_empty { self.end_value(out) } else { At::Value }
+                    if is_empty { self.end_enforced_value(ends_function, out) } else { At::Value }
                 }
+                At::Value if self.signature.is_enforced() => self.enforced_value(input, out)?,
                 At::Value => self.value(input, out)?,
                 At::Mark(mark) => self.after_mark(mark, input, out)?,
+                At::Closed => {
+                    input.take_space();
+                    self.is_closed = input.peek(&[self.key_marks.open])?.is_none();
+                    At::Between
+                }
             };
         }
     }
@@ -173,23 +197,40 @@ impl ElementReader {
         At::Key
     }
 
+    /// Reads a value that ends exactly where the grammar ends it.
+    fn enforced_value(&mut self, input: &mut Scanner, out: &mut String) -> Option<At> {
+        let SlippedEnds { before_key, before_close, unclosed } = self.slipped_ends.clone();
+        let unclosed = format!("\n{unclosed}");
+        let (text, mark) = input.before(&[self.value_marks.close.trim_end(), &before_key, &before_close, &unclosed]);
+        self.pass_on(&text, out);
+        let Some(mark) = mark else { return input.is_finished().then(|| self.end_value(out)) };
+        input.take(mark.strip_suffix(self.key_marks.open).unwrap_or(mark).len());
+        Some(self.end_enforced_value(mark == before_close || mark == unclosed, out))
+    }
+
+    fn end_enforced_value(&mut self, ends_function: bool, out: &mut String) -> At {
+        let between = self.end_value(out);
+        if ends_function { At::Closed } else { between }
+    }
+
     fn value(&mut self, input: &mut Scanner, out: &mut String) -> Option<At> {
         let close = self.value_marks.close;
-        if self.signature.is_enforced() {
-            // The grammar has written the mark exactly so.
-            let (text, mark) = input.until(&[close.trim_end()]);
-            self.pass_on(&text, out);
-            return (mark.is_some() || input.is_finished()).then(|| self.end_value(out));
-        }
         let [function_close, call_close] = self.closers();
         let (text, mark) = input.before(&[close.trim(), self.key_marks.open, function_close, call_close]);
         self.add(&text, out);
         let Some(mark) = mark else { return input.is_finished().then(|| self.end_value(out)) };
         // A mark that is indented unlike the call's own is in a file that the value quotes.
         let is_aligned = self.line != Line::Indent || self.is_indented;
+        if mark == close.trim() {
+            // Of the closing marks, only the last can have ended the value.
+            self.held_close = None;
+            self.add("", out);
+            self.held_close = Some(self.line);
+        }
         if mark == self.key_marks.open {
             let is_next = |(key, _): (String, usize)| !self.keys.contains(&key) && self.signature.accepts(&key);
-            if is_aligned && self.line != Line::Later && self.next_key(input)?.is_some_and(is_next) {
+            let may_start = self.line != Line::Later || self.held_close == Some(Line::Empty);
+            if is_aligned && may_start && self.next_key(input)?.is_some_and(is_next) {
                 return Some(self.end_value(out));
             }
         } else if is_aligned {
@@ -226,12 +267,17 @@ impl ElementReader {
         Some(At::Value)
     }
 
-    /// Adds to the value, and holds back the white space that belongs to a closing mark.
+    /// Adds to the value, and holds back what may belong to its end.
     fn add(&mut self, text: &str, out: &mut String) {
         let close = self.value_marks.close;
         let padding = &close[..close.len() - close.trim_start().len()];
         self.line = self.line.after(text);
         let mut text = std::mem::take(&mut self.held) + text;
+        self.held_close = self.held_close.filter(|_| text.len() <= MAX_SLIP_BYTES);
+        if self.held_close.is_some() {
+            self.held = text;
+            return;
+        }
         self.held = text.split_off(text.strip_suffix(padding).map_or(text.len(), str::len));
         self.pass_on(&text, out);
     }
@@ -246,6 +292,7 @@ impl ElementReader {
 
     fn end_value(&mut self, out: &mut String) -> At {
         self.held.clear();
+        self.held_close = None;
         match self.whole.take() {
             Some(whole) => *out += &self.signature.typed(&self.key, &whole),
             None => out.push('"'),

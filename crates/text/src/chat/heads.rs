@@ -8,7 +8,7 @@ use super::scanner::Lookahead;
 use super::toolbox::Toolbox;
 
 /// The keys under which a call's JSON object may have the arguments.
-const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
+pub(super) const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 /// What ends a name that is no tool's.
 const NAME_ENDS: &str = "<>{}[]\"`";
 
@@ -147,7 +147,13 @@ pub(super) fn whole_object(json: &str, announced: bool, tools: &Toolbox) -> Opti
         Some(value @ Value::String(text)) => {
             JsonReader::mend(text).filter(|json| json.starts_with('{')).unwrap_or_else(|| under_main_key(value))
         }
-        Some(object @ Value::Object(_)) => object.to_string(),
+        Some(Value::Object(inside)) => {
+            let signature = tools.signature(name);
+            let beside = function.as_object()?.iter();
+            let beside = beside.filter(|(key, _)| signature.claims(key) && !inside.contains_key(*key));
+            Value::Object(inside.iter().chain(beside).map(|(key, value)| (key.clone(), value.clone())).collect())
+                .to_string()
+        }
         Some(other) => under_main_key(other),
     };
     Some(Call { name: name.into(), arguments })

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::escaped;
 use super::notation::{Arguments, Notation};
-use super::scanner::{End, Scanner};
+use super::scanner::{End, Lookahead, Scanner};
+use super::signature::Signature;
 
 /// Reads one object or list.
 #[derive(Clone, Debug, Default)]
@@ -16,11 +17,17 @@ pub(super) struct JsonReader {
     quote: &'static str,
     /// Marks that end the object, where it is not inside a string.
     exits: Vec<&'static str>,
+    /// Marks that mean nothing there.
+    strays: Vec<&'static str>,
+    /// That of the tool, if the object is the arguments inside a call's own object.
+    signature: Option<Signature>,
     /// What ends a call. They close a string that was left open, if the reply ends with them.
     call_ends: [String; 2],
     /// The bracket that closes each open object or list.
     closers: Vec<char>,
     expects: Expects,
+    /// Whether a comma has come since the last entry.
+    has_comma: bool,
     within: Within,
     /// Text whose meaning depends on what follows: white space, a bare word, or what may close a string.
     held: String,
@@ -62,16 +69,23 @@ impl JsonReader {
     pub fn new(notation: &Notation) -> Self {
         let Notation { section, call, function, .. } = notation;
         let closers = [function.close, call.close, section.close].map(str::trim);
-        let marks = closers.iter().chain(notation.openers).chain(notation.strays).chain(notation.header_marks());
+        let marks = closers.iter().chain(notation.openers).chain(notation.header_marks());
+        let exits: Vec<&str> = marks.copied().filter(|mark| mark.len() > 1).collect();
         Self {
             quote: if let Arguments::Quoted(quote) = notation.arguments { quote } else { "" },
-            exits: marks.copied().filter(|mark| mark.len() > 1).collect(),
+            strays: notation.strays.iter().copied().filter(|mark| !exits.contains(mark)).collect(),
+            exits,
             call_ends: match call.close {
                 "" => Default::default(),
                 close => [format!("}}{}{close}", function.close), close.trim().into()],
             },
             ..Self::default()
         }
+    }
+
+    /// For arguments inside a call's own object, where a model may close them too early.
+    pub fn inside_call(self, signature: Signature) -> Self {
+        Self { signature: Some(signature), ..self }
     }
 
     /// The JSON for a `text` that is one object or list, and no more.
@@ -99,9 +113,16 @@ impl JsonReader {
             match self.within {
                 Within::Nothing | Within::Word if input.is_finished() => return Some(self.abandon(out)),
                 Within::Nothing | Within::Word => match input.peek(&[self.quote])? {
+                    Some(quote) if self.follows_value() => {
+                        self.end_word(out);
+                        input.take(quote.len());
+                    }
                     Some(quote) => self.open_string(quote, input, out),
                     None if input.peek(&self.exits)?.is_some() => return Some(self.abandon(out)),
-                    None => self.character(input, out)?,
+                    None => match input.peek(&self.strays)? {
+                        Some(stray) => _ = input.take(stray.len()),
+                        None => self.character(input, out)?,
+                    },
                 },
                 Within::String(quote) => self.string(quote, input, out)?,
                 Within::Quote(quote) | Within::CallEnd(quote) => self.after_quote(quote, input, out)?,
@@ -125,8 +146,11 @@ impl JsonReader {
             self.open_string(if next == '"' { "\"" } else { "'" }, input, out);
             return Some(());
         }
+        let is_early = next == '}' && self.closers == ['}'] && self.is_closed_early(input)?;
         input.take(next.len_utf8());
+        self.has_comma |= next == ',';
         match next {
+            '}' if is_early => {}
             // Qwen2.5's template shows its braces doubled, and the model may follow it.
             '{' if self.closers == ['}'] && self.expects == Expects::First => {}
             '{' | '[' => {
@@ -151,6 +175,24 @@ impl JsonReader {
             }
         }
         Some(())
+    }
+
+    /// Whether more arguments follow the brace that comes next.
+    fn is_closed_early(&self, input: &Scanner) -> Option<bool> {
+        let Some(signature) = &self.signature else { return Some(false) };
+        let has_argument = |mut ahead: Lookahead| {
+            let goes_on = ahead.eat("}")? && ahead.eat(",")?;
+            Some(goes_on && ahead.string()?.is_some_and(|key| signature.claims(&key)) && ahead.eat(":")?)
+        };
+        has_argument(input.lookahead()).or(input.end().map(|_| false))
+    }
+
+    /// Whether a value came last, with no comma after it.
+    fn follows_value(&self) -> bool {
+        match self.within {
+            Within::Word => !self.awaits_key(),
+            _ => self.expects == Expects::Next && !self.has_comma,
+        }
     }
 
     fn open_string(&mut self, quote: &'static str, input: &mut Scanner, out: &mut String) {
@@ -187,9 +229,10 @@ impl JsonReader {
         let closes = match (self.within, input.rest().chars().next()) {
             (_, None) => input.end().map(|_| true)?,
             (Within::CallEnd(_), _) => false,
+            (_, Some(',')) if self.closers.last() == Some(&'}') => self.is_comma_of_object(input.lookahead())?,
             (_, Some(',' | ':' | '}' | ']')) => true,
             (_, Some('"')) => self.held.len() > quote.len(),
-            _ => input.peek(&self.exits)?.is_some(),
+            _ => input.peek(&self.exits)?.is_some() || input.peek(&self.strays)?.is_some(),
         };
         if closes {
             self.close_string(out);
@@ -198,6 +241,26 @@ impl JsonReader {
             self.within = Within::String(quote);
         }
         Some(())
+    }
+
+    /// Whether the comma that comes next is followed by a key and a colon, or by the object's end. A key that is too
+    /// long to see past counts, so that valid JSON keeps its meaning.
+    fn is_comma_of_object(&self, mut ahead: Lookahead) -> Option<bool> {
+        ahead.eat(",")?;
+        if ahead.sees(&["}", ",", self.quote])? || ahead.sees(&self.exits)? || ahead.sees(&self.strays)? {
+            return Some(true);
+        }
+        if ahead.sees(&["\"", "'"])? {
+            let start = ahead.at;
+            ahead.string()?;
+            if ahead.at == start {
+                return Some(true);
+            }
+        } else {
+            ahead.word(":,{}[]()\"'\\")?;
+        }
+        let is_out_of_sight = |mut ahead: Lookahead| Some(ahead.word("")?.is_empty());
+        Some(ahead.sees(&[":"])? || is_out_of_sight(ahead)?)
     }
 
     fn close_string(&mut self, out: &mut String) {
@@ -245,6 +308,7 @@ impl JsonReader {
     }
 
     fn count_entry(&mut self) {
+        self.has_comma = false;
         self.expects = if self.awaits_key() { Expects::Value } else { Expects::Next };
     }
 
@@ -262,6 +326,7 @@ impl JsonReader {
         let closer = self.closers.pop()?;
         *out += &std::mem::take(&mut self.held);
         out.push(closer);
+        self.has_comma = false;
         self.expects = Expects::Next;
         Some(closer)
     }

@@ -72,6 +72,15 @@ impl<'a> Lark<'a> {
         self.lazy(format!("({ANY} {}) {conditions}", quoted(mark)))
     }
 
+    /// As [`Self::until`] with `then` after it, or text that ends the reply before any `mark`.
+    pub fn until_or_end(&mut self, mark: &str, then: &str) -> String {
+        let text = self.terminal(format!("{ANY} {}", lacking(&quoted(mark))));
+        if self.is_control(mark) {
+            return format!("{text} ({} {then})?", self.marks(mark));
+        }
+        format!("({text} | {} {then})", self.until(mark, ""))
+    }
+
     /// Any text up to the first `mark` that starts the text or follows `padding`, and that.
     pub fn until_padded(&mut self, padding: &str, mark: &str) -> String {
         if padding.is_empty() || self.is_control(mark) {
@@ -89,6 +98,11 @@ impl<'a> Lark<'a> {
         self.add("rule", "", body)
     }
 
+    /// A name for the next rule with this stem.
+    pub fn name(&self, stem: &str) -> String {
+        format!("{stem}_{}", self.lines.len())
+    }
+
     /// Adds a rule whose name was needed before its body was known.
     pub fn define(&mut self, name: &str, body: String) {
         self.bytes += body.len();
@@ -100,7 +114,7 @@ impl<'a> Lark<'a> {
     }
 
     fn add(&mut self, stem: &str, options: &str, body: String) -> String {
-        let name = format!("{stem}_{}", self.lines.len());
+        let name = self.name(stem);
         self.define(&format!("{name}{options}"), body);
         name
     }

@@ -15,6 +15,7 @@ mod loosen;
 mod notation;
 mod output;
 mod parser;
+mod place;
 pub(crate) mod rules;
 mod scanner;
 mod signature;

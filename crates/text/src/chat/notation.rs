@@ -240,7 +240,26 @@ const DEEPSEEK_R1: Notation = Notation {
     ..PLAIN
 };
 
+/// What ends a bare value under a grammar where the model has slipped, and its closing mark does not start a line.
+#[derive(Clone, Debug)]
+pub(super) struct SlippedEnds {
+    /// The closing mark, and the mark that opens the next key.
+    pub before_key: String,
+    /// The closing mark, and that of the function.
+    pub before_close: String,
+    /// With no closing mark: those of the function and the call, at the start of a line.
+    pub unclosed: String,
+}
+
 impl Notation {
+    pub(super) fn slipped_ends(&self, key: Marks, value: Marks) -> SlippedEnds {
+        SlippedEnds {
+            before_key: [value.close.trim_start(), key.open].concat(),
+            before_close: [value.close.trim_start(), self.function.close].concat(),
+            unclosed: [self.function.close, self.call.close].concat(),
+        }
+    }
+
     /// Whether a call is a JSON object that has the name and the arguments.
     pub fn is_json_object(&self) -> bool {
         self.function.open.starts_with('{')

@@ -11,6 +11,7 @@ use super::heads::{self, Call, Head, Header};
 use super::json::{Ending, JsonReader};
 use super::notation::{Arguments, HEADER_MARKS, Notation};
 use super::output::{Output, Piece, Space};
+use super::place::Place;
 use super::scanner::{End, Scanner};
 use super::signature::Signature;
 use super::toolbox::Toolbox;
@@ -80,31 +81,6 @@ enum Reader {
     Elements(Box<ElementReader>),
     /// Of one string, which gpt-oss has written in place of an object.
     BareString,
-}
-
-/// Where the text has come to. It tells a call that lacks its opening mark from an example of one.
-#[derive(Clone, Copy, Debug, Default)]
-struct Place {
-    is_mid_line: bool,
-    /// How many backticks came last.
-    backticks: usize,
-    in_code_block: bool,
-}
-
-impl Place {
-    fn pass(&mut self, text: &str) {
-        for character in text.chars() {
-            self.backticks = if character == '`' { self.backticks + 1 } else { 0 };
-            self.in_code_block ^= self.backticks == 3 && !self.is_mid_line;
-            let is_lead = character.is_whitespace() || (1..3).contains(&self.backticks);
-            self.is_mid_line = character != '\n' && (self.is_mid_line || !is_lead);
-        }
-    }
-
-    fn admits(self, bare_opener: &str) -> bool {
-        let is_bracket = bare_opener.len() == 1;
-        !(self.in_code_block || self.backticks > 0 || is_bracket && self.is_mid_line)
-    }
 }
 
 impl ReplyParser {
@@ -351,7 +327,9 @@ impl ReplyParser {
         let mut ahead = self.input.lookahead();
         let Header { channel, recipient, starts_message } = heads::header(&mut ahead, &self.tools)?;
         let function = recipient.as_deref().and_then(|recipient| {
-            recipient.strip_prefix("functions.").or(Some(recipient).filter(|name| self.tools.knows(name)))
+            // A model may put a tool in any namespace, or in none.
+            let mut names = std::iter::successors(Some(recipient), |name| Some(name.split_once('.')?.1));
+            recipient.strip_prefix("functions.").or_else(|| names.find(|name| self.tools.knows(name)))
         });
         if let Some(name) = function.filter(|name| !name.is_empty() && !self.tools.is_empty()) {
             let is_bare = !(ahead.sees(&["{"])? || ahead.sees(&HEADER_MARKS)? || ahead.is_at_end()?);
@@ -403,6 +381,7 @@ impl ReplyParser {
             Arguments::Elements { key, value } if !in_object => {
                 Reader::Elements(Box::new(ElementReader::new(notation, key, value, self.tools.signature(&name))))
             }
+            _ if in_object => Reader::Json(JsonReader::new(notation).inside_call(self.tools.signature(&name))),
             _ => Reader::Json(JsonReader::new(notation)),
         };
         self.output.call(name);

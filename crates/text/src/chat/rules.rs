@@ -103,10 +103,14 @@ impl<'a> Rules<'a> {
         // The first mark of those that close the reasoning ends it, and the rest is forced.
         let close = marks.close.trim_start();
         let (first, rest) = close.split_at(close.find(['>', ']']).map_or(close.trim_end().len(), |at| at + 1));
-        let thoughts = format!("{} {}", self.lark().until(first, ""), self.lark().marks(rest));
+        let then = format!("{} {answer}", self.lark().marks(rest));
+        let reasoned = match *must_call || schema.is_some() {
+            true => format!("{} {then}", self.lark().until(first, "")),
+            false => self.lark().until_or_end(first, &then),
+        };
         Ok(match opening {
-            Opening::Free => format!("({} {thoughts})? {answer}", self.lark().marks(marks.open.trim())),
-            _ => format!("{thoughts} {answer}"),
+            Opening::Free => format!("{} {reasoned} | {answer}", self.lark().marks(marks.open.trim())),
+            _ => reasoned,
         })
     }
 
@@ -136,8 +140,7 @@ impl<'a> Rules<'a> {
         if functions.is_empty() {
             return Ok(None);
         }
-        let function = self.lark().rule(functions.join(" | "));
-        let one = format!("{function} {}", self.lark().marks(call.close));
+        let one = self.lark().rule(functions.join(" | "));
         let more = separator.filter(|_| !conversation.one_call).map(|separator| {
             let lead = [separator, call.open, self.function_lead()].concat();
             format!("({} {one})*", self.lark().marks(&lead))

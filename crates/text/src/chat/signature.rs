@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Tool;
+use super::heads::ARGUMENT_KEYS;
 use super::json::{JsonReader, literal};
 use super::loosen::{Budget, loosen};
 use crate::Error;
@@ -114,6 +115,11 @@ impl Signature {
 
     pub(super) fn lists(&self, key: &str) -> bool {
         self.objects().iter().any(|object| object["properties"].get(key).is_some())
+    }
+
+    /// Whether `key` is an argument where a call's JSON object has it beside the arguments.
+    pub(super) fn claims(&self, key: &str) -> bool {
+        !["name", "id", "type"].contains(&key) && !ARGUMENT_KEYS.contains(&key) && self.lists(key)
     }
 
     /// Whether a call may well have `key`: it is listed, or none is.

@@ -140,7 +140,7 @@ impl Model {
         self.template.prompt(&self.tokenizer, conversation).unwrap()
     }
 
-    fn allows(&self, conversation: &Conversation, reply: &str) -> bool {
+    pub fn allows(&self, conversation: &Conversation, reply: &str) -> bool {
         follows(&self.prompt(conversation), &self.tokenizer, reply)
     }
 
@@ -445,6 +445,21 @@ fn a_strict_tools_call_inside_reasoning_counts_if_it_is_valid() {
             |arguments| model.read(&strict, &format!("{}Hm.{}", family.reasoning[0], family.call("tide", arguments)));
         assert_eq!(read(&ARGUMENTS).calls(), json!([["tide", *ARGUMENTS]]), "{}", family.template);
         invalid.iter().for_each(|arguments| assert_eq!(read(arguments).calls(), json!([]), "{arguments}"));
+    }
+}
+
+#[test]
+fn a_reply_may_end_inside_its_reasoning_unless_its_form_is_forced() {
+    let mut strict = conversation();
+    strict.tools[0].strict = true;
+    let forced = Conversation { must_call: true, ..conversation() };
+    let shaped = Conversation { schema: Some(json!({"type": "integer"})), ..conversation() };
+    for family in FAMILIES.into_iter().filter(|family| family.reasons()) {
+        let model = family.model();
+        let call = if family.controls.is_empty() { family.call("tide", &ARGUMENTS) } else { String::new() };
+        let reply = format!("{}Hm.{call}", family.reasoning[0]);
+        assert!(model.allows(&strict, &reply), "{}", family.template);
+        assert!(!model.allows(&forced, &reply) && !model.allows(&shaped, &reply), "{}", family.template);
     }
 }
 

@@ -1,6 +1,6 @@
 //! What models write in place of their notation, and what they meant by it.
 
-use outcore_text::{ChatTemplate, Conversation, Message};
+use outcore_text::{ChatTemplate, Conversation, Message, Tool};
 use serde_json::{Value, json};
 
 use crate::notations::*;
@@ -60,6 +60,104 @@ fn qwen_coder_may_leave_out_any_one_mark() {
     assert_texts(&QWEN_CODER, &mentions);
 }
 
+/// Offers `write`, whose `path` and `content` are strings.
+fn writing(required: &[&str], strict: bool) -> Conversation {
+    let properties = json!({"path": {"type": "string"}, "content": {"type": "string"}});
+    offering(vec![Tool { strict, ..tool("write", json!({"properties": properties, "required": required})) }])
+}
+
+#[test]
+fn a_strict_tools_string_ends_though_its_closing_mark_has_slipped() {
+    let model = QWEN_CODER.model();
+    let end = "</function>\n</tool_call>";
+    let content = "<parameter=content>\nx\n</parameter>\n";
+    let both = json!({"path": "a", "content": "x"});
+    let call = |written: &str| format!("<tool_call>\n<function=write>\n<parameter=path>\n{written}{end}");
+    for (required, written, meant) in [
+        ("path", "a</parameter>\n".into(), json!({"path": "a"})),
+        ("path", "a\n".into(), json!({"path": "a"})),
+        ("path", String::new(), json!({"path": ""})),
+        (
+            "path",
+            "a</parameter>\n<b>\n</function>\nc\n</parameter>\n".into(),
+            json!({"path": "a</parameter>\n<b>\n</function>\nc"}),
+        ),
+        ("path", "a</parameter>\n<parameter=content>\nx</parameter>\n".into(), both.clone()),
+        // The grammar writes what the schema still needs, and no key that it lacks.
+        ("content", format!("a</parameter>\n</function>\n{content}"), both.clone()),
+        ("content", format!("a\n{end}\n{content}"), both.clone()),
+        ("path", "a\n</parameter>\n<parameter=content>\nx</parameter>\n<parameter=>\n".into(), both.clone()),
+    ] {
+        let conversation = writing(&[required], true);
+        for count in [1, 2] {
+            let reply = vec![call(&written); count].join("\n");
+            assert!(model.allows(&conversation, &reply), "{reply}");
+            let found = model.read(&conversation, &reply);
+            assert_eq!((&*found.text, found.calls()), ("", json!(vec![json!(["write", meant]); count])), "{reply}");
+        }
+    }
+    for written in ["a</parameter>\n", "a\n"] {
+        assert!(!model.allows(&writing(&["content"], true), &call(written)), "{written}");
+    }
+    assert!(!model.allows(&writing(&[], true), &call("a</parameter>\n<parameter=mode>\nw\n</parameter>\n")));
+}
+
+#[test]
+fn a_value_ends_at_its_last_closing_mark() {
+    let model = QWEN_CODER.model();
+    let quoted = "+</parameter>\n+<parameter=content>\n  </parameter>\n  <parameter=content>";
+    let long = format!("a</parameter>{}", " b".repeat(40));
+    for (written, meant) in [
+        ("if x:\n    </parameter>\n</function>".into(), json!({"path": "if x:\n    "})),
+        ("a\n</parameter>\n</invoke>".into(), json!({"path": "a"})),
+        ("a\n</parameter>\n\\n<parameter=content>\nx\n</parameter>".into(), json!({"path": "a", "content": "x"})),
+        ("a </parameter>,\n<parameter=content>\nx\n</parameter>".into(), json!({"path": "a ", "content": "x"})),
+        (format!("{quoted}\n</parameter>\n</function>"), json!({"path": quoted})),
+        (format!("{long}\n</function>"), json!({"path": long})),
+    ] {
+        let reply = format!("<tool_call>\n<function=write>\n<parameter=path>\n{written}\n</tool_call>");
+        let found = model.read(&writing(&[], false), &reply);
+        assert_eq!((&*found.text, found.calls()), ("", json!([["write", meant]])), "{written}");
+    }
+}
+
+#[test]
+fn a_call_without_its_opening_mark_counts_outside_code() {
+    let model = QWEN_CODER.model();
+    let calls = |text: &str| model.read(&conversation(), &format!("{text}<function=tide>\n</function>")).calls();
+    for text in [
+        "Let me read `a.py`",
+        "``a ` b``",
+        "A lone ` here.\n",
+        "1. ```sh\n   ls\n   ```\n",
+        "Run:\n```sh\nls```\n",
+        "Run: ```sh\nls\n```",
+        "```ls -l``` failed.\n",
+        "Put ``` around it.\n",
+    ] {
+        assert_eq!(calls(text), json!([["tide", {}]]), "{text}");
+    }
+    for text in ["Write `x ", "- ```xml\n  ", "````\n```\n", "```\nfence = '```'\n", "`a` and `"] {
+        assert_eq!(calls(text), json!([]), "{text}");
+    }
+}
+
+#[test]
+fn arguments_that_are_closed_too_early_go_on() {
+    let model = HERMES.model();
+    for object in [
+        r#"{"name": "write", "arguments": {"path": "a"}, "content": "x"}"#,
+        r#"{"name": "write", "arguments": {}, "path": "a", "content": "x"}}"#,
+        r#"{"arguments": {"path": "a"}, "content": "x", "name": "write"}"#,
+        r#"{"name": "write", "arguments": {"path": "a", "content": "x"}, "other": 1}"#,
+    ] {
+        let found = model.read(&writing(&[], false), &format!("<tool_call>\n{object}\n</tool_call>"));
+        assert_eq!((&*found.text, found.calls()), ("", json!([["write", {"path": "a", "content": "x"}]])), "{object}");
+    }
+    let long_key = json!({"a": "b", "c".repeat(2000): "d"});
+    assert_calls(&HERMES, long_key.clone(), &[&HERMES.call("tide", &long_key)]);
+}
+
 #[test]
 fn an_elements_type_comes_from_the_resolved_schema() {
     let model = QWEN_CODER.model();
@@ -100,6 +198,7 @@ fn arguments_become_whole_json() {
         (r#"{"a": [1}}"#, json!({"a": [1]})),
         (r#"{"a": , "b":"#, json!({"a": null, "b": null})),
         (r#"{"a": "say "hi" now"}}"#, json!({"a": "say \"hi\" now"})),
+        (r#"{"a": "print("hi", x)", "b": "f("c", "d")",}}"#, json!({"a": "print(\"hi\", x)", "b": "f(\"c\", \"d\")"})),
         ("{\"a\": \"1\n\t2\"}}", json!({"a": "1\n\t2"})),
         (r#"{"a": "C:\users\d+ \ud83d \ud83c\udf0a"}}"#, json!({"a": "C:\\users\\d+ \u{fffd} \u{1f30a}"})),
         (r#"{"a": "open}}"#, json!({"a": "open"})),
@@ -162,6 +261,8 @@ fn stray_marks_of_gpt_oss_and_gemma_change_nothing() {
         r#"<|channel|>commentary to=functions.tide<|channel|>commentary<|message|>{"port": "a"}<|call|>"#,
         r#"<|channel|>analysis<|message|>Hm.<|channel|>commentary to=tide json<|message|><|message|>{"port": "a"}"#,
         r#"<|start|>assistant<|channel|>commentary <|constrain|>functions.tide<|message|>{"port": "a"<|end|>"#,
+        r#"<|channel|>commentary to=repo_browser.tide code<|message|>{"port": "a"}"#,
+        r#"<|channel|>commentary to=function.tide<|message|>{"port": "a"}"#,
         r#"<|channel|>comment to=functions.tide <|constrain|>json{"port": "a"}}<|end|><|start|>assistant"#,
     ];
     assert_calls(&HARMONY, json!({"port": "a"}), &replies);
@@ -172,6 +273,11 @@ fn stray_marks_of_gpt_oss_and_gemma_change_nothing() {
         "<|tool_call>call:tide{port:a}}<tool_call|><|tool_response>",
     ];
     assert_calls(&GEMMA, json!({"port": "a"}), &replies);
+
+    for written in ["{port:QaQQ,days:2}", "{port:aQ,days:2Q}", "{port:QaQ,<channel|>days:2}", "{days:2,port:QaQQ}"] {
+        let reply = format!("<|tool_call>call:tide{}<tool_call|>", written.replace('Q', "<|\"|>"));
+        assert_calls(&GEMMA, json!({"port": "a", "days": 2}), &[&reply]);
+    }
 
     assert_texts(&GEMMA, &["An example call: tide {days: 2}"]);
 
