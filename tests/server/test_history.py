@@ -139,3 +139,20 @@ def test_run_reads_a_file_of_messages_as_the_server_reads_a_request(server, tmp_
     for wrong in [[{"role": "narrator", "content": "a"}], [{"role": "user", "text": "a"}], [user(image)], []]:
         done = run(wrong)
         assert done.returncode == 1 and refusal(server, CHAT, {"messages": wrong}) in done.stderr
+
+
+def test_a_tools_image_may_come_beside_its_result_or_after_it(server):
+    done, image, document = {"type": "text", "text": "done"}, PARTS[0][1], PARTS[-1][1]
+    history = [*HELLO, *round_trip(CHAT, done)]
+    relayed = user({"type": "text", "text": "Attached image(s) from tool result:"}, image)
+    assert prompt(server, [*history, relayed]).endswith(UNSEEN.format("An image") + "]")
+    assert refusal(server, CHAT, body(CHAT, [*history, user(image)]))
+    call, result = round_trip(MESSAGES, done)
+    assert server.ok(MESSAGES, body(MESSAGES, [*HELLO, call, user(*result["content"], document)]))
+
+
+def test_results_take_the_order_of_their_calls(server):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "abc"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "cab"]
+    found = prompt(server, [*HELLO, {"role": "assistant", "tool_calls": calls}, *results])
+    assert found.endswith("[tool:A][tool:B][tool:C]")

@@ -97,7 +97,10 @@ impl<'a> History<'a> {
         if !effort.is_absent() {
             self.effort = Some(effort);
         }
-        let Turn { message, content, mut results, .. } = turn;
+        let Turn { message, mut content, mut results, .. } = turn;
+        // A tool's file may come beside its result, with no word of the user's.
+        let has_text = given.value.as_array().is_some_and(|parts| parts.iter().any(|part| part["type"] == "text"));
+        content.unseen.take_if(|_| !results.is_empty() && !has_text);
         if role != "assistant" {
             let only_results = content.parts == 0 && !results.is_empty();
             self.messages.append(&mut results);
@@ -112,7 +115,10 @@ impl<'a> History<'a> {
 
     /// Adds `message` with this `content`.
     pub fn push(&mut self, message: Message, content: Content) {
-        if let Some(refusal) = content.unseen.filter(|_| message.role == "user") {
+        // OpenAI's results take no images, so agents send those next, as the user's, under a line that says so.
+        let relays_result = self.messages.last().is_some_and(|last| last.role == "tool")
+            && content.text.lines().next().is_some_and(|line| line.contains("from tool result"));
+        if let Some(refusal) = content.unseen.filter(|_| message.role == "user" && !relays_result) {
             self.unseen = Some(Unseen { index: self.messages.len(), refusal });
         }
         self.messages.push(Message { content: content.text, ..message });

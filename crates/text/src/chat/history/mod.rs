@@ -93,27 +93,35 @@ impl Shaper<'_> {
     }
 
     /// Gives each result the id and the name of its call. A message between them waits, where the template needs that.
+    /// Results in a row take the order of their calls, since most templates show no ids.
     fn with_results_after_calls(&self, messages: Vec<Message>) -> Vec<Message> {
         let mut ordered = Vec::new();
         let mut waiting = Vec::new();
         let mut calls = OpenCalls::default();
+        // The results since the last other message, each with the place of its call.
+        let mut results: Vec<(Option<usize>, Message)> = Vec::new();
         for mut message in messages {
             let can_interrupt =
                 self.tolerance.stray_results && (message.role != "system" || self.tolerance.late_system);
             if message.role == "assistant" {
+                ordered.extend(in_order_of_calls(&mut results));
                 ordered.append(&mut waiting);
                 calls = OpenCalls::of(&mut message.tool_calls);
+                ordered.push(message);
             } else if message.role == "tool" {
-                calls.answer(&mut message);
+                results.push((calls.answer(&mut message), message));
             } else if !waiting.is_empty() || (!calls.unanswered.is_empty() && !can_interrupt) {
                 waiting.push(message);
-                continue;
+            } else {
+                ordered.extend(in_order_of_calls(&mut results));
+                ordered.push(message);
             }
-            ordered.push(message);
             if calls.unanswered.is_empty() {
+                ordered.extend(in_order_of_calls(&mut results));
                 ordered.append(&mut waiting);
             }
         }
+        ordered.extend(in_order_of_calls(&mut results));
         ordered.append(&mut waiting);
         ordered
     }
@@ -291,7 +299,8 @@ impl OpenCalls {
         open
     }
 
-    fn answer(&mut self, result: &mut Message) {
+    /// Returns the place of the result's call, if it has one.
+    fn answer(&mut self, result: &mut Message) -> Option<usize> {
         let places = self.unanswered.get_mut(&result.tool_call_id);
         let own = places.and_then(VecDeque::pop_front);
         if self.unanswered.get(&result.tool_call_id).is_some_and(VecDeque::is_empty) {
@@ -305,7 +314,16 @@ impl OpenCalls {
             (None, [only]) if result.name.is_empty() => result.name.clone_from(&only.name),
             _ => {}
         }
+        own
     }
+}
+
+/// Takes the `results`. If one has no call, their order is all that tells whose it is, so it stays.
+fn in_order_of_calls(results: &mut Vec<(Option<usize>, Message)>) -> impl Iterator<Item = Message> {
+    if results.iter().all(|(call, _)| call.is_some()) {
+        results.sort_by_key(|(call, _)| *call);
+    }
+    results.drain(..).map(|(_, result)| result)
 }
 
 fn add_paragraph(text: &mut String, more: &str) {
