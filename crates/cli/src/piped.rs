@@ -12,7 +12,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{iter, thread};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::{input, terminal};
 
@@ -24,12 +24,13 @@ pub const GLANCE: Duration = Duration::from_millis(200);
 /// All that is piped or redirected to standard input. That is nothing if it is a terminal or another device, or one of
 /// the `files` that flags name, as with `/dev/stdin`. Only a pipeline is waited for beyond the `patience`.
 pub fn text(files: &[&Path], patience: Duration, notes: &mut Vec<String>) -> Result<String> {
-    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata()?;
+    let stdin = io::stdin().as_fd().try_clone_to_owned().and_then(|stdin| File::from(stdin).metadata());
+    let stdin = stdin.map_err(unreadable)?;
     let is_stream = stdin.file_type().is_fifo() || stdin.file_type().is_socket();
     if !(is_stream || stdin.is_file()) || files.iter().any(|path| leads_to(path, &stdin)) {
         return Ok(String::new());
     }
-    if is_stream && !starts_within(patience) {
+    if is_stream && !starts_within(patience).map_err(unreadable)? {
         let advice = "add </dev/null if there is none";
         // Shells join commands with pipes. A socket comes from a program such as Node.js.
         if stdin.file_type().is_socket() || ancestors().any(|process| can_write_to(process, &stdin)) {
@@ -41,15 +42,19 @@ pub fn text(files: &[&Path], patience: Duration, notes: &mut Vec<String>) -> Res
     input::standard_input()
 }
 
+fn unreadable(error: io::Error) -> anyhow::Error {
+    anyhow!("cannot read standard input: {error}\n  give the text with -f FILE, and add </dev/null")
+}
+
 fn leads_to(path: &Path, file: &Metadata) -> bool {
     fs::metadata(path).is_ok_and(|found| (found.dev(), found.ino()) == (file.dev(), file.ino()))
 }
 
 /// Whether standard input has a byte, or ends, within this time. The byte stays in its buffer.
-fn starts_within(time: Duration) -> bool {
+fn starts_within(time: Duration) -> io::Result<bool> {
     let (started, wait) = mpsc::channel();
-    thread::spawn(move || started.send(io::stdin().lock().fill_buf().is_ok()));
-    wait.recv_timeout(time).is_ok()
+    thread::Builder::new().spawn(move || started.send(io::stdin().lock().fill_buf().is_ok()))?;
+    Ok(wait.recv_timeout(time).is_ok())
 }
 
 /// The ids of the parent process, of its parent, and so on.
