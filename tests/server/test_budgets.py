@@ -196,7 +196,7 @@ def test_a_context_that_fills_the_budget_leaves_requests_a_share_and_is_the_plan
     context = server.ok("/props")["default_generation_settings"]["n_ctx"]
     assert 2048 < context == plan["ctx_size"] < 8192
     least = (24 << 20) + 4 * ((128 << 10) + 208 * context)
-    assert server.metrics()["outcore_account_bytes:ram:requests"] > least + (8 << 20)
+    assert server.ok("/stats")["request_budget_bytes"] > least + (8 << 20)
 
 
 @pytest.mark.parametrize("parallel", [1, 4])

@@ -191,8 +191,6 @@ def test_a_route_refuses_what_only_the_others_do_and_logs_what_none_knows(serve)
         (CHAT, {"system": "a"}, "system"),
         ("/tokenize", {"prompt": "a"}, "messages"),
         (CHAT, {"suffix": "a"}, "suffix"),
-        (CHAT, {"prompt": "a"}, "prompt"),
-        (RESPONSES, {"messages": called}, "input"),
         (CHAT, {"previous_response_id": "a"}, "previous_response_id"),
         (CHAT, {"messages": called}, "messages[0].tool_calls"),
     ]:

@@ -167,7 +167,7 @@ def test_long_histories_and_large_tools_are_read_or_refused_without_delay(serve,
         return {"messages": HELLO, "tools": [{"function": {"name": "f", "parameters": schema, "strict": True}}]}
 
     server.ok("/apply-template", tool({"type": "integer"}, 30))
-    assert "past the limit" in refusal(server, CHAT, tool({"$ref": "#/$defs/a"}, 2000))
+    assert "larger than the limit" in refusal(server, CHAT, tool({"$ref": "#/$defs/a"}, 2000))
     assert server.memory("VmHWM") < 300 << 20
 
 

@@ -14,6 +14,7 @@ use crate::preparation::Lanes;
 const CONNECTIONS_SHARE: usize = 6;
 
 pub(crate) struct Budget {
+    pub bytes: usize,
     pub connections: Capacity,
     /// The working memory in which bodies become prompts.
     pub lanes: Lanes,
@@ -29,7 +30,18 @@ impl Budget {
         let all: usize = entries.map(|entry| entry.bytes.as_usize()).sum();
         let connections = Capacity::within(all / CONNECTIONS_SHARE);
         let quarter = all.saturating_sub(connections.bytes()) / 4;
-        Self { connections, lanes: Lanes::new(2 * quarter), queued: Pool::new(quarter), replies: Pool::new(quarter) }
+        Self {
+            bytes: all,
+            connections,
+            lanes: Lanes::new(2 * quarter),
+            queued: Pool::new(quarter),
+            replies: Pool::new(quarter),
+        }
+    }
+
+    /// What admitted requests hold between their stages.
+    pub fn held(&self) -> usize {
+        self.queued.held() + self.replies.held()
     }
 
     pub fn trim_if_due(&self) {

@@ -32,7 +32,7 @@ use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use outcore::{ChatTemplate, Engine, Model, Sampling, Tokenizer};
+use outcore::{Account, Bytes, ChatTemplate, Engine, Model, Sampling, Statistics, Tokenizer};
 use tokio::sync::{Semaphore, oneshot};
 
 pub use crate::api::{SavedMessages, read_messages};
@@ -115,8 +115,15 @@ impl Shared {
         (self.settings.log)(line.as_ref());
     }
 
+    /// The engine reports the account for requests as full. This has what they hold now.
     fn snapshot(&self) -> Snapshot {
-        self.snapshot.lock().expect("the worker panicked").clone()
+        let mut snapshot = self.snapshot.lock().expect("the worker panicked").clone();
+        let Statistics { accounts, bytes, .. } = &mut snapshot.statistics;
+        if let Some(entry) = accounts.iter_mut().find(|entry| entry.account == Account::Requests) {
+            let held = Bytes::of(self.budget.held());
+            bytes.ram = bytes.ram - std::mem::replace(&mut entry.bytes, held) + held;
+        }
+        snapshot
     }
 
     fn tokenizer(&self) -> &Tokenizer {

@@ -110,7 +110,8 @@ impl Api for Responses {
         }
         let mut history = History::new(Tools::read(body, Custom::FreeText)?);
         history.messages.extend(body.get("instructions").optional(Field::text)?.map(|it| Message::new("system", it)));
-        items::add_input(&mut history, &body.agreed(&["input", "messages"])?)?;
+        let takes_messages = body.peek("input").is_absent() && !body.peek("messages").is_absent();
+        items::add_input(&mut history, &body.get(if takes_messages { "messages" } else { "input" }))?;
         let (conversation, forms) = reading::conversation(body, history, Thinks::AsTemplateSays, false)?;
         let best = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
         let listed = body.get("include").list()?.any(|it| it.value == "message.output_text.logprobs");

@@ -82,7 +82,7 @@ const REFUSED: &[(&str, &str)] = &[
     ("thinking_token_budget top_n_sigma", "[-1, 0]"),
     ("min_keep", "[0, 1]"),
     ("logprobs", "[false, 0]"),
-    ("grammar input instructions prompt suffix system", r#"[""]"#),
+    ("grammar instructions suffix system", r#"[""]"#),
     (
         "bad_words documents functions include logits_processors logprob_token_ids lora mcp_servers \
          previous_input_messages response_fields stop_token_ids tools *.tool_calls *.tools",

@@ -328,7 +328,7 @@ impl<'a> Lowering<'a> {
         let optional = properties.saturating_sub(required);
         if properties > MAX_PROPERTIES || optional > MAX_OPTIONAL {
             let limit = format!("the limit of {MAX_PROPERTIES} properties, of which {MAX_OPTIONAL} may be optional");
-            return Err(Error::grammar(format!("an object is past {limit}")));
+            return Err(Error::grammar(format!("an object is larger than {limit}")));
         }
         scalar::check_least(lowered, "minProperties")?;
         // `llguidance` then writes the whole object once for each optional property.
