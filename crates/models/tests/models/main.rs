@@ -35,10 +35,14 @@ fn tiny(name: &str) -> PathBuf {
 
 /// Writes `model` as a GGUF file with some settings replaced, and opens that.
 fn rewritten(model: &ModelFile, changes: &Settings, folder: &TempDir) -> ModelFile {
+    ModelFile::open(&write_with(model, changes, folder)).unwrap()
+}
+
+fn write_with(model: &ModelFile, changes: &Settings, folder: &TempDir) -> PathBuf {
     let path = folder.path().join("model.gguf");
     write_quantized(model, changes, BlockType::F16, &path, IfExists::Replace, &mut |_, _| ControlFlow::Continue(()))
         .unwrap();
-    ModelFile::open(&path).unwrap()
+    path
 }
 
 #[derive(Deserialize)]

@@ -6,7 +6,7 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tempfile::TempDir;
 
-use crate::{MODELS, rewritten, tiny};
+use crate::{MODELS, rewritten, tiny, write_with};
 
 #[test]
 fn each_refusal_names_its_cause() {
@@ -80,11 +80,12 @@ fn no_settings_break_the_graphs_assertions() {
         let result = TestRunner::new(config).run(&vec((select(keys), select(values.clone())), 1..3), |picked| {
             let mut changes = Settings::new();
             picked.into_iter().for_each(|(key, value)| drop(changes.insert(key, value)));
-            match outcore_models::build(&rewritten(&model, &changes, &folder)) {
+            let file = ModelFile::open(&write_with(&model, &changes, &folder)).map_err(|error| error.to_string());
+            match file.and_then(|file| outcore_models::build(&file).map_err(|error| error.to_string())) {
                 Ok(graph) => assert!(
                     graph.ropes.iter().flat_map(|rope| &rope.frequencies).all(|frequency| frequency.is_finite())
                 ),
-                Err(error) => assert!(error.to_string().contains("\n  "), "{error}"),
+                Err(error) => assert!(error.contains("\n  "), "{error}"),
             }
             Ok(())
         });
