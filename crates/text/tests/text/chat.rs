@@ -88,7 +88,7 @@ fn a_template_without_tools_gets_them_as_text() {
     let tokenizer = load(&real_folder(SMOLLM2)).unwrap();
     let found = text(ChatTemplate::of_model(&tokenizer).unwrap().source(), &tokenizer, &round_trip("é"));
     let call = "<tool_call>\n{\"name\": \"tide\", \"arguments\": {\"at\": \"é\"}}\n</tool_call>";
-    let results = "<tool_response>\nb é\n</tool_response>\n\n<tool_response>\na é\n</tool_response>";
+    let results = "<tool_response>\na é\n</tool_response>\n\n<tool_response>\nb é\n</tool_response>";
     let (system, rest) = found.split_once("<|im_end|>\n<|im_start|>user\nwhen?<|im_end|>\n").unwrap();
     assert!(system.contains(r#"{"name": "tide", "description": "é", "parameters": {"z": 1.0, "é": []}}"#), "{system}");
     let turns = format!("assistant\n{call}\n{call}<|im_end|>\n<|im_start|>user\n{results}<|im_end|>\n");

@@ -93,12 +93,13 @@ impl Shaper<'_> {
     }
 
     /// Gives each result the id and the name of its call. A message between them waits, where the template needs that.
-    /// Results in a row take the order of their calls, since most templates show no ids.
+    /// Results in a row take the order of their calls, unless the template tells them apart by their ids.
     fn with_results_after_calls(&self, messages: Vec<Message>) -> Vec<Message> {
         let mut ordered = Vec::new();
         let mut waiting = Vec::new();
         let mut calls = OpenCalls::default();
-        // The results since the last other message, each with the place of its call.
+        let shows_ids = self.takes_results() && self.source.contains("tool_call_id");
+        // The results since the last other message, each with the place of its call if that decides its order.
         let mut results: Vec<(Option<usize>, Message)> = Vec::new();
         for mut message in messages {
             let can_interrupt =
@@ -109,7 +110,7 @@ impl Shaper<'_> {
                 calls = OpenCalls::of(&mut message.tool_calls);
                 ordered.push(message);
             } else if message.role == "tool" {
-                results.push((calls.answer(&mut message), message));
+                results.push((calls.answer(&mut message).filter(|_| !shows_ids), message));
             } else if !waiting.is_empty() || (!calls.unanswered.is_empty() && !can_interrupt) {
                 waiting.push(message);
             } else {
