@@ -64,7 +64,10 @@ fn history_in_vram_in_ram_and_on_disk() {
         digests.push(resident.logits_digest);
     }
     assert_ne!(digests[0], digests[1]);
-    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0, "the spill file has no name");
+    let entries = [folder.path().into(), folder.path().join("context-1")].map(|it| std::fs::read_dir(it).unwrap());
+    let mut left: Vec<_> = entries.into_iter().flatten().map(|entry| entry.unwrap().file_name()).collect();
+    left.sort();
+    assert_eq!(left, ["CACHEDIR.TAG", "context-1"], "the spill file has no name, and its reservation has ended");
 }
 
 #[test]
