@@ -40,6 +40,14 @@ def test_a_touched_model_goes_on_serving(serve, tmp_path):
     assert cached(server) > 0 and server.ask("/health")[0] == 200
 
 
+def test_a_model_that_is_cut_ends_the_server_with_503(serve, tmp_path):
+    model = shutil.copy(TINY / "qwen3.gguf", tmp_path)
+    server = serve(model=model)
+    os.truncate(model, os.path.getsize(model) // 2)
+    assert server.ask(PLAIN, {"prompt": TEXT})[0] == 503 and server.ask("/health")[0] == 503
+    assert server.process.wait(30) == 1 and "qwen3.gguf" in server.log.read_text()
+
+
 def spilled_bytes(server, folder):
     """Of the files in the folder that it has open and that have no name."""
     sizes = {}
