@@ -7,6 +7,8 @@ mod products;
 mod project;
 mod recur;
 mod rows;
+#[cfg(test)]
+mod source_hash;
 pub mod tables;
 
 use std::collections::BTreeMap;
@@ -20,13 +22,13 @@ use crate::program::{Form, Program};
 use crate::stages::Stage;
 use crate::streams::Load;
 
-include!(concat!(env!("OUT_DIR"), "/shaders.rs"));
+include!("../../spirv/shaders.rs");
 
 /// A shader with the values of its settings, which `common.glsl` describes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub shader: Shader,
-    /// The bits of the build script's switches.
+    /// The bits of the switches that `cargo shaders` compiles each shader with.
     pub build: usize,
     pub settings: BTreeMap<Setting, u32>,
 }
@@ -286,4 +288,16 @@ impl Step<'_> {
 /// Flags as the bits of one setting.
 fn bits(flags: &[bool]) -> usize {
     flags.iter().enumerate().map(|(bit, &on)| usize::from(on) << bit).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `tools/test` also compiles the GLSL again, and compares every byte.
+    #[test]
+    fn the_spirv_in_the_tree_is_of_these_sources() {
+        let sources = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels");
+        assert_eq!(source_hash::of(&sources).unwrap(), SOURCE_HASH, "a kernel has changed: run `cargo shaders`");
+    }
 }
