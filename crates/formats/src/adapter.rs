@@ -29,7 +29,7 @@ pub struct AdapterFile {
 }
 
 impl AdapterFile {
-    /// Opens a folder that PEFT saved, or a GGUF adapter. It reads no weights.
+    /// Opens a folder that PEFT saved, or a GGUF adapter. No weights are read.
     pub fn open(path: &Path, base: &ModelFile) -> Result<Self, Error> {
         let open = if path.is_dir() { safetensors::open_adapter } else { gguf::open_adapter };
         let (shards, mut matrices) = open(path, base)?;
@@ -52,17 +52,17 @@ impl AdapterFile {
         Ok(Self { shards, matrices })
     }
 
-    /// In the order of their names.
+    /// The adapted matrices, in the order of their names.
     pub fn matrices(&self) -> &[LowRank] {
         &self.matrices
     }
 
-    /// `rank` rows, each with a value for every column of the base's matrix.
+    /// Reads A: `rank` rows, each with a value for every column of the base's matrix.
     pub fn read_a(&self, matrix: &LowRank) -> Result<Vec<f32>, Error> {
         self.read(&matrix.a)
     }
 
-    /// A row for every row of the base's matrix, each of `rank` values. The scale is not in them.
+    /// Reads B: a row for every row of the base's matrix, each of `rank` values. The scale is not in them.
     pub fn read_b(&self, matrix: &LowRank) -> Result<Vec<f32>, Error> {
         self.read(&matrix.b)
     }
@@ -125,12 +125,19 @@ pub(crate) fn unsupported_tensor(path: &Path, name: &str) -> Error {
     )
 }
 
-/// Gives A and B for each name that is left without their `suffixes`.
+/// The two low-rank factors of one matrix.
+pub(crate) struct Factors<'a, T> {
+    pub matrix: &'a str,
+    pub a: T,
+    pub b: T,
+}
+
+/// Pairs up the tensors whose names differ only in the `suffixes` of A and of B.
 pub(crate) fn pair_up<'a, T: Copy>(
     path: &Path,
     tensors: impl Iterator<Item = (&'a str, T)>,
     suffixes: [&str; 2],
-) -> Result<Vec<(&'a str, [T; 2])>, Error> {
+) -> Result<Vec<Factors<'a, T>>, Error> {
     let mut halves: BTreeMap<&str, [Option<T>; 2]> = BTreeMap::new();
     for (name, tensor) in tensors {
         let found = (0..2).find_map(|half| Some((half, name.strip_suffix(suffixes[half])?)));
@@ -140,7 +147,7 @@ pub(crate) fn pair_up<'a, T: Copy>(
         }
     }
     let pair = |(matrix, halves): (_, [Option<T>; 2])| match halves {
-        [Some(a), Some(b)] => Ok((matrix, [a, b])),
+        [Some(a), Some(b)] => Ok(Factors { matrix, a, b }),
         _ => Err(Error::damaged(path, format!("it has only one of the two factors for {matrix}"))),
     };
     halves.into_iter().map(pair).collect()

@@ -6,14 +6,14 @@ use crate::BlockType;
 #[derive(Clone, Copy, Debug)]
 pub struct Codebook {
     pub levels: [i8; 16],
-    /// If a file has indices into this, and not the codes themselves.
+    /// The grid, for a type that stores indices into one and not the codes themselves.
     pub grid: Option<Grid>,
 }
 
 /// The runs of codes that a type can store, each without its highest bit, which is a sign.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
-    /// A power of two of them. Code `i` is at [`Self::shift`]`(i)`.
+    /// The entries, whose number is a power of two. Code `i` is at [`Self::shift`]`(i)`.
     pub entries: &'static [u32],
     /// The codes in an entry: 4 or 8.
     pub width: usize,
@@ -70,13 +70,16 @@ static IQ3_S_GRID: [u32; 512] = entries(include_bytes!("grids/iq3_s.txt"));
 
 /// Reads a word for each entry, with a digit for each code.
 const fn entries<const COUNT: usize>(mut text: &[u8]) -> [u32; COUNT] {
-    let (mut entries, mut entry, mut code) = ([0; COUNT], 0, 0);
+    let mut entries = [0; COUNT];
+    let mut entry = 0;
+    let mut code = 0;
     while let [byte, rest @ ..] = text {
         if byte.is_ascii_digit() {
             entries[entry] |= ((*byte - b'0') as u32) << Grid::shift(code);
             code += 1;
         } else if code > 0 {
-            (entry, code) = (entry + 1, 0);
+            entry += 1;
+            code = 0;
         }
         text = rest;
     }

@@ -41,12 +41,12 @@ impl Error {
         Self::Refused { path: path.into(), cause: cause.into(), way_out: way_out.into() }
     }
 
-    /// For a file that is whole, and that another program may well read.
+    /// The error for a file that is whole, and that another program may well read.
     pub(crate) fn layout(path: &Path, cause: impl Into<String>) -> Self {
         Self::refused(path, cause, OTHER_LAYOUT)
     }
 
-    /// For a file that breaks the rules of its format.
+    /// The error for a file that breaks the rules of its format.
     pub(crate) fn damaged(path: &Path, cause: impl Into<String>) -> Self {
         Self::refused(path, cause, DAMAGED)
     }

@@ -1,7 +1,7 @@
 //! How a reader accounts for every key of a file.
 //!
-//! It logs each key that it asks for. What is left afterwards must match its patterns of harmless keys, or is refused
-//! by name. So a key that nobody has thought of stops a model, and does not change its answers.
+//! A reader logs each key that it asks for. What is left afterwards must match its patterns of harmless keys, or is
+//! refused by name. So a key that nobody has thought of stops a model, and does not change its answers.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -51,7 +51,7 @@ impl KeyPatterns {
 pub struct JsonKeys {
     /// Names that speak of the computation.
     pub significant: KeyPatterns,
-    /// Those among them that are known to change nothing.
+    /// The significant names that are known to change nothing.
     pub harmless: KeyPatterns,
 }
 

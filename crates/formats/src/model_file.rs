@@ -89,7 +89,7 @@ impl ModelFile {
         watch::hash(&self.contents.shards, progress)
     }
 
-    /// In place of [`Self::hash`], with what it gave for files that had the present [`Self::stamps`].
+    /// Stands in for [`Self::hash`], with the digests that it gave for files that had the present [`Self::stamps`].
     pub fn set_digests(&self, digests: &[u128]) {
         self.contents.shards.iter().zip(digests).for_each(|(shard, &digest)| shard.known().digest = Some(digest));
     }
@@ -102,7 +102,7 @@ impl ModelFile {
         tensor.read(&self.contents.shards, rows, out)
     }
 
-    /// Reads that are `direct` go round the system's cache.
+    /// Opens the files again. Reads that are `direct` bypass the page cache.
     pub fn files(&self, direct: bool) -> Result<Files, Error> {
         let bounces = direct.then(Bounces::default);
         self.contents.shards.iter().map(|shard| shard.reopen(bounces.as_ref())).collect::<Result<_, _>>().map(Files)
@@ -126,8 +126,8 @@ pub(crate) fn read_f32(shards: &[Shard], tensor: &Tensor, rows: Range<usize>, ou
     Ok(())
 }
 
-/// Whether two tensors, each with its files, have one shape and rows that `matches` accepts. It reads only as far as
-/// the first row that differs.
+/// Whether two tensors, each with its files, have one shape and rows that `matches` accepts. The files are read only as
+/// far as the first row that differs.
 pub(crate) fn all_rows_match(
     (one_shards, one): (&[Shard], &Tensor),
     (other_shards, other): (&[Shard], &Tensor),
@@ -136,8 +136,10 @@ pub(crate) fn all_rows_match(
     if [one.columns, one.rows, one.stack] != [other.columns, other.rows, other.stack] {
         return Ok(false);
     }
-    let (mut one_bytes, mut other_bytes) = (Vec::new(), Vec::new());
-    let (mut one_row, mut other_row) = (vec![0.0; one.columns], vec![0.0; one.columns]);
+    let mut one_bytes = Vec::new();
+    let mut other_bytes = Vec::new();
+    let mut one_row = vec![0.0; one.columns];
+    let mut other_row = vec![0.0; one.columns];
     for run in chunks(one, 0..one.rows * one.stack) {
         one_bytes.resize(run.len() * one.row_bytes(), 0);
         other_bytes.resize(run.len() * other.row_bytes(), 0);

@@ -41,17 +41,17 @@ impl Settings {
         })
     }
 
-    /// An integer of any width that is not negative.
+    /// Reads an integer of any width that is not negative.
     pub fn count(&self, key: &str) -> Result<Option<usize>, Error> {
         self.typed(key, "a whole number, 0 or more", |value| value.integer()?.try_into().ok())
     }
 
     /// As [`Self::count`], for a key that follows the architecture's name.
-    pub(crate) fn own_count(&self, key: &str) -> Result<Option<usize>, Error> {
+    pub(crate) fn architecture_count(&self, key: &str) -> Result<Option<usize>, Error> {
         self.count(&format!("{}.{key}", self.string("general.architecture")?.unwrap_or_default()))
     }
 
-    /// A finite number of any type.
+    /// Reads a finite number of any type.
     pub fn float(&self, key: &str) -> Result<Option<f32>, Error> {
         self.typed(key, "a finite number", |value| {
             let number = match *value {
@@ -77,7 +77,7 @@ impl Settings {
         })
     }
 
-    /// A list of integers of any width.
+    /// Reads a list of integers of any width.
     pub fn integers(&self, key: &str) -> Result<Option<Vec<i64>>, Error> {
         self.typed(key, "a list of whole numbers", |value| match value {
             Value::Array(items) => items.integers(),

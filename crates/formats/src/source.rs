@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::disk::Shard;
 use crate::model_file::chunks;
-use crate::order::Order;
+use crate::selection::Selection;
 use crate::tensor::split;
 use crate::{Error, Tensor, dequantize, quantize};
 
@@ -16,12 +16,12 @@ pub(crate) const CODE_BYTES: usize = 16;
 
 /// A byte in one of the model's files.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
+pub(crate) struct FileOffset {
     pub shard: usize,
     pub offset: u64,
 }
 
-impl Place {
+impl FileOffset {
     fn read(self, shards: &[Shard], skip: usize, out: &mut [u8]) -> Result<(), Error> {
         shards[self.shard].read_at(self.offset + skip as u64, out)
     }
@@ -30,26 +30,28 @@ impl Place {
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
     /// All rows, one after another.
-    Whole(Place),
+    Whole(FileOffset),
     /// Each matrix of the stack in a place of its own.
-    Matrices(Arc<[Place]>),
+    Matrices(Arc<[FileOffset]>),
     /// MXFP4 as safetensors hold it: the scales apart, and neighbouring values in one byte.
-    Planes { codes: Place, scales: Place },
+    Planes { codes: FileOffset, scales: FileOffset },
     /// Bytes that no file holds.
     Computed(Arc<[u8]>),
     /// Rows of each matrix of another tensor.
-    Rows(Arc<Tensor>, Order),
-    /// Values of each row of another, which is not quantized.
-    Columns(Arc<Tensor>, Order),
-    /// The transpose of each matrix of another, which is not quantized. Any row takes a pass over its whole matrix.
+    Rows(Arc<Tensor>, Selection),
+    /// Values of each row of another tensor, which is not quantized.
+    Columns(Arc<Tensor>, Selection),
+    /// The transpose of each matrix of another tensor, which is not quantized. Any row takes a pass over its whole
+    /// matrix.
     Transposed(Arc<Tensor>),
-    /// A function of each value of another, in the view's type.
+    /// A function of each value of another tensor, in the view's type.
     Mapped(Arc<Tensor>, fn(f32) -> f32),
 }
 
 impl Tensor {
     pub(crate) fn read(&self, shards: &[Shard], rows: Range<usize>, out: &mut [u8]) -> Result<(), Error> {
-        let (row_bytes, start) = (self.row_bytes(), rows.start);
+        let row_bytes = self.row_bytes();
+        let start = rows.start;
         assert!(rows.start <= rows.end && rows.end <= self.rows * self.stack, "{} lacks {rows:?}", self.name);
         assert_eq!(out.len(), rows.len() * row_bytes, "the room for rows {rows:?} of {}", self.name);
         if rows.is_empty() {
@@ -57,32 +59,34 @@ impl Tensor {
         }
         let in_out = move |row: usize| (row - start) * row_bytes;
         match &self.source {
-            Source::Whole(place) => place.read(shards, start * row_bytes, out)?,
-            Source::Matrices(places) => {
+            Source::Whole(location) => location.read(shards, start * row_bytes, out)?,
+            Source::Matrices(matrix_offsets) => {
                 for (matrix, run) in split(rows, self.rows) {
                     let out = &mut out[in_out(run.start)..in_out(run.end)];
-                    places[matrix].read(shards, run.start % self.rows * row_bytes, out)?;
+                    matrix_offsets[matrix].read(shards, run.start % self.rows * row_bytes, out)?;
                 }
             }
             Source::Planes { codes, scales } => {
                 let blocks = row_bytes / (1 + CODE_BYTES);
-                let (mut code_bytes, mut scale_bytes) =
-                    (vec![0; rows.len() * blocks * CODE_BYTES], vec![0; rows.len() * blocks]);
+                let mut code_bytes = vec![0; rows.len() * blocks * CODE_BYTES];
+                let mut scale_bytes = vec![0; rows.len() * blocks];
                 codes.read(shards, start * blocks * CODE_BYTES, &mut code_bytes)?;
                 scales.read(shards, start * blocks, &mut scale_bytes)?;
                 join_planes(&code_bytes, &scale_bytes, out);
             }
             Source::Computed(bytes) => out.copy_from_slice(&bytes[start * row_bytes..rows.end * row_bytes]),
-            Source::Rows(whole, order) => {
+            Source::Rows(whole, selection) => {
                 let runs = split(rows, self.rows).flat_map(|(matrix, run)| {
-                    let (first, stored) = (matrix * self.rows, matrix * whole.rows);
-                    let runs = order.runs(run.start - first..run.end - first);
+                    let first = matrix * self.rows;
+                    let stored = matrix * whole.rows;
+                    let runs = selection.runs(run.start - first..run.end - first);
                     runs.map(move |(row, from)| (in_out(first + row), stored + from.start..stored + from.end))
                 });
                 whole.gather(shards, runs.collect(), out)?;
             }
-            Source::Columns(whole, order) => {
-                let (size, runs): (_, Vec<_>) = (self.kind.bytes(1), order.runs(0..self.columns).collect());
+            Source::Columns(whole, selection) => {
+                let size = self.kind.bytes(1);
+                let runs: Vec<_> = selection.runs(0..self.columns).collect();
                 whole.visit(shards, rows, |row, stored| {
                     for (column, from) in &runs {
                         let values = &stored[from.start * size..from.end * size];
@@ -127,7 +131,8 @@ impl Tensor {
 
     /// Reads runs of rows, each to its byte of `out`. Short runs that lie close together share one read.
     fn gather(&self, shards: &[Shard], mut runs: Vec<(usize, Range<usize>)>, out: &mut [u8]) -> Result<(), Error> {
-        let (row_bytes, mut stored) = (self.row_bytes(), Vec::new());
+        let row_bytes = self.row_bytes();
+        let mut stored = Vec::new();
         // A gap is no longer than its neighbour, which keeps the buffer within twice the size of `out`.
         let joined = |one: &Range<usize>, next: &Range<usize>| {
             one.len() * row_bytes <= SHORT_BYTES && next.start - one.end <= one.len()

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::BlockType;
-use crate::order::Order;
+use crate::selection::Selection;
 use crate::source::Source;
 
 /// A stack of matrices. A vector is one row.
@@ -44,15 +44,15 @@ impl Tensor {
     /// If `part` is empty or passes `period`.
     pub fn rows_of(&self, period: usize, part: Range<usize>) -> Tensor {
         assert!(!part.is_empty() && part.end <= period, "{part:?} is no part of {period} rows of {}", self.name);
-        self.with_rows(Order::Part { period, part })
+        self.with_rows(Selection::Part { period, part })
     }
 
-    pub(crate) fn with_rows(&self, order: Order) -> Self {
-        Self { rows: order.len(self.rows), ..self.view(|whole| Source::Rows(whole, order)) }
+    pub(crate) fn with_rows(&self, selection: Selection) -> Self {
+        Self { rows: selection.len(self.rows), ..self.view(|whole| Source::Rows(whole, selection)) }
     }
 
-    pub(crate) fn with_columns(&self, order: Order) -> Self {
-        Self { columns: order.len(self.columns), ..self.view(|whole| Source::Columns(whole, order)) }
+    pub(crate) fn with_columns(&self, selection: Selection) -> Self {
+        Self { columns: selection.len(self.columns), ..self.view(|whole| Source::Columns(whole, selection)) }
     }
 
     pub(crate) fn transposed(&self) -> Self {

@@ -43,7 +43,7 @@ impl Stamp {
 /// What is known of one file, however often it is open.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Known {
-    /// The last stamp with which it had the right bytes, and the last with which it had not.
+    /// The last stamp with which the file had the right bytes, and the last with which it had not.
     pub good: Stamp,
     bad: Option<Stamp>,
     pub digest: Option<u128>,
@@ -59,9 +59,9 @@ impl Known {
 #[derive(Debug)]
 pub struct Hashed {
     pub digests: Vec<u128>,
-    /// As [`crate::ModelFile::stamps`], while they were read.
+    /// As [`crate::ModelFile::stamps`], while the files were read.
     pub stamps: Vec<i64>,
-    /// Whether files with these stamps are sure to have these bytes. Those that have only just been written are not.
+    /// Whether files with these stamps are sure to have these bytes. Files that have only just been written are not.
     pub settled: bool,
 }
 

@@ -10,9 +10,10 @@ fn half_at(block: &[u8], offset: usize) -> f32 {
     f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32()
 }
 
-/// Field `index` of those of `width` bits that fill `bytes`, from the lowest bit up.
+/// Field `index` of the fields of `width` bits that fill `bytes`, from the lowest bit up.
 fn field(bytes: &[u8], width: usize, index: usize) -> u8 {
-    let (byte, shift) = (index * width / 8, index * width % 8);
+    let byte = index * width / 8;
+    let shift = index * width % 8;
     let next = if shift + width > 8 { bytes[byte + 1] } else { 0 };
     (u16::from_le_bytes([bytes[byte], next]) >> shift & ((1 << width) - 1)) as u8
 }
@@ -42,13 +43,14 @@ pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
     *out = from_fn(|i| scale * f32::from(nibble(&block[2..], i) as i8 - 8));
 }
 
-/// A scale, the least value, then 32 nibbles.
+/// A scale, the minimum, then 32 nibbles.
 pub fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
-    let (scale, least) = (half_at(block, 0), half_at(block, 2));
-    *out = from_fn(|i| scale * f32::from(nibble(&block[4..], i)) + least);
+    let scale = half_at(block, 0);
+    let minimum = half_at(block, 2);
+    *out = from_fn(|i| scale * f32::from(nibble(&block[4..], i)) + minimum);
 }
 
-/// From 32 fifth bits, and then 32 nibbles.
+/// A value of five bits, from 32 fifth bits, and then 32 nibbles.
 fn five_bits(bytes: &[u8], index: usize) -> i8 {
     (nibble(&bytes[4..], index) | field(bytes, 1, index) << 4) as i8
 }
@@ -59,10 +61,11 @@ pub fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
     *out = from_fn(|i| scale * f32::from(five_bits(&block[2..], i) - 16));
 }
 
-/// A scale, the least value, then values of five bits.
+/// A scale, the minimum, then values of five bits.
 pub fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
-    let (scale, least) = (half_at(block, 0), half_at(block, 2));
-    *out = from_fn(|i| scale * f32::from(five_bits(&block[4..], i)) + least);
+    let scale = half_at(block, 0);
+    let minimum = half_at(block, 2);
+    *out = from_fn(|i| scale * f32::from(five_bits(&block[4..], i)) + minimum);
 }
 
 /// A scale, then 32 signed bytes.
@@ -73,9 +76,11 @@ pub fn q8_0(block: &[u8; 34], out: &mut [f32; 32]) {
 
 /// Nibbles of step and of minimum for each 16 values, pairs of bits, then a scale for the steps and for the minimums.
 pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
-    let (step_scale, minimum_scale) = (half_at(block, 80), half_at(block, 82));
+    let step_scale = half_at(block, 80);
+    let minimum_scale = half_at(block, 82);
     *out = from_fn(|i| {
-        let (step, minimum) = (f32::from(block[i / 16] & 15), f32::from(block[i / 16] >> 4));
+        let step = f32::from(block[i / 16] & 15);
+        let minimum = f32::from(block[i / 16] >> 4);
         step_scale * step * f32::from(pair(&block[16..], i)) - minimum_scale * minimum
     });
 }
@@ -93,14 +98,18 @@ pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
 /// A scale for the steps and one for the minimums, then 6 bits of each for each run. It ends in nibbles for pairs of
 /// runs.
 fn six_bit_runs(block: &[u8], out: &mut [f32; 256], fifth: impl Fn(usize) -> u8) {
-    let (step_scale, minimum_scale, packed) = (half_at(block, 0), half_at(block, 2), &block[4..16]);
-    // `field` is 0 for the step and 1 for the minimum. The last four runs borrow the top bits of the first four's bytes.
+    let step_scale = half_at(block, 0);
+    let minimum_scale = half_at(block, 2);
+    let packed = &block[4..16];
+    // `field` is 0 for the step and 1 for the minimum. The last four runs borrow the top bits of the first four's
+    // bytes.
     let six_bits = |field: usize, run: usize| {
         let byte = packed[4 * field + run % 4];
         f32::from(if run < 4 { byte & 63 } else { nibble(&packed[8..], 4 * field + run % 4) | (byte >> 6 << 4) })
     };
     for (run, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-        let (step, minimum) = (step_scale * six_bits(0, run), minimum_scale * six_bits(1, run));
+        let step = step_scale * six_bits(0, run);
+        let minimum = minimum_scale * six_bits(1, run);
         let both = &block[block.len() - 128 + run / 2 * 32..][..32];
         *out = from_fn(|i| step * f32::from(nibble(both, run % 2 * 32 + i) | fifth(32 * run + i) << 4) - minimum);
     }
@@ -199,7 +208,8 @@ pub fn iq2_xxs(block: &[u8; 66], out: &mut [f32; 256]) {
 
 /// A scale; nine bits of index and seven signs for each eight values; a nibble of step for each 16.
 pub fn iq2_xs(block: &[u8; 74], out: &mut [f32; 256]) {
-    let (index, signs) = (|e: usize| [block[2 + 2 * e], block[3 + 2 * e] & 1], |e: usize| even(block[3 + 2 * e] >> 1));
+    let index = |e: usize| [block[2 + 2 * e], block[3 + 2 * e] & 1];
+    let signs = |e: usize| even(block[3 + 2 * e] >> 1);
     *out = from_grid(BlockType::IQ2_XS, half_at(block, 0), index, signs, |e| field(&block[66..], 4, e / 2));
 }
 

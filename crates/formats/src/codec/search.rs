@@ -53,28 +53,46 @@ struct Runs<const RUNS: usize, const LENGTH: usize> {
     values: [[f32; RUNS]; LENGTH],
     /// Large weights matter more than their share of the squared error says.
     importance: [[f32; RUNS]; LENGTH],
-    /// Of the importance, and of that times the value.
-    totals: [[f32; 2]; RUNS],
-    levels: [f32; 2],
+    totals: [Totals; RUNS],
+    levels: Bounds,
+}
+
+/// Sums over one run's values.
+#[derive(Clone, Copy)]
+struct Totals {
+    importance: f32,
+    /// The sum of each value times its importance.
+    weighted: f32,
+}
+
+/// The ends of a range of whole numbers.
+#[derive(Clone, Copy)]
+struct Bounds {
+    lowest: f32,
+    highest: f32,
 }
 
 impl<const RUNS: usize, const LENGTH: usize> Runs<RUNS, LENGTH> {
-    fn new(block: &[f32; 256], levels: [f32; 2]) -> Self {
+    fn new(block: &[f32; 256], levels: Bounds) -> Self {
         let values: [[f32; RUNS]; LENGTH] = from_fn(|i| from_fn(|run| block[run * LENGTH + i]));
         let typical: [f32; RUNS] =
             from_fn(|run| (values.iter().map(|x| x[run] * x[run]).sum::<f32>() / LENGTH as f32).sqrt());
         let importance = values.map(|x| from_fn(|run| typical[run] + x[run].abs()));
         let add = |run: usize| {
-            move |[ones, x]: [f32; 2], i: usize| [ones + importance[i][run], x + importance[i][run] * values[i][run]]
+            move |sum: Totals, i: usize| Totals {
+                importance: sum.importance + importance[i][run],
+                weighted: sum.weighted + importance[i][run] * values[i][run],
+            }
         };
-        Self { values, importance, totals: from_fn(|run| (0..LENGTH).fold([0.0; 2], add(run))), levels }
+        let zero = Totals { importance: 0.0, weighted: 0.0 };
+        Self { values, importance, totals: from_fn(|run| (0..LENGTH).fold(zero, add(run))), levels }
     }
 
     /// Each value's nearest level on its run's line.
     #[inline(always)]
     fn for_levels(&self, lines: &Lines<RUNS>, mut visit: impl FnMut(usize, usize, f32)) {
         let inverses = lines.steps.map(|step| if step.is_normal() { 1.0 / step } else { 0.0 });
-        let [lowest, highest] = self.levels;
+        let Bounds { lowest, highest } = self.levels;
         for (i, values) in self.values.iter().enumerate() {
             for run in 0..RUNS {
                 let exact = (values[run] + lines.minimums[run]) * inverses[run];
@@ -92,7 +110,13 @@ impl<const RUNS: usize, const LENGTH: usize> Runs<RUNS, LENGTH> {
             qq[run] += term * level;
             qx[run] += term * self.values[i][run];
         });
-        from_fn(|run| Sums { ones: self.totals[run][0], x: self.totals[run][1], q: q[run], qq: qq[run], qx: qx[run] })
+        from_fn(|run| Sums {
+            ones: self.totals[run].importance,
+            x: self.totals[run].weighted,
+            q: q[run],
+            qq: qq[run],
+            qx: qx[run],
+        })
     }
 
     /// For each run, the cheapest line that `choose` makes of a trial's step and minimum, and the sums at its levels.
@@ -101,7 +125,8 @@ impl<const RUNS: usize, const LENGTH: usize> Runs<RUNS, LENGTH> {
         trials: impl Iterator<Item = Lines<RUNS>>,
         choose: impl Fn(f32, f32, Sums) -> (f32, f32),
     ) -> Lines<RUNS> {
-        let (mut best, mut costs) = (Lines { steps: [0.0; RUNS], minimums: [0.0; RUNS] }, [0.0; RUNS]);
+        let mut best = Lines { steps: [0.0; RUNS], minimums: [0.0; RUNS] };
+        let mut costs = [0.0; RUNS];
         for trial in trials {
             for (run, sums) in self.sums(&trial).into_iter().enumerate() {
                 let (step, minimum) = choose(trial.steps[run], trial.minimums[run], sums);
@@ -117,7 +142,7 @@ impl<const RUNS: usize, const LENGTH: usize> Runs<RUNS, LENGTH> {
     /// Levels in the block's order, less the lowest.
     fn levels(&self, lines: &Lines<RUNS>) -> [u8; 256] {
         let mut levels = [0; 256];
-        self.for_levels(lines, |i, run, level| levels[run * LENGTH + i] = (level - self.levels[0]) as u8);
+        self.for_levels(lines, |i, run, level| levels[run * LENGTH + i] = (level - self.levels.lowest) as u8);
         levels
     }
 }
@@ -126,13 +151,13 @@ impl<const RUNS: usize, const LENGTH: usize> Runs<RUNS, LENGTH> {
 #[derive(Clone, Copy)]
 struct Factor {
     half: f16,
-    range: [f32; 2],
+    range: Bounds,
 }
 
 impl Factor {
-    /// The one with which the extreme of `values` is the end of `range` that is further from zero.
-    fn spanning(values: &[f32], range: [f32; 2]) -> Self {
-        let exact = extreme(values) / if -range[0] > range[1] { range[0] } else { range[1] };
+    /// The factor with which the extreme of `values` is the end of `range` that is further from zero.
+    fn spanning(values: &[f32], range: Bounds) -> Self {
+        let exact = extreme(values) / if -range.lowest > range.highest { range.lowest } else { range.highest };
         let half = f16::from_f32(exact);
         // Subnormals are coarse, and one that is too small would clip.
         let short = !half.is_normal() && half.to_f32().abs() < exact.abs();
@@ -143,7 +168,7 @@ impl Factor {
     fn multiples<const RUNS: usize>(self, values: [f32; RUNS], offset: i8) -> [f32; RUNS] {
         let factor = self.half.to_f32();
         let nearest = |value: f32| if factor == 0.0 { 0.0 } else { (value / factor + ROUNDER) - ROUNDER };
-        values.map(|value| (nearest(value) + f32::from(offset)).clamp(self.range[0], self.range[1]))
+        values.map(|value| (nearest(value) + f32::from(offset)).clamp(self.range.lowest, self.range.highest))
     }
 
     fn round<const RUNS: usize>(self, values: [f32; RUNS], offset: i8) -> [f32; RUNS] {
@@ -153,20 +178,22 @@ impl Factor {
 }
 
 pub fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
-    let runs = Runs::<8, 32>::new(values, [0.0, 15.0]);
+    let runs = Runs::<8, 32>::new(values, Bounds { lowest: 0.0, highest: 15.0 });
     let bound = |pick: fn(f32, f32) -> f32| -> [f32; 8] {
         from_fn(|run| values[32 * run..][..32].iter().copied().fold(0.0, pick))
     };
-    let (least, most) = (bound(f32::min), bound(f32::max));
+    let lowest = bound(f32::min);
+    let highest = bound(f32::max);
     // Each end of the run lies up to half a step inside the levels, or up to one outside.
     let overhangs = [-0.5, -0.2, 0.1, 0.4, 0.8];
     let trials = overhangs.into_iter().flat_map(|low| overhangs.map(|high| (low, high))).map(|(low, high)| {
-        let steps = from_fn(|run| (most[run] - least[run]) / (15.0 + low + high));
-        Lines { steps, minimums: from_fn(|run| -least[run] - low * steps[run]) }
+        let steps = from_fn(|run| (highest[run] - lowest[run]) / (15.0 + low + high));
+        Lines { steps, minimums: from_fn(|run| -lowest[run] - low * steps[run]) }
     });
     let free = runs.cheapest(trials, |_, _, sums| sums.best_line(true));
 
-    let [of_steps, of_minimums] = [free.steps, free.minimums].map(|all| Factor::spanning(&all, [0.0, 63.0]));
+    let [of_steps, of_minimums] =
+        [free.steps, free.minimums].map(|all| Factor::spanning(&all, Bounds { lowest: 0.0, highest: 63.0 }));
     let trials = (-1..=1).flat_map(|by| [-1, 0, 1].map(|other| (by, other)));
     let trials = trials.map(|(by, other)| Lines {
         steps: of_steps.round(free.steps, by),
@@ -191,13 +218,14 @@ pub fn q4_k(values: &[f32; 256], block: &mut [u8; 144]) {
 }
 
 pub fn q6_k(values: &[f32; 256], block: &mut [u8; 210]) {
-    let (runs, minimums) = (Runs::<16, 16>::new(values, [-32.0, 31.0]), [0.0; 16]);
+    let runs = Runs::<16, 16>::new(values, Bounds { lowest: -32.0, highest: 31.0 });
+    let minimums = [0.0; 16];
     let extremes: [f32; 16] = from_fn(|run| extreme(&values[16 * run..][..16]));
     // With so few values in a run, some steps happen to fit them far better than their neighbours do.
     let trials = (0..20).map(|i| Lines { steps: extremes.map(|extreme| extreme / (0.25 * i as f32 - 32.5)), minimums });
     let free = runs.cheapest(trials, |_, _, sums| sums.best_line(false));
 
-    let factor = Factor::spanning(&free.steps, [-128.0, 127.0]);
+    let factor = Factor::spanning(&free.steps, Bounds { lowest: -128.0, highest: 127.0 });
     let trials = (-3..=3).map(|by| Lines { steps: factor.round(free.steps, by), minimums });
     let lines = runs.cheapest(trials, |step, _, _| (step, 0.0));
 

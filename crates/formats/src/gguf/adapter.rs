@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::adapter::{USE_ITS_BASE, USE_PLAIN, pair_up};
+use crate::adapter::{Factors, USE_ITS_BASE, USE_PLAIN, pair_up};
 use crate::disk::Shard;
 use crate::model_file::Contents;
 use crate::{Error, KeyPatterns, LowRank, ModelFile};
@@ -27,8 +27,8 @@ pub(crate) fn open(path: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<Low
     if let Some((key, value)) = settings.iter().find(|(key, _)| key.starts_with("adapter.") && !KNOWN.matches(key)) {
         return Err(Error::refused(path, format!("outcore does not know the setting {key} = {value}"), USE_PLAIN));
     }
-    let [own, wanted] = [&settings, base.settings()].map(|settings| settings.string("general.architecture"));
-    let (own, wanted) = (own?.unwrap_or_default(), wanted?.unwrap_or_default());
+    let own = settings.string("general.architecture")?.unwrap_or_default();
+    let wanted = base.settings().string("general.architecture")?.unwrap_or_default();
     if own != wanted {
         let cause = format!("this adapter is for the architecture {own:?}, and the model's is {wanted:?}");
         return Err(Error::refused(path, cause, USE_ITS_BASE));
@@ -36,12 +36,13 @@ pub(crate) fn open(path: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<Low
     // llama.cpp takes an alpha of 0 for none.
     let alpha = settings.float("adapter.lora.alpha")?.filter(|&alpha| alpha != 0.0);
     let named = tensors.iter().map(|tensor| (tensor.name.as_str(), tensor));
-    let matrices = pair_up(path, named, [".lora_a", ".lora_b"])?.into_iter().map(|(name, [a, b])| LowRank {
-        name: name.into(),
-        rank: a.rows,
-        scale: alpha.map_or(1.0, |alpha| alpha / a.rows as f32),
-        a: a.clone(),
-        b: b.clone(),
-    });
+    let matrices =
+        pair_up(path, named, [".lora_a", ".lora_b"])?.into_iter().map(|Factors { matrix: name, a, b }| LowRank {
+            name: name.into(),
+            rank: a.rows,
+            scale: alpha.map_or(1.0, |alpha| alpha / a.rows as f32),
+            a: a.clone(),
+            b: b.clone(),
+        });
     Ok((shards, matrices.collect()))
 }

@@ -5,11 +5,12 @@ use std::ops::Range;
 use super::wire::Reader;
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
 use crate::disk::Shard;
-use crate::source::{Place, Source};
+use crate::source::{FileOffset, Source};
 use crate::tensor::checked_bytes;
 use crate::{BlockType, Error, Settings, Tensor};
 
-/// Of settings, and of tensors. The largest models have a hundred of the one and a few thousand of the other.
+/// The most settings, and the most tensors. The largest models have a hundred of the one and a few thousand of the
+/// other.
 const MAX_ENTRIES: u64 = 1 << 17;
 const MAX_DIMENSIONS: u32 = 4;
 
@@ -26,7 +27,7 @@ struct Entry {
     kind: BlockType,
     /// Columns, rows, and two more that make up the stack.
     dimensions: [usize; MAX_DIMENSIONS as usize],
-    /// Counted from the end of the padded header.
+    /// The tensor's bytes, counted from the end of the padded header.
     bytes: Range<u64>,
 }
 
@@ -34,7 +35,8 @@ struct Entry {
 pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>), Error> {
     let mut reader = Reader::new(shard);
     read_signature(shard, &mut reader)?;
-    let (tensor_count, setting_count): (u64, u64) = (reader.take()?, reader.take()?);
+    let tensor_count: u64 = reader.take()?;
+    let setting_count: u64 = reader.take()?;
     if tensor_count.max(setting_count) > MAX_ENTRIES {
         let counts = format!("{tensor_count} tensors and {setting_count} settings");
         return Err(reader.damaged(format!("it claims {counts}, and the limit is {MAX_ENTRIES} of each")));
@@ -60,7 +62,7 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
     shard.check_extents(base, entries.iter().map(|entry| (entry.bytes.clone(), entry.name.as_str())).collect())?;
 
     let tensors = entries.into_iter().map(|Entry { name, kind, dimensions: [columns, rows, inner, outer], bytes }| {
-        let source = Source::Whole(Place { shard: index, offset: base + bytes.start });
+        let source = Source::Whole(FileOffset { shard: index, offset: base + bytes.start });
         Tensor { name, kind, columns, rows, stack: inner * outer, source }
     });
     Ok((settings, tensors.collect()))
@@ -78,7 +80,8 @@ fn read_signature(shard: &Shard, reader: &mut Reader<'_>) -> Result<(), Error> {
             refuse("this is not a GGUF file", "name a GGUF file, or a folder of safetensors with its config.json")
         };
     }
-    let (_magic, version): (u32, u32) = (reader.take()?, reader.take()?);
+    let _magic: u32 = reader.take()?;
+    let version: u32 = reader.take()?;
     match version {
         2 | 3 => Ok(()),
         _ if (1..=3).contains(&version.swap_bytes()) => {
@@ -92,7 +95,8 @@ fn read_signature(shard: &Shard, reader: &mut Reader<'_>) -> Result<(), Error> {
 }
 
 fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
-    let (name, rank): (String, u32) = (reader.take()?, reader.take()?);
+    let name: String = reader.take()?;
+    let rank: u32 = reader.take()?;
     if rank > MAX_DIMENSIONS {
         return Err(
             reader.damaged(format!("the tensor {name} has {rank} dimensions, and the limit is {MAX_DIMENSIONS}"))
@@ -102,7 +106,8 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
     for size in &mut dimensions[..rank as usize] {
         *size = reader.take::<u64>()?.try_into().unwrap_or(usize::MAX);
     }
-    let (id, start): (u32, u64) = (reader.take()?, reader.take()?);
+    let id: u32 = reader.take()?;
+    let start: u64 = reader.take()?;
     let Some(kind) = BlockType::from_id(id) else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());

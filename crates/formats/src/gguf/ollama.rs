@@ -1,7 +1,7 @@
 //! Ollama's converters name some keys and tensors in their own way, and leave out what its engine takes for granted.
 //! The view has them as llama.cpp's converter writes them.
 
-use crate::order::Order;
+use crate::selection::Selection;
 use crate::{Array, Error, KeyPatterns, Settings, Tensor, Value};
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -33,16 +33,23 @@ const GEMMA3_SIGNS: KeyPatterns = KeyPatterns(
     "gemma3.mm.* gemma3.vision.* gemma3.rope.global.* gemma3.rope.local.* tokenizer.ggml.add_padding_token
      tokenizer.ggml.add_unknown_token",
 );
-/// The context of the sizes of Gemma 3 whose global layers turn eight times more slowly.
+/// The context of the sizes of Gemma 3 whose global layers rotate eight times more slowly.
 const GEMMA3_LONG_CONTEXT: usize = 131_072;
 
-/// The pre-tokenizer of a vocabulary that names none: the architectures, a token of the family, and the name.
-const PRE_TOKENIZERS: [(KeyPatterns, &str, &str); 5] = [
-    (KeyPatterns("llama"), "<|begin_of_text|>", "llama-bpe"),
-    (KeyPatterns("llama"), "<|eot_id|>", "llama-bpe"),
-    (KeyPatterns("qwen2 qwen3 qwen3moe"), "<|im_start|>", "qwen2"),
-    (KeyPatterns("qwen35 qwen35moe"), "<|im_start|>", "qwen35"),
-    (KeyPatterns("gpt-oss"), "<|return|>", "gpt-4o"),
+/// The pre-tokenizer of a vocabulary that names none.
+struct PreTokenizerGuess {
+    architectures: KeyPatterns,
+    /// A token that tells the family.
+    token: &'static str,
+    name: &'static str,
+}
+
+const PRE_TOKENIZERS: [PreTokenizerGuess; 5] = [
+    PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|begin_of_text|>", name: "llama-bpe" },
+    PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|eot_id|>", name: "llama-bpe" },
+    PreTokenizerGuess { architectures: KeyPatterns("qwen2 qwen3 qwen3moe"), token: "<|im_start|>", name: "qwen2" },
+    PreTokenizerGuess { architectures: KeyPatterns("qwen35 qwen35moe"), token: "<|im_start|>", name: "qwen35" },
+    PreTokenizerGuess { architectures: KeyPatterns("gpt-oss"), token: "<|return|>", name: "gpt-4o" },
 ];
 
 /// Leaves a file from any other converter as it is.
@@ -54,8 +61,8 @@ pub(super) fn translate(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> R
     }
     let architecture = settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned();
     let is_ollamas_gemma3 = architecture == "gemma3" && settings.iter().any(|(key, _)| GEMMA3_SIGNS.matches(key));
-    for (theirs, ours) in KEYS {
-        rename_key(settings, &format!("{architecture}.{theirs}"), &format!("{architecture}.{ours}"));
+    for (ollama_key, standard_key) in KEYS {
+        rename_key(settings, &format!("{architecture}.{ollama_key}"), &format!("{architecture}.{standard_key}"));
     }
     if is_ollamas_gemma3 {
         gemma3(settings)?;
@@ -124,24 +131,24 @@ fn separate_gate_and_up(tensor: Tensor) -> Vec<Tensor> {
         return vec![tensor];
     }
     let part = |(index, name): (usize, &str)| {
-        let order = Order::Part { period: 2, part: index..index + 1 };
-        let view = if is_bias { tensor.with_columns(order) } else { tensor.with_rows(order) };
+        let selection = Selection::Part { period: 2, part: index..index + 1 };
+        let view = if is_bias { tensor.with_columns(selection) } else { tensor.with_rows(selection) };
         Tensor { name: format!("{layer}{name}{}", if is_bias { ".bias" } else { ".weight" }), ..view }
     };
     ["ffn_gate_exps", "ffn_up_exps"].into_iter().enumerate().map(part).collect()
 }
 
-/// A list of key heads says which layers are delta nets, by giving them none.
+/// A list of KV heads says which layers are delta nets, by giving them none.
 fn qwen35(settings: &mut Settings) -> Result<(), Error> {
     let architecture = settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned();
     let key = format!("{architecture}.attention.head_count_kv");
     let Some(Value::Array(list)) = settings.get(&key) else { return Ok(()) };
     let counts = list.integers().unwrap_or_default();
-    let most = counts.iter().copied().max().unwrap_or(0);
-    if counts.contains(&0) && counts.iter().all(|&count| count == 0 || count == most) {
+    let max_count = counts.iter().copied().max().unwrap_or(0);
+    if counts.contains(&0) && counts.iter().all(|&count| count == 0 || count == max_count) {
         let recurrent: Vec<bool> = counts.iter().map(|&count| count == 0).collect();
         set_default(settings, &format!("{architecture}.attention.recurrent_layers"), recurrent);
-        settings.insert(key, u32::try_from(most).unwrap_or(0));
+        settings.insert(key, u32::try_from(max_count).unwrap_or(0));
     }
     Ok(())
 }
@@ -156,8 +163,9 @@ fn vocabulary(settings: &mut Settings, architecture: &str) -> Result<(), Error> 
         (Some("gpt2"), None) => {
             let tokens = settings.strings("tokenizer.ggml.tokens")?;
             let has = |wanted: &str| tokens.is_some_and(|tokens| tokens.iter().any(|token| token == wanted));
-            let known = PRE_TOKENIZERS.iter().find(|(family, token, _)| family.matches(architecture) && has(token));
-            if let Some(&(_, _, name)) = known {
+            let known =
+                PRE_TOKENIZERS.iter().find(|guess| guess.architectures.matches(architecture) && has(guess.token));
+            if let Some(&PreTokenizerGuess { name, .. }) = known {
                 settings.insert(PRE_TOKENIZER, name);
             }
         }

@@ -10,7 +10,7 @@ use crate::{Error, Settings};
 pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
     let first = Shard::open(path)?;
     let (mut settings, mut tensors) = header::read(&first, 0)?;
-    let (index, count) = position(&settings)?;
+    let ShardPosition { index, count } = position(&settings)?;
     if index != 0 {
         let first = sibling(path, index, count, 0).unwrap_or_else(|| "the first shard".into());
         let cause = format!("this is shard {} of {count}", index.saturating_add(1));
@@ -29,7 +29,7 @@ pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
         })?;
         let shard = Shard::open_part(&path)?;
         let (own_settings, own_tensors) = header::read(&shard, index)?;
-        if position(&own_settings)? != (index, count) {
+        if position(&own_settings)? != (ShardPosition { index, count }) {
             return Err(Error::damaged(
                 &path,
                 format!("its header does not say that it is shard {} of {count}", index + 1),
@@ -52,8 +52,17 @@ pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
 }
 
 /// A file's index among the shards, and their number. Merged files keep the keys, with a count of 0.
-fn position(settings: &Settings) -> Result<(usize, usize), Error> {
-    Ok((settings.count("split.no")?.unwrap_or(0), settings.count("split.count")?.unwrap_or(1)))
+#[derive(PartialEq)]
+struct ShardPosition {
+    index: usize,
+    count: usize,
+}
+
+fn position(settings: &Settings) -> Result<ShardPosition, Error> {
+    Ok(ShardPosition {
+        index: settings.count("split.no")?.unwrap_or(0),
+        count: settings.count("split.count")?.unwrap_or(1),
+    })
 }
 
 fn suffix(index: usize, count: usize) -> String {

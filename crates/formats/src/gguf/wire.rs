@@ -41,7 +41,8 @@ impl<'a> Reader<'a> {
     }
 
     fn expect(&self, bytes: u64) -> Result<(), Error> {
-        let (end, len) = (self.position.saturating_add(bytes), self.shard.len());
+        let end = self.position.saturating_add(bytes);
+        let len = self.shard.len();
         if end > len {
             return Err(self.damaged(format!("the file is cut short: it has {len} bytes, and its header needs {end}")));
         }

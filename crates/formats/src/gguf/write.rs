@@ -18,12 +18,12 @@ use crate::{BlockType, Error, KeyPatterns, ModelFile, Settings, Tensor, quantize
 /// The types that [`write_quantized`] writes.
 pub const QUANTIZE_TYPES: [BlockType; 5] =
     [BlockType::F16, BlockType::Q8_0, BlockType::Q6_K, BlockType::Q4_K, BlockType::Q4_0];
-/// `general.file_type` for each of them.
+/// `general.file_type` for each of [`QUANTIZE_TYPES`].
 const FILE_TYPES: [u32; 5] = [1, 7, 18, 14, 2];
 const VERSION: u32 = 3;
 const QUANTIZATION_VERSION: u32 = 2;
 /// The values that are worth a thread: whole blocks of every type.
-const LEAST_SHARE: usize = 16 << 10;
+const MIN_VALUES_PER_THREAD: usize = 16 << 10;
 
 /// What to do if something already has the name of the file to write, or takes it meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,9 @@ pub fn write_quantized(
     let header = header(&settings, &tensors);
     file.write(&header)?;
     file.pad(header.len())?;
-    let (mut done, mut values, mut bytes) = (0, Vec::new(), Vec::new());
+    let mut done = 0;
+    let mut values = Vec::new();
+    let mut bytes = Vec::new();
     for (tensor, kind) in tensors {
         for rows in chunks(tensor, 0..tensor.rows * tensor.stack) {
             bytes.resize(rows.len() * kind.bytes(tensor.columns), 0);
@@ -80,7 +82,7 @@ pub fn write_quantized(
         }
         file.pad(written_bytes(tensor, kind))?;
     }
-    // This can be long, so the last chance to stop comes after it.
+    // Syncing can take long, so the last chance to stop comes after it.
     file.sync()?;
     if progress(done, total).is_break() {
         return Err(Error::Interrupted);
@@ -93,7 +95,7 @@ fn quantize_on(threads: usize, kind: BlockType, values: &[f32], out: &mut [u8]) 
     if !matches!(kind, BlockType::Q4_K | BlockType::Q6_K) {
         return quantize(kind, values, out);
     }
-    let share = values.len().div_ceil(threads).next_multiple_of(LEAST_SHARE);
+    let share = values.len().div_ceil(threads).next_multiple_of(MIN_VALUES_PER_THREAD);
     let shares = Mutex::new(values.chunks(share).zip(out.chunks_mut(kind.bytes(share))));
     let next = || shares.lock().unwrap().next();
     let work = || std::iter::from_fn(next).for_each(|(values, out)| quantize(kind, values, out));
@@ -113,7 +115,7 @@ fn settings(model: &ModelFile, extra: &Settings, kind: BlockType, out: &Path) ->
     for (key, value) in extra.iter() {
         settings.insert(key, value.clone());
     }
-    // These describe how the input was made, and are not true of the output.
+    // These keys describe how the input was made, and are not true of the output.
     settings.remove_prefix(ALIGNMENT_KEY);
     settings.remove_prefix("quantize.");
     settings.insert("general.file_type", FILE_TYPES[index]);

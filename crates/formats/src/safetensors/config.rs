@@ -1,4 +1,4 @@
-//! From `config.json` to GGUF's settings.
+//! Converts `config.json` to GGUF's settings.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ pub(super) const USE_GGUF: &str = "use a GGUF file of this model, or its origina
 pub(super) const USE_ANOTHER: &str = "use a model without this feature";
 /// Real heads have up to 512 rows. The limit bounds what is computed from the size alone.
 const MAX_HEAD_SIZE: u32 = 4096;
-/// The same for layers, of which real models have up to about 130.
+/// The same kind of limit for layers, of which real models have up to about 130.
 pub(super) const MAX_LAYERS: usize = 4096;
 
 const KEYS: JsonKeys = JsonKeys {
@@ -45,13 +45,14 @@ const BIASES: [(&str, KeyPatterns); 2] = [
 ];
 
 pub(super) struct Config {
-    /// Those of the text model, with the family's defaults.
+    /// The fields of the text model, with the family's defaults.
     pub fields: Fields,
     pub family: &'static Family,
     pub head_size: u32,
     pub layers: usize,
-    /// Those of the multi-token block. The tensors tell: fine-tunes drop the block and keep its setting.
-    pub draft_layers: usize,
+    /// The layers of the multi-token prediction block. The tensors tell: fine-tunes drop the block and keep its
+    /// setting.
+    pub mtp_layers: usize,
     pub tied: bool,
 }
 
@@ -77,7 +78,8 @@ impl Config {
             fields.expect(&name, supported)?;
         }
         fields.expect("is_causal", Json::Bool(true))?;
-        let (width, heads): (u32, u32) = (fields.required("hidden_size")?, fields.required("num_attention_heads")?);
+        let width: u32 = fields.required("hidden_size")?;
+        let heads: u32 = fields.required("num_attention_heads")?;
         let head_size =
             check_head_size(&fields, fields.optional("head_dim")?.or(width.checked_div(heads)).unwrap_or(0))?;
         let layers = fields.required("num_hidden_layers")?;
@@ -86,7 +88,7 @@ impl Config {
         }
         // The output matrix belongs to the outer model.
         let tied = outer.optional("tie_word_embeddings")?.or(fields.optional("tie_word_embeddings")?).unwrap_or(false);
-        Ok(Self { fields, family, head_size, layers, draft_layers: 0, tied })
+        Ok(Self { fields, family, head_size, layers, mtp_layers: 0, tied })
     }
 
     /// Refuses what has not been read by the time that all settings are converted.
@@ -161,9 +163,9 @@ impl Config {
         if self.fields.has("intermediate_size") || !self.fields.has("moe_intermediate_size") {
             self.set_count(&mut settings, "feed_forward_length", &["intermediate_size"])?;
         }
-        self.set(&mut settings, "block_count", (self.layers + self.draft_layers) as u32);
-        if self.draft_layers > 0 {
-            self.set(&mut settings, "nextn_predict_layers", self.draft_layers as u32);
+        self.set(&mut settings, "block_count", (self.layers + self.mtp_layers) as u32);
+        if self.mtp_layers > 0 {
+            self.set(&mut settings, "nextn_predict_layers", self.mtp_layers as u32);
         }
         for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
             self.set(&mut settings, key, self.head_size);

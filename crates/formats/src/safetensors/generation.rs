@@ -1,4 +1,4 @@
-//! From `generation_config.json` to GGUF's keys for sampling.
+//! Converts `generation_config.json` to GGUF's keys for sampling.
 
 use std::path::Path;
 
@@ -29,7 +29,8 @@ const KEYS: JsonKeys = JsonKeys {
         "*penalty* top_* *_p *cutoff* *suppress* *words* force* *bias* *ngram* *beam* min_* stop* sequence* *sampler*
          dynatemp* dry_* mirostat* xtc_* guidance* watermark* dola* token_healing constraints",
     ),
-    // These serve beams, drafts, a limit on length that is the caller's here, or a sampler that has a switch of its own.
+    // These fields serve beams, drafts, a limit on length that is the caller's here, or a sampler that has a switch of
+    // its own.
     harmless: KeyPatterns(
         "length_penalty diversity_penalty max_matching_ngram_size forced_eos_token_id mirostat_tau mirostat_eta
          xtc_threshold",
@@ -41,8 +42,8 @@ const OFF_AT_ONE: KeyPatterns =
 
 /// Adds the folder's settings for sampling. `config` holds the fields of `config.json`.
 ///
-/// One that outcore lacks gets a key too, under its own name. It is refused when the model's sampling is asked for,
-/// so the model can still run with other settings.
+/// A setting that outcore lacks gets a key too, under its own name. It is refused when the model's sampling is asked
+/// for, so the model can still run with other settings.
 pub(super) fn convert(folder: &Path, config: &Fields, settings: &mut Settings) -> Result<(), Error> {
     let path = folder.join(FILE);
     let fields = if path.is_file() { Fields::new(&path, read_json(&path)?) } else { from_model_config(config) };
@@ -50,7 +51,7 @@ pub(super) fn convert(folder: &Path, config: &Fields, settings: &mut Settings) -
     let mut set_number = |name: &str, key: &str, typed: fn(f64) -> Value| {
         match fields.optional::<Json>(name)? {
             Some(Json::Number(number)) => set(key, typed(number.as_f64().unwrap_or_default())),
-            // As text, it is refused only when the model's sampling is asked for.
+            // A value that is kept as text is refused only when the model's sampling is asked for.
             Some(other) => set(key, other.to_string().into()),
             None => None,
         };

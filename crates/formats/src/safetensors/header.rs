@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::config::USE_GGUF;
 use super::json_at;
 use crate::disk::Shard;
-use crate::source::{CODE_BYTES, Place, Source};
+use crate::source::{CODE_BYTES, FileOffset, Source};
 use crate::{BlockType, Error, Tensor};
 
 const LENGTH_BYTES: u64 = 8;
@@ -22,18 +22,18 @@ pub(super) struct Entry {
     pub name: String,
     /// A plane of bytes counts as MXFP4.
     pub kind: BlockType,
-    /// Outermost first.
+    /// The dimensions, outermost first.
     pub shape: Vec<usize>,
     pub source: Source,
 }
 
 impl Entry {
-    /// `None` if it is not a vector, a matrix or a stack.
+    /// The entry as a tensor, or `None` if it is not a vector, a matrix or a stack.
     pub fn tensor(&self, name: String) -> Option<Tensor> {
         self.tensor_of_shape(name, &self.shape)
     }
 
-    /// `shape` must have as many values as its own.
+    /// The entry as a tensor of this `shape`, which must have as many values as the entry's own.
     pub fn tensor_of_shape(&self, name: String, shape: &[usize]) -> Option<Tensor> {
         let (stack, rows, columns) = match *shape {
             [columns] => (1, 1, columns),
@@ -96,8 +96,8 @@ pub(super) fn read(shard: &Shard, index: usize, wanted: impl Fn(&str) -> bool) -
         if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(*end) {
             return Err(damaged(format!("the tensor {name} of shape {shape:?} does not fill bytes {start} to {end}")));
         }
-        let place = Place { shard: index, offset: base.saturating_add(*start) };
-        entries.push(Entry { name: name.clone(), kind, shape: shape.clone(), source: Source::Whole(place) });
+        let location = FileOffset { shard: index, offset: base.saturating_add(*start) };
+        entries.push(Entry { name: name.clone(), kind, shape: shape.clone(), source: Source::Whole(location) });
     }
     let extents = listed.iter().map(|(name, tensor)| (tensor.data_offsets.0..tensor.data_offsets.1, name.as_str()));
     shard.check_extents(base, extents.collect())?;
@@ -124,8 +124,8 @@ pub(super) fn join_planes(folder: &Path, entries: Vec<Entry>) -> Result<Vec<Entr
         if scales.shape != [stack, rows, blocks] {
             return Err(scales.misshapen(folder));
         }
-        let (shape, source) =
-            (vec![stack, rows, blocks * 2 * CODE_BYTES], Source::Planes { codes: *at, scales: *scales_at });
+        let shape = vec![stack, rows, blocks * 2 * CODE_BYTES];
+        let source = Source::Planes { codes: *at, scales: *scales_at };
         entries.push(Entry { name: codes.name.clone(), kind: codes.kind, shape, source });
     }
     Ok(entries)

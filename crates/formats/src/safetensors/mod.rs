@@ -43,8 +43,8 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     let mut config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
     let entries = header::join_planes(folder, read_entries(&shards, &index)?)?;
-    let last_draft = entries.iter().filter_map(|entry| names::draft_layer(&entry.name)).max();
-    config.draft_layers = last_draft.map_or(0, |last| last.min(MAX_LAYERS) + 1);
+    let last_mtp_layer = entries.iter().filter_map(|entry| names::mtp_layer(&entry.name)).max();
+    config.mtp_layers = last_mtp_layer.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
     let divisors = rope::convert(&config, &mut settings)?;
     config.refuse_unread()?;
@@ -61,9 +61,10 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The tensors of all shards. Of one that is stored twice, the copy that the index names counts.
+/// The tensors of all shards. Of a tensor that is stored twice, the copy that the index names counts.
 fn read_entries(shards: &[Shard], index: &Index) -> Result<Vec<Entry>, Error> {
-    let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
+    let mut listed = Vec::new();
+    let mut unlisted = Vec::new();
     for (number, shard) in shards.iter().enumerate() {
         for entry in header::read(shard, number, names::is_wanted)? {
             let is_listed = index.weight_map.get(&entry.name).is_some_and(|file| shard.path.ends_with(file));
@@ -77,7 +78,8 @@ fn read_entries(shards: &[Shard], index: &Index) -> Result<Vec<Entry>, Error> {
 }
 
 fn open_shards(folder: &Path) -> Result<(Vec<Shard>, Index), Error> {
-    let (weights, index) = (folder.join(WEIGHTS), folder.join(INDEX));
+    let weights = folder.join(WEIGHTS);
+    let index = folder.join(INDEX);
     if weights.exists() {
         return Ok((vec![Shard::open(&weights)?], Index::default()));
     }

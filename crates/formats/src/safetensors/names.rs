@@ -1,66 +1,74 @@
-//! From transformers' names to GGUF's, and how each tensor is arranged there. Models and adapters share this.
+//! Converts transformers' names to GGUF's, and how each tensor is arranged there. Models and adapters share this.
 
 use super::families::Family;
-use crate::order::Order;
+use crate::selection::Selection;
 use crate::{Settings, Tensor};
-use Change::{Half, Rotated, Same};
+use Transform::{Half, Rotated, Same};
 
 /// A stored name and GGUF's, without their layer before and `.weight` or `.bias` after. A stored tensor that is listed
 /// twice becomes two.
-pub(super) type Name = (&'static str, &'static str, Change);
+pub(super) struct TensorName {
+    stored: &'static str,
+    gguf: &'static str,
+    transform: Transform,
+}
+
+pub(super) const fn rename(stored: &'static str, gguf: &'static str, transform: Transform) -> TensorName {
+    TensorName { stored, gguf, transform }
+}
 
 /// What happens to a tensor. Its outputs are its rows, or the values of a vector or bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Change {
+pub(super) enum Transform {
     Same,
-    /// A projection that RoPE turns.
+    /// A projection that RoPE rotates.
     Rotated,
     /// The first or second half of the outputs.
     Half(usize),
     /// The even or odd outputs.
     Alternate(usize),
-    /// The queries, keys or values, from groups that each have the three for one key head.
+    /// The queries, keys or values, from groups that each have the three for one KV head.
     Grouped(usize),
     /// A delta net's value heads, which are stored by key head. In GGUF, head `h` uses key head `h` mod their number.
     Tiled,
-    /// The same for outputs that follow those of the queries and keys.
+    /// As `Tiled`, for outputs that follow those of the queries and keys.
     TiledAfterKeys,
-    /// The same for inputs.
+    /// As `Tiled`, for inputs.
     TiledInputs,
     /// A convolution of shape [channel, 1, tap], with channels as in `TiledAfterKeys`.
     Kernel,
     /// Tiled logarithms of rates, which become negative rates.
     Decay,
     /// Matrices that are stored with a row for each input.
-    Transposed(&'static Change),
+    Transposed(&'static Transform),
 }
 
-const NAMES: &[Name] = &[
-    ("embed_tokens", "token_embd", Same),
-    ("norm", "output_norm", Same),
-    ("lm_head", "output", Same),
-    ("input_layernorm", "attn_norm", Same),
-    ("post_attention_layernorm", "ffn_norm", Same),
-    ("self_attn.q_proj", "attn_q", Rotated),
-    ("self_attn.k_proj", "attn_k", Rotated),
-    ("self_attn.v_proj", "attn_v", Same),
-    ("self_attn.o_proj", "attn_output", Same),
-    ("self_attn.q_norm", "attn_q_norm", Same),
-    ("self_attn.k_norm", "attn_k_norm", Same),
-    ("gate_proj", "ffn_gate", Same),
-    ("up_proj", "ffn_up", Same),
-    ("down_proj", "ffn_down", Same),
-    ("gate", "ffn_gate_inp", Same),
-    ("router", "ffn_gate_inp", Same),
-    ("router.layer", "ffn_gate_inp", Same),
-    ("input_linear", "ffn_gate_exps", Half(0)),
-    ("input_linear", "ffn_up_exps", Half(1)),
-    ("output_linear", "ffn_down_exps", Same),
-    ("experts.gate_up_proj", "ffn_gate_exps", Half(0)),
-    ("experts.gate_up_proj", "ffn_up_exps", Half(1)),
-    ("experts.gate_proj", "ffn_gate_exps", Same),
-    ("experts.up_proj", "ffn_up_exps", Same),
-    ("experts.down_proj", "ffn_down_exps", Same),
+const NAMES: &[TensorName] = &[
+    rename("embed_tokens", "token_embd", Same),
+    rename("norm", "output_norm", Same),
+    rename("lm_head", "output", Same),
+    rename("input_layernorm", "attn_norm", Same),
+    rename("post_attention_layernorm", "ffn_norm", Same),
+    rename("self_attn.q_proj", "attn_q", Rotated),
+    rename("self_attn.k_proj", "attn_k", Rotated),
+    rename("self_attn.v_proj", "attn_v", Same),
+    rename("self_attn.o_proj", "attn_output", Same),
+    rename("self_attn.q_norm", "attn_q_norm", Same),
+    rename("self_attn.k_norm", "attn_k_norm", Same),
+    rename("gate_proj", "ffn_gate", Same),
+    rename("up_proj", "ffn_up", Same),
+    rename("down_proj", "ffn_down", Same),
+    rename("gate", "ffn_gate_inp", Same),
+    rename("router", "ffn_gate_inp", Same),
+    rename("router.layer", "ffn_gate_inp", Same),
+    rename("input_linear", "ffn_gate_exps", Half(0)),
+    rename("input_linear", "ffn_up_exps", Half(1)),
+    rename("output_linear", "ffn_down_exps", Same),
+    rename("experts.gate_up_proj", "ffn_gate_exps", Half(0)),
+    rename("experts.gate_up_proj", "ffn_up_exps", Half(1)),
+    rename("experts.gate_proj", "ffn_gate_exps", Same),
+    rename("experts.up_proj", "ffn_up_exps", Same),
+    rename("experts.down_proj", "ffn_down_exps", Same),
 ];
 
 /// The parts of a multimodal model that text never passes through.
@@ -77,8 +85,8 @@ const TOWERS: [&str; 7] = [
 /// One of the tensors that a stored one becomes, or becomes part of.
 pub(super) struct Target {
     pub name: String,
-    pub change: Change,
-    /// Its matrix in the stack, where each is stored on its own.
+    pub transform: Transform,
+    /// The index in the stack, where each expert is stored on its own.
     pub expert: Option<usize>,
 }
 
@@ -88,7 +96,7 @@ pub(super) fn is_wanted(name: &str) -> bool {
 }
 
 /// Which layer of the multi-token block a stored tensor is in.
-pub(super) fn draft_layer(name: &str) -> Option<usize> {
+pub(super) fn mtp_layer(name: &str) -> Option<usize> {
     numbered(unwrapped(name), "mtp.layers.").map(|(layer, _)| layer)
 }
 
@@ -106,13 +114,14 @@ pub(super) fn numbered<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a st
     Some((number.parse().ok()?, rest))
 }
 
-/// What the arrangement depends on. It comes from GGUF's settings, because an adapter's base may be a GGUF file.
+/// What the arrangement depends on. These sizes come from GGUF's settings, because an adapter's base may be a GGUF
+/// file.
 pub(super) struct Layout {
     pub family: &'static Family,
-    /// Those before the multi-token block.
+    /// The layers before the multi-token prediction block.
     layers: usize,
     heads: usize,
-    key_heads: usize,
+    kv_heads: usize,
     head_size: usize,
     delta_key_heads: usize,
     delta_value_heads: usize,
@@ -123,14 +132,14 @@ pub(super) struct Layout {
 impl Layout {
     pub fn new(family: &'static Family, settings: &Settings) -> Self {
         // Counts that are absent, or that differ by layer, do not matter to their family. Nothing fits a count of 0.
-        let count = |key| settings.own_count(key).ok().flatten().filter(|&count| count < 1 << 20);
+        let count = |key| settings.architecture_count(key).ok().flatten().filter(|&count| count < 1 << 20);
         let or_zero = |key| count(key).unwrap_or(0);
         let heads = or_zero("attention.head_count");
         Self {
             family,
             layers: or_zero("block_count").saturating_sub(or_zero("nextn_predict_layers")),
             heads,
-            key_heads: count("attention.head_count_kv").unwrap_or(heads),
+            kv_heads: count("attention.head_count_kv").unwrap_or(heads),
             head_size: count("attention.key_length").or(or_zero("embedding_length").checked_div(heads)).unwrap_or(0),
             delta_key_heads: or_zero("ssm.group_count"),
             delta_value_heads: or_zero("ssm.time_step_rank"),
@@ -138,7 +147,7 @@ impl Layout {
         }
     }
 
-    /// Empty for a name that the family does not have.
+    /// The tensors that a `stored` name becomes. There are none for a name that the family does not have.
     pub fn targets(&self, stored: &str) -> Vec<Target> {
         let name = unwrapped(stored);
         let (stem, suffix) = match name.strip_suffix(".bias") {
@@ -155,63 +164,64 @@ impl Layout {
             Some((expert, part)) => (Some(expert), format!("experts.{part}")),
             None => (None, stem.into()),
         };
-        let table = self.family.names.iter().chain([&NAMES]).find(|table| table.iter().any(|entry| entry.0 == stem));
-        let entries = table.into_iter().flat_map(|table| table.iter()).filter(|entry| entry.0 == stem);
+        let table =
+            self.family.names.iter().chain([&NAMES]).find(|table| table.iter().any(|entry| entry.stored == stem));
+        let entries = table.into_iter().flat_map(|table| table.iter()).filter(|entry| entry.stored == stem);
         let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
-        let target = |&(_, own, change): &Name| {
-            let complete = change == Change::Decay || own.ends_with(".bias") || own.ends_with(".scale");
-            Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), change, expert }
+        let target = |&TensorName { gguf: own, transform, .. }: &TensorName| {
+            let complete = transform == Transform::Decay || own.ends_with(".bias") || own.ends_with(".scale");
+            Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), transform, expert }
         };
         entries.map(target).collect()
     }
 
     /// `tensor` with its outputs as GGUF has them, or `None` if their number does not fit.
-    pub fn arrange_outputs(&self, change: Change, tensor: Tensor, are_columns: bool) -> Option<Tensor> {
-        let orders = self.output_orders(change, if are_columns { tensor.columns } else { tensor.rows })?;
+    pub fn arrange_outputs(&self, transform: Transform, tensor: Tensor, are_columns: bool) -> Option<Tensor> {
+        let selections = self.output_selections(transform, if are_columns { tensor.columns } else { tensor.rows })?;
         let apply = if are_columns { Tensor::with_columns } else { Tensor::with_rows };
-        Some(orders.into_iter().fold(tensor, |tensor, order| apply(&tensor, order)))
+        Some(selections.into_iter().fold(tensor, |tensor, selection| apply(&tensor, selection)))
     }
 
-    /// The same for its inputs.
-    pub fn arrange_inputs(&self, change: Change, tensor: Tensor) -> Option<Tensor> {
-        if change == Change::TiledInputs {
+    /// As [`Self::arrange_outputs`], for the tensor's inputs.
+    pub fn arrange_inputs(&self, transform: Transform, tensor: Tensor) -> Option<Tensor> {
+        if transform == Transform::TiledInputs {
             Some(tensor.with_columns(self.tiled(0, tensor.columns)?))
         } else {
             Some(tensor)
         }
     }
 
-    fn output_orders(&self, change: Change, outputs: usize) -> Option<Vec<Order>> {
-        // With its halves interleaved, a head has the two values that RoPE turns together side by side.
-        let halves = Order::Transposed { skip: 0, outer: 2, inner: self.head_size / 2, cell: 1 };
+    fn output_selections(&self, transform: Transform, outputs: usize) -> Option<Vec<Selection>> {
+        // With its halves interleaved, a head has the two values that RoPE rotates together side by side.
+        let halves = Selection::Transposed { skip: 0, outer: 2, inner: self.head_size / 2, cell: 1 };
         let whole_heads = || exactly(self.head_size, 2).and(exactly(outputs, self.head_size));
-        Some(match change {
+        Some(match transform {
             Rotated if self.family.interleaves_heads => whole_heads().map(|_| vec![halves])?,
-            Same | Rotated | Change::TiledInputs => vec![],
+            Same | Rotated | Transform::TiledInputs => vec![],
             Half(index) => {
                 let half = exactly(outputs, 2)?;
-                vec![Order::Part { period: outputs, part: index * half..(index + 1) * half }]
+                vec![Selection::Part { period: outputs, part: index * half..(index + 1) * half }]
             }
-            Change::Alternate(index) => {
-                exactly(outputs, 2).map(|_| vec![Order::Part { period: 2, part: index..index + 1 }])?
+            Transform::Alternate(index) => {
+                exactly(outputs, 2).map(|_| vec![Selection::Part { period: 2, part: index..index + 1 }])?
             }
-            Change::Grouped(index) => {
-                let queries = exactly(self.heads, self.key_heads)?;
-                whole_heads().filter(|&heads| heads == self.heads + 2 * self.key_heads)?;
+            Transform::Grouped(index) => {
+                let queries = exactly(self.heads, self.kv_heads)?;
+                whole_heads().filter(|&heads| heads == self.heads + 2 * self.kv_heads)?;
                 let starts = [0, queries, queries + 1, queries + 2].map(|head| head * self.head_size);
-                let part = Order::Part { period: starts[3], part: starts[index]..starts[index + 1] };
+                let part = Selection::Part { period: starts[3], part: starts[index]..starts[index + 1] };
                 if index < 2 { vec![part, halves] } else { vec![part] }
             }
-            Change::Tiled | Change::Decay => vec![self.tiled(0, outputs)?],
-            Change::TiledAfterKeys | Change::Kernel => vec![self.tiled(self.delta_keys, outputs)?],
-            Change::Transposed(&change) => self.output_orders(change, outputs)?,
+            Transform::Tiled | Transform::Decay => vec![self.tiled(0, outputs)?],
+            Transform::TiledAfterKeys | Transform::Kernel => vec![self.tiled(self.delta_keys, outputs)?],
+            Transform::Transposed(&transform) => self.output_selections(transform, outputs)?,
         })
     }
 
-    fn tiled(&self, skip: usize, total: usize) -> Option<Order> {
+    fn tiled(&self, skip: usize, total: usize) -> Option<Selection> {
         let inner = exactly(self.delta_value_heads, self.delta_key_heads)?;
         let cell = exactly(total.checked_sub(skip)?, self.delta_value_heads)?;
-        Some(Order::Transposed { skip, outer: self.delta_key_heads, inner, cell })
+        Some(Selection::Transposed { skip, outer: self.delta_key_heads, inner, cell })
     }
 }
 

@@ -11,7 +11,7 @@ use super::fields::Fields;
 use super::header::{self, Entry};
 use super::json_at;
 use super::names::{Layout, is_wanted};
-use crate::adapter::{USE_ITS_BASE, USE_PLAIN, base_tensor, pair_up, unsupported_tensor};
+use crate::adapter::{Factors, USE_ITS_BASE, USE_PLAIN, base_tensor, pair_up, unsupported_tensor};
 use crate::disk::Shard;
 use crate::model_file::all_rows_match;
 use crate::{Error, JsonKeys, KeyPatterns, LowRank, ModelFile};
@@ -25,16 +25,16 @@ const KEYS: JsonKeys = JsonKeys {
         "use_* *_config *bias *invocation* modules_to_save trainable_token* layer_replication target_parameters
          enable_lora",
     ),
-    // These say only how the adapter was trained, or how a library is to run it.
+    // These keys say only how the adapter was trained, or how a library is to run it.
     harmless: KeyPatterns(
         "eva_config runtime_config *train_* *training* *trainer* *checkpoint* *flash* *cache* *unsloth* *liger* *wandb*
          *deepspeed* *fsdp* *optim* *schedul* *data* *log* *bnb* quantization_config *_4bit *_8bit *bf16 *fp16 *_amp",
     ),
 };
 /// The ways to start an adapter that leave the base's weights alone.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const PLAIN_INITIALIZATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
-/// The settings are the last of the files, since the scales come from them.
+/// Opens the adapter. The settings are the last of its files, since the scales come from them.
 pub(crate) fn open(folder: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<LowRank>), Error> {
     for name in [CONFIG, WEIGHTS] {
         if !folder.join(name).try_exists().map_err(Error::read(folder))? {
@@ -44,7 +44,7 @@ pub(crate) fn open(folder: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<L
     }
     let config = Shard::open(&folder.join(CONFIG))?;
     let fields = Fields::new(&config.path, json_at(&config, 0, config.len())?);
-    let stabilized = fields.optional("use_rslora")? == Some(true);
+    let is_rslora = fields.optional("use_rslora")? == Some(true);
     check_features(&fields)?;
     let ranks = ByModule::<usize>::read(&fields, "r", "rank_pattern")?;
     let alphas = ByModule::<f64>::read(&fields, "lora_alpha", "alpha_pattern")?;
@@ -62,23 +62,25 @@ pub(crate) fn open(folder: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<L
     }
     let named = entries.iter().map(|entry| (in_base(&entry.name), entry));
     let mut matrices = Vec::new();
-    for (module, [a, b]) in pair_up(&weights.path, named, [".lora_A.weight", ".lora_B.weight"])? {
-        let (rank, targets) = (ranks.of(module), layout.targets(module));
+    for Factors { matrix: module, a, b } in pair_up(&weights.path, named, [".lora_A.weight", ".lora_B.weight"])? {
+        let rank = ranks.of(module);
+        let targets = layout.targets(module);
         if targets.is_empty() || targets.iter().any(|target| target.expert.is_some()) {
             return Err(unsupported_tensor(&weights.path, &a.name));
         }
         if a.shape.first() != Some(&rank) {
             return Err(fields.wrong("r", format!("it is {rank} for {module}, whose A has the shape {:?}", a.shape)));
         }
-        let scale = (alphas.of(module) / if stabilized { (rank as f64).sqrt() } else { rank as f64 }) as f32;
+        let scale = (alphas.of(module) / if is_rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32;
         for target in targets {
             let misfit = |entry: &Entry| {
                 let cause = format!("the shape {:?} of {} does not fit the model's heads", entry.shape, entry.name);
                 Error::refused(&weights.path, cause, USE_ITS_BASE)
             };
             let stored = |entry: &Entry| entry.tensor(entry.name.clone());
-            let a = stored(a).and_then(|a| layout.arrange_inputs(target.change, a)).ok_or_else(|| misfit(a))?;
-            let b = stored(b).and_then(|b| layout.arrange_outputs(target.change, b, false)).ok_or_else(|| misfit(b))?;
+            let a = stored(a).and_then(|a| layout.arrange_inputs(target.transform, a)).ok_or_else(|| misfit(a))?;
+            let b =
+                stored(b).and_then(|b| layout.arrange_outputs(target.transform, b, false)).ok_or_else(|| misfit(b))?;
             matrices.push(LowRank { name: target.name, rank, scale, a, b });
         }
     }
@@ -127,7 +129,9 @@ fn check_features(fields: &Fields) -> Result<(), Error> {
         return refuse("peft_type", &kind, "this kind of adapter");
     }
     let start = fields.optional::<Json>("init_lora_weights")?;
-    if let Some(start) = start.filter(|start| start.as_str().is_some_and(|start| !PLAIN_STARTS.contains(&start))) {
+    if let Some(start) =
+        start.filter(|start| start.as_str().is_some_and(|start| !PLAIN_INITIALIZATIONS.contains(&start)))
+    {
         return refuse("init_lora_weights", &start, "an adapter that changes its base's weights");
     }
     match fields.unread(KEYS).next() {
@@ -140,24 +144,24 @@ fn check_features(fields: &Fields) -> Result<(), Error> {
 
 /// A number with exceptions: the first expression that matches the last parts of a module's name gives its own.
 struct ByModule<T> {
-    usual: T,
+    default: T,
     exceptions: Vec<(Regex, T)>,
 }
 
 impl<T: Copy + DeserializeOwned> ByModule<T> {
-    fn read(fields: &Fields, usual: &str, patterns: &str) -> Result<Self, Error> {
+    fn read(fields: &Fields, default: &str, patterns: &str) -> Result<Self, Error> {
         let table = fields.object(patterns)?;
         let exception = |pattern: &String| {
             let unreadable = |_| fields.wrong(patterns, format!("outcore cannot read the expression {pattern:?}"));
             Ok((Regex::new(&format!(r"(?:^|\.)(?:{pattern})$")).map_err(unreadable)?, table.required(pattern)?))
         };
         Ok(Self {
-            usual: fields.required(usual)?,
+            default: fields.required(default)?,
             exceptions: table.map.keys().map(exception).collect::<Result<_, Error>>()?,
         })
     }
 
     fn of(&self, module: &str) -> T {
-        self.exceptions.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.usual, |&(_, own)| own)
+        self.exceptions.iter().find(|(pattern, _)| pattern.is_match(module)).map_or(self.default, |&(_, own)| own)
     }
 }

@@ -1,4 +1,4 @@
-//! From transformers' RoPE parameters to GGUF's keys, or to its tensor of divisors.
+//! Converts transformers' RoPE parameters to GGUF's keys, or to its tensor of divisors.
 
 use std::f64::consts::TAU;
 
@@ -9,8 +9,8 @@ use super::fields::Fields;
 use crate::source::Source;
 use crate::{BlockType, Error, JsonKeys, KeyPatterns, Settings, Tensor};
 
-/// The divisor with which GGUF stops a pair from turning.
-const UNTURNED: f32 = 1e30;
+/// The divisor with which GGUF stops a pair from rotating.
+const UNROTATED: f32 = 1e30;
 
 /// Every parameter of RoPE counts, but for those of images, those that another kind of scaling would read, and
 /// `attn_factor` and `finetuned`, which transformers does not.
@@ -43,13 +43,13 @@ fn convert_parameters(config: &Config, rope: &Fields, settings: &mut Settings) -
     let kind: Option<String> = rope.optional("rope_type")?.or(rope.optional("type")?);
     let kind = kind.as_deref().unwrap_or("default");
     // Where the layers differ, this is the size for the global ones.
-    let head_size = settings.own_count("rope.dimension_count")?.unwrap_or(0);
+    let head_size = settings.architecture_count("rope.dimension_count")?.unwrap_or(0);
     let share: f64 = rope.optional("partial_rotary_factor")?.unwrap_or(1.0);
-    let turned = (head_size as f64 * share.min(1.0)) as usize;
+    let rotated = (head_size as f64 * share.min(1.0)) as usize;
     let mut pairs = head_size / 2;
     if config.family.partial_rope && kind != "proportional" {
-        config.set(settings, "rope.dimension_count", turned as u32);
-        pairs = turned / 2;
+        config.set(settings, "rope.dimension_count", rotated as u32);
+        pairs = rotated / 2;
     } else if kind != "proportional" {
         rope.expect("partial_rotary_factor", json!(1))?;
     }
@@ -61,7 +61,7 @@ fn convert_parameters(config: &Config, rope: &Fields, settings: &mut Settings) -
         "default" | "dynamic" => {}
         "proportional" => {
             rope.expect("factor", json!(1))?;
-            return Ok(Some(divisors((0..pairs).map(|pair| if pair < turned / 2 { 1.0 } else { UNTURNED }))));
+            return Ok(Some(divisors((0..pairs).map(|pair| if pair < rotated / 2 { 1.0 } else { UNROTATED }))));
         }
         "linear" => {
             config.set(settings, "rope.scaling.type", "linear");
@@ -128,11 +128,12 @@ fn yarn(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<(), E
     Ok(())
 }
 
-/// Pairs that turn seldom within the original context are slowed by the factor, fast ones are kept, and those between
+/// Pairs that rotate seldom within the original context are slowed by the factor, fast ones are kept, and those between
 /// are blended. GGUF stores what each frequency is divided by.
 fn llama3(config: &Config, rope: &Fields, base: f64, pairs: usize) -> Result<Tensor, Error> {
     let factor: f64 = rope.required("factor")?;
-    let (slow, fast): (f64, f64) = (rope.required("low_freq_factor")?, rope.required("high_freq_factor")?);
+    let slow: f64 = rope.required("low_freq_factor")?;
+    let fast: f64 = rope.required("high_freq_factor")?;
     let context = f64::from(original_context(config, rope)?);
     Ok(divisors((0..pairs).map(|pair| {
         let turns = context * libm::pow(base, -(pair as f64) / pairs as f64) / TAU;

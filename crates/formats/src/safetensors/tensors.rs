@@ -1,11 +1,11 @@
-//! From a model's stored tensors to GGUF's: their shapes and types, and how experts are stacked.
+//! Converts a model's stored tensors to GGUF's: their shapes and types, and how experts are stacked.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::config::USE_ANOTHER;
 use super::header::Entry;
-use super::names::{Change, Layout, Target, numbered};
+use super::names::{Layout, Target, Transform, numbered};
 use crate::disk::Shard;
 use crate::model_file::all_rows_match;
 use crate::source::Source;
@@ -26,7 +26,9 @@ pub(super) fn convert(
     for entry in entries {
         let targets = layout.targets(&entry.name);
         // A stack of separate experts is never rearranged.
-        if targets.is_empty() || targets.iter().any(|target| target.expert.is_some() && target.change != Change::Same) {
+        if targets.is_empty()
+            || targets.iter().any(|target| target.expert.is_some() && target.transform != Transform::Same)
+        {
             let cause = format!("outcore has no use for the tensor {}, so it would answer wrongly", entry.name);
             return Err(Error::refused(folder, cause, USE_ANOTHER));
         }
@@ -47,18 +49,18 @@ pub(super) fn convert(
     Ok(tensors)
 }
 
-fn arranged(layout: &Layout, Target { name, change, .. }: Target, entry: &Entry) -> Option<Tensor> {
-    let stored = match (change, &entry.shape[..]) {
-        (Change::Kernel, &[channels, 1, taps]) => entry.tensor_of_shape(name, &[channels, taps])?,
-        (Change::Transposed(_), _) => entry.tensor(name)?.transposed(),
+fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Entry) -> Option<Tensor> {
+    let stored = match (transform, &entry.shape[..]) {
+        (Transform::Kernel, &[channels, 1, taps]) => entry.tensor_of_shape(name, &[channels, taps])?,
+        (Transform::Transposed(_), _) => entry.tensor(name)?.transposed(),
         _ => entry.tensor(name)?,
     };
     let is_vector = entry.shape.len() == 1 || stored.name.ends_with(".bias");
-    let tensor = layout.arrange_inputs(change, layout.arrange_outputs(change, stored, is_vector)?)?;
+    let tensor = layout.arrange_inputs(transform, layout.arrange_outputs(transform, stored, is_vector)?)?;
     // A delta net's own norm is the one without an offset.
     let is_norm = tensor.name.ends_with("norm.weight") && !tensor.name.ends_with(".ssm_norm.weight");
-    Some(match change {
-        Change::Decay => tensor.mapped(|logarithm| -libm::expf(logarithm)),
+    Some(match transform {
+        Transform::Decay => tensor.mapped(|logarithm| -libm::expf(logarithm)),
         _ if is_norm && layout.family.offsets_norms => tensor.mapped(|weight| weight + 1.0),
         _ if tensor.needs_full_precision() => tensor.mapped(|value| value),
         _ => tensor,
@@ -68,14 +70,14 @@ fn arranged(layout: &Layout, Target { name, change, .. }: Target, entry: &Entry)
 fn stacked(name: String, mut experts: Vec<(usize, &Entry)>) -> Option<Tensor> {
     experts.sort_by_key(|&(expert, _)| expert);
     let first = experts.first()?.1;
-    let place = |(index, &(expert, entry)): (usize, &(usize, &Entry))| {
+    let location = |(index, &(expert, entry)): (usize, &(usize, &Entry))| {
         let alike = entry.shape.len() == 2 && entry.shape == first.shape && entry.kind == first.kind;
         match entry.source {
-            Source::Whole(place) if alike && index == expert => Some(place),
+            Source::Whole(location) if alike && index == expert => Some(location),
             _ => None,
         }
     };
-    let source = Source::Matrices(experts.iter().enumerate().map(place).collect::<Option<_>>()?);
+    let source = Source::Matrices(experts.iter().enumerate().map(location).collect::<Option<_>>()?);
     Some(Tensor { stack: experts.len(), source, ..first.tensor(name)? })
 }
 

@@ -7,8 +7,8 @@ use serde_json::{Value as Json, json};
 
 use super::{Family, QWEN2, layers_of_kind, set_window};
 use crate::safetensors::config::{Config, USE_ANOTHER, check_head_size};
-use crate::safetensors::names::Change::Same;
-use crate::safetensors::names::Name;
+use crate::safetensors::names::Transform::Same;
+use crate::safetensors::names::{TensorName, rename};
 use crate::safetensors::rope;
 use crate::{Error, Settings};
 
@@ -33,7 +33,8 @@ pub(super) const GEMMA4: Family = Family {
     architecture: "gemma4",
     defaults: || gemma4_defaults(512, 256),
     fixed: || fixed(json!("vision")),
-    // Its scores are never scaled. The others are read only where a switch or a table calls for them.
+    // Gemma 4's attention scores are never scaled. The other fields are read only where a switch or a table calls for
+    // them.
     harmless: &[
         "hidden_act",
         "query_pre_attn_scalar",
@@ -52,34 +53,34 @@ pub(super) const GEMMA4: Family = Family {
     ..QWEN2
 };
 
-/// The same text model, without per-layer embeddings.
+/// Gemma 4's text model, without per-layer embeddings.
 pub(super) const GEMMA4_UNIFIED: Family =
     Family { model_types: &["gemma4_unified", "gemma4_unified_text"], defaults: || gemma4_defaults(1024, 0), ..GEMMA4 };
 
-const NORMS: &[Name] = &[
-    ("post_attention_layernorm", "post_attention_norm", Same),
-    ("pre_feedforward_layernorm", "ffn_norm", Same),
-    ("post_feedforward_layernorm", "post_ffw_norm", Same),
+const NORMS: &[TensorName] = &[
+    rename("post_attention_layernorm", "post_attention_norm", Same),
+    rename("pre_feedforward_layernorm", "ffn_norm", Same),
+    rename("post_feedforward_layernorm", "post_ffw_norm", Same),
 ];
 
-const GEMMA4_NAMES: &[Name] = &[
-    ("embed_tokens_per_layer", "per_layer_token_embd", Same),
-    ("per_layer_model_projection", "per_layer_model_proj", Same),
-    ("per_layer_projection_norm", "per_layer_proj_norm", Same),
-    ("per_layer_input_gate", "inp_gate", Same),
-    ("per_layer_projection", "proj", Same),
-    ("post_per_layer_input_norm", "post_norm", Same),
-    ("layer_scalar", "layer_output_scale", Same),
-    ("pre_feedforward_layernorm_2", "pre_ffw_norm_2", Same),
-    ("post_feedforward_layernorm_1", "post_ffw_norm_1", Same),
-    ("post_feedforward_layernorm_2", "post_ffw_norm_2", Same),
-    ("router.proj", "ffn_gate_inp", Same),
-    ("router.scale", "ffn_gate_inp.scale", Same),
-    ("router.per_expert_scale", "ffn_down_exps.scale", Same),
-    ("experts.gate_up_proj", "ffn_gate_up_exps", Same),
+const GEMMA4_NAMES: &[TensorName] = &[
+    rename("embed_tokens_per_layer", "per_layer_token_embd", Same),
+    rename("per_layer_model_projection", "per_layer_model_proj", Same),
+    rename("per_layer_projection_norm", "per_layer_proj_norm", Same),
+    rename("per_layer_input_gate", "inp_gate", Same),
+    rename("per_layer_projection", "proj", Same),
+    rename("post_per_layer_input_norm", "post_norm", Same),
+    rename("layer_scalar", "layer_output_scale", Same),
+    rename("pre_feedforward_layernorm_2", "pre_ffw_norm_2", Same),
+    rename("post_feedforward_layernorm_1", "post_ffw_norm_1", Same),
+    rename("post_feedforward_layernorm_2", "post_ffw_norm_2", Same),
+    rename("router.proj", "ffn_gate_inp", Same),
+    rename("router.scale", "ffn_gate_inp.scale", Same),
+    rename("router.per_expert_scale", "ffn_down_exps.scale", Same),
+    rename("experts.gate_up_proj", "ffn_gate_up_exps", Same),
 ];
 
-/// Published files do leave these out.
+/// Adds the defaults that both generations share. Published files do leave these fields out.
 fn defaults(mut own: Json) -> Json {
     for (name, count) in [
         ("num_attention_heads", 8),
@@ -181,8 +182,8 @@ struct Heads {
 fn global_heads(config: &Config, sliding: &[bool]) -> Result<Heads, Error> {
     let fields = &config.fields;
     let Some(table) = fields.optional::<BTreeMap<String, Heads>>("per_layer_config")? else {
-        let own_count = fields.optional("attention_k_eq_v")? == Some(true);
-        let num_key_value_heads = fields.optional("num_global_key_value_heads")?.filter(|_| own_count);
+        let architecture_count = fields.optional("attention_k_eq_v")? == Some(true);
+        let num_key_value_heads = fields.optional("num_global_key_value_heads")?.filter(|_| architecture_count);
         return Ok(Heads { head_dim: fields.optional("global_head_dim")?, num_key_value_heads });
     };
     // The numbers may have zeros before them.

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::{EXPERTS, EXPERTS_USED, Family, QWEN2, layers_of_kind, set_window};
 use crate::safetensors::config::Config;
-use crate::safetensors::names::Change::{Alternate, Same, Transposed};
-use crate::safetensors::names::Name;
+use crate::safetensors::names::Transform::{Alternate, Same, Transposed};
+use crate::safetensors::names::{TensorName, rename};
 use crate::{Error, Settings};
 
 /// Every second layer is global.
@@ -24,18 +24,18 @@ pub(super) const GPT_OSS: Family = Family {
     ..QWEN2
 };
 
-const NAMES: &[Name] = &[
-    ("post_attention_layernorm", "post_attention_norm", Same),
-    ("self_attn.sinks", "attn_sinks", Same),
-    ("experts.gate_up_proj", "ffn_gate_exps", Transposed(&Alternate(0))),
-    ("experts.gate_up_proj", "ffn_up_exps", Transposed(&Alternate(1))),
-    ("experts.down_proj", "ffn_down_exps", Transposed(&Same)),
-    ("experts.gate_up_proj_blocks", "ffn_gate_exps", Alternate(0)),
-    ("experts.gate_up_proj_blocks", "ffn_up_exps", Alternate(1)),
-    ("experts.down_proj_blocks", "ffn_down_exps", Same),
-    ("experts.gate_up_proj_bias", "ffn_gate_exps.bias", Alternate(0)),
-    ("experts.gate_up_proj_bias", "ffn_up_exps.bias", Alternate(1)),
-    ("experts.down_proj_bias", "ffn_down_exps.bias", Same),
+const NAMES: &[TensorName] = &[
+    rename("post_attention_layernorm", "post_attention_norm", Same),
+    rename("self_attn.sinks", "attn_sinks", Same),
+    rename("experts.gate_up_proj", "ffn_gate_exps", Transposed(&Alternate(0))),
+    rename("experts.gate_up_proj", "ffn_up_exps", Transposed(&Alternate(1))),
+    rename("experts.down_proj", "ffn_down_exps", Transposed(&Same)),
+    rename("experts.gate_up_proj_blocks", "ffn_gate_exps", Alternate(0)),
+    rename("experts.gate_up_proj_blocks", "ffn_up_exps", Alternate(1)),
+    rename("experts.down_proj_blocks", "ffn_down_exps", Same),
+    rename("experts.gate_up_proj_bias", "ffn_gate_exps.bias", Alternate(0)),
+    rename("experts.gate_up_proj_bias", "ffn_up_exps.bias", Alternate(1)),
+    rename("experts.down_proj_bias", "ffn_down_exps.bias", Same),
 ];
 
 fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {

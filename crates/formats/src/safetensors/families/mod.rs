@@ -8,11 +8,11 @@ mod qwen35;
 use serde_json::{Value as Json, json};
 
 use super::config::{Config, USE_ANOTHER};
-use super::names::Name;
+use super::names::TensorName;
 use crate::{Error, Settings};
 
 pub(super) struct Family {
-    /// That of a multimodal model comes before that of its text model.
+    /// The values of `model_type`. A multimodal model's comes before its text model's.
     pub model_types: &'static [&'static str],
     pub architecture: &'static str,
     /// What transformers takes for fields that `config.json` lacks.
@@ -26,12 +26,12 @@ pub(super) struct Family {
     /// Sets the family's other keys.
     pub settings: fn(&Config, &mut Settings) -> Result<(), Error>,
     /// Names that are the family's own, or that mean something else in others.
-    pub names: &'static [&'static [Name]],
+    pub names: &'static [&'static [TensorName]],
     /// Whether GGUF interleaves the halves of each head's query and key rows.
     pub interleaves_heads: bool,
     /// Whether the model adds one to its norms' weights, which GGUF has done already.
     pub offsets_norms: bool,
-    /// Whether RoPE may turn only the first part of a head.
+    /// Whether RoPE may rotate only the first part of a head.
     pub partial_rope: bool,
 }
 
@@ -69,7 +69,7 @@ const QWEN3: Family = Family {
     ..QWEN2
 };
 
-/// For a model from GGUF, the first with its architecture counts.
+/// For a model from GGUF, the first family with its architecture counts.
 pub(super) static FAMILIES: [Family; 13] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
@@ -144,15 +144,15 @@ fn all_but_every(period: usize, layers: usize) -> Vec<bool> {
     (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
 }
 
-/// Sets the window, and the layers that have it, unless they follow the period that GGUF takes for `granted`.
+/// Sets the window, and the layers that have it, unless they follow the period that GGUF assumes, `default_period`.
 fn set_window(
     config: &Config,
     settings: &mut Settings,
     sliding: Vec<bool>,
-    granted: Option<usize>,
+    default_period: Option<usize>,
 ) -> Result<(), Error> {
     config.set(settings, "attention.sliding_window", config.fields.required::<u32>("sliding_window")?);
-    if granted.is_none_or(|period| sliding != all_but_every(period, config.layers)) {
+    if default_period.is_none_or(|period| sliding != all_but_every(period, config.layers)) {
         config.set(settings, "attention.sliding_window_pattern", sliding);
     }
     Ok(())

@@ -4,8 +4,8 @@ use serde_json::{Value as Json, json};
 
 use super::{EXPERT_WIDTH, EXPERTS, EXPERTS_USED, Family, QWEN3, layers_of_kind};
 use crate::safetensors::config::Config;
-use crate::safetensors::names::Change::{Decay, Kernel, Same, Tiled, TiledAfterKeys, TiledInputs};
-use crate::safetensors::names::Name;
+use crate::safetensors::names::Transform::{Decay, Kernel, Same, Tiled, TiledAfterKeys, TiledInputs};
+use crate::safetensors::names::{TensorName, rename};
 use crate::safetensors::rope;
 use crate::{Error, Settings};
 
@@ -38,25 +38,25 @@ pub(super) const MOE: Family = Family {
     ..DENSE
 };
 
-const NAMES: &[Name] = &[
-    ("post_attention_layernorm", "post_attention_norm", Same),
-    ("linear_attn.in_proj_qkv", "attn_qkv", TiledAfterKeys),
-    ("linear_attn.in_proj_z", "attn_gate", Tiled),
-    ("linear_attn.in_proj_a", "ssm_alpha", Tiled),
-    ("linear_attn.in_proj_b", "ssm_beta", Tiled),
-    ("linear_attn.conv1d", "ssm_conv1d", Kernel),
-    ("linear_attn.A_log", "ssm_a", Decay),
-    ("linear_attn.dt_bias", "ssm_dt.bias", Tiled),
-    ("linear_attn.norm", "ssm_norm", Same),
-    ("linear_attn.out_proj", "ssm_out", TiledInputs),
-    ("shared_expert.gate_proj", "ffn_gate_shexp", Same),
-    ("shared_expert.up_proj", "ffn_up_shexp", Same),
-    ("shared_expert.down_proj", "ffn_down_shexp", Same),
-    ("shared_expert_gate", "ffn_gate_inp_shexp", Same),
-    ("mtp.fc", "nextn.eh_proj", Same),
-    ("mtp.pre_fc_norm_embedding", "nextn.enorm", Same),
-    ("mtp.pre_fc_norm_hidden", "nextn.hnorm", Same),
-    ("mtp.norm", "nextn.shared_head_norm", Same),
+const NAMES: &[TensorName] = &[
+    rename("post_attention_layernorm", "post_attention_norm", Same),
+    rename("linear_attn.in_proj_qkv", "attn_qkv", TiledAfterKeys),
+    rename("linear_attn.in_proj_z", "attn_gate", Tiled),
+    rename("linear_attn.in_proj_a", "ssm_alpha", Tiled),
+    rename("linear_attn.in_proj_b", "ssm_beta", Tiled),
+    rename("linear_attn.conv1d", "ssm_conv1d", Kernel),
+    rename("linear_attn.A_log", "ssm_a", Decay),
+    rename("linear_attn.dt_bias", "ssm_dt.bias", Tiled),
+    rename("linear_attn.norm", "ssm_norm", Same),
+    rename("linear_attn.out_proj", "ssm_out", TiledInputs),
+    rename("shared_expert.gate_proj", "ffn_gate_shexp", Same),
+    rename("shared_expert.up_proj", "ffn_up_shexp", Same),
+    rename("shared_expert.down_proj", "ffn_down_shexp", Same),
+    rename("shared_expert_gate", "ffn_gate_inp_shexp", Same),
+    rename("mtp.fc", "nextn.eh_proj", Same),
+    rename("mtp.pre_fc_norm_embedding", "nextn.enorm", Same),
+    rename("mtp.pre_fc_norm_hidden", "nextn.hnorm", Same),
+    rename("mtp.norm", "nextn.shared_head_norm", Same),
 ];
 
 fn defaults() -> Json {
@@ -84,7 +84,7 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     }
     config.set(settings, "ssm.inner_size", count("linear_num_value_heads")? * count("linear_value_head_dim")?);
     let mut recurrent = layers_of_kind(config, "linear_attention", count("full_attention_interval")? as usize)?;
-    recurrent.resize(config.layers + config.draft_layers, false);
+    recurrent.resize(config.layers + config.mtp_layers, false);
     config.set(settings, "attention.recurrent_layers", recurrent);
 
     // How pairs are shared among time, height and width. All three are the same for text, but llama.cpp wants it.

@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Order {
-    /// Those whose index modulo `period` is in `part`.
+pub(crate) enum Selection {
+    /// The items whose index modulo `period` is in `part`.
     Part { period: usize, part: Range<usize> },
-    /// All of them. After the first `skip` come grids of `outer` by `inner` cells, each of `cell` items, and the view
+    /// All items. After the first `skip` come grids of `outer` by `inner` cells, each of `cell` items, and the view
     /// transposes each grid.
     Transposed { skip: usize, outer: usize, inner: usize, cell: usize },
 }
 
-impl Order {
+impl Selection {
     /// The size of the view, for `stored` items.
     pub fn len(&self, stored: usize) -> usize {
         match self {
@@ -33,7 +33,7 @@ impl Order {
         })
     }
 
-    /// Where an item is stored, and how many from there on are neighbours in the view too.
+    /// Where an item is stored, and how many items from there on are neighbours in the view too.
     fn locate(&self, index: usize) -> (usize, usize) {
         match *self {
             Self::Part { period, ref part } => {
@@ -42,8 +42,10 @@ impl Order {
             }
             Self::Transposed { skip, .. } if index < skip => (index, skip - index),
             Self::Transposed { skip, outer, inner, cell } => {
-                let (number, within) = ((index - skip) / cell, (index - skip) % cell);
-                let (grid, at) = (number / (outer * inner), number % (outer * inner));
+                let number = (index - skip) / cell;
+                let within = (index - skip) % cell;
+                let grid = number / (outer * inner);
+                let at = number % (outer * inner);
                 (skip + ((grid * outer + at % outer) * inner + at / outer) * cell + within, cell - within)
             }
         }
