@@ -6,9 +6,9 @@ use tokenizers::Model;
 use tokenizers::models::bpe::BPE;
 
 use crate::Error;
-use crate::splitting::{Pattern, Splitting};
+use crate::encoding::Encoding;
+use crate::pre_tokenizer::{Pattern, PreTokenizer};
 use crate::vocabulary::{Merges, Token, bpe};
-use crate::words::Words;
 
 pub(crate) struct ByteLevel {
     patterns: Vec<Pattern>,
@@ -17,23 +17,23 @@ pub(crate) struct ByteLevel {
 }
 
 impl ByteLevel {
-    pub fn new(tokens: &[Token], splitting: Splitting, merges: Merges) -> Result<Self, Error> {
+    pub fn new(tokens: &[Token], pre_tokenizer: PreTokenizer, merges: Merges) -> Result<Self, Error> {
         Ok(Self {
-            patterns: splitting.patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<_, _>>()?,
+            patterns: pre_tokenizer.patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<_, _>>()?,
             alphabet: alphabet(),
-            bpe: bpe(tokens, merges)?.ignore_merges(splitting.whole_words).build().map_err(Error::damaged)?,
+            bpe: bpe(tokens, merges)?.ignore_merges(pre_tokenizer.ignore_merges).build().map_err(Error::damaged)?,
         })
     }
 
-    pub fn encode(&self, text: &str, words: &mut Words) -> Result<(), Error> {
-        self.cut_and_merge(text, &self.patterns, words)
+    pub fn encode(&self, text: &str, encoding: &mut Encoding) -> Result<(), Error> {
+        self.cut_and_merge(text, &self.patterns, encoding)
     }
 
-    fn cut_and_merge(&self, text: &str, patterns: &[Pattern], words: &mut Words) -> Result<(), Error> {
+    fn cut_and_merge(&self, text: &str, patterns: &[Pattern], encoding: &mut Encoding) -> Result<(), Error> {
         if let Some((pattern, later)) = patterns.split_first() {
-            return pattern.cut(text, |piece| self.cut_and_merge(piece, later, words));
+            return pattern.cut(text, |piece| self.cut_and_merge(piece, later, encoding));
         }
-        words.add(text, |ids| {
+        encoding.add(text, |ids| {
             let word: String = text.bytes().map(|byte| self.alphabet[usize::from(byte)]).collect();
             ids.extend(self.bpe.tokenize(&word)?.iter().map(|token| token.id));
             Ok(())

@@ -11,7 +11,7 @@ use crate::Tokenizer;
 /// continue a prompt, from which the space parts their first word.
 #[derive(Clone, Debug, Default)]
 pub struct Decoder {
-    /// At most three bytes.
+    /// The start of an unfinished character: at most three bytes.
     pending: Vec<u8>,
     at_added_space: bool,
 }
@@ -21,7 +21,7 @@ impl Decoder {
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> String {
         let piece = tokenizer.bytes(id);
         let piece = piece.strip_prefix(b" ").filter(|_| self.at_added_space).unwrap_or(piece);
-        self.at_added_space = tokenizer.adds_space && tokenizer.roles.bos == Some(id);
+        self.at_added_space = tokenizer.adds_space && tokenizer.special_tokens.bos == Some(id);
         self.push_bytes(piece)
     }
 

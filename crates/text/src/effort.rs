@@ -6,7 +6,7 @@ use crate::jinja::is_quoted;
 
 /// The words that APIs have for an effort, from the least. They only give the order.
 const SCALE: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
-/// What models are trained on whose template prints any word that it gets, as gpt-oss's does.
+/// The efforts that a model is trained on if its template prints any word that it gets, as gpt-oss's does.
 const USUAL: [&str; 3] = ["low", "medium", "high"];
 const NONSENSE: &str = "nonsensical";
 const EFFORT: &str = "reasoning_effort";
@@ -14,11 +14,11 @@ const SWITCH: &str = "enable_thinking";
 
 /// What a template does with efforts, as rendering it shows.
 pub(crate) struct Efforts {
-    /// The places in [`SCALE`] of those that it knows.
+    /// The indices in [`SCALE`] of the efforts that the template knows.
     known: Vec<usize>,
-    /// It takes any other word for its default, which is then taken to be below those that it knows.
+    /// The template takes any other word for its default, which then counts as below the efforts that it knows.
     ignores_others: bool,
-    /// It refuses to turn reasoning off.
+    /// The template refuses to turn reasoning off.
     always_reasons: bool,
 }
 
@@ -33,7 +33,7 @@ impl Efforts {
             false => with_effort(word).is_some_and(|prompt| Some(prompt) != nonsense),
         };
         Self {
-            known: (0..SCALE.len()).filter(|&place| source.contains(EFFORT) && knows(SCALE[place])).collect(),
+            known: (0..SCALE.len()).filter(|&index| source.contains(EFFORT) && knows(SCALE[index])).collect(),
             ignores_others: nonsense.is_some() && !prints_any,
             always_reasons: render(json!({SWITCH: false})).is_none() && render(json!({})).is_some(),
         }
@@ -58,16 +58,17 @@ impl Efforts {
         };
     }
 
-    /// Of two that are as near, it is the higher. None leaves the effort to the template.
+    /// The known effort nearest to `word`, or the higher of two that are as near. `None` leaves the effort to the
+    /// template.
     fn nearest<'a>(&self, source: &str, word: &'a str) -> Option<&'a str> {
         let Some(wanted) = SCALE.iter().position(|&it| it == word) else {
             return (self.ignores_others || is_quoted(source, word)).then_some(word);
         };
         // Any effort is more than none.
-        let mut candidates = self.known.iter().copied().filter(|&place| place > 0 || wanted == 0).peekable();
-        if self.ignores_others && candidates.peek().is_none_or(|&least| wanted < least) {
+        let mut candidates = self.known.iter().copied().filter(|&index| index > 0 || wanted == 0).peekable();
+        if self.ignores_others && candidates.peek().is_none_or(|&lowest| wanted < lowest) {
             return Some(word);
         }
-        candidates.rev().min_by_key(|place| place.abs_diff(wanted)).map(|place| SCALE[place])
+        candidates.rev().min_by_key(|index| index.abs_diff(wanted)).map(|index| SCALE[index])
     }
 }

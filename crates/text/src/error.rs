@@ -28,7 +28,7 @@ pub enum Error {
     /// The template raised an exception of its own, or the conversation cannot be put to it.
     #[error("the chat template refuses these messages: {0}\n  change the messages, or give --chat-template-file")]
     Refused(String),
-    /// It does not compile, or an answer took it past the limits on its work.
+    /// The grammar does not compile, or an answer took it past the limits on its work.
     #[error("cannot enforce the schema or grammar: {0}\n  correct it, or make it simpler")]
     Grammar(String),
     /// The work would pass the limit on memory that its caller set.

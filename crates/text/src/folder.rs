@@ -13,7 +13,7 @@ use tokenizers::AddedToken;
 
 use crate::sentencepiece::LeadingSpace;
 use crate::tokenizer_json::TokenizerJson;
-use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, place};
+use crate::vocabulary::{Scheme, SpecialTokens, Token, Vocabulary, set_token};
 use crate::{Error, tokenizer_model};
 
 /// The largest `tokenizer.json` in use has about 32 MiB.
@@ -65,7 +65,7 @@ struct ListedToken {
 struct ModelConfig {
     bos_token_id: Value,
     eos_token_id: Value,
-    /// A multimodal model has them here too.
+    /// A multimodal model has the ids here too.
     text_config: Value,
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
     for (id, ListedToken { content, special, single_word, lstrip, rstrip, normalized }) in config.added_tokens_decoder {
         let normalized = normalized.unwrap_or(!special);
         let token = AddedToken { content, special, single_word, lstrip, rstrip, normalized };
-        place(&mut vocabulary.tokens, id, Token::Added(token))?;
+        set_token(&mut vocabulary.tokens, id, Token::Added(token))?;
     }
 
     make_controls(&mut vocabulary.tokens, [&config.additional_special_tokens, &config.extra_special_tokens]);
@@ -95,9 +95,9 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
         let each = ids.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         each.filter_map(Value::as_u64).filter(|&id| id < vocabulary.tokens.len() as u64).map(|id| id as u32).collect()
     };
-    let own = vocabulary.roles;
+    let own = vocabulary.special_tokens;
     let mut ends = listed([&generation.eos_token_id, &model.eos_token_id, &model.text_config["eos_token_id"]]);
-    let roles = Roles {
+    let special_tokens = SpecialTokens {
         bos: (own.bos.or(id_of([&config.bos_token, &special.bos_token]))).or(listed([
             &generation.bos_token_id,
             &model.bos_token_id,
@@ -109,7 +109,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
         unknown: own.unknown.or(id_of([&config.unk_token, &special.unk_token])),
         padding: id_of([&config.pad_token, &special.pad_token]),
     };
-    let mut seen: HashSet<u32> = roles.eos.into_iter().collect();
+    let mut seen: HashSet<u32> = special_tokens.eos.into_iter().collect();
     ends.retain(|&id| seen.insert(id));
     // Gemma 3 with a vision tower keeps its template with its processor's files.
     let processor: TokenizerConfig = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
@@ -119,7 +119,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
     let tool_template = read_text(&folder.join("additional_chat_templates/tool_use.jinja"))?
         .or(named_template(&config.chat_template, "tool_use"));
     let adds_bos = vocabulary.adds_bos || config.add_bos_token == Some(true);
-    Ok(Vocabulary { roles, adds_bos, other_ends: ends, template, tool_template, ..vocabulary })
+    Ok(Vocabulary { special_tokens, adds_bos, other_ends: ends, template, tool_template, ..vocabulary })
 }
 
 /// A token is named by its spelling, or by an object that holds it.
@@ -156,7 +156,7 @@ fn read_sentencepiece(folder: &Path, config: &TokenizerConfig) -> Result<Vocabul
     // transformers also lists here some tokens that the model has already, which keep their kind.
     let own = vocabulary.tokens.len();
     for (spelling, id) in added.into_iter().filter(|&(_, id)| id as usize >= own) {
-        place(&mut vocabulary.tokens, id, Token::added(&spelling, false))?;
+        set_token(&mut vocabulary.tokens, id, Token::added(&spelling, false))?;
     }
     if let Scheme::SentencePiece(leading, _) = &mut vocabulary.scheme
         && config.add_prefix_space == Some(false)

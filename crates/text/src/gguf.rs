@@ -3,9 +3,9 @@
 use outcore_formats::{Array, KeyPatterns, ModelFile, Settings, Strings, Value};
 
 use crate::Error;
-use crate::sentencepiece::{self, LeadingSpace, Order, SPACE};
-use crate::splitting::Named;
-use crate::vocabulary::{MAX_TOKENS, Merges, Roles, Scheme, Token, Vocabulary, split_merge};
+use crate::pre_tokenizer::NamedPreTokenizer;
+use crate::sentencepiece::{self, LeadingSpace, MergePriority, SPACE};
+use crate::vocabulary::{MAX_TOKENS, Merges, Scheme, SpecialTokens, Token, Vocabulary, check_token_count, split_merge};
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE: &str = "tokenizer.ggml.pre";
@@ -23,14 +23,14 @@ const OTHER_ENDS: [&str; 2] = ["tokenizer.ggml.eot_token_id", "tokenizer.ggml.eo
 /// Ollama's list of all end tokens. llama.cpp has only [`EOS`] and [`OTHER_ENDS`].
 const ALL_ENDS: &str = "tokenizer.ggml.eos_token_ids";
 const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
-const COMPOSES: &str = "tokenizer.ggml.normalizer.nfc";
+const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 const TEMPLATE: &str = "tokenizer.chat_template";
 const TOOL_TEMPLATE: &str = "tokenizer.chat_template.tool_use";
 
 /// The keys that are read here.
 const READ: [&str; 12] =
-    [MODEL, PRE, TOKENS, TYPES, MERGES, SCORES, ADD_SPACE, ALL_ENDS, SUPPRESSED, COMPOSES, PREPEND_SCHEME, TEMPLATE];
+    [MODEL, PRE, TOKENS, TYPES, MERGES, SCORES, ADD_SPACE, ALL_ENDS, SUPPRESSED, NFC, PREPEND_SCHEME, TEMPLATE];
 /// The other keys under `tokenizer.` that change no prompt's ids: more roles, tokens that go around a finished text,
 /// the tidying of decoded text, and templates and copies for other programs.
 const HARMLESS: KeyPatterns = KeyPatterns(
@@ -80,7 +80,7 @@ fn unsupported_setting(key: &str, value: &Value) -> Error {
 fn check_settings(settings: &Settings, model: &str) -> Result<(), Error> {
     let is_applied = |key: &str, value: &Value| match key {
         _ if *value == Value::Bool(false) => true,
-        COMPOSES => model == BYTE_LEVEL,
+        NFC => model == BYTE_LEVEL,
         // With scores, `ADD_SPACE` says the same.
         PREPEND_SCHEME => model == PIECES_BY_SCORE || *value == "never".into(),
         _ => READ.contains(&key) || HARMLESS.matches(key),
@@ -101,37 +101,54 @@ pub(crate) fn suppressed(settings: &Settings) -> Result<Vec<u32>, Error> {
     Ok(ids)
 }
 
+/// What follows from the kind of tokenizer: its scheme, and what holds where the file does not say.
+struct Defaults {
+    scheme: Scheme,
+    adds_bos: bool,
+    ids: SpecialTokens,
+}
+
 pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
     let model = settings.string(MODEL)?.ok_or_else(|| missing(MODEL))?;
     let merges = || -> Result<Merges, Error> {
         settings.strings(MERGES)?.ok_or_else(|| missing(MERGES))?.iter().map(split_merge).collect()
     };
-    // What holds where the file does not say.
-    let (scheme, adds_bos, [unknown, bos, eos]) = match model {
+
+    let Defaults { scheme, adds_bos, ids: usual } = match model {
         BYTE_LEVEL => {
-            let named = Named::find(settings.string(PRE)?.ok_or_else(|| missing(PRE))?)?;
-            let mut splitting = named.splitting();
-            splitting.composes = settings.flag(COMPOSES)?.unwrap_or(splitting.composes);
-            (Scheme::ByteLevel(splitting, merges()?), named.adds_bos, [None; 3])
+            let named = NamedPreTokenizer::find(settings.string(PRE)?.ok_or_else(|| missing(PRE))?)?;
+            let mut pre_tokenizer = named.pre_tokenizer();
+            pre_tokenizer.normalizes_nfc = settings.flag(NFC)?.unwrap_or(pre_tokenizer.normalizes_nfc);
+            Defaults {
+                scheme: Scheme::ByteLevel(pre_tokenizer, merges()?),
+                adds_bos: named.adds_bos,
+                ids: SpecialTokens::default(),
+            }
         }
         PIECES_BY_SCORE => {
             let leading = LeadingSpace::always_if(settings.flag(ADD_SPACE)? != Some(false));
-            (Scheme::SentencePiece(leading, Order::Scores(scores(settings)?)), true, [0, 1, 2].map(Some))
+            let ids = SpecialTokens { unknown: Some(0), bos: Some(1), eos: Some(2), padding: None };
+            Defaults {
+                scheme: Scheme::SentencePiece(leading, MergePriority::Scores(scores(settings)?)),
+                adds_bos: true,
+                ids,
+            }
         }
-        PIECES_BY_MERGES => (Scheme::SentencePiece(LeadingSpace::Never, Order::Merges(merges()?)), true, [None; 3]),
+        PIECES_BY_MERGES => {
+            let scheme = Scheme::SentencePiece(LeadingSpace::Never, MergePriority::Merges(merges()?));
+            Defaults { scheme, adds_bos: true, ids: SpecialTokens::default() }
+        }
         other => return Err(Error::unsupported(format!("the tokenizer {other:?}"))),
     };
     check_settings(settings, model)?;
     let spellings = settings.strings(TOKENS)?.ok_or_else(|| missing(TOKENS))?;
     let count = spellings.len();
-    if count > MAX_TOKENS {
-        return Err(Error::damaged(format!("it has {count} tokens, and the limit is {MAX_TOKENS}")));
-    }
+    check_token_count(count)?;
     let types = settings.integers(TYPES)?.unwrap_or_else(|| vec![token_type::NORMAL.into(); count]);
     if types.len() != count {
         return Err(Error::damaged(format!("it has {count} tokens, and types for {}", types.len())));
     }
-    if let Scheme::SentencePiece(_, Order::Scores(scores)) = &scheme
+    if let Scheme::SentencePiece(_, MergePriority::Scores(scores)) = &scheme
         && scores.len() != count
     {
         return Err(Error::damaged(format!("it has {count} tokens, and scores for {}", scores.len())));
@@ -141,7 +158,10 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
         false => token(spelling, kind.try_into().unwrap_or(token_type::NORMAL)),
     };
     // Converters write -1 or the like for a token that a model lacks. llama.cpp ignores such ids too.
-    let id = |key, usual| settings.count(key).map(|id| id.or(usual).filter(|&id| id < count).map(|id| id as u32));
+    let id = |key, usual: Option<u32>| {
+        let usual = usual.map(|id| id as usize);
+        settings.count(key).map(|id| id.or(usual).filter(|&id| id < count).map(|id| id as u32))
+    };
     let mut other_ends = id_list(settings, ALL_ENDS)?;
     other_ends.retain(|&id| (id as usize) < count);
     for key in OTHER_ENDS {
@@ -150,10 +170,10 @@ pub(crate) fn read(settings: &Settings) -> Result<Vocabulary, Error> {
     Ok(Vocabulary {
         tokens: spellings.iter().zip(types).map(token).collect(),
         scheme,
-        roles: Roles {
-            bos: id(BOS, bos)?,
-            eos: id(EOS, eos)?,
-            unknown: id(UNKNOWN, unknown)?,
+        special_tokens: SpecialTokens {
+            bos: id(BOS, usual.bos)?,
+            eos: id(EOS, usual.eos)?,
+            unknown: id(UNKNOWN, usual.unknown)?,
             padding: id(PADDING, None)?,
         },
         adds_bos: settings.flag(ADD_BOS)?.unwrap_or(adds_bos),
@@ -178,7 +198,8 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     }
     let vocabulary = Vocabulary::read(model)?;
     let is_gemma4 = vocabulary.is_gemma4();
-    let Vocabulary { mut tokens, scheme, roles, adds_bos, mut other_ends, template, tool_template } = vocabulary;
+    let Vocabulary { mut tokens, scheme, special_tokens, adds_bos, mut other_ends, template, tool_template } =
+        vocabulary;
     // llama.cpp takes the embedding's size from the number of tokens. Gemma 3 adds one for images to models that
     // have no row for it.
     let rows = model.tensor("token_embd.weight").map_or(tokens.len(), |embedding| embedding.rows);
@@ -191,20 +212,20 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     let has_pieces = matches!(scheme, Scheme::SentencePiece(..));
     let joined = |merges: Merges| merges.iter().map(|(left, right)| format!("{left} {right}")).collect::<Strings>();
     match scheme {
-        Scheme::ByteLevel(splitting, merges) => {
+        Scheme::ByteLevel(pre_tokenizer, merges) => {
             settings.insert(MODEL, BYTE_LEVEL);
-            settings.insert(PRE, splitting.name()?);
+            settings.insert(PRE, pre_tokenizer.name()?);
             settings.insert(MERGES, joined(merges));
         }
-        Scheme::SentencePiece(_, Order::Merges(merges)) if is_gemma4 => {
+        Scheme::SentencePiece(_, MergePriority::Merges(merges)) if is_gemma4 => {
             settings.insert(MODEL, PIECES_BY_MERGES);
             settings.insert(MERGES, joined(merges));
             settings.insert(ADD_SPACE, false);
         }
-        Scheme::SentencePiece(leading, order) => {
+        Scheme::SentencePiece(leading, priority) => {
             settings.insert(MODEL, PIECES_BY_SCORE);
             settings.insert(PRE, "default");
-            settings.insert(SCORES, Value::Array(Array::F32(order.scores(&tokens))));
+            settings.insert(SCORES, Value::Array(Array::F32(priority.scores(&tokens))));
             settings.insert(ADD_SPACE, leading != LeadingSpace::Never);
         }
     }
@@ -224,12 +245,17 @@ pub fn gguf_settings(model: &ModelFile) -> Result<Settings, Error> {
     settings.insert(TYPES, tokens.iter().map(kind).collect::<Vec<_>>());
     settings.insert(ADD_BOS, adds_bos);
     if other_ends.len() > OTHER_ENDS.len() {
-        let all: Vec<i32> = roles.eos.iter().chain(&other_ends).map(|&id| id as i32).collect();
+        let all: Vec<i32> = special_tokens.eos.iter().chain(&other_ends).map(|&id| id as i32).collect();
         settings.insert(ALL_ENDS, all);
         // llama.cpp knows the usual ones by their spelling, so its two keys go to the others.
         other_ends.sort_by_key(|&id| tokens.get(id as usize).is_some_and(Token::ends_turn));
     }
-    let ids = [(BOS, roles.bos), (EOS, roles.eos), (UNKNOWN, roles.unknown), (PADDING, roles.padding)];
+    let ids = [
+        (BOS, special_tokens.bos),
+        (EOS, special_tokens.eos),
+        (UNKNOWN, special_tokens.unknown),
+        (PADDING, special_tokens.padding),
+    ];
     let ids = ids.into_iter().filter_map(|(key, id)| Some((key, id?)));
     for (key, id) in ids.chain(OTHER_ENDS.into_iter().zip(other_ends)) {
         settings.insert(key, id);

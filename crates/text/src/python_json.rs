@@ -12,7 +12,7 @@ const MAX_INDENT: usize = 64;
 const MAX_DEPTH: usize = 256;
 
 struct Writer {
-    /// Python's own notation, and not JSON.
+    /// Whether to write Python's own notation, and not JSON.
     is_repr: bool,
     indent: Option<usize>,
     between_items: String,
@@ -46,12 +46,12 @@ pub(crate) fn tojson(
     writer.finish(value)
 }
 
-/// With Python's defaults, but for its escapes of all that is not ASCII.
+/// `json.dumps` with Python's defaults, but for its escapes of all that is not ASCII.
 pub(crate) fn dumps(value: &serde_json::Value) -> String {
     Writer::json(usize::MAX).finish(&Value::from_serialize(value)).unwrap_or_else(|_| value.to_string())
 }
 
-/// The same for a template's value.
+/// As [`dumps`], for a template's value.
 pub(crate) fn json_of(value: &Value, max_bytes: usize) -> Result<String, Error> {
     Writer::json(max_bytes).finish(value)
 }
@@ -183,7 +183,8 @@ impl Writer {
     }
 }
 
-/// As in Python, but for the last two planes. A prompt takes stand-ins for its users' characters from those.
+/// `str.isprintable` as in Python, but for the last two planes. A prompt takes stand-ins for its users' characters from
+/// those.
 fn is_printable(character: char) -> bool {
     static UNPRINTABLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\pC\pZ]").expect("the pattern is valid"));
     character >= '\u{f0000}' || !UNPRINTABLE.is_match(character.encode_utf8(&mut [0; 4]))

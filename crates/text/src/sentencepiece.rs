@@ -7,8 +7,8 @@ use tokenizers::Model;
 use tokenizers::models::bpe::BPE;
 
 use crate::Error;
+use crate::encoding::Encoding;
 use crate::vocabulary::{Merges, Token, bpe};
-use crate::words::Words;
 
 /// How tokens spell a space.
 pub(crate) const SPACE: char = '▁';
@@ -31,13 +31,13 @@ impl LeadingSpace {
 }
 
 /// Which two neighbours are merged next.
-pub(crate) enum Order {
-    /// Those that make the token with the highest score, and the leftmost of equals. Indexed by id.
+pub(crate) enum MergePriority {
+    /// The pair that makes the token with the highest score, and the leftmost of equals. Scores are indexed by id.
     Scores(Vec<f32>),
     Merges(Merges),
 }
 
-impl Order {
+impl MergePriority {
     /// A score for each of `tokens`. The earlier a merge makes a token, the higher is its score.
     pub fn scores(self, tokens: &[Token]) -> Vec<f32> {
         let mut scores = match self {
@@ -79,25 +79,32 @@ pub(crate) struct SentencePiece {
 }
 
 enum Merger {
-    ByScore(Box<Scored>),
+    ByScore(Box<ScoredMerger>),
     ByMerges(Box<BPE>),
 }
 
 impl SentencePiece {
-    pub fn new(tokens: &[Token], leading: LeadingSpace, order: Order, unknown: Option<u32>) -> Result<Self, Error> {
+    pub fn new(
+        tokens: &[Token],
+        leading: LeadingSpace,
+        priority: MergePriority,
+        unknown: Option<u32>,
+    ) -> Result<Self, Error> {
         let spellings = || (0..).zip(tokens).filter_map(|(id, token)| Some((id, token.spelling()?)));
         let mut bytes = [None; 256];
         for (id, byte) in spellings().filter_map(|(id, spelling)| Some((id, byte(spelling)?))) {
             bytes[usize::from(byte)] = Some(id);
         }
-        let merger = match order {
-            Order::Scores(scores) => Merger::ByScore(Box::new(Scored::new(tokens, &scores, bytes, unknown)?)),
+        let merger = match priority {
+            MergePriority::Scores(scores) => {
+                Merger::ByScore(Box::new(ScoredMerger::new(tokens, &scores, bytes, unknown)?))
+            }
             // The library would drop a character that has neither a token nor bytes, unless it could merge text into
             // the unknown token, which is a control token.
-            Order::Merges(_) if bytes.contains(&None) => {
-                Merger::ByScore(Box::new(Scored::new(tokens, &order.scores(tokens), bytes, unknown)?))
+            MergePriority::Merges(_) if bytes.contains(&None) => {
+                Merger::ByScore(Box::new(ScoredMerger::new(tokens, &priority.scores(tokens), bytes, unknown)?))
             }
-            Order::Merges(merges) => {
+            MergePriority::Merges(merges) => {
                 Merger::ByMerges(Box::new(bpe(tokens, merges)?.byte_fallback(true).build().map_err(Error::damaged)?))
             }
         };
@@ -107,23 +114,23 @@ impl SentencePiece {
     }
 
     /// Appends the ids of `part` to those of the text before it.
-    pub fn encode(&self, part: &str, words: &mut Words) -> Result<(), Error> {
+    pub fn encode(&self, part: &str, encoding: &mut Encoding) -> Result<(), Error> {
         let absent = !part.starts_with([' ', SPACE]);
         let leads = match self.leading {
             LeadingSpace::Never => false,
             LeadingSpace::Always => true,
             LeadingSpace::IfAbsent => absent,
-            LeadingSpace::FirstIfAbsent => absent && words.ids.is_empty(),
+            LeadingSpace::FirstIfAbsent => absent && encoding.ids.is_empty(),
         };
         let mut word = String::from_iter(leads.then_some(SPACE));
         for character in part.chars().map(|character| if character == ' ' { SPACE } else { character }) {
             if character == SPACE && word.ends_with(|last| !self.before_spaces.contains(&last)) {
-                words.add(&word, |ids| self.merge(&word, ids))?;
+                encoding.add(&word, |ids| self.merge(&word, ids))?;
                 word.clear();
             }
             word.push(character);
         }
-        words.add(&word, |ids| self.merge(&word, ids))
+        encoding.add(&word, |ids| self.merge(&word, ids))
     }
 
     fn merge(&self, word: &str, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
@@ -136,15 +143,21 @@ impl SentencePiece {
 }
 
 /// A list of merges cannot stand in for scores: Llama 2's runs of spaces, for one, all have the same.
-struct Scored {
-    /// Each spelling's id, and its rank: how many tokens have a higher score.
-    tokens: HashMap<Box<str>, (u32, u32)>,
+struct ScoredMerger {
+    tokens: HashMap<Box<str>, RankedToken>,
     /// Each byte's id, or else the unknown token's.
     bytes: Vec<u32>,
     unknown: Option<u32>,
 }
 
-impl Scored {
+#[derive(Clone, Copy)]
+struct RankedToken {
+    id: u32,
+    /// How many tokens have a higher score.
+    rank: u32,
+}
+
+impl ScoredMerger {
     fn new(tokens: &[Token], scores: &[f32], bytes: [Option<u32>; 256], unknown: Option<u32>) -> Result<Self, Error> {
         let bytes = bytes.into_iter().map(|id| id.or(unknown)).collect::<Option<_>>();
         let bytes = bytes.ok_or_else(|| Error::damaged("it has neither a token for each byte nor an unknown token"))?;
@@ -152,20 +165,22 @@ impl Scored {
         sorted.sort_by(|a, b| b.total_cmp(a));
         let entries = (0..).zip(tokens).zip(scores).filter_map(|((id, token), score)| {
             let spelling = token.spelling().filter(|&text| token.control().is_none() && byte(text).is_none())?;
-            Some((spelling.into(), (id, sorted.partition_point(|other| other > score) as u32)))
+            let rank = sorted.partition_point(|other| other > score) as u32;
+            Some((spelling.into(), RankedToken { id, rank }))
         });
         Ok(Self { tokens: entries.collect(), bytes, unknown })
     }
 
     fn merge(&self, word: &str, ids: &mut Vec<u32>) {
         // Where the symbols that start and that end at each byte have their other end.
-        let (mut ends, mut starts) = (vec![None; word.len() + 1], vec![None; word.len() + 1]);
+        let mut ends = vec![None; word.len() + 1];
+        let mut starts = vec![None; word.len() + 1];
         for (start, character) in word.char_indices() {
             let end = start + character.len_utf8();
             (ends[start], starts[end]) = (Some(end), Some(start));
         }
         let pair = |start: Option<usize>, middle: usize, end: Option<usize>| {
-            let &(_, rank) = self.tokens.get(&word[start?..end?])?;
+            let rank = self.tokens.get(&word[start?..end?])?.rank;
             Some(Reverse((rank, start?, middle, end?)))
         };
         let mut pairs: BinaryHeap<_> = (0..word.len()).filter_map(|at| pair(starts[at], at, ends[at])).collect();
@@ -178,10 +193,11 @@ impl Scored {
             }
         }
 
-        let (mut start, first) = (0, ids.len());
+        let mut start = 0;
+        let first = ids.len();
         while let Some(end) = ends[start] {
             match self.tokens.get(&word[start..end]) {
-                Some(&(id, _)) => ids.push(id),
+                Some(token) => ids.push(token.id),
                 None => {
                     for id in word[start..end].bytes().map(|byte| self.bytes[usize::from(byte)]) {
                         // A run of unknown characters is one token.

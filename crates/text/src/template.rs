@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use crate::chat::history::{self, Shaper, Splices, Tolerance};
-use crate::chat::{Dialect, Opening, Prefill, rules};
+use crate::chat::history::{self, HistoryNormalizer, Splices, TemplateCaps};
+use crate::chat::{AssistantPrefill, ChatFormat, ReplyStart, rules};
 use crate::effort::Efforts;
 use crate::jinja::Jinja;
 use crate::{Conversation, Error, Message, Prompt, ReplyParser, Tokenizer};
@@ -20,10 +20,10 @@ pub struct ChatTemplate {
     source: String,
     jinja: Jinja,
     /// The variables that a conversation cannot set: `bos_token` and its like.
-    fixed: Value,
-    dialect: Dialect,
-    /// Without tools, and with them.
-    tolerances: [OnceLock<Tolerance>; 2],
+    fixed_variables: Value,
+    chat_format: ChatFormat,
+    caps_without_tools: OnceLock<TemplateCaps>,
+    caps_with_tools: OnceLock<TemplateCaps>,
     efforts: OnceLock<Efforts>,
     /// The template named `tool_use`, which takes over where there are tools, as in transformers.
     for_tools: Option<Box<Self>>,
@@ -32,8 +32,8 @@ pub struct ChatTemplate {
 /// All of a prompt that comes from outside.
 struct Input {
     variables: Value,
-    /// The reasoning and the text that the reply starts with, if they are given.
-    reply: Value,
+    /// The reasoning and the content that the reply starts with, if they are given.
+    prefill: Option<Message>,
     splices: Splices,
 }
 
@@ -41,7 +41,7 @@ struct Input {
 struct Rendered {
     input: Input,
     text: String,
-    opening: Opening,
+    reply_start: ReplyStart,
 }
 
 impl ChatTemplate {
@@ -54,22 +54,23 @@ impl ChatTemplate {
 
     /// The template in `source`, with `tokenizer`'s special tokens.
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self, Error> {
-        let roles = tokenizer.roles;
+        let special_tokens = tokenizer.special_tokens;
         let named = [
-            ("bos_token", roles.bos),
-            ("eos_token", roles.eos),
-            ("unk_token", roles.unknown),
-            ("pad_token", roles.padding),
+            ("bos_token", special_tokens.bos),
+            ("eos_token", special_tokens.eos),
+            ("unk_token", special_tokens.unknown),
+            ("pad_token", special_tokens.padding),
         ];
-        let mut fixed: Map<_, _> =
+        let mut fixed_variables: Map<_, _> =
             named.into_iter().filter_map(|(name, id)| Some((name.into(), tokenizer.decode(&[id?]).into()))).collect();
-        fixed.insert("add_generation_prompt".into(), true.into());
+        fixed_variables.insert("add_generation_prompt".into(), true.into());
         Ok(Self {
             source: source.into(),
             jinja: Jinja::compile(source)?,
-            fixed: fixed.into(),
-            dialect: Dialect::of(source),
-            tolerances: Default::default(),
+            fixed_variables: fixed_variables.into(),
+            chat_format: ChatFormat::of(source),
+            caps_without_tools: OnceLock::new(),
+            caps_with_tools: OnceLock::new(),
             efforts: OnceLock::new(),
             for_tools: None,
         })
@@ -96,7 +97,7 @@ impl ChatTemplate {
         self.prompt_within(tokenizer, conversation, usize::MAX)
     }
 
-    /// The same, but fails with [`Error::Memory`] if tokenizing would hold more than `memory` bytes.
+    /// As [`prompt`](Self::prompt), but fails with [`Error::Memory`] if tokenizing would hold more than `memory` bytes.
     pub fn prompt_within(
         &self,
         tokenizer: &Tokenizer,
@@ -106,33 +107,35 @@ impl ChatTemplate {
         if let Some(template) = self.for_tools.as_ref().filter(|_| !conversation.tools.is_empty()) {
             return template.prompt_within(tokenizer, conversation, memory);
         }
-        let Rendered { input, text, opening } = self.rendered(conversation)?;
-        let (grammar, enforced) = rules::grammar(tokenizer, self.dialect, opening, conversation)?;
+        let Rendered { input, text, reply_start } = self.rendered(conversation)?;
+        let rules::ReplyGrammar { grammar, enforced } =
+            rules::grammar(tokenizer, self.chat_format, reply_start, conversation)?;
         Ok(Prompt {
             grammar,
             ids: self.ids(tokenizer, input, &text, memory)?,
-            parser: ReplyParser::new(self.dialect, opening, conversation, &enforced),
+            parser: ReplyParser::new(self.chat_format, reply_start, conversation, &enforced),
         })
     }
 
     /// A template may refuse a conversation for a reason that no probe has shown, or fail on a tool's schema. It then
     /// gets the plainest form of those.
     fn rendered(&self, conversation: &Conversation) -> Result<Rendered, Error> {
-        let has_tools = self.dialect.lists_tools && !conversation.tools.is_empty();
-        let mut input = self.input(conversation, self.tolerance(has_tools))?;
+        let has_tools = self.chat_format.lists_tools && !conversation.tools.is_empty();
+        let mut input = self.input(conversation, self.caps(has_tools))?;
         let mut outcome = self.text(&input);
         if let Err(Error::Refused(_)) = outcome {
-            input = self.input(conversation, Tolerance::default())?;
+            input = self.input(conversation, TemplateCaps::default())?;
             outcome = self.text(&input).or(outcome);
         }
         if outcome.is_err() && history::make_types_plain(&mut input.variables["tools"]) {
             outcome = self.text(&input).or(outcome);
         }
-        outcome.map(|(text, opening)| Rendered { input, text, opening })
+        outcome.map(|(text, reply_start)| Rendered { input, text, reply_start })
     }
 
-    fn tolerance(&self, with_tools: bool) -> Tolerance {
-        *self.tolerances[usize::from(with_tools)].get_or_init(|| {
+    fn caps(&self, with_tools: bool) -> TemplateCaps {
+        let caps = if with_tools { &self.caps_with_tools } else { &self.caps_without_tools };
+        *caps.get_or_init(|| {
             let parameters = json!({"type": "object", "properties": {}});
             let function = json!({"name": "tide", "description": PROBED_TOOL, "parameters": parameters});
             let tools = with_tools.then(|| json!([{"type": "function", "function": function}]));
@@ -140,7 +143,7 @@ impl ChatTemplate {
             // Some templates write the tools into a turn of the user's, and lose them with it.
             let lists = |prompt: &String| prompt.contains(PROBED_TOOL);
             let usually_lists = render(json!([{"role": "user", "content": "When?"}])).as_ref().is_some_and(lists);
-            Tolerance::of(|messages| render(messages.into()).filter(|prompt| !usually_lists || lists(prompt)))
+            TemplateCaps::of(|messages| render(messages.into()).filter(|prompt| !usually_lists || lists(prompt)))
         })
     }
 
@@ -152,34 +155,36 @@ impl ChatTemplate {
         self.efforts.get_or_init(|| Efforts::of(&self.source, render))
     }
 
-    fn input(&self, conversation: &Conversation, tolerance: Tolerance) -> Result<Input, Error> {
+    fn input(&self, conversation: &Conversation, caps: TemplateCaps) -> Result<Input, Error> {
         let Conversation { messages, tools, variables, continues, .. } = conversation;
         let (messages, reply) = messages.split_at(messages.len().saturating_sub(usize::from(*continues)));
         if messages.is_empty() {
             return Err(Error::Refused("there are none".into()));
         }
         let mut variables = variables.clone();
-        self.efforts().fit(&self.source, &mut variables, self.dialect.is_harmony());
-        let shaper = Shaper { source: &self.source, dialect: self.dialect, tolerance };
-        let (messages, splices) = shaper.shape(messages, tools);
+        self.efforts().fit(&self.source, &mut variables, self.chat_format.is_harmony());
+        let normalizer = HistoryNormalizer { source: &self.source, chat_format: self.chat_format, caps };
+        let (messages, splices) = normalizer.normalize(messages, tools);
         variables.insert("messages".into(), messages.into());
-        let tools = (self.dialect.lists_tools && !tools.is_empty()).then(|| history::tools(tools));
+        let tools = (self.chat_format.lists_tools && !tools.is_empty()).then(|| history::tools(tools));
         variables.insert("tools".into(), tools.into());
-        let reply = reply.first().map(|reply| json!([reply.reasoning, reply.content])).into();
-        Ok(Input { variables: variables.into(), reply, splices })
+        let prefill = reply
+            .first()
+            .map(|reply| Message { reasoning: reply.reasoning.clone(), ..Message::new("assistant", &reply.content) });
+        Ok(Input { variables: variables.into(), prefill, splices })
     }
 
     fn run(&self, variables: &Value) -> Result<String, Error> {
         let defaults = json!({"tools": null, "documents": null});
-        self.jinja.render(&[&defaults, &self.dialect.with_calls_as_text(variables), &self.fixed])
+        self.jinja.render(&[&defaults, &self.chat_format.with_calls_as_text(variables), &self.fixed_variables])
     }
 
-    fn text(&self, Input { variables, reply, splices }: &Input) -> Result<(String, Opening), Error> {
-        let mut text = splices.apply(self.run(variables)?, self.dialect);
-        let prefill = reply[0].as_str().zip(reply[1].as_str());
-        let prefill = prefill.map(|(reasoning, content)| Prefill { reasoning, content });
-        let opening = self.dialect.open_reply(&mut text, variables["enable_thinking"] != false, prefill);
-        Ok((text, opening))
+    fn text(&self, Input { variables, prefill, splices }: &Input) -> Result<(String, ReplyStart), Error> {
+        let mut text = splices.apply(self.run(variables)?, self.chat_format);
+        let prefill =
+            prefill.as_ref().map(|Message { reasoning, content, .. }| AssistantPrefill { reasoning, content });
+        let reply_start = self.chat_format.open_reply(&mut text, variables["enable_thinking"] != false, prefill);
+        Ok((text, reply_start))
     }
 
     fn ids(&self, tokenizer: &Tokenizer, mut input: Input, prompt: &str, memory: usize) -> Result<Vec<u32>, Error> {
@@ -212,7 +217,7 @@ impl ChatTemplate {
             *text = disguised.collect();
         });
         let originals = stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original)).collect();
-        tokenizer.cutter.encode_within(&self.text(&input)?.0, &originals, memory)
+        tokenizer.text_encoder.encode_within(&self.text(&input)?.0, &originals, memory)
     }
 }
 
@@ -234,7 +239,10 @@ impl Input {
             }
         }
         walk(&mut self.variables, visit);
-        walk(&mut self.reply, visit);
+        if let Some(prefill) = &mut self.prefill {
+            visit(&mut prefill.reasoning);
+            visit(&mut prefill.content);
+        }
         self.splices.0.iter_mut().for_each(visit);
     }
 }

@@ -10,92 +10,94 @@ use tokenizers::normalizers::NFC;
 use tokenizers::{AddedVocabulary, OffsetReferential, OffsetType};
 
 use crate::byte_level::{self, ByteLevel};
+use crate::encoding::Encoding;
 use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
-use crate::vocabulary::{Roles, Scheme, Token, Vocabulary, ids};
-use crate::words::Words;
+use crate::vocabulary::{Scheme, SpecialTokens, Token, Vocabulary, ids};
 use crate::{Decoder, Error, gguf};
 
 /// What the search for added tokens takes for each byte of its text, and for each token that it finds.
-const SEARCH_BYTES_A_BYTE: usize = 64;
-const SEARCH_BYTES_A_TOKEN: usize = 768;
-/// A long text is therefore searched in stretches of about this length.
-const STRETCH_BYTES: usize = 2 << 10;
+const SEARCH_BYTES_PER_BYTE: usize = 64;
+const SEARCH_BYTES_PER_TOKEN: usize = 768;
+/// A long text is therefore searched in segments of about this length.
+const SEGMENT_BYTES: usize = 2 << 10;
 
 /// What encodes the text between added tokens.
-enum Encoder {
+enum WordEncoder {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(SentencePiece),
 }
 
 /// Cuts text into tokens.
-pub(crate) struct Cutter {
+pub(crate) struct TextEncoder {
     added: AddedVocabulary,
     /// For each byte, whether an added token starts with it.
     starts_added: [bool; 256],
-    joined: Option<HashSet<[char; 2]>>,
+    added_pairs: Option<HashSet<[char; 2]>>,
     normalizer: Option<NFC>,
-    encoder: Encoder,
+    encoder: WordEncoder,
 }
 
 /// A model's own tokenizer.
 pub struct Tokenizer {
-    pub(crate) cutter: Arc<Cutter>,
+    pub(crate) text_encoder: Arc<TextEncoder>,
     /// What each id stands for.
     pieces: Vec<Box<[u8]>>,
     pub(crate) ends: Vec<u32>,
-    /// In order.
+    /// The ids that must never be generated, sorted.
     suppressed: Vec<u32>,
-    /// In order.
+    /// The ids of the control tokens, sorted.
     control_ids: Vec<u32>,
     message_end: Option<u32>,
     adds_bos: bool,
     pub(crate) adds_space: bool,
-    pub(crate) roles: Roles,
+    pub(crate) special_tokens: SpecialTokens,
     /// Finds the control tokens' spellings.
     pub(crate) controls: AhoCorasick,
     pub(crate) template: Option<String>,
     pub(crate) tool_template: Option<String>,
-    /// Made when the first grammar is.
-    pub(crate) compiler: OnceLock<Result<llguidance::ParserFactory, String>>,
+    /// What compiles grammars. It is made with the first grammar.
+    pub(crate) parser_factory: OnceLock<Result<llguidance::ParserFactory, String>>,
 }
 
 impl Tokenizer {
     /// Reads the tokenizer from a GGUF's settings, or from the files beside a model's safetensors.
     pub fn load(model: &ModelFile) -> Result<Self, Error> {
         let vocabulary = Vocabulary::read(model)?;
-        let (ends, message_end) = (vocabulary.ends(), vocabulary.message_end());
-        let Vocabulary { tokens, scheme, roles, adds_bos, template, tool_template, .. } = vocabulary;
-        let normalizer = matches!(&scheme, Scheme::ByteLevel(splitting, _) if splitting.composes).then_some(NFC);
+        let ends = vocabulary.ends();
+        let message_end = vocabulary.message_end();
+        let Vocabulary { tokens, scheme, special_tokens, adds_bos, template, tool_template, .. } = vocabulary;
+        let normalizer =
+            matches!(&scheme, Scheme::ByteLevel(pre_tokenizer, _) if pre_tokenizer.normalizes_nfc).then_some(NFC);
         let adds_space = matches!(scheme, Scheme::SentencePiece(leading, _) if leading != LeadingSpace::Never);
         let (encoder, pieces) = match scheme {
-            Scheme::ByteLevel(splitting, merges) => {
-                let encoder = Box::new(ByteLevel::new(&tokens, splitting, merges)?);
-                (Encoder::ByteLevel(encoder), byte_level::pieces(&tokens))
+            Scheme::ByteLevel(pre_tokenizer, merges) => {
+                let encoder = Box::new(ByteLevel::new(&tokens, pre_tokenizer, merges)?);
+                (WordEncoder::ByteLevel(encoder), byte_level::pieces(&tokens))
             }
-            Scheme::SentencePiece(leading, order) => {
-                let encoder = SentencePiece::new(&tokens, leading, order, roles.unknown)?;
-                (Encoder::SentencePiece(encoder), tokens.iter().map(sentencepiece::piece).collect())
+            Scheme::SentencePiece(leading, priority) => {
+                let encoder = SentencePiece::new(&tokens, leading, priority, special_tokens.unknown)?;
+                (WordEncoder::SentencePiece(encoder), tokens.iter().map(sentencepiece::piece).collect())
             }
         };
         let controls = tokens.iter().filter_map(Token::control).filter(|spelling| !spelling.is_empty());
         let added = added_vocabulary(&tokens, normalizer.as_ref()).map_err(Error::damaged)?;
         Ok(Self {
-            cutter: Arc::new(Cutter {
+            text_encoder: Arc::new(TextEncoder {
                 starts_added: first_bytes(&added),
-                joined: joined(&added),
+                added_pairs: added_pairs(&added),
                 added,
                 normalizer,
                 encoder,
             }),
             control_ids: (0..).zip(&tokens).filter_map(|(id, token)| token.control().map(|_| id)).collect(),
-            compiler: OnceLock::new(),
+            parser_factory: OnceLock::new(),
             pieces,
             ends,
             suppressed: gguf::suppressed(model.settings())?,
             message_end,
             adds_bos,
             adds_space,
-            roles,
+            special_tokens,
             controls: AhoCorasick::new(controls).map_err(Error::damaged)?,
             template,
             tool_template,
@@ -109,7 +111,7 @@ impl Tokenizer {
 
     /// As [`encode`](Self::encode), but fails with [`Error::Memory`] before it would hold more than `memory` bytes.
     pub fn encode_within(&self, text: &str, memory: usize) -> Result<Vec<u32>, Error> {
-        self.cutter.encode_within(text, &HashMap::new(), memory)
+        self.text_encoder.encode_within(text, &HashMap::new(), memory)
     }
 
     /// As [`encode`](Self::encode), after a BOS if the model starts with one and `text` does not.
@@ -119,7 +121,7 @@ impl Tokenizer {
 
     /// `ids`, after a BOS if the model starts with one and they do not.
     pub fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        if let Some(bos) = self.roles.bos.filter(|bos| self.adds_bos && ids.first() != Some(bos)) {
+        if let Some(bos) = self.special_tokens.bos.filter(|bos| self.adds_bos && ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
         ids
@@ -167,61 +169,62 @@ impl Tokenizer {
     }
 }
 
-impl Cutter {
+impl TextEncoder {
     /// Encodes `text`, replacing characters by their `originals` once the control tokens have been found.
     pub fn encode(&self, text: &str, originals: &HashMap<char, char>) -> Result<Vec<u32>, Error> {
         self.encode_within(text, originals, usize::MAX)
     }
 
-    /// The same, with at most `memory` bytes held at a time.
+    /// As [`Self::encode`], with at most `memory` bytes held at a time.
     pub fn encode_within(&self, text: &str, originals: &HashMap<char, char>, memory: usize) -> Result<Vec<u32>, Error> {
         // The text between two added tokens is copied, and then each of its words is.
         let copies = 3 * text.len();
-        let mut words = Words::within(memory.checked_sub(copies).ok_or(Error::Memory { needed: copies })?);
-        let (mut plain, mut rest) = (String::new(), text);
+        let mut encoding = Encoding::within(memory.checked_sub(copies).ok_or(Error::Memory { needed: copies })?);
+        let mut plain = String::new();
+        let mut rest = text;
         while !rest.is_empty() {
-            let stretch;
-            (stretch, rest) = rest.split_at(self.stretch(rest));
-            let most_added = stretch.bytes().filter(|&byte| self.starts_added[usize::from(byte)]).count();
-            words.check_room(SEARCH_BYTES_A_BYTE * stretch.len() + SEARCH_BYTES_A_TOKEN * most_added)?;
-            let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), stretch);
+            let segment;
+            (segment, rest) = rest.split_at(self.segment(rest));
+            let most_added = segment.bytes().filter(|&byte| self.starts_added[usize::from(byte)]).count();
+            encoding.check_room(SEARCH_BYTES_PER_BYTE * segment.len() + SEARCH_BYTES_PER_TOKEN * most_added)?;
+            let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), segment);
             for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
                 match added {
                     None => {
                         plain.extend(part.chars().map(|character| *originals.get(&character).unwrap_or(&character)))
                     }
                     Some(added) => {
-                        self.encode_plain(&mut plain, &mut words)?;
-                        words.ids.extend(added.iter().map(|token| token.id));
+                        self.encode_plain(&mut plain, &mut encoding)?;
+                        encoding.ids.extend(added.iter().map(|token| token.id));
                     }
                 }
             }
         }
-        self.encode_plain(&mut plain, &mut words).map(|()| words.ids)
+        self.encode_plain(&mut plain, &mut encoding).map(|()| encoding.ids)
     }
 
-    /// How much of `text` to search for added tokens at once. It ends between two characters that no added token,
-    /// stripping of white space or composition can join.
-    fn stretch(&self, text: &str) -> usize {
+    /// How much of `text` to search for added tokens at once. A segment ends between two characters that no added
+    /// token, stripping of white space or composition can join.
+    fn segment(&self, text: &str) -> usize {
         let is_firm = |character: char| {
             matches!(character, '!'..='~' | 'α'..='ω' | 'А'..='я' | '\u{5d0}'..='\u{5ea}' | '\u{621}'..='\u{64a}' | 'ก'..='ฮ' | 'ぁ'..='ゖ')
                 || matches!(character, '\u{4e00}'..='\u{9fff}' | '가'..='힣')
         };
         let parts = |pair: [char; 2]| {
-            pair.into_iter().all(is_firm) && self.joined.as_ref().is_some_and(|it| !it.contains(&pair))
+            pair.into_iter().all(is_firm) && self.added_pairs.as_ref().is_some_and(|it| !it.contains(&pair))
         };
-        let start = (STRETCH_BYTES..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+        let start = (SEGMENT_BYTES..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
         let mut pairs = text[start..].chars().zip(text[start..].char_indices().skip(1));
         pairs.find(|&(first, (_, second))| parts([first, second])).map_or(text.len(), |(_, (at, _))| start + at)
     }
 
     /// Takes text that has no added token.
-    fn encode_plain(&self, text: &mut String, words: &mut Words) -> Result<(), Error> {
+    fn encode_plain(&self, text: &mut String, encoding: &mut Encoding) -> Result<(), Error> {
         let text = std::mem::take(text);
         match &self.encoder {
             _ if text.is_empty() => Ok(()),
-            Encoder::ByteLevel(encoder) => encoder.encode(&text, words),
-            Encoder::SentencePiece(encoder) => encoder.encode(&text, words),
+            WordEncoder::ByteLevel(encoder) => encoder.encode(&text, encoding),
+            WordEncoder::SentencePiece(encoder) => encoder.encode(&text, encoding),
         }
     }
 }
@@ -232,7 +235,7 @@ fn first_bytes(added: &AddedVocabulary) -> [bool; 256] {
 }
 
 /// The neighbours within added tokens, or `None` if a token depends on what is beside it.
-fn joined(added: &AddedVocabulary) -> Option<HashSet<[char; 2]>> {
+fn added_pairs(added: &AddedVocabulary) -> Option<HashSet<[char; 2]>> {
     let tokens = added.get_added_tokens_decoder().values();
     let pairs = tokens.clone().flat_map(|token| token.content.chars().zip(token.content.chars().skip(1)));
     tokens.clone().all(|token| !token.single_word).then(|| pairs.map(<[char; 2]>::from).collect())

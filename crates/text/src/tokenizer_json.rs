@@ -7,9 +7,9 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use crate::Error;
-use crate::sentencepiece::{LeadingSpace, Order, SPACE};
-use crate::splitting::{DIGIT, GPT2, LLAMA3, Splitting};
-use crate::vocabulary::{Scheme, Token, Vocabulary, place, split_merge};
+use crate::pre_tokenizer::{DIGIT, GPT2, LLAMA3, PreTokenizer};
+use crate::sentencepiece::{LeadingSpace, MergePriority, SPACE};
+use crate::vocabulary::{Scheme, Token, Vocabulary, set_token, split_merge};
 
 #[derive(Deserialize)]
 pub(crate) struct TokenizerJson {
@@ -76,27 +76,28 @@ impl TokenizerJson {
             return Err(Error::unsupported("BPE with dropout"));
         }
         let mut tokens = Vec::new();
-        normal.into_iter().try_for_each(|(spelling, id)| place(&mut tokens, id, Token::Normal(spelling)))?;
-        added_tokens.into_iter().try_for_each(|added| place(&mut tokens, added.id, Token::Added(added.token)))?;
+        normal.into_iter().try_for_each(|(spelling, id)| set_token(&mut tokens, id, Token::Normal(spelling)))?;
+        added_tokens.into_iter().try_for_each(|added| set_token(&mut tokens, added.id, Token::Added(added.token)))?;
         let merges = bpe.merges.into_iter().map(|merge| match merge {
             Merge::Joined(joined) => split_merge(&joined),
             Merge::Pair(left, right) => Ok((left, right)),
         });
         let merges = merges.collect::<Result<_, _>>()?;
         let scheme = if steps(&pre_tokenizer, "pretokenizers").iter().any(|step| step["type"] == "ByteLevel") {
-            let (composes, patterns) = (composes(&normalizer)?, patterns(&pre_tokenizer)?);
-            Scheme::ByteLevel(Splitting { composes, patterns, whole_words: bpe.ignore_merges }, merges)
+            let normalizes_nfc = normalizes_nfc(&normalizer)?;
+            let patterns = patterns(&pre_tokenizer)?;
+            Scheme::ByteLevel(PreTokenizer { normalizes_nfc, patterns, ignore_merges: bpe.ignore_merges }, merges)
         } else if bpe.ignore_merges {
             return Err(Error::unsupported("SentencePiece's BPE with ignore_merges"));
         } else {
-            Scheme::SentencePiece(leading_space(&normalizer, &pre_tokenizer, &tokens)?, Order::Merges(merges))
+            Scheme::SentencePiece(leading_space(&normalizer, &pre_tokenizer, &tokens)?, MergePriority::Merges(merges))
         };
 
         let mut vocabulary = Vocabulary::new(tokens, scheme);
         let leading = leading_token(&post_processor)?;
-        vocabulary.roles.bos = leading.and_then(|spelling| vocabulary.id(spelling));
-        vocabulary.roles.unknown = bpe.unk_token.and_then(|spelling| vocabulary.id(&spelling));
-        vocabulary.adds_bos = vocabulary.roles.bos.is_some();
+        vocabulary.special_tokens.bos = leading.and_then(|spelling| vocabulary.id(spelling));
+        vocabulary.special_tokens.unknown = bpe.unk_token.and_then(|spelling| vocabulary.id(&spelling));
+        vocabulary.adds_bos = vocabulary.special_tokens.bos.is_some();
         Ok(vocabulary)
     }
 }
@@ -131,7 +132,7 @@ fn leading_token(post_processor: &Value) -> Result<Option<&str>, Error> {
     }
 }
 
-fn composes(normalizer: &Value) -> Result<bool, Error> {
+fn normalizes_nfc(normalizer: &Value) -> Result<bool, Error> {
     let steps = steps(normalizer, "normalizers");
     match steps.iter().find(|step| step["type"] != "NFC") {
         Some(step) => Err(Error::unsupported(format!("the normalizer {}", step["type"]))),
@@ -163,7 +164,8 @@ fn patterns(pre_tokenizer: &Value) -> Result<Vec<String>, Error> {
 /// Reads a pipeline that marks spaces as SentencePiece does, and does nothing else.
 fn leading_space(normalizer: &Value, pre_tokenizer: &Value, tokens: &[Token]) -> Result<LeadingSpace, Error> {
     let is_mark = |value: &Value| value.as_str().is_some_and(|text| text.chars().eq([SPACE]));
-    let (mut marks_spaces, mut leading) = (false, LeadingSpace::Never);
+    let mut marks_spaces = false;
+    let mut leading = LeadingSpace::Never;
     for step in steps(normalizer, "normalizers") {
         match step["type"].as_str() {
             Some("Prepend") if is_mark(&step["prepend"]) => leading = LeadingSpace::Always,

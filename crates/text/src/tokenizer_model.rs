@@ -6,8 +6,8 @@ use prost::Message;
 
 use crate::Error;
 use crate::gguf::{token, token_type};
-use crate::sentencepiece::{LeadingSpace, Order, SPACE};
-use crate::vocabulary::{MAX_TOKENS, Roles, Scheme, Vocabulary};
+use crate::sentencepiece::{LeadingSpace, MergePriority, SPACE};
+use crate::vocabulary::{Scheme, SpecialTokens, Vocabulary, check_token_count};
 
 const UNIGRAM: i32 = 1;
 const BPE: i32 = 2;
@@ -82,19 +82,17 @@ pub(crate) fn read(path: &Path, bytes: &[u8]) -> Result<Vocabulary, Error> {
         return Err(Error::unsupported(format!("SentencePiece's {feature}")));
     }
     let count = pieces.len();
-    if count > MAX_TOKENS {
-        return Err(Error::damaged(format!("it has {count} tokens, and the limit is {MAX_TOKENS}")));
-    }
+    check_token_count(count)?;
 
     let tokens = pieces.iter().map(|piece| match piece.kind {
         // The library looks for these once it has marked the spaces, and we do so before.
         token_type::USER_DEFINED => token(&piece.spelling.replace(SPACE, " "), piece.kind),
         kind => token(&piece.spelling, kind),
     });
-    let order = Order::Scores(pieces.iter().map(|piece| piece.score).collect());
-    let scheme = Scheme::SentencePiece(LeadingSpace::always_if(normalizer.adds_space), order);
+    let priority = MergePriority::Scores(pieces.iter().map(|piece| piece.score).collect());
+    let scheme = Scheme::SentencePiece(LeadingSpace::always_if(normalizer.adds_space), priority);
     let id = |id: i32| u32::try_from(id).ok().filter(|&id| (id as usize) < count);
     let unknown = pieces.iter().position(|piece| piece.kind == token_type::UNKNOWN).map(|id| id as u32);
-    let roles = Roles { bos: id(training.bos), eos: id(training.eos), unknown, padding: None };
-    Ok(Vocabulary { roles, ..Vocabulary::new(tokens.collect(), scheme) })
+    let special_tokens = SpecialTokens { bos: id(training.bos), eos: id(training.eos), unknown, padding: None };
+    Ok(Vocabulary { special_tokens, ..Vocabulary::new(tokens.collect(), scheme) })
 }

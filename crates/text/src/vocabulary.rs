@@ -6,8 +6,8 @@ use outcore_formats::ModelFile;
 use tokenizers::AddedToken;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
-use crate::sentencepiece::{LeadingSpace, Order};
-use crate::splitting::Splitting;
+use crate::pre_tokenizer::PreTokenizer;
+use crate::sentencepiece::{LeadingSpace, MergePriority};
 use crate::{Error, folder, gguf};
 
 /// Sixteen times the largest vocabulary in use.
@@ -31,17 +31,17 @@ const TURN_ENDS: &[&str] = &[
 ];
 const GEMMA4_TURN_END: &str = "<turn|>";
 const HARMONY_RETURN: &str = "<|return|>";
-/// In gpt-oss's format, harmony, this ends one message of several in an answer, such as its reasoning.
+/// In gpt-oss's format, harmony, this token ends one message of several in an answer, such as its reasoning.
 const END: &str = "<|end|>";
 
-/// In order of priority.
+/// BPE's merges, in order of priority.
 pub(crate) type Merges = Vec<(String, String)>;
 
 #[derive(Clone)]
 pub(crate) enum Token {
-    /// Made by BPE, and spelled in the [`Scheme`]'s alphabet.
+    /// A token that is made by BPE, and spelled in the [`Scheme`]'s alphabet.
     Normal(String),
-    /// Found in the text before BPE, and spelled as it is. It is a control token if it is `special`.
+    /// A token that is found in the text before BPE, and spelled as it is. It is a control token if it is `special`.
     Added(AddedToken),
     /// An id that stands for no text.
     Unused,
@@ -67,7 +67,7 @@ impl Token {
         }
     }
 
-    /// Whether its spelling alone shows that it ends a turn.
+    /// Whether the token's spelling alone shows that it ends a turn.
     pub fn ends_turn(&self) -> bool {
         self.control().is_some_and(|spelling| TURN_ENDS.contains(&spelling))
     }
@@ -75,7 +75,7 @@ impl Token {
 
 /// The tokens that a chat template can ask for by their role.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Roles {
+pub(crate) struct SpecialTokens {
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub unknown: Option<u32>,
@@ -84,17 +84,17 @@ pub(crate) struct Roles {
 
 /// How the text between added tokens becomes normal ones.
 pub(crate) enum Scheme {
-    ByteLevel(Splitting, Merges),
-    SentencePiece(LeadingSpace, Order),
+    ByteLevel(PreTokenizer, Merges),
+    SentencePiece(LeadingSpace, MergePriority),
 }
 
 pub(crate) struct Vocabulary {
-    /// Indexed by id.
+    /// The tokens, indexed by id.
     pub tokens: Vec<Token>,
     pub scheme: Scheme,
-    pub roles: Roles,
+    pub special_tokens: SpecialTokens,
     pub adds_bos: bool,
-    /// Ids that the model lists as ending an answer, besides `roles.eos`.
+    /// Ids that the model lists as ending an answer, besides `special_tokens.eos`.
     pub other_ends: Vec<u32>,
     pub template: Option<String>,
     /// What some models have in place of `template` for a conversation with tools.
@@ -102,12 +102,12 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// One with no roles and no template yet.
+    /// A vocabulary with no special tokens and no template yet.
     pub fn new(tokens: Vec<Token>, scheme: Scheme) -> Self {
         Self {
             tokens,
             scheme,
-            roles: Roles::default(),
+            special_tokens: SpecialTokens::default(),
             adds_bos: false,
             other_ends: Vec::new(),
             template: None,
@@ -130,7 +130,7 @@ impl Vocabulary {
     }
 
     pub fn is_gemma4(&self) -> bool {
-        matches!(self.scheme, Scheme::SentencePiece(LeadingSpace::Never, Order::Merges(_)))
+        matches!(self.scheme, Scheme::SentencePiece(LeadingSpace::Never, MergePriority::Merges(_)))
             && self.id(GEMMA4_TURN_END).is_some()
     }
 
@@ -145,13 +145,20 @@ impl Vocabulary {
         let ids = 0..self.tokens.len() as u32;
         let is_harmony = ids.clone().any(|id| control(id) == Some(HARMONY_RETURN));
         let by_spelling = ids.filter(|&id| self.tokens[id as usize].ends_turn());
-        let ends = self.roles.eos.into_iter().chain(self.other_ends.iter().copied()).chain(by_spelling);
+        let ends = self.special_tokens.eos.into_iter().chain(self.other_ends.iter().copied()).chain(by_spelling);
         ends.filter(|&id| !(is_harmony && control(id) == Some(END))).collect()
     }
 }
 
+pub(crate) fn check_token_count(count: usize) -> Result<(), Error> {
+    if count > MAX_TOKENS {
+        return Err(Error::damaged(format!("it has {count} tokens, and the limit is {MAX_TOKENS}")));
+    }
+    Ok(())
+}
+
 /// Puts `token` at `id`, in place of what was there.
-pub(crate) fn place(tokens: &mut Vec<Token>, id: u32, token: Token) -> Result<(), Error> {
+pub(crate) fn set_token(tokens: &mut Vec<Token>, id: u32, token: Token) -> Result<(), Error> {
     let id = id as usize;
     if id >= MAX_TOKENS {
         return Err(Error::damaged(format!("it has a token with id {id}, and the limit is {MAX_TOKENS}")));
@@ -173,7 +180,7 @@ pub(crate) fn split_merge(merge: &str) -> Result<(String, String), Error> {
     Ok((left.into(), right.into()))
 }
 
-/// Leaves the control tokens out, so that no text can be merged into one.
+/// A BPE model that leaves the control tokens out, so that no text can be merged into one.
 pub(crate) fn bpe(tokens: &[Token], mut merges: Merges) -> Result<BpeBuilder, Error> {
     let controls: HashSet<&str> = tokens.iter().filter_map(Token::control).collect();
     let vocab = ids(tokens, |token| token.control().is_none());

@@ -5,12 +5,12 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::lark::{Lark, quoted};
-use super::notation::{Arguments, Marks, Notation, SlippedEnds};
+use super::notation::{Arguments, MalformedEnds, Marks, Notation};
 use super::signature::{Signature, is_plain, plain_values};
 use crate::Error;
 use crate::grammar::lowered_rule;
 
-/// For an object that lists no properties.
+/// The pattern of a key, for an object that lists no properties.
 const FREE_KEY: &str = r"/[A-Za-z_][A-Za-z0-9_.\-]*/";
 /// Values that lie deeper are written as JSON, which the parser reads too.
 const MAX_QUOTED_DEPTH: usize = 16;
@@ -21,11 +21,11 @@ pub(super) struct ArgumentRules<'a, 't> {
     /// The rule that each schema has been given in Gemma's notation.
     written: HashMap<*const Value, String>,
     depth: usize,
-    /// Those of a bare string, once one has needed them.
+    /// The rules for a bare string, once a value has needed them.
     string_rules: Option<StringRules>,
 }
 
-/// The rules for an element's bare string, one for each way to end it. See [`SlippedEnds`].
+/// The rules for an element's bare string, one for each way to end it. See [`MalformedEnds`].
 #[derive(Clone)]
 struct StringRules {
     closed: String,
@@ -34,10 +34,16 @@ struct StringRules {
     unclosed: String,
 }
 
+/// The rule for one key of an object with its value.
+struct EntryRule {
+    rule: String,
+    is_required: bool,
+}
+
 /// The rules for what follows an element, to the end of the call.
 struct Rest {
     whole: String,
-    /// Without the mark that opens a key, if a key may follow.
+    /// The same rules without the mark that opens a key, if a key may follow.
     from_key: Option<String>,
     is_optional: bool,
 }
@@ -95,11 +101,11 @@ impl<'a, 't> ArgumentRules<'a, 't> {
     }
 
     /// An object's entries in order, each required or optional, with commas between them.
-    fn entries(&mut self, entries: Vec<(String, bool)>) -> String {
+    fn entries(&mut self, entries: Vec<EntryRule>) -> String {
         // From each entry on: with none before it, and after one.
         let mut first = String::new();
         let mut later = String::new();
-        for (entry, is_required) in entries.into_iter().rev() {
+        for EntryRule { rule: entry, is_required } in entries.into_iter().rev() {
             let mut rule = |with: String, without: &str| match (is_required, without) {
                 (true, _) => self.lark.rule(with),
                 (false, "") => self.lark.rule(format!("({with})?")),
@@ -124,13 +130,13 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             let from_key = self.lark.name("entries");
             let whole = self.lark.rule(format!("{} {from_key} | {end}", self.lark.marks(key.open)));
             let rest = Rest { whole, from_key: Some(from_key.clone()), is_optional: true };
-            let element = self.element([key, value], signature, "", schema, &rest)?;
+            let element = self.element(key, value, signature, "", schema, &rest)?;
             self.lark.define(&from_key, format!("{FREE_KEY} {} {element}", self.lark.marks(&key_close)));
             return Ok(rest.whole);
         }
         let mut rest = Rest { whole: end, from_key: None, is_optional: true };
         for Property { name, schema, is_required } in properties(object).into_iter().rev() {
-            let element = self.element([key, value], signature, name, schema, &rest)?;
+            let element = self.element(key, value, signature, name, schema, &rest)?;
             let mut rule = |open: &str, later: Option<String>| {
                 let skipped = later.filter(|_| !is_required).map(|later| format!("| {later}")).unwrap_or_default();
                 self.lark.rule(format!("{} {element} {skipped}", self.lark.around(open, name, &key_close)))
@@ -152,7 +158,8 @@ impl<'a, 't> ArgumentRules<'a, 't> {
     /// An element's value, the mark that closes it, and the `rest`.
     fn element(
         &mut self,
-        [key_marks, marks]: [Marks; 2],
+        key_marks: Marks,
+        marks: Marks,
         signature: &Signature,
         key: &str,
         schema: &Value,
@@ -181,7 +188,8 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             .unwrap_or_else(|| format!("{} {}", self.lark.marks(&[key.close, value.open].concat()), self.call_end()));
         let required = format!("{} {}", quoted("\n"), rest.whole);
         let call_close = self.lark.marks(self.notation.call.close);
-        let [after_function, after_call] = if rest.is_optional { [&*call_close, ""] } else { [&*required; 2] };
+        let after_function = if rest.is_optional { &call_close } else { &required };
+        let after_call = if rest.is_optional { "" } else { &required };
         self.lark.rule(format!(
             "{closed} {} | {before_key} {from_key} | {before_close} {after_function} | {unclosed} {after_call}",
             rest.whole
@@ -190,7 +198,7 @@ impl<'a, 't> ArgumentRules<'a, 't> {
 
     fn string_rules(&mut self, key: Marks, value: Marks) -> StringRules {
         let (padding, after) = value.close.split_once(value.close.trim()).unwrap_or_default();
-        let SlippedEnds { before_key, before_close, unclosed } = self.notation.slipped_ends(key, value);
+        let MalformedEnds { before_key, before_close, unclosed } = self.notation.malformed_ends(key, value);
         let lark = &mut self.lark;
         let rules = self.string_rules.get_or_insert_with(|| StringRules {
             closed: format!("{} {}", lark.until_padded(padding, value.close.trim()), lark.marks(after)),
@@ -209,18 +217,18 @@ impl<'a, 't> ArgumentRules<'a, 't> {
     fn quoted_value(&mut self, quote: &str, signature: &Signature, schema: &Value) -> Result<String, Error> {
         let mut options = Vec::new();
         for option in signature.options([schema]) {
-            let place = std::ptr::from_ref(option);
-            if !self.written.contains_key(&place) {
+            let address = std::ptr::from_ref(option);
+            if !self.written.contains_key(&address) {
                 // A schema may refer to itself, so its rule is named first.
                 let name = format!("value_{}", self.written.len());
-                self.written.insert(place, name.clone());
+                self.written.insert(address, name.clone());
                 self.depth += 1;
                 let body = self.quoted_option(quote, signature, option)?;
                 self.depth -= 1;
                 self.lark.define(&name, body);
                 self.lark.check_size()?;
             }
-            options.push(self.written[&place].clone());
+            options.push(self.written[&address].clone());
         }
         self.choice(options)
     }
@@ -246,13 +254,13 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             Ok(format!("\"{{\" {} \"}}\"", self.quoted_entries(quote, signature, option)?))
         } else if nests && is_plain_list(option) {
             let item = self.quoted_value(quote, signature, option.get("items").unwrap_or(&ANYTHING))?;
-            let least = option["minItems"].as_u64().unwrap_or(0);
+            let min_items = option["minItems"].as_u64().unwrap_or(0);
             let more = match option["maxItems"].as_u64() {
                 Some(1) => String::new(),
-                Some(most) => format!("(/, ?/ {item}){{{},{}}}", least.saturating_sub(1), most - 1),
-                None => format!("(/, ?/ {item}){{{},}}", least.saturating_sub(1)),
+                Some(max_items) => format!("(/, ?/ {item}){{{},{}}}", min_items.saturating_sub(1), max_items - 1),
+                None => format!("(/, ?/ {item}){{{},}}", min_items.saturating_sub(1)),
             };
-            Ok(format!("\"[\" ({item} {more}){} \"]\"", if least == 0 { "?" } else { "" }))
+            Ok(format!("\"[\" ({item} {more}){} \"]\"", if min_items == 0 { "?" } else { "" }))
         } else {
             self.json(signature, option)
         }
@@ -271,7 +279,7 @@ impl<'a, 't> ArgumentRules<'a, 't> {
             let key =
                 if is_word { quoted(&format!("{name}:")) } else { self.lark.around(quote, name, &format!("{quote}:")) };
             let value = self.quoted_value(quote, signature, schema)?;
-            entries.push((self.lark.rule(format!("{key} {value}")), is_required));
+            entries.push(EntryRule { rule: self.lark.rule(format!("{key} {value}")), is_required });
         }
         Ok(self.entries(entries))
     }
@@ -286,7 +294,7 @@ struct Property<'a> {
     is_required: bool,
 }
 
-/// Those that a lowered object lists and allows.
+/// The properties that a lowered object lists and allows.
 fn properties(object: &Value) -> Vec<Property<'_>> {
     let required: HashSet<&str> =
         object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();

@@ -9,22 +9,23 @@ use serde_json::Value;
 
 use super::escaped;
 use super::json::Ending;
-use super::notation::{Marks, Notation, SlippedEnds};
+use super::notation::{MalformedEnds, Marks, Notation};
 use super::scanner::{End, Scanner};
 use super::signature::Signature;
 
-/// The most bytes from a closing mark on that are dropped as a slip. More are a part of the value, as the mark is.
-const MAX_SLIP_BYTES: usize = 64;
+/// The most bytes from a closing mark on that are dropped as the model's mistake. More are a part of the value, as the
+/// mark is.
+const MAX_MALFORMED_BYTES: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(super) struct ElementReader {
     notation: &'static Notation,
     key_marks: Marks,
     value_marks: Marks,
-    slipped_ends: SlippedEnds,
+    malformed_ends: MalformedEnds,
     signature: Signature,
     keys: HashSet<String>,
-    /// That of the value which is being read.
+    /// The key of the value that is being read.
     key: String,
     /// The value so far, if only its whole text tells its type. `None` for a string, which is passed on as it comes.
     whole: Option<String>,
@@ -39,7 +40,7 @@ pub(super) struct ElementReader {
     line: Line,
     /// Whether the value has more than one line so far.
     has_lines: bool,
-    at: At,
+    at: Position,
 }
 
 /// What has come since the last line's end.
@@ -63,8 +64,9 @@ impl Line {
     }
 }
 
+/// Where in the arguments the reader is.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum At {
+enum Position {
     Start,
     Between,
     /// Before the mark that opens a value.
@@ -84,7 +86,7 @@ impl ElementReader {
             notation,
             key_marks,
             value_marks,
-            slipped_ends: notation.slipped_ends(key_marks, value_marks),
+            malformed_ends: notation.malformed_ends(key_marks, value_marks),
             signature,
             keys: HashSet::new(),
             key: String::new(),
@@ -95,22 +97,22 @@ impl ElementReader {
             is_indented: false,
             line: Line::Empty,
             has_lines: false,
-            at: At::Start,
+            at: Position::Start,
         }
     }
 
-    /// Adds to `out`.
+    /// Reads on, and adds JSON to `out`.
     pub fn read(&mut self, input: &mut Scanner, out: &mut String) -> Option<Ending> {
         loop {
             self.at = match self.at {
-                At::Start => {
+                Position::Start => {
                     out.push('{');
-                    At::Between
+                    Position::Between
                 }
-                At::Between => match self.between(input)? {
+                Position::Between => match self.between(input)? {
                     // A grammar leaves a key empty that the model has opened when none was left.
                     Ok(key) if key.is_empty() && self.signature.is_enforced() && !self.signature.lists("") => {
-                        At::Between
+                        Position::Between
                     }
                     Ok(key) => self.start_entry(key, out),
                     Err(ending) => {
@@ -118,14 +120,14 @@ impl ElementReader {
                         return Some(ending);
                     }
                 },
-                At::Key => {
+                Position::Key => {
                     if !self.value_marks.open.trim().is_empty() {
                         input.take_space();
                     }
-                    input.strip(self.value_marks.open).map(|_| At::Opened)?
+                    input.strip(self.value_marks.open).map(|_| Position::Opened)?
                 }
-                At::Opened => {
-                    let ends = [self.value_marks.close.trim(), &self.slipped_ends.unclosed];
+                Position::Opened => {
+                    let ends = [self.value_marks.close.trim(), &self.malformed_ends.unclosed];
                     let end = if self.signature.is_enforced() { input.peek(&ends)? } else { None };
                     let is_empty = end.is_some();
                     let ends_function = end == Some(ends[1]);
@@ -135,15 +137,15 @@ impl ElementReader {
                         !is_empty && self.signature.is_string(&self.key, first.or(input.end().map(|_| ' '))?);
                     self.whole = (!is_string).then(String::new);
                     *out += if is_string { "\"" } else { "" };
-                    if is_empty { self.end_enforced_value(ends_function, out) } else { At::Value }
+                    if is_empty { self.end_enforced_value(ends_function, out) } else { Position::Value }
                 }
-                At::Value if self.signature.is_enforced() => self.enforced_value(input, out)?,
-                At::Value => self.value(input, out)?,
-                At::Mark(mark) => self.after_mark(mark, input, out)?,
-                At::Closed => {
+                Position::Value if self.signature.is_enforced() => self.enforced_value(input, out)?,
+                Position::Value => self.value(input, out)?,
+                Position::Mark(mark) => self.after_mark(mark, input, out)?,
+                Position::Closed => {
                     input.take_space();
                     self.is_closed = input.peek(&[self.key_marks.open])?.is_none();
-                    At::Between
+                    Position::Between
                 }
             };
         }
@@ -189,17 +191,17 @@ impl ElementReader {
         }
     }
 
-    fn start_entry(&mut self, key: String, out: &mut String) -> At {
+    fn start_entry(&mut self, key: String, out: &mut String) -> Position {
         *out += &format!("{}{}: ", if self.keys.is_empty() { "" } else { ", " }, Value::from(&*key));
         self.keys.insert(key.clone());
         self.key = key;
         self.has_lines = false;
-        At::Key
+        Position::Key
     }
 
     /// Reads a value that ends exactly where the grammar ends it.
-    fn enforced_value(&mut self, input: &mut Scanner, out: &mut String) -> Option<At> {
-        let SlippedEnds { before_key, before_close, unclosed } = self.slipped_ends.clone();
+    fn enforced_value(&mut self, input: &mut Scanner, out: &mut String) -> Option<Position> {
+        let MalformedEnds { before_key, before_close, unclosed } = self.malformed_ends.clone();
         let unclosed = format!("\n{unclosed}");
         let (text, mark) = input.before(&[self.value_marks.close.trim_end(), &before_key, &before_close, &unclosed]);
         self.pass_on(&text, out);
@@ -208,12 +210,12 @@ impl ElementReader {
         Some(self.end_enforced_value(mark == before_close || mark == unclosed, out))
     }
 
-    fn end_enforced_value(&mut self, ends_function: bool, out: &mut String) -> At {
+    fn end_enforced_value(&mut self, ends_function: bool, out: &mut String) -> Position {
         let between = self.end_value(out);
-        if ends_function { At::Closed } else { between }
+        if ends_function { Position::Closed } else { between }
     }
 
-    fn value(&mut self, input: &mut Scanner, out: &mut String) -> Option<At> {
+    fn value(&mut self, input: &mut Scanner, out: &mut String) -> Option<Position> {
         let close = self.value_marks.close;
         let [function_close, call_close] = self.closers();
         let (text, mark) = input.before(&[close.trim(), self.key_marks.open, function_close, call_close]);
@@ -236,23 +238,23 @@ impl ElementReader {
         } else if is_aligned {
             self.held += input.take(mark.len());
             self.line = Line::Later;
-            return Some(At::Mark(mark));
+            return Some(Position::Mark(mark));
         }
         self.add(input.take(mark.len()), out);
-        Some(At::Value)
+        Some(Position::Value)
     }
 
-    fn after_mark(&mut self, mark: &'static str, input: &mut Scanner, out: &mut String) -> Option<At> {
+    fn after_mark(&mut self, mark: &'static str, input: &mut Scanner, out: &mut String) -> Option<Position> {
         let space = input.take_space();
         self.line = self.line.after(space);
         self.held += space;
         let Notation { call, function, .. } = self.notation;
         let closes_value = mark == self.value_marks.close.trim();
-        // After a value of one line, a closing mark that has its own line and comes twice is a slip.
+        // After a value of one line, a closing mark that has its own line and comes twice is the model's mistake.
         let may_repeat = closes_value && !self.has_lines && self.held.starts_with('\n');
         if may_repeat && input.end() != Some(End::Cut) && input.strip(mark)? {
             self.held += mark;
-            return Some(At::Mark(mark));
+            return Some(Position::Mark(mark));
         }
         let mut followers = vec![call.close.trim(), call.open.trim(), function.open];
         if closes_value {
@@ -264,7 +266,7 @@ impl ElementReader {
             return Some(self.end_value(out));
         }
         self.add("", out);
-        Some(At::Value)
+        Some(Position::Value)
     }
 
     /// Adds to the value, and holds back what may belong to its end.
@@ -273,7 +275,7 @@ impl ElementReader {
         let padding = &close[..close.len() - close.trim_start().len()];
         self.line = self.line.after(text);
         let mut text = std::mem::take(&mut self.held) + text;
-        self.held_close = self.held_close.filter(|_| text.len() <= MAX_SLIP_BYTES);
+        self.held_close = self.held_close.filter(|_| text.len() <= MAX_MALFORMED_BYTES);
         if self.held_close.is_some() {
             self.held = text;
             return;
@@ -290,13 +292,13 @@ impl ElementReader {
         }
     }
 
-    fn end_value(&mut self, out: &mut String) -> At {
+    fn end_value(&mut self, out: &mut String) -> Position {
         self.held.clear();
         self.held_close = None;
         match self.whole.take() {
             Some(whole) => *out += &self.signature.typed(&self.key, &whole),
             None => out.push('"'),
         }
-        At::Between
+        Position::Between
     }
 }

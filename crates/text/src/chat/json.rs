@@ -17,9 +17,9 @@ pub(super) struct JsonReader {
     quote: &'static str,
     /// Marks that end the object, where it is not inside a string.
     exits: Vec<&'static str>,
-    /// Marks that mean nothing there.
+    /// Marks that mean nothing outside a string.
     strays: Vec<&'static str>,
-    /// That of the tool, if the object is the arguments inside a call's own object.
+    /// The tool's signature, if the object is the arguments inside a call's own object.
     signature: Option<Signature>,
     /// What ends a call. They close a string that was left open, if the reply ends with them.
     call_ends: [String; 2],
@@ -38,18 +38,19 @@ enum Expects {
     /// The first entry of an object or a list.
     #[default]
     First,
-    /// A later one.
+    /// A later entry.
     Next,
     /// The value for a key.
     Value,
 }
 
+/// What the reader is in the middle of.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Within {
     #[default]
     Nothing,
     Word,
-    /// With its quotation mark.
+    /// A string, with its quotation mark.
     String(&'static str),
     /// After a quotation mark, which the model may have failed to escape.
     Quote(&'static str),
@@ -61,7 +62,7 @@ enum Within {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Ending {
     Closed,
-    /// The model has left them open.
+    /// The model has left the arguments open.
     Abandoned,
 }
 
@@ -83,7 +84,7 @@ impl JsonReader {
         }
     }
 
-    /// For arguments inside a call's own object, where a model may close them too early.
+    /// Makes this a reader of arguments inside a call's own object, where a model may close them too early.
     pub fn inside_call(self, signature: Signature) -> Self {
         Self { signature: Some(signature), ..self }
     }
@@ -99,7 +100,7 @@ impl JsonReader {
         input.is_finished().then_some(json)
     }
 
-    /// Adds to `out`. Where no brace comes first, the object is an empty one.
+    /// Reads on, and adds JSON to `out`. Where no brace comes first, the object is an empty one.
     pub fn read(&mut self, input: &mut Scanner, out: &mut String) -> Option<Ending> {
         if self.closers.is_empty() {
             input.take_space();
@@ -339,7 +340,8 @@ impl JsonReader {
     }
 }
 
-/// Reads from a backslash on. One that starts no escape of JSON's, as in a path or a pattern, stands for itself.
+/// Reads from a backslash on. A backslash that starts no escape of JSON's, as in a path or a pattern, stands for
+/// itself.
 fn escape(input: &mut Scanner, out: &mut String) -> Option<()> {
     let rest = input.rest().as_bytes();
     let is_final = input.end() == Some(End::Finished);

@@ -9,7 +9,7 @@ pub(super) const ANY: &str = "/(?s:.*)/";
 pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     lines: Vec<String>,
-    /// Of all lines.
+    /// The bytes of all lines.
     bytes: usize,
 }
 

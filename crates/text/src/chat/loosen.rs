@@ -6,16 +6,17 @@ use serde_json::{Map, Value};
 
 use crate::Grammar;
 
-/// These are tried first, so that they are the last to be given up, in a conflict or when the budget runs out.
+/// The keywords that are tried first, so that they are the last to be given up, in a conflict or when the budget runs
+/// out.
 const ESSENTIAL: [&str; 5] = ["$ref", "type", "required", "enum", "const"];
 const ANNOTATIONS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
 /// What a trial costs at least, however small its schema is.
 const TRIAL_BYTES: usize = 8 << 10;
 
 /// The bytes of schemas that may still be tried, which bounds the work for one request.
-pub(super) struct Budget(usize);
+pub(super) struct TrialBudget(usize);
 
-impl Default for Budget {
+impl Default for TrialBudget {
     fn default() -> Self {
         Self(2 << 20)
     }
@@ -25,7 +26,7 @@ impl Default for Budget {
 type Keyword<'a> = (&'a str, &'a Value);
 
 /// What `accept` makes of the largest part of an object's `schema` that it takes, if it takes any.
-pub(super) fn loosen<T>(schema: &Value, budget: &mut Budget, accept: impl Fn(&Value) -> Option<T>) -> Option<T> {
+pub(super) fn loosen<T>(schema: &Value, budget: &mut TrialBudget, accept: impl Fn(&Value) -> Option<T>) -> Option<T> {
     let mut seen = HashSet::new();
     let mut keywords = Vec::new();
     let accept = |mut part: Value| {
@@ -81,7 +82,7 @@ fn filtered<'a>(schema: &'a Value, keeps: &mut dyn FnMut(Keyword<'a>) -> bool) -
         let name = if name == "oneOf" && !keeps((name, &fields[name])) { "anyOf" } else { name };
         kept.insert(name.into(), value);
     }
-    // Without the patterns, it would also hold for the keys that they match.
+    // Without the patterns, `additionalProperties` would also hold for the keys that they match.
     if fields.contains_key("patternProperties") && !kept.contains_key("patternProperties") {
         kept.shift_remove("additionalProperties");
     }

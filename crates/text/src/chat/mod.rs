@@ -4,27 +4,27 @@
 //! text into [`Piece`]s. What differs between families is in [`notation`].
 
 mod argument_rules;
-mod dialect;
-mod draft;
+mod call_prefix;
+mod chat_format;
 mod elements;
-mod heads;
 pub(crate) mod history;
 mod json;
 mod lark;
 mod loosen;
+mod markdown;
 mod notation;
 mod output;
 mod parser;
-mod place;
 pub(crate) mod rules;
 mod scanner;
 mod signature;
-mod toolbox;
+mod tentative;
+mod tool_set;
 mod validation;
 
 use serde_json::{Map, Value};
 
-pub(crate) use self::dialect::{Dialect, Opening, Prefill};
+pub(crate) use self::chat_format::{AssistantPrefill, ChatFormat, ReplyStart};
 pub use self::output::Piece;
 pub use self::parser::ReplyParser;
 use crate::{Grammar, Message};
@@ -32,11 +32,11 @@ use crate::{Grammar, Message};
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tool {
-    /// Its `name`, `description` and `parameters`, as the template gets them.
+    /// The function's `name`, `description` and `parameters`, as the template gets them.
     pub function: Map<String, Value>,
-    /// Whether its arguments must follow its parameters even where the call is the model's own choice.
+    /// Whether a call's arguments must follow the parameters even where the call is the model's own choice.
     pub strict: bool,
-    /// One that is not allowed stays in the prompt, and cannot be called.
+    /// A tool that is not allowed stays in the prompt, and cannot be called.
     pub allowed: bool,
 }
 
@@ -57,18 +57,18 @@ pub struct Conversation {
     pub tools: Vec<Tool>,
     /// The reply must call one of the allowed tools.
     pub must_call: bool,
-    /// It ends after its first call.
+    /// The reply ends after its first call.
     pub one_call: bool,
     /// A reply that is not a call must be JSON under this schema.
     pub schema: Option<Value>,
-    /// For the template, such as `enable_thinking` and `reasoning_effort`.
+    /// Variables for the template, such as `enable_thinking` and `reasoning_effort`.
     pub variables: Map<String, Value>,
     /// The last message is the start of the reply.
     pub continues: bool,
 }
 
 impl Conversation {
-    /// Whether it limits its reply, which then has a grammar.
+    /// Whether the conversation limits its reply, which then has a grammar.
     pub fn needs_grammar(&self) -> bool {
         self.must_call || self.schema.is_some() || self.tools.iter().any(|tool| tool.strict || !tool.allowed)
     }

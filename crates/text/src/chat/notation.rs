@@ -19,11 +19,11 @@ const UNMARKED: Marks = marks("", "");
 /// How a call's arguments are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arguments {
-    /// As a JSON object.
+    /// The arguments are a JSON object.
     Json,
-    /// As an object with bare keys in alphabetical order, and with this mark on both sides of a string.
+    /// The arguments are an object with bare keys in alphabetical order, and with this mark on both sides of a string.
     Quoted(&'static str),
-    /// As a key and a value for each. Strings are bare, so only the tool's schema tells `1` from `"1"`.
+    /// Each argument is a key and a value. Strings are bare, so only the tool's schema tells `1` from `"1"`.
     Elements { key: Marks, value: Marks },
 }
 
@@ -36,23 +36,24 @@ pub(crate) enum Arguments {
 pub(crate) struct Notation {
     /// A template whose source has all of these uses this notation.
     pub signs: &'static [&'static str],
-    /// Around all calls of a reply.
+    /// The marks around all calls of a reply.
     pub section: Marks,
-    /// Around each call.
+    /// The marks around each call.
     pub call: Marks,
-    /// Around a call's name and arguments. If it opens with a brace, the call is a JSON object.
+    /// The marks around a call's name and arguments. If they open with a brace, the call is a JSON object.
     pub function: Marks,
     pub name_end: &'static str,
     pub arguments: Arguments,
-    /// Between two calls. `None` where a turn has one call at most.
+    /// The text between two calls. `None` where a turn has one call at most.
     pub separator: Option<&'static str>,
-    /// Around a call's id of [`ID_LENGTH`] letters and digits. It follows the name, or in a JSON object the arguments.
+    /// The marks around a call's id of [`ID_LENGTH`] letters and digits. It follows the name, or in a JSON object the
+    /// arguments.
     pub id: Option<Marks>,
     /// The marks that announce a call.
     pub openers: &'static [&'static str],
     /// What a call starts with when no mark announces it. That counts only before the name of a tool.
     pub bare_openers: &'static [&'static str],
-    /// The family's own marks, if it has any. They are control tokens, so they count anywhere in a reply.
+    /// The family's own marks for reasoning, if it has any. They are control tokens, so they count anywhere in a reply.
     pub reasoning: Option<Reasoning>,
     /// Control tokens that are never a part of the text, wherever a model puts them.
     pub strays: &'static [&'static str],
@@ -66,17 +67,17 @@ pub(crate) struct Notation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reasoning {
     pub marks: Marks,
-    /// Around the answer that follows. Only a notation with headers requires them.
+    /// The marks around the answer that follows. Only a notation with headers requires them.
     pub answer: Marks,
 }
 
 /// Mistral's templates refuse a call's id of any other length.
 pub(crate) const ID_LENGTH: usize = 9;
 
-/// In a notation with headers, these end a message or start the next one's header.
+/// The marks that, in a notation with headers, end a message or start the next one's header.
 pub(super) const HEADER_MARKS: [&str; 5] = ["<|start|>", "<|channel|>", "<|end|>", "<|call|>", "<|return|>"];
 
-/// For notations that have no reasoning of their own: the first whose marks are in the template's source.
+/// A notation with no reasoning of its own takes the first of these whose marks are in the template's source.
 pub(super) const REASONINGS: [Reasoning; 4] = [
     Reasoning { marks: marks("[THINK]", "[/THINK]"), answer: UNMARKED },
     Reasoning { marks: marks("<think>", "</think>"), answer: marks("<response>", "</response>") },
@@ -84,7 +85,7 @@ pub(super) const REASONINGS: [Reasoning; 4] = [
     Reasoning { marks: marks("Here is my thought process:\n", "\nHere is my response:\n"), answer: UNMARKED },
 ];
 
-/// A template has the first whose signs it shows.
+/// A template has the first notation whose signs it shows.
 pub(super) const NOTATIONS: [&Notation; 10] = [
     &HARMONY,
     &GEMMA_4,
@@ -119,7 +120,8 @@ const PLAIN: Notation = Notation {
 const JSON_OBJECT: Notation =
     Notation { function: marks("{\"name\": \"", "}"), name_end: "\", \"arguments\": ", ..PLAIN };
 
-/// Also that of Qwen2.5, QwQ and Qwen3, and the one taught to a model whose template knows no tools.
+/// The notation of Hermes, and also of Qwen2.5, QwQ and Qwen3, and the one taught to a model whose template knows no
+/// tools.
 pub(super) const HERMES: Notation = Notation {
     signs: &["<tool_call>", "tools"],
     call: marks("<tool_call>\n", "\n</tool_call>"),
@@ -129,7 +131,7 @@ pub(super) const HERMES: Notation = Notation {
     ..JSON_OBJECT
 };
 
-/// From Qwen3-Coder on.
+/// Qwen's notation from Qwen3-Coder on.
 const QWEN_XML: Notation = Notation {
     signs: &["<tool_call>", "<function=", "tools"],
     function: marks("<function=", "</function>"),
@@ -139,7 +141,7 @@ const QWEN_XML: Notation = Notation {
     ..HERMES
 };
 
-/// gpt-oss's.
+/// gpt-oss's notation.
 const HARMONY: Notation = Notation {
     signs: &["<|channel|>analysis<|message|>", "<|channel|>final<|message|>"],
     function: marks("<|channel|>commentary to=functions.", ""),
@@ -184,7 +186,7 @@ const FUNCTION_GEMMA: Notation = Notation {
     ..GEMMA_4
 };
 
-/// From 3.1 to 3.3.
+/// The notation of Llama 3.1 to 3.3.
 const LLAMA_3: Notation = Notation {
     signs: &["<|start_header_id|>", "ipython", "\"parameters\": "],
     name_end: "\", \"parameters\": ",
@@ -195,7 +197,7 @@ const LLAMA_3: Notation = Notation {
     ..JSON_OBJECT
 };
 
-/// Small 3.2, Devstral, Magistral and Ministral 3.
+/// The notation of Mistral Small 3.2, Devstral, Magistral and Ministral 3.
 const MISTRAL: Notation = Notation {
     signs: &["[TOOL_CALLS]", "[ARGS]"],
     call: marks("[TOOL_CALLS]", ""),
@@ -205,7 +207,7 @@ const MISTRAL: Notation = Notation {
     ..PLAIN
 };
 
-/// Also that of Mistral 7B, and of Small up to 3.1.
+/// The notation of Mistral Nemo, of Mistral 7B, and of Small up to 3.1.
 const MISTRAL_NEMO: Notation = Notation {
     signs: &["[TOOL_CALLS]"],
     section: marks("[TOOL_CALLS][", "]"),
@@ -227,7 +229,7 @@ const GRANITE_3: Notation = Notation {
     ..JSON_OBJECT
 };
 
-/// Also that of its distills.
+/// The notation of DeepSeek R1 and of its distills.
 const DEEPSEEK_R1: Notation = Notation {
     signs: &["<｜tool▁calls▁begin｜>", "```json"],
     section: marks("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
@@ -240,20 +242,21 @@ const DEEPSEEK_R1: Notation = Notation {
     ..PLAIN
 };
 
-/// What ends a bare value under a grammar where the model has slipped, and its closing mark does not start a line.
+/// What ends a bare value under a grammar where the model has made a mistake, and its closing mark does not start a
+/// line.
 #[derive(Clone, Debug)]
-pub(super) struct SlippedEnds {
+pub(super) struct MalformedEnds {
     /// The closing mark, and the mark that opens the next key.
     pub before_key: String,
-    /// The closing mark, and that of the function.
+    /// The closing mark, and the mark that closes the function.
     pub before_close: String,
-    /// With no closing mark: those of the function and the call, at the start of a line.
+    /// For a value with no closing mark: the marks that close the function and the call, at the start of a line.
     pub unclosed: String,
 }
 
 impl Notation {
-    pub(super) fn slipped_ends(&self, key: Marks, value: Marks) -> SlippedEnds {
-        SlippedEnds {
+    pub(super) fn malformed_ends(&self, key: Marks, value: Marks) -> MalformedEnds {
+        MalformedEnds {
             before_key: [value.close.trim_start(), key.open].concat(),
             before_close: [value.close.trim_start(), self.function.close].concat(),
             unclosed: [self.function.close, self.call.close].concat(),

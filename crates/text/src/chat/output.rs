@@ -20,7 +20,7 @@ pub enum Piece {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Output {
     pub pieces: Vec<Piece>,
-    /// From the shortest to the longest.
+    /// The stop strings, from the shortest to the longest.
     pub stops: Arc<[String]>,
     pub is_stopped: bool,
     pub reasoning_space: Space,
@@ -28,7 +28,7 @@ pub(super) struct Output {
     /// Whether any text has come.
     pub has_text: bool,
     /// Text that may be the start of a stop string.
-    unsure: Scanner,
+    stop_buffer: Scanner,
 }
 
 /// White space next to a mark is no part of the reply.
@@ -37,7 +37,7 @@ pub(super) enum Space {
     /// A mark came last, so what comes now is dropped.
     #[default]
     Dropped,
-    /// This is dropped if a mark comes next.
+    /// This white space is dropped if a mark comes next.
     Held(String),
 }
 
@@ -67,7 +67,7 @@ impl Output {
     pub fn text(&mut self, text: &str, call_may_follow: bool) {
         let text = self.text_space.pass(text, call_may_follow);
         self.has_text |= !text.trim().is_empty();
-        self.unsure.push(&text);
+        self.stop_buffer.push(&text);
         self.look_for_stop();
     }
 
@@ -84,11 +84,11 @@ impl Output {
     /// Passes on all text that has been held back.
     pub fn end_text(&mut self) {
         if let Space::Held(space) = &mut self.text_space {
-            self.unsure.push(&std::mem::take(space));
+            self.stop_buffer.push(&std::mem::take(space));
         }
-        self.unsure.set_end(End::Finished);
+        self.stop_buffer.set_end(End::Finished);
         self.look_for_stop();
-        self.unsure = Scanner::default();
+        self.stop_buffer = Scanner::default();
     }
 
     pub fn stop(&mut self, at: Option<String>) {
@@ -99,7 +99,7 @@ impl Output {
 
     fn look_for_stop(&mut self) {
         let stops = self.stops.clone();
-        let (text, stop) = self.unsure.until(&stops.iter().map(String::as_str).collect::<Vec<_>>());
+        let (text, stop) = self.stop_buffer.until(&stops.iter().map(String::as_str).collect::<Vec<_>>());
         self.emit(Piece::Text, text);
         if let Some(stop) = stop {
             self.stop(Some(stop.into()));

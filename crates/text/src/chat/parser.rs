@@ -1,41 +1,42 @@
-//! Parts a reply into reasoning, text and calls, as it arrives.
+//! Splits a reply into reasoning, text and calls, as it arrives.
 //!
 //! Each step either takes text for good or waits for more, and none depends on where the text was cut. So a stream
 //! and a whole reply agree, and the work is in proportion to the reply.
 
 use serde_json::Value;
 
-use super::draft::Draft;
+use super::call_prefix::{self, Call, CallPrefix, Header};
 use super::elements::ElementReader;
-use super::heads::{self, Call, Head, Header};
 use super::json::{Ending, JsonReader};
+use super::markdown::MarkdownState;
 use super::notation::{Arguments, HEADER_MARKS, Notation};
 use super::output::{Output, Piece, Space};
-use super::place::Place;
 use super::scanner::{End, Scanner};
 use super::signature::Signature;
-use super::toolbox::Toolbox;
-use super::{Conversation, Dialect, Opening, escaped};
+use super::tentative::TentativeCalls;
+use super::tool_set::ToolSet;
+use super::{ChatFormat, Conversation, ReplyStart, escaped};
 
 /// Reads one reply. The default takes all of it as text.
 #[derive(Clone, Debug, Default)]
 pub struct ReplyParser {
-    dialect: Dialect,
-    tools: Toolbox,
+    chat_format: ChatFormat,
+    tools: ToolSet,
     must_call: bool,
     one_call: bool,
     state: State,
     input: Scanner,
     output: Output,
-    place: Place,
+    markdown: MarkdownState,
     /// Calls inside the reasoning, which count if the reply ends with them.
-    draft: Option<Box<Draft>>,
+    tentative: Option<Box<TentativeCalls>>,
     /// A closing mark that is due, and is no part of the text when it comes.
-    due: &'static str,
+    pending_close: &'static str,
     /// Whether the model has left the arguments of its last call open.
     is_abandoned: bool,
 }
 
+/// Where in the reply the parser is.
 #[derive(Clone, Debug, Default)]
 enum State {
     /// All that comes is text.
@@ -51,9 +52,9 @@ enum State {
         in_reasoning: bool,
     },
     /// In a message to one of the tools that gpt-oss has on OpenAI's servers, which nobody offered.
-    Unasked,
+    BuiltInTool,
     /// At a mark that may open a call. Unless the call is `announced`, the mark may well be text.
-    Head {
+    CallPrefix {
         opener: &'static str,
         announced: bool,
     },
@@ -79,34 +80,34 @@ enum State {
 enum Reader {
     Json(JsonReader),
     Elements(Box<ElementReader>),
-    /// Of one string, which gpt-oss has written in place of an object.
+    /// A reader of one string, which gpt-oss has written in place of an object.
     BareString,
 }
 
 impl ReplyParser {
     pub(crate) fn new(
-        dialect: Dialect,
-        opening: Opening,
+        chat_format: ChatFormat,
+        reply_start: ReplyStart,
         conversation: &Conversation,
         enforced: &[Option<Signature>],
     ) -> Self {
         let Conversation { ref tools, must_call, one_call, continues, .. } = *conversation;
-        let state = match opening {
-            Opening::Reasoning => State::Reasoning,
-            Opening::Answer if continues => State::Text,
-            _ if dialect.is_harmony() => State::Header { in_reasoning: false },
-            Opening::Free | Opening::Answer => State::Start,
+        let state = match reply_start {
+            ReplyStart::Reasoning => State::Reasoning,
+            ReplyStart::Answer if continues => State::Text,
+            _ if chat_format.is_harmony() => State::Header { in_reasoning: false },
+            ReplyStart::Free | ReplyStart::Answer => State::Start,
         };
         let mut output = Output::default();
-        if continues || dialect.reasoning.is_none() || opening == Opening::Free {
+        if continues || chat_format.reasoning.is_none() || reply_start == ReplyStart::Free {
             output.text_space = Space::KEPT;
         }
         if continues {
             output.reasoning_space = Space::KEPT;
         }
         Self {
-            dialect,
-            tools: Toolbox::new(dialect.notation, tools, enforced),
+            chat_format,
+            tools: ToolSet::new(chat_format.notation, tools, enforced),
             must_call,
             one_call,
             state,
@@ -115,7 +116,8 @@ impl ReplyParser {
         }
     }
 
-    /// Ends the reply where its text, but not its reasoning or a call, has one of these. Empty ones do not count.
+    /// Ends the reply where its text, but not its reasoning or a call, has one of the `stops`. Empty strings do not
+    /// count.
     pub fn stopping_at(mut self, stops: &[String]) -> Self {
         let mut stops: Vec<String> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         stops.sort_by_key(String::len);
@@ -152,14 +154,14 @@ impl ReplyParser {
         // What still waits has been cut. It is text, unless it is the start of a call or of a header.
         if let State::Start
         | State::AfterReasoning
-        | State::Head { announced: false, .. }
+        | State::CallPrefix { announced: false, .. }
         | State::Object { announced: false, .. } = self.state
         {
-            self.drop_draft();
+            self.flush_tentative();
             let text = self.input.unpin() + self.input.rest();
             self.text(&text);
         }
-        self.drop_draft();
+        self.flush_tentative();
         self.output.end_text();
         self.state = State::Ended;
         std::mem::take(&mut self.output.pieces)
@@ -186,8 +188,8 @@ impl ReplyParser {
             State::AfterReasoning => self.after_reasoning(),
             State::Text => self.answer(),
             State::Header { in_reasoning } => self.header(in_reasoning),
-            State::Unasked => self.input.before(&HEADER_MARKS).1.map(|_| State::Header { in_reasoning: false }),
-            State::Head { opener, announced } => self.head(opener, announced),
+            State::BuiltInTool => self.input.before(&HEADER_MARKS).1.map(|_| State::Header { in_reasoning: false }),
+            State::CallPrefix { opener, announced } => self.prefix(opener, announced),
             State::Object { .. } => self.object(),
             State::Arguments { .. } => self.arguments(),
             State::Tail { in_object, is_closed } => self.tail(in_object, is_closed),
@@ -195,7 +197,7 @@ impl ReplyParser {
     }
 
     fn start(&mut self) -> Option<State> {
-        let Some(reasoning) = self.dialect.reasoning else { return Some(State::Text) };
+        let Some(reasoning) = self.chat_format.reasoning else { return Some(State::Text) };
         self.output.text(self.input.take_space(), true);
         let Some(mark) = self.input.peek(&[reasoning.marks.open.trim(), reasoning.marks.close.trim()])? else {
             return Some(State::Text);
@@ -207,19 +209,19 @@ impl ReplyParser {
 
     /// The marks that may open a call in this reply.
     fn openers(&self) -> impl Iterator<Item = &'static str> + use<> {
-        let Notation { openers, bare_openers, .. } = self.dialect.notation;
+        let Notation { openers, bare_openers, .. } = self.chat_format.notation;
         let has_tools = !self.tools.is_empty();
         openers.iter().chain(*bare_openers).copied().filter(move |_| has_tools)
     }
 
     /// The mark that opens reasoning, where it is a control token and so counts anywhere.
     fn reasoning_control(&self) -> &'static str {
-        self.dialect.notation.reasoning.map_or("", |reasoning| reasoning.marks.open.trim())
+        self.chat_format.notation.reasoning.map_or("", |reasoning| reasoning.marks.open.trim())
     }
 
     fn reasoning(&mut self) -> Option<State> {
-        let notation = self.dialect.notation;
-        let close = self.dialect.reasoning.map_or("", |reasoning| reasoning.marks.close.trim());
+        let notation = self.chat_format.notation;
+        let close = self.chat_format.reasoning.map_or("", |reasoning| reasoning.marks.close.trim());
         let openers: Vec<&str> = self.openers().filter(|opener| opener.len() > 1 && !self.must_call).collect();
         let marks = [notation.header_marks(), &[close, self.reasoning_control()], &openers, notation.strays].concat();
         let (text, mark) = self.input.before(&marks);
@@ -232,30 +234,30 @@ impl ReplyParser {
         if mark == close {
             return Some(State::AfterReasoning);
         }
-        let is_in_draft = self.draft.as_mut().is_some_and(|draft| draft.push(mark));
-        if !is_in_draft {
-            self.drop_draft();
+        let is_tentative = self.tentative.as_mut().is_some_and(|tentative| tentative.push(mark));
+        if !is_tentative {
+            self.flush_tentative();
         }
-        if !is_in_draft && openers.contains(&mark) {
-            let dialect = Dialect { reasoning: None, ..self.dialect };
-            let parser = Self { dialect, tools: self.tools.clone(), state: State::Text, ..Self::default() };
-            self.draft = Some(Box::new(Draft::new(parser, self.tools.clone())));
+        if !is_tentative && openers.contains(&mark) {
+            let chat_format = ChatFormat { reasoning: None, ..self.chat_format };
+            let parser = Self { chat_format, tools: self.tools.clone(), state: State::Text, ..Self::default() };
+            self.tentative = Some(Box::new(TentativeCalls::new(parser, self.tools.clone())));
             self.think(mark);
         }
         Some(State::Reasoning)
     }
 
     fn think(&mut self, text: &str) {
-        if !self.draft.as_mut().is_some_and(|draft| draft.push(text)) {
-            self.drop_draft();
+        if !self.tentative.as_mut().is_some_and(|tentative| tentative.push(text)) {
+            self.flush_tentative();
             self.output.reasoning(text);
         }
     }
 
-    /// Passes the draft on as the reasoning that it has turned out to be.
-    fn drop_draft(&mut self) {
-        if let Some(draft) = self.draft.take() {
-            self.output.reasoning(&draft.text);
+    /// Passes the tentative calls on as the reasoning that they have turned out to be.
+    fn flush_tentative(&mut self) {
+        if let Some(tentative) = self.tentative.take() {
+            self.output.reasoning(&tentative.text);
         }
     }
 
@@ -264,30 +266,32 @@ impl ReplyParser {
             self.output.text_space = Space::Dropped;
         }
         self.output.text(self.input.take_space(), true);
-        if let Some(draft) = &mut self.draft {
+        if let Some(tentative) = &mut self.tentative {
             if self.input.rest().is_empty() && !self.input.is_finished() {
                 return None;
-            } else if self.input.is_finished() && draft.ends_whole() {
-                self.input = Scanner::whole(&draft.text);
-                self.draft = None;
+            } else if self.input.is_finished() && tentative.ends_whole() {
+                self.input = Scanner::whole(&tentative.text);
+                self.tentative = None;
             }
         }
-        self.drop_draft();
-        let answer = self.dialect.reasoning.map(|reasoning| reasoning.answer).filter(|_| !self.dialect.is_harmony());
+        self.flush_tentative();
+        let answer =
+            self.chat_format.reasoning.map(|reasoning| reasoning.answer).filter(|_| !self.chat_format.is_harmony());
         if let Some(answer) = answer
             && self.input.strip(answer.open)?
         {
-            self.due = answer.close;
+            self.pending_close = answer.close;
         }
         self.output.reasoning_space = Space::Dropped;
         Some(State::Text)
     }
 
     fn answer(&mut self) -> Option<State> {
-        let notation = self.dialect.notation;
+        let notation = self.chat_format.notation;
         let openers: Vec<&str> = self.openers().collect();
         let marks =
-            [notation.header_marks(), &[self.reasoning_control(), self.due], &openers, notation.strays].concat();
+            [notation.header_marks(), &[self.reasoning_control(), self.pending_close], &openers, notation.strays]
+                .concat();
         let (text, mark) = self.input.before(&marks);
         self.text(&text);
         let mark = mark?;
@@ -295,12 +299,12 @@ impl ReplyParser {
             return Some(State::Header { in_reasoning: false });
         } else if openers.contains(&mark) {
             let announced = notation.openers.contains(&mark);
-            let may_open = announced || self.place.admits(mark);
-            return Some(if may_open { State::Head { opener: mark, announced } } else { self.no_call(mark) });
+            let may_open = announced || self.markdown.admits(mark);
+            return Some(if may_open { State::CallPrefix { opener: mark, announced } } else { self.no_call(mark) });
         }
         self.input.take(mark.len());
-        if mark == self.due {
-            self.due = "";
+        if mark == self.pending_close {
+            self.pending_close = "";
         }
         Some(if mark == self.reasoning_control() { State::Reasoning } else { State::Text })
     }
@@ -310,14 +314,14 @@ impl ReplyParser {
         if self.must_call && self.input.end() == Some(End::Cut) {
             return;
         }
-        self.place.pass(text);
+        self.markdown.pass(text);
         self.output.text(text, !self.tools.is_empty());
     }
 
     /// Takes an opener that has opened nothing.
     fn no_call(&mut self, opener: &str) -> State {
         self.input.take(opener.len());
-        if !self.dialect.notation.strays.contains(&opener) {
+        if !self.chat_format.notation.strays.contains(&opener) {
             self.text(opener);
         }
         State::Text
@@ -325,7 +329,7 @@ impl ReplyParser {
 
     fn header(&mut self, in_reasoning: bool) -> Option<State> {
         let mut ahead = self.input.lookahead();
-        let Header { channel, recipient, starts_message } = heads::header(&mut ahead, &self.tools)?;
+        let Header { channel, recipient, starts_message } = call_prefix::header(&mut ahead, &self.tools)?;
         let function = recipient.as_deref().and_then(|recipient| {
             // A model may put a tool in any namespace, or in none.
             let mut names = std::iter::successors(Some(recipient), |name| Some(name.split_once('.')?.1));
@@ -349,24 +353,24 @@ impl ReplyParser {
             Some("analysis") => State::Reasoning,
             Some("final") => State::Text,
             _ if function.is_some() => State::Reasoning,
-            _ if recipient.is_some() => State::Unasked,
+            _ if recipient.is_some() => State::BuiltInTool,
             _ if in_reasoning && !starts_message => State::Reasoning,
             _ => State::Text,
         })
     }
 
-    fn head(&mut self, opener: &'static str, announced: bool) -> Option<State> {
-        let notation = self.dialect.notation;
+    fn prefix(&mut self, opener: &'static str, announced: bool) -> Option<State> {
+        let notation = self.chat_format.notation;
         let mut ahead = self.input.lookahead();
-        let head = heads::call(&mut ahead, notation, announced, &self.tools)?;
+        let prefix = call_prefix::call(&mut ahead, notation, announced, &self.tools)?;
         let length = ahead.at;
-        Some(match head {
-            Head::NoCall => self.no_call(opener),
-            Head::Name { name, in_object } => {
+        Some(match prefix {
+            CallPrefix::NoCall => self.no_call(opener),
+            CallPrefix::Name { name, in_object } => {
                 self.input.take(length);
                 self.call(name, in_object)
             }
-            Head::Object => {
+            CallPrefix::Object => {
                 self.input.pin();
                 self.input.take(length);
                 State::Object { reader: Some(JsonReader::new(notation)), json: String::new(), announced }
@@ -376,7 +380,7 @@ impl ReplyParser {
 
     /// Starts a call whose arguments come next.
     fn call(&mut self, name: String, in_object: bool) -> State {
-        let notation = self.dialect.notation;
+        let notation = self.chat_format.notation;
         let reader = match notation.arguments {
             Arguments::Elements { key, value } if !in_object => {
                 Reader::Elements(Box::new(ElementReader::new(notation, key, value, self.tools.signature(&name))))
@@ -394,9 +398,9 @@ impl ReplyParser {
             self.is_abandoned = reading.read(&mut self.input, json)? == Ending::Abandoned;
             *reader = None;
         }
-        let close = self.dialect.notation.call.close.trim();
+        let close = self.chat_format.notation.call.close.trim();
         let is_marked = *announced || close.is_empty() || self.input.lookahead().sees(&[close])?;
-        let call = heads::whole_object(json, *announced, &self.tools).filter(|_| is_marked);
+        let call = call_prefix::whole_object(json, *announced, &self.tools).filter(|_| is_marked);
         let written = self.input.unpin();
         let Some(Call { name, arguments }) = call else {
             self.text(&written);
@@ -430,19 +434,22 @@ impl ReplyParser {
         if self.one_call {
             self.output.stop(None);
         }
-        self.place = Place::default();
-        self.due = self.dialect.notation.call.close.trim();
+        self.markdown = MarkdownState::default();
+        self.pending_close = self.chat_format.notation.call.close.trim();
         State::Tail { in_object, is_closed: false }
     }
 
     fn tail(&mut self, in_object: bool, is_closed: bool) -> Option<State> {
-        let Notation { section, call, function, .. } = self.dialect.notation;
+        let Notation { section, call, function, .. } = self.chat_format.notation;
         self.input.take_space();
         let mut ahead = self.input.lookahead();
         if in_object && !is_closed {
             if ahead.sees(&["{"])? {
-                return Some(State::Head { opener: "{", announced: !self.due.is_empty() || !section.close.is_empty() });
-            } else if heads::trailing_entry(&mut ahead)? {
+                return Some(State::CallPrefix {
+                    opener: "{",
+                    announced: !self.pending_close.is_empty() || !section.close.is_empty(),
+                });
+            } else if call_prefix::trailing_entry(&mut ahead)? {
                 self.input.take(ahead.at);
                 return Some(State::Tail { in_object, is_closed });
             }
@@ -452,8 +459,8 @@ impl ReplyParser {
         let marks = [&closers[..], if is_closed { &[] } else { &inner }].concat();
         let Some(mark) = self.input.peek(&marks)? else { return Some(State::Text) };
         self.input.take(mark.len());
-        if mark == self.due {
-            self.due = "";
+        if mark == self.pending_close {
+            self.pending_close = "";
         }
         Some(State::Tail { in_object, is_closed: is_closed || closers.contains(&mark) })
     }

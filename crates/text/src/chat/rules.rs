@@ -4,23 +4,29 @@ use serde_json::{Value, json};
 
 use super::argument_rules::ArgumentRules;
 use super::lark::{ANY, Lark, lacking, quoted};
-use super::loosen::{Budget, loosen};
+use super::loosen::{TrialBudget, loosen};
 use super::notation::{ID_LENGTH, Notation, Reasoning};
 use super::signature::{Signature, arguments_schema};
-use super::{Conversation, Dialect, Opening, Tool};
+use super::{ChatFormat, Conversation, ReplyStart, Tool};
 use crate::grammar::json_rule;
 use crate::{Error, Grammar, Tokenizer};
 
-/// With the grammar comes, for each tool, the signature that it holds the tool's calls to, if any.
+pub(crate) struct ReplyGrammar {
+    /// `None` where the conversation does not limit its reply.
+    pub grammar: Option<Grammar>,
+    /// For each tool, the signature that the grammar holds its calls to, if any.
+    pub enforced: Vec<Option<Signature>>,
+}
+
 pub(crate) fn grammar(
     tokenizer: &Tokenizer,
-    dialect: Dialect,
-    opening: Opening,
+    chat_format: ChatFormat,
+    reply_start: ReplyStart,
     conversation: &Conversation,
-) -> Result<(Option<Grammar>, Vec<Option<Signature>>), Error> {
+) -> Result<ReplyGrammar, Error> {
     let Conversation { tools, must_call, schema, continues, .. } = conversation;
     if !conversation.needs_grammar() {
-        return Ok((None, vec![None; tools.len()]));
+        return Ok(ReplyGrammar { grammar: None, enforced: vec![None; tools.len()] });
     } else if *continues && (*must_call || schema.is_some()) {
         return Err(Error::grammar("the reply has been started already"));
     }
@@ -28,24 +34,24 @@ pub(crate) fn grammar(
     schema.iter().filter(|_| *must_call).try_for_each(|schema| Grammar::json(tokenizer, schema).map(drop))?;
     let schema_len = conversation.schema_len();
     let compile = |start: &dyn Fn(&mut Rules) -> Result<String, Error>| {
-        let mut rules = Rules { inner: ArgumentRules::new(Lark::new(tokenizer), dialect.notation), dialect };
+        let mut rules = Rules { inner: ArgumentRules::new(Lark::new(tokenizer), chat_format.notation), chat_format };
         let start = start(&mut rules)?;
         Grammar::for_schemas(tokenizer, &rules.inner.lark.source(&start), schema_len)
     };
     let is_enforced = |tool: &Tool| conversation.enforces(tool);
     let whole = |tool: &Tool| is_enforced(tool).then(|| Signature::enforced(&arguments_schema(tool)?)).transpose();
     if let Ok(signatures) = tools.iter().map(whole).collect::<Result<Vec<_>, _>>()
-        && let Ok(grammar) = compile(&|rules| rules.reply(opening, conversation, &signatures))
+        && let Ok(grammar) = compile(&|rules| rules.reply(reply_start, conversation, &signatures))
     {
-        return Ok((Some(grammar), signatures));
+        return Ok(ReplyGrammar { grammar: Some(grammar), enforced: signatures });
     }
 
-    // Each tool is compiled alone, to find those that are at fault.
+    // Each tool is compiled alone, to find the tools that are at fault.
     let alone = |schema: &Value| {
         let signature = Signature::enforced(schema)?;
         compile(&|rules| rules.inner.arguments(Some(&signature), "")).map(|_| signature)
     };
-    let mut budget = Budget::default();
+    let mut budget = TrialBudget::default();
     let mut signatures = Vec::new();
     for tool in tools {
         signatures.push(match is_enforced(tool).then(|| alone(&arguments_schema(tool)?)).transpose() {
@@ -56,13 +62,13 @@ pub(crate) fn grammar(
             Err(_) => loosen(&arguments_schema(tool).unwrap_or(json!({})), &mut budget, |part| alone(part).ok()),
         });
     }
-    let grammar = compile(&|rules| rules.reply(opening, conversation, &signatures))?;
-    Ok((Some(grammar), signatures))
+    let grammar = compile(&|rules| rules.reply(reply_start, conversation, &signatures))?;
+    Ok(ReplyGrammar { grammar: Some(grammar), enforced: signatures })
 }
 
 struct Rules<'a> {
     inner: ArgumentRules<'a, 'a>,
-    dialect: Dialect,
+    chat_format: ChatFormat,
 }
 
 impl<'a> Rules<'a> {
@@ -72,34 +78,36 @@ impl<'a> Rules<'a> {
 
     fn reply(
         &mut self,
-        opening: Opening,
+        reply_start: ReplyStart,
         conversation: &Conversation,
         signatures: &[Option<Signature>],
     ) -> Result<String, Error> {
         let Conversation { must_call, schema, .. } = conversation;
-        let reasoning = self.dialect.reasoning;
-        let in_channel = self.dialect.is_harmony() && opening == Opening::Answer;
+        let reasoning = self.chat_format.reasoning;
+        let in_channel = self.chat_format.is_harmony() && reply_start == ReplyStart::Answer;
         let calls = if in_channel { None } else { self.calls(conversation, signatures)? };
         if *must_call && calls.is_none() {
             return Err(Error::grammar("a call is required, and no tool is allowed"));
         }
-        let mut ways = Vec::new();
-        ways.extend(calls.as_ref().map(|calls| format!("{} {calls}", self.inner.lark.marks(&self.lead()))));
+        let mut alternatives = Vec::new();
+        alternatives.extend(calls.as_ref().map(|calls| format!("{} {calls}", self.inner.lark.marks(&self.lead()))));
         let text = match schema {
             _ if *must_call => None,
             Some(schema) => Some(self.lark().rule(json_rule(schema)?)),
-            None if self.dialect.is_harmony() => Some(ANY.into()),
+            None if self.chat_format.is_harmony() => Some(ANY.into()),
             None => {
                 // Where a call has a mark, the text that leads up to that may be empty.
-                ways.retain(|_| self.dialect.notation.is_unmarked());
+                alternatives.retain(|_| self.chat_format.notation.is_unmarked());
                 Some(self.free_text(conversation, calls.as_deref()))
             }
         };
-        let header = reasoning.filter(|_| self.dialect.is_harmony() && !in_channel).map_or("", |it| it.answer.open);
-        ways.extend(text.map(|text| format!("{} {text}", self.inner.lark.marks(header))));
-        let answer = self.lark().rule(ways.join(" | "));
+        let header = reasoning.filter(|_| self.chat_format.is_harmony() && !in_channel).map_or("", |it| it.answer.open);
+        alternatives.extend(text.map(|text| format!("{} {text}", self.inner.lark.marks(header))));
+        let answer = self.lark().rule(alternatives.join(" | "));
 
-        let Some(Reasoning { marks, .. }) = reasoning.filter(|_| opening != Opening::Answer) else { return Ok(answer) };
+        let Some(Reasoning { marks, .. }) = reasoning.filter(|_| reply_start != ReplyStart::Answer) else {
+            return Ok(answer);
+        };
         // The first mark of those that close the reasoning ends it, and the rest is forced.
         let close = marks.close.trim_start();
         let (first, rest) = close.split_at(close.find(['>', ']']).map_or(close.trim_end().len(), |at| at + 1));
@@ -108,8 +116,8 @@ impl<'a> Rules<'a> {
             true => format!("{} {then}", self.lark().until(first, "")),
             false => self.lark().until_or_end(first, &then),
         };
-        Ok(match opening {
-            Opening::Free => format!("{} {reasoned} | {answer}", self.lark().marks(marks.open.trim())),
+        Ok(match reply_start {
+            ReplyStart::Free => format!("{} {reasoned} | {answer}", self.lark().marks(marks.open.trim())),
             _ => reasoned,
         })
     }
@@ -117,12 +125,12 @@ impl<'a> Rules<'a> {
     /// What comes before the first call's name. In a JSON object the name's key is left to the call, so that the
     /// two are one lexeme, which free text cannot be.
     fn lead(&self) -> String {
-        let Notation { section, call, .. } = self.dialect.notation;
+        let Notation { section, call, .. } = self.chat_format.notation;
         [section.open, call.open, self.function_lead()].concat()
     }
 
     fn function_lead(&self) -> &'static str {
-        let notation = self.dialect.notation;
+        let notation = self.chat_format.notation;
         if notation.is_json_object() { "" } else { notation.function.open }
     }
 
@@ -132,8 +140,8 @@ impl<'a> Rules<'a> {
         conversation: &Conversation,
         signatures: &[Option<Signature>],
     ) -> Result<Option<String>, Error> {
-        let Notation { section, call, separator, .. } = self.dialect.notation;
-        let beside_json = conversation.schema.is_some() && self.dialect.notation.is_unmarked();
+        let Notation { section, call, separator, .. } = self.chat_format.notation;
+        let beside_json = conversation.schema.is_some() && self.chat_format.notation.is_unmarked();
         let allowed = conversation.tools.iter().zip(signatures).filter(|(tool, _)| tool.allowed);
         let functions = allowed.map(|(tool, signature)| self.function(tool.name(), signature.as_ref(), beside_json));
         let functions = functions.collect::<Result<Vec<_>, _>>()?;
@@ -151,10 +159,10 @@ impl<'a> Rules<'a> {
 
     /// One tool's call, from its name on. If it starts `beside_json` that may be the answer, it has JSON's lexemes.
     fn function(&mut self, name: &str, signature: Option<&Signature>, beside_json: bool) -> Result<String, Error> {
-        let notation = self.dialect.notation;
+        let notation = self.chat_format.notation;
         let Notation { function, name_end, id, .. } = notation;
         let lark = &self.inner.lark;
-        let name = self.dialect.written_name(name);
+        let name = self.chat_format.written_name(name);
         let id =
             id.map(|id| format!("({} /[a-zA-Z0-9]{{{ID_LENGTH}}}/ {})?", lark.marks(id.open), lark.marks(id.close)));
         let id = id.unwrap_or_default();
@@ -174,21 +182,21 @@ impl<'a> Rules<'a> {
 
     /// Text that has no call but by way of `calls`.
     fn free_text(&mut self, conversation: &Conversation, calls: Option<&str>) -> String {
-        let notation = self.dialect.notation;
+        let notation = self.chat_format.notation;
         let openers: Vec<&str> = notation.openers.iter().copied().chain(notation.bare_tags()).collect();
         // Free text must not take in the reasoning.
-        let thinks = self.dialect.reasoning.map(|reasoning| quoted(reasoning.marks.open.trim()));
+        let thinks = self.chat_format.reasoning.map(|reasoning| quoted(reasoning.marks.open.trim()));
         let start = thinks.map(|thinks| format!("& ~(/\\s*/ {thinks} {ANY})")).unwrap_or_default();
         let mut conditions: Vec<String> = openers.iter().map(|opener| lacking(&quoted(opener))).collect();
         let guarded = conversation.tools.iter().filter(|tool| tool.strict || !tool.allowed);
-        let names: Vec<String> = guarded.map(|tool| quoted(&self.dialect.written_name(tool.name()))).collect();
+        let names: Vec<String> = guarded.map(|tool| quoted(&self.chat_format.written_name(tool.name()))).collect();
         if notation.is_unmarked() && !names.is_empty() {
             let names = names.join(" | ");
             conditions.push(lacking(&format!(r#"/"name" ?: ?"/ ({names}) /",[ \n]*"(arguments|parameters)"/"#)));
         }
         let text = self.lark().terminal(format!("{ANY} {start} {}", conditions.join(" ")));
         let lead = self.lead();
-        let mut ways = vec![text.clone()];
+        let mut alternatives = vec![text.clone()];
         for (opener, calls) in openers.iter().filter_map(|&opener| Some((opener, calls?))) {
             let rest = [opener, openers[0]].into_iter().find_map(|mark| lead.split_once(mark)).map_or("", |it| it.1);
             // The lexer must prove that a lexeme can still end, which for a lazy one with more conditions takes it past
@@ -199,8 +207,8 @@ impl<'a> Rules<'a> {
                 false if notation.is_unmarked() => continue,
                 false => self.lark().until(opener, &start),
             };
-            ways.push(format!("{opened} {} {calls}", self.lark().marks(rest)));
+            alternatives.push(format!("{opened} {} {calls}", self.lark().marks(rest)));
         }
-        self.lark().rule(ways.join(" | "))
+        self.lark().rule(alternatives.join(" | "))
     }
 }

@@ -18,12 +18,12 @@ pub(super) struct Scanner {
 pub(super) enum End {
     /// The model has ended its reply.
     Finished,
-    /// A limit has.
+    /// A limit has ended the reply.
     Cut,
 }
 
 impl Scanner {
-    /// Of a text that is all there.
+    /// A scanner of a text that is all there.
     pub fn whole(text: &str) -> Self {
         Self { text: text.into(), end: Some(End::Finished), ..Self::default() }
     }
@@ -62,7 +62,7 @@ impl Scanner {
     }
 
     /// Takes the text before the first of `marks`, and leaves that mark. If none has come, it takes what cannot be the
-    /// start of one. Of two that start together, the first listed counts.
+    /// start of one. Of two marks that start together, the first listed counts.
     pub fn before<'a>(&mut self, marks: &[&'a str]) -> (String, Option<&'a str>) {
         let rest = self.rest();
         let is_open = self.end.is_none();
@@ -125,7 +125,7 @@ fn first_of<'a>(text: &str, marks: &[&'a str], is_open: bool) -> Option<Option<&
 #[derive(Clone, Copy)]
 pub(super) struct Lookahead<'a> {
     text: &'a str,
-    /// How many bytes it has read.
+    /// How many bytes have been read.
     pub at: usize,
     /// Whether more text may come.
     is_open: bool,

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::Tool;
-use super::heads::ARGUMENT_KEYS;
+use super::call_prefix::ARGUMENT_KEYS;
 use super::json::{JsonReader, literal};
-use super::loosen::{Budget, loosen};
+use super::loosen::{TrialBudget, loosen};
 use crate::Error;
 use crate::grammar::{has_type, lower, resolve};
 
@@ -56,16 +56,16 @@ pub(super) fn plain_values(option: &Value) -> Option<&[Value]> {
 }
 
 impl Signature {
-    /// For calls that a grammar holds to `schema`.
+    /// The signature for calls that a grammar holds to `schema`.
     pub(super) fn enforced(schema: &Value) -> Result<Self, Error> {
         Ok(Self { lowered: lower(schema)?.into(), is_enforced: true })
     }
 
-    /// For calls that the model writes freely.
+    /// The signature for calls that the model writes freely.
     pub(super) fn of(tool: &Tool) -> Self {
         let schema = arguments_schema(tool).unwrap_or_default();
         let lower_part = |schema: &Value| lower(schema).ok();
-        let lowered = lower_part(&schema).or_else(|| loosen(&schema, &mut Budget::default(), lower_part));
+        let lowered = lower_part(&schema).or_else(|| loosen(&schema, &mut TrialBudget::default(), lower_part));
         Self { lowered: lowered.unwrap_or_default().into(), is_enforced: false }
     }
 
@@ -77,7 +77,8 @@ impl Signature {
         &self.lowered
     }
 
-    /// The schemas of which a value must meet one, with no reference among them. One that lists values stays whole.
+    /// The schemas of which a value must meet one, with no reference among them. A schema that lists values stays
+    /// whole.
     pub(super) fn options<'a>(&'a self, schemas: impl IntoIterator<Item = &'a Value>) -> Vec<&'a Value> {
         let definitions = self.lowered["$defs"].as_array().map_or(&[][..], Vec::as_slice);
         let mut unread = Vec::from_iter(schemas);
@@ -98,7 +99,7 @@ impl Signature {
         self.options([self.lowered()])
     }
 
-    /// Empty where the schema says nothing of `key`.
+    /// The options for the value of `key`. There are none where the schema says nothing of it.
     fn options_of(&self, key: &str) -> Vec<&Value> {
         let mut schemas = Vec::new();
         for object in self.objects() {

@@ -6,9 +6,10 @@ use super::signature::Signature;
 use crate::grammar::has_type;
 
 /// Choices within choices multiply the work, so it has a limit.
-const MOST_STEPS: usize = 100_000;
+const MAX_STEPS: usize = 100_000;
 
-/// True only if they are certainly valid. A keyword that is not checked here, such as `pattern`, counts as broken.
+/// True only if the `arguments` are certainly valid. A keyword that is not checked here, such as `pattern`, counts as
+/// broken.
 pub(super) fn is_valid(signature: &Signature, arguments: &str) -> bool {
     let mut validation = Validation { signature, steps: 0 };
     serde_json::from_str(arguments).is_ok_and(|value| validation.meets(signature.lowered(), &value))
@@ -22,7 +23,7 @@ struct Validation<'a> {
 impl<'a> Validation<'a> {
     fn meets(&mut self, schema: &'a Value, value: &Value) -> bool {
         self.steps += 1;
-        self.steps < MOST_STEPS && self.signature.options([schema]).into_iter().any(|it| self.meets_option(it, value))
+        self.steps < MAX_STEPS && self.signature.options([schema]).into_iter().any(|it| self.meets_option(it, value))
     }
 
     fn meets_option(&mut self, option: &'a Value, value: &Value) -> bool {
@@ -32,7 +33,8 @@ impl<'a> Validation<'a> {
 
     /// `own` is the keyword's value in `option`.
     fn holds(&mut self, keyword: &str, own: &'a Value, option: &Value, value: &Value) -> bool {
-        let (items, mut fields) = (value.as_array().into_iter().flatten(), value.as_object().into_iter().flatten());
+        let items = value.as_array().into_iter().flatten();
+        let mut fields = value.as_object().into_iter().flatten();
         let mut listed = own.as_array().into_iter().flatten();
         let bounded = |holds: fn(&f64, &f64) -> bool| size(value).zip(own.as_f64()).is_some_and(|(a, b)| holds(&a, &b));
         match keyword {
@@ -55,7 +57,7 @@ impl<'a> Validation<'a> {
     }
 }
 
-/// What the bounds of its type apply to.
+/// The number that the bounds of the value's type apply to.
 fn size(value: &Value) -> Option<f64> {
     match value {
         Value::Number(number) => number.as_f64(),

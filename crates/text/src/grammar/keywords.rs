@@ -45,7 +45,7 @@ pub(super) const DEPENDENCIES: [&str; 3] = ["dependencies", "dependentRequired",
 
 /// One of the schemas that a value must meet.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
+pub(super) struct Subschema<'a> {
     pub schema: &'a Map<String, Value>,
     /// For each of [`CHOICES`], whether an option has been chosen.
     pub chosen: [bool; 2],
@@ -56,7 +56,7 @@ pub(super) struct Part<'a> {
 /// A schema's address, and which of its choices have been made.
 pub(super) type Identity = (*const Map<String, Value>, [bool; 2]);
 
-impl<'a> Part<'a> {
+impl<'a> Subschema<'a> {
     /// Serializers write null for a keyword that is not set.
     pub fn get(&self, keyword: &str) -> Option<&'a Value> {
         self.schema.get(keyword).filter(|value| !value.is_null() || keyword == "const")
@@ -108,21 +108,28 @@ pub(super) fn unenforceable(keyword: &str) -> Error {
 }
 
 /// The tightest of the parts' bounds on a count. A maximum that no answer could reach is left out.
-pub(super) fn bound(parts: &[Part], least: &str, most: &str, lowered: &mut Value) -> Result<(), Error> {
+pub(super) fn bound(
+    parts: &[Subschema],
+    min_keyword: &str,
+    max_keyword: &str,
+    lowered: &mut Value,
+) -> Result<(), Error> {
     for part in parts {
-        if let Some(count) = part.count(least)?.filter(|&count| count > lowered[least].as_u64().unwrap_or(0)) {
-            lowered[least] = count.into();
+        if let Some(count) =
+            part.count(min_keyword)?.filter(|&count| count > lowered[min_keyword].as_u64().unwrap_or(0))
+        {
+            lowered[min_keyword] = count.into();
         }
-        let tightest = lowered[most].as_u64().unwrap_or(i32::MAX as u64);
-        if let Some(count) = part.count(most)?.filter(|&count| count < tightest) {
-            lowered[most] = count.into();
+        let tightest = lowered[max_keyword].as_u64().unwrap_or(i32::MAX as u64);
+        if let Some(count) = part.count(max_keyword)?.filter(|&count| count < tightest) {
+            lowered[max_keyword] = count.into();
         }
     }
     Ok(())
 }
 
 /// The schema for all that no part describes. Only the outermost part sees what every other evaluates.
-pub(super) fn unevaluated<'a>(parts: &[Part<'a>], keyword: &str) -> Result<Option<&'a Value>, Error> {
+pub(super) fn unevaluated<'a>(parts: &[Subschema<'a>], keyword: &str) -> Result<Option<&'a Value>, Error> {
     let mut inner = parts.iter().filter(|part| !part.is_outermost).filter_map(|part| part.get(keyword));
     if inner.any(|schema| !allows_all(schema)) {
         return Err(unenforceable(&format!("{keyword} in one of several schemas for a value")));
@@ -131,7 +138,7 @@ pub(super) fn unevaluated<'a>(parts: &[Part<'a>], keyword: &str) -> Result<Optio
 }
 
 /// Leaves the types that `part` allows, and refuses its keywords that hold for every type and cannot be enforced.
-pub(super) fn narrow_types(part: &Part, types: &mut Vec<&str>) -> Result<(), Error> {
+pub(super) fn narrow_types(part: &Subschema, types: &mut Vec<&str>) -> Result<(), Error> {
     if let Some(allowed) = part.get("type").map(listed_types).transpose()? {
         types.retain(|kind| allowed.contains(kind));
     }
@@ -155,7 +162,7 @@ pub(super) fn narrow_types(part: &Part, types: &mut Vec<&str>) -> Result<(), Err
     dynamic.map_or(Ok(()), |keyword| Err(unenforceable(keyword)))
 }
 
-/// Numbers include integers.
+/// The types that a `type` keyword lists. Numbers include integers.
 fn listed_types(given: &Value) -> Result<Vec<&'static str>, Error> {
     let mut types = Vec::new();
     for name in given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice) {

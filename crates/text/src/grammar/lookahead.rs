@@ -9,19 +9,19 @@ use fancy_regex::{Assertion, Expr, LookAround};
 use llguidance::derivre::{RegexAst, RegexBuilder};
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
-use super::memory::Allowance;
-use super::pattern::{charge, faulty};
+use super::memory::CompileBudget;
+use super::pattern::{charge, invalid_pattern};
 use crate::Error;
 
 const MAX_STATES: usize = 256;
 const MAX_FUEL: u64 = 100_000;
-/// Of the pattern that results, and of the pieces that are copied on the way to it.
+/// The most bytes of the pattern that results, and of the pieces that are copied on the way to it.
 const MAX_BYTES: usize = 16 << 10;
 const TOO_INTRICATE: &str = "its lookaheads are too intricate";
 
 /// Plain patterns that together mean `source`. Each lookahead at the start becomes one, which keeps automata small.
-pub(super) fn split(source: &str, allowance: &mut Allowance) -> Result<Vec<String>, Error> {
-    let parsed = Expr::parse_tree(source).map_err(|cause| faulty(source, cause))?.expr;
+pub(super) fn split(source: &str, budget: &mut CompileBudget) -> Result<Vec<String>, Error> {
+    let parsed = Expr::parse_tree(source).map_err(|cause| invalid_pattern(source, cause))?.expr;
     let start = Expr::Assertion(Assertion::StartText);
     let mut conditions = Vec::new();
     match parsed {
@@ -38,20 +38,20 @@ pub(super) fn split(source: &str, allowance: &mut Allowance) -> Result<Vec<Strin
     let mut patterns = Vec::new();
     for condition in &conditions {
         let pattern = if is_plain(condition, true) { Ok(text_of(condition)) } else { rewrite(&[condition]) };
-        patterns.push(pattern.map_err(|cause| faulty(source, cause))?);
-        allowance.spend(MAX_BYTES)?;
-        charge(&patterns[patterns.len() - 1], allowance)?;
+        patterns.push(pattern.map_err(|cause| invalid_pattern(source, cause))?);
+        budget.spend(MAX_BYTES)?;
+        charge(&patterns[patterns.len() - 1], budget)?;
     }
     Ok(patterns)
 }
 
 /// One pattern that means all of `sources`.
-pub(super) fn join(sources: &[String], allowance: &mut Allowance) -> Result<String, Error> {
-    let parse = |source: &String| Ok(Expr::parse_tree(source).map_err(|cause| faulty(source, cause))?.expr);
+pub(super) fn join(sources: &[String], budget: &mut CompileBudget) -> Result<String, Error> {
+    let parse = |source: &String| Ok(Expr::parse_tree(source).map_err(|cause| invalid_pattern(source, cause))?.expr);
     let parsed = sources.iter().map(parse).collect::<Result<Vec<_>, Error>>()?;
     let joined = rewrite(&Vec::from_iter(&parsed));
     let joined = joined.map_err(|_| Error::grammar("the conditions on an object's keys are too intricate"))?;
-    charge(&joined, allowance)?;
+    charge(&joined, budget)?;
     Ok(joined)
 }
 

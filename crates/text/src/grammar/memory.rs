@@ -15,73 +15,75 @@ use super::Grammar;
 use super::schema::MAX_OPTIONAL;
 use crate::{Conversation, Error, Tool};
 
-const LEAST_ALLOWANCE: usize = 3 << 20;
-const ALLOWANCE_PER_BYTE: usize = 384;
-const MOST_ALLOWANCE: usize = 128 << 20;
+const MIN_COMPILE_BYTES: usize = 3 << 20;
+const COMPILE_BYTES_PER_BYTE: usize = 384;
+const MAX_COMPILE_BYTES: usize = 128 << 20;
 /// The rules for a family's marks around a call or a parameter take as much as this many bytes of a schema.
 const NOTATION_LEN: usize = 40;
 
 /// The bytes that compiling takes for each byte of Lark, and for each symbol, lexeme and unit of fuel.
-const SOURCE_BYTE: usize = 40;
-const SYMBOL: usize = 1450;
-const LEXEME: usize = 900;
-const FUEL: usize = 12;
+const BYTES_PER_SOURCE_BYTE: usize = 40;
+const SYMBOL_BYTES: usize = 1450;
+const LEXEME_BYTES: usize = 900;
+const FUEL_BYTES: usize = 12;
 /// The bytes that stay of each symbol and of each copy of a lexeme.
-const KEPT_SYMBOL: usize = 500;
-const KEPT_LEXEME: usize = 300;
+const KEPT_SYMBOL_BYTES: usize = 500;
+const KEPT_LEXEME_BYTES: usize = 300;
 /// The parser's history of a token, and of each item in the rows that it adds.
-const HISTORY: usize = 320;
-const ROW_ITEM: usize = 12;
+const HISTORY_BYTES: usize = 320;
+const ROW_ITEM_BYTES: usize = 12;
 /// Each byte of a key or of a counted string is a state of the lexer, and this many make a token.
 const STATES_PER_TOKEN: usize = 5;
-/// The tokens that [`Grammar::held_bytes`] includes.
-const SHORT_ANSWER: usize = 256;
 
 /// The heap that compiling may take.
 #[derive(Clone, Copy)]
-pub(super) struct Allowance {
-    whole: usize,
+pub(super) struct CompileBudget {
+    total: usize,
     left: usize,
 }
 
-impl Allowance {
+impl CompileBudget {
     pub fn of_schemas(schema_len: usize) -> Self {
-        let whole = Grammar::compile_bytes(schema_len);
-        Self { whole, left: whole }
+        let total = Grammar::compile_bytes(schema_len);
+        Self { total, left: total }
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<(), Error> {
-        let limit = self.whole >> 20;
+        let limit = self.total >> 20;
         let refusal = || Error::grammar(format!("it grows past the limit of {limit} MiB for a schema of its size"));
         self.left = self.left.checked_sub(bytes).ok_or_else(refusal)?;
         Ok(())
     }
 
-    /// For the first half of compiling, which turns Lark into rules and lexemes.
-    pub fn limits_for_rules(mut self, source: &str, usual: &ParserLimits) -> Result<ParserLimits, Error> {
-        self.spend(source.len() * SOURCE_BYTE)?;
+    /// The limits for the first half of compiling, which turns Lark into rules and lexemes.
+    pub fn limits_for_rules(mut self, source: &str, defaults: &ParserLimits) -> Result<ParserLimits, Error> {
+        self.spend(source.len() * BYTES_PER_SOURCE_BYTE)?;
         // Here fuel bounds only time: an expression that comes again is paid for, and not stored.
-        let initial_lexer_fuel = self.whole as u64 / 2;
-        Ok(ParserLimits { max_grammar_size: self.whole / SYMBOL, initial_lexer_fuel, ..usual.clone() })
+        let initial_lexer_fuel = self.total as u64 / 2;
+        Ok(ParserLimits { max_grammar_size: self.total / SYMBOL_BYTES, initial_lexer_fuel, ..defaults.clone() })
     }
 
-    /// For the second half, which copies the rules as it optimizes them and builds the lexer, and for the answers.
+    /// The limits for the second half, which copies the rules as it optimizes them and builds the lexer, and for the
+    /// answers.
     pub fn limits_for_lexer(
         mut self,
         source: &str,
         rules: &Rules,
         lexemes: &LexerSpec,
-        usual: &ParserLimits,
+        defaults: &ParserLimits,
     ) -> Result<ParserLimits, Error> {
         let expressions = lexemes.regex_builder.exprset().num_bytes();
         self.spend(
-            2 * source.len() + rules.num_symbols() * SYMBOL + lexemes.lexemes.len() * LEXEME + 12 * expressions,
+            2 * source.len()
+                + rules.num_symbols() * SYMBOL_BYTES
+                + lexemes.lexemes.len() * LEXEME_BYTES
+                + 12 * expressions,
         )?;
         Ok(ParserLimits {
-            initial_lexer_fuel: (self.left / FUEL) as u64,
+            initial_lexer_fuel: (self.left / FUEL_BYTES) as u64,
             max_items_in_row: 8 * MAX_OPTIONAL,
             step_max_items: 500 * MAX_OPTIONAL,
-            ..usual.clone()
+            ..defaults.clone()
         })
     }
 }
@@ -89,10 +91,10 @@ impl Allowance {
 /// What a compiled grammar and its answers hold.
 pub(super) struct Footprint {
     shared: usize,
-    /// For an answer, before its first token.
+    /// The bytes of an answer, before its first token.
     answer: usize,
     token: usize,
-    /// For each state of the lexer that an answer passes, and how many there can be.
+    /// The bytes for each state of the lexer that an answer passes, and how many there can be.
     state: usize,
     states: usize,
     /// By how many [`lexer_bytes`] an answer's lexer may grow at least before it is built anew.
@@ -107,13 +109,13 @@ impl Footprint {
         let has_patterns = counted > 0 || source.contains("\"pattern") || source.contains("\"format\"");
         let lexer_growth = if has_patterns { 768 << 10 } else { 256 << 10 };
         let spec = parser.grammar().lexer_spec();
-        let lexemes = spec.lexemes.len() * KEPT_LEXEME + 2 * spec.regex_builder.exprset().num_bytes();
+        let lexemes = spec.lexemes.len() * KEPT_LEXEME_BYTES + 2 * spec.regex_builder.exprset().num_bytes();
         let lexer = lexer_bytes(parser);
         Self {
-            shared: source.len() + symbols * KEPT_SYMBOL + 2 * lexemes + lexer,
+            shared: source.len() + symbols * KEPT_SYMBOL_BYTES + 2 * lexemes + lexer,
             // Tables double as they grow, and for a moment there are two lexers.
             answer: 2 * (lexemes + lexer + lexer_growth),
-            token: HISTORY + widest_row(parser.grammar()) * ROW_ITEM,
+            token: HISTORY_BYTES + widest_row(parser.grammar()) * ROW_ITEM_BYTES,
             state: 3 * (4 * parser.lexer_stats().alphabet_size + 200 + spec.lexemes.len() / 8),
             states: counted + source.len() / 2,
             lexer_growth,
@@ -156,15 +158,15 @@ fn widest_row(grammar: &CGrammar) -> usize {
 /// What the lexer's tables hold, without their spare room.
 pub(super) fn lexer_bytes(parser: &Parser) -> usize {
     let stats = parser.lexer_stats();
-    // Its own count leaves out each state's set of lexemes.
+    // The lexer's own count leaves out each state's set of lexemes.
     stats.num_bytes + stats.num_states * (stats.num_regexps / 8 + 64)
 }
 
 impl Grammar {
-    /// The most heap that it takes to compile a grammar. One that would take more is refused. Give it the
+    /// The most heap that it takes to compile a grammar. A grammar that would take more is refused. Pass the
     /// [`Self::schema_len`] of a schema or the [`Conversation::schema_len`] of a chat, which leave descriptions out.
     pub fn compile_bytes(schema_len: usize) -> usize {
-        schema_len.saturating_mul(ALLOWANCE_PER_BYTE).saturating_add(LEAST_ALLOWANCE).min(MOST_ALLOWANCE)
+        schema_len.saturating_mul(COMPILE_BYTES_PER_BYTE).saturating_add(MIN_COMPILE_BYTES).min(MAX_COMPILE_BYTES)
     }
 
     /// The bytes of a schema's JSON, without white space, descriptions and titles.
@@ -181,12 +183,7 @@ impl Grammar {
         }
     }
 
-    /// An upper estimate of the heap that it holds together with one answer of up to 256 tokens.
-    pub fn held_bytes(&self) -> usize {
-        self.shared_bytes() + self.answer_bytes(SHORT_ANSWER)
-    }
-
-    /// An upper estimate of the heap that it and its clones hold while no answer has started.
+    /// An upper estimate of the heap that the grammar and its clones hold while no answer has started.
     pub fn shared_bytes(&self) -> usize {
         self.0.footprint.shared
     }
@@ -200,7 +197,7 @@ impl Grammar {
 }
 
 impl Conversation {
-    /// The length to give [`Grammar::compile_bytes`] for its schema and its tools together.
+    /// The length to give [`Grammar::compile_bytes`] for the conversation's schema and tools together.
     pub fn schema_len(&self) -> usize {
         let of_tool = |tool: &Tool| {
             let parameters = tool.function.get("parameters").filter(|_| self.enforces(tool)).unwrap_or(&Value::Null);

@@ -7,7 +7,7 @@ mod oneof;
 mod pattern;
 mod scalar;
 mod schema;
-mod words;
+mod token_env;
 
 use std::fmt;
 use std::panic::AssertUnwindSafe;
@@ -21,9 +21,9 @@ use llguidance::{Logger, Matcher, TokenParser};
 use serde_json::{Value, json};
 
 pub(crate) use self::keywords::has_type;
-use self::memory::{Allowance, Footprint};
+use self::memory::{CompileBudget, Footprint};
 pub(crate) use self::schema::resolve;
-use crate::tokenizer::Cutter;
+use crate::tokenizer::TextEncoder;
 use crate::{Error, Tokenizer};
 
 /// A grammar that has been compiled for one tokenizer. Clones share it.
@@ -32,9 +32,9 @@ pub struct Grammar(Arc<Compiled>);
 
 struct Compiled {
     source: String,
-    /// Before its first token.
+    /// The parser before an answer's first token.
     parser: TokenParser,
-    cutter: Arc<Cutter>,
+    text_encoder: Arc<TextEncoder>,
     footprint: Footprint,
 }
 
@@ -43,7 +43,7 @@ pub struct Constraint {
     grammar: Grammar,
     matcher: Matcher,
     /// Shares the matcher's lexer, whose size the matcher does not tell.
-    gauge: Parser,
+    lexer_probe: Parser,
     /// The size at which the lexer is built anew.
     lexer_limit: usize,
     answer: Vec<u32>,
@@ -58,45 +58,55 @@ impl Grammar {
         (bytes <= Self::MAX_BYTES).then_some(()).ok_or_else(too_large)
     }
 
-    /// JSON on one line that is valid under `schema`. A keyword that constrains and cannot be enforced is refused.
+    /// The grammar of JSON on one line that is valid under `schema`. A keyword that constrains and cannot be enforced
+    /// is refused.
     pub fn json(tokenizer: &Tokenizer, schema: &Value) -> Result<Self, Error> {
         Self::for_schemas(tokenizer, &format!("start: {}", json_rule(schema)?), Self::schema_len(schema))
     }
 
-    /// From `llguidance`'s dialect of Lark, in which `<[ID]>` is a control token.
+    /// Compiles `llguidance`'s dialect of Lark, in which `<[ID]>` is a control token.
     pub fn lark(tokenizer: &Tokenizer, source: &str) -> Result<Self, Error> {
         Self::for_schemas(tokenizer, source, usize::MAX)
     }
 
-    /// From Lark that stands for schemas of `schema_len` bytes, within the [`Self::compile_bytes`] of those.
+    /// Compiles Lark that stands for schemas of `schema_len` bytes, within the [`Self::compile_bytes`] of those.
     pub(crate) fn for_schemas(tokenizer: &Tokenizer, source: &str, schema_len: usize) -> Result<Self, Error> {
         Self::check_size(source.len())?;
-        let factory = tokenizer.compiler.get_or_init(|| words::compiler(tokenizer)).as_ref().map_err(Error::grammar)?;
-        let allowance = Allowance::of_schemas(schema_len);
-        let limits = allowance.limits_for_rules(source, factory.limits())?;
+        let factory = tokenizer
+            .parser_factory
+            .get_or_init(|| token_env::parser_factory(tokenizer))
+            .as_ref()
+            .map_err(Error::grammar)?;
+        let budget = CompileBudget::of_schemas(schema_len);
+        let limits = budget.limits_for_rules(source, factory.limits())?;
         let lark = GrammarInit::Serialized(TopLevelGrammar::from_lark(source.into()));
         let build = AssertUnwindSafe(|| lark.to_internal(Some(factory.tok_env().clone()), limits));
         let (rules, lexemes) = catch_unwind(build).map_err(Error::grammar)?;
-        let limits = allowance.limits_for_lexer(source, &rules, &lexemes, factory.limits())?;
+        let limits = budget.limits_for_lexer(source, &rules, &lexemes, factory.limits())?;
         let symbols = rules.num_symbols();
         let rules = GrammarInit::Internal(rules, lexemes);
         let parser = factory
             .create_parser_from_init_ext(rules, Logger::new(0, 0), InferenceCapabilities::default(), limits)
             .map_err(Error::grammar)?;
         let footprint = Footprint::of(source, symbols, &parser.parser);
-        let compiled = Compiled { source: source.into(), parser, cutter: tokenizer.cutter.clone(), footprint };
+        let compiled =
+            Compiled { source: source.into(), parser, text_encoder: tokenizer.text_encoder.clone(), footprint };
         let grammar = Self(Arc::new(compiled));
         // Some faults show only when the first token is due.
         grammar.start().matcher.compute_mask_or_eos().map_err(Error::grammar)?;
         Ok(grammar)
     }
 
-    /// Itself, or if it was compiled for another tokenizer, the same for this one.
+    /// This grammar, compiled again if it was compiled for another tokenizer.
     pub fn with(self, tokenizer: &Tokenizer) -> Result<Self, Error> {
-        if Arc::ptr_eq(&self.0.cutter, &tokenizer.cutter) { Ok(self) } else { Self::lark(tokenizer, self.source()) }
+        if Arc::ptr_eq(&self.0.text_encoder, &tokenizer.text_encoder) {
+            Ok(self)
+        } else {
+            Self::lark(tokenizer, self.source())
+        }
     }
 
-    /// What [`Self::lark`] makes it from.
+    /// The Lark from which [`Self::lark`] compiles this grammar.
     pub fn source(&self) -> &str {
         &self.0.source
     }
@@ -104,9 +114,15 @@ impl Grammar {
     pub fn start(&self) -> Constraint {
         // A lexer of its own keeps other answers from using up its limits.
         let parser = self.0.parser.deep_clone();
-        let gauge = parser.parser.clone();
-        let lexer_limit = self.0.footprint.lexer_limit(&gauge);
-        Constraint { grammar: self.clone(), matcher: Matcher::new(Ok(parser)), gauge, lexer_limit, answer: Vec::new() }
+        let lexer_probe = parser.parser.clone();
+        let lexer_limit = self.0.footprint.lexer_limit(&lexer_probe);
+        Constraint {
+            grammar: self.clone(),
+            matcher: Matcher::new(Ok(parser)),
+            lexer_probe,
+            lexer_limit,
+            answer: Vec::new(),
+        }
     }
 }
 
@@ -119,7 +135,7 @@ impl fmt::Debug for Grammar {
 impl Constraint {
     /// Sets the logit of each token that may not come next to minus infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), Error> {
-        if memory::lexer_bytes(&self.gauge) > self.lexer_limit {
+        if memory::lexer_bytes(&self.lexer_probe) > self.lexer_limit {
             self.rebuild()?;
         }
         let allowed = self.matcher.compute_mask_or_eos().map_err(Error::grammar)?;
@@ -142,7 +158,7 @@ impl Constraint {
         let answer = std::mem::take(&mut self.answer);
         *self = self.grammar.start();
         self.accept(&answer)?;
-        self.lexer_limit = self.grammar.0.footprint.lexer_limit(&self.gauge);
+        self.lexer_limit = self.grammar.0.footprint.lexer_limit(&self.lexer_probe);
         Ok(())
     }
 
@@ -174,7 +190,7 @@ pub(crate) fn lower(schema: &Value) -> Result<Value, Error> {
     }
     let schema_len = Grammar::schema_len(schema);
     Grammar::check_size(schema_len)?;
-    schema::lower(schema, Allowance::of_schemas(schema_len))
+    schema::lower(schema, CompileBudget::of_schemas(schema_len))
 }
 
 /// Fixed white space lets a key be forced whole, and leaves a model no way to pad for ever.

@@ -6,7 +6,7 @@ use super::keywords::{has_type, unenforceable};
 use super::schema::resolve;
 use crate::Error;
 
-/// For a whole schema, which is enough for a `oneOf` of a thousand options.
+/// The most comparisons for a whole schema, which is enough for a `oneOf` of a thousand options.
 const MAX_COMPARISONS: usize = 2_000_000;
 /// How far into their properties two options are compared.
 const MAX_DEPTH: usize = 6;
@@ -24,8 +24,8 @@ pub(super) fn check(lists: &[Vec<Value>], definitions: &[Value]) -> Result<(), E
     Ok(())
 }
 
-/// The same for values that JSON Schema calls equal, such as 1 and 1.0.
-pub(super) fn spelling(value: &Value) -> String {
+/// A text that is the same for values that JSON Schema calls equal, such as 1 and 1.0.
+pub(super) fn canonical_text(value: &Value) -> String {
     value.as_f64().map_or_else(|| value.to_string(), |number| number.to_string())
 }
 
@@ -35,7 +35,7 @@ struct Comparer<'a> {
 }
 
 impl Comparer<'_> {
-    /// False where that is not plain to see.
+    /// Whether no value meets both schemas. False where that is not plain to see.
     fn are_disjoint(&mut self, one: &Value, other: &Value, depth: usize) -> bool {
         self.comparisons += 1;
         let one = resolve(one, self.definitions);

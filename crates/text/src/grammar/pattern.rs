@@ -6,46 +6,49 @@ use serde_json::Value;
 
 use super::keywords::unenforceable;
 use super::lookahead;
-use super::memory::Allowance;
-use super::scalar::MAX_LEAST;
+use super::memory::CompileBudget;
+use super::scalar::MAX_MIN_COUNT;
 use super::schema::resolve;
 use crate::Error;
 
 /// The heap that compiling takes for each byte of a pattern, and for each class such as `\p{L}`.
 const PATTERN_BYTES: usize = 200;
 const PROPERTY_BYTES: usize = 192 << 10;
-/// For a lexer's state. A pattern that leaves no choice makes one for each byte at once.
+/// The heap for a lexer's state. A pattern that leaves no choice makes one for each byte at once.
 const STATE_BYTES: usize = 600;
 const MAX_REGEX_BYTES: usize = 1 << 20;
 
-pub(super) fn faulty(source: &str, cause: impl ToString) -> Error {
+pub(super) fn invalid_pattern(source: &str, cause: impl ToString) -> Error {
     let cause = cause.to_string();
     let cause = cause.lines().last().unwrap_or_default().trim_start_matches("error: ");
     Error::grammar(format!("the pattern {source:.80} is no regex that a grammar can follow: {cause}"))
 }
 
 /// Patterns without lookaheads that together mean the same as `source`.
-pub(super) fn lower(source: &str, allowance: &mut Allowance) -> Result<Vec<String>, Error> {
-    charge(source, allowance)?;
+pub(super) fn lower(source: &str, budget: &mut CompileBudget) -> Result<Vec<String>, Error> {
+    charge(source, budget)?;
     let plain = in_rust_syntax(source);
-    let patterns = if has_lookahead(&plain) { lookahead::split(&plain, allowance)? } else { vec![plain] };
+    let patterns = if has_lookahead(&plain) { lookahead::split(&plain, budget)? } else { vec![plain] };
     for pattern in &patterns {
-        let parsed = regex_syntax::parse(pattern).map_err(|cause| faulty(source, cause))?;
+        let parsed = regex_syntax::parse(pattern).map_err(|cause| invalid_pattern(source, cause))?;
         let shortest = parsed.properties().minimum_len().unwrap_or(0);
-        if shortest as u64 > MAX_LEAST {
-            return Err(faulty(source, format!("its shortest match is past the limit of {MAX_LEAST} bytes")));
+        if shortest as u64 > MAX_MIN_COUNT {
+            return Err(invalid_pattern(
+                source,
+                format!("its shortest match is past the limit of {MAX_MIN_COUNT} bytes"),
+            ));
         } else if parsed.properties().look_set().contains_word() {
-            return Err(faulty(source, "it has a word boundary"));
+            return Err(invalid_pattern(source, "it has a word boundary"));
         }
         // Digits and other classes leave a choice, so short patterns take no states in advance.
-        allowance.spend(shortest.saturating_sub(256) * STATE_BYTES)?;
+        budget.spend(shortest.saturating_sub(256) * STATE_BYTES)?;
     }
     Ok(patterns)
 }
 
-pub(super) fn charge(source: &str, allowance: &mut Allowance) -> Result<(), Error> {
+pub(super) fn charge(source: &str, budget: &mut CompileBudget) -> Result<(), Error> {
     let properties = source.matches(r"\p").count() + source.matches(r"\P").count();
-    allowance.spend(source.len() * PATTERN_BYTES + properties * PROPERTY_BYTES)
+    budget.spend(source.len() * PATTERN_BYTES + properties * PROPERTY_BYTES)
 }
 
 fn has_lookahead(source: &str) -> bool {
@@ -81,19 +84,19 @@ pub(super) struct KeyPattern {
 }
 
 impl KeyPattern {
-    pub fn all_of(sources: &[&str], allowance: &mut Allowance) -> Result<Self, Error> {
+    pub fn all_of(sources: &[&str], budget: &mut CompileBudget) -> Result<Self, Error> {
         let mut patterns = Vec::new();
         for source in sources {
-            patterns.extend(lower(source, allowance)?);
+            patterns.extend(lower(source, budget)?);
         }
-        Self::of_lowered(patterns, allowance)
+        Self::of_lowered(patterns, budget)
     }
 
-    fn of_lowered(mut patterns: Vec<String>, allowance: &mut Allowance) -> Result<Self, Error> {
-        let source = if patterns.len() == 1 { patterns.remove(0) } else { lookahead::join(&patterns, allowance)? };
+    fn of_lowered(mut patterns: Vec<String>, budget: &mut CompileBudget) -> Result<Self, Error> {
+        let source = if patterns.len() == 1 { patterns.remove(0) } else { lookahead::join(&patterns, budget)? };
         let regex = RegexBuilder::new(&source).size_limit(MAX_REGEX_BYTES).dfa_size_limit(0).build();
-        let regex = regex.map_err(|cause| faulty(&source, cause))?;
-        allowance.spend(64 << 10)?;
+        let regex = regex.map_err(|cause| invalid_pattern(&source, cause))?;
+        budget.spend(64 << 10)?;
         Ok(Self { source, regex })
     }
 
@@ -110,8 +113,8 @@ pub(super) enum Keys {
 }
 
 impl Keys {
-    /// From its lowered schema, in which only strings count.
-    pub fn of(lowered: &Value, definitions: &[Value], allowance: &mut Allowance) -> Result<Self, Error> {
+    /// Reads the lowered schema of `propertyNames`, in which only strings count.
+    pub fn of(lowered: &Value, definitions: &[Value], budget: &mut CompileBudget) -> Result<Self, Error> {
         let lowered = resolve(lowered, definitions);
         let options = lowered["anyOf"].as_array().map_or(std::slice::from_ref(lowered), Vec::as_slice);
         let mut listed = Vec::new();
@@ -129,13 +132,13 @@ impl Keys {
             }
             [Value::Bool(true)] => Ok(Self::Any),
             [string] if listed.is_empty() && string["type"] == "string" && string.get("enum").is_none() => {
-                Self::of_string(string, allowance)
+                Self::of_string(string, budget)
             }
             _ => Err(unenforceable("propertyNames with such a choice")),
         }
     }
 
-    fn of_string(lowered: &Value, allowance: &mut Allowance) -> Result<Self, Error> {
+    fn of_string(lowered: &Value, budget: &mut CompileBudget) -> Result<Self, Error> {
         let conditions = lowered["allOf"].as_array().map_or(&[][..], Vec::as_slice);
         let mut patterns: Vec<String> =
             conditions.iter().filter_map(|it| Some(it["pattern"].as_str()?.into())).collect();
@@ -151,7 +154,7 @@ impl Keys {
             let most = lowered["maxLength"].as_u64().map(|most| most.to_string()).unwrap_or_default();
             patterns.push(format!("^(?s:.){{{least},{most}}}$"));
         }
-        Ok(if patterns.is_empty() { Self::Any } else { Self::Matching(KeyPattern::of_lowered(patterns, allowance)?) })
+        Ok(if patterns.is_empty() { Self::Any } else { Self::Matching(KeyPattern::of_lowered(patterns, budget)?) })
     }
 
     pub fn listed(&self) -> impl Iterator<Item = &str> {

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::keywords::{Part, bound};
-use super::memory::Allowance;
+use super::keywords::{Subschema, bound};
+use super::memory::CompileBudget;
 use super::pattern;
 use crate::Error;
 
 /// The most characters, items or properties that a schema may demand.
-pub(super) const MAX_LEAST: u64 = 65_536;
+pub(super) const MAX_MIN_COUNT: u64 = 65_536;
 /// `llguidance` reads the whole part of a bound as `i64`, so wider ranges are narrowed to this.
 const LARGEST_BOUND: f64 = 9e18;
 /// The heap that the pattern of a range takes, for the square of its bound's digits.
@@ -18,14 +18,16 @@ const DIGIT_BYTES: usize = 40;
 const BUILT_IN: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
-pub(super) fn check_least(lowered: &Value, keyword: &str) -> Result<(), Error> {
+pub(super) fn check_min_count(lowered: &Value, keyword: &str) -> Result<(), Error> {
     match lowered[keyword].as_u64() {
-        Some(count) if count > MAX_LEAST => Err(Error::grammar(format!("{keyword} is past the limit of {MAX_LEAST}"))),
+        Some(count) if count > MAX_MIN_COUNT => {
+            Err(Error::grammar(format!("{keyword} is past the limit of {MAX_MIN_COUNT}")))
+        }
         _ => Ok(()),
     }
 }
 
-pub(super) fn number(parts: &[Part], kind: &str, allowance: &mut Allowance) -> Result<Value, Error> {
+pub(super) fn number(parts: &[Subschema], kind: &str, budget: &mut CompileBudget) -> Result<Value, Error> {
     let mut lowered = json!({"type": kind});
     let mut multiples = Vec::new();
     for part in parts {
@@ -42,7 +44,7 @@ pub(super) fn number(parts: &[Part], kind: &str, allowance: &mut Allowance) -> R
                 let tightest = lowered[keyword].as_f64().map_or(f64::MAX, |limit| limit * sign);
                 if let Some(limit) = limit.filter(|limit| limit * sign < tightest) {
                     let limit = sign * LARGEST_BOUND.min(limit * sign);
-                    allowance.spend(limit.to_string().len().pow(2) * DIGIT_BYTES)?;
+                    budget.spend(limit.to_string().len().pow(2) * DIGIT_BYTES)?;
                     lowered[keyword] = limit.into();
                 }
             }
@@ -56,10 +58,10 @@ pub(super) fn number(parts: &[Part], kind: &str, allowance: &mut Allowance) -> R
     Ok(lowered)
 }
 
-pub(super) fn string(parts: &[Part], allowance: &mut Allowance) -> Result<Value, Error> {
+pub(super) fn string(parts: &[Subschema], budget: &mut CompileBudget) -> Result<Value, Error> {
     let mut lowered = json!({"type": "string"});
     bound(parts, "minLength", "maxLength", &mut lowered)?;
-    check_least(&lowered, "minLength")?;
+    check_min_count(&lowered, "minLength")?;
     let mut conditions = Vec::new();
     for part in parts {
         let own = part.read("pattern", "a string", Value::as_str)?;
@@ -67,7 +69,7 @@ pub(super) fn string(parts: &[Part], allowance: &mut Allowance) -> Result<Value,
         conditions.extend(format.filter(|it| BUILT_IN.contains(it)).map(|it| json!({"type": "string", "format": it})));
         // A pattern beside a format that is no standard says what its writer means by that.
         if let Some(source) = own.map(String::from).or_else(|| format_pattern(format?)) {
-            let patterns = pattern::lower(&source, allowance)?;
+            let patterns = pattern::lower(&source, budget)?;
             conditions.extend(patterns.into_iter().map(|it| json!({"type": "string", "pattern": it})));
         }
     }
@@ -77,7 +79,7 @@ pub(super) fn string(parts: &[Part], allowance: &mut Allowance) -> Result<Value,
     Ok(lowered)
 }
 
-/// A built-in format whose strings all have `format` too, or else that itself.
+/// A built-in format whose strings all have `format` too, or else `format` itself.
 fn narrower_format(format: &str) -> &str {
     match format {
         "url" | "iri" | "multi-host-uri" => "uri",

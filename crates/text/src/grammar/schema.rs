@@ -2,23 +2,26 @@
 //!
 //! A value must meet several schemas at once: those of `allOf`, of `$ref` and of a chosen option. They are merged here,
 //! where the work is counted, so that each node of the result is one reference, one choice or one type. Annotations and
-//! keywords that constrain nothing are left behind. A keyword that constrains and cannot be enforced is refused by name.
+//! keywords that constrain nothing are left behind. A keyword that constrains and cannot be enforced is refused by
+//! name.
 
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
 use super::keywords::{
-    CHOICES, DEPENDENCIES, Identity, Part, TYPES, allows_all, bound, has_type, narrow_types, unenforceable, unevaluated,
+    CHOICES, DEPENDENCIES, Identity, Subschema, TYPES, allows_all, bound, has_type, narrow_types, unenforceable,
+    unevaluated,
 };
-use super::memory::Allowance;
+use super::memory::CompileBudget;
 use super::pattern::{KeyPattern, Keys};
 use super::{oneof, scalar};
 use crate::{Error, Grammar};
 
-/// Levels of schemas, counting those that references lead to.
+/// The most levels of schemas, counting those that references lead to.
 const MAX_DEPTH: usize = 100;
-/// In one object. `llguidance` takes time with the square of both, and of the second for each token.
+/// The most properties, and optional properties, in one object. `llguidance` takes time with the square of both, and of
+/// the second for each token.
 const MAX_PROPERTIES: usize = 2000;
 pub(super) const MAX_OPTIONAL: usize = 1000;
 /// The heap that a node of the result takes, and that a value of an `enum` takes for each of its bytes.
@@ -26,13 +29,13 @@ const NODE_BYTES: usize = 800;
 const VALUE_BYTES: usize = 40;
 
 /// The JSON object that means the same as `schema`.
-pub(super) fn lower(schema: &Value, allowance: Allowance) -> Result<Value, Error> {
+pub(super) fn lower(schema: &Value, budget: CompileBudget) -> Result<Value, Error> {
     let mut lowering = Lowering {
         root: schema,
-        allowance,
+        budget,
         depth: 0,
         definitions: Vec::new(),
-        places: HashMap::new(),
+        definition_indices: HashMap::new(),
         exclusive: Vec::new(),
     };
     let mut lowered = match lowering.all_of(&[schema])? {
@@ -56,11 +59,11 @@ pub(crate) fn resolve<'a>(lowered: &'a Value, definitions: &'a [Value]) -> &'a V
 
 struct Lowering<'a> {
     root: &'a Value,
-    allowance: Allowance,
+    budget: CompileBudget,
     depth: usize,
     /// What references lead to, lowered once for each set of parts.
     definitions: Vec<Value>,
-    places: HashMap<Vec<Identity>, usize>,
+    definition_indices: HashMap<Vec<Identity>, usize>,
     /// The lowered options of each `oneOf`, which can be compared once all definitions are there.
     exclusive: Vec<Vec<Value>>,
 }
@@ -71,18 +74,18 @@ impl<'a> Lowering<'a> {
     }
 
     /// Lowers `parts` together with `schemas` and all that those refer to.
-    fn with(&mut self, mut parts: Vec<Part<'a>>, schemas: &[&'a Value]) -> Result<Value, Error> {
-        self.allowance.spend(NODE_BYTES + parts.len() * size_of::<Part>())?;
+    fn with(&mut self, mut parts: Vec<Subschema<'a>>, schemas: &[&'a Value]) -> Result<Value, Error> {
+        self.budget.spend(NODE_BYTES + parts.len() * size_of::<Subschema>())?;
         let mut seen: HashSet<*const _> = parts.iter().map(|part| std::ptr::from_ref(part.schema)).collect();
         let mut unread: Vec<&Value> = schemas.iter().rev().copied().collect();
         let mut refers = false;
-        let mut is_outermost = !parts.iter().any(Part::constrains);
+        let mut is_outermost = !parts.iter().any(Subschema::constrains);
         while let Some(schema) = unread.pop() {
-            self.allowance.spend(size_of::<Part>() * 4)?;
+            self.budget.spend(size_of::<Subschema>() * 4)?;
             is_outermost &= unread.is_empty();
             let part = match schema {
                 Value::Bool(false) => return Ok(false.into()),
-                Value::Object(schema) if seen.insert(schema) => Part { schema, chosen: [false; 2], is_outermost },
+                Value::Object(schema) if seen.insert(schema) => Subschema { schema, chosen: [false; 2], is_outermost },
                 Value::Object(_) | Value::Bool(true) => continue,
                 _ => {
                     return Err(Error::grammar(format!(
@@ -99,21 +102,21 @@ impl<'a> Lowering<'a> {
             is_outermost &= !part.constrains();
             parts.push(part);
         }
-        parts.retain(Part::constrains);
+        parts.retain(Subschema::constrains);
         if parts.is_empty() {
             return Ok(true.into());
         } else if !refers {
             return self.merge(parts);
         }
         let next = self.definitions.len();
-        let place = *self.places.entry(parts.iter().map(Part::identity).collect()).or_insert(next);
-        if place == next {
+        let index = *self.definition_indices.entry(parts.iter().map(Subschema::identity).collect()).or_insert(next);
+        if index == next {
             self.definitions.push(Value::Null);
-            self.definitions[place] = self.merge(parts)?;
+            self.definitions[index] = self.merge(parts)?;
         }
-        Ok(match &self.definitions[place] {
+        Ok(match &self.definitions[index] {
             Value::Bool(allows) => (*allows).into(),
-            _ => json!({"$ref": format!("#/$defs/{place}")}),
+            _ => json!({"$ref": format!("#/$defs/{index}")}),
         })
     }
 
@@ -128,7 +131,7 @@ impl<'a> Lowering<'a> {
         found.ok_or_else(|| Error::grammar(format!("the $ref {path:.100} points to nothing in this schema")))
     }
 
-    fn merge(&mut self, mut parts: Vec<Part<'a>>) -> Result<Value, Error> {
+    fn merge(&mut self, mut parts: Vec<Subschema<'a>>) -> Result<Value, Error> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             return Err(Error::grammar(format!("it is nested deeper than the limit of {MAX_DEPTH} schemas")));
@@ -146,20 +149,20 @@ impl<'a> Lowering<'a> {
         lowered
     }
 
-    fn choose(&mut self, parts: &[Part<'a>], options: &'a [Value], exclusive: bool) -> Result<Value, Error> {
+    fn choose(&mut self, parts: &[Subschema<'a>], options: &'a [Value], exclusive: bool) -> Result<Value, Error> {
         let mut lowered = Vec::new();
         for option in options {
             lowered.extend(Some(self.with(parts.to_vec(), &[option])?).filter(|option| *option != false));
         }
         if exclusive && lowered.len() > 1 {
-            self.allowance.spend(lowered.iter().map(Grammar::schema_len).sum::<usize>() * VALUE_BYTES)?;
+            self.budget.spend(lowered.iter().map(Grammar::schema_len).sum::<usize>() * VALUE_BYTES)?;
             self.exclusive.push(lowered.clone());
         }
         Ok(any_of(lowered))
     }
 
     /// Lowers parts that have no choice left.
-    fn typed(&mut self, parts: &[Part<'a>]) -> Result<Value, Error> {
+    fn typed(&mut self, parts: &[Subschema<'a>]) -> Result<Value, Error> {
         let mut types = TYPES.to_vec();
         for part in parts {
             narrow_types(part, &mut types)?;
@@ -174,15 +177,15 @@ impl<'a> Lowering<'a> {
         let mut options = Vec::new();
         for &kind in &types {
             options.push(match kind {
-                "integer" | "number" => scalar::number(parts, kind, &mut self.allowance)?,
-                "string" => scalar::string(parts, &mut self.allowance)?,
+                "integer" | "number" => scalar::number(parts, kind, &mut self.budget)?,
+                "string" => scalar::string(parts, &mut self.budget)?,
                 "array" => self.array(parts)?,
                 "object" => self.object(parts)?,
                 _ => json!({"type": kind}),
             });
         }
         let is_plain = options.iter().all(|option| option.as_object().is_some_and(|fields| fields.len() == 1));
-        self.allowance.spend(options.len().saturating_sub(1) * NODE_BYTES)?;
+        self.budget.spend(options.len().saturating_sub(1) * NODE_BYTES)?;
         Ok(match values {
             None if is_plain && types.len() == TYPES.len() - 1 => true.into(),
             None => any_of(options),
@@ -191,7 +194,7 @@ impl<'a> Lowering<'a> {
             Some(values) => {
                 // `llguidance` tries each value against a copy of the rest.
                 let mut lowered = any_of(options);
-                self.allowance.spend(values.len() * (NODE_BYTES + Grammar::schema_len(&lowered) * VALUE_BYTES))?;
+                self.budget.spend(values.len() * (NODE_BYTES + Grammar::schema_len(&lowered) * VALUE_BYTES))?;
                 lowered["enum"] = values.into_iter().cloned().collect();
                 lowered
             }
@@ -199,25 +202,25 @@ impl<'a> Lowering<'a> {
     }
 
     /// The values that every `enum` and `const` has, if there is either.
-    fn values(&mut self, parts: &[Part<'a>], types: &[&str]) -> Result<Option<Vec<&'a Value>>, Error> {
+    fn values(&mut self, parts: &[Subschema<'a>], types: &[&str]) -> Result<Option<Vec<&'a Value>>, Error> {
         let mut common: Option<Vec<&Value>> = None;
         for part in parts {
             let listed = part.read("enum", "a list", Value::as_array)?.map(Vec::as_slice);
             for values in listed.into_iter().chain(part.get("const").map(std::slice::from_ref)) {
-                self.allowance.spend(values.iter().map(Grammar::schema_len).sum::<usize>() * VALUE_BYTES)?;
-                let own: HashSet<String> = values.iter().map(oneof::spelling).collect();
+                self.budget.spend(values.iter().map(Grammar::schema_len).sum::<usize>() * VALUE_BYTES)?;
+                let own: HashSet<String> = values.iter().map(oneof::canonical_text).collect();
                 let common = common.get_or_insert_with(|| values.iter().collect());
-                common.retain(|value| own.contains(&oneof::spelling(value)));
+                common.retain(|value| own.contains(&oneof::canonical_text(value)));
                 common.retain(|value| types.iter().any(|kind| has_type(value, kind)));
             }
         }
         Ok(common)
     }
 
-    fn array(&mut self, parts: &[Part<'a>]) -> Result<Value, Error> {
+    fn array(&mut self, parts: &[Subschema<'a>]) -> Result<Value, Error> {
         let mut lowered = json!({"type": "array"});
         bound(parts, "minItems", "maxItems", &mut lowered)?;
-        scalar::check_least(&lowered, "minItems")?;
+        scalar::check_min_count(&lowered, "minItems")?;
         let mut shapes = Vec::new();
         for part in parts {
             if part.get("uniqueItems") == Some(&true.into()) && lowered["maxItems"].as_u64().is_none_or(|it| it > 1) {
@@ -250,7 +253,7 @@ impl<'a> Lowering<'a> {
         Ok(lowered)
     }
 
-    fn object(&mut self, parts: &[Part<'a>]) -> Result<Value, Error> {
+    fn object(&mut self, parts: &[Subschema<'a>]) -> Result<Value, Error> {
         let mut shapes = Vec::new();
         let mut required = Vec::new();
         for part in parts {
@@ -263,7 +266,7 @@ impl<'a> Lowering<'a> {
         }
         let key_schemas: Vec<&Value> = parts.iter().filter_map(|part| part.get("propertyNames")).collect();
         let key_schema = self.all_of(&key_schemas)?;
-        let keys = Keys::of(&key_schema, &self.definitions, &mut self.allowance)?;
+        let keys = Keys::of(&key_schema, &self.definitions, &mut self.budget)?;
         let mut rest: Vec<&Value> = shapes.iter().filter_map(|shape| shape.rest).collect();
         let unevaluated = unevaluated(parts, "unevaluatedProperties")?.filter(|_| rest.is_empty());
         rest.extend(unevaluated);
@@ -274,7 +277,7 @@ impl<'a> Lowering<'a> {
             if properties.len() > MAX_PROPERTIES {
                 break;
             } else if !properties.contains_key(name) {
-                self.allowance.spend(name.len() * VALUE_BYTES + shapes.len())?;
+                self.budget.spend(name.len() * VALUE_BYTES + shapes.len())?;
                 let mut schemas: Vec<&Value> = shapes.iter().flat_map(|shape| shape.schemas_of(name)).collect();
                 schemas.extend(unevaluated.filter(|_| schemas.is_empty()));
                 properties.insert(name.into(), if keys.allow(name) { self.all_of(&schemas)? } else { false.into() });
@@ -310,7 +313,7 @@ impl<'a> Lowering<'a> {
         Ok(lowered)
     }
 
-    fn shape(&mut self, part: &Part<'a>) -> Result<Properties<'a>, Error> {
+    fn shape(&mut self, part: &Subschema<'a>) -> Result<Properties<'a>, Error> {
         for keyword in DEPENDENCIES {
             let asks_nothing = |need: &Value| allows_all(need) || need.as_array().is_some_and(Vec::is_empty);
             if !part.map(keyword)?.into_iter().flat_map(Map::values).all(asks_nothing) {
@@ -319,7 +322,7 @@ impl<'a> Lowering<'a> {
         }
         let mut patterned = Vec::new();
         for (source, schema) in part.map("patternProperties")?.into_iter().flatten() {
-            patterned.push((KeyPattern::all_of(&[source], &mut self.allowance)?, schema));
+            patterned.push((KeyPattern::all_of(&[source], &mut self.budget)?, schema));
         }
         Ok(Properties { named: part.map("properties")?, patterned, rest: part.get("additionalProperties") })
     }
@@ -330,10 +333,10 @@ impl<'a> Lowering<'a> {
             let limit = format!("the limit of {MAX_PROPERTIES} properties, of which {MAX_OPTIONAL} may be optional");
             return Err(Error::grammar(format!("an object is larger than {limit}")));
         }
-        scalar::check_least(lowered, "minProperties")?;
+        scalar::check_min_count(lowered, "minProperties")?;
         // `llguidance` then writes the whole object once for each optional property.
         let is_counted = lowered.get("minProperties").or(lowered.get("maxProperties")).is_some();
-        self.allowance.spend(if is_counted { optional * properties * NODE_BYTES } else { 0 })
+        self.budget.spend(if is_counted { optional * properties * NODE_BYTES } else { 0 })
     }
 
     fn patterned(
@@ -350,13 +353,14 @@ impl<'a> Lowering<'a> {
             let lowered = self.all_of(&Vec::from_iter(shapes.iter().filter_map(schema_in)))?;
             self.check_overlap(pattern, &lowered, named, "patternProperties")?;
             // `llguidance` checks each pair of patterns for keys in common.
-            self.allowance.spend(patterned.len() * NODE_BYTES * 8)?;
+            self.budget.spend(patterned.len() * NODE_BYTES * 8)?;
             patterned.insert(pattern.source.clone(), lowered);
         }
         Ok(patterned)
     }
 
-    /// `llguidance` merges a pattern's schema into each property that matches it, with no limit where both have choices.
+    /// `llguidance` merges a pattern's schema into each property that matches it, with no limit where both have
+    /// choices.
     fn check_overlap(
         &mut self,
         pattern: &KeyPattern,
@@ -370,7 +374,7 @@ impl<'a> Lowering<'a> {
                 return Err(unenforceable(&format!("{keyword} with choices, where the property {name:.40} matches")));
             }
             let size = Grammar::schema_len(resolve(own, &self.definitions)) + text.len();
-            self.allowance.spend(size * VALUE_BYTES)?;
+            self.budget.spend(size * VALUE_BYTES)?;
         }
         Ok(())
     }

@@ -11,47 +11,47 @@ pub(super) const BUILT: &str = "_built";
 pub(super) const CAPTURED: &str = "_captured";
 
 /// A rendering may hold this much, and [`COPIES`] of its source and variables.
-const LEAST_BYTES: usize = 1 << 20;
+const MIN_BYTES: usize = 1 << 20;
 const COPIES: usize = 8;
 /// What a JSON value counts as beside its text, since a template puts marks or indents around it.
 const VALUE_BYTES: usize = 32;
-/// How often it may build that much in all. Some templates copy their whole text for each message.
+/// How often a rendering may build that much in all. Some templates copy their whole text for each message.
 const REBUILDS: usize = 256;
 /// Smaller values are not worth following, and the limit on steps bounds them.
 const SMALL_BYTES: usize = 64;
 
 /// Real templates take about a hundred steps for each value, and some look at all later messages for each message.
-const LEAST_STEPS: usize = 2_000_000;
+const MIN_STEPS: usize = 2_000_000;
 const STEPS_PER_VALUE: usize = 500;
 const STEPS_PER_PAIR: usize = 16;
-const MOST_STEPS: usize = 200_000_000;
+const MAX_STEPS: usize = 200_000_000;
 
 #[derive(Clone)]
 pub(super) struct Meter {
     pub max_bytes: usize,
     pub max_steps: usize,
-    ledger: Arc<Mutex<Ledger>>,
+    usage: Arc<Mutex<MemoryUse>>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct MemoryUse {
     /// What the template has built, with its bytes. A value that only this list refers to is no longer in use.
-    values: Vec<(Shared, usize)>,
+    values: Vec<(Tracked, usize)>,
     built: usize,
     /// What `built` was after the last sweep.
     in_use: usize,
-    /// In the prompt, or in a macro or a block that has not ended.
+    /// The bytes written to the prompt, or to a macro or a block that has not ended.
     written: usize,
     /// All bytes that have been built or written.
     total: usize,
 }
 
-enum Shared {
+enum Tracked {
     Text(Arc<str>),
     List(Arc<Vec<Value>>),
 }
 
-impl Shared {
+impl Tracked {
     fn of(value: &Value) -> Option<Self> {
         match value.as_str() {
             Some(text) if text.len() < SMALL_BYTES => None,
@@ -67,7 +67,7 @@ impl Shared {
         }
     }
 
-    /// Of a value that has just been built, whose items may be new too.
+    /// The bytes of a value that has just been built, whose items may be new too.
     fn bytes(&self) -> usize {
         let own_text = |item: &Value| Self::of(item).filter(|it| it.references() == 2).map_or(0, |it| it.bytes());
         match self {
@@ -101,14 +101,14 @@ impl Size {
 }
 
 impl Meter {
-    pub fn new(source: &str, layers: &[&serde_json::Value]) -> Self {
+    pub fn new(source: &str, scopes: &[&serde_json::Value]) -> Self {
         let mut size = Size { text: source.len(), values: 0 };
-        layers.iter().for_each(|layer| size.add(layer));
-        let messages: usize = layers.iter().filter_map(|layer| layer["messages"].as_array()).map(Vec::len).sum();
+        scopes.iter().for_each(|scope| size.add(scope));
+        let messages: usize = scopes.iter().filter_map(|scope| scope["messages"].as_array()).map(Vec::len).sum();
         Self {
-            max_bytes: LEAST_BYTES + COPIES * (size.text + size.values * VALUE_BYTES),
-            max_steps: MOST_STEPS.min(LEAST_STEPS + STEPS_PER_VALUE * size.values + STEPS_PER_PAIR * messages.pow(2)),
-            ledger: Arc::default(),
+            max_bytes: MIN_BYTES + COPIES * (size.text + size.values * VALUE_BYTES),
+            max_steps: MAX_STEPS.min(MIN_STEPS + STEPS_PER_VALUE * size.values + STEPS_PER_PAIR * messages.pow(2)),
+            usage: Arc::default(),
         }
     }
 
@@ -118,17 +118,16 @@ impl Meter {
         environment.add_filter(BUILT, move |value: &Value| meter.count(value));
         let meter = self.clone();
         environment.add_filter(CAPTURED, move |value: &Value| {
-            meter
-                .update(|ledger| ledger.written = ledger.written.saturating_sub(value.as_str().map_or(0, str::len)))?;
+            meter.update(|usage| usage.written = usage.written.saturating_sub(value.as_str().map_or(0, str::len)))?;
             meter.count(value)
         });
         let meter = self.clone();
         environment.set_formatter(move |output, _, value| {
             let text = str_of(value, meter.max_bytes)?;
             let text = text.as_str().unwrap_or_default();
-            meter.update(|ledger| {
-                ledger.written += text.len();
-                ledger.total += text.len();
+            meter.update(|usage| {
+                usage.written += text.len();
+                usage.total += text.len();
             })?;
             Ok(output.write_str(text)?)
         });
@@ -142,29 +141,27 @@ impl Meter {
 
     /// Follows a value that only the caller refers to. Any other has been counted, or is one of the variables.
     pub fn count(&self, value: &Value) -> Result<Value, Error> {
-        if let Some(shared) = Shared::of(value).filter(|shared| shared.references() == 2) {
-            let bytes = shared.bytes() + size_of::<(Shared, usize)>();
-            self.update(|ledger| {
-                ledger.values.push((shared, bytes));
-                ledger.built += bytes;
-                ledger.total += bytes;
+        if let Some(tracked) = Tracked::of(value).filter(|tracked| tracked.references() == 2) {
+            let bytes = tracked.bytes() + size_of::<(Tracked, usize)>();
+            self.update(|usage| {
+                usage.values.push((tracked, bytes));
+                usage.built += bytes;
+                usage.total += bytes;
             })?;
         }
         Ok(value.clone())
     }
 
-    fn update(&self, change: impl FnOnce(&mut Ledger)) -> Result<(), Error> {
-        let mut ledger = self.ledger.lock().expect("nothing panics while it is held");
-        change(&mut ledger);
-        if ledger.built > ledger.in_use + ledger.in_use / 2 + (16 << 10)
-            || ledger.built + ledger.written > self.max_bytes
-        {
+    fn update(&self, change: impl FnOnce(&mut MemoryUse)) -> Result<(), Error> {
+        let mut usage = self.usage.lock().expect("nothing panics while it is held");
+        change(&mut usage);
+        if usage.built > usage.in_use + usage.in_use / 2 + (16 << 10) || usage.built + usage.written > self.max_bytes {
             // A sweep is work too.
-            ledger.total += ledger.values.len();
-            ledger.values.retain(|(shared, _)| shared.references() > 1);
-            ledger.built = ledger.values.iter().map(|(_, bytes)| bytes).sum();
-            ledger.in_use = ledger.built;
+            usage.total += usage.values.len();
+            usage.values.retain(|(tracked, _)| tracked.references() > 1);
+            usage.built = usage.values.iter().map(|(_, bytes)| bytes).sum();
+            usage.in_use = usage.built;
         }
-        self.check((ledger.built + ledger.written).max(ledger.total / REBUILDS))
+        self.check((usage.built + usage.written).max(usage.total / REBUILDS))
     }
 }

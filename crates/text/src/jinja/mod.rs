@@ -44,18 +44,18 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    /// With the variables of several JSON objects, of which a later one overrides an earlier.
-    pub fn render(&self, layers: &[&serde_json::Value]) -> Result<String, Error> {
+    /// Renders with the variables of several JSON objects, of which a later one overrides an earlier.
+    pub fn render(&self, scopes: &[&serde_json::Value]) -> Result<String, Error> {
         let template = self.0.get_template(NAME).expect("it has been added");
         let compiled = get_compiled_template(&template);
-        let meter = Meter::new(template.source(), layers);
+        let meter = Meter::new(template.source(), scopes);
         let mut environment = python::environment(&meter);
         meter.install(&mut environment);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
 
         let instructions = rewrite(&compiled.instructions);
-        let variables = merge_maps(layers.iter().map(Value::from_serialize));
+        let variables = merge_maps(scopes.iter().map(Value::from_serialize));
         let mut text = String::new();
         let mut output = make_string_output(&mut text);
         let ran = Vm::new(&environment).eval(&instructions, variables, &compiled.blocks, &mut output, AutoEscape::None);
@@ -79,10 +79,10 @@ pub(crate) fn is_quoted(source: &str, word: &str) -> bool {
 fn rewrite<'source>(original: &Instructions<'source>) -> Instructions<'source> {
     let mut rewritten = Instructions::new(original.name(), original.source());
     // Where each of the original instructions went.
-    let mut places = Vec::new();
+    let mut new_indices = Vec::new();
     let mut length = 0;
     for (at, instruction) in (0..).map_while(|at| Some((at, original.get(at)?))) {
-        places.push(length);
+        new_indices.push(length);
         let filter = |name, arguments| Instruction::ApplyFilter(name, Some(arguments), u8::MAX);
         let (first, second) = match instruction.clone() {
             Instruction::Add => (filter(python::ADD, 2), Some(filter(meter::BUILT, 1))),
@@ -103,7 +103,7 @@ fn rewrite<'source>(original: &Instructions<'source>) -> Instructions<'source> {
             length = 1 + rewritten.add_with_line(instruction, original.get_line(at).unwrap_or(0) as u16);
         }
     }
-    places.push(length);
+    new_indices.push(length);
     for at in 0..length {
         if let Some(
             Instruction::Jump(target)
@@ -114,7 +114,7 @@ fn rewrite<'source>(original: &Instructions<'source>) -> Instructions<'source> {
             | Instruction::BuildMacro(_, target, _),
         ) = rewritten.get_mut(at)
         {
-            *target = places.get(*target as usize).copied().unwrap_or(length);
+            *target = new_indices.get(*target as usize).copied().unwrap_or(length);
         }
     }
     rewritten

@@ -182,7 +182,7 @@ fn join(meter: &Meter, items: &Value, between: &str, attribute: Option<&str>) ->
     Ok(joined.into())
 }
 
-/// As the method of that `name`. For Python, the four separators of ASCII are white space too.
+/// Strips as Python's method of that `name`. For Python, the four separators of ASCII are white space too.
 fn strip<'a>(text: &'a str, name: &str, only: Option<&str>) -> &'a str {
     let goes = |it: char| only.map_or(it.is_whitespace() || ('\x1c'..='\x1f').contains(&it), |only| only.contains(it));
     match name {

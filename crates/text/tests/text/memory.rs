@@ -159,7 +159,8 @@ fn the_grammar_of_an_agents_tools_fits_a_small_server() {
         let template = ChatTemplate::new(&source, &tokenizer).unwrap();
         template.render(&conversation.messages).unwrap();
         let compiled = measure(|| template.prompt(&tokenizer, &conversation).unwrap().grammar.unwrap());
-        assert!(compiled.result.held_bytes() < 6 << 20 && Grammar::compile_bytes(conversation.schema_len()) < 10 << 20);
+        let held_bytes = compiled.result.shared_bytes() + compiled.result.answer_bytes(256);
+        assert!(held_bytes < 6 << 20 && Grammar::compile_bytes(conversation.schema_len()) < 10 << 20);
         check(&tokenizer, &source, compiled, conversation.schema_len(), answer);
     }
 }

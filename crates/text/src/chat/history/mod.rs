@@ -1,23 +1,24 @@
 //! Puts a conversation's messages into a shape that its template accepts, and loses no text on the way.
 //!
-//! Each step changes only what the template's [`Tolerance`] rules out. As far as it can, it looks only at the messages
-//! before the one that it changes, so that a longer conversation keeps its prefix.
+//! Each step changes only what the template's [`TemplateCaps`] rules out. As far as it can, it looks only at the
+//! messages before the one that it changes, so that a longer conversation keeps its prefix.
 
+mod caps;
 mod splices;
-mod tolerance;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::{Value, json};
 
+pub(crate) use self::caps::TemplateCaps;
+use self::caps::TextBesideCall;
 pub(crate) use self::splices::Splices;
-use self::tolerance::TextBesideCall;
-pub(crate) use self::tolerance::Tolerance;
-use super::{Dialect, Tool};
+use super::notation::Marks;
+use super::{ChatFormat, Tool};
 use crate::jinja::is_quoted;
 use crate::{Message, ToolCall};
 
-const RESULT_MARKS: [&str; 2] = ["<tool_response>\n", "\n</tool_response>"];
+const RESULT_MARKS: Marks = Marks { open: "<tool_response>\n", close: "\n</tool_response>" };
 
 /// The `tools` that a template gets.
 pub(crate) fn tools(tools: &[Tool]) -> Vec<Value> {
@@ -45,23 +46,23 @@ pub(crate) fn make_types_plain(schemas: &mut Value) -> bool {
     changed
 }
 
-/// Shapes conversations for one template.
-pub(crate) struct Shaper<'a> {
+/// Normalizes conversations for one template.
+pub(crate) struct HistoryNormalizer<'a> {
     pub source: &'a str,
-    pub dialect: Dialect,
-    pub tolerance: Tolerance,
+    pub chat_format: ChatFormat,
+    pub caps: TemplateCaps,
 }
 
-impl Shaper<'_> {
+impl HistoryNormalizer<'_> {
     /// The `messages` that the template gets, and what is to be put into its prompt afterwards.
-    pub fn shape(&self, given: &[Message], offered: &[Tool]) -> (Vec<Value>, Splices) {
+    pub fn normalize(&self, given: &[Message], offered: &[Tool]) -> (Vec<Value>, Splices) {
         let mut messages: Vec<Message> = given.iter().map(|message| self.cleaned(message)).collect();
-        if !self.dialect.lists_tools && !offered.is_empty() {
-            let opening = messages.iter().take_while(|message| message.role == "system").count();
-            messages.insert(opening, Message::new("system", self.dialect.instructions(offered)));
+        if !self.chat_format.lists_tools && !offered.is_empty() {
+            let system_count = messages.iter().take_while(|message| message.role == "system").count();
+            messages.insert(system_count, Message::new("system", self.chat_format.instructions(offered)));
         }
         let mut messages = self.with_results_after_calls(messages);
-        if self.takes_calls() && !self.tolerance.parallel_calls {
+        if self.takes_calls() && !self.caps.parallel_calls {
             messages = one_call_each(messages);
         }
         let mut messages = self.in_known_roles(messages);
@@ -71,18 +72,18 @@ impl Shaper<'_> {
     }
 
     fn takes_calls(&self) -> bool {
-        self.dialect.has_tools && self.tolerance.calls
+        self.chat_format.has_tools && self.caps.calls
     }
 
     fn takes_results(&self) -> bool {
-        self.dialect.has_tools && self.tolerance.results
+        self.chat_format.has_tools && self.caps.results
     }
 
     /// An answer may come back as it was generated. gpt-oss's template would refuse its reasoning, and Gemma 4's could
     /// not drop it once its control tokens were text.
     fn cleaned(&self, message: &Message) -> Message {
         let mut message = message.clone();
-        if let (Some([open, close]), "assistant") = (self.dialect.reasoning_controls(), &*message.role) {
+        if let (Some(Marks { open, close }), "assistant") = (self.chat_format.reasoning_controls(), &*message.role) {
             message.content = message.content.split(close).filter_map(|part| part.split(open).next()).collect();
             message.reasoning = message.reasoning.replace(open, " ").replace(close, " ");
         }
@@ -99,11 +100,10 @@ impl Shaper<'_> {
         let mut waiting = Vec::new();
         let mut calls = OpenCalls::default();
         let shows_ids = self.takes_results() && self.source.contains("tool_call_id");
-        // The results since the last other message, each with the place of its call if that decides its order.
+        // The results since the last other message, each with the index of its call if that decides its order.
         let mut results: Vec<(Option<usize>, Message)> = Vec::new();
         for mut message in messages {
-            let can_interrupt =
-                self.tolerance.stray_results && (message.role != "system" || self.tolerance.late_system);
+            let can_interrupt = self.caps.stray_results && (message.role != "system" || self.caps.late_system);
             if message.role == "assistant" {
                 ordered.extend(in_order_of_calls(&mut results));
                 ordered.append(&mut waiting);
@@ -130,7 +130,7 @@ impl Shaper<'_> {
     /// Turns what the template has no role for into text, joins turns that it cannot have in a row, and adds empty
     /// turns where it needs them.
     fn in_known_roles(&self, messages: Vec<Message>) -> Vec<Message> {
-        let tolerance = self.tolerance;
+        let caps = self.caps;
         let mut kept: Vec<Message> = Vec::new();
         let has_only_calls =
             messages.iter().all(|it| matches!(&*it.role, "system" | "tool") || !it.tool_calls.is_empty());
@@ -144,18 +144,18 @@ impl Shaper<'_> {
             let joins = match &*message.role {
                 "tool" => joins_result,
                 _ if is_opening || (is_result && follows_result) => true,
-                "user" => !tolerance.repeated_user,
-                "assistant" => !tolerance.repeated_assistant,
+                "user" => !caps.repeated_user,
+                "assistant" => !caps.repeated_assistant,
                 _ => false,
             };
             let can_be_first = match &*message.role {
-                "assistant" if message.tool_calls.is_empty() => tolerance.answer_first,
-                "assistant" | "tool" => tolerance.call_first || (has_only_calls && tolerance.no_user),
+                "assistant" if message.tool_calls.is_empty() => caps.answer_first,
+                "assistant" | "tool" => caps.call_first || (has_only_calls && caps.no_user),
                 _ => true,
             };
             if !can_be_first && kept.iter().take(2).all(|earlier| earlier.role == "system") {
                 kept.push(Message::new("user", ""));
-            } else if message.role == "user" && follows_call && !tolerance.user_after_call {
+            } else if message.role == "user" && follows_call && !caps.user_after_call {
                 kept.push(Message::new("assistant", ""));
             }
             match kept.last_mut().filter(|last| joins && last.role == message.role && last.tool_calls.is_empty()) {
@@ -170,16 +170,16 @@ impl Shaper<'_> {
 
     /// Gives the message a role that the template takes after `last`. Tells whether it is to join the result before it.
     fn change_role(&self, message: &mut Message, is_opening: bool, last: Option<&Message>) -> bool {
-        let tolerance = self.tolerance;
+        let caps = self.caps;
         let follows_result = last.is_some_and(|last| last.role == "tool");
         let follows_call = follows_result || last.is_some_and(|last| !last.tool_calls.is_empty());
         if message.role != "assistant" || !self.takes_calls() {
             self.spell_out_calls(message);
         }
-        let takes_system = if is_opening { tolerance.system } else { tolerance.late_system };
+        let takes_system = if is_opening { caps.system } else { caps.late_system };
         match &*message.role {
             "user" => return false,
-            "assistant" if !tolerance.drops_assistant => return false,
+            "assistant" if !caps.drops_assistant => return false,
             "system" if takes_system => return false,
             // A user's turn after a result would end the model's own, and its template would drop its reasoning.
             "system" if follows_result => {
@@ -187,9 +187,9 @@ impl Shaper<'_> {
                 return true;
             }
             "system" => {}
-            "tool" if self.takes_results() && (follows_call || tolerance.stray_results) => return false,
-            "tool" => message.content = [RESULT_MARKS[0], &message.content, RESULT_MARKS[1]].concat(),
-            role if role != "assistant" && (tolerance.any_role || is_quoted(self.source, role)) => return false,
+            "tool" if self.takes_results() && (follows_call || caps.stray_results) => return false,
+            "tool" => message.content = [RESULT_MARKS.open, &message.content, RESULT_MARKS.close].concat(),
+            role if role != "assistant" && (caps.any_role || is_quoted(self.source, role)) => return false,
             role => message.content = format!("{role}: {}", message.content),
         }
         if message.role == "tool" {
@@ -200,24 +200,27 @@ impl Shaper<'_> {
     }
 
     fn spell_out_calls(&self, message: &mut Message) {
-        let dialect = if self.dialect.notation.is_json_object() { self.dialect } else { Dialect::default() };
+        let chat_format =
+            if self.chat_format.notation.is_json_object() { self.chat_format } else { ChatFormat::default() };
         for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
-            let call = dialect.write_calls([(&*name, &Value::Object(arguments))]);
+            let call = chat_format.write_calls([(&*name, &Value::Object(arguments))]);
             message.content.extend([if message.content.is_empty() { "" } else { "\n" }, &call]);
         }
     }
 
-    /// For the templates that need a turn of the user's, or that write the system message into one.
+    /// Adds or fills a user's turn, for the templates that need a turn of the user's, or that write the system message
+    /// into one.
     fn give_a_user_turn(&self, messages: &mut Vec<Message>) {
         let has_system = messages.first().is_some_and(|first| first.role == "system");
-        let is_query = |it: &Message| it.role == "user" && !it.content.trim_start().starts_with(RESULT_MARKS[0].trim());
-        let needs_query = self.tolerance.repeated_user || !messages.iter().any(|it| it.role == "user");
-        if !self.tolerance.no_user && needs_query && !messages.iter().any(is_query) {
+        let is_query =
+            |it: &Message| it.role == "user" && !it.content.trim_start().starts_with(RESULT_MARKS.open.trim());
+        let needs_query = self.caps.repeated_user || !messages.iter().any(|it| it.role == "user");
+        if !self.caps.no_user && needs_query && !messages.iter().any(is_query) {
             messages.insert(usize::from(has_system), Message::new("user", ""));
         }
         let last_user = messages.iter().rposition(|message| message.role == "user");
         let earlier_user = last_user.filter(|&at| at + 1 < messages.len());
-        if let Some(at) = earlier_user.filter(|_| has_system && !self.tolerance.system_before_any_turn) {
+        if let Some(at) = earlier_user.filter(|_| has_system && !self.caps.system_before_any_turn) {
             messages[at].content = format!("{}\n\n{}", messages[0].content, messages[at].content);
             messages.remove(0);
         }
@@ -228,13 +231,13 @@ impl Shaper<'_> {
         let open_turn = messages.iter().rposition(|message| message.role == "user").unwrap_or(0);
         for (at, message) in messages.iter_mut().enumerate() {
             let Some(call) = message.tool_calls.first_mut().filter(|_| !message.content.is_empty()) else { continue };
-            let is_misplaced = match self.tolerance.text_beside_call {
+            let is_misplaced = match self.caps.text_beside_call {
                 TextBesideCall::Kept => false,
                 TextBesideCall::AfterResults => at >= open_turn,
                 TextBesideCall::Dropped => true,
             };
             // gpt-oss's template takes text or reasoning beside a call, and writes either as reasoning.
-            if self.dialect.is_harmony() {
+            if self.chat_format.is_harmony() {
                 add_paragraph(&mut message.reasoning, &std::mem::take(&mut message.content));
             } else if is_misplaced {
                 call.name = splices.before_call(std::mem::take(&mut message.content), &call.name);
@@ -246,7 +249,7 @@ impl Shaper<'_> {
     /// Templates ask whether a key is there, so those without a value are left out.
     fn entry(&self, message: Message) -> Value {
         let Message { role, mut content, name, reasoning, tool_calls, tool_call_id } = message;
-        if role == "assistant" && content.is_empty() && tool_calls.is_empty() && !self.tolerance.empty_answer {
+        if role == "assistant" && content.is_empty() && tool_calls.is_empty() && !self.caps.empty_answer {
             content = Splices::nothing();
         }
         let mut entry = json!({"role": role});
@@ -260,14 +263,15 @@ impl Shaper<'_> {
         }
         if !tool_calls.is_empty() {
             let call = |ToolCall { id, name, arguments }| {
-                let mut call = json!({"type": "function", "id": self.dialect.call_id(&id), "function": {"name": name}});
+                let mut call =
+                    json!({"type": "function", "id": self.chat_format.call_id(&id), "function": {"name": name}});
                 call["function"]["arguments"] = arguments.into();
                 call
             };
             entry["tool_calls"] = tool_calls.into_iter().map(call).collect();
         }
         if role == "tool" {
-            entry["tool_call_id"] = self.dialect.call_id(&tool_call_id).into();
+            entry["tool_call_id"] = self.chat_format.call_id(&tool_call_id).into();
         }
         if !name.is_empty() {
             entry["name"] = name.into();
@@ -279,9 +283,9 @@ impl Shaper<'_> {
 /// The calls of the assistant's last turn, while their results come.
 #[derive(Default)]
 struct OpenCalls {
-    /// The id and the name of each.
+    /// The id and the name of each call.
     calls: Vec<ToolCall>,
-    /// For each id as it was given, the places of the calls that have it and no result yet.
+    /// For each id as it was given, the indices of the calls that have it and no result yet.
     unanswered: HashMap<String, VecDeque<usize>>,
 }
 
@@ -290,20 +294,20 @@ impl OpenCalls {
     fn of(calls: &mut [ToolCall]) -> Self {
         let mut open = Self::default();
         for (at, call) in calls.iter_mut().enumerate() {
-            let places = open.unanswered.entry(call.id.clone()).or_default();
-            if !places.is_empty() {
+            let indices = open.unanswered.entry(call.id.clone()).or_default();
+            if !indices.is_empty() {
                 call.id += &format!("_{at}");
             }
-            places.push_back(at);
+            indices.push_back(at);
             open.calls.push(ToolCall { id: call.id.clone(), name: call.name.clone(), arguments: Default::default() });
         }
         open
     }
 
-    /// Returns the place of the result's call, if it has one.
+    /// Returns the index of the result's call, if it has one.
     fn answer(&mut self, result: &mut Message) -> Option<usize> {
-        let places = self.unanswered.get_mut(&result.tool_call_id);
-        let own = places.and_then(VecDeque::pop_front);
+        let indices = self.unanswered.get_mut(&result.tool_call_id);
+        let own = indices.and_then(VecDeque::pop_front);
         if self.unanswered.get(&result.tool_call_id).is_some_and(VecDeque::is_empty) {
             self.unanswered.remove(&result.tool_call_id);
         }
@@ -319,7 +323,7 @@ impl OpenCalls {
     }
 }
 
-/// Takes the `results`. If one has no call, their order is all that tells whose it is, so it stays.
+/// Takes the `results`. If a result has no call, their order is all that tells whose it is, so it stays.
 fn in_order_of_calls(results: &mut Vec<(Option<usize>, Message)>) -> impl Iterator<Item = Message> {
     if results.iter().all(|(call, _)| call.is_some()) {
         results.sort_by_key(|(call, _)| *call);

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use crate::chat::Dialect;
+use crate::chat::ChatFormat;
 
 /// What starts and ends a placeholder. No filter escapes it, and no text has it: it never leaves this process.
 static BRACKET: LazyLock<String> = LazyLock::new(|| format!("x{:016x}x", RandomState::new().hash_one(0)));
@@ -13,7 +13,7 @@ static BRACKET: LazyLock<String> = LazyLock::new(|| format!("x{:016x}x", RandomS
 pub(crate) struct Splices(pub Vec<String>);
 
 impl Splices {
-    /// What a template takes for a text, and the prompt has nothing of.
+    /// A placeholder that a template takes for a text, and that leaves nothing in the prompt.
     pub fn nothing() -> String {
         BRACKET.repeat(2)
     }
@@ -25,11 +25,11 @@ impl Splices {
     }
 
     /// The rendered `prompt` with each text in its place, and without placeholders.
-    pub fn apply(&self, prompt: String, dialect: Dialect) -> String {
+    pub fn apply(&self, prompt: String, chat_format: ChatFormat) -> String {
         if !prompt.contains(&*BRACKET) {
             return prompt;
         }
-        let notation = dialect.notation;
+        let notation = chat_format.notation;
         let opens = [notation.section.open, notation.call.open, notation.function.open];
         let opener = opens.into_iter().find(|open| !open.is_empty()).unwrap_or_default().trim();
         let gap = notation.separator.map_or("\n", |separator| if separator == "\n" { separator } else { "" });

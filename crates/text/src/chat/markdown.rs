@@ -3,9 +3,9 @@
 /// The fewest backticks that open a code block.
 const FENCE_LENGTH: usize = 3;
 
-/// Where the text has come to.
+/// The Markdown context at the end of the text so far.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct MarkdownState {
     /// What the line has so far, but for `backticks`.
     line: Line,
     /// How many backticks came last. What they do depends on what follows them.
@@ -17,7 +17,7 @@ pub(super) struct Place {
 enum Line {
     #[default]
     Blank,
-    /// Those of a list's item or of a quotation.
+    /// Only the markers of a list's item or of a quotation.
     Markers,
     Text,
 }
@@ -27,12 +27,12 @@ enum Line {
 struct Code {
     backticks: usize,
     opened_after_text: bool,
-    /// Whether it goes on past the end of a line.
+    /// Whether the code goes on past the end of a line.
     is_block: bool,
     has_lines: bool,
 }
 
-impl Place {
+impl MarkdownState {
     pub fn pass(&mut self, text: &str) {
         for character in text.chars() {
             if character == '`' {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::json::JsonReader;
 use super::notation::{Arguments, HEADER_MARKS, Notation};
 use super::scanner::Lookahead;
-use super::toolbox::Toolbox;
+use super::tool_set::ToolSet;
 
 /// The keys under which a call's JSON object may have the arguments.
 pub(super) const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
@@ -13,8 +13,8 @@ pub(super) const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 const NAME_ENDS: &str = "<>{}[]\"`";
 
 /// What a possible call turns out to start with.
-pub(super) enum Head {
-    /// Its name, and the arguments come next.
+pub(super) enum CallPrefix {
+    /// The call's name. The arguments come next.
     Name {
         name: String,
         in_object: bool,
@@ -25,7 +25,7 @@ pub(super) enum Head {
 }
 
 /// Reads from a call's opener on. Unless a mark has `announced` it, a call must name one of the `tools`.
-pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, tools: &Toolbox) -> Option<Head> {
+pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, tools: &ToolSet) -> Option<CallPrefix> {
     while ahead.eat_any(notation.openers)?.is_some() {}
     // Models of every family fall back to JSON at times.
     let mut listed = *ahead;
@@ -36,20 +36,20 @@ pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, 
         let awaits_close = !announced && !notation.call.close.is_empty();
         return object(ahead, announced, awaits_close, tools);
     } else if notation.is_json_object() {
-        return Some(Head::NoCall);
+        return Some(CallPrefix::NoCall);
     }
 
     let Notation { call, function, .. } = notation;
     let is_marked = (function.open.is_empty() || ahead.eat(function.open)?) && announced;
     if !announced && ahead.is_at_space() {
-        return Some(Head::NoCall);
+        return Some(CallPrefix::NoCall);
     }
     let name = match ahead.string()? {
         Some(name) => name,
         None => name(ahead, tools)?,
     };
     if name.is_empty() || !is_marked && !tools.knows(&name) {
-        return Some(Head::NoCall);
+        return Some(CallPrefix::NoCall);
     }
     if let Some(id) = notation.id
         && ahead.eat(id.open)?
@@ -68,11 +68,11 @@ pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, 
         || announced
             && tools.knows(&name)
             && (ahead.is_at_end()? || ahead.sees(&closers)? || ahead.sees(notation.openers)?);
-    Some(if is_call { Head::Name { name, in_object: false } } else { Head::NoCall })
+    Some(if is_call { CallPrefix::Name { name, in_object: false } } else { CallPrefix::NoCall })
 }
 
-/// A tool's name may have any characters.
-fn name(ahead: &mut Lookahead, tools: &Toolbox) -> Option<String> {
+/// Reads a tool's name, which may have any characters.
+fn name(ahead: &mut Lookahead, tools: &ToolSet) -> Option<String> {
     let is_odd = |name: &&str| name.contains(|it: char| it.is_whitespace() || NAME_ENDS.contains(it));
     let mut odd: Vec<&str> = tools.names().filter(is_odd).collect();
     odd.sort_by_key(|name| std::cmp::Reverse(name.len()));
@@ -83,7 +83,7 @@ fn name(ahead: &mut Lookahead, tools: &Toolbox) -> Option<String> {
 }
 
 /// Reads a call that is a JSON object up to its arguments, if its name comes before them.
-fn object(ahead: &mut Lookahead, announced: bool, awaits_close: bool, tools: &Toolbox) -> Option<Head> {
+fn object(ahead: &mut Lookahead, announced: bool, awaits_close: bool, tools: &ToolSet) -> Option<CallPrefix> {
     let mut start = *ahead;
     let mut name = None;
     let mut has_known_key = false;
@@ -102,18 +102,18 @@ fn object(ahead: &mut Lookahead, announced: bool, awaits_close: bool, tools: &To
         if opens && key == "function" {
             continue;
         } else if let Some(name) = name.take_if(|_| opens && is_arguments && !awaits_close) {
-            return Some(Head::Name { name, in_object: true });
+            return Some(CallPrefix::Name { name, in_object: true });
         }
         let Some(value) = (if is_arguments { None } else { ahead.string()? }) else { break };
         if key == "name" && !announced && !tools.knows(&value) || key == "type" && !announced && value != "function" {
-            return Some(Head::NoCall);
+            return Some(CallPrefix::NoCall);
         } else if key == "name" && !value.is_empty() {
             name = Some(value);
         }
         ahead.eat(",")?;
     }
     *ahead = start;
-    Some(if has_known_key { Head::Object } else { Head::NoCall })
+    Some(if has_known_key { CallPrefix::Object } else { CallPrefix::NoCall })
 }
 
 /// A call that has been read whole.
@@ -125,7 +125,7 @@ pub(super) struct Call {
 }
 
 /// The call that a whole JSON object is, if it is one.
-pub(super) fn whole_object(json: &str, announced: bool, tools: &Toolbox) -> Option<Call> {
+pub(super) fn whole_object(json: &str, announced: bool, tools: &ToolSet) -> Option<Call> {
     let object: Value = serde_json::from_str(json).ok()?;
     let function = object.get("function").filter(|it| it.is_object()).unwrap_or(&object);
     let name = function["name"].as_str().filter(|name| !name.is_empty())?;
@@ -174,7 +174,7 @@ pub(super) struct Header {
     pub starts_message: bool,
 }
 
-pub(super) fn header(ahead: &mut Lookahead, tools: &Toolbox) -> Option<Header> {
+pub(super) fn header(ahead: &mut Lookahead, tools: &ToolSet) -> Option<Header> {
     const CHANNELS: [&str; 3] = ["analysis", "commentary", "final"];
     /// A content type, or a channel that is misspelt, is a word or two. More is text that lacks its `<|message|>`.
     const MAX_OTHER_WORDS: usize = 2;
@@ -182,7 +182,7 @@ pub(super) fn header(ahead: &mut Lookahead, tools: &Toolbox) -> Option<Header> {
     let mut header = Header::default();
     let mut last_mark = "";
     let mut other_words = 0;
-    // It runs ahead over words that belong to the header only if more of a header follows them.
+    // The probe runs ahead over words that belong to the header only if more of a header follows them.
     let mut probe = *ahead;
     loop {
         let names_channel = matches!(last_mark, "<|channel|>" | "<|constrain|>");

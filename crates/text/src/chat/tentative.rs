@@ -3,22 +3,22 @@
 //! A model may make its call without closing its reasoning, and it may as well think aloud about one. The two differ
 //! only in what follows, so the text waits here until that shows.
 
-use super::heads::Call;
-use super::toolbox::Toolbox;
+use super::call_prefix::Call;
+use super::tool_set::ToolSet;
 use super::{Piece, ReplyParser};
 
 /// Reasoning from a call's opener on, which has been nothing but calls so far.
 #[derive(Clone, Debug)]
-pub(super) struct Draft {
+pub(super) struct TentativeCalls {
     pub text: String,
     /// Reads the text as if it were the answer.
     parser: ReplyParser,
-    tools: Toolbox,
+    tools: ToolSet,
     calls: Vec<Call>,
 }
 
-impl Draft {
-    pub fn new(parser: ReplyParser, tools: Toolbox) -> Self {
+impl TentativeCalls {
+    pub fn new(parser: ReplyParser, tools: ToolSet) -> Self {
         Self { text: String::new(), parser, tools, calls: Vec::new() }
     }
 
@@ -30,7 +30,7 @@ impl Draft {
         goes_on
     }
 
-    /// Whether it has calls, all of them whole, now that the reply has ended.
+    /// Whether the text has calls, all of them whole, now that the reply has ended.
     pub fn ends_whole(&mut self) -> bool {
         let pieces = self.parser.finish();
         self.are_calls(&pieces)

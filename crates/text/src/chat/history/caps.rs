@@ -1,11 +1,11 @@
-//! Which shapes of conversation a template takes, as rendering small ones shows.
+//! A template's capabilities: which shapes of conversation it takes, as rendering small ones shows.
 
 use serde_json::{Value, json};
 
 /// What a template renders whole and in order. For anything else it raises an exception, or drops a message.
 /// The default is turns of the user's and the assistant's that alternate, and nothing more.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Tolerance {
+pub(crate) struct TemplateCaps {
     pub system: bool,
     /// A system message when the last turn is not the user's. Mistral Nemo's template writes it only into that turn.
     pub system_before_any_turn: bool,
@@ -13,7 +13,7 @@ pub(crate) struct Tolerance {
     pub drops_assistant: bool,
     /// A role that no API has.
     pub any_role: bool,
-    /// Two turns of that role in a row.
+    /// Two turns of the user's in a row, and two of the assistant's.
     pub repeated_user: bool,
     pub repeated_assistant: bool,
     /// An answer or a call before any turn of the user's.
@@ -42,23 +42,23 @@ pub(crate) enum TextBesideCall {
     Dropped,
 }
 
-impl Tolerance {
+impl TemplateCaps {
     /// `render` gives the prompt of these messages, unless the template fails.
     pub fn of(render: impl Fn(Vec<Value>) -> Option<String>) -> Self {
-        let places = |turns: &str| Probe::of(turns).places(&render);
-        let keeps = |turns: &str| places(turns).is_some_and(|places| places.is_sorted());
-        let system = places("system user").is_some();
-        let opens_with = |turns: &str| keeps(turns) && (!system || places(&format!("system {turns}")).is_some());
+        let positions = |turns: &str| Probe::of(turns).positions(&render);
+        let keeps = |turns: &str| positions(turns).is_some_and(|positions| positions.is_sorted());
+        let system = positions("system user").is_some();
+        let opens_with = |turns: &str| keeps(turns) && (!system || positions(&format!("system {turns}")).is_some());
         let results = keeps("user call result");
         // The smallest round of a call that the template takes.
         let round = if results { "call result" } else { "call" };
         Self {
             system,
-            system_before_any_turn: places("system user assistant").is_some() || !keeps("user assistant"),
+            system_before_any_turn: positions("system user assistant").is_some() || !keeps("user assistant"),
             late_system: keeps("system user assistant system user"),
             drops_assistant: keeps("user user")
                 && render(Probe::of("user assistant user").messages).is_some()
-                && places("user assistant user").is_none(),
+                && positions("user assistant user").is_none(),
             any_role: keeps("user narrator user"),
             repeated_user: keeps("user user"),
             repeated_assistant: keeps("user assistant assistant user"),
@@ -68,9 +68,9 @@ impl Tolerance {
             empty_answer: keeps("user silence user"),
             calls: keeps(&format!("user {round}")),
             parallel_calls: keeps("user calls"),
-            text_beside_call: match places(&format!("user text+{round}")) {
+            text_beside_call: match positions(&format!("user text+{round}")) {
                 None => TextBesideCall::Dropped,
-                Some(places) if results && places[1] > places[3] => TextBesideCall::AfterResults,
+                Some(positions) if results && positions[1] > positions[3] => TextBesideCall::AfterResults,
                 Some(_) => TextBesideCall::Kept,
             },
             results,
@@ -88,7 +88,7 @@ struct Probe {
 }
 
 impl Probe {
-    /// From roles, and from names for the turns that are more than a role and a text.
+    /// Builds a probe from roles, and from names for the turns that are more than a role and a text.
     fn of(turns: &str) -> Self {
         let mut probe = Self::default();
         let mut last_id = String::from("unmatched");
@@ -118,14 +118,14 @@ impl Probe {
         probe
     }
 
-    /// It has the length that Mistral's templates want of an id.
+    /// A new word, which has the length that Mistral's templates want of an id.
     fn word(&mut self) -> String {
         self.words.push(format!("probe{:04}", self.words.len()));
         self.words[self.words.len() - 1].clone()
     }
 
     /// Where each word is in the prompt, if all are.
-    fn places(self, render: impl Fn(Vec<Value>) -> Option<String>) -> Option<Vec<usize>> {
+    fn positions(self, render: impl Fn(Vec<Value>) -> Option<String>) -> Option<Vec<usize>> {
         let prompt = render(self.messages)?;
         self.words.iter().map(|word| prompt.find(word)).collect()
     }

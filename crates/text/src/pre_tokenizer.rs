@@ -32,47 +32,54 @@ const TEKKEN: &str = concat!(
 
 /// The steps between a text and the words that BPE merges within.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Splitting {
+pub(crate) struct PreTokenizer {
     /// Whether text is first brought to Unicode's composed form, NFC.
-    pub composes: bool,
-    /// Each in turn cuts the pieces so far at both ends of its matches.
+    pub normalizes_nfc: bool,
+    /// Each pattern in turn cuts the pieces so far at both ends of its matches.
     pub patterns: Vec<String>,
     /// Whether a word that is itself a token is taken whole, whatever the merges would give.
-    pub whole_words: bool,
+    pub ignore_merges: bool,
 }
 
 /// One meaning of `tokenizer.ggml.pre`.
-pub(crate) struct Named {
-    /// The first is the one that we write.
+pub(crate) struct NamedPreTokenizer {
+    /// The first name is the one that we write.
     names: &'static [&'static str],
-    composes: bool,
+    normalizes_nfc: bool,
     patterns: &'static [&'static str],
-    whole_words: bool,
-    /// Holds where the file has no `tokenizer.ggml.add_bos_token`.
+    ignore_merges: bool,
+    /// Whether a BOS is added where the file has no `tokenizer.ggml.add_bos_token`.
     pub adds_bos: bool,
 }
 
-const PLAIN: Named = Named { names: &[], composes: false, patterns: &[], whole_words: false, adds_bos: false };
+const PLAIN: NamedPreTokenizer =
+    NamedPreTokenizer { names: &[], normalizes_nfc: false, patterns: &[], ignore_merges: false, adds_bos: false };
 
-const NAMED: &[Named] = &[
-    Named { names: &["gpt-2"], patterns: &[GPT2], ..PLAIN },
-    Named { names: &["smollm", "refact", "starcoder"], patterns: &[DIGIT, GPT2], ..PLAIN },
-    Named {
+const NAMED: &[NamedPreTokenizer] = &[
+    NamedPreTokenizer { names: &["gpt-2"], patterns: &[GPT2], ..PLAIN },
+    NamedPreTokenizer { names: &["smollm", "refact", "starcoder"], patterns: &[DIGIT, GPT2], ..PLAIN },
+    NamedPreTokenizer {
         names: &["llama-bpe", "llama3", "llama-v3"],
         patterns: &[LLAMA3],
-        whole_words: true,
+        ignore_merges: true,
         adds_bos: true,
         ..PLAIN
     },
-    Named { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ..PLAIN },
-    Named { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], composes: true, ..PLAIN },
-    Named { names: &["qwen35"], patterns: &[QWEN35], composes: true, ..PLAIN },
-    Named { names: &["gpt-4o"], patterns: &[O200K], whole_words: true, ..PLAIN },
-    Named { names: &["stablelm2"], patterns: &[QWEN2], ..PLAIN },
-    Named { names: &["tekken", "pixtral"], patterns: &[TEKKEN], whole_words: true, adds_bos: true, ..PLAIN },
+    NamedPreTokenizer { names: &["dbrx", "smaug-bpe"], patterns: &[LLAMA3], ..PLAIN },
+    NamedPreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], patterns: &[QWEN2], normalizes_nfc: true, ..PLAIN },
+    NamedPreTokenizer { names: &["qwen35"], patterns: &[QWEN35], normalizes_nfc: true, ..PLAIN },
+    NamedPreTokenizer { names: &["gpt-4o"], patterns: &[O200K], ignore_merges: true, ..PLAIN },
+    NamedPreTokenizer { names: &["stablelm2"], patterns: &[QWEN2], ..PLAIN },
+    NamedPreTokenizer {
+        names: &["tekken", "pixtral"],
+        patterns: &[TEKKEN],
+        ignore_merges: true,
+        adds_bos: true,
+        ..PLAIN
+    },
 ];
 
-impl Named {
+impl NamedPreTokenizer {
     pub fn find(name: &str) -> Result<&'static Self, Error> {
         NAMED.iter().find(|named| named.names.contains(&name)).ok_or_else(|| {
             let known: Vec<&str> = NAMED.iter().flat_map(|named| named.names).copied().collect();
@@ -83,16 +90,16 @@ impl Named {
         })
     }
 
-    pub fn splitting(&self) -> Splitting {
+    pub fn pre_tokenizer(&self) -> PreTokenizer {
         let patterns = self.patterns.iter().map(|&pattern| pattern.into()).collect();
-        Splitting { composes: self.composes, patterns, whole_words: self.whole_words }
+        PreTokenizer { normalizes_nfc: self.normalizes_nfc, patterns, ignore_merges: self.ignore_merges }
     }
 }
 
-impl Splitting {
+impl PreTokenizer {
     /// The value of `tokenizer.ggml.pre` that means exactly these steps.
     pub fn name(&self) -> Result<&'static str, Error> {
-        let named = NAMED.iter().find(|named| named.splitting() == *self);
+        let named = NAMED.iter().find(|named| named.pre_tokenizer() == *self);
         named.map(|named| named.names[0]).ok_or(Error::UnnamedSplitting)
     }
 }
@@ -100,11 +107,11 @@ impl Splitting {
 /// Takes a run of white space, less its last character if anything follows: that one leads the next word.
 const SPACES: &str = r"|\s+(?!\S)|\s+";
 
-/// One of a [`Splitting`]'s patterns, compiled.
+/// One of a [`PreTokenizer`]'s patterns, compiled.
 pub(crate) enum Pattern {
     /// An automaton for all that comes before [`SPACES`], which is the only look-ahead that most patterns have.
     BeforeSpaces(Regex),
-    /// Any other. This engine backtracks, and gives up on a word of about a million characters.
+    /// Any other pattern. This engine backtracks, and gives up on a word of about a million characters.
     Backtracking(fancy_regex::Regex),
 }
 

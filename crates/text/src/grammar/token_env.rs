@@ -6,38 +6,40 @@ use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::Tokenizer;
-use crate::tokenizer::Cutter;
+use crate::tokenizer::TextEncoder;
 
-pub(super) fn compiler(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
+pub(super) fn parser_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let ids = 0..tokenizer.vocabulary_size() as u32;
     let is_suppressed = |id: &u32| tokenizer.suppressed().binary_search(id).is_ok();
     let ends: Vec<u32> = tokenizer.ends.iter().copied().filter(|id| ids.contains(id) && !is_suppressed(id)).collect();
     let &end = ends.first().ok_or("this model has no token that ends an answer")?;
-    let word = |id: u32| match tokenizer.bytes(id) {
+    let token_bytes = |id: u32| match tokenizer.bytes(id) {
         // A token that spells nothing is never allowed, nor forced.
         _ if is_suppressed(&id) => Vec::new(),
         bytes if tokenizer.is_control(id) || ends.contains(&id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat(),
         bytes => bytes.to_vec(),
     };
-    let trie = TokTrie::from(&TokRxInfo::new(ids.end, end), &ids.map(word).collect::<Vec<_>>()).with_eos_tokens(&ends);
-    let words: TokEnv = Arc::new(Words { trie, cutter: tokenizer.cutter.clone(), adds_space: tokenizer.adds_space });
-    let mut compiler = ParserFactory::new_simple(&words).map_err(|error| error.to_string())?;
-    // Its verbose errors quote the answer.
-    compiler.quiet().limits_mut().verbose_errors = false;
-    Ok(compiler)
+    let trie =
+        TokTrie::from(&TokRxInfo::new(ids.end, end), &ids.map(token_bytes).collect::<Vec<_>>()).with_eos_tokens(&ends);
+    let env: TokEnv =
+        Arc::new(TokenEnv { trie, text_encoder: tokenizer.text_encoder.clone(), adds_space: tokenizer.adds_space });
+    let mut parser_factory = ParserFactory::new_simple(&env).map_err(|error| error.to_string())?;
+    // The parser's verbose errors quote the answer.
+    parser_factory.quiet().limits_mut().verbose_errors = false;
+    Ok(parser_factory)
 }
 
-struct Words {
+struct TokenEnv {
     trie: TokTrie,
-    cutter: Arc<Cutter>,
+    text_encoder: Arc<TextEncoder>,
     adds_space: bool,
 }
 
-impl Words {
+impl TokenEnv {
     fn encode(&self, text: &str) -> Option<Vec<u32>> {
         // A line of its own takes the space that SentencePiece puts before a text.
         let lead = if self.adds_space { "\n" } else { "" };
-        let mut ids = self.cutter.encode(&format!("{lead}{text}"), &Default::default()).ok()?;
+        let mut ids = self.text_encoder.encode(&format!("{lead}{text}"), &Default::default()).ok()?;
         if self.adds_space {
             ids.drain(..=ids.iter().position(|&id| self.trie.token(id).ends_with(b"\n"))?);
         }
@@ -45,7 +47,7 @@ impl Words {
     }
 }
 
-impl TokenizerEnv for Words {
+impl TokenizerEnv for TokenEnv {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }

@@ -7,20 +7,20 @@ use super::notation::Notation;
 use super::signature::Signature;
 use super::validation::is_valid;
 
-/// Clones share it.
+/// The tools of one reply. Clones share them.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Toolbox(Arc<[Entry]>);
+pub(super) struct ToolSet(Arc<[Entry]>);
 
 #[derive(Debug)]
 struct Entry {
     tool: Tool,
-    /// Whether a call counts when its marks are missing. That of a strict tool must have been held to its schema.
+    /// Whether a call counts when its marks are missing. A call of a strict tool must have been held to its schema.
     may_lack_marks: bool,
-    /// Unless a grammar has needed it, it is made for the first call.
+    /// Unless a grammar has needed the signature, it is made for the first call.
     signature: OnceLock<Signature>,
 }
 
-impl Toolbox {
+impl ToolSet {
     /// `enforced` has the signature of each tool whose calls a grammar holds to one.
     pub fn new(notation: &Notation, tools: &[Tool], enforced: &[Option<Signature>]) -> Self {
         let checks_bare_calls = notation.is_unmarked() || notation.bare_tags().next().is_some();
@@ -36,7 +36,7 @@ impl Toolbox {
         self.0.is_empty()
     }
 
-    /// The names of those that may be called.
+    /// The names of the tools that may be called.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter(|entry| entry.tool.allowed).map(|entry| entry.tool.name())
     }

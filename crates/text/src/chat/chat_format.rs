@@ -5,11 +5,11 @@ use std::borrow::Cow;
 use serde_json::{Value, json};
 
 use super::Tool;
-use super::notation::{HERMES, ID_LENGTH, NOTATIONS, Notation, REASONINGS, Reasoning};
+use super::notation::{HERMES, ID_LENGTH, Marks, NOTATIONS, Notation, REASONINGS, Reasoning};
 use crate::python_json::dumps;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Dialect {
+pub(crate) struct ChatFormat {
     pub notation: &'static Notation,
     pub reasoning: Option<Reasoning>,
     /// Whether the template has a place for calls and results. If not, they are put into the messages' text.
@@ -20,8 +20,8 @@ pub(crate) struct Dialect {
 
 /// Where a prompt leaves its reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Opening {
-    /// It may start with reasoning.
+pub(crate) enum ReplyStart {
+    /// The reply may start with reasoning.
     Free,
     Reasoning,
     Answer,
@@ -29,19 +29,19 @@ pub(crate) enum Opening {
 
 /// The start of a reply that a conversation gives.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Prefill<'a> {
+pub(crate) struct AssistantPrefill<'a> {
     pub reasoning: &'a str,
     pub content: &'a str,
 }
 
-impl Default for Dialect {
+impl Default for ChatFormat {
     fn default() -> Self {
         Self::of("")
     }
 }
 
-impl Dialect {
-    /// By the marks that a template's source has.
+impl ChatFormat {
+    /// Detects the format from the marks in a template's source.
     pub fn of(source: &str) -> Self {
         let own = NOTATIONS.into_iter().find(|notation| notation.signs.iter().all(|sign| source.contains(sign)));
         let notation = own.unwrap_or(&HERMES);
@@ -58,49 +58,49 @@ impl Dialect {
         }
     }
 
-    /// Whether it is gpt-oss's.
+    /// Whether this is gpt-oss's format, harmony.
     pub fn is_harmony(self) -> bool {
         self.notation.has_headers
     }
 
     /// Takes a rendered `prompt` on to where the model starts to write. `thinks` is false if reasoning is turned off.
-    pub fn open_reply(self, prompt: &mut String, thinks: bool, prefill: Option<Prefill>) -> Opening {
+    pub fn open_reply(self, prompt: &mut String, thinks: bool, prefill: Option<AssistantPrefill>) -> ReplyStart {
         let Some(Reasoning { marks, answer }) = self.reasoning else {
             *prompt += prefill.map_or("", |prefill| prefill.content);
-            return Opening::Answer;
+            return ReplyStart::Answer;
         };
         let ends_with = |mark: &str| prompt.trim_end().ends_with(mark.trim());
-        let opening = if ends_with(marks.open) {
-            Opening::Reasoning
+        let reply_start = if ends_with(marks.open) {
+            ReplyStart::Reasoning
         } else if ends_with(marks.close) && !self.is_harmony() {
-            Opening::Answer
+            ReplyStart::Answer
         } else {
-            Opening::Free
+            ReplyStart::Free
         };
-        let Some(Prefill { reasoning, content }) = prefill else {
+        let Some(AssistantPrefill { reasoning, content }) = prefill else {
             // Some templates open the reasoning whatever they are told.
-            if opening == Opening::Reasoning && !thinks {
+            if reply_start == ReplyStart::Reasoning && !thinks {
                 *prompt += marks.close;
-                return Opening::Answer;
+                return ReplyStart::Answer;
             }
-            return opening;
+            return reply_start;
         };
-        if opening == Opening::Reasoning || opening == Opening::Free && !reasoning.is_empty() {
-            prompt.extend([if opening == Opening::Free { marks.open } else { "" }, reasoning]);
+        if reply_start == ReplyStart::Reasoning || reply_start == ReplyStart::Free && !reasoning.is_empty() {
+            prompt.extend([if reply_start == ReplyStart::Free { marks.open } else { "" }, reasoning]);
             if content.is_empty() && !reasoning.is_empty() {
-                return Opening::Reasoning;
+                return ReplyStart::Reasoning;
             }
             *prompt += marks.close;
         }
         prompt.extend([if self.is_harmony() { answer.open } else { "" }, content]);
-        Opening::Answer
+        ReplyStart::Answer
     }
 
     /// The marks that enclose reasoning which has come back in an answer's text, where they are control tokens.
-    pub fn reasoning_controls(self) -> Option<[&'static str; 2]> {
+    pub fn reasoning_controls(self) -> Option<Marks> {
         let Reasoning { marks, answer } = self.notation.reasoning?;
         let open = &marks.open[..=marks.open.rfind('>')?];
-        Some([open, if self.is_harmony() { answer.open } else { marks.close }])
+        Some(Marks { open, close: if self.is_harmony() { answer.open } else { marks.close } })
     }
 
     /// The system message that tells a model of its tools, where its template does not.
@@ -113,7 +113,7 @@ impl Dialect {
         )
     }
 
-    /// Names with their arguments, as the model would write them. It is for notations whose arguments are JSON.
+    /// Names with their arguments, as the model would write them. This is for notations whose arguments are JSON.
     pub fn write_calls<'a>(self, calls: impl IntoIterator<Item = (&'a str, &'a Value)>) -> String {
         let Notation { section, call, function, name_end, separator, .. } = self.notation;
         let write = |(name, arguments)| {
