@@ -10,43 +10,49 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use crate::admission::refuse;
-use crate::error::{Failure, Shape};
-use crate::{Settings, Shared};
+use crate::error::{ApiError, ErrorFormat};
+use crate::{ServerState, Settings};
 
-/// What needs no key: a router's probe, and the page, which asks for it.
-const OPEN: [&str; 4] = ["/health", "/", "/page.css", "/page.js"];
+/// The paths that need no key: a router's probe, and the page, which asks for it.
+const PUBLIC_PATHS: [&str; 4] = ["/health", "/", "/page.css", "/page.js"];
 
-pub(crate) fn shape(path: &str, headers: &HeaderMap) -> Shape {
+pub(crate) fn error_format(path: &str, headers: &HeaderMap) -> ErrorFormat {
     let named = path.starts_with("/v1/models") && headers.contains_key("anthropic-version");
-    if named || path.starts_with("/v1/messages") { Shape::Anthropic } else { Shape::OpenAi }
+    if named || path.starts_with("/v1/messages") { ErrorFormat::Anthropic } else { ErrorFormat::OpenAi }
 }
 
-pub(crate) async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
-    let (headers, settings) = (request.headers(), &shared.settings);
-    let (origin, asked) =
-        (headers.get(header::ORIGIN).cloned(), headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned());
+pub(crate) async fn guard(State(state): State<Arc<ServerState>>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let settings = &state.settings;
+    let origin = headers.get(header::ORIGIN).cloned();
+    let requested_headers = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let listed = origin.as_ref().is_some_and(|origin| is_listed(settings, origin));
-    let (shape, preflight) = (shape(request.uri().path(), headers), listed && request.method() == Method::OPTIONS);
+    let error_format = error_format(request.uri().path(), headers);
+    let preflight = listed && request.method() == Method::OPTIONS;
     let refusal = if origin.is_some() && !listed && !is_own_page(settings, headers) {
         let message = "a web page from this origin may not use the server; start it with --allow-origin ORIGIN";
-        Some(Failure::new(StatusCode::FORBIDDEN, message))
-    } else if !preflight && !OPEN.contains(&request.uri().path()) && !has_key(settings, headers) {
+        Some(ApiError::new(StatusCode::FORBIDDEN, message))
+    } else if !preflight && !PUBLIC_PATHS.contains(&request.uri().path()) && !has_key(settings, headers) {
         let message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key";
-        Some(Failure { code: Some("invalid_api_key"), ..Failure::new(StatusCode::UNAUTHORIZED, message) })
+        Some(ApiError { code: Some("invalid_api_key"), ..ApiError::new(StatusCode::UNAUTHORIZED, message) })
     } else {
         None
     };
     let mut response = match refusal {
-        Some(failure) => refuse(request.into_body(), failure).await.response(shape),
+        Some(failure) => refuse(request.into_body(), failure).await.response(error_format),
         None if preflight => StatusCode::NO_CONTENT.into_response(),
         None => next.run(request).await,
     };
-    shared.metrics.count_response(response.status());
+    state.metrics.count_response(response.status());
     let headers = response.headers_mut();
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     headers.extend(origin.filter(|_| listed).map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
-    headers.extend(asked.filter(|_| preflight).map(|asked| (header::ACCESS_CONTROL_ALLOW_HEADERS, asked)));
+    headers.extend(
+        requested_headers
+            .filter(|_| preflight)
+            .map(|requested_headers| (header::ACCESS_CONTROL_ALLOW_HEADERS, requested_headers)),
+    );
     response
 }
 

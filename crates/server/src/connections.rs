@@ -22,12 +22,12 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::lobby::{Lobby, Ticket};
+use crate::connection_limiter::{ConnectionHandle, ConnectionLimiter};
 
 /// How long a connection may take to bring its next request's headers. Clients' pools drop an idle one sooner, so
 /// none sends on a connection that is just being closed.
 const HEADER_TIME: Duration = Duration::from_secs(300);
-/// How long a new connection may stay in a full lobby before its first bytes, and then before its headers are whole.
+/// How long a new connection may stay in a full limiter before its first bytes, and then before its headers are whole.
 const SILENT_GRACE: Duration = Duration::from_millis(500);
 const HEADER_GRACE: Duration = Duration::from_millis(100);
 /// How long a client may leave a response unread, once the system's buffers are full.
@@ -38,7 +38,7 @@ const BUFFER_BYTES: usize = 32 << 10;
 pub(crate) const BYTES: usize = 64 << 10;
 const SILENT_BYTES: usize = 1536;
 const SILENT_FOR_EACH: usize = 16;
-const MOST: usize = 512;
+const MAX_CONNECTIONS: usize = 512;
 /// Connections that the system holds until they are accepted.
 const BACKLOG: i32 = 4096;
 
@@ -48,7 +48,7 @@ pub(crate) struct Capacity(usize);
 
 impl Capacity {
     pub fn within(bytes: usize) -> Self {
-        Self((bytes / Self(1).bytes()).clamp(1, MOST))
+        Self((bytes / Self(1).bytes()).clamp(1, MAX_CONNECTIONS))
     }
 
     pub fn bytes(self) -> usize {
@@ -77,36 +77,36 @@ pub(crate) fn configure(listener: &std::net::TcpListener) -> io::Result<()> {
     socket.set_nonblocking(true)
 }
 
-struct Lobbies {
-    /// Those that have sent nothing have no buffers yet, so many more fit.
-    silent: Lobby,
-    speaking: Lobby,
-    /// The connections that have sent something, whether they are in that lobby or busy.
-    conversations: AtomicUsize,
-    /// Past so many, clients are told to close after each response, so that a lobby seldom closes one that is in use.
-    most_kept_alive: usize,
+struct Limiters {
+    /// Connections that have sent nothing have no buffers yet, so many more fit.
+    silent: ConnectionLimiter,
+    active: ConnectionLimiter,
+    /// The connections that have sent something, whether they are in that limiter or busy.
+    active_count: AtomicUsize,
+    /// Past so many, clients are told to close after each response, so that a limiter seldom closes one that is in use.
+    max_kept_alive: usize,
 }
 
 pub(crate) struct Connection {
-    ticket: Ticket,
-    lobbies: Arc<Lobbies>,
+    handle: ConnectionHandle,
+    limiters: Arc<Limiters>,
     is_busy: AtomicBool,
 }
 
-/// While it lasts, an admitted request pays for its connection, and no lobby closes it.
+/// While this guard lasts, an admitted request pays for its connection, and no limiter closes it.
 pub(crate) struct Busy(Arc<Connection>);
 
 impl Connection {
     pub fn busy(self: &Arc<Self>) -> Busy {
         self.is_busy.store(true, Ordering::Relaxed);
-        self.lobbies.speaking.leave(&self.ticket);
+        self.limiters.active.leave(&self.handle);
         Busy(self.clone())
     }
 
-    /// Changes its standing in the lobby, unless it is outside.
-    fn mark(&self, change: fn(&Lobby, &Ticket)) {
+    /// Changes the connection's state in the limiter, unless the connection is busy.
+    fn mark(&self, change: fn(&ConnectionLimiter, &ConnectionHandle)) {
         if !self.is_busy.load(Ordering::Relaxed) {
-            change(&self.lobbies.speaking, &self.ticket);
+            change(&self.limiters.active, &self.handle);
         }
     }
 }
@@ -114,14 +114,14 @@ impl Connection {
 impl Drop for Busy {
     fn drop(&mut self) {
         self.0.is_busy.store(false, Ordering::Relaxed);
-        self.0.mark(Lobby::mark_idle);
+        self.0.mark(ConnectionLimiter::mark_idle);
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.lobbies.silent.leave(&self.ticket);
-        self.lobbies.speaking.leave(&self.ticket);
+        self.limiters.silent.leave(&self.handle);
+        self.limiters.active.leave(&self.handle);
     }
 }
 
@@ -129,66 +129,67 @@ impl Drop for Connection {
 pub(crate) async fn serve(
     mut listener: impl Listener<Io: Socket>,
     router: Router,
-    most: Capacity,
+    capacity: Capacity,
     closed: impl Future,
 ) {
-    let lobbies = Arc::new(Lobbies {
-        silent: Lobby::new(SILENT_FOR_EACH * most.0),
-        speaking: Lobby::new(most.0),
-        conversations: 0.into(),
-        most_kept_alive: most.0 - most.0 / 4,
+    let limiters = Arc::new(Limiters {
+        silent: ConnectionLimiter::new(SILENT_FOR_EACH * capacity.0),
+        active: ConnectionLimiter::new(capacity.0),
+        active_count: 0.into(),
+        max_kept_alive: capacity.0 - capacity.0 / 4,
     });
-    let (open, mut closed) = (GracefulShutdown::new(), pin!(closed));
+    let open = GracefulShutdown::new();
+    let mut closed = pin!(closed);
     let (accepting, still_accepting) = watch::channel(());
     for id in 0.. {
-        let ticket = Ticket { id, close: Arc::default() };
+        let handle = ConnectionHandle { id, close: Arc::default() };
         let accept = async {
             let (socket, _) = listener.accept().await;
-            lobbies.silent.enter(&ticket, SILENT_GRACE).await;
+            limiters.silent.enter(&handle, SILENT_GRACE).await;
             socket
         };
         let socket = tokio::select! {
             socket = accept => socket,
             _ = &mut closed => break,
         };
-        let connection = Arc::new(Connection { ticket, lobbies: lobbies.clone(), is_busy: false.into() });
-        tokio::spawn(attend(socket, connection, router.clone(), open.watcher(), still_accepting.clone()));
+        let connection = Arc::new(Connection { handle, limiters: limiters.clone(), is_busy: false.into() });
+        tokio::spawn(serve_connection(socket, connection, router.clone(), open.watcher(), still_accepting.clone()));
     }
     drop((listener, accepting));
     open.shutdown().await;
 }
 
-async fn attend(
+async fn serve_connection(
     socket: impl Socket,
     connection: Arc<Connection>,
     router: Router,
     watcher: Watcher,
     mut still_accepting: watch::Receiver<()>,
 ) {
-    let Connection { ticket, lobbies, .. } = &*connection;
+    let Connection { handle, limiters, .. } = &*connection;
     let arrive = async {
         socket.first_bytes().await;
-        lobbies.speaking.enter(ticket, HEADER_GRACE).await;
-        lobbies.silent.leave(ticket);
+        limiters.active.enter(handle, HEADER_GRACE).await;
+        limiters.silent.leave(handle);
     };
     tokio::select! {
         biased;
-        () = ticket.close.notified() => return,
+        () = handle.close.notified() => return,
         arrived = timeout(HEADER_TIME, arrive) => if arrived.is_err() { return },
         _ = still_accepting.changed() => return,
     }
-    lobbies.conversations.fetch_add(1, Ordering::Relaxed);
+    limiters.active_count.fetch_add(1, Ordering::Relaxed);
     // The box keeps the task of a silent connection small.
-    let conversation = Box::pin(watcher.watch(converse(socket, connection.clone(), router)));
+    let http = Box::pin(watcher.watch(serve_http(socket, connection.clone(), router)));
     tokio::select! {
         biased;
-        _ = conversation => {}
-        () = ticket.close.notified() => {}
+        _ = http => {}
+        () = handle.close.notified() => {}
     }
-    lobbies.conversations.fetch_sub(1, Ordering::Relaxed);
+    limiters.active_count.fetch_sub(1, Ordering::Relaxed);
 }
 
-fn converse(
+fn serve_http(
     socket: impl Socket,
     connection: Arc<Connection>,
     router: Router,
@@ -196,15 +197,15 @@ fn converse(
     let routes = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         let connection = connection.clone();
-        connection.mark(Lobby::mark_sending);
+        connection.mark(ConnectionLimiter::mark_sending);
         request.extensions_mut().insert(connection.clone());
         let response = routes.call(request);
         async move {
             let mut response = response.await?;
-            if connection.lobbies.conversations.load(Ordering::Relaxed) > connection.lobbies.most_kept_alive {
+            if connection.limiters.active_count.load(Ordering::Relaxed) > connection.limiters.max_kept_alive {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
-            connection.mark(Lobby::mark_idle);
+            connection.mark(ConnectionLimiter::mark_idle);
             Ok::<_, Infallible>(response)
         }
     });
@@ -248,7 +249,8 @@ mod tests {
     /// The seconds until the server hangs up on a client that sends this, and whether it answered. An answer takes
     /// 1,000 seconds, and the server is closed after `open`.
     async fn visit(sent: &str, open: u64) -> (u64, bool) {
-        let ((mut client, server), started) = (duplex(4096), Instant::now());
+        let (mut client, server) = duplex(4096);
+        let started = Instant::now();
         let slow = get(async || {
             sleep(Duration::from_secs(1000)).await;
             "the answer"

@@ -1,4 +1,4 @@
-//! A request's failure, in each API's shape.
+//! A request's failure, in each API's format.
 
 use std::fmt::Display;
 
@@ -10,35 +10,50 @@ use serde_json::{Value, json};
 
 use crate::pool::Shortage;
 
+pub(crate) type ApiResult<T> = Result<T, ApiError>;
+
 /// Routers try a 5xx again on another worker, so whatever is the request's own fault must be a 4xx.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub(crate) struct ApiError {
     pub status: StatusCode,
     pub message: String,
     pub param: Option<String>,
     pub code: Option<&'static str>,
-    /// A prompt's tokens and the context, if it is too long.
-    pub sizes: Option<[usize; 2]>,
+    /// Set if the prompt is longer than the context.
+    pub overflow: Option<ContextOverflow>,
 }
 
-/// Whose errors a route's are like.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ContextOverflow {
+    prompt_tokens: usize,
+    context: usize,
+}
+
+/// The API whose JSON a route's errors follow.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shape {
+pub(crate) enum ErrorFormat {
     OpenAi,
     Anthropic,
 }
 
 /// What a request wants memory for.
 #[derive(Clone, Copy)]
-pub(crate) enum Need {
+pub(crate) enum MemoryUse {
     Queue,
-    Reading,
+    Preprocessing,
     Reply,
 }
 
-impl Failure {
+impl MemoryUse {
+    /// The error of a request that lacks memory for this use.
+    pub fn error(self) -> impl Fn(Shortage) -> ApiError + Copy {
+        move |shortage| ApiError::of_shortage(self, shortage)
+    }
+}
+
+impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: message.to_string().replace("\n  ", "; "), param: None, code: None, sizes: None }
+        Self { status, message: message.to_string().replace("\n  ", "; "), param: None, code: None, overflow: None }
     }
 
     pub fn invalid(param: &str, message: impl Display) -> Self {
@@ -54,14 +69,14 @@ impl Failure {
         Self { code: Some("rate_limit_exceeded"), ..failure }
     }
 
-    pub fn of_shortage(need: Need, shortage: Shortage) -> Self {
-        let Shortage::TooLarge { needed, most } = shortage else {
+    pub fn of_shortage(memory_use: MemoryUse, shortage: Shortage) -> Self {
+        let Shortage::TooLarge { needed, limit } = shortage else {
             return Self::busy("other requests hold the memory that --ram leaves for requests");
         };
-        let (status, purpose, way_out) = match need {
-            Need::Queue => (StatusCode::PAYLOAD_TOO_LARGE, "to wait in the queue", "send less"),
-            Need::Reading => (StatusCode::PAYLOAD_TOO_LARGE, "to be read", "send less"),
-            Need::Reply => (
+        let (status, purpose, way_out) = match memory_use {
+            MemoryUse::Queue => (StatusCode::PAYLOAD_TOO_LARGE, "to wait in the queue", "send less"),
+            MemoryUse::Preprocessing => (StatusCode::PAYLOAD_TOO_LARGE, "to be read", "send less"),
+            MemoryUse::Reply => (
                 StatusCode::BAD_REQUEST,
                 "for its reply",
                 "ask for fewer choices, tokens or logprobs, read a stream as it comes",
@@ -71,7 +86,7 @@ impl Failure {
             "this request needs at least {} of RAM {purpose}, and the server allows it {}; {way_out}, or start the \
              server with a larger --ram",
             Bytes::of(needed).rounded_up(),
-            Bytes::of(most).rounded_down()
+            Bytes::of(limit).rounded_down()
         );
         Self::new(status, message)
     }
@@ -80,7 +95,7 @@ impl Failure {
         Self::unavailable("the server is stopping; use another, or start it again")
     }
 
-    /// For an error that the field `param` has caused.
+    /// Converts an error that the field `param` has caused.
     pub fn of_input(param: &str, error: impl Into<Error>) -> Self {
         match error.into() {
             Error::PromptTooLong { tokens, context } => {
@@ -88,8 +103,9 @@ impl Failure {
                     "the prompt of {tokens} tokens exceeds the available context size of {context} tokens; shorten it, \
                      or start the server with a larger --ctx-size"
                 );
-                let (code, sizes) = (Some("context_length_exceeded"), Some([tokens, context]));
-                Self { code, sizes, ..Self::invalid(param, message) }
+                let code = Some("context_length_exceeded");
+                let overflow = Some(ContextOverflow { prompt_tokens: tokens, context });
+                Self { code, overflow, ..Self::invalid(param, message) }
             }
             error => Self::invalid(param, error),
         }
@@ -104,32 +120,33 @@ impl Failure {
         Self::new(status, error)
     }
 
-    pub fn body(&self, shape: Shape) -> Value {
-        let kind = match (self.status.as_u16(), shape) {
+    pub fn body(&self, error_format: ErrorFormat) -> Value {
+        let kind = match (self.status.as_u16(), error_format) {
             (401, _) => "authentication_error",
             (403, _) => "permission_error",
             (404, _) => "not_found_error",
-            (413, Shape::Anthropic) => "request_too_large",
+            (413, ErrorFormat::Anthropic) => "request_too_large",
             (429, _) => "rate_limit_error",
-            (500.., Shape::Anthropic) => "api_error",
-            (500.., Shape::OpenAi) => "server_error",
+            (500.., ErrorFormat::Anthropic) => "api_error",
+            (500.., ErrorFormat::OpenAi) => "server_error",
             _ => "invalid_request_error",
         };
-        match (shape, self.sizes) {
-            (Shape::OpenAi, _) => {
+        match (error_format, self.overflow) {
+            (ErrorFormat::OpenAi, _) => {
                 json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
             }
-            (Shape::Anthropic, sizes) => {
-                let too_long =
-                    |[tokens, context]: [usize; 2]| format!("prompt is too long: {tokens} tokens > {context} maximum");
-                let message = sizes.map_or(self.message.clone(), too_long);
+            (ErrorFormat::Anthropic, overflow) => {
+                let too_long = |ContextOverflow { prompt_tokens, context }| {
+                    format!("prompt is too long: {prompt_tokens} tokens > {context} maximum")
+                };
+                let message = overflow.map_or(self.message.clone(), too_long);
                 json!({"type": "error", "error": {"type": kind, "message": message}})
             }
         }
     }
 
-    pub fn response(&self, shape: Shape) -> Response {
-        let mut response = json_response(self.status, &self.body(shape));
+    pub fn response(&self, error_format: ErrorFormat) -> Response {
+        let mut response = json_response(self.status, &self.body(error_format));
         let advice = match self.status.as_u16() {
             401 => Some((WWW_AUTHENTICATE, "Bearer")),
             429 => Some((RETRY_AFTER, "1")),

@@ -19,7 +19,7 @@ const INDENT: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Footprint {
-    /// The bytes of its text, as it would be written out.
+    /// The bytes of the text, as it would be written out.
     pub text: usize,
     /// The bytes of the values that hold that text.
     pub structure: usize,
@@ -67,36 +67,54 @@ fn media_bytes(value: &Value) -> usize {
     }
 }
 
-impl Footprint {
-    pub fn bytes(self) -> usize {
-        self.text + self.structure
-    }
+/// What one pass over unparsed JSON tells of it.
+pub(crate) struct JsonScan {
+    /// About how many values the JSON has.
+    pub values: usize,
+    /// What parsing would allocate. The text includes the buffer in which a string with escapes is built.
+    pub footprint: Footprint,
+}
 
-    /// What parsing `json` would allocate. Its text counts the buffer in which a string with escapes is built.
-    pub fn of_unparsed(json: &[u8]) -> Self {
-        let (mut quoted, mut escaped, mut structure) = (false, false, 0);
-        let (mut opened_at, mut has_escape, mut buffer) = (0, false, 0);
+impl JsonScan {
+    pub fn of(json: &[u8]) -> Self {
+        let mut values = 0;
+        let mut structure = 0;
+        let mut quoted = false;
+        let mut escaped = false;
+        let mut string_start = 0;
+        let mut has_escape = false;
+        let mut buffer = 0;
+        let mut may_have_surrogate = false;
         for (at, &byte) in json.iter().enumerate() {
-            structure += match byte {
-                _ if quoted => 0,
-                b',' => ITEM_BYTES,
-                b':' => KEY_BYTES,
-                b'[' | b'{' => CONTAINER_BYTES + ITEM_BYTES,
-                b'"' => STRING_BYTES,
-                _ => 0,
-            };
             if !quoted {
-                (opened_at, has_escape) = (at, false);
+                values += usize::from(matches!(byte, b',' | b'[' | b'{'));
+                structure += match byte {
+                    b',' => ITEM_BYTES,
+                    b':' => KEY_BYTES,
+                    b'[' | b'{' => CONTAINER_BYTES + ITEM_BYTES,
+                    b'"' => STRING_BYTES,
+                    _ => 0,
+                };
+                string_start = at;
+                has_escape = false;
             } else if has_escape {
-                buffer = buffer.max(at - opened_at);
+                buffer = buffer.max(at - string_start);
             }
+            may_have_surrogate |=
+                byte == b'\\' && json.get(at + 1..at + 3).is_some_and(|next| next.eq_ignore_ascii_case(b"ud"));
             quoted ^= byte == b'"' && !escaped;
             escaped = byte == b'\\' && !escaped;
             has_escape |= escaped;
         }
         // Half of a surrogate pair is repaired in a copy.
-        let copies = 1 + usize::from(json.windows(3).any(|bytes| bytes.eq_ignore_ascii_case(br"\ud")));
-        Self { text: copies * json.len() + buffer, structure }
+        let copies = 1 + usize::from(may_have_surrogate);
+        Self { values, footprint: Footprint { text: copies * json.len() + buffer, structure } }
+    }
+}
+
+impl Footprint {
+    pub fn bytes(self) -> usize {
+        self.text + self.structure
     }
 
     pub fn of_value(value: &Value) -> Self {
@@ -151,7 +169,7 @@ impl Footprint {
 
     fn of_arguments_in(value: &Value) -> Self {
         let field = |(key, value): (&String, &Value)| match (&**key, value) {
-            ("arguments" | "input", Value::String(json)) => Self { text: 0, ..Self::of_unparsed(json.as_bytes()) },
+            ("arguments" | "input", Value::String(json)) => Self { text: 0, ..JsonScan::of(json.as_bytes()).footprint },
             _ => Self::of_arguments_in(value),
         };
         match value {
@@ -165,7 +183,7 @@ impl Footprint {
         tools.iter().map(|tool| Self::of_fields(&tool.function, 1)).sum()
     }
 
-    /// As a template gets it.
+    /// The footprint of a conversation as a template gets it.
     pub fn of_conversation(conversation: &Conversation) -> Self {
         let object = Self { text: 0, structure: CONTAINER_BYTES + 2 * KEY_BYTES };
         let message = |message: &Message| {

@@ -1,4 +1,4 @@
-//! The way of a request that generates: from its body to the worker, and from the worker's updates to its client.
+//! The path of a request that generates: from its body to the worker, and from the worker's updates to its client.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,121 +6,138 @@ use std::time::Instant;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header;
+
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::yield_now;
 use tokio::time::timeout;
 
-use crate::Shared;
-use crate::admission::{self, Admitted, Seat};
-use crate::answer::{Answer, Change, Update};
-use crate::api::{Api, Frames};
-use crate::error::{Failure, Need};
-use crate::field::{Field, Read};
-use crate::outgoing::{CHUNK_BYTES, Outgoing, seated};
-use crate::pool::{Account, Charge};
-use crate::preparation::{Allowance, prepare};
-use crate::queue::Task;
+use crate::ServerState;
+use crate::admission::{self, Admitted, ConnectionGuard};
+use crate::api::{Api, SseBuffer};
+use crate::error::{ApiError, ApiResult, MemoryUse};
+use crate::field::Field;
+use crate::generation_request::Choices;
+use crate::outgoing::{CHUNK_BYTES, Outgoing, chunked_json, guarded_chunk};
+use crate::output::{ReplyChange, RequestOutput, Update};
+use crate::pool::{Charge, PoolAccount};
+use crate::preprocessing::{ScratchBudget, preprocess};
+use crate::queue::QueuedRequest;
 
-/// A request that the worker has, and its answer so far. If the client leaves, it is dropped, and the worker sees its
+/// A request that the worker has, and its output so far. If the client leaves, this is dropped, and the worker sees its
 /// channel close.
 struct Generation<A> {
     api: A,
-    answer: Answer,
+    output: RequestOutput,
     updates: UnboundedReceiver<Update>,
-    /// For all that the request holds of the replies' pool.
-    account: Account,
-    seat: Arc<Seat>,
+    /// The account for all that the request holds of the replies' pool.
+    account: PoolAccount,
+    connection_guard: Arc<ConnectionGuard>,
     _api_charge: Charge,
 }
 
-pub(crate) async fn generate<A: Api>(State(shared): State<Arc<Shared>>, request: Request) -> Response {
-    respond::<A>(shared, request).await.unwrap_or_else(|failure| failure.response(A::SHAPE))
+/// What preprocessing makes of a request's body.
+struct Preprocessed<A> {
+    api: A,
+    output: RequestOutput,
+    choices: Choices,
+    streams: bool,
 }
 
-async fn respond<A: Api>(shared: Arc<Shared>, request: Request) -> Read<Response> {
+pub(crate) async fn generate<A: Api>(State(state): State<Arc<ServerState>>, request: Request) -> Response {
+    respond::<A>(state, request).await.unwrap_or_else(|failure| failure.response(A::ERROR_FORMAT))
+}
+
+async fn respond<A: Api>(state: Arc<ServerState>, request: Request) -> ApiResult<Response> {
     let arrived = Instant::now();
-    let Admitted { place, body, account: queued, seat } = admission::admit(&shared, request).await?;
-    let account = shared.budget.replies.account();
+    let Admitted { queue_permit, body, account: queued, connection_guard } = admission::admit(&state, request).await?;
+    let account = state.budget.replies.account();
     let replies = account.clone();
-    let read = move |body: &Field, shared: &Arc<Shared>, allowance: &Allowance| {
-        let (api, order) = A::read(body, shared)?;
-        let choices = order.choices(shared, allowance)?;
-        let too_large = |shortage| Failure::of_shortage(Need::Reply, shortage);
-        shared.budget.replies.check_size(choices.starting_bytes() + api.echoed_bytes()).map_err(too_large)?;
-        let answer = Answer::new(shared.clone(), &order, &choices, api.shows_reasoning(), &replies)?;
-        Ok((api, answer, choices, order.stream))
+    let read = move |body: &Field, state: &Arc<ServerState>, scratch: &ScratchBudget| {
+        let (api, request) = A::read(body, state)?;
+        let choices = request.choices(state, scratch)?;
+        let too_large = MemoryUse::Reply.error();
+        state.budget.replies.check_size(choices.starting_bytes() + api.echoed_bytes()).map_err(too_large)?;
+        let output = RequestOutput::new(state.clone(), &request, &choices, api.shows_reasoning(), &replies)?;
+        Ok(Preprocessed { api, output, choices, streams: request.stream })
     };
-    let (api, answer, choices, streams) = prepare(&shared, body, read).await?;
-    let charge = |bytes| queued.charge(bytes).map_err(|shortage| Failure::of_shortage(Need::Queue, shortage));
-    let (api_charge, choices_charge) = (charge(api.held_bytes())?, charge(choices.held_bytes())?);
+    let Preprocessed { api, output, choices, streams } = preprocess(&state, body, read).await?;
+    let charge = |bytes| queued.charge(bytes).map_err(MemoryUse::Queue.error());
+    let api_charge = charge(api.held_bytes())?;
+    let choices_charge = charge(choices.held_bytes())?;
     let (sender, updates) = mpsc::unbounded_channel();
-    let task = Task::new(choices, choices_charge, account.clone(), place, sender, arrived);
-    shared.tasks.send(task).map_err(|_| Failure::stopping())?;
-    let generation = Generation { api, answer, updates, account, seat: Arc::new(seat), _api_charge: api_charge };
-    if streams { generation.stream() } else { generation.whole().await }
+    let queued_request = QueuedRequest::new(choices, choices_charge, account.clone(), queue_permit, sender, arrived);
+    state.requests.send(queued_request).map_err(|_| ApiError::stopping())?;
+    let generation = Generation {
+        api,
+        output,
+        updates,
+        account,
+        connection_guard: Arc::new(connection_guard),
+        _api_charge: api_charge,
+    };
+    if streams { generation.stream() } else { generation.full_response().await }
 }
 
 impl<A: Api> Generation<A> {
-    /// Adds the worker's next update to the answer.
-    async fn advance(&mut self, mut listener: impl FnMut(&A, &Answer, usize, Change)) -> Read<()> {
-        let Self { api, answer, updates, .. } = self;
-        let sent = updates.recv().await.unwrap_or_else(|| Err(Failure::stopping()))?;
-        answer.add(sent.choice, sent.event, &mut |answer, change| listener(api, answer, sent.choice, change))
+    /// Adds the worker's next update to the output.
+    async fn advance(&mut self, mut listener: impl FnMut(&A, &RequestOutput, usize, ReplyChange)) -> ApiResult<()> {
+        let Self { api, output, updates, .. } = self;
+        let update = updates.recv().await.unwrap_or_else(|| Err(ApiError::stopping()))?;
+        output.add(update.choice, update.event, &mut |output, change| listener(api, output, update.choice, change))
     }
 
-    async fn whole(mut self) -> Read<Response> {
-        while !self.answer.is_finished() {
+    async fn full_response(mut self) -> ApiResult<Response> {
+        while !self.output.is_finished() {
             self.advance(|_, _, _, _| ()).await?;
         }
-        let outgoing = Outgoing::new(self.api.whole(&self.answer).to_string(), &self.answer, &self.account)?;
-        let length = outgoing.length().map(|length| [(header::CONTENT_LENGTH, length)]);
-        let next = async |(generation, mut outgoing): (Self, Outgoing)| {
-            let chunk = seated(outgoing.next_chunk(&generation.answer)?, &generation.seat);
-            // A client that reads quickly would otherwise keep the thread from `/health`.
-            yield_now().await;
-            Some((Ok::<_, Infallible>(chunk), (generation, outgoing)))
-        };
-        let body = Body::from_stream(stream::unfold((self, outgoing), next));
-        Ok(([(header::CONTENT_TYPE, "application/json")], length, body).into_response())
+        let mut outgoing =
+            Outgoing::new(self.api.full_response(&self.output).to_string(), &self.output, &self.account)?;
+        let length = outgoing.length();
+        let connection_guard = self.connection_guard.clone();
+        let chunks = std::iter::from_fn(move || {
+            // The body keeps the whole generation, and so all of its charges.
+            let generation = &self;
+            outgoing.next_chunk(&generation.output)
+        });
+        Ok(chunked_json(chunks, length, connection_guard))
     }
 
-    fn stream(self) -> Read<Response> {
-        let mut frames = Frames::default();
-        self.api.start(&self.answer, &mut frames);
-        let outgoing = Some(Outgoing::new(frames.take(), &self.answer, &self.account)?);
-        let next = async |mut events: Events<A>| {
-            let chunk = seated(events.next_chunk().await?, &events.generation.seat);
+    fn stream(self) -> ApiResult<Response> {
+        let mut sse = SseBuffer::default();
+        self.api.start(&self.output, &mut sse);
+        let outgoing = Some(Outgoing::new(sse.take(), &self.output, &self.account)?);
+        let next = async |mut events: EventStream<A>| {
+            let chunk = guarded_chunk(events.next_chunk().await?, &events.generation.connection_guard);
             Some((Ok::<_, Infallible>(chunk), events))
         };
         let body =
-            Body::from_stream(stream::unfold(Events { generation: self, frames, outgoing, failed: false }, next));
+            Body::from_stream(stream::unfold(EventStream { generation: self, sse, outgoing, failed: false }, next));
         // The second header keeps nginx from holding the stream back.
         Ok(([("content-type", "text/event-stream"), ("x-accel-buffering", "no")], body).into_response())
     }
 }
 
 /// A stream of server-sent events.
-struct Events<A> {
+struct EventStream<A> {
     generation: Generation<A>,
-    frames: Frames,
+    sse: SseBuffer,
     outgoing: Option<Outgoing>,
     failed: bool,
 }
 
-impl<A: Api> Events<A> {
+impl<A: Api> EventStream<A> {
     async fn next_chunk(&mut self) -> Option<String> {
         loop {
-            if let Some(chunk) = self.outgoing.as_mut().and_then(|it| it.next_chunk(&self.generation.answer)) {
+            if let Some(chunk) = self.outgoing.as_mut().and_then(|it| it.next_chunk(&self.generation.output)) {
                 if chunk.len() >= CHUNK_BYTES {
                     yield_now().await;
                 }
                 return Some(chunk);
             }
             self.outgoing = None;
-            if self.failed || self.generation.answer.is_finished() {
+            if self.failed || self.generation.output.is_finished() {
                 return None;
             }
             match self.next_events().await {
@@ -134,43 +151,43 @@ impl<A: Api> Events<A> {
     }
 
     /// The events of the next updates, or a ping if none comes.
-    async fn next_events(&mut self) -> Read<Outgoing> {
-        let Self { generation, frames, .. } = self;
+    async fn next_events(&mut self) -> ApiResult<Outgoing> {
+        let Self { generation, sse, .. } = self;
         if !A::REPEATS_LOGPROBS {
-            generation.answer.forget_sent_logprobs();
+            generation.output.forget_sent_logprobs();
         }
-        let ping = generation.answer.shared.settings.ping;
+        let ping = generation.output.state.settings.ping;
         let fill = async {
-            while frames.is_empty() {
-                generation.advance(|api, answer, choice, change| api.change(answer, choice, change, frames)).await?;
-                if generation.answer.is_finished() {
-                    generation.api.end(&generation.answer, frames);
+            while sse.is_empty() {
+                generation.advance(|api, output, choice, change| api.change(output, choice, change, sse)).await?;
+                if generation.output.is_finished() {
+                    generation.api.end(&generation.output, sse);
                 }
             }
-            Read::Ok(())
+            ApiResult::Ok(())
         };
         match timeout(ping, fill).await {
             Ok(filled) => filled?,
-            Err(_) => generation.api.ping(frames),
+            Err(_) => generation.api.ping(sse),
         }
-        Outgoing::new(frames.take(), &generation.answer, &generation.account)
+        Outgoing::new(sse.take(), &generation.output, &generation.account)
     }
 
-    /// The stream's last event, which in some APIs repeats the answer so far.
-    fn failure_event(&mut self, failure: &Failure) -> Read<Outgoing> {
-        let Generation { api, answer, updates, account, .. } = &mut self.generation;
+    /// The stream's last event, which in some APIs repeats the output so far.
+    fn failure_event(&mut self, failure: &ApiError) -> ApiResult<Outgoing> {
+        let Generation { api, output, updates, account, .. } = &mut self.generation;
         self.failed = true;
         // This cancels the other choices, and frees what they have sent.
         *updates = mpsc::unbounded_channel().1;
-        api.fail(answer, failure, &mut self.frames);
-        Outgoing::new(self.frames.take(), answer, account)
+        api.fail(output, failure, &mut self.sse);
+        Outgoing::new(self.sse.take(), output, account)
     }
 
-    /// The same without the answer, where memory has run out.
-    fn short_failure_event(&mut self, failure: &Failure) -> String {
-        let Generation { api, answer, .. } = &mut self.generation;
-        answer.replies.iter_mut().for_each(|reply| reply.blocks.clear());
-        api.fail(answer, failure, &mut self.frames);
-        self.frames.take()
+    /// The stream's last event without the output so far, for when memory has run out.
+    fn short_failure_event(&mut self, failure: &ApiError) -> String {
+        let Generation { api, output, .. } = &mut self.generation;
+        output.replies.iter_mut().for_each(|reply| reply.blocks.clear());
+        api.fail(output, failure, &mut self.sse);
+        self.sse.take()
     }
 }

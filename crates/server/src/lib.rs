@@ -1,27 +1,27 @@
 //! OpenAI's and Anthropic's HTTP APIs over an outcore [`Engine`].
 //!
-//! A request passes `access` and `admission`, and in `preparation` its module in `api` turns it into an `Order`. Its
-//! choices take turns in the `queue`, and the `worker` runs them on the engine's own thread. The worker's updates add
-//! up to an `Answer`, and the same module in `api` writes that, whole or as it grows. Each stage charges what it holds
-//! to its part of the `budget`.
+//! A request passes `access` and `admission`, and in `preprocessing` its module in `api` turns it into a
+//! `GenerationRequest`. Its choices wait in the `queue`, and the `worker` runs them on the engine's own thread. The
+//! worker's updates add up to a `RequestOutput`, and the same module in `api` writes that, whole or as it grows. Each
+//! phase charges what it holds to its part of the `budget`.
 
 mod access;
 mod admission;
-mod answer;
 mod api;
 mod budget;
+mod connection_limiter;
 mod connections;
 mod error;
 mod field;
 mod footprint;
 mod generation;
-mod lobby;
+mod generation_request;
 mod metrics;
 mod operations;
-mod order;
 mod outgoing;
+mod output;
 mod pool;
-mod preparation;
+mod preprocessing;
 mod queue;
 mod routes;
 mod worker;
@@ -37,26 +37,26 @@ use tokio::sync::{Semaphore, oneshot};
 
 pub use crate::api::{SavedMessages, read_messages};
 use crate::budget::Budget;
-use crate::error::Failure;
+use crate::error::ApiError;
 use crate::metrics::{Metrics, Snapshot};
-use crate::queue::Task;
+use crate::queue::QueuedRequest;
 use crate::worker::Worker;
 
 /// How long connections get for their last bytes, and how long `/health` tells of a fatal error.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// Templates and schemas are walked by recursion.
 const STACK_BYTES: usize = 16 << 20;
 
 pub struct Settings {
-    /// What the model is listed as. A request may name any model.
+    /// The name that the model is listed under. A request may name any model.
     pub name: String,
-    /// Without one, only plain completions work.
+    /// Without a template, only plain completions work.
     pub template: Option<ChatTemplate>,
     /// The adapter of a request whose `model` is none of the `named_adapters`. Both are indexes into
     /// [`outcore::Options::adapters`].
     pub adapter: Option<usize>,
     pub named_adapters: Vec<(String, usize)>,
-    /// For what a request leaves out. Without a `seed`, each gets a new one.
+    /// The defaults for what a request leaves out. Without a `seed`, each request gets a new one.
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub max_tokens: Option<usize>,
@@ -69,16 +69,16 @@ pub struct Settings {
     /// Whether an `x-anthropic-billing-header` block stays in the prompt, where it defeats the cache.
     pub keep_billing_header: bool,
     pub idle_sleep: Option<Duration>,
-    /// Between pings on a stream that has nothing to say.
+    /// The time between pings on a stream that has nothing to say.
     pub ping: Duration,
     /// How long requests may go on after a stop.
     pub drain: Duration,
-    /// Is given each line of the log. None has a user's or a model's text.
+    /// The function that is given each line of the log. No line has a user's or a model's text.
     pub log: fn(&str),
 }
 
 impl Settings {
-    fn places(&self) -> usize {
+    fn queue_permits(&self) -> usize {
         self.parallel.saturating_add(self.queue).min(Semaphore::MAX_PERMITS)
     }
 }
@@ -93,29 +93,29 @@ pub enum Error {
 }
 
 /// What the worker and the handlers share.
-struct Shared {
+struct ServerState {
     settings: Settings,
     model: Model,
     context: usize,
     device: String,
     started: u64,
-    tasks: mpsc::Sender<Task>,
-    /// One for each request that may run or wait.
-    places: Arc<Semaphore>,
+    requests: mpsc::Sender<QueuedRequest>,
+    /// One permit for each request that may run or wait.
+    queue_permits: Arc<Semaphore>,
     budget: Budget,
     stopping: AtomicBool,
     /// Why the engine can answer no more.
-    fatal: OnceLock<Failure>,
+    fatal: OnceLock<ApiError>,
     snapshot: Mutex<Snapshot>,
     metrics: Metrics,
 }
 
-impl Shared {
+impl ServerState {
     fn log(&self, line: impl AsRef<str>) {
         (self.settings.log)(line.as_ref());
     }
 
-    /// The engine reports the account for requests as full. This has what they hold now.
+    /// The engine reports the account for requests as full. This snapshot has what requests hold now.
     fn snapshot(&self) -> Snapshot {
         let mut snapshot = self.snapshot.lock().expect("the worker panicked").clone();
         let Statistics { accounts, bytes, .. } = &mut snapshot.statistics;
@@ -130,11 +130,11 @@ impl Shared {
         self.model.tokenizer().expect("it was read before the server started")
     }
 
-    fn check_health(&self) -> Result<(), Failure> {
+    fn check_health(&self) -> Result<(), ApiError> {
         if let Some(failure) = self.fatal.get() {
             return Err(failure.clone());
         }
-        if self.stopping.load(Ordering::Relaxed) { Err(Failure::stopping()) } else { Ok(()) }
+        if self.stopping.load(Ordering::Relaxed) { Err(ApiError::stopping()) } else { Ok(()) }
     }
 }
 
@@ -148,14 +148,14 @@ pub fn serve(
     stop: &dyn Fn() -> bool,
 ) -> Result<(), Error> {
     model.tokenizer()?;
-    let (tasks, inbox) = mpsc::channel();
-    let shared = Arc::new(Shared {
+    let (requests, inbox) = mpsc::channel();
+    let state = Arc::new(ServerState {
         model,
         context: engine.plan().context,
         device: engine.device(),
         started: unix_seconds(),
-        tasks,
-        places: Arc::new(Semaphore::new(settings.places())),
+        requests,
+        queue_permits: Arc::new(Semaphore::new(settings.queue_permits())),
         budget: Budget::of(engine.plan()),
         stopping: AtomicBool::new(false),
         fatal: OnceLock::new(),
@@ -164,26 +164,27 @@ pub fn serve(
         settings,
     });
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_all().max_blocking_threads(preparation::THREADS).thread_stack_size(STACK_BYTES);
+    runtime.enable_all().max_blocking_threads(preprocessing::THREADS).thread_stack_size(STACK_BYTES);
     let runtime = runtime.thread_keep_alive(Duration::MAX).build()?;
-    // Once it has one thread that stays, a request never fails for want of another.
+    // Once the runtime has one thread that stays, a request never fails for want of another.
     drop(runtime.spawn_blocking(|| ()));
     connections::configure(&listener)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-    let ((close, closed), (end, ended)) = (oneshot::channel::<()>(), mpsc::channel());
-    let http = connections::serve(listener, routes::router(shared.clone()), shared.budget.connections, closed);
+    let (close, closed) = oneshot::channel::<()>();
+    let (end, ended) = mpsc::channel();
+    let http = connections::serve(listener, routes::router(state.clone()), state.budget.connections, closed);
     thread::Builder::new().name("http".into()).spawn(move || {
         runtime.block_on(http);
         end.send(())
     })?;
 
-    let result = Worker::new(engine, &shared).run(inbox, stop);
+    let result = Worker::new(engine, &state).run(inbox, stop);
     if result.is_err() {
-        thread::sleep(LAST_WORDS);
+        thread::sleep(SHUTDOWN_GRACE);
     }
     drop(close);
     // A client that does not read is not waited for.
-    ended.recv_timeout(LAST_WORDS).ok();
+    ended.recv_timeout(SHUTDOWN_GRACE).ok();
     Ok(result?)
 }
 

@@ -22,12 +22,12 @@ pub(crate) struct Snapshot {
     pub asleep: bool,
 }
 
-/// Counts of one answer's tokens.
+/// Counts of one choice's tokens.
 #[derive(Clone, Copy)]
 pub(crate) struct Progress {
     pub prompt: usize,
-    pub read: usize,
-    pub written: usize,
+    pub prefilled: usize,
+    pub generated: usize,
 }
 
 impl Snapshot {
@@ -49,13 +49,22 @@ pub(crate) struct Metrics {
     pub wake_seconds: Histogram,
 }
 
-pub(crate) fn tiers(usage: Usage) -> [(&'static str, Bytes); 3] {
-    [("vram", usage.vram), ("ram", usage.ram), ("disk", usage.disk)]
+pub(crate) struct TierBytes {
+    pub name: &'static str,
+    pub bytes: Bytes,
+}
+
+pub(crate) fn tiers(usage: Usage) -> [TierBytes; 3] {
+    [
+        TierBytes { name: "vram", bytes: usage.vram },
+        TierBytes { name: "ram", bytes: usage.ram },
+        TierBytes { name: "disk", bytes: usage.disk },
+    ]
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        // From 2 ms to 9 minutes.
+        // The buckets go from 2 ms to 9 minutes.
         let seconds = || Histogram::new(exponential_buckets(0.002, 2.0, 19));
         Self {
             responses: Family::default(),
@@ -76,7 +85,8 @@ impl Metrics {
     }
 
     pub fn text(&self, snapshot: &Snapshot) -> String {
-        let (mut registry, now) = (Registry::with_prefix("outcore"), &snapshot.statistics);
+        let mut registry = Registry::with_prefix("outcore");
+        let statistics = &snapshot.statistics;
         registry.register("responses", "HTTP responses", self.responses.clone());
         for (name, help, counter) in [
             ("cancelled", "Answers whose client left", &self.cancelled),
@@ -86,12 +96,12 @@ impl Metrics {
         ] {
             registry.register(name, help, counter.clone());
         }
-        registry.register("steps", "Passes over the model", ConstCounter::new(now.steps));
-        registry.register("computed_tokens", "Tokens that those computed", ConstCounter::new(now.tokens));
+        registry.register("steps", "Passes over the model", ConstCounter::new(statistics.steps));
+        registry.register("computed_tokens", "Tokens that those computed", ConstCounter::new(statistics.tokens));
         for (name, help, count) in [
-            ("drafted_tokens", "Drafts that steps have checked", now.speculation.drafted),
-            ("accepted_tokens", "Those of them that were right", now.speculation.accepted),
-            ("decode_passes", "Steps after the prompt, added up over answers", now.speculation.passes),
+            ("drafted_tokens", "Drafts that steps have checked", statistics.speculation.drafted),
+            ("accepted_tokens", "Those of them that were right", statistics.speculation.accepted),
+            ("decode_passes", "Steps after the prompt, added up over answers", statistics.speculation.passes),
         ] {
             registry.register(name, help, ConstCounter::new(count as u64));
         }
@@ -109,21 +119,22 @@ impl Metrics {
             ("running", "Answers being made", Some(snapshot.running.len() as f64)),
             ("waiting", "Answers in the queue", Some(snapshot.waiting as f64)),
             ("asleep", "1 while the model sleeps", Some(u8::from(snapshot.asleep).into())),
-            ("weights_on_disk_bytes", "Weights that are read as needed", Some(now.weights_on_disk.0 as f64)),
+            ("weights_on_disk_bytes", "Weights that are read as needed", Some(statistics.weights_on_disk.0 as f64)),
             ("cache_hit_rate", "The share of prompts' tokens that were cached", self.cache_hit_rate()),
-            ("expert_hit_rate", "The share of chosen experts that the fastest tier had", now.expert_hit_rate),
+            ("expert_hit_rate", "The share of chosen experts that the fastest tier had", statistics.expert_hit_rate),
         ] {
             value.into_iter().for_each(|value| registry.register(name, help, ConstGauge::new(value)));
         }
-        let by_tier = |usage| tiers(usage).map(|(tier, bytes)| (vec![("tier", tier.into())], bytes.0)).to_vec();
-        let accounts = now.accounts.iter().map(|entry| {
+        let by_tier = |usage| tiers(usage).map(|tier| (vec![("tier", tier.name.into())], tier.bytes.0)).to_vec();
+        let accounts = statistics.accounts.iter().map(|entry| {
             (vec![("tier", entry.tier.name().into()), ("account", entry.account.to_string())], entry.bytes.0)
         });
-        let pages = [("all", now.pages.total), ("free", now.pages.free), ("cached", now.pages.cached)];
+        let pages =
+            [("all", statistics.pages.total), ("free", statistics.pages.free), ("cached", statistics.pages.cached)];
         let pages = pages.map(|(state, count)| (vec![("state", state.into())], count as u64));
         for (name, help, values) in [
-            ("bytes", "What each tier holds", by_tier(now.bytes)),
-            ("budget_bytes", "What each tier may hold", by_tier(now.budgets)),
+            ("bytes", "What each tier holds", by_tier(statistics.bytes)),
+            ("budget_bytes", "What each tier may hold", by_tier(statistics.budgets)),
             ("account_bytes", "What memory is for", accounts.collect()),
             ("pages", "Pages of context, of 16 positions each", pages.to_vec()),
         ] {
@@ -132,7 +143,9 @@ impl Metrics {
             registry.register(name, help, family);
         }
         let experts = Family::<Labels, Counter>::default();
-        by_tier(now.expert_bytes).iter().for_each(|(labels, bytes)| _ = experts.get_or_create(labels).inc_by(*bytes));
+        by_tier(statistics.expert_bytes)
+            .iter()
+            .for_each(|(labels, bytes)| _ = experts.get_or_create(labels).inc_by(*bytes));
         registry.register("expert_bytes", "Chosen experts, by where they were found", experts);
 
         let mut out = String::new();

@@ -7,17 +7,17 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::Shared;
+use crate::ServerState;
 use crate::api::token_ids;
-use crate::error::{Failure, Shape, json_response};
-use crate::field::{Field, Read};
-use crate::metrics::{Progress, Snapshot, tiers};
-use crate::outgoing::Computed;
-use crate::preparation::Allowance;
+use crate::error::{ApiError, ApiResult, ErrorFormat, json_response};
+use crate::field::Field;
+use crate::metrics::{Progress, Snapshot, TierBytes, tiers};
+use crate::outgoing::JsonBody;
+use crate::preprocessing::ScratchBudget;
 
-impl Shared {
-    /// With the fields of OpenAI, of Anthropic, of vLLM and of llama.cpp.
-    fn listed(&self, name: &str) -> Value {
+impl ServerState {
+    /// A model's entry in `/v1/models`, with the fields of OpenAI, of Anthropic, of vLLM and of llama.cpp.
+    fn model_entry(&self, name: &str) -> Value {
         let created = jiff::Timestamp::from_second(self.started as i64).unwrap_or_default().to_string();
         json!({
             "id": name, "object": "model", "created": self.started, "owned_by": "outcore",
@@ -32,32 +32,34 @@ fn ok(body: Value) -> Response {
     json_response(StatusCode::OK, &body)
 }
 
-pub(crate) async fn health(State(shared): State<Arc<Shared>>) -> Response {
+pub(crate) async fn health(State(state): State<Arc<ServerState>>) -> Response {
     // This route needs no key, so it does not give a cause, which may name the model's files.
-    let ending = |_| Failure::unavailable("the server is stopping, or has failed; see its log").response(Shape::OpenAi);
-    shared.check_health().map_or_else(ending, |()| ok(json!({"status": "ok"})))
+    let ending =
+        |_| ApiError::unavailable("the server is stopping, or has failed; see its log").response(ErrorFormat::OpenAi);
+    state.check_health().map_or_else(ending, |()| ok(json!({"status": "ok"})))
 }
 
-pub(crate) async fn metrics(State(shared): State<Arc<Shared>>) -> Response {
+pub(crate) async fn metrics(State(state): State<Arc<ServerState>>) -> Response {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, kind)], shared.metrics.text(&shared.snapshot())).into_response()
+    ([(header::CONTENT_TYPE, kind)], state.metrics.text(&state.snapshot())).into_response()
 }
 
-pub(crate) async fn models(State(shared): State<Arc<Shared>>) -> Response {
-    let adapters = shared.settings.named_adapters.iter().map(|(name, _)| name);
-    let names: Vec<&String> = [&shared.settings.name].into_iter().chain(adapters).collect();
-    let data: Vec<Value> = names.iter().map(|name| shared.listed(name)).collect();
+pub(crate) async fn models(State(state): State<Arc<ServerState>>) -> Response {
+    let adapters = state.settings.named_adapters.iter().map(|(name, _)| name);
+    let names: Vec<&String> = [&state.settings.name].into_iter().chain(adapters).collect();
+    let data: Vec<Value> = names.iter().map(|name| state.model_entry(name)).collect();
     ok(json!({"object": "list", "data": data, "has_more": false, "first_id": names.first(), "last_id": names.last()}))
 }
 
-/// Every name is served.
-pub(crate) async fn model(State(shared): State<Arc<Shared>>, Path(name): Path<String>) -> Response {
-    ok(shared.listed(&name))
+/// Answers for any name, since a request may name any model.
+pub(crate) async fn model(State(state): State<Arc<ServerState>>, Path(name): Path<String>) -> Response {
+    ok(state.model_entry(&name))
 }
 
-/// With llama.cpp's names, which clients read.
-pub(crate) async fn props(State(shared): State<Arc<Shared>>) -> Response {
-    let (settings, sampling) = (&shared.settings, shared.settings.sampling);
+/// The server's settings, under llama.cpp's names, which clients read.
+pub(crate) async fn props(State(state): State<Arc<ServerState>>) -> Response {
+    let settings = &state.settings;
+    let sampling = state.settings.sampling;
     // An f32 in JSON would show the digits of an f64.
     let short = |number: f32| number.to_string().parse::<f64>().ok();
     let params = json!({
@@ -69,68 +71,70 @@ pub(crate) async fn props(State(shared): State<Arc<Shared>>) -> Response {
     });
     ok(json!({
         "model_alias": settings.name,
-        "device": shared.device,
+        "device": state.device,
         "total_slots": settings.parallel,
         "queue_size": settings.queue,
-        "default_generation_settings": {"n_ctx": shared.context, "params": params},
+        "default_generation_settings": {"n_ctx": state.context, "params": params},
         "chat_template": settings.template.as_ref().map(|template| template.source()),
         "modalities": {"vision": false, "audio": false},
-        "is_sleeping": shared.snapshot().asleep,
+        "is_sleeping": state.snapshot().asleep,
         "build_info": concat!("outcore ", env!("CARGO_PKG_VERSION")),
     }))
 }
 
 /// What the page draws.
-pub(crate) async fn stats(State(shared): State<Arc<Shared>>) -> Response {
-    let Snapshot { statistics: now, running, waiting, asleep } = shared.snapshot();
-    let tier = |((name, bytes), (_, budget)): ((&str, outcore::Bytes), (&str, outcore::Bytes))| {
-        let own = now.accounts.iter().filter(|entry| entry.tier.name() == name);
+pub(crate) async fn stats(State(state): State<Arc<ServerState>>) -> Response {
+    let Snapshot { statistics, running, waiting, asleep } = state.snapshot();
+    let tier = |(TierBytes { name, bytes }, budget): (TierBytes, TierBytes)| {
+        let own = statistics.accounts.iter().filter(|entry| entry.tier.name() == name);
         let accounts: Vec<(String, u64)> = match name {
             "disk" => vec![("context".into(), bytes.0)],
             _ => own.map(|entry| (entry.account.to_string(), entry.bytes.0)).collect(),
         };
-        json!({"name": name, "bytes": bytes.0, "budget": budget.0, "accounts": accounts})
+        json!({"name": name, "bytes": bytes.0, "budget": budget.bytes.0, "accounts": accounts})
     };
-    let progress = |it: &Progress| json!({"prompt_tokens": it.prompt, "read": it.read, "written": it.written});
+    let progress = |it: &Progress| json!({"prompt_tokens": it.prompt, "read": it.prefilled, "written": it.generated});
     ok(json!({
-        "tiers": tiers(now.bytes).into_iter().zip(tiers(now.budgets)).map(tier).collect::<Value>(),
-        "weights_on_disk_bytes": now.weights_on_disk.0,
+        "tiers": tiers(statistics.bytes).into_iter().zip(tiers(statistics.budgets)).map(tier).collect::<Value>(),
+        "weights_on_disk_bytes": statistics.weights_on_disk.0,
         "running": running.iter().map(progress).collect::<Value>(),
         "waiting": waiting,
-        "request_bytes": shared.budget.held(),
-        "request_budget_bytes": shared.budget.bytes,
+        "request_bytes": state.budget.held(),
+        "request_budget_bytes": state.budget.bytes,
         "asleep": asleep,
-        "generated_tokens": shared.metrics.generated_tokens.get(),
-        "cache_hit_rate": shared.metrics.cache_hit_rate(),
-        "expert_hit_rate": now.expert_hit_rate,
+        "generated_tokens": state.metrics.generated_tokens.get(),
+        "cache_hit_rate": state.metrics.cache_hit_rate(),
+        "expert_hit_rate": statistics.expert_hit_rate,
     }))
 }
 
 /// Takes llama.cpp's fields, and vLLM's.
-pub(crate) fn tokenize(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
+pub(crate) fn tokenize(body: &Field, state: &Arc<ServerState>, scratch: &ScratchBudget) -> ApiResult<JsonBody> {
     /// With their pieces, so many tokens make about one chunk.
     const CHUNK_TOKENS: usize = 256;
-    let (field, tokenizer) = (body.agreed(&["content", "prompt"])?, shared.tokenizer());
+    let field = body.agreed(&["content", "prompt"])?;
+    let tokenizer = state.tokenizer();
     let with_bos = body.any(&["add_special", "add_special_tokens"]).flag(false)?;
     let with_pieces = body.get("with_pieces").flag(false)?;
     crate::api::refuse_unless(
         body,
         &[("parse_special", "true"), ("messages", "null"), ("return_token_strs", "false")],
     )?;
-    let ids = tokenizer.encode_within(field.text()?, allowance.left());
-    let ids = ids.map_err(|error| allowance.failure(&field.path, error))?;
+    let ids = tokenizer.encode_within(field.text()?, scratch.left());
+    let ids = ids.map_err(|error| scratch.failure(&field.path, error))?;
     let ids: Box<[u32]> = if with_bos { tokenizer.with_bos(ids) } else { ids }.into();
-    let (count, held_bytes) = (ids.len(), size_of_val(&*ids));
-    allowance.take(held_bytes)?;
-    let end = format!(r#"],"count":{count},"max_model_len":{}}}"#, shared.context);
-    let shared = shared.clone();
+    let count = ids.len();
+    let held_bytes = size_of_val(&*ids);
+    scratch.take(held_bytes)?;
+    let end = format!(r#"],"count":{count},"max_model_len":{}}}"#, state.context);
+    let state = state.clone();
     let tokens = (0..count).step_by(CHUNK_TOKENS).map(move |first| {
-        let token = |&id: &u32| listed_token(id, with_pieces.then(|| shared.tokenizer().bytes(id))).to_string();
+        let token = |&id: &u32| listed_token(id, with_pieces.then(|| state.tokenizer().bytes(id))).to_string();
         let tokens: Vec<String> = ids[first..].iter().take(CHUNK_TOKENS).map(token).collect();
         format!("{}{}", if first == 0 { "" } else { "," }, tokens.join(","))
     });
     let chunks = [r#"{"tokens":["#.into()].into_iter().chain(tokens).chain([end]);
-    Ok(Computed { chunks: Box::new(chunks), held_bytes, length: None })
+    Ok(JsonBody { chunks: Box::new(chunks), held_bytes, length: None })
 }
 
 fn listed_token(id: u32, piece: Option<&[u8]>) -> Value {
@@ -141,9 +145,10 @@ fn listed_token(id: u32, piece: Option<&[u8]>) -> Value {
     }
 }
 
-pub(crate) fn detokenize(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
-    let (field, tokenizer) = (body.get("tokens"), shared.tokenizer());
-    field.value.as_array().ok_or_else(|| field.wants("a list of ids"))?;
+pub(crate) fn detokenize(body: &Field, state: &Arc<ServerState>, scratch: &ScratchBudget) -> ApiResult<JsonBody> {
+    let field = body.get("tokens");
+    let tokenizer = state.tokenizer();
+    field.value.as_array().ok_or_else(|| field.expected("a list of ids"))?;
     let ids = token_ids(&field, tokenizer.vocabulary_size())?;
-    Ok(json!({"content": allowance.decode(tokenizer, &ids)?}).into())
+    Ok(json!({"content": scratch.decode(tokenizer, &ids)?}).into())
 }

@@ -8,13 +8,13 @@ use outcore::HeapTrimmer;
 const SMALL_SHARE: usize = 32;
 /// One part in this many of a pool is kept for small requests.
 const KEPT_SHARE: usize = 8;
-/// One part in this many is never reserved, so that those who have a reservation can outgrow it.
+/// One part in this many is never reserved, so that requests that have a reservation can outgrow it.
 const UNRESERVED_SHARE: usize = 4;
 /// The heap gives its free pages back once one part in this many of a pool has been freed.
 const TRIM_SHARE: usize = 4;
 
-/// Nobody waits for a pool, since those who hold it may be waiting too. A charge is granted or refused at once.
-pub(crate) struct Pool {
+/// Nobody waits for a pool, since the requests that hold it may be waiting too. A charge is granted or refused at once.
+pub(crate) struct MemoryPool {
     size: usize,
     usage: Mutex<Usage>,
 }
@@ -28,15 +28,15 @@ struct Usage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shortage {
     /// The request would not fit even alone.
-    TooLarge { needed: usize, most: usize },
+    TooLarge { needed: usize, limit: usize },
     /// Other requests have the room.
     Busy,
 }
 
 /// What one request holds of a pool, over all its charges.
 #[derive(Clone)]
-pub(crate) struct Account {
-    pool: Arc<Pool>,
+pub(crate) struct PoolAccount {
+    pool: Arc<MemoryPool>,
     holding: Arc<Mutex<Holding>>,
 }
 
@@ -46,15 +46,15 @@ struct Holding {
     reserved: usize,
 }
 
-/// Bytes that are set aside before they are needed, and go back to their pool when it is dropped.
+/// Bytes that are set aside before they are needed, and go back to their pool when this is dropped.
 pub(crate) struct Reservation {
-    account: Account,
+    account: PoolAccount,
     bytes: usize,
 }
 
-/// Bytes that go back to their pool when it is dropped.
+/// Bytes that go back to their pool when this is dropped.
 pub(crate) struct Charge {
-    account: Account,
+    account: PoolAccount,
     bytes: usize,
 }
 
@@ -62,13 +62,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("nothing panics while it holds a pool's lock")
 }
 
-impl Pool {
+impl MemoryPool {
     pub fn new(size: usize) -> Arc<Self> {
         Arc::new(Self { size, usage: Mutex::default() })
     }
 
-    pub fn account(self: &Arc<Self>) -> Account {
-        Account { pool: self.clone(), holding: Arc::default() }
+    pub fn account(self: &Arc<Self>) -> PoolAccount {
+        PoolAccount { pool: self.clone(), holding: Arc::default() }
     }
 
     pub fn held(&self) -> usize {
@@ -77,8 +77,8 @@ impl Pool {
 
     /// Refuses what no request could hold, even in an empty pool.
     pub fn check_size(&self, needed: usize) -> Result<(), Shortage> {
-        let most = self.size / 2;
-        if needed <= most { Ok(()) } else { Err(Shortage::TooLarge { needed, most }) }
+        let limit = self.size / 2;
+        if needed <= limit { Ok(()) } else { Err(Shortage::TooLarge { needed, limit }) }
     }
 
     /// Freed blocks stay resident, and may be too small for what comes next.
@@ -92,7 +92,7 @@ impl Pool {
     }
 }
 
-impl Account {
+impl PoolAccount {
     pub fn empty(&self) -> Charge {
         Charge { account: self.clone(), bytes: 0 }
     }
@@ -109,10 +109,11 @@ impl Account {
     /// Reserves `wanted`, or all that one request may if that is less. The request can still be charged for more.
     pub fn reserve(&self, wanted: usize) -> Result<Reservation, Shortage> {
         let size = self.pool.size;
-        let most = size / 2 - size / KEPT_SHARE;
-        let bytes = wanted.min(most);
-        let (mut usage, mut holding) = (lock(&self.pool.usage), lock(&self.holding));
-        if holding.charged + holding.reserved + bytes > most || usage.held + bytes > size - size / UNRESERVED_SHARE {
+        let limit = size / 2 - size / KEPT_SHARE;
+        let bytes = wanted.min(limit);
+        let mut usage = lock(&self.pool.usage);
+        let mut holding = lock(&self.holding);
+        if holding.charged + holding.reserved + bytes > limit || usage.held + bytes > size - size / UNRESERVED_SHARE {
             return Err(Shortage::Busy);
         }
         usage.held += bytes;
@@ -141,11 +142,12 @@ impl Drop for Reservation {
 }
 
 impl Charge {
-    /// A request may be charged no more than it leaves free, so the largest is refused first. That free room also serves for
-    /// the moment in which what the request holds is copied.
+    /// A request may be charged no more than it leaves free, so the largest is refused first. That free room also
+    /// serves for the moment in which what the request holds is copied.
     pub fn grow(&mut self, bytes: usize) -> Result<(), Shortage> {
         let pool = &self.account.pool;
-        let (mut usage, mut holding) = (lock(&pool.usage), lock(&self.account.holding));
+        let mut usage = lock(&pool.usage);
+        let mut holding = lock(&self.account.holding);
         let charged = holding.charged.saturating_add(bytes);
         pool.check_size(charged.saturating_add(holding.reserved))?;
         let kept = if self.account.is_small(charged) { 0 } else { pool.size / KEPT_SHARE };
@@ -182,15 +184,15 @@ mod tests {
 
     #[test]
     fn a_request_alone_gets_half_and_a_larger_one_is_told_the_numbers() {
-        let account = Pool::new(SIZE).account();
+        let account = MemoryPool::new(SIZE).account();
         let mut charge = account.charge(SIZE / 2).unwrap();
-        assert_eq!(charge.grow(1), Err(Shortage::TooLarge { needed: SIZE / 2 + 1, most: SIZE / 2 }));
+        assert_eq!(charge.grow(1), Err(Shortage::TooLarge { needed: SIZE / 2 + 1, limit: SIZE / 2 }));
         assert_eq!(account.pool.account().charge(SIZE / 4 + 1).err(), Some(Shortage::Busy));
     }
 
     #[test]
     fn reservations_leave_their_holders_room_to_grow() {
-        let pool = Pool::new(SIZE);
+        let pool = MemoryPool::new(SIZE);
         let accounts = [(); 3].map(|()| pool.account());
         let reservations = accounts.each_ref().map(|account| account.reserve(SIZE).ok());
         let sizes = reservations.each_ref().map(|reservation| reservation.as_ref().map(Reservation::bytes));
@@ -205,7 +207,7 @@ mod tests {
         let config = ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() };
         let steps = vec((0..40_usize, SIZE / SMALL_SHARE + 1..SIZE / 3, any::<bool>()), 0..120);
         let holds = |steps: Vec<(usize, usize, bool)>| {
-            let pool = Pool::new(SIZE);
+            let pool = MemoryPool::new(SIZE);
             let mut charges: Vec<Charge> = (0..40).map(|_| pool.account().empty()).collect();
             for (request, bytes, grows) in steps {
                 if grows {

@@ -4,20 +4,25 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::common::{self, FieldNames, MAX_LOGPROBS};
 use super::history::History;
-use super::reading::{self, MAX_LOGPROBS, Names};
-use super::thinking::{self, Thinks};
-use super::tools::{CallForms, Custom, Tools, custom_input};
-use super::{Api, Frames, logprobs, merged, usage};
-use crate::Shared;
-use crate::answer::{Answer, Block, Change, Kind, Reply};
-use crate::field::{Field, Read};
-use crate::order::{Order, Source};
-use crate::outgoing::Computed;
-use crate::preparation::Allowance;
+use super::thinking::{self, ThinkingDefault};
+use super::tools::{CallForms, CustomToolKind, Tools, custom_input};
+use super::{Api, SseBuffer, logprobs, merged, usage};
+use crate::ServerState;
+use crate::error::ApiResult;
+use crate::field::Field;
+use crate::generation_request::{GenerationRequest, PromptSource};
+use crate::outgoing::JsonBody;
+use crate::output::{Block, BlockKind, Reply, ReplyChange, RequestOutput};
+use crate::preprocessing::ScratchBudget;
 
-const NAMES: Names =
-    Names { prompt: "messages", schema: "response_format", max_tokens: "max_completion_tokens", hottest: 2.0 };
+const NAMES: FieldNames = FieldNames {
+    prompt: "messages",
+    schema: "response_format",
+    max_tokens: "max_completion_tokens",
+    max_temperature: 2.0,
+};
 
 pub(crate) struct Chat {
     usage: StreamUsage,
@@ -29,33 +34,33 @@ pub(crate) struct Chat {
 pub(super) struct StreamUsage(bool);
 
 impl StreamUsage {
-    pub fn read(body: &Field) -> Read<Self> {
+    pub fn read(body: &Field) -> ApiResult<Self> {
         body.get("stream_options").section()?.get("include_usage").flag(false).map(Self)
     }
 
-    pub fn chunk(&self, chunk: Value, out: &mut Frames) {
+    pub fn chunk(&self, chunk: Value, out: &mut SseBuffer) {
         out.data(merged(chunk, self.0.then(|| json!({"usage": null})).into()));
     }
 
-    pub fn end(&self, answer: &Answer, envelope: Value, out: &mut Frames) {
+    pub fn end(&self, output: &RequestOutput, envelope: Value, out: &mut SseBuffer) {
         if self.0 {
-            out.data(merged(envelope, json!({"usage": usage(answer)})));
+            out.data(merged(envelope, json!({"usage": usage(output)})));
         }
         out.data("[DONE]");
     }
 }
 
 /// Whether the last message is the start of the reply.
-fn continues(body: &Field, history: &History) -> Read<bool> {
+fn continues(body: &Field, history: &History) -> ApiResult<bool> {
     let field = body.get("continue_final_message");
     if !field.flag(false)? {
         return Ok(false);
     } else if body.get("add_generation_prompt").flag(false)? {
-        return Err(field.fails("add_generation_prompt would start a new message; set one of them"));
+        return Err(field.invalid("add_generation_prompt would start a new message; set one of them"));
     }
     match history.messages.last() {
         Some(last) if last.role == "assistant" && last.tool_calls.is_empty() => Ok(true),
-        _ => Err(field.fails("the last message must be the assistant's, with no calls")),
+        _ => Err(field.invalid("the last message must be the assistant's, with no calls")),
     }
 }
 
@@ -84,35 +89,36 @@ pub(super) fn finish_reason(reply: &Reply) -> Option<&'static str> {
     })
 }
 
-fn envelope(answer: &Answer, object: &str, choices: Value) -> Value {
-    let id = format!("chatcmpl-{}", answer.id);
-    json!({"id": id, "object": object, "created": answer.created, "model": answer.model, "choices": choices})
+fn envelope(output: &RequestOutput, object: &str, choices: Value) -> Value {
+    let id = format!("chatcmpl-{}", output.id);
+    json!({"id": id, "object": object, "created": output.created, "model": output.model, "choices": choices})
 }
 
-fn chunk(answer: &Answer, index: usize, delta: Value, rest: Value) -> Value {
+fn chunk(output: &RequestOutput, index: usize, delta: Value, rest: Value) -> Value {
     let choice = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
-    envelope(answer, "chat.completion.chunk", json!([merged(choice, rest)]))
+    envelope(output, "chat.completion.chunk", json!([merged(choice, rest)]))
 }
 
 /// The prompt that a request would get, as llama.cpp's `/apply-template` gives it.
-pub(crate) fn apply_template(body: &Field, shared: &Arc<Shared>, allowance: &Allowance) -> Read<Computed> {
-    let prompts = Chat::read(body, shared)?.1.prompts(shared, allowance)?;
-    Ok(json!({"prompt": allowance.decode(shared.tokenizer(), &prompts[0].ids)?}).into())
+pub(crate) fn apply_template(body: &Field, state: &Arc<ServerState>, scratch: &ScratchBudget) -> ApiResult<JsonBody> {
+    let (_, request) = Chat::read(body, state)?;
+    let prompts = request.prompts(state, scratch)?;
+    Ok(json!({"prompt": scratch.decode(state.tokenizer(), &prompts[0].ids)?}).into())
 }
 
 impl Api for Chat {
-    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        let mut history = History::new(Tools::read(body, Custom::FreeText)?);
+    fn read_own(body: &Field, state: &ServerState) -> ApiResult<(Self, GenerationRequest)> {
+        let mut history = History::new(Tools::read(body, CustomToolKind::FreeText)?);
         history.add_messages(&body.get("messages"))?;
         let continues = continues(body, &history)?;
-        let (conversation, forms) = reading::conversation(body, history, Thinks::AsTemplateSays, continues)?;
-        let best = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
-        let order = Order {
-            choices: reading::choices(body)?,
-            logprobs: (body.get("logprobs").flag(false)? || best > 0).then_some(best),
-            ..reading::order(body, shared, &NAMES, Source::Chat(conversation))?
+        let (conversation, forms) = common::conversation(body, history, ThinkingDefault::AsTemplateSays, continues)?;
+        let top = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
+        let request = GenerationRequest {
+            choices: common::choices(body)?,
+            logprobs: (body.get("logprobs").flag(false)? || top > 0).then_some(top),
+            ..common::generation_request(body, state, &NAMES, PromptSource::Chat(conversation))?
         };
-        Ok((Self { usage: StreamUsage::read(body)?, forms, shows_reasoning: thinking::is_shown(body)? }, order))
+        Ok((Self { usage: StreamUsage::read(body)?, forms, shows_reasoning: thinking::is_shown(body)? }, request))
     }
 
     fn shows_reasoning(&self) -> bool {
@@ -123,53 +129,58 @@ impl Api for Chat {
         self.forms.held_bytes()
     }
 
-    fn whole(&self, answer: &Answer) -> Value {
+    fn full_response(&self, output: &RequestOutput) -> Value {
         let choice = |(index, reply): (usize, &Reply)| {
             let calls = reply.calls().map(|(name, call)| self.call(name, call, &call.text));
-            let (calls, text): (Vec<Value>, _) = (calls.collect(), reply.joined(&Kind::Text));
+            let calls: Vec<Value> = calls.collect();
+            let text = reply.joined(&BlockKind::Text);
             let content = (!text.is_empty() || calls.is_empty()).then_some(text);
             let mut message = json!({"role": "assistant", "content": content});
-            match reply.joined(&Kind::Reasoning) {
+            match reply.joined(&BlockKind::Reasoning) {
                 reasoning if reasoning.is_empty() => {}
                 reasoning => message["reasoning_content"] = reasoning.into(),
             }
             if !calls.is_empty() {
                 message["tool_calls"] = calls.into();
             }
-            let logprobs = answer.has_logprobs.then(|| json!({"content": logprobs(answer, &reply.logprobs)}));
+            let logprobs = output.has_logprobs.then(|| json!({"content": logprobs(output, &reply.logprobs)}));
             json!({"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(reply)})
         };
-        let choices = answer.replies.iter().enumerate().map(choice).collect();
-        merged(envelope(answer, "chat.completion", choices), json!({"usage": usage(answer)}))
+        let choices = output.replies.iter().enumerate().map(choice).collect();
+        merged(envelope(output, "chat.completion", choices), json!({"usage": usage(output)}))
     }
 
-    fn start(&self, answer: &Answer, out: &mut Frames) {
-        let first = |index| chunk(answer, index, json!({"role": "assistant", "content": ""}), Value::Null);
-        (0..answer.replies.len()).for_each(|index| self.usage.chunk(first(index), out));
+    fn start(&self, output: &RequestOutput, out: &mut SseBuffer) {
+        let first = |index| chunk(output, index, json!({"role": "assistant", "content": ""}), Value::Null);
+        (0..output.replies.len()).for_each(|index| self.usage.chunk(first(index), out));
     }
 
-    fn change(&self, answer: &Answer, choice: usize, change: Change, out: &mut Frames) {
-        let reply = &answer.replies[choice];
+    fn change(&self, output: &RequestOutput, choice: usize, change: ReplyChange, out: &mut SseBuffer) {
+        let reply = &output.replies[choice];
         let call = |fields| json!({"tool_calls": [merged(json!({"index": reply.calls().count() - 1}), fields)]});
         let new = Some(reply.new_logprobs()).filter(|new| !new.is_empty());
-        let new = json!({"logprobs": new.map(|new| json!({"content": logprobs(answer, new)}))});
+        let new = json!({"logprobs": new.map(|new| json!({"content": logprobs(output, new)}))});
         let (delta, rest) = match (change, reply.blocks.last().map(|block| (&block.kind, block))) {
-            (Change::Opened, Some((Kind::Call(name), block))) => (call(self.call(name, block, "")), Value::Null),
+            (ReplyChange::Opened, Some((BlockKind::Call(name), block))) => {
+                (call(self.call(name, block, "")), Value::Null)
+            }
             // A custom tool's input is known only once the arguments that hold it have ended.
-            (Change::Grew(_), Some((Kind::Call(name), _))) if self.forms.is_custom(name) => (json!({}), new),
-            (Change::Closed, Some((Kind::Call(name), block))) if self.forms.is_custom(name) => {
+            (ReplyChange::Grew(_), Some((BlockKind::Call(name), _))) if self.forms.is_custom(name) => (json!({}), new),
+            (ReplyChange::Closed, Some((BlockKind::Call(name), block))) if self.forms.is_custom(name) => {
                 (call(json!({"custom": {"input": custom_input(&block.text)}})), Value::Null)
             }
-            (Change::Grew(text), Some((Kind::Call(_), _))) => (call(json!({"function": {"arguments": text}})), new),
-            (Change::Grew(text), Some((Kind::Reasoning, _))) => (json!({"reasoning_content": text}), new),
-            (Change::Grew(text), _) => (json!({"content": text}), new),
-            (Change::Finished, _) => (json!({}), merged(new, json!({"finish_reason": finish_reason(reply)}))),
-            (Change::Opened | Change::Closed, _) => return,
+            (ReplyChange::Grew(text), Some((BlockKind::Call(_), _))) => {
+                (call(json!({"function": {"arguments": text}})), new)
+            }
+            (ReplyChange::Grew(text), Some((BlockKind::Reasoning, _))) => (json!({"reasoning_content": text}), new),
+            (ReplyChange::Grew(text), _) => (json!({"content": text}), new),
+            (ReplyChange::Finished, _) => (json!({}), merged(new, json!({"finish_reason": finish_reason(reply)}))),
+            (ReplyChange::Opened | ReplyChange::Closed, _) => return,
         };
-        self.usage.chunk(chunk(answer, choice, delta, rest), out);
+        self.usage.chunk(chunk(output, choice, delta, rest), out);
     }
 
-    fn end(&self, answer: &Answer, out: &mut Frames) {
-        self.usage.end(answer, envelope(answer, "chat.completion.chunk", json!([])), out);
+    fn end(&self, output: &RequestOutput, out: &mut SseBuffer) {
+        self.usage.end(output, envelope(output, "chat.completion.chunk", json!([])), out);
     }
 }

@@ -5,31 +5,32 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use super::chat::{StreamUsage, finish_reason};
-use super::reading::{self, MAX_LOGPROBS, Names, token_ids};
-use super::{Api, Frames, merged, refuse_unless, usage};
-use crate::Shared;
-use crate::answer::{Answer, Change, Kind, Logprob, Reply};
-use crate::error::{Failure, Need};
-use crate::field::{Field, Read};
+use super::common::{self, FieldNames, MAX_LOGPROBS, token_ids};
+use super::{Api, SseBuffer, merged, refuse_unless, usage};
+use crate::ServerState;
+use crate::error::{ApiResult, MemoryUse};
+use crate::field::Field;
 use crate::footprint::escaped_length;
-use crate::order::{MAX_CHOICES, Order, Raw, Source};
+use crate::generation_request::{GenerationRequest, MAX_CHOICES, PromptSource, RawPrompt};
+use crate::output::{BlockKind, Logprob, Reply, ReplyChange, RequestOutput};
 
-const NAMES: Names = Names { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", hottest: 2.0 };
-/// OpenAI's, for this route alone.
+const NAMES: FieldNames =
+    FieldNames { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", max_temperature: 2.0 };
+/// OpenAI's default for `max_tokens`, for this route alone.
 const DEFAULT_TOKENS: usize = 16;
 
 pub(crate) struct Completions {
     usage: StreamUsage,
     /// What each prompt's choices start with.
     echoes: Vec<String>,
-    choices_each: usize,
+    choices_per_prompt: usize,
 }
 
-fn prompts(field: &Field, vocabulary: usize) -> Read<Vec<Raw>> {
+fn prompts(field: &Field, vocabulary: usize) -> ApiResult<Vec<RawPrompt>> {
     let one = |field: Field| match field.value {
-        Value::String(text) => Ok(Raw::Text(text.clone())),
-        Value::Array(_) => token_ids(&field, vocabulary).map(Raw::Ids),
-        _ => Err(field.wants("a string, a list of ids, or a list of either")),
+        Value::String(text) => Ok(RawPrompt::Text(text.clone())),
+        Value::Array(_) => token_ids(&field, vocabulary).map(RawPrompt::Ids),
+        _ => Err(field.expected("a string, a list of ids, or a list of either")),
     };
     match &field.value[0] {
         Value::String(_) | Value::Array(_) => field.list()?.map(one).collect(),
@@ -38,64 +39,73 @@ fn prompts(field: &Field, vocabulary: usize) -> Read<Vec<Raw>> {
 }
 
 impl Completions {
-    fn echo(&self, answer: &Answer, choice: usize) -> &str {
-        self.echoes.get(choice / answer.choices_each).map_or("", |echo| echo)
+    fn echo(&self, output: &RequestOutput, choice: usize) -> &str {
+        self.echoes.get(choice / output.choices_per_prompt).map_or("", |echo| echo)
     }
 }
 
-fn envelope(answer: &Answer, choices: Value) -> Value {
-    let id = format!("cmpl-{}", answer.id);
-    json!({"id": id, "object": "text_completion", "created": answer.created, "model": answer.model, "choices": choices})
+fn envelope(output: &RequestOutput, choices: Value) -> Value {
+    let id = format!("cmpl-{}", output.id);
+    json!({"id": id, "object": "text_completion", "created": output.created, "model": output.model, "choices": choices})
 }
 
-fn token(answer: &Answer, id: u32) -> String {
-    String::from_utf8_lossy(answer.token_bytes(id)).into_owned()
+fn token(output: &RequestOutput, id: u32) -> String {
+    String::from_utf8_lossy(output.token_bytes(id)).into_owned()
 }
 
-fn best_tokens(answer: &Answer, logprob: &Logprob) -> Value {
-    let listed = logprob.best.iter().copied().chain([(logprob.id, logprob.logprob)]);
-    listed.map(|(id, logprob)| (token(answer, id), logprob.into())).collect::<Map<_, _>>().into()
+fn top_tokens(output: &RequestOutput, logprob: &Logprob) -> Value {
+    let listed = logprob.top.iter().copied().chain([(logprob.id, logprob.logprob)]);
+    listed.map(|(id, logprob)| (token(output, id), logprob.into())).collect::<Map<_, _>>().into()
 }
 
-fn choice(answer: &Answer, index: usize, text: &str, new: &[Arc<Logprob>], reason: Option<&str>) -> Value {
-    let logprobs = answer.has_logprobs.then(|| {
+fn choice(output: &RequestOutput, index: usize, text: &str, new: &[Arc<Logprob>], reason: Option<&str>) -> Value {
+    let logprobs = output.has_logprobs.then(|| {
         json!({
-            "tokens": answer.deferred.list(new, |answer, it| token(answer, it.id).into()),
-            "token_logprobs": answer.deferred.list(new, |_, it| it.logprob.into()),
-            "top_logprobs": answer.deferred.list(new, best_tokens),
-            "text_offset": answer.deferred.list(new, |_, it| it.offset.into()),
+            "tokens": output.deferred.list(new, |output, it| token(output, it.id).into()),
+            "token_logprobs": output.deferred.list(new, |_, it| it.logprob.into()),
+            "top_logprobs": output.deferred.list(new, top_tokens),
+            "text_offset": output.deferred.list(new, |_, it| it.offset.into()),
         })
     });
     json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason})
 }
 
 impl Api for Completions {
-    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        let (tokenizer, choices) = (shared.tokenizer(), reading::choices(body)?);
+    fn read_own(body: &Field, state: &ServerState) -> ApiResult<(Self, GenerationRequest)> {
+        let tokenizer = state.tokenizer();
+        let choices = common::choices(body)?;
         let unsupported = [("add_special_tokens", "true"), ("best_of", &choices.to_string())];
         refuse_unless(body, &unsupported)?;
         let prompts = prompts(&body.get("prompt"), tokenizer.vocabulary_size())?;
         if prompts.len() * choices > MAX_CHOICES {
-            return Err(body.get("prompt").fails(format_args!("their number times n may be at most {MAX_CHOICES}")));
+            return Err(body.get("prompt").invalid(format_args!("their number times n may be at most {MAX_CHOICES}")));
         }
-        let (echoes, logprobs) = (body.get("echo").flag(false)?, body.get("logprobs").count(0, MAX_LOGPROBS)?);
+        let echoes = body.get("echo").flag(false)?;
+        let logprobs = body.get("logprobs").count(0, MAX_LOGPROBS)?;
         if echoes && logprobs.is_some() {
-            return Err(body.get("echo").fails("the prompt's logprobs are not supported; leave out echo or logprobs"));
+            return Err(body
+                .get("echo")
+                .invalid("the prompt's logprobs are not supported; leave out echo or logprobs"));
         }
-        let spelled = |prompt: &Raw| match prompt {
-            Raw::Text(_) => 0,
-            Raw::Ids(ids) => ids.iter().map(|&id| tokenizer.bytes(id).len()).sum(),
+        let spelled = |prompt: &RawPrompt| match prompt {
+            RawPrompt::Text(_) => 0,
+            RawPrompt::Ids(ids) => ids.iter().map(|&id| tokenizer.bytes(id).len()).sum(),
         };
         let echoed = prompts.iter().filter(|_| echoes).map(spelled).sum();
-        shared.budget.queued.check_size(echoed).map_err(|shortage| Failure::of_shortage(Need::Queue, shortage))?;
+        state.budget.queued.check_size(echoed).map_err(MemoryUse::Queue.error())?;
         let echoes = prompts.iter().filter(|_| echoes).map(|prompt| match prompt {
-            Raw::Text(text) => text.clone(),
-            Raw::Ids(ids) => tokenizer.decode(ids),
+            RawPrompt::Text(text) => text.clone(),
+            RawPrompt::Ids(ids) => tokenizer.decode(ids),
         });
-        let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect(), choices_each: choices };
-        let order = reading::order(body, shared, &NAMES, Source::Raw(prompts, reading::schema(body)?))?;
-        let max_tokens = order.max_tokens.or(reading::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
-        Ok((api, Order { choices, logprobs, max_tokens, ..order }))
+        let api = Self { usage: StreamUsage::read(body)?, echoes: echoes.collect(), choices_per_prompt: choices };
+        let request = common::generation_request(
+            body,
+            state,
+            &NAMES,
+            PromptSource::Completion { prompts, schema: common::schema(body)? },
+        )?;
+        let max_tokens = request.max_tokens.or(common::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
+        Ok((api, GenerationRequest { choices, logprobs, max_tokens, ..request }))
     }
 
     fn held_bytes(&self) -> usize {
@@ -103,40 +113,41 @@ impl Api for Completions {
     }
 
     fn echoed_bytes(&self) -> usize {
-        // Each choice's is copied on its way into the response.
-        2 * self.choices_each * self.echoes.iter().map(|echo| escaped_length(echo)).sum::<usize>()
+        // Each choice's echo is copied on its way into the response.
+        2 * self.choices_per_prompt * self.echoes.iter().map(|echo| escaped_length(echo)).sum::<usize>()
     }
 
-    fn whole(&self, answer: &Answer) -> Value {
+    fn full_response(&self, output: &RequestOutput) -> Value {
         let whole = |(index, reply): (usize, &Reply)| {
-            let text = self.echo(answer, index).to_owned() + &reply.joined(&Kind::Text);
-            choice(answer, index, &text, &reply.logprobs, finish_reason(reply))
+            let text = self.echo(output, index).to_owned() + &reply.joined(&BlockKind::Text);
+            choice(output, index, &text, &reply.logprobs, finish_reason(reply))
         };
         merged(
-            envelope(answer, answer.replies.iter().enumerate().map(whole).collect()),
-            json!({"usage": usage(answer)}),
+            envelope(output, output.replies.iter().enumerate().map(whole).collect()),
+            json!({"usage": usage(output)}),
         )
     }
 
-    fn start(&self, answer: &Answer, out: &mut Frames) {
+    fn start(&self, output: &RequestOutput, out: &mut SseBuffer) {
         self.ping(out);
-        for index in (0..answer.replies.len()).filter(|_| !self.echoes.is_empty()) {
-            let echo = choice(answer, index, self.echo(answer, index), &[], None);
-            self.usage.chunk(envelope(answer, json!([echo])), out);
+        for index in (0..output.replies.len()).filter(|_| !self.echoes.is_empty()) {
+            let echo = choice(output, index, self.echo(output, index), &[], None);
+            self.usage.chunk(envelope(output, json!([echo])), out);
         }
     }
 
-    fn change(&self, answer: &Answer, index: usize, change: Change, out: &mut Frames) {
-        let (reply, text) = match change {
-            Change::Grew(text) => (&answer.replies[index], text),
-            Change::Finished => (&answer.replies[index], ""),
-            Change::Opened | Change::Closed => return,
+    fn change(&self, output: &RequestOutput, index: usize, change: ReplyChange, out: &mut SseBuffer) {
+        let reply = &output.replies[index];
+        let text = match change {
+            ReplyChange::Grew(text) => text,
+            ReplyChange::Finished => "",
+            ReplyChange::Opened | ReplyChange::Closed => return,
         };
-        let choice = choice(answer, index, text, reply.new_logprobs(), finish_reason(reply));
-        self.usage.chunk(envelope(answer, json!([choice])), out);
+        let choice = choice(output, index, text, reply.new_logprobs(), finish_reason(reply));
+        self.usage.chunk(envelope(output, json!([choice])), out);
     }
 
-    fn end(&self, answer: &Answer, out: &mut Frames) {
-        self.usage.end(answer, envelope(answer, json!([])), out);
+    fn end(&self, output: &RequestOutput, out: &mut SseBuffer) {
+        self.usage.end(output, envelope(output, json!([])), out);
     }
 }

@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 use super::parts::{self, Content};
 use super::tools::{CUSTOM_INPUT, Tools};
 use super::unread;
-use crate::error::Failure;
-use crate::field::{Field, Read};
+use crate::error::{ApiError, ApiResult};
+use crate::field::Field;
 
 /// Starts the result of a call that failed.
 pub(super) const FAILED: &str = "Error: ";
@@ -20,12 +20,12 @@ pub(super) struct History<'a> {
     /// The reasoning effort that a message has set, over the request's.
     pub effort: Option<Field<'a>>,
     /// The user's last message that has a part which is not text.
-    unseen: Option<Unseen>,
+    unsupported: Option<UnsupportedPart>,
 }
 
-struct Unseen {
+struct UnsupportedPart {
     index: usize,
-    refusal: Failure,
+    refusal: ApiError,
 }
 
 /// The messages of a file, and notes on what was left out of them.
@@ -39,11 +39,11 @@ pub fn read_messages(json: &Value) -> Result<SavedMessages, String> {
     let read = |list: Field| {
         let mut history = History::default();
         history.add_messages(&list)?;
-        history.refuse_unseen(false)?;
+        history.refuse_unsupported(false)?;
         if !history.tools.is_empty() {
-            return Err(list.fails("they add tools, which only the server offers"));
+            return Err(list.invalid("they add tools, which only the server offers"));
         } else if let Some(effort) = history.effort {
-            return Err(effort.fails("only the server takes an effort"));
+            return Err(effort.invalid("only the server takes an effort"));
         }
         Ok(SavedMessages { notes: unread::check(&list)?, messages: history.messages })
     };
@@ -55,11 +55,11 @@ impl<'a> History<'a> {
         Self { tools, ..Self::default() }
     }
 
-    /// A list of at least one message.
-    pub fn add_messages(&mut self, list: &Field<'a>) -> Read<()> {
+    /// Adds a list of at least one message.
+    pub fn add_messages(&mut self, list: &Field<'a>) -> ApiResult<()> {
         let turns = list.objects()?;
         if turns.is_empty() {
-            return Err(list.fails("give at least one message"));
+            return Err(list.invalid("give at least one message"));
         }
         let last_of_user = turns.iter().rposition(|turn| turn.value["role"] == "user");
         for (index, turn) in turns.iter().enumerate() {
@@ -73,19 +73,19 @@ impl<'a> History<'a> {
         Ok(())
     }
 
-    /// One message in OpenAI's or Anthropic's form. The results of tools in it become messages of their own.
-    pub fn add_message(&mut self, field: &Field<'a>) -> Read<()> {
+    /// Adds one message in OpenAI's or Anthropic's form. The results of tools in it become messages of their own.
+    pub fn add_message(&mut self, field: &Field<'a>) -> ApiResult<()> {
         let role = role(&field.get("role"))?;
         let given = field.get("content");
         if role == "tool" {
             return self.add_result(&field.any(&["tool_call_id", "call_id"]), &field.get("name"), &given);
         }
         let effort = field.get("output_config").section()?.get("effort");
-        let mut turn = Turn::new(role, field.get("name").text_or_empty()?);
+        let mut turn = PartialMessage::new(role, field.get("name").text_or_empty()?);
         match given.value {
             Value::Array(_) => given.list()?.try_for_each(|part| turn.add_part(&part, &mut self.tools))?,
             Value::Null if role != "assistant" && effort.is_absent() => {
-                return Err(given.wants("a string or a list of parts"));
+                return Err(given.expected("a string or a list of parts"));
             }
             _ => turn.content.add(&given)?,
         }
@@ -97,10 +97,10 @@ impl<'a> History<'a> {
         if !effort.is_absent() {
             self.effort = Some(effort);
         }
-        let Turn { message, mut content, mut results, .. } = turn;
+        let PartialMessage { message, mut content, mut results, .. } = turn;
         // A tool's file may come beside its result, with no word of the user's.
         let has_text = given.value.as_array().is_some_and(|parts| parts.iter().any(|part| part["type"] == "text"));
-        content.unseen.take_if(|_| !results.is_empty() && !has_text);
+        content.unsupported.take_if(|_| !results.is_empty() && !has_text);
         if role != "assistant" {
             let only_results = content.parts == 0 && !results.is_empty();
             self.messages.append(&mut results);
@@ -118,21 +118,21 @@ impl<'a> History<'a> {
         // OpenAI's results take no images, so agents send those next, as the user's, under a line that says so.
         let relays_result = self.messages.last().is_some_and(|last| last.role == "tool")
             && content.text.lines().next().is_some_and(|line| line.contains("from tool result"));
-        if let Some(refusal) = content.unseen.filter(|_| message.role == "user" && !relays_result) {
-            self.unseen = Some(Unseen { index: self.messages.len(), refusal });
+        if let Some(refusal) = content.unsupported.filter(|_| message.role == "user" && !relays_result) {
+            self.unsupported = Some(UnsupportedPart { index: self.messages.len(), refusal });
         }
         self.messages.push(Message { content: content.text, ..message });
     }
 
-    pub fn add_result(&mut self, id: &Field, name: &Field, output: &Field) -> Read<()> {
+    pub fn add_result(&mut self, id: &Field, name: &Field, output: &Field) -> ApiResult<()> {
         self.messages.push(Message { name: name.text_or_empty()?.into(), ..result(id, output)? });
         Ok(())
     }
 
-    /// Refuses an image, or the like, that the user is asking about now. One that the conversation has gone on from
-    /// keeps the line in its place, since clients send it again with every later request.
-    pub fn refuse_unseen(&self, continues: bool) -> Read<()> {
-        let Some(Unseen { index, refusal }) = &self.unseen else { return Ok(()) };
+    /// Refuses an image, or the like, that the user is asking about now. An attachment that the conversation has moved
+    /// on from keeps its placeholder line, since clients send it again with every later request.
+    pub fn refuse_unsupported(&self, continues: bool) -> ApiResult<()> {
+        let Some(UnsupportedPart { index, refusal }) = &self.unsupported else { return Ok(()) };
         let finished = &self.messages[..self.messages.len() - usize::from(continues)];
         let has_gone_on = finished.iter().skip(index + 1).any(|it| it.role == "user" || it.role == "assistant");
         if has_gone_on { Ok(()) } else { Err(refusal.clone()) }
@@ -140,24 +140,24 @@ impl<'a> History<'a> {
 }
 
 /// A message that is being read.
-struct Turn {
+struct PartialMessage {
     message: Message,
     content: Content,
     results: Vec<Message>,
     changes_tools: bool,
 }
 
-impl Turn {
+impl PartialMessage {
     fn new(role: &str, name: &str) -> Self {
         let message = Message { name: name.into(), ..Message::new(role, "") };
         Self { message, content: Content::default(), results: Vec::new(), changes_tools: false }
     }
 
-    fn add_part(&mut self, part: &Field, tools: &mut Tools) -> Read<()> {
+    fn add_part(&mut self, part: &Field, tools: &mut Tools) -> ApiResult<()> {
         let kind = part.get("type");
         match kind.text_or_empty()? {
             "thinking" | "reasoning" | "tool_use" if self.message.role != "assistant" => {
-                return Err(kind.fails("only the assistant's messages can have such a part"));
+                return Err(kind.invalid("only the assistant's messages can have such a part"));
             }
             "thinking" | "reasoning" => self.message.reasoning += &parts::text(&part.agreed(&["thinking", "text"])?)?,
             "tool_use" => self.message.tool_calls.push(function_call(&part.get("id"), part, &part.get("input"))?),
@@ -181,19 +181,20 @@ impl Turn {
     }
 
     /// OpenAI's spoken answers and Ollama's images lie beside the content.
-    fn add_attachments(&mut self, field: &Field) -> Read<()> {
-        let (audio, images) = (field.get("audio").section()?, field.get("images"));
+    fn add_attachments(&mut self, field: &Field) -> ApiResult<()> {
+        let audio = field.get("audio").section()?;
+        let images = field.get("images");
         if !audio.is_absent() {
-            self.content.add_unseen(&audio, "audio", &audio);
+            self.content.add_unsupported(&audio, "audio", &audio);
         }
         if images.list()?.len() > 0 {
-            self.content.add_unseen(&images, "image", &images);
+            self.content.add_unsupported(&images, "image", &images);
         }
         Ok(())
     }
 
     /// The fields that only the assistant's messages have.
-    fn add_reply_fields(&mut self, field: &Field) -> Read<()> {
+    fn add_reply_fields(&mut self, field: &Field) -> ApiResult<()> {
         let refusal = field.get("refusal").text_or_empty()?;
         if !refusal.is_empty() {
             self.content.push(refusal);
@@ -217,13 +218,13 @@ impl Turn {
     }
 }
 
-fn role(field: &Field) -> Read<&'static str> {
+fn role(field: &Field) -> ApiResult<&'static str> {
     let known = field.value.as_str().and_then(Message::known_role);
-    known.ok_or_else(|| field.wants("system, developer, user, assistant or tool"))
+    known.ok_or_else(|| field.expected("system, developer, user, assistant or tool"))
 }
 
 /// The `output` of the call with this `id`.
-pub(super) fn result(id: &Field, output: &Field) -> Read<Message> {
+pub(super) fn result(id: &Field, output: &Field) -> ApiResult<Message> {
     // Some clients send what a function returned as it is.
     let is_data = |value: &Value| value.is_object() && value["type"].is_null() && value["text"].is_null();
     let content = match output.value {
@@ -234,7 +235,7 @@ pub(super) fn result(id: &Field, output: &Field) -> Read<Message> {
     Ok(Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content) })
 }
 
-fn chat_call(call: &Field) -> Read<ToolCall> {
+fn chat_call(call: &Field) -> ApiResult<ToolCall> {
     let id = call.get("id");
     if call.get("type").optional(|it| it.one_of(&["function", "custom"]))? == Some("custom") {
         return custom_call(&id, &call.nested_or_self("custom"));
@@ -244,7 +245,7 @@ fn chat_call(call: &Field) -> Read<ToolCall> {
 }
 
 /// A call of the function whose `name` is in `call`.
-pub(super) fn function_call(id: &Field, call: &Field, arguments: &Field) -> Read<ToolCall> {
+pub(super) fn function_call(id: &Field, call: &Field, arguments: &Field) -> ApiResult<ToolCall> {
     let name = call.get("name").text()?;
     let arguments = match arguments.value {
         Value::Object(fields) => fields.clone(),
@@ -254,7 +255,7 @@ pub(super) fn function_call(id: &Field, call: &Field, arguments: &Field) -> Read
 }
 
 /// A call of a custom tool, as the function that the model knows it as.
-pub(super) fn custom_call(id: &Field, call: &Field) -> Read<ToolCall> {
+pub(super) fn custom_call(id: &Field, call: &Field) -> ApiResult<ToolCall> {
     let name = call.get("name").text()?;
     let arguments = Map::from_iter([(CUSTOM_INPUT.into(), call.get("input").text_or_empty()?.into())]);
     Ok(ToolCall { id: id.text_or_empty()?.into(), name: name.into(), arguments })

@@ -6,12 +6,13 @@ use serde_json::Value;
 use super::history::{FAILED, History, custom_call, function_call, result};
 use super::parts::{self, Content};
 use super::tools::qualified_name;
-use crate::field::{Field, Read};
+use crate::error::ApiResult;
+use crate::field::Field;
 
 /// The fields of a built-in tool's call that are not its arguments.
 const BOOKKEEPING: [&str; 6] = ["call_id", "caller", "execution", "id", "status", "type"];
 
-pub(super) fn add_input<'a>(history: &mut History<'a>, input: &Field<'a>) -> Read<()> {
+pub(super) fn add_input<'a>(history: &mut History<'a>, input: &Field<'a>) -> ApiResult<()> {
     match input.value {
         Value::String(text) => history.messages.push(Message::new("user", text)),
         Value::Array(items) if !items.is_empty() => {
@@ -21,12 +22,12 @@ pub(super) fn add_input<'a>(history: &mut History<'a>, input: &Field<'a>) -> Rea
                 join_replies(&mut history.messages);
             }
         }
-        _ => return Err(input.wants("a string, or a list with at least one item")),
+        _ => return Err(input.expected("a string, or a list with at least one item")),
     }
     Ok(())
 }
 
-fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> Read<()> {
+fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> ApiResult<()> {
     let is_reference = item.value["role"].is_null() && item.value["id"].is_string();
     let untyped = if is_reference { "item_reference" } else { "message" };
     let call_id = item.get("call_id");
@@ -46,7 +47,7 @@ fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> Read<()> {
             history.add_result(&call_id, &item.get("name"), &item.get("output"))?;
         }
         "item_reference" => {
-            return Err(item.fails(
+            return Err(item.invalid(
                 "an item_reference needs a stored response, and this server stores nothing; set store: false, so that \
                  the client sends whole items",
             ));
@@ -83,7 +84,7 @@ fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> Read<()> {
         }
         "compaction" => {
             let mut content = Content::default();
-            content.add_unseen(item, "compaction", item);
+            content.add_unsupported(item, "compaction", item);
             history.messages.push(Message::new("user", content.text));
         }
         // What another provider's servers did. Their tools are skipped, and so is their part in a history.
@@ -101,25 +102,26 @@ fn add_item<'a>(history: &mut History<'a>, item: &Field<'a>) -> Read<()> {
             add_call(history, item, call)?;
         }
         kind if kind.ends_with("_call_output") => add_built_in_result(history, item)?,
-        _ => return Err(item.get("type").wants("message, reasoning, or a tool's call or output")),
+        _ => return Err(item.get("type").expected("message, reasoning, or a tool's call or output")),
     }
     Ok(())
 }
 
-fn add_call(history: &mut History, item: &Field, call: ToolCall) -> Read<()> {
+fn add_call(history: &mut History, item: &Field, call: ToolCall) -> ApiResult<()> {
     let name = qualified_name(item.get("namespace").text_or_empty()?, &call.name);
     history.messages.push(Message { tool_calls: vec![ToolCall { name, ..call }], ..Message::new("assistant", "") });
     Ok(())
 }
 
-fn add_built_in_result(history: &mut History, item: &Field) -> Read<()> {
-    let (id, output) = (item.any(&["call_id", "id"]), item.any(&["output", "status"]));
+fn add_built_in_result(history: &mut History, item: &Field) -> ApiResult<()> {
+    let id = item.any(&["call_id", "id"]);
+    let output = item.any(&["output", "status"]);
     let kind = item.get("type").text()?;
     item.use_all();
     let mut message = match output.value {
         Value::Object(_) if ["computer_call_output", "video_read_call_output"].contains(&kind) => {
             let mut content = Content::default();
-            content.add_unseen(item, output.value["type"].as_str().unwrap_or(kind), item);
+            content.add_unsupported(item, output.value["type"].as_str().unwrap_or(kind), item);
             Message { tool_call_id: id.text_or_empty()?.into(), ..Message::new("tool", content.text) }
         }
         _ => result(&id, &output)?,

@@ -1,12 +1,13 @@
-//! Each API as a translation: its request to an [`Order`], and an [`Answer`] to its response or its stream.
+//! Each API as a translation: its request to a [`GenerationRequest`], and a [`RequestOutput`] to its response or its
+//! stream.
 
 mod chat;
+mod common;
 mod completions;
 mod history;
 mod items;
 mod messages;
 mod parts;
-mod reading;
 mod responses;
 mod thinking;
 mod tools;
@@ -17,31 +18,31 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 pub(crate) use self::chat::{Chat, apply_template};
+pub(crate) use self::common::token_ids;
 pub(crate) use self::completions::Completions;
 pub use self::history::{SavedMessages, read_messages};
 pub(crate) use self::messages::{Messages, count_tokens};
-pub(crate) use self::reading::token_ids;
 pub(crate) use self::responses::Responses;
 pub(crate) use self::unread::refuse_unless;
-use crate::Shared;
-use crate::answer::{Answer, Change, Logprob};
-use crate::error::{Failure, Shape};
-use crate::field::{Field, Read};
-use crate::order::Order;
+use crate::ServerState;
+use crate::error::{ApiError, ApiResult, ErrorFormat};
+use crate::field::Field;
+use crate::generation_request::GenerationRequest;
+use crate::output::{Logprob, ReplyChange, RequestOutput};
 
 /// A value of this type holds what its response needs to know of its request.
 pub(crate) trait Api: Sized + Send + Sync + 'static {
-    const SHAPE: Shape = Shape::OpenAi;
+    const ERROR_FORMAT: ErrorFormat = ErrorFormat::OpenAi;
     /// Whether a stream's last events have the logprobs that it has sent before.
     const REPEATS_LOGPROBS: bool = false;
 
     /// Reads the fields that this API uses.
-    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)>;
+    fn read_own(body: &Field, state: &ServerState) -> ApiResult<(Self, GenerationRequest)>;
 
     /// Reads a request, and refuses it if a field that would change its answer is left unread.
-    fn read(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
-        let read = Self::read_own(body, shared)?;
-        unread::judge(body, shared)?;
+    fn read(body: &Field, state: &ServerState) -> ApiResult<(Self, GenerationRequest)> {
+        let read = Self::read_own(body, state)?;
+        unread::check_and_log(body, state)?;
         Ok(read)
     }
 
@@ -49,7 +50,7 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
         true
     }
 
-    /// What it keeps of its request.
+    /// The bytes that this value keeps of its request.
     fn held_bytes(&self) -> usize {
         0
     }
@@ -59,34 +60,34 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
         0
     }
 
-    fn whole(&self, answer: &Answer) -> Value;
+    fn full_response(&self, output: &RequestOutput) -> Value;
 
     /// Opens a stream, before the request has started.
-    fn start(&self, answer: &Answer, out: &mut Frames);
+    fn start(&self, output: &RequestOutput, out: &mut SseBuffer);
 
-    fn change(&self, answer: &Answer, choice: usize, change: Change, out: &mut Frames);
+    fn change(&self, output: &RequestOutput, choice: usize, change: ReplyChange, out: &mut SseBuffer);
 
-    /// After every choice has finished.
-    fn end(&self, answer: &Answer, out: &mut Frames);
+    /// Closes a stream, after every choice has finished.
+    fn end(&self, output: &RequestOutput, out: &mut SseBuffer);
 
-    fn fail(&self, _: &Answer, failure: &Failure, out: &mut Frames) {
-        out.data(failure.body(Self::SHAPE));
+    fn fail(&self, _: &RequestOutput, failure: &ApiError, out: &mut SseBuffer) {
+        out.data(failure.body(Self::ERROR_FORMAT));
     }
 
-    fn ping(&self, out: &mut Frames) {
+    fn ping(&self, out: &mut SseBuffer) {
         out.text += ": ping\n\n";
     }
 }
 
 /// Server-sent events that have yet to go out.
 #[derive(Default)]
-pub(crate) struct Frames {
+pub(crate) struct SseBuffer {
     text: String,
-    /// Of all so far.
+    /// The number of events so far, sent or not.
     count: usize,
 }
 
-impl Frames {
+impl SseBuffer {
     fn data(&mut self, data: impl std::fmt::Display) {
         self.text += &format!("data: {data}\n\n");
         self.count += 1;
@@ -114,24 +115,24 @@ fn merged(mut object: Value, more: Value) -> Value {
     object
 }
 
-/// As chat completions and responses list them.
-fn logprobs(answer: &Answer, logprobs: &[Arc<Logprob>]) -> Value {
-    answer.deferred.list(logprobs, |answer, Logprob { id, logprob, best, .. }| {
+/// Logprobs as chat completions and responses list them.
+fn logprobs(output: &RequestOutput, logprobs: &[Arc<Logprob>]) -> Value {
+    output.deferred.list(logprobs, |output, Logprob { id, logprob, top, .. }| {
         let entry = |&(id, logprob): &(u32, f32)| {
-            let bytes = answer.token_bytes(id);
+            let bytes = output.token_bytes(id);
             json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes})
         };
-        merged(entry(&(*id, *logprob)), json!({"top_logprobs": best.iter().map(entry).collect::<Value>()}))
+        merged(entry(&(*id, *logprob)), json!({"top_logprobs": top.iter().map(entry).collect::<Value>()}))
     })
 }
 
-/// Of chat completions and plain ones.
-fn usage(answer: &Answer) -> Value {
-    let usage = answer.usage();
+/// The `usage` object of chat completions and plain completions.
+fn usage(output: &RequestOutput) -> Value {
+    let usage = output.usage();
     json!({
-        "prompt_tokens": answer.prompt_tokens,
+        "prompt_tokens": output.prompt_tokens,
         "completion_tokens": usage.tokens,
-        "total_tokens": answer.prompt_tokens + usage.tokens,
+        "total_tokens": output.prompt_tokens + usage.tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     })

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::error::Failure;
-use crate::field::{Field, Read};
+use crate::error::{ApiError, ApiResult};
+use crate::field::Field;
 
 /// Text that is put together from parts, each on lines of its own.
 #[derive(Default)]
@@ -11,28 +11,28 @@ pub(super) struct Content {
     pub text: String,
     pub parts: usize,
     /// The refusal of the first part that is not text. A line stands in for that part.
-    pub unseen: Option<Failure>,
+    pub unsupported: Option<ApiError>,
 }
 
 /// The text of a content in which no part is a reason to refuse.
-pub(super) fn text(field: &Field) -> Read<String> {
+pub(super) fn text(field: &Field) -> ApiResult<String> {
     let mut content = Content::default();
     content.add(field)?;
     Ok(content.text)
 }
 
 impl Content {
-    pub fn add(&mut self, field: &Field) -> Read<()> {
+    pub fn add(&mut self, field: &Field) -> ApiResult<()> {
         match field.value {
             Value::Null => {}
             Value::String(text) => self.push(text),
             Value::Array(_) => field.list()?.try_for_each(|part| self.add_part(&part))?,
-            _ => return Err(field.wants("a string or a list of parts")),
+            _ => return Err(field.expected("a string or a list of parts")),
         }
         Ok(())
     }
 
-    pub fn add_part(&mut self, part: &Field) -> Read<()> {
+    pub fn add_part(&mut self, part: &Field) -> ApiResult<()> {
         if part.value.is_string() {
             return self.add(part);
         }
@@ -51,13 +51,13 @@ impl Content {
             // The summary that replaced a conversation's start.
             "compaction" if part.value["content"].is_string() => self.add(&part.get("content"))?,
             "browser_state" => self.push(&part.use_all().to_string()),
-            kind => self.add_unseen(part, kind, &part.get("type")),
+            kind => self.add_unsupported(part, kind, &part.get("type")),
         }
         Ok(())
     }
 
     /// Stands in for `part`, which is of this `kind`. A refusal would name the field `cause`.
-    pub fn add_unseen(&mut self, part: &Field, kind: &str, cause: &Field) {
+    pub fn add_unsupported(&mut self, part: &Field, kind: &str, cause: &Field) {
         const NOUNS: [(&str, &str); 7] = [
             ("image", "An image"),
             ("screenshot", "An image"),
@@ -69,7 +69,7 @@ impl Content {
         ];
         let noun = NOUNS.iter().find(|(word, _)| kind.contains(word)).map_or("An attachment", |(_, noun)| noun);
         self.push(&format!("[{noun} was here, but could not be seen: only plain text can be read.]"));
-        self.unseen.get_or_insert_with(|| cause.wants("text, which is all that this model reads"));
+        self.unsupported.get_or_insert_with(|| cause.expected("text, which is all that this model reads"));
         part.skip();
     }
 
@@ -82,7 +82,7 @@ impl Content {
     }
 
     /// Anthropic's documents may be plain text, or parts.
-    fn add_document(&mut self, part: &Field) -> Read<()> {
+    fn add_document(&mut self, part: &Field) -> ApiResult<()> {
         self.add_labels(part, &["title", "context"])?;
         let source = part.get("source").section()?;
         match source.get("type").text_or_empty()? {
@@ -91,12 +91,12 @@ impl Content {
                 self.push(source.get("data").text()?);
             }
             "content" => self.add(&source.get("content"))?,
-            _ => self.add_unseen(part, "document", &part.get("type")),
+            _ => self.add_unsupported(part, "document", &part.get("type")),
         }
         Ok(())
     }
 
-    fn add_labels(&mut self, part: &Field, keys: &[&str]) -> Read<()> {
+    fn add_labels(&mut self, part: &Field, keys: &[&str]) -> ApiResult<()> {
         for key in keys {
             if let Some(label) = part.get(key).optional(Field::text)? {
                 self.push(label);

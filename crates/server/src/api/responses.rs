@@ -3,19 +3,20 @@
 use outcore::Message;
 use serde_json::{Value, json};
 
+use super::common::{self, FieldNames, MAX_LOGPROBS};
 use super::history::History;
-use super::reading::{self, MAX_LOGPROBS, Names};
-use super::thinking::{self, Thinks};
-use super::tools::{CallForms, Custom, Tools, custom_input};
-use super::{Api, Frames, items, logprobs, merged};
-use crate::Shared;
-use crate::answer::{Answer, Block, Change, Kind, Reason};
-use crate::error::Failure;
-use crate::field::{Field, Read};
+use super::thinking::{self, ThinkingDefault};
+use super::tools::{CallForms, CustomToolKind, Tools, custom_input};
+use super::{Api, SseBuffer, items, logprobs, merged};
+use crate::ServerState;
+use crate::error::{ApiError, ApiResult};
+use crate::field::Field;
 use crate::footprint::Footprint;
-use crate::order::{Order, Source};
+use crate::generation_request::{GenerationRequest, PromptSource};
+use crate::output::{Block, BlockKind, FinishReason, ReplyChange, RequestOutput};
 
-const NAMES: Names = Names { prompt: "input", schema: "text.format", max_tokens: "max_output_tokens", hottest: 2.0 };
+const NAMES: FieldNames =
+    FieldNames { prompt: "input", schema: "text.format", max_tokens: "max_output_tokens", max_temperature: 2.0 };
 const STORED: [&str; 3] = ["previous_response_id", "conversation", "prompt"];
 
 pub(crate) struct Responses {
@@ -25,15 +26,15 @@ pub(crate) struct Responses {
     shows_reasoning: bool,
 }
 
-fn own_logprobs(answer: &Answer, block: &Block) -> Value {
-    logprobs(answer, &answer.replies[0].logprobs[block.logprobs.clone()])
+fn block_logprobs(output: &RequestOutput, block: &Block) -> Value {
+    logprobs(output, &output.replies[0].logprobs[block.logprobs.clone()])
 }
 
-fn part(answer: &Answer, block: &Block) -> Value {
+fn part(output: &RequestOutput, block: &Block) -> Value {
     match block.kind {
-        Kind::Reasoning => json!({"type": "reasoning_text", "text": block.text}),
+        BlockKind::Reasoning => json!({"type": "reasoning_text", "text": block.text}),
         _ => {
-            let logprobs = own_logprobs(answer, block);
+            let logprobs = block_logprobs(output, block);
             json!({"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs})
         }
     }
@@ -41,15 +42,15 @@ fn part(answer: &Answer, block: &Block) -> Value {
 
 impl Responses {
     fn is_custom_call(&self, block: &Block) -> bool {
-        matches!(&block.kind, Kind::Call(name) if self.forms.is_custom(name))
+        matches!(&block.kind, BlockKind::Call(name) if self.forms.is_custom(name))
     }
 
     fn item_id(&self, block: &Block) -> String {
         let prefix = match block.kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call(_) if self.is_custom_call(block) => "ctc",
-            Kind::Call(_) => "fc",
+            BlockKind::Reasoning => "rs",
+            BlockKind::Text => "msg",
+            BlockKind::Call(_) if self.is_custom_call(block) => "ctc",
+            BlockKind::Call(_) => "fc",
         };
         format!("{prefix}_{}", block.id)
     }
@@ -69,9 +70,9 @@ impl Responses {
         call
     }
 
-    fn item(&self, answer: &Answer, block: &Block, closed: bool) -> Value {
-        let reply = &answer.replies[0];
-        let cut = reply.last().id == block.id && reply.reason().is_some_and(Reason::is_cut_short);
+    fn item(&self, output: &RequestOutput, block: &Block, closed: bool) -> Value {
+        let reply = &output.replies[0];
+        let cut = reply.last().id == block.id && reply.reason().is_some_and(FinishReason::is_cut_short);
         let status = if !closed {
             "in_progress"
         } else if cut {
@@ -79,17 +80,17 @@ impl Responses {
         } else {
             "completed"
         };
-        let content = Vec::from_iter(closed.then(|| part(answer, block)));
+        let content = Vec::from_iter(closed.then(|| part(output, block)));
         let fields = match &block.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
-            Kind::Call(name) => self.call(name, block),
+            BlockKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+            BlockKind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+            BlockKind::Call(name) => self.call(name, block),
         };
         merged(json!({"id": self.item_id(block), "status": status}), fields)
     }
 }
 
-fn event(out: &mut Frames, name: &str, fields: Value) {
+fn event(out: &mut SseBuffer, name: &str, fields: Value) {
     out.named(&format!("response.{name}"), merged(fields, json!({"sequence_number": out.count})));
 }
 
@@ -104,19 +105,19 @@ impl Api for Responses {
         2 * Footprint::of_value(&self.echo).text
     }
 
-    fn read_own(body: &Field, shared: &Shared) -> Read<(Self, Order)> {
+    fn read_own(body: &Field, state: &ServerState) -> ApiResult<(Self, GenerationRequest)> {
         if let Some(field) = Some(body.any(&STORED)).filter(|field| !field.is_absent()) {
-            return Err(field.fails("this server stores nothing; send the whole conversation as input"));
+            return Err(field.invalid("this server stores nothing; send the whole conversation as input"));
         }
-        let mut history = History::new(Tools::read(body, Custom::FreeText)?);
+        let mut history = History::new(Tools::read(body, CustomToolKind::FreeText)?);
         history.messages.extend(body.get("instructions").optional(Field::text)?.map(|it| Message::new("system", it)));
         let takes_messages = body.peek("input").is_absent() && !body.peek("messages").is_absent();
         items::add_input(&mut history, &body.get(if takes_messages { "messages" } else { "input" }))?;
-        let (conversation, forms) = reading::conversation(body, history, Thinks::AsTemplateSays, false)?;
-        let best = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
+        let (conversation, forms) = common::conversation(body, history, ThinkingDefault::AsTemplateSays, false)?;
+        let top = body.get("top_logprobs").count(0, MAX_LOGPROBS)?.unwrap_or(0);
         let listed = body.get("include").list()?.any(|it| it.value == "message.output_text.logprobs");
         let listed = body.get("logprobs").flag(false)? || listed;
-        let order = reading::order(body, shared, &NAMES, Source::Chat(conversation))?;
+        let request = common::generation_request(body, state, &NAMES, PromptSource::Chat(conversation))?;
 
         let is_read = |tool: &&Value| ["function", "custom", "namespace"].iter().any(|kind| tool["type"] == *kind);
         let mut echo = json!({"parallel_tool_calls": true, "tool_choice": "auto", "store": false});
@@ -128,7 +129,7 @@ impl Api for Responses {
         }
         Ok((
             Self { echo, forms, shows_reasoning: thinking::is_shown(body)? },
-            Order { logprobs: (listed || best > 0).then_some(best), ..order },
+            GenerationRequest { logprobs: (listed || top > 0).then_some(top), ..request },
         ))
     }
 
@@ -136,95 +137,103 @@ impl Api for Responses {
         self.shows_reasoning
     }
 
-    fn whole(&self, answer: &Answer) -> Value {
-        let (reply, usage) = (&answer.replies[0], answer.usage());
+    fn full_response(&self, output: &RequestOutput) -> Value {
+        let reply = &output.replies[0];
+        let usage = output.usage();
         let (status, details) = match reply.reason() {
             None => ("in_progress", None),
             Some(reason) if reason.is_cut_short() => ("incomplete", Some(json!({"reason": "max_output_tokens"}))),
             Some(_) => ("completed", None),
         };
-        let usage = answer.is_finished().then(|| {
+        let usage = output.is_finished().then(|| {
             json!({
-                "input_tokens": answer.prompt_tokens,
+                "input_tokens": output.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": usage.tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-                "total_tokens": answer.prompt_tokens + usage.tokens,
+                "total_tokens": output.prompt_tokens + usage.tokens,
             })
         });
         let response = json!({
-            "id": format!("resp_{}", answer.id), "object": "response", "created_at": answer.created,
-            "model": answer.model, "status": status, "incomplete_details": details, "error": null, "usage": usage,
-            "output": reply.blocks.iter().map(|block| self.item(answer, block, true)).collect::<Value>(),
+            "id": format!("resp_{}", output.id), "object": "response", "created_at": output.created,
+            "model": output.model, "status": status, "incomplete_details": details, "error": null, "usage": usage,
+            "output": reply.blocks.iter().map(|block| self.item(output, block, true)).collect::<Value>(),
         });
         merged(response, self.echo.clone())
     }
 
-    fn start(&self, answer: &Answer, out: &mut Frames) {
+    fn start(&self, output: &RequestOutput, out: &mut SseBuffer) {
         ["created", "in_progress"]
             .into_iter()
-            .for_each(|name| event(out, name, json!({"response": self.whole(answer)})));
+            .for_each(|name| event(out, name, json!({"response": self.full_response(output)})));
     }
 
-    fn change(&self, answer: &Answer, _: usize, change: Change, out: &mut Frames) {
-        let reply = &answer.replies[0];
+    fn change(&self, output: &RequestOutput, _: usize, change: ReplyChange, out: &mut SseBuffer) {
+        let reply = &output.replies[0];
         let Some((index, block)) = reply.blocks.iter().enumerate().next_back() else { return };
-        let (stream, key, has_part) = match block.kind {
-            Kind::Reasoning => ("reasoning_text", "text", true),
-            Kind::Text => ("output_text", "text", true),
-            Kind::Call(_) if self.is_custom_call(block) => ("custom_tool_call_input", "input", false),
-            Kind::Call(_) => ("function_call_arguments", "arguments", false),
+        let has_part = !matches!(block.kind, BlockKind::Call(_));
+        let stream = match block.kind {
+            BlockKind::Reasoning => "reasoning_text",
+            BlockKind::Text => "output_text",
+            BlockKind::Call(_) if self.is_custom_call(block) => "custom_tool_call_input",
+            BlockKind::Call(_) => "function_call_arguments",
         };
-        let whole = |closed| json!({"output_index": index, "item": self.item(answer, block, closed)});
+        let key = match block.kind {
+            BlockKind::Reasoning | BlockKind::Text => "text",
+            BlockKind::Call(_) if self.is_custom_call(block) => "input",
+            BlockKind::Call(_) => "arguments",
+        };
+        let whole = |closed| json!({"output_index": index, "item": self.item(output, block, closed)});
         let within = |fields| {
             let place = merged(json!({"item_id": self.item_id(block), "output_index": index}), fields);
             merged(place, has_part.then(|| json!({"content_index": 0})).into())
         };
-        let of_text =
-            |logprobs: &dyn Fn() -> Value| (block.kind == Kind::Text).then(|| json!({"logprobs": logprobs()})).into();
+        let of_text = |logprobs: &dyn Fn() -> Value| {
+            (block.kind == BlockKind::Text).then(|| json!({"logprobs": logprobs()})).into()
+        };
         match change {
-            Change::Opened => {
+            ReplyChange::Opened => {
                 event(out, "output_item.added", whole(false));
                 if has_part {
-                    event(out, "content_part.added", within(json!({"part": part(answer, block)})));
+                    event(out, "content_part.added", within(json!({"part": part(output, block)})));
                 }
             }
             // A custom tool's input is known only once the arguments that hold it have ended.
-            Change::Grew(_) if self.is_custom_call(block) => {}
-            Change::Closed if self.is_custom_call(block) => {
+            ReplyChange::Grew(_) if self.is_custom_call(block) => {}
+            ReplyChange::Closed if self.is_custom_call(block) => {
                 let input = custom_input(&block.text);
                 event(out, &format!("{stream}.delta"), within(json!({"delta": input})));
                 event(out, &format!("{stream}.done"), within(json!({key: input})));
                 event(out, "output_item.done", whole(true));
             }
-            Change::Grew(text) => {
-                let fields = merged(json!({"delta": text}), of_text(&|| logprobs(answer, reply.new_logprobs())));
+            ReplyChange::Grew(text) => {
+                let fields = merged(json!({"delta": text}), of_text(&|| logprobs(output, reply.new_logprobs())));
                 event(out, &format!("{stream}.delta"), within(fields));
             }
-            Change::Closed => {
-                let fields = merged(json!({key: block.text}), of_text(&|| own_logprobs(answer, block)));
+            ReplyChange::Closed => {
+                let fields = merged(json!({key: block.text}), of_text(&|| block_logprobs(output, block)));
                 event(out, &format!("{stream}.done"), within(fields));
                 if has_part {
-                    event(out, "content_part.done", within(json!({"part": part(answer, block)})));
+                    event(out, "content_part.done", within(json!({"part": part(output, block)})));
                 }
                 event(out, "output_item.done", whole(true));
             }
-            Change::Finished => {}
+            ReplyChange::Finished => {}
         }
     }
 
-    fn end(&self, answer: &Answer, out: &mut Frames) {
-        let cut = answer.replies[0].reason().is_some_and(Reason::is_cut_short);
-        event(out, if cut { "incomplete" } else { "completed" }, json!({"response": self.whole(answer)}));
+    fn end(&self, output: &RequestOutput, out: &mut SseBuffer) {
+        let cut = output.replies[0].reason().is_some_and(FinishReason::is_cut_short);
+        event(out, if cut { "incomplete" } else { "completed" }, json!({"response": self.full_response(output)}));
     }
 
-    fn fail(&self, answer: &Answer, failure: &Failure, out: &mut Frames) {
+    fn fail(&self, output: &RequestOutput, failure: &ApiError, out: &mut SseBuffer) {
         let code = match failure.status.as_u16() {
             429 => "rate_limit_exceeded",
             500.. => "server_error",
             _ => "invalid_prompt",
         };
         let failed = json!({"status": "failed", "error": {"code": code, "message": failure.message}});
-        event(out, "failed", json!({"response": merged(self.whole(answer), failed)}));
+        event(out, "failed", json!({"response": merged(self.full_response(output), failed)}));
     }
 }

@@ -3,7 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::unread::refuse_unless;
-use crate::field::{Field, Read};
+use crate::error::ApiResult;
+use crate::field::Field;
 
 /// The thinking budgets from which the effort is medium, and high.
 const BUDGETS: [i64; 2] = [4096, 16384];
@@ -14,7 +15,7 @@ const MAX_EFFORT: usize = 32;
 
 /// What a request that gives an effort and nothing else, or nothing at all, comes to.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Thinks {
+pub(super) enum ThinkingDefault {
     /// An effort turns reasoning on, and without one the template decides.
     AsTemplateSays,
     /// As at Anthropic, where an effort applies to answers without reasoning too.
@@ -23,16 +24,21 @@ pub(super) enum Thinks {
 
 /// The template's variables: `chat_template_kwargs`, over what the other fields set. A `later_effort` from within the
 /// conversation replaces the request's.
-pub(super) fn variables(body: &Field, later_effort: Option<&Field>, thinks: Thinks) -> Read<Map<String, Value>> {
+pub(super) fn variables(
+    body: &Field,
+    later_effort: Option<&Field>,
+    thinks: ThinkingDefault,
+) -> ApiResult<Map<String, Value>> {
     let own_effort = effort_field(body)?;
     let own_effort = effort(&own_effort)?;
     let effort = later_effort.map_or(Ok(own_effort), effort)?;
     let budget = budget(body)?;
     let by_budget = budget.map(|budget| budget > 0);
-    let by_effort = effort.as_deref().filter(|_| thinks == Thinks::AsTemplateSays).map(|effort| effort != "none");
+    let by_effort =
+        effort.as_deref().filter(|_| thinks == ThinkingDefault::AsTemplateSays).map(|effort| effort != "none");
     let enabled = match switch(body)? {
         None if by_budget == Some(false) || by_effort == Some(false) => Some(false),
-        None if thinks == Thinks::OnlyIfAsked => by_budget.or(Some(false)),
+        None if thinks == ThinkingDefault::OnlyIfAsked => by_budget.or(Some(false)),
         None => by_budget.or(by_effort),
         given => given,
     };
@@ -50,22 +56,22 @@ pub(super) fn variables(body: &Field, later_effort: Option<&Field>, thinks: Thin
 }
 
 /// Whether the reply's reasoning goes to the client.
-pub(super) fn is_shown(body: &Field) -> Read<bool> {
+pub(super) fn is_shown(body: &Field) -> ApiResult<bool> {
     let excluded = body.get("reasoning").get("exclude").flag(false)?;
     Ok(body.get("include_reasoning").flag(true)? && !excluded)
 }
 
-fn effort_field<'a>(body: &Field<'a>) -> Read<Field<'a>> {
+fn effort_field<'a>(body: &Field<'a>) -> ApiResult<Field<'a>> {
     let reasoning = body.get("reasoning");
     let nested = if reasoning.value.is_string() { reasoning } else { reasoning.get("effort") };
     Field::agreeing([body.get("reasoning_effort"), nested, body.get("output_config").section()?.get("effort")])
 }
 
 /// Any word is an effort, since providers keep adding them. The template takes the nearest that it knows.
-fn effort(field: &Field) -> Read<Option<String>> {
+fn effort(field: &Field) -> ApiResult<Option<String>> {
     let word = field.text_or_empty()?.trim();
     if word.len() > MAX_EFFORT || !word.chars().all(|it| it.is_ascii_alphanumeric() || "-_ ".contains(it)) {
-        return Err(field.wants("an effort, such as low, medium or high"));
+        return Err(field.expected("an effort, such as low, medium or high"));
     }
     Ok(match &*word.to_lowercase() {
         "" | "auto" | "default" => None,
@@ -75,17 +81,18 @@ fn effort(field: &Field) -> Read<Option<String>> {
     })
 }
 
-/// In tokens. -1 asks for no limit, and so sets no effort.
-fn budget(body: &Field) -> Read<Option<i64>> {
+/// The thinking budget in tokens. -1 asks for no limit, and so sets no effort.
+fn budget(body: &Field) -> ApiResult<Option<i64>> {
     let nested = [body.get("thinking").get("budget_tokens"), body.get("reasoning").get("max_tokens")];
     let field = Field::agreeing(nested.into_iter().chain(BUDGET_KEYS.map(|key| body.get(key))))?;
-    Ok(field.whole(-1..=i64::MAX)?.filter(|&budget| budget >= 0))
+    Ok(field.integer(-1..=i64::MAX)?.filter(|&budget| budget >= 0))
 }
 
 /// Whether the request turns reasoning on or off in so many words.
-fn switch(body: &Field) -> Read<Option<bool>> {
+fn switch(body: &Field) -> ApiResult<Option<bool>> {
     let flag = |field: Field| field.optional(|it| it.flag(false));
-    let (thinking, reasoning) = (body.get("thinking"), body.get("reasoning"));
+    let thinking = body.get("thinking");
+    let reasoning = body.get("reasoning");
     let by_thinking = match thinking.value {
         Value::Object(_) => thinking.get("type").optional(|kind| Ok(kind.one_of(&THINKING_TYPES)? != "disabled"))?,
         _ => flag(thinking)?,
@@ -98,7 +105,7 @@ fn switch(body: &Field) -> Read<Option<bool>> {
     let given = [by_thinking, by_reasoning, flag(body.get("enable_thinking"))?];
     if given.contains(&Some(true)) && given.contains(&Some(false)) {
         let cause = if by_thinking.is_some() { "thinking" } else { "reasoning" };
-        return Err(body.get(cause).fails("thinking, reasoning and enable_thinking must agree; give one of them"));
+        return Err(body.get(cause).invalid("thinking, reasoning and enable_thinking must agree; give one of them"));
     }
     Ok(given.into_iter().flatten().next())
 }

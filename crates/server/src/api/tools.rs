@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use outcore::{Conversation, Tool, parse_json};
 use serde_json::{Map, Value, json};
 
-use crate::error::Failure;
-use crate::field::{Field, Read};
+use crate::error::{ApiError, ApiResult};
+use crate::field::Field;
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME: usize = 128;
@@ -19,26 +19,26 @@ const HOSTED: &str = "it needs OpenAI's or Anthropic's own servers or models; de
 
 /// What a tool of the type `custom` is.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Custom {
-    /// OpenAI's takes free text.
+pub(super) enum CustomToolKind {
+    /// OpenAI's custom tool takes free text.
     #[default]
     FreeText,
-    /// Anthropic's takes arguments.
+    /// Anthropic's custom tool takes arguments.
     Function,
 }
 
 /// The tools that the model is offered, all as functions.
 #[derive(Default)]
 pub(super) struct Tools {
-    custom: Custom,
+    custom: CustomToolKind,
     functions: Vec<Tool>,
-    /// The last of those with each name, by its index.
+    /// The index of the last function with each name.
     latest: HashMap<String, usize>,
     /// The names of the tools that a message has taken away.
     withdrawn: HashSet<String>,
     forms: CallForms,
     /// The refusal of the first tool that only a provider can run. Such tools are skipped beside others.
-    hosted: Option<Failure>,
+    hosted: Option<ApiError>,
 }
 
 /// How the client expects each tool's calls, by the name that the model knows.
@@ -47,7 +47,7 @@ pub(super) struct CallForms(HashMap<String, CallForm>);
 
 #[derive(PartialEq)]
 pub(super) struct CallForm {
-    /// Empty for a tool that has none.
+    /// The namespace, which is empty for a tool that has none.
     pub namespace: String,
     pub name: String,
     pub is_custom: bool,
@@ -96,8 +96,8 @@ pub(super) fn custom_input(arguments: &str) -> String {
 }
 
 impl Tools {
-    /// Those in the request's `tools`.
-    pub fn read(body: &Field, custom: Custom) -> Read<Self> {
+    /// Reads the tools in the request's `tools`.
+    pub fn read(body: &Field, custom: CustomToolKind) -> ApiResult<Self> {
         let mut tools = Self { custom, ..Self::default() };
         tools.add_list(&body.get("tools"))?;
         Ok(tools)
@@ -107,12 +107,12 @@ impl Tools {
         self.functions.is_empty()
     }
 
-    pub fn add_list(&mut self, list: &Field) -> Read<()> {
+    pub fn add_list(&mut self, list: &Field) -> ApiResult<()> {
         list.list()?.try_for_each(|tool| self.add(&tool, "", ""))
     }
 
     /// Anthropic's `tool_addition`, which makes a tool `allowed`, or its `tool_removal`.
-    pub fn change(&mut self, tool: &Field, allowed: bool) -> Read<()> {
+    pub fn change(&mut self, tool: &Field, allowed: bool) -> ApiResult<()> {
         match tool.get("type").text()? {
             "tool_definition" => self.add(&tool.get("definition"), "", "")?,
             "tool_reference" if allowed => _ = self.withdrawn.remove(tool.get("name").text()?),
@@ -123,17 +123,17 @@ impl Tools {
     }
 
     /// Adds a tool whose description follows a `preface`.
-    fn add(&mut self, tool: &Field, namespace: &str, preface: &str) -> Read<()> {
+    fn add(&mut self, tool: &Field, namespace: &str, preface: &str) -> ApiResult<()> {
         tool.object()?;
         let kind = tool.get("type");
         let is_custom = match kind.text_or_empty()? {
             "" | "function" => false,
-            "custom" => self.custom == Custom::FreeText,
+            "custom" => self.custom == CustomToolKind::FreeText,
             "namespace" if namespace.is_empty() => return self.add_namespace(tool),
-            _ if tool.value["function"].is_object() => return Err(kind.wants("function")),
+            _ if tool.value["function"].is_object() => return Err(kind.expected("function")),
             _ => return self.skip_hosted(tool),
         };
-        // Only the provider's own interpreter could call it.
+        // Only the provider's own interpreter could call a tool that allows no direct caller.
         let callers = tool.get("allowed_callers").list()?;
         if callers.len() > 0 && !callers.into_iter().any(|caller| caller.value == "direct") {
             return self.skip_hosted(tool);
@@ -150,13 +150,13 @@ impl Tools {
         let strict = definition.get("strict").flag(false)? || tool.get("strict").flag(false)?;
         let offered = Tool { function, strict, allowed: true };
         if self.forms.get(&name).is_some_and(|earlier| *earlier != form) {
-            return Err(definition.get("name").fails("a tool of another kind has this name too; rename one"));
+            return Err(definition.get("name").invalid("a tool of another kind has this name too; rename one"));
         }
         self.withdrawn.remove(&name);
         if self.latest.get(&name).is_some_and(|&index| self.functions[index] == offered) {
             return Ok(());
         } else if self.functions.len() == MAX_TOOLS {
-            return Err(Failure::invalid("tools", format_args!("give at most {MAX_TOOLS}")));
+            return Err(ApiError::invalid("tools", format_args!("give at most {MAX_TOOLS}")));
         }
         self.latest.insert(name.clone(), self.functions.len());
         self.forms.0.insert(name, form);
@@ -165,22 +165,22 @@ impl Tools {
     }
 
     /// A namespace's description goes before that of its first tool.
-    fn add_namespace(&mut self, group: &Field) -> Read<()> {
+    fn add_namespace(&mut self, group: &Field) -> ApiResult<()> {
         let namespace = plain_name(group)?;
         let mut preface = group.get("description").text_or_empty()?;
         group.get("tools").list()?.try_for_each(|tool| self.add(&tool, namespace, std::mem::take(&mut preface)))
     }
 
-    fn skip_hosted(&mut self, tool: &Field) -> Read<()> {
+    fn skip_hosted(&mut self, tool: &Field) -> ApiResult<()> {
         let kind = tool.get("type").text_or_empty()?;
-        let refusal = || tool.fails(format_args!("no tool is left without this {kind:.60} tool, and {HOSTED}"));
+        let refusal = || tool.invalid(format_args!("no tool is left without this {kind:.60} tool, and {HOSTED}"));
         self.hosted.get_or_insert_with(refusal);
         tool.skip();
         Ok(())
     }
 
     /// Gives `conversation` the tools, as the request's `tool_choice` and `parallel_tool_calls` limit them.
-    pub fn offer(mut self, body: &Field, conversation: &mut Conversation) -> Read<CallForms> {
+    pub fn offer(mut self, body: &Field, conversation: &mut Conversation) -> ApiResult<CallForms> {
         self.functions.iter_mut().for_each(|tool| tool.allowed = !self.withdrawn.contains(tool.name()));
         let choice = body.get("tool_choice");
         let is_serial = choice.get("disable_parallel_tool_use").flag(false)?;
@@ -199,15 +199,15 @@ impl Tools {
                 self.allow_listed(&choice.nested_or_self("allowed_tools"))?
             }
             Some(hosted) if choice.value.is_object() => {
-                return Err(kind.fails(format_args!("a {hosted:.60} tool cannot be forced, since {HOSTED}")));
+                return Err(kind.invalid(format_args!("a {hosted:.60} tool cannot be forced, since {HOSTED}")));
             }
-            _ => return Err(kind.wants("none, auto, required, or an object that names a tool")),
+            _ => return Err(kind.expected("none, auto, required, or an object that names a tool")),
         };
         match (mode, self.hosted.take()) {
             ("none", _) => self.allow_only(&[])?,
             (_, Some(refusal)) if self.functions.is_empty() => return Err(refusal),
             ("required", _) if !self.functions.iter().any(|tool| tool.allowed) => {
-                return Err(choice.fails("this requires a call, and there is no function to call; add tools"));
+                return Err(choice.invalid("this requires a call, and there is no function to call; add tools"));
             }
             _ => conversation.must_call = mode == "required",
         }
@@ -216,11 +216,11 @@ impl Tools {
     }
 
     /// OpenAI's `allowed_tools`. Returns its mode.
-    fn allow_listed<'a>(&mut self, allowed: &Field<'a>) -> Read<&'a str> {
+    fn allow_listed<'a>(&mut self, allowed: &Field<'a>) -> ApiResult<&'a str> {
         let is_own = |it: &Field| ["function", "custom", "namespace"].iter().any(|kind| it.value["type"] == *kind);
         let (own, hosted): (Vec<_>, Vec<_>) = allowed.get("tools").objects()?.into_iter().partition(is_own);
         if let Some(only) = hosted.first().filter(|_| own.is_empty()) {
-            return Err(only.fails(format_args!("no other tool is allowed, and {HOSTED}")));
+            return Err(only.invalid(format_args!("no other tool is allowed, and {HOSTED}")));
         }
         hosted.iter().for_each(Field::skip);
         self.allow_only(&own)?;
@@ -228,8 +228,9 @@ impl Tools {
     }
 
     /// Leaves allowed only the tools, or the namespaces of tools, that these objects name.
-    fn allow_only(&mut self, references: &[Field]) -> Read<()> {
-        let (mut tools, mut namespaces) = (HashSet::new(), HashSet::new());
+    fn allow_only(&mut self, references: &[Field]) -> ApiResult<()> {
+        let mut tools = HashSet::new();
+        let mut namespaces = HashSet::new();
         for reference in references {
             let kind = reference.get("type").text()?;
             let named = reference.nested_or_self(kind);
@@ -240,9 +241,11 @@ impl Tools {
             } else if self.forms.get(&qualified).is_some() {
                 tools.insert(qualified);
             } else if self.hosted.is_some() {
-                return Err(name.fails(format_args!("no function has this name. If it is a built-in tool's, {HOSTED}")));
+                return Err(
+                    name.invalid(format_args!("no function has this name. If it is a built-in tool's, {HOSTED}"))
+                );
             } else {
-                return Err(name.wants("the name of one of the tools"));
+                return Err(name.expected("the name of one of the tools"));
             }
         }
         for tool in &mut self.functions {
@@ -253,11 +256,11 @@ impl Tools {
     }
 }
 
-fn plain_name<'a>(definition: &Field<'a>) -> Read<&'a str> {
+fn plain_name<'a>(definition: &Field<'a>) -> ApiResult<&'a str> {
     let is_plain = |character: char| character.is_alphanumeric() || "_-.:/".contains(character);
     let name = definition.object().and_then(|_| definition.get("name").text())?;
     if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(is_plain) {
-        return Err(definition.get("name").wants(format_args!("up to {MAX_NAME} letters, digits and any of _-.:/")));
+        return Err(definition.get("name").expected(format_args!("up to {MAX_NAME} letters, digits and any of _-.:/")));
     }
     Ok(name)
 }
@@ -271,7 +274,7 @@ fn paragraphs(texts: &[&str]) -> String {
 }
 
 /// The `name`, `description` and `parameters` that a template gets. They keep the client's order.
-fn function(definition: &Field) -> Read<Map<String, Value>> {
+fn function(definition: &Field) -> ApiResult<Map<String, Value>> {
     definition.get("description").text_or_empty()?;
     definition.agreed(&SCHEMA_KEYS)?.section()?;
     let given = definition.object()?.iter().filter(|(_, value)| !value.is_null());
@@ -289,7 +292,7 @@ fn function(definition: &Field) -> Read<Map<String, Value>> {
 }
 
 /// Open models call only functions, so a custom tool becomes one that takes a string.
-fn custom_function(definition: &Field) -> Read<Map<String, Value>> {
+fn custom_function(definition: &Field) -> ApiResult<Map<String, Value>> {
     let format = definition.get("format").section()?;
     let mut usage = format!("Give the tool's whole input as the string parameter `{CUSTOM_INPUT}`.");
     if format.optional(|it| it.get("type").one_of(&["text", "grammar"]))? == Some("grammar") {
@@ -328,7 +331,8 @@ mod tests {
 
     #[test]
     fn arguments_that_are_cut_anywhere_in_the_input_give_its_start() {
-        let (head, arguments) = (r#"{"input": ""#, r#"{"input": "a\n\u00e9é\\\"b"}"#);
+        let head = r#"{"input": ""#;
+        let arguments = r#"{"input": "a\n\u00e9é\\\"b"}"#;
         for end in (head.len()..=arguments.len()).filter(|&end| arguments.is_char_boundary(end)) {
             assert!("a\néé\\\"b".starts_with(&custom_input(&arguments[..end])), "{}", &arguments[..end]);
         }

@@ -9,8 +9,9 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::Shared;
-use crate::field::{Field, Read, Usage};
+use crate::ServerState;
+use crate::error::ApiResult;
+use crate::field::{Field, FieldUse};
 
 /// The most fields or types that a note names, and the most characters of each.
 const MAX_NAMED: usize = 8;
@@ -30,7 +31,7 @@ const HARMLESS: &[&str] = &[
     // Reports beside the answer. Every route can give its usage at the end.
     "return_progress sse_ping_interval timings_per_token verbose stream_options.continuous_usage_stats \
      stream_options.include_obfuscation stream_options.include_usage",
-    // Ways to trim a prompt. One that fits is read whole, and one that does not is refused.
+    // Ways to trim a prompt. A prompt that fits is read whole, and one that does not is refused.
     "context_management n_discard n_keep truncation truncation_side",
     // Settings of features that are refused or skipped.
     "adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent \
@@ -118,28 +119,28 @@ static RULES: LazyLock<HashMap<&str, Rule>> = LazyLock::new(|| {
 });
 
 /// Refuses each of these fields of `section`, unless it is absent or has the JSON that goes with its key.
-pub(crate) fn refuse_unless(section: &Field, neutral: &[(&str, &str)]) -> Read<()> {
+pub(crate) fn refuse_unless(section: &Field, neutral: &[(&str, &str)]) -> ApiResult<()> {
     neutral.iter().try_for_each(|(key, json)| {
         refuse_unless_among(&section.get(key), &[serde_json::from_str(json).expect("it is JSON")])
     })
 }
 
-fn refuse_unless_among(field: &Field, neutral: &[Value]) -> Read<()> {
+fn refuse_unless_among(field: &Field, neutral: &[Value]) -> ApiResult<()> {
     if field.is_absent() || neutral.iter().any(|value| field.equals(value)) {
         Ok(())
     } else {
-        Err(field.fails("this is not supported here; leave it out"))
+        Err(field.invalid("this is not supported here; leave it out"))
     }
 }
 
 /// Judges all that is unread in a request's `body`, and logs what was unknown or skipped.
-pub(super) fn judge(body: &Field, shared: &Shared) -> Read<()> {
-    check(body)?.iter().for_each(|note| shared.log(format!("note: {note}")));
+pub(super) fn check_and_log(body: &Field, state: &ServerState) -> ApiResult<()> {
+    check(body)?.iter().for_each(|note| state.log(format!("note: {note}")));
     Ok(())
 }
 
 /// Judges all that is unread in `root`. Returns notes on what was unknown or skipped.
-pub(super) fn check(root: &Field) -> Read<Vec<String>> {
+pub(super) fn check(root: &Field) -> ApiResult<Vec<String>> {
     let mut left_out = LeftOut::default();
     left_out.visit(root, &root.path)?;
     let kinds = [
@@ -158,11 +159,13 @@ struct LeftOut {
 
 impl LeftOut {
     /// `name` is the field's path without indices.
-    fn visit(&mut self, field: &Field, name: &str) -> Read<()> {
+    fn visit(&mut self, field: &Field, name: &str) -> ApiResult<()> {
         match field.usage() {
-            Some(Usage::Skipped) => note(&mut self.skipped, field.value["type"].as_str().unwrap_or(name)),
-            Some(Usage::Opened) => self.visit_fields(field, name)?,
-            Some(Usage::Fetched) if field.value.as_array().is_some_and(|items| items.iter().any(Value::is_object)) => {
+            Some(FieldUse::Skipped) => note(&mut self.skipped, field.value["type"].as_str().unwrap_or(name)),
+            Some(FieldUse::Opened) => self.visit_fields(field, name)?,
+            Some(FieldUse::Fetched)
+                if field.value.as_array().is_some_and(|items| items.iter().any(Value::is_object)) =>
+            {
                 field.list()?.try_for_each(|item| self.visit(&item, name))?
             }
             _ => {}
@@ -170,7 +173,7 @@ impl LeftOut {
         Ok(())
     }
 
-    fn visit_fields(&mut self, object: &Field, parent: &str) -> Read<()> {
+    fn visit_fields(&mut self, object: &Field, parent: &str) -> ApiResult<()> {
         for key in object.optional(Field::object)?.into_iter().flat_map(|fields| fields.keys()) {
             let field = object.peek(key);
             let name = if parent.is_empty() { key.clone() } else { format!("{parent}.{key}") };

@@ -7,19 +7,19 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-/// How long a connection may stay in a full lobby while it sends the body of a request that was refused.
+/// How long a connection may stay in a full limiter while it sends the body of a request that was refused.
 const BODY_GRACE: Duration = Duration::from_secs(1);
-/// How often a connection that waits at the door looks for room.
+/// How often a connection that waits to enter looks for room.
 const POLL: Duration = Duration::from_millis(5);
 
-pub(crate) struct Lobby {
+pub(crate) struct ConnectionLimiter {
     capacity: usize,
     members: Mutex<HashMap<u64, Member>>,
 }
 
-/// How a lobby knows a connection, and tells it to close.
+/// How a limiter knows a connection, and tells it to close.
 #[derive(Clone)]
-pub(crate) struct Ticket {
+pub(crate) struct ConnectionHandle {
     pub id: u64,
     pub close: Arc<Notify>,
 }
@@ -29,7 +29,7 @@ struct Member {
     closable_from: Instant,
 }
 
-impl Lobby {
+impl ConnectionLimiter {
     pub fn new(capacity: usize) -> Self {
         Self { capacity, members: Mutex::default() }
     }
@@ -38,30 +38,31 @@ impl Lobby {
         self.members.lock().expect("nothing panics while it holds a lobby's lock")
     }
 
-    /// Waits until there is room, or a member may be closed to make some. It may itself be closed after its `grace`.
-    pub async fn enter(&self, ticket: &Ticket, grace: Duration) {
+    /// Waits until there is room, or a member may be closed to make some. The new member may itself be closed after its
+    /// `grace`.
+    pub async fn enter(&self, handle: &ConnectionHandle, grace: Duration) {
         while !self.make_room() {
             sleep(POLL).await;
         }
-        self.seat(ticket, Instant::now() + grace);
+        self.insert(handle, Instant::now() + grace);
     }
 
-    pub fn mark_sending(&self, ticket: &Ticket) {
-        self.seat(ticket, Instant::now() + BODY_GRACE);
+    pub fn mark_sending(&self, handle: &ConnectionHandle) {
+        self.insert(handle, Instant::now() + BODY_GRACE);
     }
 
-    /// For a connection that has had its response. If no other may be closed, it is.
-    pub fn mark_idle(&self, ticket: &Ticket) {
-        self.leave(ticket);
-        if self.make_room() { self.seat(ticket, Instant::now()) } else { ticket.close.notify_one() }
+    /// Marks a connection that has had its response. It is closed if there is no room and no other may be closed.
+    pub fn mark_idle(&self, handle: &ConnectionHandle) {
+        self.leave(handle);
+        if self.make_room() { self.insert(handle, Instant::now()) } else { handle.close.notify_one() }
     }
 
-    pub fn leave(&self, ticket: &Ticket) {
-        self.members().remove(&ticket.id);
+    pub fn leave(&self, handle: &ConnectionHandle) {
+        self.members().remove(&handle.id);
     }
 
-    fn seat(&self, ticket: &Ticket, closable_from: Instant) {
-        self.members().insert(ticket.id, Member { close: ticket.close.clone(), closable_from });
+    fn insert(&self, handle: &ConnectionHandle, closable_from: Instant) {
+        self.members().insert(handle.id, Member { close: handle.close.clone(), closable_from });
     }
 
     fn make_room(&self) -> bool {
