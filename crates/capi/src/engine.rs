@@ -114,8 +114,9 @@ unsafe fn parsed<T: FromStr<Err = Error> + Default>(start: *const c_char, name: 
 unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) -> Outcome<Setup> {
     let (bytes, usual) = (|count| unless_zero(count).map(Bytes), Options::default());
     // SAFETY: the crate's rule, and zeros are valid options.
+    let own = unsafe { read_sized(options, "the options") }?;
+    // SAFETY: the crate's rule.
     let options = unsafe {
-        let own = read_sized(options, "the options")?;
         let kv_type = |start, name| {
             Ok::<_, crate::status::Refusal>(string(start, name)?.map(Options::kv_type).transpose()?.unwrap_or_default())
         };
@@ -140,11 +141,10 @@ unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) 
             draft_model: path(own.model_draft),
             draft_max: unless_zero(own.draft_max).unwrap_or(usual.draft_max),
             pages: unless_zero(own.pages),
-            lose_device_after: own.lose_device_at.checked_sub(1),
             ..usual
         }
     };
-    Ok(Setup::new(&given(model, "the model")?.0, &options)?)
+    Ok(Setup::new(&given(model, "the model")?.0, &options)?.losing_device_after(own.lose_device_at.checked_sub(1)))
 }
 
 /// Runs a call that has the handle to itself.

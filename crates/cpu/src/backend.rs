@@ -2,123 +2,176 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use outcore_ops::{
-    Backend, Error, Graph, Host, Inputs, KernelTime, Limits, Move, Needs, Placement, Run, SlabId, Tier, Writer,
+    Backend, Error, Fence, Graph, Host, Inputs, KernelTime, Limits, Memories, MemoryId, Move, Needs, Place, Placement,
+    Program, Run, SlabId, SlabIo, SlabTable,
 };
 
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
 use crate::pool::Pool;
 use crate::schedule::{Schedule, Stage};
-use crate::slabs::Slabs;
+use crate::slabs::{Grid, Slabs};
 use crate::step::{Bound, Step};
+use crate::system::Mapping;
 
 /// Runs graphs in RAM. The instruction set and the number of threads change no bit of a result.
+///
+/// Clones share their slabs and their threads, which they take by turns.
+#[derive(Clone)]
 pub struct Cpu {
-    pub(crate) kernels: Box<dyn Kernels>,
-    pub(crate) pool: Pool<Workspace>,
-    slabs: Slabs,
-    bound: Option<Bound>,
-    /// Calls and seconds by name, once profiling has begun.
-    times: Option<BTreeMap<String, (u64, f64)>>,
+    pub(crate) kernels: Arc<dyn Kernels>,
+    pool: Arc<Mutex<Pool<Workspace>>>,
+    slabs: Arc<SlabTable<Mapping>>,
 }
 
 impl Cpu {
     const MAX_THREADS: usize = 1024;
 
-    /// `threads` counts the one that calls [`Backend::step`].
+    /// `threads` counts the one that calls [`Program::run`].
     pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
         let lacking = || Error::Device(format!("this CPU lacks {isa}\n  use {}", Isa::best()));
         Self::with_kernels(isa.kernels().ok_or_else(lacking)?, threads)
     }
 
-    /// Makes the `chosen` slabs those of `owner`, or without one gives them back.
-    pub fn borrow_slabs(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        self.slabs.borrow(owner.map(|owner| &owner.slabs), chosen);
+    pub(crate) fn with_kernels(kernels: Box<dyn Kernels>, threads: usize) -> Result<Self, Error> {
+        Ok(Self { kernels: kernels.into(), pool: Arc::new(Mutex::new(Self::start(threads)?)), slabs: Arc::default() })
     }
 
-    pub(crate) fn with_kernels(kernels: Box<dyn Kernels>, threads: usize) -> Result<Self, Error> {
+    /// After a failure it has only the caller's thread.
+    pub fn set_threads(&self, threads: usize) -> Result<(), Error> {
+        let mut pool = self.pool();
+        if pool.threads() != threads {
+            // The old threads end first, so that there are never more than either count.
+            *pool = Self::start(1)?;
+            *pool = Self::start(threads)?;
+        }
+        Ok(())
+    }
+
+    fn start(threads: usize) -> Result<Pool<Workspace>, Error> {
         if !(1..=Self::MAX_THREADS).contains(&threads) {
             let most = Self::MAX_THREADS;
             return Err(Error::Device(format!("cannot run on {threads} threads\n  set --threads from 1 to {most}")));
         }
-        let pool = Pool::new(threads)
-            .map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}\n  lower --threads")))?;
-        Ok(Self { kernels, pool, slabs: Slabs::default(), bound: None, times: None })
+        Pool::new(threads)
+            .map_err(|error| Error::Device(format!("cannot start {threads} threads: {error}\n  lower --threads")))
+    }
+
+    /// A pool is as good as before after a task has panicked.
+    pub(crate) fn pool(&self) -> MutexGuard<'_, Pool<Workspace>> {
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl SlabIo for Cpu {
+    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
+        let slab = self.slabs.get(place.slab);
+        // SAFETY: writers keep to ranges that nothing else is using.
+        unsafe { Grid::within(&slab, place, 1, bytes.len()).write(0, 0..bytes.len()) }.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
+        let slab = self.slabs.get(place.slab);
+        // SAFETY: readers keep to ranges that nothing is writing.
+        out.copy_from_slice(unsafe { Grid::within(&slab, place, 1, out.len()).row(0) });
+        Ok(())
     }
 }
 
 impl Backend for Cpu {
+    fn memories(&self) -> Memories {
+        Memories::CPU
+    }
+
     fn needs(&self, graph: &Graph, limits: Limits) -> Needs {
         Schedule::new(graph, limits, &*self.kernels).needs
     }
 
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
-        match tier {
-            Tier::Ram => self.slabs.allocate(slab, bytes),
-            Tier::Vram => Err(Error::Device("the CPU has no VRAM\n  place everything in RAM".into())),
+    fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
+        if memory != MemoryId::Pageable {
+            return Err(Error::Device("the CPU has no VRAM, and pins no RAM\n  place everything in RAM".into()));
         }
-    }
-
-    fn release(&mut self, slab: SlabId) {
-        self.slabs.release(slab);
-    }
-
-    fn writer(&self) -> Box<dyn Writer> {
-        Box::new(self.slabs.clone())
-    }
-
-    fn start_moves(&mut self, moves: &[Move]) -> Result<(), Error> {
-        // SAFETY: no step is running, and a move's two extents lie apart.
-        let source = |step: &Move| unsafe { self.slabs.grid(step.from, 1, step.bytes).row(0) };
-        moves.iter().try_for_each(|step| self.slabs.write(step.to, source(step)))
-    }
-
-    fn bind(&mut self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<(), Error> {
-        let (schedule, layers) = (Schedule::new(&graph, limits, &*self.kernels), graph.expert_layers());
-        self.bound = Some(Bound { graph, limits, placement, schedule, layers });
+        self.slabs.insert(slab, Mapping::new(bytes).ok_or(Error::OutOfMemory { memory, bytes })?);
         Ok(())
     }
 
-    fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
-        let Bound { graph, limits, placement, schedule, .. } = self.bound.as_ref().expect("a graph is bound");
-        assert!(tokens <= limits.tokens);
-        let [embeddings, rotations] =
-            [(0, graph.input_width()), (schedule.rotations, graph.rotation_width())].map(|(offset, width)| {
-                let grid = self.slabs.grid(placement.exchange.after(offset), 1, tokens * width);
-                // SAFETY: the two do not overlap, and they borrow the back end exclusively.
-                unsafe { grid.write(0, 0..grid.width()) }
-            });
-        Inputs { embeddings, rotations }
+    fn release(&self, slab: SlabId) {
+        self.slabs.remove(slab);
     }
 
-    fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
-        let bound = self.bound.as_ref().expect("a graph is bound");
-        let step = Step::new(bound, &self.slabs, &*self.kernels, runs);
+    fn copy(&self, moves: &[Move]) -> Result<Fence, Error> {
+        for &Move { from, to, bytes } in moves {
+            let source = self.slabs.get(from.slab);
+            // SAFETY: nothing writes to the source of a move, and its two extents lie apart.
+            self.write(to, unsafe { Grid::within(&source, from, 1, bytes).row(0) })?;
+        }
+        Ok(Fence::signalled())
+    }
+
+    fn compile(&self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<Box<dyn Program>, Error> {
+        let schedule = Schedule::new(&graph, limits, &*self.kernels);
+        let layers = graph.expert_layers();
+        let exchange = self.slabs.get(placement.exchange.slab);
+        let bound = Bound { graph, limits, placement, schedule, layers };
+        Ok(Box::new(CpuProgram { cpu: self.clone(), bound, exchange, times: None }))
+    }
+}
+
+struct CpuProgram {
+    cpu: Cpu,
+    bound: Bound,
+    /// The slab of the inputs and the logits.
+    exchange: Arc<Mapping>,
+    /// By name, once profiling has begun.
+    times: Option<BTreeMap<String, KernelTime>>,
+}
+
+impl Program for CpuProgram {
+    fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
+        let Bound { graph, limits, placement, schedule, .. } = &self.bound;
+        assert!(tokens <= limits.tokens);
+        let rows = |offset: usize, width: usize| {
+            let grid = Grid::within(&self.exchange, placement.exchange.after(offset), 1, tokens * width);
+            // SAFETY: the two inputs do not overlap, and they borrow the program exclusively.
+            unsafe { grid.write(0, 0..grid.width()) }
+        };
+        Inputs { embeddings: rows(0, graph.input_width()), rotations: rows(schedule.rotations, graph.rotation_width()) }
+    }
+
+    fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
+        let bound = &self.bound;
+        let slabs = Slabs(self.cpu.slabs.view_of_step(&bound.placement, runs));
+        let step = Step::new(bound, &slabs, &*self.cpu.kernels, runs);
         for stage in &bound.schedule.stages {
             if matches!(stage, Stage::Attend { .. } | Stage::Recur { .. }) {
                 host.between_layers();
             }
             let start = Instant::now();
-            step.run(stage, &mut self.pool, host)?;
+            step.run(stage, &mut self.cpu.pool(), host)?;
             if let Some(times) = &mut self.times {
                 let seconds = start.elapsed().as_secs_f64();
-                let total = times.entry(stage.name(&bound.graph)).or_default();
-                *total = (total.0 + 1, total.1 + seconds);
+                let name = stage.name(&bound.graph);
+                let total = times.entry(name.clone()).or_insert(KernelTime { name, calls: 0, seconds: 0.0 });
+                total.calls += 1;
+                total.seconds += seconds;
             }
         }
         let floats = runs.iter().map(|run| run.outputs).sum::<usize>() * bound.graph.shape(bound.graph.logits()).width;
         let exported = runs.iter().map(|run| run.tokens).sum::<usize>() * bound.graph.exported_width();
         let start = bound.placement.exchange.after(bound.schedule.logits - exported * size_of::<f32>());
-        // SAFETY: the step has ended, and the logits borrow the back end exclusively.
-        Ok(unsafe { self.slabs.grid(start, 1, exported + floats).row(0) })
+        // SAFETY: the step has ended, and the logits borrow the program exclusively.
+        Ok(unsafe { Grid::within(&self.exchange, start, 1, exported + floats).row(0) })
     }
 
+    /// No step reads what an earlier one has left in scratch memory.
+    fn forget_scratch(&mut self) {}
+
     fn profile(&mut self) -> Vec<KernelTime> {
-        let times = self.times.replace(BTreeMap::new()).unwrap_or_default();
-        times.into_iter().map(|(name, (calls, seconds))| KernelTime { name, calls, seconds }).collect()
+        self.times.replace(BTreeMap::new()).unwrap_or_default().into_values().collect()
     }
 }

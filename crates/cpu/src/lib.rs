@@ -2,15 +2,15 @@
 //!
 //! [`Cpu`] cuts a graph into stages (`schedule`), cuts each stage into tasks (`step`), and lets its threads claim
 //! them (`pool`). A task calls the `kernels` of one [`Isa`], all of which give the bits of [`outcore_ops::scalar`].
-//! A [`Helper`] uses the same kernels for the share of a step that a GPU leaves to the CPU.
+//! A [`CpuShare`] uses the same kernels for the share of a step that a GPU leaves to the CPU.
 
 mod backend;
-mod helper;
 mod isa;
 mod kernels;
 mod pool;
 mod products;
 mod schedule;
+mod share;
 mod slabs;
 mod step;
 mod system;
@@ -18,9 +18,9 @@ mod system;
 mod tests;
 
 pub use backend::Cpu;
-pub use helper::Helper;
 pub use isa::Isa;
+pub use share::CpuShare;
 pub use system::{HeapTrimmer, share_one_heap};
 
-/// The working memory that each thread of a [`Cpu`] or a [`Helper`] holds.
+/// The working memory that each thread of a [`Cpu`] or a [`CpuShare`] holds.
 pub const BYTES_A_THREAD: usize = kernels::Workspace::BYTES;

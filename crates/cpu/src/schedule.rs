@@ -85,7 +85,7 @@ impl Schedule {
             Item::Folds(value) => 2 * value_bytes(value) / graph.layer(Value(value)).heads.size,
             Item::Bay(value) => {
                 let layer = graph.layer(Value(value));
-                layer.bytes() * layer.ring.map_or(limits.far.bay_pages, |_| Lap::bay_rows(limits.tokens))
+                layer.bytes() * layer.ring.map_or(limits.far.staging_pages, |_| Lap::bay_rows(limits.tokens))
             }
         };
 
@@ -130,7 +130,7 @@ fn stages(graph: &Graph) -> Vec<Stage> {
             Op::Attend(layer) => stages.push(Stage::Attend { layer, output }),
             Op::Recur(net) => stages.push(Stage::Recur { net, output }),
             Op::Route { .. } => push_job(&mut stages, Rows::Tokens, RowJob::Compute(output)),
-            Op::Project { input, matrix, routing } => {
+            Op::MatMul { input, matrix, routing } => {
                 let joins = |stage: &mut Stage| matches!(stage, Stage::Project { input: a, routing: b, .. } if (*a, *b) == (input, routing));
                 let mut outputs = match stages.pop_if(joins) {
                     Some(Stage::Project { outputs, .. }) => outputs,
@@ -208,12 +208,12 @@ impl RowJob {
             Op::Bias { .. } => "bias",
             Op::Cap { .. } => "cap",
             Op::Norm { .. } => "norm",
-            Op::Gate { .. } => "gate",
+            Op::Glu { .. } => "gate",
             Op::Route { .. } => "route",
-            Op::Mix { .. } => "mix",
+            Op::MoeCombine { .. } => "mix",
             Op::Add { .. } => "add",
-            Op::Pick { .. } => "pick",
-            Op::Input | Op::Project { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
+            Op::SelectRows { .. } => "pick",
+            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
         }
     }
 }

@@ -6,50 +6,17 @@ use std::ops::Range;
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
-use outcore_ops::{Error, Place, SlabId, SlabTable, Tier, Writer};
+use outcore_ops::{Place, SlabView};
 
 use crate::system::Mapping;
 
-#[derive(Clone, Default)]
-pub struct Slabs(SlabTable<Mapping>);
-
-impl Writer for Slabs {
-    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
-        // SAFETY: writers keep to ranges that nothing else is using.
-        unsafe { self.grid(place, 1, bytes.len()).write(0, 0..bytes.len()) }.copy_from_slice(bytes);
-        Ok(())
-    }
-
-    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: readers keep to ranges that nothing is writing.
-        out.copy_from_slice(unsafe { self.grid(place, 1, out.len()).row(0) });
-        Ok(())
-    }
-}
+/// The slabs that one step uses.
+pub struct Slabs(pub SlabView<Mapping>);
 
 impl Slabs {
-    pub fn allocate(&mut self, slab: SlabId, bytes: usize) -> Result<(), Error> {
-        self.0.insert(slab, Mapping::new(bytes).ok_or(Error::OutOfMemory { tier: Tier::Ram, bytes })?);
-        Ok(())
-    }
-
-    pub fn release(&mut self, slab: SlabId) {
-        self.0.remove(slab);
-    }
-
-    pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        self.0.borrow(owner.map(|owner| &owner.0), chosen);
-    }
-
     /// Panics unless the rows lie within a slab.
     pub fn grid<T: Pod>(&self, place: Place, rows: usize, width: usize) -> Grid<'_, T> {
-        let slab = self.0.get(place.slab).bytes();
-        let bytes = rows.saturating_mul(width).saturating_mul(size_of::<T>());
-        assert!(place.offset.saturating_add(bytes) <= slab.len(), "{bytes} bytes at {place:?} overrun the slab");
-        assert!(place.offset.is_multiple_of(align_of::<T>()));
-        // SAFETY: the offset is within the slab.
-        let start = unsafe { slab.cast::<u8>().add(place.offset) }.cast();
-        Grid { start, rows, width, slabs: PhantomData }
+        Grid::within(self.0.get(place.slab), place, rows, width)
     }
 }
 
@@ -59,13 +26,24 @@ pub struct Grid<'a, T> {
     start: NonNull<T>,
     rows: usize,
     width: usize,
-    slabs: PhantomData<&'a Slabs>,
+    slabs: PhantomData<&'a Mapping>,
 }
 
 // SAFETY: a grid holds plain data, and its users answer for keeping threads apart.
 unsafe impl<T: Pod> Sync for Grid<'_, T> {}
 
 impl<'a, T: Pod> Grid<'a, T> {
+    /// Panics unless the rows lie within the slab, which must be the place's.
+    pub fn within(slab: &'a Mapping, place: Place, rows: usize, width: usize) -> Self {
+        let slab = slab.bytes();
+        let bytes = rows.saturating_mul(width).saturating_mul(size_of::<T>());
+        assert!(place.offset.saturating_add(bytes) <= slab.len(), "{bytes} bytes at {place:?} overrun the slab");
+        assert!(place.offset.is_multiple_of(align_of::<T>()));
+        // SAFETY: the offset is within the slab.
+        let start = unsafe { slab.cast::<u8>().add(place.offset) }.cast();
+        Self { start, rows, width, slabs: PhantomData }
+    }
+
     pub fn over(values: &'a mut [T], width: usize) -> Self {
         Self { rows: values.len() / width, start: NonNull::from(values).cast(), width, slabs: PhantomData }
     }

@@ -7,7 +7,7 @@ use outcore_ops::layout::{self, PAGE, STRIP};
 use outcore_ops::page::{self, HeadFormat};
 use outcore_ops::probe::{Probe, Step, set_scales};
 use outcore_ops::scalar::Fold;
-use outcore_ops::{Activation, Backend, Error, Heads, KvType, Pairing, SlabId, Tier};
+use outcore_ops::{Activation, Backend, Error, Heads, KvType, MemoryId, Pairing, SlabOwner, Tier};
 
 use crate::kernels::simd::Vectorized;
 use crate::kernels::simd::emulated::Emulated;
@@ -45,7 +45,7 @@ fn cut(lengths: &[usize], sizes: &[usize]) -> Vec<Step> {
 
 fn assert_same_bits(probe: &Probe, lengths: &[usize]) {
     let run = |kernels, threads, sizes: &[usize]| {
-        probe.run(&mut Cpu::with_kernels(kernels, threads).unwrap(), Tier::Ram, &cut(lengths, sizes)).unwrap().concat()
+        probe.run(&Cpu::with_kernels(kernels, threads).unwrap(), Tier::Ram, &cut(lengths, sizes)).unwrap().concat()
     };
     let expected = run(Box::new(Scalar), 2, &[usize::MAX]);
     assert!(expected.iter().all(|logit| logit.is_normal()));
@@ -78,8 +78,7 @@ fn packed_weights_have_the_bits_of_raw_ones() {
         let raw = Probe { experts, ..probe(&[BlockType::F16, BlockType::BF16], width, [4, 2, 16]) };
         let packed = Probe { packed: true, ..raw.clone() };
         assert!(Probe::like(&packed.graph()).packed && !Probe::like(&raw.graph()).packed);
-        let run =
-            |probe: &Probe| probe.run(&mut Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, &cut(&[3], &[3])).unwrap();
+        let run = |probe: &Probe| probe.run(&Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, &cut(&[3], &[3])).unwrap();
         assert_eq!(bits(&run(&packed)[0]), bits(&run(&raw)[0]));
         assert_same_bits(&packed, &[14, 2]);
     }
@@ -127,7 +126,7 @@ fn delta_nets_biases_and_every_activation() {
 fn scalar_kernels_ignore_threads_and_steps() {
     let probe = Probe { experts: Some((4, 2)), ..probe(&[BlockType::Q4_0, BlockType::F16], 64, [4, 2, 16]) };
     let run = |threads, sizes: &[usize]| {
-        probe.run(&mut Cpu::new(Isa::Scalar, threads).unwrap(), Tier::Ram, &cut(&[140, 3], sizes)).unwrap()
+        probe.run(&Cpu::new(Isa::Scalar, threads).unwrap(), Tier::Ram, &cut(&[140, 3], sizes)).unwrap()
     };
     assert_eq!(run(1, &[usize::MAX]), run(3, &[1, 7, 2]));
 }
@@ -229,13 +228,15 @@ fn halves_round_as_defined() {
 
 #[test]
 fn a_profile_counts_each_kind_of_stage() {
-    let mut cpu = Cpu::new(Isa::best(), 1).unwrap();
-    assert_eq!(cpu.profile(), []);
-    probe(&[BlockType::Q4_0], 32, [2, 1, 16]).run(&mut cpu, Tier::Ram, &cut(&[3], &[1])).unwrap();
-    let times = cpu.profile();
+    let cpu = Cpu::new(Isa::best(), 1).unwrap();
+    let mut profiles = Vec::new();
+    let mut take_twice =
+        |program: &mut dyn outcore_ops::Program| profiles.extend([program.profile(), program.profile()]);
+    probe(&[BlockType::Q4_0], 32, [2, 1, 16]).run_around(&cpu, Tier::Ram, &cut(&[3], &[1]), &mut take_twice).unwrap();
+    let times = profiles.remove(2);
     let calls = |name: &str| times.iter().find(|time| time.name == name).map(|time| time.calls);
     assert_eq!([calls("attend"), calls("project Q4_0"), calls("gate + encode")], [Some(3), Some(15), Some(3)]);
-    assert_eq!(cpu.profile(), []);
+    assert!(profiles.iter().all(Vec::is_empty));
 }
 
 #[test]
@@ -248,7 +249,10 @@ fn what_cannot_be_had_is_refused() {
     for threads in [0, usize::MAX] {
         assert!(Cpu::new(Isa::Scalar, threads).err().unwrap().to_string().contains("--threads"));
     }
-    let mut cpu = Cpu::new(Isa::Scalar, 1).unwrap();
-    assert!(matches!(cpu.allocate(SlabId(0), Tier::Ram, 1 << 60), Err(Error::OutOfMemory { .. })));
-    assert!(matches!(cpu.allocate(SlabId(0), Tier::Vram, 256), Err(Error::Device(_))));
+    let cpu = Cpu::new(Isa::Scalar, 1).unwrap();
+    assert!(matches!(
+        cpu.allocate(SlabOwner::unique().slab(0), MemoryId::Pageable, 1 << 60),
+        Err(Error::OutOfMemory { .. })
+    ));
+    assert!(matches!(cpu.allocate(SlabOwner::unique().slab(0), MemoryId::Pinned, 256), Err(Error::Device(_))));
 }

@@ -3,7 +3,7 @@
 //! `cargo run --release --example block_types -- gpu|cpu|THREADS [TYPE]...`
 
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use outcore::{BlockType, Features, Isa, Tier};
@@ -11,7 +11,7 @@ use outcore_cpu::Cpu;
 use outcore_ops::Random;
 use outcore_ops::layout::{PAGE, STRIP, repack};
 use outcore_ops::{
-    Backend, Directory, Embedding, Far, Graph, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run, SlabId,
+    Backend, Embedding, ExpertTable, Far, Graph, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run, SlabOwner,
 };
 use outcore_vulkan::Gpu;
 
@@ -23,9 +23,19 @@ const BYTES: usize = 512 << 20;
 const PREFILL_TOKENS: usize = 512;
 /// Each time is the best of as many steps as fit in this, and of at least three.
 const SECONDS: f64 = 0.1;
-const WEIGHTS: Place = Place { slab: SlabId(0), offset: 0 };
-const SCRATCH: Place = Place { slab: SlabId(1), offset: 0 };
-const EXCHANGE: Place = Place { slab: SlabId(2), offset: 0 };
+
+/// The starts of the three slabs.
+struct Slabs {
+    weights: Place,
+    scratch: Place,
+    exchange: Place,
+}
+
+static SLABS: LazyLock<Slabs> = LazyLock::new(|| {
+    let owner = SlabOwner::unique();
+    let [weights, scratch, exchange] = [0, 1, 2].map(|index| Place { slab: owner.slab(index), offset: 0 });
+    Slabs { weights, scratch, exchange }
+});
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -36,17 +46,17 @@ fn main() -> Result<()> {
     let kinds: Option<Vec<_>> =
         if names.is_empty() { Some(BlockType::ALL.into()) } else { names.iter().map(named).collect() };
     let kinds = kinds.ok_or(format!("the types are {:?}", BlockType::ALL))?;
-    let (mut backend, tier) = open(device)?;
-    backend.allocate(WEIGHTS.slab, tier, BYTES)?;
+    let (backend, tier) = open(device)?;
+    backend.allocate(SLABS.weights.slab, backend.memories().of(tier), BYTES)?;
 
     println!("| Type | Bits | Decode, 10^9 weights/s | Decode, GB/s | Prefill, 10^12 products/s |");
     println!("|---|---|---|---|---|");
     for kind in kinds {
-        write_weights(&mut *backend, kind)?;
+        write_weights(&*backend, kind)?;
         // A GPU needs a long chain to hide the cost of a step, and a CPU would take long over one in prefill.
         let lengths = if tier == Tier::Vram { [96, 32] } else { [stored(kind), 2] };
-        let decode = rate(&mut *backend, tier, kind, lengths[0], 1)? / 1e9;
-        let prefill = rate(&mut *backend, tier, kind, lengths[1], PREFILL_TOKENS)? / 1e12;
+        let decode = rate(&*backend, tier, kind, lengths[0], 1)? / 1e9;
+        let prefill = rate(&*backend, tier, kind, lengths[1], PREFILL_TOKENS)? / 1e12;
         let bytes = kind.block().1 as f64 / kind.block().0 as f64;
         println!("| {kind} | {:.2} | {decode:.1} | {:.1} | {prefill:.3} |", 8.0 * bytes, decode * bytes);
     }
@@ -73,48 +83,51 @@ fn stored(kind: BlockType) -> usize {
 }
 
 /// The matrices of each width repeat the same rows.
-fn write_weights(backend: &mut dyn Backend, kind: BlockType) -> Result<()> {
-    let (mut random, writer, bytes) = (Random(1), backend.writer(), kind.bytes(MATRIX_WEIGHTS));
+fn write_weights(backend: &dyn Backend, kind: BlockType) -> Result<()> {
+    let bytes = kind.bytes(MATRIX_WEIGHTS);
+    let mut random = Random(1);
     let matrices = WIDTHS.map(|columns| {
         let mut rows = vec![0; 4 * STRIP * kind.bytes(columns)];
         repack(kind, columns, &random.weights(kind, columns, 4 * STRIP), &mut rows);
         rows.repeat(bytes / rows.len())
     });
-    Ok((0..stored(kind)).try_for_each(|index| writer.write(WEIGHTS.after(index * bytes), &matrices[index % 2]))?)
+    Ok((0..stored(kind))
+        .try_for_each(|index| backend.write(SLABS.weights.after(index * bytes), &matrices[index % 2]))?)
 }
 
 /// Weights times tokens in a second, through a chain of `length` matrices.
-fn rate(backend: &mut dyn Backend, tier: Tier, kind: BlockType, length: usize, tokens: usize) -> Result<f64> {
+fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, tokens: usize) -> Result<f64> {
     let embedding = Embedding { name: String::new(), width: WIDTHS[0], vocabulary: WIDTHS[0], scale: 1.0 };
     let mut graph = Graph::new(embedding, None, tokens);
-    let (mut value, mut runs) = (graph.pick(Graph::INPUT), Vec::new());
+    let (mut value, mut runs) = (graph.select_rows(Graph::INPUT), Vec::new());
     for index in 0..length {
         let (columns, rows) = (WIDTHS[index % 2], WIDTHS[1 - index % 2]);
         let matrix = Matrix { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, packing: None };
-        let place = WEIGHTS.after(index % stored(kind) * matrix.bytes());
+        let place = SLABS.weights.after(index % stored(kind) * matrix.bytes());
         runs.push(vec![RowRun { strips: 0..matrix.strips(), place, path: Path::Direct }]);
         let matrix = graph.matrix(matrix);
-        value = graph.project(value, matrix, None);
+        value = graph.matmul(value, matrix, None);
     }
 
     let limits = Limits { tokens, outputs: tokens, sequences: 1, context: tokens, helped: 0, far: Far::NONE };
     let needs = backend.needs(&graph, limits);
-    backend.allocate(SCRATCH.slab, tier, needs.scratch)?;
-    backend.allocate(EXCHANGE.slab, Tier::Ram, needs.exchange)?;
-    backend.bind(Arc::new(graph), limits, Placement::fixed(runs, Vec::new(), SCRATCH, EXCHANGE))?;
+    backend.allocate(SLABS.scratch.slab, backend.memories().of(tier), needs.scratch)?;
+    backend.allocate(SLABS.exchange.slab, backend.memories().host, needs.exchange)?;
+    let mut program =
+        backend.compile(Arc::new(graph), limits, Placement::fixed(runs, Vec::new(), SLABS.scratch, SLABS.exchange))?;
 
     // The graph has no attention, so its pages are never read.
-    let pages = vec![Page::Memory(SCRATCH); tokens.div_ceil(PAGE)];
+    let pages = vec![Page::Memory(SLABS.scratch); tokens.div_ceil(PAGE)];
     let batch = [Run { start: 0, tokens, outputs: tokens, tentative: 0, pages: &pages, state: &[] }];
     let (mut random, mut times) = (Random(2), Vec::new());
     let inputs: Vec<f32> = (0..tokens * WIDTHS[0]).map(|_| random.signed()).collect();
     while times.len() < 3 || times[1..].iter().sum::<f64>() < SECONDS {
-        backend.inputs(tokens).embeddings.copy_from_slice(&inputs);
+        program.inputs(tokens).embeddings.copy_from_slice(&inputs);
         let started = Instant::now();
-        backend.step(&batch, &mut Directory::default())?;
+        program.run(&batch, &mut ExpertTable::default())?;
         times.push(started.elapsed().as_secs_f64());
     }
-    backend.release(SCRATCH.slab);
-    backend.release(EXCHANGE.slab);
+    backend.release(SLABS.scratch.slab);
+    backend.release(SLABS.exchange.slab);
     Ok((length * MATRIX_WEIGHTS * tokens) as f64 / times.into_iter().fold(f64::INFINITY, f64::min))
 }

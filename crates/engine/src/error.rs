@@ -1,12 +1,14 @@
 //! What can go wrong.
 
 use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::ops::{ControlFlow, RangeInclusive};
 use std::path::{Path, PathBuf};
 
-use outcore_memory::{PlanError, PoolFull};
+use outcore_memory::{Bytes, PlanError, PoolFull};
 
-use crate::{Bytes, StateError};
+/// The version of saved states that this release writes.
+pub(crate) const STATE_VERSION: u32 = 1;
 
 /// Each message has the cause on its first line, and the way out on its second.
 #[derive(Debug, thiserror::Error)]
@@ -147,6 +149,37 @@ impl Error {
     pub(crate) fn option(name: &'static str, found: impl Display, expected: impl Into<String>) -> Self {
         Self::Option { name, found: found.to_string(), expected: expected.into() }
     }
+}
+
+/// Why a saved state could not be written or read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StateError {
+    #[error("this is not a saved outcore state\n  give bytes that `save` has written")]
+    Foreign,
+    #[error("this state has version {0} of the format, and this release reads up to {STATE_VERSION}\n  update outcore")]
+    Newer(u32),
+    #[error("the saved state is cut short\n  save it again, or start from its prompt")]
+    Cut,
+    #[error("the saved state is damaged\n  save it again, or start from its prompt")]
+    Damaged,
+    #[error("this state was saved with another model\n  load that model, or start from its prompt")]
+    OtherModel,
+    #[error("this state was saved with an adapter that is not loaded\n  load that adapter, or start from its prompt")]
+    OtherAdapter,
+    #[error("cannot read or write the saved state: {0}\n  check its file and its disk")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for StateError {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == ErrorKind::UnexpectedEof { Self::Cut } else { Self::Io(error) }
+    }
+}
+
+/// An error's first line, without its way out.
+pub(crate) fn cause_of(error: &dyn std::error::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
 }
 
 pub(crate) fn within<T: PartialOrd + Display>(

@@ -51,54 +51,40 @@
 //! # Ok::<_, Error>(())
 //! ```
 //!
-//! A [`Stepper`] spreads each step over the frames of a game.
+//! A [`Stepper`] spreads each step over the frames of a game. Several models share one device and one set of budgets
+//! through a [`Runtime`].
 
-mod adapters;
-mod allocation;
-mod bench;
 mod checksum;
-mod context;
-mod device;
-mod doctor;
-mod draft;
-mod elastic;
+mod diagnostics;
+mod disk_cache;
+mod engine;
 mod error;
-mod executor;
-mod gate;
-mod generation;
-mod loader;
-mod logits;
-mod measure;
+mod generate;
+mod json_file;
+mod kv;
+mod load;
 mod model;
-mod model_sampling;
 mod notice;
 mod options;
-mod packing;
-mod perplexity;
-mod planning;
-mod profile;
-mod request_ram;
-mod sampler;
-mod self_check;
-mod sequences;
+mod progress;
+mod rig;
+mod runner;
+mod runtime;
+mod scheduler;
+mod sequence;
 mod setup;
-mod sleep;
-mod statistics;
-mod stepper;
-mod tiers;
-mod tuning;
-mod workers;
+mod speculative;
 
-pub use bench::{Bench, BenchReport};
-pub use context::CacheOwner;
-pub use context::store::{CachedContext, clear_cache, forget_model, list_cache};
-pub use doctor::{Diagnosis, GpuDiagnosis, Health, doctor};
-pub use draft::{Draft, Speculation};
-pub use error::Error;
-pub use generation::{Event, Generation, Request, Stop};
+pub use diagnostics::{
+    Bench, BenchReport, Diagnosis, Divergence, GpuDiagnosis, Health, Perplexity, PerplexityReport, Statistics, doctor,
+};
+pub use disk_cache::{CachedContext, clear_cache, forget_model, list_cache};
+pub use engine::{Engine, Restored, StepState, Stepper};
+pub use error::{Error, StateError};
+pub use generate::{Event, Generation, Request, Sampling, Speculation, Stop};
 pub use model::Model;
 pub use notice::Notice;
-pub use options::{Device, Numerics, Options};
+pub use options::{CacheOwner, Device, Draft, Numerics, Options, RequestRam};
 pub use outcore_cpu::{HeapTrimmer, Isa};
 pub use outcore_formats::{BlockType, Error as FileError, IfExists, QUANTIZE_TYPES};
 pub use outcore_memory::{
@@ -112,13 +98,8 @@ pub use outcore_text::{
     Tool, ToolCall, parse_json,
 };
 pub use outcore_vulkan::{Description, DeviceKind, Features};
-pub use perplexity::{Divergence, Perplexity, PerplexityReport};
-pub use request_ram::RequestRam;
-pub use sampler::Sampling;
-pub use sequences::{Engine, PrefixId, Restored, SequenceId, StateError};
+pub use progress::Progress;
+pub use rig::Rig;
+pub use runtime::Runtime;
+pub use sequence::{PrefixId, SequenceId};
 pub use setup::Setup;
-pub use statistics::Statistics;
-pub use stepper::{StepState, Stepper};
-
-/// Is told the bytes done and their total. Breaking stops the work with [`Error::Interrupted`].
-pub type Progress<'a> = &'a mut dyn FnMut(u64, u64) -> std::ops::ControlFlow<()>;

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::{Bytes, Features};
+use outcore_memory::Bytes;
+use outcore_vulkan::Features;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -70,7 +71,7 @@ pub enum Notice {
     },
     /// This much of a full context has room in no memory.
     ContextSpills(Bytes),
-    /// A saved state's history came from other arithmetic, other KV types or another copy of the model.
+    /// A saved state's KV came from other arithmetic, other KV types or another copy of the model.
     StateRecomputed {
         tokens: usize,
     },

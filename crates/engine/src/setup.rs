@@ -1,227 +1,220 @@
-//! A device and a plan for a model: everything up to the long load.
+//! The builder of an [`Engine`]: it plans a model and its drafter in a runtime, and then loads them.
 
+use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 
-use outcore_cpu::Cpu;
-use outcore_memory::Slab;
+use outcore_memory::{Bytes, ContextSource, Estimate, Plan, Rates};
 use outcore_ops::Graph;
-use outcore_ops::probe::Probe;
 
-use crate::device::{Processor, cause_of};
-use crate::draft::{Guest, Role};
-use crate::executor::Executor;
-use crate::packing::Survey;
-use crate::planning::Terms;
-use crate::self_check::SelfCheck;
-use crate::{
-    Bytes, ContextSource, Device, Draft, Engine, Error, Estimate, Model, Notice, Options, Plan, Progress, RequestRam,
-    context,
-};
+use crate::engine::Engine;
+use crate::error::Error;
+use crate::load::PlanInputs;
+use crate::load::packing::Survey;
+use crate::model::Model;
+use crate::notice::Notice;
+use crate::options::{Draft, Options};
+use crate::progress::Progress;
+use crate::rig::{DeviceLoss, Rig};
+use crate::runner::ModelRunner;
+use crate::runtime::{Runtime, Share};
+use crate::speculative::{DraftModel, DraftRunner};
 
-/// The positions of history that an estimate assumes.
-const USUAL_HISTORY: usize = 4096;
+/// The positions of KV that an estimate assumes.
+const USUAL_POSITIONS: usize = 4096;
 
-/// A model with a device and a plan, and no weights loaded.
+/// A model with a device and a plan, and no weights loaded. The memory of that plan is reserved for it.
 pub struct Setup {
-    /// The model as it is planned, which may have packed matrices, and as its files have it.
-    pub(crate) model: Model,
-    pub(crate) raw: Model,
-    pub(crate) options: Options,
-    pub(crate) processor: Processor,
-    pub(crate) terms: Terms,
-    pub(crate) plan: Plan,
-    /// For the CPU's kernels.
-    pub(crate) threads: usize,
-    pub(crate) notices: Vec<Notice>,
-    /// For each tier.
-    pub(crate) refusals_noted: [bool; 2],
-    /// Those that have been made, but for pages.
-    pub(crate) slabs: Vec<Slab>,
-    /// The stamps that the bytes of the model's files had when the cache first saw them.
-    pub(crate) first_stamps: Option<Vec<i64>>,
-    /// Until it is loaded.
-    guest: Option<Box<Guest>>,
+    draft_model: Option<DraftModel>,
+    draft: Option<DraftRunner>,
+    pub(crate) runner: ModelRunner,
+    pub(crate) rig: Rig,
+    steps_until_loss: Option<u64>,
 }
 
 impl Setup {
+    /// Plans a model in a [`Runtime`] of its own.
     pub fn new(model: &Model, options: &Options) -> Result<Self, Error> {
-        options.check()?;
-        Self::make(model, options, options.outputs())
+        Self::make(None, model, options, None)
     }
 
-    /// For steps that no request asks for, and so with no drafter.
-    pub(crate) fn with_outputs(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
-        options.check()?;
-        Self::make(model, &Options { draft: Draft::Off, ..options.clone() }, outputs)
+    /// Plans a model in the memory that a runtime's other models leave. The options that [`Runtime::new`] lists are the
+    /// runtime's, but that `vram`, `ram` and `disk` here limit what this model and its drafter take of its budgets.
+    /// Without limits, a model takes all that it has a use for.
+    ///
+    /// The runtime's models may step on different threads. A model that [sleeps](Engine::sleep) or is dropped leaves its
+    /// memory to others.
+    pub fn with_runtime(runtime: &Runtime, model: &Model, options: &Options) -> Result<Self, Error> {
+        Self::make(Some(runtime), model, options, None)
     }
 
-    fn make(model: &Model, options: &Options, outputs: usize) -> Result<Self, Error> {
-        if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
-            outcore_cpu::share_one_heap();
+    /// With `outputs`, it plans for steps of so many rows of logits that no request asks for, and so with no drafter.
+    pub(crate) fn make(
+        shared: Option<&Runtime>,
+        model: &Model,
+        options: &Options,
+        outputs: Option<usize>,
+    ) -> Result<Self, Error> {
+        let mut options = shared.map_or(options.clone(), |runtime| options.on_machine(runtime.options()));
+        options.check()?;
+        options.draft = if outputs.is_some() { Draft::Off } else { options.draft };
+        let model = model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?;
+        let draft_model = DraftModel::choose(&model, &options)?;
+        let exports = draft_model.as_ref().is_some_and(DraftModel::takes_hidden_states);
+        let model = model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
+
+        let runtime = shared.map_or_else(|| Runtime::new(&options), |runtime| Ok(runtime.clone()))?;
+        let Share { vram, ram } = Share::UNLIMITED;
+        let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram) };
+        let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
+        let inputs = PlanInputs::new(&runtime, &model, &options, outputs.unwrap_or(options.outputs()));
+        let mut runner = ModelRunner::new(&runtime, runtime.device_for(&options), limit, model, options, inputs)?;
+        runner.notices = runtime.take_notices();
+        let draft = draft_model.as_ref().map(|draft| draft.plan(&runner)).transpose()?;
+        if let Some(draft) = &draft {
+            runner.replan(inputs).map_err(|error| draft.crowds_out(&error))?;
         }
-        let (model, mut notices) =
-            (model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?, Vec::new());
-        let mut guest = Guest::choose(&model, options)?.map(Box::new);
-        let exports = guest.as_ref().is_some_and(|guest| matches!(guest.role, Role::Mtp(_)));
-        let model = &model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
-        let mut processor = Processor::open(options, &mut notices)?;
-        let mut terms = Terms::new(options, &processor, outputs, &mut notices)?;
-        let mut plan = terms.plan(model, options, &mut processor)?;
-        if let Some(guest) = &mut guest {
-            terms.drafter = guest.plan(options, &mut processor, terms, plan.context)?;
-            plan = terms.plan(model, options, &mut processor).map_err(|it| Guest::crowds_out(it, terms.drafter))?;
-        }
-        let spared = options.request_ram.spared_by(&plan);
-        let roomier = Terms { requests: terms.requests + spared, ..terms };
-        // Whole pieces of weights may not fit round it.
-        if spared > Bytes::ZERO
-            && let Ok(other) = roomier.plan(model, options, &mut processor)
-            && (other.on_disk == Bytes::ZERO || plan.on_disk > Bytes::ZERO)
-        {
-            (terms, plan) = (roomier, other);
-        }
-        if let Some(folder) = options.cache_dir.as_deref().filter(|_| plan.bytes.disk > Bytes::ZERO)
-            && let Err(cause) = context::Spill::probe(folder)
-        {
-            notices.push(Notice::ContextNotKept { folder: folder.into(), cause: cause.to_string() });
-            terms.budgets.disk = Bytes::ZERO;
-            plan = terms.plan(model, options, &mut processor).map_err(|_| Error::cache(folder)(cause))?;
-        }
-        terms.first = Some((plan.context, plan.context_source, plan.minimum_bytes));
-        let (context, own) = (plan.context, model.context());
-        if plan.context_source == ContextSource::Budgets {
-            notices.push(Notice::ContextShortened { context, own });
+        spare_ram_for_requests(&mut runner)?;
+        check_spill_file(&mut runner)?;
+
+        runner.promise_context();
+        let context = runner.plan().context;
+        let own = runner.model.context();
+        if runner.plan().context_source == ContextSource::Budgets {
+            runner.notices.push(Notice::ContextShortened { context, own });
         } else if context > own {
-            notices.push(Notice::ContextBeyondModel { context, own });
+            runner.notices.push(Notice::ContextBeyondModel { context, own });
         }
-        Ok(Self { notices, guest, ..Self::from_parts(model.clone(), options.clone(), processor, (terms, plan)) })
+        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None })
     }
 
-    pub(crate) fn from_parts(
-        model: Model,
-        options: Options,
-        processor: Processor,
-        (terms, plan): (Terms, Plan),
-    ) -> Self {
-        let (raw, threads, (notices, refusals_noted, slabs, guest)) =
-            (model.clone(), options.threads(), <_>::default());
-        Self {
-            model,
-            raw,
-            options,
-            processor,
-            terms,
-            plan,
-            threads,
-            notices,
-            refusals_noted,
-            slabs,
-            first_stamps: None,
-            guest,
-        }
+    /// For tests: has the load and the steps use these in place of the machine's own.
+    #[doc(hidden)]
+    pub fn rigged(self, rig: Rig) -> Self {
+        Self { rig, ..self }
+    }
+
+    /// To test a program's recovery: after so many steps, each step finds the device lost.
+    pub fn losing_device_after(self, steps: Option<u64>) -> Self {
+        Self { steps_until_loss: steps, ..self }
     }
 
     /// The device's name, for people.
     pub fn device(&self) -> String {
-        self.processor.name(self.options.isa(), self.threads)
+        self.runner.device_name()
     }
 
     pub fn plan(&self) -> &Plan {
-        &self.plan
+        self.runner.plan()
     }
 
     /// The notices since the last call. Those left untaken pass to the engine.
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        std::mem::take(&mut self.notices)
+        self.runner.take_notices()
     }
 
     /// Refuses a prompt that the engine would refuse.
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<(), Error> {
-        self.model.check_prompt(prompt, self.plan.context)
+        self.runner.model.check_prompt(prompt, self.plan().context)
+    }
+
+    /// The bytes that packing saves.
+    pub fn packing_saves(&self) -> Bytes {
+        self.runner.packing_saves()
     }
 
     /// Plans with the machine's rates, and says what speed to expect of one conversation. The first time on a
     /// machine, measuring them takes a few seconds.
     pub fn estimate(&mut self) -> Result<Estimate, Error> {
-        let rates = self.preview()?;
-        Ok(self.plan.estimate(
-            &self.model.graph,
-            rates,
-            1,
-            self.plan.context.min(USUAL_HISTORY.max(self.terms.expected)),
-            None,
-        ))
+        // A load reads all weights to pack them, but a sample is enough to plan with.
+        self.runner.pack(Survey::Sample, &mut |_, _| Continue(()))?;
+        let rates = self.tune()?;
+        let positions = self.plan().context.min(USUAL_POSITIONS.max(self.runner.inputs().expected));
+        Ok(self.plan().estimate(&self.runner.model.graph, rates, 1, positions, None))
     }
 
     /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
     /// packed, or the cache has yet to know their files, it reads them again, and `progress` starts again, as it does for a
     /// drafter's.
     pub fn load(mut self, progress: Progress) -> Result<Engine, Error> {
-        self.recognize_weights(progress)?;
-        let mut executor = self.into_executor(progress)?;
-        let guest =
-            executor.setup.guest.take().map(|guest| Ok::<_, Error>((guest.role, guest.load(&executor, progress)?)));
-        Engine::new(executor, guest.transpose()?)
-    }
-
-    pub(crate) fn into_executor(mut self, progress: Progress) -> Result<Executor, Error> {
-        self.prepare(progress)?;
-        if self.needs_rates() {
-            self.tune()?;
+        self.runner.recognize_weights(progress)?;
+        self.settle(progress)?;
+        let loss = Arc::new(DeviceLoss::never());
+        let steps_until_loss = self.steps_until_loss;
+        if steps_until_loss.is_some() {
+            self.runner.tamper(loss.clone());
         }
-        Executor::load(self, progress)
+        let mut draft = self.draft.take();
+        let runner = self.load_runner(progress)?;
+        if let Some(DraftRunner { runner: draft, .. }) = &mut draft {
+            draft.recognize_weights(progress)?;
+            draft.load(progress)?;
+            draft.warm_up()?;
+        }
+        steps_until_loss.into_iter().for_each(|steps| loss.after(steps));
+        Engine::new(runner, draft)
     }
 
-    /// Settles what is packed, and which kernels run.
-    pub(crate) fn prepare(&mut self, progress: Progress) -> Result<(), Error> {
-        self.pack(Survey::Whole, progress)?;
-        let Processor::Gpu(gpu, description) = &mut self.processor else { return Ok(()) };
-        if self.options.skip_self_check {
+    /// Settles what is packed and which kernels run, and measures the machine if the plan depends on that.
+    pub(crate) fn settle(&mut self, progress: Progress) -> Result<(), Error> {
+        self.settle_kernels(progress)?;
+        if self.runner.needs_rates() {
+            self.runner.tune(self.rig.rates)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn settle_kernels(&mut self, progress: Progress) -> Result<(), Error> {
+        self.runner.pack(Survey::Whole, progress)?;
+        if self.runner.device.gpu.is_none() || self.rig.skip_self_check {
             return Ok(());
         }
-        let check = SelfCheck::new(Probe::like(&self.model.graph), &mut Cpu::new(self.options.isa(), 1)?)?;
-        match check.settle(&mut **gpu, &mut self.notices) {
-            Err(error) if self.options.device == Device::Auto => {
-                self.notices.push(Notice::GpuFailed { name: description.name.clone(), cause: cause_of(&error) });
-                self.processor = Processor::cpu(&self.options, self.threads, true)?;
-                let terms = Terms::new(&self.options, &self.processor, self.terms.outputs, &mut Vec::new())?;
-                self.terms = Terms { first: self.terms.first, ..terms };
-                self.plan_guest()?;
-                return self.plan_with_less();
-            }
-            result => result?,
+        self.runner.check_kernels()?;
+        // Other kernels need other working memory. The draft model's old lease goes before its new one is planned.
+        self.draft = None;
+        self.draft = self.draft_model.as_ref().map(|draft| draft.plan(&self.runner)).transpose()?;
+        match self.runner.device.gpu {
+            Some(_) => self.runner.replan(self.runner.inputs()),
+            None => self.runner.replan_with_less(),
         }
-        self.plan_guest()?;
-        self.plan = self.replan(&self.model.clone())?;
-        Ok(())
     }
 
-    fn plan_guest(&mut self) -> Result<(), Error> {
-        if let Some(guest) = &mut self.guest {
-            self.terms.drafter = guest.plan(&self.options, &mut self.processor, self.terms, self.plan.context)?;
-        }
-        Ok(())
+    /// Plans with the machine's rates, and returns them with the disk's.
+    pub(crate) fn tune(&mut self) -> Result<Rates, Error> {
+        let rates = self.runner.tune(self.rig.rates)?;
+        self.runner.with_disk_rate(rates)
     }
 
-    /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
-    pub(crate) fn plan_with_less(&mut self) -> Result<(), Error> {
-        self.terms.requests = self.options.request_ram.least(self.options.parallel);
-        let terms = Terms { first: None, ..self.terms };
-        let Plan { context, context_source, minimum_bytes, .. } = self.plan_on(terms)?;
-        if context < self.plan.context {
-            self.terms.first = Some((context, context_source, minimum_bytes));
-            self.notices.retain(|notice| !matches!(notice, Notice::ContextShortened { .. }));
-            self.notices.push(Notice::ContextShortened { context, own: self.model.context() });
-        }
-        self.plan = self.replan(&self.model.clone())?;
-        Ok(())
+    /// Loads the model as it is planned now.
+    pub(crate) fn load_runner(self, progress: Progress) -> Result<ModelRunner, Error> {
+        let mut runner = self.runner;
+        self.rig.tamper.into_iter().for_each(|tamper| runner.tamper(tamper));
+        runner.load(progress)?;
+        runner.warm_up()?;
+        Ok(runner)
     }
+}
 
-    pub(crate) fn replan(&mut self, model: &Model) -> Result<Plan, Error> {
-        self.terms.plan(model, &self.options, &mut self.processor)
+/// Gives a front end's requests the RAM that the model can spare.
+fn spare_ram_for_requests(runner: &mut ModelRunner) -> Result<(), Error> {
+    let spared = runner.options.request_ram.spared_by(runner.plan());
+    let inputs = PlanInputs { requests: runner.inputs().requests + spared, ..runner.inputs() };
+    // Whole pieces of weights may not fit round it.
+    if spared > Bytes::ZERO
+        && let Ok(roomier) = runner.planner().plan(inputs)
+        && (roomier.plan.on_disk == Bytes::ZERO || runner.plan().on_disk > Bytes::ZERO)
+    {
+        runner.adopt(roomier)?;
     }
+    Ok(())
+}
 
-    pub(crate) fn plan_on(&mut self, terms: Terms) -> Result<Plan, Error> {
-        terms.plan(&self.model, &self.options, &mut self.processor)
-    }
+/// Plans without the disk if the plan would spill, and its folder takes no file.
+fn check_spill_file(runner: &mut ModelRunner) -> Result<(), Error> {
+    let Some(cache) = runner.runtime.disk_cache().filter(|_| runner.plan().bytes.disk > Bytes::ZERO) else {
+        return Ok(());
+    };
+    let Err(cause) = cache.spill_file() else { return Ok(()) };
+    let folder = cache.cache_dir().to_owned();
+    runner.notices.push(Notice::ContextNotKept { folder: folder.clone(), cause: cause.to_string() });
+    runner.replan(PlanInputs { disk: Bytes::ZERO, ..runner.inputs() }).map_err(|_| Error::cache(&folder)(cause))
 }

@@ -1,6 +1,6 @@
 //! Slabs, and the extents that are cut from them.
 
-use outcore_ops::{Place, SlabId, Tier};
+use outcore_ops::{MemoryId, Place, SlabId, SlabOwner, Tier};
 
 use crate::ledger::Ledger;
 use crate::{Account, Budgets, Bytes, Entry, OverBudget, Usage};
@@ -22,12 +22,12 @@ pub(crate) enum Group {
 impl Group {
     const ALL: [Self; 5] = [Self::Layout, Self::ExpertsInRam, Self::VramPages, Self::RamPages, Self::Parked];
 
-    pub fn slab(self, index: usize) -> SlabId {
-        SlabId((index * Self::ALL.len() + self as usize) as u32)
+    pub fn slab(self, owner: SlabOwner, index: usize) -> SlabId {
+        owner.slab((index * Self::ALL.len() + self as usize) as u32)
     }
 
     /// With the slab's index in it.
-    pub fn of(SlabId(id): SlabId) -> (Self, usize) {
+    pub fn of(SlabId { index: id, .. }: SlabId) -> (Self, usize) {
         (Self::ALL[id as usize % Self::ALL.len()], id as usize / Self::ALL.len())
     }
 }
@@ -35,7 +35,7 @@ impl Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slab {
     pub id: SlabId,
-    pub tier: Tier,
+    pub memory: MemoryId,
     pub bytes: usize,
 }
 
@@ -45,13 +45,9 @@ impl Slab {
         Group::of(self.id).0 == Group::ExpertsInRam
     }
 
-    pub fn is_for_pages(id: SlabId) -> bool {
-        matches!(Group::of(id).0, Group::VramPages | Group::RamPages)
-    }
-
     /// The RAM that stands in for one of a layout's slabs of VRAM, while that has been given back.
-    pub fn parked(self) -> Self {
-        Self { id: Group::Parked.slab(Group::of(self.id).1), tier: Tier::Ram, ..self }
+    pub fn parked(self, host: MemoryId) -> Self {
+        Self { id: Group::Parked.slab(self.id.owner, Group::of(self.id).1), memory: host, ..self }
     }
 
     pub fn is_parked(&self) -> bool {
@@ -59,14 +55,15 @@ impl Slab {
     }
 
     /// The slab that a parked one stands in for.
-    pub fn unparked(self) -> Self {
-        Self { id: Group::Layout.slab(Group::of(self.id).1), tier: Tier::Vram, ..self }
+    pub fn unparked(self, device: MemoryId) -> Self {
+        Self { id: Group::Layout.slab(self.id.owner, Group::of(self.id).1), memory: device, ..self }
     }
 }
 
 /// All memory under a pair of budgets, as planned. Extents are whole granules.
 #[derive(Clone, Debug)]
 pub struct Arena {
+    pub(crate) budgets: Budgets,
     ledger: Ledger,
     slab_limit: usize,
     /// Of the first two groups.
@@ -80,7 +77,7 @@ pub(crate) fn granules(bytes: usize) -> usize {
 impl Arena {
     pub fn new(budgets: Budgets) -> Self {
         let slab_limit = budgets.max_allocation.min(MAX_SLAB).as_usize() / Place::GRANULE * Place::GRANULE;
-        Self { ledger: Ledger::new(budgets), slab_limit, slabs: Default::default() }
+        Self { budgets, ledger: Ledger::new(budgets), slab_limit, slabs: Default::default() }
     }
 
     pub fn usage(&self) -> Usage {
@@ -93,7 +90,7 @@ impl Arena {
 
     pub fn tier(&self, place: Place) -> Tier {
         let (group, index) = Group::of(place.slab);
-        self.slabs[group as usize][index].tier
+        self.slabs[group as usize][index].memory.tier()
     }
 
     /// All but those of pages.
@@ -102,7 +99,7 @@ impl Arena {
     }
 
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
-        self.slabs().filter(|slab| slab.tier == tier).map(|slab| Bytes::of(slab.bytes)).sum()
+        self.slabs().filter(|slab| slab.memory.tier() == tier).map(|slab| Bytes::of(slab.bytes)).sum()
     }
 
     /// The longest slab, and so the longest extent.
@@ -129,9 +126,10 @@ impl Arena {
         self.ledger.charge(tier, account, Bytes::of(bytes))?;
         let group = if (tier, account) == (Tier::Ram, Account::Experts) { Group::ExpertsInRam } else { Group::Layout };
         let slabs = &mut self.slabs[group as usize];
-        let open = slabs.iter().rposition(|slab| slab.tier == tier && slab.bytes + bytes <= self.slab_limit);
+        let memory = self.budgets.memories.of(tier);
+        let open = slabs.iter().rposition(|slab| slab.memory == memory && slab.bytes + bytes <= self.slab_limit);
         let index = open.unwrap_or_else(|| {
-            slabs.push(Slab { id: group.slab(slabs.len()), tier, bytes: 0 });
+            slabs.push(Slab { id: group.slab(self.budgets.owner, slabs.len()), memory, bytes: 0 });
             slabs.len() - 1
         });
         slabs[index].bytes += bytes;

@@ -23,6 +23,8 @@ pub(crate) struct Wanted {
     pub expected: usize,
     /// Those that VRAM holds whatever must leave it for them.
     pub reserved: usize,
+    /// The most that VRAM may hold.
+    pub most_in_vram: usize,
     /// Those of one sequence's state, which are among the expected.
     pub state: usize,
     /// Beyond the total, for cached pages only.
@@ -36,13 +38,21 @@ impl Wanted {
         let total = demand.pages.unwrap_or(limits.sequences * (limits.context.div_ceil(PAGE) + state) + state);
         let spare = if demand.pages.is_some() { 0 } else { CHECKPOINTS * limits.sequences * state };
         let expected = Plan::expects(demand.expected).div_ceil(PAGE) + state;
-        Self { total, expected: expected.min(demand.pages.unwrap_or_else(|| total - state)), reserved, state, spare }
+        let expected = expected.min(demand.pages.unwrap_or_else(|| total - state));
+        Self {
+            total,
+            expected,
+            reserved,
+            most_in_vram: demand.vram_pages.map_or(total, |most| most.min(total)),
+            state,
+            spare,
+        }
     }
 
     /// How many pages come before weights in `room`. The early ones take at most a quarter of it, as does a state.
     pub fn first(&self, room: usize, page_bytes: usize) -> usize {
         let [early, state] = [EARLY_POSITIONS / PAGE, self.state].map(|pages| pages.min(room / 4 / page_bytes));
-        self.expected.min(early + state).max(self.reserved)
+        self.expected.min(early + state).max(self.reserved).min(self.most_in_vram)
     }
 }
 
@@ -60,10 +70,10 @@ pub(crate) fn far(demand: &Demand, budgets: Budgets, limits: Limits, spills: boo
     let bytes = BAY_BYTES.min(budgets.of(budgets.fastest()).as_usize() / BAY_SHARE);
     let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(Wanted::new(demand, limits, 0).total);
     let helps = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();
-    Far { bay_pages: pages.max(least_bay(limits)), spills, helped: if helps { ATTENDED_TOKENS } else { 0 } }
+    Far { staging_pages: pages.max(least_bay(limits)), spills, helped: if helps { ATTENDED_TOKENS } else { 0 } }
 }
 
 /// The same for a small step, whose scratch is never lent.
 pub(crate) fn far_when_small(small: Limits) -> Far {
-    Far { bay_pages: (small.far.bay_pages / 4).max(least_bay(small)).min(small.far.bay_pages), ..small.far }
+    Far { staging_pages: (small.far.staging_pages / 4).max(least_bay(small)).min(small.far.staging_pages), ..small.far }
 }

@@ -153,7 +153,7 @@ impl InVram {
         let experts = contents.share_out(&contents.members(), for_weights.saturating_sub(contents.dense_bytes));
         let dense: usize = contents.products.iter().zip(&rows).map(|(product, &end)| product.bytes(0..end)).sum();
         let weights = dense + contents.bytes_of(&experts);
-        let pages = wanted.total.min((room - weights) / contents.page_bytes);
+        let pages = wanted.most_in_vram.min((room - weights) / contents.page_bytes);
         Self { rows, rows_with_loan, experts, pages, bytes: weights + pages * contents.page_bytes }
     }
 }

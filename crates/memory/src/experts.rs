@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use outcore_ops::scalar::Choice;
-use outcore_ops::{Directory, ExpertLayer, Move, Place, Victim};
+use outcore_ops::{ExpertLayer, ExpertTable, Move, Place, Victim};
 
 /// Tokens after which a use counts half. Text dwells on a topic for some dozens.
 const HALF_LIFE: f32 = 8.0;
@@ -37,7 +37,7 @@ struct Class {
     bytes: usize,
     /// With the layers interleaved, so that any first few are spread over all.
     members: Vec<usize>,
-    has_homes: bool,
+    has_host_copies: bool,
     free_vram: Vec<Place>,
     free_ram: Vec<Place>,
     /// Sorted.
@@ -51,7 +51,7 @@ struct Class {
 pub struct ExpertCache {
     layers: Vec<ExpertLayer>,
     classes: Vec<Class>,
-    directory: Directory,
+    directory: ExpertTable,
     /// Each expert's copy in RAM.
     ram: Vec<Option<Place>>,
     /// Experts on their way to slots of VRAM.
@@ -66,7 +66,7 @@ impl ExpertCache {
         let count = layers.last().map_or(0, |layer| layer.experts.end);
         let victims = vec![Vec::new(); slots.len()];
         let directory =
-            Directory { places: vec![None; count], cached: vec![false; count], scores: vec![0.0; count], victims };
+            ExpertTable { places: vec![None; count], cached: vec![false; count], scores: vec![0.0; count], victims };
         let (classes, ram, incoming, uses) = (Vec::new(), vec![None; count], Vec::new(), Uses::default());
         let mut cache = Self { layers, classes, directory, ram, incoming, uses };
         for (index, Slots { vram, mut lent, ram }) in slots.into_iter().enumerate() {
@@ -75,21 +75,21 @@ impl ExpertCache {
             members.sort_unstable();
             let members: Vec<usize> = members.into_iter().map(|(_, expert)| expert).collect();
             let (bytes, token_uses) = (own().map(|layer| layer.bytes).max(), own().map(|layer| layer.used).sum());
-            let (has_homes, mut ram) = (ram.len() == members.len(), ram.into_iter());
+            let (has_host_copies, mut ram) = (ram.len() == members.len(), ram.into_iter());
             for (rank, &expert) in members.iter().enumerate() {
-                cache.ram[expert] = if has_homes || rank >= vram.len() { ram.next() } else { None };
+                cache.ram[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
                 cache.set_vram(expert, vram.get(rank).copied());
             }
             lent.sort_unstable();
             let (bytes, free_vram, free_ram) = (bytes.unwrap_or(0), Vec::new(), ram.collect());
-            cache.classes.push(Class { bytes, members, has_homes, free_vram, free_ram, lent, token_uses });
+            cache.classes.push(Class { bytes, members, has_host_copies, free_vram, free_ram, lent, token_uses });
         }
         cache
     }
 
     /// Whether each expert has a slot of RAM to itself.
-    pub fn has_homes(&self) -> bool {
-        self.classes.iter().all(|class| class.has_homes)
+    pub fn has_host_copies(&self) -> bool {
+        self.classes.iter().all(|class| class.has_host_copies)
     }
 
     /// Takes over from a cache with the same homes, in place of loading. The moves fill VRAM with the best experts.
@@ -108,7 +108,7 @@ impl ExpertCache {
         &self.layers
     }
 
-    pub fn directory(&self) -> &Directory {
+    pub fn expert_table(&self) -> &ExpertTable {
         &self.directory
     }
 
@@ -179,9 +179,10 @@ impl ExpertCache {
     /// Names the slots that a step of `tokens` may overwrite, worst first. Every expert must have a home.
     pub fn offer_victims(&mut self, tokens: usize) {
         for class in 0..self.classes.len() {
-            let most = (tokens * self.classes[class].token_uses).min(Directory::MAX_VICTIMS);
+            let most = (tokens * self.classes[class].token_uses).min(ExpertTable::MAX_VICTIMS);
             let worst = self.ranked(class, most, |expert| self.vram(expert).map(|_| self.score_bits(expert)));
-            let victim = |expert: usize| Victim { expert, home: self.ram[expert].expect("each expert has a home") };
+            let victim =
+                |expert: usize| Victim { expert, host_copy: self.ram[expert].expect("each expert has a home") };
             self.directory.victims[class] = worst.into_iter().map(victim).collect();
         }
     }
@@ -198,18 +199,18 @@ impl ExpertCache {
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
         let mut moves = Vec::new();
         for index in 0..self.classes.len() {
-            let Class { bytes, has_homes, ref free_vram, .. } = self.classes[index];
+            let Class { bytes, has_host_copies, ref free_vram, .. } = self.classes[index];
             let waiting = |expert: usize| self.ram[expert].is_some() && !self.directory.cached[expert];
             let wanted = free_vram.len() + replacements;
             let best = self.ranked(index, wanted, |expert| waiting(expert).then(|| !self.score_bits(expert)));
             let worst = self.ranked(index, replacements, |expert| self.vram(expert).map(|_| self.score_bits(expert)));
-            let (mut worst, margin) = (worst.into_iter(), if has_homes { UPLOAD_MARGIN } else { TRADE_MARGIN });
+            let (mut worst, margin) = (worst.into_iter(), if has_host_copies { UPLOAD_MARGIN } else { TRADE_MARGIN });
             for expert in best {
                 if self.classes[index].free_vram.is_empty() {
                     let beaten =
                         |&victim: &usize| self.directory.scores[expert] > self.directory.scores[victim] + margin;
                     let Some(victim) = worst.next().filter(beaten) else { break };
-                    if !has_homes {
+                    if !has_host_copies {
                         self.free_ram(index, 1, 0..0, |other| other == expert);
                     }
                     let slot = self.evict(index, victim, &mut moves);
@@ -219,7 +220,7 @@ impl ExpertCache {
                 let to = self.classes[index].free_vram.pop().expect("a slot is free");
                 moves.push(Move { from, to, bytes });
                 self.incoming.push((expert, to));
-                if !has_homes {
+                if !has_host_copies {
                     self.set_ram(expert, None);
                     self.classes[index].free_ram.push(from);
                 }

@@ -1,12 +1,14 @@
 //! Gives each extent its slab, once `division` has said how much each tier holds.
 
-use outcore_ops::{ExpertLayer, Limits, MatrixId, Misses, Move, Path, Place, Placement, Ring, RowRun, Tier};
+use outcore_ops::{ExpertLayer, Graph, Limits, MatrixId, Misses, Move, Path, Place, Placement, RowRun, Tier};
 
 use crate::context::{Wanted, written_pages};
 use crate::division::{Contents, InRam, InVram, Working};
 use crate::experts::Slots;
 use crate::rows::Span;
-use crate::{Account, Arena, Budgets, Bytes, Demand, ExpertCache, OverBudget, PagePool, Room, Usage};
+use crate::{
+    Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Usage,
+};
 
 /// What a sequence keeps for each position: its id and its text.
 const SEQUENCE_BYTES_A_POSITION: usize = 48;
@@ -17,7 +19,9 @@ const REQUEST_BYTES_A_POSITION: usize = 208;
 #[derive(Clone, Debug)]
 pub struct Phase {
     pub limits: Limits,
+    /// Its runs are where the weights stay. [`Layout::streamed`] says where steps read them.
     pub placement: Placement,
+    pub weight_staging: Option<DoubleBuffer>,
 }
 
 /// Where everything goes, and the memory that holds it. No slab has been made yet.
@@ -36,7 +40,7 @@ pub struct Layout {
     pub(crate) wanted: Wanted,
     /// The pool's pages. If `room` holds fewer, another layout must come before they are all held.
     pub(crate) promised: usize,
-    pub(crate) page_bytes: usize,
+    pub page_bytes: usize,
     /// The most pages that one step adds.
     pub step_pages: usize,
     /// The bytes of the experts that VRAM has slots for while decoding, and of those that VRAM and RAM have.
@@ -62,11 +66,11 @@ impl Layout {
             (Account::Process, Bytes::of(positions * SEQUENCE_BYTES_A_POSITION)),
             (Account::Requests, Bytes::of(positions * REQUEST_BYTES_A_POSITION)),
         ];
-        for &(account, bytes) in demand.overhead.iter().chain(&host) {
+        for (account, bytes) in host {
             arena.charge(Tier::Ram, account, bytes)?;
         }
-        for tier in [Tier::Vram, Tier::Ram] {
-            arena.charge(tier, Account::Drafter, demand.drafter[tier as usize])?;
+        for entry in demand.overhead {
+            arena.charge(entry.tier, entry.account, entry.bytes)?;
         }
         let vectors = contents.vectors.iter().map(|&bytes| arena.append(budgets.fastest(), Account::Weights, bytes));
         let vectors = vectors.collect::<Result<Vec<Place>, _>>()?;
@@ -75,7 +79,7 @@ impl Layout {
         let scratch = arena.append(budgets.fastest(), Account::Scratch, working.scratch)?;
         let exchange = arena.append(Tier::Ram, Account::Exchange, working.exchange)?;
         let loan = working.loan.into_iter().flat_map(|[scratch, bay]| [scratch, bay, bay]).filter(|&bytes| bytes > 0);
-        let loan = loan.map(|bytes| Ok((arena.append(Tier::Vram, Account::Loan, bytes)?, bytes)));
+        let loan = loan.map(|bytes| Ok((arena.append(Tier::Vram, Account::PrefillWorkspace, bytes)?, bytes)));
         let loan: Vec<(Place, usize)> = loan.collect::<Result<_, _>>()?;
 
         let vram = InVram::new(contents, wanted, vram_left(&arena).unwrap_or(0), working.loan_bytes());
@@ -99,9 +103,10 @@ impl Layout {
         let cpu_keeps = (0..=working.small.helped).map(|tokens| demand.rates.cpu_keeps(tokens)).collect();
         let placement = Placement { misses, experts_supplied, cpu_keeps, ..fixed };
         let prefill = loan.split_first().map(|(&(scratch, _), bays)| {
-            let ring = <[_; 2]>::try_from(bays).ok().map(|[a, b]| Ring { bays: [a.0, b.0], bay_bytes: a.1 });
+            let weight_staging =
+                <[_; 2]>::try_from(bays).ok().map(|[a, b]| DoubleBuffer { buffers: [a.0, b.0], bytes_each: a.1 });
             let (matrices, misses) = (runs.prefill, if misses == Misses::None { misses } else { Misses::InPlace });
-            Phase { limits, placement: Placement { matrices, scratch, misses, ring, ..placement.clone() } }
+            Phase { limits, placement: Placement { matrices, scratch, misses, ..placement.clone() }, weight_staging }
         });
 
         let mut arena = builder.arena;
@@ -116,7 +121,7 @@ impl Layout {
             contents.bytes_of(&counts.collect::<Vec<_>>())
         };
         Ok(Self {
-            decode: Phase { limits: working.small, placement },
+            decode: Phase { limits: working.small, placement, weight_staging: None },
             prefill,
             refill: runs.refill,
             arena,
@@ -140,8 +145,19 @@ impl Layout {
         self.prefill.as_ref().unwrap_or(&self.decode)
     }
 
+    /// The placement that a phase's steps run with.
+    pub fn streamed(&self, phase: &Phase, graph: &Graph) -> Placement {
+        let mut placement = phase.placement.clone();
+        if let Some(staging) = phase.weight_staging {
+            staging.stream(graph, &mut placement, |place| self.arena.tier(place) == Tier::Ram);
+        }
+        placement
+    }
+
     pub fn pool(&self) -> PagePool {
-        PagePool::new(self.page_bytes, self.arena.slab_limit(), self.promised, self.room)
+        let Budgets { memories, owner, .. } = self.arena.budgets;
+        let slabs = PageSlabs { memories, owner, page_bytes: self.page_bytes, slab_limit: self.arena.slab_limit() };
+        PagePool::new(slabs, self.promised, self.room)
     }
 
     /// Whether room could change hands between weights and context: some of either is outside the fastest tier.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use outcore_ops::Tier;
+use outcore_ops::{Memories, SlabOwner, Tier};
 
 use crate::Bytes;
 
@@ -19,7 +19,7 @@ pub enum Account {
     /// Values between operations.
     Scratch,
     /// VRAM that holds weights while decoding, and scratch and streamed weights during a long prompt.
-    Loan,
+    PrefillWorkspace,
     /// RAM that dense weights are read into from disk.
     Stream,
     /// A step's inputs and logits.
@@ -37,6 +37,17 @@ pub enum Account {
     Loader,
     /// Prompts, schemas and answers, and a server's connections and bodies.
     Requests,
+    /// All that the other models of the same runtime take.
+    OtherModels,
+}
+
+impl Account {
+    /// Whether it is memory that a model's own slabs hold. The other accounts are allowances, or others' memory.
+    #[doc(hidden)]
+    pub fn is_in_slabs(self) -> bool {
+        use Account::{Context, Exchange, Experts, PrefillWorkspace, Scratch, Stream, Weights};
+        matches!(self, Weights | Experts | Context | Scratch | PrefillWorkspace | Stream | Exchange)
+    }
 }
 
 impl fmt::Display for Account {
@@ -46,7 +57,7 @@ impl fmt::Display for Account {
             Self::Experts => "experts",
             Self::Context => "context",
             Self::Scratch => "scratch",
-            Self::Loan => "weights, lent to prefill",
+            Self::PrefillWorkspace => "weights, lent to prefill",
             Self::Stream => "weights from disk",
             Self::Exchange => "exchange",
             Self::Drafter => "drafter",
@@ -56,6 +67,7 @@ impl fmt::Display for Account {
             Self::Driver => "driver",
             Self::Loader => "loader",
             Self::Requests => "requests",
+            Self::OtherModels => "other models",
         })
     }
 }
@@ -76,9 +88,13 @@ pub struct Usage {
     pub disk: Bytes,
 }
 
-/// What may be allocated.
+/// What one model may allocate, and where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Budgets {
+    /// The memories that `vram` and `ram` are of.
+    pub memories: Memories,
+    /// Whose slabs they are.
+    pub owner: SlabOwner,
     /// `None` where everything lives in RAM.
     pub vram: Option<Bytes>,
     pub ram: Bytes,

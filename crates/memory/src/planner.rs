@@ -7,7 +7,7 @@ use outcore_ops::{Far, Graph, Limits, Needs, Place, Tier};
 use crate::arena::granules;
 use crate::context::{self, EARLY_POSITIONS, Wanted};
 use crate::division::Contents;
-use crate::{Account, Arena, Budgets, Bytes, Entry, Layout, Rates, Usage};
+use crate::{Arena, Budgets, Bytes, Entry, Layout, Rates, Usage};
 
 /// Chunk sizes to start from. A GPU reads weights outside VRAM once a chunk, so it wants large ones.
 const GPU_UBATCH: usize = 4096;
@@ -34,23 +34,22 @@ pub struct Demand<'a> {
     pub graph: &'a Graph,
     /// From [`outcore_ops::Backend::needs`].
     pub needs: &'a dyn Fn(Limits) -> Needs,
-    pub on_gpu: bool,
     /// Without a rate for the CPU, it gets no share of a GPU's work.
     pub rates: Rates,
     /// Whether the CPU may take a matrix of some type from a GPU.
     pub cpu_takes: &'a dyn Fn(BlockType) -> bool,
     /// Whether it may attend for one.
     pub cpu_attends: bool,
-    /// What the process takes outside the slabs, in RAM.
-    pub overhead: &'a [(Account, Bytes)],
-    /// What a drafter takes of VRAM and of RAM.
-    pub drafter: [Bytes; 2],
+    /// What the budgets must hold beside this model's slabs: the process's allowances, and other models.
+    pub overhead: &'a [Entry],
     /// The planner chooses these two unless they are given.
     pub context: Option<usize>,
     pub ubatch: Option<usize>,
     pub sequences: usize,
     /// The pool's pages. Default: enough for every sequence to be full.
     pub pages: Option<usize>,
+    /// The most of them that VRAM holds. Default: all that weights leave room for.
+    pub vram_pages: Option<usize>,
     /// The positions of history to be fastest at.
     pub expected: usize,
     /// The least pages that a layout has room for, where it leaves out the rest until they are needed.
@@ -194,7 +193,7 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
         outside_vram: Bytes::of(layout.outside_vram),
         on_disk: Bytes::of(layout.on_disk),
         layout,
-        on_gpu: demand.on_gpu,
+        on_gpu: budgets.memories.device.is_some(),
     })
 }
 
@@ -228,7 +227,7 @@ impl Planner<'_> {
     }
 
     fn spilling(limits: Limits) -> Far {
-        Far { bay_pages: context::least_bay(limits), spills: true, helped: 0 }
+        Far { staging_pages: context::least_bay(limits), spills: true, helped: 0 }
     }
 
     /// History has bays if some is far and they fit. It spills only if it must, or if that keeps weights off the disk.
@@ -268,7 +267,8 @@ impl Planner<'_> {
 
     /// Lets the expected history take VRAM from weights, as far as that makes decoding faster.
     fn reserve(&self, layout: Layout, least_ubatch: usize) -> Layout {
-        let Demand { graph, on_gpu, rates, expected, .. } = self.demand;
+        let Demand { graph, rates, expected, .. } = self.demand;
+        let on_gpu = self.budgets.memories.device.is_some();
         let most = layout.wanted.expected.min(self.budgets.of(Tier::Vram).as_usize() / self.contents.page_bytes);
         if expected <= EARLY_POSITIONS || layout.room.vram >= most || rates.link.is_none() {
             return layout;
@@ -297,7 +297,8 @@ impl Planner<'_> {
             return Err(PlanError::Piece { needed: piece, limit });
         }
         let vram = Bytes::of(self.contents.vectors.iter().sum::<usize>() + granules(needs.scratch.max(1)));
-        let vram = vram + self.demand.drafter[Tier::Vram as usize];
+        let overhead = self.demand.overhead.iter().filter(|entry| entry.tier == Tier::Vram);
+        let vram = vram + overhead.map(|entry| entry.bytes).sum();
         let needed = Bytes::of(needs.scratch.max(needs.exchange));
         let usage = self.least_usage(least, self.budgets.vram.map(|_| vram));
         usage.ok_or(PlanError::Step { needed, limit, ubatch: least.tokens })
@@ -335,7 +336,8 @@ impl Planner<'_> {
 
     /// The largest chunk that leaves everything in VRAM, or else the largest whose scratch is modest.
     fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<(usize, Layout)> {
-        let largest = self.demand.ubatch.unwrap_or(if self.demand.on_gpu { GPU_UBATCH } else { CPU_UBATCH });
+        let largest =
+            self.demand.ubatch.unwrap_or(if self.budgets.memories.device.is_some() { GPU_UBATCH } else { CPU_UBATCH });
         let halves = std::iter::successors(Some(largest), |ubatch| Some(ubatch / 2));
         let is_modest = |layout: &Layout| {
             let share = if layout.prefill.is_some() { BORROWED_SHARE } else { SCRATCH_SHARE };

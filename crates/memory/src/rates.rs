@@ -64,8 +64,7 @@ impl Rates {
     }
 
     /// How many of a layer's bytes of history in RAM the CPU should take. `attending` is its rate, once that is known.
-    #[doc(hidden)]
-    pub fn history_share(&self, bytes: f64, attending: Option<f64>) -> f64 {
+    pub(crate) fn history_share(&self, bytes: f64, attending: Option<f64>) -> f64 {
         let Some([link, cpu]) = self.together else { return 0.0 };
         let cpu = attending.unwrap_or(ATTENTION_SHARE * cpu);
         let share = bytes * cpu / (cpu + link);

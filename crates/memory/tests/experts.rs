@@ -1,12 +1,14 @@
 //! The expert cache, on seeded routings and on a real model's.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use outcore_memory::{ExpertCache, Slots};
 use outcore_ops::Random;
 use outcore_ops::scalar::Choice;
-use outcore_ops::{ExpertLayer, Move, Place, SlabId, Value};
+use outcore_ops::{ExpertLayer, Move, Place, SlabOwner, Value};
 
+static OWNER: LazyLock<SlabOwner> = LazyLock::new(SlabOwner::unique);
 const BYTES: usize = 256;
 
 fn layers(count: usize, experts: usize, used: usize) -> Vec<ExpertLayer> {
@@ -20,7 +22,7 @@ fn layers(count: usize, experts: usize, used: usize) -> Vec<ExpertLayer> {
 /// Slab 0 is VRAM, 1 is lent, and 2 is RAM.
 fn slots(counts: [usize; 3]) -> Vec<Slots> {
     let places =
-        |slab: usize| (0..counts[slab]).map(|at| Place { slab: SlabId(slab as u32), offset: at * BYTES }).collect();
+        |slab: usize| (0..counts[slab]).map(|at| Place { slab: OWNER.slab(slab as u32), offset: at * BYTES }).collect();
     vec![Slots { vram: places(0), lent: places(1), ram: places(2) }]
 }
 
@@ -37,7 +39,7 @@ struct Machine {
 impl Machine {
     fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
         let cache = ExpertCache::new(layers, slots);
-        let copies = (0..cache.directory().places.len())
+        let copies = (0..cache.expert_table().places.len())
             .flat_map(|expert| cache.copies(expert).map(move |place| (place, expert)));
         Self { held: copies.collect(), cache }
     }
@@ -52,7 +54,7 @@ impl Machine {
         if fetches {
             self.cache.offer_victims(tokens);
         }
-        let (before, mut chosen) = (self.cache.directory().clone(), Vec::new());
+        let (before, mut chosen) = (self.cache.expert_table().clone(), Vec::new());
         let mut victims = before.victims[0].iter().filter(|_| fetches).peekable();
         for (layer, choices) in routing.iter().enumerate() {
             let first = self.cache.layers()[layer].experts.start;
@@ -60,14 +62,14 @@ impl Machine {
             chosen.extend(&experts);
             self.held.extend(self.cache.observe(layer, choices).into_iter().map(|(expert, slot)| (slot, expert)));
             for expert in experts {
-                let place = self.cache.directory().places[expert].expect("a chosen expert has a place");
+                let place = self.cache.expert_table().places[expert].expect("a chosen expert has a place");
                 assert_eq!(self.held[&place], expert);
                 while victims.next_if(|victim| chosen.contains(&victim.expert)).is_some() {}
-                let missed = !self.cache.directory().cached[expert];
+                let missed = !self.cache.expert_table().cached[expert];
                 if let Some(victim) =
                     victims.next_if(|it| missed && before.scores[expert] + 1.0 > before.scores[it.expert])
                 {
-                    assert_eq!(self.held[&victim.home], victim.expert);
+                    assert_eq!(self.held[&victim.host_copy], victim.expert);
                     self.held.insert(before.places[victim.expert].unwrap(), expert);
                     self.cache.claim(victim.expert, expert);
                 }
@@ -95,7 +97,7 @@ fn every_place_in_the_directory_holds_its_expert() {
                 }
                 let moves = if on_loan { machine.cache.lend() } else { machine.cache.promote(0) };
                 machine.make(moves);
-                machine.held.retain(|place, _| !on_loan || place.slab != SlabId(1));
+                machine.held.retain(|place, _| !on_loan || place.slab != OWNER.slab(1));
                 machine.cache.arrive();
             }
             let fetches = homes && !on_loan && random.below(2) == 0;
@@ -139,7 +141,7 @@ fn the_loan_comes_back_to_the_experts_that_the_prompt_chose() {
     machine.cache.reclaim();
     machine.cache.promote(0);
     machine.cache.arrive();
-    let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.directory().cached[expert]).collect();
+    let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.expert_table().cached[expert]).collect();
     assert_eq!(cached, [0, 9, 13, 16, 16 + 7, 16 + 15]);
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use outcore_memory::{Key, PagePool, PageTable, Room, Storage};
+use outcore_memory::{Key, PagePool, PageSlabs, PageTable, Room, Slab, Storage};
 use outcore_ops::Random;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Error, Page, SlabId, Tier};
+use outcore_ops::{DeviceId, Error, Memories, Page, SlabId, SlabOwner, Tier};
 
 const BYTES: usize = 256;
 const SLAB_PAGES: usize = 3;
@@ -36,9 +36,10 @@ impl Frames {
 }
 
 impl Storage for Frames {
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
+    fn allocate(&mut self, Slab { id: slab, memory, bytes }: Slab) -> Result<(), Error> {
+        let tier = memory.tier();
         if self.refuses == Some(tier) {
-            return Err(Error::OutOfMemory { tier, bytes });
+            return Err(Error::OutOfMemory { memory, bytes });
         }
         assert!(bytes <= SLAB_PAGES * BYTES && self.slabs.insert(slab, (tier, bytes)).is_none());
         Ok(())
@@ -80,8 +81,19 @@ struct World {
 
 impl World {
     fn new(total: usize, room: Room, count: usize) -> Self {
-        let (pool, sequences) =
-            (PagePool::new(BYTES, SLAB_PAGES * BYTES, total, room), (0..count).map(|_| <_>::default()));
+        let (pool, sequences) = (
+            PagePool::new(
+                PageSlabs {
+                    memories: Memories::gpu(DeviceId(0)),
+                    owner: SlabOwner::unique(),
+                    page_bytes: BYTES,
+                    slab_limit: SLAB_PAGES * BYTES,
+                },
+                total,
+                room,
+            ),
+            (0..count).map(|_| <_>::default()),
+        );
         Self { pool, frames: Frames::default(), sequences: sequences.collect(), sealed: BTreeSet::new() }
     }
 

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use outcore_formats::BlockType;
 use outcore_memory::{
-    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, ExpertCache, PageTable, Phase, Plan, PlanError, Rates,
-    Storage, Uses, plan,
+    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, Entry, ExpertCache, PageTable, Phase, Plan, PlanError,
+    Rates, Slab, Storage, Uses, plan,
 };
 use outcore_ops::Random;
 use outcore_ops::probe::Probe;
-use outcore_ops::{Error, Graph, Limits, Misses, Needs, Page, Path, Place, SlabId, Tier};
+use outcore_ops::{
+    DeviceId, Error, Graph, Limits, Memories, Misses, Needs, Page, Path, Place, SlabId, SlabOwner, Tier,
+};
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
 
@@ -44,8 +46,8 @@ struct Case {
 struct Slabs(BTreeMap<SlabId, (Tier, usize)>);
 
 impl Storage for Slabs {
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
-        assert!(self.0.insert(slab, (tier, bytes)).is_none());
+    fn allocate(&mut self, Slab { id, memory, bytes }: Slab) -> Result<(), Error> {
+        assert!(self.0.insert(id, (memory.tier(), bytes)).is_none());
         Ok(())
     }
 
@@ -60,13 +62,21 @@ impl Storage for Slabs {
 
 fn needs(limits: Limits) -> Needs {
     Needs {
-        scratch: 3000 * limits.tokens + 7 * limits.context + 500 * limits.far.bay_pages,
+        scratch: 3000 * limits.tokens + 7 * limits.context + 500 * limits.far.staging_pages,
         exchange: 900 * (limits.tokens + limits.outputs),
     }
 }
 
 fn card(vram: Bytes) -> Budgets {
-    Budgets { vram: Some(vram), ram: PLENTY, disk: Bytes::ZERO, vram_is_ram: false, max_allocation: PLENTY }
+    Budgets {
+        memories: Memories::gpu(DeviceId(0)),
+        owner: SlabOwner::unique(),
+        vram: Some(vram),
+        ram: PLENTY,
+        disk: Bytes::ZERO,
+        vram_is_ram: false,
+        max_allocation: PLENTY,
+    }
 }
 
 fn assert_apart(mut extents: Vec<(Place, usize)>) {
@@ -105,20 +115,19 @@ impl Case {
             disk: Bytes::of(random.below(2) * random.below(200 << 20)),
             vram_is_ram: random.below(3) == 0,
             max_allocation: Bytes::of((3 << 20) + random.below(7 << 20)),
+            ..card(PLENTY)
         };
         (case, Budgets { disk: if case_asks { budgets.disk } else { Bytes::ZERO }, ..budgets })
     }
 
     fn plan(&self, budgets: Budgets) -> Result<Plan, PlanError> {
         let Self { ref graph, context, ubatch, sequences, expected, rates } = *self;
-        let overhead = &[(Account::Process, Bytes(12_345))];
-        let on_gpu = budgets.vram.is_some();
+        let overhead = &[Entry { tier: Tier::Ram, account: Account::Process, bytes: Bytes(12_345) }];
+        let budgets = if budgets.vram.is_some() { budgets } else { Budgets { memories: Memories::CPU, ..budgets } };
         plan(
             Demand {
-                drafter: [Bytes::ZERO; 2],
                 graph,
                 needs: &needs,
-                on_gpu,
                 rates,
                 cpu_takes: &|kind| kind != BlockType::BF16,
                 cpu_attends: false,
@@ -127,6 +136,7 @@ impl Case {
                 ubatch,
                 sequences,
                 pages: None,
+                vram_pages: None,
                 expected,
                 backed: usize::MAX,
                 outputs: sequences,
@@ -136,10 +146,15 @@ impl Case {
     }
 
     /// Every extent that a phase uses, with its length. Rows from disk count once for each bay.
-    fn extents(&self, plan: &Plan, Phase { limits, placement }: &Phase, experts: &ExpertCache) -> Vec<(Place, usize)> {
+    fn extents(
+        &self,
+        plan: &Plan,
+        Phase { limits, placement, weight_staging }: &Phase,
+        experts: &ExpertCache,
+    ) -> Vec<(Place, usize)> {
         let Needs { scratch, exchange } = needs(*limits);
         let mut extents = vec![(placement.scratch, scratch), (placement.exchange, exchange)];
-        extents.extend(placement.ring.iter().flat_map(|ring| ring.bays.map(|bay| (bay, ring.bay_bytes))));
+        extents.extend(weight_staging.iter().flat_map(|it| it.buffers.map(|buffer| (buffer, it.bytes_each))));
         extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
         let mut streamed: Vec<Vec<(Place, usize)>> = Vec::new();
         for product in self.graph.products() {
@@ -170,7 +185,7 @@ impl Case {
     /// Makes the slabs, fills every sequence, and checks that all extents lie apart, in slabs within the plan.
     fn fill(&self, plan: &Plan, budgets: Budgets) {
         let (layout, mut pool) = (&plan.layout, plan.layout.pool());
-        let mut slabs = Slabs(layout.arena.slabs().map(|slab| (slab.id, (slab.tier, slab.bytes))).collect());
+        let mut slabs = Slabs(layout.arena.slabs().map(|slab| (slab.id, (slab.memory.tier(), slab.bytes))).collect());
         let mut tables: Vec<PageTable> = (0..self.sequences).map(|_| PageTable::default()).collect();
         for table in &mut tables {
             pool.assign(table, Vec::new(), 0, plan.context.div_ceil(16)).unwrap();
@@ -231,7 +246,7 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         outcomes[3] += usize::from(plan.accounts.iter().any(|entry| entry.account == Account::Stream));
         outcomes[4] += usize::from(plan.layout.decode.placement.experts_supplied);
         outcomes[6] += usize::from(plan.bytes.disk > Bytes::ZERO);
-        outcomes[7] += usize::from(plan.layout.decode.limits.far.bay_pages > 0);
+        outcomes[7] += usize::from(plan.layout.decode.limits.far.staging_pages > 0);
         outcomes[5] += usize::from(!plan.layout.refill.is_empty());
     }
     assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
@@ -275,8 +290,9 @@ fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
     let (experts, arena) = (&plan.layout.experts, &plan.layout.arena);
     assert!(plan.layout.largest().placement.matrices.iter().flatten().all(|run| arena.tier(run.place) == Tier::Vram));
-    let cached =
-        |layer: &outcore_ops::ExpertLayer| layer.experts.clone().filter(|&it| experts.directory().cached[it]).count();
+    let cached = |layer: &outcore_ops::ExpertLayer| {
+        layer.experts.clone().filter(|&it| experts.expert_table().cached[it]).count()
+    };
     let held: Vec<usize> = experts.layers().iter().map(cached).collect();
     assert!(held.iter().all(|&count| count.abs_diff(held[0]) <= 1 && (1..16).contains(&count)), "{held:?}");
     assert_eq!((plan.bytes.vram.0 >> 20, plan.context_source), (199, ContextSource::Model));

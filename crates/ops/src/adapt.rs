@@ -33,7 +33,7 @@ impl Graph {
                 op.inputs_mut().into_iter().for_each(|input| *input = values[input.0]);
                 if let Op::Attend(layer) = &mut op {
                     layer.owner = values.get(layer.owner.0).copied().unwrap_or(Value(graph.ops.len()));
-                } else if let Op::Project { input, matrix, routing: None } = op {
+                } else if let Op::MatMul { input, matrix, routing: None } = op {
                     let matrices = pair(&self.matrices[matrix.0]).map(|pair| pair.map(|matrix| graph.matrix(matrix)));
                     pairs.extend(matrices.map(|matrices| (values.len(), input, matrices)));
                 }
@@ -41,11 +41,11 @@ impl Graph {
                 values.push(graph.push(op, rows, width));
             }
             // Each round is for all matrices of the product, so that they run side by side.
-            let mut deltas: Vec<Value> = pairs.iter().map(|&(_, x, [down, _])| graph.project(x, down, None)).collect();
+            let mut deltas: Vec<Value> = pairs.iter().map(|&(_, x, [down, _])| graph.matmul(x, down, None)).collect();
             for (delta, &(_, input, [_, up])) in deltas.iter_mut().zip(&pairs) {
-                let mask = if graph.shape(input).rows == Rows::Outputs { graph.pick(mask) } else { mask };
-                let masked = graph.gate(mask, *delta, Activation::Identity);
-                *delta = graph.project(masked, up, None);
+                let mask = if graph.shape(input).rows == Rows::Outputs { graph.select_rows(mask) } else { mask };
+                let masked = graph.glu(mask, *delta, Activation::Identity);
+                *delta = graph.matmul(masked, up, None);
             }
             for (delta, (value, ..)) in deltas.into_iter().zip(pairs) {
                 values[value] = graph.add(values[value], delta);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Graph, Host, Move, Page, Place, Placement, SlabId, Tier};
+use crate::{Graph, Host, Memories, MemoryId, Move, Page, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Far {
     /// A bay holds one layer's part of so many pages: none, or at least a segment's for each run.
-    pub bay_pages: usize,
+    pub staging_pages: usize,
     /// Whether pages may be on disk. That takes a bay.
     pub spills: bool,
     /// The most tokens of a step in which the CPU may attend beside a GPU.
@@ -36,7 +36,7 @@ pub struct Far {
 }
 
 impl Far {
-    pub const NONE: Self = Self { bay_pages: 0, spills: false, helped: 0 };
+    pub const NONE: Self = Self { staging_pages: 0, spills: false, helped: 0 };
 }
 
 /// The working memory that a graph takes under some [`Limits`], in bytes.
@@ -83,11 +83,11 @@ pub struct KernelTime {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the system refused {bytes} bytes of {}\n  close other programs, or set a lower budget", match .tier {
+    #[error("the system refused {bytes} bytes of {}\n  close other programs, or set a lower budget", match .memory.tier() {
         Tier::Vram => "VRAM",
         Tier::Ram => "RAM",
     })]
-    OutOfMemory { tier: Tier, bytes: usize },
+    OutOfMemory { memory: MemoryId, bytes: usize },
     /// With what it was asked to do.
     #[error("the GPU's driver has no memory left to {0}\n  close other programs, or set a lower --vram and --ram")]
     DriverFull(&'static str),
@@ -104,40 +104,66 @@ pub enum Error {
     File(#[from] outcore_formats::Error),
 }
 
-/// Fills and reads the slabs that a back end had when it gave this out, and keeps them alive.
-pub trait Writer: Send + Sync {
+/// Fills and reads a back end's slabs.
+pub trait SlabIo: Send + Sync {
     /// Threads may write at once, and beside a step, to ranges that nothing else is using.
     fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error>;
 
-    /// Likewise, from ranges that nothing is writing.
+    /// Threads may read at once, and beside a step, from ranges that nothing is writing.
     fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error>;
 }
 
-/// A device that runs graphs.
-pub trait Backend: Send + Sync {
+/// A device that runs graphs. Any number of models may share one, each with its own [`crate::SlabOwner`].
+pub trait Backend: SlabIo {
+    fn memories(&self) -> Memories;
+
     /// A pure function of its arguments and the chosen kernels, which grows with each limit.
     fn needs(&self, graph: &Graph, limits: Limits) -> Needs;
 
-    /// Makes a slab, which may hold any bytes.
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error>;
+    /// Makes a slab, which may hold any bytes, in one of [`Self::memories`].
+    fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error>;
 
-    /// Frees a slab. If the bound placement uses it, [`Self::bind`] must come before the next step.
-    fn release(&mut self, slab: SlabId);
+    /// Frees a slab, once no [`Program`] has it in its placement.
+    fn release(&self, slab: SlabId);
 
-    fn writer(&self) -> Box<dyn Writer>;
+    /// Starts these moves. They happen in order, after those of earlier calls, and may go on beside steps.
+    fn copy(&self, moves: &[Move]) -> Result<Fence, Error>;
 
-    /// Waits for the moves of the last call, and starts these. They happen in order, and may go on beside steps.
-    fn start_moves(&mut self, moves: &[Move]) -> Result<(), Error>;
+    /// The placement's slabs must have been allocated, and have one owner.
+    fn compile(&self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<Box<dyn Program>, Error>;
+}
 
-    /// Makes this the graph that steps run.
-    fn bind(&mut self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<(), Error>;
+/// Stands for copies that may not have ended.
+#[must_use]
+pub struct Fence(Option<Box<dyn FnOnce() -> Result<(), Error> + Send + Sync>>);
 
+impl Fence {
+    /// For copies that have ended.
+    pub fn signalled() -> Self {
+        Self(None)
+    }
+
+    pub fn new(wait: impl FnOnce() -> Result<(), Error> + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(wait)))
+    }
+
+    pub fn wait(self) -> Result<(), Error> {
+        self.0.map_or(Ok(()), |wait| wait())
+    }
+}
+
+/// A graph with its placement, ready for steps within some [`Limits`]. It keeps what it has recorded for each shape of
+/// batch. Programs whose placements share an exchange extent must take their steps by turns.
+pub trait Program: Send + Sync {
     /// The next step's inputs, to be filled in before each step.
     fn inputs(&mut self, tokens: usize) -> Inputs<'_>;
 
-    /// Runs the graph over a batch within the bound limits, and returns a row of logits for each output. Before
-    /// those comes each token's row of [`Graph::exported`], if there is such a value.
-    fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
+    /// Runs the graph over a batch, and returns a row of logits for each output. Before those comes each token's row
+    /// of [`Graph::exported`], if there is such a value.
+    fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
+
+    /// Notes that something else has used the scratch extent, or moved experts, since the last step.
+    fn forget_scratch(&mut self);
 
     /// Starts timing kernels, which slows steps, and returns the times since the last call.
     fn profile(&mut self) -> Vec<KernelTime>;

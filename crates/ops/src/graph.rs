@@ -203,7 +203,7 @@ impl Graph {
     pub fn hidden(&self) -> Option<(Value, Norm)> {
         self.ops.iter().rev().find_map(|op| match *op {
             Op::Norm { input, norm } => match self.ops[input.0] {
-                Op::Pick { input } => Some((input, norm)),
+                Op::SelectRows { input } => Some((input, norm)),
                 _ => None,
             },
             _ => None,
@@ -251,10 +251,10 @@ impl Graph {
         self.push(Op::Norm { input, norm }, shape.rows, shape.width)
     }
 
-    pub fn project(&mut self, input: Value, matrix: MatrixId, routing: Option<Value>) -> Value {
+    pub fn matmul(&mut self, input: Value, matrix: MatrixId, routing: Option<Value>) -> Value {
         let Matrix { columns, rows, .. } = self.matrices[matrix.0];
         assert_eq!(self.shape(input).width, columns);
-        self.push(Op::Project { input, matrix, routing }, self.shape(routing.unwrap_or(input)).rows, rows)
+        self.push(Op::MatMul { input, matrix, routing }, self.shape(routing.unwrap_or(input)).rows, rows)
     }
 
     pub fn bias(&mut self, input: Value, bias: VectorId, routing: Option<Value>) -> Value {
@@ -318,10 +318,10 @@ impl Graph {
         self.ops.iter().filter_map(|op| if let Op::Recur(net) = op { Some(net) } else { None })
     }
 
-    pub fn gate(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
+    pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         let shape = self.shape(up);
         assert!([shape, Shape { width: 1, ..shape }].contains(&self.shape(gate)));
-        self.push(Op::Gate { gate, up, activation }, shape.rows, shape.width)
+        self.push(Op::Glu { gate, up, activation }, shape.rows, shape.width)
     }
 
     pub fn route(&mut self, logits: Value, bias: Option<VectorId>, used: usize) -> Value {
@@ -335,9 +335,9 @@ impl Graph {
         self.shape(self.ops[routing.0].inputs()[0]).width
     }
 
-    pub fn mix(&mut self, input: Value, routing: Value, scales: Option<VectorId>) -> Value {
+    pub fn moe_combine(&mut self, input: Value, routing: Value, scales: Option<VectorId>) -> Value {
         assert_eq!(self.shape(input).rows, self.shape(routing).rows);
-        self.push(Op::Mix { input, routing, scales }, Rows::Tokens, self.shape(input).width)
+        self.push(Op::MoeCombine { input, routing, scales }, Rows::Tokens, self.shape(input).width)
     }
 
     pub fn add(&mut self, base: Value, delta: Value) -> Value {
@@ -356,8 +356,8 @@ impl Graph {
         self.push(Op::Cap { input, limit }, shape.rows, shape.width)
     }
 
-    pub fn pick(&mut self, input: Value) -> Value {
-        self.push(Op::Pick { input }, Rows::Outputs, self.shape(input).width)
+    pub fn select_rows(&mut self, input: Value) -> Value {
+        self.push(Op::SelectRows { input }, Rows::Outputs, self.shape(input).width)
     }
 
     pub(crate) fn push(&mut self, op: Op, rows: Rows, width: usize) -> Value {

@@ -102,7 +102,7 @@ pub struct Staged {
 pub fn windows(
     runs: &[Run],
     sharing: &Sharing,
-    bay_pages: usize,
+    staging_pages: usize,
     cuts: impl Fn(usize) -> bool,
     stages: Option<&dyn Fn(usize, usize, Page) -> bool>,
 ) -> Vec<Window> {
@@ -113,10 +113,10 @@ pub fn windows(
             let pages = pages.filter(|&(_, &page)| stages(readers.runs.start, segment, page));
             staged.extend(pages.map(|(index, &page)| Staged { page, runs: readers.runs.clone(), index }));
         }
-        assert!(staged.len() <= bay_pages);
+        assert!(staged.len() <= staging_pages);
         // A first window that waits for nothing can run while the second is brought in.
         let first_to_wait = windows.is_empty() && open.staged.is_empty() && !staged.is_empty();
-        if segment > 0 && (cuts(segment) || first_to_wait || open.staged.len() + staged.len() > bay_pages) {
+        if segment > 0 && (cuts(segment) || first_to_wait || open.staged.len() + staged.len() > staging_pages) {
             windows.push(std::mem::replace(&mut open, Window { segments: segment..segment, staged: Vec::new() }));
         }
         open.segments.end = segment + 1;
@@ -127,7 +127,7 @@ pub fn windows(
 }
 
 /// Whole segments of one layer's history in RAM, which a GPU leaves to the CPU.
-pub struct HistoryTask<'a> {
+pub struct AttentionTask<'a> {
     pub layer: &'a Attention,
     /// Prepared, as `[token][head][size]`.
     pub queries: &'a [f16],

@@ -1,12 +1,12 @@
 //! What a back end asks of the engine while a step runs.
 
-use crate::history::HistoryTask;
+use crate::history::AttentionTask;
 use crate::scalar::Choice;
-use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Place, SpillSlot};
+use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Page, Place, Run, SpillSlot};
 
 /// Where each expert is now, by its number in [`ExpertLayer::experts`].
 #[derive(Clone, Debug, Default)]
-pub struct Directory {
+pub struct ExpertTable {
     /// The copy in the highest tier, or `None` for an expert that is only on disk.
     pub places: Vec<Option<Place>>,
     /// Whether that copy is in a slot of VRAM.
@@ -17,7 +17,7 @@ pub struct Directory {
     pub victims: Vec<Vec<Victim>>,
 }
 
-impl Directory {
+impl ExpertTable {
     /// The most victims of one class.
     pub const MAX_VICTIMS: usize = 1024;
 }
@@ -26,7 +26,7 @@ impl Directory {
 pub struct Victim {
     pub expert: usize,
     /// Its copy in RAM.
-    pub home: Place,
+    pub host_copy: Place,
 }
 
 /// Work that a GPU leaves to the CPU. `input` has a row for each token.
@@ -38,9 +38,34 @@ pub enum Task<'a> {
     Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<(usize, usize, &'a [u8])> },
 }
 
+/// A step that has KV outside its GPU's VRAM, and the ways in which that GPU could reach it.
+pub struct FarKv<'a> {
+    pub runs: &'a [Run<'a>],
+    /// Whether a page is in RAM, where the GPU reads it over PCIe.
+    pub is_in_ram: &'a dyn Fn(Page) -> bool,
+    /// All runs' pages, and how many of them are in RAM or on disk.
+    pub pages: usize,
+    pub far_pages: usize,
+    /// The bytes of one layer's part of a page.
+    pub layer_bytes: usize,
+    /// Whether attention's kernels would read each page in RAM once, and in long pieces.
+    pub reads_once: bool,
+    /// Whether the CPU's results for some segments could be folded in.
+    pub cpu_can_attend: bool,
+}
+
+/// How a step reaches its KV in RAM.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct KvRoute {
+    /// Whether kernels read the pages where they are. Otherwise they are copied to VRAM first, a chunk at a time.
+    pub in_place: bool,
+    /// For each run and segment, whether the CPU attends over it. It may be empty.
+    pub by_cpu: Vec<Vec<bool>>,
+}
+
 /// The engine's side of a step. A back end calls only what its [`crate::Placement`] asks for.
 pub trait Host {
-    fn directory(&self) -> &Directory;
+    fn expert_table(&self) -> &ExpertTable;
 
     /// Whether it wants [`Self::between_layers`].
     fn is_sliced(&self) -> bool {
@@ -71,23 +96,22 @@ pub trait Host {
     }
 
     /// Reads a layer's part of pages on disk, each into its buffer.
-    fn supply_history(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+    fn supply_kv(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
         unreachable!("no history is on disk")
     }
 
-    /// How many of a layer's bytes of history in RAM the CPU should attend over.
-    fn history_share(&self, _bytes: usize) -> usize {
-        0
+    fn route_kv(&self, _kv: &FarKv) -> KvRoute {
+        KvRoute::default()
     }
 
-    fn attend(&mut self, _task: HistoryTask) {
+    fn attend(&mut self, _task: AttentionTask) {
         unreachable!("the CPU has no share")
     }
 }
 
-/// A directory alone is the host of a placement that needs nothing more.
-impl Host for Directory {
-    fn directory(&self) -> &Directory {
+/// A table alone is the host of a placement that needs nothing more.
+impl Host for ExpertTable {
+    fn expert_table(&self) -> &ExpertTable {
         self
     }
 }

@@ -173,7 +173,7 @@ pub enum Op {
         norm: Norm,
     },
     /// With a routing, each slot goes through its expert's matrix, from its own row of `input` or from its token's.
-    Project {
+    MatMul {
         input: Value,
         matrix: MatrixId,
         routing: Option<Value>,
@@ -187,7 +187,7 @@ pub enum Op {
     Attend(Attention),
     Recur(DeltaNet),
     /// A `gate` of one column serves all of `up`'s.
-    Gate {
+    Glu {
         gate: Value,
         up: Value,
         activation: Activation,
@@ -199,7 +199,7 @@ pub enum Op {
         used: usize,
     },
     /// Sums each token's slots by their weights, times their experts' `scales`.
-    Mix {
+    MoeCombine {
         input: Value,
         routing: Value,
         scales: Option<VectorId>,
@@ -217,7 +217,7 @@ pub enum Op {
         limit: f32,
     },
     /// Keeps the rows of the tokens whose logits are wanted.
-    Pick {
+    SelectRows {
         input: Value,
     },
 }
@@ -230,7 +230,7 @@ impl Op {
 
     /// Whether both are matrices that take the same rows.
     pub fn runs_beside(&self, other: &Self) -> bool {
-        matches!((self, other), (Self::Project { .. }, Self::Project { .. })) && self.inputs() == other.inputs()
+        matches!((self, other), (Self::MatMul { .. }, Self::MatMul { .. })) && self.inputs() == other.inputs()
     }
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
@@ -240,16 +240,16 @@ impl Op {
             | Self::Norm { input, .. }
             | Self::Route { logits: input, .. }
             | Self::Cap { input, .. }
-            | Self::Pick { input } => vec![input],
-            Self::Project { input, routing, .. } | Self::Bias { input, routing, .. } => {
+            | Self::SelectRows { input } => vec![input],
+            Self::MatMul { input, routing, .. } | Self::Bias { input, routing, .. } => {
                 [input].into_iter().chain(routing).collect()
             }
             Self::Attend(Attention { query, appended, .. }) => {
                 [query].into_iter().chain(appended.iter_mut().flatten()).collect()
             }
             Self::Recur(DeltaNet { mixed, gate, decay, step, .. }) => vec![mixed, gate, decay, step],
-            Self::Gate { gate: a, up: b, .. }
-            | Self::Mix { input: a, routing: b, .. }
+            Self::Glu { gate: a, up: b, .. }
+            | Self::MoeCombine { input: a, routing: b, .. }
             | Self::Add { base: a, delta: b, .. } => vec![a, b],
         }
     }

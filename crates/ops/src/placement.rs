@@ -3,30 +3,9 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use crate::Graph;
+use crate::{Graph, MatrixId, SlabId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Tier {
-    Vram,
-    /// Pinned and readable by kernels, when the back end is a GPU.
-    Ram,
-}
-
-impl Tier {
-    /// As flags and JSON have it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Vram => "vram",
-            Self::Ram => "ram",
-        }
-    }
-}
-
-/// One allocation of a back end. The caller chooses the ids, and keeps them small.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct SlabId(pub u32);
-
-/// Where an extent starts. A back end turns this into an address, and its kernels never learn the tier.
+/// Where an extent starts. A back end turns this into an address, and its kernels never learn the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Place {
     pub slab: SlabId,
@@ -50,7 +29,7 @@ pub struct SpillSlot(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Page {
     Memory(Place),
-    /// It is read through [`crate::Host::supply_history`], and no step writes to it.
+    /// It is read through [`crate::Host::supply_kv`], and no step writes to it.
     Disk(SpillSlot),
 }
 
@@ -115,16 +94,42 @@ pub enum Misses {
     Cpu,
 }
 
-/// Two extents of VRAM. Weights in RAM are copied into one while kernels read the other, so each byte crosses once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ring {
-    pub bays: [Place; 2],
-    pub bay_bytes: usize,
+/// The weights of one product, or of one layer's experts, that a step copies into VRAM while kernels work on the load
+/// before. Loads take two staging buffers by turns. Kernels read in place what a buffer has no room for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WeightLoad {
+    /// The first matrix of its product or layer.
+    pub matrix: MatrixId,
+    /// The layer, if these are experts. Their moves are made for each step.
+    pub layer: Option<usize>,
+    pub moves: Vec<Move>,
+    /// Whether its sources are filled only when the step gets there.
+    pub supplied: bool,
+    pub staging: Place,
+    pub staging_bytes: usize,
+}
+
+/// Where the first of some equal pieces of weights have been given room.
+pub struct StagedPieces {
+    pub place: Place,
+    pub count: usize,
+}
+
+impl WeightLoad {
+    /// Finds room in the staging buffer for up to `count` pieces of `size` bytes, which start at `from`.
+    pub fn add(&mut self, from: Place, count: usize, size: usize) -> Option<StagedPieces> {
+        let used = self.moves.last().map_or(0, |last| last.to.offset + last.bytes - self.staging.offset);
+        let used = used.next_multiple_of(Place::GRANULE);
+        let place = self.staging.after(used);
+        let count = count.min((self.staging_bytes - used) / size);
+        self.moves.extend((count > 0).then_some(Move { from, to: place, bytes: count * size }));
+        (count > 0).then_some(StagedPieces { place, count })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
-    /// For each matrix, runs that cover it in order. A routed matrix has none: see [`crate::Directory`].
+    /// For each matrix, runs that cover it in order. A routed matrix has none: see [`crate::ExpertTable`].
     pub matrices: Vec<Vec<RowRun>>,
     pub vectors: Vec<Place>,
     /// [`crate::Needs::scratch`] bytes in the back end's fastest tier.
@@ -134,7 +139,8 @@ pub struct Placement {
     pub misses: Misses,
     /// Whether experts may be on disk, so that each layer waits for [`crate::Host::routed`].
     pub experts_supplied: bool,
-    pub ring: Option<Ring>,
+    /// The weights that are copied to VRAM just before their use, in order.
+    pub loads: Vec<WeightLoad>,
     /// Whether runs read the pages that they share together.
     pub shares_reads: bool,
     /// By a step's tokens: the share of each run on [`Path::Cpu`] that the CPU keeps. Past the end it keeps all.
@@ -144,18 +150,25 @@ pub struct Placement {
 impl Placement {
     /// A placement in which nothing moves.
     pub fn fixed(matrices: Vec<Vec<RowRun>>, vectors: Vec<Place>, scratch: Place, exchange: Place) -> Self {
-        let (misses, experts_supplied, cpu_keeps) = (Misses::None, false, Vec::new());
         Self {
             matrices,
             vectors,
             scratch,
             exchange,
-            misses,
-            experts_supplied,
-            ring: None,
+            misses: Misses::None,
+            experts_supplied: false,
+            loads: Vec::new(),
             shares_reads: true,
-            cpu_keeps,
+            cpu_keeps: Vec::new(),
         }
+    }
+
+    /// The slabs that it names, some of them more than once.
+    pub fn slabs(&self) -> impl Iterator<Item = SlabId> {
+        let rows = self.matrices.iter().flatten().map(|run| run.place);
+        let staging = self.loads.iter().map(|load| load.staging);
+        let places = rows.chain(staging).chain(self.vectors.iter().copied()).chain([self.scratch, self.exchange]);
+        places.map(|place| place.slab)
     }
 
     /// The same, with the rows that the CPU does not keep in a step of this size left to the back end.

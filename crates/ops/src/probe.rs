@@ -11,8 +11,8 @@ use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
-    Activation, Backend, Directory, Embedding, Error, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place,
-    Placement, RowRun, Run, SlabId, Tier,
+    Activation, Backend, Embedding, Error, ExpertTable, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place,
+    Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -82,7 +82,7 @@ impl Probe {
         kinds.sort();
         kinds.dedup();
         let first = graph.full_attentions().chain(graph.attentions()).next().expect("a model attends");
-        let activation = |op: &Op| if let Op::Gate { activation, .. } = *op { Some(activation) } else { None };
+        let activation = |op: &Op| if let Op::Glu { activation, .. } = *op { Some(activation) } else { None };
         let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
         let windowed = graph.attentions().find(|layer| layer.ring.is_some());
         let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
@@ -125,7 +125,7 @@ impl Probe {
         if let Some(size) = self.delta_size {
             x = builder.delta_net(x, size);
         }
-        let picked = builder.graph.pick(x);
+        let picked = builder.graph.select_rows(x);
         let input = builder.normed(picked);
         let logits = builder.project(self.kinds[0], input, self.logits(), None);
         if self.extras {
@@ -136,7 +136,18 @@ impl Probe {
 
     /// Runs the steps in a slab that it takes from `tier` and one from RAM, both freed again. Returns, for each
     /// sequence, the logits of all its tokens: these must not depend on how the tokens were cut into steps.
-    pub fn run(&self, backend: &mut dyn Backend, tier: Tier, steps: &[Step]) -> Result<Vec<Vec<f32>>, Error> {
+    pub fn run(&self, backend: &dyn Backend, tier: Tier, steps: &[Step]) -> Result<Vec<Vec<f32>>, Error> {
+        self.run_around(backend, tier, steps, &mut |_| ())
+    }
+
+    /// As [`Self::run`], and it calls `visit` with the program before the first step and after the last.
+    pub fn run_around(
+        &self,
+        backend: &dyn Backend,
+        tier: Tier,
+        steps: &[Step],
+        visit: &mut dyn FnMut(&mut dyn Program),
+    ) -> Result<Vec<Vec<f32>>, Error> {
         let graph = Arc::new(self.graph());
         let mut lengths = vec![0; steps.iter().flatten().map(|(sequence, _)| sequence + 1).max().unwrap_or(0)];
         steps.iter().flatten().for_each(|&(sequence, tokens)| lengths[sequence] += tokens);
@@ -145,7 +156,9 @@ impl Probe {
         let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context, helped: 0, far: Far::NONE };
         let needs = backend.needs(&graph, limits);
 
-        let mut image = Image::default();
+        let owner = SlabOwner::unique();
+        let [main, exchange] = [0, 1].map(|index| owner.slab(index));
+        let mut image = Image { slab: main, bytes: Vec::new() };
         let (matrices, vectors, mut directory) = image.weights(&graph);
         let poison = vec![0xff; graph.page_bytes];
         let mut table = |count: usize| (0..count).map(|_| image.push(&poison)).collect::<Vec<_>>().into_iter().rev();
@@ -154,17 +167,19 @@ impl Probe {
         };
         let pages: Vec<Tables> = lengths.iter().map(tables).collect();
         let scratch = image.push(&vec![0xff; needs.scratch]);
-        let placement = Placement::fixed(matrices, vectors, scratch, Place { slab: EXCHANGE, offset: 0 });
+        let placement = Placement::fixed(matrices, vectors, scratch, Place { slab: exchange, offset: 0 });
 
-        backend.allocate(MAIN, tier, image.0.len())?;
-        let logits = backend.allocate(EXCHANGE, Tier::Ram, needs.exchange).and_then(|()| {
-            let logits = (backend.writer().write(Place { slab: MAIN, offset: 0 }, &image.0))
-                .and_then(|()| backend.bind(graph.clone(), limits, placement))
-                .and_then(|()| run_steps(backend, &graph, &pages, steps, self.tentative, &mut directory));
-            backend.release(EXCHANGE);
-            logits
+        let memories = backend.memories();
+        backend.allocate(main, memories.of(tier), image.bytes.len())?;
+        let logits = backend.allocate(exchange, memories.host, needs.exchange).and_then(|()| {
+            backend.write(Place { slab: main, offset: 0 }, &image.bytes)?;
+            let mut program = backend.compile(graph.clone(), limits, placement)?;
+            visit(&mut *program);
+            run_steps(&mut *program, &graph, &pages, steps, self.tentative, &mut directory)
+                .inspect(|_| visit(&mut *program))
         });
-        backend.release(MAIN);
+        backend.release(exchange);
+        backend.release(main);
         logits
     }
 }
@@ -172,22 +187,21 @@ impl Probe {
 /// A sequence's history and its state.
 type Tables = (Vec<Page>, Vec<Place>);
 
-const MAIN: SlabId = SlabId(0);
-const EXCHANGE: SlabId = SlabId(1);
-
-/// The bytes of the main slab.
-#[derive(Default)]
-struct Image(Vec<u8>);
+/// What a slab is to hold.
+struct Image {
+    slab: SlabId,
+    bytes: Vec<u8>,
+}
 
 impl Image {
     fn push(&mut self, bytes: &[u8]) -> Place {
-        let offset = self.0.len();
-        self.0.extend(bytes);
-        self.0.resize(self.0.len().next_multiple_of(Place::GRANULE), 0xff);
-        Place { slab: MAIN, offset }
+        let offset = self.bytes.len();
+        self.bytes.extend(bytes);
+        self.bytes.resize(self.bytes.len().next_multiple_of(Place::GRANULE), 0xff);
+        Place { slab: self.slab, offset }
     }
 
-    fn weights(&mut self, graph: &Graph) -> (Vec<Vec<RowRun>>, Vec<Place>, Directory) {
+    fn weights(&mut self, graph: &Graph) -> (Vec<Vec<RowRun>>, Vec<Place>, ExpertTable) {
         let (mut random, mut matrices, mut vectors) = (Random(1), Vec::new(), Vec::new());
         for (index, matrix) in graph.matrices.iter().enumerate() {
             // Every other dense matrix is split unevenly, as a budget would split it.
@@ -200,7 +214,7 @@ impl Image {
             });
             matrices.push(runs.collect());
         }
-        let mut directory = Directory::default();
+        let mut directory = ExpertTable::default();
         for layer in graph.expert_layers() {
             for _ in layer.experts {
                 let parts = layer.matrices.iter().map(|(id, _)| self.push(&random.strips(&graph.matrices[id.0])));
@@ -219,12 +233,12 @@ impl Image {
 }
 
 fn run_steps(
-    backend: &mut dyn Backend,
+    program: &mut dyn Program,
     graph: &Graph,
     pages: &[Tables],
     steps: &[Step],
     tentative: usize,
-    directory: &mut Directory,
+    directory: &mut ExpertTable,
 ) -> Result<Vec<Vec<f32>>, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
     let (mut logits, mut lengths) = (vec![Vec::new(); pages.len()], vec![0; pages.len()]);
@@ -235,7 +249,7 @@ fn run_steps(
             Run { start, tokens, outputs: tokens, tentative, pages: &pages[sequence].0, state: &pages[sequence].1 }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
-        let inputs = backend.inputs(runs.iter().map(|run| run.tokens).sum());
+        let inputs = program.inputs(runs.iter().map(|run| run.tokens).sum());
         let mut rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(graph.rotation_width()));
         for (run, (sequence, _)) in runs.iter().zip(step) {
             for (position, (embedding, rotations)) in (run.start..run.start + run.tokens).zip(&mut rows) {
@@ -244,7 +258,7 @@ fn run_steps(
                 graph.rotations(position, rotations);
             }
         }
-        let mut found = backend.step(&runs, directory)?.iter();
+        let mut found = program.run(&runs, directory)?.iter();
         for &(sequence, tokens) in step {
             logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
         }

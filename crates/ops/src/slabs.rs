@@ -1,45 +1,80 @@
 //! A back end's allocations by their ids.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use crate::SlabId;
+use crate::{Placement, Run, SlabId, SlabOwner};
 
-/// Clones share the slabs that there are, and keep them alive.
-pub struct SlabTable<T>(Vec<Option<Arc<T>>>);
+/// One owner's slabs, by their indexes.
+type Owned<T> = Arc<Vec<Option<Arc<T>>>>;
+
+const ALLOCATED: &str = "the slab is allocated";
+
+/// The slabs of all that share a back end.
+pub struct SlabTable<T>(Mutex<BTreeMap<SlabOwner, Owned<T>>>);
 
 impl<T> Default for SlabTable<T> {
     fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<T> Clone for SlabTable<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self(Mutex::default())
     }
 }
 
 impl<T> SlabTable<T> {
-    pub fn insert(&mut self, id: SlabId, slab: T) {
-        let index = id.0 as usize;
-        self.0.resize(self.0.len().max(index + 1), None);
-        assert!(self.0[index].replace(Arc::new(slab)).is_none(), "{id:?} is in use");
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<SlabOwner, Owned<T>>> {
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
-    pub fn remove(&mut self, id: SlabId) {
-        self.0.get_mut(id.0 as usize).and_then(Option::take);
+    pub fn insert(&self, id: SlabId, slab: T) {
+        let mut owners = self.lock();
+        let slabs = Arc::make_mut(owners.entry(id.owner).or_default());
+        let index = id.index as usize;
+        slabs.resize(slabs.len().max(index + 1), None);
+        assert!(slabs[index].replace(Arc::new(slab)).is_none(), "{id:?} is in use");
     }
 
-    pub fn get(&self, id: SlabId) -> &T {
-        self.0[id.0 as usize].as_ref().expect("the slab is allocated")
-    }
-
-    /// Makes the `chosen` slabs those of an `owner`, or without one gives them back.
-    pub fn borrow(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        let theirs = owner.map_or(&[][..], |owner| &owner.0);
-        self.0.resize(self.0.len().max(theirs.len()), None);
-        for (index, own) in self.0.iter_mut().enumerate().filter(|&(index, _)| chosen(SlabId(index as u32))) {
-            *own = theirs.get(index).cloned().flatten();
+    pub fn remove(&self, id: SlabId) {
+        let mut owners = self.lock();
+        let Some(slabs) = owners.get_mut(&id.owner).map(Arc::make_mut) else { return };
+        let removed = slabs.get_mut(id.index as usize).and_then(Option::take);
+        if slabs.iter().all(Option::is_none) {
+            owners.remove(&id.owner);
         }
+        // Freeing a slab may wait for its device, which other owners need not.
+        drop(owners);
+        drop(removed);
+    }
+
+    pub fn get(&self, id: SlabId) -> Arc<T> {
+        let slab = self.lock().get(&id.owner).and_then(|slabs| slabs.get(id.index as usize)?.clone());
+        slab.expect(ALLOCATED)
+    }
+
+    /// The slabs that these owners have now.
+    pub fn view(&self, owners: impl IntoIterator<Item = SlabOwner>) -> SlabView<T> {
+        let all = self.lock();
+        let mut view = SlabView(Vec::new());
+        for owner in owners {
+            if view.0.iter().all(|(known, _)| *known != owner) {
+                view.0.push((owner, all.get(&owner).cloned().unwrap_or_default()));
+            }
+        }
+        view
+    }
+
+    /// The slabs that a step can use. Its pages may have another owner than its weights.
+    pub fn view_of_step(&self, placement: &Placement, runs: &[Run]) -> SlabView<T> {
+        let written = |run: &Run| run.history().last().and_then(|page| page.place());
+        let pages = runs.iter().flat_map(|run| written(run).into_iter().chain(run.state.first().copied()));
+        self.view(pages.chain([placement.scratch]).map(|place| place.slab.owner))
+    }
+}
+
+/// Some owners' slabs, which it keeps alive. It takes no lock to read.
+pub struct SlabView<T>(Vec<(SlabOwner, Owned<T>)>);
+
+impl<T> SlabView<T> {
+    pub fn get(&self, id: SlabId) -> &T {
+        let (_, slabs) = self.0.iter().find(|(owner, _)| *owner == id.owner).expect("the view has the slab's owner");
+        slabs[id.index as usize].as_ref().expect(ALLOCATED)
     }
 }

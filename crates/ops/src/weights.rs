@@ -41,7 +41,7 @@ impl Graph {
     pub fn products(&self) -> Vec<Product> {
         let (mut products, mut joins) = (Vec::<Product>::new(), false);
         for op in &self.ops {
-            let Op::Project { input, matrix, routing: None } = *op else {
+            let Op::MatMul { input, matrix, routing: None } = *op else {
                 joins = false;
                 continue;
             };
@@ -64,7 +64,7 @@ impl Graph {
                     let (input, output) = (routing, routing);
                     layers.push(ExpertLayer { routing, input, output, experts, used, matrices, bytes: 0, class: 0 });
                 }
-                (Op::Project { input, matrix, routing: Some(routing) }, Some(layer)) => {
+                (Op::MatMul { input, matrix, routing: Some(routing) }, Some(layer)) => {
                     assert!(routing == layer.routing, "a layer's experts run before the next routing");
                     if self.shape(input).rows == Rows::Tokens {
                         layer.input = input;

@@ -77,7 +77,7 @@ pub fn page_room(limits: Limits) -> usize {
 
 impl Tables {
     pub fn new(graph: &Graph, limits: Limits) -> Self {
-        let (segments, stages) = (limits.context.div_ceil(SEGMENT), usize::from(limits.far.bay_pages > 0));
+        let (segments, stages) = (limits.context.div_ceil(SEGMENT), usize::from(limits.far.staging_pages > 0));
         // There is at most one pass for each segment.
         let padded = |count: usize| count + count / 8 + 4 * segments;
         let mut end = 0;

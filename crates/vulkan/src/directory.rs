@@ -1,7 +1,7 @@
 //! The experts' directory as `route.comp` and `fetch.glsl` read it, and what they leave for the host.
 
 use outcore_ops::scalar::Choice;
-use outcore_ops::{Directory, Error, ExpertLayer, Host, Limits, Place};
+use outcore_ops::{Error, ExpertLayer, ExpertTable, Host, Limits, Place};
 
 use crate::kernels::Arguments;
 
@@ -38,7 +38,7 @@ impl Routing {
     pub fn new(layers: Vec<ExpertLayer>, limits: Limits, start: usize) -> Self {
         let mut first_slots = vec![0];
         layers.iter().for_each(|layer| first_slots.push(first_slots[first_slots.len() - 1] + layer.used));
-        let victims = layers.iter().map(|layer| layer.class + 1).max().unwrap_or(0) * (Directory::MAX_VICTIMS + 1);
+        let victims = layers.iter().map(|layer| layer.class + 1).max().unwrap_or(0) * (ExpertTable::MAX_VICTIMS + 1);
         let mut end = start;
         let mut next = |bytes: usize| {
             let start = end;
@@ -68,7 +68,7 @@ impl Routing {
 
     /// A class's victims, and its claims.
     pub fn victims(&self, class: usize) -> [usize; 2] {
-        let first = class * (Directory::MAX_VICTIMS + 1);
+        let first = class * (ExpertTable::MAX_VICTIMS + 1);
         [self.victims + first * VICTIM_BYTES, self.claims + first * size_of::<u32>()]
     }
 
@@ -93,7 +93,7 @@ impl Routing {
         &self,
         exchange: &mut [u8],
         layer: usize,
-        directory: &Directory,
+        directory: &ExpertTable,
         mut address: impl FnMut(usize) -> u64,
     ) {
         let experts = self.layers[layer].experts.clone();
@@ -105,7 +105,7 @@ impl Routing {
     }
 
     /// Comes after every layer's entries.
-    pub fn write_victims(&self, exchange: &mut [u8], directory: &Directory, address: impl Fn(Place) -> u64) {
+    pub fn write_victims(&self, exchange: &mut [u8], directory: &ExpertTable, address: impl Fn(Place) -> u64) {
         words(exchange, self.cursors, self.layers.len()).fill(0);
         for (class, victims) in directory.victims.iter().enumerate() {
             let [list, claims] = self.victims(class);
@@ -113,7 +113,7 @@ impl Routing {
             words(exchange, list + victims.len() * VICTIM_BYTES, 8).fill(NONE);
             for (index, victim) in victims.iter().enumerate() {
                 let slot = directory.places[victim.expert].expect("a victim is cached");
-                let ([a, b], [c, d]) = (Arguments::halves(address(slot)), Arguments::halves(address(victim.home)));
+                let ([a, b], [c, d]) = (Arguments::halves(address(slot)), Arguments::halves(address(victim.host_copy)));
                 let record = [a, b, c, d, victim.expert as u32, directory.scores[victim.expert].to_bits()];
                 words(exchange, list + index * VICTIM_BYTES, record.len()).copy_from_slice(&record);
                 words(exchange, self.entries + victim.expert * ENTRY_BYTES, 4)[3] = FIRST_VICTIM + index as u32;
@@ -124,7 +124,7 @@ impl Routing {
     /// Tells the host each layer's routing, and then that layer's claims if there could be any.
     pub fn report(&self, exchange: &[u8], tokens: usize, fetched: bool, host: &mut dyn Host) -> Result<(), Error> {
         let mut claimed: Vec<(usize, usize)> = Vec::new();
-        for (class, victims) in host.directory().victims.iter().enumerate().filter(|_| fetched) {
+        for (class, victims) in host.expert_table().victims.iter().enumerate().filter(|_| fetched) {
             let claims: &[u32] = bytemuck::cast_slice(&exchange[self.victims(class)[1]..][..victims.len() * 4]);
             let taken = claims.iter().zip(victims).filter(|(expert, _)| **expert != NONE);
             claimed.extend(taken.map(|(&expert, victim)| (expert as usize, victim.expert)));

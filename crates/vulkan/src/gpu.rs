@@ -1,46 +1,25 @@
-//! The back end itself: slabs, the bound graph, and its recorded steps.
+//! The back end itself: an open device, its slabs and its pipelines.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use outcore_ops::{
-    Backend, Error, Graph, Host, Inputs, KernelTime, Limits, Misses, Move, Needs, Placement, Run, SlabId, Tier, Writer,
+    Backend, Encoder, Error, Fence, Graph, Limits, Memories, MemoryId, Move, Needs, Place, Placement, Program, SlabId,
+    SlabIo,
 };
 
-use crate::batch::Shape;
-use crate::driver::{Device, Mover, Pipelines, Recording, Slabs, Staging};
-use crate::history::Planner;
-use crate::items::ItemKernels;
-use crate::kernels::Step;
-use crate::program::Program;
-use crate::runner::Runner;
-use crate::streams::{self, Load};
+use crate::description::Units;
+use crate::driver::{Buffer, Device, Lane, Slabs, Staging};
+use crate::gpu_program::GpuProgram;
+use crate::kernels::SOURCE_HASH;
+use crate::program::CompiledGraph;
+use crate::resources::Resources;
 use crate::{Description, Features};
 
-/// Shapes whose commands are kept.
-const RECORDINGS: usize = 32;
-
+/// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
+#[derive(Clone)]
 pub struct Gpu {
-    bound: Option<Bound>,
-    slabs: Slabs,
-    mover: Mover,
-    pipelines: Pipelines,
-    device: Arc<Device>,
+    resources: Arc<Resources>,
     features: Features,
-    /// There once profiling has started.
-    times: Option<Vec<KernelTime>>,
-}
-
-struct Bound {
-    graph: Arc<Graph>,
-    placement: Placement,
-    program: Program,
-    planner: Planner,
-    loads: Vec<Load>,
-    /// Whether scratch memory has the directory of experts that never move.
-    has_directory: bool,
-    /// The most recently used first.
-    recordings: VecDeque<(Shape, Recording)>,
 }
 
 impl Gpu {
@@ -50,162 +29,80 @@ impl Gpu {
     /// Opens a device with those of its features that are `allowed`.
     pub fn open(description: &Description, allowed: Features) -> Result<Self, Error> {
         let device = Device::open(description, allowed)?;
-        let slabs = Slabs::new(&device)?;
-        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device, &slabs)?);
-        Ok(Self { bound: None, slabs, mover, pipelines, features: device.description.features, device, times: None })
+        Ok(Self { features: device.description.features, resources: Arc::new(Resources::new(device)?) })
     }
 
-    /// Another back end on this device, for another graph. The two must take their steps by turns.
-    pub fn sibling(&self) -> Result<Self, Error> {
-        let (device, slabs) = (self.device.clone(), self.slabs.sibling());
-        let (mover, pipelines) = (Mover::new(&device)?, Pipelines::new(&device, &slabs)?);
-        Ok(Self { bound: None, slabs, mover, pipelines, features: self.features, device, times: None })
-    }
-
-    /// Makes the `chosen` slabs those of a sibling, or without one gives them back. No placement may use them.
-    pub fn borrow_slabs(&mut self, owner: Option<&Self>, chosen: fn(SlabId) -> bool) {
-        self.slabs.borrow(owner.map(|owner| &owner.slabs), chosen);
+    /// Its features are those that the device was opened with.
+    pub fn description(&self) -> &Description {
+        &self.resources.device.description
     }
 
     pub fn features(&self) -> Features {
         self.features
     }
 
-    /// The VRAM that other programs leave to this one now, with what it holds.
-    pub fn vram_allowed(&self) -> Result<u64, Error> {
-        self.device.vram_allowed()
+    /// The same device, whose kernels use only these of the features that it was opened with.
+    pub fn with_features(&self, features: Features) -> Self {
+        Self { resources: self.resources.clone(), features: features.and(self.description().features) }
     }
 
-    /// Restricts kernels to these of the features that the device was opened with. It unbinds the graph.
-    pub fn set_features(&mut self, features: Features) {
-        self.features = features.and(self.device.description.features);
-        self.bound = None;
+    /// The VRAM that other programs leave to this one now, with what it holds.
+    pub fn vram_allowed(&self) -> Result<u64, Error> {
+        self.resources.device.vram_allowed()
+    }
+
+    /// Encodes what the bits of float matrix units depend on, beside the card, its driver and the features.
+    pub fn encode_kernels(&self, encoder: &mut Encoder) {
+        encoder.word(SOURCE_HASH);
+        if let Some(Units { m, n, float_k, lanes, .. }) = self.description().hardware.units {
+            encoder.list(&[m, n, float_k, lanes], |encoder, &side| encoder.word(side as u64));
+        }
     }
 }
 
-const UNBOUND: &str = "a graph is bound";
+impl SlabIo for Gpu {
+    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
+        self.resources.write(place, bytes)
+    }
+
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
+        self.resources.staging.read(&self.resources.slabs.get(place.slab), place.offset, out)
+    }
+}
 
 impl Backend for Gpu {
+    fn memories(&self) -> Memories {
+        self.resources.device.memories()
+    }
+
     fn needs(&self, graph: &Graph, limits: Limits) -> Needs {
-        Program::new(graph, limits, self.features).needs
+        CompiledGraph::new(graph, limits, self.features).needs
     }
 
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error> {
-        self.slabs.allocate(slab, tier, bytes)
-    }
-
-    fn release(&mut self, slab: SlabId) {
-        // Recorded commands hold addresses, which may be in this slab.
-        self.bound.iter_mut().for_each(|bound| bound.recordings.clear());
-        self.slabs.release(slab);
-    }
-
-    fn writer(&self) -> Box<dyn Writer> {
-        Box::new(self.slabs.clone())
-    }
-
-    fn start_moves(&mut self, moves: &[Move]) -> Result<(), Error> {
-        self.mover.finish()?;
-        if !moves.is_empty() {
-            self.mover.start(&self.slabs, moves, true, None)?;
-        }
+    fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
+        assert_eq!(self.memories().of(memory.tier()), memory, "a GPU addresses only its VRAM and pinned RAM");
+        self.resources.slabs.insert(slab, Buffer::new(&self.resources.device, memory.tier(), bytes)?);
         Ok(())
     }
 
-    fn bind(&mut self, graph: Arc<Graph>, limits: Limits, mut placement: Placement) -> Result<(), Error> {
-        let program = Program::new(&graph, limits, self.features);
-        let loads = streams::plan(&graph, &program.routing.layers, &mut placement, |place| self.slabs.is_in_ram(place));
-        let hardware = self.device.description.hardware;
-        let kernels = [false, true].map(|windowed| ItemKernels::new(hardware, self.features, &graph, windowed));
-        let (ram_bay, works_in_ram) =
-            (placement.exchange.after(program.ram_bay), self.slabs.is_in_ram(placement.scratch));
-        let planner = Planner {
-            limits,
-            tables: program.tables,
-            kernels,
-            ram_bay,
-            works_in_ram,
-            shares_reads: placement.shares_reads,
-        };
-        let recordings = VecDeque::new();
-        self.bound = Some(Bound { graph, placement, program, planner, loads, has_directory: false, recordings });
-        Ok(())
+    fn release(&self, slab: SlabId) {
+        self.resources.slabs.remove(slab);
     }
 
-    fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
-        let Bound { graph, placement, program, .. } = self.bound.as_ref().expect(UNBOUND);
-        let (tables, embeddings) =
-            self.slabs.exchange(placement.exchange, program.logits).0.split_at_mut(program.embeddings);
-        Inputs {
-            embeddings: bytemuck::cast_slice_mut(&mut embeddings[..tokens * graph.input_width() * 4]),
-            rotations: bytemuck::cast_slice_mut(&mut tables[..tokens * graph.rotation_width() * 4]),
+    fn copy(&self, moves: &[Move]) -> Result<Fence, Error> {
+        if moves.is_empty() {
+            return Ok(Fence::signalled());
         }
+        let slabs =
+            Slabs(self.resources.slabs.view(moves.iter().flat_map(|it| [it.from.slab.owner, it.to.slab.owner])));
+        let mut mover = self.resources.mover();
+        mover.finish()?;
+        let end = mover.start(&slabs, moves, true, None)?;
+        let device = self.resources.device.clone();
+        Ok(Fence::new(move || device.wait(Lane::Transfer, end)))
     }
 
-    fn step(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
-        let Bound { graph, placement, program, planner, loads, has_directory, recordings } =
-            self.bound.as_mut().expect(UNBOUND);
-        let (exchange, slabs) = self.slabs.exchange(placement.exchange, program.needs.exchange);
-        let address = |place| slabs.address(place);
-        let itinerary = &planner.write(graph, runs, slabs, host, exchange);
-        program.tables.write_tokens(runs, itinerary, address, exchange);
-        let shape @ &Shape { tokens, outputs, .. } = &itinerary.shape;
-        let (helped, placement) = (tokens <= planner.limits.helped, &*placement.for_tokens(graph, tokens));
-        let misses = if placement.misses == Misses::Cpu && !helped { Misses::InPlace } else { placement.misses };
-        if misses == Misses::None && !*has_directory {
-            let (routing, directory) = (&program.routing, host.directory());
-            let own =
-                |expert: usize| address(directory.places[expert].expect("an expert that never moves has a place"));
-            (0..routing.layers.len()).for_each(|layer| routing.write_layer(exchange, layer, directory, own));
-            slabs.write(
-                placement.scratch.after(routing.cursors),
-                &exchange[routing.cursors..][..routing.bytes_read(false)],
-            )?;
-            *has_directory = true;
-        }
-
-        let known = recordings.iter().position(|(recorded, _)| recorded == shape).and_then(|at| recordings.remove(at));
-        let recording = match known {
-            Some((_, recording)) => recording,
-            None => {
-                let (hardware, features) = (self.device.description.hardware, self.features);
-                let step = Step {
-                    graph,
-                    program,
-                    placement,
-                    loads,
-                    address: &address,
-                    is_far: &|place| !planner.works_in_ram && slabs.is_in_ram(place),
-                    hardware,
-                    features,
-                    shape,
-                    limits: planner.limits,
-                    helped,
-                    misses,
-                };
-                Recording::new(&mut self.pipelines, &step.waves(), self.times.is_some())?
-            }
-        };
-        recordings.truncate(RECORDINGS - 1);
-        recordings.push_front((shape.clone(), recording));
-        let (device, mover, recording) = (&*self.device, &mut self.mover, &mut recordings[0].1);
-        Runner { graph, program, placement, device, slabs, exchange, mover, loads, host, runs, itinerary, misses }
-            .run(recording)?;
-        for (name, seconds) in recording.times()? {
-            let times = self.times.get_or_insert_default();
-            match times.iter_mut().find(|time| time.name == name) {
-                Some(time) => (time.calls, time.seconds) = (time.calls + 1, time.seconds + seconds),
-                None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
-            }
-        }
-        let [before, after] = [tokens * graph.exported_width(), outputs * graph.shape(graph.logits()).width];
-        Ok(bytemuck::cast_slice(&exchange[program.logits - 4 * before..program.logits + 4 * after]))
-    }
-
-    fn profile(&mut self) -> Vec<KernelTime> {
-        self.times.replace(Vec::new()).unwrap_or_else(|| {
-            self.bound.iter_mut().for_each(|bound| bound.recordings.clear());
-            Vec::new()
-        })
+    fn compile(&self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<Box<dyn Program>, Error> {
+        Ok(Box::new(GpuProgram::new(self.resources.clone(), self.features, graph, limits, placement)?))
     }
 }

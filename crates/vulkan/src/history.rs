@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
-use outcore_ops::history::{self, Readers, SEGMENT_PAGES, Sharing, Window};
+use outcore_ops::history::{self, Readers, Sharing, Window};
 use outcore_ops::layout::{PAGE, SEGMENT};
-use outcore_ops::{Graph, Host, Limits, Page, Place, Run};
+use outcore_ops::{FarKv, Graph, Host, KvRoute, Limits, Page, Place, Run};
 
 use crate::batch::{LEAST_ROUND, Shape, Tables, Walk, bucket, item_room, page_room, result_slots};
 use crate::driver::{SUBMISSION_WORK, Slabs};
@@ -113,16 +113,19 @@ impl Planner {
         let kv = graph.full_attentions().map(|layer| layer.heads.kv).fold(1, usize::max);
         course.span = 1 << (units * kv / ENOUGH_GROUPS).clamp(1, MOST_SPAN).ilog2();
         let any_far = far_pages > 0 && graph.layer_page_bytes() > 0;
-        if any_far && round.is_some() && tokens <= limits.far.helped && course.sharing.is_none() {
-            course.choose_for_cpu(graph.layer_page_bytes(), host, |page| page.place().is_some() && is_far(page));
-        }
-
-        // Kernels read a page where it is if that crosses the link once, in long pieces. But the staging kernel gets
-        // about 6% more from the link, which outweighs its waves where most pages are far and the CPU takes none.
-        let in_place = round.is_some()
-            && (2 * far_pages <= course.first_pages[runs.len()] || course.by_cpu.iter().flatten().any(|&it| it))
-            && most_readers(&course.sharing, runs) * sharers <= kernel.rows
-            && graph.full_attentions().all(|it| it.format().is_plain());
+        let far_kv = FarKv {
+            runs,
+            is_in_ram: &|page| page.place().is_some() && is_far(page),
+            pages: course.first_pages[runs.len()],
+            far_pages,
+            layer_bytes: graph.layer_page_bytes(),
+            reads_once: round.is_some()
+                && most_readers(&course.sharing, runs) * sharers <= kernel.rows
+                && graph.full_attentions().all(|it| it.format().is_plain()),
+            cpu_can_attend: round.is_some() && tokens <= limits.far.helped && course.sharing.is_none(),
+        };
+        let KvRoute { in_place, by_cpu } = if any_far { host.route_kv(&far_kv) } else { KvRoute::default() };
+        course.by_cpu = by_cpu;
         let stages = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_far(page) && !course.is_by_cpu(run, segment),
             Page::Disk(_) => true,
@@ -131,8 +134,8 @@ impl Planner {
         let work = bucket(kernel.items(runs)) * kernel.work() * kernel.parts(sharers) * width / sharers;
         let period = round.unwrap_or((SUBMISSION_WORK as usize / (SEGMENT * work)).max(LEAST_WINDOW));
         // Runs whose segments are not split each have their own items, but their pages still cross once.
-        let stages = (any_far && limits.far.bay_pages > 0).then_some(&stages as _);
-        let windows = history::windows(runs, &course.sharing, limits.far.bay_pages, |at| at % period == 0, stages);
+        let stages = (any_far && limits.far.staging_pages > 0).then_some(&stages as _);
+        let windows = history::windows(runs, &course.sharing, limits.far.staging_pages, |at| at % period == 0, stages);
 
         let slots = course.slots();
         if stages.is_some() {
@@ -200,7 +203,7 @@ impl Planner {
                     Page::Memory(place) => slabs.address(place),
                     Page::Disk(_) => slabs.address(self.ram_bay.after(row * bytes)) | STAGED,
                 };
-                let entry = ((pass % 2 * self.limits.far.bay_pages + row) as u64) << 32 | STAGED;
+                let entry = ((pass % 2 * self.limits.far.staging_pages + row) as u64) << 32 | STAGED;
                 staged.runs.clone().for_each(|run| pages[course.first_pages[run] + staged.index] = entry);
             }
         }
@@ -288,17 +291,6 @@ impl Course<'_> {
 
     fn is_by_cpu(&self, run: usize, segment: usize) -> bool {
         self.by_cpu.get(run).is_some_and(|segments| segments[segment])
-    }
-
-    /// Spreads the CPU's share evenly over the whole segments in RAM, so that it has work in every round.
-    fn choose_for_cpu(&mut self, page_bytes: usize, host: &dyn Host, in_ram: impl Fn(Page) -> bool) {
-        let suits = |run: &Run, at: usize| at < run.start / SEGMENT && run.segment(at).iter().all(|&page| in_ram(page));
-        self.by_cpu = self.runs.iter().map(|run| (0..run.segments()).map(|at| suits(run, at)).collect()).collect();
-        let (all, bytes) = (self.by_cpu.iter().flatten().filter(|it| **it).count(), SEGMENT_PAGES * page_bytes);
-        let taken = host.history_share(all * bytes) / bytes;
-        for (index, by_cpu) in self.by_cpu.iter_mut().flatten().filter(|it| **it).enumerate() {
-            *by_cpu = (index + 1) * taken / all > index * taken / all;
-        }
     }
 
     fn cpu_parts(&self, segments: Range<usize>) -> Vec<CpuPart> {

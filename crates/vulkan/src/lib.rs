@@ -7,7 +7,7 @@
 //! - `program` fuses a graph into stages, once. `kernels` turns the stages into dispatches for one shape of batch,
 //!   and `driver` turns those into commands, which are replayed whenever that shape comes again. What differs
 //!   between two steps of one shape is in the tables that `batch` and `directory` write.
-//! - Commands are cut where the host has work: copies into the ring (`streams`), reads from disk, or the CPU's share.
+//! - Commands are cut where the host has work: copies into the ring, reads from disk, or the CPU's share.
 //!   `runner` submits the parts, and never one that waits for the host, so a failure leaves nothing hanging.
 //! - The calls into Vulkan, and so `unsafe`, are in `driver` alone.
 //! - Vulkan 1.2 with buffer device addresses and timeline semaphores is required; [`Features`] lists the rest.
@@ -18,14 +18,15 @@ mod directory;
 mod driver;
 mod features;
 mod gpu;
+mod gpu_program;
 mod history;
 mod items;
 mod kernels;
 mod program;
+mod resources;
 mod runner;
 mod stages;
 mod state;
-mod streams;
 
 pub use description::{Description, DeviceKind, choose};
 pub use driver::devices;

@@ -50,7 +50,7 @@ impl Form {
     }
 }
 
-pub struct Program {
+pub struct CompiledGraph {
     /// In groups, whose members need nothing of each other.
     pub stages: Vec<Vec<Stage>>,
     /// Offsets in scratch memory.
@@ -68,7 +68,7 @@ pub struct Program {
     pub needs: Needs,
 }
 
-impl Program {
+impl CompiledGraph {
     pub fn new(graph: &Graph, limits: Limits, features: Features) -> Self {
         let stages = crate::stages::of(graph, features);
         let tables = Tables::new(graph, limits);
@@ -102,7 +102,7 @@ impl Program {
         let cpu_results = cpu_input + products().map(|product| helped(product.input)).fold(queries, usize::max);
         let results = products().map(|product| product.targets.iter().map(|&(_, result)| helped(result)).sum());
         let ram_bay = cpu_results + results.fold(attended, usize::max);
-        let exchange = ram_bay + usize::from(limits.far.spills) * limits.far.bay_pages * graph.layer_page_bytes();
+        let exchange = ram_bay + usize::from(limits.far.spills) * limits.far.staging_pages * graph.layer_page_bytes();
         let needs = Needs { scratch: fixed + packed, exchange };
         Self { stages, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, ram_bay, needs }
     }
@@ -178,7 +178,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::Int8, _) => rows * groups * 320, // as common.glsl lays them out
         (Form::Halves, _) => rows * groups * 544,
         (Form::Addresses, _) => rows * size_of::<u64>(),
-        (Form::Weights, Op::Project { matrix, .. }) => {
+        (Form::Weights, Op::MatMul { matrix, .. }) => {
             let Matrix { kind, columns, .. } = graph.matrices[matrix.0];
             graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
         }
@@ -189,7 +189,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
         (Form::Bays, Op::Attend(layer)) => {
-            layer.bytes() * layer.ring.map_or(2 * limits.far.bay_pages, |_| Lap::bay_rows(limits.tokens))
+            layer.bytes() * layer.ring.map_or(2 * limits.far.staging_pages, |_| Lap::bay_rows(limits.tokens))
         }
         (Form::List, Op::Route { logits, .. }) => tile_room(rows, graph.shape(logits).width, MIN_TILE) * 16 + rows * 4,
         _ => rows * shape.width * 4,

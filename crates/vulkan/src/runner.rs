@@ -1,23 +1,22 @@
 //! Submits a recorded step part by part, and does what the host must do between the parts.
 
-use outcore_ops::history::HistoryTask;
-use outcore_ops::{Attention, Error, Graph, Host, MatrixId, Misses, Path, Placement, Run, Task, Value};
+use outcore_ops::history::AttentionTask;
+use outcore_ops::{Attention, Error, Graph, Host, MatrixId, Misses, Path, Placement, Run, Task, Value, WeightLoad};
 
 use crate::driver::{Device, Lane, Mover, Recording, Slabs};
 use crate::history::{CpuPart, Itinerary};
 use crate::kernels::Pause;
-use crate::program::Program;
-use crate::streams::Load;
+use crate::program::CompiledGraph;
 
 pub struct Runner<'a> {
     pub graph: &'a Graph,
-    pub program: &'a Program,
+    pub program: &'a CompiledGraph,
     pub placement: &'a Placement,
     pub device: &'a Device,
     pub slabs: &'a Slabs,
     pub exchange: &'a mut [u8],
     pub mover: &'a mut Mover,
-    pub loads: &'a mut [Load],
+    pub loads: &'a mut [WeightLoad],
     pub host: &'a mut dyn Host,
     pub runs: &'a [Run<'a>],
     pub itinerary: &'a Itinerary,
@@ -33,7 +32,7 @@ impl Runner<'_> {
             (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
         }
         if self.misses == Misses::Fetch {
-            routing.write_victims(self.exchange, self.host.directory(), |place| self.slabs.address(place));
+            routing.write_victims(self.exchange, self.host.expert_table(), |place| self.slabs.address(place));
         }
         // Whatever happens, kernels must have ended before the host goes on to use their memory.
         let submitted = self.submit(recording);
@@ -85,7 +84,7 @@ impl Runner<'_> {
                     }
                     Pause::SupplyHistory(ref layer, pass) => {
                         self.device.wait(Lane::Compute, done)?;
-                        self.supply_history(layer, pass)?;
+                        self.supply_kv(layer, pass)?;
                     }
                     Pause::History(ref layer, pass) => {
                         self.device.wait(Lane::Compute, mark)?;
@@ -106,14 +105,14 @@ impl Runner<'_> {
 
     /// Writes a layer's entries. If it has a load, that takes those of its experts in RAM that are `wanted`.
     fn write_layer(&mut self, layer: usize, wanted: impl Fn(usize) -> bool) {
-        let (directory, routing) = (self.host.directory(), &self.program.routing);
+        let (directory, routing) = (self.host.expert_table(), &self.program.routing);
         let mut load = self.loads.iter_mut().find(|load| load.layer == Some(layer));
         load.iter_mut().for_each(|load| load.moves.clear());
         routing.write_layer(self.exchange, layer, directory, |expert| match directory.places[expert] {
             Some(place) if directory.cached[expert] => self.slabs.address(place),
             Some(place) if self.misses != Misses::Cpu && wanted(expert) => {
                 let streamed = load.as_mut().and_then(|load| load.add(place, 1, routing.layers[layer].bytes));
-                self.slabs.address(streamed.map_or(place, |(bay, _)| bay))
+                self.slabs.address(streamed.map_or(place, |staged| staged.place))
             }
             _ => 0,
         });
@@ -130,11 +129,11 @@ impl Runner<'_> {
         Ok(())
     }
 
-    fn supply_history(&mut self, layer: &Attention, pass: usize) -> Result<(), Error> {
+    fn supply_kv(&mut self, layer: &Attention, pass: usize) -> Result<(), Error> {
         let rows = self.exchange[self.program.ram_bay..].chunks_mut(self.graph.layer_page_bytes());
         let pages = self.itinerary.windows[pass].staged.iter().zip(rows);
         let pages = pages.filter_map(|(staged, row)| Some((staged.page.slot()?, &mut row[..layer.bytes()])));
-        self.host.supply_history(layer, pages.collect())
+        self.host.supply_kv(layer, pages.collect())
     }
 
     fn attend(&mut self, layer: &Attention, pass: usize) {
@@ -148,7 +147,7 @@ impl Runner<'_> {
         let (inputs, results) = self.exchange[..self.program.ram_bay].split_at_mut(self.program.cpu_results);
         let queries = bytemuck::cast_slice(&inputs[self.program.cpu_input..][..shape.tokens * width * 2]);
         let (vectors, states) = bytemuck::cast_slice_mut(results).split_at_mut(rows * width);
-        self.host.attend(HistoryTask { layer, queries, parts, vectors, states });
+        self.host.attend(AttentionTask { layer, queries, parts, vectors, states });
     }
 
     fn input_bytes(&self, input: Value) -> std::ops::Range<usize> {
@@ -174,7 +173,7 @@ impl Runner<'_> {
     }
 
     fn compute_experts(&mut self, index: usize) {
-        let (directory, layer) = (self.host.directory(), &self.program.routing.layers[index]);
+        let (directory, layer) = (self.host.expert_table(), &self.program.routing.layers[index]);
         let (mut missed, mut slots) = (Vec::new(), Vec::new());
         for (slot, choice) in
             self.program.routing.choices(self.exchange, index, self.itinerary.shape.tokens).iter().enumerate()

@@ -12,7 +12,7 @@ use crate::program::Form;
 #[derive(Clone, Copy, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a graph has few passes, and they are copied")]
 pub enum Source {
-    Load(Value),
+    WeightLoad(Value),
     Op(Op),
     /// Finishes the attention whose result is the pass's.
     Fold,
@@ -32,7 +32,7 @@ pub struct RowPass {
 impl RowPass {
     pub fn inputs(&self) -> Vec<Value> {
         let read = match self.source {
-            Source::Load(input) => vec![input],
+            Source::WeightLoad(input) => vec![input],
             Source::Op(op) => op.inputs(),
             Source::Fold => vec![self.result],
         };
@@ -84,7 +84,7 @@ impl Stage {
             Self::Recur { result, .. } => graph.ops[result.0].inputs(),
             // It may hand the experts' input to the CPU.
             Self::Route { result } => {
-                let is_routed = |op: &&Op| matches!(op, Op::Project { routing: Some(_), .. });
+                let is_routed = |op: &&Op| matches!(op, Op::MatMul { routing: Some(_), .. });
                 let experts = graph.ops[result.0..].iter().find(is_routed);
                 [&graph.ops[result.0]].into_iter().chain(experts).flat_map(Op::inputs).collect()
             }
@@ -110,7 +110,7 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
     let mut readers = vec![0; graph.ops.len()];
     graph.ops.iter().flat_map(Op::inputs).for_each(|value| readers[value.0] += 1);
     let takes_encoded = |op: &Op| match *op {
-        Op::Project { input, matrix, .. } => {
+        Op::MatMul { input, matrix, .. } => {
             (Form::taken_by(graph.matrices[matrix.0].kind, features) != Form::Floats).then_some(input)
         }
         _ => None,
@@ -133,20 +133,21 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
                 *last = RowPass { add: Some((base, [scale, gain])), result, ..*last };
             }
             (Op::Add { base, delta, scale, gain }, _) => {
-                stages.push(Stage::Rows(RowPass { add: Some((base, [scale, gain])), ..pass(Source::Load(delta)) }));
+                stages
+                    .push(Stage::Rows(RowPass { add: Some((base, [scale, gain])), ..pass(Source::WeightLoad(delta)) }));
             }
             (Op::Norm { input, norm }, Some(Stage::Rows(last))) if open(last, input) => {
                 *last = RowPass { norm: Some((norm, (readers[input.0] > 1).then_some(input))), result, ..*last };
             }
             (Op::Norm { input, norm }, _) => {
-                stages.push(Stage::Rows(RowPass { norm: Some((norm, None)), ..pass(Source::Load(input)) }));
+                stages.push(Stage::Rows(RowPass { norm: Some((norm, None)), ..pass(Source::WeightLoad(input)) }));
             }
-            (Op::Project { input, matrix, routing }, Some(Stage::Project(last)))
+            (Op::MatMul { input, matrix, routing }, Some(Stage::Project(last)))
                 if (input, routing) == (last.input, last.routing) =>
             {
                 last.targets.push((matrix, result));
             }
-            (Op::Project { input, matrix, routing }, last) => {
+            (Op::MatMul { input, matrix, routing }, last) => {
                 let pass =
                     if let Some(Stage::Rows(pass)) = last { Some(*pass).filter(|it| it.result == input) } else { None };
                 stages.truncate(stages.len() - usize::from(pass.is_some()));
@@ -158,8 +159,8 @@ fn fuse(graph: &Graph, features: Features) -> Vec<Stage> {
             _ => stages.push(Stage::Rows(pass(Source::Op(op)))),
         }
         // Only a pass over rows encodes.
-        if encoded.contains(&result) && matches!(op, Op::Input | Op::Project { .. } | Op::Recur(_)) {
-            stages.push(Stage::Rows(pass(Source::Load(result))));
+        if encoded.contains(&result) && matches!(op, Op::Input | Op::MatMul { .. } | Op::Recur(_)) {
+            stages.push(Stage::Rows(pass(Source::WeightLoad(result))));
         }
     }
     stages

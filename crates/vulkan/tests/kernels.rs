@@ -44,14 +44,14 @@ fn assert_same(found: &[Vec<f32>], expected: &[Vec<f32>], what: &str) {
 }
 
 fn scalar(probe: &Probe, steps: &[Step]) -> Vec<Vec<f32>> {
-    probe.run(&mut Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, steps).unwrap()
+    probe.run(&Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, steps).unwrap()
 }
 
 fn check_portable(probe: &Probe, steps: &[Step], feature_sets: &[Features]) {
     let expected = scalar(probe, steps);
     for (&features, tier) in feature_sets.iter().zip([Tier::Vram, Tier::Ram].into_iter().cycle()) {
-        for mut gpu in gpus(features) {
-            assert_same(&probe.run(&mut gpu, tier, steps).unwrap(), &expected, &format!("{probe:?} with {features}"));
+        for gpu in gpus(features) {
+            assert_same(&probe.run(&gpu, tier, steps).unwrap(), &expected, &format!("{probe:?} with {features}"));
         }
     }
 }
@@ -59,13 +59,13 @@ fn check_portable(probe: &Probe, steps: &[Step], feature_sets: &[Features]) {
 /// Float matrix units have bits of their own, which must be close to the scalar ones and the same for every cut.
 fn check_exact(probe: &Probe, cuts: &[Vec<Step>]) {
     let expected = scalar(probe, &cuts[0]).concat();
-    for mut gpu in gpus(Features::ALL) {
-        let first = probe.run(&mut gpu, Tier::Vram, &cuts[0]).unwrap();
+    for gpu in gpus(Features::ALL) {
+        let first = probe.run(&gpu, Tier::Vram, &cuts[0]).unwrap();
         let error: f32 = first.concat().iter().zip(&expected).map(|(found, expected)| (found - expected).powi(2)).sum();
         let error = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
         assert!(error < 0.01, "{probe:?} is off by {error}");
         for steps in &cuts[1..] {
-            assert_same(&probe.run(&mut gpu, Tier::Ram, steps).unwrap(), &first, &format!("{probe:?} in {steps:?}"));
+            assert_same(&probe.run(&gpu, Tier::Ram, steps).unwrap(), &first, &format!("{probe:?} in {steps:?}"));
         }
     }
 }
@@ -158,11 +158,9 @@ fn attention_on_float_units_is_the_same_for_every_cut() {
 #[test]
 fn attention_in_tiles_is_the_same_if_it_assumes_no_layout() {
     let probe = Probe { width: 64, query_heads: 6, kv_heads: 2, head_size: 48, ..probe(&[BlockType::F32]) };
-    for (mut direct, mut other) in
-        gpus(Features::ALL).into_iter().zip(gpus(Features { matrix_layout: false, ..Features::ALL }))
+    for (direct, other) in gpus(Features::ALL).into_iter().zip(gpus(Features { matrix_layout: false, ..Features::ALL }))
     {
-        let [found, expected] =
-            [&mut other, &mut direct].map(|gpu| probe.run(gpu, Tier::Vram, &chunks(&[140])).unwrap());
+        let [found, expected] = [&other, &direct].map(|gpu| probe.run(gpu, Tier::Vram, &chunks(&[140])).unwrap());
         assert_same(&found, &expected, "without matrix-layout");
     }
 }
@@ -193,14 +191,14 @@ fn packed_weights_have_the_bits_of_raw_ones() {
     let expanded = Probe { width: 288, ..dense.clone() };
     for (raw, steps) in [(dense, chunks(&[66, 33, 1])), (routed, chunks(&[17, 3])), (expanded, chunks(&[256]))] {
         let packed = Probe { packed: true, ..raw.clone() };
-        let expected = raw.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
-        for mut gpu in gpus(PORTABLE) {
-            assert_same(&packed.run(&mut gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?}"));
+        let expected = raw.run(&Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
+        for gpu in gpus(PORTABLE) {
+            assert_same(&packed.run(&gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?}"));
         }
-        for mut gpu in gpus(Features::ALL) {
+        for gpu in gpus(Features::ALL) {
             let whole = chunks(&[steps.iter().map(|step| step[0].1).sum()]);
-            let expected = raw.run(&mut gpu, Tier::Vram, &whole).unwrap();
-            assert_same(&packed.run(&mut gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?} on units"));
+            let expected = raw.run(&gpu, Tier::Vram, &whole).unwrap();
+            assert_same(&packed.run(&gpu, Tier::Ram, &steps).unwrap(), &expected, &format!("{packed:?} on units"));
         }
     }
 }
@@ -210,9 +208,9 @@ fn a_history_of_many_segments_folds_in_rounds() {
     // Pages that are never written hold NaN, so the whole history is computed, on the smallest model.
     let probe = Probe { width: 32, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q8_0]) };
     let steps = chunks(&[6200, 1]);
-    let expected = probe.run(&mut Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
-    for mut gpu in gpus(PORTABLE) {
-        assert_same(&probe.run(&mut gpu, Tier::Vram, &steps).unwrap(), &expected, "49 segments");
+    let expected = probe.run(&Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
+    for gpu in gpus(PORTABLE) {
+        assert_same(&probe.run(&gpu, Tier::Vram, &steps).unwrap(), &expected, "49 segments");
     }
 }
 

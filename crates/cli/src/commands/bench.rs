@@ -63,7 +63,6 @@ pub fn execute(args: Args) -> Result<()> {
         shared_reads: !args.no_shared_reads,
         tokens: args.tokens.as_deref().map(input::ids).transpose()?,
         profile: args.profile_kernels,
-        rehearse: true,
     };
     let options = Options { parallel: args.parallel.get(), ..args.plan.options() };
     let mut setup = bench.setup(&args.model.open()?, &options)?;

@@ -124,18 +124,15 @@ pub fn serve(args: Args) -> Result<()> {
         record => Some(record?),
     };
 
-    let (parallel, lose_device_after) = (args.parallel.get(), args.lose_device_after);
-    let mut options = args.draft.added_to(Options {
-        parallel,
-        request_ram: RequestRam::Ample,
-        lose_device_after,
-        ..args.plan.options()
-    })?;
+    let parallel = args.parallel.get();
+    let mut options =
+        args.draft.added_to(Options { parallel, request_ram: RequestRam::Ample, ..args.plan.options() })?;
     let (adapter, first) = (options.adapters.first().map(|_| 0), options.adapters.len());
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();
     options.adapters.extend(paths);
     options.cache_owner = CacheOwner::server(args.api_key.as_deref());
-    let engine = super::session::load(Setup::new(&model, &options)?, &interrupt)?;
+    let engine =
+        super::session::load(Setup::new(&model, &options)?.losing_device_after(args.lose_device_after), &interrupt)?;
     let settings = Settings {
         name: args.alias.unwrap_or_else(|| args.model.name()),
         template,

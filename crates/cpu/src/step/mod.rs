@@ -60,7 +60,7 @@ impl<'a> Walk<'a> {
         let (tokens, sharing) = (tokens.collect(), Sharing::of(&runs, shares_reads));
         let on_disk = |_, _, page: Page| page.place().is_none();
         let cuts = |segment| sharing.changes_at(segment);
-        let windows = history::windows(&runs, &sharing, far.bay_pages, cuts, far.spills.then_some(&on_disk));
+        let windows = history::windows(&runs, &sharing, far.staging_pages, cuts, far.spills.then_some(&on_disk));
         Self { runs, tokens, sharing, windows }
     }
 }

@@ -63,7 +63,7 @@ impl Step<'_> {
                 };
                 placement.matrices[id.0].iter().for_each(|run| share(run.strips.start, run.strips.len(), run.place));
                 if let Some(offset) = layer.and_then(|(_, layer)| layer.offset(id)) {
-                    let expert = host.directory().places[experts[rows[0]]].expect("a chosen expert has a place");
+                    let expert = host.expert_table().places[experts[rows[0]]].expect("a chosen expert has a place");
                     share(0, matrix.strips(), expert.after(offset));
                 }
             }

@@ -19,7 +19,7 @@ impl Step<'_> {
         let widest = jobs.iter().map(width).fold(1, usize::max);
         let by_columns = |job: &RowJob| match *job {
             RowJob::Compute(output) => {
-                matches!(self.graph.ops[output.0], Op::Gate { .. } | Op::Add { .. } | Op::Cap { .. })
+                matches!(self.graph.ops[output.0], Op::Glu { .. } | Op::Add { .. } | Op::Cap { .. })
             }
             RowJob::Encode(..) => true,
         };
@@ -63,7 +63,7 @@ impl Step<'_> {
                 let expert = routing.map_or(0, |routing| whole(routing)[0].to_bits() as usize);
                 scalar::bias(whole(input), &self.vector(bias)[expert * columns.len()..], out());
             }
-            Op::Gate { gate, up, activation } => {
+            Op::Glu { gate, up, activation } => {
                 let gate = if self.graph.shape(gate).width == 1 { whole(gate) } else { read(gate, row) };
                 self.kernels.gate(activation, gate, read(up, row), out());
             }
@@ -71,18 +71,18 @@ impl Step<'_> {
                 self.kernels.add(read(base, row), read(delta, row), [scale, gain], out());
             }
             Op::Cap { input, limit } => self.kernels.cap(read(input, row), limit, out()),
-            Op::Mix { input, routing, scales } => {
+            Op::MoeCombine { input, routing, scales } => {
                 let scales = scales.map(|scales| self.vector(scales));
                 self.kernels.mix(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
             }
-            Op::Pick { input } => out().copy_from_slice(read(input, self.picked[row])),
+            Op::SelectRows { input } => out().copy_from_slice(read(input, self.picked[row])),
             Op::Route { logits, bias, .. } => {
                 let (choices, mut biased) = (self.by_token(output), whole(logits).to_vec());
                 bias.into_iter().for_each(|bias| scalar::bias(whole(logits), self.vector(bias), &mut biased));
                 // SAFETY: the token is this thread's.
                 scalar::route(&biased, bytemuck::cast_slice_mut(unsafe { choices.write(row, 0..choices.width()) }));
             }
-            Op::Input | Op::Project { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
+            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
         }
     }
 }

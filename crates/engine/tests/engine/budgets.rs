@@ -4,7 +4,7 @@ use std::env;
 use std::ops::ControlFlow::Continue;
 use std::process::Command;
 
-use outcore::{Bytes, Draft, Engine, Error, Model, Options, PlanError, Setup, Stop};
+use outcore::{Bytes, Draft, Engine, Error, Model, Options, PlanError, Stop};
 
 use crate::fixtures::*;
 
@@ -23,9 +23,9 @@ fn in_own_process(case: impl FnOnce()) {
 
 /// Loads within the least budgets that the plan names, after checking that a byte less is refused.
 fn load_at_minimum(model: &Model, options: Options) -> Engine {
-    let minimum = Setup::new(model, &options).unwrap().plan().minimum_bytes;
+    let minimum = planned(model, &options).unwrap().plan().minimum_bytes;
     let least = Options { vram: options.vram.map(|_| minimum.vram), ram: Some(minimum.ram), ..options };
-    let assert_refused = |options, least: Bytes| match Setup::new(model, &options) {
+    let assert_refused = |options, least: Bytes| match planned(model, &options) {
         Err(Error::Plan(PlanError::Ram { needed, available, .. } | PlanError::Vram { needed, available, .. })) => {
             assert_eq!((needed, available), (least, least - Bytes(1)));
         }
@@ -66,7 +66,8 @@ fn the_least_ram_finishes_a_full_context() {
 #[test]
 fn the_least_vram_and_ram_finish_a_full_context() {
     in_own_process(|| {
-        let options = Options { vram: Some(Bytes::mib(1024)), skip_self_check: false, ..lavapipe() };
+        use_rig(outcore::Rig { skip_self_check: false, ..usual_rig() });
+        let options = Options { vram: Some(Bytes::mib(1024)), ..lavapipe() };
         fill_the_context(load_at_minimum(&open(&tiny("qwen3moe")), options));
     });
 }

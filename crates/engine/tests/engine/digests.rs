@@ -3,8 +3,7 @@
 use std::ops::ControlFlow::Continue;
 
 use outcore::{
-    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Rates, Request, Sampling, Setup,
-    Tier,
+    Account, Bench, BlockType, Bytes, Engine, Features, Isa, Model, Numerics, Options, Rates, Request, Sampling, Tier,
 };
 
 use crate::fixtures::*;
@@ -21,7 +20,7 @@ fn digest(model: &Model, options: &Options, prompt: &[u32]) -> String {
 /// Lavapipe with VRAM for about half of the weights.
 fn half_resident(model: &Model, options: Options) -> Options {
     const WEIGHTS: [Account; 2] = [Account::Weights, Account::Experts];
-    let plan = |vram| Setup::new(model, &Options { vram: Some(vram), ..options.clone() }).unwrap().plan().clone();
+    let plan = |vram| planned(model, &Options { vram: Some(vram), ..options.clone() }).unwrap().plan().clone();
     let roomy = plan(Bytes::mib(1024));
     let vram = roomy.minimum_bytes.vram + Bytes(held(&roomy, Tier::Vram, &WEIGHTS).0 / 2);
     assert!([Tier::Vram, Tier::Ram].iter().all(|&tier| held(&plan(vram), tier, &WEIGHTS) > Bytes::mib(0)));
@@ -97,7 +96,7 @@ fn exact_gives_one_digest(device: &Options, more: impl Fn(&Model) -> Vec<Options
 #[test]
 fn exact_gives_one_digest_on_the_cpu() {
     exact_gives_one_digest(&cpu(), |model| {
-        let ram = Some(Setup::new(model, &cpu()).unwrap().plan().minimum_bytes.ram);
+        let ram = Some(planned(model, &cpu()).unwrap().plan().minimum_bytes.ram);
         [1, 3, 8]
             .map(|threads| Options { threads: Some(threads), ..cpu() })
             .into_iter()
@@ -111,7 +110,7 @@ fn exact_gives_one_digest_on_lavapipe() {
     let gpu = || Options { gpu_features: Features::ALL, ..lavapipe() };
     exact_gives_one_digest(&gpu(), |model| {
         let resident = Options { vram: Some(Bytes::mib(1024)), threads: Some(1), ..gpu() };
-        let least = Setup::new(model, &resident).unwrap().plan().minimum_bytes.vram;
+        let least = planned(model, &resident).unwrap().plan().minimum_bytes.vram;
         vec![resident, half_resident(model, gpu()), Options { vram: Some(least), ..gpu() }]
     });
 }
@@ -133,7 +132,7 @@ fn a_real_model_beyond_vram_in_allocations_of_16_mib_gives_the_cpus_bits() {
 }
 
 fn bench_digest(model: &Model, bench: &Bench, options: &Options) -> String {
-    let report = bench.run(bench.setup(model, options).unwrap(), &mut |_, _| Continue(())).unwrap();
+    let report = bench.run(planned_bench(bench, model, options).unwrap(), &mut |_, _| Continue(())).unwrap();
     assert!(report.limit_tok_s.is_finite() && report.decode_tok_s.is_some() && report.notices.is_empty(), "{report:?}");
     assert_eq!([&report.prefill_kernels, &report.decode_kernels].map(Vec::is_empty), [!bench.profile; 2]);
     report.logits_digest
@@ -180,7 +179,7 @@ fn each_family_has_one_digest_on_the_cpu() {
             [(); 2].map(|()| answer(&mut engine, request(&prompt))).map(|it| (it.cached_tokens, it.logits_digest));
         assert!(cold == (0, alone[0].clone()) && cached.0 > 130 && cached.1 == alone[0], "{name}: {cached:?}");
 
-        let ram = Some(Setup::new(&model, &cpu()).unwrap().plan().minimum_bytes.ram);
+        let ram = Some(planned(&model, &cpu()).unwrap().plan().minimum_bytes.ram);
         let chunked = [1, 7].map(|ubatch| Options { ubatch: Some(ubatch), ..cpu() });
         for options in chunked.into_iter().chain([Options { ram, ..cpu() }]) {
             assert_eq!(digest(&model, &options, &prompt), alone[0], "{name} with {options:?}");
@@ -195,13 +194,13 @@ fn each_family_has_the_cpus_digest_on_lavapipe() {
         let files = Conversions::of(&tiny(name));
         let (model, prompt) = (open(&files.by_us(BlockType::Q8_0)), &tiny_prompt(name)[..100]);
         let (expected, gpu) = (digest(&model, &cpu(), prompt), Options { numerics: Numerics::Portable, ..lavapipe() });
-        let least = Setup::new(&model, &Options { vram: Some(Bytes::mib(64)), ..gpu.clone() })
-            .unwrap()
-            .plan()
-            .minimum_bytes
-            .vram;
-        let cpu_first = Some(Rates { link: Some(1e9), together: Some([1e9, 50e9]), ..SERVER });
-        for options in [half_resident(&model, gpu.clone()), Options { vram: Some(least), rates: cpu_first, ..gpu }] {
+        let least =
+            planned(&model, &Options { vram: Some(Bytes::mib(64)), ..gpu.clone() }).unwrap().plan().minimum_bytes.vram;
+        let cpu_first = Rates { link: Some(1e9), together: Some([1e9, 50e9]), ..SERVER };
+        for (options, rates) in
+            [(half_resident(&model, gpu.clone()), SERVER), (Options { vram: Some(least), ..gpu }, cpu_first)]
+        {
+            use_rates(rates);
             assert_eq!(digest(&model, &options, prompt), expected, "{name} with {options:?}");
         }
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use outcore::{
     Account, BlockType, Bytes, Draft, Engine, Error, Generation, Model, Notice, Numerics, Options, Request, Restored,
-    Sampling, Setup, Tier,
+    Sampling, Tier,
 };
 
 use crate::fixtures::*;
@@ -190,13 +190,13 @@ fn the_multi_token_block_drafts_what_llama_cpp_does() {
 #[test]
 fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
     let (model, roomy) = (open(&tiny("llama")), Options { vram: Some(Bytes::mib(64)), ..lavapipe() });
-    let plan = |options: &Options| Setup::new(&model, options).unwrap().plan().clone();
+    let plan = |options: &Options| planned(&model, options).unwrap().plan().clone();
     let (plain, options) = (plan(&drafting(Draft::Ngram, 4, roomy.clone())), with_model("llama", 4, roomy));
     let (with, weights) = (plan(&options), held(&plain, Tier::Vram, &[Account::Weights]));
     let taken = held(&with, Tier::Vram, &[Account::Drafter]);
     assert!(taken > weights && with.minimum_bytes.vram == plain.minimum_bytes.vram + taken);
 
-    let refusal = |model: &Model, options: Options| match Setup::new(model, &options) {
+    let refusal = |model: &Model, options: Options| match planned(model, &options) {
         Err(error @ (Error::Draft { .. } | Error::DrafterTooLarge(_))) => error.to_string(),
         other => panic!("{:?}", other.err()),
     };
@@ -216,7 +216,7 @@ fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
 fn a_sequence_beyond_the_drafters_context_goes_on_without_it() {
     let (model, own) = (open(&tiny("llama")), open(&tiny("llama")).context());
     let options = Options { context: Some(own + 64), ..with_model("llama", 3, cpu()) };
-    let mut engine = Setup::new(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+    let mut engine = planned(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
     engine.take_notices();
     let found = answer(&mut engine, greedy(&seeded(6, own - 10), 30));
     assert!(found.tokens.len() == 30 && (3..12).contains(&found.speculation.accepted));

@@ -1,5 +1,6 @@
 //! Models, devices and short ways to run them.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,7 +8,7 @@ use std::{env, fs};
 
 use outcore::{
     Account, Bench, BlockType, Bytes, Device, DeviceKind, Draft, Engine, Features, Generation, Model, Notice, Options,
-    Plan, Rates, Request, Sampling, SequenceId, Setup, Tier,
+    Plan, Rates, Request, Rig, Sampling, SequenceId, Setup, Tier,
 };
 use serde_json::Value;
 use tempfile::TempDir;
@@ -88,8 +89,38 @@ pub fn held(plan: &Plan, tier: Tier, accounts: &[Account]) -> Bytes {
 
 /// Tests on lavapipe start from these too. Integer matrix units change no bit, and take it longest to compile.
 pub fn cpu() -> Options {
-    let (rates, gpu_features) = (Some(SERVER), Features { integer_matrices: false, ..Features::ALL });
-    Options { device: Device::Cpu, rates, gpu_features, draft: Draft::Off, skip_self_check: true, ..Options::default() }
+    let gpu_features = Features { integer_matrices: false, ..Features::ALL };
+    Options { device: Device::Cpu, gpu_features, draft: Draft::Off, ..Options::default() }
+}
+
+/// What a test's machine is taken to be, until that test says otherwise.
+pub fn usual_rig() -> Rig {
+    Rig { rates: Some(SERVER), skip_self_check: true, skip_rehearsal: true, tamper: None }
+}
+
+thread_local! {
+    static RIG: RefCell<Rig> = RefCell::new(usual_rig());
+}
+
+/// Gives this rig to the setups that the calling test makes from now on.
+pub fn use_rig(rig: Rig) {
+    RIG.set(rig);
+}
+
+pub fn use_rates(rates: Rates) {
+    use_rig(Rig { rates: Some(rates), ..usual_rig() });
+}
+
+pub fn rigged(setup: Setup) -> Setup {
+    setup.rigged(RIG.with_borrow(Rig::clone))
+}
+
+pub fn planned(model: &Model, options: &Options) -> Result<Setup, outcore::Error> {
+    Setup::new(model, options).map(rigged)
+}
+
+pub fn planned_bench(bench: &Bench, model: &Model, options: &Options) -> Result<Setup, outcore::Error> {
+    bench.setup(model, options).map(rigged)
 }
 
 pub fn on_disk(folder: &Path) -> Options {
@@ -104,12 +135,12 @@ pub fn lavapipe() -> Options {
 
 /// A benchmark that is run for its bits alone.
 pub fn untimed() -> Bench {
-    Bench { warm: 0, rehearse: false, ..Bench::default() }
+    Bench { warm: 0, ..Bench::default() }
 }
 
 /// Loads a model, whose self-check, if it has one, must pass with every feature that was allowed.
 pub fn load(model: &Model, options: &Options) -> Engine {
-    let mut setup = Setup::new(model, options).unwrap();
+    let mut setup = planned(model, options).unwrap();
     setup.take_notices();
     let mut engine = setup.load(&mut |_, _| Continue(())).unwrap();
     let notices = engine.take_notices();
@@ -119,7 +150,7 @@ pub fn load(model: &Model, options: &Options) -> Engine {
 
 /// Loads a model, and leaves it whatever notices that gives.
 pub fn load_noting(model: &Model, options: &Options) -> Engine {
-    Setup::new(model, options).unwrap().load(&mut |_, _| Continue(())).unwrap()
+    planned(model, options).unwrap().load(&mut |_, _| Continue(())).unwrap()
 }
 
 pub fn greedy(prompt: &[u32], tokens: usize) -> Request {

@@ -15,7 +15,7 @@ fn deep() -> Bench {
 }
 
 fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
-    bench.run(bench.setup(model, options).unwrap(), &mut |_, _| Continue(())).unwrap()
+    bench.run(planned_bench(bench, model, options).unwrap(), &mut |_, _| Continue(())).unwrap()
 }
 
 /// Whether a step read from the link, by the CPU, and from disk.
@@ -26,11 +26,11 @@ fn paths(report: &BenchReport) -> [bool; 3] {
 
 /// VRAM for the weights and about a third of the context.
 fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
-    let roomy = bench.setup(model, &Options { vram: Some(Bytes::mib(1024)), ..options.clone() }).unwrap();
+    let roomy = planned_bench(bench, model, &Options { vram: Some(Bytes::mib(1024)), ..options.clone() }).unwrap();
     let context = held(roomy.plan(), Tier::Vram, &[Account::Context]);
     let options = Options { vram: Some(roomy.plan().bytes.vram - Bytes(context.0 * 2 / 3)), ..options.clone() };
-    let layout = bench.setup(model, &options).unwrap().plan().layout.clone();
-    assert!(layout.room.ram > 30 && layout.largest().limits.far.bay_pages > 0, "{:?}", layout.room);
+    let layout = planned_bench(bench, model, &options).unwrap().plan().layout.clone();
+    assert!(layout.room.ram > 30 && layout.largest().limits.far.staging_pages > 0, "{:?}", layout.room);
     options
 }
 
@@ -53,7 +53,7 @@ fn history_in_vram_in_ram_and_on_disk() {
     for base in [base, quantized] {
         let resident = report(&model, &bench, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() });
         let in_ram = partly_resident(&model, &bench, &base);
-        let on_disk = spilling(|options| bench.setup(&model, options), &in_ram, &folder);
+        let on_disk = spilling(|options| planned_bench(&bench, &model, options), &in_ram, &folder);
         let found = [report(&model, &bench, &in_ram), report(&model, &bench, &on_disk)];
         assert_eq!(
             [&resident, &found[0], &found[1]].map(paths),
@@ -86,15 +86,17 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
     let (files, folder) = (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap());
     let model = open(&files.by_us(BlockType::Q8_0));
     for (kind, step_tokens) in [(KvType::F16, 1), (KvType::Q8_0, 2)] {
+        use_rates(SERVER);
         let bench = Bench { step_tokens, profile: true, ..deep() };
         let base = Options { parallel: 2, ubatch: Some(80), numerics: Numerics::Portable, cache_type_k: kind, ..cpu() };
         let expected = report(&model, &bench, &base).logits_digest;
-        let on_disk = report(&model, &bench, &spilling(|options| bench.setup(&model, options), &base, &folder));
+        let on_disk =
+            report(&model, &bench, &spilling(|options| planned_bench(&bench, &model, options), &base, &folder));
         assert_eq!((paths(&on_disk)[2], &on_disk.logits_digest), (true, &expected));
 
         // A slow link leaves the CPU a share however slowly it runs.
-        let rates = Some(Rates { link: Some(1e6), together: Some([1e6, 2e6]), ..SERVER });
-        let shared = partly_resident(&model, &bench, &Options { device: lavapipe().device, rates, ..base });
+        use_rates(Rates { link: Some(1e6), together: Some([1e6, 2e6]), ..SERVER });
+        let shared = partly_resident(&model, &bench, &Options { device: lavapipe().device, ..base });
         let found = report(&model, &bench, &shared);
         assert_eq!((paths(&found)[1], &found.logits_digest), (true, &expected));
         let calls = |name: &str| found.decode_kernels.iter().find(|it| it.name == name).map_or(0, |it| it.calls);
@@ -123,9 +125,9 @@ fn a_shared_prefix_is_read_together_and_folded_in_rounds() {
 fn conversations_take_turns_on_disk() {
     let (model, folder) = (open(&tiny("qwen3")), TempDir::new().unwrap());
     let base = Options { parallel: 2, ubatch: Some(32), context: Some(2000), ..cpu() };
-    let options = spilling(|options| Setup::new(&model, options), &base, &folder);
+    let options = spilling(|options| planned(&model, options), &base, &folder);
     let [expected, found] = [base, options].map(|options| {
-        let mut engine = Setup::new(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+        let mut engine = planned(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
         let mut chats = [1, 2].map(|seed| (engine.sequence().unwrap(), seeded(seed, 10)));
         let mut digests = Vec::new();
         for turn in 0..8 {
@@ -145,10 +147,10 @@ fn conversations_take_turns_on_disk() {
 fn the_cache_gives_way_only_to_history_that_has_spilled() {
     let (model, folder) = (open(&tiny("qwen3")), TempDir::new().unwrap());
     let base = Options { ubatch: Some(32), context: Some(2000), ..cpu() };
-    let options = spilling(|options| Setup::new(&model, options), &base, &folder);
-    let disk = Setup::new(&model, &options).unwrap().plan().bytes.disk;
+    let options = spilling(|options| planned(&model, options), &base, &folder);
+    let disk = planned(&model, &options).unwrap().plan().bytes.disk;
     let run = |options: &Options, seed, length| {
-        let mut engine = Setup::new(&model, options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+        let mut engine = planned(&model, options).unwrap().load(&mut |_, _| Continue(())).unwrap();
         let answer = answer(&mut engine, greedy(&seeded(seed, length), 1));
         assert!(engine.peak_bytes().disk <= disk);
         (answer.cached_tokens, engine.take_notices())
@@ -161,8 +163,8 @@ fn the_cache_gives_way_only_to_history_that_has_spilled() {
     // With room for it elsewhere, a folder that takes no spill file costs only speed.
     std::fs::write(folder.path().join("file"), "").unwrap();
     let [base, options] = [base, options].map(|options| Options { context: Some(12_000), ..options });
-    let ram = Some(Setup::new(&model, &base).unwrap().plan().bytes.ram - Bytes::mib(1));
-    assert!(Setup::new(&model, &Options { ram, ..options.clone() }).unwrap().plan().bytes.disk > Bytes::ZERO);
+    let ram = Some(planned(&model, &base).unwrap().plan().bytes.ram - Bytes::mib(1));
+    assert!(planned(&model, &Options { ram, ..options.clone() }).unwrap().plan().bytes.disk > Bytes::ZERO);
     let blocked = Options { cache_dir: Some(folder.path().join("file")), ram, ..options };
     assert!(run(&blocked, 0, 65).1.iter().any(|notice| matches!(notice, Notice::ContextNotKept { .. })));
 }
@@ -171,7 +173,7 @@ fn the_cache_gives_way_only_to_history_that_has_spilled() {
 fn a_large_context_sends_weights_to_disk_only_once_it_is_used() {
     const LONG: usize = 14_000;
     let (model, base) = (open(&tiny("llama")), Options { context: Some(28_000), ubatch: Some(128), ..cpu() });
-    let ram = Setup::new(&model, &base).unwrap().plan().minimum_bytes.ram;
+    let ram = planned(&model, &base).unwrap().plan().minimum_bytes.ram;
     let (mut roomy, mut tight) = (load(&model, &base), load(&model, &Options { ram: Some(ram), ..base.clone() }));
     let (id, mut state) = (roomy.sequence().unwrap(), Vec::new());
     let expected = roomy.generate(id, greedy(&seeded(0, LONG), 2), &mut |_| Continue(())).unwrap().logits_digest;
@@ -182,8 +184,8 @@ fn a_large_context_sends_weights_to_disk_only_once_it_is_used() {
     assert!(tight.plan().on_disk > Bytes::ZERO && matches!(tight.take_notices()[..], [Notice::OnDisk(_)]));
 
     // Reads are taken to be so slow that going back pays at once.
-    let rates = Some(Rates { disk: Some(1.0), ..SERVER });
-    let mut tight = load(&model, &Options { ram: Some(ram), rates, ..base });
+    use_rates(Rates { disk: Some(1.0), ..SERVER });
+    let mut tight = load(&model, &Options { ram: Some(ram), ..base });
     let outcore::Restored::Sequence(restored) = tight.restore(&mut &state[..]).unwrap() else { panic!() };
     assert!(tight.plan().on_disk > Bytes::ZERO);
     tight.release(restored);
@@ -196,8 +198,8 @@ fn a_large_context_sends_weights_to_disk_only_once_it_is_used() {
 fn trade_vram(model: &Model, weights: Account) {
     const LONG: usize = 9000;
     // Steps are taken to be so slow that a new layout pays at once.
-    let slow = Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: None, ..SERVER };
-    let base = Options { context: Some(LONG + 100), rates: Some(slow), numerics: Numerics::Portable, ..cpu() };
+    use_rates(Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: None, ..SERVER });
+    let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, ..cpu() };
     let mut on_cpu = load(model, &base);
     let sequence = on_cpu.sequence().unwrap();
     on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
@@ -206,7 +208,7 @@ fn trade_vram(model: &Model, weights: Account) {
     on_cpu.release(sequence);
 
     let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
-    let roomy = Setup::new(model, &gpu).unwrap().plan().clone();
+    let roomy = planned(model, &gpu).unwrap().plan().clone();
     let vram = roomy.bytes.vram - held(&roomy, Tier::Vram, &[Account::Context]) + Bytes::mib(2);
     let mut engine = load(model, &Options { vram: Some(vram), ..gpu });
     let in_vram = |engine: &Engine| [weights, Account::Context].map(|it| held(engine.plan(), Tier::Vram, &[it]));

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use outcore::{BlockType, Draft, Grammar, Model, Options, Request, Sampling, Setup, Stop};
+use outcore::{BlockType, Draft, Grammar, Model, Options, Request, Sampling, Stop};
 use outcore_formats::{IfExists, ModelFile, Settings, write_quantized};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -57,7 +57,7 @@ fn adapters_of_the_head_match_peft_whether_or_not_it_is_tied() {
         // The adapter's copy of the head is not rounded, and the model's is.
         let conversions = Conversions::of(&tiny(base));
         for kind in [BlockType::Q8_0, BlockType::Q6_K, BlockType::Q4_0] {
-            Setup::new(&open(&conversions.by_us(kind)), &options).unwrap();
+            planned(&open(&conversions.by_us(kind)), &options).unwrap();
         }
     }
 }

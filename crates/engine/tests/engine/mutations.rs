@@ -6,7 +6,7 @@ use std::ops::ControlFlow::Continue;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use outcore::{Bytes, ChatTemplate, Error, Message, Model, Options, Restored, Setup};
+use outcore::{Bytes, ChatTemplate, Error, Message, Model, Options, Restored};
 use outcore_ops::Random;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -62,7 +62,7 @@ fn answers(path: &Path) -> bool {
         let (tokenizer, hello) = (model.tokenizer()?, [Message::new("user", "the tide")]);
         let prompt = ChatTemplate::of_model(tokenizer).and_then(|template| template.encode(tokenizer, &hello));
         let options = Options { ram: Some(Bytes::mib(256)), context: Some(64), threads: Some(1), ..cpu() };
-        let mut engine = Setup::new(&model, &options)?.load(&mut |_, _| Continue(()))?;
+        let mut engine = planned(&model, &options)?.load(&mut |_, _| Continue(()))?;
         let id = engine.sequence()?;
         engine.generate(id, greedy(&prompt.unwrap_or(vec![1, 2, 3]), 2), &mut |_| Continue(()))
     };
@@ -198,7 +198,7 @@ fn a_cache_with_other_files() {
             let folder = TempDir::new().unwrap();
             let options = Options { cache_dir: Some(folder.path().into()), disk: Some(Bytes::mib(8)), ..cpu() };
             for _ in 0..4 {
-                let mut engine = Setup::new(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+                let mut engine = planned(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
                 let found = answer(&mut engine, request.clone());
                 assert_eq!(found.logits_digest, expected);
                 served += found.cached_tokens;

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow::Continue;
 
-use outcore::{Engine, Error, Event, Model, Options, PoolFull, PrefixId, Restored, SequenceId, Setup, Stop};
+use outcore::{Engine, Error, Event, Model, Options, PoolFull, PrefixId, Restored, SequenceId, Stop};
 use outcore_ops::Random;
 
 use crate::fixtures::*;
@@ -135,7 +135,7 @@ fn seeded_use_of_a_small_pool_gives_cold_bits_and_leaks_nothing() {
 
 fn use_a_small_pool(model: &Model) {
     let (mut answered, mut refused) = (0, 0);
-    let state = Setup::new(model, &cpu()).unwrap().plan().state_pages;
+    let state = planned(model, &cpu()).unwrap().plan().state_pages;
     for seed in 0..12 {
         let mut random = Random(seed);
         let pages = Some(14 + random.below(20) + 4 * state);

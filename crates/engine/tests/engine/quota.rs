@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use outcore::{Bytes, Model, Notice, Options, Setup, list_cache};
+use outcore::{Bytes, Model, Notice, Options, list_cache};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -12,8 +12,8 @@ use crate::fixtures::*;
 /// The least RAM, and a quota for one and a half full spill files.
 fn spilling(model: &Model, folder: &Path) -> Options {
     let options = Options { ubatch: Some(32), context: Some(1000), ..on_disk(folder) };
-    let options = Options { ram: Some(Setup::new(model, &options).unwrap().plan().minimum_bytes.ram), ..options };
-    let spilled = Setup::new(model, &options).unwrap().plan().bytes.disk;
+    let options = Options { ram: Some(planned(model, &options).unwrap().plan().minimum_bytes.ram), ..options };
+    let spilled = planned(model, &options).unwrap().plan().bytes.disk;
     Options { disk: Some(Bytes(spilled.0 * 3 / 2)), ..options }
 }
 

@@ -60,9 +60,9 @@ fn tiny_models_match_on_the_cpu() {
 
 #[test]
 fn tiny_models_match_on_lavapipe() {
-    let checked = Options { skip_self_check: false, ..lavapipe() };
-    tiny_models_match(&["qwen3moe", "gemma4moe", "qwen35"], &checked);
     tiny_models_match(&["llama", "gpt-oss"], &lavapipe());
+    use_rig(outcore::Rig { skip_self_check: false, ..usual_rig() });
+    tiny_models_match(&["qwen3moe", "gemma4moe", "qwen35"], &lavapipe());
 }
 
 #[test]

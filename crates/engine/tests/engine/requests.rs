@@ -3,7 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
 
-use outcore::{Bench, BlockType, Bytes, Device, Error, Event, Notice, Options, Request, Sampling, Setup, Stop};
+use outcore::{Bench, BlockType, Bytes, Device, Error, Event, Notice, Options, Request, Sampling, Stop};
 
 use crate::fixtures::*;
 
@@ -73,17 +73,16 @@ fn loading_reports_progress_and_can_be_stopped() {
         seen.push((done, total));
         Continue(())
     };
-    Setup::new(&model, &cpu()).unwrap().load(&mut follow).unwrap();
+    planned(&model, &cpu()).unwrap().load(&mut follow).unwrap();
     assert!(seen.is_sorted() && seen[0].0 == 0 && seen.last() == Some(&(seen[0].1, seen[0].1)));
-    let stopped =
-        Setup::new(&model, &cpu()).unwrap().load(&mut |done, _| if done > 0 { Break(()) } else { Continue(()) });
+    let stopped = planned(&model, &cpu()).unwrap().load(&mut |done, _| if done > 0 { Break(()) } else { Continue(()) });
     assert!(matches!(stopped, Err(Error::Interrupted)));
 }
 
 #[test]
 fn bad_input_is_refused_before_the_load() {
     let model = open(&tiny("qwen3"));
-    let setup = Setup::new(&model, &Options { context: Some(8), ..cpu() }).unwrap();
+    let setup = planned(&model, &Options { context: Some(8), ..cpu() }).unwrap();
     assert_refused(setup.check_prompt(&[]), "no tokens");
     assert_refused(setup.check_prompt(&[1; 9]), "9 tokens exceeds the available context size of 8");
     assert_refused(setup.check_prompt(&[1, 512]), "no token 512");
@@ -101,7 +100,7 @@ fn bad_input_is_refused_before_the_load() {
         (Options { device: Device::Vulkan(99), ..cpu() }, "vulkan:99"),
     ];
     for (options, cause) in options {
-        assert_refused(Setup::new(&model, &options), cause);
+        assert_refused(planned(&model, &options), cause);
     }
     let benches = [
         (Bench { pp: 0, tg: 0, ..Bench::default() }, "--pp"),
@@ -112,7 +111,7 @@ fn bad_input_is_refused_before_the_load() {
         (Bench { pp: 1000, ..Bench::default() }, "--ctx-size"),
     ];
     for (bench, cause) in benches {
-        assert_refused(bench.setup(&model, &Options { context: Some(700), ..cpu() }), cause);
+        assert_refused(planned_bench(&bench, &model, &Options { context: Some(700), ..cpu() }), cause);
     }
 }
 
@@ -120,7 +119,7 @@ fn bad_input_is_refused_before_the_load() {
 fn the_context_is_the_models_own_or_a_notice_says_why_not() {
     let model = open(&real(SMOLLM2));
     let outcome = |options| {
-        let mut setup = Setup::new(&model, &options).unwrap();
+        let mut setup = planned(&model, &options).unwrap();
         (setup.plan().clone(), setup.take_notices())
     };
     let (roomy, notices) = outcome(cpu());

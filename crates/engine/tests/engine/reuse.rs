@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow::{Break, Continue};
 
-use outcore::{Bytes, Draft, Engine, Event, Model, Options, Setup, list_cache};
+use outcore::{Bytes, Draft, Engine, Event, Model, Options, list_cache};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -38,7 +38,7 @@ fn parting(ids: &[u32], shared: usize) -> Vec<u32> {
 }
 
 fn least_ram(model: &Model, options: Options) -> Options {
-    Options { ram: Some(Setup::new(model, &options).unwrap().plan().minimum_bytes.ram), ..options }
+    Options { ram: Some(planned(model, &options).unwrap().plan().minimum_bytes.ram), ..options }
 }
 
 #[test]

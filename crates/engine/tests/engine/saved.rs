@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use outcore::{
     BlockType, Bytes, Engine, Error, Generation, KvType, Notice, Numerics, Options, Request, Restored, Sampling,
-    SequenceId, Setup, StateError, clear_cache, list_cache,
+    SequenceId, StateError, clear_cache, list_cache,
 };
 use outcore_ops::Random;
 use tempfile::TempDir;
@@ -232,7 +232,7 @@ fn a_disk_that_takes_nothing_costs_the_cache_and_one_notice() {
 
     fs::write(folder.path().join("file"), "").unwrap();
     let blocked = Options { cache_dir: Some(folder.path().join("file")), ..with_cache(&folder) };
-    let mut engine = Setup::new(&model, &blocked).unwrap().load(&mut |_, _| Continue(())).unwrap();
+    let mut engine = planned(&model, &blocked).unwrap().load(&mut |_, _| Continue(())).unwrap();
     assert_eq!(answer(&mut engine, request(0)).logits_digest, expected);
     assert!(matches!(engine.take_notices()[..], [Notice::ContextNotKept { .. }]));
 }

@@ -1,6 +1,6 @@
 //! Giving memory back, and taking it again.
 
-use outcore::{Account, Bytes, Engine, Error, Model, Notice, Numerics, Options, Setup, Tier};
+use outcore::{Account, Bytes, Engine, Error, Model, Notice, Numerics, Options, Tier};
 
 use crate::fixtures::*;
 
@@ -49,7 +49,7 @@ fn with_room_in_ram_the_weights_wait_there() {
 #[test]
 fn without_room_or_on_the_cpu_they_are_read_again() {
     let (model, roomy) = (open(&tiny("qwen3")), on_card(Bytes::mib(64)));
-    let ram = Some(Setup::new(&model, &roomy).unwrap().plan().bytes.ram + Bytes(256 << 10));
+    let ram = Some(planned(&model, &roomy).unwrap().plan().bytes.ram + Bytes(256 << 10));
     for options in [Options { ram, ..roomy }, cpu()] {
         assert_same_bits(&model, &options, |engine| assert_eq!(weights_in_ram(engine), Bytes::ZERO));
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
 
-use outcore::{ChatTemplate, Engine, Event, KvType, Message, Model, Notice, Options, Restored, Setup, list_cache};
+use outcore::{ChatTemplate, Engine, Event, KvType, Message, Model, Notice, Options, Restored, list_cache};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -98,7 +98,7 @@ fn prompts_that_arrive_together_compute_their_common_start_once() {
 #[test]
 fn a_window_takes_no_more_pages_as_the_context_grows() {
     let plan = |name: &str, context| {
-        Setup::new(&open(&tiny(name)), &Options { context: Some(context), ..cpu() }).unwrap().plan().clone()
+        planned(&open(&tiny(name)), &Options { context: Some(context), ..cpu() }).unwrap().plan().clone()
     };
     // Five layers have a window of 40, which touches four pages, and a step may write to one more.
     assert_eq!([32, 1000, 64000].map(|context| plan("gemma3", context).state_pages), [10, 25, 25]);
@@ -159,11 +159,9 @@ fn the_least_ram_with_a_spill_file_finishes_a_full_context() {
     for name in MODELS {
         let (model, folder, prompt) = (open(&tiny(name)), TempDir::new().unwrap(), seeded(3, 997));
         let options = Options { context: Some(1000), parallel: 2, ..on_disk(folder.path()) };
-        let least = Setup::new(&model, &options).unwrap().plan().minimum_bytes.ram;
-        let mut engine = Setup::new(&model, &Options { ram: Some(least), ..options })
-            .unwrap()
-            .load(&mut |_, _| Continue(()))
-            .unwrap();
+        let least = planned(&model, &options).unwrap().plan().minimum_bytes.ram;
+        let mut engine =
+            planned(&model, &Options { ram: Some(least), ..options }).unwrap().load(&mut |_, _| Continue(())).unwrap();
         let ids = [(); 2].map(|()| engine.sequence().unwrap());
         let answers = [0, 1].map(|index| go_on(&mut engine, ids[index], &prompt[index..990], 2));
         assert_eq!(answers[1].logits_digest, cold(&model, &prompt[1..990], 2), "{name}");

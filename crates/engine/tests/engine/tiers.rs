@@ -1,11 +1,16 @@
 //! Every way that weights reach a kernel gives the bits that they give from VRAM.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::ops::ControlFlow::Continue;
+use std::sync::{Arc, Mutex};
 
 use outcore::{
-    Account, Bench, BenchReport, BlockType, Bytes, Model, Notice, Numerics, Options, Plan, Rates, Setup, Tier,
+    Account, BackendError, Bench, BenchReport, BlockType, Bytes, Model, Notice, Numerics, Options, Plan, Rates, Rig,
+    Setup, Tier,
 };
+use outcore_ops::tamper::Tamper;
+use outcore_ops::{MemoryId, SlabId};
 
 use crate::fixtures::*;
 
@@ -18,7 +23,7 @@ fn bench(step_tokens: usize) -> Bench {
 }
 
 fn setup(model: &Model, options: &Options, step_tokens: usize) -> Setup {
-    bench(step_tokens).setup(model, &Options { ubatch: Some(65), ..options.clone() }).unwrap()
+    planned_bench(&bench(step_tokens), model, &Options { ubatch: Some(65), ..options.clone() }).unwrap()
 }
 
 fn plan(model: &Model, options: &Options) -> Plan {
@@ -44,12 +49,14 @@ fn holding(model: &Model, options: &Options, vram: u64, ram: Option<u64>) -> Opt
 type Case = (u64, Option<u64>, Option<Rates>, [bool; 3]);
 
 fn check(model: &Model, base: &Options, cases: &[Case]) {
+    use_rates(SERVER);
     let resident = report(model, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() }, 1);
     assert_eq!(resident.bytes_per_token.link + resident.bytes_per_token.cpu, Bytes::ZERO);
     for (index, &(vram, ram, shared, paths)) in cases.iter().enumerate() {
-        let options = Options { cpu_share: shared.is_some(), rates: shared.or(base.rates), ..base.clone() };
+        use_rates(shared.unwrap_or(SERVER));
+        let options = Options { cpu_share: shared.is_some(), ..base.clone() };
         let options = holding(model, &options, vram, ram);
-        assert!(plan(model, &options).layout.prefill.as_ref().is_some_and(|phase| phase.placement.ring.is_some()));
+        assert!(plan(model, &options).layout.prefill.as_ref().is_some_and(|phase| phase.weight_staging.is_some()));
         let found = report(model, &options, [1, 6, 3][index % 3]);
         let traffic = found.bytes_per_token;
         assert_eq!(found.logits_digest, resident.logits_digest, "case {index}");
@@ -98,11 +105,8 @@ fn packed_weights_in_every_tier() {
     }
     // Under `exact`, float matrix units keep 16-bit matrices to themselves.
     check(&dense, &lavapipe(), &[(25, None, Some(DESKTOP), [true, false, false])]);
-    let mut slowed = setup(
-        &dense,
-        &holding(&dense, &Options { rates: Some(Rates { op_seconds: 0.0, ..DESKTOP }), ..lavapipe() }, 25, None),
-        1,
-    );
+    use_rates(Rates { op_seconds: 0.0, ..DESKTOP });
+    let mut slowed = setup(&dense, &holding(&dense, &lavapipe(), 25, None), 1);
     slowed.estimate().unwrap();
     assert!(matches!(slowed.take_notices()[..], [Notice::FasterNumerics { times: 2.0.. }]));
     check(&dense, &portable, &[(25, None, Some(SERVER), [true, true, false])]);
@@ -133,8 +137,8 @@ fn weights_are_packed_only_where_that_helps() {
 
 /// The least RAM that the CPU runs a model in, which leaves weights on disk.
 fn least_ram(model: &Model) -> Options {
-    let options = Options { ram: Some(Setup::new(model, &cpu()).unwrap().plan().minimum_bytes.ram), ..cpu() };
-    assert!(Setup::new(model, &options).unwrap().plan().on_disk > Bytes::ZERO);
+    let options = Options { ram: Some(planned(model, &cpu()).unwrap().plan().minimum_bytes.ram), ..cpu() };
+    assert!(planned(model, &options).unwrap().plan().on_disk > Bytes::ZERO);
     options
 }
 
@@ -165,6 +169,34 @@ fn a_file_that_changes_is_named_and_gives_no_output() {
     }
 }
 
+/// A system that gives only so much of each tier.
+struct Stingy {
+    vram: Option<Bytes>,
+    ram: Option<Bytes>,
+    given: Mutex<HashMap<SlabId, (MemoryId, Bytes)>>,
+}
+
+impl Tamper for Stingy {
+    fn before_allocation(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), BackendError> {
+        let mut given = self.given.lock().unwrap();
+        let held: Bytes = given.values().filter(|(own, _)| *own == memory).map(|&(_, bytes)| bytes).sum();
+        let most = if memory.tier() == Tier::Vram { self.vram } else { self.ram };
+        if most.is_some_and(|most| held + Bytes::of(bytes) > most) {
+            return Err(BackendError::OutOfMemory { memory, bytes });
+        }
+        given.insert(slab, (memory, Bytes::of(bytes)));
+        Ok(())
+    }
+
+    fn after_release(&self, slab: SlabId) {
+        self.given.lock().unwrap().remove(&slab);
+    }
+}
+
+fn refuse_beyond(vram: Option<Bytes>, ram: Option<Bytes>) {
+    use_rig(Rig { tamper: Some(Arc::new(Stingy { vram, ram, given: Mutex::default() })), ..usual_rig() });
+}
+
 #[test]
 fn what_is_refused_goes_one_tier_down_with_one_notice() {
     let files = Conversions::of(&tiny("qwen3moe"));
@@ -177,27 +209,30 @@ fn what_is_refused_goes_one_tier_down_with_one_notice() {
         ([most, None], vec![Notice::VramRefused]),
         ([most, Some(Bytes(expected.peak_bytes.vram.0 * 6 / 10))], vec![Notice::VramRefused, Notice::RamRefused]),
     ];
-    for (refuse_after, notices) in cases {
-        let found = report(&model, &Options { refuse_after, ..base.clone() }, 1);
+    for ([vram, ram], notices) in cases {
+        refuse_beyond(vram, ram);
+        let found = report(&model, &base, 1);
         assert_eq!((&found.logits_digest, found.notices), (&expected.logits_digest, notices));
         assert!(Some(found.peak_bytes.vram) <= most);
     }
-    let nothing = Options { refuse_after: [Some(Bytes::ZERO), None], ..base };
-    let error = bench(1).run(setup(&model, &nothing, 1), &mut |_, _| Continue(())).unwrap_err();
+    refuse_beyond(Some(Bytes::ZERO), None);
+    let error = bench(1).run(setup(&model, &base, 1), &mut |_, _| Continue(())).unwrap_err();
     assert!(error.to_string().contains("the system refused"), "{error}");
 }
 
 #[test]
 fn a_refusal_shortens_a_default_context_and_never_one_that_was_asked_for() {
     let (model, prompt) = (open(&real(SMOLLM2)), [504, 3575, 282]);
-    let options =
-        Options { refuse_after: [None, Some(Bytes::mib(100))], max_allocation: Some(Bytes::mib(32)), ..cpu() };
-    let load_with = |options: &Options| Setup::new(&model, options).unwrap().load(&mut |_, _| Continue(()));
+    let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 2)).logits_digest;
+    let options = Options { max_allocation: Some(Bytes::mib(32)), ..cpu() };
+    let load_with = |options: &Options| {
+        refuse_beyond(None, Some(Bytes::mib(100)));
+        planned(&model, options).unwrap().load(&mut |_, _| Continue(()))
+    };
     let mut engine = load_with(&options).unwrap();
     let notices = engine.take_notices();
     assert!(notices.len() == 2 && notices.contains(&Notice::RamRefused), "{notices:?}");
     assert!(notices.contains(&Notice::ContextShortened { context: engine.plan().context, own: 8192 }));
-    let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 2)).logits_digest;
     assert_eq!(answer(&mut engine, greedy(&prompt, 2)).logits_digest, expected);
     let error = load_with(&Options { context: Some(8192), ..options }).err().unwrap();
     assert!(error.to_string().contains("the system refused"), "{error}");
@@ -205,7 +240,7 @@ fn a_refusal_shortens_a_default_context_and_never_one_that_was_asked_for() {
 
 #[test]
 fn a_plan_keeps_its_minimum_when_it_is_tuned() {
-    let mut setup = Setup::new(&open(&real(SMOLLM2)), &cpu()).unwrap();
+    let mut setup = planned(&open(&real(SMOLLM2)), &cpu()).unwrap();
     let (context, minimum) = (setup.plan().context, setup.plan().minimum_bytes);
     setup.estimate().unwrap();
     assert_eq!((setup.plan().context, setup.plan().minimum_bytes), (context, minimum));
@@ -214,9 +249,10 @@ fn a_plan_keeps_its_minimum_when_it_is_tuned() {
 #[test]
 fn the_machine_is_measured_once() {
     let (model, folder) = (open(&tiny("qwen3")), tempfile::tempdir().unwrap());
-    let options = Options { rates: None, cache_dir: Some(folder.path().join("new")), ..cpu() };
+    use_rig(Rig::default());
+    let options = Options { cache_dir: Some(folder.path().join("new")), ..cpu() };
     let rates = |options: &Options| {
-        let mut setup = Setup::new(&model, options).unwrap();
+        let mut setup = planned(&model, options).unwrap();
         (setup.estimate().unwrap().rates.cpu.unwrap() as u64, setup.take_notices())
     };
     let first = rates(&options);

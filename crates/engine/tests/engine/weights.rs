@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use outcore::{Bytes, CacheOwner, Options, Setup};
+use outcore::{Bytes, CacheOwner, Options};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
@@ -70,7 +70,7 @@ fn files_are_hashed_once() {
             whole |= done == length;
             Continue(())
         };
-        Setup::new(&open(&path), options).unwrap().load(progress).unwrap();
+        planned(&open(&path), options).unwrap().load(progress).unwrap();
         whole
     };
     let options = on_disk(folder.path());

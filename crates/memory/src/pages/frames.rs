@@ -1,9 +1,9 @@
 //! Room for pages in VRAM, RAM and the spill file. Slabs are made only as they are needed.
 
-use outcore_ops::{Error, Page, Place, SlabId, SpillSlot, Tier};
+use outcore_ops::{Error, Memories, Page, Place, SlabId, SlabOwner, SpillSlot, Tier};
 
 use super::Key;
-use crate::arena::Group;
+use crate::arena::{Group, Slab};
 
 /// A level grows by a quarter of its size, within these bounds, so that a long context takes few slabs.
 const LEAST_GROWTH: usize = 32 << 20;
@@ -11,7 +11,7 @@ const MOST_GROWTH: usize = 256 << 20;
 
 /// What a pool does to real memory. Copies happen in the order of the calls.
 pub trait Storage {
-    fn allocate(&mut self, slab: SlabId, tier: Tier, bytes: usize) -> Result<(), Error>;
+    fn allocate(&mut self, slab: Slab) -> Result<(), Error>;
     fn release(&mut self, slab: SlabId) -> Result<(), Error>;
     fn copy(&mut self, from: Page, to: Page) -> Result<(), Error>;
 
@@ -19,6 +19,16 @@ pub trait Storage {
     fn evicting(&mut self, _: &Key, _: Page) -> Result<(), Error> {
         Ok(())
     }
+}
+
+/// The slabs that a pool makes.
+#[derive(Clone, Copy, Debug)]
+pub struct PageSlabs {
+    pub memories: Memories,
+    pub owner: SlabOwner,
+    pub page_bytes: usize,
+    /// The bytes of the longest slab.
+    pub slab_limit: usize,
 }
 
 /// How many pages each tier may hold.
@@ -43,8 +53,7 @@ pub(crate) fn level(page: Page) -> Level {
 
 #[derive(Debug)]
 pub(crate) struct Frames {
-    page_bytes: usize,
-    slab_limit: usize,
+    kind: PageSlabs,
     room: [usize; 3],
     spare_ram: usize,
     /// The frames in each slab. On disk, each frame is one.
@@ -76,13 +85,13 @@ impl Closing {
 }
 
 impl Frames {
-    pub fn new(page_bytes: usize, slab_limit: usize, Room { vram, ram, disk, spare_ram }: Room) -> Self {
+    pub fn new(kind: PageSlabs, Room { vram, ram, disk, spare_ram }: Room) -> Self {
         let (slabs, made, free, refusals) = Default::default();
-        Self { page_bytes, slab_limit, room: [vram, ram, disk], spare_ram, slabs, made, free, refusals, demoted: false }
+        Self { kind, room: [vram, ram, disk], spare_ram, slabs, made, free, refusals, demoted: false }
     }
 
     pub fn slab_bytes(&self, tier: Tier) -> usize {
-        self.made[tier as usize] * self.page_bytes
+        self.made[tier as usize] * self.kind.page_bytes
     }
 
     /// How many pages it can hold. The spill file's spare one is not counted.
@@ -122,15 +131,16 @@ impl Frames {
     }
 
     fn grow(&mut self, level: Level, storage: &mut dyn Storage) -> Result<(), Error> {
-        let (made, bytes) = (self.made[level], self.page_bytes);
+        let (made, bytes) = (self.made[level], self.kind.page_bytes);
         let mut count = 1;
         if level == DISK {
             self.free[DISK].push(Page::Disk(SpillSlot(made as u32)));
         } else {
-            let growth = (made * bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(self.slab_limit);
+            let growth = (made * bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(self.kind.slab_limit);
             count = (growth / bytes).clamp(1, self.room[level] - made);
-            let slab = GROUPS[level].slab(self.slabs[level].len());
-            match storage.allocate(slab, [Tier::Vram, Tier::Ram][level], count * bytes) {
+            let slab = GROUPS[level].slab(self.kind.owner, self.slabs[level].len());
+            let memory = self.kind.memories.of([Tier::Vram, Tier::Ram][level]);
+            match storage.allocate(Slab { id: slab, memory, bytes: count * bytes }) {
                 Err(refusal @ Error::OutOfMemory { .. }) => {
                     let moved = if level == RAM { 0 } else { self.spare_ram.min(self.room[level] - made) };
                     (self.room[0], self.room[RAM]) = (self.room[0] - moved, self.room[RAM] + moved);
@@ -197,7 +207,9 @@ impl Frames {
         for (level, kept) in closing.kept.into_iter().enumerate() {
             while self.slabs[level].len() > kept {
                 self.made[level] -= self.slabs[level].pop().unwrap_or(0);
-                GROUPS.get(level).map_or(Ok(()), |group| storage.release(group.slab(self.slabs[level].len())))?;
+                GROUPS
+                    .get(level)
+                    .map_or(Ok(()), |group| storage.release(group.slab(self.kind.owner, self.slabs[level].len())))?;
             }
         }
         Ok(())

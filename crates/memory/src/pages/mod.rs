@@ -16,7 +16,7 @@ use std::collections::{BTreeSet, HashMap};
 use outcore_ops::{Page, Tier};
 
 use self::frames::{Frames, level};
-pub use self::frames::{Room, Storage};
+pub use self::frames::{PageSlabs, Room, Storage};
 use crate::Bytes;
 
 /// Names the bits of a page.
@@ -141,9 +141,8 @@ pub struct PagePool {
 
 impl PagePool {
     /// `room` must hold the pages that are held; and with any on disk, one more, and in memory all that one step writes to.
-    pub fn new(page_bytes: usize, slab_limit: usize, total: usize, room: Room) -> Self {
-        let (frames, (entries, unused, tree, cached, held)) =
-            (Frames::new(page_bytes, slab_limit, room), <_>::default());
+    pub fn new(slabs: PageSlabs, total: usize, room: Room) -> Self {
+        let (frames, (entries, unused, tree, cached, held)) = (Frames::new(slabs, room), <_>::default());
         Self {
             frames,
             total,

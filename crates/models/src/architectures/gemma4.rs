@@ -79,7 +79,7 @@ fn from_layer_embedding(
     let projected = projected_norm.apply(graph, projected);
     let looked_up = graph.slice(Graph::INPUT, width + columns.start..width + columns.end);
     let input = graph.add_scaled(projected, looked_up, 1.0, FRAC_1_SQRT_2);
-    let gated = graph.gate(gate, input, Activation::Gelu);
+    let gated = graph.glu(gate, input, Activation::Gelu);
     let output = back.apply(graph, gated);
     norm(graph, layer, "post_norm", output)
 }

@@ -48,10 +48,10 @@ fn experts(graph: &mut Graph, layer: &Source<'_>, x: Value, normed: Value) -> Re
     let [scores, share, gate, up] = project_all(graph, vec![router, share, gate, up], normed, None)[..] else {
         unreachable!("each matrix has a result")
     };
-    let hidden = graph.gate(gate, up, Activation::Silu);
+    let hidden = graph.glu(gate, up, Activation::Silu);
     let shared = down.apply(graph, hidden);
     let (routed, base) = choice.apply(graph, scores, normed, |graph| {
-        let shared = graph.gate(share, shared, Activation::Sigmoid);
+        let shared = graph.glu(share, shared, Activation::Sigmoid);
         graph.add(x, shared)
     });
     Ok((base, routed))

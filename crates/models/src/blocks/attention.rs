@@ -96,7 +96,7 @@ impl Attention {
             Some(_) => return Err(Error::Inconsistent("layers that share their history differ in their heads".into())),
             None => graph.attend(inputs[0], [inputs[1], inputs[own - 1]], heads),
         };
-        let gated = inputs.get(own).map_or(attended, |&gate| graph.gate(gate, attended, Activation::Sigmoid));
+        let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, Activation::Sigmoid));
         Ok(Self { attended, output: Linear::load(layer, "attn_output", queries * size, width)?.apply(graph, gated) })
     }
 }

@@ -35,7 +35,7 @@ impl Gated {
 
     pub fn apply(self, graph: &mut Graph, x: Value, routing: Option<Value>) -> Value {
         let inputs = project_all(graph, self.inputs.into(), x, routing);
-        let hidden = graph.gate(inputs[0], inputs[1], self.activation);
+        let hidden = graph.glu(inputs[0], inputs[1], self.activation);
         project_all(graph, vec![self.down], hidden, routing)[0]
     }
 }
@@ -97,6 +97,6 @@ impl Choice {
         let routing = graph.route(scores, bias, self.used);
         let other = beside(graph);
         let slots = self.gated.apply(graph, x, Some(routing));
-        (graph.mix(slots, routing, scales), other)
+        (graph.moe_combine(slots, routing, scales), other)
     }
 }

@@ -62,7 +62,7 @@ impl Linear {
 pub(crate) fn project_all(graph: &mut Graph, linears: Vec<Linear>, x: Value, routing: Option<Value>) -> Vec<Value> {
     let project = |Linear { matrix, bias }| {
         let matrix = graph.matrix(matrix);
-        (graph.project(x, matrix, routing), bias.map(|bias| graph.vector(bias)))
+        (graph.matmul(x, matrix, routing), bias.map(|bias| graph.vector(bias)))
     };
     let projected: Vec<(Value, Option<VectorId>)> = linears.into_iter().map(project).collect();
     projected.into_iter().map(|(x, bias)| bias.map_or(x, |bias| graph.bias(x, bias, routing))).collect()

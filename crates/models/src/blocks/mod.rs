@@ -72,7 +72,7 @@ fn output_name(model: &Source<'_>) -> &'static str {
 pub(crate) fn finish(mut graph: Graph, model: &Source<'_>, x: Value, gain: f32) -> Result<Graph, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
     let matrix = Linear::load(model, output_name(model), width, vocabulary)?;
-    let wanted = graph.pick(x);
+    let wanted = graph.select_rows(x);
     let x = RmsNorm { gain, ..RmsNorm::load(model, "output_norm", width)? }.apply(&mut graph, wanted);
     let logits = matrix.apply(&mut graph, x);
     if let Some(limit) = model.optional_factor("final_logit_softcapping")? {

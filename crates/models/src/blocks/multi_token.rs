@@ -32,7 +32,7 @@ impl MultiToken {
 
         let x = Linear::load(block, "nextn.eh_proj.weight", 2 * width, width)?.apply(&mut graph, Graph::INPUT);
         let x = layer(&mut graph, x)?;
-        let wanted = graph.pick(x);
+        let wanted = graph.select_rows(x);
         let (source, name) = own_or("nextn.shared_head_norm.weight", "output_norm");
         let x = RmsNorm::load(source, name, width)?.apply(&mut graph, wanted);
         let (source, name) = own_or("nextn.shared_head_head.weight", output_name(model));

@@ -86,7 +86,7 @@ impl Model<'_> {
             Op::Cap { input, limit } => pairwise(&values[input.0], &values[input.0], |x, _| limit * (x / limit).tanh()),
             Op::Recur(net) => self.recur(net, values),
             Op::Norm { input, norm } => values[input.0].iter().map(|row| self.norm(row, norm)).collect(),
-            Op::Project { input, matrix, routing } => {
+            Op::MatMul { input, matrix, routing } => {
                 let (input, matrix) = (&values[input.0], &self.graph.matrices[matrix.0]);
                 let weights = self.read(&matrix.name, &matrix.parts);
                 let count = routing.map_or(input.len(), |routing| values[routing.0].len());
@@ -98,14 +98,14 @@ impl Model<'_> {
                 (0..count).map(project).collect()
             }
             Op::Attend(attention) => self.attend(attention, values),
-            Op::Gate { gate, up, activation } => {
+            Op::Glu { gate, up, activation } => {
                 pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up))
             }
             Op::Route { logits, bias, used } => {
                 let bias = vec![bias.map_or(vec![0.0], |bias| self.vector(bias)); tokens.len()];
                 pairwise(&bias, &values[logits.0], |a, b| a + b).iter().flat_map(|scores| route(scores, used)).collect()
             }
-            Op::Mix { input, routing, scales } => {
+            Op::MoeCombine { input, routing, scales } => {
                 let scales = scales.map(|scales| self.vector(scales));
                 let weight = |slot: &Vec<f32>| slot[1] * scales.as_ref().map_or(1.0, |scales| scales[slot[0] as usize]);
                 let slots: Vec<_> =
@@ -115,7 +115,7 @@ impl Model<'_> {
             Op::Add { base, delta, scale, gain } => {
                 pairwise(&values[base.0], &values[delta.0], |base, delta| (base + delta * scale) * gain)
             }
-            Op::Pick { input } => values[input.0].clone(),
+            Op::SelectRows { input } => values[input.0].clone(),
         }
     }
 

@@ -40,7 +40,7 @@ impl Builder<'_> {
         let packing = (self.probe.packed && Packing::suits(kind)).then_some(Packing { exceptions: 2 * columns + 32 });
         let matrix = Matrix { stack: self.stack(routing), packing, ..Matrix::unnamed(kind, columns, rows) };
         let matrix = self.graph.matrix(matrix);
-        self.graph.project(x, matrix, routing)
+        self.graph.matmul(x, matrix, routing)
     }
 
     fn biased(&mut self, x: Value, routing: Option<Value>) -> Value {
@@ -86,13 +86,13 @@ impl Builder<'_> {
         });
         let [gate, up] = [(); 2].map(|()| self.project(kind, input, width, routing));
         let gate = self.biased(gate, routing);
-        let gated = self.graph.gate(gate, up, activation);
+        let gated = self.graph.glu(gate, up, activation);
         let mut delta = self.project(kind, gated, width, routing);
         if let Some(routing) = routing {
             let scales = self.extra(self.stack(Some(routing)));
-            delta = self.graph.mix(delta, routing, scales);
+            delta = self.graph.moe_combine(delta, routing, scales);
         }
-        let delta = whole_gate.map_or(delta, |gate| self.graph.gate(gate, delta, Activation::Sigmoid));
+        let delta = whole_gate.map_or(delta, |gate| self.graph.glu(gate, delta, Activation::Sigmoid));
         self.graph.add_scaled(x, delta, 0.7, if extras { 0.8 } else { 1.0 })
     }
 

@@ -36,7 +36,7 @@ impl Buffer {
         // A driver may refuse to import what it would allocate.
         let imported = pages.and_then(|pages| Self::make(device, tier, bytes, Some(pages)).ok());
         let refused = |result| match failed("allocate memory")(result) {
-            Error::DriverFull(_) => Error::OutOfMemory { tier, bytes },
+            Error::DriverFull(_) => Error::OutOfMemory { memory: device.memories().of(tier), bytes },
             error => error,
         };
         imported.map_or_else(|| Self::make(device, tier, bytes, None), Ok).map_err(refused)
@@ -90,13 +90,13 @@ impl Buffer {
     }
 
     /// Some bytes of a buffer in RAM.
-    pub fn span(&self, offset: usize, bytes: usize) -> *mut [u8] {
+    pub(super) fn span(&self, offset: usize, bytes: usize) -> *mut [u8] {
         assert!(self.is_mapped() && offset + bytes <= self.bytes);
         std::ptr::slice_from_raw_parts_mut(self.host.wrapping_add(offset), bytes)
     }
 
     /// Copies into a range of a buffer in RAM, which nothing else may be using.
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
+    pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping, and the caller has it alone.
         unsafe { &mut *self.span(offset, bytes.len()) }.copy_from_slice(bytes);
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ash::{ext, khr, vk};
-use outcore_ops::Error;
+use outcore_ops::{DeviceId, Error, Memories};
 
 use super::failed;
 use super::instance::Instance;
@@ -36,6 +36,10 @@ pub struct Device {
 }
 
 impl Device {
+    pub fn memories(&self) -> Memories {
+        Memories::gpu(DeviceId(self.description.index as u32))
+    }
+
     pub fn vram_allowed(&self) -> Result<u64, Error> {
         let Description { index, vram, memory_types, .. } = &self.description;
         let physical = *self.instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;

@@ -17,14 +17,14 @@ mod staging;
 mod tables;
 
 use ash::vk;
-use buffer::Buffer;
+pub use buffer::Buffer;
 pub use device::{Device, Lane};
 pub use instance::devices;
 pub use mover::Mover;
 use outcore_ops::Error;
 pub use pipelines::Pipelines;
 pub use recording::{Recording, SUBMISSION_WORK};
-pub use slabs::Slabs;
+pub use slabs::{Exchange, Slabs};
 pub use staging::Staging;
 
 /// Maps the failure of a call, given what it was meant to do.

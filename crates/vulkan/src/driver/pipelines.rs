@@ -8,7 +8,7 @@ use ash::vk;
 use outcore_ops::Error;
 
 use super::tables::Tables;
-use super::{Device, Slabs, failed};
+use super::{Device, Staging, failed};
 use crate::kernels::{Arguments, Kernel, Setting};
 
 pub struct Pipelines {
@@ -19,8 +19,8 @@ pub struct Pipelines {
 }
 
 impl Pipelines {
-    pub fn new(device: &Arc<Device>, slabs: &Slabs) -> Result<Self, Error> {
-        let tables = Tables::new(device, slabs)?;
+    pub fn new(device: &Arc<Device>, staging: &Staging) -> Result<Self, Error> {
+        let tables = Tables::new(device, staging)?;
         let sets = [tables.layout];
         let range =
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(Arguments::MAX_BYTES)];

@@ -142,7 +142,7 @@ impl Recording {
     /// Submits a part to run `after` a value of the transfer timeline, and returns the value that its end signals.
     /// Parts go in order, and [`Self::finish`] comes before the first goes again.
     pub fn submit(&mut self, part: usize, after: Option<u64>) -> Result<u64, Error> {
-        // SAFETY: [`crate::Gpu`] drops recordings before their pipelines, and a buffer waits before it is freed.
+        // SAFETY: a program drops its recordings before their pipelines, and a buffer waits before it is freed.
         unsafe { self.commands.submit(part, after) }
     }
 

@@ -30,6 +30,25 @@ impl Staging {
         self.slots[self.next.fetch_add(1, Ordering::Relaxed) % SLOTS].lock().unwrap()
     }
 
+    /// Writes to a buffer in any memory.
+    pub fn write(&self, target: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        if !target.is_mapped() {
+            return self.upload(target, offset, bytes);
+        }
+        target.write(offset, bytes);
+        Ok(())
+    }
+
+    /// Reads from a buffer in any memory.
+    pub fn read(&self, source: &Buffer, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        if !source.is_mapped() {
+            return self.download(source, offset, out);
+        }
+        // SAFETY: readers keep to ranges that nothing is writing.
+        out.copy_from_slice(unsafe { &*source.span(offset, out.len()) });
+        Ok(())
+    }
+
     pub(super) fn upload(&self, target: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let (slot, commands) = &mut *self.slot();
         for (piece, offset) in bytes.chunks(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
@@ -39,7 +58,7 @@ impl Staging {
         Ok(())
     }
 
-    pub(super) fn download(&self, source: &Buffer, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+    fn download(&self, source: &Buffer, offset: usize, out: &mut [u8]) -> Result<(), Error> {
         let (slot, commands) = &mut *self.slot();
         for (piece, offset) in out.chunks_mut(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
             copy(commands, (source, offset), (slot, 0), piece.len())?;

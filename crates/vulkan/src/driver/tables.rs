@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ash::vk;
 use outcore_ops::{Error, Tier};
 
-use super::{Buffer, Device, Slabs, failed};
+use super::{Buffer, Device, Staging, failed};
 use crate::kernels::tables::all_words;
 
 pub(super) struct Tables {
@@ -17,13 +17,13 @@ pub(super) struct Tables {
 }
 
 impl Tables {
-    pub fn new(device: &Arc<Device>, slabs: &Slabs) -> Result<Self, Error> {
+    pub fn new(device: &Arc<Device>, staging: &Staging) -> Result<Self, Error> {
         let words = all_words();
         let bytes: &[u8] = bytemuck::cast_slice(&words);
         // A card that is full still runs, from RAM.
         let buffer =
             Buffer::new(device, Tier::Vram, bytes.len()).or_else(|_| Buffer::new(device, Tier::Ram, bytes.len()))?;
-        slabs.staging.upload(&buffer, 0, bytes)?;
+        staging.upload(&buffer, 0, bytes)?;
         let (pool, layout, set) = Default::default();
         let mut tables = Self { device: device.clone(), buffer, pool, layout, set };
         tables.describe().map_err(failed("make a descriptor set"))?;

@@ -102,7 +102,7 @@ impl Step<'_> {
     fn stage(&self, layer: Attention, result: Value, pass: usize, waves: &mut Waves) -> Option<Dispatch> {
         let supplied = self.walk(&layer).passes.get(pass).filter(|pass| pass.stages)?.supplied;
         waves.pause(supplied.then_some(Pause::SupplyHistory(layer, pass)));
-        let bay = self.buffer(result, Form::Bays) + (pass % 2 * self.limits.far.bay_pages * layer.bytes()) as u64;
+        let bay = self.buffer(result, Form::Bays) + (pass % 2 * self.limits.far.staging_pages * layer.bytes()) as u64;
         let addresses =
             [self.scratch(self.program.tables.starts + 4 * pass), self.scratch(self.program.tables.staged), bay];
         let kernel = self.kernel(Shader::Stage, 256).with([(Setting::Items, STAGING_LOADS)]);
@@ -138,7 +138,7 @@ impl Step<'_> {
         Dispatch { kernel: self.with_heads(kernel, layer), groups, arguments, work }
     }
 
-    /// The CPU's results are as [`outcore_ops::history::HistoryTask`] says.
+    /// The CPU's results are as [`outcore_ops::history::AttentionTask`] says.
     fn import_attention(&self, layer: Attention, result: Value, first: usize, rows: usize) -> Wave {
         let (width, slots) = (self.graph.shape(result).width, self.scratch(self.program.tables.helped + 4 * first));
         let import = |(form, offset, width): (Form, usize, usize)| {

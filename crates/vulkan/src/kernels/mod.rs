@@ -13,14 +13,15 @@ pub mod tables;
 
 use std::collections::BTreeMap;
 
-use outcore_ops::{Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value, VectorId};
+use outcore_ops::{
+    Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value, VectorId, WeightLoad,
+};
 
 use crate::Features;
 use crate::batch::Shape;
 use crate::description::{Hardware, Units};
-use crate::program::{Form, Program};
+use crate::program::{CompiledGraph, Form};
 use crate::stages::Stage;
-use crate::streams::Load;
 
 include!("../../spirv/shaders.rs");
 
@@ -157,9 +158,9 @@ impl Waves {
 /// All that a step's dispatches follow from.
 pub struct Step<'a> {
     pub graph: &'a Graph,
-    pub program: &'a Program,
+    pub program: &'a CompiledGraph,
     pub placement: &'a Placement,
-    pub loads: &'a [Load],
+    pub loads: &'a [WeightLoad],
     pub address: &'a dyn Fn(Place) -> u64,
     /// Whether kernels read a place over the link.
     pub is_far: &'a dyn Fn(Place) -> bool,

@@ -47,15 +47,15 @@ impl Step<'_> {
             kernel.with([(Setting::Width, width), (Setting::PassItems, items), (Setting::InverseWidth, inverse)]);
         let (mut detail, mut vector) = (0, None);
         let (name, id, [first, second]) = match source {
-            Source::Load(input) => ("load", 0, [floats(input), None]),
-            Source::Op(Op::Pick { input }) => ("pick", 1, [floats(input), Some(tables.picks)]),
-            Source::Op(Op::Gate { gate, up, activation }) => {
+            Source::WeightLoad(input) => ("load", 0, [floats(input), None]),
+            Source::Op(Op::SelectRows { input }) => ("pick", 1, [floats(input), Some(tables.picks)]),
+            Source::Op(Op::Glu { gate, up, activation }) => {
                 let settings =
                     [(Setting::Activation, activation as usize), (Setting::SourceWidth, self.graph.shape(gate).width)];
                 kernel = kernel.with(settings);
                 ("gate", 2, [gate, up].map(floats))
             }
-            Source::Op(Op::Mix { input, routing, scales }) => {
+            Source::Op(Op::MoeCombine { input, routing, scales }) => {
                 (kernel, vector) = (kernel.with([(Setting::Used, self.count(routing) / self.count(result))]), scales);
                 ("mix", 3, [input, routing].map(floats))
             }
@@ -83,7 +83,7 @@ impl Step<'_> {
         let kept = norm.and_then(|(_, kept)| floats(kept?));
         let mut outputs =
             [Form::Floats, Form::Rounded, Form::Int8, Form::Halves].map(|form| self.program.offset(result, form));
-        if matches!(source, Source::Load(input) if input == result) {
+        if matches!(source, Source::WeightLoad(input) if input == result) {
             outputs[0] = None;
         }
         let stages = bits(

@@ -1,0 +1,181 @@
+//! The CPU's share of a GPU's step.
+#![allow(unsafe_code)]
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::OnceLock;
+
+use outcore_ops::history::{AttentionTask, SEGMENT_PAGES};
+use outcore_ops::layout::{SEGMENT, STRIP};
+use outcore_ops::{ExpertLayer, Graph, Matrix, MatrixId, Op, Task, Value, VectorId, scalar};
+
+use crate::Cpu;
+use crate::kernels::{Form, Queries};
+use crate::pool::piece;
+use crate::products::{Share, multiply};
+use crate::slabs::Grid;
+use crate::step::attend::{Tile, span};
+
+/// A task of attention takes this many segments, so that it can fetch all but the first ahead.
+const TASK_SEGMENTS: usize = 4;
+
+/// Computes [`Task`]s, with the bits of the scalar code.
+pub struct CpuShare {
+    cpu: Cpu,
+    biases: HashMap<VectorId, Vec<f32>>,
+    results: Vec<f32>,
+}
+
+/// Strips, and the rows of floats that go through them.
+struct Part<'a> {
+    matrix: &'a Matrix,
+    weights: &'a [u8],
+    inputs: Vec<&'a [f32]>,
+    /// How many results to keep for each input.
+    width: usize,
+}
+
+impl CpuShare {
+    /// It works on the threads of `cpu`.
+    pub fn new(cpu: Cpu) -> Self {
+        Self { cpu, biases: HashMap::new(), results: Vec::new() }
+    }
+
+    /// Tasks of experts need a copy of each of [`Graph::expert_biases`].
+    pub fn add_bias(&mut self, id: VectorId, values: Vec<f32>) {
+        self.biases.insert(id, values);
+    }
+
+    pub fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
+        self.results = match task {
+            Task::Rows { input, strips } => {
+                let part = |(id, weights): (MatrixId, _)| {
+                    let (matrix, bytes) = (&graph.matrices[id.0], <[u8]>::len(weights));
+                    let inputs = input.chunks(matrix.columns).collect();
+                    Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
+                };
+                self.project(&strips.into_iter().map(part).collect::<Vec<_>>())
+            }
+            Task::Experts { layer, input, slots } => self.experts(graph, layer, input, &slots),
+        };
+        &self.results
+    }
+
+    pub fn attend(&mut self, AttentionTask { layer, queries, parts, vectors, states }: AttentionTask) {
+        let (heads, format, mut tasks, mut row) = (&layer.heads, layer.format(), Vec::new(), 0);
+        let (vectors, states) =
+            (Grid::over(vectors, heads.queries * heads.size), Grid::over(states, 2 * heads.queries));
+        for (tokens, pages) in &parts {
+            let segments = pages.len() / SEGMENT_PAGES;
+            for range in (0..segments.div_ceil(TASK_SEGMENTS)).map(|index| piece(index, TASK_SEGMENTS, segments)) {
+                let tiles = Tile::all(heads, tokens.clone(), Queries::MAX);
+                tasks.extend(tiles.map(|tile| (tile, range.clone(), tokens, pages, row)));
+            }
+            row += segments * tokens.len();
+        }
+        self.cpu.pool().run(tasks.len(), &|task, workspace| {
+            let (tile, segments, tokens, pages, first_row) = &tasks[task];
+            let members: Vec<(usize, usize)> = tile.members(heads).collect();
+            let head = |&(token, head): &(usize, usize)| &queries[span(token * heads.queries + head, heads.size)];
+            let queries = Queries {
+                heads: &members.iter().map(head).collect::<Vec<_>>().concat(),
+                format,
+                lengths: &vec![segments.end * SEGMENT; members.len()],
+                window: usize::MAX,
+                scale: heads.scale,
+                page: &|index| &pages[index][span(tile.kv, format.bytes())],
+            };
+            self.cpu.kernels.attend_segments(
+                queries,
+                segments.clone(),
+                workspace,
+                &mut |query, segment, fold, vector| {
+                    let (token, head) = members[query];
+                    let row = first_row + segment * tokens.len() + token - tokens.start;
+                    // SAFETY: one task has this query and this segment.
+                    unsafe {
+                        vectors.write(row, span(head, heads.size)).copy_from_slice(vector);
+                        states.write(row, span(head, 2)).copy_from_slice(&[fold.maximum, fold.sum]);
+                    }
+                },
+            );
+        });
+    }
+
+    /// Runs the operations from a routing to its layer's output, on some of the slots.
+    fn experts(
+        &mut self,
+        graph: &Graph,
+        layer: &ExpertLayer,
+        input: &[f32],
+        slots: &[(usize, usize, &[u8])],
+    ) -> Vec<f32> {
+        let width = graph.shape(layer.input).width;
+        let rows = slots.iter().flat_map(|&(token, ..)| &input[token * width..][..width]).copied().collect();
+        let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);
+        let ops: Vec<(Value, Op)> = graph.expert_ops(layer).collect();
+        for ops in ops.chunk_by(|(_, a), (_, b)| a.runs_beside(b)) {
+            let (mut parts, mut results) = (Vec::new(), Vec::new());
+            for (_, op) in ops {
+                match *op {
+                    Op::MatMul { input, matrix, .. } => {
+                        let offset = layer.offset(matrix).expect("the matrix is this layer's");
+                        let matrix = &graph.matrices[matrix.0];
+                        for ((.., expert), row) in slots.iter().zip(values[&input].chunks(matrix.columns)) {
+                            let weights = &expert[offset..][..matrix.bytes()];
+                            parts.push(Part { matrix, weights, inputs: vec![row], width: matrix.rows });
+                        }
+                    }
+                    Op::Bias { input, bias, .. } => {
+                        let width = graph.shape(input).width;
+                        results.resize(values[&input].len(), 0.0);
+                        for (slot, out) in results.chunks_mut(width).enumerate() {
+                            let bias = &self.biases[&bias][span(slots[slot].1, width)];
+                            scalar::bias(&values[&input][span(slot, width)], bias, out);
+                        }
+                    }
+                    Op::Glu { gate, up, activation } => {
+                        results.resize(values[&gate].len(), 0.0);
+                        self.cpu.kernels.gate(activation, &values[&gate], &values[&up], &mut results);
+                    }
+                    _ => unreachable!("{op:?} is no operation of an expert"),
+                }
+            }
+            results.extend(self.project(&parts));
+            for &(value, _) in ops {
+                values.insert(value, results.drain(..slots.len() * graph.shape(value).width).collect());
+            }
+        }
+        values.remove(&layer.output).expect("the output is the last value")
+    }
+
+    /// Returns each part's rows in turn.
+    fn project(&mut self, parts: &[Part]) -> Vec<f32> {
+        let key = |part: &Part, input: &[f32]| (input.as_ptr().addr(), Form::of(part.matrix.kind));
+        let rows = parts.iter().flat_map(|part| part.inputs.iter().map(move |&input| (key(part, input), input)));
+        let encoded: BTreeMap<_, _> = rows.map(|(key, input)| (key, (input, OnceLock::new()))).collect();
+        let tasks: Vec<_> = encoded.iter().collect();
+        self.cpu.pool().run(tasks.len(), &|task, _| {
+            let (&(_, form), &(input, ref words)) = tasks[task];
+            words.get_or_init(|| {
+                let Some(form) = form else { return input.to_vec() };
+                let mut words = vec![0.0; self.cpu.kernels.encoded_bytes(form, input.len()) / size_of::<f32>()];
+                self.cpu.kernels.encode(form, input, bytemuck::cast_slice_mut(&mut words));
+                words
+            });
+        });
+        let form = |key| bytemuck::cast_slice(encoded[&key].1.get().expect("each row has been encoded"));
+        let forms = |part: &Part| part.inputs.iter().map(|row| form(key(part, row))).collect();
+        let inputs: Vec<Vec<&[u8]>> = parts.iter().map(forms).collect();
+        let rows: Vec<usize> = (0..inputs.iter().map(Vec::len).max().unwrap_or(0)).collect();
+
+        let mut results = vec![0.0; parts.iter().map(|part| part.inputs.len() * part.width).sum()];
+        let (mut rest, mut shares) = (&mut results[..], Vec::new());
+        for (&Part { matrix, weights, width, .. }, inputs) in parts.iter().zip(&inputs) {
+            let output = Grid::over(rest.split_off_mut(..inputs.len() * width).expect("each part has room"), width);
+            shares.push(Share { matrix, weights, inputs, rows: &rows, output, first_column: 0 });
+        }
+        // SAFETY: each share has borrowed an output of its own.
+        unsafe { multiply(&*self.cpu.kernels, &mut self.cpu.pool(), &shares) };
+        results
+    }
+}

@@ -1,0 +1,34 @@
+//! Gives memory back to the runtime while there is nothing to do, and takes it again.
+
+use outcore_memory::Bytes;
+
+use super::state::Engine;
+use crate::error::Error;
+use crate::runner::ModelRunner;
+
+impl Engine {
+    /// Frees the VRAM, or on the CPU the weights, for other programs and for the runtime's other models. Sequences,
+    /// prefixes and requests are kept, and so are cached pages as far as RAM has room. Only KV that is in use and has
+    /// room in no other tier stays in VRAM.
+    ///
+    /// Whatever computes next wakes the engine, and gets the same bits.
+    pub fn sleep(&mut self) -> Result<(), Error> {
+        self.runner.sleep()?;
+        self.draft_runner().map_or(Ok(()), ModelRunner::sleep)
+    }
+
+    /// Takes up memory again: the VRAM that the options allow and that is free now, and at most `vram`. If that is not
+    /// what it had, it plans again. If too little is free, it fails and stays asleep.
+    pub fn wake(&mut self, vram: Option<Bytes>) -> Result<(), Error> {
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        // As in a load, the target has what the draft model leaves.
+        self.draft_runner().map_or(Ok(()), |draft| draft.wake(vram))?;
+        self.runner.wake(vram).inspect_err(|_| drop(self.draft_runner().map(ModelRunner::sleep)))
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.runner.is_asleep()
+    }
+}

@@ -1,0 +1,277 @@
+//! One step over the running requests: take what is cached, schedule, draft, run the model, and sample.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outcore_text::Tokenizer;
+
+use super::state::Engine;
+use crate::error::Error;
+use crate::generate::{ActiveRequest, Event, Generation, Request, Speculation, StepOutput};
+use crate::kv;
+use crate::notice::Notice;
+use crate::runner::{LayerPermits, SequenceInput};
+use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase};
+use crate::sequence::{Sequence, SequenceId};
+use crate::speculative::Verified;
+
+/// How long steps wait for other processes' spill files to leave room: each, and all in a row.
+const DISK_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_DISK_WAIT: Duration = Duration::from_secs(600);
+
+type Events = Vec<(SequenceId, Event)>;
+
+fn is_crowded_out(error: &Error) -> bool {
+    matches!(error, Error::Backend(error) if kv::is_crowded_out(error))
+}
+
+fn phase(sequence: &Sequence) -> Phase {
+    if sequence.decodes() { Phase::Decode } else { Phase::Prefill }
+}
+
+/// A sequence whose request has tokens to compute.
+struct Running<'a> {
+    id: SequenceId,
+    sequence: &'a mut Sequence,
+    /// See [`Candidate::is_restoring`].
+    is_restoring: bool,
+}
+
+impl Running<'_> {
+    fn candidate(&self) -> Candidate<'_> {
+        let sequence = &*self.sequence;
+        Candidate {
+            phase: phase(sequence),
+            is_restoring: self.is_restoring,
+            arrival: sequence.arrival,
+            length: sequence.ids.len(),
+            computed: sequence.computed,
+            keys: &sequence.keys,
+            checkpoints: (!sequence.origin.state.is_none()).then(|| CheckpointPlan {
+                next: sequence.next_checkpoint(),
+                earliest: sequence.earliest_checkpoint(),
+                awaits: sequence.checkpoints.awaited.is_some(),
+            }),
+        }
+    }
+}
+
+/// A sequence's part of a step.
+struct Part<'a> {
+    id: SequenceId,
+    sequence: &'a mut Sequence,
+    /// The first `scheduled` are the sequence's own tokens, and the rest are drafts.
+    ids: Vec<u32>,
+    scheduled: usize,
+    /// The tokens that the sequence had before the step.
+    known: usize,
+    counts: Speculation,
+    events: Vec<Event>,
+}
+
+impl<'a> Part<'a> {
+    fn new(id: SequenceId, sequence: &'a mut Sequence, scheduled: usize) -> Self {
+        let ids = sequence.ids[sequence.computed..][..scheduled].to_vec();
+        Self {
+            id,
+            known: sequence.ids.len(),
+            sequence,
+            ids,
+            scheduled,
+            counts: Speculation::default(),
+            events: Vec::new(),
+        }
+    }
+
+    /// Its rows of logits.
+    fn outputs(&self) -> usize {
+        if self.sequence.computed + self.scheduled == self.known { 1 + self.ids.len() - self.scheduled } else { 0 }
+    }
+
+    fn decodes(&self) -> bool {
+        self.outputs() > 0 && self.sequence.request.as_ref().is_some_and(ActiveRequest::decodes)
+    }
+
+    fn input(&mut self) -> SequenceInput<'_> {
+        let outputs = self.outputs();
+        let Sequence { computed, pages, origin, .. } = &mut *self.sequence;
+        let input = SequenceInput::new(&self.ids, *computed, outputs, pages, origin.adapter);
+        SequenceInput { tentative: outputs.saturating_sub(1), ..input }
+    }
+
+    fn sample(&mut self, logits: &[f32], tokenizer: &Tokenizer) {
+        let end = self.sequence.end();
+        let Sequence { ids, computed, request, .. } = &mut *self.sequence;
+        let request = request.as_mut().expect("only requests are scheduled");
+        self.events.extend(request.computed(*computed + self.scheduled));
+        if !logits.is_empty() {
+            let output = StepOutput { logits, drafts: &self.ids[self.scheduled..] };
+            self.counts = request.check(output, ids, tokenizer, end, &mut self.events);
+        }
+    }
+}
+
+impl Engine {
+    /// Answers a request, telling `listener` as it goes. If that breaks, the answer so far is returned, and the
+    /// sequence keeps what was computed. Other sequences' requests move on too, and their events are dropped.
+    pub fn generate(
+        &mut self,
+        id: SequenceId,
+        request: Request,
+        listener: &mut dyn FnMut(Event) -> ControlFlow<()>,
+    ) -> Result<Generation, Error> {
+        self.submit(id, request)?;
+        let mut cancelled = false;
+        while self.is_running(id) && !cancelled {
+            let events = self.step().inspect_err(|_| drop(self.finish(id)))?;
+            for (_, event) in events.into_iter().filter(|(owner, _)| *owner == id) {
+                cancelled |= listener(event).is_break();
+            }
+        }
+        self.finish(id)
+    }
+
+    /// Takes one step over the running requests. Each that decodes gets a token, with any drafts that were right and
+    /// any tokens that its grammar then forces. Chunks of prompts take the room that is left.
+    ///
+    /// After an error no request has lost a token, though one with a state goes back to a checkpoint. While other
+    /// processes' spilled context has the room on disk that a step needs, it pauses and computes nothing.
+    pub fn step(&mut self) -> Result<Vec<(SequenceId, Event)>, Error> {
+        let mut events = Vec::new();
+        self.runner.kv.close_empty_spill();
+        let since = self.crowded_out.take();
+        let scheduled = self.wake(None).and_then(|()| self.schedule(&mut events));
+        match scheduled.and_then(|scheduled| self.run_batch(&scheduled, &mut events)) {
+            Err(error) if is_crowded_out(&error) && since.is_none_or(|since| since.elapsed() < LONGEST_DISK_WAIT) => {
+                self.runner.notices.extend(since.is_none().then_some(Notice::WaitingForDisk));
+                self.crowded_out = since.or(Some(Instant::now()));
+                std::thread::sleep(DISK_PAUSE);
+            }
+            result => result?,
+        }
+        Ok(events)
+    }
+
+    /// A step that uses one of the `permits` for each layer.
+    pub(super) fn step_with(&mut self, permits: Option<&Arc<LayerPermits>>) -> Result<Events, Error> {
+        self.set_permits(permits);
+        let events = self.step();
+        self.set_permits(None);
+        events
+    }
+
+    fn set_permits(&mut self, permits: Option<&Arc<LayerPermits>>) {
+        self.draft_runner().into_iter().for_each(|draft| draft.permits = permits.cloned());
+        self.runner.permits = permits.cloned();
+    }
+
+    /// Gives prompts what has been computed already, and then asks the scheduler. Returns the tokens that each sequence
+    /// is to compute, if it has any.
+    fn schedule(&mut self, events: &mut Events) -> Result<BTreeMap<SequenceId, usize>, Error> {
+        let running = self.sequences.iter_mut().filter(|(_, sequence)| sequence.pending() > 0);
+        let mut running: Vec<Running> =
+            running.map(|(&id, sequence)| Running { id, sequence, is_restoring: false }).collect();
+        let phases: Vec<Phase> = running.iter().map(|it| phase(it.sequence)).collect();
+        let from_disk = scheduler::restore_quota(&phases, self.runner.pages_at_once());
+        for Running { sequence, .. } in &running {
+            self.runner.kv.pool.touch(&sequence.pages.kv);
+            self.runner.kv.pool.touch(&sequence.pages.state);
+        }
+        // The last token is always computed, for its logits.
+        for Running { id, sequence, is_restoring } in running.iter_mut().filter(|it| it.sequence.pending() > 1) {
+            let before = sequence.computed;
+            *is_restoring = sequence.take_cached(sequence.ids.len() - 1, from_disk, &mut self.runner)?;
+            if let Some(request) = sequence.request.as_mut().filter(|_| sequence.computed > before) {
+                events.extend(request.reused(before..sequence.computed).map(|event| (*id, event)));
+            }
+        }
+        self.runner.prepare_layout()?;
+
+        let candidates: Vec<Candidate> = running.iter().map(Running::candidate).collect();
+        let mut scheduled = BTreeMap::new();
+        for (index, action) in scheduler::schedule(&candidates, self.runner.plan().ubatch).into_iter().enumerate() {
+            let checkpoints = &mut running[index].sequence.checkpoints;
+            match action {
+                Action::Compute(tokens) => drop(scheduled.insert(running[index].id, tokens)),
+                Action::Wait => {}
+                Action::Follow { leader, position } => {
+                    checkpoints.awaited = Some(position);
+                    running[leader].sequence.checkpoints.wanted.insert(position);
+                }
+                Action::LookAgain => {
+                    checkpoints.awaited = None;
+                    checkpoints.none_before = 0;
+                }
+            }
+        }
+        Ok(scheduled)
+    }
+
+    fn run_batch(&mut self, scheduled: &BTreeMap<SequenceId, usize>, events: &mut Events) -> Result<(), Error> {
+        let Self { runner, sequences, speculator, speculation, .. } = self;
+        let parts =
+            sequences.iter_mut().filter_map(|(&id, sequence)| Some(Part::new(id, sequence, *scheduled.get(&id)?)));
+        let mut batch: Vec<Part> = parts.collect();
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let only_decodes = batch.iter().all(Part::decodes);
+        if let Some(speculator) = speculator {
+            batch.iter().for_each(|part| speculator.clear_drafts(part.id));
+            if only_decodes {
+                speculator.draft(batch.iter_mut().map(|part| (part.id, &mut *part.sequence)), runner);
+                batch.iter_mut().for_each(|part| part.ids.extend(speculator.drafts(part.id)));
+            }
+        }
+
+        // Neighbours read the pages that they share together.
+        batch.sort_by(|a, b| a.sequence.pages.kv.pages().cmp(b.sequence.pages.kv.pages()));
+        let model = runner.model.clone();
+        let tokenizer = model.tokenizer()?;
+        let io_pool = runner.runtime.io_pool().clone();
+        let threads = runner.options.threads();
+        let ubatch = runner.plan().ubatch;
+        let started = Instant::now();
+        let results = match runner.step(&mut batch.iter_mut().map(Part::input).collect::<Vec<_>>()) {
+            Ok(results) => results,
+            // That comes before anything is computed.
+            Err(error) if is_crowded_out(&error) => return Err(error),
+            Err(error) => {
+                batch.into_iter().for_each(|part| part.sequence.rewind(&mut runner.kv.pool));
+                return Err(error);
+            }
+        };
+        let tokens: usize = batch.iter().map(|part| part.ids.len()).sum();
+        speculator.iter_mut().for_each(|it| it.timed(tokens, started.elapsed(), only_decodes));
+
+        let width = model.graph.exported_width();
+        let (mut hidden, mut logits) = results.split_at(tokens * width);
+        let tasks = batch.iter_mut().map(|part| (logits.split_off(..part.outputs() * model.vocabulary()), part));
+        let Ok(()) = io_pool.share_short(threads, tasks.collect(), |(logits, part)| {
+            part.sample(logits.expect("each output has its row"), tokenizer);
+            Ok::<_, Infallible>(())
+        });
+        if let Some(speculator) = speculator {
+            for Part { id, sequence, ids, scheduled, known, counts, .. } in &batch {
+                let own = hidden.split_off(..ids.len() * width).expect("each token has its row");
+                let positions = sequence.computed..sequence.computed + scheduled + counts.accepted;
+                let verified = Verified { id: *id, sequence, hidden: &own[..positions.len() * width], positions };
+                speculator.learn(&verified, *known, ubatch);
+            }
+        }
+        for Part { id, sequence, scheduled, counts, events: own, .. } in batch {
+            // Delta nets have kept no draft, so those that were right go through the next step again.
+            let kept = if sequence.origin.state.heads > 0 { 0 } else { counts.accepted };
+            *speculation += counts;
+            sequence.advance(sequence.computed + scheduled + kept, &mut runner.kv);
+            sequence.checkpoint_if_due(&mut runner.kv);
+            sequence.follow_answer(&mut runner.kv);
+            events.extend(own.into_iter().map(|event| (id, event)));
+        }
+        events.sort_by_key(|(id, _)| *id);
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! What the planner is asked: a model's needs on a device, within what its lease is offered.
+
+use outcore_formats::BlockType;
+use outcore_memory::{Account, Budgets, Bytes, ContextSource, Demand, Entry, Plan, PlanError, Rates, Usage};
+use outcore_ops::Tier;
+
+use crate::error::Error;
+use crate::model::Model;
+use crate::options::{Numerics, Options};
+use crate::runtime::{Lease, ModelDevice, Offer, RamLimit, Runtime, Share};
+
+/// The peak while a tokenizer is built, for each token of the vocabulary.
+const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
+
+pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
+    Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
+}
+
+/// What a plan depends on, beside the model, the options, the device and the lease.
+#[derive(Clone, Copy)]
+pub(crate) struct PlanInputs {
+    pub rates: Rates,
+    /// Allowances of RAM: for the model's own tokenizer, for requests beyond their share for each position, and for
+    /// whatever else its user keeps.
+    pub tokenizer: Bytes,
+    pub requests: Bytes,
+    pub host_buffers: Bytes,
+    /// The budget on disk, and whether live KV may spill there.
+    pub disk: Bytes,
+    pub may_spill: bool,
+    /// See the fields of these names in [`Demand`].
+    pub expected: usize,
+    pub backed: usize,
+    pub outputs: usize,
+    pub vram_pages: Option<usize>,
+    pub promise: Option<Promise>,
+}
+
+/// What a model's first plan said. Later plans keep to it while memory allows, since prompts are checked against it.
+#[derive(Clone, Copy)]
+pub(crate) struct Promise {
+    context: usize,
+    context_source: ContextSource,
+    minimum_bytes: Usage,
+}
+
+impl Promise {
+    pub fn of(&Plan { context, context_source, minimum_bytes, .. }: &Plan) -> Self {
+        Self { context, context_source, minimum_bytes }
+    }
+}
+
+impl PlanInputs {
+    /// For a model whose steps give at most `outputs` rows of logits.
+    pub fn new(runtime: &Runtime, model: &Model, options: &Options, outputs: usize) -> Self {
+        let disk = runtime.budgets().disk;
+        Self {
+            rates: Rates::default(),
+            tokenizer: tokenizer_bytes(model),
+            requests: options.request_ram.least(options.parallel),
+            host_buffers: Bytes::ZERO,
+            disk: options.disk.map_or(disk, |most| most.min(disk)),
+            // A context that nobody asked for stays in memory.
+            may_spill: options.context.is_some() || options.pages.is_some(),
+            expected: options.expected_tokens,
+            backed: 0,
+            outputs,
+            vram_pages: None,
+            promise: None,
+        }
+    }
+}
+
+/// A plan, with what it was made from.
+pub(crate) struct ModelPlan {
+    pub plan: Plan,
+    pub inputs: PlanInputs,
+    pub offer: Offer,
+    /// What the model's lease must hold for it, until every sequence is full.
+    pub share: Share,
+}
+
+/// Plans for one model. It changes nothing, so it can try what another model, or other options, would get.
+#[derive(Clone, Copy)]
+pub(crate) struct Planner<'a> {
+    pub runtime: &'a Runtime,
+    pub device: &'a ModelDevice,
+    pub lease: &'a Lease,
+    pub model: &'a Model,
+    pub options: &'a Options,
+    /// The KV pages that RAM has slabs for already.
+    pub pages_in_ram: usize,
+}
+
+impl Planner<'_> {
+    pub fn plan(self, inputs: PlanInputs) -> Result<ModelPlan, Error> {
+        let Self { device, model, options, .. } = self;
+        let offer = self.lease.offer();
+        let overhead: Vec<Entry> = offer.accounts.iter().copied().chain(self.allowances(inputs)).collect();
+        let own_bits = device.with_own_bits().is_some() && options.numerics == Numerics::Exact;
+        let demand = Demand {
+            graph: &model.graph,
+            needs: &|limits| device.backend.needs(&model.graph, limits),
+            rates: inputs.rates,
+            cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
+            cpu_attends: !own_bits,
+            overhead: &overhead,
+            context: inputs.promise.map(|promise| promise.context).or(options.context),
+            ubatch: options.ubatch,
+            sequences: options.parallel,
+            pages: options.pages,
+            vram_pages: inputs.vram_pages,
+            expected: inputs.expected,
+            backed: inputs.backed,
+            outputs: inputs.outputs,
+        };
+        let machine = self.runtime.budgets_of(device);
+        let budgets = Budgets {
+            memories: device.backend.memories(),
+            owner: self.lease.owner,
+            vram: offer.vram,
+            ram: offer.ram,
+            disk: if inputs.may_spill { inputs.disk } else { Bytes::ZERO },
+            vram_is_ram: machine.vram_is_ram,
+            max_allocation: machine.max_allocation,
+        };
+        let mut plan = outcore_memory::plan(demand, budgets).map_err(|error| match error {
+            PlanError::Ram { needed, available, .. } if machine.ram_limit == Some(RamLimit::AddressSpace) => {
+                Error::AddressSpace { needed, available }
+            }
+            error => error.into(),
+        })?;
+        plan.budgets.disk = inputs.disk;
+        if let Some(promise) = inputs.promise {
+            plan.context_source = promise.context_source;
+            plan.minimum_bytes = promise.minimum_bytes;
+        }
+
+        // RAM beyond the plan's serves only pages whose VRAM is refused, and those that an earlier plan has left there.
+        let room = &mut plan.layout.room;
+        room.spare_ram = room.spare_ram.min(room.vram + self.pages_in_ram.saturating_sub(room.ram));
+        let spare = Bytes::of(room.spare_ram * plan.layout.page_bytes);
+        let now = plan.layout.arena.usage();
+        let most =
+            Share { vram: now.vram, ram: now.ram + spare }.max(Share { vram: plan.bytes.vram, ram: plan.bytes.ram });
+        Ok(ModelPlan { share: most.saturating_sub(offer.taken), plan, inputs, offer })
+    }
+
+    /// The RAM that the model takes outside its slabs.
+    fn allowances(self, inputs: PlanInputs) -> [Entry; 4] {
+        let graph = &self.model.graph;
+        // Each reader has a page on its way, as have the disk cache's writer and the spill file.
+        let page_buffers = (self.runtime.piece_buffers().count() + 2) * graph.page_bytes;
+        // The CPU has its own copy of the biases of experts that it may take from a GPU.
+        let biases = graph.expert_biases().into_iter().map(|bias| graph.vectors[bias.0].length * size_of::<f32>());
+        let copies = self.device.gpu.as_ref().map_or(0, |_| biases.sum());
+        [
+            (Account::Process, inputs.host_buffers),
+            (Account::Tokenizer, inputs.tokenizer),
+            (Account::Loader, Bytes::of(page_buffers + copies) + self.model.adapters.bytes()),
+            (Account::Requests, inputs.requests),
+        ]
+        .map(|(account, bytes)| Entry { tier: Tier::Ram, account, bytes })
+    }
+}

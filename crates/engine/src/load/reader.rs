@@ -1,0 +1,186 @@
+//! Moves weights from the model's files to their places, in pieces, on many threads.
+
+use std::ops::ControlFlow::Continue;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use outcore_formats::{BlockType, Files, dequantize, quantize};
+use outcore_memory::Layout;
+use outcore_ops::layout::{BLOCK, STRIP};
+use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, SlabIo, VectorId};
+
+use crate::model::{Model, arrange};
+use crate::progress::Progress;
+use crate::runtime::{Buffers, IoPool, PIECE_BYTES, PieceBuffers, Runtime};
+
+/// A little work is cut finer, down to the least that a disk reads at its full rate, so that it ends sooner.
+const LEAST_PIECE_BYTES: usize = 256 << 10;
+/// The weights that are read to time a disk.
+const DISK_SAMPLE_BYTES: usize = 128 << 20;
+
+/// Strips of one matrix of a stack, and each place that they go to.
+#[derive(Clone)]
+pub(crate) struct Extent {
+    pub matrix: MatrixId,
+    /// Its index in the stack.
+    pub expert: usize,
+    pub strips: Range<usize>,
+    pub places: Vec<Place>,
+}
+
+impl Extent {
+    pub fn of_run(matrix: MatrixId, run: &RowRun) -> Self {
+        Self { matrix, expert: 0, strips: run.strips.clone(), places: vec![run.place] }
+    }
+
+    /// A whole matrix that goes nowhere.
+    pub fn unplaced(model: &Model, matrix: MatrixId, expert: usize) -> Self {
+        Self { matrix, expert, strips: 0..model.graph.matrices[matrix.0].strips(), places: Vec::new() }
+    }
+
+    /// `expert` is numbered through all layers.
+    pub fn of_expert(model: &Model, layer: &ExpertLayer, expert: usize, slots: Vec<Place>) -> Vec<Self> {
+        let part = |&(matrix, offset): &(MatrixId, usize)| Self {
+            places: slots.iter().map(|slot| slot.after(offset)).collect(),
+            ..Self::unplaced(model, matrix, expert - layer.experts.start)
+        };
+        layer.matrices.iter().filter(|_| !slots.is_empty()).map(part).collect()
+    }
+}
+
+/// Is given a piece, its rows as a file stores its type, and a buffer of its own.
+type Visit<'a> = &'a (dyn Fn(&Extent, &[u8], &mut Vec<u8>) -> Result<(), Error> + Sync);
+
+/// Reads a model's matrices, on the runtime's threads and through its buffers.
+pub(crate) struct WeightReader {
+    model: Model,
+    files: Files,
+    io_pool: IoPool,
+    buffers: Arc<Buffers<PieceBuffers>>,
+}
+
+impl WeightReader {
+    /// Reads that are `direct` go round the system's cache, which a model that is larger than RAM would only flush.
+    pub fn new(runtime: &Runtime, model: &Model, direct: bool) -> Result<Self, Error> {
+        Ok(Self {
+            model: model.clone(),
+            files: model.file.files(direct)?,
+            io_pool: runtime.io_pool().clone(),
+            buffers: runtime.piece_buffers().clone(),
+        })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    fn matrix(&self, extent: &Extent) -> &Matrix {
+        &self.model.graph.matrices[extent.matrix.0]
+    }
+
+    fn stored_strip_bytes(&self, extent: &Extent) -> usize {
+        STRIP * self.model.stored_kind(self.matrix(extent)).bytes(self.matrix(extent).columns)
+    }
+
+    /// Gives each piece of the extents to `visit`.
+    pub fn read(&self, extents: &[Extent], visit: Visit, progress: Progress) -> Result<(), Error> {
+        let total: usize = extents.iter().map(|extent| extent.strips.len() * self.stored_strip_bytes(extent)).sum();
+        let piece_bytes = (total / self.buffers.count()).clamp(LEAST_PIECE_BYTES, PIECE_BYTES);
+        let pieces = extents.iter().flat_map(|extent| {
+            let most = (piece_bytes / self.stored_strip_bytes(extent).max(self.matrix(extent).strip_bytes())).max(1);
+            extent.strips.clone().step_by(most).map(move |first| {
+                let skipped = (first - extent.strips.start) * self.matrix(extent).strip_bytes();
+                let places = extent.places.iter().map(|place| place.after(skipped)).collect();
+                Extent { strips: first..extent.strips.end.min(first + most), places, ..*extent }
+            })
+        });
+        let done = AtomicU64::new(0);
+        let read = |buffers: &mut PieceBuffers, piece: Extent| {
+            let (matrix, Range { start, end }) = (self.matrix(&piece), piece.strips.clone());
+            let [first, end] = [start, end].map(|strip| piece.expert * matrix.rows + matrix.rows.min(strip * STRIP));
+            let tensor = &self.model.rows_of(matrix);
+            let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
+            self.files.read_rows(tensor, first..end, stored)?;
+            visit(&piece, narrow(stored, tensor.kind, matrix.kind), &mut buffers.repacked)?;
+            done.fetch_add((piece.strips.len() * self.stored_strip_bytes(&piece)) as u64, Ordering::Relaxed);
+            Ok(())
+        };
+        let mut report = || {
+            let flow = progress(done.load(Ordering::Relaxed), total as u64);
+            flow.continue_value().ok_or(Error::File(outcore_formats::Error::Interrupted))
+        };
+        report()?;
+        let threads = self.buffers.count().min(total.div_ceil(piece_bytes)).max(1);
+        self.io_pool.share(threads, pieces, |piece| self.buffers.with(|buffers| read(buffers, piece)), &mut report)?;
+        report()
+    }
+
+    /// Puts the extents in their places.
+    pub fn fill(&self, slabs: &dyn SlabIo, extents: &[Extent], progress: Progress) -> Result<(), Error> {
+        let place = |piece: &Extent, stored: &[u8], buffer: &mut Vec<u8>| {
+            let matrix = self.matrix(piece);
+            let strips = prefix(buffer, piece.strips.len() * matrix.strip_bytes());
+            arrange(matrix, stored, strips)?;
+            piece.places.iter().try_for_each(|&place| slabs.write(place, strips))
+        };
+        self.read(extents, &place, progress)
+    }
+
+    /// Fills all that a layout holds from the start, or all but its `experts`.
+    pub fn load(&self, slabs: &dyn SlabIo, layout: &Layout, experts: bool, progress: Progress) -> Result<(), Error> {
+        let (model, placement) = (&self.model, &layout.largest().placement);
+        for (vector, &place) in placement.vectors.iter().enumerate() {
+            slabs.write(place, bytemuck::cast_slice(&model.vector(VectorId(vector))?))?;
+        }
+        let mut extents = Vec::new();
+        for (matrix, runs) in placement.matrices.iter().enumerate() {
+            let held = runs.iter().filter(|run| run.path != Path::Supplied);
+            extents.extend(held.map(|run| Extent::of_run(MatrixId(matrix), run)));
+        }
+        for layer in layout.experts.layers().iter().filter(|_| experts) {
+            for expert in layer.experts.clone() {
+                extents.extend(Extent::of_expert(model, layer, expert, layout.experts.copies(expert).collect()));
+            }
+        }
+        // A disk reads fastest in the file's own order.
+        extents.sort_by_key(|extent| extent.matrix.0);
+        self.fill(slabs, &extents, progress)
+    }
+
+    /// The bytes a second at which it gets some of the model's last matrices from disk.
+    pub fn disk_rate(&self) -> Result<f64, Error> {
+        let mut extents = Vec::new();
+        let mut bytes = 0;
+        for (index, matrix) in self.model.graph.matrices.iter().enumerate().rev() {
+            let strips = matrix.strips().min(DISK_SAMPLE_BYTES.saturating_sub(bytes).div_ceil(matrix.strip_bytes()));
+            extents.push(Extent { strips: 0..strips, ..Extent::unplaced(&self.model, MatrixId(index), 0) });
+            bytes += strips * matrix.strip_bytes();
+        }
+        let started = Instant::now();
+        self.read(&extents, &|_, _, _| Ok(()), &mut |_, _| Continue(()))?;
+        Ok(bytes as f64 / started.elapsed().as_secs_f64())
+    }
+}
+
+/// Turns blocks into those of a smaller type, where they are. Unless the types are equal, each has at most [`BLOCK`] values.
+fn narrow(bytes: &mut [u8], from: BlockType, to: BlockType) -> &[u8] {
+    if from == to {
+        return bytes;
+    }
+    let (count, mut values) = (bytes.len() / from.bytes(BLOCK) * BLOCK, [0.0; 32 * BLOCK]);
+    for first in (0..count).step_by(values.len()) {
+        let end = count.min(first + values.len());
+        dequantize(from, &bytes[from.bytes(first)..from.bytes(end)], &mut values[..end - first]);
+        quantize(to, &values[..end - first], &mut bytes[to.bytes(first)..to.bytes(end)]);
+    }
+    &bytes[..to.bytes(count)]
+}
+
+fn prefix(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {
+    if buffer.len() < bytes {
+        *buffer = vec![0; bytes.max(PIECE_BYTES)];
+    }
+    &mut buffer[..bytes]
+}

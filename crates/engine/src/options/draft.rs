@@ -1,0 +1,43 @@
+//! The choice of a drafter.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::Error;
+
+/// What guesses tokens, so that one step can check several. None changes a bit of the output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Draft {
+    /// [`crate::Options::draft_model`] if there is one, and otherwise `Ngram`.
+    #[default]
+    Auto,
+    Off,
+    /// What followed the last few tokens earlier in the sequence.
+    Ngram,
+    /// `self`: a 4-bit copy of a 16-bit model, which is made at load.
+    Copy,
+    /// The multi-token block in the model's file.
+    Mtp,
+}
+
+impl FromStr for Draft {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let named = |draft: &Self| draft.to_string().eq_ignore_ascii_case(text.trim());
+        let draft = [Self::Auto, Self::Off, Self::Ngram, Self::Copy, Self::Mtp].into_iter().find(named);
+        draft.ok_or_else(|| Error::option("--draft", format!("`{text}`"), "auto, off, ngram, self or mtp"))
+    }
+}
+
+impl fmt::Display for Draft {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Off => "off",
+            Self::Ngram => "ngram",
+            Self::Copy => "self",
+            Self::Mtp => "mtp",
+        })
+    }
+}

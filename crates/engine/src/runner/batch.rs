@@ -1,0 +1,122 @@
+//! A ragged batch: what each sequence gives to one step, and where its pages are.
+
+use outcore_memory::PageId;
+use outcore_ops::{Inputs, Page, Place, Run};
+
+use crate::error::Error;
+use crate::kv::{KvCache, PageReader, PageTables};
+use crate::model::Model;
+use crate::runtime::IoPool;
+
+/// The tokens whose inputs one thread fills at a time. Fewer are not worth waking a thread for.
+const TOKENS_A_TASK: usize = 64;
+
+/// One sequence's part of a step.
+pub(crate) struct SequenceInput<'a> {
+    pub ids: &'a [u32],
+    /// The position of the first id.
+    pub start: usize,
+    /// How many of the last ids give logits.
+    pub outputs: usize,
+    /// They have reserved the pages for the ids.
+    pub pages: &'a mut PageTables,
+    /// An index into [`crate::Options::adapters`].
+    pub adapter: Option<usize>,
+    /// How many of the last ids are drafts. See [`Run::tentative`].
+    pub tentative: usize,
+    /// The graph's input, if that does not follow from the ids.
+    pub embeddings: Option<&'a [f32]>,
+}
+
+impl<'a> SequenceInput<'a> {
+    pub fn new(
+        ids: &'a [u32],
+        start: usize,
+        outputs: usize,
+        pages: &'a mut PageTables,
+        adapter: Option<usize>,
+    ) -> Self {
+        Self { ids, start, outputs, pages, adapter, tentative: 0, embeddings: None }
+    }
+}
+
+/// Where one sequence's pages are.
+struct Located {
+    kv: Vec<Page>,
+    state: Vec<Place>,
+}
+
+/// It holds until pages next move. Any model on the same device whose pages have the same layout can run it.
+pub(crate) struct Batch<'a> {
+    inputs: &'a [SequenceInput<'a>],
+    located: Vec<Located>,
+    pub(super) reader: PageReader,
+}
+
+impl<'a> Batch<'a> {
+    /// The cache must have prepared the pages that the inputs write to.
+    pub(super) fn new(inputs: &'a [SequenceInput<'a>], kv: &KvCache) -> Result<Self, Error> {
+        let in_memory = |&id: &PageId| kv.pool.page(id).place().expect("a state is in memory");
+        let locate = |SequenceInput { pages, .. }: &SequenceInput| Located {
+            kv: pages.kv.pages().iter().map(|&id| kv.pool.page(id)).collect(),
+            state: pages.state.pages().iter().map(in_memory).collect(),
+        };
+        Ok(Self { inputs, located: inputs.iter().map(locate).collect(), reader: kv.reader()? })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.inputs.iter().map(|input| input.ids.len()).sum()
+    }
+
+    pub(super) fn only_decodes(&self) -> bool {
+        self.inputs.iter().all(|input| input.outputs == input.ids.len() || input.tentative > 0)
+    }
+
+    /// The pages of the first sequence's state.
+    pub(super) fn first_state_pages(&self) -> usize {
+        self.located[0].state.len()
+    }
+
+    pub fn has_spilled_pages(&self) -> bool {
+        self.located.iter().flat_map(|pages| &pages.kv).any(|page| page.place().is_none())
+    }
+
+    pub(super) fn runs(&self) -> Vec<Run<'_>> {
+        let inputs = self.inputs.iter().zip(&self.located);
+        let runs = inputs.map(|(input, Located { kv, state })| Run {
+            start: input.start,
+            tokens: input.ids.len(),
+            outputs: input.outputs,
+            tentative: input.tentative,
+            pages: kv,
+            state,
+        });
+        runs.collect()
+    }
+
+    /// Reads each token's embedding from the model's file, and computes its rotations.
+    pub(super) fn fill(&self, model: &Model, rows: Inputs, io_pool: &IoPool, threads: usize) -> Result<(), Error> {
+        let width = model.graph.input_width();
+        let rotation_width = model.graph.rotation_width();
+        let tokens = self.inputs.iter().flat_map(|input| (0..input.ids.len()).map(move |index| (input, index)));
+        let rows = rows.embeddings.chunks_mut(width).zip(rows.rotations.chunks_mut(rotation_width));
+        let mut tokens: Vec<_> = tokens.zip(rows).collect();
+        let tasks = tokens.chunks_mut(TOKENS_A_TASK);
+        let threads = threads.min(tasks.len());
+        io_pool.share(
+            threads,
+            tasks,
+            |task| {
+                for ((input, index), (embedding, rotations)) in task {
+                    match input.embeddings {
+                        Some(given) => embedding.copy_from_slice(&given[*index * width..][..width]),
+                        None => model.input(input.ids[*index], input.adapter, embedding)?,
+                    }
+                    model.graph.rotations(input.start + *index, rotations);
+                }
+                Ok(())
+            },
+            &mut || Ok(()),
+        )
+    }
+}

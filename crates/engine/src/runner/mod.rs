@@ -1,0 +1,19 @@
+//! One model on a runtime: its lease, its plan, its weights and its KV cache.
+//!
+//! A [`ModelRunner`] is made with a plan and nothing allocated. `tuning` improves that plan, `layout` allocates and
+//! fills what it says, `step` runs batches, and `residency` gives memory back and takes it again. `weights` moves
+//! weights between memories before and during a step.
+
+mod batch;
+mod layer_permits;
+mod layout;
+mod model_runner;
+mod rebalance;
+mod residency;
+mod step;
+mod tuning;
+mod weights;
+
+pub(crate) use self::batch::SequenceInput;
+pub(crate) use self::layer_permits::LayerPermits;
+pub(crate) use self::model_runner::{Counters, ModelRunner};

@@ -1,0 +1,270 @@
+//! What a runner has, and how it plans within its lease.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use outcore_memory::{Account, Bytes, Plan, PlanError, Usage, Uses};
+use outcore_ops::Tier;
+use outcore_ops::layout::PAGE;
+use outcore_system as system;
+
+use super::layer_permits::LayerPermits;
+use super::rebalance::RebalancePolicy;
+use super::weights::WeightManager;
+use crate::disk_cache::{DiskCache, TreeName};
+use crate::error::Error;
+use crate::kv::{CacheKey, KvCache, Purpose};
+use crate::load::{ModelPlan, PlanInputs, Planner, Promise};
+use crate::model::Model;
+use crate::notice::Notice;
+use crate::options::{CacheOwner, Options};
+use crate::progress::Progress;
+use crate::runtime::{Lease, ModelDevice, OwnedSlabs, Runtime, Share, Shortage};
+
+/// Where a runner's weights are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Residency {
+    /// Where its plan says.
+    Loaded,
+    /// Its slabs of VRAM have been copied to RAM, and freed.
+    Parked,
+    /// They must be read from the model's files, but for experts' host copies.
+    Unloaded,
+}
+
+/// What a runner has done since its load.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counters {
+    pub steps: u64,
+    pub tokens: u64,
+    pub experts: Uses,
+}
+
+/// The fields are dropped in this order, so that the lease is given back only once its memory is free.
+pub(crate) struct ModelRunner {
+    /// The model as it is planned, which may have packed matrices, and as its files have it.
+    pub model: Model,
+    pub(super) unpacked: Model,
+    pub options: Options,
+    pub(super) current: ModelPlan,
+    pub(super) residency: Residency,
+    /// `None` before the load, and after a new layout has failed.
+    pub(super) weights: Option<WeightManager>,
+    pub kv: KvCache,
+    /// The slabs of the layout. The KV cache allocates and tracks its own.
+    pub(super) slabs: OwnedSlabs,
+    pub device: ModelDevice,
+    /// For the CPU's kernels.
+    pub(super) cpu_threads: usize,
+    pub(super) rebalance: RebalancePolicy,
+    /// The plan that is to replace `current` before the next step.
+    pub(super) due: Option<ModelPlan>,
+    /// Before the last change of layout.
+    pub(super) earlier_peak_vram: Bytes,
+    pub(super) counters: Counters,
+    /// Set while a step is taken a few layers at a time.
+    pub permits: Option<Arc<LayerPermits>>,
+    pub notices: Vec<Notice>,
+    /// The tiers of which the system has refused some memory that the budgets allow.
+    pub(super) refused: BTreeSet<Tier>,
+    /// What stands for the bytes of the model's files in the cache's keys.
+    stamps: Vec<i64>,
+    /// The lease's limit as the options give it. A refusal lowers the lease's own.
+    pub limit: Share,
+    pub lease: Lease,
+    pub runtime: Runtime,
+}
+
+impl ModelRunner {
+    /// Plans a model, and leases what that needs, of at most `limit`. Nothing is allocated.
+    pub fn new(
+        runtime: &Runtime,
+        device: ModelDevice,
+        limit: Share,
+        model: Model,
+        options: Options,
+        inputs: PlanInputs,
+    ) -> Result<Self, Error> {
+        let lease = runtime.lease(&device, limit);
+        let planner =
+            Planner { runtime, device: &device, lease: &lease, model: &model, options: &options, pages_in_ram: 0 };
+        let current = planner.plan(inputs)?;
+        lease.resize(current.share).map_err(|shortage| lacking(shortage, &current.plan))?;
+        Ok(Self {
+            kv: empty_kv(runtime, &device, &model, &current.plan),
+            slabs: OwnedSlabs::new(device.backend.clone()),
+            stamps: model.file.stamps(),
+            unpacked: model.clone(),
+            model,
+            cpu_threads: options.threads(),
+            options,
+            current,
+            residency: Residency::Unloaded,
+            weights: None,
+            device,
+            rebalance: RebalancePolicy::default(),
+            due: None,
+            earlier_peak_vram: Bytes::ZERO,
+            counters: Counters::default(),
+            permits: None,
+            notices: Vec::new(),
+            refused: BTreeSet::new(),
+            limit,
+            lease,
+            runtime: runtime.clone(),
+        })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.current.plan
+    }
+
+    pub fn inputs(&self) -> PlanInputs {
+        self.current.inputs
+    }
+
+    /// The device's name, for people.
+    pub fn device_name(&self) -> String {
+        self.device.name(self.options.isa(), self.cpu_threads)
+    }
+
+    pub fn planner(&self) -> Planner<'_> {
+        Planner {
+            runtime: &self.runtime,
+            device: &self.device,
+            lease: &self.lease,
+            model: &self.model,
+            options: &self.options,
+            pages_in_ram: self.kv.pool.slab_bytes(Tier::Ram).as_usize() / self.plan().layout.page_bytes,
+        }
+    }
+
+    /// Makes this the plan of a runner that has allocated nothing for another, and resizes the lease to it.
+    pub fn adopt(&mut self, plan: ModelPlan) -> Result<(), Error> {
+        self.lease.resize(plan.share).map_err(|shortage| lacking(shortage, &plan.plan))?;
+        self.current = plan;
+        Ok(())
+    }
+
+    /// Plans with these inputs, and adopts that plan.
+    pub fn replan(&mut self, inputs: PlanInputs) -> Result<(), Error> {
+        self.adopt(self.planner().plan(inputs)?)
+    }
+
+    /// Has all later plans keep this one's context.
+    pub fn promise_context(&mut self) {
+        self.current.inputs.promise = Some(Promise::of(self.plan()));
+    }
+
+    /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
+    pub fn replan_with_less(&mut self) -> Result<(), Error> {
+        let mut inputs = self.inputs();
+        inputs.requests = inputs.requests.min(self.options.request_ram.least(self.options.parallel));
+        let fresh = self.planner().plan(PlanInputs { promise: None, ..inputs })?.plan;
+        if fresh.context < self.plan().context {
+            inputs.promise = Some(Promise::of(&fresh));
+            self.notices.retain(|notice| !matches!(notice, Notice::ContextShortened { .. }));
+            self.notices.push(Notice::ContextShortened { context: fresh.context, own: self.model.context() });
+        }
+        self.replan(inputs)
+    }
+
+    /// Whether the plan has less RAM than the options allow, because the system or a driver gives no more.
+    pub(super) fn ram_is_withheld(&self) -> bool {
+        self.runtime.budgets_of(&self.device).ram_limit.is_some() || self.refused.contains(&Tier::Ram)
+    }
+
+    pub(super) fn note_refusal(&mut self, tier: Tier) {
+        if self.refused.insert(tier) {
+            self.notices.push(if tier == Tier::Vram { Notice::VramRefused } else { Notice::RamRefused });
+        }
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        [std::mem::take(&mut self.notices), self.kv.take_notices()].concat()
+    }
+
+    /// How many pages can be filled between two steps, and are sure to have room in memory.
+    pub fn pages_at_once(&self) -> usize {
+        (self.plan().ubatch / PAGE).max(1)
+    }
+
+    /// Has the disk cache know the model's files by their bytes, whatever their times. That is worth a pass over them
+    /// where pages go to disk, and for a server, which runs long enough to meet a `touch`.
+    pub fn recognize_weights(&mut self, progress: Progress) -> Result<(), Error> {
+        let wanted = self.inputs().disk > Bytes::ZERO || self.options.cache_owner != CacheOwner::default();
+        self.stamps = match self.runtime.disk_cache().filter(|_| wanted) {
+            Some(cache) => cache.first_stamps(&self.model, progress)?,
+            None => self.model.file.stamps(),
+        };
+        Ok(())
+    }
+
+    /// The kernels must have been settled.
+    pub fn cache_key(&self, purpose: Purpose) -> Result<CacheKey, Error> {
+        CacheKey::new(&self.model, &self.stamps, &self.device, &self.options, purpose)
+    }
+
+    /// Starts keeping pages on disk, if there is a budget for that. `target` is the model that prompts are sent to.
+    pub fn use_disk_cache(&mut self, key: &CacheKey, target: &Model) {
+        let Some(cache) = self.runtime.disk_cache().filter(|_| self.inputs().disk > Bytes::ZERO) else { return };
+        let name = TreeName { root: key.root, variant: &key.variant, model: self.model.path(), target: target.path() };
+        match cache.tree(&name, self.kv.page_bytes) {
+            Ok(tree) => self.kv.use_disk_cache(tree),
+            Err(cause) => {
+                self.notices
+                    .push(Notice::ContextNotKept { folder: cache.cache_dir().into(), cause: cause.to_string() });
+            }
+        }
+    }
+
+    /// The bytes of the layout's slabs in a tier that hold nothing but experts, or of the others.
+    pub fn slab_bytes(&self, tier: Tier, of_experts: bool) -> Bytes {
+        self.slabs.bytes(|slab| slab.memory.tier() == tier && slab.holds_experts() == of_experts)
+    }
+
+    /// The most VRAM that the model and its drafter have taken.
+    pub(super) fn peak_vram(&self) -> Bytes {
+        let accounts = self.current.offer.accounts.iter();
+        let drafter = accounts.filter(|it| (it.tier, it.account) == (Tier::Vram, Account::Drafter)).map(|it| it.bytes);
+        let own = self.plan().layout.arena.slab_bytes(Tier::Vram) + self.kv.pool.slab_bytes(Tier::Vram);
+        (own + drafter.sum()).max(self.earlier_peak_vram)
+    }
+
+    pub fn peak_bytes(&self) -> Usage {
+        let ram = system::peak_resident().unwrap_or(self.plan().bytes.ram);
+        Usage { vram: self.peak_vram(), ram, disk: self.disk_bytes() }
+    }
+
+    pub fn disk_bytes(&self) -> Bytes {
+        let cache = self.runtime.disk_cache().filter(|_| self.kv.has_disk_cache());
+        self.kv.spilled_bytes() + cache.map_or(Bytes::ZERO, DiskCache::bytes)
+    }
+
+    /// The bytes of the experts that steps have chosen since the last call, if they are counted.
+    pub fn take_expert_uses(&mut self) -> Option<Uses> {
+        let uses = self.weights.as_mut()?.take_uses()?;
+        let sum = self.counters.experts;
+        self.counters.experts =
+            Uses { vram: sum.vram + uses.vram, ram: sum.ram + uses.ram, disk: sum.disk + uses.disk };
+        Some(uses)
+    }
+
+    pub fn counters(&mut self) -> Counters {
+        self.take_expert_uses();
+        self.counters
+    }
+}
+
+pub(super) fn empty_kv(runtime: &Runtime, device: &ModelDevice, model: &Model, plan: &Plan) -> KvCache {
+    KvCache::new(runtime, device.backend.clone(), plan.layout.pool(), model.graph.page_bytes, plan.layout.room.disk)
+}
+
+/// The error for a plan whose memory another model has taken since it was made.
+pub(super) fn lacking(Shortage { memory, needed, budget }: Shortage, plan: &Plan) -> Error {
+    let context = plan.context;
+    match memory.tier() {
+        Tier::Vram => PlanError::Vram { needed, available: budget, context }.into(),
+        Tier::Ram => PlanError::Ram { needed, available: budget, context }.into(),
+    }
+}

@@ -1,0 +1,150 @@
+//! Sleep and wake: a runner's lease shrinks while it has nothing to do, and grows again.
+//!
+//! Pages move down to RAM. If the lease can have RAM for the layout's VRAM too, its slabs are *parked* there byte for
+//! byte, and come back at PCIe's rate. Otherwise they are freed, and waking loads them from the model's files.
+
+use outcore_memory::{Account, Bytes, Room, Slab};
+use outcore_ops::Error::OutOfMemory;
+use outcore_ops::{Fence, Move, Place, Tier};
+use outcore_system as system;
+
+use super::model_runner::{ModelRunner, Residency};
+use super::weights::WeightManager;
+use crate::error::Error;
+use crate::notice::Notice;
+use crate::runtime::{Offer, Share};
+
+/// More VRAM is no reason for another plan, unless it is more by one part in this many.
+const WORTHWHILE_GROWTH: u64 = 64;
+
+fn is_in_vram(slab: &Slab) -> bool {
+    slab.memory.tier() == Tier::Vram
+}
+
+impl ModelRunner {
+    pub fn is_asleep(&self) -> bool {
+        self.residency != Residency::Loaded
+    }
+
+    pub fn sleep(&mut self) -> Result<(), Error> {
+        if self.is_asleep() {
+            return Ok(());
+        }
+        self.kv.flush(None);
+        self.weights.as_mut().map_or(Ok(()), WeightManager::finish_uploads)?;
+        self.weights.iter_mut().for_each(WeightManager::drop_programs);
+        self.earlier_peak_vram = self.peak_vram();
+        self.due = None;
+        self.residency = Residency::Unloaded;
+        let offer = self.lease.take_free_ram();
+        let vacated = self.vacate(&offer);
+        self.lease.shrink_to(self.allocated());
+        vacated
+    }
+
+    /// Frees the VRAM, or on the CPU the weights, and keeps in RAM what the offer has room for.
+    fn vacate(&mut self, offer: &Offer) -> Result<(), Error> {
+        let pages_in_ram = self.kv.pool.slab_bytes(Tier::Ram);
+        let all_pages = pages_in_ram + self.kv.pool.slab_bytes(Tier::Vram);
+        let fixed = self.planned_ram(|account| account != Account::Context);
+        let available = system::ram().map_or(offer.ram, |ram| Bytes(ram.available.0 / 8 * 7) + pages_in_ram);
+        // The RAM for pages and for parked slabs.
+        let mut spare = offer.reach().ram.saturating_sub(fixed).min(available);
+
+        let has_vram = offer.vram.is_some();
+        let on_card = self.slabs.bytes(is_in_vram);
+        let is_intact = self.weights.as_ref().is_some_and(|weights| !weights.is_damaged());
+        let host = self.device.backend.memories().host;
+        if has_vram && on_card + all_pages <= spare && is_intact && self.copy_slabs(is_in_vram, |it| it.parked(host))? {
+            spare -= on_card;
+            self.slabs.release(is_in_vram);
+            self.residency = Residency::Parked;
+        } else {
+            let is_freed = |slab: &Slab| !(has_vram && slab.holds_experts());
+            spare += self.slabs.bytes(|slab| is_freed(slab) && !is_in_vram(slab));
+            self.slabs.release(is_freed);
+        }
+
+        let awake = self.plan().layout.room;
+        // Pages in use must find their way back into the layout's own room.
+        let most = if self.kv.pool.held() > awake.vram { awake.ram + awake.spare_ram } else { usize::MAX };
+        let ram = (spare.max(pages_in_ram).as_usize() / self.kv.page_bytes).min(most);
+        let room = Room { vram: 0, ram, disk: awake.disk, spare_ram: 0 };
+        if has_vram && self.kv.pool.can_refit(room) {
+            self.kv.refit(room)?;
+        }
+        Ok(())
+    }
+
+    /// What the layout gives this model in some accounts of RAM.
+    fn planned_ram(&self, counts: impl Fn(Account) -> bool) -> Bytes {
+        let sum = |entries: &[outcore_memory::Entry]| -> Bytes {
+            entries.iter().filter(|it| it.tier == Tier::Ram && counts(it.account)).map(|it| it.bytes).sum()
+        };
+        sum(&self.plan().layout.arena.accounts()).saturating_sub(sum(&self.current.offer.accounts))
+    }
+
+    /// What the model has at this moment, with its allowances.
+    fn allocated(&self) -> Share {
+        let in_tier = |tier| self.slabs.bytes(|slab| slab.memory.tier() == tier) + self.kv.pool.slab_bytes(tier);
+        let allowances = self.planned_ram(|account| !account.is_in_slabs() && account != Account::SharedVram);
+        let shared = if self.runtime.budgets_of(&self.device).vram_is_ram { in_tier(Tier::Vram) } else { Bytes::ZERO };
+        Share { vram: in_tier(Tier::Vram), ram: in_tier(Tier::Ram) + allowances + shared }
+    }
+
+    /// Takes up the VRAM that is free now, and at most `most_vram`. If too little is free, it fails and stays asleep.
+    pub fn wake(&mut self, most_vram: Option<Bytes>) -> Result<(), Error> {
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        self.runtime.refresh_vram_budget()?;
+        self.lease.limit.vram = most_vram.map_or(self.limit.vram, |most| most.min(self.limit.vram));
+        let woken = self.take_up_memory();
+        if woken.is_ok() {
+            self.residency = Residency::Loaded;
+        }
+        self.lease.shrink_to(if woken.is_ok() { self.current.share } else { self.allocated() });
+        woken
+    }
+
+    fn take_up_memory(&mut self) -> Result<(), Error> {
+        let before = self.current.offer.reach().vram;
+        let has_grown = self.lease.offer().reach().vram > before + Bytes(before.0 / WORTHWHILE_GROWTH);
+        let keeps_plan = !(has_grown && self.plan().layout.is_elastic())
+            && self.lease.resize(self.lease.held().max(self.current.share)).is_ok();
+        if !keeps_plan {
+            let plan = self.planner().plan(self.inputs())?;
+            let vram = plan.offer.vram;
+            self.release_parked();
+            self.change_to(plan)?;
+            self.notices.extend(vram.map(|vram| Notice::WokeWith { vram }));
+            return Ok(());
+        }
+        let device = self.device.backend.memories().of(Tier::Vram);
+        let unparked =
+            self.residency == Residency::Parked && self.copy_slabs(Slab::is_parked, |it| it.unparked(device))?;
+        self.release_parked();
+        if unparked { Ok(self.kv.refit(self.plan().layout.room)?) } else { self.lay_out() }
+    }
+
+    fn release_parked(&mut self) {
+        self.slabs.release(Slab::is_parked);
+        self.residency = Residency::Unloaded;
+    }
+
+    /// Makes each chosen slab's twin, with the same bytes. Returns false, with none made, if the system refuses one.
+    fn copy_slabs(&mut self, chosen: fn(&Slab) -> bool, twin: impl Fn(Slab) -> Slab) -> Result<bool, Error> {
+        let originals = self.slabs.list(chosen);
+        let mut fences = Vec::new();
+        let started = originals.iter().try_for_each(|&slab| {
+            self.slabs.allocate(twin(slab))?;
+            // This copy goes on while the next slab is made.
+            let [from, to] = [slab, twin(slab)].map(|it| Place { slab: it.id, offset: 0 });
+            fences.push(self.device.backend.copy(&[Move { from, to, bytes: slab.bytes }])?);
+            Ok(())
+        });
+        let Err(error) = fences.into_iter().try_for_each(Fence::wait).and(started) else { return Ok(true) };
+        self.slabs.release(|made| originals.iter().any(|&slab| twin(slab) == *made));
+        if matches!(error, OutOfMemory { .. }) { Ok(false) } else { Err(error.into()) }
+    }
+}

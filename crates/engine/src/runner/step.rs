@@ -1,0 +1,96 @@
+//! The one kind of step that a runner takes: prefill and decode are the same ragged batch.
+
+use outcore_ops::{KernelTime, Tier};
+
+use super::batch::{Batch, SequenceInput};
+use super::model_runner::{Counters, ModelRunner};
+use super::rebalance::DecodeStep;
+use super::weights::WeightManager;
+use crate::error::Error;
+use crate::kv::PageTables;
+use crate::load::PlanInputs;
+
+impl ModelRunner {
+    /// A GPU compiles kernels on first use, which would stall the first answer halfway. A pool with no room for a
+    /// sequence belongs to a model that only reads another's pages.
+    pub fn warm_up(&mut self) -> Result<(), Error> {
+        let mut pages = PageTables::default();
+        if self.device.gpu.is_some() && pages.restart(&mut self.kv.pool, self.model.graph.state, 1).is_ok() {
+            self.step(&mut [SequenceInput::new(&[0], 0, 1, &mut pages, None)])?;
+            pages.release(&mut self.kv.pool);
+            self.counters = Counters::default();
+        }
+        Ok(())
+    }
+
+    /// Changes the layout, if that is due or if the next step's pages could lack room. It may change the plan's chunk
+    /// size, so it comes before a step is scheduled, or pages are filled.
+    pub fn prepare_layout(&mut self) -> Result<(), Error> {
+        self.wake(None)?;
+        if let Some(due) = self.due.take().filter(|due| self.kv.pool.can_refit(due.plan.layout.room)) {
+            // A faster layout is no reason to fail requests that the old one can finish.
+            self.change_to(due).ok();
+        }
+        if self.weights.as_ref().is_none_or(WeightManager::is_damaged) {
+            self.lay_out()?;
+        }
+        while let Some(room) = self.kv.pool.outgrown(self.plan().layout.step_pages) {
+            let backed = 2 * room.max(self.inputs().backed / 2 + 1);
+            self.change_to(self.planner().plan(PlanInputs { backed, ..self.inputs() })?)?;
+        }
+        Ok(())
+    }
+
+    /// Returns what [`outcore_ops::Program::run`] does. A failure may leave the inputs' states half written.
+    pub fn step(&mut self, inputs: &mut [SequenceInput]) -> Result<&[f32], Error> {
+        let batch = self.prepare_batch(inputs)?;
+        let pages_used = self.kv.pool.end_step();
+        self.counters.steps += 1;
+        self.counters.tokens += batch.tokens() as u64;
+        if batch.only_decodes() {
+            let step = DecodeStep {
+                tokens: batch.tokens(),
+                pages_read: pages_used.saturating_sub(batch.first_state_pages()),
+                pages_held: self.kv.pool.held(),
+            };
+            let mut policy = std::mem::take(&mut self.rebalance);
+            self.due = policy.observe(step, &self.current, self.planner());
+            self.rebalance = policy;
+        }
+        self.forward(&batch)
+    }
+
+    /// Makes the pages that the inputs write to their own, and moves their pages as high up as they can be.
+    pub fn prepare_batch<'a>(&mut self, inputs: &'a mut [SequenceInput]) -> Result<Batch<'a>, Error> {
+        let state = self.model.graph.state;
+        let written = inputs.iter_mut().map(|input| {
+            let positions = input.start..input.start + input.ids.len();
+            ((&mut input.pages.kv, positions.clone()), (&mut input.pages.state, state.written(positions)))
+        });
+        let (mut kv, mut states): (Vec<_>, Vec<_>) = written.unzip();
+        self.kv.prepare(&mut kv, &mut states)?;
+        if self.kv.pool.demoted() {
+            self.note_refusal(Tier::Vram);
+        }
+        self.kv.write_in_background();
+        Batch::new(inputs, &self.kv)
+    }
+
+    /// Runs the model over a batch.
+    pub fn forward(&mut self, batch: &Batch) -> Result<&[f32], Error> {
+        let weights = self.weights.as_mut().expect("the weights are laid out");
+        batch.fill(&self.model, weights.prepare(batch.tokens())?, self.runtime.io_pool(), self.options.threads())?;
+        Ok(weights.run(batch, self.permits.as_deref())?)
+    }
+
+    /// See [`outcore_ops::Program::profile`].
+    pub fn profile(&mut self) -> Vec<KernelTime> {
+        self.weights.as_mut().map(WeightManager::profile).unwrap_or_default()
+    }
+
+    /// For benchmarks, before the load: whether sequences read the pages that they share together.
+    pub fn set_shared_reads(&mut self, shared: bool) {
+        let layout = &mut self.current.plan.layout;
+        layout.prefill.iter_mut().chain([&mut layout.decode]).for_each(|phase| phase.placement.shares_reads = shared);
+    }
+}

@@ -1,0 +1,352 @@
+//! Moves weights between memories, before steps and during them, as `outcore_memory` decides.
+//!
+//! An expert that a step has chosen and VRAM lacks is fetched in one of three ways, which the plan's [`Misses`] names.
+//! The GPU's own kernels copy it into a slot that [`WeightManager::prepare`] has offered them. Or it is used where it
+//! is in RAM, and `prepare` uploads it before a later step. If it is on disk, [`StepHost::routed`] reads it first.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow::Continue;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use outcore_cpu::CpuShare;
+use outcore_memory::{ExpertCache, Layout, Phase, Rates, Uses, route_kv};
+use outcore_ops::history::AttentionTask;
+use outcore_ops::scalar::Choice;
+use outcore_ops::{
+    Attention, Backend, Error, ExpertTable, FarKv, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits, MatrixId,
+    Misses, Move, Path, Placement, Program, Rows, SpillSlot, Task,
+};
+
+use super::batch::Batch;
+use super::layer_permits::LayerPermits;
+use crate::kv::PageReader;
+use crate::load::{Extent, WeightReader};
+use crate::runtime::{IoPool, Ticket};
+
+/// Experts that may trade places between VRAM and RAM before one step, which waits for them.
+const TRADES: usize = 64;
+/// The share of a step's time for which uploads in the background may keep PCIe busy.
+const UPLOAD_SHARE: f64 = 0.6;
+/// How much one layer counts in the CPU's rate of attending.
+const ATTENTION_RATE_WEIGHT: f64 = 1.0 / 32.0;
+const HAS_SHARE: &str = "a plan that gives the CPU a share has threads for it";
+const PREPARED: &str = "the step has been prepared";
+
+/// What the steps of some sizes run. Each phase keeps its program, and so its recordings, while the other has its turn.
+struct PhaseProgram {
+    limits: Limits,
+    placement: Placement,
+    /// It is compiled when it is first needed.
+    program: Option<Box<dyn Program>>,
+}
+
+/// The rows of one product that are read from disk in every step.
+struct RowsOnDisk {
+    extents: Arc<[Extent]>,
+    /// Whether a step without logits leaves the product out.
+    for_logits: bool,
+}
+
+pub(crate) struct WeightManager {
+    decode: PhaseProgram,
+    /// For larger steps, whose workspace is VRAM that holds weights otherwise.
+    prefill: Option<PhaseProgram>,
+    in_prefill: bool,
+    /// What puts dense rows back into that VRAM.
+    refill: Vec<Move>,
+    experts: ExpertCache,
+    /// Of experts that are on their way to VRAM beside the steps.
+    uploads: Option<Fence>,
+    /// In the order of the graph.
+    rows_on_disk: Vec<RowsOnDisk>,
+    cpu_share: Option<CpuShare>,
+    reader: Arc<WeightReader>,
+    backend: Arc<dyn Backend>,
+    io_pool: IoPool,
+    rates: Rates,
+    /// The bytes a second at which the CPU has attended lately.
+    attention_rate: Option<f64>,
+    last_step: Duration,
+    profiling: bool,
+    /// Whether a step has begun and not succeeded, so that slabs may lack what they should hold.
+    damaged: bool,
+}
+
+impl WeightManager {
+    /// The layout must have been loaded.
+    pub fn new(
+        layout: &Layout,
+        reader: WeightReader,
+        backend: Arc<dyn Backend>,
+        io_pool: IoPool,
+        cpu_share: Option<CpuShare>,
+        rates: Rates,
+    ) -> Self {
+        let graph = &reader.model().graph;
+        let mut rows_on_disk = Vec::new();
+        for product in graph.products() {
+            let runs_of = |&id: &MatrixId| layout.decode.placement.matrices[id.0].iter().map(move |run| (id, run));
+            let supplied = product.matrices.iter().flat_map(runs_of).filter(|(_, run)| run.path == Path::Supplied);
+            let extents: Arc<[Extent]> = supplied.map(|(id, run)| Extent::of_run(id, run)).collect();
+            let for_logits = graph.shape(product.input).rows == Rows::Outputs;
+            rows_on_disk.extend((!extents.is_empty()).then_some(RowsOnDisk { extents, for_logits }));
+        }
+        let uncompiled = |phase: &Phase| PhaseProgram {
+            limits: phase.limits,
+            placement: layout.streamed(phase, graph),
+            program: None,
+        };
+        Self {
+            decode: uncompiled(&layout.decode),
+            prefill: layout.prefill.as_ref().map(uncompiled),
+            in_prefill: layout.prefill.is_some(),
+            refill: layout.refill.clone(),
+            experts: layout.experts.clone(),
+            uploads: None,
+            rows_on_disk,
+            cpu_share,
+            reader: Arc::new(reader),
+            backend,
+            io_pool,
+            rates,
+            attention_rate: None,
+            last_step: Duration::ZERO,
+            profiling: false,
+            damaged: false,
+        }
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.damaged
+    }
+
+    /// Comes before the layout's slabs are released.
+    pub fn drop_programs(&mut self) {
+        self.phases().for_each(|phase| phase.program = None);
+    }
+
+    fn phases(&mut self) -> impl Iterator<Item = &mut PhaseProgram> {
+        self.prefill.iter_mut().chain([&mut self.decode])
+    }
+
+    /// The experts' recent uses, if each has an intact host copy.
+    pub fn scores(&self) -> Option<Vec<f32>> {
+        (self.experts.has_host_copies() && !self.damaged).then(|| self.experts.expert_table().scores.clone())
+    }
+
+    /// Fills the experts' slots of VRAM from the host copies that an earlier layout has left.
+    pub fn inherit(&mut self, scores: &[f32]) -> Result<(), Error> {
+        let moves = self.experts.inherit(scores);
+        self.move_now(&moves)
+    }
+
+    /// The bytes of the experts that steps have chosen since the last call, if they are counted.
+    pub fn take_uses(&mut self) -> Option<Uses> {
+        Some(self.experts.take_uses()).filter(|_| self.decode.placement.misses != Misses::None)
+    }
+
+    /// See [`Program::profile`].
+    pub fn profile(&mut self) -> Vec<KernelTime> {
+        self.profiling = true;
+        let mut all: Vec<KernelTime> = Vec::new();
+        let mut indexes = BTreeMap::new();
+        for time in self.phases().flat_map(|phase| &mut phase.program).flat_map(|program| program.profile()) {
+            let index = *indexes.entry(time.name.clone()).or_insert(all.len());
+            match all.get_mut(index) {
+                Some(sum) => {
+                    *sum = KernelTime { calls: sum.calls + time.calls, seconds: sum.seconds + time.seconds, ..time }
+                }
+                None => all.push(time),
+            }
+        }
+        all
+    }
+
+    pub fn finish_uploads(&mut self) -> Result<(), Error> {
+        self.uploads.take().map_or(Ok(()), Fence::wait).inspect_err(|_| self.damaged = true)
+    }
+
+    /// Makes these moves, and waits for them and all before.
+    fn move_now(&mut self, moves: &[Move]) -> Result<(), Error> {
+        self.finish_uploads()?;
+        self.backend.copy(moves)?.wait()?;
+        self.experts.arrive();
+        Ok(())
+    }
+
+    /// Makes the moves that come before a step of `tokens`, and returns its inputs to be filled in.
+    pub fn prepare(&mut self, tokens: usize) -> Result<Inputs<'_>, Error> {
+        self.damaged = true;
+        self.move_now(&[])?;
+        let is_large = tokens > self.decode.limits.tokens;
+        if is_large != self.in_prefill {
+            self.switch_phase()?;
+        }
+        self.experts.age(tokens);
+        let Placement { misses, experts_supplied, .. } =
+            self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement;
+        match misses {
+            Misses::Fetch => self.experts.offer_victims(tokens),
+            Misses::InPlace | Misses::Cpu if !is_large && experts_supplied => {
+                let moves = self.experts.promote(TRADES);
+                self.move_now(&moves)?;
+            }
+            Misses::InPlace | Misses::Cpu if !is_large => {
+                let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.rates.link.unwrap_or(0.0);
+                let moves = self.experts.promote((bytes as usize / self.experts.bytes_of_each()).max(1));
+                self.uploads = Some(self.backend.copy(&moves)?);
+            }
+            Misses::None | Misses::InPlace | Misses::Cpu => {}
+        }
+
+        let phase = self.prefill.as_mut().filter(|_| is_large).unwrap_or(&mut self.decode);
+        if phase.program.is_none() {
+            let graph = self.reader.model().graph.clone();
+            let program = phase.program.insert(self.backend.compile(graph, phase.limits, phase.placement.clone())?);
+            if self.profiling {
+                program.profile();
+            }
+        }
+        Ok(phase.program.as_mut().expect(PREPARED).inputs(tokens))
+    }
+
+    /// Gives prefill its workspace, or gives that VRAM back to weights.
+    fn switch_phase(&mut self) -> Result<(), Error> {
+        self.in_prefill = !self.in_prefill;
+        self.phases().flat_map(|phase| &mut phase.program).for_each(|program| program.forget_scratch());
+        let moves = if self.in_prefill {
+            self.experts.lend()
+        } else {
+            // The room comes back to the experts that the end of the prompt chose most.
+            self.experts.reclaim();
+            [self.refill.clone(), self.experts.promote(0)].concat()
+        };
+        self.move_now(&moves)
+    }
+
+    /// Runs the step that was prepared.
+    pub fn run(&mut self, batch: &Batch, permits: Option<&LayerPermits>) -> Result<&[f32], Error> {
+        let started = Instant::now();
+        let runs = batch.runs();
+        let gives_logits = runs.iter().any(|run| run.outputs > 0);
+        let on_disk = self.rows_on_disk.iter().filter(|rows| gives_logits || !rows.for_logits);
+        let mut host = StepHost {
+            experts: &mut self.experts,
+            cpu_share: &mut self.cpu_share,
+            reader: &self.reader,
+            backend: &self.backend,
+            io_pool: &self.io_pool,
+            unread: on_disk.rev().map(|rows| rows.extents.clone()).collect(),
+            reading: None,
+            pages: &batch.reader,
+            rates: &self.rates,
+            attention_rate: &mut self.attention_rate,
+            permits,
+        };
+        host.read_ahead();
+        let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);
+        let results = phase.program.as_mut().expect(PREPARED).run(&runs, &mut host)?;
+        self.last_step = started.elapsed();
+        self.damaged = false;
+        Ok(results)
+    }
+}
+
+/// One product's rows on their way from disk.
+struct Reading {
+    first_matrix: MatrixId,
+    ticket: Ticket<Result<(), Error>>,
+}
+
+/// What a back end calls during one step.
+struct StepHost<'a> {
+    experts: &'a mut ExpertCache,
+    cpu_share: &'a mut Option<CpuShare>,
+    reader: &'a Arc<WeightReader>,
+    backend: &'a Arc<dyn Backend>,
+    io_pool: &'a IoPool,
+    /// The rows on disk that the step has yet to start on, from the last product's.
+    unread: Vec<Arc<[Extent]>>,
+    reading: Option<Reading>,
+    pages: &'a PageReader,
+    rates: &'a Rates,
+    attention_rate: &'a mut Option<f64>,
+    permits: Option<&'a LayerPermits>,
+}
+
+impl StepHost<'_> {
+    /// Dense rows are read from disk a product ahead, into two staging buffers by turns.
+    fn read_ahead(&mut self) {
+        self.reading = self.unread.pop().map(|extents| {
+            let reader = self.reader.clone();
+            let backend = self.backend.clone();
+            Reading {
+                first_matrix: extents[0].matrix,
+                ticket: self.io_pool.spawn(move || reader.fill(&*backend, &extents, &mut |_, _| Continue(()))),
+            }
+        });
+    }
+}
+
+impl Host for StepHost<'_> {
+    fn expert_table(&self) -> &ExpertTable {
+        self.experts.expert_table()
+    }
+
+    fn is_sliced(&self) -> bool {
+        self.permits.is_some()
+    }
+
+    fn between_layers(&mut self) {
+        self.permits.into_iter().for_each(LayerPermits::use_one);
+    }
+
+    fn supply(&mut self, matrix: MatrixId) -> Result<(), Error> {
+        // A later matrix of a product finds it done.
+        let Some(reading) = self.reading.take_if(|reading| reading.first_matrix == matrix) else { return Ok(()) };
+        reading.ticket.wait()?;
+        // The product before has finished, so the one after may have its staging buffer.
+        self.read_ahead();
+        Ok(())
+    }
+
+    fn routed(&mut self, layer: usize, choices: &[Choice]) -> Result<(), Error> {
+        let missing = self.experts.observe(layer, choices);
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let extents = |&(expert, slot): &(usize, _)| {
+            Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, vec![slot])
+        };
+        let extents: Vec<Extent> = missing.iter().flat_map(extents).collect();
+        let read = self.reader.fill(&**self.backend, &extents, &mut |_, _| Continue(()));
+        read.inspect_err(|_| self.experts.forget(layer, &missing))
+    }
+
+    fn claimed(&mut self, victim: usize, expert: usize) {
+        self.experts.claim(victim, expert);
+    }
+
+    fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
+        self.cpu_share.as_mut().expect(HAS_SHARE).compute(graph, task)
+    }
+
+    fn supply_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+        self.pages.read_parts(self.io_pool, layer.offset, pages)
+    }
+
+    fn route_kv(&self, kv: &FarKv) -> KvRoute {
+        route_kv(kv, self.rates, *self.attention_rate)
+    }
+
+    fn attend(&mut self, task: AttentionTask) {
+        let pages: usize = task.parts.iter().map(|(_, pages)| pages.len()).sum();
+        let bytes = (pages * task.layer.bytes()) as f64;
+        let started = Instant::now();
+        self.cpu_share.as_mut().expect(HAS_SHARE).attend(task);
+        let rate = bytes / started.elapsed().as_secs_f64();
+        *self.attention_rate =
+            Some(self.attention_rate.map_or(rate, |known| known + (rate - known) * ATTENTION_RATE_WEIGHT));
+    }
+}

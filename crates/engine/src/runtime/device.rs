@@ -1,0 +1,91 @@
+//! Opens the GPU that the options choose, and gives a model its back end.
+
+use std::sync::Arc;
+
+use outcore_cpu::{Cpu, Isa};
+use outcore_memory::Bytes;
+use outcore_ops::Backend;
+use outcore_vulkan::Gpu;
+
+use crate::error::{Error, cause_of};
+use crate::notice::Notice;
+use crate::options::{Device, Options};
+
+/// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
+const LISTING_BYTES: Bytes = Bytes::mib(128);
+const DRIVER_BYTES: Bytes = Bytes::mib(384);
+
+/// What came of looking for a GPU.
+pub(crate) enum Found {
+    NoDriver,
+    /// Drivers were loaded, and none of their devices is used.
+    NoGpu,
+    Gpu(Gpu),
+}
+
+impl Found {
+    pub fn open(options: &Options, notices: &mut Vec<Notice>) -> Result<Self, Error> {
+        match options.device {
+            Device::Cpu => Ok(Self::NoDriver),
+            Device::Vulkan(index) => {
+                let missing = |cause| Error::NoDevice { index, cause };
+                let devices = outcore_vulkan::devices().map_err(|error| missing(cause_of(&error)))?;
+                let found = devices.iter().find(|device| device.index == index);
+                let found = found.ok_or_else(|| missing(format!("the drivers list {} in all", devices.len())))?;
+                Ok(Self::Gpu(Gpu::open(found, options.allowed_features())?))
+            }
+            Device::Auto => {
+                let Ok(devices) = outcore_vulkan::devices() else { return Ok(Self::NoDriver) };
+                let Some(chosen) = outcore_vulkan::choose(&devices) else { return Ok(Self::NoGpu) };
+                Ok(Gpu::open(chosen, options.allowed_features()).map(Self::Gpu).unwrap_or_else(|error| {
+                    notices.push(Notice::GpuFailed { name: chosen.name.clone(), cause: cause_of(&error) });
+                    Self::NoGpu
+                }))
+            }
+        }
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
+    }
+
+    /// The RAM that the drivers take.
+    pub fn driver_bytes(&self) -> Bytes {
+        match self {
+            Self::NoDriver => Bytes::ZERO,
+            Self::NoGpu => LISTING_BYTES,
+            Self::Gpu(_) => DRIVER_BYTES + Bytes::of(Gpu::STAGING_BYTES),
+        }
+    }
+}
+
+/// One of a runtime's devices, with the kernels that a model uses on it.
+#[derive(Clone)]
+pub(crate) struct ModelDevice {
+    pub backend: Arc<dyn Backend>,
+    /// The same device, if it is a GPU.
+    pub gpu: Option<Gpu>,
+}
+
+impl ModelDevice {
+    pub fn cpu(cpu: &Cpu) -> Self {
+        Self { backend: Arc::new(cpu.clone()), gpu: None }
+    }
+
+    pub fn gpu(gpu: Gpu) -> Self {
+        Self { backend: Arc::new(gpu.clone()), gpu: Some(gpu) }
+    }
+
+    /// The GPU, if its kernels use float matrix units, whose bits the CPU cannot give.
+    pub fn with_own_bits(&self) -> Option<&Gpu> {
+        self.gpu.as_ref().filter(|gpu| gpu.features().float_matrices)
+    }
+
+    pub fn name(&self, isa: Isa, threads: usize) -> String {
+        match (self.gpu.as_ref().map(Gpu::description), threads) {
+            (Some(gpu), _) => format!("{} ({})", Device::Vulkan(gpu.index), gpu.name),
+            (None, 1) => format!("cpu ({isa}, 1 thread)"),
+            (None, threads) => format!("cpu ({isa}, {threads} threads)"),
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! Who holds how much of each memory. A model allocates nothing that its [`Lease`] does not hold.
+//!
+//! The planner is offered all that no other lease holds, and the lease then shrinks to what the plan needs. Loading, a
+//! new layout, sleep and wake each change a lease in that way, and so no model's plan can take what another's counts on.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use outcore_memory::{Account, Bytes, Entry};
+use outcore_ops::{Memories, MemoryId, SlabOwner, Tier};
+
+/// An amount of a device's VRAM and of RAM. Where that VRAM is the system's RAM, it counts in both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Share {
+    pub vram: Bytes,
+    pub ram: Bytes,
+}
+
+impl Share {
+    pub const UNLIMITED: Self = Self { vram: Bytes(u64::MAX), ram: Bytes(u64::MAX) };
+
+    pub fn max(self, other: Self) -> Self {
+        Self { vram: self.vram.max(other.vram), ram: self.ram.max(other.ram) }
+    }
+
+    pub fn min(self, other: Self) -> Self {
+        Self { vram: self.vram.min(other.vram), ram: self.ram.min(other.ram) }
+    }
+
+    pub fn saturating_sub(self, other: Self) -> Self {
+        Self { vram: self.vram.saturating_sub(other.vram), ram: self.ram.saturating_sub(other.ram) }
+    }
+}
+
+/// What a lease could hold now.
+#[derive(Clone, Debug)]
+pub(crate) struct Offer {
+    /// The budget of the device's VRAM, if it has one, and of RAM. Both include what is `taken`.
+    pub vram: Option<Bytes>,
+    pub ram: Bytes,
+    /// What the process itself and the other leases hold, in all and by account.
+    pub taken: Share,
+    pub accounts: Vec<Entry>,
+    /// The part of `taken` that does not serve this lease, and so does not count against its limit.
+    pub unrelated: Share,
+}
+
+impl Offer {
+    /// The most that the lease could hold.
+    pub fn reach(&self) -> Share {
+        Share { vram: self.vram.unwrap_or_default(), ram: self.ram }.saturating_sub(self.taken)
+    }
+}
+
+/// A lease cannot grow so far. It holds what it held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shortage {
+    pub memory: MemoryId,
+    pub needed: Bytes,
+    pub budget: Bytes,
+}
+
+struct Holding {
+    memories: Memories,
+    share: Share,
+    /// The lease that this one serves, and the account under which that one sees it.
+    serves: Option<(SlabOwner, Account)>,
+}
+
+struct Books {
+    /// A budget of RAM bounds all RAM that is held, for the leases of that memory.
+    budgets: BTreeMap<MemoryId, Bytes>,
+    /// Whether VRAM is the system's RAM.
+    vram_is_ram: bool,
+    /// The RAM that the process takes whatever models it runs.
+    allowances: Vec<(Account, Bytes)>,
+    holdings: BTreeMap<SlabOwner, Holding>,
+}
+
+impl Books {
+    fn offer(&self, owner: SlabOwner, limit: Share) -> Offer {
+        let Memories { device, host } = self.holdings[&owner].memories;
+        let vram = device.and_then(|device| self.budgets.get(&device).copied());
+        let in_ram = |&(account, bytes): &(Account, Bytes)| Entry { tier: Tier::Ram, account, bytes };
+        let mut accounts: Vec<Entry> = self.allowances.iter().map(in_ram).collect();
+        let mut taken = Share { vram: Bytes::ZERO, ram: accounts.iter().map(|entry| entry.bytes).sum() };
+        let mut unrelated = taken;
+        for (_, other) in self.holdings.iter().filter(|(other, _)| **other != owner) {
+            let served = other.serves.filter(|(served, _)| *served == owner);
+            let account = served.map_or(Account::OtherModels, |(_, account)| account);
+            let on_device = if other.memories.device == device { other.share.vram } else { Bytes::ZERO };
+            for sum in [&mut taken].into_iter().chain(served.is_none().then_some(&mut unrelated)) {
+                sum.vram += on_device;
+                sum.ram += other.share.ram;
+            }
+            // The planner charges shared VRAM to RAM by itself.
+            let ram = other.share.ram.saturating_sub(if self.vram_is_ram { on_device } else { Bytes::ZERO });
+            accounts.extend([Entry { tier: Tier::Vram, account, bytes: on_device }, in_ram(&(account, ram))]);
+        }
+        let within = |budget: Bytes, taken: Bytes, limit: Bytes| budget.min(Bytes(taken.0.saturating_add(limit.0)));
+        Offer {
+            vram: vram.map(|budget| within(budget, unrelated.vram, limit.vram)),
+            ram: within(self.budgets[&host], unrelated.ram, limit.ram),
+            taken,
+            accounts,
+            unrelated,
+        }
+    }
+}
+
+/// Clones are the same ledger.
+#[derive(Clone)]
+pub(crate) struct Ledger(Arc<Mutex<Books>>);
+
+impl Ledger {
+    pub fn new(budgets: BTreeMap<MemoryId, Bytes>, vram_is_ram: bool, allowances: Vec<(Account, Bytes)>) -> Self {
+        Self(Arc::new(Mutex::new(Books { budgets, vram_is_ram, allowances, holdings: BTreeMap::new() })))
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn budget(&self, memory: MemoryId) -> Option<Bytes> {
+        self.books().budgets.get(&memory).copied()
+    }
+
+    /// Leases keep what they hold, even if that is now too much.
+    pub fn set_budget(&self, memory: MemoryId, budget: Bytes) {
+        self.books().budgets.insert(memory, budget);
+    }
+
+    /// What the process and all leases hold.
+    pub fn held(&self) -> Share {
+        let books = self.books();
+        let shares = || books.holdings.values().map(|holding| holding.share);
+        let allowances = books.allowances.iter().map(|&(_, bytes)| bytes);
+        Share { vram: shares().map(|it| it.vram).sum(), ram: shares().map(|it| it.ram).chain(allowances).sum() }
+    }
+
+    /// A lease that holds nothing yet, and may come to hold `limit`.
+    pub fn lease(&self, memories: Memories, limit: Share) -> Lease {
+        let owner = SlabOwner::unique();
+        self.books().holdings.insert(owner, Holding { memories, share: Share::default(), serves: None });
+        Lease { ledger: self.clone(), owner, limit }
+    }
+}
+
+/// One model's share of a runtime's memories. It is given back when it is dropped.
+pub(crate) struct Lease {
+    ledger: Ledger,
+    /// Of the model's slabs.
+    pub owner: SlabOwner,
+    /// The most that it may hold with the leases that serve it, whatever is free.
+    pub limit: Share,
+}
+
+impl Lease {
+    /// Has the plans of `served` show this lease under an account of its own.
+    pub fn serve(&self, served: &Self, account: Account) {
+        self.change(|holding| holding.serves = Some((served.owner, account)));
+    }
+
+    pub fn held(&self) -> Share {
+        self.ledger.books().holdings[&self.owner].share
+    }
+
+    pub fn offer(&self) -> Offer {
+        self.ledger.books().offer(self.owner, self.limit)
+    }
+
+    /// Holds `share` in place of what it held. It can always keep what it has.
+    pub fn resize(&self, share: Share) -> Result<(), Shortage> {
+        let mut books = self.ledger.books();
+        let offer = books.offer(self.owner, self.limit);
+        let holding = books.holdings.get_mut(&self.owner).expect("a lease is in its ledger");
+        let reach = offer.reach().max(holding.share);
+        if let Some(memory) = holding.memories.device.filter(|_| share.vram > reach.vram) {
+            return Err(Shortage {
+                memory,
+                needed: offer.taken.vram + share.vram,
+                budget: offer.vram.unwrap_or_default(),
+            });
+        } else if share.ram > reach.ram {
+            return Err(Shortage {
+                memory: holding.memories.host,
+                needed: offer.taken.ram + share.ram,
+                budget: offer.ram,
+            });
+        }
+        holding.share = share;
+        Ok(())
+    }
+
+    /// Gives back all that it holds beyond `share`.
+    pub fn shrink_to(&self, share: Share) {
+        self.change(|holding| holding.share = holding.share.min(share));
+    }
+
+    /// Takes all RAM that it can reach, and returns the offer that this was.
+    pub fn take_free_ram(&self) -> Offer {
+        let mut books = self.ledger.books();
+        let offer = books.offer(self.owner, self.limit);
+        let share = &mut books.holdings.get_mut(&self.owner).expect("a lease is in its ledger").share;
+        share.ram = share.ram.max(offer.reach().ram);
+        offer
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Holding)) {
+        change(self.ledger.books().holdings.get_mut(&self.owner).expect("a lease is in its ledger"));
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.ledger.books().holdings.remove(&self.owner);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore_ops::{DeviceId, Random};
+
+    use super::*;
+
+    const GPU: Memories = Memories::gpu(DeviceId(0));
+
+    fn ledger() -> Ledger {
+        let budgets =
+            [(GPU.of(Tier::Vram), Bytes(100)), (MemoryId::Pinned, Bytes(200)), (MemoryId::Pageable, Bytes(300))];
+        Ledger::new(budgets.into(), false, vec![(Account::Process, Bytes(20))])
+    }
+
+    #[test]
+    fn leases_get_what_is_free_and_never_more() {
+        let mut random = Random(1);
+        let ledger = ledger();
+        let mut leases: Vec<(Lease, Memories, Share)> = Vec::new();
+        let mut outcomes = [0; 2];
+        for _ in 0..3000 {
+            let mut amount = |most| Bytes::of(random.below(most));
+            let wanted = Share { vram: amount(70), ram: amount(150) };
+            let limit = Share { vram: amount(200), ram: amount(400) };
+            let index = random.below(5);
+            if index >= leases.len() {
+                let memories = [GPU, Memories::CPU][random.below(2)];
+                leases.push((ledger.lease(memories, limit), memories, Share::default()));
+            } else if random.below(10) == 0 {
+                leases.swap_remove(index);
+            } else {
+                let (lease, memories, own) = &leases[index];
+                let wanted = if memories.device.is_some() { wanted } else { Share { vram: Bytes::ZERO, ..wanted } };
+                let others = ledger.held().saturating_sub(*own);
+                let ram_budget = Bytes(if memories.device.is_some() { 200 } else { 300 });
+                let fits = wanted.vram <= lease.limit.vram.min(Bytes(100) - others.vram)
+                    && wanted.ram <= lease.limit.ram.min(ram_budget.saturating_sub(others.ram)).max(own.ram);
+                assert_eq!(lease.resize(wanted).is_ok(), fits);
+                outcomes[usize::from(fits)] += 1;
+                leases[index].2 = if fits { wanted } else { *own };
+            }
+            assert!(leases.iter().all(|(lease, _, share)| lease.held() == *share));
+            let held = ledger.held();
+            assert_eq!(held.ram, Bytes(20) + leases.iter().map(|(.., share)| share.ram).sum());
+            assert!(held.vram <= Bytes(100) && held.ram <= Bytes(300));
+        }
+        assert!(outcomes.iter().all(|&count| count > 500), "{outcomes:?}");
+    }
+
+    #[test]
+    fn only_the_model_that_a_drafter_serves_sees_it_as_one() {
+        let ledger = ledger();
+        let [target, draft, other] = [(); 3].map(|()| ledger.lease(GPU, Share::UNLIMITED));
+        draft.serve(&target, Account::Drafter);
+        draft.resize(Share { vram: Bytes(30), ram: Bytes(5) }).unwrap();
+        let entry = |account| Entry { tier: Tier::Vram, account, bytes: Bytes(30) };
+        assert!(target.offer().accounts.contains(&entry(Account::Drafter)));
+        assert!(other.offer().accounts.contains(&entry(Account::OtherModels)));
+        assert_eq!(other.offer().reach(), Share { vram: Bytes(70), ram: Bytes(175) });
+    }
+}

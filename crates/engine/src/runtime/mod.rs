@@ -1,0 +1,197 @@
+//! What all models in a process share: the devices, the ledger of memory, the thread pools and the disk cache.
+
+mod budgets;
+mod buffers;
+pub(crate) mod calibration;
+mod device;
+mod io_pool;
+mod ledger;
+pub(crate) mod machine_profile;
+pub(crate) mod self_check;
+mod slabs;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use outcore_cpu::{BYTES_A_THREAD, Cpu, HeapTrimmer};
+use outcore_memory::{Account, Bytes, Usage};
+use outcore_ops::{Backend, MemoryId, Tier};
+
+use self::budgets::Card;
+pub(crate) use self::budgets::{DeviceBudgets, RamLimit};
+pub(crate) use self::buffers::Buffers;
+use self::device::Found;
+pub(crate) use self::device::ModelDevice;
+pub(crate) use self::io_pool::{IoPool, Ticket};
+use self::ledger::Ledger;
+pub(crate) use self::ledger::{Lease, Offer, Share, Shortage};
+pub(crate) use self::slabs::OwnedSlabs;
+use crate::disk_cache::DiskCache;
+use crate::error::Error;
+use crate::notice::Notice;
+use crate::options::{Options, RequestRam};
+
+/// An allowance for code, stacks and headers. It is no reading, so that a budget which `plan` accepts in one process is
+/// accepted in the next. A test holds the allowances against the system's figure.
+const PROCESS_BYTES: Bytes = Bytes::mib(20);
+/// More threads than this only wait for the disk and for PCIe.
+const MOST_READERS: usize = 16;
+/// So many reads at once keep a disk busy, however few cores there are.
+pub(crate) const DISK_QUEUE: usize = 8;
+/// Beside those that help a caller: one reads weights ahead of a step, and one writes to the disk cache.
+const BACKGROUND_THREADS: usize = 2;
+/// Weights are read in pieces of at most this size.
+pub(crate) const PIECE_BYTES: usize = 2 << 20;
+/// Drivers' figures for free VRAM waver. A change under one part in this many is none.
+const WAVERING: u64 = 64;
+
+/// A piece of weights as its file stores it, and as kernels read it.
+#[derive(Default)]
+pub(crate) struct PieceBuffers {
+    pub stored: Vec<u8>,
+    pub repacked: Vec<u8>,
+}
+
+/// The machine, as any number of models share it under one set of budgets. Clones are the same runtime.
+///
+/// [`crate::Setup::new`] makes one for a single model, and [`crate::Setup::with_runtime`] adds a model to one.
+#[derive(Clone)]
+pub struct Runtime(Arc<Machine>);
+
+struct Machine {
+    options: Options,
+    /// It has the pool of threads that compute.
+    cpu: Cpu,
+    cpu_budgets: DeviceBudgets,
+    found: Found,
+    /// Of the GPU if there is one, and otherwise of the CPU.
+    budgets: DeviceBudgets,
+    ledger: Ledger,
+    io_pool: IoPool,
+    piece_buffers: Arc<Buffers<PieceBuffers>>,
+    disk_cache: Option<DiskCache>,
+    notices: Mutex<Vec<Notice>>,
+    /// It is dropped last.
+    _trimmer: HeapTrimmer,
+}
+
+impl Runtime {
+    /// Opens the device, and settles the budgets. Of the options it uses `device`, `vram`, `headroom`, `ram`, `disk`,
+    /// `cache_dir`, `threads`, `isa`, `gpu_features` and `max_allocation`. `Portable` numerics hold for all its models.
+    pub fn new(options: &Options) -> Result<Self, Error> {
+        options.check()?;
+        if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
+            outcore_cpu::share_one_heap();
+        }
+        let mut notices = Vec::new();
+        let found = Found::open(options, &mut notices)?;
+        // Beside a GPU, the threads start only once a plan gives the CPU a share.
+        let cpu = Cpu::new(options.isa(), if found.gpu().is_some() { 1 } else { options.threads() })?;
+        let budgets = DeviceBudgets::now(options, found.gpu().map(Card::of), &mut notices)?;
+        let cpu_budgets = found.gpu().map_or(Ok(budgets), |_| DeviceBudgets::now(options, None, &mut Vec::new()))?;
+        let disk_cache = options.cache_dir.as_deref().map(|folder| DiskCache::new(folder, options.disk, &mut notices));
+
+        let mut by_memory = BTreeMap::from([(MemoryId::Pageable, cpu_budgets.ram)]);
+        if let Some(memories) = found.gpu().map(Backend::memories) {
+            by_memory.insert(memories.host, budgets.ram);
+            by_memory.extend(memories.device.zip(budgets.vram));
+        }
+        let readers = options.threads().min(MOST_READERS);
+        let allowances = vec![
+            (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
+            (Account::Driver, found.driver_bytes()),
+            // Each reader has its two buffers, and the one that direct reads go through.
+            (Account::Loader, Bytes::of(readers * 3 * PIECE_BYTES)),
+        ];
+        Ok(Self(Arc::new(Machine {
+            options: options.clone(),
+            cpu,
+            cpu_budgets,
+            found,
+            budgets,
+            ledger: Ledger::new(by_memory, budgets.vram_is_ram, allowances),
+            io_pool: IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS),
+            piece_buffers: Arc::new(Buffers::new(readers)),
+            disk_cache,
+            notices: Mutex::new(notices),
+            _trimmer: HeapTrimmer,
+        })))
+    }
+
+    /// What all its models may use together, with the process itself.
+    pub fn budgets(&self) -> Usage {
+        let vram = self.vram_memory().and_then(|memory| self.0.ledger.budget(memory)).unwrap_or_default();
+        Usage { vram, ram: self.0.budgets.ram, disk: self.disk_cache().map_or(Bytes::ZERO, |cache| cache.budget) }
+    }
+
+    /// How much of the budgets is spoken for: what the models' plans may come to use, and what the disk cache holds.
+    pub fn reserved(&self) -> Usage {
+        let Share { vram, ram } = self.0.ledger.held();
+        Usage { vram, ram, disk: self.disk_cache().map_or(Bytes::ZERO, DiskCache::bytes) }
+    }
+
+    pub(crate) fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// What opening the runtime had to tell. Its first model passes them on.
+    pub(crate) fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut self.0.notices.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The GPU if there is one, with the kernels that a model's options allow, and otherwise the CPU.
+    pub(crate) fn device_for(&self, options: &Options) -> ModelDevice {
+        match self.0.found.gpu() {
+            Some(gpu) => ModelDevice::gpu(gpu.with_features(options.allowed_features())),
+            None => ModelDevice::cpu(self.cpu()),
+        }
+    }
+
+    pub(crate) fn cpu(&self) -> &Cpu {
+        &self.0.cpu
+    }
+
+    pub(crate) fn budgets_of(&self, device: &ModelDevice) -> DeviceBudgets {
+        if device.gpu.is_some() { self.0.budgets } else { self.0.cpu_budgets }
+    }
+
+    pub(crate) fn lease(&self, device: &ModelDevice, limit: Share) -> Lease {
+        self.0.ledger.lease(device.backend.memories(), limit)
+    }
+
+    pub(crate) fn io_pool(&self) -> &IoPool {
+        &self.0.io_pool
+    }
+
+    pub(crate) fn piece_buffers(&self) -> &Arc<Buffers<PieceBuffers>> {
+        &self.0.piece_buffers
+    }
+
+    pub(crate) fn disk_cache(&self) -> Option<&DiskCache> {
+        self.0.disk_cache.as_ref()
+    }
+
+    fn vram_memory(&self) -> Option<MemoryId> {
+        self.0.found.gpu().map(|gpu| gpu.memories().of(Tier::Vram))
+    }
+
+    /// Makes the budget of VRAM what a new runtime would get now, since other programs come and go.
+    pub(crate) fn refresh_vram_budget(&self) -> Result<(), Error> {
+        let (Some(gpu), Some(memory)) = (self.0.found.gpu(), self.vram_memory()) else { return Ok(()) };
+        let card = Card { free: Bytes(gpu.vram_allowed()?), ..Card::of(gpu) };
+        let options = Options { ram: Some(Bytes::ZERO), ..self.0.options.clone() };
+        let now = DeviceBudgets::new(&options, Some(card), None, &mut Vec::new())?.vram;
+        if let Some((now, before)) = now.zip(self.0.ledger.budget(memory))
+            && now.0.abs_diff(before.0) > before.0 / WAVERING
+        {
+            self.0.ledger.set_budget(memory, now);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        self.io_pool.stop();
+    }
+}

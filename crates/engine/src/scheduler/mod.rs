@@ -1,0 +1,169 @@
+//! Decides what each sequence does in the next step. [`schedule`] is the whole policy, and a pure function: it touches
+//! no tensor, file, device or clock.
+//!
+//! It need not ask whether pages are free, since a request is admitted only with a reservation for all that it will use.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+
+use outcore_memory::Key;
+use outcore_ops::layout::PAGE;
+
+/// While any sequence decodes, prompts get one part in this many of a full step, so that its tokens keep coming.
+const BESIDE_DECODING: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Prefill,
+    /// Someone waits for its next token. It may have several to compute: those that its grammar has forced, or drafts
+    /// that were right.
+    Decode,
+}
+
+/// A sequence whose request has tokens to compute.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Candidate<'a> {
+    pub phase: Phase,
+    /// Whether the disk cache has more of its pages, which are sooner read than computed.
+    pub is_restoring: bool,
+    /// A request that came earlier has a lower number.
+    pub arrival: u64,
+    /// Its tokens, and how many of them have been computed.
+    pub length: usize,
+    pub computed: usize,
+    /// The keys of its first full pages.
+    pub keys: &'a [Key],
+    /// `None` for a model without a state, which can go on from any page.
+    pub checkpoints: Option<CheckpointPlan>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CheckpointPlan {
+    /// Where the sequence wants its next checkpoint, and the first position at which it could make one.
+    pub next: Option<usize>,
+    pub earliest: usize,
+    /// Whether it has been waiting for another prompt's checkpoint.
+    pub awaits: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    /// Computes so many of its tokens, which is at least one.
+    Compute(usize),
+    /// Does nothing in this step.
+    Wait,
+    /// Waits for the candidate with the index `leader`, which starts alike, to make a checkpoint at `position`.
+    Follow { leader: usize, position: usize },
+    /// Its leader has left, perhaps with an earlier checkpoint, so it looks in the cache once more.
+    LookAgain,
+}
+
+impl Candidate<'_> {
+    fn pending(&self) -> usize {
+        self.length - self.computed
+    }
+
+    /// The position at which it parts from `leader`, if it would gain a page by waiting for a checkpoint there.
+    fn parting_from(&self, leader: &Self) -> Option<usize> {
+        let first = leader.computed / PAGE;
+        let alike = self.keys.iter().zip(leader.keys).skip(first).take_while(|(own, other)| own == other).count();
+        let position = ((first + alike) * PAGE).min(self.length.min(leader.length) - 1);
+        (alike > 0 && position > leader.computed && position >= self.computed + PAGE).then_some(position)
+    }
+}
+
+/// Gives each candidate its action in a step of up to `max_tokens`.
+pub(crate) fn schedule(candidates: &[Candidate], max_tokens: usize) -> Vec<Action> {
+    let waits = waits(candidates);
+    let mut ends: Vec<usize> =
+        candidates.iter().map(|it| it.checkpoints.and_then(|it| it.next).unwrap_or(it.length).min(it.length)).collect();
+    for wait in &waits {
+        if let Some(Action::Follow { leader, position }) = *wait
+            && candidates[leader].checkpoints.is_some_and(|plan| position >= plan.earliest)
+        {
+            ends[leader] = ends[leader].min(position);
+        }
+    }
+    let ready = |index: usize| if waits[index].is_some() { 0 } else { ends[index] - candidates[index].computed };
+    let shares = share_tokens(candidates, &(0..candidates.len()).map(ready).collect::<Vec<_>>(), max_tokens);
+    let action = |(wait, tokens): (Option<Action>, usize)| {
+        if tokens > 0 { Action::Compute(tokens) } else { wait.unwrap_or(Action::Wait) }
+    };
+    waits.into_iter().zip(shares).map(action).collect()
+}
+
+/// What each candidate waits for, if anything: no prompt computes what the disk or another prompt is about to give it.
+fn waits(candidates: &[Candidate]) -> Vec<Option<Action>> {
+    let mut waits: Vec<Option<Action>> = candidates.iter().map(|it| it.is_restoring.then_some(Action::Wait)).collect();
+    // The last token is always computed, for its logits.
+    let could_reuse = (0..candidates.len()).filter(|&index| candidates[index].pending() > 1);
+    let (mut with_state, stateless): (Vec<_>, Vec<_>) =
+        could_reuse.partition(|&index| candidates[index].checkpoints.is_some());
+
+    // Of prompts that have come to the same page, the first computes it, and the others then find it.
+    let mut claimed = HashSet::new();
+    for index in stateless.into_iter().filter(|&index| !candidates[index].is_restoring) {
+        let Candidate { keys, computed, .. } = candidates[index];
+        if keys.get(computed / PAGE).is_some_and(|key| !claimed.insert(key)) {
+            waits[index] = Some(Action::Wait);
+        }
+    }
+
+    // With a state, the furthest of the prompts that start alike computes up to where they part.
+    with_state.sort_by_key(|&index| Reverse(candidates[index].computed));
+    while let Some(index) = with_state.pop() {
+        let own = &candidates[index];
+        let follow =
+            |&leader: &usize| Some(Action::Follow { leader, position: own.parting_from(&candidates[leader])? });
+        let look_again = own.checkpoints.is_some_and(|plan| plan.awaits).then_some(Action::LookAgain);
+        waits[index] = with_state.iter().find_map(follow).or(look_again).or(waits[index]);
+    }
+    waits
+}
+
+/// Shares a step among candidates that each have some tokens `ready`. Decoding comes first. The oldest prompt gets half
+/// of the prompts' room, so that shorter ones cannot keep it waiting.
+fn share_tokens(candidates: &[Candidate], ready: &[usize], max_tokens: usize) -> Vec<usize> {
+    let in_phase = |phase, most: usize| -> Vec<usize> {
+        candidates.iter().zip(ready).map(|(it, &tokens)| if it.phase == phase { tokens.min(most) } else { 0 }).collect()
+    };
+    let short = max_tokens.div_ceil(BESIDE_DECODING);
+    let decoders = candidates.iter().filter(|it| it.phase == Phase::Decode).count();
+    // A long run of forced tokens holds up other answers no more than a prompt does.
+    let mut shares =
+        shortest_first(&in_phase(Phase::Decode, if decoders > 1 { short } else { max_tokens }), max_tokens);
+
+    let mut room = if decoders == 0 { max_tokens } else { short.min(max_tokens - shares.iter().sum::<usize>()) };
+    let mut prompts = in_phase(Phase::Prefill, usize::MAX);
+    if let Some(oldest) =
+        (0..prompts.len()).filter(|&index| prompts[index] > 0).min_by_key(|&index| candidates[index].arrival)
+    {
+        shares[oldest] = prompts[oldest].min(room / 2);
+        prompts[oldest] -= shares[oldest];
+        room -= shares[oldest];
+    }
+    shares.iter().zip(shortest_first(&prompts, room)).map(|(first, rest)| first + rest).collect()
+}
+
+/// Shares `room` tokens among sequences that each have `pending` to compute. Those with the fewest go first, so that a
+/// long prompt never holds up the decoding of others, and equals go in order.
+pub(crate) fn shortest_first(pending: &[usize], mut room: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..pending.len()).collect();
+    order.sort_by_key(|&sequence| pending[sequence]);
+    let mut shares = vec![0; pending.len()];
+    for sequence in order {
+        shares[sequence] = pending[sequence].min(room);
+        room -= shares[sequence];
+    }
+    shares
+}
+
+/// How many pages each prompt may take from the disk cache before one step, of the `most` that fit in memory at once.
+pub(crate) fn restore_quota(phases: &[Phase], most: usize) -> usize {
+    let prompts = phases.iter().filter(|&&phase| phase == Phase::Prefill).count();
+    let all = if phases.contains(&Phase::Decode) { most.div_ceil(BESIDE_DECODING) } else { most };
+    all.div_ceil(prompts.max(1))
+}

@@ -1,0 +1,206 @@
+//! Chooses the model that drafts, if the drafter has weights, and plans it as a second runner in the target's runtime.
+
+use std::sync::Arc;
+
+use outcore_formats::BlockType;
+use outcore_memory::{Account, Bytes, Plan};
+use outcore_ops::layout::PAGE;
+use outcore_ops::{Graph, Norm, Op};
+use outcore_text::Tokenizer;
+
+use crate::error::{Error, cause_of};
+use crate::load::{PlanInputs, tokenizer_bytes};
+use crate::model::Model;
+use crate::options::{Draft, Options};
+use crate::runner::ModelRunner;
+use crate::runtime::Share;
+
+/// The most tokens in a draft model's step, unless there are more sequences.
+const DRAFT_UBATCH: usize = 256;
+/// A draft model's KV takes at most one part in this many of memory, or else room for so many positions.
+const KV_SHARE: usize = 16;
+const LEAST_POSITIONS: usize = 1024;
+/// In VRAM, that KV takes at most one part in this many of what its weights take.
+const VRAM_KV_SHARE: usize = 3;
+/// A draft model catches up with a sequence once it is this many tokens behind, if it has had no reason to before.
+pub(super) const MOST_BEHIND: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) enum DraftKind {
+    /// A smaller model with the same vocabulary.
+    Separate,
+    /// A 4-bit copy of the target, which reads and writes the target's pages.
+    Copy,
+    /// The target's multi-token block, with the norms of its input's two halves.
+    Mtp { embedding_norm: Norm, hidden_norm: Norm },
+}
+
+#[derive(Clone)]
+pub(crate) struct DraftModel {
+    kind: DraftKind,
+    model: Model,
+}
+
+pub(crate) struct DraftRunner {
+    pub kind: DraftKind,
+    pub runner: ModelRunner,
+}
+
+fn refusal(cause: impl Into<String>, way: &str) -> Error {
+    Error::Draft { cause: cause.into(), way: way.into() }
+}
+
+impl DraftModel {
+    /// The draft model that the options ask for, if any. `target` must have its KV types and its adapters.
+    pub fn choose(target: &Model, options: &Options) -> Result<Option<Self>, Error> {
+        Ok(Some(match (options.draft, &options.draft_model) {
+            (Draft::Off, _) | (Draft::Auto | Draft::Ngram, None) => return Ok(None),
+            _ if !options.drafts() => return Ok(None),
+            (Draft::Auto, Some(path)) => {
+                let model = Model::open(path)?.with_kv_types(options.kv_types())?;
+                check_vocabulary(target.tokenizer()?, &Tokenizer::load(&model.file)?)?;
+                Self { kind: DraftKind::Separate, model }
+            }
+            (draft, Some(_)) => {
+                return Err(refusal(format!("--draft {draft} and --model-draft are two drafters"), "leave one out"));
+            }
+            (Draft::Copy, None) => {
+                Self { kind: DraftKind::Copy, model: target.with_graph(Arc::new(four_bit(&target.graph)?)) }
+            }
+            (Draft::Mtp, None) => {
+                let missing =
+                    || refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft");
+                let block = outcore_models::multi_token(&target.file)?.ok_or_else(missing)?;
+                let [embedding_norm, hidden_norm] = block.norms;
+                let model = target.with_graph(Arc::new(block.graph)).with_kv_types(options.kv_types())?;
+                Self { kind: DraftKind::Mtp { embedding_norm, hidden_norm }, model: model.without_adapters() }
+            }
+        }))
+    }
+
+    /// Whether the target's steps must give their hidden states.
+    pub fn takes_hidden_states(&self) -> bool {
+        matches!(self.kind, DraftKind::Mtp { .. })
+    }
+
+    /// Leases memory for all its weights, before the target's: that one's lease is emptied, and it must plan again.
+    pub fn plan(&self, target: &ModelRunner) -> Result<DraftRunner, Error> {
+        target.lease.shrink_to(Share::default());
+        let options = self.options(target);
+        let graph = &self.model.graph;
+        let weights: usize = graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum();
+        let early_pages = Plan::expects(0) / PAGE + graph.state.pages(graph.context);
+        let inputs = PlanInputs {
+            tokenizer: if matches!(self.kind, DraftKind::Separate) {
+                tokenizer_bytes(&self.model)
+            } else {
+                Bytes::ZERO
+            },
+            requests: Bytes::ZERO,
+            host_buffers: self.hidden_state_bytes(&target.options, options.context.unwrap_or_default()),
+            disk: target.inputs().disk,
+            may_spill: false,
+            expected: 0,
+            vram_pages: Some((weights / VRAM_KV_SHARE / graph.page_bytes).clamp(1, early_pages)),
+            ..PlanInputs::new(&target.runtime, &self.model, &options, options.parallel)
+        };
+        let planned =
+            ModelRunner::new(&target.runtime, target.device.clone(), target.limit, self.model.clone(), options, inputs);
+        let Some(mut runner) = planned.ok().filter(|runner| runner.plan().overflow() == Bytes::ZERO) else {
+            let offer = target.lease.offer();
+            let (flag, budget) = offer.vram.map_or(("--ram", offer.ram), |vram| ("--vram", vram));
+            let weights = Bytes::of(weights);
+            let cause =
+                format!("the drafter's {weights} of weights and its working memory do not fit in {flag} {budget}");
+            return Err(Error::DrafterTooLarge(cause));
+        };
+        runner.promise_context();
+        runner.lease.serve(&target.lease, Account::Drafter);
+        Ok(DraftRunner { kind: self.kind, runner })
+    }
+
+    /// The target's options, with the context and the pool of the draft model.
+    fn options(&self, target: &ModelRunner) -> Options {
+        let graph = &self.model.graph;
+        let parallel = target.options.parallel;
+        let mut context = target.plan().context;
+        let mut pages = 1;
+        if !matches!(self.kind, DraftKind::Copy) {
+            let offer = target.lease.offer();
+            let vram = offer.vram.filter(|_| !target.runtime.budgets_of(&target.device).vram_is_ram);
+            let share = (offer.ram + vram.unwrap_or_default()).as_usize() / KV_SHARE / graph.page_bytes;
+            let pages_for = |positions: usize| positions.div_ceil(PAGE) + 2 * graph.state.pages(positions);
+            context = context.min(graph.context);
+            pages = share.max(pages_for(LEAST_POSITIONS)).min(parallel * pages_for(context));
+            context = context.min(pages * PAGE);
+        }
+        Options {
+            context: Some(context),
+            pages: Some(pages),
+            ubatch: Some(DRAFT_UBATCH.max(parallel)),
+            ..target.options.clone()
+        }
+    }
+
+    /// The RAM for the target's hidden states that a multi-token block has yet to take.
+    fn hidden_state_bytes(&self, target: &Options, context: usize) -> Bytes {
+        let of_a_step = target.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(target.parallel * context);
+        let rows = of_a_step + 2 * MOST_BEHIND * target.parallel + 2 * DRAFT_UBATCH;
+        let bytes = Bytes::of(rows * self.model.graph.embedding.width * size_of::<f32>());
+        if self.takes_hidden_states() { bytes } else { Bytes::ZERO }
+    }
+}
+
+impl DraftRunner {
+    /// Says that the target's plan has failed for the drafter's sake.
+    pub fn crowds_out(&self, error: &Error) -> Error {
+        let Share { vram, ram } = self.runner.lease.held();
+        Error::DrafterTooLarge(format!(
+            "the drafter takes {vram} of VRAM and {ram} of RAM, and with it {}",
+            cause_of(error)
+        ))
+    }
+}
+
+/// Models of one family may pad their vocabularies differently, so only tokens that both have are compared.
+fn check_vocabulary(own: &Tokenizer, other: &Tokenizer) -> Result<(), Error> {
+    const MOST_PADDING: usize = 1024;
+    let sizes = [own, other].map(Tokenizer::vocabulary_size);
+    let differs = (0..sizes[0].min(sizes[1]) as u32).find(|&id| {
+        let [own, other] = [own, other].map(|tokenizer| tokenizer.bytes(id));
+        own != other && !own.is_empty() && !other.is_empty()
+    });
+    let cause = match differs {
+        Some(id) => format!("its token {id} is {:?}, and the model's is {:?}", other.decode(&[id]), own.decode(&[id])),
+        None if sizes[0].abs_diff(sizes[1]) > MOST_PADDING => {
+            format!("it has {} tokens, and the model {}", sizes[1], sizes[0])
+        }
+        None => return Ok(()),
+    };
+    Err(refusal(
+        format!("the draft model has another vocabulary: {cause}"),
+        "give --model-draft a smaller model of the same family",
+    ))
+}
+
+/// The matrix that gives the logits keeps 8 bits, since its errors decide most of the drafts that fail.
+fn four_bit(graph: &Graph) -> Result<Graph, Error> {
+    let (mut copy, is_wide) = (graph.clone(), |kind| matches!(kind, BlockType::F16 | BlockType::BF16));
+    let bytes = |wide: bool| {
+        let matrices = graph.matrices.iter().filter(|matrix| is_wide(matrix.kind) == wide);
+        matrices.map(|matrix| matrix.stack_bytes()).sum::<usize>()
+    };
+    if bytes(true) < bytes(false) {
+        let cause = "--draft self makes a 4-bit copy of F16 or BF16 weights, and most of this model's are neither";
+        return Err(refusal(cause, "use --draft ngram, or --model-draft"));
+    }
+    for (op, shape) in graph.ops.iter().zip(&graph.values) {
+        if let Op::MatMul { matrix, .. } = *op
+            && is_wide(graph.matrices[matrix.0].kind)
+        {
+            let gives_logits = shape.rows == outcore_ops::Rows::Outputs;
+            copy.matrices[matrix.0].kind = if gives_logits { BlockType::Q8_0 } else { BlockType::Q4_0 };
+        }
+    }
+    Ok(copy)
+}

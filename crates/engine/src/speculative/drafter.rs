@@ -1,0 +1,96 @@
+//! What every drafter does: it adds guesses to chains.
+
+use std::ops::Range;
+
+use super::length_policy::KINDS;
+use crate::error::Error;
+use crate::generate::logits::best;
+use crate::runner::ModelRunner;
+use crate::sequence::{Sequence, SequenceId};
+
+/// The gap between a drafter's best two logits that makes its guess one kind likelier.
+const GAP_A_KIND: f32 = 0.6;
+
+#[derive(Clone, Copy)]
+pub(super) struct Guess {
+    pub id: u32,
+    /// How likely its drafter thinks it, below [`KINDS`].
+    pub kind: usize,
+}
+
+/// One sequence's guesses for the next step.
+pub(super) struct Chain<'a> {
+    pub id: SequenceId,
+    pub sequence: &'a mut Sequence,
+    pub guesses: Vec<Guess>,
+    pub most: usize,
+}
+
+/// What a step has found out about a sequence.
+pub(crate) struct Verified<'a> {
+    pub id: SequenceId,
+    pub sequence: &'a Sequence,
+    /// The positions that it computed with the right tokens, and if the graph exports them, their hidden states.
+    pub positions: Range<usize>,
+    pub hidden: &'a [f32],
+}
+
+pub(super) trait Drafter: Send + Sync {
+    /// Adds at least one guess to each chain, or closes it.
+    fn extend(&mut self, chains: &mut [&mut Chain], target: &mut ModelRunner) -> Result<(), Error>;
+
+    /// It may compute up to so many `tokens`, to keep up with the sequence.
+    fn learn(&mut self, _: &Verified, _tokens: usize) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Comes when a sequence's request is replaced by another.
+    fn restart(&mut self, _: SequenceId) {}
+
+    /// Comes when a sequence's request ends.
+    fn release(&mut self, _: SequenceId) {}
+
+    /// The runner of its draft model, if it has one.
+    fn runner(&mut self) -> Option<&mut ModelRunner> {
+        None
+    }
+}
+
+/// Tokens, from the position `start` on.
+pub(super) struct Unseen {
+    pub start: usize,
+    pub ids: Vec<u32>,
+}
+
+impl Chain<'_> {
+    pub fn close(&mut self) {
+        self.most = self.guesses.len();
+    }
+
+    /// The tokens of a draft model's next step, when it has `computed` so many of the sequence's own.
+    /// A model that `replays` has kept no guess in its state, so it takes them all again.
+    pub fn unseen(&self, computed: usize, replays: bool) -> Unseen {
+        let ids = &self.sequence.ids;
+        let guesses = self.guesses.iter().map(|guess| guess.id);
+        match self.guesses.last().filter(|_| !replays) {
+            Some(last) => Unseen { start: ids.len() + self.guesses.len() - 1, ids: vec![last.id] },
+            None => Unseen { start: computed, ids: ids[computed..].iter().copied().chain(guesses).collect() },
+        }
+    }
+
+    /// Draws from a drafter's logits as the sequence will from its own.
+    pub fn draw(&mut self, logits: &[f32], is_end: impl Fn(u32) -> bool) {
+        let Sequence { ids, request, .. } = &mut *self.sequence;
+        let known = ids.len();
+        ids.extend(self.guesses.iter().map(|guess| guess.id));
+        let drawn = request.as_ref().and_then(|request| request.guess(logits, ids));
+        ids.truncate(known);
+        match (drawn.filter(|&id| !is_end(id)), best(logits, 2).as_deref()) {
+            (Some(id), Some(&[(first, high), (_, low)])) => {
+                let kind = if id == first { 1 + ((high - low) / GAP_A_KIND) as usize } else { 0 };
+                self.guesses.push(Guess { id, kind: kind.min(KINDS - 1) });
+            }
+            _ => self.close(),
+        }
+    }
+}

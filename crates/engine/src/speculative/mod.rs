@@ -1,0 +1,17 @@
+//! Speculative decoding: a drafter guesses the next tokens, and one step of the target model checks them all.
+//!
+//! A guess is accepted when it equals the token that the sampler draws from the target's own logits, so no drafter can
+//! change a bit of the output. Only the time that it takes depends on what is here.
+
+mod draft_model;
+mod draft_sequences;
+mod drafter;
+mod length_policy;
+mod mtp;
+mod ngram;
+mod self_draft;
+mod speculator;
+
+pub(crate) use self::draft_model::{DraftModel, DraftRunner};
+pub(crate) use self::drafter::Verified;
+pub(crate) use self::speculator::Speculator;

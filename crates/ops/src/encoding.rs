@@ -1,0 +1,198 @@
+//! A graph as bytes, for the keys of cached pages.
+//!
+//! Each pattern here names every field, so a setting that is added does not compile until it is encoded.
+
+use crate::{Attention, DeltaNet, Embedding, Graph, Heads, Matrix, Norm, Op, Rope, Rows, Shape, State, Vector};
+
+/// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
+pub const DEFINITIONS_HASH: &str = env!("DEFINITIONS_HASH");
+
+/// Writes values so that no two lists of the same kinds of values give the same bytes.
+#[derive(Default)]
+pub struct Encoder(Vec<u8>);
+
+impl Encoder {
+    pub fn finish(self) -> Vec<u8> {
+        self.0
+    }
+
+    pub fn word(&mut self, word: u64) -> &mut Self {
+        self.0.extend(word.to_le_bytes());
+        self
+    }
+
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        self.counts(&[text.len()]).0.extend(text.as_bytes());
+        self
+    }
+
+    pub fn list<T>(&mut self, items: &[T], each: impl for<'a> Fn(&'a mut Self, &T) -> &'a mut Self) -> &mut Self {
+        items.iter().fold(self.counts(&[items.len()]), each)
+    }
+
+    fn counts(&mut self, counts: &[usize]) -> &mut Self {
+        counts.iter().fold(self, |encoder, &count| encoder.word(count as u64))
+    }
+
+    fn floats(&mut self, floats: &[f32]) -> &mut Self {
+        self.list(floats, |encoder, float| encoder.word(float.to_bits().into()))
+    }
+
+    fn optional(&mut self, count: Option<usize>) -> &mut Self {
+        self.list(count.as_slice(), |encoder, &count| encoder.counts(&[count]))
+    }
+
+    /// All of a graph that its results and its pages depend on.
+    pub fn graph(&mut self, graph: &Graph) -> &mut Self {
+        // What a step exports, and how long a sequence may be, change no value.
+        let Graph {
+            embedding,
+            layer_embedding,
+            ropes,
+            ops,
+            values,
+            matrices,
+            vectors,
+            page_bytes,
+            state,
+            exports: _,
+            context: _,
+        } = graph;
+        let State { heads, head_bytes, heads_a_page, rings, window } = *state;
+        self.embedding(embedding).list(layer_embedding.as_slice(), Self::embedding);
+        self.list(ropes, Self::rope).list(ops, Self::op).list(values, Self::shape);
+        self.list(matrices, Self::matrix).list(vectors, Self::vector);
+        self.counts(&[*page_bytes, heads, head_bytes, heads_a_page, rings, window])
+    }
+
+    fn embedding(&mut self, Embedding { name, width, vocabulary, scale }: &Embedding) -> &mut Self {
+        self.text(name).counts(&[*width, *vocabulary]).floats(&[*scale])
+    }
+
+    fn rope(&mut self, Rope { pairing, frequencies, magnitude }: &Rope) -> &mut Self {
+        self.counts(&[*pairing as usize]).floats(frequencies).floats(&[*magnitude])
+    }
+
+    fn shape(&mut self, &Shape { rows, width }: &Shape) -> &mut Self {
+        match rows {
+            Rows::Tokens => self.text("tokens"),
+            Rows::Slots(used) => self.text("slots").counts(&[used]),
+            Rows::Outputs => self.text("outputs"),
+        }
+        .counts(&[width])
+    }
+
+    /// Packing loses no bit, so a packed matrix is encoded as the raw one.
+    fn matrix(&mut self, Matrix { name, parts, kind, columns, rows, stack, packing: _ }: &Matrix) -> &mut Self {
+        self.text(name).counts(&[*kind as usize, *columns, *rows, *stack]);
+        self.list(parts, |encoder, (period, part)| encoder.counts(&[*period, part.start, part.end]))
+    }
+
+    fn vector(&mut self, Vector { name, start, length }: &Vector) -> &mut Self {
+        self.list(name.as_slice(), |encoder, name| encoder.text(name)).counts(&[*start, *length])
+    }
+
+    fn norm(&mut self, &Norm { weight, epsilon, gain }: &Norm) -> &mut Self {
+        self.counts(&[weight.0]).floats(&[epsilon, gain])
+    }
+
+    fn attention(&mut self, layer: Attention) -> &mut Self {
+        let Attention { query, appended, owner, heads, ring, offset, types } = layer;
+        let Heads { queries, kv, size, norms, rope, scale, window, sinks } = heads;
+        self.counts(&[query.0, owner.0, offset, queries, kv, size, rope.0]).floats(&[scale]);
+        self.list(appended.as_slice(), |encoder, [keys, values]| encoder.counts(&[keys.0, values.0]));
+        self.list(&norms, |encoder, norm| encoder.list(norm.as_slice(), Self::norm));
+        self.optional(ring).optional(window).optional(sinks.map(|sinks| sinks.0));
+        self.counts(&types.map(|kind| kind as usize))
+    }
+
+    fn delta_net(&mut self, net: DeltaNet) -> &mut Self {
+        let DeltaNet {
+            mixed,
+            gate,
+            decay,
+            step,
+            key_heads,
+            value_heads,
+            size,
+            taps,
+            decay_bias,
+            decay_rate,
+            norm,
+            first_head,
+        } = net;
+        self.counts(&[mixed.0, gate.0, decay.0, step.0, key_heads, value_heads, size]);
+        self.counts(&[taps.0, decay_bias.0, decay_rate.0, first_head]).norm(&norm)
+    }
+
+    fn op(&mut self, op: &Op) -> &mut Self {
+        match *op {
+            Op::Input => self.text("input"),
+            Op::Slice { input, start } => self.text("slice").counts(&[input.0, start]),
+            Op::Norm { input, norm } => self.text("norm").counts(&[input.0]).norm(&norm),
+            Op::MatMul { input, matrix, routing } => {
+                self.text("matmul").counts(&[input.0, matrix.0]).optional(routing.map(|routing| routing.0))
+            }
+            Op::Bias { input, bias, routing } => {
+                self.text("bias").counts(&[input.0, bias.0]).optional(routing.map(|routing| routing.0))
+            }
+            Op::Attend(layer) => self.text("attention").attention(layer),
+            Op::Recur(net) => self.text("delta net").delta_net(net),
+            Op::Glu { gate, up, activation } => self.text("glu").counts(&[gate.0, up.0, activation as usize]),
+            Op::Route { logits, bias, used } => {
+                self.text("route").counts(&[logits.0, used]).optional(bias.map(|bias| bias.0))
+            }
+            Op::MoeCombine { input, routing, scales } => {
+                self.text("combine").counts(&[input.0, routing.0]).optional(scales.map(|scales| scales.0))
+            }
+            Op::Add { base, delta, scale, gain } => self.text("add").counts(&[base.0, delta.0]).floats(&[scale, gain]),
+            Op::Cap { input, limit } => self.text("cap").counts(&[input.0]).floats(&[limit]),
+            Op::SelectRows { input } => self.text("select").counts(&[input.0]),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::probe::Probe;
+    use crate::{Activation, KvType, Pairing};
+
+    fn encoded(graph: &Graph) -> Vec<u8> {
+        let mut encoder = Encoder::default();
+        encoder.graph(graph);
+        encoder.finish()
+    }
+
+    #[test]
+    fn each_setting_that_changes_results_changes_the_bytes() {
+        let base = Probe::default();
+        let probes = [
+            base.clone(),
+            Probe { pairing: Pairing::Adjacent, ..base.clone() },
+            Probe { head_norms: !base.head_norms, ..base.clone() },
+            Probe { activation: Activation::Gelu, ..base.clone() },
+            Probe { kv_types: [KvType::F16, KvType::Q8_0], ..base.clone() },
+            Probe { kv_types: [KvType::Q8_0, KvType::F16], ..base.clone() },
+            Probe { window: Some((40, 32)), ..base.clone() },
+            Probe { window: Some((41, 32)), ..base.clone() },
+            Probe { experts: Some((4, 2)), ..base.clone() },
+            Probe { experts: Some((4, 3)), ..base.clone() },
+            Probe { delta_size: Some(32), ..base.clone() },
+        ];
+        let mut graphs = probes.map(|probe| probe.graph()).to_vec();
+        let mut stretched = base.graph();
+        stretched.ropes[0].frequencies[1] = stretched.ropes[0].frequencies[1].next_up();
+        graphs.push(stretched);
+        assert_eq!(graphs.iter().map(encoded).collect::<HashSet<_>>().len(), graphs.len());
+    }
+
+    #[test]
+    fn packing_and_exports_change_nothing() {
+        let packed = Graph { exports: true, ..Probe { packed: true, ..Probe::default() }.graph() };
+        assert!(packed.matrices.iter().any(|matrix| matrix.packing.is_some()));
+        assert_eq!(encoded(&packed), encoded(&Probe::default().graph()));
+    }
+}
