@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use indicatif::ProgressBar;
 use outcore::{Bytes, FileError, Model};
+use outcore_hub::{self as hub, Frontend, Name, Progress, Pulled};
 
-use crate::hub::{self, Frontend, Name, Progress, Pulled};
 use crate::terminal;
 
 /// Between lines of progress, where there is no terminal to show a bar.
@@ -40,7 +40,7 @@ impl Frontend for Console {
 
     fn progress(&self, &Progress { file, done, total }: &Progress) {
         let file = file.escape_debug().to_string();
-        if hub::is_on("HF_HUB_DISABLE_PROGRESS_BARS") {
+        if !hub::wants_progress() {
             return;
         }
         if io::stderr().is_terminal() {

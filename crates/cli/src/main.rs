@@ -4,7 +4,6 @@ mod commands;
 mod config;
 mod downloads;
 mod flags;
-mod hub;
 mod input;
 mod interrupt;
 mod piped;

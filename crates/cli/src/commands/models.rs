@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use outcore::Bytes;
+use outcore_hub::{self as hub, CachedModel, Name, Pulled};
 use serde_json::{Value, json};
 
 use crate::flags::CacheDir;
-use crate::hub::{self, Held, Name, Pulled};
 use crate::terminal::usage;
 use crate::{downloads, terminal};
 
@@ -61,7 +61,7 @@ pub fn list(args: ListArgs) -> Result<()> {
     let models = hub::list()?;
     let total: u64 = models.iter().map(|model| model.bytes).sum();
     if args.json {
-        let entry = |Held { name, bytes, path }: &Held| {
+        let entry = |CachedModel { name, bytes, path }: &CachedModel| {
             let path = path.as_ref().map(|path| path.to_string_lossy());
             json!({"name": name, "bytes": bytes, "complete": path.is_some(), "path": path})
         };
@@ -70,12 +70,12 @@ pub fn list(args: ListArgs) -> Result<()> {
         )?);
     }
     let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
-    for Held { name, bytes, path } in &models {
+    for CachedModel { name, bytes, path } in &models {
         let (name, size) = (name.escape_debug().to_string(), Bytes(*bytes).to_string());
         let state = if path.is_some() { "" } else { "  incomplete: pull it again to resume" };
         terminal::print_line(format_args!("{name:<width$}  {size:>10}{state}"))?;
     }
-    terminal::note(format_args!("{} of models in {}", Bytes(total), hub::root()?.display()));
+    terminal::note(format_args!("{} of models in {}", Bytes(total), hub::cache_folder()?.display()));
     Ok(())
 }
 

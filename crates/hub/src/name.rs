@@ -5,7 +5,9 @@ use std::fmt;
 /// `owner/repo` or `owner/repo:QUANT`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Name<'a> {
+    /// The user or organization.
     pub owner: &'a str,
+    /// The repository's name, without its owner.
     pub repo: &'a str,
     /// The type of a GGUF file, or any more of its path.
     pub quant: Option<&'a str>,
@@ -26,6 +28,7 @@ impl<'a> Name<'a> {
         is_name.then_some(Self { owner, repo, quant })
     }
 
+    /// The repository, as `owner/repo`.
     pub fn id(&self) -> String {
         format!("{}/{}", self.owner, self.repo)
     }

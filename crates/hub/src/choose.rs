@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use serde::Deserialize;
 
-use super::Name;
-use super::quants::Quants;
+use crate::Name;
+use crate::quants::Quants;
 
 const DEFAULT_QUANT: &str = "Q4_K_M";
 pub const CONFIG: &str = "config.json";

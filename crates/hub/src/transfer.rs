@@ -13,11 +13,11 @@ use anyhow::{Result, anyhow, bail};
 use outcore_system::{read_at, write_at};
 use ring::digest::{Context, SHA256};
 
-use super::cache::unwritable;
-use super::client::CONNECTIONS;
-use super::part::{Part, Ranges};
-use super::remote::{Entry, Remote};
-use super::retry::Failure;
+use crate::cache::unwritable;
+use crate::client::CONNECTIONS;
+use crate::part::{Part, Ranges};
+use crate::remote::{Entry, Remote};
+use crate::retry::Failure;
 
 /// Each range costs a request to the hub, which limits their rate.
 const LONGEST_RANGE: u64 = 64 << 20;

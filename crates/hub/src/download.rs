@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use outcore_system::{Bytes, free_space};
 
-use super::cache::{BLOBS, Cache, unwritable};
-use super::choose::{self, CONFIG, Chosen};
-use super::preview::Preview;
-use super::remote::{Entry, Remote};
-use super::{Frontend, Name, Progress, Pulled, part, transfer};
+use crate::cache::{BLOBS, Cache, unwritable};
+use crate::choose::{self, CONFIG, Chosen};
+use crate::preview::Preview;
+use crate::remote::{Entry, Remote};
+use crate::{Frontend, Name, Progress, Pulled, part, transfer};
 
 pub struct Download<'a> {
     pub name: &'a Name<'a>,

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::cache::{Cache, Link, REFS, entries, files_under};
-use super::choose::{self, Chosen};
-use super::environment::root;
-use super::quants::{Quants, stem_of};
-use super::{Name, part};
+use crate::cache::{Cache, Link, REFS, entries, files_under};
+use crate::choose::{self, Chosen};
+use crate::environment::cache_folder;
+use crate::quants::{Quants, stem_of};
+use crate::{Name, part};
 
 /// What the cache has of one commit of the main branch.
 pub struct Version {
@@ -26,8 +26,8 @@ pub struct Version {
     own: BTreeSet<String>,
 }
 
-/// The newest first. A quant stays in its snapshot when another brings a newer one. Snapshots that only another branch
-/// or a tag names are left out.
+/// The cached versions, the newest first. A quant stays in its snapshot when another brings a newer one. Snapshots that
+/// only another branch or a tag names are left out.
 pub fn versions(cache: &Cache) -> Vec<Version> {
     let refs = cache.folder.join(REFS);
     let named = |name: &str| Some(fs::read_to_string(refs.join(name)).ok()?.trim().to_owned());
@@ -89,19 +89,19 @@ impl Version {
 }
 
 /// A model of which the cache has all or part.
-pub struct Held {
-    /// As `run` and `rm` take it.
+pub struct CachedModel {
+    /// The name that finds or removes this model.
     pub name: String,
-    /// Of all its versions together.
+    /// The size of all its versions together.
     pub bytes: u64,
-    /// `None` while part of it is missing.
+    /// The GGUF file or folder to open, or `None` while part of the model is missing.
     pub path: Option<PathBuf>,
 }
 
-/// In the order of their names. Repositories with neither safetensors nor GGUF weights are other programs' business.
-pub fn list() -> Result<Vec<Held>> {
+/// The cached models, sorted by name. Repositories with neither safetensors nor GGUF weights are left out.
+pub fn list() -> Result<Vec<CachedModel>> {
     let mut held = Vec::new();
-    for folder in entries(&root()?) {
+    for folder in entries(&cache_folder()?) {
         let id = folder.file_name().and_then(|name| name.to_str()?.strip_prefix("models--"));
         let id = id.unwrap_or_default().replacen("--", "/", 1);
         if let Some(name) = Name::parse(&id).filter(|name| name.quant.is_none()) {
@@ -112,7 +112,7 @@ pub fn list() -> Result<Vec<Held>> {
     Ok(held)
 }
 
-fn models(repository: Name, cache: &Cache) -> Vec<Held> {
+fn models(repository: Name, cache: &Cache) -> Vec<CachedModel> {
     let versions = versions(cache);
     let mut by_quant: BTreeMap<Option<String>, Vec<&Link>> = BTreeMap::new();
     for version in &versions {
@@ -130,7 +130,7 @@ fn models(repository: Name, cache: &Cache) -> Vec<Held> {
         let name = Name { quant: quant.as_deref(), ..repository };
         // The name alone may stand for a GGUF of the repository, if that one is whole.
         let path = find(&name, &versions).map(|found| found.path).filter(|path| quant.is_some() || path.is_dir());
-        Held { name: name.to_string(), bytes: bytes(cache, &links), path }
+        CachedModel { name: name.to_string(), bytes: bytes(cache, &links), path }
     };
     by_quant.into_iter().map(describe).collect()
 }

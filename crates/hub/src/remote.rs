@@ -11,9 +11,9 @@ use ureq::BodyReader;
 use ureq::http::StatusCode;
 use url::Url;
 
-use super::client::{COMMIT_HEADER, Client, Request, Response, header};
-use super::retry::Failure;
-use super::{Frontend, Name};
+use crate::client::{COMMIT_HEADER, Client, Request, Response, header};
+use crate::retry::Failure;
+use crate::{Frontend, Name};
 
 const MAX_LISTING_BYTES: u64 = 16 << 20;
 /// The hub lists 1,000 files on each.

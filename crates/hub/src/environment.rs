@@ -26,8 +26,13 @@ pub fn offline_switch() -> Option<&'static str> {
         .filter(|name| is_on(name))
 }
 
-/// The folder of all repositories.
-pub fn root() -> Result<PathBuf> {
+/// Whether the user wants to see the progress of downloads.
+pub fn wants_progress() -> bool {
+    !is_on("HF_HUB_DISABLE_PROGRESS_BARS")
+}
+
+/// The Hugging Face cache: the folder of all repositories.
+pub fn cache_folder() -> Result<PathBuf> {
     (path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| Some(home()?.join("hub"))))
         .context("there is no home folder to keep models in\n  set HF_HOME")
 }

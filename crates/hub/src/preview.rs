@@ -11,8 +11,8 @@ use anyhow::{Result, anyhow};
 use outcore_system::write_at;
 use tempfile::TempDir;
 
-use super::header;
-use super::remote::{Entry, Remote};
+use crate::header;
+use crate::remote::{Entry, Remote};
 
 const PREFIX: &str = "outcore-";
 /// The largest tokenizers and indexes take about 50 MB.

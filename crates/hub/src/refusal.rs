@@ -2,8 +2,8 @@
 
 use anyhow::anyhow;
 
-use super::client::{Response, header};
-use super::environment::Token;
+use crate::client::{Response, header};
+use crate::environment::Token;
 
 pub const CHECK_PROXY: &str = "check the proxy's address, user and password, or list the host in NO_PROXY";
 const MAX_QUOTED_CHARACTERS: usize = 400;
@@ -16,7 +16,7 @@ pub struct Refusal<'a> {
     /// The repository's web page.
     pub page: String,
     pub token: Option<&'a Token>,
-    /// Otherwise it is from a server that the hub redirected to, which has not seen the token.
+    /// False for a server that the hub redirected to, which has not seen the token.
     pub is_from_hub: bool,
 }
 

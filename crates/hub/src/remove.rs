@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::cache::{self, BLOBS, Cache, LISTINGS, Link, REFS, SNAPSHOTS, TREES, files_under};
-use super::inventory::versions;
-use super::quants::{Quants, stem_of};
-use super::{Name, part};
+use crate::cache::{self, BLOBS, Cache, LISTINGS, Link, REFS, SNAPSHOTS, TREES, files_under};
+use crate::inventory::versions;
+use crate::quants::{Quants, stem_of};
+use crate::{Name, part};
 
 /// The folders of a repository that only describe its files.
 const BOOKKEEPING: [&str; 4] = [REFS, LISTINGS, TREES, ".no_exist"];

@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
-use super::environment::{is_on, root};
-use super::remote::{Entry, is_hash};
-use super::{Name, part};
+use crate::environment::{cache_folder, is_on};
+use crate::remote::{Entry, is_hash};
+use crate::{Name, part};
 
 pub const BLOBS: &str = "blobs";
 pub const REFS: &str = "refs";
@@ -38,7 +38,7 @@ pub struct Cache {
 
 /// A file of some commit of the repository, whole or not.
 pub struct Link {
-    /// Within the repository.
+    /// The file's path within the repository.
     pub name: String,
     pub path: PathBuf,
     pub is_partial: bool,
@@ -46,7 +46,7 @@ pub struct Link {
 
 impl Cache {
     pub fn of(name: &Name) -> Result<Self> {
-        let root = root()?;
+        let root = cache_folder()?;
         let folder_name = format!("models--{}--{}", name.owner, name.repo);
         Ok(Self { folder: root.join(&folder_name), root, folder_name })
     }
@@ -56,7 +56,7 @@ impl Cache {
         self.folder.join(SNAPSHOTS).join(commit)
     }
 
-    /// Those of which anything is here.
+    /// The commits of which anything is cached.
     pub fn commits(&self) -> BTreeSet<String> {
         let folders = [SNAPSHOTS, DOWNLOADING].into_iter().flat_map(|kind| entries(&self.folder.join(kind)));
         folders

@@ -1,6 +1,13 @@
 //! Models by their Hugging Face names: finding, downloading, listing and deleting them.
 //!
-//! Nothing here prints or reads a model: that is for the [`Frontend`].
+//! - [`locate`] turns a path or a [`Name`] into a path to open, and downloads only what the cache lacks.
+//! - [`pull`] brings a model to the hub's newest version.
+//! - [`list`] and [`remove`] manage the [`cache_folder`].
+//!
+//! The cache, the token, the proxies and the other settings are those of Hugging Face's own tools, from the environment.
+//! Calls block, and threads and processes may download into one cache at once. An error's text gives the cause, and on
+//! its next line the way out. This crate neither prints nor loads a model: the caller's [`Frontend`] does both.
+#![warn(missing_docs)]
 
 mod cache;
 mod choose;
@@ -27,15 +34,17 @@ use anyhow::{Result, anyhow, bail};
 use cache::Cache;
 use download::Download;
 use environment::offline_switch;
-pub use environment::{is_on, root};
-pub use inventory::{Held, list};
+pub use environment::{cache_folder, wants_progress};
+pub use inventory::{CachedModel, list};
 pub use name::Name;
 use remote::Remote;
 pub use remove::remove;
 
 /// What a download needs of the program that asks for it.
 pub trait Frontend: Sync {
+    /// Tells the user something that is not an error, such as a wait before the next try.
     fn note(&self, text: &str);
+    /// Called often while weights arrive.
     fn progress(&self, progress: &Progress);
     /// Refuses a folder, which has no weights yet, if its `config.json` rules the model out.
     fn check_config(&self, folder: &Path) -> Result<()>;
@@ -43,17 +52,21 @@ pub trait Frontend: Sync {
     fn check_model(&self, path: &Path) -> Result<()>;
 }
 
+/// How far a model's download has come.
 pub struct Progress<'a> {
-    /// The one that is being fetched.
+    /// The file that is being fetched, by its path in the repository.
     pub file: &'a str,
-    /// Of the `total` bytes that the cache lacked of the whole model.
+    /// The bytes of `total` that have arrived.
     pub done: u64,
+    /// The bytes of the whole model that the cache lacked.
     pub total: u64,
 }
 
+/// A model that is whole in the cache.
 pub struct Pulled {
     /// The GGUF file or safetensors folder to open.
     pub path: PathBuf,
+    /// Zero if the cache had all of the model.
     pub downloaded_bytes: u64,
 }
 

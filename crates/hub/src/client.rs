@@ -12,10 +12,10 @@ use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, Timeout};
 use url::Url;
 
-use super::environment::{self, Token, setting};
-use super::proxy::{self, Proxy};
-use super::retry::{self, Backoff, Failure, Transient};
-use super::{Frontend, refusal};
+use crate::environment::{self, Token, setting};
+use crate::proxy::{self, Proxy};
+use crate::retry::{self, Backoff, Failure, Transient};
+use crate::{Frontend, refusal};
 
 /// How many requests may be in flight at once.
 pub const CONNECTIONS: usize = 8;
@@ -37,7 +37,7 @@ pub enum Request {
 pub struct Client<'a> {
     agent: Agent,
     endpoint: Url,
-    /// Of the repository, as `owner/repo`.
+    /// The repository, as `owner/repo`.
     id: String,
     token: Option<Token>,
     frontend: &'a dyn Frontend,

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 use ureq::http::HeaderMap;
 
-/// Of failures in a row. The waits between them add up to 24 seconds.
+/// The most retries in a row. The waits between them add up to 24 seconds.
 const MAX_RETRIES: u32 = 7;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(8);
