@@ -17,11 +17,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
-use outcore_wrap::Order;
 
-use commands::{
-    bench, cache, doctor, manuals, models, perplexity, plan, programs, quantize, run, serve, tokenize, wrap,
-};
+use commands::{bench, cache, doctor, manuals, models, perplexity, plan, quantize, run, serve, tokenize};
 
 /// What shells report for a program that SIGINT ended.
 const INTERRUPTED: u8 = 130;
@@ -58,16 +55,9 @@ enum Command {
     Cache(cache::Args),
     /// Show the devices, check their kernels, and say what to fix
     Doctor(doctor::Args),
-    /// Run a Vulkan, CUDA or HIP program with more memory than the card has
-    Wrap(wrap::Args),
-    /// List the programs that run under `wrap`
-    Ps(programs::ListArgs),
-    /// Free a wrapped program's VRAM, until its next GPU call
-    Sleep(programs::OrderArgs),
-    /// Wake a wrapped program ahead of its next GPU call
-    Wake(programs::OrderArgs),
-    /// Change how much VRAM a wrapped program may hold
-    Cap(programs::CapArgs),
+    #[cfg(feature = "wrap")]
+    #[command(flatten)]
+    Wrap(commands::wrap::Command),
     /// Print a shell's script for completing commands and flags
     Completions(manuals::CompletionsArgs),
     /// Write the manual pages
@@ -110,11 +100,8 @@ fn execute() -> Result<()> {
         Command::Perplexity(args) => perplexity::execute(args),
         Command::Cache(args) => cache::execute(args),
         Command::Doctor(args) => doctor::execute(args),
-        Command::Wrap(args) => wrap::execute(args),
-        Command::Ps(args) => programs::list(args),
-        Command::Sleep(args) => programs::order(args, Order::Sleep),
-        Command::Wake(args) => programs::order(args, Order::Wake),
-        Command::Cap(args) => programs::cap(args),
+        #[cfg(feature = "wrap")]
+        Command::Wrap(command) => command.execute(),
         Command::Completions(args) => manuals::completions(args, parser),
         Command::Manual(args) => manuals::manual(args, parser),
     }

@@ -8,10 +8,10 @@ pub mod manuals;
 pub mod models;
 pub mod perplexity;
 pub mod plan;
-pub mod programs;
 pub mod quantize;
 pub mod run;
 pub mod serve;
 mod session;
 pub mod tokenize;
+#[cfg(feature = "wrap")]
 pub mod wrap;

@@ -30,7 +30,7 @@ fn main() {
     assert!(status.expect("cargo runs").success(), "the shared library did not build");
     let library = folder.join(target).join("release/liboutcore_hooks.so");
     println!("cargo::rustc-env=LIBRARY={}", library.display());
-    let versions = ["Cargo.toml", "../../Cargo.lock"].into_iter().filter(|path| Path::new(path).exists());
+    let versions = ["Cargo.toml", "../../../Cargo.lock"].into_iter().filter(|path| Path::new(path).exists());
     versions.for_each(|path| println!("cargo::rerun-if-changed={path}"));
     // Cargo has listed the sources, those of the workspace's other crates too, in the form of a makefile.
     let rule = std::fs::read_to_string(library.with_extension("d")).expect("cargo writes it").replace("\\ ", "\0");
