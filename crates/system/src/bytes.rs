@@ -58,9 +58,16 @@ impl fmt::Display for Bytes {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("`{0}` is not a size\n  write it like 8GiB, 8 GB, 8g or 1.5G")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ParseBytesError(String);
+
+impl fmt::Display for ParseBytesError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` is not a size\n  write it like 8GiB, 8 GB, 8g or 1.5G", self.0)
+    }
+}
+
+impl std::error::Error for ParseBytesError {}
 
 impl FromStr for Bytes {
     type Err = ParseBytesError;

@@ -9,19 +9,23 @@ use std::process::Command;
 const SECOND_BUILD: &str = "OUTCORE_HOOKS_SECOND_BUILD";
 
 fn main() {
-    println!("cargo::rustc-check-cfg=cfg(loaded)");
+    println!("cargo::rustc-check-cfg=cfg(second_build)");
     println!("cargo::rerun-if-env-changed={SECOND_BUILD}");
-    // Clippy checks the hooks, and needs no library.
-    if cfg!(clippy) || env::var_os(SECOND_BUILD).is_some() {
-        println!("cargo::rustc-cfg=loaded");
+    if env::var_os(SECOND_BUILD).is_some() {
+        println!("cargo::rustc-cfg=second_build");
+        return;
+    }
+    // Clippy needs no library.
+    if cfg!(clippy) {
         return;
     }
     let variable = |name| env::var(name).expect("cargo sets it");
     let (folder, target) = (Path::new(&variable("OUT_DIR")).join("second"), variable("TARGET"));
     let status = Command::new(variable("CARGO"))
-        .args(["rustc", "--quiet", "--release", "--lib", "--crate-type=cdylib", "--target", &target, "--target-dir"])
+        .args(["rustc", "--quiet", "--release", "--lib", "--crate-type=cdylib", "--features=second-build"])
+        .args(["--target", &target, "--target-dir"])
         .arg(&folder)
-        // Its threads outlive any `dlclose`.
+        // The library's threads outlive any `dlclose`.
         .args(["--", "-Cstrip=symbols", "-Clink-arg=-Wl,-z,nodelete"])
         .env(SECOND_BUILD, "1")
         // The first build holds the lock of a folder that a user's settings name.
@@ -30,7 +34,8 @@ fn main() {
     assert!(status.expect("cargo runs").success(), "the shared library did not build");
     let library = folder.join(target).join("release/liboutcore_hooks.so");
     println!("cargo::rustc-env=LIBRARY={}", library.display());
-    let versions = ["Cargo.toml", "../../../Cargo.lock"].into_iter().filter(|path| Path::new(path).exists());
+    let manifests = ["Cargo.toml", "../core/Cargo.toml", "../residency/Cargo.toml", "../../../Cargo.lock"];
+    let versions = manifests.into_iter().filter(|path| Path::new(path).exists());
     versions.for_each(|path| println!("cargo::rerun-if-changed={path}"));
     // Cargo has listed the sources, those of the workspace's other crates too, in the form of a makefile.
     let rule = std::fs::read_to_string(library.with_extension("d")).expect("cargo writes it").replace("\\ ", "\0");

@@ -1,5 +1,6 @@
 //! Orders to a wrapped process: one line over its socket. The answer is one word, or why the order failed.
 
+use std::fmt::Display;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use outcore_system::Bytes;
 
-use crate::{Folder, Result};
+use crate::Folder;
 
 const GREETING: &[u8; 1] = b"+";
 const DONE: &str = "done";
@@ -57,7 +58,8 @@ impl Order {
     }
 }
 
-pub(crate) fn listen(folder: &Folder) -> io::Result<UnixListener> {
+/// Opens this process's socket.
+pub fn listen(folder: &Folder) -> io::Result<UnixListener> {
     let path = folder.socket(process::id());
     fs::remove_file(&path).ok();
     let listener = UnixListener::bind(&path)?;
@@ -65,8 +67,8 @@ pub(crate) fn listen(folder: &Folder) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// It ends if the program closes the socket under it.
-pub(crate) fn serve(listener: &UnixListener, obey: impl Fn(Order) -> Result<()>) {
+/// Answers orders one at a time. It returns only if the program closes the socket.
+pub fn serve<E: Display>(listener: &UnixListener, obey: impl Fn(Order) -> Result<(), E>) {
     for mut stream in listener.incoming().map_while(io::Result::ok) {
         if let Some(order) = Order::receive(&stream) {
             let answer = obey(order).map_or_else(|error| error.to_string(), |()| DONE.into());

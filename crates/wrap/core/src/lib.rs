@@ -1,31 +1,13 @@
-//! Decides where a wrapped program's GPU memory is, and knows no GPU API.
+//! What the `outcore` command shares with the programs that run under `wrap`.
 //!
-//! Nothing ever faults. While a program is awake, every byte that it owns is mapped, in VRAM or in RAM that the GPU
-//! reads, so no submission is refused and device addresses stay valid.
-//!
-//! - A [`Driver`] is one card under one API. It makes blocks, copies them, and puts them behind a program's addresses.
-//! - The [`Residency`] cuts allocations into chunks, gives each a block within the budgets, moves them, and puts them to
-//!   sleep in a store. It changes nothing that work may touch before it has closed the gate and drained the card.
-//! - The [`Program`] holds it for the hooks, with one thread that follows the card's free memory and the idle time, and
-//!   one that takes orders.
-//! - [`Settings`] reach it through the environment. Its [`Record`] tells `outcore ps`, and the other processes under the
-//!   same budgets, what it holds.
+//! - [`Settings`] reach a program through its environment.
+//! - A program's [`Record`] tells `outcore ps`, and the other processes under the same budgets, what it holds.
+//! - An [`Order`] to sleep, wake or take a new cap reaches a program through its socket.
 
 mod control;
-mod driver;
-mod error;
-mod gate;
-mod program;
 mod records;
-mod residency;
 mod settings;
-mod store;
 
-pub use control::Order;
-pub use driver::{Ability, Binding, Block, Driver, Lane, PIECE, Tier, Transfer, View};
-pub use error::{Error, Result};
-pub use gate::{Hold, Pass};
-pub use program::{Program, note};
-pub use records::{Folder, Record, Usage};
-pub use residency::{AllocationId, CardId, Charge, Pin, Residency};
+pub use control::{Order, listen, serve};
+pub use records::{Folder, Member, Record, Usage};
 pub use settings::Settings;

@@ -14,9 +14,8 @@ use outcore_system::{self as system, Bytes};
 use rustix::fs::FlockOperation;
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
-use crate::residency::Machine;
+use crate::Settings;
 use crate::settings::numbers;
-use crate::{Settings, Tier};
 
 const CAP_ENDING: &str = ".cap";
 /// Its number is the version of the records and of the orders. Both end with their process.
@@ -30,15 +29,6 @@ pub struct Usage {
     /// Snapshots.
     pub stored_in_ram: Bytes,
     pub stored_on_disk: Bytes,
-}
-
-impl Usage {
-    pub(crate) fn of(&mut self, tier: Tier) -> &mut Bytes {
-        match tier {
-            Tier::Vram => &mut self.vram,
-            Tier::Ram => &mut self.ram,
-        }
-    }
 }
 
 impl Add for Usage {
@@ -85,7 +75,8 @@ impl Folder {
         self.path(&format!("{pid}.socket"))
     }
 
-    pub(crate) fn remove(&self, pid: u32) {
+    /// Deletes a process's record and socket.
+    pub fn remove(&self, pid: u32) {
         for path in [self.socket(pid), self.record(pid)] {
             fs::remove_file(path).ok();
         }
@@ -133,11 +124,10 @@ impl Folder {
 }
 
 /// This process's record, beside its family's.
-pub(crate) struct Member {
+pub struct Member {
     folder: Folder,
     file: File,
     family: u32,
-    floor: Bytes,
 }
 
 impl Member {
@@ -148,24 +138,19 @@ impl Member {
         let file = system::private_file().create(true).truncate(true).open(&draft)?;
         rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)?;
         fs::rename(draft, folder.record(process::id()))?;
-        Ok(Self { folder, file, family: settings.family, floor: settings.floor })
+        Ok(Self { folder, file, family: settings.family })
     }
-}
 
-impl Machine for Member {
-    fn publish(&self, asleep: bool, cap: Bytes, usage: Usage) {
+    pub fn publish(&self, asleep: bool, cap: Bytes, usage: Usage) {
         let sizes = [cap, usage.vram, usage.ram, usage.stored_in_ram, usage.stored_on_disk];
         // Each has one length, so it replaces the last in one write that needs no new space.
         let sizes = sizes.map(|size| format!("{:20}", size.0)).join(" ");
         system::write_at(&self.file, 0, format!("{} {} {sizes}\n", self.family, u8::from(asleep)).as_bytes()).ok();
     }
 
-    fn family(&self) -> Usage {
+    /// What the other processes of the family hold.
+    pub fn family(&self) -> Usage {
         let relatives = self.folder.records().into_iter().filter(|record| record.family == self.family);
         relatives.map(|record| record.usage).fold(Usage::default(), Add::add)
-    }
-
-    fn spare_ram(&self) -> Bytes {
-        system::ram().map_or(Bytes::ZERO, |ram| ram.available.saturating_sub(self.floor))
     }
 }

@@ -1,18 +1,18 @@
 //! The library that `outcore wrap` loads into a program: a Vulkan layer, and shims for CUDA and HIP.
 //!
-//! Each is a [`Driver`](outcore_wrap::Driver) for the residency, and a set of hooks that turn the program's allocations
-//! into the residency's. All else passes through. The hooks are compiled only in the build script's second build.
-#![cfg_attr(loaded, allow(unsafe_code))]
+//! Each is a `Driver` for the residency, and a set of hooks that turn the program's allocations into the residency's.
+//! All else passes through. Only the build script's second build and `cargo clippy --all-targets` compile the hooks.
+#![allow(unsafe_code)]
 
-#[cfg(loaded)]
+#[cfg(any(second_build, all(clippy, test)))]
 mod process;
-#[cfg(loaded)]
+#[cfg(any(second_build, all(clippy, test)))]
 mod shim;
-#[cfg(loaded)]
+#[cfg(any(second_build, all(clippy, test)))]
 mod vulkan;
 
-/// The shared library.
-#[cfg(not(loaded))]
+/// The shared library that the second build made.
+#[cfg(not(any(second_build, clippy)))]
 pub static LIBRARY: &[u8] = include_bytes!(env!("LIBRARY"));
-#[cfg(loaded)]
+#[cfg(any(second_build, clippy))]
 pub static LIBRARY: &[u8] = &[];

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
-use outcore_wrap::{Program, Settings, note};
+use outcore_residency::{Program, Settings, note};
 
 static PROGRAM: AtomicPtr<Program> = AtomicPtr::new(ptr::null_mut());
 

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 use std::{slice, thread};
 
-use outcore_system::Bytes;
-use outcore_wrap::{
+use outcore_residency::{
     Ability, Binding, Block, CardId, Driver, Error, Lane, PIECE, Residency, Result, Tier, Transfer, note,
 };
+use outcore_system::Bytes;
 
 use super::contexts::Visit;
 use super::runtime::*;

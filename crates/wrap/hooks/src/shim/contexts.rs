@@ -2,7 +2,7 @@
 //!
 //! HIP has a current device where CUDA has a current context, so there a context is a device's number.
 
-use outcore_wrap::{Hold, Program, Result};
+use outcore_residency::{Hold, Program, Result};
 
 use super::entry::Call;
 use super::runtime::{

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use outcore_wrap::{Error, Program, Result, note};
+use outcore_residency::{Error, Program, Result, note};
 
 use super::{Api, CUDA, HIP, NOT_INITIALIZED, OUT_OF_MEMORY, SUCCESS, Status, UNKNOWN, contexts};
 use crate::process;

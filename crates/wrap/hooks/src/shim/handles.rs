@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use outcore_residency::{Ability, AllocationId, Charge, Driver, Program, Residency, Result, Settings, Tier, View};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, AllocationId, Charge, Driver, Program, Residency, Result, Settings, Tier, View};
 
 use super::card::access_of;
 use super::entry::Call;

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 
+use outcore_residency::{
+    Ability, AllocationId, Charge, Driver, Error, Program, Residency, Result, Settings, Tier, View,
+};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, AllocationId, Charge, Driver, Error, Program, Residency, Result, Settings, Tier, View};
 
 use super::card::{GRANULE, SHARED_HOST_MEMORY, access_of};
 use super::contexts::Context;

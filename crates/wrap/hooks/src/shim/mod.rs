@@ -24,7 +24,7 @@ use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
-use outcore_wrap::CardId;
+use outcore_residency::CardId;
 
 /// The two APIs give these the same numbers.
 type Status = i32;

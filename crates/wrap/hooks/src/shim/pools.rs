@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use outcore_wrap::{Error, Program, Residency, Result};
+use outcore_residency::{Error, Program, Residency, Result};
 
 use super::contexts::Context;
 use super::entry::Call;

@@ -1,7 +1,7 @@
 //! What a program asks of a card's size and of its addresses, answered as if all of it were VRAM.
 
+use outcore_residency::{Program, Result};
 use outcore_system::Bytes;
-use outcore_wrap::{Program, Result};
 
 use super::entry::Call;
 use super::{Api, Maker, SUCCESS, Status, contexts, pools, sharing};

@@ -2,8 +2,8 @@
 
 use std::ptr;
 
+use outcore_residency::{Error, Result};
 use outcore_system::Bytes;
-use outcore_wrap::{Error, Result};
 
 use super::entry::{Symbol, invoke};
 use super::{Api, Maker, NOT_SUPPORTED, OUT_OF_MEMORY, SUCCESS};

@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use outcore_wrap::{Program, Result, note};
+use outcore_residency::{Program, Result, note};
 
 use super::card::GRANULE;
 use super::entry::Call;

@@ -11,7 +11,7 @@ use std::ptr;
 
 use ash::prelude::VkResult;
 use ash::vk::{self, Handle};
-use outcore_wrap::AllocationId;
+use outcore_residency::AllocationId;
 
 use super::chain;
 use super::device::Device;

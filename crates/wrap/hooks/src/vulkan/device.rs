@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use ash::vk;
-use outcore_wrap::{Ability, CardId, Program, note};
+use outcore_residency::{Ability, CardId, Program, note};
 
 use super::buffers::{self, Buffer};
 use super::instance::{self, Instance};
@@ -158,7 +158,7 @@ pub unsafe extern "system" fn create(
                 video: ash::khr::video_queue::DeviceFn::load(load),
             })
         });
-        match managed.as_ref().map(|device| outcore_wrap::Driver::ability(&*device.mover)) {
+        match managed.as_ref().map(|device| outcore_residency::Driver::ability(&*device.mover)) {
             None => note("this Vulkan device has no memory of its own to manage, so it runs without budgets"),
             Some(Ability::Places) => note(
                 "with this Vulkan driver and its layers, memory stays where it is first placed: it cannot move or sleep",

@@ -1,8 +1,8 @@
 //! A card's memory types, and how the program is shown them.
 
 use ash::vk::{self, MemoryPropertyFlags as Flags};
+use outcore_residency::Tier;
 use outcore_system::Bytes;
-use outcore_wrap::Tier;
 
 const MAPPABLE: Flags = Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 const HOST_FLAGS: Flags = Flags::from_raw(MAPPABLE.as_raw() | Flags::HOST_CACHED.as_raw());

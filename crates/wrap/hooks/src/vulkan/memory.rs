@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use ash::vk::{self, Handle, StructureType};
+use outcore_residency::{Ability, AllocationId, Charge, Driver, Error, Pin, Residency, Result, Tier, note};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, AllocationId, Charge, Driver, Error, Pin, Residency, Result, Tier, note};
 
 use super::device::Device;
 use super::{chain, failure, status};
@@ -240,7 +240,7 @@ unsafe fn make(
     allocator: Option<&vk::AllocationCallbacks>,
 ) -> Result<(vk::DeviceMemory, Memory)> {
     let (size, kind, mover) = (Bytes(info.allocation_size), info.memory_type_index, &device.mover);
-    if size > outcore_wrap::Settings::NO_CAP {
+    if size > outcore_residency::Settings::NO_CAP {
         return Err(Error::NoRoom(size));
     }
     // SAFETY: the info is the program's, with another type only if that suits its resource.

@@ -27,8 +27,8 @@ use std::mem::transmute;
 use std::sync::{Arc, RwLock};
 
 use ash::vk::{self, Handle};
+use outcore_residency::{Error, note};
 use outcore_system::Bytes;
-use outcore_wrap::{Error, note};
 
 /// The layer's state for instances or devices, by the loader's dispatch table, which their children share.
 struct Registry<T>(RwLock<Vec<(usize, Arc<T>)>>);

@@ -7,8 +7,8 @@ use std::slice;
 use std::time::Duration;
 
 use ash::vk::{self, Handle};
+use outcore_residency::{Ability, Binding, Block, Driver, Error, Lane, PIECE, Result, Tier, Transfer};
 use outcore_system::Bytes;
-use outcore_wrap::{Ability, Binding, Block, Driver, Error, Lane, PIECE, Result, Tier, Transfer};
 
 use super::buffers::Sparse;
 use super::chain::Adopt;

@@ -7,8 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ash::vk::{self, Handle, QueueFlags};
+use outcore_residency::{Error, Result};
 use outcore_system::Bytes;
-use outcore_wrap::{Error, Result};
 
 use super::chain::{self, Adopt};
 use super::device::{self, Device, Link};

@@ -4,8 +4,8 @@ use std::ptr;
 use std::time::Duration;
 
 use ash::vk::{self, Handle};
+use outcore_residency::{Error, Result, Tier, View, note};
 use outcore_system::Bytes;
-use outcore_wrap::{Error, Result, Tier, View, note};
 
 use super::device::Device;
 use super::memory::{Layout, Resource, WANTS_WHOLE};

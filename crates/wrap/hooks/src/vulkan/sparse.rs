@@ -1,7 +1,7 @@
 //! The program's own sparse binds, each of which pins its bytes as a resource does.
 
 use ash::vk::{self, Handle};
-use outcore_wrap::{Error, Result};
+use outcore_residency::{Error, Result};
 
 use super::device::Device;
 use super::memory::{Layout, Resource};

@@ -48,7 +48,7 @@ impl Residency {
     }
 
     pub fn refund(&mut self, Charge { card, tier, size }: Charge) {
-        *self.held.of(tier) -= size;
+        *tier.count_in(&mut self.held) -= size;
         if let Some(card) = self.cards.get_mut(&card).filter(|_| tier == Tier::Vram) {
             card.free += size;
         }
@@ -66,7 +66,7 @@ impl Residency {
             if self.room(card, tier) < size {
                 continue;
             }
-            *self.held.of(tier) += size;
+            *tier.count_in(&mut self.held) += size;
             if tier == Tier::Vram {
                 self.cards.get_mut(&card).expect("it is attached").free -= size;
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outcore_system::Bytes;
 
-use crate::Result;
+use crate::{Result, Usage};
 
 /// Snapshots are copied, checked and stored in pieces of this size.
 pub const PIECE: usize = 4 << 20;
@@ -15,7 +15,17 @@ pub enum Tier {
     Ram,
 }
 
-/// Each includes those before it.
+impl Tier {
+    /// The field of `usage` that counts this tier's blocks.
+    pub(crate) fn count_in(self, usage: &mut Usage) -> &mut Bytes {
+        match self {
+            Self::Vram => &mut usage.vram,
+            Self::Ram => &mut usage.ram,
+        }
+    }
+}
+
+/// What a driver can do with memory. Each ability includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ability {
     /// Memory is chosen when it is allocated, and stays. There are no chunks.

@@ -9,9 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
+use outcore_system::Bytes;
+use outcore_wrap::{Folder, Member, Order};
+
 use crate::gate::Gate;
-use crate::records::Member;
-use crate::{Error, Folder, Order, Pass, Residency, Result, Settings, control};
+use crate::residency::Machine;
+use crate::{Error, Pass, Residency, Result, Settings, Usage};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a pause that nobody asked for holds up new calls, while it waits for the card.
@@ -32,6 +35,25 @@ pub fn note(text: impl Display) {
     }
 }
 
+struct RealMachine {
+    member: Member,
+    floor: Bytes,
+}
+
+impl Machine for RealMachine {
+    fn publish(&self, asleep: bool, cap: Bytes, usage: Usage) {
+        self.member.publish(asleep, cap, usage);
+    }
+
+    fn family(&self) -> Usage {
+        self.member.family()
+    }
+
+    fn spare_ram(&self) -> Bytes {
+        outcore_system::ram().map_or(Bytes::ZERO, |ram| ram.available.saturating_sub(self.floor))
+    }
+}
+
 pub struct Program {
     pub settings: Settings,
     gate: Arc<Gate>,
@@ -46,14 +68,14 @@ impl Program {
     /// Its threads have the signal mask of the caller's.
     pub fn start(settings: Settings) -> io::Result<&'static Self> {
         let (folder, gate) = (Folder::open(&settings.records)?, Arc::new(Gate::default()));
-        let member = Member::join(&settings)?;
-        let listener = control::listen(&folder)?;
+        let machine = RealMachine { member: Member::join(&settings)?, floor: settings.floor };
+        let listener = outcore_wrap::listen(&folder)?;
         let cap = folder.cap(settings.family).unwrap_or(settings.vram);
-        let residency = Mutex::new(Residency::new(settings.clone(), cap, Box::new(member), gate.clone()));
+        let residency = Mutex::new(Residency::new(settings.clone(), cap, Box::new(machine), gate.clone()));
         let (waiting, ended) = Default::default();
         let program: &Self = Box::leak(Box::new(Self { settings, gate, residency, waiting, ended, folder }));
         let thread = |name: &str| thread::Builder::new().name(name.into());
-        thread("outcore-orders").spawn(move || control::serve(&listener, |order| program.obey(order)))?;
+        thread("outcore-orders").spawn(move || outcore_wrap::serve(&listener, |order| program.obey(order)))?;
         thread("outcore-steward").spawn(|| program.look_after())?;
         Ok(program)
     }
