@@ -1,7 +1,6 @@
 //! Checked access to what a caller points to.
 
-use std::ffi::{CStr, OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::{ptr, slice};
@@ -62,7 +61,7 @@ pub(crate) unsafe fn string<'a>(start: *const c_char, name: &str) -> Outcome<Opt
 
 pub(crate) unsafe fn path(start: *const c_char) -> Option<PathBuf> {
     // SAFETY: the caller's string has a terminator.
-    (!start.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(start) }.to_bytes()).into())
+    (!start.is_null()).then(|| outcore_system::path_from_bytes(unsafe { CStr::from_ptr(start) }.to_bytes()))
 }
 
 /// Room for a call's results, and where their count goes.

@@ -28,12 +28,6 @@ pub fn flags() -> [Arg; 2] {
     .map(|flag| flag.global(true).help_heading(HEADING))
 }
 
-/// One of the user's folders: that in an XDG `variable`, or else its `default` under the home folder.
-pub fn user_folder(variable: &str, default: &str) -> Option<PathBuf> {
-    let named = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(default)))?.join("outcore"))
-}
-
 /// Gives `parser` the values of the file and the profile that the command line or the environment names.
 pub fn apply(parser: Command) -> Result<Command> {
     // What is missing or wrong may not be so once the file has been read.
@@ -41,7 +35,7 @@ pub fn apply(parser: Command) -> Result<Command> {
     let Some((name, early)) = early.as_ref().and_then(|matches| matches.subcommand()) else { return Ok(parser) };
     let (named, profile) = (early.try_get_one::<PathBuf>("config"), early.try_get_one::<String>("profile"));
     let (named, profile) = (named.ok().flatten().cloned(), profile.ok().flatten());
-    let usual = || user_folder("XDG_CONFIG_HOME", ".config").map(|folder| folder.join("config.toml"));
+    let usual = || outcore_system::config_folder().map(|folder| folder.join("config.toml"));
     let Some(path) = named.or_else(|| usual().filter(|path| profile.is_some() || path.exists())) else {
         return Ok(parser);
     };

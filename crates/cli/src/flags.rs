@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::Result;
 use outcore::{Bytes, Device, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
+use crate::downloads;
 use crate::terminal::usage;
-use crate::{config, downloads};
 
 #[derive(clap::Args)]
 pub struct ModelArg {
@@ -45,7 +45,7 @@ pub struct CacheDir {
 
 impl CacheDir {
     pub fn path(&self) -> Option<PathBuf> {
-        self.cache_dir.clone().or_else(|| config::user_folder("XDG_CACHE_HOME", ".cache"))
+        self.cache_dir.clone().or_else(outcore_system::cache_folder)
     }
 }
 

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use outcore_system::ignores_signal;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::flag;
+use outcore_system::Signal;
 
 #[derive(Default)]
 pub struct Interrupt(Arc<AtomicBool>);
@@ -17,25 +15,23 @@ impl Interrupt {
     /// Catches Ctrl-C. A second one, before [`clear`](Self::clear), ends the process at once.
     pub fn on_ctrl_c() -> Result<Self> {
         let interrupt = Self::default();
-        if !ignores_signal(SIGINT) {
-            flag::register_conditional_default(SIGINT, interrupt.0.clone())?;
-        }
-        interrupt.catching(&[SIGINT])
+        Signal::CtrlC.catch_first(&interrupt.0)?;
+        Ok(interrupt)
     }
 
     /// Catches every polite way to end a process, for work that must clean up after itself.
     pub fn on_any_signal() -> Result<Self> {
-        Self::default().catching(&[SIGINT, SIGTERM, SIGHUP])
+        Self::default().catching(&[Signal::CtrlC, Signal::Terminate, Signal::HangUp])
     }
 
     /// The same, for work whose cleaning up may be long: a second Ctrl-C ends the process at once.
     pub fn on_any_signal_until_repeated() -> Result<Self> {
-        Self::on_ctrl_c()?.catching(&[SIGTERM, SIGHUP])
+        Self::on_ctrl_c()?.catching(&[Signal::Terminate, Signal::HangUp])
     }
 
-    fn catching(self, signals: &[i32]) -> Result<Self> {
-        for &signal in signals.iter().filter(|&&signal| !ignores_signal(signal)) {
-            flag::register(signal, self.0.clone())?;
+    fn catching(self, signals: &[Signal]) -> Result<Self> {
+        for signal in signals {
+            signal.catch(&self.0)?;
         }
         Ok(self)
     }

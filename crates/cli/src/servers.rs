@@ -1,4 +1,4 @@
-//! The servers that this user runs: a record of each, and the way to the background. Linux's part in that is here.
+//! The servers that this user runs: a record of each, and the way to the background.
 //!
 //! A record is a file that holds a server's process id, and then the seconds for which it drains. Its name has the
 //! address and the id, since a new server may have the address while the last one is still ending. The server keeps it
@@ -13,9 +13,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::process::{self, Pid, Resource, Signal};
 
-use crate::{config, terminal};
+use crate::terminal;
 
 /// Tells a process that it is the one to be left running.
 const DETACHED: &str = "OUTCORE_IS_DETACHED";
@@ -25,7 +24,7 @@ const SAVING_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(10);
 
 fn folder() -> Result<PathBuf> {
-    let folder = config::user_folder("XDG_STATE_HOME", ".local/state");
+    let folder = outcore_system::state_folder();
     folder.context("there is no home folder for the record of a server\n  set XDG_STATE_HOME")
 }
 
@@ -36,7 +35,7 @@ fn create(name: String, options: &fs::OpenOptions) -> Result<(File, PathBuf)> {
     Ok((file.map_err(|error| anyhow!("cannot write {}: {error}\n  set XDG_STATE_HOME", path.display()))?, path))
 }
 
-/// This process's own, which ends with it.
+/// This process's own record, which ends with it.
 pub struct Record {
     _file: File,
     path: PathBuf,
@@ -63,7 +62,7 @@ impl Drop for Record {
 
 pub struct Running {
     pub address: SocketAddr,
-    pub pid: Pid,
+    pub pid: u32,
     drain: Duration,
     record: File,
 }
@@ -78,7 +77,7 @@ pub fn running() -> Result<Vec<Running>> {
         }
         let text = io::read_to_string(&record).ok()?;
         let mut lines = text.lines();
-        let pid = Pid::from_raw(lines.next()?.parse().ok().filter(|&pid| pid > 0)?)?;
+        let pid = lines.next()?.parse().ok().filter(|&pid| pid > 0)?;
         let drain = Duration::from_secs(lines.next().and_then(|seconds| seconds.parse().ok()).unwrap_or_default());
         Some(Running { address, pid, drain, record })
     };
@@ -98,13 +97,10 @@ fn has_ended(record: &File) -> io::Result<bool> {
 impl Running {
     /// Returns when it has finished its requests and given back its port and its memory.
     pub fn stop(&self) -> io::Result<()> {
-        // A suspended server takes the first signal only after the second.
-        for signal in [Signal::TERM, Signal::CONT] {
-            if let Err(error) = process::kill_process(self.pid, signal)
-                && !has_ended(&self.record)?
-            {
-                return Err(error.into());
-            }
+        if let Err(error) = outcore_system::ask_to_end(self.pid)
+            && !has_ended(&self.record)?
+        {
+            return Err(error);
         }
         let (asked, patience) = (Instant::now(), self.drain.saturating_add(SAVING_TIME));
         while !has_ended(&self.record)? {
@@ -117,19 +113,8 @@ impl Running {
     }
 }
 
-/// Each connection is an open file, and the usual limit of 1,024 is soon reached.
-pub fn allow_many_connections() {
-    let limit = process::getrlimit(Resource::Nofile);
-    process::setrlimit(Resource::Nofile, process::Rlimit { current: limit.maximum, ..limit }).ok();
-}
-
 pub fn is_detached() -> bool {
     env::var_os(DETACHED).is_some()
-}
-
-/// Leaves the terminal. Until then, Ctrl-C stops the load of a detached server too.
-pub fn leave_terminal() {
-    process::setsid().ok();
 }
 
 /// Runs this command again, with its notes in a log, until it prints its line. Returns that, and the log.

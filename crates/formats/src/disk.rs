@@ -1,12 +1,12 @@
-//! One open file of a model. All that is particular to the operating system in this crate is here.
+//! One open file of a model.
 
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+
+use outcore_system as system;
 
 use crate::Error;
 use crate::watch::{Known, Stamp};
@@ -28,7 +28,8 @@ pub(crate) struct Shard {
 pub(crate) type Bounces = Arc<Mutex<Vec<Vec<u8>>>>;
 
 fn stamp(file: &Metadata) -> Stamp {
-    Stamp { len: file.len(), written: [file.mtime(), file.mtime_nsec()], changed: [file.ctime(), file.ctime_nsec()] }
+    let system::FileTimes { written, changed } = system::file_times(file);
+    Stamp { len: file.len(), written, changed }
 }
 
 impl Shard {
@@ -63,8 +64,7 @@ impl Shard {
         let with =
             |file, bounces| Self { path: self.path.clone(), file, len: self.len, known: self.known.clone(), bounces };
         let direct = |bounces: &Bounces| {
-            let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
-            let file = File::options().read(true).custom_flags(libc::O_DIRECT).open(own).ok()?;
+            let file = system::reopen_direct(&self.file).ok()?;
             Some(with(file, Some(bounces.clone()))).filter(|shard| shard.read_at(0, &mut [0]).is_ok())
         };
         let cached = || Ok(with(self.file.try_clone().map_err(Error::read(&self.path))?, None));
@@ -80,7 +80,7 @@ impl Shard {
         let (sectors, mut done) = (&mut bounce[start..][..(skip + out.len()).next_multiple_of(SECTOR)], 0);
         // The file may end within the last sector.
         while done < skip + out.len() {
-            match self.file.read_at(&mut sectors[done..], offset - skip as u64 + done as u64) {
+            match system::read_some_at(&self.file, offset - skip as u64 + done as u64, &mut sectors[done..]) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 read => done += read?,
@@ -121,7 +121,7 @@ impl Shard {
     pub fn read_unwatched(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
         match &self.bounces {
             Some(bounces) => self.read_direct(bounces, offset, out),
-            None => self.file.read_exact_at(out, offset),
+            None => system::read_at(&self.file, offset, out),
         }
     }
 

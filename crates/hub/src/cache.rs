@@ -9,10 +9,10 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use outcore_system::symlink_file;
 
 use crate::environment::{cache_folder, is_on};
 use crate::remote::{Entry, is_hash};
@@ -164,7 +164,7 @@ impl Cache {
         make_parent(&link).map_err(unwritable)?;
         // There is at most a link that leads nowhere.
         let _ = fs::remove_file(&link);
-        if is_on("HF_HUB_DISABLE_SYMLINKS") || symlink(target, &link).is_err() {
+        if is_on("HF_HUB_DISABLE_SYMLINKS") || symlink_file(Path::new(&target), &link).is_err() {
             self.place(file, &blob, &link, is_new).map_err(unwritable)?;
         }
         // A marker that is left names no part, and counts for nothing.

@@ -72,7 +72,7 @@ pub(crate) fn configure(listener: &std::net::TcpListener) -> io::Result<()> {
     let socket = SockRef::from(listener);
     // A token is a small packet, which should not wait for another.
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_user_timeout(Some(WRITE_TIME))?;
+    outcore_system::set_send_timeout(listener, WRITE_TIME)?;
     socket.listen(BACKLOG)?;
     socket.set_nonblocking(true)
 }

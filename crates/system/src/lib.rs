@@ -1,12 +1,12 @@
-//! Sizes, the machine's memory and disks, and the budgets that hold where none is given. The engine and `wrap` share it.
+//! Every call that is particular to an operating system, with sizes and the budgets that hold where none is given.
+//!
+//! No other crate makes such a call, but for those of `wrap`, which is only for Linux. A test checks that.
 
 mod bytes;
 mod linux;
 
 pub use bytes::{Bytes, ParseBytesError};
-pub use linux::{
-    Ram, address_room, free_space, ignores_signal, peak_resident, private_file, private_folder, ram, read_at, write_at,
-};
+pub use linux::*;
 
 /// The VRAM that is left for the desktop.
 pub const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);

@@ -244,8 +244,7 @@ fn add_user_text(messages: &mut Vec<Message>, text: &str) {
 #[cfg(test)]
 mod tests {
     use outcore::{Device, Error, Model};
-    use signal_hook::consts::SIGINT;
-    use signal_hook::low_level::raise;
+    use outcore_system::Signal;
 
     use super::*;
 
@@ -256,7 +255,7 @@ mod tests {
             (Model::open(tiny.as_ref()).unwrap(), Options { device: Device::Cpu, ..Options::default() });
         let session = Session::load(Setup::new(&model, &options).unwrap()).unwrap();
         let request = Request { max_tokens: Some(1), ..Request::new(Vec::new()) };
-        raise(SIGINT).unwrap();
+        Signal::CtrlC.raise().unwrap();
         let error = answer_once(session, Prompt::raw(vec![1, 2, 3], None), &request, true).unwrap_err();
         assert!(matches!(error.downcast_ref(), Some(Error::Interrupted)), "{error}");
     }

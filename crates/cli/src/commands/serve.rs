@@ -151,9 +151,10 @@ pub fn serve(args: Args) -> Result<()> {
         drain: args.drain_timeout,
         log: |line| terminal::note(line),
     };
-    servers::allow_many_connections();
+    outcore_system::allow_many_connections();
     if args.detach {
-        servers::leave_terminal();
+        // Until now, Ctrl-C has stopped the load of a detached server too.
+        outcore_system::leave_terminal();
     }
     let url = format!("http://{address}");
     terminal::print_line(if args.json { json!({"url": url, "pid": std::process::id()}).to_string() } else { url })?;
@@ -188,7 +189,7 @@ pub fn stop(args: StopArgs) -> Result<()> {
     }
     let mut stopped = Vec::new();
     for server in servers {
-        let (url, pid) = (format!("http://{}", server.address), server.pid.as_raw_nonzero());
+        let (url, pid) = (format!("http://{}", server.address), server.pid);
         let spinner = terminal::spinner("Finishing its requests");
         server.stop().map_err(|error| anyhow!("cannot stop {url}: {error}\n  end the process {pid} yourself"))?;
         drop(spinner);

@@ -107,8 +107,7 @@ fn huge_pages(bytes: usize, alignment: usize) -> Option<MmapRaw> {
     const SHARE: usize = 32 << 20;
     const PAGE: usize = 4096;
     let mut pages = MmapMut::map_anon(bytes).ok().filter(|pages| pages.as_ptr().addr().is_multiple_of(alignment))?;
-    #[cfg(target_os = "linux")]
-    pages.advise(memmap2::Advice::HugePage).ok(); // small pages only pin more slowly
+    outcore_system::prefer_huge_pages(&mut pages); // small pages only pin more slowly
     // Most of the time of pinning new pages goes on clearing them, which a driver does on one thread.
     let share = SHARE.max(bytes.div_ceil(thread::available_parallelism().map_or(1, usize::from)));
     thread::scope(|scope| {

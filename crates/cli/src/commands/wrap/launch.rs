@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, process};
@@ -64,7 +63,7 @@ pub fn execute(args: Args) -> Result<()> {
     if env::var_os("VK_IMPLICIT_LAYER_PATH").is_some() {
         put_first("VK_IMPLICIT_LAYER_PATH", &hooks.join(LAYERS), None);
     }
-    let error = command.exec();
+    let error = system::replace_process(&mut command);
     terminal::error(&anyhow!("cannot run {:?}: {error}\n  check its name, and give it after --", args.command[0]));
     // As a shell does.
     process::exit(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
@@ -128,7 +127,7 @@ fn unpack(parent: &Path) -> Result<PathBuf> {
         .and_then(|()| put(folder.join(LIBRARY_NAME), LIBRARY))
         .and_then(|()| put(folder.join(LAYERS).join("outcore.json"), manifest.to_string().as_bytes()))
         .map_err(|error| anyhow!("cannot write to {shown}: {error}\n  set --cache-dir"))?;
-    let runs_code = !rustix::fs::statvfs(&folder)?.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC);
+    let runs_code = system::allows_execution(&folder)?;
     ensure!(runs_code, "{shown} is on a disk that is mounted noexec, so no library loads from it\n  set --cache-dir");
     Ok(folder)
 }

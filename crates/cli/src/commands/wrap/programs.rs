@@ -1,6 +1,5 @@
 //! `outcore ps`, `sleep`, `wake` and `cap`: the programs that run under `wrap`.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
@@ -9,7 +8,7 @@ use outcore_system::Bytes;
 use outcore_wrap::{Folder, Order, Record, Settings};
 use serde_json::{Value, json};
 
-use crate::{config, terminal};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -35,7 +34,7 @@ pub struct CapArgs {
 }
 
 pub fn folder() -> Result<(Folder, PathBuf)> {
-    let state = config::user_folder("XDG_STATE_HOME", ".local/state");
+    let state = outcore_system::state_folder();
     let path =
         state.context("there is no home folder for the records of programs\n  set XDG_STATE_HOME")?.join("wrapped");
     let folder =
@@ -92,11 +91,7 @@ pub fn cap(CapArgs { order: OrderArgs { pid, list }, size }: CapArgs) -> Result<
 }
 
 fn show(records: &[Record], args: &ListArgs) -> Result<()> {
-    let name = |record: &Record| {
-        String::from_utf8_lossy(&fs::read(format!("/proc/{}/comm", record.pid)).unwrap_or_default())
-            .trim_end()
-            .to_owned()
-    };
+    let name = |record: &Record| outcore_system::process_name(record.pid).unwrap_or_default();
     let state = |record: &Record| if record.asleep { "asleep" } else { "awake" };
     let stored = |record: &Record| record.usage.stored_in_ram + record.usage.stored_on_disk;
     let cap = |record: &Record| Some(record.cap).filter(|&cap| cap != Settings::NO_CAP);

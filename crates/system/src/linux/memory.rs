@@ -1,12 +1,11 @@
-//! What the operating system knows of memory and disks.
+//! How much RAM the machine has, and how much this process holds and may take.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs;
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::procfs::{kibibytes, number, status};
 use crate::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +24,7 @@ impl Ram {
 
 /// The files of one version of control groups.
 struct Hierarchy {
-    /// How `/proc/self/cgroup` names it.
+    /// How `/proc/self/cgroup` names the hierarchy.
     controller: &'static str,
     root: &'static str,
     limits: &'static [&'static str],
@@ -55,53 +54,18 @@ pub fn ram() -> Option<Ram> {
     ram_from(&|path| fs::read_to_string(path).ok())
 }
 
+/// The most RAM that this process has held.
 pub fn peak_resident() -> Option<Bytes> {
-    kibibytes(&fs::read_to_string("/proc/self/status").ok()?, "VmHWM:")
+    kibibytes(&status("self")?, "VmHWM:")
 }
 
 /// How much more this process may map, if it has a limit on its address space or on its data.
 pub fn address_room() -> Option<Bytes> {
-    let room = |(resource, used): (Resource, &str)| {
+    let room = |resource: Resource, used: &str| {
         let limit = Bytes(getrlimit(resource).current?);
-        Some(limit.saturating_sub(kibibytes(&fs::read_to_string("/proc/self/status").ok()?, used)?))
+        Some(limit.saturating_sub(kibibytes(&status("self")?, used)?))
     };
-    [(Resource::As, "VmSize:"), (Resource::Data, "VmData:")].into_iter().filter_map(room).min()
-}
-
-/// Whether this process ignores the signal with this number, as it does SIGHUP under `nohup`.
-pub fn ignores_signal(number: i32) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (number - 1) & 1 == 1)
-}
-
-/// What the disk has free that has this folder, or would have it.
-pub fn free_space(folder: &Path) -> Option<Bytes> {
-    let disk = std::path::absolute(folder).ok()?.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-    Some(Bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
-}
-
-/// Makes a folder that only this user can enter. One that is another's is refused, since its files could be forged.
-pub fn private_folder(folder: &Path) -> io::Result<()> {
-    const MODE: u32 = 0o700;
-    DirBuilder::new().recursive(true).mode(MODE).create(folder)?;
-    match fs::metadata(folder)? {
-        found if found.uid() != rustix::process::geteuid().as_raw() => Err(io::Error::other("it is another user's")),
-        found if found.mode() & 0o077 != 0 => fs::set_permissions(folder, Permissions::from_mode(MODE)),
-        _ => Ok(()),
-    }
-}
-
-pub fn private_file() -> OpenOptions {
-    File::options().read(true).write(true).mode(0o600).clone()
-}
-
-pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    file.read_exact_at(out, offset)
-}
-
-pub fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    file.write_all_at(bytes, offset)
+    [room(Resource::As, "VmSize:"), room(Resource::Data, "VmData:")].into_iter().flatten().min()
 }
 
 fn ram_from(read: &dyn Fn(&Path) -> Option<String>) -> Option<Ram> {
@@ -116,25 +80,15 @@ fn ram_from(read: &dyn Fn(&Path) -> Option<String>) -> Option<Ram> {
         // Any ancestor may set the limit, and a container sees its own group as the root.
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
             let file = |name: &str| read(&Path::new(kind.root).join(group).join(name));
-            let number = |name: &str| file(name)?.trim().parse().ok().map(Bytes);
-            let Some(limit) = kind.limits.iter().filter_map(|name| number(name)).min() else { continue };
+            let size = |name: &str| file(name)?.trim().parse().ok().map(Bytes);
+            let Some(limit) = kind.limits.iter().filter_map(|name| size(name)).min() else { continue };
             let statistics = file("memory.stat").unwrap_or_default();
-            let cache = kind.cache.iter().filter_map(|key| field(&statistics, key)).sum();
-            let held = number(kind.usage).unwrap_or_default().saturating_sub(Bytes(cache));
+            let cache = kind.cache.iter().filter_map(|key| number(&statistics, key)).sum();
+            let held = size(kind.usage).unwrap_or_default().saturating_sub(Bytes(cache));
             ram = Ram { total: ram.total.min(limit), available: ram.available.min(limit.saturating_sub(held)) };
         }
     }
     Some(ram)
-}
-
-/// The number on the line that starts with `key`.
-fn field(text: &str, key: &str) -> Option<u64> {
-    let mut lines = text.lines().map(str::split_whitespace);
-    lines.find_map(|mut words| words.next().filter(|&word| word == key).and(words.next()))?.parse().ok()
-}
-
-fn kibibytes(text: &str, key: &str) -> Option<Bytes> {
-    field(text, key).map(|count| Bytes(count << 10))
 }
 
 #[cfg(test)]
