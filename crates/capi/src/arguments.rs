@@ -132,7 +132,8 @@ pub(crate) unsafe fn write_sized<T>(start: *mut T, name: &str, make: impl FnOnce
     const FIRST: usize = size_of::<usize>();
     // SAFETY: the caller's struct has the bytes that it claims.
     unsafe {
-        let (size, own) = (size(start, name)?.min(size_of::<T>()), make()?);
+        let size = size(start, name)?.min(size_of::<T>());
+        let own = make()?;
         ptr::copy_nonoverlapping((&raw const own).cast::<u8>().add(FIRST), start.cast::<u8>().add(FIRST), size - FIRST);
     }
     Ok(())

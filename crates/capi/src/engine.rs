@@ -112,7 +112,8 @@ unsafe fn parsed<T: FromStr<Err = Error> + Default>(start: *const c_char, name: 
 }
 
 unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) -> Outcome<Setup> {
-    let (bytes, usual) = (|count| unless_zero(count).map(Bytes), Options::default());
+    let bytes = |count| unless_zero(count).map(Bytes);
+    let usual = Options::default();
     // SAFETY: the crate's rule, and zeros are valid options.
     let own = unsafe { read_sized(options, "the options") }?;
     // SAFETY: the crate's rule.
@@ -196,8 +197,9 @@ pub unsafe extern "C" fn outcore_load(
     engine: Option<&mut *mut outcore_engine>,
 ) -> outcore_status {
     guarded(|| {
+        let out = given(engine, "the pointer for the engine")?;
         // SAFETY: the crate's rule.
-        let (out, setup) = (given(engine, "the pointer for the engine")?, unsafe { setup(model, options) }?);
+        let setup = unsafe { setup(model, options) }?;
         // SAFETY: the function is the caller's, as is its pointer.
         let mut report = |done, total| match progress.is_none_or(|progress| unsafe { progress(user, done, total) }) {
             true => ControlFlow::Continue(()),

@@ -117,7 +117,8 @@ pub unsafe extern "C" fn outcore_submit(
         if own.flags >= 2 * OUTCORE_REQUEST_IGNORE_EOS {
             return Err(invalid("the request has flags of a later release\n  update outcore, or leave them out"));
         }
-        let (has, usual) = (|flag| own.flags & flag != 0, Sampling::default());
+        let has = |flag| own.flags & flag != 0;
+        let usual = Sampling::default();
         let sampling = Sampling {
             temperature: own.temp,
             top_k: own.top_k,

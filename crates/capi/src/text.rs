@@ -41,7 +41,8 @@ pub unsafe extern "C" fn outcore_model_open(
 ) -> outcore_status {
     guarded(|| {
         // SAFETY: the crate's rule.
-        let (file, out) = (given(unsafe { path(file) }, "the path")?, given(model, "the pointer for the model")?);
+        let file = given(unsafe { path(file) }, "the path")?;
+        let out = given(model, "the pointer for the model")?;
         *out = Box::into_raw(Box::new(outcore_model(Model::open(&file)?, OnceLock::new())));
         Ok(())
     })
@@ -80,7 +81,8 @@ pub unsafe extern "C" fn outcore_tokenize(
     guarded(|| {
         // SAFETY: the crate's rule.
         let (text, out) = unsafe { (list(text.cast(), length, "the text")?, Buffer::new(tokens, capacity, count)?) };
-        let (tokenizer, text) = (given(model, "the model")?.0.tokenizer()?, utf8(text, "the text")?);
+        let tokenizer = given(model, "the model")?.0.tokenizer()?;
+        let text = utf8(text, "the text")?;
         out.fill(&if start { tokenizer.encode_prompt(text)? } else { tokenizer.encode(text)? })
     })
 }
@@ -120,7 +122,8 @@ pub extern "C" fn outcore_decoder_new(
     decoder: Option<&mut *mut outcore_decoder>,
 ) -> outcore_status {
     guarded(|| {
-        let (model, out) = (given(model, "the model")?.0.clone(), given(decoder, "the pointer for the decoder")?);
+        let model = given(model, "the model")?.0.clone();
+        let out = given(decoder, "the pointer for the decoder")?;
         *out = Box::into_raw(Box::new(outcore_decoder(Mutex::new((model, Decoder::default())))));
         Ok(())
     })
@@ -142,7 +145,8 @@ pub unsafe extern "C" fn outcore_decode(
         let (tokens, out) =
             unsafe { (list(tokens, count, "the tokens")?, Buffer::new(text.cast(), capacity, length)?) };
         let (model, own) = &mut *locked(&given(decoder, "the decoder")?.0, "decoder")?;
-        let (tokenizer, mut next) = (model.tokenizer()?, own.clone());
+        let tokenizer = model.tokenizer()?;
+        let mut next = own.clone();
         let mut text: String = tokens.iter().map(|&id| next.push(tokenizer, id)).collect();
         text.extend(last.then(|| std::mem::take(&mut next).finish()));
         out.fill(text.as_bytes()).map(|()| *own = next)
@@ -164,10 +168,8 @@ pub unsafe extern "C" fn outcore_schema_new(
 ) -> outcore_status {
     guarded(|| {
         // SAFETY: the crate's rule.
-        let (json, out) = (
-            given(unsafe { string(json, "the schema") }?, "the schema")?,
-            given(schema, "the pointer for the schema")?,
-        );
+        let json = given(unsafe { string(json, "the schema") }?, "the schema")?;
+        let out = given(schema, "the pointer for the schema")?;
         let value = serde_json::from_str(json.trim_start_matches('\u{feff}'));
         let value = value.map_err(|error| invalid(format!("the schema is not JSON: {error}\n  correct it")))?;
         *out =

@@ -33,8 +33,10 @@ pub fn apply(parser: Command) -> Result<Command> {
     // What is missing or wrong may not be so once the file has been read.
     let early = parser.clone().ignore_errors(true).try_get_matches().ok();
     let Some((name, early)) = early.as_ref().and_then(|matches| matches.subcommand()) else { return Ok(parser) };
-    let (named, profile) = (early.try_get_one::<PathBuf>("config"), early.try_get_one::<String>("profile"));
-    let (named, profile) = (named.ok().flatten().cloned(), profile.ok().flatten());
+    let named = early.try_get_one::<PathBuf>("config");
+    let profile = early.try_get_one::<String>("profile");
+    let named = named.ok().flatten().cloned();
+    let profile = profile.ok().flatten();
     let usual = || outcore_system::config_folder().map(|folder| folder.join("config.toml"));
     let Some(path) = named.or_else(|| usual().filter(|path| profile.is_some() || path.exists())) else {
         return Ok(parser);
@@ -84,11 +86,15 @@ fn read(text: &str, wanted: Option<&str>, parser: &Command) -> Result<Values> {
         |error| anyhow!("line {}: {}\n  write TOML, such as vram = \"8GiB\"", line(&error), error.message());
     let top = text.parse::<Table>().map_err(malformed)?;
     let mut top: Table = top.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();
-    let (default, profiles) = (top.remove("profile"), top.remove(PROFILES).unwrap_or(Table::new().into()));
+    let default = top.remove("profile");
+    let profiles = top.remove(PROFILES).unwrap_or(Table::new().into());
     let misplaced = || anyhow!("a profile is a table\n  start each with a line such as [{PROFILES}.NAME]");
     let default = default.as_ref().map(|name| name.as_str().ok_or_else(misplaced)).transpose()?;
-    let (args, wanted, profiles) = (all_args(parser), wanted.or(default), profiles.as_table().ok_or_else(misplaced)?);
-    let (mut values, mut found) = (table(&top, &args)?, wanted.is_none());
+    let args = all_args(parser);
+    let wanted = wanted.or(default);
+    let profiles = profiles.as_table().ok_or_else(misplaced)?;
+    let mut values = table(&top, &args)?;
+    let mut found = wanted.is_none();
     for (name, profile) in profiles {
         let own =
             table(profile.as_table().ok_or_else(misplaced)?, &args).map_err(|error| anyhow!("in {name}, {error}"))?;

@@ -16,7 +16,7 @@ use crate::{input, terminal};
 
 /// How long a program that starts outcore has to write its first byte, beside `-p`.
 pub const PATIENCE: Duration = Duration::from_secs(8);
-/// The same beside a file, which is seldom followed by piped text.
+/// The same wait beside a file, which is seldom followed by piped text.
 pub const GLANCE: Duration = Duration::from_millis(200);
 
 /// All that is piped or redirected to standard input. That is nothing if it is a terminal or another device, or one of

@@ -102,7 +102,8 @@ impl Running {
         {
             return Err(error);
         }
-        let (asked, patience) = (Instant::now(), self.drain.saturating_add(SAVING_TIME));
+        let asked = Instant::now();
+        let patience = self.drain.saturating_add(SAVING_TIME);
         while !has_ended(&self.record)? {
             if asked.elapsed() > patience {
                 return Err(io::Error::other(format!("it still runs {} s after SIGTERM", patience.as_secs())));

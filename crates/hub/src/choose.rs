@@ -32,7 +32,7 @@ const OPTIONAL: [&str; 7] = [
 pub struct Chosen {
     /// A folder's settings and tokenizer. A GGUF has none.
     pub required: Vec<String>,
-    /// Those of the folder's other small files that the repository has.
+    /// The folder's other small files, as far as the repository has them.
     pub optional: Vec<String>,
     pub weights: Vec<String>,
     /// The GGUF's own label, if the name that chose it says less than that.

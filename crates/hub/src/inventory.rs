@@ -76,7 +76,8 @@ impl Version {
         }
         let lacking = optional.iter().filter(|file| !is_here(file));
         let lacking = lacking.map(|file| format!("the cache lacks {file} of {name}; `outcore pull {name}` fetches it"));
-        let (file, quant) = (weights.first()?, name.quant.unwrap_or_default());
+        let file = weights.first()?;
+        let quant = name.quant.unwrap_or_default();
         let is_doubtful = !self.is_listed && Quants::new(name.repo, files).is_offshoot(file, quant);
         let doubt = is_doubtful.then(|| {
             format!("{name} is taken to be the cached {}; `outcore pull {name}` asks the hub", file.escape_debug())

@@ -54,7 +54,7 @@ impl Gguf {
 
 /// A repository's GGUF files.
 pub struct Quants {
-    /// Those of the repository's name, which are the model's own.
+    /// The words of the repository's name, which are the model's own.
     own_words: Vec<String>,
     all: Vec<Gguf>,
 }

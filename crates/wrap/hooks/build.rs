@@ -20,7 +20,8 @@ fn main() {
         return;
     }
     let variable = |name| env::var(name).expect("cargo sets it");
-    let (folder, target) = (Path::new(&variable("OUT_DIR")).join("second"), variable("TARGET"));
+    let folder = Path::new(&variable("OUT_DIR")).join("second");
+    let target = variable("TARGET");
     let status = Command::new(variable("CARGO"))
         .args(["rustc", "--quiet", "--release", "--lib", "--crate-type=cdylib", "--features=second-build"])
         .args(["--target", &target, "--target-dir"])

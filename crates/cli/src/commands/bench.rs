@@ -123,7 +123,8 @@ fn kernel_table(phase: &str, kernels: &[KernelTime]) -> String {
     kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     let total: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
     let row = |KernelTime { name, calls, seconds }: &KernelTime| {
-        let (each, share) = (1e6 * seconds / *calls as f64, 100.0 * seconds / total);
+        let each = 1e6 * seconds / *calls as f64;
+        let share = 100.0 * seconds / total;
         format!("{share:>5.1}% {:>10.2} {calls:>8} {each:>10.1}  {name}\n", 1e3 * seconds)
     };
     let rows: String = kernels.iter().map(row).collect();

@@ -71,7 +71,8 @@ pub fn list(args: ListArgs) -> Result<()> {
     }
     let width = models.iter().map(|model| model.name.len()).max().unwrap_or(0);
     for CachedModel { name, bytes, path } in &models {
-        let (name, size) = (name.escape_debug().to_string(), Bytes(*bytes).to_string());
+        let name = name.escape_debug().to_string();
+        let size = Bytes(*bytes).to_string();
         let state = if path.is_some() { "" } else { "  incomplete: pull it again to resume" };
         terminal::print_line(format_args!("{name:<width$}  {size:>10}{state}"))?;
     }

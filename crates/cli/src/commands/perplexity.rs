@@ -33,10 +33,11 @@ pub struct Args {
 
 pub fn execute(args: Args) -> Result<()> {
     let text = input::text(&args.file)?.replace("\r\n", "\n");
-    let (model, base) = (args.model.open()?, args.base.as_deref().map(open_model).transpose()?);
+    let model = args.model.open()?;
+    let base = args.base.as_deref().map(open_model).transpose()?;
     let chunks = args.chunks.map_or(usize::MAX, usize::from);
-    let (job, interrupt) =
-        (Perplexity::new(&model, base.as_ref(), &args.plan.options(), &text, chunks)?, Interrupt::on_ctrl_c()?);
+    let job = Perplexity::new(&model, base.as_ref(), &args.plan.options(), &text, chunks)?;
+    let interrupt = Interrupt::on_ctrl_c()?;
     let bar = terminal::token_bar("Scoring");
     let PerplexityReport { tokens, perplexity, base, notices } =
         job.run(&mut terminal::progress("Loading", &interrupt), &mut |done, total| {

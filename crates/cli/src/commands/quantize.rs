@@ -34,7 +34,8 @@ pub fn execute(args: Args) -> Result<()> {
         &mut terminal::progress("Writing", &Interrupt::on_any_signal()?),
     )?;
     terminal::notices(others.into_iter().map(|(other, count)| {
-        let (kind, block) = (args.kind, args.kind.block().0);
+        let kind = args.kind;
+        let block = args.kind.block().0;
         format!("{kind} needs rows that are a multiple of {block}, so {other} was used for {count} of the matrices")
     }));
     let size = args.out.metadata().map(|file| format!(", {}", Bytes(file.len()))).unwrap_or_default();

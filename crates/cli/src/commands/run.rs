@@ -80,7 +80,8 @@ pub fn execute(args: Args) -> Result<()> {
     // The user's own input is checked first, since a model may have to be downloaded.
     args.sampling.check()?;
     let mut notes = args.unused_settings();
-    let (input, schema) = (args.read_prompt(&mut notes)?, args.schema()?);
+    let input = args.read_prompt(&mut notes)?;
+    let schema = args.schema()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     let model = args.model.open()?;
     let request = Request {
@@ -120,7 +121,8 @@ pub fn execute(args: Args) -> Result<()> {
 }
 
 fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json: bool) -> Result<()> {
-    let (ids, echo) = (prompt.ids.clone(), if as_json { Echo::Off } else { Echo::On });
+    let ids = prompt.ids.clone();
+    let echo = if as_json { Echo::Off } else { Echo::On };
     let Reply { text, reasoning, generation } = session.answer(prompt, request, echo)?;
     session.interrupt.as_error()?;
     if as_json {
@@ -251,8 +253,8 @@ mod tests {
     #[test]
     fn ctrl_c_between_the_load_and_the_answer_counts_even_if_one_step_ends_it() {
         let tiny = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/qwen3");
-        let (model, options) =
-            (Model::open(tiny.as_ref()).unwrap(), Options { device: Device::Cpu, ..Options::default() });
+        let model = Model::open(tiny.as_ref()).unwrap();
+        let options = Options { device: Device::Cpu, ..Options::default() };
         let session = Session::load(Setup::new(&model, &options).unwrap()).unwrap();
         let request = Request { max_tokens: Some(1), ..Request::new(Vec::new()) };
         Signal::CtrlC.raise().unwrap();

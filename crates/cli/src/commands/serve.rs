@@ -107,7 +107,8 @@ pub fn serve(args: Args) -> Result<()> {
         }
         template => Some::<ChatTemplate>(template?),
     };
-    let (host, port) = (args.host.trim_matches(['[', ']']), args.port);
+    let host = args.host.trim_matches(['[', ']']);
+    let port = args.port;
     let listener = TcpListener::bind((host, port)).map_err(|error| {
         anyhow!("cannot listen on port {port} of {host}: {error}\n  choose another --port or --host")
     })?;
@@ -127,7 +128,8 @@ pub fn serve(args: Args) -> Result<()> {
     let parallel = args.parallel.get();
     let mut options =
         args.draft.added_to(Options { parallel, request_ram: RequestRam::Ample, ..args.plan.options() })?;
-    let (adapter, first) = (options.adapters.first().map(|_| 0), options.adapters.len());
+    let adapter = options.adapters.first().map(|_| 0);
+    let first = options.adapters.len();
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();
     options.adapters.extend(paths);
     options.cache_owner = CacheOwner::server(args.api_key.as_deref());
@@ -189,7 +191,8 @@ pub fn stop(args: StopArgs) -> Result<()> {
     }
     let mut stopped = Vec::new();
     for server in servers {
-        let (url, pid) = (format!("http://{}", server.address), server.pid);
+        let url = format!("http://{}", server.address);
+        let pid = server.pid;
         let spinner = terminal::spinner("Finishing its requests");
         server.stop().map_err(|error| anyhow!("cannot stop {url}: {error}\n  end the process {pid} yourself"))?;
         drop(spinner);

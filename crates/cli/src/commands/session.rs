@@ -101,8 +101,8 @@ impl Session {
         let request = Request { prompt, grammar, ..request.clone() };
         let prompt_tokens = request.prompt.len();
         let bar = terminal::token_bar("Reading the prompt");
-        let (mut printed, mut transcript) =
-            (Ok(()), Transcript { echo, text: String::new(), reasoning: String::new() });
+        let mut printed = Ok(());
+        let mut transcript = Transcript { echo, text: String::new(), reasoning: String::new() };
         let generation = self.engine.generate(self.sequence, request, &mut |event| {
             match event {
                 Event::Prefill { done, total } => terminal::advance(&bar, done as u64, total as u64),

@@ -16,7 +16,8 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(bytes: usize) -> Option<Self> {
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let bytes = bytes.max(1);
         // SAFETY: a new mapping at an address of the system's choice touches no other memory.
         let start = unsafe { libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0) };

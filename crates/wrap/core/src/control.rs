@@ -1,4 +1,4 @@
-//! Orders to a wrapped process: one line over its socket. The answer is one word, or why the order failed.
+//! Requests to a wrapped process: one line over its socket. The answer is one word, or why the request failed.
 
 use std::fmt::Display;
 use std::fs;
@@ -10,32 +10,32 @@ use std::time::Duration;
 
 use outcore_system::Bytes;
 
-use crate::Folder;
+use crate::RecordFolder;
 
 const GREETING: &[u8; 1] = b"+";
 const DONE: &str = "done";
-const LONGEST_ORDER: u64 = 64;
-/// It follows the last order, which may itself wait for the card.
+const LONGEST_REQUEST: u64 = 64;
+/// The greeting comes after the last request has been carried out, which may itself wait for the card.
 const SLOWEST_GREETING: Duration = Duration::from_secs(30);
-const SLOWEST_ORDER: Duration = Duration::from_secs(2);
+const SLOWEST_REQUEST: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum ControlRequest {
     Sleep,
     Wake,
     Cap(Bytes),
 }
 
-impl Order {
-    /// Returns when it has been carried out. A refusal is an error of the kind `Other`, and silence `WouldBlock`.
-    pub fn send(self, folder: &Folder, pid: u32) -> io::Result<()> {
+impl ControlRequest {
+    /// Returns when the request has been carried out. A refusal is an error of the kind `Other`, and silence `WouldBlock`.
+    pub fn send(self, folder: &RecordFolder, pid: u32) -> io::Result<()> {
         let mut stream = UnixStream::connect(folder.socket(pid))?;
         let line = match self {
             Self::Sleep => "sleep\n".into(),
             Self::Wake => "wake\n".into(),
             Self::Cap(size) => format!("cap {}\n", size.0),
         };
-        // A process that was stopped must not find the order when it goes on.
+        // A process that was stopped must not find the request when it goes on.
         stream.set_read_timeout(Some(SLOWEST_GREETING))?;
         stream.read_exact(&mut [0])?;
         stream.set_read_timeout(None)?;
@@ -49,8 +49,8 @@ impl Order {
 
     fn receive(mut stream: &UnixStream) -> Option<Self> {
         stream.write_all(GREETING).ok()?;
-        stream.set_read_timeout(Some(SLOWEST_ORDER)).ok()?;
-        match BufReader::new(stream.take(LONGEST_ORDER)).lines().next()?.ok()?.as_str() {
+        stream.set_read_timeout(Some(SLOWEST_REQUEST)).ok()?;
+        match BufReader::new(stream.take(LONGEST_REQUEST)).lines().next()?.ok()?.as_str() {
             "sleep" => Some(Self::Sleep),
             "wake" => Some(Self::Wake),
             line => line.strip_prefix("cap ")?.parse().ok().map(Self::Cap),
@@ -59,7 +59,7 @@ impl Order {
 }
 
 /// Opens this process's socket.
-pub fn listen(folder: &Folder) -> io::Result<UnixListener> {
+pub fn listen(folder: &RecordFolder) -> io::Result<UnixListener> {
     let path = folder.socket(process::id());
     fs::remove_file(&path).ok();
     let listener = UnixListener::bind(&path)?;
@@ -67,11 +67,11 @@ pub fn listen(folder: &Folder) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// Answers orders one at a time. It returns only if the program closes the socket.
-pub fn serve<E: Display>(listener: &UnixListener, obey: impl Fn(Order) -> Result<(), E>) {
+/// Answers requests one at a time. It returns only if the program closes the socket.
+pub fn serve<E: Display>(listener: &UnixListener, handle: impl Fn(ControlRequest) -> Result<(), E>) {
     for mut stream in listener.incoming().map_while(io::Result::ok) {
-        if let Some(order) = Order::receive(&stream) {
-            let answer = obey(order).map_or_else(|error| error.to_string(), |()| DONE.into());
+        if let Some(request) = ControlRequest::receive(&stream) {
+            let answer = handle(request).map_or_else(|error| error.to_string(), |()| DONE.into());
             stream.write_all(answer.as_bytes()).ok();
         }
     }

@@ -18,15 +18,16 @@ use crate::Settings;
 use crate::settings::numbers;
 
 const CAP_ENDING: &str = ".cap";
-/// Its number is the version of the records and of the orders. Both end with their process.
+/// The ending of a record's name. Its number is the version of the records and of the requests, both of
+/// which end with their process.
 const ENDING: &str = ".record-1";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
     pub vram: Bytes,
-    /// What stands in for VRAM.
+    /// The RAM that stands in for VRAM.
     pub ram: Bytes,
-    /// Snapshots.
+    /// The snapshots in RAM.
     pub stored_in_ram: Bytes,
     pub stored_on_disk: Bytes,
 }
@@ -54,15 +55,15 @@ pub struct Record {
 }
 
 /// One user's records and sockets, which nobody else can reach.
-pub struct Folder(File);
+pub struct RecordFolder(File);
 
-impl Folder {
+impl RecordFolder {
     pub fn open(path: &Path) -> io::Result<Self> {
         system::private_folder(path)?;
         Ok(Self(File::open(path)?))
     }
 
-    /// It is short whatever the folder's own path, as a socket's must be.
+    /// The path of a file in the folder. It is short whatever the folder's own path, as a socket's must be.
     fn path(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
     }
@@ -82,13 +83,14 @@ impl Folder {
         }
     }
 
-    /// What a process takes that joins a family now. It is kept for as long as the family may live.
+    /// The cap for a process that joins the family now. It is kept for as long as the family may live.
     pub fn cap(&self, family: u32) -> Option<Bytes> {
         fs::read_to_string(self.path(&format!("{family}{CAP_ENDING}"))).ok()?.parse().ok()
     }
 
     pub fn set_cap(&self, family: u32, cap: Option<Bytes>) -> io::Result<()> {
-        let (path, records) = (self.path(&format!("{family}{CAP_ENDING}")), self.records());
+        let path = self.path(&format!("{family}{CAP_ENDING}"));
+        let records = self.records();
         for entry in fs::read_dir(self.path(""))?.flatten() {
             let of = entry.file_name().to_str().and_then(|name| name.strip_suffix(CAP_ENDING)?.parse::<u32>().ok());
             let lives = |of| Path::new(&format!("/proc/{of}")).exists() || records.iter().any(|it| it.family == of);
@@ -100,7 +102,7 @@ impl Folder {
         cap.map_or(Ok(()), |cap| fs::write(&draft, cap.0.to_string()).and_then(|()| fs::rename(&draft, path)))
     }
 
-    /// Those of all other processes. It removes the stale ones.
+    /// The records of all other processes. Stale records are removed.
     pub fn records(&self) -> Vec<Record> {
         let read = |entry: fs::DirEntry| {
             let pid = entry.file_name().to_str()?.strip_suffix(ENDING)?.parse().ok()?;
@@ -125,14 +127,14 @@ impl Folder {
 
 /// This process's record, beside its family's.
 pub struct Member {
-    folder: Folder,
+    folder: RecordFolder,
     file: File,
     family: u32,
 }
 
 impl Member {
     pub fn join(settings: &Settings) -> io::Result<Self> {
-        let folder = Folder::open(&settings.records)?;
+        let folder = RecordFolder::open(&settings.records)?;
         // It gets its name once it is locked.
         let draft = folder.path(&format!("{}.new", process::id()));
         let file = system::private_file().create(true).truncate(true).open(&draft)?;

@@ -41,7 +41,8 @@ impl Settings {
     pub fn inherited() -> Option<Self> {
         let [family, sizes @ .., idle] = numbers::<7>(&env::var(NUMBERS).ok()?)?;
         let [vram, ram, disk, headroom, floor] = sizes.map(Bytes);
-        let (records, snapshots) = (env::var_os(RECORDS)?.into(), env::var_os(SNAPSHOTS)?.into());
+        let records = env::var_os(RECORDS)?.into();
+        let snapshots = env::var_os(SNAPSHOTS)?.into();
         let idle_sleep = (idle > 0).then(|| Duration::from_millis(idle));
         Some(Self { family: family as u32, vram, ram, disk, headroom, floor, idle_sleep, records, snapshots })
     }

@@ -31,7 +31,8 @@ fn started() -> Option<&'static Program> {
 pub fn program() -> Option<&'static Program> {
     static FAILED: Mutex<bool> = Mutex::new(false);
     started().or_else(|| {
-        let (settings, mut failed) = (settings()?, lock(&FAILED));
+        let settings = settings()?;
+        let mut failed = lock(&FAILED);
         if started().is_none() && !*failed {
             *failed =
                 start(settings).inspect_err(|error| note(format_args!("{error}\n  it runs without budgets"))).is_err();
@@ -63,7 +64,8 @@ fn start(settings: &Settings) -> Result<(), String> {
 
 /// Threads that `spawn` starts leave all signals to the program's own.
 pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut old) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut old = MaybeUninit::uninit();
     // SAFETY: each set is written before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());

@@ -97,18 +97,18 @@ pub trait Driver: Send + Sync {
 
     fn destroy(&self, block: Block);
 
-    /// A failure may leave some of them bound.
+    /// A failure may leave some of the bindings bound.
     fn bind(&self, bindings: &[Binding]) -> Result<()>;
 
-    /// Some of them may not be bound.
+    /// Some of the bindings may not be bound.
     fn unbind(&self, bindings: &[Binding]);
 
-    /// A way to copy, for the calling thread.
-    fn lane(&self) -> Result<Box<dyn Lane + '_>>;
+    /// Makes a copier for the calling thread.
+    fn copier(&self) -> Result<Box<dyn Copier + '_>>;
 }
 
-/// Each copy is done when its call returns.
-pub trait Lane {
+/// Copies for one thread. Each copy is done when its call returns.
+pub trait Copier {
     fn copy(&mut self, transfer: Transfer) -> Result<()>;
 
     /// Shows `each` the block's pieces, in order.

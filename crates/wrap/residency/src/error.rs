@@ -30,7 +30,8 @@ impl fmt::Display for Error {
         match self {
             Self::NoRoom(size) => write!(
                 f,
-                "there is no room for {size} within the budgets\n  raise --vram or --ram, or end what else uses the card"
+                "there is no room for {size} within the budgets\n  \
+                 raise --vram or --ram, or end what else uses the card"
             ),
             Self::NoRoomToSleep => {
                 write!(f, "there is no room for the snapshot\n  raise --ram or --disk, or free some RAM")
@@ -53,21 +54,24 @@ impl fmt::Display for Error {
             ),
             Self::CannotMove(size) => write!(
                 f,
-                "{size} of the program's VRAM cannot move on this driver\n  give at least that, or restart it with this --vram"
+                "{size} of the program's VRAM cannot move on this driver\n  \
+                 give at least that, or restart it with this --vram"
             ),
             Self::StaysInRam => write!(
                 f,
-                "memory that another device already reaches in RAM cannot be exported\n  raise --vram, or export it first"
+                "memory that another device already reaches in RAM cannot be exported\n  \
+                 raise --vram, or export it first"
             ),
             Self::CannotJoin => write!(
                 f,
-                "the bytes at its offset are held by another resource or by memory that it cannot use\n  raise --vram, give \
-                 it an allocation of its own, or run the program without wrap"
+                "the bytes at its offset are held by another resource or by memory that it cannot use\n  \
+                 raise --vram, give it an allocation of its own, or run the program without wrap"
             ),
             Self::UnseenUser(library) => write!(
                 f,
-                "the program has {library} open, which reaches GPU memory without wrap's knowledge, so that memory stays where it \
-                 is\n  turn that feature off in the program, or end the program to free the card"
+                "the program has {library} open, which reaches GPU memory without wrap's knowledge, so that \
+                 memory stays where it is\n  \
+                 turn that feature off in the program, or end the program to free the card"
             ),
         }
     }

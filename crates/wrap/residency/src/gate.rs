@@ -10,24 +10,25 @@ use crate::{Error, Result};
 const CLOSED: usize = 1 << (usize::BITS - 1);
 
 #[derive(Default)]
-pub(crate) struct Gate {
+pub(crate) struct CallGate {
     /// The calls that are inside, and `CLOSED`.
     state: AtomicUsize,
-    holds: AtomicUsize,
+    captures: AtomicUsize,
     used: AtomicBool,
 }
 
-/// While it lives, memory stays where it is. Its thread must not ask for the residency.
-pub struct Pass<'a>(&'a Gate);
+/// One admitted call. While the guard lives, memory stays where it is, and its thread must not ask for the residency.
+pub struct CallGuard<'a>(&'a CallGate);
 
 /// Keeps the gate open from one call to a later one, as a stream's capture needs.
-pub struct Hold<'a>(&'a Gate);
+pub struct CaptureGuard<'a>(&'a CallGate);
 
-impl Gate {
-    pub fn enter(&self) -> Option<Pass<'_>> {
-        let (state, pass) = (self.state.fetch_add(1, SeqCst), Pass(self));
+impl CallGate {
+    pub fn enter(&self) -> Option<CallGuard<'_>> {
+        let state = self.state.fetch_add(1, SeqCst);
+        let guard = CallGuard(self);
         self.touch();
-        (state & CLOSED == 0).then_some(pass)
+        (state & CLOSED == 0).then_some(guard)
     }
 
     pub fn touch(&self) {
@@ -39,20 +40,20 @@ impl Gate {
         self.used.swap(false, Relaxed)
     }
 
-    pub fn is_held(&self) -> bool {
-        self.holds.load(SeqCst) > 0
+    pub fn is_capturing(&self) -> bool {
+        self.captures.load(SeqCst) > 0
     }
 
     /// Waits for the calls that are inside. The gate is closed afterwards even if that fails.
     pub fn close(&self, deadline: Instant) -> Result<()> {
         self.state.fetch_or(CLOSED, SeqCst);
         while self.state.load(SeqCst) != CLOSED {
-            if self.is_held() || Instant::now() > deadline {
+            if self.is_capturing() || Instant::now() > deadline {
                 return Err(Error::Busy);
             }
             thread::sleep(Duration::from_micros(100));
         }
-        if self.is_held() { Err(Error::Busy) } else { Ok(()) }
+        if self.is_capturing() { Err(Error::Busy) } else { Ok(()) }
     }
 
     pub fn open(&self) {
@@ -60,21 +61,21 @@ impl Gate {
     }
 }
 
-impl<'a> Pass<'a> {
-    pub fn hold(&self) -> Hold<'a> {
-        self.0.holds.fetch_add(1, SeqCst);
-        Hold(self.0)
+impl<'a> CallGuard<'a> {
+    pub fn begin_capture(&self) -> CaptureGuard<'a> {
+        self.0.captures.fetch_add(1, SeqCst);
+        CaptureGuard(self.0)
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         self.0.state.fetch_sub(1, SeqCst);
     }
 }
 
-impl Drop for Hold<'_> {
+impl Drop for CaptureGuard<'_> {
     fn drop(&mut self) {
-        self.0.holds.fetch_sub(1, SeqCst);
+        self.0.captures.fetch_sub(1, SeqCst);
     }
 }

@@ -7,7 +7,7 @@
 //! - The [`Residency`] cuts allocations into chunks, gives each a block within the budgets, moves them, and puts them to
 //!   sleep in a store. It changes nothing that work may touch before it has closed the gate and drained the card.
 //! - The [`Program`] holds it for the hooks, with one thread that follows the card's free memory and the idle time, and
-//!   one that takes orders.
+//!   one that takes requests.
 #![cfg(feature = "enabled")]
 
 mod driver;
@@ -17,9 +17,9 @@ mod program;
 mod residency;
 mod store;
 
-pub use driver::{Ability, Binding, Block, Driver, Lane, PIECE, Tier, Transfer, View};
+pub use driver::{Ability, Binding, Block, Copier, Driver, PIECE, Tier, Transfer, View};
 pub use error::{Error, Result};
-pub use gate::{Hold, Pass};
+pub use gate::{CallGuard, CaptureGuard};
 pub use outcore_wrap::{Settings, Usage};
 pub use program::{Program, note};
 pub use residency::{AllocationId, CardId, Charge, Pin, Residency};

@@ -10,19 +10,20 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use outcore_system::Bytes;
-use outcore_wrap::{Folder, Member, Order};
+use outcore_wrap::{ControlRequest, Member, RecordFolder};
 
-use crate::gate::Gate;
+use crate::gate::CallGate;
 use crate::residency::Machine;
-use crate::{Error, Pass, Residency, Result, Settings, Usage};
+use crate::{CallGuard, Error, Residency, Result, Settings, Usage};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a pause that nobody asked for holds up new calls, while it waits for the card.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The wait after such a pause has failed, which doubles up to a limit.
-const RETRY: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(60)];
-/// How long an order waits for a capture or for work to end.
-const ORDER_PATIENCE: Duration = Duration::from_secs(20);
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+/// How long a request waits for a capture or for work to end.
+const REQUEST_PATIENCE: Duration = Duration::from_secs(20);
 /// A program's call tries so often to wake it, before it takes a driver's or a disk's error as its own.
 const WAKE_TRIES: usize = 5;
 
@@ -56,27 +57,29 @@ impl Machine for RealMachine {
 
 pub struct Program {
     pub settings: Settings,
-    gate: Arc<Gate>,
+    gate: Arc<CallGate>,
     residency: Mutex<Residency>,
     /// The threads that want the residency, to which background work gives way.
     waiting: AtomicUsize,
     ended: AtomicBool,
-    folder: Folder,
+    folder: RecordFolder,
 }
 
 impl Program {
-    /// Its threads have the signal mask of the caller's.
+    /// Starts the program's two threads, which inherit the caller's signal mask.
     pub fn start(settings: Settings) -> io::Result<&'static Self> {
-        let (folder, gate) = (Folder::open(&settings.records)?, Arc::new(Gate::default()));
+        let folder = RecordFolder::open(&settings.records)?;
+        let gate = Arc::new(CallGate::default());
         let machine = RealMachine { member: Member::join(&settings)?, floor: settings.floor };
         let listener = outcore_wrap::listen(&folder)?;
         let cap = folder.cap(settings.family).unwrap_or(settings.vram);
         let residency = Mutex::new(Residency::new(settings.clone(), cap, Box::new(machine), gate.clone()));
-        let (waiting, ended) = Default::default();
+        let waiting = AtomicUsize::new(0);
+        let ended = AtomicBool::new(false);
         let program: &Self = Box::leak(Box::new(Self { settings, gate, residency, waiting, ended, folder }));
         let thread = |name: &str| thread::Builder::new().name(name.into());
-        thread("outcore-orders").spawn(move || outcore_wrap::serve(&listener, |order| program.obey(order)))?;
-        thread("outcore-steward").spawn(|| program.look_after())?;
+        thread("outcore-control").spawn(move || outcore_wrap::serve(&listener, |request| program.handle(request)))?;
+        thread("outcore-steward").spawn(|| program.run_background())?;
         Ok(program)
     }
 
@@ -84,27 +87,27 @@ impl Program {
     pub fn end(&self) {
         self.ended.store(true, Relaxed);
         // The exit may come from a signal's handler, on a thread that has the lock.
-        let deadline = Instant::now() + ORDER_PATIENCE;
+        let deadline = Instant::now() + REQUEST_PATIENCE;
         while self.residency.try_lock().is_err() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
         self.folder.remove(process::id());
     }
 
-    /// For a call that gives the card work. It wakes the program.
-    pub fn enter(&self) -> Result<Pass<'_>> {
+    /// Admits a call that gives the card work, and wakes the program for it.
+    pub fn enter(&self) -> Result<CallGuard<'_>> {
         match self.gate.enter() {
-            Some(pass) => Ok(pass),
+            Some(guard) => Ok(guard),
             None => self.awake().map(|_residency| self.gate.enter().expect("only the lock's holder closes the gate")),
         }
     }
 
     /// Whether a stream is being captured, so that nothing may wait for the card.
-    pub fn is_held(&self) -> bool {
-        self.gate.is_held()
+    pub fn is_capturing(&self) -> bool {
+        self.gate.is_capturing()
     }
 
-    /// For what needs no wake, such as a free.
+    /// Locks the residency for a call that needs no wake, such as a free.
     pub fn lock(&self) -> MutexGuard<'_, Residency> {
         self.waiting.fetch_add(1, Relaxed);
         let residency = self.residency.lock().expect("no holder panics");
@@ -112,7 +115,7 @@ impl Program {
         residency
     }
 
-    /// It waits for as long as there is no room to wake in.
+    /// Wakes the program and locks its residency. Waits for as long as there is no room to wake in.
     pub fn awake(&self) -> Result<MutexGuard<'_, Residency>> {
         let mut tries = 1..WAKE_TRIES;
         loop {
@@ -125,19 +128,19 @@ impl Program {
                 Err(error) => return Err(error),
             }
             drop(residency);
-            thread::sleep(RETRY[0]);
+            thread::sleep(FIRST_RETRY);
         }
     }
 
-    fn obey(&self, order: Order) -> Result<()> {
-        let deadline = Instant::now() + ORDER_PATIENCE;
+    fn handle(&self, request: ControlRequest) -> Result<()> {
+        let deadline = Instant::now() + REQUEST_PATIENCE;
         loop {
             let mut residency = self.lock();
-            let result = match order {
+            let result = match request {
                 _ if self.ended.load(Relaxed) => Ok(()),
-                Order::Sleep => residency.sleep(PATIENCE),
-                Order::Wake => residency.wake().inspect(|()| self.gate.touch()),
-                Order::Cap(size) => residency.set_cap(size, PATIENCE),
+                ControlRequest::Sleep => residency.sleep(PATIENCE),
+                ControlRequest::Wake => residency.wake().inspect(|()| self.gate.touch()),
+                ControlRequest::Cap(size) => residency.set_cap(size, PATIENCE),
             };
             if !matches!(result, Err(Error::Busy)) || Instant::now() > deadline {
                 return result;
@@ -147,22 +150,24 @@ impl Program {
         }
     }
 
-    fn look_after(&self) {
-        let (mut last_use, mut wait, mut retry) = (Instant::now(), TICK, RETRY[0]);
+    fn run_background(&self) {
+        let mut last_use = Instant::now();
+        let mut wait = TICK;
+        let mut retry = FIRST_RETRY;
         loop {
             thread::sleep(if self.waiting.load(Relaxed) > 0 { TICK.max(wait) } else { wait });
             let mut residency = self.residency.lock().expect("no holder panics");
             if self.ended.load(Relaxed) {
                 return;
             }
-            if self.gate.was_used() || self.is_held() {
+            if self.gate.was_used() || self.is_capturing() {
                 last_use = Instant::now();
             }
             wait = TICK;
             let result = if residency.is_asleep() {
                 wait = if residency.tidy() { Duration::ZERO } else { 10 * TICK };
                 continue;
-            } else if self.is_held() {
+            } else if self.is_capturing() {
                 continue;
             } else if self.settings.idle_sleep.is_some_and(|idle| last_use.elapsed() >= idle) {
                 // A card that is still at work is not idle.
@@ -172,12 +177,13 @@ impl Program {
                 residency.balance(PATIENCE).map_err(|error| ("move memory", error))
             };
             match result {
-                Ok(()) => retry = RETRY[0],
+                Ok(()) => retry = FIRST_RETRY,
                 Err((action, error)) => {
                     if !matches!(error, Error::Busy | Error::NoRoom(_)) {
                         note(format_args!("cannot {action}: {error}"));
                     }
-                    (wait, retry) = (retry, RETRY[1].min(2 * retry));
+                    wait = retry;
+                    retry = LONGEST_RETRY.min(2 * retry);
                 }
             }
         }

@@ -47,7 +47,7 @@ impl Body {
         Ok(Self::Ram(Arc::new(map)))
     }
 
-    /// One that is shorter than its piece is compressed.
+    /// A body that is shorter than its piece is compressed.
     fn length(&self) -> usize {
         match self {
             Self::Ram(map) => map.len(),
@@ -85,9 +85,9 @@ struct Piece {
 }
 
 #[derive(Default)]
-struct Shelves {
+struct Contents {
     pieces: HashMap<Key, Piece>,
-    /// Those that may be in RAM, and that nothing has tried to compress.
+    /// The pieces that may be in RAM, and that nothing has tried to compress.
     raw: Vec<Key>,
     /// These count the bodies that are being written too.
     in_ram: Bytes,
@@ -98,7 +98,7 @@ struct Shelves {
     free_offsets: Vec<u64>,
 }
 
-impl Shelves {
+impl Contents {
     fn discard(&mut self, body: Body) {
         match body {
             Body::Ram(map) => self.in_ram -= Bytes::of(map.len()),
@@ -132,133 +132,140 @@ pub(crate) struct Quota {
     pub disk: Bytes,
 }
 
-/// Threads share it. They hash, compress and copy outside its lock.
-pub(crate) struct Store {
-    folder: PathBuf,
-    shelves: Mutex<Shelves>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StoreSize {
+    pub in_ram: Bytes,
+    pub on_disk: Bytes,
 }
 
-impl Store {
+/// Threads share the store. They hash, compress and copy outside its lock.
+pub(crate) struct SnapshotStore {
+    folder: PathBuf,
+    contents: Mutex<Contents>,
+}
+
+impl SnapshotStore {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, shelves: Mutex::default() }
+        Self { folder, contents: Mutex::default() }
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        self.shelves.lock().expect("no holder panics")
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().expect("no holder panics")
     }
 
-    /// In RAM, and on disk.
-    pub fn bytes(&self) -> (Bytes, Bytes) {
-        let shelves = self.shelves();
-        (shelves.in_ram, shelves.on_disk)
+    pub fn size(&self) -> StoreSize {
+        let contents = self.contents();
+        StoreSize { in_ram: contents.in_ram, on_disk: contents.on_disk }
     }
 
     pub fn put(&self, bytes: &[u8], quota: Quota) -> Result<Key> {
-        let (key, size) = (Key::of(bytes), Bytes::of(bytes.len()));
+        let key = Key::of(bytes);
+        let size = Bytes::of(bytes.len());
         if self.adopt(key) {
             return Ok(key);
         }
-        let mut shelves = self.shelves();
-        let body = if shelves.in_ram + size <= quota.ram {
-            shelves.in_ram += size;
-            shelves.raw.push(key);
-            drop(shelves);
-            Body::in_ram(bytes).inspect_err(|_| self.shelves().in_ram -= size)?
+        let mut contents = self.contents();
+        let body = if contents.in_ram + size <= quota.ram {
+            contents.in_ram += size;
+            contents.raw.push(key);
+            drop(contents);
+            Body::in_ram(bytes).inspect_err(|_| self.contents().in_ram -= size)?
         } else {
-            drop(shelves);
+            drop(contents);
             self.write(pack(bytes).as_deref().unwrap_or(bytes), quota.disk)?
         };
-        let mut shelves = self.shelves();
+        let mut contents = self.contents();
         // Another thread may have had the same bytes.
-        let piece = shelves.pieces.entry(key).or_insert(Piece { body: body.clone(), users: 0 });
+        let piece = contents.pieces.entry(key).or_insert(Piece { body: body.clone(), users: 0 });
         piece.users += 1;
         if piece.users > 1 {
-            shelves.discard(body);
+            contents.discard(body);
         }
         Ok(key)
     }
 
     /// Adds a user to a piece that is there. One from an earlier sleep is read first, since it is now the only copy.
     fn adopt(&self, key: Key) -> bool {
-        let mut shelves = self.shelves();
-        let Some(piece) = shelves.pieces.get_mut(&key) else { return false };
+        let mut contents = self.contents();
+        let Some(piece) = contents.pieces.get_mut(&key) else { return false };
         if piece.users > 0 {
             piece.users += 1;
             return true;
         }
-        let body = shelves.pieces.remove(&key).expect("it was just found").body;
-        drop(shelves);
+        let body = contents.pieces.remove(&key).expect("it was just found").body;
+        drop(contents);
         let is_whole = body.load(key, &mut vec![0; key.length]).is_ok();
-        let mut shelves = self.shelves();
-        if is_whole && !shelves.pieces.contains_key(&key) {
-            shelves.pieces.insert(key, Piece { body, users: 1 });
+        let mut contents = self.contents();
+        if is_whole && !contents.pieces.contains_key(&key) {
+            contents.pieces.insert(key, Piece { body, users: 1 });
             return true;
         }
-        shelves.discard(body);
+        contents.discard(body);
         false
     }
 
     fn write(&self, bytes: &[u8], quota: Bytes) -> Result<Body> {
-        let (size, mut shelves) = (Bytes::of(bytes.len()), self.shelves());
-        shelves.prune(quota.saturating_sub(size));
-        if shelves.on_disk + size > quota {
+        let size = Bytes::of(bytes.len());
+        let mut contents = self.contents();
+        contents.prune(quota.saturating_sub(size));
+        if contents.on_disk + size > quota {
             return Err(Error::NoRoomToSleep);
         }
-        let file = shelves.file.clone().map_or_else(|| tempfile::tempfile_in(&self.folder).map(Arc::new), Ok)?;
-        let offset = shelves.free_offsets.pop().unwrap_or_else(|| {
-            shelves.slots += 1;
-            (shelves.slots - 1) * PIECE as u64
+        let file = contents.file.clone().map_or_else(|| tempfile::tempfile_in(&self.folder).map(Arc::new), Ok)?;
+        let offset = contents.free_offsets.pop().unwrap_or_else(|| {
+            contents.slots += 1;
+            (contents.slots - 1) * PIECE as u64
         });
-        (shelves.file, shelves.on_disk) = (Some(file.clone()), shelves.on_disk + size);
-        drop(shelves);
+        (contents.file, contents.on_disk) = (Some(file.clone()), contents.on_disk + size);
+        drop(contents);
         let body = Body::Disk { file: file.clone(), offset, length: bytes.len() };
-        system::write_at(&file, offset, bytes).inspect_err(|_| self.shelves().discard(body.clone()))?;
+        system::write_at(&file, offset, bytes).inspect_err(|_| self.contents().discard(body.clone()))?;
         Ok(body)
     }
 
     /// Checks every byte.
     pub fn get(&self, key: Key, out: &mut [u8]) -> Result<()> {
-        let body = self.shelves().pieces[&key].body.clone();
+        let body = self.contents().pieces[&key].body.clone();
         body.load(key, out)
     }
 
     pub fn release(&self, keys: &[Key]) {
-        let mut shelves = self.shelves();
+        let mut contents = self.contents();
         for key in keys {
-            let piece = shelves.pieces.get_mut(key).expect("a key keeps its piece");
+            let piece = contents.pieces.get_mut(key).expect("a key keeps its piece");
             piece.users -= 1;
             if let (0, body @ Body::Ram(_)) = (piece.users, piece.body.clone()) {
-                shelves.pieces.remove(key);
-                shelves.discard(body);
+                contents.pieces.remove(key);
+                contents.discard(body);
             }
         }
-        if shelves.in_ram == Bytes::ZERO {
-            shelves.raw.clear();
+        if contents.in_ram == Bytes::ZERO {
+            contents.raw.clear();
         }
     }
 
     /// Drops what earlier sleeps left and the last did not use.
     pub fn prune(&self) {
-        let mut shelves = self.shelves();
-        for (_, piece) in shelves.pieces.extract_if(|_, piece| piece.users == 0).collect::<Vec<_>>() {
-            shelves.discard(piece.body);
+        let mut contents = self.contents();
+        for (_, piece) in contents.pieces.extract_if(|_, piece| piece.users == 0).collect::<Vec<_>>() {
+            contents.discard(piece.body);
         }
     }
 
     fn replace(&self, key: Key, body: Body) {
-        let mut shelves = self.shelves();
-        let old = std::mem::replace(&mut shelves.pieces.get_mut(&key).expect("its user keeps it").body, body);
-        shelves.discard(old);
+        let mut contents = self.contents();
+        let old = std::mem::replace(&mut contents.pieces.get_mut(&key).expect("its user keeps it").body, body);
+        contents.discard(old);
     }
 
     /// Tries to compress one piece in RAM. Returns false if none was left.
     pub fn pack_one(&mut self) -> bool {
-        let Some(key) = self.shelves().raw.pop() else { return false };
-        let body = self.shelves().pieces.get(&key).map(|piece| piece.body.clone());
+        let Some(key) = self.contents().raw.pop() else { return false };
+        let body = self.contents().pieces.get(&key).map(|piece| piece.body.clone());
         if let Some(Body::Ram(raw)) = body.filter(|body| body.length() == key.length)
             && let Some(Ok(packed)) = pack(&raw).as_deref().map(Body::in_ram)
         {
-            self.shelves().in_ram += Bytes::of(packed.length());
+            self.contents().in_ram += Bytes::of(packed.length());
             self.replace(key, packed);
         }
         true
@@ -270,16 +277,17 @@ impl Store {
             Body::Ram(map) => Some((key, map.clone())),
             Body::Disk { .. } => None,
         };
-        let Some((key, map)) = self.shelves().pieces.iter().find_map(in_ram) else { return false };
+        let Some((key, map)) = self.contents().pieces.iter().find_map(in_ram) else { return false };
         self.write(&map, quota).map(|body| self.replace(key, body)).is_ok()
     }
 
     /// Flips a bit of every piece on disk.
     #[cfg(test)]
     pub fn damage(&self) {
-        for piece in self.shelves().pieces.values() {
+        for piece in self.contents().pieces.values() {
             if let Body::Disk { file, offset, length } = &piece.body {
-                let (mut byte, at) = ([0], offset + *length as u64 / 2);
+                let mut byte = [0];
+                let at = offset + *length as u64 / 2;
                 system::read_at(file, at, &mut byte).and_then(|()| system::write_at(file, at, &[byte[0] ^ 1])).unwrap();
             }
         }

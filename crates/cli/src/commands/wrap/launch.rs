@@ -71,16 +71,17 @@ pub fn execute(args: Args) -> Result<()> {
 
 fn settings(args: &Args, snapshots: PathBuf) -> Result<Settings> {
     let machine = system::ram().ok_or(outcore::Error::UnknownRam)?;
-    let (spare, free) = (machine.available - machine.floor(), system::free_space(&snapshots).unwrap_or_default());
+    let spare = machine.available - machine.floor();
+    let free = system::free_space(&snapshots).unwrap_or_default();
     if let Some(ram) = args.ram.filter(|&ram| ram > spare) {
         terminal::notices([format_args!(
             "--ram is {ram}, and the machine has {spare} to spare. Past that, allocations fail"
         )]);
     }
     let bounded = |size: Bytes| size.min(Settings::NO_CAP);
-    let (vram, (folder, records)) = (args.vram.map_or(Settings::NO_CAP, bounded), programs::folder()?);
+    let vram = args.vram.map_or(Settings::NO_CAP, bounded);
     // An earlier `wrap` may have had this id.
-    folder.set_cap(process::id(), None)?;
+    programs::folder()?.set_cap(process::id(), None)?;
     Ok(Settings {
         family: process::id(),
         vram,
@@ -89,7 +90,7 @@ fn settings(args: &Args, snapshots: PathBuf) -> Result<Settings> {
         headroom: args.headroom.map_or(system::DEFAULT_HEADROOM.min(Bytes(vram.0 / 16)), bounded),
         floor: machine.floor(),
         idle_sleep: args.idle_sleep,
-        records,
+        records: programs::records_path()?,
         snapshots,
     })
 }

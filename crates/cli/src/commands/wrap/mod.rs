@@ -4,7 +4,7 @@ mod launch;
 mod programs;
 
 use anyhow::Result;
-use outcore_wrap::Order;
+use outcore_wrap::ControlRequest;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -13,9 +13,9 @@ pub enum Command {
     /// List the programs that run under `wrap`
     Ps(programs::ListArgs),
     /// Free a wrapped program's VRAM, until its next GPU call
-    Sleep(programs::OrderArgs),
+    Sleep(programs::ProgramArgs),
     /// Wake a wrapped program ahead of its next GPU call
-    Wake(programs::OrderArgs),
+    Wake(programs::ProgramArgs),
     /// Change how much VRAM a wrapped program may hold
     Cap(programs::CapArgs),
 }
@@ -25,8 +25,8 @@ impl Command {
         match self {
             Self::Wrap(args) => launch::execute(args),
             Self::Ps(args) => programs::list(args),
-            Self::Sleep(args) => programs::order(args, Order::Sleep),
-            Self::Wake(args) => programs::order(args, Order::Wake),
+            Self::Sleep(args) => programs::request(args, ControlRequest::Sleep),
+            Self::Wake(args) => programs::request(args, ControlRequest::Wake),
             Self::Cap(args) => programs::cap(args),
         }
     }

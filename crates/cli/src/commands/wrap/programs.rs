@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use outcore_system::Bytes;
-use outcore_wrap::{Folder, Order, Record, Settings};
+use outcore_wrap::{ControlRequest, Record, RecordFolder, Settings};
 use serde_json::{Value, json};
 
 use crate::terminal;
@@ -18,7 +18,7 @@ pub struct ListArgs {
 }
 
 #[derive(clap::Args)]
-pub struct OrderArgs {
+pub struct ProgramArgs {
     /// As `ps` shows it. That of `wrap` itself stands for all the processes under it
     pid: u32,
     #[command(flatten)]
@@ -28,26 +28,27 @@ pub struct OrderArgs {
 #[derive(clap::Args)]
 pub struct CapArgs {
     #[command(flatten)]
-    order: OrderArgs,
+    program: ProgramArgs,
     /// The new --vram, as in 8GiB. It holds for all the processes under that `wrap`
     size: Bytes,
 }
 
-pub fn folder() -> Result<(Folder, PathBuf)> {
+pub fn records_path() -> Result<PathBuf> {
     let state = outcore_system::state_folder();
-    let path =
-        state.context("there is no home folder for the records of programs\n  set XDG_STATE_HOME")?.join("wrapped");
-    let folder =
-        Folder::open(&path).map_err(|error| anyhow!("cannot use {}: {error}\n  set XDG_STATE_HOME", path.display()));
-    Ok((folder?, path))
+    Ok(state.context("there is no home folder for the records of programs\n  set XDG_STATE_HOME")?.join("wrapped"))
+}
+
+pub fn folder() -> Result<RecordFolder> {
+    let path = records_path()?;
+    RecordFolder::open(&path).map_err(|error| anyhow!("cannot use {}: {error}\n  set XDG_STATE_HOME", path.display()))
 }
 
 pub fn list(args: ListArgs) -> Result<()> {
-    show(&folder()?.0.records(), &args)
+    show(&folder()?.records(), &args)
 }
 
 /// The processes that an id stands for.
-fn named(folder: &Folder, pid: u32) -> Result<Vec<Record>> {
+fn named(folder: &RecordFolder, pid: u32) -> Result<Vec<Record>> {
     let records: Vec<_> = folder.records().into_iter().filter(|it| it.pid == pid || it.family == pid).collect();
     ensure!(
         !records.is_empty(),
@@ -56,10 +57,10 @@ fn named(folder: &Folder, pid: u32) -> Result<Vec<Record>> {
     Ok(records)
 }
 
-fn send(folder: &Folder, records: &[Record], order: Order) -> Result<()> {
+fn send(folder: &RecordFolder, records: &[Record], request: ControlRequest) -> Result<()> {
     let _spinner = terminal::spinner("Waiting for the program");
     records.iter().try_for_each(|&Record { pid, .. }| {
-        order.send(folder, pid).map_err(|error| match error.kind() {
+        request.send(folder, pid).map_err(|error| match error.kind() {
             ErrorKind::Other => anyhow!("{pid}: {error}"),
             ErrorKind::WouldBlock => anyhow!("{pid} does not answer\n  if it was stopped, let it go on, and try again"),
             _ => anyhow!("{pid} has ended, or closed its socket: {error}\n  see `outcore ps`"),
@@ -67,19 +68,23 @@ fn send(folder: &Folder, records: &[Record], order: Order) -> Result<()> {
     })
 }
 
-pub fn order(OrderArgs { pid, list }: OrderArgs, order: Order) -> Result<()> {
-    let folder = folder()?.0;
-    send(&folder, &named(&folder, pid)?, order)?;
+pub fn request(ProgramArgs { pid, list }: ProgramArgs, request: ControlRequest) -> Result<()> {
+    let folder = folder()?;
+    send(&folder, &named(&folder, pid)?, request)?;
     show(&named(&folder, pid).unwrap_or_default(), &list)
 }
 
 /// The whole family takes the new cap, or keeps the old one.
-pub fn cap(CapArgs { order: OrderArgs { pid, list }, size }: CapArgs) -> Result<()> {
-    let (folder, size) = (folder()?.0, size.min(Settings::NO_CAP));
+pub fn cap(CapArgs { program: ProgramArgs { pid, list }, size }: CapArgs) -> Result<()> {
+    let folder = folder()?;
+    let size = size.min(Settings::NO_CAP);
     let Record { family, cap: old, .. } = named(&folder, pid)?[0];
     let members = || named(&folder, family).unwrap_or_default();
     let apply = |cap| {
-        folder.set_cap(family, Some(cap)).map_err(Into::into).and_then(|()| send(&folder, &members(), Order::Cap(cap)))
+        folder
+            .set_cap(family, Some(cap))
+            .map_err(Into::into)
+            .and_then(|()| send(&folder, &members(), ControlRequest::Cap(cap)))
     };
     let check = |()| {
         let held: Bytes = members().iter().map(|record| record.usage.vram).sum();

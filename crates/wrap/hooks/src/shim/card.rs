@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use outcore_residency::{
-    Ability, Binding, Block, CardId, Driver, Error, Lane, PIECE, Residency, Result, Tier, Transfer, note,
+    Ability, Binding, Block, CardId, Copier, Driver, Error, PIECE, Residency, Result, Tier, Transfer, note,
 };
 use outcore_system::Bytes;
 
@@ -37,7 +37,7 @@ pub struct Card {
     device: i32,
     ability: Ability,
     host: Location,
-    /// That of the heap's regions: the card's own, and its peers'.
+    /// The access to the heap's regions: the card's own, and its peers'.
     pub access: AtomicU64,
     /// Once a chunk is in RAM, the card fetches whole lines, which the link carries faster.
     widened: Once,
@@ -117,7 +117,8 @@ impl Card {
 
     /// Maps a block at addresses of our own, since the program may have none for it.
     fn with_mapped(&self, block: Block, job: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        let (api, size) = (self.api, block.size.0);
+        let api = self.api;
+        let size = block.size.0;
         // SAFETY: the range is ours, and the job has finished with it when it returns.
         unsafe {
             let address = api.get(&RESERVE, &[size, 0, 0, 0])?;
@@ -137,18 +138,20 @@ impl Driver for Card {
     }
 
     fn free_vram(&self) -> Result<Bytes> {
-        let (_visit, mut total) = (self.api.visit_device(self.device)?, 0_u64);
+        let _visit = self.api.visit_device(self.device)?;
+        let mut total = 0_u64;
         // SAFETY: it takes where to put two sizes.
         unsafe { self.api.get(&MEMORY_INFO, &[out(&mut total)]) }.map(Bytes)
     }
 
-    /// It waits for every device, since a peer may be reading this one's memory.
+    /// Waits for every device, since a peer may be reading this one's memory.
     fn drain(&self, patience: Duration) -> Result<()> {
         if let Some(user) = sharing::unseen_user() {
             return Err(Error::UnseenUser(user));
         }
-        let (api, deadline, mut draining) =
-            (self.api, Instant::now() + patience.max(Duration::from_millis(20)), lock(&self.draining));
+        let api = self.api;
+        let deadline = Instant::now() + patience.max(Duration::from_millis(20));
+        let mut draining = lock(&self.draining);
         let wait = |answer: &Receiver<_>| {
             let left = deadline.saturating_duration_since(Instant::now());
             Some(answer.recv_timeout(left))
@@ -201,28 +204,28 @@ impl Driver for Card {
         }
     }
 
-    fn lane(&self) -> Result<Box<dyn Lane + '_>> {
+    fn copier(&self) -> Result<Box<dyn Copier + '_>> {
         let visit = self.api.visit_device(self.device)?;
         // SAFETY: each takes where to put what it makes.
         unsafe {
             let stream = self.api.get(&CREATE_STREAM, &[NON_BLOCKING])?;
-            let mut lane = Copier { card: self, stream, staging: 0, _visit: visit };
-            lane.staging = self.api.get(&ALLOCATE_HOST, &[PIECE as u64, SHARED_HOST_MEMORY])?;
-            Ok(Box::new(lane))
+            let mut copier = StreamCopier { card: self, stream, staging: 0, _visit: visit };
+            copier.staging = self.api.get(&ALLOCATE_HOST, &[PIECE as u64, SHARED_HOST_MEMORY])?;
+            Ok(Box::new(copier))
         }
     }
 }
 
-struct Copier<'a> {
+struct StreamCopier<'a> {
     card: &'a Card,
     stream: u64,
     staging: u64,
     _visit: Visit<'a>,
 }
 
-impl Copier<'_> {
+impl StreamCopier<'_> {
     fn transfer(&self, how: &Function, to: u64, from: u64, size: usize) -> Result<()> {
-        // SAFETY: both ranges are mapped, and the lane's until the stream has finished.
+        // SAFETY: both ranges are mapped, and the copier's until the stream has finished.
         unsafe {
             self.card.api.call(how, &[to, from, size as u64, self.stream])?;
             self.card.api.call(&FINISH_STREAM, &[self.stream])
@@ -230,7 +233,7 @@ impl Copier<'_> {
     }
 }
 
-impl Lane for Copier<'_> {
+impl Copier for StreamCopier<'_> {
     fn copy(&mut self, Transfer { from, source_offset, to, target_offset, size }: Transfer) -> Result<()> {
         let copy = |source: u64| {
             self.card.with_mapped(to, |target| {
@@ -261,9 +264,9 @@ impl Lane for Copier<'_> {
     }
 }
 
-impl Drop for Copier<'_> {
+impl Drop for StreamCopier<'_> {
     fn drop(&mut self) {
-        // SAFETY: both are the lane's own, and idle.
+        // SAFETY: both are the copier's own, and idle.
         unsafe {
             self.card.api.call(&DESTROY_STREAM, &[self.stream]).ok();
             (self.staging != 0).then(|| self.card.api.call(&FREE_HOST, &[self.staging]));

@@ -2,7 +2,7 @@
 //!
 //! HIP has a current device where CUDA has a current context, so there a context is a device's number.
 
-use outcore_residency::{Hold, Program, Result};
+use outcore_residency::{CaptureGuard, Program, Result};
 
 use super::entry::Call;
 use super::runtime::{
@@ -21,7 +21,7 @@ pub struct Context {
 pub struct Capture {
     stream: (u64, usize),
     context: Option<Context>,
-    _hold: Hold<'static>,
+    _guard: CaptureGuard<'static>,
 }
 
 /// Gives the thread its own context back.
@@ -117,20 +117,21 @@ impl Api {
 
 /// For what reads or writes a card's memory, or looks at its addresses.
 pub unsafe fn work(call: &Call, program: &'static Program) -> Result<Status> {
-    let _pass = program.enter()?;
+    let _guard = program.enter()?;
     call.api.current();
     // SAFETY: see the shims' module.
     Ok(unsafe { call.forward() })
 }
 
 pub unsafe fn begin_capture(call: &Call, program: &'static Program) -> Result<Status> {
-    let (hold, context) = (program.enter()?.hold(), call.api.current());
+    let guard = program.enter()?.begin_capture();
+    let context = call.api.current();
     // SAFETY: see the shims' module.
     let status = unsafe { call.forward() };
     lock(&call.api.captures).extend((status == SUCCESS).then(|| Capture {
         stream: call.stream_key(0),
         context,
-        _hold: hold,
+        _guard: guard,
     }));
     Ok(status)
 }
@@ -179,7 +180,8 @@ unsafe fn end(
     is_it: impl Fn(&Context) -> bool,
     has_ended: impl Fn() -> bool,
 ) -> Status {
-    let (api, mut residency) = (call.api, program.lock());
+    let api = call.api;
+    let mut residency = program.lock();
     // SAFETY: see the shims' module.
     let status = unsafe { call.forward() };
     if let Some(context) = api.known(is_it).filter(|_| status == SUCCESS && has_ended()) {
@@ -204,7 +206,8 @@ pub unsafe fn reset_primary(call: &Call, program: &'static Program) -> Result<St
 pub unsafe fn release_primary(call: &Call, program: &'static Program) -> Result<Status> {
     let device = call.arguments[0] as i32;
     let has_ended = || {
-        let (mut flags, mut is_active) = (0_u32, 1_i32);
+        let mut flags = 0_u32;
+        let mut is_active = 1_i32;
         // SAFETY: it takes a device, and where to put these two.
         unsafe { call.api.call(&PRIMARY_STATE, &[device as u64, out(&mut flags), out(&mut is_active)]) }.ok();
         is_active == 0

@@ -41,7 +41,7 @@ pub unsafe fn invoke(function: usize, arguments: &[u64]) -> Status {
 
 /// A function of a driver, which is looked up once the program has loaded that.
 pub struct Symbol {
-    /// It ends with a zero.
+    /// The function's name, which ends with a zero.
     name: &'static str,
     address: AtomicUsize,
     unknown: OnceLock<Option<usize>>,
@@ -143,7 +143,7 @@ impl Call {
         if self.arguments[index] == 0 && is_per_thread { PER_THREAD_STREAM } else { self.arguments[index] }
     }
 
-    /// It tells apart the streams of threads, which have one handle.
+    /// A key that tells apart the streams of threads, which have one handle.
     pub fn stream_key(&self, index: usize) -> (u64, usize) {
         let stream = self.stream(index);
         (stream, if stream == PER_THREAD_STREAM { IS_INSIDE.with(|it| ptr::from_ref(it).addr()) } else { 0 })
@@ -349,7 +349,7 @@ unsafe extern "C" fn choose_dlsym(library: *mut c_void, name: *const c_char) -> 
     }
 }
 
-/// It jumps to the function that it chooses, since the real one searches from its caller's library on.
+/// This hook jumps to the function that it chooses, since the real one searches from its caller's library on.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void {

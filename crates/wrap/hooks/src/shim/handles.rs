@@ -90,7 +90,8 @@ impl Handles {
 /// Memory that may be exported is managed until it is, since PyTorch asks for that with every segment. Memory for
 /// RDMA stays from the start, since another device is given it without a call to the driver.
 pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
-    let (api, size) = (call.api, Bytes(call.arguments[1]));
+    let api = call.api;
+    let size = Bytes(call.arguments[1]);
     // SAFETY: it takes where to put a handle, a size, the properties and flags.
     unsafe {
         let ordinary = |it: &&mut Properties| it.kind == PINNED && it.location.kind == ON_A_DEVICE;
@@ -128,7 +129,9 @@ pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
 }
 
 pub unsafe fn release(call: &Call, program: &'static Program) -> Result<Status> {
-    let (mut residency, mut handles, handle) = (program.lock(), lock(&call.api.handles), call.arguments[0]);
+    let mut residency = program.lock();
+    let mut handles = lock(&call.api.handles);
+    let handle = call.arguments[0];
     // SAFETY: it takes a handle.
     let status = if handles.chunks(handle).is_some() { SUCCESS } else { unsafe { call.forward() } };
     if status == SUCCESS {
@@ -139,7 +142,8 @@ pub unsafe fn release(call: &Call, program: &'static Program) -> Result<Status> 
 
 pub unsafe fn map(call: &Call, program: &'static Program) -> Result<Status> {
     let [target, size, offset, handle, ..] = call.arguments;
-    let (mut residency, mut handles) = (program.awake()?, lock(&call.api.handles));
+    let mut residency = program.awake()?;
+    let mut handles = lock(&call.api.handles);
     let status = match handles.chunks(handle) {
         Some(chunks) => {
             let is_free = handles.containing(target).is_none() && handles.within(target, size).is_empty();
@@ -162,8 +166,11 @@ pub unsafe fn map(call: &Call, program: &'static Program) -> Result<Status> {
 /// The range may hold many mappings, and some of them may be the driver's own.
 pub unsafe fn unmap(call: &Call, program: &'static Program) -> Result<Status> {
     let [start, size, ..] = call.arguments;
-    let (mut residency, mut handles) = (program.lock(), lock(&call.api.handles));
-    let (own, end, mut done) = (handles.within(start, size), start.saturating_add(size), start);
+    let mut residency = program.lock();
+    let mut handles = lock(&call.api.handles);
+    let own = handles.within(start, size);
+    let end = start.saturating_add(size);
+    let mut done = start;
     let cuts = |at: u64| handles.containing(at).is_some_and(|mapping| mapping.0 != at);
     if cuts(start) || cuts(end) {
         return Ok(INVALID_VALUE);
@@ -186,7 +193,8 @@ pub unsafe fn unmap(call: &Call, program: &'static Program) -> Result<Status> {
 
 pub unsafe fn set_access(call: &Call, program: &'static Program) -> Result<Status> {
     let [start, size, _, count, ..] = call.arguments;
-    let (mut residency, handles) = (program.awake()?, lock(&call.api.handles));
+    let mut residency = program.awake()?;
+    let handles = lock(&call.api.handles);
     // SAFETY: it takes a range and a counted array.
     let (status, changes) = unsafe { (call.forward(), call.array::<Access>(2, count)) };
     for (at, _, handle) in handles.within(start, size).into_iter().filter(|_| status == SUCCESS) {

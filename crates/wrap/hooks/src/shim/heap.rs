@@ -56,7 +56,8 @@ pub fn slot_for(size: u64) -> u64 {
 }
 
 fn back(api: &'static Api, residency: &mut Residency, context: Context, size: Bytes) -> Result<(u64, Backing)> {
-    let ((id, card), mut tiers) = (api.card(residency, context.device)?, [Tier::Vram, Tier::Ram]);
+    let (id, card) = api.card(residency, context.device)?;
+    let mut tiers = [Tier::Vram, Tier::Ram];
     if card.ability() == Ability::Places {
         tiers.rotate_left(usize::from(!residency.suits_vram(id, size)?));
     } else {
@@ -186,7 +187,8 @@ unsafe fn give(call: &Call, program: &Program, size: u64) -> Result<Status> {
         let Some((out, context)) = call.at(0).zip(call.api.current()).filter(|_| size > 0) else {
             return Ok(call.forward());
         };
-        let (mut residency, mut pools) = (program.awake()?, lock(&call.api.pools));
+        let mut residency = program.awake()?;
+        let mut pools = lock(&call.api.pools);
         *out = pools.allocate(call.api, program, &mut lock(&call.api.heap), &mut residency, context, size)?;
     }
     Ok(SUCCESS)
@@ -230,11 +232,12 @@ pub unsafe fn free(call: &Call, program: &'static Program) -> Result<Status> {
     let api = call.api;
     // SAFETY: it takes an address.
     let Some(extent) = lock(&api.heap).at(call.arguments[0]) else { return Ok(unsafe { call.forward() }) };
-    if program.is_held() {
+    if program.is_capturing() {
         lock(&api.pools).retire(extent, None);
         return Ok(SUCCESS);
     }
-    let (waited, mut residency) = (api.synchronize(extent.context), program.lock());
+    let waited = api.synchronize(extent.context);
+    let mut residency = program.lock();
     lock(&api.heap).free(api, &mut residency, extent.address);
     waited.map(|()| SUCCESS)
 }
@@ -244,7 +247,8 @@ fn share(api: &'static Api, program: &Program, owner: Option<i32>, reader: i32) 
     let mut residency = program.awake()?;
     let owners = owner.map_or_else(|| lock(&api.cards).keys().copied().collect(), |owner| vec![owner]);
     for owner in owners {
-        let (card, added) = (api.card(&mut residency, owner)?.1, access_of(reader, READ_WRITE));
+        let card = api.card(&mut residency, owner)?.1;
+        let added = access_of(reader, READ_WRITE);
         for (&base, region) in lock(&api.heap).regions.iter().filter(|(_, region)| region.context.device == owner) {
             if let Backing::Chunks(chunks) = region.backing {
                 // SAFETY: the region is mapped while the program is awake.
@@ -258,8 +262,9 @@ fn share(api: &'static Api, program: &Program, owner: Option<i32>, reader: i32) 
 }
 
 pub unsafe fn enable_peer(call: &Call, program: &'static Program) -> Result<Status> {
+    let api = call.api;
     // SAFETY: it takes the peer's context, which in HIP is its device.
-    let (api, status) = (call.api, unsafe { call.forward() });
+    let status = unsafe { call.forward() };
     let peer = if api.maker == Maker::Amd { u64::from(call.arguments[0] as u32) } else { call.arguments[0] };
     if let Some(reader) = api.current().filter(|_| status == SUCCESS) {
         share(api, program, Some(api.device_of(peer)?), reader.device)?;

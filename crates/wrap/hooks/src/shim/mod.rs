@@ -41,14 +41,14 @@ enum Maker {
     Amd,
 }
 
-/// Its locks are taken after the residency's, and never under a pass.
+/// An API's locks are taken after the residency's, and never under a call guard.
 struct Api {
     maker: Maker,
-    /// Those whose layouts the shim knows.
+    /// The libraries whose layouts the shim knows.
     libraries: &'static [&'static CStr],
     /// The address of the program whose residency the tables below refer to. A forked child has another.
     owner: OnceLock<usize>,
-    /// The one lock that is taken under a pass. No call to the driver is made while it is held.
+    /// The one lock that is taken under a call guard. No call to the driver is made while it is held.
     contexts: RwLock<Vec<contexts::Context>>,
     captures: Mutex<Vec<contexts::Capture>>,
     cards: Mutex<BTreeMap<i32, (CardId, Arc<card::Card>)>>,

@@ -78,7 +78,7 @@ impl Pools {
         context: Context,
         size: u64,
     ) -> Result<u64> {
-        if program.is_held() || self.retired.is_empty() {
+        if program.is_capturing() || self.retired.is_empty() {
             return heap.allocate(api, residency, context, size);
         }
         let card = api.card(residency, context.device)?.0;
@@ -97,7 +97,7 @@ impl Pools {
         }
     }
 
-    /// One of this size that the same stream freed.
+    /// An allocation of this size that the same stream freed.
     fn reuse(&mut self, api: &Api, context: Context, size: u64, stream: (u64, usize)) -> Result<Option<Extent>> {
         let suits = |it: &Retired| {
             let is_as_large = size <= it.extent.size.saturating_mul(2) && slot_for(it.extent.size) == slot_for(size);
@@ -126,7 +126,8 @@ impl Pools {
 
 /// What a capture allocates belongs to its graph, so the driver does that.
 unsafe fn give(call: &Call, program: &Program, pool: Option<u64>, stream: usize) -> Result<Status> {
-    let (api, size) = (call.api, call.arguments[1]);
+    let api = call.api;
+    let size = call.arguments[1];
     let _visit = api.visit_stream(call.stream(stream))?;
     let serves = |context: &Context| {
         size > 0 && !api.is_capturing(call.stream(stream)) && lock(&api.pools).is_ordinary(api, pool, context.device)
@@ -136,7 +137,9 @@ unsafe fn give(call: &Call, program: &Program, pool: Option<u64>, stream: usize)
         // SAFETY: as above.
         return Ok(unsafe { call.forward() });
     };
-    let (mut residency, mut pools, mut heap) = (program.awake()?, lock(&api.pools), lock(&api.heap));
+    let mut residency = program.awake()?;
+    let mut pools = lock(&api.pools);
+    let mut heap = lock(&api.heap);
     *out = match pools.reuse(api, context, size, call.stream_key(stream))? {
         Some(extent) => {
             heap.resize(extent);
@@ -158,7 +161,8 @@ pub unsafe fn allocate_from(call: &Call, program: &'static Program) -> Result<St
 }
 
 pub unsafe fn free(call: &Call, _: &'static Program) -> Result<Status> {
-    let (api, stream) = (call.api, call.stream_key(1));
+    let api = call.api;
+    let stream = call.stream_key(1);
     let extent = lock(&api.heap).at(call.arguments[0]);
     // SAFETY: it takes an address and a stream.
     unsafe {
@@ -173,7 +177,7 @@ pub unsafe fn free(call: &Call, _: &'static Program) -> Result<Status> {
 
 /// Gives back all that it can, unless a stream is being captured.
 pub fn trim(api: &Api, program: &Program, residency: &mut Residency) {
-    if !program.is_held() {
+    if !program.is_capturing() {
         lock(&api.pools).reap(api, &mut lock(&api.heap), residency, true);
     }
 }

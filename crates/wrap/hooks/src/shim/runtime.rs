@@ -122,7 +122,8 @@ impl Api {
 
     /// Calls a function whose first argument is where it puts its result.
     pub unsafe fn get<T: Default>(&self, function: &Function, arguments: &[u64]) -> Result<T> {
-        let (mut result, mut all) = (T::default(), [0; 5]);
+        let mut result = T::default();
+        let mut all = [0; 5];
         all[1..=arguments.len()].copy_from_slice(arguments);
         all[0] = out(&mut result);
         // SAFETY: the caller's arguments and type suit the function.

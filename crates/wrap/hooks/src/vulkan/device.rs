@@ -29,13 +29,13 @@ pub struct Link {
     pub managed: Option<Arc<Device>>,
 }
 
-/// Its locks are taken after the residency's.
+/// A device's locks are taken after the residency's.
 pub struct Device {
     pub mover: Arc<Mover>,
     pub program: &'static Program,
     pub card: CardId,
     pub buffers: Mutex<HashMap<vk::Buffer, Buffer>>,
-    /// Those in VRAM, as the program sees it.
+    /// The memories in VRAM, as the program sees it.
     pub memories: Mutex<HashMap<vk::DeviceMemory, Memory>>,
     /// The memories that each resource has a claim in.
     pub claimants: Mutex<HashMap<u64, HashSet<vk::DeviceMemory>>>,
@@ -106,7 +106,8 @@ pub unsafe extern "system" fn create(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (instance, info) = (instance::ALL.get(handle), &*info);
+        let instance = instance::ALL.get(handle);
+        let info = &*info;
         let link = chain::take_link(info.p_next, vk::StructureType::LOADER_DEVICE_CREATE_INFO);
         let Some((next, adopt)) = link.and_then(|link| link.device_command).zip(chain::adopter(info.p_next)) else {
             return vk::Result::ERROR_INITIALIZATION_FAILED;
@@ -132,7 +133,8 @@ pub unsafe extern "system" fn create(
         let raw = ash::Device::load_with(load, *out);
         let is_group =
             chain::find::<vk::DeviceGroupDeviceCreateInfo>(info.p_next).is_some_and(|it| it.physical_device_count > 1);
-        let (destroy, wait) = (raw.fp_v1_0().destroy_device, raw.fp_v1_0().queue_wait_idle);
+        let destroy = raw.fp_v1_0().destroy_device;
+        let wait = raw.fp_v1_0().queue_wait_idle;
         // These are of an instance's extension, which some loaders and layers give only for the instance.
         let labels = ash::ext::debug_utils::DeviceFn::load(|name| {
             let of_instance = || (instance.next)(instance.raw.handle(), name.as_ptr());

@@ -128,13 +128,15 @@ pub unsafe extern "system" fn memory(handle: vk::PhysicalDevice, out: *mut vk::P
 pub unsafe extern "system" fn memory2(handle: vk::PhysicalDevice, out: *mut vk::PhysicalDeviceMemoryProperties2) {
     // SAFETY: see the layer's module.
     unsafe {
-        let (instance, out) = (ALL.get(handle), &mut *out);
+        let instance = ALL.get(handle);
+        let out = &mut *out;
         instance.raw.get_physical_device_memory_properties2(handle, out);
         if let Some(card) = show(&instance, handle, &mut out.memory_properties)
             && let Some(budget) = chain::find_mut::<vk::PhysicalDeviceMemoryBudgetPropertiesEXT>(out.p_next)
             && let Some(program) = process::program()
         {
-            let ((used, free), main) = (program.lock().allocated_and_free(card.free()), card.heaps.main);
+            let (used, free) = program.lock().allocated_and_free(card.free());
+            let main = card.heaps.main;
             (*budget).heap_budget[main] = (used + free).0.min(out.memory_properties.memory_heaps[main].size);
             // Programs subtract it.
             (*budget).heap_usage[main] = used.0.min((*budget).heap_budget[main]);

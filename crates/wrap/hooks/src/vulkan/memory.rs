@@ -239,7 +239,9 @@ unsafe fn make(
     info: &vk::MemoryAllocateInfo,
     allocator: Option<&vk::AllocationCallbacks>,
 ) -> Result<(vk::DeviceMemory, Memory)> {
-    let (size, kind, mover) = (Bytes(info.allocation_size), info.memory_type_index, &device.mover);
+    let size = Bytes(info.allocation_size);
+    let kind = info.memory_type_index;
+    let mover = &device.mover;
     if size > outcore_residency::Settings::NO_CAP {
         return Err(Error::NoRoom(size));
     }
@@ -247,13 +249,15 @@ unsafe fn make(
     let allocate =
         |info: &_| unsafe { device.raw().allocate_memory(info, allocator) }.map_err(failure("vkAllocateMemory", size));
     // SAFETY: the caller's info is valid.
-    let ((may_be_chunks, types), mut residency) = (unsafe { options(device, info) }, device.program.awake()?);
+    let (may_be_chunks, types) = unsafe { options(device, info) };
+    let mut residency = device.program.awake()?;
     let mut tiers = [Tier::Vram, Tier::Ram];
     if let Some(sparse) = mover.sparse.filter(|_| may_be_chunks && mover.ability() > Ability::Places) {
         match residency.allocate(device.card, Bytes(size.0.next_multiple_of(sparse.page)), 0) {
             Err(Error::NoRoom(_)) if mover.ability() == Ability::Sleeps => tiers.reverse(),
             chunks => {
-                let (chunks, small) = (chunks?, mover.card.heaps.staging(!0).expect("a card has some"));
+                let chunks = chunks?;
+                let small = mover.card.heaps.staging(!0).expect("a card has some");
                 let placeholder =
                     vk::MemoryAllocateInfo::default().allocation_size(PLACEHOLDER.0).memory_type_index(small);
                 let handle = allocate(&placeholder).inspect_err(|_| residency.free(chunks))?;
@@ -359,8 +363,8 @@ pub unsafe extern "system" fn export(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, is_opaque) =
-            (Device::of(handle), (*info).handle_type == vk::ExternalMemoryHandleTypeFlags::OPAQUE_FD);
+        let device = Device::of(handle);
+        let is_opaque = (*info).handle_type == vk::ExternalMemoryHandleTypeFlags::OPAQUE_FD;
         if refuses_handle(&device, (*info).memory, "exports memory that it did not allocate for export") {
             return vk::Result::ERROR_OUT_OF_HOST_MEMORY;
         }

@@ -50,7 +50,8 @@ impl<T> Registry<T> {
 
     unsafe fn get(&self, handle: impl Handle) -> Arc<T> {
         // SAFETY: as above.
-        let (key, all) = (unsafe { Self::key(handle) }, self.0.read().expect("no holder panics"));
+        let key = unsafe { Self::key(handle) };
+        let all = self.0.read().expect("no holder panics");
         all.iter().find(|entry| entry.0 == key).expect("the layer saw it made").1.clone()
     }
 
@@ -92,7 +93,7 @@ macro_rules! hooks {
     };
 }
 
-/// Those that the layer needs whether or not it manages the device.
+/// The hooks that the layer needs whether or not it manages the device.
 fn loader_hook(name: &CStr) -> vk::PFN_vkVoidFunction {
     hooks!(name,
         b"vkGetInstanceProcAddr" => instance_command as PFN_vkGetInstanceProcAddr,
@@ -174,7 +175,8 @@ unsafe extern "system" fn instance_command(handle: vk::Instance, name: *const c_
 unsafe extern "system" fn device_command(handle: vk::Device, name: *const c_char) -> vk::PFN_vkVoidFunction {
     // SAFETY: see the module.
     unsafe {
-        let (text, link) = (CStr::from_ptr(name), device::ALL.get(handle));
+        let text = CStr::from_ptr(name);
+        let link = device::ALL.get(handle);
         let next = (link.next)(handle, name)?;
         loader_hook(text)
             .or_else(|| link.managed.as_ref().and_then(|_| device_hook(text).or(label_hook(text))))

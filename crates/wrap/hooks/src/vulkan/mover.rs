@@ -7,7 +7,7 @@ use std::slice;
 use std::time::Duration;
 
 use ash::vk::{self, Handle};
-use outcore_residency::{Ability, Binding, Block, Driver, Error, Lane, PIECE, Result, Tier, Transfer};
+use outcore_residency::{Ability, Binding, Block, Copier, Driver, Error, PIECE, Result, Tier, Transfer};
 use outcore_system::Bytes;
 
 use super::buffers::Sparse;
@@ -41,15 +41,13 @@ impl Mover {
     /// `choose` picks the type among those that its buffer allows.
     fn block(&self, size: Bytes, tier: Tier, choose: impl FnOnce(u32) -> Option<u32>) -> Result<Block> {
         let usage = vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
-        let (info, failed) =
-            (vk::BufferCreateInfo::default().size(size.0).usage(usage), failure("vkCreateBuffer", size));
+        let info = vk::BufferCreateInfo::default().size(size.0).usage(usage);
+        let failed = failure("vkCreateBuffer", size);
         // SAFETY: both objects are new, and made for each other.
         unsafe {
             let buffer = self.raw.create_buffer(&info, None).map_err(&failed)?;
-            let (needs, mut block) = (
-                self.raw.get_buffer_memory_requirements(buffer),
-                Block { handle: 0, window: buffer.as_raw(), size, tier },
-            );
+            let needs = self.raw.get_buffer_memory_requirements(buffer);
+            let mut block = Block { handle: 0, window: buffer.as_raw(), size, tier };
             let back = || {
                 let memory =
                     self.allocate(Bytes(needs.size), choose(needs.memory_type_bits).ok_or(Error::NoRoom(size))?)?;
@@ -76,7 +74,8 @@ impl Mover {
         if infos.is_empty() {
             return Ok(());
         }
-        let (info, queue) = (vk::BindSparseInfo::default().buffer_binds(&infos), self.queues.binder());
+        let info = vk::BindSparseInfo::default().buffer_binds(&infos);
+        let queue = self.queues.bind_queue();
         // SAFETY: views and blocks are live and in whole pages, and no work uses these ranges.
         queue.run(&self.raw, |fence| unsafe { self.raw.queue_bind_sparse(queue.handle, &[info], fence) })
     }
@@ -124,9 +123,9 @@ impl Driver for Mover {
         }
     }
 
-    fn lane(&self) -> Result<Box<dyn Lane + '_>> {
+    fn copier(&self) -> Result<Box<dyn Copier + '_>> {
         let staging = self.block(Bytes::of(PIECE), Tier::Ram, |types| self.card.heaps.staging(types))?;
-        let mut lane = Copier {
+        let mut copier = QueueCopier {
             mover: self,
             staging,
             mapped: std::ptr::null_mut(),
@@ -134,21 +133,21 @@ impl Driver for Mover {
             commands: Default::default(),
         };
         let failed = failure("setting up a Vulkan copy", staging.size);
-        let pool = vk::CommandPoolCreateInfo::default().queue_family_index(self.queues.copier().family);
-        // SAFETY: all these objects are new, and the lane's own.
+        let pool = vk::CommandPoolCreateInfo::default().queue_family_index(self.queues.copy_queue().family);
+        // SAFETY: all these objects are new, and the copier's own.
         unsafe {
             let memory = vk::DeviceMemory::from_raw(staging.handle);
-            lane.mapped = self.raw.map_memory(memory, 0, vk::WHOLE_SIZE, Default::default()).map_err(&failed)?.cast();
-            lane.pool = self.raw.create_command_pool(&pool, None).map_err(&failed)?;
-            let info = vk::CommandBufferAllocateInfo::default().command_pool(lane.pool).command_buffer_count(1);
-            lane.commands = self.raw.allocate_command_buffers(&info).map_err(&failed)?[0];
-            (self.adopt)(self.raw.handle(), lane.commands.as_raw() as _).result().map_err(&failed)?;
+            copier.mapped = self.raw.map_memory(memory, 0, vk::WHOLE_SIZE, Default::default()).map_err(&failed)?.cast();
+            copier.pool = self.raw.create_command_pool(&pool, None).map_err(&failed)?;
+            let info = vk::CommandBufferAllocateInfo::default().command_pool(copier.pool).command_buffer_count(1);
+            copier.commands = self.raw.allocate_command_buffers(&info).map_err(&failed)?[0];
+            (self.adopt)(self.raw.handle(), copier.commands.as_raw() as _).result().map_err(&failed)?;
         }
-        Ok(Box::new(lane))
+        Ok(Box::new(copier))
     }
 }
 
-struct Copier<'a> {
+struct QueueCopier<'a> {
     mover: &'a Mover,
     staging: Block,
     mapped: *mut u8,
@@ -156,17 +155,20 @@ struct Copier<'a> {
     commands: vk::CommandBuffer,
 }
 
-impl Copier<'_> {
+impl QueueCopier<'_> {
     fn transfer(&self, (from, source): (Block, usize), (to, target): (Block, usize), size: usize) -> Result<()> {
         use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
-        let (raw, commands, queue) = (&self.mover.raw, self.commands, self.mover.queues.copier());
+        let raw = &self.mover.raw;
+        let commands = self.commands;
+        let queue = self.mover.queues.copy_queue();
         let region = vk::BufferCopy { src_offset: source as u64, dst_offset: target as u64, size: size as u64 };
         let any = Access::MEMORY_READ | Access::MEMORY_WRITE;
-        let order = [vk::MemoryBarrier::default().src_access_mask(Access::MEMORY_WRITE).dst_access_mask(any)];
+        let barriers = [vk::MemoryBarrier::default().src_access_mask(Access::MEMORY_WRITE).dst_access_mask(any)];
         // SAFETY: the last transfer has ended, both ranges are inside their blocks, and `run` holds the queue.
         queue.run(raw, |fence| unsafe {
-            let barrier =
-                |to| raw.cmd_pipeline_barrier(commands, Stage::ALL_COMMANDS, to, Default::default(), &order, &[], &[]);
+            let barrier = |to| {
+                raw.cmd_pipeline_barrier(commands, Stage::ALL_COMMANDS, to, Default::default(), &barriers, &[], &[])
+            };
             raw.reset_command_pool(self.pool, Default::default())?;
             raw.begin_command_buffer(commands, &Default::default())?;
             barrier(Stage::TRANSFER);
@@ -183,7 +185,7 @@ impl Copier<'_> {
     }
 }
 
-impl Lane for Copier<'_> {
+impl Copier for QueueCopier<'_> {
     fn copy(&mut self, Transfer { from, source_offset, to, target_offset, size }: Transfer) -> Result<()> {
         self.transfer((from, source_offset.as_usize()), (to, target_offset.as_usize()), size.as_usize())
     }
@@ -205,9 +207,9 @@ impl Lane for Copier<'_> {
     }
 }
 
-impl Drop for Copier<'_> {
+impl Drop for QueueCopier<'_> {
     fn drop(&mut self) {
-        // SAFETY: the pool is the lane's own or null, and idle.
+        // SAFETY: the pool is the copier's own or null, and idle.
         unsafe { self.mover.raw.destroy_command_pool(self.pool, None) };
         self.mover.destroy(self.staging);
     }

@@ -24,8 +24,8 @@ type Slot = (usize, usize);
 /// The queues that a device is made with.
 pub struct Request<'a> {
     families: Vec<(vk::DeviceQueueCreateInfo<'a>, Vec<f32>)>,
-    binder: Option<Slot>,
-    copier: Option<Slot>,
+    bind_queue: Option<Slot>,
+    copy_queue: Option<Slot>,
 }
 
 impl<'a> Request<'a> {
@@ -37,12 +37,13 @@ impl<'a> Request<'a> {
             };
             chain::array(info.p_queue_create_infos, info.queue_create_info_count).iter().map(own).collect()
         };
-        let mut request = Self { families, binder: None, copier: None };
+        let mut request = Self { families, bind_queue: None, copy_queue: None };
         let copies = QueueFlags::TRANSFER | QueueFlags::COMPUTE | QueueFlags::GRAPHICS;
-        request.copier = request.pick(offered, copies);
+        request.copy_queue = request.pick(offered, copies);
         let binds =
             |slot: &Slot| offered[request.family(*slot) as usize].queue_flags.contains(QueueFlags::SPARSE_BINDING);
-        request.binder = request.copier.filter(binds).or_else(|| request.pick(offered, QueueFlags::SPARSE_BINDING));
+        request.bind_queue =
+            request.copy_queue.filter(binds).or_else(|| request.pick(offered, QueueFlags::SPARSE_BINDING));
         request
     }
 
@@ -145,13 +146,20 @@ impl Queue {
 
 pub struct Queues {
     all: Vec<Queue>,
-    /// The binder and the copier.
-    own: Option<[usize; 2]>,
+    own: Option<OwnQueues>,
+}
+
+/// The queues that the layer itself uses, as indices into all of the device's.
+#[derive(Clone, Copy)]
+struct OwnQueues {
+    bind: usize,
+    copy: usize,
 }
 
 impl Queues {
     pub unsafe fn new(raw: &ash::Device, request: &Request, adopt: Adopt) -> Self {
-        let (mut all, mut firsts) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut firsts = Vec::new();
         for (info, priorities) in &request.families {
             firsts.push(all.len());
             for index in 0..priorities.len() as u32 {
@@ -169,8 +177,11 @@ impl Queues {
                 all.push(Queue { handle, family, progress: Mutex::default(), spare_fences: Mutex::default() });
             }
         }
-        let own =
-            request.binder.zip(request.copier).map(|(binder, copier)| [binder, copier].map(|it| firsts[it.0] + it.1));
+        let index = |(info, queue): Slot| firsts[info] + queue;
+        let own = request
+            .bind_queue
+            .zip(request.copy_queue)
+            .map(|(bind, copy)| OwnQueues { bind: index(bind), copy: index(copy) });
         Self { all, own }
     }
 
@@ -178,17 +189,17 @@ impl Queues {
         self.own.is_some()
     }
 
-    pub fn binder(&self) -> &Queue {
-        &self.all[self.own.expect("there are chunks only with these queues")[0]]
+    pub fn bind_queue(&self) -> &Queue {
+        &self.all[self.own.expect("there are chunks only with these queues").bind]
     }
 
     /// On a queue of the program's, a bind would wait behind work that may itself wait for the calling thread.
     pub fn can_bind(&self, raw: &ash::Device, patience: Duration) -> bool {
-        self.binder().drain(raw, Instant::now() + patience).is_ok()
+        self.bind_queue().drain(raw, Instant::now() + patience).is_ok()
     }
 
-    pub fn copier(&self) -> &Queue {
-        &self.all[self.own.expect("there are chunks only with these queues")[1]]
+    pub fn copy_queue(&self) -> &Queue {
+        &self.all[self.own.expect("there are chunks only with these queues").copy]
     }
 
     fn lock(&self, handle: vk::Queue) -> MutexGuard<'_, Progress> {
@@ -220,8 +231,8 @@ impl Queues {
 pub unsafe fn work(queue: vk::Queue, command: impl FnOnce(&Device) -> vk::Result) -> vk::Result {
     // SAFETY: the caller's queue is of a managed device.
     let device = unsafe { Device::of(queue) };
-    let _pass = match device.program.enter() {
-        Ok(pass) => pass,
+    let _guard = match device.program.enter() {
+        Ok(guard) => guard,
         Err(error) => return status(Err(error), vk::Result::ERROR_DEVICE_LOST),
     };
     let mut progress = device.mover.queues.lock(queue);
@@ -278,7 +289,8 @@ pub unsafe extern "system" fn wait_for_fences(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, started) = (Device::of(handle), Instant::now());
+        let device = Device::of(handle);
+        let started = Instant::now();
         let patience = POLLING.min(Duration::from_nanos(nanoseconds));
         while let &[fence] = chain::array(fences, count)
             && started.elapsed() < patience

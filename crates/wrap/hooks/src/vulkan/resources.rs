@@ -123,8 +123,10 @@ impl Device {
         if lock(&self.memories).get(handle).is_none_or(|memory| memory.is_as_asked()) {
             return Ok(());
         }
-        let (asked, resource) = (*handle, describe());
-        let (mut residency, mut memories) = (self.program.awake()?, lock(&self.memories));
+        let asked = *handle;
+        let resource = describe();
+        let mut residency = self.program.awake()?;
+        let mut memories = lock(&self.memories);
         let memory = memories.get_mut(handle).expect("it is not freed while it is being bound");
         (*handle, *offset) = memory.settle(self, &mut residency, resource, *offset).map_err(|error| {
             note(format_args!(
@@ -139,7 +141,8 @@ impl Device {
     /// Gives back what the resource has kept. No new one with its handle can be bound before that.
     pub fn destroy_resource(&self, resource: u64, destroy: impl FnOnce()) {
         let Some(claimed) = lock(&self.claimants).remove(&resource) else { return destroy() };
-        let (mut residency, mut memories) = (self.program.lock(), lock(&self.memories));
+        let mut residency = self.program.lock();
+        let mut memories = lock(&self.memories);
         destroy();
         for handle in claimed {
             memories.get_mut(&handle).into_iter().for_each(|memory| memory.forget(self, &mut residency, resource));
@@ -154,12 +157,15 @@ impl Device {
         else {
             return Ok(false);
         };
-        let (mut residency, mut buffers) = (self.program.awake()?, lock(&self.buffers));
+        let mut residency = self.program.awake()?;
+        let mut buffers = lock(&self.buffers);
         let is_on_a_page = info.memory_offset.is_multiple_of(sparse.page);
         let Some(buffer) = buffers.get_mut(&info.buffer).filter(|it| is_on_a_page && !it.has_private_data) else {
             return Ok(false);
         };
-        let (target, offset, mut failed) = (info.buffer.as_raw(), Bytes(info.memory_offset), Ok(false));
+        let target = info.buffer.as_raw();
+        let offset = Bytes(info.memory_offset);
+        let mut failed = Ok(false);
         let keep = |needs: vk::MemoryRequirements| {
             let types = [Tier::Vram, Tier::Ram].into_iter().filter_map(|tier| self.mover.chunk_type(tier));
             let suits = types.into_iter().all(|kind| needs.memory_type_bits >> kind & 1 == 1)
@@ -201,8 +207,8 @@ impl Device {
         let needs = || unsafe {
             let plane = chain::find::<vk::BindImagePlaneMemoryInfo>(info.p_next).map(|it| it.plane_aspect);
             let mut of_plane = vk::ImagePlaneMemoryRequirementsInfo::default().plane_aspect(plane.unwrap_or_default());
-            let (query, mut needs) =
-                (vk::ImageMemoryRequirementsInfo2::default().image(info.image), Default::default());
+            let query = vk::ImageMemoryRequirementsInfo2::default().image(info.image);
+            let mut needs = Default::default();
             let query = if plane.is_some() { query.push_next(&mut of_plane) } else { query };
             self.raw().get_image_memory_requirements2(&query, &mut needs);
             needs.memory_requirements
@@ -224,7 +230,8 @@ unsafe fn bind_all<T: Copy>(
     prepare: impl Fn(T) -> Result<Option<T>>,
     bind: impl FnOnce(&[T]) -> ash::prelude::VkResult<()>,
 ) -> vk::Result {
-    let (mut left, mut overall) = (Vec::new(), vk::Result::SUCCESS);
+    let mut left = Vec::new();
+    let mut overall = vk::Result::SUCCESS;
     for info in infos {
         let result = status(prepare(*info).map(|rest| left.extend(rest)), UNBOUND);
         overall = if result == vk::Result::SUCCESS { overall } else { result };
@@ -241,7 +248,8 @@ pub unsafe extern "system" fn bind_buffers(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, infos) = (Device::of(handle), chain::array(infos, count));
+        let device = Device::of(handle);
+        let infos = chain::array(infos, count);
         bind_all(infos, |it| it.p_next, |it| device.prepare_buffer(it), |left| device.raw().bind_buffer_memory2(left))
     }
 }
@@ -253,7 +261,8 @@ pub unsafe extern "system" fn bind_images(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, infos) = (Device::of(handle), chain::array(infos, count));
+        let device = Device::of(handle);
+        let infos = chain::array(infos, count);
         bind_all(infos, |it| it.p_next, |it| device.prepare_image(it), |left| device.raw().bind_image_memory2(left))
     }
 }
@@ -294,7 +303,8 @@ pub unsafe extern "system" fn bind_video(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, mut known) = (Device::of(handle), 0);
+        let device = Device::of(handle);
+        let mut known = 0;
         let ask = device.video.get_video_session_memory_requirements_khr;
         let _counted = ask(handle, session, &mut known, ptr::null_mut());
         let mut all = vec![vk::VideoSessionMemoryRequirementsKHR::default(); known as usize];

@@ -20,7 +20,8 @@ struct SparseBind {
 
 impl SparseBind {
     unsafe fn settled(device: &Device, info: &vk::BindSparseInfo<'static>) -> Result<Self> {
-        let (mut copy, raw) = (Self::default(), device.raw());
+        let mut copy = Self::default();
+        let raw = device.raw();
         // SAFETY: the caller's info is valid.
         unsafe {
             let mut ranges = |handle, layout, first, count, needs: vk::MemoryRequirements| {
@@ -54,8 +55,8 @@ impl SparseBind {
                 copy.opaque.push(vk::SparseImageOpaqueMemoryBindInfo { p_binds, ..*it });
             }
             for it in chain::array(info.p_image_binds, info.image_bind_count) {
-                let (needs, shapes) =
-                    (raw.get_image_memory_requirements(it.image), raw.get_image_sparse_memory_requirements(it.image));
+                let needs = raw.get_image_memory_requirements(it.image);
+                let shapes = raw.get_image_sparse_memory_requirements(it.image);
                 let mut binds = chain::array(it.p_binds, it.bind_count).to_vec();
                 for bind in &mut binds {
                     let shape = shapes
@@ -89,7 +90,8 @@ pub unsafe extern "system" fn bind(
 ) -> vk::Result {
     // SAFETY: see the layer's module.
     unsafe {
-        let (device, infos) = (Device::of(queue), chain::array(infos.cast(), count));
+        let device = Device::of(queue);
+        let infos = chain::array(infos.cast(), count);
         let copies = match infos.iter().map(|info| SparseBind::settled(&device, info)).collect::<Result<Vec<_>>>() {
             Ok(copies) => copies,
             Err(error) => return status(Err(error), UNBOUND),

@@ -92,7 +92,7 @@ impl Residency {
     }
 
     pub(super) fn unpromised(&self, free: Bytes) -> Bytes {
-        (self.vram_room(free) + self.ram_room() + self.store.bytes().0).saturating_sub(self.owed)
+        (self.vram_room(free) + self.ram_room() + self.store.size().in_ram).saturating_sub(self.owed)
     }
 
     /// For a card whose allocations stay where they are made. Programs allocate their weights first, and then the small
@@ -142,8 +142,8 @@ impl Residency {
     }
 
     pub(super) fn usage(&self) -> Usage {
-        let (stored_in_ram, stored_on_disk) = self.store.bytes();
-        Usage { stored_in_ram, stored_on_disk, ..self.held }
+        let stored = self.store.size();
+        Usage { stored_in_ram: stored.in_ram, stored_on_disk: stored.on_disk, ..self.held }
     }
 
     pub(super) fn publish(&self) {

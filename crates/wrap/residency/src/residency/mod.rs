@@ -17,8 +17,8 @@ use outcore_system::Bytes;
 pub use self::budget::Charge;
 pub(crate) use self::budget::Machine;
 pub use self::pins::Pin;
-use crate::gate::Gate;
-use crate::store::{Key, Store};
+use crate::gate::CallGate;
+use crate::store::{Key, SnapshotStore};
 use crate::{Ability, Binding, Block, Driver, Error, Result, Settings, Tier, Usage, View};
 
 /// Chunks are a power of two within these, and smaller under a small cap so that they can fill it.
@@ -84,7 +84,8 @@ impl Allocation {
     fn binding(&self, index: usize, view: View) -> Option<Binding> {
         let chunk = &self.chunks[index];
         let Place::Held(block) = chunk.place else { return None };
-        let (start, end) = (chunk.range.start.max(view.offset), chunk.range.end.min(view.offset + view.size));
+        let start = chunk.range.start.max(view.offset);
+        let end = chunk.range.end.min(view.offset + view.size);
         (start < end).then(|| Binding {
             view,
             in_view: start - view.offset,
@@ -104,7 +105,7 @@ pub struct Residency {
     cap: Bytes,
     chunk_size: Bytes,
     machine: Box<dyn Machine>,
-    gate: Arc<Gate>,
+    gate: Arc<CallGate>,
     cards: BTreeMap<CardId, Card>,
     allocations: BTreeMap<AllocationId, Allocation>,
     last_id: u64,
@@ -112,7 +113,7 @@ pub struct Residency {
     held: Usage,
     /// What allocations have been promised and do not hold, asleep or not yet backed.
     owed: Bytes,
-    store: Store,
+    store: SnapshotStore,
     asleep: bool,
     /// Chunks whose views do not reach their block. The gate stays closed while there are any.
     loose: BTreeSet<ChunkId>,
@@ -120,9 +121,10 @@ pub struct Residency {
 }
 
 impl Residency {
-    pub(crate) fn new(settings: Settings, cap: Bytes, machine: Box<dyn Machine>, gate: Arc<Gate>) -> Self {
+    pub(crate) fn new(settings: Settings, cap: Bytes, machine: Box<dyn Machine>, gate: Arc<CallGate>) -> Self {
         let share = Bytes(settings.vram.0 / CHUNKS_IN_A_CAP).clamp(CHUNK.start, CHUNK.end);
-        let (chunk_size, store) = (Bytes(1 << share.0.ilog2()), Store::new(settings.snapshots.clone()));
+        let chunk_size = Bytes(1 << share.0.ilog2());
+        let store = SnapshotStore::new(settings.snapshots.clone());
         let (cards, allocations, last_id, held, owed, asleep, loose, last_free) = Default::default();
         let residency = Self {
             settings,
@@ -202,7 +204,8 @@ impl Residency {
     /// Makes a range of an allocation reachable. The program must be awake.
     pub fn add_view(&mut self, id: AllocationId, view: View) -> Result<()> {
         self.back(id, view.offset, view.size)?;
-        let (driver, bindings) = (self.driver_of(id), self.allocations[&id].bindings_of(view));
+        let driver = self.driver_of(id);
+        let bindings = self.allocations[&id].bindings_of(view);
         driver.bind(&bindings).inspect_err(|_| driver.unbind(&bindings))?;
         let allocation = self.allocation(id);
         allocation.under(view.offset, view.size).for_each(|index| allocation.chunks[index].is_blank = false);
@@ -282,7 +285,8 @@ impl Residency {
 
     /// A block for a chunk, which the budgets count.
     fn obtain(&mut self, chunk: ChunkId, tiers: &[Tier]) -> Result<Block> {
-        let (&Allocation { card, recipe, .. }, size) = (&self.allocations[&chunk.0], self.chunk(chunk).size);
+        let &Allocation { card, recipe, .. } = &self.allocations[&chunk.0];
+        let size = self.chunk(chunk).size;
         let driver = self.driver_of(chunk.0);
         self.take(card, size, tiers, |tier| driver.create(size, tier, recipe)).map(|(block, _)| block)
     }
@@ -325,7 +329,8 @@ impl Residency {
     /// Binds the loose chunks, and opens the gate unless the program sleeps.
     fn resume(&mut self) -> Result<()> {
         while let Some(&(first, _)) = self.loose.first() {
-            let (card, driver) = (self.allocations[&first].card, self.driver_of(first));
+            let card = self.allocations[&first].card;
+            let driver = self.driver_of(first);
             let own: Vec<_> = self.loose.iter().copied().filter(|it| self.allocations[&it.0].card == card).collect();
             let bindings = self.bindings(&own);
             driver.bind(&bindings).inspect_err(|_| driver.unbind(&bindings))?;

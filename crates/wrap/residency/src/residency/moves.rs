@@ -41,7 +41,8 @@ impl Residency {
         if fixed > cap {
             return Err(Error::CannotMove(fixed.rounded_up()));
         }
-        let (needed, room) = (self.held.vram + self.owed, cap + self.ram_room() + self.store.bytes().0);
+        let needed = self.held.vram + self.owed;
+        let room = cap + self.ram_room() + self.store.size().in_ram;
         if cap < self.cap && needed > room {
             return Err(Error::NoRoom(needed - room));
         }
@@ -73,7 +74,8 @@ impl Residency {
 
     /// Pins an allocation of one chunk in VRAM, so that it can be exported. The program must be awake.
     pub fn pin_in_vram(&mut self, id: AllocationId, patience: Duration) -> Result<Block> {
-        let (card, size) = (self.allocations[&id].card, self.allocations[&id].size);
+        let card = self.allocations[&id].card;
+        let size = self.allocations[&id].size;
         if self.allocations[&id].chunks.len() != 1 {
             return Err(Error::CannotMove(size));
         }
@@ -136,14 +138,16 @@ impl Residency {
         }
         let driver = self.cards[&card].driver.clone();
         self.pause(patience, |this| {
-            let (mut lane, mut moved) = (driver.lane()?, Bytes::ZERO);
+            let mut copier = driver.copier()?;
+            let mut moved = Bytes::ZERO;
             while let Some((chunk, tier)) = plan(this).filter(|_| moved < most) {
                 if tier == Tier::Vram {
                     // A card that others have overfilled has gained less than has left it.
                     this.survey(card)?;
                 }
-                let (old, new) = (this.block(chunk).expect("only held chunks move"), this.obtain(chunk, &[tier])?);
-                lane.copy(Transfer::whole(old, new)).inspect_err(|_| this.discard(card, new))?;
+                let old = this.block(chunk).expect("only held chunks move");
+                let new = this.obtain(chunk, &[tier])?;
+                copier.copy(Transfer::whole(old, new)).inspect_err(|_| this.discard(card, new))?;
                 driver.unbind(&this.bindings(&[chunk]));
                 this.set_place(chunk, Place::Held(new));
                 this.loose.insert(chunk);

@@ -79,7 +79,8 @@ impl Allocation {
     /// What one block for these chunks would stand for: all of each, but only the `pages` of one that has pins.
     fn joined_range(&self, chunks: Range<usize>, pages: Range<Bytes>) -> Result<Range<Bytes>> {
         let parts = &self.chunks[chunks];
-        let (first, last) = (&parts[0], &parts[parts.len() - 1]);
+        let first = &parts[0];
+        let last = &parts[parts.len() - 1];
         let start = if first.is_pinned() { pages.start } else { first.range.start };
         let end = if last.is_pinned() { pages.end } else { last.range.end };
         let would_split = parts.len() == 1 && first.is_pinned();
@@ -120,7 +121,8 @@ impl Residency {
     pub fn unpin(&mut self, id: AllocationId, range: Range<Bytes>) {
         let allocation = self.allocation(id);
         let index = allocation.under(range.start, range.end - range.start).start;
-        let (pins, key) = (&mut allocation.chunks[index].pins, (range.start, range.end));
+        let pins = &mut allocation.chunks[index].pins;
+        let key = (range.start, range.end);
         let count = pins.get_mut(&key).expect("the range was pinned");
         *count -= 1;
         if *count == 0 {
@@ -187,11 +189,11 @@ impl Residency {
     /// Copies the bytes that `joined` is to stand for from the chunks that have them into its block.
     fn gather(&self, parts: &[ChunkId], joined: &Chunk, block: Block) -> Result<()> {
         let driver = self.driver_of(parts[0].0);
-        let mut lane = driver.lane()?;
+        let mut copier = driver.copier()?;
         for &part in parts {
             let chunk = self.chunk(part);
             let start = chunk.range.start.max(joined.range.start);
-            lane.copy(Transfer {
+            copier.copy(Transfer {
                 from: self.block(part).expect("a chunk that was used has a block while the program is awake"),
                 source_offset: start - chunk.origin,
                 to: block,

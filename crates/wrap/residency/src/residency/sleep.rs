@@ -10,33 +10,35 @@ use outcore_system::Bytes;
 
 use super::{CardId, ChunkId, Place, Residency};
 use crate::store::{Key, Quota};
-use crate::{Ability, Block, Driver, Error, Lane, Result, Tier, Usage};
+use crate::{Ability, Block, Copier, Driver, Error, Result, Tier, Usage};
 
 /// One thread hashes and copies about a tenth of what a link carries.
-const MOST_LANES: usize = 12;
+const MOST_COPIERS: usize = 12;
 
 /// A chunk, and the pieces of it that are stored so far.
 type Snapshot = (ChunkId, Vec<Key>);
 
-/// Does `job` for each item, on several threads with a lane each. A failure ends it early.
-fn on_lanes<T: Send>(
+/// Does `job` for each item, on several threads with a copier each. A failure ends it early.
+fn on_copiers<T: Send>(
     driver: &dyn Driver,
     items: &mut [T],
-    job: impl Fn(&mut dyn Lane, &mut T) -> Result<()> + Sync,
+    job: impl Fn(&mut dyn Copier, &mut T) -> Result<()> + Sync,
 ) -> Result<()> {
-    let lanes = thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MOST_LANES).min(items.len());
-    let (left, failed) = (Mutex::new(items.iter_mut()), AtomicBool::new(false));
+    let copiers = thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MOST_COPIERS).min(items.len());
+    let left = Mutex::new(items.iter_mut());
+    let failed = AtomicBool::new(false);
     let next = || left.lock().ok()?.next().filter(|_| !failed.load(Ordering::Relaxed));
     let work = || {
-        let result = driver.lane().and_then(|mut lane| std::iter::from_fn(next).try_for_each(|it| job(&mut *lane, it)));
+        let result =
+            driver.copier().and_then(|mut copier| std::iter::from_fn(next).try_for_each(|it| job(&mut *copier, it)));
         result.inspect_err(|_| failed.store(true, Ordering::Relaxed))
     };
     thread::scope(|scope| {
         // Where the system gives no more threads, fewer do it all.
-        let spawn = |_| thread::Builder::new().name("outcore-lane".into()).spawn_scoped(scope, work).ok();
-        let helpers: Vec<_> = (1..lanes).filter_map(spawn).collect();
-        let own = if lanes > 0 { work() } else { Ok(()) };
-        helpers.into_iter().map(|helper| helper.join().expect("no lane panics")).fold(own, Result::and)
+        let spawn = |_| thread::Builder::new().name("outcore-copier".into()).spawn_scoped(scope, work).ok();
+        let helpers: Vec<_> = (1..copiers).filter_map(spawn).collect();
+        let own = if copiers > 0 { work() } else { Ok(()) };
+        helpers.into_iter().map(|helper| helper.join().expect("no copier panics")).fold(own, Result::and)
     })
 }
 
@@ -78,7 +80,7 @@ impl Residency {
     fn store_all(&self, cards: &mut [(CardId, Vec<Snapshot>)]) -> Result<()> {
         let size: Bytes = cards.iter().flat_map(|(_, jobs)| jobs).map(|job| self.chunk(job.0).size).sum();
         let claim = |quota: Quota| {
-            let stored_on_disk = quota.disk.min(size + self.store.bytes().1);
+            let stored_on_disk = quota.disk.min(size + self.store.size().on_disk);
             self.machine.publish(false, self.cap, Usage { stored_in_ram: quota.ram, stored_on_disk, ..self.held });
         };
         // As in `take`, the family sees the claim before the room is counted again.
@@ -88,10 +90,10 @@ impl Residency {
         let second = quota();
         let quota = Quota { ram: first.ram.min(second.ram), disk: first.disk.min(second.disk) };
         cards.iter_mut().try_for_each(|(card, jobs)| {
-            on_lanes(&*self.cards[card].driver, jobs, |lane, (chunk, keys)| {
+            on_copiers(&*self.cards[card].driver, jobs, |copier, (chunk, keys)| {
                 let block = self.block(*chunk).expect("it is in VRAM");
-                let quota = Quota { ram: quota.ram.min(self.store.bytes().0 + self.machine.spare_ram()), ..quota };
-                lane.read(block, &mut |piece| self.store.put(piece, quota).map(|key| keys.push(key)))
+                let quota = Quota { ram: quota.ram.min(self.store.size().in_ram + self.machine.spare_ram()), ..quota };
+                copier.read(block, &mut |piece| self.store.put(piece, quota).map(|key| keys.push(key)))
             })
         })
     }
@@ -110,7 +112,7 @@ impl Residency {
         self.resume()
     }
 
-    /// It takes rounds where chunks land in RAM that the snapshot must first give up.
+    /// Waking takes several rounds where chunks land in RAM that the snapshot must first give up.
     fn restore(&mut self, card: CardId) -> Result<()> {
         loop {
             let mut chunks: Vec<ChunkId> = self.stored(card).collect();
@@ -118,8 +120,9 @@ impl Residency {
                 return Ok(());
             }
             self.survey(card)?;
-            let (size, moves) = (chunks.iter().map(|&chunk| self.chunk(chunk).size).sum(), self.moves(card));
-            let in_ram = if moves { self.ram_room() + self.store.bytes().0 } else { Bytes::ZERO };
+            let size = chunks.iter().map(|&chunk| self.chunk(chunk).size).sum();
+            let moves = self.moves(card);
+            let in_ram = if moves { self.ram_room() + self.store.size().in_ram } else { Bytes::ZERO };
             if self.room(card, Tier::Vram) + in_ram < size {
                 return Err(Error::NoRoom(size));
             }
@@ -143,10 +146,10 @@ impl Residency {
     }
 
     fn fill(&self, card: CardId, jobs: &mut [(ChunkId, Block)]) -> Result<()> {
-        on_lanes(&*self.cards[&card].driver, jobs, |lane, &mut (chunk, block)| {
+        on_copiers(&*self.cards[&card].driver, jobs, |copier, &mut (chunk, block)| {
             let Place::Stored(keys) = &self.chunk(chunk).place else { unreachable!("only stored chunks are filled") };
             let mut keys = keys.iter();
-            lane.write(block, &mut |piece| self.store.get(*keys.next().expect("each piece has a key"), piece))
+            copier.write(block, &mut |piece| self.store.get(*keys.next().expect("each piece has a key"), piece))
         })
     }
 

@@ -7,7 +7,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::{Lane, Transfer};
+use crate::store::StoreSize;
+use crate::{Copier, Transfer};
 
 const UNIT: u64 = 1024;
 const PATIENCE: Duration = Duration::from_millis(10);
@@ -87,7 +88,8 @@ impl Driver for Fake {
     fn create(&self, size: Bytes, tier: Tier, _: u64) -> Result<Block> {
         let mut world = self.call()?;
         assert!(tier == Tier::Vram || self.1 == Ability::Moves);
-        let (handle, held) = (world.made + 1, world.held(tier) + size);
+        let handle = world.made + 1;
+        let held = world.held(tier) + size;
         assert!(held <= if tier == Tier::Vram { world.vram } else { world.spare_ram }, "it keeps to the room");
         world.made = handle;
         world.blocks.insert(handle, (tier, vec![0xdb; size.as_usize()]));
@@ -112,14 +114,15 @@ impl Driver for Fake {
         }
     }
 
-    fn lane(&self) -> Result<Box<dyn Lane + '_>> {
+    fn copier(&self) -> Result<Box<dyn Copier + '_>> {
         self.call().map(|_| Box::new(self.clone()) as _)
     }
 }
 
-impl Lane for Fake {
+impl Copier for Fake {
     fn copy(&mut self, transfer: Transfer) -> Result<()> {
-        let (mut world, size) = (self.call()?, transfer.size.as_usize());
+        let mut world = self.call()?;
+        let size = transfer.size.as_usize();
         let bytes = world.blocks[&transfer.from.handle].1[transfer.source_offset.as_usize()..][..size].to_vec();
         let target = &mut world.blocks.get_mut(&transfer.to.handle).unwrap().1;
         target[transfer.target_offset.as_usize()..][..size].copy_from_slice(&bytes);
@@ -197,9 +200,11 @@ enum Event {
 impl Life {
     fn new(ability: Ability, [vram, ram, disk]: [u64; 3]) -> Self {
         let world = World { vram: units(100), spare_ram: units(1000), ..World::default() };
-        let (fake, folder) = (Fake(Arc::new(Mutex::new(world)), ability), tempfile::tempdir().unwrap());
+        let fake = Fake(Arc::new(Mutex::new(world)), ability);
+        let folder = tempfile::tempdir().unwrap();
         let [vram, ram, disk, headroom, floor] = [vram, ram, disk, 4, 0].map(units);
-        let (records, snapshots) = (folder.path().into(), folder.path().into());
+        let records = folder.path().into();
+        let snapshots = folder.path().into();
         let settings = Settings { family: 1, vram, ram, disk, headroom, floor, idle_sleep: None, records, snapshots };
         let mut residency = Residency::new(settings, vram, Box::new(fake.clone()), Arc::default());
         residency.chunk_size = units(4);
@@ -208,7 +213,8 @@ impl Life {
     }
 
     fn pin(&mut self, index: usize, range: Range<Bytes>, needs_vram: bool, leaves_room: bool) -> Result<()> {
-        let (id, alignment) = (self.own[index].0, Bytes(UNIT / 2));
+        let id = self.own[index].0;
+        let alignment = Bytes(UNIT / 2);
         let tiers = if needs_vram { vec![Tier::Vram] } else { self.residency.tiers(self.card).to_vec() };
         let pin = Pin { range: range.clone(), alignment, page: units(1), tiers, leaves_room };
         self.residency.wake()?;
@@ -232,7 +238,8 @@ impl Life {
     }
 
     fn live(&mut self, event: Event) -> Result<()> {
-        let (residency, count) = (&mut self.residency, self.own.len());
+        let residency = &mut self.residency;
+        let count = self.own.len();
         match event {
             Event::Allocate(size) => {
                 residency.wake()?;
@@ -274,7 +281,8 @@ impl Life {
     }
 
     fn check(&self) {
-        let (mut world, Residency { settings, cap, gate, .. }) = (self.fake.world(), &self.residency);
+        let mut world = self.fake.world();
+        let Residency { settings, cap, gate, .. } = &self.residency;
         let usage = self.residency.usage();
         assert_eq!((usage.vram, usage.ram, usage), (world.held(Tier::Vram), world.held(Tier::Ram), world.published));
         assert!(usage.vram <= *cap && usage.ram + usage.stored_in_ram <= settings.ram, "{usage:?}");
@@ -405,7 +413,7 @@ fn a_damaged_piece_is_an_error_asleep_and_is_written_again_if_it_was_awake() {
 fn a_snapshot_leaves_ram_that_the_machine_needs() {
     let mut life = Life::new(Ability::Moves, [40, 40, 40]);
     [Event::Allocate(12), Event::Sleep, Event::Tidy].into_iter().for_each(|event| life.live(event).unwrap());
-    assert_eq!(life.residency.store.bytes(), (units(12), Bytes::ZERO));
+    assert_eq!(life.residency.store.size(), StoreSize { in_ram: units(12), on_disk: Bytes::ZERO });
     [Event::SpareRam(0), Event::Tidy].into_iter().for_each(|event| life.live(event).unwrap());
-    assert_eq!(life.residency.store.bytes(), (Bytes::ZERO, units(12)));
+    assert_eq!(life.residency.store.size(), StoreSize { in_ram: Bytes::ZERO, on_disk: units(12) });
 }
