@@ -13,9 +13,9 @@ use outcore_ops::{
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
 use crate::pool::Pool;
-use crate::schedule::{Schedule, Stage};
+use crate::schedule::{FusedOp, Schedule};
 use crate::slabs::{Grid, Slabs};
-use crate::step::{Bound, Step};
+use crate::step::{CompiledGraph, Step};
 use crate::system::Mapping;
 
 /// Runs graphs in RAM. The instruction set and the number of threads change no bit of a result.
@@ -41,7 +41,7 @@ impl Cpu {
         Ok(Self { kernels: kernels.into(), pool: Arc::new(Mutex::new(Self::start(threads)?)), slabs: Arc::default() })
     }
 
-    /// After a failure it has only the caller's thread.
+    /// Restarts the pool with this many threads. After a failure the pool has only the caller's thread.
     pub fn set_threads(&self, threads: usize) -> Result<(), Error> {
         let mut pool = self.pool();
         if pool.threads() != threads {
@@ -117,23 +117,23 @@ impl Backend for Cpu {
         let schedule = Schedule::new(&graph, limits, &*self.kernels);
         let layers = graph.expert_layers();
         let exchange = self.slabs.get(placement.exchange.slab);
-        let bound = Bound { graph, limits, placement, schedule, layers };
-        Ok(Box::new(CpuProgram { cpu: self.clone(), bound, exchange, times: None }))
+        let compiled = CompiledGraph { graph, limits, placement, schedule, layers };
+        Ok(Box::new(CpuProgram { cpu: self.clone(), compiled, exchange, times: None }))
     }
 }
 
 struct CpuProgram {
     cpu: Cpu,
-    bound: Bound,
+    compiled: CompiledGraph,
     /// The slab of the inputs and the logits.
     exchange: Arc<Mapping>,
-    /// By name, once profiling has begun.
+    /// Each fused op's time by its name, once profiling has begun.
     times: Option<BTreeMap<String, KernelTime>>,
 }
 
 impl Program for CpuProgram {
     fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
-        let Bound { graph, limits, placement, schedule, .. } = &self.bound;
+        let CompiledGraph { graph, limits, placement, schedule, .. } = &self.compiled;
         assert!(tokens <= limits.tokens);
         let rows = |offset: usize, width: usize| {
             let grid = Grid::within(&self.exchange, placement.exchange.after(offset), 1, tokens * width);
@@ -144,26 +144,27 @@ impl Program for CpuProgram {
     }
 
     fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
-        let bound = &self.bound;
-        let slabs = Slabs(self.cpu.slabs.view_of_step(&bound.placement, runs));
-        let step = Step::new(bound, &slabs, &*self.cpu.kernels, runs);
-        for stage in &bound.schedule.stages {
-            if matches!(stage, Stage::Attend { .. } | Stage::Recur { .. }) {
+        let compiled = &self.compiled;
+        let slabs = Slabs(self.cpu.slabs.view_of_step(&compiled.placement, runs));
+        let step = Step::new(compiled, &slabs, &*self.cpu.kernels, runs);
+        for fused_op in &compiled.schedule.fused_ops {
+            if matches!(fused_op, FusedOp::Attend { .. } | FusedOp::Recur { .. }) {
                 host.between_layers();
             }
             let start = Instant::now();
-            step.run(stage, &mut self.cpu.pool(), host)?;
+            step.run(fused_op, &mut self.cpu.pool(), host)?;
             if let Some(times) = &mut self.times {
                 let seconds = start.elapsed().as_secs_f64();
-                let name = stage.name(&bound.graph);
+                let name = fused_op.name(&compiled.graph);
                 let total = times.entry(name.clone()).or_insert(KernelTime { name, calls: 0, seconds: 0.0 });
                 total.calls += 1;
                 total.seconds += seconds;
             }
         }
-        let floats = runs.iter().map(|run| run.outputs).sum::<usize>() * bound.graph.shape(bound.graph.logits()).width;
-        let exported = runs.iter().map(|run| run.tokens).sum::<usize>() * bound.graph.exported_width();
-        let start = bound.placement.exchange.after(bound.schedule.logits - exported * size_of::<f32>());
+        let floats =
+            runs.iter().map(|run| run.outputs).sum::<usize>() * compiled.graph.shape(compiled.graph.logits()).width;
+        let exported = runs.iter().map(|run| run.tokens).sum::<usize>() * compiled.graph.exported_width();
+        let start = compiled.placement.exchange.after(compiled.schedule.logits - exported * size_of::<f32>());
         // SAFETY: the step has ended, and the logits borrow the program exclusively.
         Ok(unsafe { Grid::within(&self.exchange, start, 1, exported + floats).row(0) })
     }

@@ -10,14 +10,14 @@ use crate::kernels::{Kernels, Scalar};
 pub enum Isa {
     /// The definitions themselves, on any CPU.
     Scalar,
-    /// With FMA and F16C.
+    /// AVX2 with FMA and F16C.
     Avx2,
-    /// F, BW, VL and VNNI.
+    /// AVX-512 with F, BW, VL and VNNI.
     Avx512,
 }
 
 impl Isa {
-    /// Those that this CPU runs, worst first.
+    /// The instruction sets that this CPU runs, worst first.
     pub fn available() -> Vec<Self> {
         [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|isa| isa.kernels().is_some()).collect()
     }

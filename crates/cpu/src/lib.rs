@@ -1,14 +1,14 @@
 //! The CPU back end: SIMD kernels chosen at run time, and their thread pool.
 //!
-//! [`Cpu`] cuts a graph into stages (`schedule`), cuts each stage into tasks (`step`), and lets its threads claim
+//! [`Cpu`] cuts a graph into fused ops (`schedule`), cuts each fused op into tasks (`step`), and lets its threads claim
 //! them (`pool`). A task calls the `kernels` of one [`Isa`], all of which give the bits of [`outcore_ops::scalar`].
 //! A [`CpuShare`] uses the same kernels for the share of a step that a GPU leaves to the CPU.
 
 mod backend;
 mod isa;
 mod kernels;
+mod matmul;
 mod pool;
-mod products;
 mod schedule;
 mod share;
 mod slabs;

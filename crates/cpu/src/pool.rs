@@ -197,7 +197,8 @@ mod tests {
     #[test]
     fn a_workers_panic_reaches_the_caller_and_sleepers_wake() {
         let mut pool = Pool::<()>::new(3).unwrap();
-        let (caller, all) = (thread::current().id(), Barrier::new(3));
+        let caller = thread::current().id();
+        let all = Barrier::new(3);
         for _ in 0..2 {
             while pool.shared.started.0.sleepers.load(SeqCst) < 2 {
                 thread::yield_now();

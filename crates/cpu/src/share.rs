@@ -2,16 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::OnceLock;
 
-use outcore_ops::history::{AttentionTask, SEGMENT_PAGES};
+use outcore_ops::kv_chunks::{AttentionPart, AttentionTask, SEGMENT_PAGES};
 use outcore_ops::layout::{SEGMENT, STRIP};
-use outcore_ops::{ExpertLayer, Graph, Matrix, MatrixId, Op, Task, Value, VectorId, scalar};
+use outcore_ops::{ExpertLayer, ExpertSlot, Graph, Matrix, MatrixStrips, Op, Task, Value, VectorId, scalar};
 
 use crate::Cpu;
 use crate::kernels::{Form, Queries};
+use crate::matmul::{MatMulPart, multiply};
 use crate::pool::piece;
-use crate::products::{Share, multiply};
 use crate::slabs::Grid;
 use crate::step::attend::{Tile, span};
 
@@ -34,8 +35,18 @@ struct Part<'a> {
     width: usize,
 }
 
+/// A tile of queries, and the segments that one thread takes it over.
+struct SegmentTask<'a> {
+    tile: Tile,
+    segments: Range<usize>,
+    tokens: &'a Range<usize>,
+    pages: &'a [&'a [u8]],
+    /// The first row of its part's results.
+    first_row: usize,
+}
+
 impl CpuShare {
-    /// It works on the threads of `cpu`.
+    /// The share is computed on the threads of `cpu`.
     pub fn new(cpu: Cpu) -> Self {
         Self { cpu, biases: HashMap::new(), results: Vec::new() }
     }
@@ -48,12 +59,13 @@ impl CpuShare {
     pub fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
         self.results = match task {
             Task::Rows { input, strips } => {
-                let part = |(id, weights): (MatrixId, _)| {
-                    let (matrix, bytes) = (&graph.matrices[id.0], <[u8]>::len(weights));
+                let part = |MatrixStrips { id, weights }| {
+                    let matrix = &graph.matrices[id.0];
+                    let bytes = <[u8]>::len(weights);
                     let inputs = input.chunks(matrix.columns).collect();
                     Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
                 };
-                self.project(&strips.into_iter().map(part).collect::<Vec<_>>())
+                self.matmul(&strips.into_iter().map(part).collect::<Vec<_>>())
             }
             Task::Experts { layer, input, slots } => self.experts(graph, layer, input, &slots),
         };
@@ -61,19 +73,28 @@ impl CpuShare {
     }
 
     pub fn attend(&mut self, AttentionTask { layer, queries, parts, vectors, states }: AttentionTask) {
-        let (heads, format, mut tasks, mut row) = (&layer.heads, layer.format(), Vec::new(), 0);
-        let (vectors, states) =
-            (Grid::over(vectors, heads.queries * heads.size), Grid::over(states, 2 * heads.queries));
-        for (tokens, pages) in &parts {
+        let heads = &layer.heads;
+        let format = layer.format();
+        let mut tasks = Vec::new();
+        let mut row = 0;
+        let vectors = Grid::over(vectors, heads.queries * heads.size);
+        let states = Grid::over(states, 2 * heads.queries);
+        for AttentionPart { tokens, pages } in &parts {
             let segments = pages.len() / SEGMENT_PAGES;
             for range in (0..segments.div_ceil(TASK_SEGMENTS)).map(|index| piece(index, TASK_SEGMENTS, segments)) {
                 let tiles = Tile::all(heads, tokens.clone(), Queries::MAX);
-                tasks.extend(tiles.map(|tile| (tile, range.clone(), tokens, pages, row)));
+                tasks.extend(tiles.map(|tile| SegmentTask {
+                    tile,
+                    segments: range.clone(),
+                    tokens,
+                    pages,
+                    first_row: row,
+                }));
             }
             row += segments * tokens.len();
         }
         self.cpu.pool().run(tasks.len(), &|task, workspace| {
-            let (tile, segments, tokens, pages, first_row) = &tasks[task];
+            let SegmentTask { tile, segments, tokens, pages, first_row } = &tasks[task];
             let members: Vec<(usize, usize)> = tile.members(heads).collect();
             let head = |&(token, head): &(usize, usize)| &queries[span(token * heads.queries + head, heads.size)];
             let queries = Queries {
@@ -102,26 +123,22 @@ impl CpuShare {
     }
 
     /// Runs the operations from a routing to its layer's output, on some of the slots.
-    fn experts(
-        &mut self,
-        graph: &Graph,
-        layer: &ExpertLayer,
-        input: &[f32],
-        slots: &[(usize, usize, &[u8])],
-    ) -> Vec<f32> {
+    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[ExpertSlot]) -> Vec<f32> {
         let width = graph.shape(layer.input).width;
-        let rows = slots.iter().flat_map(|&(token, ..)| &input[token * width..][..width]).copied().collect();
+        let rows =
+            slots.iter().flat_map(|&ExpertSlot { token, .. }| &input[token * width..][..width]).copied().collect();
         let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);
         let ops: Vec<(Value, Op)> = graph.expert_ops(layer).collect();
         for ops in ops.chunk_by(|(_, a), (_, b)| a.runs_beside(b)) {
-            let (mut parts, mut results) = (Vec::new(), Vec::new());
+            let mut parts = Vec::new();
+            let mut results = Vec::new();
             for (_, op) in ops {
                 match *op {
                     Op::MatMul { input, matrix, .. } => {
                         let offset = layer.offset(matrix).expect("the matrix is this layer's");
                         let matrix = &graph.matrices[matrix.0];
-                        for ((.., expert), row) in slots.iter().zip(values[&input].chunks(matrix.columns)) {
-                            let weights = &expert[offset..][..matrix.bytes()];
+                        for (slot, row) in slots.iter().zip(values[&input].chunks(matrix.columns)) {
+                            let weights = &slot.weights[offset..][..matrix.bytes()];
                             parts.push(Part { matrix, weights, inputs: vec![row], width: matrix.rows });
                         }
                     }
@@ -129,18 +146,18 @@ impl CpuShare {
                         let width = graph.shape(input).width;
                         results.resize(values[&input].len(), 0.0);
                         for (slot, out) in results.chunks_mut(width).enumerate() {
-                            let bias = &self.biases[&bias][span(slots[slot].1, width)];
+                            let bias = &self.biases[&bias][span(slots[slot].expert, width)];
                             scalar::bias(&values[&input][span(slot, width)], bias, out);
                         }
                     }
                     Op::Glu { gate, up, activation } => {
                         results.resize(values[&gate].len(), 0.0);
-                        self.cpu.kernels.gate(activation, &values[&gate], &values[&up], &mut results);
+                        self.cpu.kernels.glu(activation, &values[&gate], &values[&up], &mut results);
                     }
                     _ => unreachable!("{op:?} is no operation of an expert"),
                 }
             }
-            results.extend(self.project(&parts));
+            results.extend(self.matmul(&parts));
             for &(value, _) in ops {
                 values.insert(value, results.drain(..slots.len() * graph.shape(value).width).collect());
             }
@@ -149,7 +166,7 @@ impl CpuShare {
     }
 
     /// Returns each part's rows in turn.
-    fn project(&mut self, parts: &[Part]) -> Vec<f32> {
+    fn matmul(&mut self, parts: &[Part]) -> Vec<f32> {
         let key = |part: &Part, input: &[f32]| (input.as_ptr().addr(), Form::of(part.matrix.kind));
         let rows = parts.iter().flat_map(|part| part.inputs.iter().map(move |&input| (key(part, input), input)));
         let encoded: BTreeMap<_, _> = rows.map(|(key, input)| (key, (input, OnceLock::new()))).collect();
@@ -169,13 +186,14 @@ impl CpuShare {
         let rows: Vec<usize> = (0..inputs.iter().map(Vec::len).max().unwrap_or(0)).collect();
 
         let mut results = vec![0.0; parts.iter().map(|part| part.inputs.len() * part.width).sum()];
-        let (mut rest, mut shares) = (&mut results[..], Vec::new());
+        let mut rest = &mut results[..];
+        let mut matmul_parts = Vec::new();
         for (&Part { matrix, weights, width, .. }, inputs) in parts.iter().zip(&inputs) {
             let output = Grid::over(rest.split_off_mut(..inputs.len() * width).expect("each part has room"), width);
-            shares.push(Share { matrix, weights, inputs, rows: &rows, output, first_column: 0 });
+            matmul_parts.push(MatMulPart { matrix, weights, inputs, rows: &rows, output, first_column: 0 });
         }
-        // SAFETY: each share has borrowed an output of its own.
-        unsafe { multiply(&*self.cpu.kernels, &mut self.cpu.pool(), &shares) };
+        // SAFETY: each part has borrowed an output of its own.
+        unsafe { multiply(&*self.cpu.kernels, &mut self.cpu.pool(), &matmul_parts) };
         results
     }
 }

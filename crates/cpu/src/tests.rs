@@ -11,7 +11,7 @@ use outcore_ops::{Activation, Backend, Error, Heads, KvType, MemoryId, Pairing, 
 
 use crate::kernels::simd::Vectorized;
 use crate::kernels::simd::emulated::Emulated;
-use crate::kernels::{Form, Kernels, Product, Queries, Scalar, Workspace};
+use crate::kernels::{Form, Kernels, MatMulTask, Queries, Scalar, Workspace};
 use crate::{Cpu, Isa};
 
 /// The kernels that this machine can run, apart from the scalar ones.
@@ -25,13 +25,16 @@ fn bits(floats: &[f32]) -> Vec<u32> {
 }
 
 fn probe(kinds: &[BlockType], width: usize, [query_heads, kv_heads, head_size]: [usize; 3]) -> Probe {
-    let (kinds, pairing) = (kinds.to_vec(), Pairing::Adjacent);
+    let kinds = kinds.to_vec();
+    let pairing = Pairing::Adjacent;
     Probe { kinds, width, query_heads, kv_heads, head_size, head_norms: false, pairing, ..Probe::default() }
 }
 
 /// Steps in which each sequence that has tokens left takes the next of `sizes`, round and round.
 fn cut(lengths: &[usize], sizes: &[usize]) -> Vec<Step> {
-    let (mut left, mut sizes, mut steps) = (lengths.to_vec(), sizes.iter().cycle(), Vec::new());
+    let mut left = lengths.to_vec();
+    let mut sizes = sizes.iter().cycle();
+    let mut steps = Vec::new();
     while left.iter().any(|&left| left > 0) {
         let take = |(sequence, left): (usize, &mut usize)| {
             let tokens = (*left).min(*sizes.next().unwrap());
@@ -90,16 +93,17 @@ fn a_row_that_threads_share() {
 }
 
 #[test]
-fn histories_of_several_segments() {
+fn kv_of_several_segments() {
     let shapes = [[14, 2, 16], [2, 2, 64], [2, 1, 80], [4, 1, 128], [1, 1, Heads::MAX_SIZE]];
     for (index, heads) in shapes.into_iter().enumerate() {
-        let (pairing, head_norms) = ([Pairing::Adjacent, Pairing::Halves][index % 2], index >= 2);
+        let pairing = [Pairing::Adjacent, Pairing::Halves][index % 2];
+        let head_norms = index >= 2;
         assert_same_bits(&Probe { pairing, head_norms, ..probe(&[BlockType::Q8_0], 32, heads) }, &[270, 129, 5]);
     }
 }
 
 #[test]
-fn quantized_histories() {
+fn quantized_kv() {
     use KvType::{F16, Q4_0, Q8_0};
     for (kv_types, size) in [([Q8_0, Q4_0], 96), ([Q4_0, F16], 32), ([F16, Q8_0], Heads::MAX_SIZE)] {
         assert_same_bits(&Probe { kv_types, ..probe(&[BlockType::Q8_0], 64, [4, 2, size]) }, &[140, 5]);
@@ -107,7 +111,7 @@ fn quantized_histories() {
 }
 
 #[test]
-fn windows_sinks_and_shared_histories() {
+fn sliding_windows_sinks_and_shared_kv() {
     let probe = Probe { extras: true, ..probe(&[BlockType::Q8_0], 32, [4, 2, 32]) };
     for window in [(17, 16), (130, 64)] {
         assert_same_bits(&Probe { window: Some(window), ..probe.clone() }, &[300, 40]);
@@ -132,7 +136,7 @@ fn scalar_kernels_ignore_threads_and_steps() {
 }
 
 /// `[input][row]`, for rows stored as in GGUF.
-fn project(kernels: &dyn Kernels, kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) -> Vec<f32> {
+fn matmul(kernels: &dyn Kernels, kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) -> Vec<f32> {
     let rows = stored.len() / kind.bytes(columns);
     let mut strips = vec![0; rows / STRIP * layout::strip_bytes(kind, columns)];
     layout::repack(kind, columns, stored, &mut strips);
@@ -145,35 +149,37 @@ fn project(kernels: &dyn Kernels, kind: BlockType, columns: usize, stored: &[u8]
     let encoded: Vec<Vec<f32>> = inputs.chunks(columns).map(encode).collect();
     let inputs: Vec<&[u8]> = encoded.iter().map(|input| bytemuck::cast_slice(input)).collect();
     let mut out = vec![f32::NAN; inputs.len() * rows];
-    let product = Product { kind, columns, packing: None, strips: &strips, inputs: &inputs };
-    kernels.project(product, &mut Workspace::default(), &mut |input, strip, results| {
+    let product = MatMulTask { kind, columns, packing: None, strips: &strips, inputs: &inputs };
+    kernels.matmul(product, &mut Workspace::default(), &mut |input, strip, results| {
         out[input * rows..][..rows][strip * STRIP..][..results.len()].copy_from_slice(results);
     });
     out
 }
 
-fn assert_same_products(kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) {
-    let expected = project(&Scalar, kind, columns, stored, inputs);
+fn assert_same_matmuls(kind: BlockType, columns: usize, stored: &[u8], inputs: &[f32]) {
+    let expected = matmul(&Scalar, kind, columns, stored, inputs);
     assert!(expected.iter().all(|x| x.is_finite()));
     for (name, kernels) in vectorized() {
-        let (found, count) = (project(&*kernels, kind, columns, stored, inputs), inputs.len() / columns);
+        let found = matmul(&*kernels, kind, columns, stored, inputs);
+        let count = inputs.len() / columns;
         assert!(bits(&found) == bits(&expected), "{name}: {kind}, {columns} columns, {count} inputs");
     }
 }
 
 #[test]
-fn products_of_any_shape() {
+fn matmuls_of_any_shape() {
     let mut random = Random(3);
     for kind in BlockType::ALL {
-        for count in [1, 1, 1, 2, 3, 5, 6, 11, 19, Product::MAX_INPUTS] {
+        for count in [1, 1, 1, 2, 3, 5, 6, 11, 19, MatMulTask::MAX_INPUTS] {
             let block = kind.block().0.max(layout::BLOCK);
-            let (columns, strips) = (block * (1 + random.below(768 / block)), 1 + random.below(11));
+            let columns = block * (1 + random.below(768 / block));
+            let strips = 1 + random.below(11);
             let stored = random.weights(kind, columns, strips * STRIP);
             // Some blocks are zero, and some so small that they settle to it.
             let sizes: Vec<f32> =
                 (0..count * columns / 32).map(|_| [0.0, 1e-30, 1e-9, 1.0, 1e4][random.below(5)]).collect();
             let inputs: Vec<f32> = (0..count * columns).map(|index| random.signed() * sizes[index / 32]).collect();
-            assert_same_products(kind, columns, &stored, &inputs);
+            assert_same_matmuls(kind, columns, &stored, &inputs);
         }
     }
 }
@@ -191,21 +197,26 @@ fn extreme_values_do_not_saturate() {
         }
         for signs in [&[1.0][..], &[-1.0], &[1.0, -1.0, -1.0, 1.0, 1.0, -1.0, 1.0]] {
             let inputs: Vec<f32> = signs.iter().flat_map(|&sign| [sign; 256]).collect();
-            assert_same_products(kind, 256, &stored, &inputs);
+            assert_same_matmuls(kind, 256, &stored, &inputs);
         }
     }
 }
 
 #[test]
 fn a_later_nan_reaches_no_earlier_query() {
-    let (mut random, size, lengths) = (Random(5), 16, [3, 4, 5, 6, 7, 8]);
+    let mut random = Random(5);
+    let size = 16;
+    let lengths = [3, 4, 5, 6, 7, 8];
     let mut halves = |count: usize| -> Vec<f16> { (0..count).map(|_| f16::from_f32(random.signed())).collect() };
-    let (heads, mut page) = (halves(lengths.len() * size), halves(2 * PAGE * size));
+    let heads = halves(lengths.len() * size);
+    let mut page = halves(2 * PAGE * size);
     page[PAGE * size + page::index(4, 0)] = f16::NAN;
     for (name, kernels) in vectorized() {
-        let (format, page) = (HeadFormat { size, types: [KvType::F16; 2] }, &|_| bytemuck::cast_slice(&page));
+        let format = HeadFormat { size, types: [KvType::F16; 2] };
+        let page = &|_| bytemuck::cast_slice(&page);
         let queries = Queries { heads: &heads, format, lengths: &lengths, window: usize::MAX, scale: 1.0, page };
-        let (mut folds, mut vectors) = (lengths.map(|_| Fold::EMPTY), vec![0.0; heads.len()]);
+        let mut folds = lengths.map(|_| Fold::EMPTY);
+        let mut vectors = vec![0.0; heads.len()];
         kernels.attend(queries, 0..1, &mut Workspace::default(), (&mut folds, &mut vectors));
         let spoiled: Vec<bool> = vectors.chunks(size).map(|vector| vector[0].is_nan()).collect();
         assert_eq!(spoiled, lengths.map(|length| length > 4), "{name}");
@@ -227,7 +238,7 @@ fn halves_round_as_defined() {
 }
 
 #[test]
-fn a_profile_counts_each_kind_of_stage() {
+fn a_profile_counts_each_kind_of_fused_op() {
     let cpu = Cpu::new(Isa::best(), 1).unwrap();
     let mut profiles = Vec::new();
     let mut take_twice =
@@ -235,7 +246,7 @@ fn a_profile_counts_each_kind_of_stage() {
     probe(&[BlockType::Q4_0], 32, [2, 1, 16]).run_around(&cpu, Tier::Ram, &cut(&[3], &[1]), &mut take_twice).unwrap();
     let times = profiles.remove(2);
     let calls = |name: &str| times.iter().find(|time| time.name == name).map(|time| time.calls);
-    assert_eq!([calls("attend"), calls("project Q4_0"), calls("gate + encode")], [Some(3), Some(15), Some(3)]);
+    assert_eq!([calls("attend"), calls("matmul Q4_0"), calls("glu + encode")], [Some(3), Some(15), Some(3)]);
     assert!(profiles.iter().all(Vec::is_empty));
 }
 

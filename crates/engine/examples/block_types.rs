@@ -11,7 +11,8 @@ use outcore_cpu::Cpu;
 use outcore_ops::Random;
 use outcore_ops::layout::{PAGE, STRIP, repack};
 use outcore_ops::{
-    Backend, Embedding, ExpertTable, Far, Graph, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run, SlabOwner,
+    Backend, Embedding, ExpertTable, Graph, KvOffload, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run,
+    SlabOwner,
 };
 use outcore_vulkan::Gpu;
 
@@ -109,7 +110,8 @@ fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, token
         value = graph.matmul(value, matrix, None);
     }
 
-    let limits = Limits { tokens, outputs: tokens, sequences: 1, context: tokens, helped: 0, far: Far::NONE };
+    let limits =
+        Limits { tokens, outputs: tokens, sequences: 1, context: tokens, cpu_tokens: 0, kv_offload: KvOffload::NONE };
     let needs = backend.needs(&graph, limits);
     backend.allocate(SLABS.scratch.slab, backend.memories().of(tier), needs.scratch)?;
     backend.allocate(SLABS.exchange.slab, backend.memories().host, needs.exchange)?;

@@ -1,8 +1,8 @@
 //! What the context asks of a layout, and the ways in which steps can reach the part of it that VRAM does not hold.
 
-use outcore_ops::history::SEGMENT_PAGES;
+use outcore_ops::kv_chunks::SEGMENT_PAGES;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Far, Graph, Limits};
+use outcore_ops::{Graph, KvOffload, Limits};
 
 use crate::division::ATTENDED_TOKENS;
 use crate::{Budgets, Demand, Plan};
@@ -66,14 +66,21 @@ pub(crate) fn least_bay(limits: Limits) -> usize {
 }
 
 /// What a step within `limits` should have, if the budgets allow.
-pub(crate) fn far(demand: &Demand, budgets: Budgets, limits: Limits, spills: bool) -> Far {
+pub(crate) fn far(demand: &Demand, budgets: Budgets, limits: Limits, spills: bool) -> KvOffload {
     let bytes = BAY_BYTES.min(budgets.of(budgets.fastest()).as_usize() / BAY_SHARE);
     let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(Wanted::new(demand, limits, 0).total);
     let helps = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();
-    Far { staging_pages: pages.max(least_bay(limits)), spills, helped: if helps { ATTENDED_TOKENS } else { 0 } }
+    KvOffload {
+        staging_pages: pages.max(least_bay(limits)),
+        spills,
+        cpu_tokens: if helps { ATTENDED_TOKENS } else { 0 },
+    }
 }
 
 /// The same for a small step, whose scratch is never lent.
-pub(crate) fn far_when_small(small: Limits) -> Far {
-    Far { staging_pages: (small.far.staging_pages / 4).max(least_bay(small)).min(small.far.staging_pages), ..small.far }
+pub(crate) fn far_when_small(small: Limits) -> KvOffload {
+    KvOffload {
+        staging_pages: (small.kv_offload.staging_pages / 4).max(least_bay(small)).min(small.kv_offload.staging_pages),
+        ..small.kv_offload
+    }
 }

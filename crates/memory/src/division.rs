@@ -114,8 +114,9 @@ impl Working {
             return alone;
         }
         let helped = if demand.rates.cpu.is_some() { HELPED_TOKENS } else { 0 };
-        let small = Limits { tokens: limits.tokens.min(SMALL_STEP.max(limits.outputs)), helped, ..limits };
-        let small = if small.tokens < limits.tokens { Limits { far: far_when_small(small), ..small } } else { small };
+        let small = Limits { tokens: limits.tokens.min(SMALL_STEP.max(limits.outputs)), cpu_tokens: helped, ..limits };
+        let small =
+            if small.tokens < limits.tokens { Limits { kv_offload: far_when_small(small), ..small } } else { small };
         let needs = (demand.needs)(small);
         let (scratch, exchange) = (granules(needs.scratch.max(1)), needs.exchange.max(large.exchange));
         if small.tokens == limits.tokens {

@@ -1,22 +1,22 @@
 //! How a step reaches the KV that VRAM has no room for: in place, through a staging buffer, or by the CPU.
 
-use outcore_ops::history::SEGMENT_PAGES;
+use outcore_ops::kv_chunks::SEGMENT_PAGES;
 use outcore_ops::layout::SEGMENT;
-use outcore_ops::{FarKv, KvRoute, Run};
+use outcore_ops::{KvRoute, OffloadedKv, Run};
 
 use crate::Rates;
 
 /// `cpu_rate` is the bytes a second at which the CPU has attended lately, if it has.
-pub fn route_kv(kv: &FarKv, rates: &Rates, cpu_rate: Option<f64>) -> KvRoute {
+pub fn route_kv(kv: &OffloadedKv, rates: &Rates, cpu_rate: Option<f64>) -> KvRoute {
     let by_cpu = if kv.cpu_can_attend { cpu_segments(kv, rates, cpu_rate) } else { Vec::new() };
     // The staging kernel gets about 6% more from PCIe than attention does. That outweighs its extra dispatches where
     // most pages are far and the CPU takes none.
     let cpu_takes_some = by_cpu.iter().flatten().any(|&taken| taken);
-    KvRoute { in_place: kv.reads_once && (2 * kv.far_pages <= kv.pages || cpu_takes_some), by_cpu }
+    KvRoute { in_place: kv.reads_once && (2 * kv.offloaded_pages <= kv.pages || cpu_takes_some), by_cpu }
 }
 
 /// Spreads the CPU's share evenly over the whole segments in RAM, so that it has work in every round.
-fn cpu_segments(kv: &FarKv, rates: &Rates, cpu_rate: Option<f64>) -> Vec<Vec<bool>> {
+fn cpu_segments(kv: &OffloadedKv, rates: &Rates, cpu_rate: Option<f64>) -> Vec<Vec<bool>> {
     let suits = |run: &Run, segment: usize| {
         segment < run.start / SEGMENT && run.segment(segment).iter().all(|&page| (kv.is_in_ram)(page))
     };
@@ -42,11 +42,11 @@ mod tests {
         let slab = SlabOwner::unique().slab(0);
         let pages: Vec<Page> = (0..=40 * SEGMENT_PAGES).map(|offset| Page::Memory(Place { slab, offset })).collect();
         let first_far = first_far * SEGMENT_PAGES;
-        let kv = FarKv {
+        let kv = OffloadedKv {
             runs: &[Run { start: 40 * SEGMENT, tokens: 1, outputs: 1, tentative: 0, pages: &pages, state: &[] }],
             is_in_ram: &|page| page.place().is_some_and(|place| place.offset >= first_far),
             pages: pages.len(),
-            far_pages: pages.len() - first_far,
+            offloaded_pages: pages.len() - first_far,
             layer_bytes: 1 << 16,
             reads_once,
             cpu_can_attend: true,

@@ -85,7 +85,8 @@ impl Layout {
         let vram = InVram::new(contents, wanted, vram_left(&arena).unwrap_or(0), working.loan_bytes());
         let (page_bytes, outside, limit) = (contents.page_bytes, wanted.total - vram.pages, arena.slab_limit());
         // The spill file has a spare page, to trade through.
-        let may_spill = if limits.far.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
+        let may_spill =
+            if limits.kv_offload.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
         let step_pages = written_pages(demand.graph, limits);
         let least = outside.saturating_sub(may_spill).max(step_pages.saturating_sub(vram.pages)).min(outside);
         let shared = if budgets.vram_is_ram { vram.bytes } else { 0 };
@@ -96,11 +97,11 @@ impl Layout {
 
         let shelf = Shelf(loan.clone());
         let mut builder = Builder { demand, contents, vram: &vram, ram: &ram, arena, shelf };
-        let runs = builder.rows(working.small.helped > 0)?;
+        let runs = builder.rows(working.small.cpu_tokens > 0)?;
         let slots = builder.slots()?;
-        let (misses, experts_supplied) = builder.misses(&slots, working.small.helped > 0, budgets);
+        let (misses, experts_supplied) = builder.misses(&slots, working.small.cpu_tokens > 0, budgets);
         let fixed = Placement::fixed(runs.decode, vectors, scratch, exchange);
-        let cpu_keeps = (0..=working.small.helped).map(|tokens| demand.rates.cpu_keeps(tokens)).collect();
+        let cpu_keeps = (0..=working.small.cpu_tokens).map(|tokens| demand.rates.cpu_keeps(tokens)).collect();
         let placement = Placement { misses, experts_supplied, cpu_keeps, ..fixed };
         let prefill = loan.split_first().map(|(&(scratch, _), bays)| {
             let weight_staging =

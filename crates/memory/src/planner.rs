@@ -2,7 +2,7 @@
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Far, Graph, Limits, Needs, Place, Tier};
+use outcore_ops::{Graph, KvOffload, Limits, Needs, Place, Tier};
 
 use crate::arena::granules;
 use crate::context::{self, EARLY_POSITIONS, Wanted};
@@ -217,24 +217,26 @@ impl Planner<'_> {
     fn limits(&self, ubatch: usize, context: usize) -> Limits {
         let Demand { sequences, outputs, .. } = self.demand;
         let tokens = ubatch.min(context * sequences);
-        Limits { tokens, outputs: outputs.min(tokens), sequences, context, helped: 0, far: Far::NONE }
+        Limits { tokens, outputs: outputs.min(tokens), sequences, context, cpu_tokens: 0, kv_offload: KvOffload::NONE }
     }
 
-    fn lay_out_with(&self, limits: Limits, far: Far, budgets: Budgets, frugal: bool) -> Option<Layout> {
+    fn lay_out_with(&self, limits: Limits, far: KvOffload, budgets: Budgets, frugal: bool) -> Option<Layout> {
         let wanted = Wanted::new(&self.demand, limits, self.reserved);
-        let layout = Layout::new(&self.demand, self.contents, budgets, (Limits { far, ..limits }, wanted), frugal).ok();
+        let layout =
+            Layout::new(&self.demand, self.contents, budgets, (Limits { kv_offload: far, ..limits }, wanted), frugal)
+                .ok();
         layout.filter(|layout| far.spills == (layout.room.disk > 0))
     }
 
-    fn spilling(limits: Limits) -> Far {
-        Far { staging_pages: context::least_bay(limits), spills: true, helped: 0 }
+    fn spilling(limits: Limits) -> KvOffload {
+        KvOffload { staging_pages: context::least_bay(limits), spills: true, cpu_tokens: 0 }
     }
 
     /// History has bays if some is far and they fit. It spills only if it must, or if that keeps weights off the disk.
     fn lay_out(&self, limits: Limits) -> Option<Layout> {
         let with = |far| self.lay_out_with(limits, far, self.budgets, false);
         let ample = |spills| with(context::far(&self.demand, self.budgets, limits, spills));
-        let in_memory = with(Far::NONE).map(|plain| {
+        let in_memory = with(KvOffload::NONE).map(|plain| {
             let is_far = self.budgets.vram.is_some() && plain.has_far_pages();
             is_far.then(|| ample(false)).flatten().unwrap_or(plain)
         });
@@ -247,7 +249,7 @@ impl Planner<'_> {
     /// What is held when weights and context take the least RAM that they can.
     fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
         let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
-        let layouts = [Far::NONE, Self::spilling(limits), context::far(&self.demand, budgets, limits, true)]
+        let layouts = [KvOffload::NONE, Self::spilling(limits), context::far(&self.demand, budgets, limits, true)]
             .map(|far| self.lay_out_with(limits, far, budgets, true));
         layouts.iter().flatten().map(Layout::usage).min_by_key(|usage| usage.ram)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outcore_ops::{Graph, Matrix, MatrixId, Product, Rows};
+use outcore_ops::{Graph, MatMulGroup, Matrix, MatrixId, Rows};
 
 use crate::arena::granules;
 
@@ -31,7 +31,7 @@ pub(crate) struct Span {
 
 impl<'a> Pieces<'a> {
     pub fn all(graph: &'a Graph) -> Vec<Self> {
-        let cut = |Product { input, matrices }: Product| {
+        let cut = |MatMulGroup { input, matrices }: MatMulGroup| {
             let mut starts = vec![0];
             let mut add = |id: MatrixId| {
                 let (matrix, first) = (&graph.matrices[id.0], starts.len() - 1);
@@ -44,7 +44,7 @@ impl<'a> Pieces<'a> {
             let matrices = matrices.into_iter().map(&mut add).collect();
             Self { matrices, starts, takes_all_tokens: graph.shape(input).rows != Rows::Outputs }
         };
-        graph.products().into_iter().map(cut).collect()
+        graph.matmul_groups().into_iter().map(cut).collect()
     }
 
     pub fn count(&self) -> usize {

@@ -90,10 +90,10 @@ impl Layout {
         counted: Option<Uses>,
     ) -> Estimate {
         let (contents, phase) = (Contents::of(graph), &self.decode);
-        let helped = tokens <= phase.limits.helped;
+        let helped = tokens <= phase.limits.cpu_tokens;
         let from_ram = |by_cpu: bool| if by_cpu && helped || !on_gpu { 2 } else { 1 };
         let (mut parts, placement) = (Vec::<Reads>::new(), phase.placement.for_tokens(graph, tokens));
-        for product in graph.products() {
+        for product in graph.matmul_groups() {
             let mut reads = [0.0; 4];
             for (id, run) in
                 product.matrices.iter().flat_map(|id| placement.matrices[id.0].iter().map(move |run| (id, run)))
@@ -116,7 +116,8 @@ impl Layout {
         let [all, far, spilled] = [0, self.room.vram, self.room.vram + self.room.ram].map(beyond);
         let layers = graph.full_attentions().count().max(1) as f64;
         let by_cpu = rates.history_share((far - spilled) / layers, None) * layers;
-        let mut context = [all - far, 0.0, if tokens <= phase.limits.far.helped { by_cpu } else { 0.0 }, spilled];
+        let mut context =
+            [all - far, 0.0, if tokens <= phase.limits.kv_offload.cpu_tokens { by_cpu } else { 0.0 }, spilled];
         context[from_ram(false)] = far - context[2];
         parts.extend([[uses.vram, 0.0, 0.0, 0.0], missed, context]);
 

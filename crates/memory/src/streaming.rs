@@ -13,7 +13,7 @@ impl DoubleBuffer {
     /// Gives a placement a load for each product or layer of experts that has weights in RAM, and points its streamed
     /// rows at their staging buffers.
     pub(crate) fn stream(self, graph: &Graph, placement: &mut Placement, is_in_ram: impl Fn(Place) -> bool) {
-        let products = graph.products();
+        let products = graph.matmul_groups();
         let layers = graph.expert_layers();
         for op in &graph.ops {
             let Op::MatMul { input, matrix, .. } = *op else { continue };

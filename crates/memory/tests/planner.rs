@@ -62,7 +62,7 @@ impl Storage for Slabs {
 
 fn needs(limits: Limits) -> Needs {
     Needs {
-        scratch: 3000 * limits.tokens + 7 * limits.context + 500 * limits.far.staging_pages,
+        scratch: 3000 * limits.tokens + 7 * limits.context + 500 * limits.kv_offload.staging_pages,
         exchange: 900 * (limits.tokens + limits.outputs),
     }
 }
@@ -157,14 +157,14 @@ impl Case {
         extents.extend(weight_staging.iter().flat_map(|it| it.buffers.map(|buffer| (buffer, it.bytes_each))));
         extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
         let mut streamed: Vec<Vec<(Place, usize)>> = Vec::new();
-        for product in self.graph.products() {
+        for product in self.graph.matmul_groups() {
             let mut supplied = Vec::new();
             for id in product.matrices {
                 let (matrix, runs) = (&self.graph.matrices[id.0], &placement.matrices[id.0]);
                 assert!(runs.iter().flat_map(|run| run.strips.clone()).eq(0..matrix.strips()));
                 for run in runs {
                     assert!(run.path == Path::Direct || plan.layout.arena.tier(run.place) == Tier::Ram);
-                    assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.helped > 0);
+                    assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.cpu_tokens > 0);
                     let list = if run.path == Path::Supplied { &mut supplied } else { &mut extents };
                     list.push((run.place, run.strips.len() * matrix.strip_bytes()));
                 }
@@ -246,7 +246,7 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         outcomes[3] += usize::from(plan.accounts.iter().any(|entry| entry.account == Account::Stream));
         outcomes[4] += usize::from(plan.layout.decode.placement.experts_supplied);
         outcomes[6] += usize::from(plan.bytes.disk > Bytes::ZERO);
-        outcomes[7] += usize::from(plan.layout.decode.limits.far.staging_pages > 0);
+        outcomes[7] += usize::from(plan.layout.decode.limits.kv_offload.staging_pages > 0);
         outcomes[5] += usize::from(!plan.layout.refill.is_empty());
     }
     assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");

@@ -12,9 +12,10 @@ const DIVISORS: &str = "rope_freqs";
 /// A divisor this large stands for a pair that does not turn.
 const STILL: f32 = 1e20;
 
-/// For heads of `size`. The `local` layers of a model have settings of their own, and no scaling.
+/// The RoPE for heads of `size`. The `local` layers of a model have settings of their own, and no scaling.
 pub(crate) fn load(model: &Source<'_>, pairing: Pairing, size: usize, local: bool) -> Result<Rope, Error> {
-    let (model, suffix) = (&model.whole(), if local { "_swa" } else { "" });
+    let model = &model.whole();
+    let suffix = if local { "_swa" } else { "" };
     let turned = model.optional_count(&format!("rope.dimension_count{suffix}"), ANY)?.unwrap_or(size);
     if turned > size || !turned.is_multiple_of(16) {
         return Err(Error::Unsupported(format!("RoPE over {turned} of a head's {size} values")));
@@ -57,8 +58,8 @@ impl Scaling {
                     let turns = f64::from(model.optional_factor(key)?.unwrap_or(turns));
                     Ok(pairs as f64 * libm::log(context / (turns * TAU)) / libm::log(base))
                 };
-                let (kept, slowed) =
-                    (pair_with("rope.scaling.yarn_beta_fast", 32.0)?, pair_with("rope.scaling.yarn_beta_slow", 1.0)?);
+                let kept = pair_with("rope.scaling.yarn_beta_fast", 32.0)?;
+                let slowed = pair_with("rope.scaling.yarn_beta_slow", 1.0)?;
                 // The first files of gpt-oss lack this flag.
                 let whole = model.file.settings().flag(&model.key("rope.scaling.yarn_truncate"))?;
                 let (kept, slowed) = match whole.unwrap_or(model.architecture != "gpt-oss") {

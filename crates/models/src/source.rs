@@ -147,7 +147,9 @@ impl<'a> Source<'a> {
         self.ignore(name);
         let found = [tensor.columns, tensor.rows, tensor.stack];
         if found != shape {
-            let (name, found, shape) = (&tensor.name, describe(found), describe(shape));
+            let name = &tensor.name;
+            let found = describe(found);
+            let shape = describe(shape);
             return Err(Error::Inconsistent(format!(
                 "the tensor {name} is {found}, and the settings call for {shape}"
             )));
@@ -165,7 +167,8 @@ impl<'a> Source<'a> {
     }
 
     pub fn read(&self, name: &str, length: usize) -> Result<Vec<f32>, Error> {
-        let (tensor, mut values) = (self.shaped(name, [length, 1, 1])?, vec![0.0; length]);
+        let tensor = self.shaped(name, [length, 1, 1])?;
+        let mut values = vec![0.0; length];
         self.file.read_f32(tensor, 0..1, &mut values)?;
         Ok(values)
     }

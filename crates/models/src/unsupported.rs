@@ -75,12 +75,13 @@ pub(crate) fn require_flag(model: &Source<'_>, key: &str, feature: &str) -> Resu
 
 /// Refuses a setting that was not read while `graph` was built, unless it is known to be harmless.
 pub(crate) fn check_unread_settings(model: &Source<'_>, graph: &Graph) -> Result<(), Error> {
-    let (settings, prefix) = (model.file.settings(), format!("{}.", model.architecture));
+    let settings = model.file.settings();
+    let prefix = format!("{}.", model.architecture);
     let has_windows = graph.attentions().any(|layer| layer.heads.window.is_some());
     for (key, value) in settings.iter().filter(|(key, _)| !model.used.settings.contains(key)) {
         let is_harmless = match (key.strip_prefix(&prefix), key.strip_suffix("_swa")) {
             (None, _) => !FOREIGN_FEATURES.matches(key),
-            // This is for the layers with a window, which otherwise have the same as the rest.
+            // This is for the layers with a sliding window, which otherwise have the same as the rest.
             (Some(_), Some(for_the_rest)) => !has_windows || settings.get(for_the_rest) == Some(value),
             (Some(own), None) => HARMLESS.matches(own),
         };

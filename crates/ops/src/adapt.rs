@@ -20,10 +20,12 @@ pub fn adapter_columns(ranks: impl Iterator<Item = usize>) -> Vec<Range<usize>> 
 }
 
 impl Graph {
-    /// The same model with adapters in `width` columns. `pair` gives the two F32 matrices for a dense one, if it has any.
+    /// The same model with adapters in `width` columns. `pair` gives the two F32 matrices for a dense one, if it has
+    /// any.
     pub fn adapted(&self, width: usize, mut pair: impl FnMut(&Matrix) -> Option<[Matrix; 2]>) -> Self {
         assert!(width.is_multiple_of(BLOCK));
-        let (own, mut graph) = (self.input_width(), Self { ops: vec![Op::Input], ..self.clone() });
+        let own = self.input_width();
+        let mut graph = Self { ops: vec![Op::Input], ..self.clone() };
         graph.values = vec![Shape { rows: Rows::Tokens, width: own + width }];
         let mut values = vec![graph.slice(Self::INPUT, 0..own)];
         let mask = graph.slice(Self::INPUT, own..own + width);
@@ -40,7 +42,7 @@ impl Graph {
                 let Shape { rows, width } = self.values[values.len()];
                 values.push(graph.push(op, rows, width));
             }
-            // Each round is for all matrices of the product, so that they run side by side.
+            // Each round is for all matrices of the group, so that they run side by side.
             let mut deltas: Vec<Value> = pairs.iter().map(|&(_, x, [down, _])| graph.matmul(x, down, None)).collect();
             for (delta, &(_, input, [_, up])) in deltas.iter_mut().zip(&pairs) {
                 let mask = if graph.shape(input).rows == Rows::Outputs { graph.select_rows(mask) } else { mask };

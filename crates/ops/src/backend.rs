@@ -13,8 +13,8 @@ pub struct Limits {
     /// The longest sequence.
     pub context: usize,
     /// The most tokens of a step in which the CPU may take a share of a GPU's work. It may be 0.
-    pub helped: usize,
-    pub far: Far,
+    pub cpu_tokens: usize,
+    pub kv_offload: KvOffload,
 }
 
 impl Limits {
@@ -24,19 +24,19 @@ impl Limits {
     }
 }
 
-/// What a step has for history that is outside the back end's fastest tier.
+/// What a step has for KV that is offloaded: outside the back end's fastest tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Far {
-    /// A bay holds one layer's part of so many pages: none, or at least a segment's for each run.
+pub struct KvOffload {
+    /// A KV staging buffer holds one layer's part of so many pages: none, or at least a segment's for each run.
     pub staging_pages: usize,
-    /// Whether pages may be on disk. That takes a bay.
+    /// Whether pages may be on disk. That takes a staging buffer.
     pub spills: bool,
     /// The most tokens of a step in which the CPU may attend beside a GPU.
-    pub helped: usize,
+    pub cpu_tokens: usize,
 }
 
-impl Far {
-    pub const NONE: Self = Self { staging_pages: 0, spills: false, helped: 0 };
+impl KvOffload {
+    pub const NONE: Self = Self { staging_pages: 0, spills: false, cpu_tokens: 0 };
 }
 
 /// The working memory that a graph takes under some [`Limits`], in bytes.
@@ -52,9 +52,9 @@ pub struct Needs {
 /// start with the same pages read them together.
 #[derive(Clone, Copy, Debug)]
 pub struct Run<'a> {
-    /// The position of the first token, which is also the length of the history so far.
+    /// The position of the first token, which is also the length of the KV so far.
     pub start: usize,
-    /// At least 1.
+    /// The run's tokens: at least 1.
     pub tokens: usize,
     /// How many of the last tokens give logits.
     pub outputs: usize,
@@ -69,7 +69,7 @@ pub struct Run<'a> {
 /// What the host fills in before a step, a row for each token.
 pub struct Inputs<'a> {
     pub embeddings: &'a mut [f32],
-    /// From [`Graph::rotations`].
+    /// The cosines and sines from [`Graph::rotations`].
     pub rotations: &'a mut [f32],
 }
 
@@ -88,7 +88,7 @@ pub enum Error {
         Tier::Ram => "RAM",
     })]
     OutOfMemory { memory: MemoryId, bytes: usize },
-    /// With what it was asked to do.
+    /// The driver ran out of memory, while it was asked to do this.
     #[error("the GPU's driver has no memory left to {0}\n  close other programs, or set a lower --vram and --ram")]
     DriverFull(&'static str),
     #[error("cannot start a thread: {0}\n  raise the limit on threads, or close other programs")]
@@ -138,7 +138,7 @@ pub trait Backend: SlabIo {
 pub struct Fence(Option<Box<dyn FnOnce() -> Result<(), Error> + Send + Sync>>);
 
 impl Fence {
-    /// For copies that have ended.
+    /// The fence of copies that have ended.
     pub fn signalled() -> Self {
         Self(None)
     }

@@ -52,7 +52,7 @@ pub struct Shape {
 /// A weight matrix, or a stack of experts' matrices, stored as [`layout`] says.
 #[derive(Clone, Debug)]
 pub struct Matrix {
-    /// Its tensor in the model's file.
+    /// The matrix's tensor in the model's file.
     pub name: String,
     /// Cuts that leave only some of that tensor's rows, in turn: each is a period, and the part of it that stays.
     pub parts: Vec<(usize, Range<usize>)>,
@@ -66,7 +66,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// One that no model's file has.
+    /// A matrix that no model's file has.
     pub fn unnamed(kind: BlockType, columns: usize, rows: usize) -> Self {
         Self { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, packing: None }
     }
@@ -106,7 +106,7 @@ impl From<&Tensor> for Matrix {
 /// A small weight, stored as f32 whatever its type in the file, with one row after another.
 #[derive(Clone, Debug)]
 pub struct Vector {
-    /// Its tensor. Without one it is all ones.
+    /// The vector's tensor. Without one, the vector is all ones.
     pub name: Option<String>,
     /// The first of that tensor's values that it has.
     pub start: usize,
@@ -162,7 +162,8 @@ impl Graph {
 
     pub fn new(embedding: Embedding, layer_embedding: Option<Embedding>, context: usize) -> Self {
         let width = embedding.width + layer_embedding.as_ref().map_or(0, |table| table.width);
-        let (ops, values) = (vec![Op::Input], vec![Shape { rows: Rows::Tokens, width }]);
+        let ops = vec![Op::Input];
+        let values = vec![Shape { rows: Rows::Tokens, width }];
         let (ropes, matrices, vectors, page_bytes, state, exports) = Default::default();
         Self { embedding, layer_embedding, ropes, context, ops, values, matrices, vectors, page_bytes, state, exports }
     }
@@ -230,7 +231,7 @@ impl Graph {
         VectorId(self.vectors.len() - 1)
     }
 
-    /// Equal ones share an id.
+    /// Adds a RoPE. Equal ones share an id.
     pub fn rope(&mut self, rope: Rope) -> RopeId {
         assert!(rope.width().is_multiple_of(16));
         RopeId(self.ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
@@ -269,7 +270,7 @@ impl Graph {
         self.attention(query, Some([key, value]), Value(self.ops.len()), heads)
     }
 
-    /// Attends over the history of the layer whose result is `earlier`.
+    /// Attends over the KV of the layer whose result is `earlier`.
     pub fn attend_again(&mut self, query: Value, earlier: Value, heads: Heads) -> Value {
         let Attention { owner, heads: own, .. } = *self.layer(earlier);
         assert_eq!((heads.kv, heads.size, heads.window), (own.kv, own.size, own.window));
@@ -295,12 +296,12 @@ impl Graph {
         self.ops.iter().filter_map(|op| if let Op::Attend(layer) = op { Some(layer) } else { None })
     }
 
-    /// Those that see every earlier position.
+    /// The layers of attention that see every earlier position.
     pub fn full_attentions(&self) -> impl Iterator<Item = &Attention> {
         self.attentions().filter(|layer| layer.heads.window.is_none())
     }
 
-    /// Whether no later layer reads the history of the attention with this result.
+    /// Whether no later layer reads the KV of the attention with this result.
     pub fn is_last_reader(&self, result: Value) -> bool {
         let owner = self.layer(result).owner;
         !self.ops[result.0 + 1..].iter().any(|op| matches!(op, Op::Attend(later) if later.owner == owner))
@@ -330,7 +331,7 @@ impl Graph {
         self.push(Op::Route { logits, bias, used }, Rows::Slots(used), 2)
     }
 
-    /// How many a routing chooses from.
+    /// How many experts a routing chooses from.
     fn experts(&self, routing: Value) -> usize {
         self.shape(self.ops[routing.0].inputs()[0]).width
     }

@@ -1,6 +1,6 @@
 //! What a back end asks of the engine while a step runs.
 
-use crate::history::AttentionTask;
+use crate::kv_chunks::AttentionTask;
 use crate::scalar::Choice;
 use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Page, Place, Run, SpillSlot};
 
@@ -11,7 +11,7 @@ pub struct ExpertTable {
     pub places: Vec<Option<Place>>,
     /// Whether that copy is in a slot of VRAM.
     pub cached: Vec<bool>,
-    /// Recent uses. A miss counts 1 more than this against a victim.
+    /// Each expert's recent uses. A miss counts 1 more than this against a victim.
     pub scores: Vec<f32>,
     /// For each class, the cached experts whose slots the next step may take, in order.
     pub victims: Vec<Vec<Victim>>,
@@ -25,7 +25,7 @@ impl ExpertTable {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Victim {
     pub expert: usize,
-    /// Its copy in RAM.
+    /// The expert's copy in RAM.
     pub host_copy: Place,
 }
 
@@ -33,19 +33,34 @@ pub struct Victim {
 pub enum Task<'a> {
     /// Whole strips of matrices. The results are, for each in turn, a row for each token with a value for each row
     /// of the strips.
-    Rows { input: &'a [f32], strips: Vec<(MatrixId, &'a [u8])> },
-    /// Tokens, each with an expert's index in the layer and its extent. The results are a row of the layer's output for each.
-    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<(usize, usize, &'a [u8])> },
+    Rows { input: &'a [f32], strips: Vec<MatrixStrips<'a>> },
+    /// Slots whose experts missed. The results are a row of the layer's output for each.
+    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<ExpertSlot<'a>> },
+}
+
+/// Consecutive strips of one matrix.
+pub struct MatrixStrips<'a> {
+    pub id: MatrixId,
+    pub weights: &'a [u8],
+}
+
+/// A token, and one of the experts that it chose.
+pub struct ExpertSlot<'a> {
+    pub token: usize,
+    /// The expert's index in its layer.
+    pub expert: usize,
+    /// The expert's whole extent.
+    pub weights: &'a [u8],
 }
 
 /// A step that has KV outside its GPU's VRAM, and the ways in which that GPU could reach it.
-pub struct FarKv<'a> {
+pub struct OffloadedKv<'a> {
     pub runs: &'a [Run<'a>],
     /// Whether a page is in RAM, where the GPU reads it over PCIe.
     pub is_in_ram: &'a dyn Fn(Page) -> bool,
     /// All runs' pages, and how many of them are in RAM or on disk.
     pub pages: usize,
-    pub far_pages: usize,
+    pub offloaded_pages: usize,
     /// The bytes of one layer's part of a page.
     pub layer_bytes: usize,
     /// Whether attention's kernels would read each page in RAM once, and in long pieces.
@@ -67,7 +82,7 @@ pub struct KvRoute {
 pub trait Host {
     fn expert_table(&self) -> &ExpertTable;
 
-    /// Whether it wants [`Self::between_layers`].
+    /// Whether the host wants [`Self::between_layers`].
     fn is_sliced(&self) -> bool {
         false
     }
@@ -75,13 +90,13 @@ pub trait Host {
     /// Comes before each attention and each delta net, when all earlier work has finished. It may take any time.
     fn between_layers(&mut self) {}
 
-    /// Puts a matrix's [`crate::Path::Supplied`] rows in their places. Every earlier product must have finished.
+    /// Puts a matrix's [`crate::Path::Supplied`] rows in their places. Every earlier matmul must have finished.
     fn supply(&mut self, _matrix: MatrixId) -> Result<(), Error> {
         unreachable!("no rows are supplied")
     }
 
     /// Reports a layer's routing, layer by layer. If experts are supplied, every earlier layer must have finished,
-    /// and afterwards the directory has a place for each choice.
+    /// and afterwards the expert table has a place for each choice.
     fn routed(&mut self, _layer: usize, _choices: &[Choice]) -> Result<(), Error> {
         Ok(())
     }
@@ -97,10 +112,10 @@ pub trait Host {
 
     /// Reads a layer's part of pages on disk, each into its buffer.
     fn supply_kv(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
-        unreachable!("no history is on disk")
+        unreachable!("no KV is on disk")
     }
 
-    fn route_kv(&self, _kv: &FarKv) -> KvRoute {
+    fn route_kv(&self, _kv: &OffloadedKv) -> KvRoute {
         KvRoute::default()
     }
 

@@ -1,16 +1,16 @@
 //! The operations of outcore, their layouts, and the scalar code that defines each result.
 //!
-//! A model is a [`Graph`]. A [`Backend`] compiles one to a [`Program`], which runs ragged batches with its weights wherever a [`Placement`]
-//! says, and asks its [`Host`] for what it cannot do alone. [`layout`] and [`page`] fix the bytes of weights and
-//! history for every tier, and [`scalar`] fixes the bits of every result. A [`probe::Probe`] is a small seeded model
-//! for comparing one back end with another.
+//! A model is a [`Graph`]. A [`Backend`] compiles one to a [`Program`], which runs ragged batches with its weights
+//! wherever a [`Placement`] says, and asks its [`Host`] for what it cannot do alone. [`layout`] and [`page`] fix the
+//! bytes of weights and KV for every tier, and [`scalar`] fixes the bits of every result. A [`probe::Probe`] is a small
+//! seeded model for comparing one back end with another.
 
 mod adapt;
 mod backend;
 mod encoding;
 mod graph;
-pub mod history;
 mod host;
+pub mod kv_chunks;
 pub mod layout;
 mod memory;
 mod op;
@@ -27,15 +27,15 @@ pub mod tamper;
 mod weights;
 
 pub use adapt::adapter_columns;
-pub use backend::{Backend, Error, Far, Fence, Inputs, KernelTime, Limits, Needs, Program, Run, SlabIo};
+pub use backend::{Backend, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo};
 pub use encoding::{DEFINITIONS_HASH, Encoder};
 pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
-pub use host::{ExpertTable, FarKv, Host, KvRoute, Task, Victim};
+pub use host::{ExpertSlot, ExpertTable, Host, KvRoute, MatrixStrips, OffloadedKv, Task, Victim};
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
 pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
 pub use page::KvType;
 pub use placement::{Misses, Move, Page, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad};
 pub use random::Random;
 pub use slabs::{SlabTable, SlabView};
-pub use state::{Lap, Spot, State};
-pub use weights::{ExpertLayer, Product};
+pub use state::{RingPlace, RingStep, State, WriteBack};
+pub use weights::{ExpertLayer, MatMulGroup};

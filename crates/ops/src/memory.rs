@@ -34,7 +34,7 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// As flags and JSON have it.
+    /// The tier's name in flags and JSON.
     pub fn name(self) -> &'static str {
         match self {
             Self::Vram => "vram",

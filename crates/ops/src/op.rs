@@ -57,7 +57,7 @@ pub struct Heads {
     pub kv: usize,
     /// A multiple of 16, and at most [`Heads::MAX_SIZE`].
     pub size: usize,
-    /// Of each query, key and value head, before any is rotated.
+    /// The norms of each query, key and value head, before any is rotated.
     pub norms: [Option<Norm>; 3],
     pub rope: RopeId,
     /// Multiplies each score.
@@ -74,20 +74,20 @@ impl Heads {
     pub const LEAST_WINDOW: usize = 17;
 }
 
-/// Rotates queries and keys, appends keys and values to the history, and attends over it causally.
+/// Rotates queries and keys, appends keys and values to the KV cache, and attends over it causally.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub query: Value,
-    /// The keys and the values to append, unless the history is an earlier layer's.
+    /// The keys and the values to append, unless the KV is an earlier layer's.
     pub appended: Option<[Value; 2]>,
     /// The result of the layer that appends.
     pub owner: Value,
     pub heads: Heads,
-    /// With a window: which of the [`crate::State::rings`] has its pages.
+    /// With a sliding window: which of the [`crate::State::rings`] has its pages.
     pub ring: Option<usize>,
     /// Where this layer's part of a page starts, in bytes.
     pub offset: usize,
-    /// Of its keys and of its values.
+    /// The types of its keys and of its values.
     pub types: [KvType; 2],
 }
 
@@ -119,9 +119,9 @@ pub struct DeltaNet {
     /// [`DeltaNet::TAPS`] weights for each channel of `mixed`, from the oldest input's.
     pub taps: VectorId,
     pub decay_bias: VectorId,
-    /// Negative.
+    /// Each value head's rate of decay, which is negative.
     pub decay_rate: VectorId,
-    /// Of each head's result.
+    /// The norm of each head's result.
     pub norm: Norm,
     /// Heads are numbered through all layers.
     pub first_head: usize,
@@ -145,7 +145,7 @@ impl DeltaNet {
     }
 }
 
-/// How a gate multiplies. The discriminant is the kernels' id for it.
+/// How a GLU combines its gate with `up`. The discriminant is the kernels' id for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     /// `silu(gate) * up`, and so on.
@@ -161,7 +161,7 @@ pub enum Activation {
 /// Operation `i` of a graph writes `Value(i)`.
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
-    /// From [`crate::Inputs`].
+    /// The embeddings, from [`crate::Inputs`].
     Input,
     /// Keeps the columns from `start` on.
     Slice {
@@ -192,7 +192,7 @@ pub enum Op {
         up: Value,
         activation: Activation,
     },
-    /// Picks each token's best experts. A slot's row is the expert's index, as bits, and its softmax weight.
+    /// Chooses each token's best experts. A slot's row is the expert's index, as bits, and its softmax weight.
     Route {
         logits: Value,
         bias: Option<VectorId>,

@@ -99,7 +99,8 @@ pub fn pack(kind: BlockType, columns: usize, packing: Packing, rows: &[u8], out:
         strip.fill(0);
         let (units, rest) = strip.split_at_mut(headers_start(columns));
         let (headers, pool) = rest.split_at_mut(pool_start(columns) - headers_start(columns));
-        let (pool, mut used) = (&mut pool.as_chunks_mut().0[..packing.exceptions], 0);
+        let pool = &mut pool.as_chunks_mut().0[..packing.exceptions];
+        let mut used = 0;
         for (group, unit) in units.chunks_mut(UNIT.bytes(GROUP_BLOCKS)).enumerate() {
             for (row, stored) in rows.chunks_exact(row_bytes).enumerate() {
                 let stored = &stored[kind.bytes(group * GROUP)..kind.bytes(columns.min((group + 1) * GROUP))];
@@ -129,7 +130,8 @@ impl Ranks {
     const SUSPECT: usize = 20;
 
     fn of(kind: BlockType, stored: &[u8]) -> Self {
-        let (mut all, length) = ([0; GROUP], stored.len() / 2);
+        let mut all = [0; GROUP];
+        let length = stored.len() / 2;
         let pairs = all.iter_mut().zip(stored.as_chunks().0.iter().map(|bytes| u16::from_le_bytes(*bytes)));
         let highest: u8 = if kind == BlockType::F16 {
             pairs.for_each(|(rank, value)| *rank = (value >> 10 & 31 | (value & 7) << 5) as u8);
@@ -160,7 +162,8 @@ impl Ranks {
 
     /// Fills `out` with the exceptions, and returns their ends.
     fn list(&self, out: &mut [[u8; EXCEPTION_BYTES]]) -> [u8; 4] {
-        let (mut flags, mut count) = ([0; GROUP], 0);
+        let mut flags = [0; GROUP];
+        let mut count = 0;
         for (flag, rank) in flags.iter_mut().zip(&self.ranks[..self.length]) {
             *flag = u8::from(rank.wrapping_sub(self.base) >= CODES);
         }
@@ -181,7 +184,8 @@ impl Ranks {
 
 fn pack_cells(kind: BlockType, stored: &[u8], ranks: &Ranks, cells: &mut [[u8; CELL]], row: usize) {
     // Flat loops vectorize, which more than pays for joining each cell with the next when only half are wanted.
-    let (mut plain, mut joined) = ([0; GROUP / 2 + 4], [0; GROUP / 2]);
+    let mut plain = [0; GROUP / 2 + 4];
+    let mut joined = [0; GROUP / 2];
     let shift = if kind == BlockType::F16 { 3 } else { 0 };
     for (plain, word) in plain.iter_mut().zip(stored.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes))) {
         *plain = word >> shift & PLAIN & !SIGNS | word & SIGNS;
@@ -249,7 +253,9 @@ pub fn headers(columns: usize, strip: &[u8], group: usize) -> &[Header; STRIP] {
 pub fn restore_exceptions(kind: BlockType, columns: usize, strip: &[u8], group: usize, out: &mut RawUnit) {
     // One loop takes all rows, since the end of each row's own would be mispredicted. Most rows have under `SHORT`.
     const SHORT: usize = 16;
-    let (headers, mut rows, mut count) = (headers(columns, strip, group), [0; STRIP * GROUP], 0);
+    let headers = headers(columns, strip, group);
+    let mut rows = [0; STRIP * GROUP];
+    let mut count = 0;
     for (row, header) in (0_u8..).zip(headers) {
         let own = usize::from(header.ends[3]);
         rows[count..][..SHORT].fill(row);
@@ -263,7 +269,8 @@ pub fn restore_exceptions(kind: BlockType, columns: usize, strip: &[u8], group: 
     let exceptions = &pool[u32::from_le_bytes([low, middle, high, 0]) as usize..][..count];
     let values: &mut [u16; STRIP * GROUP] = bytemuck::cast_mut(out);
     for (&[index, rank], &row) in exceptions.iter().zip(&rows) {
-        let (index, rank) = (usize::from(index), u16::from(rank));
+        let index = usize::from(index);
+        let rank = u16::from(rank);
         let value = &mut values[(index / 8 * STRIP + usize::from(row) % STRIP) * 8 + index % 8];
         let (bits, mask) = if kind == BlockType::F16 { (rank << 10 | rank >> 5, 0x7c07) } else { (rank << 7, 0x7f80) };
         *value = *value & !mask | bits & mask;
@@ -302,7 +309,8 @@ mod tests {
 
     /// Checks that the least room is exactly enough, and that expanding gives the raw strips.
     fn round_trip(kind: BlockType, columns: usize, values: &[u16]) -> Packing {
-        let (stored, strips) = (bytemuck::cast_slice(values), values.len().div_ceil(STRIP * columns));
+        let stored = bytemuck::cast_slice(values);
+        let strips = values.len().div_ceil(STRIP * columns);
         let packing = Packing { exceptions: exceptions(kind, columns, stored).unwrap() };
         let mut packed = vec![0xff; strips * packing.strip_bytes(columns)];
         if let Some(exceptions) = packing.exceptions.checked_sub(1) {
@@ -335,12 +343,16 @@ mod tests {
     #[test]
     fn any_mixture_of_weights_and_odd_bits_survives_or_is_refused() {
         let cases = std::env::var("PROPTEST_CASES").map_or(256, |cases| cases.parse().unwrap());
-        let (pools, mut packed) = (KINDS.map(|kind| trained(kind, 1 << 15)), 0);
+        let pools = KINDS.map(|kind| trained(kind, 1 << 15));
+        let mut packed = 0;
         for mut random in (0..cases).map(Random) {
-            let (which, columns) = (random.below(2), BLOCK * (1 + random.below(20)));
+            let which = random.below(2);
+            let columns = BLOCK * (1 + random.below(20));
             let mut values = pools[which][random.below(4096)..][..columns * (1 + random.below(40))].to_vec();
             for _ in 0..random.below(12) {
-                let (start, mask, odd) = (random.below(values.len()), random.bits() as u16, random.bits() as u16);
+                let start = random.below(values.len());
+                let mask = random.bits() as u16;
+                let odd = random.bits() as u16;
                 let odd = [0, 0x8000, 0x7c00, 0x7f80, 0xffff, odd][random.below(6)];
                 let run = values.iter_mut().skip(start).step_by(1 + random.below(3)).take(1 << random.below(11));
                 let mask = [0, mask][random.below(2)];
@@ -384,8 +396,10 @@ mod tests {
 
     #[test]
     fn what_the_format_cannot_hold_is_refused() {
-        let (mut row, packing) = ([0x3c01_u16; GROUP], Packing { exceptions: 1000 });
-        let (stored, mut out) = (bytemuck::cast_slice(&row), vec![0; packing.strip_bytes(GROUP)]);
+        let mut row = [0x3c01_u16; GROUP];
+        let packing = Packing { exceptions: 1000 };
+        let stored = bytemuck::cast_slice(&row);
+        let mut out = vec![0; packing.strip_bytes(GROUP)];
         assert_eq!(exceptions(BlockType::F16, GROUP, stored), None);
         assert_eq!(exceptions(BlockType::F32, GROUP / 2, stored), None);
         assert_eq!(pack(BlockType::F16, GROUP, packing, stored, &mut out), Err(Overflow));

@@ -1,4 +1,4 @@
-//! The bytes of history, which are the same in every tier and for every back end.
+//! The bytes of KV, which are the same in every tier and for every back end.
 //!
 //! A page holds 16 positions of some layers. A layer holds, for each KV head, two *sides*: keys and then
 //! values. A side is a list of *cells* of 8 values, in the order `[size / 8][position]`.
@@ -117,7 +117,8 @@ impl HeadFormat {
     /// Gives `put` the bytes of one position's key or value, piece by piece, each with its offset.
     #[inline]
     pub fn store(self, side: usize, position: usize, halves: &[f16], mut put: impl FnMut(usize, &[u8])) {
-        let (kind, start) = (self.types[side], self.side(side).start);
+        let kind = self.types[side];
+        let start = self.side(side).start;
         if kind == KvType::F16 {
             let cells = halves.as_chunks::<8>().0.iter().enumerate();
             return cells.for_each(|(cell, it)| put(start + kind.cell(cell, position), bytemuck::bytes_of(it)));
@@ -140,7 +141,8 @@ impl HeadFormat {
     #[inline(always)]
     pub fn expand(self, head: &[u8], out: &mut [f16], narrow: impl Fn([f32; 8]) -> [f16; 8]) {
         for (side, out) in out.chunks_exact_mut(PAGE * self.size).enumerate() {
-            let (kind, bytes) = (self.types[side], &head[self.side(side)]);
+            let kind = self.types[side];
+            let bytes = &head[self.side(side)];
             if kind == KvType::F16 {
                 bytemuck::cast_slice_mut(out).copy_from_slice(bytes);
                 continue;
@@ -179,7 +181,8 @@ mod tests {
             let format = HeadFormat { size: BLOCK * (1 + random.below(4)), types };
             let range = [1e-6, 0.01, 3.0, 900.0, 1e6][case % 5];
             let halves: Vec<f16> = (0..2 * PAGE * format.size).map(|_| to_half(random.signed() * range)).collect();
-            let (mut head, mut writes) = (vec![0; format.bytes()], vec![0; format.bytes()]);
+            let mut head = vec![0; format.bytes()];
+            let mut writes = vec![0; format.bytes()];
             for (row, halves) in halves.chunks(format.size).enumerate() {
                 format.store(row / PAGE, row, halves, |at, bytes| {
                     head[at..][..bytes.len()].copy_from_slice(bytes);
@@ -191,7 +194,8 @@ mod tests {
             let exactly = |x: f32| Some(f16::from_f32(x)).filter(|half| half.to_f32() == x).unwrap();
             format.expand(&head, &mut out, |floats| floats.map(exactly));
             for (at, stored) in halves.iter().enumerate() {
-                let (row, dimension) = (at / format.size, at % format.size);
+                let row = at / format.size;
+                let dimension = at % format.size;
                 let found = out[row / PAGE * PAGE * format.size + index(row, dimension)].to_f32();
                 let level = [0.0, 1.0 / 127.0, 1.04 / 8.0][types[row / PAGE] as usize] * range.min(65504.0) + 4e-6;
                 assert!((found - stored.to_f32()).abs() <= level, "{format:?}: {stored} came back as {found}");

@@ -21,15 +21,15 @@ impl Place {
     }
 }
 
-/// A page's index in the file that history spills to.
+/// A page's index in the file that KV spills to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SpillSlot(pub u32);
 
-/// Where a page of history is.
+/// Where a page of KV is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Page {
     Memory(Place),
-    /// It is read through [`crate::Host::supply_kv`], and no step writes to it.
+    /// A page on disk is read through [`crate::Host::supply_kv`], and no step writes to it.
     Disk(SpillSlot),
 }
 
@@ -54,11 +54,12 @@ pub struct Move {
 /// How some rows of a dense matrix meet their input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
-    /// The back end's kernels read them.
+    /// The back end's kernels read the rows.
     Direct,
-    /// They are in RAM, and [`crate::Host::compute`] takes them in steps of up to [`crate::Limits::helped`] tokens.
+    /// The rows are in RAM, and [`crate::Host::compute`] takes them in steps of up to [`crate::Limits::cpu_tokens`]
+    /// tokens.
     Cpu,
-    /// They are on disk, and in their place only after [`crate::Host::supply`].
+    /// The rows are on disk, and in their place only after [`crate::Host::supply`].
     Supplied,
 }
 
@@ -86,19 +87,19 @@ impl RowRun {
 pub enum Misses {
     /// There are none: experts never move, and the host is not told the routing.
     None,
-    /// Kernels read it where it is.
+    /// Kernels read the expert where it is.
     InPlace,
-    /// It takes the next victim's slot, if it has the higher score. Otherwise kernels read it where it is.
+    /// The expert takes the next victim's slot, if it has the higher score. Otherwise kernels read it where it is.
     Fetch,
-    /// [`crate::Host::compute`] takes it, in steps of up to [`crate::Limits::helped`] tokens.
+    /// [`crate::Host::compute`] takes it, in steps of up to [`crate::Limits::cpu_tokens`] tokens.
     Cpu,
 }
 
-/// The weights of one product, or of one layer's experts, that a step copies into VRAM while kernels work on the load
-/// before. Loads take two staging buffers by turns. Kernels read in place what a buffer has no room for.
+/// The weights of one matmul group, or of one layer's experts, that a step copies into VRAM while kernels work on the
+/// load before. Loads take two staging buffers by turns. Kernels read in place what a buffer has no room for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WeightLoad {
-    /// The first matrix of its product or layer.
+    /// The first matrix of its matmul group or layer.
     pub matrix: MatrixId,
     /// The layer, if these are experts. Their moves are made for each step.
     pub layer: Option<usize>,
@@ -171,7 +172,7 @@ impl Placement {
         places.map(|place| place.slab)
     }
 
-    /// The same, with the rows that the CPU does not keep in a step of this size left to the back end.
+    /// This placement, with the rows that the CPU does not keep in a step of this size left to the back end.
     pub fn for_tokens(&self, graph: &Graph, tokens: usize) -> Cow<'_, Self> {
         let Some(&kept) = self.cpu_keeps.get(tokens).filter(|&&kept| kept < 1.0) else { return Cow::Borrowed(self) };
         let mut placement = self.clone();

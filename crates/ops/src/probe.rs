@@ -11,8 +11,8 @@ use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
-    Activation, Backend, Embedding, Error, ExpertTable, Far, Graph, KvType, Limits, Op, Page, Pairing, Path, Place,
-    Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
+    Activation, Backend, Embedding, Error, ExpertTable, Graph, KvOffload, KvType, Limits, Op, Page, Pairing, Path,
+    Place, Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -33,7 +33,7 @@ pub struct Probe {
     pub packed: bool,
     pub kv_types: [KvType; 2],
     pub activation: Activation,
-    /// Adds two layers with this window and head size, of which the second reads the first's history.
+    /// Adds two layers with this window and head size, of which the second reads the first's KV.
     pub window: Option<(usize, usize)>,
     /// Adds a delta net with heads of this size.
     pub delta_size: Option<usize>,
@@ -84,7 +84,7 @@ impl Probe {
         let first = graph.full_attentions().chain(graph.attentions()).next().expect("a model attends");
         let activation = |op: &Op| if let Op::Glu { activation, .. } = *op { Some(activation) } else { None };
         let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
-        let windowed = graph.attentions().find(|layer| layer.ring.is_some());
+        let sliding = graph.attentions().find(|layer| layer.ring.is_some());
         let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
         Self {
             kinds,
@@ -98,7 +98,7 @@ impl Probe {
             activation: (graph.ops.iter().filter_map(activation))
                 .find(|activation| matches!(activation, Activation::Gelu | Activation::ClampedSilu))
                 .unwrap_or(Activation::Silu),
-            window: windowed.map(|layer| (40, layer.heads.size)),
+            window: sliding.map(|layer| (40, layer.heads.size)),
             delta_size: graph.delta_nets().next().map(|net| net.size),
             extras: graph.ops.iter().any(is_extra),
             ..Self::default()
@@ -112,8 +112,8 @@ impl Probe {
 
     pub fn graph(&self) -> Graph {
         let embedding = Embedding { name: String::new(), width: self.width, vocabulary: self.logits(), scale: 1.0 };
-        let (mut builder, mut x) =
-            (Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) }, Graph::INPUT);
+        let mut builder = Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) };
+        let mut x = Graph::INPUT;
         for &kind in &self.kinds {
             x = builder.attention(kind, x, self.head_size, None, None).0;
             x = builder.feed_forward(kind, x);
@@ -125,9 +125,9 @@ impl Probe {
         if let Some(size) = self.delta_size {
             x = builder.delta_net(x, size);
         }
-        let picked = builder.graph.select_rows(x);
-        let input = builder.normed(picked);
-        let logits = builder.project(self.kinds[0], input, self.logits(), None);
+        let selected = builder.graph.select_rows(x);
+        let input = builder.normed(selected);
+        let logits = builder.matmul(self.kinds[0], input, self.logits(), None);
         if self.extras {
             builder.graph.cap(logits, 2.0);
         }
@@ -153,17 +153,25 @@ impl Probe {
         steps.iter().flatten().for_each(|&(sequence, tokens)| lengths[sequence] += tokens);
         let tokens = steps.iter().map(|step| step.iter().map(|(_, tokens)| tokens).sum()).max().unwrap_or(1);
         let context = lengths.iter().copied().max().unwrap_or(1);
-        let limits = Limits { tokens, outputs: tokens, sequences: lengths.len(), context, helped: 0, far: Far::NONE };
+        let limits = Limits {
+            tokens,
+            outputs: tokens,
+            sequences: lengths.len(),
+            context,
+            cpu_tokens: 0,
+            kv_offload: KvOffload::NONE,
+        };
         let needs = backend.needs(&graph, limits);
 
         let owner = SlabOwner::unique();
         let [main, exchange] = [0, 1].map(|index| owner.slab(index));
         let mut image = Image { slab: main, bytes: Vec::new() };
-        let (matrices, vectors, mut directory) = image.weights(&graph);
+        let (matrices, vectors, mut expert_table) = image.weights(&graph);
         let poison = vec![0xff; graph.page_bytes];
         let mut table = |count: usize| (0..count).map(|_| image.push(&poison)).collect::<Vec<_>>().into_iter().rev();
-        let tables = |&length: &usize| {
-            (table(length.div_ceil(PAGE)).map(Page::Memory).collect(), table(graph.state.pages(length)).collect())
+        let tables = |&length: &usize| Tables {
+            kv: table(length.div_ceil(PAGE)).map(Page::Memory).collect(),
+            state: table(graph.state.pages(length)).collect(),
         };
         let pages: Vec<Tables> = lengths.iter().map(tables).collect();
         let scratch = image.push(&vec![0xff; needs.scratch]);
@@ -175,7 +183,7 @@ impl Probe {
             backend.write(Place { slab: main, offset: 0 }, &image.bytes)?;
             let mut program = backend.compile(graph.clone(), limits, placement)?;
             visit(&mut *program);
-            run_steps(&mut *program, &graph, &pages, steps, self.tentative, &mut directory)
+            run_steps(&mut *program, &graph, &pages, steps, self.tentative, &mut expert_table)
                 .inspect(|_| visit(&mut *program))
         });
         backend.release(exchange);
@@ -184,8 +192,11 @@ impl Probe {
     }
 }
 
-/// A sequence's history and its state.
-type Tables = (Vec<Page>, Vec<Place>);
+/// A sequence's KV and its state.
+struct Tables {
+    kv: Vec<Page>,
+    state: Vec<Place>,
+}
 
 /// What a slab is to hold.
 struct Image {
@@ -202,10 +213,13 @@ impl Image {
     }
 
     fn weights(&mut self, graph: &Graph) -> (Vec<Vec<RowRun>>, Vec<Place>, ExpertTable) {
-        let (mut random, mut matrices, mut vectors) = (Random(1), Vec::new(), Vec::new());
+        let mut random = Random(1);
+        let mut matrices = Vec::new();
+        let mut vectors = Vec::new();
         for (index, matrix) in graph.matrices.iter().enumerate() {
             // Every other dense matrix is split unevenly, as a budget would split it.
-            let (strips, cut) = (random.strips(matrix), index % 2 * matrix.strips() / 3);
+            let strips = random.strips(matrix);
+            let cut = index % 2 * matrix.strips() / 3;
             let runs = [0..cut, cut..matrix.strips()].into_iter().filter(|run| matrix.stack == 1 && !run.is_empty());
             let runs = runs.map(|run| RowRun {
                 place: self.push(&strips[run.start * matrix.strip_bytes()..run.end * matrix.strip_bytes()]),
@@ -214,13 +228,13 @@ impl Image {
             });
             matrices.push(runs.collect());
         }
-        let mut directory = ExpertTable::default();
+        let mut expert_table = ExpertTable::default();
         for layer in graph.expert_layers() {
             for _ in layer.experts {
                 let parts = layer.matrices.iter().map(|(id, _)| self.push(&random.strips(&graph.matrices[id.0])));
-                directory.places.push(parts.min());
-                directory.cached.push(true);
-                directory.scores.push(0.0);
+                expert_table.places.push(parts.min());
+                expert_table.cached.push(true);
+                expert_table.scores.push(0.0);
             }
         }
         for vector in &graph.vectors {
@@ -228,7 +242,7 @@ impl Image {
             let values: Vec<f32> = (0..vector.length).map(|_| sign * (1.0 + 0.5 * random.signed())).collect();
             vectors.push(self.push(bytemuck::cast_slice(&values)));
         }
-        (matrices, vectors, directory)
+        (matrices, vectors, expert_table)
     }
 }
 
@@ -238,15 +252,17 @@ fn run_steps(
     pages: &[Tables],
     steps: &[Step],
     tentative: usize,
-    directory: &mut ExpertTable,
+    expert_table: &mut ExpertTable,
 ) -> Result<Vec<Vec<f32>>, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
-    let (mut logits, mut lengths) = (vec![Vec::new(); pages.len()], vec![0; pages.len()]);
+    let mut logits = vec![Vec::new(); pages.len()];
+    let mut lengths = vec![0; pages.len()];
     for step in steps {
         let run = |&(sequence, tokens): &(usize, usize)| {
-            let (start, tentative) = (lengths[sequence], tentative.min(tokens));
+            let start = lengths[sequence];
+            let tentative = tentative.min(tokens);
             lengths[sequence] += tokens - tentative;
-            Run { start, tokens, outputs: tokens, tentative, pages: &pages[sequence].0, state: &pages[sequence].1 }
+            Run { start, tokens, outputs: tokens, tentative, pages: &pages[sequence].kv, state: &pages[sequence].state }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
         let inputs = program.inputs(runs.iter().map(|run| run.tokens).sum());
@@ -258,7 +274,7 @@ fn run_steps(
                 graph.rotations(position, rotations);
             }
         }
-        let mut found = program.run(&runs, directory)?.iter();
+        let mut found = program.run(&runs, expert_table)?.iter();
         for &(sequence, tokens) in step {
             logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
         }

@@ -37,7 +37,8 @@ impl Random {
 
     /// One matrix of a stack, as kernels read it.
     pub(crate) fn strips(&mut self, matrix: &Matrix) -> Vec<u8> {
-        let (mut strips, &Matrix { kind, columns, rows, .. }) = (vec![0; matrix.bytes()], matrix);
+        let mut strips = vec![0; matrix.bytes()];
+        let &Matrix { kind, columns, rows, .. } = matrix;
         let mut stored = self.weights(kind, columns, rows);
         if kind == BlockType::F16 {
             // Most have only the bits of a BF16, which is what packs.

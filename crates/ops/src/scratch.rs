@@ -14,13 +14,15 @@ pub struct Buffer {
 pub fn pack(buffers: &[Buffer]) -> (Vec<usize>, usize) {
     let mut order: Vec<usize> = (0..buffers.len()).collect();
     order.sort_by_key(|&index| (*buffers[index].life.start(), std::cmp::Reverse(buffers[index].bytes)));
-    let (mut offsets, mut total) = (vec![0; buffers.len()], 0);
+    let mut offsets = vec![0; buffers.len()];
+    let mut total = 0;
     let mut live: Vec<(Range<usize>, usize)> = Vec::new(); // bytes and last use, by offset
     for index in order {
         let Buffer { bytes, life } = &buffers[index];
         let bytes = bytes.next_multiple_of(Place::GRANULE);
         live.retain(|(_, last)| last >= life.start());
-        let (mut offset, mut slot) = (0, 0);
+        let mut offset = 0;
+        let mut slot = 0;
         while let Some((taken, _)) = live.get(slot).filter(|(taken, _)| taken.start < offset + bytes) {
             offset = taken.end;
             slot += 1;

@@ -1,9 +1,9 @@
-//! Which layers' history goes into which pages.
+//! Which layers' KV goes into which pages.
 //!
-//! A sequence has two tables of pages, which are all of one size. Its *history* has a page for each 16 positions, with
+//! A sequence has two tables of pages, which are all of one size. Its *KV table* has a page for each 16 positions, with
 //! a part for each layer that sees them all. Its *state* has the rest, and stops growing: first the heads of delta
-//! nets, and then the *rings* of layers with a window. A ring has as many layers as fit in a page, and a *slot* for
-//! each of the last few pages of positions.
+//! nets, and then the *rings* of layers with a sliding window. A ring has as many layers as fit in a page, and a *slot*
+//! for each of the last few pages of positions.
 
 use std::ops::Range;
 
@@ -36,7 +36,8 @@ impl State {
         self.heads_a_page.min(self.heads - index * self.heads_a_page)
     }
 
-    /// One more than a window can touch, so that a step of up to 16 tokens overwrites nothing that it reads.
+    /// The slots of a ring: one more than a sliding window can touch, so that a step of up to 16 tokens overwrites
+    /// nothing that it reads.
     pub fn slots(&self) -> usize {
         self.window.saturating_sub(1).div_ceil(PAGE) + 2
     }
@@ -51,9 +52,10 @@ impl State {
         self.head_pages() + page % self.slots() * self.rings + ring
     }
 
-    /// The other way round, in a sequence of this length. A page of heads has neither.
+    /// The inverse of [`Self::index`], in a sequence of this length. A page of heads has neither.
     pub fn ring_and_page(&self, index: usize, positions: usize) -> Option<(usize, usize)> {
-        let (index, last) = (index.checked_sub(self.head_pages())?, (positions - 1) / PAGE);
+        let index = index.checked_sub(self.head_pages())?;
+        let last = (positions - 1) / PAGE;
         Some((index % self.rings, last - (last - index / self.rings) % self.slots()))
     }
 
@@ -83,42 +85,53 @@ impl State {
     }
 }
 
-/// How one run's step goes round the rings. A new page whose slot the step still reads waits in a bay, which has one
-/// layer's part of each, until that layer's attention has ended.
+/// How one run's step uses the rings. A new page whose slot the step still reads waits in a staging buffer, which has
+/// one layer's part of each such page, until that layer's attention has ended.
 #[derive(Clone, Copy, Debug)]
-pub struct Lap {
+pub struct RingStep {
     /// The segments that no query sees are left out, and the run's positions count from this page.
     base: usize,
-    /// The first page that a query sees, and the first that goes to the bay, with its row there.
+    /// The first page that a query sees, and the first that goes to the staging buffer, with its row there.
     first: usize,
-    first_in_bay: usize,
+    first_staged: usize,
     row: usize,
     end: usize,
 }
 
-pub enum Spot {
-    /// With the number of the page of positions.
-    Ring(usize),
-    Bay(usize),
+/// A staged page that goes into its ring when a layer's attention has ended.
+pub struct WriteBack {
+    /// The page's row in the staging buffer.
+    pub row: usize,
+    /// The number of the page of positions.
+    pub page: usize,
 }
 
-impl Lap {
-    /// The most rows of the bay that a step takes.
-    pub fn bay_rows(tokens: usize) -> usize {
+/// Where a page of a sliding window is during a step.
+pub enum RingPlace {
+    /// In the ring, with the number of the page of positions.
+    Ring(usize),
+    Staging(usize),
+}
+
+impl RingStep {
+    /// The most rows of the staging buffer that a step takes.
+    pub fn staging_rows(tokens: usize) -> usize {
         tokens / PAGE
     }
 
-    /// Each run's lap, and the run as layers with a window see it.
+    /// Each run's use of the rings, and the run as layers with a sliding window see it.
     pub fn all<'a>(state: &State, runs: &[Run<'a>]) -> (Vec<Self>, Vec<Run<'a>>) {
         let mut rows = 0;
-        let lap = |run: &Run<'a>| {
+        let ring_step = |run: &Run<'a>| {
             let seen = (run.start + 1).saturating_sub(state.window);
-            let (base, first, end) = (seen / SEGMENT * SEGMENT, seen / PAGE, (run.start + run.tokens).div_ceil(PAGE));
-            let lap = Self { base: base / PAGE, first, first_in_bay: first + state.slots(), row: rows, end };
-            rows += end.saturating_sub(lap.first_in_bay);
-            (lap, Run { start: run.start - base, pages: &[], ..*run })
+            let base = seen / SEGMENT * SEGMENT;
+            let first = seen / PAGE;
+            let end = (run.start + run.tokens).div_ceil(PAGE);
+            let ring_step = Self { base: base / PAGE, first, first_staged: first + state.slots(), row: rows, end };
+            rows += end.saturating_sub(ring_step.first_staged);
+            (ring_step, Run { start: run.start - base, pages: &[], ..*run })
         };
-        runs.iter().map(lap).unzip()
+        runs.iter().map(ring_step).unzip()
     }
 
     pub fn pages(&self) -> usize {
@@ -126,22 +139,24 @@ impl Lap {
     }
 
     /// Where one of those pages is. Those that no query sees repeat the first that one does.
-    pub fn spot(&self, index: usize) -> Spot {
+    pub fn locate(&self, index: usize) -> RingPlace {
         let page = self.first.max(self.base + index);
-        page.checked_sub(self.first_in_bay).map_or(Spot::Ring(page), |row| Spot::Bay(self.row + row))
+        page.checked_sub(self.first_staged).map_or(RingPlace::Ring(page), |row| RingPlace::Staging(self.row + row))
     }
 
-    /// The rows of the bay that go into the ring afterwards, each with the number of its page.
-    pub fn returns(self, state: &State) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let pages = self.first_in_bay.max(self.end.saturating_sub(state.slots()))..self.end;
-        pages.map(move |page| (self.row + page - self.first_in_bay, page))
+    /// The rows of the staging buffer that go into the ring afterwards, each with the number of its page.
+    pub fn write_backs(self, state: &State) -> impl Iterator<Item = WriteBack> + use<> {
+        let pages = self.first_staged.max(self.end.saturating_sub(state.slots()))..self.end;
+        pages.map(move |page| WriteBack { row: self.row + page - self.first_staged, page })
     }
 }
 
 impl Graph {
     /// Lays out the pages, with keys and values stored as these types. A graph needs this before it runs.
     pub fn with_kv_types(mut self, types: [KvType; 2]) -> Self {
-        let (mut state, mut history, mut longest) = (State::default(), 0, Place::GRANULE);
+        let mut state = State::default();
+        let mut kv_bytes = 0;
+        let mut longest = Place::GRANULE;
         for op in &mut self.ops {
             if let Op::Recur(net) = op {
                 let bytes = DeltaNet::head_floats(net.size) * size_of::<f32>();
@@ -149,13 +164,13 @@ impl Graph {
                 (net.first_head, state.head_bytes, longest) = (state.heads, bytes, longest.max(bytes));
                 state.heads += net.value_heads;
             } else if let Op::Attend(layer) = op {
-                (layer.types, layer.offset) = (types, history);
+                (layer.types, layer.offset) = (types, kv_bytes);
                 assert!(layer.format().is_plain() || layer.heads.size.is_multiple_of(BLOCK));
                 longest = longest.max(layer.bytes());
-                history += if layer.appended.is_some() && layer.heads.window.is_none() { layer.bytes() } else { 0 };
+                kv_bytes += if layer.appended.is_some() && layer.heads.window.is_none() { layer.bytes() } else { 0 };
             }
         }
-        self.page_bytes = history.max(longest);
+        self.page_bytes = kv_bytes.max(longest);
         state.heads_a_page = self.page_bytes.checked_div(state.head_bytes).unwrap_or(0);
         let mut used = self.page_bytes;
         for index in 0..self.ops.len() {
@@ -175,12 +190,12 @@ impl Graph {
         Self { state, ..self }
     }
 
-    /// The longest part that one layer has of a page of history.
+    /// The longest part that one layer has of a page of KV.
     pub fn layer_page_bytes(&self) -> usize {
         self.full_attentions().map(Attention::bytes).max().unwrap_or(0)
     }
 
-    /// Writes the positions from `first` on in a page of history or of a ring, and zeros where no layer is. `row` gives
+    /// Writes the positions from `first` on in a page of KV or of a ring, and zeros where no layer is. `row` gives
     /// a key or a value of some size.
     pub fn fill_page<'a>(
         &self,
@@ -213,10 +228,12 @@ mod tests {
     fn tokens_that_are_taken_back_overwrite_only_a_page_that_has_a_stand_in() {
         for (window, start) in (17..70).flat_map(|window| (1..150).map(move |start| (window, start))) {
             let state = State { rings: 1, window, ..State::default() };
-            let (kept, last) = (start + 1, (start + state.most_undone() - 1) / PAGE);
+            let kept = start + 1;
+            let last = (start + state.most_undone() - 1) / PAGE;
             for index in 0..state.pages(kept) {
                 let (_, page) = state.ring_and_page(index, kept).unwrap();
-                let (is_overwritten, is_seen) = (page + state.slots() <= last, (page + 1) * PAGE + window > kept + 1);
+                let is_overwritten = page + state.slots() <= last;
+                let is_seen = (page + 1) * PAGE + window > kept + 1;
                 assert!(if state.stand_in(index, kept) == index { !is_overwritten } else { !is_seen });
             }
         }
@@ -227,26 +244,34 @@ mod tests {
         let mut random = Random(1);
         for _ in 0..300 {
             let state = State { rings: 1, window: 17 + random.below(300), ..State::default() };
-            let (mut ring, mut start) = (vec![usize::MAX; state.slots()], 0);
+            let mut ring = vec![usize::MAX; state.slots()];
+            let mut start = 0;
             for _ in 0..20 {
                 let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
-                let (laps, runs) =
-                    Lap::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
-                let (lap, base, end) = (laps[0], (start - runs[0].start) / PAGE, start + tokens);
-                let (mut bay, before) = (vec![usize::MAX; Lap::bay_rows(tokens)], ring.clone());
+                let (ring_steps, runs) =
+                    RingStep::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
+                let ring_step = ring_steps[0];
+                let base = (start - runs[0].start) / PAGE;
+                let end = start + tokens;
+                let mut staging = vec![usize::MAX; RingStep::staging_rows(tokens)];
+                let before = ring.clone();
                 for page in start / PAGE..end.div_ceil(PAGE) {
-                    match lap.spot(page - base) {
-                        Spot::Ring(number) => ring[state.index(0, number)] = page,
-                        Spot::Bay(row) => bay[row] = page,
+                    match ring_step.locate(page - base) {
+                        RingPlace::Ring(number) => ring[state.index(0, number)] = page,
+                        RingPlace::Staging(row) => staging[row] = page,
                     }
                 }
                 for page in (start + 1).saturating_sub(state.window) / PAGE..end.div_ceil(PAGE) {
-                    match lap.spot(page - base) {
-                        Spot::Ring(number) => assert_eq!(ring[state.index(0, number)], page),
-                        Spot::Bay(row) => assert!(bay[row] == page && page > start / PAGE && tokens > PAGE),
+                    match ring_step.locate(page - base) {
+                        RingPlace::Ring(number) => assert_eq!(ring[state.index(0, number)], page),
+                        RingPlace::Staging(row) => {
+                            assert!(staging[row] == page && page > start / PAGE && tokens > PAGE)
+                        }
                     }
                 }
-                lap.returns(&state).for_each(|(row, page)| ring[state.index(0, page)] = bay[row]);
+                ring_step
+                    .write_backs(&state)
+                    .for_each(|WriteBack { row, page }| ring[state.index(0, page)] = staging[row]);
                 for index in 0..state.pages(end) {
                     assert_eq!(state.ring_and_page(index, end), Some((0, ring[index])));
                     assert!(ring[index] == before[index] || state.written(start..end).contains(&index));

@@ -15,7 +15,7 @@ pub trait Tamper: Send + Sync + 'static {
 
     fn after_release(&self, _slab: SlabId) {}
 
-    /// It may change the moves.
+    /// The hook may change the moves.
     fn before_copy(&self, _moves: &mut Vec<Move>) -> Result<(), Error> {
         Ok(())
     }
@@ -26,7 +26,7 @@ pub trait Tamper: Send + Sync + 'static {
         Ok(())
     }
 
-    /// It may change the results of a step of so many tokens.
+    /// The hook may change the results of a step of so many tokens.
     fn after_step(&self, _tokens: usize, _results: &mut [f32]) -> Result<(), Error> {
         Ok(())
     }

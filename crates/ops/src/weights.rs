@@ -6,7 +6,7 @@ use crate::{Graph, MatrixId, Op, Place, Rows, Value, VectorId};
 
 /// Dense matrices that take one input, one after another. A back end runs them side by side.
 #[derive(Clone, Debug)]
-pub struct Product {
+pub struct MatMulGroup {
     pub input: Value,
     pub matrices: Vec<MatrixId>,
 }
@@ -20,11 +20,11 @@ pub struct ExpertLayer {
     pub output: Value,
     /// Experts are numbered through all layers.
     pub experts: Range<usize>,
-    /// How many a token uses.
+    /// How many experts a token uses.
     pub used: usize,
-    /// Each with its offset in an expert.
+    /// The matrices, each with its offset in an expert.
     pub matrices: Vec<(MatrixId, usize)>,
-    /// Of one expert: whole granules.
+    /// The bytes of one expert: whole granules.
     pub bytes: usize,
     /// Layers whose experts have one size can trade slots, and share a class. Classes count from 0.
     pub class: usize,
@@ -38,20 +38,21 @@ impl ExpertLayer {
 }
 
 impl Graph {
-    pub fn products(&self) -> Vec<Product> {
-        let (mut products, mut joins) = (Vec::<Product>::new(), false);
+    pub fn matmul_groups(&self) -> Vec<MatMulGroup> {
+        let mut matmul_groups = Vec::<MatMulGroup>::new();
+        let mut joins = false;
         for op in &self.ops {
             let Op::MatMul { input, matrix, routing: None } = *op else {
                 joins = false;
                 continue;
             };
-            match products.last_mut().filter(|last| joins && last.input == input) {
+            match matmul_groups.last_mut().filter(|last| joins && last.input == input) {
                 Some(last) => last.matrices.push(matrix),
-                None => products.push(Product { input, matrices: vec![matrix] }),
+                None => matmul_groups.push(MatMulGroup { input, matrices: vec![matrix] }),
             }
             joins = true;
         }
-        products
+        matmul_groups
     }
 
     pub fn expert_layers(&self) -> Vec<ExpertLayer> {
@@ -59,9 +60,12 @@ impl Graph {
         for (index, op) in self.ops.iter().enumerate() {
             match (*op, layers.last_mut()) {
                 (Op::Route { logits, used, .. }, last) => {
-                    let (first, routing) = (last.map_or(0, |last| last.experts.end), Value(index));
-                    let (experts, matrices) = (first..first + self.shape(logits).width, Vec::new());
-                    let (input, output) = (routing, routing);
+                    let first = last.map_or(0, |last| last.experts.end);
+                    let routing = Value(index);
+                    let experts = first..first + self.shape(logits).width;
+                    let matrices = Vec::new();
+                    let input = routing;
+                    let output = routing;
                     layers.push(ExpertLayer { routing, input, output, experts, used, matrices, bytes: 0, class: 0 });
                 }
                 (Op::MatMul { input, matrix, routing: Some(routing) }, Some(layer)) => {

@@ -1,6 +1,6 @@
 #version 460
 // Flash attention on float matrix units, for long prompts. A subgroup keeps M rows' queries, scores and results in its
-// registers, and all subgroups read one copy of the history, which passes through two tiles of shared memory by turns.
+// registers, and all subgroups read one copy of the KV, which passes through two tiles of shared memory by turns.
 //
 // A tile has STEP patches of a whole segment's keys or values. While a turn multiplies one tile, the next is stored in
 // the other, and the one after that is on its way from memory.

@@ -6,15 +6,15 @@
 
 #include "attention_fragments.glsl"
 
-// Two patches are staged side by side.
+// A corner holds two patches side by side.
 const uint COLUMNS = (PATCHES + 7) / 8, SHARES = (32 + LANES - 1) / LANES;
-const uint STAGE_PITCH = 5, QUERY_PITCH = PLANES + 1, SCORE_PITCH = SEGMENT / 4 + 1;
+const uint CORNER_PITCH = 5, QUERY_PITCH = PLANES + 1, SCORE_PITCH = SEGMENT / 4 + 1;
 // Large heads leave little room, so a row's weights then take the place of its scores, at the cost of a barrier.
 const bool IN_PLACE = HEAD_SIZE > 128;
 const uint WEIGHTS = IN_PLACE ? 0 : ROWS * SCORE_PITCH, WEIGHT_PITCH = IN_PLACE ? SCORE_PITCH : SEGMENT / 8 + 1;
 const uint TALL = ROWS / M, ROW_ITEMS = (ROWS * 8 + THREADS - 1) / THREADS;
 
-shared uvec4 queries[ROWS * QUERY_PITCH], stage[8 * PAGE * STAGE_PITCH];
+shared uvec4 queries[ROWS * QUERY_PITCH], corners[8 * PAGE * CORNER_PITCH];
 shared uvec4 scores[WEIGHTS + ROWS * WEIGHT_PITCH];
 shared float old_factors[ROWS], new_factors[ROWS];
 
@@ -23,7 +23,7 @@ Fragment(float) total[COLUMNS * TALL * WIDE], sum[TALL * WIDE];
 vec2 state[ROW_ITEMS];
 
 #define QUAD(share) (((share) * LANES + gl_SubgroupInvocationID) % 32)
-#define CORNER (gl_SubgroupID * PAGE * STAGE_PITCH)
+#define CORNER (gl_SubgroupID * PAGE * CORNER_PITCH)
 
 uint own_patch(uint c) { return min(c * 8 + gl_SubgroupID, PATCHES - 1); }
 
@@ -43,7 +43,7 @@ void fetch_values(uint segment) {
 }
 
 void put(uint side, uint share, uvec4 cell) {
-    if (LANES <= 32 || gl_SubgroupInvocationID < 32) stage[CORNER + QUAD(share) % PAGE * STAGE_PITCH + 2 * side + QUAD(share) / PAGE] = cell;
+    if (LANES <= 32 || gl_SubgroupInvocationID < 32) corners[CORNER + QUAD(share) % PAGE * CORNER_PITCH + 2 * side + QUAD(share) / PAGE] = cell;
 }
 
 void score_page() {
@@ -58,7 +58,7 @@ void score_page() {
         EACH(piece, 2 * DEEP) if (pair * 32 + piece * K < HEAD_SIZE) EACH(j, WIDE) {
             Left(float16_t) left;
             Right(float16_t) right;
-            coopMatLoad(right, stage, CORNER + j * N * STAGE_PITCH + piece * K / 8, STAGE_PITCH, BY_COLUMN);
+            coopMatLoad(right, corners, CORNER + j * N * CORNER_PITCH + piece * K / 8, CORNER_PITCH, BY_COLUMN);
             EACH(i, TALL) {
                 coopMatLoad(left, queries, i * M * QUERY_PITCH + pair * 4 + piece * K / 8, QUERY_PITCH, BY_ROW);
                 sum[j * TALL + i] = coopMatMulAdd(left, right, sum[j * TALL + i]);
@@ -120,7 +120,7 @@ void sum_values(uint c, uint segment) {
         if (has_patch(c)) EACH(side, 2) EACH(piece, DEEP) EACH(j, WIDE) {
             Left(float16_t) left;
             Right(float16_t) right;
-            coopMatLoad(right, stage, CORNER + piece * K * STAGE_PITCH + 2 * side + j * N / 8, STAGE_PITCH, BY_ROW);
+            coopMatLoad(right, corners, CORNER + piece * K * CORNER_PITCH + 2 * side + j * N / 8, CORNER_PITCH, BY_ROW);
             EACH(i, TALL) {
                 uint at = WEIGHTS + i * M * WEIGHT_PITCH + ((2 * pair + side) * PAGE + piece * K) / 8;
                 coopMatLoad(left, scores, at, WEIGHT_PITCH, BY_ROW);

@@ -4,7 +4,7 @@
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
 
-// The build script turns these into the Rust enum `Setting`. A kernel is compiled once for each set of values.
+// `cargo shaders` turns these into the Rust enum `Setting`. A kernel is compiled once for each set of values.
 layout(constant_id = 0) const uint THREADS = 64;
 layout(constant_id = 1) const bool HARDWARE_HALF = true;  // the device's own f16 conversion keeps subnormals
 layout(constant_id = 2) const uint WIDTH = 256;           // values in an input row
@@ -36,19 +36,19 @@ layout(constant_id = 20) const uint HEADS = 1;
 layout(constant_id = 21) const uint KV_HEADS = 1;
 layout(constant_id = 22) const uint HEAD_SIZE = 16;
 layout(constant_id = 23) const bool HALVES = false;  // rotary pairs are half a head apart
-layout(constant_id = 24) const bool SPLIT = false;   // each segment of history has a result of its own
+layout(constant_id = 24) const bool SPLIT = false;   // each segment of KV has a result of its own
 layout(constant_id = 25) const uint USED = 1;        // experts for each token
-layout(constant_id = 26) const uint PASS_ITEMS = 0;  // fours of a row for each thread, in a kernel with a pass
-layout(constant_id = 27) const bool STAGED = false;  // see matvec.comp
-layout(constant_id = 28) const uint SOURCE = 0;      // see pass.glsl
-layout(constant_id = 29) const uint STAGES = 0;
+layout(constant_id = 26) const uint ROW_OP_ITEMS = 0;  // fours of a row for each thread, in a kernel with a row op
+layout(constant_id = 27) const bool COPY_INPUT = false;  // see matvec.comp
+layout(constant_id = 28) const uint SOURCE = 0;      // see row_op.glsl
+layout(constant_id = 29) const uint FLAGS = 0;
 layout(constant_id = 30) const bool PACKED = false;  // see packing.glsl
 layout(constant_id = 31) const uint KEY_BITS = 16;   // see page.glsl
 layout(constant_id = 32) const uint VALUE_BITS = 16;
 layout(constant_id = 40) const uint WINDOW = 0;         // the positions that a query sees, unless it sees all
 layout(constant_id = 41) const uint TURNED = 16;        // the values of a head that rotate
 layout(constant_id = 42) const uint ACTIVATION = 0;     // see math.glsl
-layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a pass's first source, where it is not WIDTH
+layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a row op's first source, where it is not WIDTH
 layout(constant_id = 44) const uint INVERSE_WIDTH = 0;  // a float's bits
 layout(constant_id = 45) const bool SAME_LAYOUT = false;  // a lane has the same elements of a result and a left operand
 
@@ -86,7 +86,7 @@ Address after(Address address, uint bytes) {
 }
 
 // Selection keeps the vector in registers, where indexing may not.
-uint pick(uvec4 words, uint index) {
+uint word_at(uvec4 words, uint index) {
     return index < 2 ? (index == 0 ? words.x : words.y) : (index == 2 ? words.z : words.w);
 }
 

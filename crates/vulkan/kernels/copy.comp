@@ -1,5 +1,5 @@
 #version 460
-// Carries a step's inputs and logits across the link, without a change to the transfer engine and back.
+// Carries a step's inputs and logits across PCIe, without a change to the transfer engine and back.
 
 #include "common.glsl"
 

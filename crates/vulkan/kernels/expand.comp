@@ -2,7 +2,7 @@
 // Turns packed strips into raw ones, so that a large step unpacks each weight once and not once for each tile of
 // tokens. A thread takes one row of one block.
 
-#include "project.glsl"
+#include "matmul_arguments.glsl"
 
 void main() {
     uint thread = gl_LocalInvocationID.x, lane = thread % STRIP, block = (gl_WorkGroupID.x * THREADS + thread) / STRIP;

@@ -2,7 +2,7 @@
 
 const uint MAX_CLAIMS = 128, NO_VICTIM = 0xffffffffu, SPARED = 0x7f800000u;
 const uint IN_RAM = 0, FIRST_VICTIM = 2;                              // an entry's last word
-const uint VICTIM_WORDS = 8, SLOT = 0, HOME = 2, EXPERT = 4, SCORE = 5;
+const uint VICTIM_WORDS = 8, SLOT = 0, HOST_COPY = 2, EXPERT = 4, SCORE = 5;
 shared uvec4 copies[FETCH ? MAX_CLAIMS : 1];  // from, to
 shared uint claim_count, misses;
 
@@ -15,20 +15,20 @@ Address victim_address(uint victim, uint word) { return Pairs(victims).at[(victi
 uint claim(uint victim) {
     for (uint slot = 0; slot < slots && claim_count < MAX_CLAIMS; slot++) {
         uint expert = slot_expert(slot), loser, score = SPARED;
-        if (directory[expert].w != IN_RAM) continue;
+        if (expert_table[expert].w != IN_RAM) continue;
         for (; (loser = victim_word(victim, EXPERT)) != NO_VICTIM; victim++) {
             if (!is_chosen(loser - first_expert) && (score = victim_word(victim, SCORE)) != SPARED) break;
         }
         // Scores are not negative, so their bits have their order.
-        if (directory[expert].z <= score) continue;
+        if (expert_table[expert].z <= score) continue;
         Address target = victim_address(victim, SLOT);
-        copies[claim_count++] = uvec4(directory[expert].xy, target);
-        directory[expert] = uvec4(target, 0, 1);
+        copies[claim_count++] = uvec4(expert_table[expert].xy, target);
+        expert_table[expert] = uvec4(target, 0, 1);
         if (gl_WorkGroupID.x == 0) {
             WordsOut(claims).at[victim] = first_expert + expert;
             // This step is done with the entries of this layer, and of those before it.
             if (loser >= first_expert + WIDTH) {
-                QuadsOut(entries).at[loser] = uvec4(victim_address(victim, HOME), floatBitsToUint(uintBitsToFloat(score) + 1.0), IN_RAM);
+                QuadsOut(entries).at[loser] = uvec4(victim_address(victim, HOST_COPY), floatBitsToUint(uintBitsToFloat(score) + 1.0), IN_RAM);
             }
         }
         victim++;
@@ -39,14 +39,14 @@ uint claim(uint victim) {
 void fetch(uint first_victim) {
     uint thread = gl_LocalInvocationID.x;
     for (uint slot = thread; slot < slots; slot += THREADS) {
-        uint expert = slot_expert(slot), state = directory[expert].w;
+        uint expert = slot_expert(slot), state = expert_table[expert].w;
         if (!CHOOSE) SET(ranks[expert], 0u);
         if (state == IN_RAM) SET(misses, 1u);
     }
     barrier();
     // A victim that turns out to be chosen keeps its slot through the layers after this.
     if (gl_WorkGroupID.x == 0) for (uint expert = thread; expert < WIDTH; expert += THREADS) {
-        uint state = directory[expert].w;
+        uint state = expert_table[expert].w;
         if (is_chosen(expert) && state >= FIRST_VICTIM) WordsOut(victims).at[(state - FIRST_VICTIM) * VICTIM_WORDS + SCORE] = SPARED;
     }
     barrier();

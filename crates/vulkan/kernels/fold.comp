@@ -6,11 +6,11 @@
 
 #include "common.glsl"
 #include "math.glsl"
-#include "pass_arguments.glsl"
+#include "row_op_arguments.glsl"
 
-ARGUMENTS(PASS_ARGUMENTS uint first_segment; uint end_segment;)
+ARGUMENTS(ROW_OP_ARGUMENTS uint first_segment; uint end_segment;)
 
-#include "pass.glsl"
+#include "row_op.glsl"
 
 const uint ROUND = 48;  // segments whose loads are in flight together
 const uint SPAN = SPLIT ? HEAD_SIZE : GROUP;

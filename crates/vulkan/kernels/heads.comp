@@ -5,8 +5,8 @@
 #include "math.glsl"
 #include "page.glsl"
 
-const bool QUERY_NORM = (STAGES & 1) != 0, KEY_NORM = (STAGES & 2) != 0, VALUE_NORM = (STAGES & 4) != 0;
-const bool APPENDS = (STAGES & 8) != 0;
+const bool QUERY_NORM = (FLAGS & 1) != 0, KEY_NORM = (FLAGS & 2) != 0, VALUE_NORM = (FLAGS & 4) != 0;
+const bool APPENDS = (FLAGS & 8) != 0;
 const bool QUANTIZES = KEY_BITS < 16 || VALUE_BITS < 16;
 
 ARGUMENTS(
@@ -25,7 +25,7 @@ ARGUMENTS(
     Address rotations;
     Address tokens;  // for each: its page's address, its position, and its first slot of attention's results
     Address prepared;
-    Address bays;
+    Address kv_staging;
 )
 
 shared float squares[THREADS * 2];  // THREADS is a multiple of PLANES
@@ -121,7 +121,7 @@ void main() {
     if (query) {
         QuadsOut(prepared).at[line * PLANES + plane] = cell;
     } else {
-        Address side = after(layer_part(entry.xy, layer_offset, bays), head * HEAD_BYTES + (value ? KEY_BYTES : 0));
+        Address side = after(layer_part(entry.xy, layer_offset, kv_staging), head * HEAD_BYTES + (value ? KEY_BYTES : 0));
         uint bits = value ? VALUE_BITS : KEY_BITS;
         if (QUANTIZES && bits < 16) store_quantized(side, bits, cell, plane, entry.z % PAGE);
         else QuadsOut(side).at[plane * PAGE + entry.z % PAGE] = cell;

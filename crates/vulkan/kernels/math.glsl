@@ -69,7 +69,7 @@ float softplus(float x) {
 
 const uint SILU = 0, GELU = 1, SIGMOID = 2, IDENTITY = 3, CLAMPED_SILU = 4;
 
-float gated(float gate, float up) {
+float glu(float gate, float up) {
     precise float x = gate, y = up, inner = gate;
     if (ACTIVATION == GELU) inner = x * (1.595769 + 0.071354814 * (x * x));
     if (ACTIVATION == CLAMPED_SILU) {

@@ -1,16 +1,16 @@
 #version 460
 // A quantized matrix and a few tokens. A workgroup takes whole strips, and a thread one row of one unit at a time.
 //
-// With one token and one item, the input can come through shared memory while the weights are on their way: either
-// STAGED as it is, or from the pass before, which each workgroup then repeats to save a wave.
+// With one token and one item, the input can come through shared memory while the weights are on their way: either as
+// it is, with COPY_INPUT, or from the row op before, which each workgroup then repeats to save a dispatch group.
 
-#include "pass_arguments.glsl"
-#include "project.glsl"
+#include "row_op_arguments.glsl"
+#include "matmul_arguments.glsl"
 #define KEEP_INT8
-#include "pass.glsl"
+#include "row_op.glsl"
 
 const uint UNITS = ROWS / STRIP * GROUPS, GROUP_QUADS = INT8_GROUP_BYTES / 16;
-const bool SHARED_INPUT = IN_USE || STAGED;
+const bool SHARED_INPUT = HAS_ROW_OP || COPY_INPUT;
 shared float partials[TOKENS * UNITS * STRIP];
 
 uvec4 input_quad(uint token, uint group, uint quad) {
@@ -20,8 +20,8 @@ uvec4 input_quad(uint token, uint group, uint quad) {
 
 void share_input() {
     uint thread = gl_LocalInvocationID.x;
-    if (IN_USE) run_pass(input_row(0), thread, pass.writes != 0 && GROUP_Y == 0 && gl_WorkGroupID.x % SHARING == 0);
-    if (STAGED) EACH(i, (GROUPS * GROUP_QUADS + THREADS - 1) / THREADS) {
+    if (HAS_ROW_OP) run_row_op(input_row(0), thread, row_op.writes != 0 && GROUP_Y == 0 && gl_WorkGroupID.x % SHARING == 0);
+    if (COPY_INPUT) EACH(i, (GROUPS * GROUP_QUADS + THREADS - 1) / THREADS) {
         uint quad = i * THREADS + thread;
         if (quad < GROUPS * GROUP_QUADS) kept_int8[quad] = Quads(inputs).at[input_row(0) * GROUPS * GROUP_QUADS + quad];
     }

@@ -1,7 +1,7 @@
 #version 460
 // A float matrix and a few tokens. A workgroup takes one strip, and a thread one row of one block at a time.
 
-#include "project.glsl"
+#include "matmul_arguments.glsl"
 
 const uint ROUND = THREADS / STRIP;  // blocks: whole groups
 shared float sums[TOKENS * THREADS];

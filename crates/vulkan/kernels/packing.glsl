@@ -40,7 +40,7 @@ Exceptions fetch_exceptions(Address matrix, uint row, uvec2 header, uint first, 
 
 // An exception's index in its group, and its rank.
 uvec2 take_exception(inout Exceptions list) {
-    uint bits = pick(list.quad, list.at / 2 % 4) >> list.at % 2 * 16;
+    uint bits = word_at(list.quad, list.at / 2 % 4) >> list.at % 2 * 16;
     if (++list.at % 8 == 0) {
         list.quad = list.next;
         if (list.at + 8 < list.end) list.next = Quads(list.pool).at[list.at / 8 + 1];
@@ -78,7 +78,7 @@ uvec4 raw_cell(PackedBlock stored, uint block, uint plane) {
     while (stored.exceptions.at < stored.exceptions.end) {
         uvec2 exception = take_exception(stored.exceptions);
         uint word = exception.x / 2 - (block % 8 * 4 + plane) * 4;
-        cell = mix(cell, uvec4(with_exception(pick(cell, word), exception)), equal(uvec4(word), uvec4(0, 1, 2, 3)));
+        cell = mix(cell, uvec4(with_exception(word_at(cell, word), exception)), equal(uvec4(word), uvec4(0, 1, 2, 3)));
     }
     return cell;
 }

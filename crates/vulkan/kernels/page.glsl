@@ -4,10 +4,11 @@ const uint PLANES = HEAD_SIZE / 8, SCALE_BYTES = (HEAD_SIZE + 63) / 64 * PAGE * 
 const uint KEY_BYTES = PLANES * PAGE * KEY_BITS + (KEY_BITS < 16 ? SCALE_BYTES : 0);
 const uint HEAD_BYTES = KEY_BYTES + PLANES * PAGE * VALUE_BITS + (VALUE_BITS < 16 ? SCALE_BYTES : 0);
 
-// A layer's part of a page, from an entry of a table. Its low bit marks a row of the bays, which hold this layer alone.
-Address layer_part(Address entry, uint layer_offset, Address bays) {
+// A layer's part of a page, from an entry of a table. Its low bit marks a row of the KV staging buffers, which hold
+// this layer alone.
+Address layer_part(Address entry, uint layer_offset, Address kv_staging) {
     bool staged = (entry.x & 1) != 0;
-    return after(staged ? bays : entry, staged ? entry.y * KV_HEADS * HEAD_BYTES : layer_offset);
+    return after(staged ? kv_staging : entry, staged ? entry.y * KV_HEADS * HEAD_BYTES : layer_offset);
 }
 
 Address scales_of(Address side, uint bits) { return after(side, PLANES * PAGE * bits); }

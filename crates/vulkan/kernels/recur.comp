@@ -1,13 +1,14 @@
 #version 460
 // The mirror of `outcore_ops::scalar::recur`. A workgroup takes one head of one run.
 //
-// One wave can do the WHOLE of one token. Of more, only the matrices have to ADVANCE token by token. A wave to PREPARE
-// comes before that one, and a wave to FINISH after it, and in those z shares out the tokens.
+// One dispatch group can do the WHOLE of one token. Of more, only the matrices have to ADVANCE token by token. A
+// dispatch group to PREPARE comes before that one, and a dispatch group to FINISH after it, and in those z shares out
+// the tokens.
 
 #include "common.glsl"
 #include "math.glsl"
 
-const bool WHOLE = STAGES == 0, PREPARE = STAGES == 1, ADVANCE = STAGES == 2, FINISH = STAGES == 3;
+const bool WHOLE = FLAGS == 0, PREPARE = FLAGS == 1, ADVANCE = FLAGS == 2, FINISH = FLAGS == 3;
 
 ARGUMENTS(
     uint first_head;  // among those of all layers, of which a page has ITEMS

@@ -1,5 +1,5 @@
 #version 460
-// Picks a token's experts, of WIDTH, and finds where they are. Either half can run alone.
+// Chooses a token's experts, of WIDTH, and finds where they are. Either half can run alone.
 //
 // With FETCH the workgroups along x all take the whole step, which is one token if they also CHOOSE. Each comes to
 // the same claims and copies a share of them, and the first writes all else. It writes nothing that another reads.
@@ -8,8 +8,8 @@
 #include "common.glsl"
 #include "math.glsl"
 
-const bool CHOOSE = (STAGES & 1) != 0, LOCATE = (STAGES & 2) != 0, FETCH = (STAGES & 4) != 0, LOG = (STAGES & 8) != 0;
-const bool BIASED = (STAGES & 16) != 0;
+const bool CHOOSE = (FLAGS & 1) != 0, LOCATE = (FLAGS & 2) != 0, FETCH = (FLAGS & 4) != 0, LOG = (FLAGS & 8) != 0;
+const bool BIASED = (FLAGS & 16) != 0;
 
 ARGUMENTS(
     uint slots;  // that a workgroup takes
@@ -20,7 +20,7 @@ ARGUMENTS(
     Address choices;
     Address log;        // the choices again, for the host
     Address addresses;  // for each slot
-    Address entries;    // see directory.rs, for these five
+    Address entries;    // see expert_table.rs, for these five
     Address victims;
     Address claims;
     Address cursor;
@@ -32,7 +32,7 @@ const uint PART_FOURS = (FOURS + PARTS - 1) / PARTS;
 shared ivec4 keys[CHOOSE ? PARTS * PART_FOURS : 1];
 shared uint ranks[WIDTH], experts[USED];
 shared float weights[USED];
-shared uvec4 directory[LOCATE ? WIDTH : 1];
+shared uvec4 expert_table[LOCATE ? WIDTH : 1];
 
 // Maps a float's bits to an integer with the total order, and back.
 int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
@@ -86,7 +86,7 @@ void main() {
     for (uint expert = thread; expert < PARTS * PART_FOURS * 4; expert += THREADS) {
         bool inside = expert < WIDTH;
         if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(floatBitsToInt(score(expert))) : 1 << 31;
-        if (LOCATE && inside) directory[expert] = Quads(entries).at[first_expert + expert];
+        if (LOCATE && inside) expert_table[expert] = Quads(entries).at[first_expert + expert];
         if (inside) ranks[expert] = CHOOSE ? 0 : USED;
     }
     if (FETCH && thread == 0) claim_count = misses = 0;
@@ -94,6 +94,6 @@ void main() {
     if (CHOOSE) choose();
     if (FETCH) fetch(first_victim);
     if (LOCATE && gl_WorkGroupID.x == 0) for (uint slot = thread; slot < slots; slot += THREADS) {
-        PairsOut(addresses).at[GROUP_Y * slots + slot] = directory[slot_expert(slot)].xy;
+        PairsOut(addresses).at[GROUP_Y * slots + slot] = expert_table[slot_expert(slot)].xy;
     }
 }

@@ -1,10 +1,10 @@
 #version 460
-// A small F32 matrix and one token, with the pass before it. A workgroup takes one strip, and a thread one block.
+// A small F32 matrix and one token, with the row op before it. A workgroup takes one strip, and a thread one block.
 
-#include "pass_arguments.glsl"
-#include "project.glsl"
+#include "row_op_arguments.glsl"
+#include "matmul_arguments.glsl"
 #define KEEP_FLOATS
-#include "pass.glsl"
+#include "row_op.glsl"
 
 shared float sums[THREADS], partials[GROUPS * STRIP];
 
@@ -13,7 +13,7 @@ void main() {
     Vec4s planes = Vec4s(after(cell_of(weights, GROUP_Y * STRIP + lane, block / 8), block % 8 * 8 * STRIP * 16));
     vec4 loaded[8];
     EACH(four, 8) loaded[four] = planes.at[four * STRIP];
-    run_pass(gl_WorkGroupID.x, thread, pass.writes != 0 && GROUP_Y == 0);
+    run_row_op(gl_WorkGroupID.x, thread, row_op.writes != 0 && GROUP_Y == 0);
     barrier();
 
     float sum = 0.0;

@@ -1,12 +1,12 @@
 #version 460
-// A pass over rows, as a wave of its own.
+// A row op, as a dispatch group of its own.
 
 #include "common.glsl"
 #include "math.glsl"
-#include "pass_arguments.glsl"
+#include "row_op_arguments.glsl"
 
-ARGUMENTS(PASS_ARGUMENTS)
+ARGUMENTS(ROW_OP_ARGUMENTS)
 
-#include "pass.glsl"
+#include "row_op.glsl"
 
-void main() { run_pass(GROUP_Y, gl_WorkGroupID.x * PASS_ITEMS * THREADS + gl_LocalInvocationID.x, true); }
+void main() { run_row_op(GROUP_Y, gl_WorkGroupID.x * ROW_OP_ITEMS * THREADS + gl_LocalInvocationID.x, true); }

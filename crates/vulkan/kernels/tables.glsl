@@ -1,5 +1,5 @@
-// Unpacks the types that need a table, as `kernels/tables.rs` makes them. They have builds of their own, which keeps
-// the others quick to compile.
+// Unpacks the types that need a table, as `dispatch/codebooks.rs` makes them. They have builds of their own, which
+// keeps the others quick to compile.
 
 const uint IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29;
 const bool IQ1 = KIND == IQ1_S || KIND == IQ1_M, IQ3 = KIND == IQ3_XXS || KIND == IQ3_S;
@@ -47,7 +47,7 @@ Block unpack(Header header, Body body, uint row, uint block) {
         return Block(levels(body.first & NIBBLES), levels(body.first >> 4 & NIBBLES), ivec2(1), scale, vec2(0.0));
     }
 
-    uint single = pick(body.singles, block % 4);
+    uint single = word_at(body.singles, block % 4);
     uvec2 indices = IQ1 ? uvec2(single) : own_double(body, block);
     uint signs = IQ3 ? single : indices.y, spare = signs >> 28;
     if (KIND == IQ2_XXS || KIND == IQ2_XS || KIND == IQ3_XXS) {

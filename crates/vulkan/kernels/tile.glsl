@@ -1,6 +1,6 @@
 // A workgroup's tile of ROWS by TOKENS outputs, in the kernels of many tokens. THREADS is a multiple of ROWS.
 
-#include "project.glsl"
+#include "matmul_arguments.glsl"
 
 // Each token's row of `outputs`, or -1. These are floats so that matrix units can load them beside the totals.
 shared float lines[TOKENS];

@@ -79,7 +79,7 @@ void share(uint step) {
     EACH(i, FACTOR_ITEMS) if (within(i * THREADS + thread, TOKENS * FETCHED_FACTORS)) {
         uint item = i * THREADS + thread;
         EACH(block, STEP) {
-            uint bits = pick(next_factors[i], STEP == 4 ? block : first % 4 + block);
+            uint bits = word_at(next_factors[i], STEP == 4 ? block : first % 4 + block);
             input_factors[(item / TOKENS * STEP + block) * TOKENS + item % TOKENS] = uintBitsToFloat(bits);
         }
     }

@@ -58,7 +58,7 @@ struct Block {
 const uint ONES = 0x01010101u, NIBBLES = 15 * ONES, SIGNS = 128 * ONES;
 
 // A block's share of a head, in the low 16 bits, and of two words of a tail, in the low 8.
-uint own_short(uvec4 head, uint block) { return pick(head, block / 2) >> block % 2 * 16; }
+uint own_short(uvec4 head, uint block) { return word_at(head, block / 2) >> block % 2 * 16; }
 uint own_byte(uvec3 tail, uint block) { return (block < 4 ? tail.x : tail.y) >> block % 4 * 8; }
 uvec2 own_double(Body body, uint block) { return block % 2 == 0 ? body.doubles.xy : body.doubles.zw; }
 float own_factor(Header header, uint row) { return from_half(header.factor >> row % 2 * 16); }
@@ -71,7 +71,7 @@ void share_table() {}
 Block unpack(Header header, Body body, uint row, uint block) {
     uvec4 low = body.first & NIBBLES, high = body.first >> 4 & NIBBLES, head = header.head;
     uint own = own_short(head, block);
-    uvec4 single = uvec4(pick(body.singles, block % 4));
+    uvec4 single = uvec4(word_at(body.singles, block % 4));
     uvec2 pairs = own_double(body, block);
     Block result = Block(low, high, ivec2(1), from_half(own), vec2(0.0));
     if (KIND == Q5_1 || KIND == Q5_K) {

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xcb698a2720b4da16;
+pub const SOURCE_HASH: u64 = 0xa6e176fb185fd522;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -9,7 +9,6 @@ pub enum Shader {
     AttentionTiles,
     AttentionUnits,
     Copy,
-    EmptyBay,
     Expand,
     Fold,
     Group,
@@ -26,7 +25,8 @@ pub enum Shader {
     Route,
     Router,
     Rows,
-    Stage,
+    StageKv,
+    WriteBackRing,
 }
 
 impl Shader {
@@ -71,16 +71,6 @@ impl Shader {
                 &include_bytes!("copy.0.spv")[..],
                 &include_bytes!("copy.0.spv")[..],
                 &include_bytes!("copy.0.spv")[..],
-            ][build],
-            Self::EmptyBay => [
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
-                &include_bytes!("empty_bay.0.spv")[..],
             ][build],
             Self::Expand => [
                 &include_bytes!("expand.0.spv")[..],
@@ -242,15 +232,25 @@ impl Shader {
                 &include_bytes!("rows.2.spv")[..],
                 &include_bytes!("rows.2.spv")[..],
             ][build],
-            Self::Stage => [
-                &include_bytes!("stage.0.spv")[..],
-                &include_bytes!("stage.0.spv")[..],
-                &include_bytes!("stage.2.spv")[..],
-                &include_bytes!("stage.2.spv")[..],
-                &include_bytes!("stage.0.spv")[..],
-                &include_bytes!("stage.0.spv")[..],
-                &include_bytes!("stage.2.spv")[..],
-                &include_bytes!("stage.2.spv")[..],
+            Self::StageKv => [
+                &include_bytes!("stage_kv.0.spv")[..],
+                &include_bytes!("stage_kv.0.spv")[..],
+                &include_bytes!("stage_kv.2.spv")[..],
+                &include_bytes!("stage_kv.2.spv")[..],
+                &include_bytes!("stage_kv.0.spv")[..],
+                &include_bytes!("stage_kv.0.spv")[..],
+                &include_bytes!("stage_kv.2.spv")[..],
+                &include_bytes!("stage_kv.2.spv")[..],
+            ][build],
+            Self::WriteBackRing => [
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
+                &include_bytes!("write_back_ring.0.spv")[..],
             ][build],
         }
     }
@@ -291,10 +291,10 @@ pub enum Setting {
     Halves = 23,
     Split = 24,
     Used = 25,
-    PassItems = 26,
-    Staged = 27,
+    RowOpItems = 26,
+    CopyInput = 27,
     Source = 28,
-    Stages = 29,
+    Flags = 29,
     Packed = 30,
     KeyBits = 31,
     ValueBits = 32,

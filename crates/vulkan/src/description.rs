@@ -34,20 +34,20 @@ pub struct Description {
     pub kind: DeviceKind,
     /// What the device lacks, if it cannot run outcore.
     pub unusable: Option<String>,
-    /// Bytes. Unless the device is discrete, this is the system's RAM over again.
+    /// Bytes of VRAM. Unless the device is discrete, this is the system's RAM over again.
     pub vram: u64,
     pub vram_free: u64,
     pub max_allocation: u64,
     /// The most RAM that the driver itself allocates, which is often half of the system's.
     pub host_heap: u64,
-    /// Whether that and `vram` are the same memory. AMD's integrated GPUs part their RAM into two heaps.
+    /// Whether `host_heap` and `vram` are the same memory. AMD's integrated GPUs part their RAM into two heaps.
     pub one_heap: bool,
     pub features: Features,
     pub(crate) hardware: Hardware,
     pub(crate) memory_types: Vec<MemoryType>,
 }
 
-/// What kernels are shaped to.
+/// The limits of a device that its kernels are shaped to.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
     pub shared_bytes: usize,
@@ -55,13 +55,13 @@ pub(crate) struct Hardware {
     pub software: bool,
     /// Whether a thread may have 255 registers, as on NVIDIA's cards. A software driver has no limit.
     pub has_many_registers: bool,
-    /// There if either matrix feature is.
-    pub units: Option<Units>,
+    /// The matrix units, if the device has either matrix feature.
+    pub units: Option<MatrixUnits>,
 }
 
 /// Matrix units, which multiply `m` by `k` with `k` by `n` in subgroups of `lanes`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Units {
+pub(crate) struct MatrixUnits {
     pub m: usize,
     pub n: usize,
     pub float_k: usize,
@@ -71,10 +71,10 @@ pub(crate) struct Units {
     pub has_half_results: bool,
 }
 
-impl Units {
-    /// Picks from the `[m, n, k]` on offer for f16 into f32, for f16 into f16, and for int8. The integer kernel scales
-    /// its sums in float fragments, so both must have one `m` and `n`. All must divide a page of 16 positions, or a
-    /// block of 32 inputs.
+impl MatrixUnits {
+    /// Chooses from the `[m, n, k]` on offer for f16 into f32, for f16 into f16, and for int8. The integer kernel
+    /// scales its sums in float fragments, so both must have one `m` and `n`. All must divide a page of 16 positions,
+    /// or a block of 32 inputs.
     pub fn choose(floats: &[[usize; 3]], halves: &[[usize; 3]], integers: &[[usize; 3]], lanes: usize) -> Option<Self> {
         let fitting = floats.iter().filter(|shape| shape.iter().all(|side| [8, 16].contains(side)));
         let candidates = fitting.map(|&[m, n, float_k]| {
@@ -108,19 +108,26 @@ pub(crate) fn memory_type(types: &[MemoryType], allowed: u32, tier: Tier) -> Opt
     })
 }
 
-/// The family and the index of the queue for kernels, and then of one whose copies run beside them, if there is one.
-pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<[u32; 2]> {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QueueId {
+    pub family: u32,
+    pub index: u32,
+}
+
+/// The queue for kernels, and then one whose copies run beside them, if there is one.
+pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<QueueId> {
     use vk::QueueFlags as Work;
     let numbered = (0..).zip(families);
     let computing = numbered.clone().filter(|(_, family)| family.queue_flags.contains(Work::COMPUTE));
-    // One without graphics holds the desktop up less.
+    // A family without graphics holds the desktop up less.
     let Some((own, family)) = computing.min_by_key(|(_, family)| family.queue_flags.contains(Work::GRAPHICS)) else {
         return Vec::new();
     };
     let copying = numbered.clone().find(|(_, family)| family.queue_flags & !Work::SPARSE_BINDING == Work::TRANSFER);
     // Not every driver offers its copy engine.
-    let copying = copying.map(|(index, _)| [index, 0]).or((family.queue_count > 1).then_some([own, 1]));
-    [[own, 0]].into_iter().chain(copying).collect()
+    let second = (family.queue_count > 1).then_some(QueueId { family: own, index: 1 });
+    let copying = copying.map(|(family, _)| QueueId { family, index: 0 }).or(second);
+    [QueueId { family: own, index: 0 }].into_iter().chain(copying).collect()
 }
 
 /// The device for `--device auto`: a discrete card before an integrated one, and never a software driver.
@@ -199,9 +206,11 @@ mod tests {
         let chosen = |families: &[(Work, u32)]| {
             let family =
                 |&(queue_flags, queue_count)| vk::QueueFamilyProperties { queue_flags, queue_count, ..<_>::default() };
-            queues(&families.iter().map(family).collect::<Vec<_>>())
+            let queues = queues(&families.iter().map(family).collect::<Vec<_>>());
+            queues.iter().map(|queue| [queue.family, queue.index]).collect::<Vec<_>>()
         };
-        let (compute, copy) = (Work::COMPUTE | Work::TRANSFER, Work::TRANSFER | Work::SPARSE_BINDING);
+        let compute = Work::COMPUTE | Work::TRANSFER;
+        let copy = Work::TRANSFER | Work::SPARSE_BINDING;
         let all = compute | Work::GRAPHICS;
         assert_eq!(chosen(&[(all, 16), (copy, 2), (compute, 8)]), [[2, 0], [1, 0]]);
         assert_eq!(chosen(&[(all, 1), (compute, 4), (Work::SPARSE_BINDING, 1)]), [[1, 0], [1, 1]]);
@@ -212,7 +221,8 @@ mod tests {
     #[test]
     fn matrix_shapes_of_each_make() {
         let chosen = |floats: &[[usize; 3]], integers: &[[usize; 3]]| {
-            Units::choose(floats, floats, integers, 32).map(|units| (units.m, units.n, units.float_k, units.integer_k))
+            MatrixUnits::choose(floats, floats, integers, 32)
+                .map(|units| (units.m, units.n, units.float_k, units.integer_k))
         };
         let nvidia = chosen(&[[16, 8, 8], [16, 16, 16], [16, 8, 16]], &[[16, 16, 32], [16, 8, 32], [8, 8, 32]]);
         assert_eq!(nvidia, Some((16, 16, 16, Some(32))));

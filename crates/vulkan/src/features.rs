@@ -46,7 +46,7 @@ impl Features {
         Self::from_flags(std::array::from_fn(|i| self.flags()[i] && other.flags()[i]))
     }
 
-    /// These without the one that a driver is likeliest to get wrong, or `None` for the plainest kernels.
+    /// These features without the one that a driver is likeliest to get wrong, or `None` for the plainest kernels.
     pub fn plainer(mut self) -> Option<Self> {
         self.matrix_layout &= self.float_matrices;
         let Self { matrix_layout, float_matrices, integer_matrices, integer_dot, half_conversion, .. } = &mut self;

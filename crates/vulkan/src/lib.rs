@@ -1,34 +1,29 @@
 //! The Vulkan back end of outcore.
 //!
-//! [`devices`] describes the machine's devices, [`choose`] picks one, and [`Gpu`] runs graphs on it.
+//! [`devices`] describes the machine's devices, [`choose`] selects one, and [`Gpu`] runs graphs on it. Vulkan 1.2 with
+//! buffer device addresses and timeline semaphores is required; [`Features`] lists the rest.
 //!
-//! - Kernels take addresses in push constants. A kernel never knows a tier. The one descriptor set holds constant
-//!   tables.
-//! - `program` fuses a graph into stages, once. `kernels` turns the stages into dispatches for one shape of batch,
-//!   and `driver` turns those into commands, which are replayed whenever that shape comes again. What differs
-//!   between two steps of one shape is in the tables that `batch` and `directory` write.
-//! - Commands are cut where the host has work: copies into the ring, reads from disk, or the CPU's share.
-//!   `runner` submits the parts, and never one that waits for the host, so a failure leaves nothing hanging.
-//! - The calls into Vulkan, and so `unsafe`, are in `driver` alone.
-//! - Vulkan 1.2 with buffer device addresses and timeline semaphores is required; [`Features`] lists the rest.
+//! A graph goes through these modules in order:
+//!
+//! - `compile`, once for each program, fuses the graph's operations and lays out their buffers and tables.
+//! - `attention`, in each step, plans how the KV is read: in which chunks, by which work items, and from where.
+//! - `dispatch`, once for each shape of batch, chooses kernels and lists their dispatch groups.
+//! - `exec` has [`Gpu`] and its programs. A program keeps a recording for each shape of batch, and submits it in parts,
+//!   between which the host reads from disk, starts copies or computes the CPU's share.
+//! - `driver` makes every call into Vulkan, and has all the `unsafe`.
+//!
+//! `description` and `features` are a device as plain data. The GLSL is in the crate's `kernels` folder, and `cargo
+//! shaders` compiles it into `spirv`. Kernels take addresses in push constants, and never learn a tier.
 
-mod batch;
+mod attention;
+mod compile;
 mod description;
-mod directory;
+mod dispatch;
 mod driver;
+mod exec;
 mod features;
-mod gpu;
-mod gpu_program;
-mod history;
-mod items;
-mod kernels;
-mod program;
-mod resources;
-mod runner;
-mod stages;
-mod state;
 
 pub use description::{Description, DeviceKind, choose};
 pub use driver::devices;
+pub use exec::Gpu;
 pub use features::Features;
-pub use gpu::Gpu;

@@ -1,7 +1,7 @@
 //! `cargo shaders` compiles `crates/vulkan/kernels/*.comp` into `crates/vulkan/spirv`, and writes the Rust enums that
 //! name the kernels and their settings. `cargo shaders --check` changes nothing, and fails if that folder is out of date.
 
-#[path = "../../../crates/vulkan/src/kernels/source_hash.rs"]
+#[path = "../../../crates/vulkan/src/dispatch/source_hash.rs"]
 mod source_hash;
 
 use std::collections::BTreeMap;

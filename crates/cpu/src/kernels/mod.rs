@@ -23,7 +23,7 @@ pub const LINE: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Form {
     Quantized,
-    /// To 11 significant bits.
+    /// Rounded to 11 significant bits.
     Rounded,
 }
 
@@ -40,7 +40,7 @@ impl Form {
 
 /// Some strips of a matrix, and the inputs that go through them.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct MatMulTask<'a> {
     pub kind: BlockType,
     pub columns: usize,
     pub packing: Option<Packing>,
@@ -49,7 +49,7 @@ pub struct Product<'a> {
     pub inputs: &'a [&'a [u8]],
 }
 
-impl Product<'_> {
+impl MatMulTask<'_> {
     pub const MAX_INPUTS: usize = 132;
 
     #[inline(always)]
@@ -61,7 +61,7 @@ impl Product<'_> {
 /// Takes an input's index, a strip's index, and the results of whole strips from that one on.
 pub type EmitStrips<'a> = dyn FnMut(usize, usize, &[f32]) + 'a;
 
-/// Query heads that read one history.
+/// Query heads that read one KV.
 #[derive(Clone, Copy)]
 pub struct Queries<'a> {
     /// `[query][size]`, with at most [`Self::MAX`] queries.
@@ -69,7 +69,7 @@ pub struct Queries<'a> {
     pub format: HeadFormat,
     /// How many positions each query sees, in rising order.
     pub lengths: &'a [usize],
-    /// A query sees only the last so many of those.
+    /// The sliding window: a query sees only the last so many of its positions.
     pub window: usize,
     pub scale: f32,
     /// The keys and then the values in a page.
@@ -95,18 +95,18 @@ pub type Folds<'a> = (&'a mut [Fold], &'a mut [f32]);
 /// The operations of [`outcore_ops::scalar`], for one instruction set.
 pub trait Kernels: Send + Sync {
     fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]);
-    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]);
+    fn glu(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]);
     fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]);
     fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]);
-    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]);
+    fn moe_combine(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]);
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]);
 
     /// The bytes that [`Self::encode`] makes of `columns` inputs, which are whole blocks.
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize;
     fn encode(&self, form: Form, input: &[f32], out: &mut [u8]);
-    /// A product with this many inputs wastes no work if its strips are a multiple of this.
+    /// A matmul with this many inputs wastes no work if its strips are a multiple of this.
     fn strips_together(&self, kind: BlockType, inputs: usize) -> usize;
-    fn project(&self, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips);
+    fn matmul(&self, task: MatMulTask, workspace: &mut Workspace, emit: &mut EmitStrips);
 
     fn prepare_head(
         &self,
@@ -118,7 +118,7 @@ pub trait Kernels: Send + Sync {
     );
     /// Folds segments into each query's state and vector.
     fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, folds: Folds);
-    /// Attention in parts, which lets threads share one history. Emits nothing for a query that ends before a segment.
+    /// Attention in parts, which lets threads share one KV. Emits nothing for a query that ends before a segment.
     fn attend_segments(
         &self,
         queries: Queries,

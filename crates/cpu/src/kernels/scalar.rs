@@ -10,7 +10,7 @@ use outcore_ops::packing::{RawUnit, expand};
 use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, InputBlock, math};
 use outcore_ops::{Activation, Heads, Norm, Pairing};
 
-use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Workspace};
 
 pub struct Scalar;
 
@@ -20,8 +20,8 @@ impl Kernels for Scalar {
         scalar::norm(out, weight, norm);
     }
 
-    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        scalar::gate(activation, gate, up, out);
+    fn glu(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        scalar::glu(activation, gate, up, out);
     }
 
     fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]) {
@@ -32,8 +32,8 @@ impl Kernels for Scalar {
         scalar::cap(input, limit, out);
     }
 
-    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
-        scalar::mix(slots, choices, scales, out);
+    fn moe_combine(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
+        scalar::moe_combine(slots, choices, scales, out);
     }
 
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
@@ -60,10 +60,10 @@ impl Kernels for Scalar {
         1
     }
 
-    fn project(&self, product: Product, _: &mut Workspace, emit: &mut EmitStrips) {
-        let Product { kind, columns, packing, strips, inputs } = product;
+    fn matmul(&self, task: MatMulTask, _: &mut Workspace, emit: &mut EmitStrips) {
+        let MatMulTask { kind, columns, packing, strips, inputs } = task;
         let mut expanded = vec![RawUnit::default(); packing.map_or(0, |_| columns.div_ceil(GROUP))];
-        for (strip, mut weights) in strips.chunks_exact(product.strip_bytes()).enumerate() {
+        for (strip, mut weights) in strips.chunks_exact(task.strip_bytes()).enumerate() {
             if packing.is_some() {
                 for (group, unit) in expanded.iter_mut().enumerate() {
                     expand(kind, columns, weights, group, unit);
@@ -72,9 +72,9 @@ impl Kernels for Scalar {
             }
             for (index, input) in inputs.iter().enumerate() {
                 let results = if kind.is_quantized() {
-                    scalar::project_quantized(kind, weights, cast_slice(input))
+                    scalar::matmul_quantized(kind, weights, cast_slice(input))
                 } else {
-                    scalar::project_floats(kind, weights, cast_slice(input))
+                    scalar::matmul_floats(kind, weights, cast_slice(input))
                 };
                 emit(index, strip, &results);
             }
@@ -102,7 +102,8 @@ impl Kernels for Scalar {
 
     fn attend_segments(&self, queries: Queries, segments: Range<usize>, _: &mut Workspace, emit: &mut EmitSegment) {
         let Queries { heads, format, lengths, scale, page, .. } = queries;
-        let (halves, pages) = (2 * PAGE * format.size, lengths[lengths.len() - 1].div_ceil(PAGE));
+        let halves = 2 * PAGE * format.size;
+        let pages = lengths[lengths.len() - 1].div_ceil(PAGE);
         let mut plain = vec![f16::ZERO; SEGMENT / PAGE * halves];
         for (segment, first) in segments.map(|segment| (segment, segment * SEGMENT)) {
             for (index, out) in (first / PAGE..pages).zip(plain.chunks_mut(halves)) {

@@ -1,28 +1,28 @@
-//! Cuts each stage of a step into tasks.
+//! Cuts each fused op of a step into tasks.
 //!
-//! Tasks share slabs without locks. That is sound because the schedule gives the buffers of one stage bytes of their
+//! Tasks share slabs without locks. That is sound because the schedule gives the buffers of one fused op bytes of their
 //! own, a placement's extents do not overlap, and no task reads or writes what another of its round writes.
 #![allow(unsafe_code)]
 
 pub mod attend;
-mod project;
+mod matmul;
 mod recur;
 mod rows;
 
 use std::sync::Arc;
 
-use outcore_ops::history::{self, Sharing, Window};
+use outcore_ops::kv_chunks::{self, KvChunk, SharedPrefixes};
 use outcore_ops::{
-    Error, ExpertLayer, Far, Graph, Host, Lap, Limits, Page, Place, Placement, Rows, Run, Value, VectorId,
+    Error, ExpertLayer, Graph, Host, KvOffload, Limits, Page, Place, Placement, RingStep, Rows, Run, Value, VectorId,
 };
 
 use crate::kernels::{Form, Kernels, Workspace};
 use crate::pool::{Pool, piece};
-use crate::schedule::{Item, Schedule, Stage, encoded_row_bytes};
+use crate::schedule::{FusedOp, Schedule, ScratchItem, encoded_row_bytes};
 use crate::slabs::{Grid, Slabs};
 
 /// A graph, and where everything that it uses is.
-pub struct Bound {
+pub struct CompiledGraph {
     pub graph: Arc<Graph>,
     pub limits: Limits,
     pub placement: Placement,
@@ -31,37 +31,39 @@ pub struct Bound {
 }
 
 pub struct Step<'a> {
-    bound: &'a Bound,
+    compiled: &'a CompiledGraph,
     graph: &'a Graph,
     slabs: &'a Slabs,
     kernels: &'a dyn Kernels,
     /// The token of each output.
-    picked: Vec<usize>,
-    full: Walk<'a>,
-    /// For layers with a window.
-    windowed: Walk<'a>,
-    laps: Vec<Lap>,
+    selected: Vec<usize>,
+    full: AttentionPlan<'a>,
+    /// The plan of the sliding-window layers.
+    sliding: AttentionPlan<'a>,
+    ring_steps: Vec<RingStep>,
 }
 
-/// A batch as some layers of attention see it.
-struct Walk<'a> {
+/// A batch as the full layers of attention see it, or as the sliding-window layers do.
+struct AttentionPlan<'a> {
     runs: Vec<Run<'a>>,
     tokens: Vec<Token>,
-    sharing: Sharing,
-    /// The same runs read each segment of a window together.
-    windows: Vec<Window>,
+    sharing: SharedPrefixes,
+    /// The chunks of KV. Within a chunk, the same runs read each segment together.
+    chunks: Vec<KvChunk>,
 }
 
-impl<'a> Walk<'a> {
-    fn new(runs: Vec<Run<'a>>, shares_reads: bool, far: Far) -> Self {
+impl<'a> AttentionPlan<'a> {
+    fn new(runs: Vec<Run<'a>>, shares_reads: bool, kv_offload: KvOffload) -> Self {
         let tokens = runs.iter().enumerate().flat_map(|(index, run)| {
             (run.start..run.start + run.tokens).map(move |position| Token { run: index, position })
         });
-        let (tokens, sharing) = (tokens.collect(), Sharing::of(&runs, shares_reads));
+        let tokens = tokens.collect();
+        let sharing = SharedPrefixes::of(&runs, shares_reads);
         let on_disk = |_, _, page: Page| page.place().is_none();
         let cuts = |segment| sharing.changes_at(segment);
-        let windows = history::windows(&runs, &sharing, far.staging_pages, cuts, far.spills.then_some(&on_disk));
-        Self { runs, tokens, sharing, windows }
+        let chunks =
+            kv_chunks::cut(&runs, &sharing, kv_offload.staging_pages, cuts, kv_offload.spills.then_some(&on_disk));
+        Self { runs, tokens, sharing, chunks }
     }
 }
 
@@ -72,25 +74,36 @@ struct Token {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(bound: &'a Bound, slabs: &'a Slabs, kernels: &'a dyn Kernels, runs: &'a [Run<'a>]) -> Self {
-        let (mut tokens, mut picked) = (0, Vec::new());
+    pub fn new(compiled: &'a CompiledGraph, slabs: &'a Slabs, kernels: &'a dyn Kernels, runs: &'a [Run<'a>]) -> Self {
+        let mut tokens = 0;
+        let mut selected = Vec::new();
         for run in runs {
-            assert!(run.outputs <= run.tokens && run.start + run.tokens <= bound.limits.context);
+            assert!(run.outputs <= run.tokens && run.start + run.tokens <= compiled.limits.context);
             tokens += run.tokens;
-            picked.extend(tokens - run.outputs..tokens);
+            selected.extend(tokens - run.outputs..tokens);
         }
-        assert!(tokens <= bound.limits.tokens && picked.len() <= bound.limits.outputs);
-        let (graph, full) = (&bound.graph, Walk::new(runs.to_vec(), bound.placement.shares_reads, bound.limits.far));
-        let (laps, shifted) = Lap::all(&graph.state, if graph.state.rings > 0 { runs } else { &[] });
-        Self { bound, graph, slabs, kernels, picked, full, windowed: Walk::new(shifted, false, Far::NONE), laps }
+        assert!(tokens <= compiled.limits.tokens && selected.len() <= compiled.limits.outputs);
+        let graph = &compiled.graph;
+        let full = AttentionPlan::new(runs.to_vec(), compiled.placement.shares_reads, compiled.limits.kv_offload);
+        let (ring_steps, shifted) = RingStep::all(&graph.state, if graph.state.rings > 0 { runs } else { &[] });
+        Self {
+            compiled,
+            graph,
+            slabs,
+            kernels,
+            selected,
+            full,
+            sliding: AttentionPlan::new(shifted, false, KvOffload::NONE),
+            ring_steps,
+        }
     }
 
-    pub fn run(&self, stage: &Stage, pool: &mut Pool<Workspace>, host: &mut dyn Host) -> Result<(), Error> {
-        match stage {
-            Stage::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
-            Stage::Project { input, routing, outputs } => self.project(*input, *routing, outputs, pool, host)?,
-            Stage::Attend { layer, output } => self.attend(layer, *output, pool, host)?,
-            Stage::Recur { net, output } => self.recur(net, *output, pool),
+    pub fn run(&self, fused_op: &FusedOp, pool: &mut Pool<Workspace>, host: &mut dyn Host) -> Result<(), Error> {
+        match fused_op {
+            FusedOp::Rows { rows, jobs } => self.rows(*rows, jobs, pool),
+            FusedOp::MatMul { input, routing, outputs } => self.matmul(*input, *routing, outputs, pool, host)?,
+            FusedOp::Attend { layer, output } => self.attend(layer, *output, pool, host)?,
+            FusedOp::Recur { net, output } => self.recur(net, *output, pool),
         }
         Ok(())
     }
@@ -100,22 +113,22 @@ impl<'a> Step<'a> {
     }
 
     fn count(&self, rows: Rows) -> usize {
-        rows.count(self.tokens(), self.picked.len())
+        rows.count(self.tokens(), self.selected.len())
     }
 
-    fn scratch(&self, item: Item) -> Place {
-        self.bound.placement.scratch.after(self.bound.schedule.scratch[&item])
+    fn scratch(&self, item: ScratchItem) -> Place {
+        self.compiled.placement.scratch.after(self.compiled.schedule.scratch[&item])
     }
 
     fn place(&self, value: Value) -> Place {
         match value {
-            Graph::INPUT => self.bound.placement.exchange,
-            _ if value == self.graph.logits() => self.bound.placement.exchange.after(self.bound.schedule.logits),
+            Graph::INPUT => self.compiled.placement.exchange,
+            _ if value == self.graph.logits() => self.compiled.placement.exchange.after(self.compiled.schedule.logits),
             _ if Some(value) == self.graph.exported() => {
                 let bytes = self.tokens() * self.graph.exported_width() * size_of::<f32>();
-                self.bound.placement.exchange.after(self.bound.schedule.logits - bytes)
+                self.compiled.placement.exchange.after(self.compiled.schedule.logits - bytes)
             }
-            _ => self.scratch(Item::Value(value.0)),
+            _ => self.scratch(ScratchItem::Value(value.0)),
         }
     }
 
@@ -135,7 +148,7 @@ impl<'a> Step<'a> {
         let shape = self.graph.shape(value);
         let (place, bytes) = match form {
             Some(form) => {
-                (self.scratch(Item::Encoded(value.0, form)), encoded_row_bytes(self.kernels, form, shape.width))
+                (self.scratch(ScratchItem::Encoded(value.0, form)), encoded_row_bytes(self.kernels, form, shape.width))
             }
             None => (self.place(value), shape.width * size_of::<f32>()),
         };
@@ -143,7 +156,7 @@ impl<'a> Step<'a> {
     }
 
     fn vector(&self, vector: VectorId) -> &'a [f32] {
-        let grid = self.slabs.grid(self.bound.placement.vectors[vector.0], 1, self.graph.vectors[vector.0].length);
+        let grid = self.slabs.grid(self.compiled.placement.vectors[vector.0], 1, self.graph.vectors[vector.0].length);
         // SAFETY: no step writes weights.
         unsafe { grid.row(0) }
     }

@@ -1,4 +1,4 @@
-//! Stages of operations on rows.
+//! Operations on rows.
 
 use std::ops::Range;
 
@@ -25,7 +25,8 @@ impl Step<'_> {
         };
         let cut = rows < pool.threads() && jobs.iter().all(|job| by_columns(job) && width(job) == widest);
         let task_columns = if cut { TASK_VALUES } else { widest };
-        let (task_rows, parts) = (TASK_VALUES.div_ceil(widest), widest.div_ceil(task_columns));
+        let task_rows = TASK_VALUES.div_ceil(widest);
+        let parts = widest.div_ceil(task_columns);
         pool.run(rows.div_ceil(task_rows) * parts, &|task, _| {
             for row in piece(task / parts, task_rows, rows) {
                 for job in jobs {
@@ -37,9 +38,9 @@ impl Step<'_> {
     }
 
     /// # Safety
-    /// No other thread uses this part of the stage's outputs.
+    /// No other thread uses this part of the fused op's outputs.
     unsafe fn row_job(&self, job: RowJob, row: usize, columns: Range<usize>) {
-        // SAFETY: an input comes from an earlier stage, or from an earlier job on this same part.
+        // SAFETY: an input comes from an earlier fused op, or from an earlier job on this same part.
         let read = |value: Value, row: usize| unsafe { self.value(value).read(row, columns.clone()) };
         // SAFETY: as above.
         let whole = |value: Value| unsafe { self.value(value).row(row) };
@@ -65,7 +66,7 @@ impl Step<'_> {
             }
             Op::Glu { gate, up, activation } => {
                 let gate = if self.graph.shape(gate).width == 1 { whole(gate) } else { read(gate, row) };
-                self.kernels.gate(activation, gate, read(up, row), out());
+                self.kernels.glu(activation, gate, read(up, row), out());
             }
             Op::Add { base, delta, scale, gain } => {
                 self.kernels.add(read(base, row), read(delta, row), [scale, gain], out());
@@ -73,11 +74,12 @@ impl Step<'_> {
             Op::Cap { input, limit } => self.kernels.cap(read(input, row), limit, out()),
             Op::MoeCombine { input, routing, scales } => {
                 let scales = scales.map(|scales| self.vector(scales));
-                self.kernels.mix(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
+                self.kernels.moe_combine(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
             }
-            Op::SelectRows { input } => out().copy_from_slice(read(input, self.picked[row])),
+            Op::SelectRows { input } => out().copy_from_slice(read(input, self.selected[row])),
             Op::Route { logits, bias, .. } => {
-                let (choices, mut biased) = (self.by_token(output), whole(logits).to_vec());
+                let choices = self.by_token(output);
+                let mut biased = whole(logits).to_vec();
                 bias.into_iter().for_each(|bias| scalar::bias(whole(logits), self.vector(bias), &mut biased));
                 // SAFETY: the token is this thread's.
                 scalar::route(&biased, bytemuck::cast_slice_mut(unsafe { choices.write(row, 0..choices.width()) }));

@@ -138,7 +138,7 @@ impl ModelRunner {
         let decode = &self.plan().layout.decode;
         let has_share = decode.placement.misses == Misses::Cpu
             || decode.placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu)
-            || decode.limits.far.helped > 0;
+            || decode.limits.kv_offload.cpu_tokens > 0;
         if !has_share {
             return Ok(None);
         }

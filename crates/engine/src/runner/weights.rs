@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
 use outcore_memory::{ExpertCache, Layout, Phase, Rates, Uses, route_kv};
-use outcore_ops::history::AttentionTask;
+use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
-    Attention, Backend, Error, ExpertTable, FarKv, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits, MatrixId,
-    Misses, Move, Path, Placement, Program, Rows, SpillSlot, Task,
+    Attention, Backend, Error, ExpertTable, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits, MatrixId, Misses,
+    Move, OffloadedKv, Path, Placement, Program, Rows, SpillSlot, Task,
 };
 
 use super::batch::Batch;
@@ -85,7 +85,7 @@ impl WeightManager {
     ) -> Self {
         let graph = &reader.model().graph;
         let mut rows_on_disk = Vec::new();
-        for product in graph.products() {
+        for product in graph.matmul_groups() {
             let runs_of = |&id: &MatrixId| layout.decode.placement.matrices[id.0].iter().map(move |run| (id, run));
             let supplied = product.matrices.iter().flat_map(runs_of).filter(|(_, run)| run.path == Path::Supplied);
             let extents: Arc<[Extent]> = supplied.map(|(id, run)| Extent::of_run(id, run)).collect();
@@ -336,12 +336,12 @@ impl Host for StepHost<'_> {
         self.pages.read_parts(self.io_pool, layer.offset, pages)
     }
 
-    fn route_kv(&self, kv: &FarKv) -> KvRoute {
+    fn route_kv(&self, kv: &OffloadedKv) -> KvRoute {
         route_kv(kv, self.rates, *self.attention_rate)
     }
 
     fn attend(&mut self, task: AttentionTask) {
-        let pages: usize = task.parts.iter().map(|(_, pages)| pages.len()).sum();
+        let pages: usize = task.parts.iter().map(|part| part.pages.len()).sum();
         let bytes = (pages * task.layer.bytes()) as f64;
         let started = Instant::now();
         self.cpu_share.as_mut().expect(HAS_SHARE).attend(task);

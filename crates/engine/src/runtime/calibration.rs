@@ -8,8 +8,8 @@ use outcore_formats::BlockType;
 use outcore_memory::Rates;
 use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::{
-    Backend, Embedding, Error, ExpertTable, Far, Graph, Host, Limits, Matrix, Page, Path, Place, Placement, Random,
-    RowRun, Run, SlabId, SlabOwner, Task, Tier,
+    Backend, Embedding, Error, ExpertTable, Graph, Host, KvOffload, Limits, Matrix, Page, Path, Place, Placement,
+    Random, RowRun, Run, SlabId, SlabOwner, Task, Tier,
 };
 
 use super::machine_profile::Profile;
@@ -178,7 +178,8 @@ impl Host for Timer<'_> {
     }
 }
 
-const LIMITS: Limits = Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, helped: 1, far: Far::NONE };
+const LIMITS: Limits =
+    Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, cpu_tokens: 1, kv_offload: KvOffload::NONE };
 
 impl Drop for Testbed<'_> {
     fn drop(&mut self) {

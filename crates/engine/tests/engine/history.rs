@@ -30,7 +30,7 @@ fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
     let context = held(roomy.plan(), Tier::Vram, &[Account::Context]);
     let options = Options { vram: Some(roomy.plan().bytes.vram - Bytes(context.0 * 2 / 3)), ..options.clone() };
     let layout = planned_bench(bench, model, &options).unwrap().plan().layout.clone();
-    assert!(layout.room.ram > 30 && layout.largest().limits.far.staging_pages > 0, "{:?}", layout.room);
+    assert!(layout.room.ram > 30 && layout.largest().limits.kv_offload.staging_pages > 0, "{:?}", layout.room);
     options
 }
 

@@ -12,7 +12,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let scale = model.optional_factor("attention.scale")?.or((model.layer_count()? == 62).then(|| 1.0 / share.sqrt()));
     let form = Form { scale, head_norms: true, has_local: true, ..Form::new(Pairing::Halves) };
 
-    let (mut graph, mut x) = (start(model, (model.width()? as f32).sqrt())?, Graph::INPUT);
+    let mut graph = start(model, (model.width()? as f32).sqrt())?;
+    let mut x = Graph::INPUT;
     for layer in &model.layers()? {
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
         let attended = Attention::apply(&mut graph, layer, Form { window: window(layer, 6)?, ..form }, normed)?.output;

@@ -1,5 +1,5 @@
 //! Gemma 4: Gemma 3's form, with experts beside the dense network, or with embeddings for each layer and late layers
-//! that read earlier ones' history.
+//! that read earlier ones' KV.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
@@ -11,7 +11,8 @@ use crate::blocks::{Attention, Experts, Form, Gated, Linear, RmsNorm, embedding,
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
-    let (width, layers) = (model.width()?, model.layer_count()?);
+    let width = model.width()?;
+    let layers = model.layer_count()?;
     let own_layers = layers - model.optional_count("attention.shared_kv_layers", 0..=layers - 1)?.unwrap_or(0);
     let side = model.optional_count("embedding_length_per_layer_input", 0..=Norm::MAX_WIDTH)?.filter(|&side| side > 0);
     let table = side.map(|side| embedding(model, "per_layer_token_embd", layers * side, (side as f32).sqrt()));
@@ -20,12 +21,13 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
 
     let form =
         Form { scale: Some(1.0), head_norms: true, value_norm: true, has_local: true, ..Form::new(Pairing::Halves) };
-    // The last layers that have their own history: without a window, and with one.
-    let (mut x, mut owners) = (embedded, [None; 2]);
+    // The last layers that have their own KV: without a window, and with one.
+    let mut x = embedded;
+    let mut owners = [None; 2];
     for (index, layer) in model.layers()?.iter().enumerate() {
         let window = window(layer, 6)?;
         let owner = &mut owners[usize::from(window.is_some())];
-        let lonely = || Error::Inconsistent(format!("layer {index} shares its history, and no earlier one is like it"));
+        let lonely = || Error::Inconsistent(format!("layer {index} shares its KV, and no earlier one is like it"));
         let earlier = (index >= own_layers).then(|| owner.ok_or_else(lonely)).transpose()?;
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
         let Attention { attended, output } =
@@ -50,7 +52,8 @@ fn feed_forward(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value
     let mut mixed = Gated::dense(layer, Activation::Gelu)?.apply(graph, normed, None);
     if layer.has("ffn_gate_inp") {
         let dense = norm(graph, layer, "post_ffw_norm_1", mixed)?;
-        let (width, normed) = (layer.width()?, norm(graph, layer, "pre_ffw_norm_2", x)?);
+        let width = layer.width()?;
+        let normed = norm(graph, layer, "pre_ffw_norm_2", x)?;
         let mut router_norm = RmsNorm::load(layer, "ffn_gate_inp.scale", width)?;
         router_norm.gain = 1.0 / (width as f32).sqrt();
         let scored = router_norm.apply(graph, x);
@@ -68,8 +71,11 @@ fn from_layer_embedding(
     [embedded, x]: [Value; 2],
     columns: Range<usize>,
 ) -> Result<Value, Error> {
-    let (model, width, side) = (layer.whole(), layer.width()?, columns.len());
-    let (back, all) = (Linear::load(layer, "proj", side, width)?, model.layer_count()? * side);
+    let model = layer.whole();
+    let width = layer.width()?;
+    let side = columns.len();
+    let back = Linear::load(layer, "proj", side, width)?;
+    let all = model.layer_count()? * side;
     let gate = Linear::load(layer, "inp_gate", width, side)?.apply(graph, x);
     let matrix = model.matrix("per_layer_model_proj", width, all)?.rows_of(all, columns.clone());
     let projected = Linear { matrix, bias: None }.apply(graph, embedded);

@@ -14,7 +14,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let factor = |key| Ok::<_, Error>(model.optional_factor(key)?.unwrap_or(1.0));
     let residual_scale = factor("residual_scale")?;
 
-    let (mut graph, mut x) = (start(model, factor("embedding_scale")?)?, Graph::INPUT);
+    let mut graph = start(model, factor("embedding_scale")?)?;
+    let mut x = Graph::INPUT;
     for layer in &model.layers()? {
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
         let attended = Attention::apply(&mut graph, layer, form, normed)?.output;

@@ -7,7 +7,8 @@ use crate::blocks::{Attention, Experts, Form, finish, norm, start, window};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
-    let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
+    let mut graph = start(model, 1.0)?;
+    let mut x = Graph::INPUT;
     for layer in &model.layers()? {
         let form = Form { window: window(layer, usize::MAX)?, ..Form::new(Pairing::Adjacent) };
         let normed = norm(&mut graph, layer, "attn_norm", x)?;

@@ -8,7 +8,8 @@ use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let form = Form { head_norms: model.architecture != "qwen2", ..Form::new(Pairing::Halves) };
-    let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
+    let mut graph = start(model, 1.0)?;
+    let mut x = Graph::INPUT;
     for layer in &model.layers()? {
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
         let attended = Attention::apply(&mut graph, layer, form, normed)?.output;

@@ -3,12 +3,13 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
-use crate::blocks::{Attention, Experts, Form, Gated, Linear, delta_net, finish, norm, project_all, start};
+use crate::blocks::{Attention, Experts, Form, Gated, Linear, delta_net, finish, matmul_all, norm, start};
 use crate::source::Source;
 use crate::{Error, MultiToken};
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
-    let (mut graph, mut x) = (start(model, 1.0)?, Graph::INPUT);
+    let mut graph = start(model, 1.0)?;
+    let mut x = Graph::INPUT;
     for layer in &model.layers()? {
         let is_recurrent = layer.is_among("attention.recurrent_layers", "full_attention_interval", 4)?;
         x = block(&mut graph, layer, is_recurrent, x)?;
@@ -22,7 +23,7 @@ pub(crate) fn multi_token(layer: &Source<'_>) -> Result<MultiToken, Error> {
 }
 
 fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) -> Result<Value, Error> {
-    // Its RoPE has sections for images, which all turn alike for text.
+    // This family's RoPE has sections for images, which all turn alike for text.
     let form = Form { head_norms: true, gated: true, ..Form::new(Pairing::Halves) };
     let normed = norm(graph, layer, "attn_norm", x)?;
     let mixed = match is_recurrent {
@@ -45,7 +46,7 @@ fn experts(graph: &mut Graph, layer: &Source<'_>, x: Value, normed: Value) -> Re
     let Gated { inputs: [gate, up], down, .. } =
         Gated::load(layer, "_shexp", "expert_shared_feed_forward_length", 1, Activation::Silu)?;
     let share = Linear::load(layer, "ffn_gate_inp_shexp", layer.width()?, 1)?;
-    let [scores, share, gate, up] = project_all(graph, vec![router, share, gate, up], normed, None)[..] else {
+    let [scores, share, gate, up] = matmul_all(graph, vec![router, share, gate, up], normed, None)[..] else {
         unreachable!("each matrix has a result")
     };
     let hidden = graph.glu(gate, up, Activation::Silu);

@@ -2,7 +2,7 @@
 
 use outcore_ops::{Activation, Graph, Heads, Pairing, Value, Vector};
 
-use super::{Linear, RmsNorm, project_all};
+use super::{Linear, RmsNorm, matmul_all};
 use crate::source::{ANY, Source};
 use crate::{Error, rope};
 
@@ -16,7 +16,7 @@ pub(crate) struct Form {
     pub head_norms: bool,
     pub value_norm: bool,
     pub window: Option<usize>,
-    /// Whether layers with a window have their own head size and RoPE.
+    /// Whether layers with a sliding window have their own head size and RoPE.
     pub has_local: bool,
     /// Whether each query head is followed by a gate for its result.
     pub gated: bool,
@@ -58,7 +58,8 @@ pub(crate) struct Attention {
 impl Attention {
     /// `x` has been normalized.
     pub fn apply(graph: &mut Graph, layer: &Source<'_>, form: Form, x: Value) -> Result<Self, Error> {
-        let (width, heads) = (layer.width()?, heads(graph, layer, form)?);
+        let width = layer.width()?;
+        let heads = heads(graph, layer, form)?;
         let Heads { queries, kv, size, .. } = heads;
         let rows = [queries * (1 + usize::from(form.gated)), kv].map(|count| count * size);
         let mut inputs = if form.earlier.is_some() && !layer.has("attn_qkv") {
@@ -88,12 +89,12 @@ impl Attention {
             inputs.push(gate);
         }
 
-        let inputs = project_all(graph, inputs, x, None);
+        let inputs = matmul_all(graph, inputs, x, None);
         let attended = match form.earlier.map(|earlier| (earlier, graph.layer(earlier).heads)) {
             Some((earlier, theirs)) if (theirs.kv, theirs.size) == (kv, size) => {
                 graph.attend_again(inputs[0], earlier, heads)
             }
-            Some(_) => return Err(Error::Inconsistent("layers that share their history differ in their heads".into())),
+            Some(_) => return Err(Error::Inconsistent("layers that share their KV differ in their heads".into())),
             None => graph.attend(inputs[0], [inputs[1], inputs[own - 1]], heads),
         };
         let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, Activation::Sigmoid));

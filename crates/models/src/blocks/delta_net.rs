@@ -2,17 +2,20 @@
 
 use outcore_ops::{DeltaNet, Graph, Value, layout};
 
-use super::{Linear, RmsNorm, project_all};
+use super::{Linear, RmsNorm, matmul_all};
 use crate::Error;
 use crate::source::{ANY, Source};
 
 /// `x` has been normalized.
 pub(crate) fn delta_net(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value, Error> {
-    let (width, model) = (layer.width()?, layer.whole());
+    let width = layer.width()?;
+    let model = layer.whole();
     let size = model.count("ssm.state_size", layout::BLOCK..=DeltaNet::MAX_SIZE)?;
-    let (key_heads, value_heads) = (model.count("ssm.group_count", ANY)?, model.count("ssm.time_step_rank", ANY)?);
+    let key_heads = model.count("ssm.group_count", ANY)?;
+    let value_heads = model.count("ssm.time_step_rank", ANY)?;
     model.count("ssm.conv_kernel", DeltaNet::TAPS..=DeltaNet::TAPS)?;
-    let (inner, channels) = (model.count("ssm.inner_size", ANY)?, (2 * key_heads + value_heads) * size);
+    let inner = model.count("ssm.inner_size", ANY)?;
+    let channels = (2 * key_heads + value_heads) * size;
     if inner != value_heads * size || !size.is_multiple_of(layout::BLOCK) {
         return Err(Error::Unsupported(format!(
             "a delta net with keys of {size}, and {inner} values in {value_heads} heads"
@@ -21,7 +24,7 @@ pub(crate) fn delta_net(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Resu
 
     let inputs = [("attn_qkv", channels), ("attn_gate", inner), ("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
     let inputs = inputs.into_iter().map(|(name, outputs)| Linear::load(layer, name, width, outputs));
-    let inputs = project_all(graph, inputs.collect::<Result<_, _>>()?, x, None);
+    let inputs = matmul_all(graph, inputs.collect::<Result<_, _>>()?, x, None);
     let net = DeltaNet {
         mixed: inputs[0],
         gate: inputs[1],

@@ -2,7 +2,7 @@
 
 use outcore_ops::{Activation, Graph, Value, Vector};
 
-use super::{Linear, project_all};
+use super::{Linear, matmul_all};
 use crate::Error;
 use crate::source::{ANY, Source};
 
@@ -27,16 +27,17 @@ impl Gated {
         stack: usize,
         activation: Activation,
     ) -> Result<Self, Error> {
-        let (width, hidden) = (layer.width()?, layer.count(hidden_key, ANY)?);
+        let width = layer.width()?;
+        let hidden = layer.count(hidden_key, ANY)?;
         let [both, gate, up, down] = ["gate_up", "gate", "up", "down"].map(|name| format!("ffn_{name}{suffix}"));
         let inputs = Linear::split(layer, &both, [(&gate, hidden), (&up, hidden)], [width, stack])?;
         Ok(Self { inputs, down: Linear::stack(layer, &down, hidden, width, stack)?, activation })
     }
 
     pub fn apply(self, graph: &mut Graph, x: Value, routing: Option<Value>) -> Value {
-        let inputs = project_all(graph, self.inputs.into(), x, routing);
+        let inputs = matmul_all(graph, self.inputs.into(), x, routing);
         let hidden = graph.glu(inputs[0], inputs[1], self.activation);
-        project_all(graph, vec![self.down], hidden, routing)[0]
+        matmul_all(graph, vec![self.down], hidden, routing)[0]
     }
 }
 
@@ -56,7 +57,8 @@ pub(crate) struct Choice {
 
 impl Experts {
     pub fn load(layer: &Source<'_>, activation: Activation) -> Result<Self, Error> {
-        let (width, experts) = (layer.width()?, layer.count("expert_count", 1..=Graph::MAX_EXPERTS)?);
+        let width = layer.width()?;
+        let experts = layer.count("expert_count", 1..=Graph::MAX_EXPERTS)?;
         let own_key =
             Some("expert_feed_forward_length").filter(|key| layer.file.settings().get(&layer.key(key)).is_some());
         let vector = |name| layer.has(name).then(|| layer.vector(name, experts)).transpose();

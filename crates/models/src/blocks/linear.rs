@@ -26,7 +26,8 @@ impl Linear {
     }
 
     pub fn stack(source: &Source<'_>, name: &str, inputs: usize, outputs: usize, stack: usize) -> Result<Self, Error> {
-        let (matrix, bias) = (source.stack(name, inputs, outputs, stack)?, format!("{name}.bias"));
+        let matrix = source.stack(name, inputs, outputs, stack)?;
+        let bias = format!("{name}.bias");
         let bias = source.has(&bias).then(|| check_fours(&bias, outputs).and(source.vectors(&bias, outputs, stack)));
         Ok(Self { matrix, bias: bias.transpose()? })
     }
@@ -38,7 +39,8 @@ impl Linear {
         parts: [(&str, usize); COUNT],
         [inputs, stack]: [usize; 2],
     ) -> Result<[Self; COUNT], Error> {
-        let (all, mut end) = (parts.iter().fold(0_usize, |sum, (_, outputs)| sum.saturating_add(*outputs)), 0);
+        let all = parts.iter().fold(0_usize, |sum, (_, outputs)| sum.saturating_add(*outputs));
+        let mut end = 0;
         let whole = source.has(fused).then(|| Self::stack(source, fused, inputs, all, stack)).transpose()?;
         let part = |(name, outputs): (&str, usize)| {
             let Some(Self { matrix, bias }) = &whole else { return Self::stack(source, name, inputs, outputs, stack) };
@@ -54,16 +56,16 @@ impl Linear {
     }
 
     pub fn apply(self, graph: &mut Graph, x: Value) -> Value {
-        project_all(graph, vec![self], x, None)[0]
+        matmul_all(graph, vec![self], x, None)[0]
     }
 }
 
 /// The matrices come first, so that they run side by side.
-pub(crate) fn project_all(graph: &mut Graph, linears: Vec<Linear>, x: Value, routing: Option<Value>) -> Vec<Value> {
-    let project = |Linear { matrix, bias }| {
+pub(crate) fn matmul_all(graph: &mut Graph, linears: Vec<Linear>, x: Value, routing: Option<Value>) -> Vec<Value> {
+    let matmul = |Linear { matrix, bias }| {
         let matrix = graph.matrix(matrix);
         (graph.matmul(x, matrix, routing), bias.map(|bias| graph.vector(bias)))
     };
-    let projected: Vec<(Value, Option<VectorId>)> = linears.into_iter().map(project).collect();
+    let projected: Vec<(Value, Option<VectorId>)> = linears.into_iter().map(matmul).collect();
     projected.into_iter().map(|(x, bias)| bias.map_or(x, |bias| graph.bias(x, bias, routing))).collect()
 }

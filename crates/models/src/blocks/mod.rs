@@ -11,7 +11,7 @@ use outcore_ops::{Embedding, Graph, Norm, Value, Vector};
 pub(crate) use self::attention::{Attention, Form, window};
 pub(crate) use self::delta_net::delta_net;
 pub(crate) use self::feed_forward::{Experts, Gated};
-pub(crate) use self::linear::{Linear, project_all};
+pub(crate) use self::linear::{Linear, matmul_all};
 pub use self::multi_token::MultiToken;
 use crate::Error;
 use crate::source::{ANY, Source};

@@ -6,9 +6,10 @@ use super::{EMBEDDING, Linear, RmsNorm, embedding, output_name};
 use crate::Error;
 use crate::source::{ANY, Source};
 
-/// A small model that guesses the token after a given one, from the large model's hidden state before that.
+/// A small model that drafts the token after a given one, from the target model's hidden state before that.
 pub struct MultiToken {
-    /// Its input is the token's embedding and then that state. Its own hidden state stands in for the next one.
+    /// The graph's input is the token's embedding and then the target's hidden state. Its own hidden state stands in
+    /// for the next one.
     pub graph: Graph,
     /// What the host applies to the two halves of the input.
     pub norms: [Norm; 2],
@@ -20,7 +21,8 @@ impl MultiToken {
         block: &Source<'_>,
         layer: impl FnOnce(&mut Graph, Value) -> Result<Value, Error>,
     ) -> Result<Self, Error> {
-        let (model, width) = (&block.whole(), block.width()?);
+        let model = &block.whole();
+        let width = block.width()?;
         let own_or = |own: &'static str, shared| if block.has(own) { (block, own) } else { (model, shared) };
         let (source, name) = own_or("nextn.embed_tokens.weight", EMBEDDING);
         let table @ Embedding { vocabulary, .. } = embedding(model, EMBEDDING, width, 1.0)?;

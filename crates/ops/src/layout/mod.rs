@@ -49,9 +49,9 @@ pub struct Unit {
     pub head_planes: usize,
     /// 1 for singles, 2 for doubles, and 3 for both.
     pub block_words: usize,
-    /// Of each body.
+    /// The planes of each body.
     pub block_planes: usize,
-    /// Of each row.
+    /// The bytes of each row's tail.
     pub tail_bytes: usize,
 }
 
@@ -136,7 +136,8 @@ impl Row {
 
 #[inline]
 pub const fn strip_bytes(kind: BlockType, columns: usize) -> usize {
-    let (unit, rest) = (Unit::of(kind), columns % GROUP / BLOCK);
+    let unit = Unit::of(kind);
+    let rest = columns % GROUP / BLOCK;
     columns / GROUP * unit.bytes(GROUP_BLOCKS) + if rest > 0 { unit.bytes(rest) } else { 0 }
 }
 
@@ -163,7 +164,8 @@ mod tests {
     #[test]
     fn repacked_weights_are_the_stored_ones() {
         for kind in BlockType::ALL {
-            let (columns, rows) = (if kind.block().0 == GROUP { 512 } else { 576 }, 11);
+            let columns = if kind.block().0 == GROUP { 512 } else { 576 };
+            let rows = 11;
             let stored = Random(7).weights(kind, columns, rows);
             let mut expected = vec![0.0; columns * rows];
             outcore_formats::dequantize(kind, &stored, &mut expected);
@@ -172,7 +174,8 @@ mod tests {
             repack(kind, columns, &stored, &mut strips);
 
             for (index, expected) in expected.chunks(BLOCK).enumerate() {
-                let (row, block) = (index / (columns / BLOCK), index % (columns / BLOCK));
+                let row = index / (columns / BLOCK);
+                let block = index % (columns / BLOCK);
                 let strip = strips.chunks(strips.len() / 2).nth(row / STRIP).unwrap();
                 let unit = strip.chunks(Unit::of(kind).bytes(8)).nth(block / 8).unwrap();
                 let found = if kind.is_quantized() {

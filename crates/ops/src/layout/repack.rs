@@ -12,7 +12,8 @@ const LEAST_EXPONENT: u8 = 128 - 40;
 
 /// Rearranges whole rows, as GGUF stores them, into the strips that fill `out`.
 pub fn repack(kind: BlockType, columns: usize, rows: &[u8], out: &mut [u8]) {
-    let (row_bytes, parts) = (kind.bytes(columns), Unit::of(kind));
+    let row_bytes = kind.bytes(columns);
+    let parts = Unit::of(kind);
     for (rows, strip) in rows.chunks(STRIP * row_bytes).zip(out.chunks_exact_mut(strip_bytes(kind, columns))) {
         strip.fill(0);
         for (row, stored) in rows.chunks_exact(row_bytes).enumerate() {
@@ -42,7 +43,8 @@ fn repack_group(kind: BlockType, group: &[u8], at: Row, unit: &mut [u8]) {
     group[tail.unwrap_or(0..0)].chunks_exact(4).enumerate().for_each(|(i, word)| put(at.tail(4 * i), word));
     factor.into_iter().for_each(|from| put(at.factor(), &group[from..][..2]));
 
-    let (blocks, bytes) = (0..GROUP_BLOCKS, |from: usize, count: usize| &group[from..][..count]);
+    let blocks = 0..GROUP_BLOCKS;
+    let bytes = |from: usize, count: usize| &group[from..][..count];
     match kind {
         F32 | F16 | BF16 => group.chunks_exact(CELL).enumerate().for_each(|(plane, cell)| put(at.cell(plane), cell)),
         Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => {

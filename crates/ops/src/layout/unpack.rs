@@ -44,7 +44,8 @@ pub const fn has_halves(kind: BlockType) -> bool {
 pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
     let at = Row { parts: Unit::of(kind), row, unit_bytes: unit.len() };
     let half = |at: usize| f16::from_bits(short(&unit[at..], 0)).to_f32();
-    let (head, body) = (&unit[at.cell(0)..], at.body(block));
+    let head = &unit[at.cell(0)..];
+    let body = at.body(block);
     let nibble = |i: usize| (unit[body + i % 16] >> (i / 16 * 4) & 15) as i8;
     let bit = |i: usize| (unit[at.single(block) + i % 4] >> (i / 4) & 1) as i8;
     let pair = |i: usize| (unit[at.double(block) + i / 16 * 4 + i % 4] >> (i % 16 / 4 * 2) & 3) as i8;
@@ -145,7 +146,8 @@ fn from_grid(kind: BlockType, unit: &[u8], at: Row, block: usize) -> Block {
         sizes | (signs << (3 - k) & 0x8888_8888)
     });
     let values = from_fn(|i| levels[(eights[i / 8] >> Grid::shift(i % 8) & 15) as usize]);
-    let (factor, odd) = (f16::from_bits(factor).to_f32() * grid.unit, scales.map(|bits| 2 * bits as i32 + 1));
+    let factor = f16::from_bits(factor).to_f32() * grid.unit;
+    let odd = scales.map(|bits| 2 * bits as i32 + 1);
     let (halves, scale) = if has_halves(kind) { (odd, factor) } else { ([1, 1], factor * odd[0] as f32) };
     Block { values, halves, scale, minimum: Minimum::None }
 }

@@ -34,7 +34,7 @@ impl Builder<'_> {
         routing.and(self.probe.experts).map_or(1, |(count, _)| count)
     }
 
-    pub fn project(&mut self, kind: BlockType, x: Value, rows: usize, routing: Option<Value>) -> Value {
+    pub fn matmul(&mut self, kind: BlockType, x: Value, rows: usize, routing: Option<Value>) -> Value {
         let columns = self.graph.shape(x).width;
         // Room for over a quarter of the weights: about a tenth are exceptions.
         let packing = (self.probe.packed && Packing::suits(kind)).then_some(Packing { exceptions: 2 * columns + 32 });
@@ -59,35 +59,38 @@ impl Builder<'_> {
     ) -> (Value, Value) {
         let Probe { query_heads: queries, kv_heads: kv, head_norms, pairing, extras, width, .. } = *self.probe;
         let input = self.normed(x);
-        let query = self.project(kind, input, queries * size, None);
-        let appended = earlier.is_none().then(|| [(); 2].map(|()| self.project(kind, input, kv * size, None)));
+        let query = self.matmul(kind, input, queries * size, None);
+        let appended = earlier.is_none().then(|| [(); 2].map(|()| self.matmul(kind, input, kv * size, None)));
         let query = self.biased(query, None);
         let norms = [head_norms, head_norms, extras].map(|wanted| wanted.then(|| self.norm(size)));
         let turned = if extras { (size / 2).next_multiple_of(16) } else { size };
         let base = window.map_or(1e4, |_| 300.0);
         let frequencies = (0..turned / 2).map(|pair| libm::powf(base, -2.0 * pair as f32 / turned as f32)).collect();
         let rope = self.graph.rope(Rope { pairing, frequencies, magnitude: 1.0 });
-        let (scale, sinks) = (2.0 / (size as f32).sqrt(), self.extra(queries));
+        let scale = 2.0 / (size as f32).sqrt();
+        let sinks = self.extra(queries);
         let heads = Heads { queries, kv, size, norms, rope, scale, window, sinks };
         let attended = match appended {
             Some(appended) => self.graph.attend(query, appended, heads),
-            None => self.graph.attend_again(query, earlier.expect("it has no history of its own"), heads),
+            None => self.graph.attend_again(query, earlier.expect("it has no KV of its own"), heads),
         };
-        let delta = self.project(kind, attended, width, None);
+        let delta = self.matmul(kind, attended, width, None);
         (self.graph.add(x, delta), attended)
     }
 
     pub fn feed_forward(&mut self, kind: BlockType, x: Value) -> Value {
-        let (&Probe { width, experts, activation, extras, .. }, input) = (self.probe, self.normed(x));
-        let whole_gate = extras.then(|| self.project(BlockType::F32, input, 1, None));
+        let &Probe { width, experts, activation, extras, .. } = self.probe;
+        let input = self.normed(x);
+        let whole_gate = extras.then(|| self.matmul(BlockType::F32, input, 1, None));
         let routing = experts.map(|(count, used)| {
-            let (logits, bias) = (self.project(BlockType::F32, input, count, None), self.extra(count));
+            let logits = self.matmul(BlockType::F32, input, count, None);
+            let bias = self.extra(count);
             self.graph.route(logits, bias, used)
         });
-        let [gate, up] = [(); 2].map(|()| self.project(kind, input, width, routing));
+        let [gate, up] = [(); 2].map(|()| self.matmul(kind, input, width, routing));
         let gate = self.biased(gate, routing);
         let gated = self.graph.glu(gate, up, activation);
-        let mut delta = self.project(kind, gated, width, routing);
+        let mut delta = self.matmul(kind, gated, width, routing);
         if let Some(routing) = routing {
             let scales = self.extra(self.stack(Some(routing)));
             delta = self.graph.moe_combine(delta, routing, scales);
@@ -97,14 +100,17 @@ impl Builder<'_> {
     }
 
     pub fn delta_net(&mut self, x: Value, size: usize) -> Value {
-        let (key_heads, value_heads, input) = (2, 4, self.normed(x));
+        let key_heads = 2;
+        let value_heads = 4;
+        let input = self.normed(x);
         let channels = (2 * key_heads + value_heads) * size;
         let [both, decay, step] = [channels + value_heads * size, value_heads, value_heads]
-            .map(|rows| self.project(BlockType::F32, input, rows, None));
+            .map(|rows| self.matmul(BlockType::F32, input, rows, None));
         let [mixed, gate] = [0..channels, channels..channels + value_heads * size].map(|it| self.graph.slice(both, it));
         let [taps, decay_bias, decay_rate] =
             [channels * DeltaNet::TAPS, value_heads, value_heads].map(|it| self.vector(it));
-        let (norm, first_head) = (self.norm(size), 0);
+        let norm = self.norm(size);
+        let first_head = 0;
         let net = DeltaNet {
             mixed,
             gate,
@@ -120,7 +126,7 @@ impl Builder<'_> {
             first_head,
         };
         let result = self.graph.recur(net);
-        let delta = self.project(BlockType::F32, result, self.probe.width, None);
+        let delta = self.matmul(BlockType::F32, result, self.probe.width, None);
         self.graph.add(x, delta)
     }
 }

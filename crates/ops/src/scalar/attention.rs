@@ -1,4 +1,4 @@
-//! Attention for one query head. History is cut at fixed positions, so a result never depends on the batch.
+//! Attention for one query head. KV is cut at fixed positions, so a result never depends on the batch.
 
 use std::ops::Range;
 
@@ -47,7 +47,8 @@ impl Fold {
     #[inline]
     pub fn add(&mut self, vector: &mut [f32], segment: Self, segment_vector: &[f32]) {
         let maximum = self.maximum.max(segment.maximum);
-        let (old, new) = (exp(self.maximum - maximum), exp(segment.maximum - maximum));
+        let old = exp(self.maximum - maximum);
+        let new = exp(segment.maximum - maximum);
         *self = Self { maximum, sum: self.sum * old + segment.sum * new };
         vector.iter_mut().zip(segment_vector).for_each(|(x, segment)| *x = *x * old + segment * new);
     }

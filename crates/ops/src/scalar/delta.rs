@@ -11,7 +11,7 @@ const COLUMNS: usize = 16;
 /// A head's weights.
 pub struct DeltaHead<'a> {
     pub net: &'a DeltaNet,
-    /// Of its query, its key and its value.
+    /// The convolution's weights for its query, its key and its value.
     pub taps: [&'a [f32]; 3],
     pub decay_bias: f32,
     pub decay_rate: f32,
@@ -32,11 +32,13 @@ pub struct DeltaToken<'a> {
 /// query, normalized and gated. Rows are summed in four parts, by their index modulo 4.
 #[inline(always)]
 pub fn recur(head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
-    let (size, (epsilon, gains)) = (head.net.size, head.net.unit_norms());
+    let size = head.net.size;
+    let (epsilon, gains) = head.net.unit_norms();
     let (matrix, recent) = state.split_at_mut(size * size);
     let mut lines = [[0.0; DeltaNet::MAX_SIZE]; 3];
     for (side, (line, recent)) in lines.iter_mut().zip(recent.chunks_exact_mut((TAPS - 1) * size)).enumerate() {
-        let (line, input) = (&mut line[..size], &token.mixed[side][..size]);
+        let line = &mut line[..size];
+        let input = &token.mixed[side][..size];
         for (at, (x, taps)) in line.iter_mut().zip(head.taps[side].as_chunks::<TAPS>().0).enumerate() {
             *x = recent[at] * taps[0]
                 + recent[size + at] * taps[1]
@@ -52,15 +54,20 @@ pub fn recur(head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [
         }
     }
     let [query, key, value] = &lines;
-    let (decay, step) = (exp(head.decay_rate * softplus(token.decay + head.decay_bias)), sigmoid(token.step));
+    let decay = exp(head.decay_rate * softplus(token.decay + head.decay_bias));
+    let step = sigmoid(token.step);
 
     let total = |parts: &[[f32; COLUMNS]; 4], at: usize| (parts[0][at] + parts[1][at]) + (parts[2][at] + parts[3][at]);
-    let (cells, pitch) = (matrix.as_chunks_mut::<COLUMNS>().0, size / COLUMNS);
+    let cells = matrix.as_chunks_mut::<COLUMNS>().0;
+    let pitch = size / COLUMNS;
     for (block, out) in out.as_chunks_mut::<COLUMNS>().0.iter_mut().enumerate() {
-        let (mut known, mut found, mut change) = ([[0.0; COLUMNS]; 4], [[0.0; COLUMNS]; 4], [0.0; COLUMNS]);
+        let mut known = [[0.0; COLUMNS]; 4];
+        let mut found = [[0.0; COLUMNS]; 4];
+        let mut change = [0.0; COLUMNS];
         for four in 0..size / 4 {
             for (row, known) in (4 * four..).zip(&mut known) {
-                let (cell, key) = (cells[row * pitch + block], key[row]);
+                let cell = cells[row * pitch + block];
+                let key = key[row];
                 (0..COLUMNS).for_each(|at| known[at] += cell[at] * key);
             }
         }
@@ -69,7 +76,9 @@ pub fn recur(head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [
         }
         for four in 0..size / 4 {
             for (row, found) in (4 * four..).zip(&mut found) {
-                let (cell, key, query) = (&mut cells[row * pitch + block], key[row], query[row]);
+                let cell = &mut cells[row * pitch + block];
+                let key = key[row];
+                let query = query[row];
                 (0..COLUMNS).for_each(|at| cell[at] = settle(cell[at] * decay + key * change[at]));
                 (0..COLUMNS).for_each(|at| found[at] += cell[at] * query);
             }

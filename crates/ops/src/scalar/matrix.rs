@@ -12,7 +12,7 @@ pub struct InputBlock {
     /// Within ±127.
     pub values: [i8; BLOCK],
     pub scale: f32,
-    /// Of `values`.
+    /// The sum of `values`.
     pub sum: i32,
 }
 
@@ -25,7 +25,7 @@ pub fn quantize(inputs: &[f32; BLOCK]) -> InputBlock {
     InputBlock { values, scale, sum: values.iter().map(|&value| i32::from(value)).sum() }
 }
 
-pub fn project_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -> [f32; STRIP] {
+pub fn matmul_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -> [f32; STRIP] {
     sum_groups(kind, strip, inputs, |partial, unit, row, block, input| {
         let weights = layout::unpack(kind, unit, row, block);
         let half =
@@ -42,7 +42,7 @@ pub fn project_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -
 }
 
 /// For F16 and BF16 the caller passes each input through [`super::math::round11`], and the products are exact.
-pub fn project_floats(kind: BlockType, strip: &[u8], inputs: &[f32]) -> [f32; STRIP] {
+pub fn matmul_floats(kind: BlockType, strip: &[u8], inputs: &[f32]) -> [f32; STRIP] {
     sum_groups(kind, strip, inputs.as_chunks::<BLOCK>().0, |partial, unit, row, block, input| {
         let weights = layout::unpack_floats(kind, unit, row, block);
         partial + weights.iter().zip(input).fold(0.0, |sum, (weight, input)| sum + weight * input)

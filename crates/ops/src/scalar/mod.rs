@@ -11,5 +11,5 @@ mod rows;
 
 pub use attention::{Fold, attend, prepare_head};
 pub use delta::{DeltaHead, DeltaToken, recur};
-pub use matrix::{InputBlock, project_floats, project_quantized, quantize};
-pub use rows::{Choice, add, bias, cap, gate, mix, norm, route};
+pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
+pub use rows::{Choice, add, bias, cap, glu, moe_combine, norm, route};

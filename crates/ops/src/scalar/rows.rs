@@ -22,7 +22,7 @@ pub fn norm(row: &mut [f32], weight: &[f32], norm: Norm) {
 }
 
 #[inline(always)]
-pub fn gate(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+pub fn glu(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     #[inline(always)]
     fn each(gate: &[f32], up: &[f32], out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
         match *gate {
@@ -84,7 +84,7 @@ pub fn route(logits: &[f32], out: &mut [Choice]) {
 
 /// Sums a token's slots, which are consecutive rows, in the order of their ranks.
 #[inline]
-pub fn mix(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
+pub fn moe_combine(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
     out.fill(0.0);
     for (slot, choice) in slots.chunks_exact(out.len()).zip(choices) {
         let weight = choice.weight * scales.map_or(1.0, |scales| scales[choice.expert as usize]);

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use ash::vk;
 use outcore_ops::Error;
 
-use super::{Device, Lane, failed};
+use super::{Device, QueueKind, failed};
 
-/// Command buffers of one lane. Each is a submission of its own, so that a watchdog sees progress between them.
+/// Command buffers for one queue. Each is a submission of its own, so that a watchdog sees progress between them.
 pub(super) struct Commands {
     pub device: Arc<Device>,
-    lane: Lane,
+    queue_kind: QueueKind,
     pool: vk::CommandPool,
     buffers: Vec<vk::CommandBuffer>,
     recorded: usize,
@@ -19,15 +19,15 @@ pub(super) struct Commands {
 }
 
 impl Commands {
-    pub fn new(device: &Arc<Device>, lane: Lane) -> Result<Self, Error> {
-        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.queue(lane).family);
+    pub fn new(device: &Arc<Device>, queue_kind: QueueKind) -> Result<Self, Error> {
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.queue(queue_kind).family);
         // SAFETY: the family is the device's.
         let pool = unsafe { device.raw.create_command_pool(&info, None) }.map_err(failed("make a command pool"))?;
-        Ok(Self { device: device.clone(), lane, pool, buffers: Vec::new(), recorded: 0, pending: None })
+        Ok(Self { device: device.clone(), queue_kind, pool, buffers: Vec::new(), recorded: 0, pending: None })
     }
 
     pub fn finish(&mut self) -> Result<(), Error> {
-        self.pending.take().map_or(Ok(()), |value| self.device.wait(self.lane, value))
+        self.pending.take().map_or(Ok(()), |value| self.device.wait(self.queue_kind, value))
     }
 
     /// Waits for the buffers, and forgets them.
@@ -45,10 +45,11 @@ impl Commands {
     /// Adds a buffer, and returns its index. What it writes is visible to later buffers and to the host.
     pub fn record(&mut self, fill: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<usize, Error> {
         use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
-        let (device, failed) = (&self.device.raw, failed("record commands"));
-        let (stage, write, read) = match self.lane {
-            Lane::Compute => (Stage::COMPUTE_SHADER, Access::SHADER_WRITE, Access::SHADER_READ),
-            Lane::Transfer => (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ),
+        let device = &self.device.raw;
+        let failed = failed("record commands");
+        let (stage, write, read) = match self.queue_kind {
+            QueueKind::Compute => (Stage::COMPUTE_SHADER, Access::SHADER_WRITE, Access::SHADER_READ),
+            QueueKind::Transfer => (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ),
         };
         let barrier =
             [vk::MemoryBarrier::default().src_access_mask(write).dst_access_mask(write | read | Access::HOST_READ)];
@@ -59,7 +60,7 @@ impl Commands {
                 self.buffers.extend(device.allocate_command_buffers(&info).map_err(&failed)?);
             }
             let buffer = self.buffers[self.recorded];
-            // One that fails is of no use until the pool is reset.
+            // A buffer that fails is of no use until the pool is reset.
             self.recorded += 1;
             device.begin_command_buffer(buffer, &Default::default()).map_err(&failed)?;
             fill(device, buffer);
@@ -69,15 +70,20 @@ impl Commands {
         Ok(self.recorded - 1)
     }
 
-    /// Submits a buffer to run `after` a value of the other lane's timeline. Returns the value of this lane's.
+    /// Submits a buffer to run `after` a value of the other queue's timeline. Returns the value that it signals.
     ///
     /// # Safety
     /// The buffer must not be pending, and all that it uses must stay alive until it has run.
     pub unsafe fn submit(&mut self, index: usize, after: Option<u64>) -> Result<u64, Error> {
-        let other = self.device.queue(if self.lane == Lane::Compute { Lane::Transfer } else { Lane::Compute });
-        let (buffer, after) = (self.buffers[..self.recorded][index], after.map(|value| (other, value)));
+        let other = self.device.queue(if self.queue_kind == QueueKind::Compute {
+            QueueKind::Transfer
+        } else {
+            QueueKind::Compute
+        });
+        let buffer = self.buffers[..self.recorded][index];
+        let after = after.map(|value| (other, value));
         // SAFETY: the buffer is recorded, and the caller vouches for the rest.
-        let value = unsafe { self.device.queue(self.lane).submit(&self.device.raw, buffer, after) };
+        let value = unsafe { self.device.queue(self.queue_kind).submit(&self.device.raw, buffer, after) };
         Ok(*self.pending.insert(value.map_err(failed("run a step"))?))
     }
 }

@@ -9,7 +9,7 @@ use outcore_ops::{DeviceId, Error, Memories};
 use super::failed;
 use super::instance::Instance;
 use super::queue::Queue;
-use crate::description::queues;
+use crate::description::{QueueId, queues};
 use crate::{Description, Features};
 
 /// How long the host polls for kernels before it sleeps. After a longer wait, waking adds too little to matter.
@@ -17,20 +17,27 @@ const SPIN: Duration = Duration::from_millis(10);
 
 /// A kind of work. A device with one queue runs both on it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
+pub enum QueueKind {
     Compute,
     Transfer,
 }
 
+/// How to read a queue's timestamps.
+#[derive(Clone, Copy)]
+pub(super) struct Clock {
+    pub tick_seconds: f64,
+    pub valid_mask: u64,
+}
+
 pub struct Device {
-    /// Its features are those that were enabled.
+    /// The device, with only the features that were enabled.
     pub description: Description,
     pub(super) raw: ash::Device,
-    /// The seconds in a tick of the queue's timestamps, and the mask of their valid bits, if it has any.
-    pub(super) clock: Option<(f64, u64)>,
-    /// The extension, and the alignment that it asks of addresses and sizes.
+    /// The compute queue's clock, if it has timestamps.
+    pub(super) clock: Option<Clock>,
+    /// The extension that imports host memory, and the alignment that it asks of addresses and sizes.
     pub(super) import: Option<(ext::external_memory_host::Device, usize)>,
-    /// For kernels, and then perhaps for transfers.
+    /// The compute queue, and then the transfer queue if there is one.
     pub(super) queues: Vec<Queue>,
     pub(super) instance: Instance,
 }
@@ -43,7 +50,7 @@ impl Device {
     pub fn vram_allowed(&self) -> Result<u64, Error> {
         let Description { index, vram, memory_types, .. } = &self.description;
         let physical = *self.instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
-        Ok(self.instance.vram_budget(physical, memory_types).map_or(*vram, |[allowed, _]| allowed))
+        Ok(self.instance.vram_budget(physical, memory_types).map_or(*vram, |budget| budget.allowed))
     }
 
     pub fn open(description: &Description, allowed: Features) -> Result<Arc<Self>, Error> {
@@ -55,7 +62,7 @@ impl Device {
         let physical = *instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
         let families = instance.families(physical);
         let queues = queues(&families);
-        let properties = families[queues.first().ok_or(Error::DeviceLost)?[0] as usize];
+        let properties = families[queues.first().ok_or(Error::DeviceLost)?.family as usize];
         let features = description.features.and(allowed);
         let raw = create(&instance, physical, &queues, features)?;
         // SAFETY: the device is this instance's.
@@ -71,7 +78,10 @@ impl Device {
         let mut device = Self {
             description: Description { features, ..description.clone() },
             raw,
-            clock: (bits > 0).then(|| (f64::from(limits.timestamp_period) * 1e-9, u64::MAX >> (64 - bits))),
+            clock: (bits > 0).then(|| Clock {
+                tick_seconds: f64::from(limits.timestamp_period) * 1e-9,
+                valid_mask: u64::MAX >> (64 - bits),
+            }),
             import,
             queues: Vec::new(),
             instance,
@@ -83,15 +93,15 @@ impl Device {
         Ok(Arc::new(device))
     }
 
-    pub(super) fn queue(&self, lane: Lane) -> &Queue {
-        &self.queues[(lane as usize).min(self.queues.len() - 1)]
+    pub(super) fn queue(&self, queue_kind: QueueKind) -> &Queue {
+        &self.queues[(queue_kind as usize).min(self.queues.len() - 1)]
     }
 
-    /// Waits until a lane's timeline has reached a value that has been submitted.
-    pub fn wait(&self, lane: Lane, value: u64) -> Result<(), Error> {
+    /// Waits until a queue's timeline has reached a value that has been submitted.
+    pub fn wait(&self, queue_kind: QueueKind, value: u64) -> Result<(), Error> {
         // A software device needs the core that polling would take.
         let spin = if self.description.hardware.software { Duration::ZERO } else { SPIN };
-        self.queue(lane).wait(&self.raw, value, spin).map_err(failed("run a step"))?;
+        self.queue(queue_kind).wait(&self.raw, value, spin).map_err(failed("run a step"))?;
         self.instance.check()
     }
 
@@ -104,7 +114,7 @@ impl Device {
 fn create(
     instance: &Instance,
     physical: vk::PhysicalDevice,
-    queues: &[[u32; 2]],
+    queues: &[QueueId],
     features: Features,
 ) -> Result<ash::Device, Error> {
     let units = features.integer_matrices || features.float_matrices;
@@ -126,10 +136,10 @@ fn create(
     let mut sizes = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
         .subgroup_size_control(true)
         .compute_full_subgroups(true);
-    let family = |own: &[[u32; 2]]| {
-        vk::DeviceQueueCreateInfo::default().queue_family_index(own[0][0]).queue_priorities(&[0.5; 2][..own.len()])
+    let family = |own: &[QueueId]| {
+        vk::DeviceQueueCreateInfo::default().queue_family_index(own[0].family).queue_priorities(&[0.5; 2][..own.len()])
     };
-    let queues: Vec<_> = queues.chunk_by(|a, b| a[0] == b[0]).map(family).collect();
+    let queues: Vec<_> = queues.chunk_by(|a, b| a.family == b.family).map(family).collect();
     let mut info = vk::DeviceCreateInfo::default()
         .queue_create_infos(&queues)
         .enabled_extension_names(&extensions)

@@ -7,10 +7,10 @@ use ash::{ext, khr, vk};
 use outcore_ops::{Error, Tier};
 
 use super::failed;
-use crate::description::{Hardware, MemoryType, Units, memory_type, queues};
+use crate::description::{Hardware, MatrixUnits, MemoryType, memory_type, queues};
 use crate::{Description, DeviceKind, Features};
 
-/// The vendor's id.
+/// NVIDIA's PCI vendor id.
 const NVIDIA: u32 = 0x10de;
 
 /// Every Vulkan device, usable or not. An error says why there is no Vulkan at all.
@@ -23,6 +23,13 @@ pub fn devices() -> Result<Vec<Description>, Error> {
     let found = found.collect();
     FIRST.get_or_init(|| instance);
     Ok(found)
+}
+
+/// Bytes of VRAM, as the driver reports them.
+pub struct VramBudget {
+    /// What other programs leave to this one now.
+    pub allowed: u64,
+    pub used: u64,
 }
 
 pub struct Instance {
@@ -107,8 +114,8 @@ impl Instance {
         unsafe { self.raw.get_physical_device_queue_family_properties(device) }
     }
 
-    /// The VRAM that other programs leave to this one now, and how much of that it uses, if the driver tells.
-    pub fn vram_budget(&self, device: vk::PhysicalDevice, types: &[MemoryType]) -> Option<[u64; 2]> {
+    /// Returns `None` if the driver reports no budget.
+    pub fn vram_budget(&self, device: vk::PhysicalDevice, types: &[MemoryType]) -> Option<VramBudget> {
         let kind = memory_type(types, !0, Tier::Vram).unwrap_or(0);
         has(&self.extensions(device), ext::memory_budget::NAME).then(|| {
             let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
@@ -116,7 +123,7 @@ impl Instance {
             // SAFETY: the device has the extension.
             unsafe { self.raw.get_physical_device_memory_properties2(device, &mut chain) };
             let heap = chain.memory_properties.memory_types[kind].heap_index as usize;
-            [budget.heap_budget[heap], budget.heap_usage[heap]]
+            VramBudget { allowed: budget.heap_budget[heap], used: budget.heap_usage[heap] }
         })
     }
 
@@ -125,7 +132,8 @@ impl Instance {
         let (properties, memory) = unsafe {
             (self.raw.get_physical_device_properties(device), self.raw.get_physical_device_memory_properties(device))
         };
-        let (limits, types) = (properties.limits, memory.memory_types_as_slice());
+        let limits = properties.limits;
+        let types = memory.memory_types_as_slice();
         let heap_bytes = |kind: &vk::MemoryType| memory.memory_heaps[kind.heap_index as usize].size;
         let memory_types: Vec<_> =
             types.iter().map(|kind| MemoryType { flags: kind.property_flags, heap_bytes: heap_bytes(kind) }).collect();
@@ -181,7 +189,7 @@ impl Instance {
         ];
         description.unusable = required.into_iter().find(|(_, met)| !met).map(|(name, _)| name.into());
 
-        if let Some([allowed, used]) = self.vram_budget(device, &description.memory_types) {
+        if let Some(VramBudget { allowed, used }) = self.vram_budget(device, &description.memory_types) {
             description.vram_free = allowed.saturating_sub(used);
         }
         let has_units = [khr::cooperative_matrix::NAME, ext::subgroup_size_control::NAME]
@@ -203,7 +211,7 @@ impl Instance {
     }
 
     /// The matrix units, if kernels can also have eight full subgroups of a size that we choose.
-    fn units(&self, device: vk::PhysicalDevice, max_threads: usize) -> Option<Units> {
+    fn units(&self, device: vk::PhysicalDevice, max_threads: usize) -> Option<MatrixUnits> {
         use vk::ComponentTypeKHR as Type;
         let sizes: vk::PhysicalDeviceSubgroupSizeControlProperties = self.properties(device);
         let control: vk::PhysicalDeviceSubgroupSizeControlFeatures = self.features(device);
@@ -227,7 +235,7 @@ impl Instance {
             fitting.map(|it| [it.m_size, it.n_size, it.k_size].map(|side| side as usize)).collect()
         };
         let [floats, halves] = [Type::FLOAT32, Type::FLOAT16].map(|result| shapes(Type::FLOAT16, result));
-        Units::choose(&floats, &halves, &shapes(Type::SINT8, Type::SINT32), lanes)
+        MatrixUnits::choose(&floats, &halves, &shapes(Type::SINT8, Type::SINT32), lanes)
     }
 }
 

@@ -5,22 +5,22 @@
 #![allow(unsafe_code)]
 
 mod buffer;
+mod codebooks;
 mod commands;
+mod copier;
 mod device;
 mod instance;
-mod mover;
 mod pipelines;
 mod queue;
 mod recording;
 mod slabs;
 mod staging;
-mod tables;
 
 use ash::vk;
 pub use buffer::Buffer;
-pub use device::{Device, Lane};
+pub use copier::Copier;
+pub use device::{Device, QueueKind};
 pub use instance::devices;
-pub use mover::Mover;
 use outcore_ops::Error;
 pub use pipelines::Pipelines;
 pub use recording::{Recording, SUBMISSION_WORK};

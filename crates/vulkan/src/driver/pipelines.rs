@@ -7,35 +7,36 @@ use std::thread;
 use ash::vk;
 use outcore_ops::Error;
 
-use super::tables::Tables;
+use super::codebooks::Codebooks;
 use super::{Device, Staging, failed};
-use crate::kernels::{Arguments, Kernel, Setting};
+use crate::dispatch::{Arguments, Kernel, Setting};
 
 pub struct Pipelines {
     pub(super) device: Arc<Device>,
     pub(super) layout: vk::PipelineLayout,
-    pub(super) tables: Tables,
+    pub(super) codebooks: Codebooks,
     pub(super) compiled: HashMap<Kernel, vk::Pipeline>,
 }
 
 impl Pipelines {
     pub fn new(device: &Arc<Device>, staging: &Staging) -> Result<Self, Error> {
-        let tables = Tables::new(device, staging)?;
-        let sets = [tables.layout];
+        let codebooks = Codebooks::new(device, staging)?;
+        let sets = [codebooks.layout];
         let range =
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(Arguments::MAX_BYTES)];
         let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&range);
         // SAFETY: every device has this many bytes of push constants.
         let layout =
             unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(failed("make a pipeline layout"))?;
-        Ok(Self { device: device.clone(), layout, tables, compiled: HashMap::new() })
+        Ok(Self { device: device.clone(), layout, codebooks, compiled: HashMap::new() })
     }
 
     pub(super) fn prepare<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Error> {
         let missing: HashSet<&Kernel> = kernels.filter(|kernel| !self.compiled.contains_key(kernel)).collect();
         // A compiler's working memory counts against the RAM budget, so there are only a few at once.
         let workers = missing.len().min(thread::available_parallelism().map_or(1, usize::from)).min(4);
-        let (missing, results) = (Mutex::new(missing.into_iter()), Mutex::new(Vec::new()));
+        let missing = Mutex::new(missing.into_iter());
+        let results = Mutex::new(Vec::new());
         let next = || missing.lock().unwrap().next();
         let work = || {
             while let Some(kernel) = next() {

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use ash::prelude::VkResult;
 use ash::vk;
 
+use crate::description::QueueId;
+
 pub(super) struct Queue {
     pub family: u32,
     pub timeline: vk::Semaphore,
@@ -18,7 +20,7 @@ pub(super) struct Queue {
 impl Queue {
     /// # Safety
     /// The device must have been made with this queue, and with timeline semaphores.
-    pub unsafe fn new(device: &ash::Device, [family, index]: [u32; 2]) -> VkResult<Self> {
+    pub unsafe fn new(device: &ash::Device, QueueId { family, index }: QueueId) -> VkResult<Self> {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         // SAFETY: the caller vouches for both.
         unsafe {
@@ -42,7 +44,9 @@ impl Queue {
         after: Option<(&Self, u64)>,
     ) -> VkResult<u64> {
         let raw = self.raw.lock().unwrap();
-        let (buffers, timeline, next) = ([buffer], [self.timeline], [self.submitted() + 1]);
+        let buffers = [buffer];
+        let timeline = [self.timeline];
+        let next = [self.submitted() + 1];
         let (awaited, reached) = after.map(|(queue, value)| (queue.timeline, value)).unzip();
         let stage = after.map(|_| vk::PipelineStageFlags::ALL_COMMANDS);
         let mut values = vk::TimelineSemaphoreSubmitInfo::default()
@@ -60,7 +64,9 @@ impl Queue {
 
     /// Waits for a submitted value. It polls for up to `spin` first, since waking from a sleep takes 100 µs or more.
     pub fn wait(&self, device: &ash::Device, value: u64, spin: Duration) -> VkResult<()> {
-        let (start, timeline, values) = (Instant::now(), [self.timeline], [value]);
+        let start = Instant::now();
+        let timeline = [self.timeline];
+        let values = [value];
         // SAFETY: the semaphore is this device's timeline.
         unsafe {
             while start.elapsed() < spin {

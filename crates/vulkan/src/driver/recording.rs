@@ -4,8 +4,8 @@ use ash::vk;
 use outcore_ops::Error;
 
 use super::commands::Commands;
-use super::{Lane, Pipelines, failed};
-use crate::kernels::{Dispatch, Pause, Wave};
+use super::{Pipelines, QueueKind, failed};
+use crate::dispatch::{Dispatch, DispatchGroup, HostAction};
 
 /// The multiply-adds in one submission: under half a second on the slowest card that we support.
 pub const SUBMISSION_WORK: u64 = 1 << 37;
@@ -14,37 +14,40 @@ const MAX_GROUPS: usize = 65535;
 
 enum Command<'a> {
     /// Some of a dispatch's workgroups along y: the first, and how many.
-    Dispatch(&'a Dispatch, usize, usize),
-    /// The end of the wave with this index.
+    Dispatch { dispatch: &'a Dispatch, first: usize, height: usize },
+    /// The end of the dispatch group with this index.
     Barrier(usize),
 }
 
-/// Cuts the waves into submissions of bounded work, which also end where a wave has pauses.
-fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
-    let (mut submissions, mut current, mut work) = (Vec::new(), Vec::new(), 0);
-    for (index, wave) in waves.iter().enumerate() {
+/// Cuts the dispatch groups into submissions of bounded work, which also end where the host has work.
+fn submissions(dispatch_groups: &[DispatchGroup]) -> Vec<Vec<Command<'_>>> {
+    let mut submissions = Vec::new();
+    let mut current = Vec::new();
+    let mut work = 0;
+    for (index, group) in dispatch_groups.iter().enumerate() {
         // Dispatches overlap only within a submission.
-        if work > 0 && work + wave.dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() > SUBMISSION_WORK {
+        if work > 0 && work + group.dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() > SUBMISSION_WORK {
             submissions.push(std::mem::take(&mut current));
             work = 0;
         }
-        for dispatch in &wave.dispatches {
-            let height = dispatch.groups[1];
+        for dispatch in &group.dispatches {
+            let height = dispatch.workgroups[1];
             let row_work = dispatch.work.div_ceil(height.max(1) as u64);
             let slices = height.div_ceil(((SUBMISSION_WORK / row_work.max(1)) as usize).clamp(1, MAX_GROUPS));
             for slice in 0..slices {
-                let (first, end) = (height * slice / slices, height * (slice + 1) / slices);
+                let first = height * slice / slices;
+                let end = height * (slice + 1) / slices;
                 let added = row_work * (end - first) as u64;
                 if work > 0 && work + added > SUBMISSION_WORK {
                     submissions.push(std::mem::take(&mut current));
                     work = 0;
                 }
                 work += added;
-                current.push(Command::Dispatch(dispatch, first, end - first));
+                current.push(Command::Dispatch { dispatch, first, height: end - first });
             }
         }
         current.push(Command::Barrier(index));
-        if !wave.then.is_empty() {
+        if !group.host_actions.is_empty() {
             submissions.push(std::mem::take(&mut current));
             work = 0;
         }
@@ -56,45 +59,55 @@ fn submissions(waves: &[Wave]) -> Vec<Vec<Command<'_>>> {
 /// One shape of step, ready to replay.
 pub struct Recording {
     commands: Commands,
-    /// For each submission.
-    pauses: Vec<Vec<Pause>>,
+    /// What the host does after each submission.
+    host_actions: Vec<Vec<HostAction>>,
     /// Null unless the step is timed. Then it has a timestamp for the start, and one after each of `names`.
     timestamps: vk::QueryPool,
     names: Vec<String>,
 }
 
 impl Recording {
-    pub fn new(pipelines: &mut Pipelines, waves: &[Wave], timed: bool) -> Result<Self, Error> {
-        pipelines.prepare(waves.iter().flat_map(|wave| &wave.dispatches).map(|dispatch| &dispatch.kernel))?;
-        let commands = Commands::new(&pipelines.device, Lane::Compute)?;
-        let mut recording = Self { commands, pauses: Vec::new(), timestamps: vk::QueryPool::null(), names: Vec::new() };
-        let (timed, count) = (timed && pipelines.device.clock.is_some(), waves.len() as u32 + 1);
+    pub fn new(pipelines: &mut Pipelines, dispatch_groups: &[DispatchGroup], timed: bool) -> Result<Self, Error> {
+        pipelines
+            .prepare(dispatch_groups.iter().flat_map(|group| &group.dispatches).map(|dispatch| &dispatch.kernel))?;
+        let commands = Commands::new(&pipelines.device, QueueKind::Compute)?;
+        let mut recording =
+            Self { commands, host_actions: Vec::new(), timestamps: vk::QueryPool::null(), names: Vec::new() };
+        let timed = timed && pipelines.device.clock.is_some();
+        let count = dispatch_groups.len() as u32 + 1;
         if timed {
             let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count);
             // SAFETY: the queue has timestamps.
             let made = unsafe { pipelines.device.raw.create_query_pool(&info, None) };
             recording.timestamps = made.map_err(failed("make a query pool"))?;
-            recording.names = waves.iter().map(|wave| wave.name.clone()).collect();
+            recording.names = dispatch_groups.iter().map(|group| group.name.clone()).collect();
         }
-        let (timestamps, compute) = (recording.timestamps, vk::PipelineStageFlags::COMPUTE_SHADER);
+        let timestamps = recording.timestamps;
+        let compute = vk::PipelineStageFlags::COMPUTE_SHADER;
         let barrier = [vk::MemoryBarrier::default()
             .src_access_mask(vk::AccessFlags::SHADER_WRITE)
             .dst_access_mask(vk::AccessFlags::SHADER_READ | vk::AccessFlags::SHADER_WRITE)];
-        for (index, submission) in submissions(waves).into_iter().enumerate() {
-            let ended = if let Some(&Command::Barrier(wave)) = submission.last() { &waves[wave].then[..] } else { &[] };
-            recording.pauses.push(ended.to_vec());
+        for (index, submission) in submissions(dispatch_groups).into_iter().enumerate() {
+            let ended = if let Some(&Command::Barrier(group)) = submission.last() {
+                &dispatch_groups[group].host_actions[..]
+            } else {
+                &[]
+            };
+            recording.host_actions.push(ended.to_vec());
             // SAFETY: the buffer is recording, the pipelines are compiled, and queries are reset before their use.
             recording.commands.record(|device, buffer| unsafe {
                 if timed && index == 0 {
                     device.cmd_reset_query_pool(buffer, timestamps, 0, count);
                     device.cmd_write_timestamp(buffer, compute, timestamps, 0);
                 }
-                let (point, sets) = (vk::PipelineBindPoint::COMPUTE, [pipelines.tables.set]);
+                let point = vk::PipelineBindPoint::COMPUTE;
+                let sets = [pipelines.codebooks.set];
                 device.cmd_bind_descriptor_sets(buffer, point, pipelines.layout, 0, &sets, &[]);
                 let mut bound = None;
                 for command in submission {
                     match command {
-                        Command::Dispatch(Dispatch { kernel, arguments, groups: [x, _, z], .. }, first, height) => {
+                        Command::Dispatch { dispatch, first, height } => {
+                            let Dispatch { kernel, arguments, workgroups: [x, _, z], .. } = dispatch;
                             if bound.replace(kernel) != Some(kernel) {
                                 device.cmd_bind_pipeline(buffer, point, pipelines.compiled[kernel]);
                             }
@@ -109,7 +122,7 @@ impl Recording {
                             );
                             device.cmd_dispatch(buffer, *x as u32, height as u32, *z as u32);
                         }
-                        Command::Barrier(wave) => {
+                        Command::Barrier(group) => {
                             device.cmd_pipeline_barrier(
                                 buffer,
                                 compute,
@@ -120,7 +133,7 @@ impl Recording {
                                 &[],
                             );
                             if timed {
-                                device.cmd_write_timestamp(buffer, compute, timestamps, wave as u32 + 1);
+                                device.cmd_write_timestamp(buffer, compute, timestamps, group as u32 + 1);
                             }
                         }
                     }
@@ -131,12 +144,12 @@ impl Recording {
     }
 
     pub fn parts(&self) -> usize {
-        self.pauses.len()
+        self.host_actions.len()
     }
 
     /// What the host does after it has submitted a part.
-    pub fn pauses(&self, part: usize) -> &[Pause] {
-        &self.pauses[part]
+    pub fn host_actions(&self, part: usize) -> &[HostAction] {
+        &self.host_actions[part]
     }
 
     /// Submits a part to run `after` a value of the transfer timeline, and returns the value that its end signals.
@@ -150,16 +163,17 @@ impl Recording {
         self.commands.finish()
     }
 
-    /// The seconds of each wave in the run that has finished, if the step is timed.
+    /// The seconds of each dispatch group in the run that has finished, if the step is timed.
     pub fn times(&self) -> Result<Vec<(&str, f64)>, Error> {
         let device = &self.commands.device;
-        let Some((tick, mask)) = device.clock.filter(|_| !self.names.is_empty()) else { return Ok(Vec::new()) };
+        let Some(clock) = device.clock.filter(|_| !self.names.is_empty()) else { return Ok(Vec::new()) };
         let mut ticks = vec![0_u64; self.names.len() + 1];
         let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
         // SAFETY: the run wrote every query.
         unsafe { device.raw.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
             .map_err(failed("read times"))?;
-        let seconds = ticks.windows(2).map(|pair| (pair[1].wrapping_sub(pair[0]) & mask) as f64 * tick);
+        let seconds =
+            ticks.windows(2).map(|pair| (pair[1].wrapping_sub(pair[0]) & clock.valid_mask) as f64 * clock.tick_seconds);
         Ok(self.names.iter().map(String::as_str).zip(seconds).collect())
     }
 }
@@ -174,35 +188,35 @@ impl Drop for Recording {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::{Arguments, Kernel, Shader};
+    use crate::dispatch::{Arguments, Kernel, Shader};
 
-    fn wave(height: usize, work: u64) -> Wave {
+    fn group(height: usize, work: u64) -> DispatchGroup {
         let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
-        Wave::of("", Dispatch { kernel, groups: [1, height, 1], arguments: Arguments::default(), work })
+        DispatchGroup::of("", Dispatch { kernel, workgroups: [1, height, 1], arguments: Arguments::default(), work })
     }
 
     #[test]
-    fn a_wave_that_fits_a_submission_stays_in_one() {
-        let mut both = wave(1, 0);
-        both.dispatches.append(&mut wave(64, SUBMISSION_WORK).dispatches);
-        assert_eq!(submissions(&[wave(1, 5), both]).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
+    fn a_dispatch_group_that_fits_a_submission_stays_in_one() {
+        let mut both = group(1, 0);
+        both.dispatches.append(&mut group(64, SUBMISSION_WORK).dispatches);
+        assert_eq!(submissions(&[group(1, 5), both]).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
     }
 
     #[test]
     fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
-        let waves = [wave(1000, 10 * SUBMISSION_WORK), wave(200_000, 0), wave(7, SUBMISSION_WORK / 2)];
+        let dispatch_groups = [group(1000, 10 * SUBMISSION_WORK), group(200_000, 0), group(7, SUBMISSION_WORK / 2)];
         let mut next = 0;
-        for submission in submissions(&waves) {
+        for submission in submissions(&dispatch_groups) {
             let mut work = 0;
             for command in submission {
                 match command {
-                    Command::Dispatch(dispatch, first, height) => {
+                    Command::Dispatch { dispatch, first, height } => {
                         assert!(first == next && height <= MAX_GROUPS);
                         next += height;
-                        work += dispatch.work / dispatch.groups[1] as u64 * height as u64;
+                        work += dispatch.work / dispatch.workgroups[1] as u64 * height as u64;
                     }
                     Command::Barrier(index) => {
-                        assert_eq!(std::mem::take(&mut next), waves[index].dispatches[0].groups[1])
+                        assert_eq!(std::mem::take(&mut next), dispatch_groups[index].dispatches[0].workgroups[1])
                     }
                 }
             }

@@ -1,4 +1,4 @@
-//! Copies to and from VRAM, through a few pinned buffers so that threads can fill some while others cross the link.
+//! Copies to and from VRAM, through a few pinned buffers so that threads can fill some while others cross PCIe.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -7,13 +7,25 @@ use ash::vk;
 use outcore_ops::{Error, Tier};
 
 use super::commands::Commands;
-use super::{Buffer, Device, Lane};
+use super::{Buffer, Device, QueueKind};
 
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 2 << 20;
 
+/// A pinned buffer, and the commands that copy through it.
+struct Slot {
+    buffer: Buffer,
+    commands: Commands,
+}
+
+/// One end of a copy.
+struct Location<'a> {
+    buffer: &'a Buffer,
+    offset: usize,
+}
+
 pub struct Staging {
-    slots: Vec<Mutex<(Buffer, Commands)>>,
+    slots: Vec<Mutex<Slot>>,
     next: AtomicUsize,
 }
 
@@ -21,12 +33,14 @@ impl Staging {
     pub const BYTES: usize = SLOTS * SLOT_BYTES;
 
     pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
-        let slot =
-            |_| Ok(Mutex::new((Buffer::new(device, Tier::Ram, SLOT_BYTES)?, Commands::new(device, Lane::Transfer)?)));
+        let slot = |_| {
+            let buffer = Buffer::new(device, Tier::Ram, SLOT_BYTES)?;
+            Ok(Mutex::new(Slot { buffer, commands: Commands::new(device, QueueKind::Transfer)? }))
+        };
         Ok(Self { slots: (0..SLOTS).map(slot).collect::<Result<_, Error>>()?, next: AtomicUsize::new(0) })
     }
 
-    fn slot(&self) -> MutexGuard<'_, (Buffer, Commands)> {
+    fn slot(&self) -> MutexGuard<'_, Slot> {
         self.slots[self.next.fetch_add(1, Ordering::Relaxed) % SLOTS].lock().unwrap()
     }
 
@@ -50,18 +64,18 @@ impl Staging {
     }
 
     pub(super) fn upload(&self, target: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        let (slot, commands) = &mut *self.slot();
+        let Slot { buffer: slot, commands } = &mut *self.slot();
         for (piece, offset) in bytes.chunks(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
             slot.write(0, piece);
-            copy(commands, (slot, 0), (target, offset), piece.len())?;
+            copy(commands, Location { buffer: slot, offset: 0 }, Location { buffer: target, offset }, piece.len())?;
         }
         Ok(())
     }
 
     fn download(&self, source: &Buffer, offset: usize, out: &mut [u8]) -> Result<(), Error> {
-        let (slot, commands) = &mut *self.slot();
+        let Slot { buffer: slot, commands } = &mut *self.slot();
         for (piece, offset) in out.chunks_mut(SLOT_BYTES).zip((offset..).step_by(SLOT_BYTES)) {
-            copy(commands, (source, offset), (slot, 0), piece.len())?;
+            copy(commands, Location { buffer: source, offset }, Location { buffer: slot, offset: 0 }, piece.len())?;
             // SAFETY: the copy has ended, and the slot is locked.
             piece.copy_from_slice(unsafe { &*slot.span(0, piece.len()) });
         }
@@ -70,12 +84,13 @@ impl Staging {
 }
 
 /// Copies between two buffers, each with its offset, and waits.
-fn copy(commands: &mut Commands, from: (&Buffer, usize), to: (&Buffer, usize), bytes: usize) -> Result<(), Error> {
-    assert!(from.1 + bytes <= from.0.bytes && to.1 + bytes <= to.0.bytes);
-    let region = vk::BufferCopy { src_offset: from.1 as u64, dst_offset: to.1 as u64, size: bytes as u64 };
+fn copy(commands: &mut Commands, from: Location, to: Location, bytes: usize) -> Result<(), Error> {
+    assert!(from.offset + bytes <= from.buffer.bytes && to.offset + bytes <= to.buffer.bytes);
+    let region = vk::BufferCopy { src_offset: from.offset as u64, dst_offset: to.offset as u64, size: bytes as u64 };
     // SAFETY: the region is inside both buffers, which outlive the run.
     unsafe {
-        let copy = commands.record(|device, buffer| device.cmd_copy_buffer(buffer, from.0.raw, to.0.raw, &[region]))?;
+        let copy = commands
+            .record(|device, buffer| device.cmd_copy_buffer(buffer, from.buffer.raw, to.buffer.raw, &[region]))?;
         commands.submit(copy, None)?;
     }
     commands.clear()

@@ -44,7 +44,8 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     const WIDTH: usize = SPAN * S::LANES;
 
     pub fn new(simd: S, queries: Queries<'q>, room: &mut Room<'a>) -> Self {
-        let (count, heads) = (queries.lengths.len(), room.take(queries.heads.len()));
+        let count = queries.lengths.len();
+        let heads = room.take(queries.heads.len());
         queries.heads.convert_to_f32_slice(heads);
         Self {
             simd,
@@ -70,13 +71,15 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
             return seeing;
         }
         // Pages past the end repeat the last.
-        let (simd, last) = (self.simd, (lengths[lengths.len() - 1] - 1) / PAGE);
+        let simd = self.simd;
+        let last = (lengths[lengths.len() - 1] - 1) / PAGE;
         let page = |segment: usize, index: usize| page(last.min(segment * PAGES + index));
         if format.is_plain() {
             let pages = |segment| std::array::from_fn(|index| cast_slice(page(segment, index)));
             self.attend(segment, pages(segment), pages(segment + 1));
         } else {
-            let (plain, halves) = (std::mem::take(&mut self.plain), 2 * PAGE * format.size);
+            let plain = std::mem::take(&mut self.plain);
+            let halves = 2 * PAGE * format.size;
             for (index, out) in plain.chunks_exact_mut(halves).enumerate() {
                 let head = page(segment, index);
                 vectorized!(
@@ -98,7 +101,9 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
 
     /// `next` is fetched ahead.
     fn attend(&mut self, segment: usize, pages: [&[Cells]; PAGES], next: [&[Cells]; PAGES]) {
-        let (simd, size, seeing) = (self.simd, self.queries.format.size, self.seeing(0));
+        let simd = self.simd;
+        let size = self.queries.format.size;
+        let seeing = self.seeing(0);
         let positions = self.counts[seeing.end - 1];
         for span in 0..positions.div_ceil(Self::WIDTH) {
             vectorized!(simd, self.convert_keys(&pages, span));
@@ -131,7 +136,8 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     /// Unwritten positions fill lanes of their own, which the softmax overwrites.
     #[inline(always)]
     fn convert_keys(&mut self, pages: &[&[Cells]; PAGES], span: usize) {
-        let (simd, size) = (self.simd, self.queries.format.size);
+        let simd = self.simd;
+        let size = self.queries.format.size;
         for vector in 0..SPAN {
             let position = span * Self::WIDTH + vector * S::LANES;
             let (keys, values) = pages[position / PAGE].split_at(size / 8);
@@ -152,14 +158,16 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     /// Unwritten positions fill rows of their own, which no query reaches. Dimensions past the end repeat the last.
     #[inline(always)]
     fn convert_values(&mut self, pages: &[&[Cells]], next: &[&[Cells]; PAGES], span: usize) {
-        let (simd, cells) = (self.simd, self.queries.format.size / 8);
+        let simd = self.simd;
+        let cells = self.queries.format.size / 8;
         for ((page, next), out) in pages.iter().zip(next).zip(self.converted.as_chunks_mut::<PAGE>().0) {
             for vector in 0..SPAN {
                 let cell = ((span * SPAN + vector) * S::STRIPS).min(cells - S::STRIPS);
                 for line in 0..S::STRIPS * size_of::<Cells>() / LINE {
                     simd.prefetch(next[cell].as_ptr().cast::<u8>().wrapping_add(line * LINE));
                 }
-                let (low, high) = (&page[cells + cell], &page[cells + cell + S::STRIPS - 1]);
+                let low = &page[cells + cell];
+                let high = &page[cells + cell + S::STRIPS - 1];
                 for position in 0..PAGE {
                     out[position][vector] = simd.widen([&low[position], &high[position]]);
                 }
@@ -167,7 +175,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
         }
     }
 
-    fn tiles<P: Pass>(&mut self, mut queries: Range<usize>, span: usize) {
+    fn tiles<P: TileKernel>(&mut self, mut queries: Range<usize>, span: usize) {
         if S::REGISTERS >= 32 {
             self.tiles_of::<P, 6>(&mut queries, span);
         }
@@ -176,7 +184,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
         self.tiles_of::<P, 1>(&mut queries, span);
     }
 
-    fn tiles_of<P: Pass, const T: usize>(&mut self, queries: &mut Range<usize>, span: usize) {
+    fn tiles_of<P: TileKernel, const T: usize>(&mut self, queries: &mut Range<usize>, span: usize) {
         while queries.len() >= T {
             vectorized!(self.simd, P::tile::<S, T>(self, queries.start, span));
             queries.start += T;
@@ -184,17 +192,19 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     }
 }
 
-/// A pass of `T` queries, from `first` on, over the converted span.
-trait Pass {
+/// Takes `T` queries, from `first` on, over the converted span.
+trait TileKernel {
     fn tile<S: Simd, const T: usize>(attention: &mut Attention<S>, first: usize, span: usize);
 }
 
 struct Scores;
 
-impl Pass for Scores {
+impl TileKernel for Scores {
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(attention: &mut Attention<S>, first: usize, span: usize) {
-        let (simd, size, scale) = (attention.simd, attention.queries.format.size, attention.queries.scale);
+        let simd = attention.simd;
+        let size = attention.queries.format.size;
+        let scale = attention.queries.scale;
         let heads = std::array::from_fn(|t| &attention.heads[(first + t) * size..]);
         let sums = add_products(simd, true, &attention.converted[..size], heads, [[simd.zero(); SPAN]; T]);
         for t in 0..T {
@@ -208,11 +218,13 @@ impl Pass for Scores {
 
 struct Values;
 
-impl Pass for Values {
+impl TileKernel for Values {
     #[inline(always)]
     fn tile<S: Simd, const T: usize>(attention: &mut Attention<S>, first: usize, span: usize) {
         let Attention { simd, converted, weights, vectors, counts, queries, .. } = attention;
-        let (simd, shared, spans) = (*simd, counts[first], queries.format.size.div_ceil(Attention::<S>::WIDTH));
+        let simd = *simd;
+        let shared = counts[first];
+        let spans = queries.format.size.div_ceil(Attention::<S>::WIDTH);
         let rows = std::array::from_fn(|t| &weights[first + t][..]);
         let sums = add_products(simd, true, &converted[..shared], rows, [[simd.zero(); SPAN]; T]);
         for t in 0..T {
@@ -220,7 +232,8 @@ impl Pass for Values {
         }
         // A weight of zero would not hide a NaN, so each query goes on alone to its own end.
         for query in first + 1..first + T {
-            let (own, out) = (shared..counts[query], &mut vectors[query * spans + span]);
+            let own = shared..counts[query];
+            let out = &mut vectors[query * spans + span];
             [*out] = add_products(simd, true, &converted[own.clone()], [&weights[query][own]], [*out]);
         }
     }

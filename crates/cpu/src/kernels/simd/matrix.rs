@@ -12,7 +12,7 @@ use outcore_ops::scalar::math::settle;
 
 use super::lanes::{Simd, vectorized};
 use super::packed;
-use crate::kernels::{EmitStrips, LINE, Product, Workspace};
+use crate::kernels::{EmitStrips, LINE, MatMulTask, Workspace};
 
 /// The panels that a tile of inputs meets at once.
 pub const PAIR: usize = 2;
@@ -21,7 +21,7 @@ const UNPACKED_BYTES: usize = 26 << 10;
 const MAX_PAIRS: usize = 4;
 /// The strips that one input reads side by side. One stream does not keep enough of a core's reads in flight.
 pub const STREAMS: usize = 4;
-/// How far ahead of its use each of those is fetched, in bytes.
+/// How far ahead of its use each stream is fetched, in bytes.
 const STREAM_AHEAD: usize = 640;
 
 /// A type of weight. Each method covers one group, and returns that group's sums.
@@ -52,37 +52,40 @@ pub struct Panel<'a> {
 impl<'a> Panel<'a> {
     /// Strips past the end repeat the last.
     #[inline(always)]
-    fn new(product: &Product<'a>, kind: BlockType, strips: [usize; 2], group: usize, ahead: usize) -> Self {
-        let (strip_bytes, unit_bytes) =
-            (layout::strip_bytes(kind, product.columns), Unit::of(kind).bytes(GROUP_BLOCKS));
-        let (start, last) = (group * unit_bytes, product.strips.len() - strip_bytes);
+    fn new(task: &MatMulTask<'a>, kind: BlockType, strips: [usize; 2], group: usize, ahead: usize) -> Self {
+        let strip_bytes = layout::strip_bytes(kind, task.columns);
+        let unit_bytes = Unit::of(kind).bytes(GROUP_BLOCKS);
+        let start = group * unit_bytes;
+        let last = task.strips.len() - strip_bytes;
         let bytes = unit_bytes.min(strip_bytes - start);
-        let unit = |strip: usize| &product.strips[last.min(strip * strip_bytes) + start..][..bytes];
+        let unit = |strip: usize| &task.strips[last.min(strip * strip_bytes) + start..][..bytes];
         Self { units: [unit(strips[0]), unit(strips[1])], ahead: [ahead; 2] }
     }
 
-    /// The same for packed strips, each of which is followed by the one that is `step` further on.
+    /// A panel of packed strips, each of which is followed by the one that is `step` further on.
     #[inline(always)]
     fn expanded<S: Simd>(
         simd: S,
-        product: &Product,
+        task: &MatMulTask,
         kind: BlockType,
         strips: [usize; 2],
         group: usize,
         step: usize,
         out: &'a mut [RawUnit],
     ) -> Self {
-        let (strip_bytes, groups) = (product.strip_bytes(), product.columns.div_ceil(GROUP));
-        let (unit_bytes, tail) = (packing::UNIT.bytes(GROUP_BLOCKS), packing::headers_start(product.columns));
+        let strip_bytes = task.strip_bytes();
+        let groups = task.columns.div_ceil(GROUP);
+        let unit_bytes = packing::UNIT.bytes(GROUP_BLOCKS);
+        let tail = packing::headers_start(task.columns);
         let tail_lines = (strip_bytes - tail).div_ceil(groups * LINE);
         let mut panel = Self::default();
         for (side, out) in out[..S::STRIPS].iter_mut().enumerate() {
-            let strip = &product.strips[(product.strips.len() - strip_bytes).min(strips[side] * strip_bytes)..];
+            let strip = &task.strips[(task.strips.len() - strip_bytes).min(strips[side] * strip_bytes)..];
             // Each group fetches a share of the next strip's headers and exceptions.
             for line in group * tail_lines..(group + 1) * tail_lines {
                 simd.prefetch(strip.as_ptr().wrapping_add(step * strip_bytes + tail + line * LINE));
             }
-            packed::expand(simd, kind, product.columns, strip, group, out);
+            packed::expand(simd, kind, task.columns, strip, group, out);
             let next = if group + 1 < groups { (group + 1) * unit_bytes } else { step * strip_bytes };
             panel.ahead[side] = (strip.as_ptr().addr() + next).wrapping_sub(out.as_ptr().addr());
             panel.units[side..].fill(bytemuck::bytes_of(out));
@@ -129,8 +132,8 @@ impl<'a> Panel<'a> {
 
 /// Constant for the types that are never packed, whose loops then have no such branch.
 #[inline(always)]
-fn is_packed(product: &Product, kind: BlockType) -> bool {
-    Packing::suits(kind) && product.packing.is_some()
+fn is_packed(task: &MatMulTask, kind: BlockType) -> bool {
+    Packing::suits(kind) && task.packing.is_some()
 }
 
 /// How many pairs of panels are unpacked together.
@@ -143,38 +146,41 @@ pub fn strips_together<S: Simd, W: Weights<S>>(inputs: usize) -> usize {
     if inputs == 1 { STREAMS } else { pairs::<S, W>(inputs) * PAIR * S::STRIPS }
 }
 
-pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
-    let (strip_bytes, unit_bytes) = (product.strip_bytes(), Unit::of(W::KIND).bytes(GROUP_BLOCKS));
-    let (strips, groups) = (product.strips.len() / strip_bytes, product.columns.div_ceil(GROUP));
-    if let [input] = product.inputs {
+pub fn matmul<S: Simd, W: Weights<S>>(simd: S, task: MatMulTask, workspace: &mut Workspace, emit: &mut EmitStrips) {
+    let strip_bytes = task.strip_bytes();
+    let unit_bytes = Unit::of(W::KIND).bytes(GROUP_BLOCKS);
+    let strips = task.strips.len() / strip_bytes;
+    let groups = task.columns.div_ceil(GROUP);
+    if let [input] = task.inputs {
         let expanded = workspace.room().take(STREAMS);
-        return vectorized!(simd, stream::<S, W>(simd, &product, strips, cast_slice(input), expanded, emit));
+        return vectorized!(simd, stream::<S, W>(simd, &task, strips, cast_slice(input), expanded, emit));
     }
-    let together = strips_together::<S, W>(product.inputs.len());
+    let together = strips_together::<S, W>(task.inputs.len());
     for first in (0..strips).step_by(together) {
         let count = together.min(strips - first);
-        let (pairs, mut room) = (count.div_ceil(PAIR * S::STRIPS), workspace.room());
+        let pairs = count.div_ceil(PAIR * S::STRIPS);
+        let mut room = workspace.room();
         let unpacked: &mut [[W::Unpacked; GROUP_BLOCKS]] = room.take(pairs);
-        let totals: &mut [[S::Vector; PAIR]] = room.take(product.inputs.len() * pairs);
+        let totals: &mut [[S::Vector; PAIR]] = room.take(task.inputs.len() * pairs);
         let expanded = room.take(S::STRIPS);
         bytemuck::fill_zeroes(totals);
         for group in 0..groups {
-            let blocks = GROUP_BLOCKS.min(product.columns / BLOCK - group * GROUP_BLOCKS);
+            let blocks = GROUP_BLOCKS.min(task.columns / BLOCK - group * GROUP_BLOCKS);
             // Unpacking fetches what the next unpacking reads.
             let ahead = if group + 1 < groups { unit_bytes } else { together * strip_bytes - group * unit_bytes };
             vectorized!(simd, {
                 for index in 0..pairs * PAIR {
                     let strip = first + index * S::STRIPS;
                     let strips = [strip, strip + S::STRIPS - 1];
-                    let panel = if is_packed(&product, W::KIND) {
-                        Panel::expanded(simd, &product, W::KIND, strips, group, together, expanded)
+                    let panel = if is_packed(&task, W::KIND) {
+                        Panel::expanded(simd, &task, W::KIND, strips, group, together, expanded)
                     } else {
-                        Panel::new(&product, W::KIND, strips, group, ahead)
+                        Panel::new(&task, W::KIND, strips, group, ahead)
                     };
                     W::unpack(simd, panel, index % PAIR, &mut unpacked[index / PAIR][..blocks]);
                 }
             });
-            let mut tiles = Tiles::<S, W> { simd, unpacked, group, blocks, inputs: product.inputs, totals };
+            let mut tiles = Tiles::<S, W> { simd, unpacked, group, blocks, inputs: task.inputs, totals };
             match W::TILE {
                 12 => tiles.run::<12>(),
                 6 => tiles.run::<6>(),
@@ -197,7 +203,7 @@ pub fn project<S: Simd, W: Weights<S>>(simd: S, product: Product, workspace: &mu
 #[inline(always)]
 fn stream<S: Simd, W: Weights<S>>(
     simd: S,
-    product: &Product,
+    task: &MatMulTask,
     strips: usize,
     input: &[W::Input],
     expanded: &mut [RawUnit],
@@ -206,16 +212,17 @@ fn stream<S: Simd, W: Weights<S>>(
     let length = strips.div_ceil(STREAMS);
     for first in 0..length {
         let streams = (strips - first).div_ceil(length).min(STREAMS);
-        let (count, mut totals) = (streams.div_ceil(S::STRIPS), [simd.zero(); STREAMS]);
+        let count = streams.div_ceil(S::STRIPS);
+        let mut totals = [simd.zero(); STREAMS];
         for (group, input) in input.chunks(GROUP_BLOCKS).enumerate() {
             let mut panels = [Panel::default(); STREAMS];
             for (p, expanded) in expanded.chunks_exact_mut(S::STRIPS).enumerate().take(count) {
                 let strip = first + p * S::STRIPS * length;
                 let strips = [strip, strip + (S::STRIPS - 1) * length];
-                panels[p] = if is_packed(product, W::KIND) {
-                    Panel::expanded(simd, product, W::KIND, strips, group, 1, expanded)
+                panels[p] = if is_packed(task, W::KIND) {
+                    Panel::expanded(simd, task, W::KIND, strips, group, 1, expanded)
                 } else {
-                    Panel::new(product, W::KIND, strips, group, STREAM_AHEAD)
+                    Panel::new(task, W::KIND, strips, group, STREAM_AHEAD)
                 };
             }
             let sums = W::stream(simd, &panels[..count], input);
@@ -255,7 +262,8 @@ impl<S: Simd, W: Weights<S>> Tiles<'_, S, W> {
     /// Takes as many tiles of `T` inputs as there are.
     fn run<const T: usize>(&mut self) {
         let Self { simd, unpacked, group, blocks, .. } = *self;
-        let (start, bytes) = (group * GROUP_BLOCKS * size_of::<W::Input>(), blocks * size_of::<W::Input>());
+        let start = group * GROUP_BLOCKS * size_of::<W::Input>();
+        let bytes = blocks * size_of::<W::Input>();
         vectorized!(simd, {
             while let Some((rows, rest)) = self.inputs.split_first_chunk::<T>() {
                 let mut inputs: [&[W::Input]; T] = [&[]; T];

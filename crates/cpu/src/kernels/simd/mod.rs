@@ -28,7 +28,7 @@ use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
 use self::unpack::{Coded, Gridded, Halved, Raised, Scaled, SixBits, TopBit};
-use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, Product, Queries, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
 macro_rules! for_kind {
@@ -77,8 +77,8 @@ impl<S: Simd> Kernels for Vectorized<S> {
         vectorized!(self.0, scalar::norm(out, weight, norm));
     }
 
-    fn gate(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
-        vectorized!(self.0, scalar::gate(activation, gate, up, out));
+    fn glu(&self, activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
+        vectorized!(self.0, scalar::glu(activation, gate, up, out));
     }
 
     fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]) {
@@ -89,8 +89,8 @@ impl<S: Simd> Kernels for Vectorized<S> {
         vectorized!(self.0, scalar::cap(input, limit, out));
     }
 
-    fn mix(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
-        vectorized!(self.0, scalar::mix(slots, choices, scales, out));
+    fn moe_combine(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
+        vectorized!(self.0, scalar::moe_combine(slots, choices, scales, out));
     }
 
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
@@ -121,8 +121,8 @@ impl<S: Simd> Kernels for Vectorized<S> {
         for_kind!(kind, strips_together(inputs))
     }
 
-    fn project(&self, product: Product, workspace: &mut Workspace, emit: &mut EmitStrips) {
-        for_kind!(product.kind, project(self.0, product, workspace, emit));
+    fn matmul(&self, task: MatMulTask, workspace: &mut Workspace, emit: &mut EmitStrips) {
+        for_kind!(task.kind, matmul(self.0, task, workspace, emit));
     }
 
     fn prepare_head(
@@ -161,7 +161,8 @@ impl<S: Simd> Kernels for Vectorized<S> {
     }
 
     fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, (folds, vectors): Folds) {
-        let (size, mut attention) = (queries.format.size, Attention::new(self.0, queries, &mut workspace.room()));
+        let size = queries.format.size;
+        let mut attention = Attention::new(self.0, queries, &mut workspace.room());
         for segment in segments {
             let seeing = attention.run(segment);
             vectorized!(self.0, {

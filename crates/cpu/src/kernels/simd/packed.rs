@@ -12,7 +12,8 @@ use crate::kernels::LINE;
 pub fn expand<S: Simd>(simd: S, kind: BlockType, columns: usize, strip: &[u8], group: usize, out: &mut RawUnit) {
     let blocks = GROUP_BLOCKS.min(columns / BLOCK - group * GROUP_BLOCKS);
     let planes = strip[group * UNIT.bytes(GROUP_BLOCKS)..][..UNIT.bytes(blocks)].as_chunks::<PLANE>().0;
-    let (headers, bytes) = (packing::headers(columns, strip, group), size_of::<S::Vector>());
+    let headers = packing::headers(columns, strip, group);
+    let bytes = size_of::<S::Vector>();
     let mut bases = [[0; 4]; STRIP];
     for row in 0..STRIP {
         bases[row] = [u32::from(headers[row].base) * 0x0080_0080; 4];
@@ -20,7 +21,8 @@ pub fn expand<S: Simd>(simd: S, kind: BlockType, columns: usize, strip: &[u8], g
     let bases: &[u8; PLANE] = bytemuck::cast_ref(&bases);
     let read = |plane: &[u8; PLANE], part: usize| -> S::Vector { pod_read_unaligned(&plane[part * bytes..][..bytes]) };
     for (block, out) in out[..blocks].iter_mut().enumerate() {
-        let (three, plain) = (&planes[block / 4 * 3..][..3], &planes[UNIT.plane(block)..][..2]);
+        let three = &planes[block / 4 * 3..][..3];
+        let plain = &planes[UNIT.plane(block)..][..2];
         // The product fetches the start of the next unit. Fetching its end here keeps memory busy in between.
         for line in 3 * block..3 * block + 3 {
             simd.prefetch(
@@ -41,7 +43,9 @@ pub fn expand<S: Simd>(simd: S, kind: BlockType, columns: usize, strip: &[u8], g
                 }
                 codes
             };
-            let (low, high, bases) = (read(&plain[0], part), read(&plain[1], part), read(bases, part));
+            let low = read(&plain[0], part);
+            let high = read(&plain[1], part);
+            let bases = read(bases, part);
             let words = [
                 raw_word(simd, kind, low, simd.shift_left(codes, 7), bases),
                 raw_word(simd, kind, rotated(simd, low), simd.shift_left(codes, 4), bases),

@@ -29,7 +29,8 @@ pub struct Input {
 #[inline(always)]
 pub fn quantize(inputs: &[[f32; BLOCK]], out: &mut [Input]) {
     for (blocks, out) in inputs.chunks(GROUP_BLOCKS).zip(out.chunks_mut(GROUP_BLOCKS)) {
-        let (mut scales, mut inverses) = ([0.0; GROUP_BLOCKS], [0.0; GROUP_BLOCKS]);
+        let mut scales = [0.0; GROUP_BLOCKS];
+        let mut inverses = [0.0; GROUP_BLOCKS];
         for (scale, block) in scales.iter_mut().zip(blocks) {
             *scale = f32::from_bits(block.iter().fold(0, |largest, x| largest.max(x.abs().to_bits())));
         }
@@ -59,7 +60,7 @@ pub struct Block<V> {
     pub words: [V; WORDS],
     pub scale: V,
     pub minimums: [V; 2],
-    /// As floats.
+    /// The scales of the two half blocks, as floats.
     pub halves: [V; 2],
 }
 
@@ -106,7 +107,8 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     fn stream(simd: S, panels: &[Panel], input: &[Input]) -> [S::Vector; STREAMS] {
         let mut sums = [[[simd.zero()]]; STREAMS];
         for (&panel, out) in panels.iter().zip(&mut sums) {
-            let (unit, mut sum) = (U::new(simd, panel), [[simd.zero()]]);
+            let unit = U::new(simd, panel);
+            let mut sum = [[simd.zero()]];
             for (block, input) in input.iter().enumerate() {
                 add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], &mut sum);
             }
@@ -119,7 +121,8 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     fn unpack(simd: S, panel: Panel, side: usize, out: &mut [Self::Unpacked]) {
         let unit = U::new(simd, panel);
         for (block, out) in out.iter_mut().enumerate() {
-            let (block, out) = (unit.block(simd, panel, block), &mut out[side]);
+            let block = unit.block(simd, panel, block);
+            let out = &mut out[side];
             (out.words, out.scale) = (block.words, block.scale);
             for i in 0..U::MINIMUMS {
                 out.minimums[i] = block.minimums[i];
@@ -152,16 +155,20 @@ fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
     inputs: [&Input; T],
     sums: &mut [[S::Vector; P]; T],
 ) {
-    let (offset, middle) = (simd.splat_float(-f32::from(U::OFFSET)), if U::HALVES { WORDS / 2 } else { WORDS });
+    let offset = simd.splat_float(-f32::from(U::OFFSET));
+    let middle = if U::HALVES { WORDS / 2 } else { WORDS };
     let mut dots = unsigned_dots::<S, U, P, T>(simd, weights, inputs, 0..middle);
     let mut second = dots;
     if U::HALVES {
         second = unsigned_dots::<S, U, P, T>(simd, weights, inputs, middle..WORDS);
     }
     for t in 0..T {
-        let (input, scale) = (inputs[t], simd.splat_float(inputs[t].scale));
+        let input = inputs[t];
+        let scale = simd.splat_float(inputs[t].scale);
         for p in 0..P {
-            let (dot, sum, block) = (&mut dots[t][p], &mut sums[t][p], &weights[p]);
+            let dot = &mut dots[t][p];
+            let sum = &mut sums[t][p];
+            let block = &weights[p];
             *dot = simd.to_float(*dot);
             if U::HALVES {
                 let mut halves = [*dot, simd.to_float(second[t][p])];

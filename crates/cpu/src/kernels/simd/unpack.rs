@@ -41,7 +41,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
             return plain(simd, nibbles(simd, panel, Self::PARTS, block), self.0[block]);
         }
         let plane = Self::PARTS.plane(block);
-        let (signed, mut words) = ([panel.words(simd, plane), panel.words(simd, plane + 1)], [simd.zero(); WORDS]);
+        let signed = [panel.words(simd, plane), panel.words(simd, plane + 1)];
+        let mut words = [simd.zero(); WORDS];
         for w in 0..WORDS {
             words[w] = simd.xor(signed[w / 4][w % 4], simd.splat(0x8080_8080));
         }
@@ -61,7 +62,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for SixBits<S, ID> {
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        let (head, mut six_bits) = (panel.words(simd, 0), [[simd.zero(); 2]; 2]);
+        let head = panel.words(simd, 0);
+        let mut six_bits = [[simd.zero(); 2]; 2];
         for i in 0..2 {
             let later = simd.xor(field(simd, head[3], 4 * i, 4, 0), field(simd, head[1 + i], 6, 2, 4));
             six_bits[i] = [field(simd, head[1 + i], 0, 6, 0), later];
@@ -81,7 +83,7 @@ impl<S: Simd, const ID: u32> Unpacker<S> for SixBits<S, ID> {
 
 /// A scale for each half block, and two bits of each value, above any nibbles.
 pub struct Halved<S: Simd, const ID: u32> {
-    /// Of the scales, and of any minimums.
+    /// The factor of the scales, and that of any minimums.
     factors: [S::Vector; 2],
     /// A byte for each half block.
     scales: [S::Vector; 4],
@@ -119,7 +121,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Halved<S, ID> {
             out.words[w] = simd.xor(out.words[w], field(simd, pairs, w % 4 * 2, 2, low_bits));
         }
         for half in 0..2 {
-            let (scales, at) = (self.scales[block / 2], block % 2 * 16 + half * 8);
+            let scales = self.scales[block / 2];
+            let at = block % 2 * 16 + half * 8;
             out.halves[half] = match Self::KIND {
                 Q2_K => simd.to_float(bits(simd, scales, at, 4)),
                 Q3_K => simd.sub(simd.to_float(bits(simd, scales, at, 6)), simd.splat_float(32.0)),
@@ -147,7 +150,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Gridded<S, ID> {
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        let (parts, none) = (Self::PARTS, [simd.zero(); 4]);
+        let parts = Self::PARTS;
+        let none = [simd.zero(); 4];
         let tail = tail(simd, panel, parts);
         let factor = if Self::KIND == IQ1_M {
             let mut half = simd.zero();
@@ -169,7 +173,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Gridded<S, ID> {
 
     #[inline(always)]
     fn block(&self, simd: S, _: Panel, block: usize) -> Block<S::Vector> {
-        let (single, double) = (self.singles.as_flattened()[block], self.doubles.as_flattened().as_chunks().0[block]);
+        let single = self.singles.as_flattened()[block];
+        let double = self.doubles.as_flattened().as_chunks().0[block];
         let own = simd.shift_right(self.head[block / 2], block % 2 * 16);
         let tail = simd.shift_right(self.tail[block / 4], block % 4 * 8);
         let (indices, mut signs) = match Self::PARTS.block_words {
@@ -195,7 +200,8 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Gridded<S, ID> {
             _ => (simd.zero(), 0, spare, 4),
         };
 
-        let (grid, mut out) = (const { grid_of(Self::KIND) }, plain(simd, [simd.zero(); WORDS], self.factor));
+        let grid = const { grid_of(Self::KIND) };
+        let mut out = plain(simd, [simd.zero(); WORDS], self.factor);
         for k in 0..4 {
             let minus = match Self::KIND {
                 IQ1_S => simd.shift_right_signed(simd.shift_left(own, 16), 31),
@@ -287,7 +293,8 @@ impl<S: Simd, U: Unpacker<S>> Unpacker<S> for Coded<U> {
 }
 
 const fn unsigned(levels: [i8; 16], offset: u8) -> [u8; 16] {
-    let (mut out, mut code) = ([0; 16], 0);
+    let mut out = [0; 16];
+    let mut code = 0;
     while code < 16 {
         out[code] = offset.wrapping_add_signed(levels[code]);
         code += 1;
@@ -321,7 +328,8 @@ fn tail<S: Simd>(simd: S, panel: Panel, parts: Unit) -> [S::Vector; 3] {
 /// A plane of eight f16s.
 #[inline(always)]
 fn halves<S: Simd>(simd: S, panel: Panel, plane: usize) -> [S::Vector; GROUP_BLOCKS] {
-    let (words, mut scales) = (panel.words(simd, plane), [simd.zero(); GROUP_BLOCKS]);
+    let words = panel.words(simd, plane);
+    let mut scales = [simd.zero(); GROUP_BLOCKS];
     for w in 0..4 {
         [scales[2 * w], scales[2 * w + 1]] = simd.halves(words[w]);
     }
@@ -330,7 +338,8 @@ fn halves<S: Simd>(simd: S, panel: Panel, plane: usize) -> [S::Vector; GROUP_BLO
 
 #[inline(always)]
 fn nibbles<S: Simd>(simd: S, panel: Panel, parts: Unit, block: usize) -> [S::Vector; WORDS] {
-    let (packed, mut words) = (panel.words(simd, parts.plane(block)), [simd.zero(); WORDS]);
+    let packed = panel.words(simd, parts.plane(block));
+    let mut words = [simd.zero(); WORDS];
     for w in 0..WORDS {
         words[w] = field(simd, packed[w % 4], w / 4 * 4, 4, 0);
     }

@@ -31,7 +31,8 @@ macro_rules! lanewise {
 macro_rules! transpose {
     ($rows:expr, $low32:ident, $high32:ident, $low64:ident, $high64:ident) => {{
         let [a, b, c, d] = $rows;
-        let (ab, cd) = ([$low32(a, b), $high32(a, b)], [$low32(c, d), $high32(c, d)]);
+        let ab = [$low32(a, b), $high32(a, b)];
+        let cd = [$low32(c, d), $high32(c, d)];
         [$low64(ab[0], cd[0]), $high64(ab[0], cd[0]), $low64(ab[1], cd[1]), $high64(ab[1], cd[1])]
     }};
 }
@@ -192,7 +193,8 @@ impl Simd for Avx512 {
             _mm512_permutexvar_epi32(cast([0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]), a)
         }
         halves(a: __m512i) -> [__m512i; 2] {
-            let (low, high) = (_mm512_cvtepi32_epi16(a), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)));
+            let low = _mm512_cvtepi32_epi16(a);
+            let high = _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a));
             [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))]
         }
         widen(cells: [&[f16; 8]; 2]) -> __m512i { cast(_mm512_cvtph_ps(cast([*cells[0], *cells[1]]))) }

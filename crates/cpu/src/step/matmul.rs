@@ -1,0 +1,77 @@
+//! Matmuls: which weights meet which rows of the input.
+
+use outcore_ops::layout::STRIP;
+use outcore_ops::scalar::Choice;
+use outcore_ops::{Error, Host, Matrix, MatrixId, Misses, Path, Place, Value};
+
+use super::Step;
+use crate::kernels::{Form, Workspace};
+use crate::matmul::{MatMulPart, multiply};
+use crate::pool::Pool;
+
+impl Step<'_> {
+    pub(super) fn matmul(
+        &self,
+        input: Value,
+        routing: Option<Value>,
+        outputs: &[(MatrixId, Value)],
+        pool: &mut Pool<Workspace>,
+        host: &mut dyn Host,
+    ) -> Result<(), Error> {
+        let input_rows = self.count(self.graph.shape(input).rows);
+        let placement = &self.compiled.placement;
+        if input_rows == 0 {
+            return Ok(());
+        }
+        let layer = self.compiled.layers.iter().enumerate().find(|(_, layer)| Some(layer.routing) == routing);
+        let mut experts = vec![0; input_rows];
+        if let Some((index, layer)) = layer {
+            let grid = self.slabs.grid(self.place(layer.routing), 1, self.tokens() * layer.used);
+            // SAFETY: an earlier fused op wrote the routing.
+            let choices: &[Choice] = unsafe { grid.row(0) };
+            if placement.misses != Misses::None && outputs[0].0 == layer.matrices[0].0 {
+                host.routed(index, choices)?;
+            }
+            experts = choices.iter().map(|choice| layer.experts.start + choice.expert as usize).collect();
+        }
+        for &(id, _) in outputs {
+            if placement.matrices[id.0].iter().any(|run| run.path == Path::Supplied) {
+                host.supply(id)?;
+            }
+        }
+
+        // Slots go in order of expert, so that weights are unpacked once for all that use them.
+        let mut rows: Vec<usize> = (0..experts.len()).collect();
+        rows.sort_by_key(|&row| experts[row]);
+        let gather = |&(matrix, _): &(MatrixId, Value)| {
+            let Matrix { kind, columns, .. } = self.graph.matrices[matrix.0];
+            let grid = self.encoded(input, Form::of(kind));
+            let bytes = Form::of(kind).map_or(grid.width(), |form| self.kernels.encoded_bytes(form, columns));
+            // SAFETY: an earlier fused op wrote the input.
+            rows.iter().map(|row| unsafe { grid.read(row / (rows.len() / input_rows), 0..bytes) }).collect()
+        };
+        let inputs: Vec<Vec<&[u8]>> = outputs.iter().map(gather).collect();
+
+        let mut parts = Vec::new();
+        for (&(id, output), mut inputs) in outputs.iter().zip(inputs.iter().map(Vec::as_slice)) {
+            let matrix = &self.graph.matrices[id.0];
+            let output = self.value(output);
+            for rows in rows.chunk_by(|&a, &b| experts[a] == experts[b]) {
+                let inputs = inputs.split_off(..rows.len()).expect("each row has an input");
+                let mut add_part = |first: usize, strips: usize, place: Place| {
+                    // SAFETY: nothing writes weights that a fused op is using.
+                    let weights = unsafe { self.slabs.grid(place, 1, strips * matrix.strip_bytes()).row(0) };
+                    parts.push(MatMulPart { matrix, weights, inputs, rows, output, first_column: first * STRIP });
+                };
+                placement.matrices[id.0].iter().for_each(|run| add_part(run.strips.start, run.strips.len(), run.place));
+                if let Some(offset) = layer.and_then(|(_, layer)| layer.offset(id)) {
+                    let expert = host.expert_table().places[experts[rows[0]]].expect("a chosen expert has a place");
+                    add_part(0, matrix.strips(), expert.after(offset));
+                }
+            }
+        }
+        // SAFETY: runs and slots each have their own part of an output.
+        unsafe { multiply(self.kernels, pool, &parts) };
+        Ok(())
+    }
+}

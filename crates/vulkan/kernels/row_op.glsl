@@ -1,0 +1,165 @@
+// A row op is everything between two matrices, in one go over a row: a source, then a residual sum, a norm, and the
+// encodings that the next matrices take. A thread holds fours of values. With a norm, one workgroup holds the whole
+// row.
+//
+// A kernel that goes on to use the row itself defines KEEP_INT8 or KEEP_FLOATS. Of the workgroups that then compute
+// one row, only one writes it out.
+
+const uint LOAD = 0, SELECT_ROWS = 1, GLU = 2, MOE_COMBINE = 3, FOLD = 4, SLICE = 5, BIAS = 6, EXPERT_BIAS = 7, CAP = 8;
+const bool ADD = (FLAGS & 1) != 0, KEEP = (FLAGS & 2) != 0, NORM = (FLAGS & 4) != 0;
+const bool FLOATS = (FLAGS & 8) != 0, ROUNDED = (FLAGS & 16) != 0, INT8 = (FLAGS & 32) != 0, HALF = (FLAGS & 64) != 0;
+const bool VECTOR = (FLAGS & 128) != 0;
+const uint FOURS = WIDTH / 4;
+const bool HAS_ROW_OP = ROW_OP_ITEMS > 0;
+
+#define AT(offset) after(row_op.scratch, row_op.offset)
+
+shared float squares[NORM ? FOURS + BLOCKS : 1];
+shared uint largest[HAS_ROW_OP ? THREADS : 1];
+shared int value_sums[HAS_ROW_OP ? THREADS : 1];
+#ifdef KEEP_INT8
+shared uvec4 kept_int8[HAS_ROW_OP || COPY_INPUT ? GROUPS * INT8_GROUP_BYTES / 16 : 1];
+#endif
+#ifdef KEEP_FLOATS
+shared vec4 kept_floats[FOURS];
+#endif
+
+// Returns the factor of the head's vector.
+float add_sink(inout vec2 state, uint head) { return VECTOR ? fold(state, vec2(Floats(row_op.vector).at[head], 1.0)).x : 1.0; }
+
+// What is left of attention where one workgroup went through all of a token's KV. Otherwise see fold.comp.
+vec4 folded(uint token, uint four) {
+    uint slot = Quads(AT(detail)).at[token].w;
+    vec2 state = vec2(LOWEST, 0.0);
+    vec2 factors = fold(state, Vec2s(AT(second)).at[slot * (WIDTH / HEAD_SIZE) + four * 4 / HEAD_SIZE]);
+    float kept = add_sink(state, four * 4 / HEAD_SIZE);
+    precise vec4 vector = Vec4s(AT(first)).at[slot * FOURS + four] * factors.y * kept * reciprocal(state.y);
+    return settle(vector);
+}
+
+vec4 source(uint row, uint four) {
+    if (SOURCE == FOLD) return folded(row, four);
+    Vec4s first = Vec4s(AT(first));
+    precise vec4 x = vec4(0.0);
+    if (SOURCE == MOE_COMBINE) {
+        EACH(rank, USED) {
+            uvec2 choice = Pairs(AT(second)).at[row * USED + rank];
+            precise float weight = uintBitsToFloat(choice.y) * (VECTOR ? Floats(row_op.vector).at[choice.x] : 1.0);
+            x += first.at[(row * USED + rank) * FOURS + four] * weight;
+        }
+    } else if (SOURCE == SLICE) {
+        x = first.at[row * (SOURCE_WIDTH / 4) + row_op.detail + four];
+    } else if (SOURCE == GLU && SOURCE_WIDTH == 1) {
+        x = vec4(Floats(AT(first)).at[row]);
+    } else {
+        x = first.at[(SOURCE == SELECT_ROWS ? Words(AT(second)).at[row] : row) * FOURS + four];
+    }
+    if (SOURCE == GLU) {
+        vec4 up = Vec4s(AT(second)).at[row * FOURS + four];
+        EACH(i, 4) x[i] = glu(x[i], up[i]);
+    }
+    if (SOURCE == BIAS || SOURCE == EXPERT_BIAS) {
+        x += Vec4s(row_op.vector).at[(SOURCE == BIAS ? 0 : Pairs(AT(second)).at[row].x) * FOURS + four];
+        x = settle(x);
+    }
+    if (SOURCE == CAP) EACH(i, 4) x[i] = capped(x[i], uintBitsToFloat(row_op.detail));
+    return x;
+}
+
+void put_int8(uint row, uint group, uint word, uint bits, bool writes) {
+    if (writes) WordsOut(after(AT(int8), (row * GROUPS + group) * INT8_GROUP_BYTES)).at[word] = bits;
+#ifdef KEEP_INT8
+    kept_int8[group * (INT8_GROUP_BYTES / 16) + word / 4][word % 4] = bits;
+#endif
+}
+
+// Every thread calls this, for its barriers. Those past the row's end hold zeros.
+void encode(uint row, uint four, vec4 x, bool writes) {
+    uint thread = gl_LocalInvocationID.x;
+    bool inside = four < FOURS;
+    if (FLOATS && inside && writes) Vec4sOut(AT(floats)).at[row * FOURS + four] = x;
+    if (ROUNDED && inside && writes) {
+        Vec4sOut(AT(rounded)).at[row * FOURS + four] = vec4(round11(x.x), round11(x.y), round11(x.z), round11(x.w));
+    }
+#ifdef KEEP_FLOATS
+    if (inside) kept_floats[four] = x;
+    if (!writes) return;
+#endif
+    if (!INT8 && !HALF) return;
+
+    uvec4 sizes = floatBitsToUint(x) & 0x7fffffffu;
+    largest[thread] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+    barrier();
+    uint size = 0;
+    EACH(i, 8) size = max(size, largest[(thread & ~7u) + i]);
+    precise float scale = settle(uintBitsToFloat(size) * (1.0 / 127.0));
+    if (INT8) {
+        precise vec4 shifted = x * (scale == 0.0 ? 0.0 : reciprocal(scale)) + ROUNDER;
+        ivec4 values = bitfieldExtract(floatBitsToInt(shifted), 0, 8);
+        uvec4 bytes = (uvec4(values) & 0xffu) << uvec4(0, 8, 16, 24);
+        if (inside) put_int8(row, four / 64, four % 64, bytes.x | bytes.y | bytes.z | bytes.w, writes);
+        value_sums[thread] = values.x + values.y + values.z + values.w;
+    }
+    if (HALF) {
+        barrier();
+        largest[thread] = size;
+        barrier();
+        EACH(i, 8) size = max(size, largest[(thread & ~63u) + 8 * i]);
+        // The group's largest value lands between 2^13 and 2^14, so none overflows and few are subnormal.
+        uint exponent = clamp(size >> 23, 64, 254) - 13;
+        Address at = after(AT(halves), (row * GROUPS + four / 64) * HALF_GROUP_BYTES);
+        if (inside && writes) PairsOut(at).at[four % 64] = to_halves(x * uintBitsToFloat((254 - exponent) << 23));
+        if (inside && writes && four % 64 == 0) WordsOut(at).at[HALF_SCALE * 4] = exponent << 23;
+    }
+    barrier();
+    if (INT8 && inside && thread % 8 == 0) {
+        int sum = 0;
+        EACH(i, 8) sum += value_sums[thread + i];
+        precise float scaled_sum = scale * float(sum);
+        put_int8(row, four / 64, INT8_SCALES * 4 + four % 64 / 8, floatBitsToUint(scale), writes);
+        put_int8(row, four / 64, INT8_SUMS * 4 + four % 64 / 8, floatBitsToUint(scaled_sum), writes);
+    }
+}
+
+float row_squares() {
+    barrier();
+    for (uint block = gl_LocalInvocationID.x; block < BLOCKS; block += THREADS) {
+        precise float sum = 0.0;
+        EACH(i, 8) sum += squares[block * 8 + i];
+        squares[FOURS + block] = sum;
+    }
+    barrier();
+    if (gl_LocalInvocationID.x < GROUPS) {
+        uint group = gl_LocalInvocationID.x;
+        precise float sum = 0.0;
+        EACH(i, 8) if (group * 8 + i < BLOCKS) sum += squares[FOURS + group * 8 + i];
+        squares[group] = sum;
+    }
+    barrier();
+    precise float sum = 0.0;
+    EACH(group, GROUPS) sum += squares[group];
+    return sum;
+}
+
+// `start` is this thread's first four. THREADS is a multiple of 64.
+void run_row_op(uint row, uint start, bool writes) {
+    precise vec4 x[HAS_ROW_OP ? ROW_OP_ITEMS : 1];
+    vec4 gains[HAS_ROW_OP ? ROW_OP_ITEMS : 1];
+    EACH(i, ROW_OP_ITEMS) {
+        uint four = min(start + i * THREADS, FOURS - 1);
+        if (NORM) gains[i] = Vec4s(row_op.weight).at[four];
+        x[i] = source(row, four);
+        if (ADD) x[i] = settle((Vec4s(AT(base)).at[row * FOURS + four] + x[i] * row_op.delta_scale) * row_op.sum_gain);
+    }
+    EACH(i, ROW_OP_ITEMS) {
+        uint four = start + i * THREADS;
+        if (four >= FOURS) x[i] = vec4(0.0);
+        if (KEEP && four < FOURS && writes) Vec4sOut(AT(kept)).at[row * FOURS + four] = x[i];
+        if (NORM && four < FOURS) squares[four] = sum_of_squares(x[i]);
+    }
+    if (NORM) {
+        float factor = norm_factor(row_squares(), vec3(row_op.epsilon, row_op.gain, uintBitsToFloat(INVERSE_WIDTH)));
+        EACH(i, ROW_OP_ITEMS) x[i] = x[i] * factor * gains[i];
+    }
+    EACH(i, ROW_OP_ITEMS) encode(row, start + i * THREADS, x[i], writes);
+}

@@ -1,0 +1,23 @@
+// The arguments of row_op.glsl. Its buffers are offsets in scratch memory, so that they fit beside a matrix's.
+
+struct RowOp {
+    uint writes;  // whether this dispatch is the one that writes the row out
+    uint first;   // the input; or gates; or attention's vectors
+    uint second;  // the selected rows; or ups; or choices; or attention's maximums and sums
+    uint detail;  // attention's tokens, as in heads.comp; or a slice's first four; or a cap's limit
+    uint base;
+    uint kept;    // the row before its norm
+    uint floats;
+    uint rounded;
+    uint int8;
+    uint halves;
+    float delta_scale;
+    float sum_gain;
+    float epsilon;
+    float gain;
+    uvec2 scratch;
+    uvec2 weight;
+    uvec2 vector;  // biases, experts' scales or sinks, if it is not null
+};
+
+#define ROW_OP_ARGUMENTS RowOp row_op;

@@ -1,0 +1,12 @@
+//! Plans a step's attention, and writes the tables that its kernels read. Nothing here calls Vulkan.
+//!
+//! `item_kernels` chooses the kernel, `plan` cuts the KV into chunks and work items, and `state_tables` says where the
+//! rings of sliding-window layers and the heads of delta nets are.
+
+mod item_kernels;
+mod plan;
+mod state_tables;
+
+pub use item_kernels::{ItemKernel, ItemKernels, Method, SUBGROUPS};
+pub use plan::{AttentionPlan, AttentionPlanner, AttentionShape, ChunkShape, CpuPart};
+pub use state_tables::StateTables;

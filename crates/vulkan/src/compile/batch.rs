@@ -1,0 +1,119 @@
+//! A ragged batch as kernels see it: a shape, which selects the recorded commands, and tables, which fill in the rest.
+
+use outcore_ops::layout::{PAGE, SEGMENT};
+use outcore_ops::{Graph, Limits, Place, Run};
+
+use crate::attention::{AttentionPlan, AttentionShape, StateTables};
+
+/// In a split step, the workgroups' results are folded whenever there are this many. Each token still has room for a
+/// round of `LEAST_ROUND` segments.
+const ROUND_SLOTS: usize = 2048;
+pub const LEAST_ROUND: usize = 16;
+/// A split step may have this many work items for each segment, however few its sequences are.
+const SPLIT_ITEMS: usize = 16;
+
+/// Room for attention's results: one for each token, or when KV is split, for each token and segment of a round.
+pub fn result_slots(limits: Limits) -> usize {
+    let decoding = limits.context.div_ceil(SEGMENT) * limits.runs();
+    limits.tokens.max(decoding.min(ROUND_SLOTS.max(LEAST_ROUND * limits.runs())))
+}
+
+/// The most work items in a step.
+pub fn item_room(limits: Limits) -> usize {
+    limits.tokens.max(limits.runs().max(SPLIT_ITEMS).min(limits.tokens) * limits.context.div_ceil(SEGMENT))
+}
+
+/// All that recorded commands depend on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BatchShape {
+    pub tokens: usize,
+    pub outputs: usize,
+    pub full: AttentionShape,
+    /// The length of the page table. It is rounded up, as the chunks' counts are, so that a growing sequence seldom
+    /// changes its shape.
+    pub pages: usize,
+    /// The shape of the sliding-window layers' attention.
+    pub sliding: AttentionShape,
+    pub state: StateTables,
+    /// Whether the host is called between layers.
+    pub sliced: bool,
+}
+
+/// The offsets of a batch's tables. Rotations come first.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchTables {
+    pub tokens: usize,
+    pub output_tokens: usize,
+    pub items: usize,
+    pub pages: usize,
+    /// The pages that are copied to the KV staging buffers, and where each chunk's pages start in that list.
+    pub staged: usize,
+    pub starts: usize,
+    /// The slot of each row that the CPU attends for.
+    pub cpu_rows: usize,
+    pub state: usize,
+    pub bytes: usize,
+}
+
+/// Rounds up by at most an eighth, or to 4.
+pub fn bucket(count: usize) -> usize {
+    count.next_multiple_of((count.next_power_of_two() / 16).max(4))
+}
+
+pub fn page_room(limits: Limits) -> usize {
+    (limits.sequences * limits.context.div_ceil(PAGE)).next_power_of_two()
+}
+
+impl BatchTables {
+    pub fn new(graph: &Graph, limits: Limits) -> Self {
+        let segments = limits.context.div_ceil(SEGMENT);
+        let has_staging = usize::from(limits.kv_offload.staging_pages > 0);
+        // There is at most one chunk for each segment.
+        let padded = |count: usize| count + count / 8 + 4 * segments;
+        let mut end = 0;
+        let mut after = |bytes: usize| {
+            end += bytes.next_multiple_of(Place::GRANULE);
+            end
+        };
+        Self {
+            tokens: after(limits.tokens * graph.rotation_width() * 4),
+            output_tokens: after(limits.tokens * 16),
+            items: after(limits.outputs * 4),
+            pages: after(padded(item_room(limits)) * 16),
+            staged: after(page_room(limits) * 8),
+            starts: after(has_staging * page_room(limits) * 8),
+            cpu_rows: after(has_staging * (segments + 1) * 4),
+            state: after(limits.kv_offload.cpu_tokens.min(1) * padded(limits.kv_offload.cpu_tokens * segments) * 4),
+            bytes: after(StateTables::room(graph.state, limits).bytes()),
+        }
+    }
+
+    /// Writes the tokens' entries, as `heads.comp` reads them, and the tokens whose logits are wanted.
+    pub fn write_tokens(
+        &self,
+        runs: &[Run],
+        attention_plan: &AttentionPlan,
+        address: impl Fn(Place) -> u64,
+        out: &mut [u8],
+    ) {
+        let [entries, output_tokens] =
+            out.get_disjoint_mut([self.tokens..self.output_tokens, self.output_tokens..self.items]).unwrap();
+        let entries: &mut [[u32; 4]] = bytemuck::cast_slice_mut(entries);
+        let output_tokens: &mut [u32] = bytemuck::cast_slice_mut(output_tokens);
+        let mut token = 0;
+        let mut output = 0;
+        for run in runs {
+            for position in run.start..run.start + run.tokens {
+                let own =
+                    address(run.kv_pages()[position / PAGE].place().expect("a page that is written is in memory"));
+                entries[token] = [own as u32, (own >> 32) as u32, position as u32, attention_plan.slots[token] as u32];
+                token += 1;
+            }
+            output_tokens[output..]
+                .iter_mut()
+                .zip(token - run.outputs..token)
+                .for_each(|(entry, token)| *entry = token as u32);
+            output += run.outputs;
+        }
+    }
+}

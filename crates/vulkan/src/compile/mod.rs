@@ -1,0 +1,235 @@
+//! A graph as the GPU runs it: its fused ops, and their buffers laid out in scratch and exchange memory.
+//!
+//! `fusion` makes the fused ops. `batch` and `expert_table` lay out and write the tables, which hold all that differs
+//! between two steps of one shape.
+
+pub mod batch;
+mod expert_table;
+mod fusion;
+
+use std::collections::BTreeMap;
+
+use outcore_formats::BlockType;
+use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
+use outcore_ops::scratch::{self, Buffer};
+use outcore_ops::{Graph, Heads, Limits, Matrix, Needs, Op, Place, RingStep, Rows, Value};
+
+use self::batch::BatchTables;
+pub use self::expert_table::{ExpertTableLayout, VictimTables};
+pub use self::fusion::{FusedMatMul, FusedOp, Residual, RowOp, Source, Target};
+use crate::Features;
+
+/// One of the buffers that a value may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    Floats,
+    /// The three encodings that matrices other than F32 take.
+    Rounded,
+    Int8,
+    Halves,
+    /// Of an attention's result: its prepared queries, and what its kernel leaves to be folded.
+    Queries,
+    Vectors,
+    States,
+    /// Of an attention's result: its two KV staging buffers, or the staging buffer of its ring.
+    KvStaging,
+    /// Of a delta net's result: its queries, keys and rates, as `recur.comp` lays them out.
+    Prepared,
+    /// Of a routing: where each slot's expert is, and its slots sorted by expert.
+    Addresses,
+    List,
+    /// Of the result of a packed dense matrix: that matrix, unpacked.
+    Weights,
+}
+
+/// From this many rows on, a packed dense matrix is unpacked once, before it is used.
+pub const EXPANDING_ROWS: usize = 256;
+
+impl Form {
+    /// What a matrix of this type takes as input.
+    pub fn taken_by(kind: BlockType, features: Features) -> Self {
+        match kind {
+            BlockType::F32 => Self::Floats,
+            _ if kind.is_quantized() => Self::Int8,
+            _ if features.float_matrices => Self::Halves,
+            _ => Self::Rounded,
+        }
+    }
+}
+
+pub struct CompiledGraph {
+    /// The fused ops in order, in groups whose members need nothing of each other.
+    pub fused_ops: Vec<Vec<FusedOp>>,
+    /// The offset in scratch memory of each form of each value.
+    buffers: BTreeMap<(usize, Form), usize>,
+    /// Where the batch's tables and the experts' are, at the start of both scratch and exchange memory.
+    pub tables: BatchTables,
+    pub routing: ExpertTableLayout,
+    /// Offsets in exchange memory. What is exported ends at the logits.
+    pub embeddings: usize,
+    pub logits: usize,
+    pub cpu_input: usize,
+    pub cpu_results: usize,
+    /// Where the host puts pages from disk.
+    pub disk_staging: usize,
+    pub needs: Needs,
+}
+
+impl CompiledGraph {
+    pub fn new(graph: &Graph, limits: Limits, features: Features) -> Self {
+        let fused_ops = fusion::independent_groups(graph, features);
+        let tables = BatchTables::new(graph, limits);
+        let routing = ExpertTableLayout::new(graph.expert_layers(), limits, tables.bytes);
+        let fixed = routing.end;
+        let lives = lives(graph, &fused_ops, features, limits);
+        let buffer = |(&(value, form), &Lifetime { first, last })| Buffer {
+            bytes: bytes(graph, limits, Value(value), form),
+            life: first..=last,
+        };
+        let (offsets, packed) = scratch::pack(&lives.iter().map(buffer).collect::<Vec<_>>());
+        let buffers = lives.into_keys().zip(offsets.into_iter().map(|offset| fixed + offset)).collect();
+
+        let floats = |value| bytes(graph, limits, value, Form::Floats).next_multiple_of(Place::GRANULE);
+        let embeddings = fixed;
+        let logits = fixed + floats(Graph::INPUT) + graph.exported().map_or(0, floats);
+        let cpu_bytes = |value: Value| {
+            let shape = graph.shape(value);
+            let rows = shape.rows.count(limits.cpu_tokens, limits.cpu_tokens.min(limits.outputs));
+            (rows * shape.width.next_multiple_of(STRIP) * 4).next_multiple_of(Place::GRANULE)
+        };
+        let matmuls = || {
+            fused_ops
+                .iter()
+                .flatten()
+                .filter_map(|fused_op| if let FusedOp::MatMul(it) = fused_op { Some(it) } else { None })
+        };
+        let cpu_input = logits + floats(graph.logits());
+        // For attention, the CPU takes prepared queries, and gives vectors and then states.
+        let attending = |bytes: &dyn Fn(Heads) -> usize| {
+            let sizes =
+                graph.full_attentions().filter(|_| limits.kv_offload.cpu_tokens > 0).map(|layer| bytes(layer.heads));
+            sizes.max().unwrap_or(0).next_multiple_of(Place::GRANULE)
+        };
+        let queries = attending(&|heads| limits.kv_offload.cpu_tokens * heads.queries * heads.size * 2);
+        let rows = batch::bucket(
+            batch::result_slots(limits).min(limits.kv_offload.cpu_tokens * limits.context.div_ceil(SEGMENT)),
+        );
+        let attended = attending(&|heads| rows * heads.queries * (heads.size + 2) * 4);
+        let cpu_results = cpu_input + matmuls().map(|matmul| cpu_bytes(matmul.input)).fold(queries, usize::max);
+        let results =
+            matmuls().map(|matmul| matmul.targets.iter().map(|&Target { result, .. }| cpu_bytes(result)).sum());
+        let disk_staging = cpu_results + results.fold(attended, usize::max);
+        let exchange = disk_staging
+            + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes();
+        let needs = Needs { scratch: fixed + packed, exchange };
+        Self { fused_ops, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, disk_staging, needs }
+    }
+
+    /// Where a value is kept in some form, if anything reads it so.
+    pub fn offset(&self, value: Value, form: Form) -> Option<usize> {
+        self.buffers.get(&(value.0, form)).copied()
+    }
+}
+
+/// When a buffer is written and when it is last read, as indexes of groups of fused ops.
+struct Lifetime {
+    first: usize,
+    last: usize,
+}
+
+/// The lifetime of each buffer that is needed. The CPU takes its inputs as floats.
+fn lives(
+    graph: &Graph,
+    fused_ops: &[Vec<FusedOp>],
+    features: Features,
+    limits: Limits,
+) -> BTreeMap<(usize, Form), Lifetime> {
+    const ROUTING: [Form; 3] = [Form::Floats, Form::Addresses, Form::List];
+    let mut written = vec![0; graph.ops.len()];
+    let mut lives = BTreeMap::new();
+    for (time, fused_op) in
+        fused_ops.iter().enumerate().flat_map(|(time, fused_ops)| fused_ops.iter().map(move |it| (time, it)))
+    {
+        let floats = |values: Vec<Value>| values.into_iter().map(|value| (value, Form::Floats)).collect::<Vec<_>>();
+        let read_by = |row_op: RowOp| match row_op.source {
+            Source::Fold => vec![(row_op.result, Form::Vectors), (row_op.result, Form::States)],
+            _ => floats(row_op.inputs()),
+        };
+        let used = match *fused_op {
+            FusedOp::Rows(row_op) => read_by(row_op),
+            FusedOp::MatMul(FusedMatMul { input, row_op, routing, ref targets }) => {
+                let form = |Target { id: matrix, .. }: &Target| {
+                    (input, Form::taken_by(graph.matrices[matrix.0].kind, features))
+                };
+                let routing = routing.into_iter().flat_map(|routing| ROUTING.map(|form| (routing, form)));
+                let exported = (limits.cpu_tokens > 0 && !matches!(graph.shape(input).rows, Rows::Slots(_)))
+                    .then_some((input, Form::Floats));
+                let expands = |&&Target { id: matrix, result }: &&Target| {
+                    let matrix = &graph.matrices[matrix.0];
+                    let rows = graph.shape(result).rows;
+                    matrix.packing.is_some() && rows == Rows::Tokens && limits.tokens >= EXPANDING_ROWS
+                };
+                let expanded = targets.iter().filter(expands).map(|&Target { result, .. }| (result, Form::Weights));
+                let results = targets.iter().map(|&Target { result, .. }| (result, Form::Floats));
+                let used = targets.iter().map(form).chain(routing).chain(exported).chain(expanded).chain(results);
+                used.chain(row_op.into_iter().flat_map(read_by)).collect()
+            }
+            FusedOp::Attend { result } => {
+                // Layers that read one ring share its staging buffer.
+                let layer = graph.layer(result);
+                let kv_staging = (layer.ring.map_or(result, |_| layer.owner), Form::KvStaging);
+                let own = [Form::Queries, Form::Vectors, Form::States].map(|form| (result, form));
+                [&floats(graph.ops[result.0].inputs())[..], &own, &[kv_staging]].concat()
+            }
+            FusedOp::Recur { result, .. } => {
+                [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
+            }
+            FusedOp::Route { result } => floats([graph.ops[result.0].inputs(), vec![result]].concat()),
+        };
+        fused_op.results().iter().for_each(|result| written[result.0] = time);
+        for (value, form) in used {
+            let first = if value == Graph::INPUT { 0 } else { written[value.0] };
+            lives.entry((value.0, form)).or_insert(Lifetime { first, last: time }).last = time;
+        }
+    }
+    for Value(given) in graph.exported().into_iter().chain([graph.logits()]) {
+        lives.entry((given, Form::Floats)).or_insert(Lifetime { first: written[given], last: 0 }).last =
+            fused_ops.len();
+    }
+    lives
+}
+
+fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
+    let shape = graph.shape(value);
+    let rows = shape.rows.count(limits.tokens, limits.outputs);
+    let groups = shape.width.div_ceil(GROUP);
+    match (form, graph.ops[value.0]) {
+        (Form::Int8, _) => rows * groups * 320, // as common.glsl lays them out
+        (Form::Halves, _) => rows * groups * 544,
+        (Form::Addresses, _) => rows * size_of::<u64>(),
+        (Form::Weights, Op::MatMul { matrix, .. }) => {
+            let Matrix { kind, columns, .. } = graph.matrices[matrix.0];
+            graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
+        }
+        (Form::Queries, _) => rows * shape.width * 2,
+        (Form::Prepared, Op::Recur(net)) => {
+            rows * (2 * (net.key_heads * net.size + net.value_heads)).next_multiple_of(4) * 4
+        }
+        (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
+        (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
+        (Form::KvStaging, Op::Attend(layer)) => {
+            layer.bytes()
+                * layer.ring.map_or(2 * limits.kv_offload.staging_pages, |_| RingStep::staging_rows(limits.tokens))
+        }
+        (Form::List, Op::Route { logits, .. }) => tile_room(rows, graph.shape(logits).width, MIN_TILE) * 16 + rows * 4,
+        _ => rows * shape.width * 4,
+    }
+}
+
+/// The fewest slots that a tile of a routed matrix is made for.
+pub const MIN_TILE: usize = 8;
+
+/// The most tiles that `slots` can make, as each expert's last may be part empty.
+pub fn tile_room(slots: usize, experts: usize, tile: usize) -> usize {
+    slots / tile + experts.min(slots)
+}

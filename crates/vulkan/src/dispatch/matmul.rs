@@ -1,0 +1,124 @@
+//! The dispatches of a fused matmul: one for each run of rows, or for each matrix of experts.
+
+use outcore_ops::layout::{BLOCK, STRIP};
+use outcore_ops::{Matrix, Path, Value};
+
+use super::matmul_kernels::Tiled;
+use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step};
+use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, tile_room};
+
+impl Step<'_> {
+    /// `row_op` makes the input inside the kernels, and must have passed [`Self::can_inline`].
+    pub(super) fn matmul(&self, matmul: &FusedMatMul, row_op: Option<RowOp>) -> DispatchGroup {
+        let mut name = format!("matmul {} to", self.graph.shape(matmul.input).width);
+        let mut dispatches = Vec::new();
+        for &target @ Target { id, .. } in &matmul.targets {
+            name += &format!(" {} {}", self.graph.matrices[id.0].rows, self.graph.matrices[id.0].kind);
+            match matmul.routing {
+                Some(routing) => dispatches.push(self.routed(matmul.input, target, routing, row_op.is_some())),
+                None => dispatches.extend(self.dense(matmul.input, target, row_op.is_some())),
+            }
+        }
+        for (index, (dispatch, row_op)) in dispatches.iter_mut().zip(row_op.into_iter().cycle()).enumerate() {
+            let threads = dispatch.kernel.settings[&Setting::Threads] as usize;
+            let items = self.graph.shape(matmul.input).width.div_ceil(4 * threads);
+            let (row_op_name, kernel, words) = self.with_row_op(dispatch.kernel.clone(), row_op, items, index == 0);
+            (dispatch.kernel, dispatch.arguments) = (kernel, dispatch.arguments.clone().then(words));
+            if index == 0 {
+                name = format!("{row_op_name}, {name}");
+            }
+        }
+        DispatchGroup { name: name + matmul.routing.map_or("", |_| " by expert"), dispatches, host_actions: Vec::new() }
+    }
+
+    /// The dispatch group that unpacks a matmul's matrices first, if there is one.
+    pub(super) fn expand(&self, matmul: &FusedMatMul) -> Option<DispatchGroup> {
+        let mut dispatches = Vec::new();
+        for &Target { id, result } in &matmul.targets {
+            let Some(target) = self.expanded(result) else { continue };
+            let matrix = &self.graph.matrices[id.0];
+            let kernel = self.matrix_kernel(Shader::Expand, 256, matrix, STRIP, 1).kernel;
+            let raw = unpacked(matrix);
+            dispatches.extend(self.placement.matrices[id.0].iter().map(|run| {
+                let addresses =
+                    [(self.address)(run.place), 0, target + (run.strips.start * raw.strip_bytes()) as u64, 0];
+                let workgroups = [(matrix.columns / BLOCK * STRIP).div_ceil(256), run.strips.len(), 1];
+                Dispatch {
+                    kernel: kernel.clone(),
+                    workgroups,
+                    arguments: Arguments::new(&[0; 3], &[], &addresses),
+                    work: 0,
+                }
+            }));
+        }
+        (!dispatches.is_empty()).then(|| DispatchGroup { name: "unpack".into(), dispatches, host_actions: Vec::new() })
+    }
+
+    /// Where the matrix that makes `result` is unpacked to in this step.
+    fn expanded(&self, result: Value) -> Option<u64> {
+        Some(self.buffer(result, Form::Weights)).filter(|&address| address != 0 && self.count(result) >= EXPANDING_ROWS)
+    }
+
+    fn dense(&self, input: Value, Target { id, result }: Target, with_row_op: bool) -> Vec<Dispatch> {
+        let stored = &self.graph.matrices[id.0];
+        let count = self.count(result);
+        let own = self.placement.matrices[id.0].iter().filter(|run| !(self.cpu_takes_share && run.path == Path::Cpu));
+        let (matrix, runs) = match self.expanded(result) {
+            Some(address) => (&unpacked(stored), vec![(0..stored.strips(), address)]),
+            // The last runs are in RAM. They start first, and the rest are read while they cross PCIe.
+            None => (stored, own.rev().map(|run| (run.strips.clone(), (self.address)(run.place))).collect()),
+        };
+        let over_pcie = self.placement.matrices[id.0].iter().any(|run| (self.is_over_pcie)(run.place));
+        let Tiled { kernel, rows, tokens } =
+            if with_row_op { self.matvec_with_row_op(matrix) } else { self.for_tokens(matrix, count, over_pcie) };
+        let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
+        let outputs = self.buffer(result, Form::Floats);
+        let dispatch = |(strips, weights): (std::ops::Range<usize>, u64)| {
+            let first = strips.start * STRIP;
+            let height = matrix.rows.min(strips.end * STRIP) - first;
+            Dispatch {
+                kernel: kernel.clone(),
+                workgroups: [count.div_ceil(tokens), height.div_ceil(rows), 1],
+                arguments: Arguments::new(
+                    &[height, matrix.rows, count],
+                    &[],
+                    &[weights, inputs, outputs + 4 * first as u64, 0],
+                ),
+                work: (height * matrix.columns * count) as u64,
+            }
+        };
+        runs.into_iter().map(dispatch).collect()
+    }
+
+    fn routed(&self, input: Value, Target { id, result }: Target, routing: Value, with_row_op: bool) -> Dispatch {
+        let matrix = &self.graph.matrices[id.0];
+        let count = self.count(result);
+        let tile = self.routed_tile(count, matrix.stack);
+        let Tiled { kernel, rows, tokens } = match tile {
+            Some(tile) => self.matmul_kernel(matrix, tile),
+            None if with_row_op => self.matvec_with_row_op(matrix),
+            None => self.matvec_kernel(matrix, 1),
+        };
+        let height = matrix.rows.div_ceil(rows);
+        let (room, list, workgroups) = match tile {
+            Some(tile) => {
+                let room = tile_room(count, matrix.stack, tile);
+                (room, Form::List, [height, room, tile.div_ceil(tokens)])
+            }
+            None => (0, Form::Addresses, [count, height, 1]),
+        };
+        let offset = self.layer(routing).1.offset(id).expect("the matrix is this layer's") as u64;
+        let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
+        let addresses = [offset, inputs, self.buffer(result, Form::Floats), self.buffer(routing, list)];
+        Dispatch {
+            kernel: kernel.with([(Setting::Routed, 1), (Setting::Sharing, count / self.count(input))]),
+            workgroups,
+            arguments: Arguments::new(&[matrix.rows, matrix.rows, room], &[], &addresses),
+            work: (matrix.rows * matrix.columns * count) as u64,
+        }
+    }
+}
+
+fn unpacked(matrix: &Matrix) -> Matrix {
+    Matrix { packing: None, ..matrix.clone() }
+}

@@ -1,0 +1,117 @@
+//! The dispatches of row ops.
+
+use outcore_ops::layout::GROUP;
+use outcore_ops::{Norm, Op, Value};
+
+use super::{Arguments, DispatchGroup, Kernel, Setting, Shader, Step, bits};
+use crate::compile::{Form, Residual, RowOp, Source};
+
+impl Step<'_> {
+    pub(super) fn row_op(&self, row_op: RowOp) -> DispatchGroup {
+        let count = self.count(row_op.result);
+        let groups = self.graph.shape(row_op.result).width.div_ceil(GROUP);
+        let split = Some(row_op.result).filter(|_| matches!(row_op.source, Source::Fold));
+        let split = split
+            .map(|result| self.attention_shape(self.graph.layer(result)))
+            .filter(|attention_shape| attention_shape.split.is_some());
+        // Threads come in 64s, a group of values each. A few rows take many threads, or many workgroups, to end sooner.
+        let (shader, threads, items, across) = match row_op {
+            _ if split.is_some() => (Shader::Fold, GROUP, 1, groups),
+            RowOp { norm: Some(_), .. } => {
+                let items = groups.div_ceil(if count <= 64 { self.hardware.max_threads.min(1024) / 64 } else { 4 });
+                (Shader::Rows, 64 * groups.div_ceil(items), items, 1)
+            }
+            _ => {
+                let together = if count <= 8 { 1 } else { groups.min(4) };
+                (Shader::Rows, 64 * together, 1, groups.div_ceil(together))
+            }
+        };
+        let (name, kernel, mut arguments) = self.with_row_op(self.kernel(shader, threads), row_op, items, true);
+        if let Some(last) = split.and_then(|attention_shape| attention_shape.chunks.last()) {
+            arguments.extend([last.segments.start, last.segments.end].map(|segment| segment as u32));
+        }
+        DispatchGroup::one(name, kernel, [across, count, 1], Arguments::new(&[], &[], &[]).then(arguments))
+    }
+
+    /// Adds a row op to a kernel whose threads each take `items` fours. Returns its name and its `ROW_OP_ARGUMENTS`
+    /// too.
+    pub(super) fn with_row_op(
+        &self,
+        kernel: Kernel,
+        row_op: RowOp,
+        items: usize,
+        writes: bool,
+    ) -> (String, Kernel, Vec<u32>) {
+        let RowOp { source, add, norm, result } = row_op;
+        let width = self.graph.shape(result).width;
+        let tables = self.compiled.tables;
+        let floats = |value: Value| self.compiled.offset(value, Form::Floats);
+        let inverse = (1.0 / width as f32).to_bits() as usize;
+        let mut kernel =
+            kernel.with([(Setting::Width, width), (Setting::RowOpItems, items), (Setting::InverseWidth, inverse)]);
+        let mut detail = 0;
+        let mut vector = None;
+        let (name, id, [first, second]) = match source {
+            Source::Load(input) => ("load", 0, [floats(input), None]),
+            Source::Op(Op::SelectRows { input }) => ("select", 1, [floats(input), Some(tables.output_tokens)]),
+            Source::Op(Op::Glu { gate, up, activation }) => {
+                let settings =
+                    [(Setting::Activation, activation as usize), (Setting::SourceWidth, self.graph.shape(gate).width)];
+                kernel = kernel.with(settings);
+                ("glu", 2, [gate, up].map(floats))
+            }
+            Source::Op(Op::MoeCombine { input, routing, scales }) => {
+                (kernel, vector) = (kernel.with([(Setting::Used, self.count(routing) / self.count(result))]), scales);
+                ("combine", 3, [input, routing].map(floats))
+            }
+            Source::Fold => {
+                let layer = self.graph.layer(result);
+                kernel = kernel.with([(Setting::HeadSize, layer.heads.size)]);
+                (detail, vector) = (self.tables_of(layer).tokens, layer.heads.sinks);
+                ("fold", 4, [Form::Vectors, Form::States].map(|form| self.compiled.offset(result, form)))
+            }
+            Source::Op(Op::Slice { input, start }) => {
+                (kernel, detail) = (kernel.with([(Setting::SourceWidth, self.graph.shape(input).width)]), start / 4);
+                ("slice", 5, [floats(input), None])
+            }
+            Source::Op(Op::Bias { input, bias, routing }) => {
+                vector = Some(bias);
+                ("bias", 6 + usize::from(routing.is_some()), [floats(input), routing.and_then(floats)])
+            }
+            Source::Op(Op::Cap { input, limit }) => {
+                detail = limit.to_bits() as usize;
+                ("cap", 8, [floats(input), None])
+            }
+            Source::Op(op) => unreachable!("{op:?} starts no row op"),
+        };
+
+        let kept = norm.and_then(|norm| floats(norm.kept?));
+        let mut outputs =
+            [Form::Floats, Form::Rounded, Form::Int8, Form::Halves].map(|form| self.compiled.offset(result, form));
+        if matches!(source, Source::Load(input) if input == result) {
+            outputs[0] = None;
+        }
+        let flags = bits(
+            &[
+                &[add.is_some(), kept.is_some(), norm.is_some()][..],
+                &outputs.map(|it| it.is_some()),
+                &[vector.is_some()],
+            ]
+            .concat(),
+        );
+        let base = add.and_then(|add| floats(add.base));
+        let [scale, sum_gain] = add.map_or([0.0; 2], |Residual { scale, gain, .. }| [scale, gain]);
+        let (weight, [epsilon, gain]) = self.norm_arguments(norm.map(|fused| fused.norm));
+        let offsets = [Some(writes.into()), first, second, Some(detail), base, kept].into_iter().chain(outputs);
+        let words = (offsets.map(|offset| offset.unwrap_or(0) as u32))
+            .chain([scale, sum_gain, epsilon, gain].map(f32::to_bits))
+            .chain([self.scratch(0), weight, self.vector(vector)].into_iter().flat_map(Arguments::halves));
+        let name = format!("{name}{}{} {width}", add.map_or("", |_| " add"), norm.map_or("", |_| " norm"));
+        (name, kernel.with([(Setting::Source, id), (Setting::Flags, flags)]), words.collect())
+    }
+
+    /// The weight's address, then the epsilon and the gain.
+    pub(super) fn norm_arguments(&self, norm: Option<Norm>) -> (u64, [f32; 2]) {
+        (self.vector(norm.map(|norm| norm.weight)), norm.map_or([0.0; 2], |norm| [norm.epsilon, norm.gain]))
+    }
+}

@@ -1,0 +1,108 @@
+//! The back end itself: an open device, its slabs and its pipelines.
+
+use std::sync::Arc;
+
+use outcore_ops::{
+    Backend, Encoder, Error, Fence, Graph, Limits, Memories, MemoryId, Move, Needs, Place, Placement, Program, SlabId,
+    SlabIo,
+};
+
+use super::program::GpuProgram;
+use super::resources::Resources;
+use crate::compile::CompiledGraph;
+use crate::description::MatrixUnits;
+use crate::dispatch::SOURCE_HASH;
+use crate::driver::{Buffer, Device, QueueKind, Slabs, Staging};
+use crate::{Description, Features};
+
+/// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
+#[derive(Clone)]
+pub struct Gpu {
+    resources: Arc<Resources>,
+    features: Features,
+}
+
+impl Gpu {
+    /// The RAM that a `Gpu` pins for itself.
+    pub const STAGING_BYTES: usize = Staging::BYTES;
+
+    /// Opens a device with those of its features that are `allowed`.
+    pub fn open(description: &Description, allowed: Features) -> Result<Self, Error> {
+        let device = Device::open(description, allowed)?;
+        Ok(Self { features: device.description.features, resources: Arc::new(Resources::new(device)?) })
+    }
+
+    /// The device, with the features that it was opened with.
+    pub fn description(&self) -> &Description {
+        &self.resources.device.description
+    }
+
+    pub fn features(&self) -> Features {
+        self.features
+    }
+
+    /// The same device, whose kernels use only these of the features that it was opened with.
+    pub fn with_features(&self, features: Features) -> Self {
+        Self { resources: self.resources.clone(), features: features.and(self.description().features) }
+    }
+
+    /// The VRAM that other programs leave to this one now, with what it holds.
+    pub fn vram_allowed(&self) -> Result<u64, Error> {
+        self.resources.device.vram_allowed()
+    }
+
+    /// Encodes what the bits of float matrix units depend on, beside the card, its driver and the features.
+    pub fn encode_kernels(&self, encoder: &mut Encoder) {
+        encoder.word(SOURCE_HASH);
+        if let Some(MatrixUnits { m, n, float_k, lanes, .. }) = self.description().hardware.units {
+            encoder.list(&[m, n, float_k, lanes], |encoder, &side| encoder.word(side as u64));
+        }
+    }
+}
+
+impl SlabIo for Gpu {
+    fn write(&self, place: Place, bytes: &[u8]) -> Result<(), Error> {
+        self.resources.write(place, bytes)
+    }
+
+    fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error> {
+        self.resources.staging.read(&self.resources.slabs.get(place.slab), place.offset, out)
+    }
+}
+
+impl Backend for Gpu {
+    fn memories(&self) -> Memories {
+        self.resources.device.memories()
+    }
+
+    fn needs(&self, graph: &Graph, limits: Limits) -> Needs {
+        CompiledGraph::new(graph, limits, self.features).needs
+    }
+
+    fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
+        assert_eq!(self.memories().of(memory.tier()), memory, "a GPU addresses only its VRAM and pinned RAM");
+        self.resources.slabs.insert(slab, Buffer::new(&self.resources.device, memory.tier(), bytes)?);
+        Ok(())
+    }
+
+    fn release(&self, slab: SlabId) {
+        self.resources.slabs.remove(slab);
+    }
+
+    fn copy(&self, moves: &[Move]) -> Result<Fence, Error> {
+        if moves.is_empty() {
+            return Ok(Fence::signalled());
+        }
+        let slabs =
+            Slabs(self.resources.slabs.view(moves.iter().flat_map(|it| [it.from.slab.owner, it.to.slab.owner])));
+        let mut copier = self.resources.copier();
+        copier.finish()?;
+        let end = copier.start(&slabs, moves, true, None)?;
+        let device = self.resources.device.clone();
+        Ok(Fence::new(move || device.wait(QueueKind::Transfer, end)))
+    }
+
+    fn compile(&self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<Box<dyn Program>, Error> {
+        Ok(Box::new(GpuProgram::new(self.resources.clone(), self.features, graph, limits, placement)?))
+    }
+}

@@ -1,0 +1,177 @@
+//! A graph with its placement, and the commands that have been recorded for each shape of batch.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use outcore_ops::{Error, Graph, Host, Inputs, KernelTime, Limits, Misses, Placement, Program, Run, WeightLoad};
+
+use super::resources::Resources;
+use super::submit::Submitter;
+use crate::Features;
+use crate::attention::{AttentionPlanner, ItemKernels};
+use crate::compile::CompiledGraph;
+use crate::compile::batch::BatchShape;
+use crate::dispatch::Step;
+use crate::driver::{Buffer, Copier, Exchange, Recording, Slabs};
+
+/// The most shapes whose commands are kept.
+const RECORDINGS: usize = 32;
+
+pub struct GpuProgram {
+    /// The commands for each shape of batch, with the most recently used first.
+    recordings: VecDeque<(BatchShape, Recording)>,
+    graph: Arc<Graph>,
+    placement: Placement,
+    compiled: CompiledGraph,
+    planner: AttentionPlanner,
+    /// The placement's loads of weights, with the last step's moves of experts.
+    loads: Vec<WeightLoad>,
+    copier: Copier,
+    /// Whether scratch memory has the table of experts that never move.
+    has_expert_table: bool,
+    features: Features,
+    /// Each kernel's time, once profiling has started.
+    times: Option<Vec<KernelTime>>,
+    exchange: Exchange,
+    /// The slabs whose addresses are in the recordings.
+    _recorded_slabs: Vec<Arc<Buffer>>,
+    resources: Arc<Resources>,
+}
+
+impl GpuProgram {
+    pub fn new(
+        resources: Arc<Resources>,
+        features: Features,
+        graph: Arc<Graph>,
+        limits: Limits,
+        mut placement: Placement,
+    ) -> Result<Self, Error> {
+        let compiled = CompiledGraph::new(&graph, limits, features);
+        let hardware = resources.device.description.hardware;
+        let planner = AttentionPlanner {
+            limits,
+            tables: compiled.tables,
+            full_kernels: ItemKernels::new(hardware, features, &graph, false),
+            sliding_kernels: ItemKernels::new(hardware, features, &graph, true),
+            disk_staging: placement.exchange.after(compiled.disk_staging),
+            works_in_ram: resources.slabs.get(placement.scratch.slab).is_mapped(),
+            shares_reads: placement.shares_reads,
+        };
+        let exchange_slab = resources.slabs.get(placement.exchange.slab);
+        let slabs: BTreeSet<_> = placement.slabs().collect();
+        Ok(Self {
+            recordings: VecDeque::new(),
+            graph,
+            planner,
+            loads: std::mem::take(&mut placement.loads),
+            copier: Copier::new(&resources.device)?,
+            has_expert_table: false,
+            features,
+            times: None,
+            exchange: Exchange::new(exchange_slab, placement.exchange.offset, compiled.needs.exchange),
+            _recorded_slabs: slabs.into_iter().map(|slab| resources.slabs.get(slab)).collect(),
+            placement,
+            compiled,
+            resources,
+        })
+    }
+}
+
+impl Program for GpuProgram {
+    fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
+        let Self { graph, compiled, exchange, .. } = self;
+        let (tables, embeddings) = exchange.bytes()[..compiled.logits].split_at_mut(compiled.embeddings);
+        Inputs {
+            embeddings: bytemuck::cast_slice_mut(&mut embeddings[..tokens * graph.input_width() * 4]),
+            rotations: bytemuck::cast_slice_mut(&mut tables[..tokens * graph.rotation_width() * 4]),
+        }
+    }
+
+    fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error> {
+        let Self { graph, placement, compiled, planner, loads, copier, recordings, resources, .. } = self;
+        let exchange = self.exchange.bytes();
+        let slabs = &Slabs(resources.slabs.view_of_step(placement, runs));
+        let address = |place| slabs.address(place);
+        let attention_plan = &planner.write(graph, runs, slabs, host, exchange);
+        compiled.tables.write_tokens(runs, attention_plan, address, exchange);
+        let shape @ &BatchShape { tokens, outputs, .. } = &attention_plan.shape;
+        let cpu_takes_share = tokens <= planner.limits.cpu_tokens;
+        let placement = &*placement.for_tokens(graph, tokens);
+        let misses =
+            if placement.misses == Misses::Cpu && !cpu_takes_share { Misses::InPlace } else { placement.misses };
+        if misses == Misses::None && !self.has_expert_table {
+            let routing = &compiled.routing;
+            let table = host.expert_table();
+            let own = |expert: usize| address(table.places[expert].expect("an expert that never moves has a place"));
+            (0..routing.layers.len()).for_each(|layer| routing.write_layer(exchange, layer, table, own));
+            let written = &exchange[routing.cursors..][..routing.bytes_read(false)];
+            resources.write(placement.scratch.after(routing.cursors), written)?;
+            self.has_expert_table = true;
+        }
+
+        let known = recordings.iter().position(|(recorded, _)| recorded == shape).and_then(|at| recordings.remove(at));
+        let recording = match known {
+            Some((_, recording)) => recording,
+            None => {
+                let step = Step {
+                    graph,
+                    compiled,
+                    placement,
+                    loads,
+                    address: &address,
+                    is_over_pcie: &|place| !planner.works_in_ram && slabs.is_in_ram(place),
+                    hardware: resources.device.description.hardware,
+                    features: self.features,
+                    shape,
+                    limits: planner.limits,
+                    cpu_takes_share,
+                    misses,
+                };
+                Recording::new(&mut resources.pipelines(), &step.dispatch_groups(), self.times.is_some())?
+            }
+        };
+        recordings.truncate(RECORDINGS - 1);
+        recordings.push_front((shape.clone(), recording));
+        let device = &*resources.device;
+        let recording = &mut recordings[0].1;
+        Submitter {
+            graph,
+            compiled,
+            placement,
+            device,
+            slabs,
+            exchange,
+            copier,
+            loads,
+            host,
+            runs,
+            attention_plan,
+            misses,
+        }
+        .run(recording)?;
+        for (name, seconds) in recording.times()? {
+            let times = self.times.get_or_insert_default();
+            match times.iter_mut().find(|time| time.name == name) {
+                Some(time) => {
+                    time.calls += 1;
+                    time.seconds += seconds;
+                }
+                None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
+            }
+        }
+        let exported_bytes = 4 * tokens * graph.exported_width();
+        let logit_bytes = 4 * outputs * graph.shape(graph.logits()).width;
+        Ok(bytemuck::cast_slice(&exchange[compiled.logits - exported_bytes..compiled.logits + logit_bytes]))
+    }
+
+    fn forget_scratch(&mut self) {
+        self.has_expert_table = false;
+    }
+
+    fn profile(&mut self) -> Vec<KernelTime> {
+        self.times.replace(Vec::new()).unwrap_or_else(|| {
+            self.recordings.clear();
+            Vec::new()
+        })
+    }
+}

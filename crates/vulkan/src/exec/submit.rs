@@ -1,0 +1,206 @@
+//! Submits a recorded step part by part, and does what the host must do between the parts.
+
+use outcore_ops::kv_chunks::{AttentionPart, AttentionTask};
+use outcore_ops::{
+    Attention, Error, ExpertSlot, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement, Run, Task, Value,
+    WeightLoad,
+};
+
+use crate::attention::{AttentionPlan, CpuPart};
+use crate::compile::CompiledGraph;
+use crate::dispatch::HostAction;
+use crate::driver::{Copier, Device, QueueKind, Recording, Slabs};
+
+pub struct Submitter<'a> {
+    pub graph: &'a Graph,
+    pub compiled: &'a CompiledGraph,
+    pub placement: &'a Placement,
+    pub device: &'a Device,
+    pub slabs: &'a Slabs,
+    pub exchange: &'a mut [u8],
+    pub copier: &'a mut Copier,
+    pub loads: &'a mut [WeightLoad],
+    pub host: &'a mut dyn Host,
+    pub runs: &'a [Run<'a>],
+    pub attention_plan: &'a AttentionPlan,
+    /// What this step does with misses.
+    pub misses: Misses,
+}
+
+impl Submitter<'_> {
+    pub fn run(&mut self, recording: &mut Recording) -> Result<(), Error> {
+        let routing = &self.compiled.routing;
+        let routed_after = self.misses != Misses::None && !self.placement.experts_supplied;
+        if routed_after {
+            (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
+        }
+        if self.misses == Misses::Fetch {
+            routing.write_victims(self.exchange, self.host.expert_table(), |place| self.slabs.address(place));
+        }
+        // Whatever happens, kernels must have ended before the host goes on to use their memory.
+        let submitted = self.submit(recording);
+        let finished = recording.finish();
+        let moved = if self.loads.is_empty() { Ok(()) } else { self.copier.finish() };
+        submitted.and(finished).and(moved)?;
+        if routed_after {
+            routing.report(self.exchange, self.attention_plan.shape.tokens, self.misses == Misses::Fetch, self.host)?;
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self, recording: &mut Recording) -> Result<(), Error> {
+        // For each load that has started, the transfer timeline's value at its end.
+        let mut arrivals = vec![None; self.loads.len()];
+        for load in 0..2 {
+            self.start_load(load, None, &mut arrivals)?;
+        }
+        let mut awaited = None;
+        let mut mark = 0;
+        for part in 0..recording.parts() {
+            let done = recording.submit(part, awaited.take())?;
+            for host_action in recording.host_actions(part) {
+                match *host_action {
+                    HostAction::BetweenLayers => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.host.between_layers();
+                    }
+                    HostAction::ReadRows(matrix) => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.host.supply(matrix)?;
+                    }
+                    HostAction::ReadExperts { layer } => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.supply_experts(layer)?;
+                    }
+                    HostAction::AwaitLoad(load) if self.loads[load].supplied => {
+                        awaited = Some(self.copier.start(self.slabs, &self.loads[load].moves, false, Some(done))?);
+                    }
+                    HostAction::AwaitLoad(load) => awaited = arrivals[load],
+                    HostAction::ReleaseLoad(load) => self.start_load(load + 2, Some(done), &mut arrivals)?,
+                    HostAction::MarkCpuInput => mark = done,
+                    HostAction::CpuRows { input, ref matrices } => {
+                        self.device.wait(QueueKind::Compute, mark)?;
+                        self.compute_rows(input, matrices);
+                    }
+                    HostAction::CpuExperts { layer } => {
+                        self.device.wait(QueueKind::Compute, mark)?;
+                        self.compute_experts(layer);
+                    }
+                    HostAction::ReadKv { ref layer, chunk } => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.supply_kv(layer, chunk)?;
+                    }
+                    HostAction::CpuAttention { ref layer, chunk } => {
+                        self.device.wait(QueueKind::Compute, mark)?;
+                        self.attend(layer, chunk);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn start_load(&mut self, index: usize, after: Option<u64>, arrivals: &mut [Option<u64>]) -> Result<(), Error> {
+        if let Some(load) = self.loads.get(index).filter(|load| !load.supplied) {
+            arrivals[index] = Some(self.copier.start(self.slabs, &load.moves, false, after)?);
+        }
+        Ok(())
+    }
+
+    /// Writes a layer's entries. If it has a load, that takes those of its experts in RAM that are `wanted`.
+    fn write_layer(&mut self, layer: usize, wanted: impl Fn(usize) -> bool) {
+        let expert_table = self.host.expert_table();
+        let routing = &self.compiled.routing;
+        let mut load = self.loads.iter_mut().find(|load| load.layer == Some(layer));
+        load.iter_mut().for_each(|load| load.moves.clear());
+        routing.write_layer(self.exchange, layer, expert_table, |expert| match expert_table.places[expert] {
+            Some(place) if expert_table.cached[expert] => self.slabs.address(place),
+            Some(place) if self.misses != Misses::Cpu && wanted(expert) => {
+                let streamed = load.as_mut().and_then(|load| load.add(place, 1, routing.layers[layer].bytes));
+                self.slabs.address(streamed.map_or(place, |staged| staged.place))
+            }
+            _ => 0,
+        });
+    }
+
+    fn supply_experts(&mut self, layer: usize) -> Result<(), Error> {
+        let routing = &self.compiled.routing;
+        let choices = routing.choices(self.exchange, layer, self.attention_plan.shape.tokens);
+        let experts = &routing.layers[layer].experts;
+        self.host.routed(layer, choices)?;
+        let mut chosen = vec![false; experts.len()];
+        choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
+        self.write_layer(layer, |expert| chosen[expert - experts.start]);
+        Ok(())
+    }
+
+    fn supply_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
+        let rows = self.exchange[self.compiled.disk_staging..].chunks_mut(self.graph.layer_page_bytes());
+        let pages = self.attention_plan.chunks[chunk].staged.iter().zip(rows);
+        let pages = pages.filter_map(|(staged, row)| Some((staged.page.slot()?, &mut row[..layer.bytes()])));
+        self.host.supply_kv(layer, pages.collect())
+    }
+
+    fn attend(&mut self, layer: &Attention, chunk: usize) {
+        let shape = &self.attention_plan.shape;
+        let width = layer.heads.queries * layer.heads.size;
+        let rows = shape.full.chunks[chunk].cpu_rows.as_ref().map_or(0, |rows| rows.len());
+        let part = |CpuPart { run, tokens, segments }: &CpuPart| {
+            let places = segments.iter().flat_map(|&at| self.runs[*run].segment(at)).filter_map(|page| page.place());
+            let pages = places.map(|place| self.slabs.bytes(place.after(layer.offset), layer.bytes())).collect();
+            AttentionPart { tokens: tokens.clone(), pages }
+        };
+        let parts = self.attention_plan.cpu_parts[chunk].iter().map(part).collect();
+        let (inputs, results) = self.exchange[..self.compiled.disk_staging].split_at_mut(self.compiled.cpu_results);
+        let queries = bytemuck::cast_slice(&inputs[self.compiled.cpu_input..][..shape.tokens * width * 2]);
+        let (vectors, states) = bytemuck::cast_slice_mut(results).split_at_mut(rows * width);
+        self.host.attend(AttentionTask { layer, queries, parts, vectors, states });
+    }
+
+    fn input_bytes(&self, input: Value) -> std::ops::Range<usize> {
+        let shape = self.graph.shape(input);
+        let rows = shape.rows.count(self.attention_plan.shape.tokens, self.attention_plan.shape.outputs);
+        self.compiled.cpu_input..self.compiled.cpu_input + rows * shape.width * 4
+    }
+
+    fn compute_rows(&mut self, input: Value, matrices: &[MatrixId]) {
+        let mut strips = Vec::new();
+        for &id in matrices {
+            for run in self.placement.matrices[id.0].iter().filter(|run| run.path == Path::Cpu) {
+                let weights = self.slabs.bytes(run.place, run.strips.len() * self.graph.matrices[id.0].strip_bytes());
+                strips.push(MatrixStrips { id, weights });
+            }
+        }
+        let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(input)]);
+        let results: &[u8] = bytemuck::cast_slice(self.host.compute(self.graph, Task::Rows { input, strips }));
+        self.exchange[self.compiled.cpu_results..][..results.len()].copy_from_slice(results);
+    }
+
+    fn compute_experts(&mut self, index: usize) {
+        let expert_table = self.host.expert_table();
+        let layer = &self.compiled.routing.layers[index];
+        let mut missed = Vec::new();
+        let mut slots = Vec::new();
+        for (slot, choice) in
+            self.compiled.routing.choices(self.exchange, index, self.attention_plan.shape.tokens).iter().enumerate()
+        {
+            let expert = layer.experts.start + choice.expert as usize;
+            if let Some(place) = expert_table.places[expert].filter(|_| !expert_table.cached[expert]) {
+                missed.push(slot);
+                slots.push(ExpertSlot {
+                    token: slot / layer.used,
+                    expert: choice.expert as usize,
+                    weights: self.slabs.bytes(place, layer.bytes),
+                });
+            }
+        }
+        if missed.is_empty() {
+            return;
+        }
+        let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(layer.input)]);
+        let results: &[u8] = bytemuck::cast_slice(self.host.compute(self.graph, Task::Experts { layer, input, slots }));
+        for (slot, row) in missed.iter().zip(results.chunks(results.len() / missed.len())) {
+            self.exchange[self.compiled.cpu_results + slot * row.len()..][..row.len()].copy_from_slice(row);
+        }
+    }
+}
