@@ -2,7 +2,7 @@
 
 use outcore_ops::{MemoryId, Place, SlabId, SlabOwner, Tier};
 
-use crate::ledger::Ledger;
+use crate::accounts::PlanAccounts;
 use crate::{Account, Budgets, Bytes, Entry, OverBudget, Usage};
 
 /// A size that every driver allows.
@@ -10,25 +10,30 @@ const MAX_SLAB: Bytes = Bytes::mib(1024);
 
 /// Each group numbers its own slabs, so that those of one can stay while another's are made anew.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Group {
+pub(crate) enum SlabGroup {
+    /// All of a layout's slabs but those of the next group.
     Layout,
     ExpertsInRam,
-    VramPages,
-    RamPages,
-    /// Copies in RAM of the first group's slabs of VRAM.
+    /// The page pool's slabs.
+    Pages,
+    /// Copies in RAM of a layout's slabs of VRAM.
     Parked,
 }
 
-impl Group {
-    const ALL: [Self; 5] = [Self::Layout, Self::ExpertsInRam, Self::VramPages, Self::RamPages, Self::Parked];
+impl SlabGroup {
+    const ALL: [Self; 4] = [Self::Layout, Self::ExpertsInRam, Self::Pages, Self::Parked];
 
     pub fn slab(self, owner: SlabOwner, index: usize) -> SlabId {
         owner.slab((index * Self::ALL.len() + self as usize) as u32)
     }
 
-    /// With the slab's index in it.
-    pub fn of(SlabId { index: id, .. }: SlabId) -> (Self, usize) {
-        (Self::ALL[id as usize % Self::ALL.len()], id as usize / Self::ALL.len())
+    fn of(slab: SlabId) -> Self {
+        Self::ALL[slab.index as usize % Self::ALL.len()]
+    }
+
+    /// A slab's index in its group.
+    fn index(slab: SlabId) -> usize {
+        slab.index as usize / Self::ALL.len()
     }
 }
 
@@ -40,34 +45,35 @@ pub struct Slab {
 }
 
 impl Slab {
-    /// Whether it is RAM that holds nothing but experts.
+    /// Whether the slab is RAM that holds nothing but experts.
     pub fn holds_experts(&self) -> bool {
-        Group::of(self.id).0 == Group::ExpertsInRam
+        SlabGroup::of(self.id) == SlabGroup::ExpertsInRam
     }
 
     /// The RAM that stands in for one of a layout's slabs of VRAM, while that has been given back.
     pub fn parked(self, host: MemoryId) -> Self {
-        Self { id: Group::Parked.slab(self.id.owner, Group::of(self.id).1), memory: host, ..self }
+        Self { id: SlabGroup::Parked.slab(self.id.owner, SlabGroup::index(self.id)), memory: host, ..self }
     }
 
     pub fn is_parked(&self) -> bool {
-        Group::of(self.id).0 == Group::Parked
+        SlabGroup::of(self.id) == SlabGroup::Parked
     }
 
     /// The slab that a parked one stands in for.
     pub fn unparked(self, device: MemoryId) -> Self {
-        Self { id: Group::Layout.slab(self.id.owner, Group::of(self.id).1), memory: device, ..self }
+        Self { id: SlabGroup::Layout.slab(self.id.owner, SlabGroup::index(self.id)), memory: device, ..self }
     }
 }
 
-/// All memory under a pair of budgets, as planned. Extents are whole granules.
+/// All of one model's memory, as planned. Extents are whole granules.
 #[derive(Clone, Debug)]
 pub struct Arena {
     pub(crate) budgets: Budgets,
-    ledger: Ledger,
+    accounts: PlanAccounts,
     slab_limit: usize,
-    /// Of the first two groups.
-    slabs: [Vec<Slab>; 2],
+    /// The slabs of [`SlabGroup::Layout`], in whichever memory, and those of [`SlabGroup::ExpertsInRam`].
+    layout_slabs: Vec<Slab>,
+    expert_slabs: Vec<Slab>,
 }
 
 pub(crate) fn granules(bytes: usize) -> usize {
@@ -77,25 +83,29 @@ pub(crate) fn granules(bytes: usize) -> usize {
 impl Arena {
     pub fn new(budgets: Budgets) -> Self {
         let slab_limit = budgets.max_allocation.min(MAX_SLAB).as_usize() / Place::GRANULE * Place::GRANULE;
-        Self { budgets, ledger: Ledger::new(budgets), slab_limit, slabs: Default::default() }
+        let accounts = PlanAccounts::new(budgets);
+        Self { budgets, accounts, slab_limit, layout_slabs: Vec::new(), expert_slabs: Vec::new() }
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { vram: self.ledger.used(Tier::Vram), ram: self.ledger.used(Tier::Ram), disk: Bytes::ZERO }
+        let of = |tier| self.accounts.entries().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum();
+        Usage { vram: of(Tier::Vram), ram: of(Tier::Ram), disk: Bytes::ZERO }
     }
 
     pub fn accounts(&self) -> Vec<Entry> {
-        self.ledger.entries().collect()
+        self.accounts.entries().collect()
     }
 
-    pub fn tier(&self, place: Place) -> Tier {
-        let (group, index) = Group::of(place.slab);
-        self.slabs[group as usize][index].memory.tier()
+    /// The memory that one of the arena's extents is in.
+    pub fn memory(&self, place: Place) -> MemoryId {
+        let slabs =
+            if SlabGroup::of(place.slab) == SlabGroup::ExpertsInRam { &self.expert_slabs } else { &self.layout_slabs };
+        slabs[SlabGroup::index(place.slab)].memory
     }
 
-    /// All but those of pages.
+    /// The planned slabs. The page pool allocates and tracks its own.
     pub fn slabs(&self) -> impl Iterator<Item = Slab> {
-        self.slabs.iter().flatten().copied()
+        self.layout_slabs.iter().chain(&self.expert_slabs).copied()
     }
 
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
@@ -107,26 +117,33 @@ impl Arena {
         self.slab_limit
     }
 
-    /// What a tier's budget has left.
-    pub(crate) fn room(&self, tier: Tier) -> usize {
-        self.ledger.room(tier).as_usize()
+    /// The most that can still be charged to a memory.
+    pub(crate) fn room(&self, memory: MemoryId) -> usize {
+        self.accounts.room(memory).as_usize()
     }
 
-    /// Charges for memory outside the slabs.
-    pub(crate) fn charge(&mut self, tier: Tier, account: Account, bytes: Bytes) -> Result<(), OverBudget> {
-        self.ledger.charge(tier, account, bytes)
+    /// What the budget of VRAM has left, if there is one. Where VRAM is taken from RAM, RAM may allow less.
+    pub(crate) fn unspent_vram(&self) -> Option<usize> {
+        self.budgets.vram.and(self.budgets.memories.device).map(|device| self.accounts.unspent(device).as_usize())
+    }
+
+    /// Charges for memory outside the planned slabs.
+    pub(crate) fn charge(&mut self, memory: MemoryId, account: Account, bytes: Bytes) -> Result<(), OverBudget> {
+        self.accounts.charge(memory, account, bytes)
     }
 
     /// Plans an extent at the end of a slab, or in a new one. Slabs are as long as their extents.
-    pub(crate) fn append(&mut self, tier: Tier, account: Account, bytes: usize) -> Result<Place, OverBudget> {
+    pub(crate) fn append(&mut self, memory: MemoryId, account: Account, bytes: usize) -> Result<Place, OverBudget> {
         let bytes = granules(bytes.max(1));
         if bytes > self.slab_limit {
             return Err(OverBudget);
         }
-        self.ledger.charge(tier, account, Bytes::of(bytes))?;
-        let group = if (tier, account) == (Tier::Ram, Account::Experts) { Group::ExpertsInRam } else { Group::Layout };
-        let slabs = &mut self.slabs[group as usize];
-        let memory = self.budgets.memories.of(tier);
+        self.accounts.charge(memory, account, Bytes::of(bytes))?;
+        let (group, slabs) = if memory == self.budgets.memories.host && account == Account::Experts {
+            (SlabGroup::ExpertsInRam, &mut self.expert_slabs)
+        } else {
+            (SlabGroup::Layout, &mut self.layout_slabs)
+        };
         let open = slabs.iter().rposition(|slab| slab.memory == memory && slab.bytes + bytes <= self.slab_limit);
         let index = open.unwrap_or_else(|| {
             slabs.push(Slab { id: group.slab(self.budgets.owner, slabs.len()), memory, bytes: 0 });

@@ -1,4 +1,10 @@
 //! Which experts hold the slots of VRAM and of RAM. They are ranked by their uses, which fade.
+//!
+//! Experts of one size are a *class*, and can take each other's slots. An expert gets a slot in one of three ways:
+//!
+//! - [`ExpertCache::promote`] moves the best experts in RAM to free slots of VRAM, or to those of worse experts.
+//! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
+//! - [`ExpertCache::observe`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
 use std::ops::Range;
 
@@ -10,7 +16,7 @@ const HALF_LIFE: f32 = 8.0;
 /// Uses further back than this in one step add nothing that an f32 keeps beside a recent one.
 const REMEMBERED_TOKENS: usize = 512;
 /// How much better an expert must be than the one whose slot it is moved to. The slot serves neither for a step; or
-/// where the two must trade places, both cross the link.
+/// where the two must trade places, both cross PCIe.
 const UPLOAD_MARGIN: f32 = 0.7;
 const TRADE_MARGIN: f32 = 1.0;
 
@@ -18,9 +24,9 @@ const TRADE_MARGIN: f32 = 1.0;
 #[derive(Clone, Debug, Default)]
 pub struct Slots {
     pub vram: Vec<Place>,
-    /// VRAM that prefill borrows.
-    pub lent: Vec<Place>,
-    /// With one for each expert, each has a home. With fewer, RAM holds only what VRAM does not.
+    /// Slots in the prefill workspace, which hold experts only while the model decodes.
+    pub workspace: Vec<Place>,
+    /// With a slot for each expert, each has a host copy. With fewer, RAM holds only what VRAM does not.
     pub ram: Vec<Place>,
 }
 
@@ -35,28 +41,34 @@ pub struct Uses {
 #[derive(Clone, Debug)]
 struct Class {
     bytes: usize,
-    /// With the layers interleaved, so that any first few are spread over all.
+    /// The class's experts, with the layers interleaved, so that any first few are spread over all.
     members: Vec<usize>,
     has_host_copies: bool,
     free_vram: Vec<Place>,
     free_ram: Vec<Place>,
-    /// Sorted.
-    lent: Vec<Place>,
+    /// The slots in the prefill workspace, sorted.
+    workspace: Vec<Place>,
     /// The most experts that one token uses.
     token_uses: usize,
 }
 
-/// It starts with its lent slots out on loan.
+/// An expert that is on its way to a slot of VRAM.
+#[derive(Clone, Copy, Debug)]
+struct Promotion {
+    expert: usize,
+    slot: Place,
+}
+
+/// The cache starts without its slots in the prefill workspace.
 #[derive(Clone, Debug)]
 pub struct ExpertCache {
     layers: Vec<ExpertLayer>,
     classes: Vec<Class>,
-    directory: ExpertTable,
+    table: ExpertTable,
     /// Each expert's copy in RAM.
     ram: Vec<Option<Place>>,
-    /// Experts on their way to slots of VRAM.
-    incoming: Vec<(usize, Place)>,
-    /// In bytes.
+    promotions: Vec<Promotion>,
+    /// The bytes of the experts chosen since [`Self::take_uses`].
     uses: Uses,
 }
 
@@ -65,26 +77,45 @@ impl ExpertCache {
     pub fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
         let count = layers.last().map_or(0, |layer| layer.experts.end);
         let victims = vec![Vec::new(); slots.len()];
-        let directory =
+        let table =
             ExpertTable { places: vec![None; count], cached: vec![false; count], scores: vec![0.0; count], victims };
-        let (classes, ram, incoming, uses) = (Vec::new(), vec![None; count], Vec::new(), Uses::default());
-        let mut cache = Self { layers, classes, directory, ram, incoming, uses };
-        for (index, Slots { vram, mut lent, ram }) in slots.into_iter().enumerate() {
-            let own = || cache.layers.iter().filter(|layer| layer.class == index);
-            let mut members: Vec<(usize, usize)> = own().flat_map(|layer| layer.experts.clone().enumerate()).collect();
-            members.sort_unstable();
-            let members: Vec<usize> = members.into_iter().map(|(_, expert)| expert).collect();
-            let (bytes, token_uses) = (own().map(|layer| layer.bytes).max(), own().map(|layer| layer.used).sum());
-            let (has_host_copies, mut ram) = (ram.len() == members.len(), ram.into_iter());
-            for (rank, &expert) in members.iter().enumerate() {
-                cache.ram[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
-                cache.set_vram(expert, vram.get(rank).copied());
-            }
-            lent.sort_unstable();
-            let (bytes, free_vram, free_ram) = (bytes.unwrap_or(0), Vec::new(), ram.collect());
-            cache.classes.push(Class { bytes, members, has_host_copies, free_vram, free_ram, lent, token_uses });
-        }
+        let mut cache = Self {
+            layers,
+            classes: Vec::new(),
+            table,
+            ram: vec![None; count],
+            promotions: Vec::new(),
+            uses: Uses::default(),
+        };
+        slots.into_iter().for_each(|slots| cache.add_class(slots));
         cache
+    }
+
+    /// Gives the next class's slots their first experts.
+    fn add_class(&mut self, Slots { vram, mut workspace, ram }: Slots) {
+        let layers = || self.layers.iter().filter(|layer| layer.class == self.classes.len());
+        let bytes = layers().map(|layer| layer.bytes).max().unwrap_or(0);
+        let token_uses = layers().map(|layer| layer.used).sum();
+        let mut by_index_in_layer: Vec<_> = layers().flat_map(|layer| layer.experts.clone().enumerate()).collect();
+        by_index_in_layer.sort_unstable();
+        let members: Vec<usize> = by_index_in_layer.into_iter().map(|(_, expert)| expert).collect();
+        let has_host_copies = ram.len() == members.len();
+        let mut ram = ram.into_iter();
+        for (rank, &expert) in members.iter().enumerate() {
+            self.ram[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
+            self.set_vram(expert, vram.get(rank).copied());
+        }
+        workspace.sort_unstable();
+        let free_ram = ram.collect();
+        self.classes.push(Class {
+            bytes,
+            members,
+            has_host_copies,
+            free_vram: Vec::new(),
+            free_ram,
+            workspace,
+            token_uses,
+        });
     }
 
     /// Whether each expert has a slot of RAM to itself.
@@ -92,12 +123,12 @@ impl ExpertCache {
         self.classes.iter().all(|class| class.has_host_copies)
     }
 
-    /// Takes over from a cache with the same homes, in place of loading. The moves fill VRAM with the best experts.
+    /// Takes over from a cache with the same host copies, in place of loading. The moves fill VRAM with the best.
     pub fn inherit(&mut self, scores: &[f32]) -> Vec<Move> {
-        self.directory.scores.copy_from_slice(scores);
+        self.table.scores.copy_from_slice(scores);
         for index in 0..self.classes.len() {
             for expert in self.ranked(index, usize::MAX, |expert| self.vram(expert).map(|_| 0)) {
-                let slot = self.evict(index, expert, &mut Vec::new());
+                let slot = self.evict_from_vram(index, expert, &mut Vec::new());
                 self.classes[index].free_vram.push(slot);
             }
         }
@@ -109,7 +140,7 @@ impl ExpertCache {
     }
 
     pub fn expert_table(&self) -> &ExpertTable {
-        &self.directory
+        &self.table
     }
 
     /// The bytes of one expert of each class.
@@ -127,39 +158,40 @@ impl ExpertCache {
         std::mem::take(&mut self.uses)
     }
 
-    /// Lets a step's tokens pass. It comes before the step.
-    pub fn age(&mut self, tokens: usize) {
+    /// Fades the scores by a step's tokens. The call comes before the step.
+    pub fn decay_scores(&mut self, tokens: usize) {
         let factor = (-(tokens as f32) / HALF_LIFE).exp2();
         // Subnormal numbers are slow.
-        self.directory.scores.iter_mut().for_each(|score| *score = if *score < 1e-20 { 0.0 } else { *score * factor });
+        self.table.scores.iter_mut().for_each(|score| *score = if *score < 1e-20 { 0.0 } else { *score * factor });
     }
 
     /// Counts a layer's routing. Chosen experts that are on disk get slots of RAM, and are returned to be read.
     pub fn observe(&mut self, layer: usize, choices: &[Choice]) -> Vec<(usize, Place)> {
         let ExpertLayer { ref experts, used, bytes, class, .. } = self.layers[layer];
-        let (experts, mut weight) = (experts.clone(), 1.0);
+        let experts = experts.clone();
+        let mut weight = 1.0;
         for token in choices.rchunks(used).take(REMEMBERED_TOKENS) {
-            token.iter().for_each(|choice| self.directory.scores[experts.start + choice.expert as usize] += weight);
+            token.iter().for_each(|choice| self.table.scores[experts.start + choice.expert as usize] += weight);
             weight *= (-1.0 / HALF_LIFE).exp2();
         }
         let mut chosen = vec![false; experts.len()];
         let mut missing = Vec::new();
         for choice in choices.iter().filter(|choice| !std::mem::replace(&mut chosen[choice.expert as usize], true)) {
             let expert = experts.start + choice.expert as usize;
-            *match self.directory.places[expert] {
-                Some(_) if self.directory.cached[expert] => &mut self.uses.vram,
-                Some(_) => &mut self.uses.ram,
+            match self.table.places[expert] {
+                Some(_) if self.table.cached[expert] => self.uses.vram += bytes as f64,
+                Some(_) => self.uses.ram += bytes as f64,
                 None => {
+                    self.uses.disk += bytes as f64;
                     missing.push(expert);
-                    &mut self.uses.disk
                 }
-            } += bytes as f64;
+            }
         }
         missing.sort_unstable();
         // A large step will use nearly all of the layers ahead, and none of those behind.
         let ahead = if choices.len() >= experts.len() { experts.start..usize::MAX } else { 0..0 };
         let kept = |expert: usize| experts.contains(&expert) && chosen[expert - experts.start];
-        self.free_ram(class, missing.len(), ahead, kept);
+        self.evict_from_ram(class, missing.len(), ahead, kept);
         let place = |expert: usize| {
             let slot = self.classes[class].free_ram.pop().expect("RAM has slots for a whole layer");
             self.set_ram(expert, Some(slot));
@@ -176,14 +208,14 @@ impl ExpertCache {
         }
     }
 
-    /// Names the slots that a step of `tokens` may overwrite, worst first. Every expert must have a home.
+    /// Names the slots that a step of `tokens` may overwrite, worst first. Every expert must have a host copy.
     pub fn offer_victims(&mut self, tokens: usize) {
         for class in 0..self.classes.len() {
             let most = (tokens * self.classes[class].token_uses).min(ExpertTable::MAX_VICTIMS);
-            let worst = self.ranked(class, most, |expert| self.vram(expert).map(|_| self.score_bits(expert)));
+            let worst = self.worst_in_vram(class, most);
             let victim =
-                |expert: usize| Victim { expert, host_copy: self.ram[expert].expect("each expert has a home") };
-            self.directory.victims[class] = worst.into_iter().map(victim).collect();
+                |expert: usize| Victim { expert, host_copy: self.ram[expert].expect("each expert has a host copy") };
+            self.table.victims[class] = worst.into_iter().map(victim).collect();
         }
     }
 
@@ -195,31 +227,28 @@ impl ExpertCache {
     }
 
     /// Fills the free slots of VRAM with the best experts in RAM, and lets up to `replacements` of each class take
-    /// the slots of worse ones. They count as cached after [`Self::arrive`].
+    /// the slots of worse ones. They count as cached after [`Self::finish_promotions`].
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
         let mut moves = Vec::new();
         for index in 0..self.classes.len() {
             let Class { bytes, has_host_copies, ref free_vram, .. } = self.classes[index];
-            let waiting = |expert: usize| self.ram[expert].is_some() && !self.directory.cached[expert];
-            let wanted = free_vram.len() + replacements;
-            let best = self.ranked(index, wanted, |expert| waiting(expert).then(|| !self.score_bits(expert)));
-            let worst = self.ranked(index, replacements, |expert| self.vram(expert).map(|_| self.score_bits(expert)));
-            let (mut worst, margin) = (worst.into_iter(), if has_host_copies { UPLOAD_MARGIN } else { TRADE_MARGIN });
+            let best = self.best_outside_vram(index, free_vram.len() + replacements);
+            let mut worst = self.worst_in_vram(index, replacements).into_iter();
+            let margin = if has_host_copies { UPLOAD_MARGIN } else { TRADE_MARGIN };
             for expert in best {
                 if self.classes[index].free_vram.is_empty() {
-                    let beaten =
-                        |&victim: &usize| self.directory.scores[expert] > self.directory.scores[victim] + margin;
+                    let beaten = |&victim: &usize| self.table.scores[expert] > self.table.scores[victim] + margin;
                     let Some(victim) = worst.next().filter(beaten) else { break };
                     if !has_host_copies {
-                        self.free_ram(index, 1, 0..0, |other| other == expert);
+                        self.evict_from_ram(index, 1, 0..0, |other| other == expert);
                     }
-                    let slot = self.evict(index, victim, &mut moves);
+                    let slot = self.evict_from_vram(index, victim, &mut moves);
                     self.classes[index].free_vram.push(slot);
                 }
                 let Some(from) = self.ram[expert] else { continue };
                 let to = self.classes[index].free_vram.pop().expect("a slot is free");
                 moves.push(Move { from, to, bytes });
-                self.incoming.push((expert, to));
+                self.promotions.push(Promotion { expert, slot: to });
                 if !has_host_copies {
                     self.set_ram(expert, None);
                     self.classes[index].free_ram.push(from);
@@ -229,37 +258,52 @@ impl ExpertCache {
         moves
     }
 
-    /// Notes that the moves from [`Self::promote`] have finished. Without homes, it must come before the next step.
-    pub fn arrive(&mut self) {
-        std::mem::take(&mut self.incoming).into_iter().for_each(|(expert, slot)| self.set_vram(expert, Some(slot)));
+    /// Notes that the moves from [`Self::promote`] have finished. Without host copies, steps must wait for that.
+    pub fn finish_promotions(&mut self) {
+        for Promotion { expert, slot } in std::mem::take(&mut self.promotions) {
+            self.set_vram(expert, Some(slot));
+        }
     }
 
-    /// Empties the lent slots. The moves must finish before the loan is used.
-    pub fn lend(&mut self) -> Vec<Move> {
+    /// Empties the slots in the prefill workspace. The moves must finish before prefill uses it.
+    pub fn vacate_workspace(&mut self) -> Vec<Move> {
         let mut moves = Vec::new();
         for index in 0..self.classes.len() {
-            let lent = self.classes[index].lent.clone();
-            let is_lent = |slot: &Place| lent.binary_search(slot).is_ok();
-            let score = |expert| self.vram(expert).filter(is_lent).map(|_| !self.score_bits(expert));
-            self.ranked(index, usize::MAX, score)
-                .into_iter()
-                .for_each(|expert| _ = self.evict(index, expert, &mut moves));
-            self.classes[index].free_vram.retain(|slot| !is_lent(slot));
+            let workspace = self.classes[index].workspace.clone();
+            let in_workspace = |slot: &Place| workspace.binary_search(slot).is_ok();
+            // The best go first, since RAM may not have slots for all.
+            let best_first = |expert| self.vram(expert).filter(in_workspace).map(|_| !self.score_bits(expert));
+            for expert in self.ranked(index, usize::MAX, best_first) {
+                self.evict_from_vram(index, expert, &mut moves);
+            }
+            self.classes[index].free_vram.retain(|slot| !in_workspace(slot));
         }
         moves
     }
 
-    /// Takes the lent slots back, empty.
-    pub fn reclaim(&mut self) {
-        self.classes.iter_mut().for_each(|class| class.free_vram.extend(&class.lent));
+    /// Takes back the slots in the prefill workspace, empty.
+    pub fn reclaim_workspace(&mut self) {
+        self.classes.iter_mut().for_each(|class| class.free_vram.extend(&class.workspace));
+    }
+
+    /// Up to `count` of a class's experts in VRAM, from the lowest score up. These are the ones to lose their slots.
+    fn worst_in_vram(&self, class: usize, count: usize) -> Vec<usize> {
+        self.ranked(class, count, |expert| self.vram(expert).map(|_| self.score_bits(expert)))
+    }
+
+    /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
+    fn best_outside_vram(&self, class: usize, count: usize) -> Vec<usize> {
+        let is_only_in_ram = |expert: usize| self.ram[expert].is_some() && !self.table.cached[expert];
+        self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| !self.score_bits(expert)))
     }
 
     fn vram(&self, expert: usize) -> Option<Place> {
-        self.directory.places[expert].filter(|_| self.directory.cached[expert])
+        self.table.places[expert].filter(|_| self.table.cached[expert])
     }
 
     fn set_vram(&mut self, expert: usize, slot: Option<Place>) {
-        (self.directory.places[expert], self.directory.cached[expert]) = (slot.or(self.ram[expert]), slot.is_some());
+        self.table.places[expert] = slot.or(self.ram[expert]);
+        self.table.cached[expert] = slot.is_some();
     }
 
     fn set_ram(&mut self, expert: usize, slot: Option<Place>) {
@@ -269,7 +313,7 @@ impl ExpertCache {
 
     /// Scores are never negative, so their bits have their order, and the top bit is free.
     fn score_bits(&self, expert: usize) -> u32 {
-        self.directory.scores[expert].to_bits()
+        self.table.scores[expert].to_bits()
     }
 
     /// Up to `count` of the members that have a key, from the lowest key up.
@@ -278,6 +322,7 @@ impl ExpertCache {
             return Vec::new();
         }
         let members = &self.classes[class].members;
+        // A key goes above the member's rank in one integer, which sorts quickly.
         let keyed = |(rank, &expert): (u64, &usize)| key(expert).map(|key| u64::from(key) << 32 | rank);
         let mut keys: Vec<u64> = (0..).zip(members).filter_map(keyed).collect();
         if count < keys.len() {
@@ -288,8 +333,8 @@ impl ExpertCache {
         keys.into_iter().map(|key| members[key as u32 as usize]).collect()
     }
 
-    /// Drops experts from RAM until `count` slots are free. Those in `last` go last.
-    fn free_ram(&mut self, class: usize, count: usize, last: Range<usize>, kept: impl Fn(usize) -> bool) {
+    /// Drops the worst experts from RAM until `count` slots are free. Those in `last` go last, and the `kept` stay.
+    fn evict_from_ram(&mut self, class: usize, count: usize, last: Range<usize>, kept: impl Fn(usize) -> bool) {
         let key = |expert: usize| {
             let held = self.ram[expert].is_some() && !kept(expert);
             held.then(|| u32::from(last.contains(&expert)) << 31 | self.score_bits(expert))
@@ -300,9 +345,10 @@ impl ExpertCache {
         }
     }
 
-    /// Takes an expert's slot of VRAM. One without a home moves to RAM, if a slot there is free.
-    fn evict(&mut self, class: usize, expert: usize, moves: &mut Vec<Move>) -> Place {
-        let (from, class) = (self.vram(expert).expect("the expert is cached"), &mut self.classes[class]);
+    /// Takes an expert's slot of VRAM. An expert without a host copy moves to RAM, if a slot there is free.
+    fn evict_from_vram(&mut self, class: usize, expert: usize, moves: &mut Vec<Move>) -> Place {
+        let from = self.vram(expert).expect("the expert is cached");
+        let class = &mut self.classes[class];
         if let Some(to) = class.free_ram.pop() {
             moves.push(Move { from, to, bytes: class.bytes });
             self.ram[expert] = Some(to);

@@ -1,28 +1,33 @@
 //! Budgets, the planner, the expert cache and the page pool, as pure state machines.
 //!
-//! Every byte is charged to an [`Account`] under a tier's [`Budgets`] before it is allocated. [`plan`] lays a graph
-//! out in an [`Arena`] of slabs, which do not exist yet, and leaves [`Room`] in each tier for a [`PagePool`]. Nothing
+//! Every byte is charged to an [`Account`] under its memory's [`Budgets`] before it is allocated. [`plan`] lays a graph
+//! out in an [`Arena`] of slabs, which do not exist yet, and leaves [`Room`] in each memory for a [`PagePool`]. Nothing
 //! here touches a device: the pool acts through a [`Storage`] that the caller passes in.
+//!
+//! A plan has three stages. `planner` tries contexts and chunk sizes. For each, `tier_split` counts the bytes that
+//! each memory holds, and `layout` gives them addresses. At run time, `experts` chooses the experts for the slots
+//! of VRAM, and `pages::eviction` chooses the KV pages that make way for others.
 
+mod accounts;
 mod arena;
-mod context;
-mod division;
 mod experts;
-mod far_kv;
+mod footprint;
+mod kv_needs;
+mod kv_route;
 mod layout;
-mod ledger;
 mod pages;
 mod planner;
 mod rates;
 mod rows;
 mod speed;
 mod streaming;
+mod tier_split;
 
+pub use accounts::{Account, Budgets, Entry, OverBudget, Usage};
 pub use arena::{Arena, Slab};
 pub use experts::{ExpertCache, Slots, Uses};
-pub use far_kv::route_kv;
+pub use kv_route::route_kv;
 pub use layout::{Layout, Phase};
-pub use ledger::{Account, Budgets, Entry, OverBudget, Usage};
 pub use outcore_system::{Bytes, ParseBytesError};
 pub use pages::{Key, PageCounts, PageId, PagePool, PageSlabs, PageTable, PoolFull, Room, Storage};
 pub use planner::{ContextSource, Demand, Plan, PlanError, plan};

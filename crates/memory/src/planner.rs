@@ -5,8 +5,10 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, KvOffload, Limits, Needs, Place, Tier};
 
 use crate::arena::granules;
-use crate::context::{self, EARLY_POSITIONS, Wanted};
-use crate::division::Contents;
+use crate::footprint::Footprint;
+use crate::kv_needs::{EARLY_POSITIONS, KvNeeds, ample_kv_staging, least_kv_staging};
+use crate::layout::{RamShortage, RamUse};
+use crate::speed::DecodeStep;
 use crate::{Arena, Budgets, Bytes, Entry, Layout, Rates, Usage};
 
 /// Chunk sizes to start from. A GPU reads weights outside VRAM once a chunk, so it wants large ones.
@@ -19,13 +21,14 @@ const LEAST_UBATCH: usize = 16;
 const LEAST_CONTEXT: usize = 512;
 /// A context shorter than this is too high a price for keeping weights off the disk.
 const USEFUL_CONTEXT: usize = 2048;
-/// Scratch takes at most one part in this many of its tier, unless that displaces nothing; or if it is only borrowed.
+/// Scratch takes at most one part in this many of its tier, unless that displaces nothing.
 const SCRATCH_SHARE: usize = 6;
-const BORROWED_SHARE: usize = 3;
-/// Where weights stay on disk, the context takes at most one part in this many of RAM.
-const CONTEXT_SHARE: usize = 6;
+/// The same for scratch in the prefill workspace, which weights get back after prefill.
+const WORKSPACE_SCRATCH_SHARE: usize = 3;
+/// Where weights stay on disk, KV takes at most one part in this many of RAM.
+const KV_SHARE: usize = 6;
 /// How many shares of VRAM for pages are tried.
-const RESERVATIONS: usize = 8;
+const VRAM_SHARES_TRIED: usize = 8;
 const UNLIMITED: Bytes = Bytes(u64::MAX);
 
 /// What is to be run.
@@ -38,7 +41,7 @@ pub struct Demand<'a> {
     pub rates: Rates,
     /// Whether the CPU may take a matrix of some type from a GPU.
     pub cpu_takes: &'a dyn Fn(BlockType) -> bool,
-    /// Whether it may attend for one.
+    /// Whether the CPU may take a share of attention from a GPU.
     pub cpu_attends: bool,
     /// What the budgets must hold beside this model's slabs: the process's allowances, and other models.
     pub overhead: &'a [Entry],
@@ -48,12 +51,12 @@ pub struct Demand<'a> {
     pub sequences: usize,
     /// The pool's pages. Default: enough for every sequence to be full.
     pub pages: Option<usize>,
-    /// The most of them that VRAM holds. Default: all that weights leave room for.
+    /// The most pages that VRAM holds. Default: all that weights leave room for.
     pub vram_pages: Option<usize>,
-    /// The positions of history to be fastest at.
+    /// The positions of KV to be fastest at.
     pub expected: usize,
-    /// The least pages that a layout has room for, where it leaves out the rest until they are needed.
-    pub backed: usize,
+    /// The least pages that a layout has room for, where it leaves out the pool's other pages until they are needed.
+    pub min_room_pages: usize,
     /// The most rows of logits that one step gives.
     pub outputs: usize,
 }
@@ -79,7 +82,7 @@ pub struct Plan {
     pub context_source: ContextSource,
     /// The most tokens in one step.
     pub ubatch: usize,
-    /// The pages that a full sequence takes beside its history, for layers that are recurrent or have a window.
+    /// The pages that a full sequence takes beside its KV, for layers that are recurrent or have a window.
     pub state_pages: usize,
     pub budgets: Usage,
     /// What is held once every sequence is full.
@@ -93,15 +96,14 @@ pub struct Plan {
     pub on_disk: Bytes,
     #[doc(hidden)]
     pub layout: Layout,
-    pub(crate) on_gpu: bool,
 }
 
 impl Plan {
-    /// Of those that the planner chooses.
+    /// The largest chunk size that the planner chooses by itself.
     #[doc(hidden)]
     pub const LARGEST_UBATCH: usize = GPU_UBATCH;
 
-    /// The history that a plan is made for, given [`Demand::expected`].
+    /// The positions of KV that a plan is made for, given [`Demand::expected`].
     #[doc(hidden)]
     pub fn expects(positions: usize) -> usize {
         positions.max(EARLY_POSITIONS)
@@ -144,8 +146,9 @@ pub enum PlanError {
 
 /// Decides what goes where. The result depends on nothing but the arguments.
 pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
-    let (contents, slab_limit) = (Contents::of(demand.graph), Arena::new(budgets).slab_limit());
-    let planner = Planner { demand, contents: &contents, budgets, slab_limit, reserved: 0 };
+    let footprint = Footprint::of(demand.graph);
+    let slab_limit = Arena::new(budgets).slab_limit();
+    let planner = Planner { demand, footprint: &footprint, budgets, slab_limit, least_vram_pages: 0 };
     let own_context = demand.graph.context.min(Demand::MAX_CONTEXT);
     let longest = demand.pages.map_or(own_context, |pages| own_context.min(positions_in(demand.graph, pages)));
     let up_to = |positions: usize| demand.context.unwrap_or(longest.min(positions));
@@ -157,25 +160,27 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
 
     let in_memory = |context| planner.choose_ubatch(least_ubatch, up_to(context), |layout| layout.on_disk == 0);
     let layout = match in_memory(EARLY_POSITIONS).or_else(|| in_memory(USEFUL_CONTEXT)) {
-        Some((ubatch, layout)) => planner.lengthen(layout, ubatch, up_to(own_context)),
+        Some(Candidate { ubatch, layout }) => planner.lengthen(layout, ubatch, up_to(own_context)),
         None => {
-            let pages = budgets.ram.as_usize() / CONTEXT_SHARE / planner.contents.page_bytes / demand.sequences;
-            let contexts = [EARLY_POSITIONS, (pages * PAGE).clamp(LEAST_CONTEXT, EARLY_POSITIONS), LEAST_CONTEXT];
+            let pages = budgets.ram.as_usize() / KV_SHARE / planner.footprint.page_bytes / demand.sequences;
+            let modest_context = (pages * PAGE).clamp(LEAST_CONTEXT, EARLY_POSITIONS);
+            let contexts = [EARLY_POSITIONS, modest_context, LEAST_CONTEXT];
             // Pages in VRAM take nothing from RAM.
             let modest = |layout: &Layout| {
                 let Limits { context, sequences, .. } = layout.decode.limits;
-                context <= up_to(contexts[1])
+                context <= up_to(modest_context)
                     || context.div_ceil(PAGE) * sequences <= layout.room.vram + pages * sequences
             };
             let chosen =
                 contexts.into_iter().find_map(|context| planner.choose_ubatch(least_ubatch, up_to(context), modest));
-            chosen.map_or(smallest, |(_, layout)| layout)
+            chosen.map_or(smallest, |chosen| chosen.layout)
         }
     };
 
-    let layout = planner.reserve(layout, least_ubatch);
-    let (bytes, accounts) = (layout.usage(), layout.arena.accounts());
-    let layout = planner.defer(layout, least_ubatch);
+    let layout = planner.give_vram_to_kv(layout, least_ubatch);
+    let bytes = layout.usage();
+    let accounts = layout.arena.accounts();
+    let layout = planner.defer_kv_room(layout, least_ubatch);
     let limits = layout.largest().limits;
     Ok(Plan {
         context: limits.context,
@@ -185,32 +190,37 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
             None => ContextSource::Budgets,
         },
         ubatch: limits.tokens,
-        state_pages: layout.wanted.state,
-        budgets: Usage { vram: budgets.of(Tier::Vram), ram: budgets.ram, disk: budgets.disk },
+        state_pages: layout.kv.state,
+        budgets: Usage { vram: budgets.vram.unwrap_or_default(), ram: budgets.ram, disk: budgets.disk },
         bytes,
         minimum_bytes,
         accounts,
         outside_vram: Bytes::of(layout.outside_vram),
         on_disk: Bytes::of(layout.on_disk),
         layout,
-        on_gpu: budgets.memories.device.is_some(),
     })
 }
 
 /// The longest sequence that so many pages hold, with its state.
 fn positions_in(graph: &Graph, pages: usize) -> usize {
-    let fits = |history: &usize| history + graph.state.pages(history * PAGE) <= pages;
+    let fits = |kv_pages: &usize| kv_pages + graph.state.pages(kv_pages * PAGE) <= pages;
     (1..=pages).rev().find(fits).unwrap_or(1) * PAGE
+}
+
+/// A chunk size, and the layout that it leads to.
+struct Candidate {
+    ubatch: usize,
+    layout: Layout,
 }
 
 #[derive(Clone, Copy)]
 struct Planner<'a> {
     demand: Demand<'a>,
-    contents: &'a Contents<'a>,
+    footprint: &'a Footprint<'a>,
     budgets: Budgets,
     slab_limit: usize,
-    /// See [`Wanted`].
-    reserved: usize,
+    /// See [`KvNeeds::least_in_vram`].
+    least_vram_pages: usize,
 }
 
 impl Planner<'_> {
@@ -220,85 +230,99 @@ impl Planner<'_> {
         Limits { tokens, outputs: outputs.min(tokens), sequences, context, cpu_tokens: 0, kv_offload: KvOffload::NONE }
     }
 
-    fn lay_out_with(&self, limits: Limits, far: KvOffload, budgets: Budgets, frugal: bool) -> Option<Layout> {
-        let wanted = Wanted::new(&self.demand, limits, self.reserved);
+    fn lay_out_with(&self, limits: Limits, kv_offload: KvOffload, budgets: Budgets, ram_use: RamUse) -> Option<Layout> {
+        let kv = KvNeeds::new(&self.demand, limits, self.least_vram_pages);
         let layout =
-            Layout::new(&self.demand, self.contents, budgets, (Limits { kv_offload: far, ..limits }, wanted), frugal)
-                .ok();
-        layout.filter(|layout| far.spills == (layout.room.disk > 0))
+            Layout::new(&self.demand, self.footprint, budgets, Limits { kv_offload, ..limits }, kv, ram_use).ok();
+        layout.filter(|layout| kv_offload.spills == (layout.room.disk > 0))
     }
 
-    fn spilling(limits: Limits) -> KvOffload {
-        KvOffload { staging_pages: context::least_bay(limits), spills: true, cpu_tokens: 0 }
-    }
-
-    /// History has bays if some is far and they fit. It spills only if it must, or if that keeps weights off the disk.
+    /// KV gets staging buffers if some of it is outside VRAM and they fit. It spills only if it must, or if that keeps
+    /// weights off the disk.
     fn lay_out(&self, limits: Limits) -> Option<Layout> {
-        let with = |far| self.lay_out_with(limits, far, self.budgets, false);
-        let ample = |spills| with(context::far(&self.demand, self.budgets, limits, spills));
+        let with = |kv_offload| self.lay_out_with(limits, kv_offload, self.budgets, RamUse::Full);
+        let ample = |spills| with(ample_kv_staging(&self.demand, self.budgets, limits, spills));
         let in_memory = with(KvOffload::NONE).map(|plain| {
-            let is_far = self.budgets.vram.is_some() && plain.has_far_pages();
-            is_far.then(|| ample(false)).flatten().unwrap_or(plain)
+            let is_offloaded = self.budgets.vram.is_some() && plain.has_offloaded_pages();
+            is_offloaded.then(|| ample(false)).flatten().unwrap_or(plain)
         });
-        if self.budgets.disk == Bytes::ZERO || in_memory.as_ref().is_some_and(|layout| layout.burden() == (0, false)) {
+        let ram_suffices = in_memory.as_ref().is_some_and(|layout| layout.ram_shortage() == RamShortage::NONE);
+        if self.budgets.disk == Bytes::ZERO || ram_suffices {
             return in_memory;
         }
-        in_memory.into_iter().chain(ample(true).or_else(|| with(Self::spilling(limits)))).min_by_key(Layout::burden)
+        let spilling = ample(true).or_else(|| with(least_kv_staging(limits)));
+        in_memory.into_iter().chain(spilling).min_by_key(Layout::ram_shortage)
     }
 
-    /// What is held when weights and context take the least RAM that they can.
+    /// What is held when weights and KV take the least RAM that they can.
     fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
         let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
-        let layouts = [KvOffload::NONE, Self::spilling(limits), context::far(&self.demand, budgets, limits, true)]
-            .map(|far| self.lay_out_with(limits, far, budgets, true));
+        let layouts =
+            [KvOffload::NONE, least_kv_staging(limits), ample_kv_staging(&self.demand, budgets, limits, true)]
+                .map(|kv_offload| self.lay_out_with(limits, kv_offload, budgets, RamUse::Least));
         layouts.iter().flatten().map(Layout::usage).min_by_key(|usage| usage.ram)
     }
 
-    /// Where a full context would crowd weights out of RAM, leaves most of it without room until it is needed. A pool
+    /// Where a full pool would crowd weights out of RAM, leaves most pages without room until they are needed. A pool
     /// can always move to twice its room, so such a layout has at most half.
-    fn defer(&self, full: Layout, least_ubatch: usize) -> Layout {
-        let (limits, Wanted { total, expected, .. }) = (full.largest().limits, full.wanted);
-        let pages = self.demand.backed.max(2 * expected + full.step_pages);
-        if pages > total / 2 || full.burden() == (0, false) {
+    fn defer_kv_room(&self, full: Layout, least_ubatch: usize) -> Layout {
+        let context = full.largest().limits.context;
+        let KvNeeds { total, expected, .. } = full.kv;
+        let pages = self.demand.min_room_pages.max(2 * expected + full.step_pages);
+        let shortage = full.ram_shortage();
+        if pages > total / 2 || shortage == RamShortage::NONE {
             return full;
         }
         let fewer = Self { demand: Demand { pages: Some(pages), ..self.demand }, ..*self };
-        let layout = fewer.choose_ubatch(least_ubatch, limits.context, |layout| layout.burden() < full.burden());
-        layout.map_or(full, |(_, layout)| Layout { promised: total, ..fewer.reserve(layout, least_ubatch) })
+        match fewer.choose_ubatch(least_ubatch, context, |layout| layout.ram_shortage() < shortage) {
+            Some(chosen) => Layout { promised: total, ..fewer.give_vram_to_kv(chosen.layout, least_ubatch) },
+            None => full,
+        }
     }
 
-    /// Lets the expected history take VRAM from weights, as far as that makes decoding faster.
-    fn reserve(&self, layout: Layout, least_ubatch: usize) -> Layout {
+    /// Lets the expected KV take VRAM from weights, as far as that makes decoding faster.
+    fn give_vram_to_kv(&self, layout: Layout, least_ubatch: usize) -> Layout {
         let Demand { graph, rates, expected, .. } = self.demand;
-        let on_gpu = self.budgets.memories.device.is_some();
-        let most = layout.wanted.expected.min(self.budgets.of(Tier::Vram).as_usize() / self.contents.page_bytes);
-        if expected <= EARLY_POSITIONS || layout.room.vram >= most || rates.link.is_none() {
+        let context = layout.decode.limits.context;
+        let least = layout.room.vram;
+        let most = layout.kv.expected.min(self.budgets.vram.unwrap_or_default().as_usize() / self.footprint.page_bytes);
+        if expected <= EARLY_POSITIONS || least >= most || rates.link.is_none() {
             return layout;
         }
-        let greedy = Self { reserved: most, ..*self };
-        let Some((ubatch, _)) = greedy.choose_ubatch(least_ubatch, layout.decode.limits.context, |_| true) else {
+        let greedy = Self { least_vram_pages: most, ..*self };
+        let Some(Candidate { ubatch, .. }) = greedy.choose_ubatch(least_ubatch, context, |_| true) else {
             return layout;
         };
-        let (limits, least) = (self.limits(ubatch, layout.decode.limits.context), layout.room.vram);
-        let steps = (1..=RESERVATIONS).map(|step| least + (most - least) * step / RESERVATIONS);
-        let others = steps.filter_map(|reserved| Self { reserved, ..*self }.lay_out(limits));
-        let (rates, history) =
-            (rates.with_usual_disk(), layout.wanted.expected.saturating_sub(layout.wanted.state) * PAGE);
-        let timed = |layout: Layout| (layout.estimate(graph, on_gpu, rates, [1, history], None).decode_tok_s, layout);
-        let usual = timed(layout);
-        // Less than this may come of how pieces happen to fill the room.
-        let worthwhile = 1.01 * usual.0;
-        let faster = others.map(timed).filter(|other| other.0 > worthwhile);
-        faster.fold(usual, |best, other| if other.0 > best.0 * 1.001 { other } else { best }).1
+        let limits = self.limits(ubatch, context);
+        let kv_positions = layout.kv.expected.saturating_sub(layout.kv.state) * PAGE;
+        let step = DecodeStep { tokens: 1, kv_positions, expert_uses: None };
+        let speed_of = |layout: &Layout| layout.estimate(graph, rates.with_usual_disk(), step).decode_tok_s;
+        let mut best_speed = speed_of(&layout);
+        let mut best = layout;
+        // A smaller gain than this may come of how pieces happen to fill the room.
+        let worthwhile = 1.01 * best_speed;
+        for share in 1..=VRAM_SHARES_TRIED {
+            let least_vram_pages = least + (most - least) * share / VRAM_SHARES_TRIED;
+            let planner = Self { least_vram_pages, ..*self };
+            let Some(other) = planner.lay_out(limits) else { continue };
+            let speed = speed_of(&other);
+            if speed > worthwhile && speed > best_speed * 1.001 {
+                best = other;
+                best_speed = speed;
+            }
+        }
+        best
     }
 
+    /// The least VRAM that runs the `least` limits, and the least RAM that runs with it.
     fn minimum(&self, least: Limits) -> Result<Usage, PlanError> {
         let needs = (self.demand.needs)(least);
-        let (piece, limit) = (Bytes::of(self.contents.longest_piece()), Bytes::of(self.slab_limit));
+        let piece = Bytes::of(self.footprint.longest_piece());
+        let limit = Bytes::of(self.slab_limit);
         if piece > limit {
             return Err(PlanError::Piece { needed: piece, limit });
         }
-        let vram = Bytes::of(self.contents.vectors.iter().sum::<usize>() + granules(needs.scratch.max(1)));
+        let vram = Bytes::of(self.footprint.vectors.iter().sum::<usize>() + granules(needs.scratch.max(1)));
         let overhead = self.demand.overhead.iter().filter(|entry| entry.tier == Tier::Vram);
         let vram = vram + overhead.map(|entry| entry.bytes).sum();
         let needed = Bytes::of(needs.scratch.max(needs.exchange));
@@ -314,12 +338,16 @@ impl Planner<'_> {
             planner.lay_out(least).map(|layout| (planner, layout))
         };
         with(self.budgets.vram).or_else(|| {
-            let (mut fits, mut too_much) = (least_vram, self.budgets.vram.filter(|&vram| vram > least_vram)?);
+            let mut fits = least_vram;
+            let mut too_much = self.budgets.vram.filter(|&vram| vram > least_vram)?;
             let mut found = with(Some(fits))?;
             while too_much - fits > Bytes::of(Place::GRANULE) {
                 let middle = Bytes(fits.0.midpoint(too_much.0));
                 match with(Some(middle)) {
-                    Some(larger) => (fits, found) = (middle, larger),
+                    Some(larger) => {
+                        fits = middle;
+                        found = larger;
+                    }
                     None => too_much = middle,
                 }
             }
@@ -332,48 +360,53 @@ impl Planner<'_> {
         let context = least.context;
         match self.least_usage(least, self.budgets.vram) {
             Some(usage) => PlanError::Ram { needed: usage.ram.min(minimum.ram), available: self.budgets.ram, context },
-            None => PlanError::Vram { needed: minimum.vram, available: self.budgets.of(Tier::Vram), context },
+            None => PlanError::Vram { needed: minimum.vram, available: self.budgets.vram.unwrap_or_default(), context },
         }
     }
 
     /// The largest chunk that leaves everything in VRAM, or else the largest whose scratch is modest.
-    fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<(usize, Layout)> {
+    fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<Candidate> {
         let largest =
             self.demand.ubatch.unwrap_or(if self.budgets.memories.device.is_some() { GPU_UBATCH } else { CPU_UBATCH });
         let halves = std::iter::successors(Some(largest), |ubatch| Some(ubatch / 2));
         let is_modest = |layout: &Layout| {
-            let share = if layout.prefill.is_some() { BORROWED_SHARE } else { SCRATCH_SHARE };
+            let share = if layout.prefill.is_some() { WORKSPACE_SCRATCH_SHARE } else { SCRATCH_SHARE };
             (self.demand.needs)(layout.largest().limits).scratch
                 <= self.budgets.of(self.budgets.fastest()).as_usize() / share
         };
-        let (mut modest, mut smallest) = (None, None);
+        let mut modest = None;
+        let mut smallest = None;
         for ubatch in halves.take_while(|&ubatch| ubatch > least).chain([least]) {
             if ubatch < EFFICIENT_UBATCH && modest.is_some() {
                 break;
             }
             match self.lay_out(self.limits(ubatch, context)).filter(&suits) {
-                Some(layout) if ubatch >= EFFICIENT_UBATCH && layout.is_resident() => return Some((ubatch, layout)),
-                Some(layout) if modest.is_none() && is_modest(&layout) => modest = Some((ubatch, layout)),
-                layout => smallest = layout.map(|layout| (ubatch, layout)).or(smallest),
+                Some(layout) if ubatch >= EFFICIENT_UBATCH && layout.is_resident() => {
+                    return Some(Candidate { ubatch, layout });
+                }
+                Some(layout) if modest.is_none() && is_modest(&layout) => modest = Some(Candidate { ubatch, layout }),
+                layout => smallest = layout.map(|layout| Candidate { ubatch, layout }).or(smallest),
             }
         }
         modest.or(smallest)
     }
 
     /// The longest context, up to `longest`, that sends no weights to a slower path than `layout` has.
-    fn lengthen(&self, mut layout: Layout, ubatch: usize, longest: usize) -> Layout {
-        let usual = layout.paths();
-        let (mut context, mut too_long) = (longest, longest + 1);
-        while context > layout.decode.limits.context {
-            match self
-                .lay_out(self.limits(ubatch, context))
-                .filter(|longer| longer.paths().iter().zip(usual).all(|(&now, before)| before || !now))
-            {
-                Some(longer) => layout = longer,
+    fn lengthen(&self, layout: Layout, ubatch: usize, longest: usize) -> Layout {
+        let mut longer: Option<Layout> = None;
+        let mut fits = layout.decode.limits.context;
+        let mut too_long = longest + 1;
+        let mut context = longest;
+        while context > fits {
+            match self.lay_out(self.limits(ubatch, context)).filter(|it| !it.adds_slow_path_to(&layout)) {
+                Some(found) => {
+                    longer = Some(found);
+                    fits = context;
+                }
                 None => too_long = context,
             }
-            context = layout.decode.limits.context.midpoint(too_long);
+            context = fits.midpoint(too_long);
         }
-        layout
+        longer.unwrap_or(layout)
     }
 }

@@ -13,12 +13,18 @@ const LITTLE_LOSS: usize = 2;
 
 /// A product as a list of the pieces that a tier takes whole.
 pub(crate) struct Pieces<'a> {
-    /// Each with its pieces.
-    matrices: Vec<(MatrixId, &'a Matrix, Range<usize>)>,
+    matrices: Vec<MatrixPieces<'a>>,
     /// The bytes before each piece, and then of all.
     starts: Vec<usize>,
-    /// Whether every token goes through it, and not only those that give logits.
+    /// Whether every token goes through the product, and not only those that give logits.
     pub takes_all_tokens: bool,
+}
+
+/// One matrix of a product, and which of the product's pieces it has.
+struct MatrixPieces<'a> {
+    id: MatrixId,
+    matrix: &'a Matrix,
+    pieces: Range<usize>,
 }
 
 /// Some pieces of one matrix.
@@ -34,12 +40,13 @@ impl<'a> Pieces<'a> {
         let cut = |MatMulGroup { input, matrices }: MatMulGroup| {
             let mut starts = vec![0];
             let mut add = |id: MatrixId| {
-                let (matrix, first) = (&graph.matrices[id.0], starts.len() - 1);
+                let matrix = &graph.matrices[id.0];
+                let first = starts.len() - 1;
                 for strip in (0..matrix.strips()).step_by(CUT_STRIPS) {
                     let bytes = granules(CUT_STRIPS.min(matrix.strips() - strip) * matrix.strip_bytes());
                     starts.push(starts[starts.len() - 1] + bytes);
                 }
-                (id, matrix, first..starts.len() - 1)
+                MatrixPieces { id, matrix, pieces: first..starts.len() - 1 }
             };
             let matrices = matrices.into_iter().map(&mut add).collect();
             Self { matrices, starts, takes_all_tokens: graph.shape(input).rows != Rows::Outputs }
@@ -75,7 +82,8 @@ impl<'a> Pieces<'a> {
 
     /// The first of `pieces` that are of one matrix and fit in `room`, if any do.
     pub fn span(&self, pieces: Range<usize>, room: usize) -> Option<Span> {
-        let (id, matrix, own) = self.matrices.iter().find(|(.., own)| own.contains(&pieces.start))?;
+        let MatrixPieces { id, matrix, pieces: own } =
+            self.matrices.iter().find(|it| it.pieces.contains(&pieces.start))?;
         let pieces = pieces.start..pieces.end.min(own.end).min(self.fitting(pieces.start, room));
         let [first, end] =
             [pieces.start, pieces.end].map(|piece| matrix.strips().min((piece - own.start) * CUT_STRIPS));
@@ -90,73 +98,85 @@ impl<'a> Pieces<'a> {
 
 /// The largest value up to `most` that `holds` for, given that it holds for 0.
 fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
-    let (mut low, mut high) = (0, most + 1);
+    let mut low = 0;
+    let mut high = most + 1;
     while high - low > 1 {
         let middle = low.midpoint(high);
-        *(if holds(middle) { &mut low } else { &mut high }) = middle;
+        if holds(middle) {
+            low = middle;
+        } else {
+            high = middle;
+        }
     }
     low
 }
 
 /// How many pieces of each product `room` holds. The largest products are the ones that leave VRAM, and those that
 /// would lose little stay whole, so that a step has few hand-overs, each with much to do.
-pub(crate) fn level(products: &[Pieces], room: usize) -> Vec<usize> {
+pub(crate) fn cut_largest(products: &[Pieces], room: usize) -> Vec<usize> {
     let all: Vec<usize> = products.iter().map(Pieces::count).collect();
-    let kept = evenly(products, &all, room);
+    let kept = cut_evenly(products, &all, room);
     let lost: Vec<usize> = products.iter().zip(&kept).map(|(it, &kept)| it.bytes(kept..it.count())).collect();
     let mut by_loss = Vec::from_iter(0..products.len());
     by_loss.sort_by_key(|&index| lost[index]);
     let losing = &by_loss[by_loss.partition_point(|&index| lost[index] == 0)..];
     let little = losing.get(losing.len() * 3 / 4).map_or(0, |&large| lost[large] / LITTLE_LOSS);
-    let (mut whole, mut left) = (vec![0; products.len()], room);
+    let mut whole = vec![0; products.len()];
+    let mut left = room;
     for index in by_loss.into_iter().filter(|&index| lost[index] <= little) {
         if let Some(rest) = left.checked_sub(products[index].total()) {
-            (whole[index], left) = (all[index], rest);
+            whole[index] = all[index];
+            left = rest;
         }
     }
     let others: Vec<usize> = all.iter().zip(&whole).map(|(all, whole)| all - whole).collect();
-    evenly(products, &others, left).into_iter().zip(whole).map(|(cut, whole)| cut + whole).collect()
+    cut_evenly(products, &others, left).into_iter().zip(whole).map(|(cut, whole)| cut + whole).collect()
 }
 
-/// The same, when all may keep the same bytes, but each no more than its `most` pieces.
-pub(crate) fn evenly(products: &[Pieces], most: &[usize], room: usize) -> Vec<usize> {
-    let kept = |level| products.iter().zip(most).map(move |(it, &most)| (it, it.fitting(0, level).min(most), most));
-    let held = |level| kept(level).map(|(product, kept, _)| product.bytes(0..kept)).sum::<usize>();
-    let level = largest(products.iter().map(Pieces::total).max().unwrap_or(0), |level| held(level) <= room);
-    let mut left = room - held(level);
+/// How many pieces of each product `room` holds, if all keep the same bytes, but none more than its `most` pieces.
+pub(crate) fn cut_evenly(products: &[Pieces], most: &[usize], room: usize) -> Vec<usize> {
+    let kept =
+        |bytes_each| products.iter().zip(most).map(move |(it, &most)| (it, it.fitting(0, bytes_each).min(most), most));
+    let held = |bytes_each| kept(bytes_each).map(|(product, kept, _)| product.bytes(0..kept)).sum::<usize>();
+    let bytes_each =
+        largest(products.iter().map(Pieces::total).max().unwrap_or(0), |bytes_each| held(bytes_each) <= room);
+    let mut left = room - held(bytes_each);
     let one_more = |(product, kept, most): (&Pieces, usize, usize)| {
         let end = product.fitting(kept, left).min(kept + 1).min(most);
         left -= product.bytes(kept..end);
         end
     };
-    kept(level).map(one_more).collect()
+    kept(bytes_each).map(one_more).collect()
 }
 
-/// The ends of products, which a step reads from disk into two bays of RAM by turns.
-pub(crate) struct Streamed {
+/// The ends of products, which a step reads from disk into two staging buffers in RAM by turns.
+pub(crate) struct RowsOnDisk {
     /// The first piece of each product that is on disk.
     pub starts: Vec<usize>,
-    pub bay_bytes: usize,
-    /// The bays, and the pieces that stay in RAM.
+    /// The bytes of each staging buffer.
+    pub disk_staging_bytes: usize,
+    /// The bytes of the staging buffers, and of the pieces that stay in RAM.
     pub ram_bytes: usize,
 }
 
-impl Streamed {
-    /// Streams as little as fits `room`, or else what takes the least RAM. `in_vram` pieces need none.
+impl RowsOnDisk {
+    /// Leaves on disk what `room` in RAM cannot hold, or else what takes the least RAM. `in_vram` pieces need none.
     pub fn new(products: &[Pieces], in_vram: &[usize], room: usize, slab_limit: usize) -> Self {
         let outside = || products.iter().zip(in_vram.iter().copied());
         let with = |most: usize| {
             let starts: Vec<usize> = outside().map(|(product, first)| product.tail(most).max(first)).collect();
             let cuts = || outside().zip(&starts);
-            let bay_bytes = cuts().map(|((product, _), &cut)| product.bytes(cut..product.count())).max().unwrap_or(0);
+            let disk_staging_bytes =
+                cuts().map(|((product, _), &cut)| product.bytes(cut..product.count())).max().unwrap_or(0);
             let kept: usize = cuts().map(|((product, first), &cut)| product.bytes(first..cut)).sum();
-            Self { starts, bay_bytes, ram_bytes: kept + 2 * bay_bytes }
+            Self { starts, disk_staging_bytes, ram_bytes: kept + 2 * disk_staging_bytes }
         };
-        // Larger bays save RAM while more than two products fill them.
+        // Larger staging buffers save RAM while more than two products fill them.
         let mut sizes: Vec<usize> = outside().map(|(product, first)| product.bytes(first..product.count())).collect();
         sizes.sort_unstable_by(|a, b| b.cmp(a));
         let most = sizes.get(2).map_or(0, |&third| third.min(slab_limit));
-        let [none, least] = [0, most].map(with);
+        let none = with(0);
+        let least = with(most);
         if none.ram_bytes <= room.max(least.ram_bytes) {
             return none;
         } else if least.ram_bytes > room {
@@ -173,19 +193,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_room_is_filled_and_fewer_products_are_cut_than_at_one_level() {
+    fn any_room_is_filled_and_fewer_products_are_cut_than_evenly() {
         let graph = Probe { width: 1024, query_heads: 8, vocabulary: 1000, ..Probe::default() }.graph();
         let products = Pieces::all(&graph);
-        let (total, longest) = (products.iter().map(Pieces::total).sum(), products.iter().map(Pieces::longest).max());
+        let total = products.iter().map(Pieces::total).sum();
+        let longest = products.iter().map(Pieces::longest).max();
         let cuts = |kept: &[usize]| products.iter().zip(kept).filter(|&(it, &kept)| kept < it.count()).count();
-        let (all, mut spared): (Vec<_>, _) = (products.iter().map(Pieces::count).collect(), 0);
+        let all: Vec<_> = products.iter().map(Pieces::count).collect();
+        let mut spared = 0;
         for room in (0..total).step_by(total / 200) {
-            let kept = level(&products, room);
+            let kept = cut_largest(&products, room);
             let held: usize = products.iter().zip(&kept).map(|(product, &kept)| product.bytes(0..kept)).sum();
             assert!(held <= room && room - held < longest.unwrap(), "{held} in {room}");
-            spared += cuts(&evenly(&products, &all, room)).saturating_sub(cuts(&kept));
+            spared += cuts(&cut_evenly(&products, &all, room)).saturating_sub(cuts(&kept));
         }
         assert!(spared > 50, "{spared}");
-        assert_eq!(cuts(&level(&products, total)), 0);
+        assert_eq!(cuts(&cut_largest(&products, total)), 0);
     }
 }

@@ -3,10 +3,10 @@
 use std::fmt;
 
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Misses, Path, Tier};
+use outcore_ops::{Graph, Misses, Path};
 
-use crate::division::Contents;
-use crate::rates::seconds;
+use crate::footprint::Footprint;
+use crate::rates::{Reads, seconds};
 use crate::{Bytes, Layout, Plan, Rates, Uses};
 
 /// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
@@ -61,115 +61,168 @@ pub struct Estimate {
     pub rates: Rates,
 }
 
-/// Bytes that are read at the same time: from VRAM, over the link, by the CPU, and from disk.
-type Reads = [f64; 4];
+/// The decode step that an estimate is for.
+#[derive(Clone, Copy)]
+pub(crate) struct DecodeStep {
+    pub tokens: usize,
+    /// How many different positions of KV the step's sequences have.
+    pub kv_positions: usize,
+    /// The step's uses of experts, where they have been counted.
+    pub expert_uses: Option<Uses>,
+}
 
 impl Plan {
-    /// For steps of `tokens` tokens, whose sequences have `history` different positions. `counted` is a step's uses of
-    /// experts, where they are known.
+    /// Estimates steps of `tokens` tokens, whose sequences have `kv_positions` different positions. `expert_uses` is a
+    /// step's uses of experts, where they have been counted.
     #[doc(hidden)]
     pub fn estimate(
         &self,
         graph: &Graph,
         rates: Rates,
         tokens: usize,
-        history: usize,
-        counted: Option<Uses>,
+        kv_positions: usize,
+        expert_uses: Option<Uses>,
     ) -> Estimate {
-        self.layout.estimate(graph, self.on_gpu, rates, [tokens, history], counted)
+        self.layout.estimate(graph, rates, DecodeStep { tokens, kv_positions, expert_uses })
     }
 }
 
 impl Layout {
-    pub(crate) fn estimate(
-        &self,
-        graph: &Graph,
-        on_gpu: bool,
-        rates: Rates,
-        [tokens, history]: [usize; 2],
-        counted: Option<Uses>,
-    ) -> Estimate {
-        let (contents, phase) = (Contents::of(graph), &self.decode);
-        let helped = tokens <= phase.limits.cpu_tokens;
-        let from_ram = |by_cpu: bool| if by_cpu && helped || !on_gpu { 2 } else { 1 };
-        let (mut parts, placement) = (Vec::<Reads>::new(), phase.placement.for_tokens(graph, tokens));
-        for product in graph.matmul_groups() {
-            let mut reads = [0.0; 4];
-            for (id, run) in
-                product.matrices.iter().flat_map(|id| placement.matrices[id.0].iter().map(move |run| (id, run)))
-            {
-                let bytes = (run.strips.len() * graph.matrices[id.0].strip_bytes()) as f64;
-                let in_vram = self.arena.tier(run.place) == Tier::Vram;
-                reads[if in_vram { 0 } else { from_ram(run.path == Path::Cpu) }] += bytes;
-                reads[3] += if run.path == Path::Supplied { bytes } else { 0.0 };
-            }
-            parts.push(reads);
-        }
+    pub(crate) fn estimate(&self, graph: &Graph, rates: Rates, step: DecodeStep) -> Estimate {
+        let footprint = Footprint::of(graph);
+        let placement = &self.decode.placement;
+        let tokens = step.tokens as f64;
+        let rates = Rates { handover_seconds: if self.is_on_gpu() { rates.handover_seconds } else { 0.0 }, ..rates };
 
-        let uses = counted.unwrap_or_else(|| self.expected_uses(&contents, tokens));
-        let mut missed = [0.0, 0.0, 0.0, uses.disk];
-        missed[from_ram(phase.placement.misses == Misses::Cpu)] = uses.ram + uses.disk;
-        // A state counts as so much more history.
-        let states = tokens.min(phase.limits.sequences);
-        let history = history + states * graph.state.pages(history) * PAGE;
-        let beyond = |pages: usize| (history.saturating_sub(pages * PAGE) * contents.page_bytes / PAGE) as f64;
-        let [all, far, spilled] = [0, self.room.vram, self.room.vram + self.room.ram].map(beyond);
-        let layers = graph.full_attentions().count().max(1) as f64;
-        let by_cpu = rates.history_share((far - spilled) / layers, None) * layers;
-        let mut context =
-            [all - far, 0.0, if tokens <= phase.limits.kv_offload.cpu_tokens { by_cpu } else { 0.0 }, spilled];
-        context[from_ram(false)] = far - context[2];
-        parts.extend([[uses.vram, 0.0, 0.0, 0.0], missed, context]);
+        // The parts of a step come one after another.
+        let uses = step.expert_uses.unwrap_or_else(|| self.expected_uses(&footprint, step.tokens));
+        let expert_hits = Reads { vram: uses.vram, ..Reads::default() };
+        let mut expert_misses = Reads { disk: uses.disk, ..Reads::default() };
+        self.add_from_ram(&mut expert_misses, uses.ram + uses.disk, placement.misses == Misses::Cpu, step);
+        let kv = self.kv_reads(graph, rates, step);
+        let mut parts = self.dense_reads(graph, step);
+        parts.extend([expert_hits, expert_misses, kv]);
 
-        let [vram, link, cpu, disk]: Reads =
-            std::array::from_fn(|path| parts.iter().map(|reads| reads[path]).sum::<f64>() / tokens as f64);
-        let rates = Rates { handover_seconds: if on_gpu { rates.handover_seconds } else { 0.0 }, ..rates };
-        let pauses = if phase.placement.misses == Misses::Cpu || phase.placement.experts_supplied {
-            contents.layers.len()
-        } else {
-            0
-        };
-        let latency =
-            (graph.ops.len() as f64 * rates.op_seconds + pauses as f64 * rates.handover_seconds) / tokens as f64;
-        let reading: f64 = parts.iter().map(|&[vram, link, cpu, _]| rates.product_seconds(vram, link, cpu)).sum();
-        let paths = [
-            (Bottleneck::Vram, seconds(vram, rates.vram)),
-            (Bottleneck::Link, seconds(link, rates.link)),
-            (Bottleneck::Cpu, seconds(cpu, rates.cpu)),
-            (Bottleneck::Disk, seconds(disk, rates.disk)),
-        ];
-        let best_from_ram = match rates.both() {
+        let per_token = |path: fn(&Reads) -> f64| parts.iter().map(path).sum::<f64>() / tokens;
+        let vram = per_token(|reads| reads.vram);
+        let pcie = per_token(|reads| reads.pcie);
+        let cpu = per_token(|reads| reads.cpu);
+        let disk = per_token(|reads| reads.disk);
+
+        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_supplied;
+        let handovers = if waits_for_host { footprint.expert_layers.len() } else { 0 };
+        let latency = (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds) / tokens;
+        let memory_seconds = parts.iter().map(|&reads| rates.product_seconds(reads)).sum::<f64>() / tokens;
+        let vram_seconds = seconds(vram, rates.vram);
+        let disk_seconds = seconds(disk, rates.disk);
+
+        let best_ram_rate = match rates.concurrent_if_faster() {
             _ if cpu == 0.0 => rates.link,
-            Some([link, cpu]) => Some(link + cpu),
+            Some(both) => Some(both.pcie + both.cpu),
             None => rates.cpu,
         };
-        // History that the CPU may not take has only the link.
-        let alone = if context[2] == 0.0 { context[1] / tokens as f64 } else { 0.0 };
-        let from_ram = seconds(link + cpu - alone, best_from_ram) + seconds(alone, rates.link);
-        let (worst, all_uses) = ((Bottleneck::Latency, latency), uses.vram + uses.ram + uses.disk);
+        // KV that the CPU may not take has only PCIe.
+        let pcie_only = if kv.cpu == 0.0 { kv.pcie / tokens } else { 0.0 };
+        let least_ram_seconds = seconds(pcie + cpu - pcie_only, best_ram_rate) + seconds(pcie_only, rates.link);
+
+        let mut bottleneck = Bottleneck::Latency;
+        let mut longest = latency;
+        for (path, time) in [
+            (Bottleneck::Vram, vram_seconds),
+            (Bottleneck::Link, seconds(pcie, rates.link)),
+            (Bottleneck::Cpu, seconds(cpu, rates.cpu)),
+            (Bottleneck::Disk, disk_seconds),
+        ] {
+            if time > longest {
+                bottleneck = path;
+                longest = time;
+            }
+        }
+
+        let all_uses = uses.vram + uses.ram + uses.disk;
+        let hits = if self.uses_vram() { uses.vram } else { uses.ram };
         let bytes = |count: f64| Bytes(count.round() as u64);
         Estimate {
-            decode_tok_s: (reading / tokens as f64 + paths[3].1 + latency).recip(),
-            limit_tok_s: (paths[0].1 + from_ram).max(paths[3].1).recip(),
-            bottleneck: paths.into_iter().fold(worst, |worst, path| if path.1 > worst.1 { path } else { worst }).0,
-            traffic: Traffic { vram: bytes(vram), link: bytes(link), cpu: bytes(cpu), disk: bytes(disk) },
-            expert_hit_rate: (all_uses > 0.0)
-                .then(|| if self.arena.usage().vram > Bytes::ZERO { uses.vram } else { uses.ram } / all_uses),
+            decode_tok_s: (memory_seconds + disk_seconds + latency).recip(),
+            limit_tok_s: (vram_seconds + least_ram_seconds).max(disk_seconds).recip(),
+            bottleneck,
+            traffic: Traffic { vram: bytes(vram), link: bytes(pcie), cpu: bytes(cpu), disk: bytes(disk) },
+            expert_hit_rate: (all_uses > 0.0).then(|| hits / all_uses),
             rates,
         }
     }
 
-    /// The tokens of a step are taken to choose apart from each other.
-    fn expected_uses(&self, contents: &Contents, tokens: usize) -> Uses {
-        let chosen = contents.layers.iter().map(|layer| {
+    fn is_on_gpu(&self) -> bool {
+        self.arena.budgets.memories.device.is_some()
+    }
+
+    /// Counts bytes in RAM for whoever reads them. Beside a GPU, the CPU reads its share only in small enough steps.
+    fn add_from_ram(&self, reads: &mut Reads, bytes: f64, is_cpu_share: bool, step: DecodeStep) {
+        if !self.is_on_gpu() || is_cpu_share && step.tokens <= self.decode.limits.cpu_tokens {
+            reads.cpu += bytes;
+        } else {
+            reads.pcie += bytes;
+        }
+    }
+
+    /// The reads of each product of dense matrices.
+    fn dense_reads(&self, graph: &Graph, step: DecodeStep) -> Vec<Reads> {
+        let placement = self.decode.placement.for_tokens(graph, step.tokens);
+        let mut all = Vec::new();
+        for product in graph.matmul_groups() {
+            let mut reads = Reads::default();
+            for id in &product.matrices {
+                for run in &placement.matrices[id.0] {
+                    let bytes = (run.strips.len() * graph.matrices[id.0].strip_bytes()) as f64;
+                    if self.is_in_ram(run.place) {
+                        self.add_from_ram(&mut reads, bytes, run.path == Path::Cpu, step);
+                    } else {
+                        reads.vram += bytes;
+                    }
+                    if run.path == Path::Supplied {
+                        reads.disk += bytes;
+                    }
+                }
+            }
+            all.push(reads);
+        }
+        all
+    }
+
+    /// The reads of attention. KV is taken to fill VRAM first, then RAM, and then the spill file.
+    fn kv_reads(&self, graph: &Graph, rates: Rates, step: DecodeStep) -> Reads {
+        let limits = self.decode.limits;
+        // A sequence's state counts as so much more KV.
+        let states = step.tokens.min(limits.sequences);
+        let positions = step.kv_positions + states * graph.state.pages(step.kv_positions) * PAGE;
+        let bytes_beyond = |pages: usize| (positions.saturating_sub(pages * PAGE) * self.page_bytes / PAGE) as f64;
+        let outside_vram = bytes_beyond(self.room.vram);
+        let vram = bytes_beyond(0) - outside_vram;
+        let disk = bytes_beyond(self.room.vram + self.room.ram);
+        let layers = graph.full_attentions().count().max(1) as f64;
+        let cpu = if !self.is_on_gpu() {
+            outside_vram
+        } else if step.tokens <= limits.kv_offload.cpu_tokens {
+            rates.cpu_kv_bytes((outside_vram - disk) / layers, None) * layers
+        } else {
+            0.0
+        };
+        Reads { vram, pcie: outside_vram - cpu, cpu, disk }
+    }
+
+    /// A step's uses of experts, if its tokens choose independently of each other.
+    fn expected_uses(&self, footprint: &Footprint, tokens: usize) -> Uses {
+        let layers = &footprint.expert_layers;
+        let chosen = layers.iter().map(|layer| {
             let unused = (1.0 - layer.used as f64 / layer.experts.len() as f64).powf(tokens as f64);
             (layer.experts.len() * layer.bytes) as f64 * (1.0 - unused)
         });
         let chosen: f64 = chosen.sum();
-        let sparsity = contents.layers.first().map_or(1.0, |layer| layer.experts.len() as f64 / layer.used as f64);
-        let absent = |held: usize| 1.0 - held as f64 / contents.expert_bytes.max(1) as f64;
-        let missed = |held: usize| absent(held).powf(MISS_POWER * sparsity.sqrt());
-        let [outside, disk] = self.experts_held.map(|held| chosen * missed(held));
-        Uses { vram: chosen - outside, ram: outside - disk, disk }
+        let sparsity = layers.first().map_or(1.0, |layer| layer.experts.len() as f64 / layer.used as f64);
+        let absent = |held: usize| 1.0 - held as f64 / footprint.expert_bytes.max(1) as f64;
+        let missed = |held: usize| chosen * absent(held).powf(MISS_POWER * sparsity.sqrt());
+        let outside_vram = missed(self.expert_capacity.vram);
+        let disk = missed(self.expert_capacity.vram_and_ram);
+        Uses { vram: chosen - outside_vram, ram: outside_vram - disk, disk }
     }
 }

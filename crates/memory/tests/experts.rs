@@ -19,11 +19,11 @@ fn layers(count: usize, experts: usize, used: usize) -> Vec<ExpertLayer> {
     (0..count).map(layer).collect()
 }
 
-/// Slab 0 is VRAM, 1 is lent, and 2 is RAM.
+/// Slab 0 is VRAM, 1 is the prefill workspace, and 2 is RAM.
 fn slots(counts: [usize; 3]) -> Vec<Slots> {
     let places =
         |slab: usize| (0..counts[slab]).map(|at| Place { slab: OWNER.slab(slab as u32), offset: at * BYTES }).collect();
-    vec![Slots { vram: places(0), lent: places(1), ram: places(2) }]
+    vec![Slots { vram: places(0), workspace: places(1), ram: places(2) }]
 }
 
 fn choices(experts: impl IntoIterator<Item = usize>) -> Vec<Choice> {
@@ -50,7 +50,7 @@ impl Machine {
 
     /// A step as a GPU takes it. If it `fetches`, a miss takes the next victim that the step has not chosen.
     fn step(&mut self, routing: &[Vec<Choice>], tokens: usize, fetches: bool) {
-        self.cache.age(tokens);
+        self.cache.decay_scores(tokens);
         if fetches {
             self.cache.offer_victims(tokens);
         }
@@ -79,32 +79,33 @@ impl Machine {
 }
 
 #[test]
-fn every_place_in_the_directory_holds_its_expert() {
+fn every_place_in_the_expert_table_holds_its_expert() {
     let (mut random, mut read_from_disk) = (Random(1), 0);
     for _ in 0..300 {
         let (count, experts) = (1 + random.below(4), 3 + random.below(6));
-        let (all, homes) = (count * experts, random.below(2) == 0);
+        let (all, host_copies) = (count * experts, random.below(2) == 0);
         let vram = random.below(all);
-        let lent = random.below(all - vram + 1);
+        let workspace = random.below(all - vram + 1);
         let enough = all.min(all - vram + 1);
-        let ram = if homes { all } else { experts.min(enough) + random.below(enough - experts.min(enough) + 1) };
-        let (mut machine, mut on_loan) = (Machine::new(layers(count, experts, 2), slots([vram, lent, ram])), true);
+        let ram = if host_copies { all } else { experts.min(enough) + random.below(enough - experts.min(enough) + 1) };
+        let (mut machine, mut in_prefill) =
+            (Machine::new(layers(count, experts, 2), slots([vram, workspace, ram])), true);
         for _ in 0..60 {
             if random.below(6) == 0 {
-                on_loan = !on_loan;
-                if !on_loan {
-                    machine.cache.reclaim();
+                in_prefill = !in_prefill;
+                if !in_prefill {
+                    machine.cache.reclaim_workspace();
                 }
-                let moves = if on_loan { machine.cache.lend() } else { machine.cache.promote(0) };
+                let moves = if in_prefill { machine.cache.vacate_workspace() } else { machine.cache.promote(0) };
                 machine.make(moves);
-                machine.held.retain(|place, _| !on_loan || place.slab != OWNER.slab(1));
-                machine.cache.arrive();
+                machine.held.retain(|place, _| !in_prefill || place.slab != OWNER.slab(1));
+                machine.cache.finish_promotions();
             }
-            let fetches = homes && !on_loan && random.below(2) == 0;
-            let moves = if fetches || on_loan { Vec::new() } else { machine.cache.promote(random.below(4)) };
+            let fetches = host_copies && !in_prefill && random.below(2) == 0;
+            let moves = if fetches || in_prefill { Vec::new() } else { machine.cache.promote(random.below(4)) };
             machine.make(moves);
-            if !homes {
-                machine.cache.arrive();
+            if !host_copies {
+                machine.cache.finish_promotions();
             }
             let tokens = 1 + random.below(2) * random.below(9);
             let mut token = |_| {
@@ -113,7 +114,7 @@ fn every_place_in_the_directory_holds_its_expert() {
             };
             let routing: Vec<_> = (0..count).map(|_| choices((0..tokens).flat_map(&mut token))).collect();
             machine.step(&routing, tokens, fetches);
-            machine.cache.arrive();
+            machine.cache.finish_promotions();
             for expert in 0..all {
                 assert!(machine.cache.copies(expert).all(|place| machine.held[&place] == expert));
             }
@@ -135,12 +136,12 @@ fn a_long_prompt_reads_from_disk_little_more_than_what_memory_lacks() {
 }
 
 #[test]
-fn the_loan_comes_back_to_the_experts_that_the_prompt_chose() {
+fn the_prefill_workspace_comes_back_to_the_experts_that_the_prompt_chose() {
     let mut machine = Machine::new(layers(2, 16, 2), slots([2, 4, 32]));
     machine.step(&[choices([3, 4, 9, 13, 9, 13]), choices([5, 6, 7, 15, 7, 15])], 3, false);
-    machine.cache.reclaim();
+    machine.cache.reclaim_workspace();
     machine.cache.promote(0);
-    machine.cache.arrive();
+    machine.cache.finish_promotions();
     let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.expert_table().cached[expert]).collect();
     assert_eq!(cached, [0, 9, 13, 16, 16 + 7, 16 + 15]);
 }
@@ -158,7 +159,7 @@ fn half_of_granites_experts_serve_78_in_100_uses() {
                 machine.make(moves);
                 let routing: Vec<_> = token.chunks(8).map(|layer| choices(layer.iter().map(|&it| it.into()))).collect();
                 machine.step(&routing, 1, fetches);
-                machine.cache.arrive();
+                machine.cache.finish_promotions();
             }
             let counted = machine.cache.take_uses();
             (hits, uses) = (hits + counted.vram, uses + counted.vram + counted.ram);

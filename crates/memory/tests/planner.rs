@@ -24,7 +24,7 @@ const SERVER: Rates = Rates {
     op_seconds: 0.0,
     handover_seconds: 15e-6,
 };
-/// PCIe 3, and two channels of DDR4 that the link takes little from.
+/// PCIe 3, and two channels of DDR4 that PCIe takes little from.
 const DESKTOP: Rates = Rates {
     vram: Some(400e9),
     link: Some(12e9),
@@ -138,14 +138,14 @@ impl Case {
                 pages: None,
                 vram_pages: None,
                 expected,
-                backed: usize::MAX,
+                min_room_pages: usize::MAX,
                 outputs: sequences,
             },
             budgets,
         )
     }
 
-    /// Every extent that a phase uses, with its length. Rows from disk count once for each bay.
+    /// Every extent that a phase uses, with its length. Rows from disk count once for each staging buffer.
     fn extents(
         &self,
         plan: &Plan,
@@ -163,7 +163,7 @@ impl Case {
                 let (matrix, runs) = (&self.graph.matrices[id.0], &placement.matrices[id.0]);
                 assert!(runs.iter().flat_map(|run| run.strips.clone()).eq(0..matrix.strips()));
                 for run in runs {
-                    assert!(run.path == Path::Direct || plan.layout.arena.tier(run.place) == Tier::Ram);
+                    assert!(run.path == Path::Direct || plan.layout.arena.memory(run.place).tier() == Tier::Ram);
                     assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.cpu_tokens > 0);
                     let list = if run.path == Path::Supplied { &mut supplied } else { &mut extents };
                     list.push((run.place, run.strips.len() * matrix.strip_bytes()));
@@ -201,9 +201,9 @@ impl Case {
             slabs.values().all(|slab| Bytes::of(slab.1) <= budgets.max_allocation) && plan.bytes.disk <= budgets.disk
         );
         let mut refilled = layout.experts.clone();
-        refilled.reclaim();
+        refilled.reclaim_workspace();
         refilled.promote(0);
-        refilled.arrive();
+        refilled.finish_promotions();
         for (phase, experts) in [(layout.largest(), &layout.experts), (&layout.decode, &refilled)] {
             let extents = [self.extents(plan, phase, experts), pages.clone()].concat();
             assert!(
@@ -289,7 +289,15 @@ fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
     let (experts, arena) = (&plan.layout.experts, &plan.layout.arena);
-    assert!(plan.layout.largest().placement.matrices.iter().flatten().all(|run| arena.tier(run.place) == Tier::Vram));
+    assert!(
+        plan.layout
+            .largest()
+            .placement
+            .matrices
+            .iter()
+            .flatten()
+            .all(|run| arena.memory(run.place).tier() == Tier::Vram)
+    );
     let cached = |layer: &outcore_ops::ExpertLayer| {
         layer.experts.clone().filter(|&it| experts.expert_table().cached[it]).count()
     };
@@ -314,7 +322,7 @@ fn the_cpu_takes_the_share_that_its_rates_earn() {
     assert!((0.5..0.65).contains(&dense(SERVER)), "{}", dense(SERVER));
     assert!((0.7..0.9).contains(&dense(DESKTOP)), "{}", dense(DESKTOP));
     assert_eq!(dense(Rates { together: Some([10e9, 32e9]), ..DESKTOP }), 1.0, "together they gain nothing");
-    assert_eq!(dense(Rates { cpu: Some(5e9), together: Some([3e9, 2e9]), ..DESKTOP }), 0.0, "the link alone is best");
+    assert_eq!(dense(Rates { cpu: Some(5e9), together: Some([3e9, 2e9]), ..DESKTOP }), 0.0, "PCIe alone is best");
     assert_eq!(dense(Rates { handover_seconds: 0.1, ..SERVER }), 0.0);
 
     let misses = |rates| {

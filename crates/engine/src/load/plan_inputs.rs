@@ -30,7 +30,7 @@ pub(crate) struct PlanInputs {
     pub may_spill: bool,
     /// See the fields of these names in [`Demand`].
     pub expected: usize,
-    pub backed: usize,
+    pub min_room_pages: usize,
     pub outputs: usize,
     pub vram_pages: Option<usize>,
     pub promise: Option<Promise>,
@@ -63,7 +63,7 @@ impl PlanInputs {
             // A context that nobody asked for stays in memory.
             may_spill: options.context.is_some() || options.pages.is_some(),
             expected: options.expected_tokens,
-            backed: 0,
+            min_room_pages: 0,
             outputs,
             vram_pages: None,
             promise: None,
@@ -111,7 +111,7 @@ impl Planner<'_> {
             pages: options.pages,
             vram_pages: inputs.vram_pages,
             expected: inputs.expected,
-            backed: inputs.backed,
+            min_room_pages: inputs.min_room_pages,
             outputs: inputs.outputs,
         };
         let machine = self.runtime.budgets_of(device);

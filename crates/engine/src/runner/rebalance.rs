@@ -53,12 +53,12 @@ impl RebalancePolicy {
         let positions = step.pages_read * PAGE;
         let inputs = PlanInputs {
             expected: with_room_to_grow(positions),
-            backed: 2 * step.pages_held.next_power_of_two(),
+            min_room_pages: 2 * step.pages_held.next_power_of_two(),
             ..current.inputs
         };
         // Room that had to be made for held pages is looked at again when they are fewer.
         if Plan::expects(inputs.expected) == Plan::expects(current.inputs.expected)
-            && inputs.backed >= current.inputs.backed
+            && inputs.min_room_pages >= current.inputs.min_room_pages
         {
             self.lost_seconds = 0.0;
             return None;
@@ -66,7 +66,7 @@ impl RebalancePolicy {
         if self
             .rival
             .as_ref()
-            .is_none_or(|(known, _)| (known.expected, known.backed) != (inputs.expected, inputs.backed))
+            .is_none_or(|(known, _)| (known.expected, known.min_room_pages) != (inputs.expected, inputs.min_room_pages))
         {
             self.rival = Some((inputs, planner.plan(inputs).ok()));
         }

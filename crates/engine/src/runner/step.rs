@@ -35,8 +35,8 @@ impl ModelRunner {
             self.lay_out()?;
         }
         while let Some(room) = self.kv.pool.outgrown(self.plan().layout.step_pages) {
-            let backed = 2 * room.max(self.inputs().backed / 2 + 1);
-            self.change_to(self.planner().plan(PlanInputs { backed, ..self.inputs() })?)?;
+            let min_room_pages = 2 * room.max(self.inputs().min_room_pages / 2 + 1);
+            self.change_to(self.planner().plan(PlanInputs { min_room_pages, ..self.inputs() })?)?;
         }
         Ok(())
     }

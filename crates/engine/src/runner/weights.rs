@@ -171,7 +171,7 @@ impl WeightManager {
     fn move_now(&mut self, moves: &[Move]) -> Result<(), Error> {
         self.finish_uploads()?;
         self.backend.copy(moves)?.wait()?;
-        self.experts.arrive();
+        self.experts.finish_promotions();
         Ok(())
     }
 
@@ -183,7 +183,7 @@ impl WeightManager {
         if is_large != self.in_prefill {
             self.switch_phase()?;
         }
-        self.experts.age(tokens);
+        self.experts.decay_scores(tokens);
         let Placement { misses, experts_supplied, .. } =
             self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement;
         match misses {
@@ -216,10 +216,10 @@ impl WeightManager {
         self.in_prefill = !self.in_prefill;
         self.phases().flat_map(|phase| &mut phase.program).for_each(|program| program.forget_scratch());
         let moves = if self.in_prefill {
-            self.experts.lend()
+            self.experts.vacate_workspace()
         } else {
             // The room comes back to the experts that the end of the prompt chose most.
-            self.experts.reclaim();
+            self.experts.reclaim_workspace();
             [self.refill.clone(), self.experts.promote(0)].concat()
         };
         self.move_now(&moves)

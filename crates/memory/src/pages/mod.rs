@@ -6,51 +6,23 @@
 //!
 //! A table's first pages are *pinned*: each counts once against the pool, however many tables pin it. The rest lie in
 //! the table's *reservation*, which counts whole, used or not. So a table can always grow to the end of that.
+//!
+//! `levels` has the frames that pages live in, `moves` moves pages between them, and `eviction` chooses which make way.
 
-mod frames;
+mod eviction;
+mod key;
+mod levels;
 mod moves;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use outcore_ops::{Page, Tier};
 
-use self::frames::{Frames, level};
-pub use self::frames::{PageSlabs, Room, Storage};
+use self::eviction::EvictionRank;
+pub use self::key::Key;
+use self::levels::{Frame, Levels};
+pub use self::levels::{PageSlabs, Room, Storage};
 use crate::Bytes;
-
-/// Names the bits of a page.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key(pub [u8; 32]);
-
-impl Key {
-    pub const MARK: [u8; 4] = [0; 4];
-
-    /// `identity` must differ whenever the same tokens could give other bits.
-    pub fn root(identity: &[u8]) -> Self {
-        Self(blake3::derive_key("outcore prefix tree 1", identity))
-    }
-
-    /// Another root, which shares no page with this one. Each `purpose` and `secret` give their own.
-    pub fn narrowed(&self, purpose: &str, secret: &[u8]) -> Self {
-        let parts = [&self.0[..], purpose.as_bytes(), &[0], secret];
-        Self(blake3::derive_key("outcore narrowed prefix tree 1", &parts.concat()))
-    }
-
-    /// The key of the next page, which holds `ids`.
-    pub fn child(&self, ids: &[u32]) -> Self {
-        let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        Self(blake3::keyed_hash(&self.0, &bytes).into())
-    }
-
-    /// The key of one of the pages of a checkpoint that follows these tokens. It starts with [`Self::MARK`].
-    pub fn of_checkpoint(&self, index: usize) -> Self {
-        // No list of ids has an odd number of bytes.
-        let mut key: [u8; 32] = blake3::keyed_hash(&self.0, &[&(index as u64).to_le_bytes()[..], &[0]].concat()).into();
-        key[..Self::MARK.len()].copy_from_slice(&Self::MARK);
-        Self(key)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(u32);
@@ -74,7 +46,7 @@ impl PageTable {
         &self.pages
     }
 
-    /// The pages that it can grow to.
+    /// The pages that the table can grow to.
     pub fn room(&self) -> usize {
         self.pinned + self.reserved
     }
@@ -104,54 +76,49 @@ pub struct PageCounts {
 }
 
 #[derive(Debug)]
-struct Entry {
-    at: Page,
+struct PageEntry {
+    frame: Frame,
     key: Option<Key>,
+    /// How many tables have the page, and how many of those pin it.
     holders: u32,
     pins: u32,
-    /// Its index in its tables.
+    /// The page's index in its tables.
     depth: usize,
-    /// The last step that wanted it, and the last round of moves that must leave it in memory.
-    used: u64,
-    locked: u64,
+    /// The last step that used the page.
+    last_used: u64,
+    /// The last round of moves that must leave the page in memory.
+    locked_round: u64,
 }
-
-/// A page is never older than those after it, so the least of these is a leaf of the tree.
-type Age = (u64, Reverse<usize>, PageId);
 
 #[derive(Debug)]
 pub struct PagePool {
-    frames: Frames,
+    levels: Levels,
     total: usize,
     /// Pinned pages, and all reservations.
     promised: usize,
-    /// Those in `unused` have no frame.
-    entries: Vec<Entry>,
-    unused: Vec<PageId>,
+    /// The pages by id. The entries of `unused_ids` mean nothing.
+    entries: Vec<PageEntry>,
+    unused_ids: Vec<PageId>,
     tree: HashMap<Key, PageId>,
-    /// In VRAM and in RAM.
-    cached: [BTreeSet<Age>; 2],
-    /// Likewise, the held pages from the youngest on, if this round of moves has needed them.
-    held: [Option<Vec<Age>>; 2],
+    /// How many pages have more than one holder.
     shared: usize,
     step: u64,
     round: u64,
+    /// How many pages this step has used.
     touched: usize,
 }
 
 impl PagePool {
-    /// `room` must hold the pages that are held; and with any on disk, one more, and in memory all that one step writes to.
+    /// `room` must hold the pages that are held. If any are on disk, it needs one more, and memory for all that
+    /// one step writes to.
     pub fn new(slabs: PageSlabs, total: usize, room: Room) -> Self {
-        let (frames, (entries, unused, tree, cached, held)) = (Frames::new(slabs, room), <_>::default());
         Self {
-            frames,
+            levels: Levels::new(slabs, room),
             total,
             promised: 0,
-            entries,
-            unused,
-            tree,
-            cached,
-            held,
+            entries: Vec::new(),
+            unused_ids: Vec::new(),
+            tree: HashMap::new(),
             shared: 0,
             step: 1,
             round: 0,
@@ -160,52 +127,52 @@ impl PagePool {
     }
 
     pub fn counts(&self) -> PageCounts {
-        let cached = self.cached.iter().map(BTreeSet::len).sum();
+        let cached = self.levels.cached_pages();
         PageCounts { total: self.total, free: self.total - self.promised, shared: self.shared, cached }
     }
 
     /// The pages that tables have.
     pub fn held(&self) -> usize {
-        self.entries.len() - self.unused.len() - self.counts().cached
+        self.entries.len() - self.unused_ids.len() - self.levels.cached_pages()
     }
 
     /// The room that memory has for cached pages.
     pub fn spare(&self) -> usize {
-        self.frames.in_memory().saturating_sub(self.held())
+        self.levels.room_in_memory().saturating_sub(self.held())
     }
 
     /// The pages in the spill file.
     pub fn spilled(&self) -> usize {
-        self.frames.spilled()
+        self.levels.spilled_pages()
     }
 
     /// Lets the spill file, which must hold no page, start again with no length.
     pub fn restart_spill(&mut self) {
-        self.frames.restart_spill();
+        self.levels.restart_spill();
     }
 
-    /// Its room in pages, if that could be too little once `more` are held.
+    /// The pool's room in pages, if that could be too little once `more` are held.
     pub fn outgrown(&self, more: usize) -> Option<usize> {
-        Some(self.frames.capacity()).filter(|&capacity| capacity < self.total.min(self.held() + more))
+        Some(self.levels.capacity()).filter(|&capacity| capacity < self.total.min(self.held() + more))
     }
 
     /// The bytes of the slabs that have been made in a tier.
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
-        Bytes::of(self.frames.slab_bytes(tier))
+        Bytes::of(self.levels.slab_bytes(tier))
     }
 
     /// Whether the driver has refused VRAM for pages.
     pub fn demoted(&self) -> bool {
-        self.frames.demoted
+        self.levels.vram_refused
     }
 
     pub fn find(&self, key: &Key) -> Option<PageId> {
         self.tree.get(key).copied()
     }
 
-    /// It holds until the next moves.
+    /// A page's address, which is valid until the next moves.
     pub fn page(&self, id: PageId) -> Page {
-        self.entries[id.0 as usize].at
+        self.entry(id).frame.address
     }
 
     /// Makes `pages` the table's, of which it pins the first `pinned`, with a reservation of `reserved` after those.
@@ -261,7 +228,7 @@ impl PagePool {
             return;
         }
         match *self.tree.entry(key).or_insert(own) {
-            known if known == own => self.entry(own).key = Some(key),
+            known if known == own => self.entry_mut(own).key = Some(key),
             known => self.put(table, index, known),
         }
     }
@@ -269,9 +236,9 @@ impl PagePool {
     /// Takes a page out of the tree. Its frame is free at once, or when its holders let it go.
     pub fn discard(&mut self, key: &Key) {
         match self.find(key) {
-            Some(id) if self.entries[id.0 as usize].holders == 0 => {
+            Some(id) if self.entry(id).holders == 0 => {
                 let frame = self.drop_cached(id);
-                self.frames.give_back(frame);
+                self.levels.give_back(frame);
             }
             Some(id) => self.unseal(id),
             None => {}
@@ -280,80 +247,107 @@ impl PagePool {
 
     /// Notes that a table is in use in this step, so that others' pages make way for its.
     pub fn touch(&mut self, table: &PageTable) {
-        for id in &table.pages {
-            let used = &mut self.entries[id.0 as usize].used;
-            self.touched += usize::from(std::mem::replace(used, self.step) < self.step);
+        for &id in &table.pages {
+            self.touched += usize::from(self.entry(id).last_used < self.step);
+            self.entry_mut(id).last_used = self.step;
         }
     }
 
     /// Returns how many pages the step had in use.
     pub fn end_step(&mut self) -> usize {
         self.step += 1;
-        self.frames.refusals = Default::default();
+        self.levels.forget_refusals();
         std::mem::take(&mut self.touched)
     }
 
-    fn entry(&mut self, id: PageId) -> &mut Entry {
+    fn entry(&self, id: PageId) -> &PageEntry {
+        &self.entries[id.0 as usize]
+    }
+
+    fn entry_mut(&mut self, id: PageId) -> &mut PageEntry {
         &mut self.entries[id.0 as usize]
     }
 
-    fn age(&self, id: PageId) -> Age {
-        let Entry { used, depth, .. } = self.entries[id.0 as usize];
-        (used, Reverse(depth), id)
+    fn add_entry(&mut self, entry: PageEntry) -> PageId {
+        if let Some(id) = self.unused_ids.pop() {
+            *self.entry_mut(id) = entry;
+            return id;
+        }
+        self.entries.push(entry);
+        PageId(self.entries.len() as u32 - 1)
     }
 
+    /// All ids, with the unused ones, which have no holders.
+    fn ids(&self) -> impl Iterator<Item = PageId> + use<> {
+        (0..self.entries.len() as u32).map(PageId)
+    }
+
+    fn is_in_memory(&self, id: PageId) -> bool {
+        self.entry(id).frame.level != self.levels.spill_file()
+    }
+
+    /// Counts the pins and the reservation of `new` in place of those of `old`.
     fn promise(&mut self, old: &PageTable, new: &PageTable) {
         for &id in &new.pages[..new.pinned] {
-            self.entry(id).pins += 1;
+            self.entry_mut(id).pins += 1;
             self.promised += usize::from(self.entry(id).pins == 1);
         }
         for &id in &old.pages[..old.pinned] {
-            self.entry(id).pins -= 1;
+            self.entry_mut(id).pins -= 1;
             self.promised -= usize::from(self.entry(id).pins == 0);
         }
         self.promised = self.promised + new.reserved - old.reserved;
     }
 
     fn hold(&mut self, id: PageId) {
-        let (age, step) = (self.age(id), self.step);
-        let entry = self.entry(id);
-        (entry.holders, entry.used) = (entry.holders + 1, entry.used.max(step - 1));
-        match (entry.holders, level(entry.at)) {
-            (1, level) => drop(self.cached[level].remove(&age)),
-            (2, _) => self.shared += 1,
+        let rank = self.rank(id);
+        let previous_step = self.step - 1;
+        let entry = self.entry_mut(id);
+        entry.holders += 1;
+        entry.last_used = entry.last_used.max(previous_step);
+        let level = entry.frame.level;
+        match entry.holders {
+            1 => _ = self.levels[level].cached.remove(&rank),
+            2 => self.shared += 1,
             _ => {}
         }
     }
 
-    /// The spill file keeps nothing that nobody holds.
+    /// A page that loses its last holder stays cached if it is sealed and in memory. The spill file caches nothing.
     fn let_go(&mut self, id: PageId) {
-        let (age, entry) = (self.age(id), self.entry(id));
-        entry.holders -= 1;
-        match (entry.holders, entry.key, entry.at) {
-            (0, Some(_), at @ Page::Memory(_)) => drop(self.cached[level(at)].insert(age)),
-            (0, _, at) => {
-                self.forget(id);
-                self.frames.give_back(at);
+        self.entry_mut(id).holders -= 1;
+        let PageEntry { holders, key, frame, .. } = *self.entry(id);
+        match holders {
+            0 if key.is_some() && self.is_in_memory(id) => {
+                let rank = self.rank(id);
+                self.levels[frame.level].cached.insert(rank);
             }
-            (1, ..) => self.shared -= 1,
+            0 => {
+                self.forget(id);
+                self.levels.give_back(frame);
+            }
+            1 => self.shared -= 1,
             _ => {}
         }
     }
 
     fn unseal(&mut self, id: PageId) {
-        self.entry(id).key.take().and_then(|key| self.tree.remove(&key));
+        if let Some(key) = self.entry_mut(id).key.take() {
+            self.tree.remove(&key);
+        }
     }
 
-    /// Returns its frame.
-    fn drop_cached(&mut self, id: PageId) -> Page {
-        let (at, age) = (self.page(id), self.age(id));
-        self.cached[level(at)].remove(&age);
+    /// Takes a cached page out of the pool, and returns its frame.
+    fn drop_cached(&mut self, id: PageId) -> Frame {
+        let frame = self.entry(id).frame;
+        let rank = self.rank(id);
+        self.levels[frame.level].cached.remove(&rank);
         self.forget(id);
-        at
+        frame
     }
 
     fn forget(&mut self, id: PageId) {
         self.unseal(id);
-        self.unused.push(id);
+        self.unused_ids.push(id);
     }
 }

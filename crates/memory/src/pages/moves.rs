@@ -1,21 +1,15 @@
-//! Which tier each page is in. Pages in use go as high as they can, over cached ones first and then over idle ones.
+//! The moves of pages between levels: before a step writes, up towards VRAM, and into a new room.
+//!
+//! Each asks `eviction` for the frames that it needs.
 
 use std::ops::Range;
 
+use outcore_ops::Error;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Error, Page};
 
-use super::frames::{Closing, DISK, Level, RAM, level};
-use super::{Entry, PageId, PagePool, PageTable, Room, Storage};
-
-/// Whose frame may be taken.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Victims {
-    Cached,
-    Idle,
-    /// All but those that are about to be written.
-    Any,
-}
+use super::eviction::Victims;
+use super::levels::{Closing, Frame, LevelId};
+use super::{PageEntry, PageId, PagePool, PageTable, Room, Storage};
 
 impl PagePool {
     /// Gives each table pages of its own, in memory, for the positions that it is to write. They must lie in its
@@ -33,7 +27,7 @@ impl PagePool {
         for (table, indexes) in locked.chain(states.iter().map(|(table, _)| (table, 0..usize::MAX))) {
             self.touch(table);
             for &id in table.pages.iter().take(indexes.end).skip(indexes.start) {
-                self.entry(id).locked = self.round;
+                self.entry_mut(id).locked_round = self.round;
             }
         }
         for (table, written) in states.iter_mut() {
@@ -43,8 +37,8 @@ impl PagePool {
             indexes(positions).try_for_each(|index| self.make_writable(table, index, storage))?;
         }
         for (table, _) in states {
-            self.raise(table, Victims::Any, storage)?;
-            if table.pages.iter().any(|&id| level(self.page(id)) == DISK) {
+            self.promote_over(table, Victims::Any, storage)?;
+            if !table.pages.iter().all(|&id| self.is_in_memory(id)) {
                 return Err(self.refusal());
             }
         }
@@ -53,16 +47,16 @@ impl PagePool {
 
     /// Moves a table's pages up, as far as cached and idle ones make way.
     pub fn promote(&mut self, table: &PageTable, storage: &mut dyn Storage) -> Result<(), Error> {
-        self.raise(table, Victims::Idle, storage)
+        self.promote_over(table, Victims::Idle, storage)
     }
 
-    fn raise(&mut self, table: &PageTable, victims: Victims, storage: &mut dyn Storage) -> Result<(), Error> {
-        let mut highest = 0;
+    fn promote_over(&mut self, table: &PageTable, victims: Victims, storage: &mut dyn Storage) -> Result<(), Error> {
+        let mut target = LevelId::FASTEST;
         for &id in &table.pages {
-            while highest < level(self.page(id)) {
-                match self.vacate(highest, victims, storage)? {
-                    Some(frame) => self.relocate(id, frame, storage).map(|old| self.frames.give_back(old))?,
-                    None => highest += 1,
+            while target < self.entry(id).frame.level {
+                match self.vacate(target, victims, storage)? {
+                    Some(frame) => self.relocate(id, frame, storage).map(|left| self.levels.give_back(left))?,
+                    None => target = target.next_slower(),
                 }
             }
         }
@@ -71,144 +65,106 @@ impl PagePool {
 
     /// Whether [`Self::refit`] has room for the pages that are held.
     pub fn can_refit(&self, room: Room) -> bool {
-        self.held() <= self.frames.while_closing(room)
+        self.held() <= self.levels.capacity_while_closing(room)
     }
 
-    /// Moves pages until each tier is within `room`, and frees the slabs beyond it. After a failure it must
+    /// Moves pages until each level is within `room`, and frees the slabs beyond it. After a failure the pool must
     /// be fitted again, to the old room or the new.
     pub fn refit(&mut self, room: Room, storage: &mut dyn Storage) -> Result<(), Error> {
         assert!(self.can_refit(room));
         self.begin_round();
-        let mut closing = self.frames.close(room);
+        let mut closing = self.levels.close(room);
         match self.evacuate(&mut closing, storage) {
-            Ok(()) => self.frames.finish(closing, room, storage),
+            Ok(()) => self.levels.finish_closing(closing, room, storage),
             Err(error) => {
-                self.frames.reopen(closing);
+                self.levels.reopen(closing);
                 Err(error)
             }
         }
     }
 
+    /// Empties the closed slabs. Their cached pages get only the free frames of other memories, the most recently used
+    /// first, and the rest are evicted. Their held pages take the frames of cached ones too.
     fn evacuate(&mut self, closing: &mut Closing, storage: &mut dyn Storage) -> Result<(), Error> {
-        for level in [0, RAM] {
-            let cached = self.cached[level].iter().rev().map(|age| age.2);
-            for id in cached.filter(|&id| closing.has(self.page(id))).collect::<Vec<_>>() {
-                let free = self.frames.take(RAM - level, storage)?;
-                let old =
-                    if let Some(frame) = free { self.relocate(id, frame, storage)? } else { self.evict(id, storage)? };
-                closing.vacated.push(old);
+        for level in self.levels.memories() {
+            let cached = self.levels[level].cached.iter().rev().map(|rank| rank.page);
+            for id in cached.filter(|&id| closing.closes(self.entry(id).frame)).collect::<Vec<_>>() {
+                let mut others = self.levels.memories().filter(|&other| other != level);
+                let free = others.find_map(|other| self.levels.take_free(other, storage).transpose()).transpose()?;
+                closing.vacated.push(self.relocate_or_evict(id, free, storage)?);
             }
         }
-        let held = self.ids().filter(|&id| self.entries[id.0 as usize].holders > 0 && closing.has(self.page(id)));
+        let held = self.ids().filter(|&id| self.entry(id).holders > 0 && closing.closes(self.entry(id).frame));
         for id in held.collect::<Vec<_>>() {
-            let frame = self.first_frame(&[0, RAM, DISK].map(|level| (level, Victims::Cached)), storage)?;
+            let frame = self.vacate_first(self.levels.all(), Victims::Cached, storage)?;
             let frame = frame.ok_or_else(|| self.refusal())?;
             closing.vacated.push(self.relocate(id, frame, storage)?);
         }
         Ok(())
     }
 
-    fn ids(&self) -> impl Iterator<Item = PageId> + use<> {
-        (0..self.entries.len() as u32).map(PageId)
-    }
-
+    /// A round is one call of `prepare` or `refit`. Locks and the levels' lists of held pages last until the next.
     fn begin_round(&mut self) {
-        (self.round, self.held) = (self.round + 1, Default::default());
+        self.round += 1;
+        self.levels.all().for_each(|level| self.levels[level].held.clear());
     }
 
+    /// Gives a table a page at `index` that is in memory, unsealed, and its alone: a new one, or a copy of its old one.
     fn make_writable(&mut self, table: &mut PageTable, index: usize, storage: &mut dyn Storage) -> Result<(), Error> {
         assert!(index >= table.pinned);
-        let old = table.pages.get(index).map(|&id| (id, &self.entries[id.0 as usize]));
-        let old = old.map(|(id, entry)| (id, entry.at, entry.holders == 1, entry.key.is_some()));
-        if matches!(old, Some((_, Page::Memory(_), true, false))) {
+        let old = table.pages.get(index).copied();
+        let unshared_in_memory = old.filter(|&id| self.entry(id).holders == 1 && self.is_in_memory(id));
+        if unshared_in_memory.is_some_and(|id| self.entry(id).key.is_none()) {
             return Ok(());
         }
-        let ways = [(0, Victims::Idle), (RAM, Victims::Idle), (RAM, Victims::Any), (0, Victims::Any)];
-        let Some(at) = self.first_frame(&ways, storage)? else {
+        // The old page is locked, so it stays where it is while a frame is found.
+        let Some(frame) = self.frame_to_write(storage)? else {
             // A full pool gives up a sealed page's old bytes, if nobody else holds it.
-            let Some((id, Page::Memory(_), true, _)) = old else { return Err(self.refusal()) };
+            let id = unshared_in_memory.ok_or_else(|| self.refusal())?;
             self.announce_eviction(id, storage)?;
             self.unseal(id);
             return Ok(());
         };
-        if let Some((_, from, ..)) = old {
-            storage.copy(from, at).inspect_err(|_| self.frames.give_back(at))?;
+        match old {
+            Some(id) => storage.copy(self.page(id), frame.address).inspect_err(|_| self.levels.give_back(frame))?,
+            None => self.touched += 1,
         }
-        let entry = Entry { at, key: None, holders: 0, pins: 0, depth: index, used: self.step, locked: self.round };
-        let id = self.unused.pop().unwrap_or(PageId(self.entries.len() as u32));
-        match self.entries.get_mut(id.0 as usize) {
-            Some(unused) => *unused = entry,
-            None => self.entries.push(entry),
-        }
-        self.touched += usize::from(old.is_none());
+        let id = self.add_entry(PageEntry {
+            frame,
+            key: None,
+            holders: 0,
+            pins: 0,
+            depth: index,
+            last_used: self.step,
+            locked_round: self.round,
+        });
         self.put(table, index, id);
         Ok(())
     }
 
-    /// A pool has room for all that it has promised, unless the system refuses it.
+    /// A frame in the fastest memory where idle pages make way, or else in the slowest where pages in use do.
+    fn frame_to_write(&mut self, storage: &mut dyn Storage) -> Result<Option<Frame>, Error> {
+        match self.vacate_first(self.levels.memories(), Victims::Idle, storage)? {
+            Some(frame) => Ok(Some(frame)),
+            None => self.vacate_first(self.levels.memories().rev(), Victims::Any, storage),
+        }
+    }
+
+    /// Why a page has found no frame. A pool has room for all that it has promised, unless the system refuses a slab.
     fn refusal(&mut self) -> Error {
-        self.frames.refusals.iter_mut().rev().find_map(Option::take).expect("a promised page has room")
+        self.levels.take_refusal().expect("a promised page has room")
     }
 
-    fn first_frame(&mut self, ways: &[(Level, Victims)], storage: &mut dyn Storage) -> Result<Option<Page>, Error> {
-        ways.iter().find_map(|&(level, victims)| self.vacate(level, victims, storage).transpose()).transpose()
-    }
-
-    /// A frame of a level: a free one, or that of the oldest victim, which moves down.
-    fn vacate(&mut self, level: Level, victims: Victims, storage: &mut dyn Storage) -> Result<Option<Page>, Error> {
-        let free = self.frames.take(level, storage)?;
-        if free.is_some() || level == DISK {
-            return Ok(free);
-        }
-        if let Some(&(.., id)) = self.cached[level].first() {
-            let below = if level == RAM { None } else { self.vacate(RAM, Victims::Cached, storage)? };
-            return if let Some(frame) = below { self.relocate(id, frame, storage) } else { self.evict(id, storage) }
-                .map(Some);
-        }
-        let Some(id) = self.oldest_held(level, victims) else { return Ok(None) };
-        let Some(frame) = self.first_frame(&[(RAM, Victims::Idle), (DISK, victims)][level..], storage)? else {
-            return Ok(None);
-        };
-        self.relocate(id, frame, storage).map(Some)
-    }
-
-    fn oldest_held(&mut self, of: Level, victims: Victims) -> Option<PageId> {
-        if victims == Victims::Cached || self.frames.is_empty(of) {
-            return None;
-        }
-        let movable = |pool: &Self, id: PageId| {
-            let entry = &pool.entries[id.0 as usize];
-            entry.holders > 0 && entry.locked < pool.round && level(entry.at) == of
-        };
-        let mut ages = self.held[of].take().unwrap_or_default();
-        while ages.pop_if(|age| !movable(self, age.2) || *age != self.age(age.2)).is_some() {}
-        if ages.is_empty() {
-            ages = self.ids().filter(|&id| movable(self, id)).map(|id| self.age(id)).collect();
-            ages.sort_unstable_by(|a, b| b.cmp(a));
-        }
-        let &(used, _, id) = self.held[of].insert(ages).last()?;
-        (used < self.step || victims == Victims::Any).then_some(id)
-    }
-
-    /// Returns the frame that the page has left.
-    fn relocate(&mut self, id: PageId, to: Page, storage: &mut dyn Storage) -> Result<Page, Error> {
-        let (from, age) = (self.page(id), self.age(id));
-        storage.copy(from, to).inspect_err(|_| self.frames.give_back(to))?;
-        self.entry(id).at = to;
+    /// Moves a page to an empty frame, and returns the frame that it has left.
+    pub(super) fn relocate(&mut self, id: PageId, to: Frame, storage: &mut dyn Storage) -> Result<Frame, Error> {
+        let from = self.entry(id).frame;
+        storage.copy(from.address, to.address).inspect_err(|_| self.levels.give_back(to))?;
+        self.entry_mut(id).frame = to;
         if self.entry(id).holders == 0 {
-            self.cached[level(from)].remove(&age);
-            self.cached[level(to)].insert(age);
+            let rank = self.rank(id);
+            self.levels[from.level].cached.remove(&rank);
+            self.levels[to.level].cached.insert(rank);
         }
         Ok(from)
-    }
-
-    /// Drops a cached page, and returns its frame.
-    fn evict(&mut self, id: PageId, storage: &mut dyn Storage) -> Result<Page, Error> {
-        self.announce_eviction(id, storage).map(|()| self.drop_cached(id))
-    }
-
-    fn announce_eviction(&self, id: PageId, storage: &mut dyn Storage) -> Result<(), Error> {
-        let Entry { key, at, .. } = &self.entries[id.0 as usize];
-        key.as_ref().map_or(Ok(()), |key| storage.evicting(key, *at))
     }
 }

@@ -1,9 +1,9 @@
-//! Named accounts under each tier's budget.
+//! Named accounts under each memory's budget.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use outcore_ops::{Memories, SlabOwner, Tier};
+use outcore_ops::{Memories, MemoryId, SlabOwner, Tier};
 
 use crate::Bytes;
 
@@ -42,7 +42,7 @@ pub enum Account {
 }
 
 impl Account {
-    /// Whether it is memory that a model's own slabs hold. The other accounts are allowances, or others' memory.
+    /// Whether a model's own slabs hold the account's memory. The other accounts are allowances, or others' memory.
     #[doc(hidden)]
     pub fn is_in_slabs(self) -> bool {
         use Account::{Context, Exchange, Experts, PrefillWorkspace, Scratch, Stream, Weights};
@@ -93,12 +93,12 @@ pub struct Usage {
 pub struct Budgets {
     /// The memories that `vram` and `ram` are of.
     pub memories: Memories,
-    /// Whose slabs they are.
+    /// The owner of the model's slabs.
     pub owner: SlabOwner,
-    /// `None` where everything lives in RAM.
+    /// The device's budget, or `None` where everything lives in RAM.
     pub vram: Option<Bytes>,
     pub ram: Bytes,
-    /// For live history that has no room in memory.
+    /// The budget of the spill file, for KV that is in use and has no room in memory.
     pub disk: Bytes,
     /// Whether VRAM is the system's RAM, so that it counts under both budgets.
     pub vram_is_ram: bool,
@@ -107,15 +107,21 @@ pub struct Budgets {
 }
 
 impl Budgets {
-    pub(crate) fn fastest(&self) -> Tier {
-        if self.vram.is_some() { Tier::Vram } else { Tier::Ram }
+    /// The memory that steps work in.
+    pub(crate) fn fastest(&self) -> MemoryId {
+        self.memories.device.filter(|_| self.vram.is_some()).unwrap_or(self.memories.host)
     }
 
-    pub(crate) fn of(&self, tier: Tier) -> Bytes {
-        match tier {
+    pub(crate) fn of(&self, memory: MemoryId) -> Bytes {
+        match memory.tier() {
             Tier::Vram => self.vram.unwrap_or_default(),
             Tier::Ram => self.ram,
         }
+    }
+
+    /// The memory that `memory` is a part of, if there is one: an integrated GPU takes its VRAM from RAM.
+    fn taken_from(&self, memory: MemoryId) -> Option<MemoryId> {
+        (self.vram_is_ram && self.memories.device == Some(memory)).then_some(self.memories.host)
     }
 }
 
@@ -123,43 +129,43 @@ impl Budgets {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OverBudget;
 
+/// What one plan has charged to each account in each memory.
 #[derive(Clone, Debug)]
-pub(crate) struct Ledger {
+pub(crate) struct PlanAccounts {
     budgets: Budgets,
-    accounts: BTreeMap<(Tier, Account), Bytes>,
+    charged: BTreeMap<(MemoryId, Account), Bytes>,
 }
 
-impl Ledger {
+impl PlanAccounts {
     pub fn new(budgets: Budgets) -> Self {
-        Self { budgets, accounts: BTreeMap::new() }
+        Self { budgets, charged: BTreeMap::new() }
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
-        let held = self.accounts.iter().filter(|(_, bytes)| **bytes > Bytes::ZERO);
-        held.map(|(&(tier, account), &bytes)| Entry { tier, account, bytes })
+        let held = self.charged.iter().filter(|(_, bytes)| **bytes > Bytes::ZERO);
+        held.map(|(&(memory, account), &bytes)| Entry { tier: memory.tier(), account, bytes })
     }
 
-    pub fn used(&self, tier: Tier) -> Bytes {
-        self.entries().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum()
+    /// What a memory's own budget has left.
+    pub fn unspent(&self, memory: MemoryId) -> Bytes {
+        let charges = self.charged.iter().filter(|((of, _), _)| *of == memory);
+        self.budgets.of(memory) - charges.map(|(_, &bytes)| bytes).sum::<Bytes>()
     }
 
-    pub fn room(&self, tier: Tier) -> Bytes {
-        let own = self.budgets.of(tier) - self.used(tier);
-        if self.is_shared(tier) { own.min(self.room(Tier::Ram)) } else { own }
+    /// The most that can still be charged to a memory.
+    pub fn room(&self, memory: MemoryId) -> Bytes {
+        let own = self.unspent(memory);
+        self.budgets.taken_from(memory).map_or(own, |whole| own.min(self.room(whole)))
     }
 
-    pub fn charge(&mut self, tier: Tier, account: Account, bytes: Bytes) -> Result<(), OverBudget> {
-        if bytes > self.room(tier) {
+    pub fn charge(&mut self, memory: MemoryId, account: Account, bytes: Bytes) -> Result<(), OverBudget> {
+        if bytes > self.room(memory) {
             return Err(OverBudget);
         }
-        *self.accounts.entry((tier, account)).or_default() += bytes;
-        if self.is_shared(tier) {
-            *self.accounts.entry((Tier::Ram, Account::SharedVram)).or_default() += bytes;
+        *self.charged.entry((memory, account)).or_default() += bytes;
+        if let Some(whole) = self.budgets.taken_from(memory) {
+            *self.charged.entry((whole, Account::SharedVram)).or_default() += bytes;
         }
         Ok(())
-    }
-
-    fn is_shared(&self, tier: Tier) -> bool {
-        tier == Tier::Vram && self.budgets.vram_is_ram
     }
 }

@@ -24,7 +24,7 @@ fn cpu_segments(kv: &OffloadedKv, rates: &Rates, cpu_rate: Option<f64>) -> Vec<V
     let mut by_cpu: Vec<Vec<bool>> = kv.runs.iter().map(of_run).collect();
     let suited = by_cpu.iter().flatten().filter(|suits| **suits).count();
     let segment_bytes = SEGMENT_PAGES * kv.layer_bytes;
-    let taken = rates.history_share((suited * segment_bytes) as f64, cpu_rate) as usize / segment_bytes;
+    let taken = rates.cpu_kv_bytes((suited * segment_bytes) as f64, cpu_rate) as usize / segment_bytes;
     for (index, segment) in by_cpu.iter_mut().flatten().filter(|suits| **suits).enumerate() {
         *segment = (index + 1) * taken / suited > index * taken / suited;
     }

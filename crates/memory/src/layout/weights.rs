@@ -1,0 +1,214 @@
+//! Gives dense rows and experts' slots their extents.
+
+use outcore_ops::{ExpertLayer, MatrixId, MemoryId, Misses, Move, Path, Place, RowRun};
+
+use crate::experts::Slots;
+use crate::footprint::Footprint;
+use crate::rows::Span;
+use crate::tier_split::{InRam, InVram, PrefillWorkspace};
+use crate::{Account, Arena, Demand, DoubleBuffer, OverBudget};
+
+/// Where the parts of the prefill workspace are.
+pub(super) struct WorkspacePlaces {
+    pub scratch: Place,
+    scratch_bytes: usize,
+    pub weight_staging: Option<DoubleBuffer>,
+}
+
+impl WorkspacePlaces {
+    pub fn append(arena: &mut Arena, sizes: PrefillWorkspace) -> Result<Self, OverBudget> {
+        let device = arena.budgets.fastest();
+        let mut append = |bytes| arena.append(device, Account::PrefillWorkspace, bytes);
+        let scratch = append(sizes.scratch)?;
+        let weight_staging = match sizes.weight_staging {
+            0 => None,
+            bytes_each => Some(DoubleBuffer { buffers: [append(bytes_each)?, append(bytes_each)?], bytes_each }),
+        };
+        Ok(Self { scratch, scratch_bytes: sizes.scratch, weight_staging })
+    }
+
+    /// The whole workspace, as room for weights.
+    pub fn free_list(&self) -> FreeList {
+        let mut extents = vec![FreeExtent { place: self.scratch, bytes: self.scratch_bytes }];
+        if let Some(DoubleBuffer { buffers, bytes_each }) = self.weight_staging {
+            extents.extend(buffers.map(|place| FreeExtent { place, bytes: bytes_each }));
+        }
+        FreeList(extents)
+    }
+}
+
+struct FreeExtent {
+    place: Place,
+    bytes: usize,
+}
+
+/// The parts of the prefill workspace that no weights have been given yet.
+#[derive(Default)]
+pub(super) struct FreeList(Vec<FreeExtent>);
+
+impl FreeList {
+    fn lengths(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|extent| extent.bytes)
+    }
+
+    /// Takes `bytes` from the shortest extent that has them.
+    fn take(&mut self, bytes: usize) -> Option<Place> {
+        let extent = self.0.iter_mut().filter(|extent| extent.bytes >= bytes).min_by_key(|extent| extent.bytes)?;
+        let place = extent.place;
+        *extent = FreeExtent { place: place.after(bytes), bytes: extent.bytes - bytes };
+        Some(place)
+    }
+}
+
+/// The runs of each dense matrix in the two phases.
+pub(super) struct DenseRuns {
+    pub decode: Vec<Vec<RowRun>>,
+    pub prefill: Vec<Vec<RowRun>>,
+    /// See [`super::Layout::refill`].
+    pub refill: Vec<Move>,
+    pub bytes_on_disk: usize,
+}
+
+impl DenseRuns {
+    /// Adds rows that both phases read from one place.
+    fn push(&mut self, span: &Span, place: Place, path: Path) {
+        let run = RowRun { strips: span.strips.clone(), place, path };
+        self.decode[span.matrix.0].push(run.clone());
+        self.prefill[span.matrix.0].push(run);
+    }
+
+    /// Adds rows that prefill reads from RAM, and decode from where `refill` copies them to.
+    fn push_in_workspace(&mut self, span: &Span, refill: Move) {
+        let run = |place| RowRun { strips: span.strips.clone(), place, path: Path::Direct };
+        self.decode[span.matrix.0].push(run(refill.to));
+        self.prefill[span.matrix.0].push(run(refill.from));
+        self.refill.push(refill);
+    }
+
+    /// Gives the CPU the end of a run, up to about `bytes`, and returns how many more it should take.
+    fn give_to_cpu(&mut self, matrix: MatrixId, run: usize, strip_bytes: usize, bytes: usize) -> usize {
+        let whole = RowRun { path: Path::Cpu, ..self.decode[matrix.0][run].clone() };
+        let taken = whole.strips.len().min(bytes.div_ceil(strip_bytes));
+        self.decode[matrix.0].splice(run..=run, whole.split(whole.strips.end - taken, strip_bytes));
+        bytes.saturating_sub(taken * strip_bytes)
+    }
+}
+
+pub(super) struct WeightPlacer<'a> {
+    pub demand: &'a Demand<'a>,
+    pub footprint: &'a Footprint<'a>,
+    pub vram: &'a InVram,
+    pub ram: &'a InRam,
+    /// Whether the CPU takes a share of decode steps.
+    pub has_cpu_share: bool,
+    pub arena: &'a mut Arena,
+    pub workspace: FreeList,
+}
+
+impl WeightPlacer<'_> {
+    /// A product's pieces go, in order, to VRAM, the prefill workspace, RAM for the GPU, RAM for the CPU, and the disk.
+    pub fn dense_runs(&mut self) -> Result<DenseRuns, OverBudget> {
+        let Self { demand, footprint, vram, ram, has_cpu_share, arena, workspace } = self;
+        let device = arena.budgets.fastest();
+        let host = arena.budgets.memories.host;
+        let slab_limit = arena.slab_limit();
+        let empty = vec![Vec::new(); demand.graph.matrices.len()];
+        let mut runs = DenseRuns { decode: empty.clone(), prefill: empty, refill: Vec::new(), bytes_on_disk: 0 };
+        let disk_staging = match ram.on_disk.disk_staging_bytes {
+            0 => Vec::new(),
+            bytes => vec![arena.append(host, Account::Stream, bytes)?, arena.append(host, Account::Stream, bytes)?],
+        };
+        let mut disk_staging = disk_staging.iter().cycle();
+        for (index, product) in footprint.products.iter().enumerate() {
+            let on_disk = ram.on_disk.starts[index]..product.count();
+            let mut next = vram.rows[index];
+            for span in product.spans(0..next, slab_limit) {
+                runs.push(&span, arena.append(device, Account::Weights, span.bytes)?, Path::Direct);
+            }
+
+            let workspace_end = vram.decode_rows[index].clamp(next, on_disk.start);
+            while let Some(span) = product.span(next..workspace_end, workspace.lengths().max().unwrap_or(0)) {
+                let to = workspace.take(span.bytes).expect("the span fits");
+                let from = arena.append(host, Account::Weights, span.bytes)?;
+                runs.push_in_workspace(&span, Move { from, to, bytes: span.bytes });
+                next = span.pieces.end;
+            }
+
+            let mut runs_in_ram = Vec::new();
+            for span in product.spans(next..on_disk.start, slab_limit) {
+                runs_in_ram.push((span.matrix, runs.decode[span.matrix.0].len()));
+                runs.push(&span, arena.append(host, Account::Weights, span.bytes)?, Path::Direct);
+            }
+            let bytes_in_vram = product.bytes(0..next) as f64;
+            let bytes_in_ram = product.bytes(next..on_disk.start) as f64;
+            let mut for_cpu =
+                if *has_cpu_share { demand.rates.cpu_bytes(bytes_in_vram, bytes_in_ram) as usize } else { 0 };
+            for (id, run) in runs_in_ram.into_iter().rev() {
+                let matrix = &demand.graph.matrices[id.0];
+                if (demand.cpu_takes)(matrix.kind) {
+                    for_cpu = runs.give_to_cpu(id, run, matrix.strip_bytes(), for_cpu);
+                }
+            }
+
+            if !on_disk.is_empty() {
+                let buffer = disk_staging.next().expect("rows on disk have staging buffers");
+                for span in product.spans(on_disk.clone(), slab_limit) {
+                    runs.push(&span, buffer.after(product.bytes(on_disk.start..span.pieces.start)), Path::Supplied);
+                }
+                runs.bytes_on_disk += product.bytes(on_disk);
+            }
+        }
+        Ok(runs)
+    }
+
+    /// The slots of each class. Experts get what the dense rows have left of the prefill workspace.
+    pub fn expert_slots(&mut self) -> Result<Vec<Slots>, OverBudget> {
+        let Self { footprint, vram, ram, arena, workspace, .. } = self;
+        let device = arena.budgets.fastest();
+        let host = arena.budgets.memories.host;
+        let outside_vram: Vec<usize> =
+            footprint.classes.iter().zip(&vram.experts).map(|(class, held)| class.members - held).collect();
+        let in_workspace = footprint.experts_fitting(&outside_vram, workspace.lengths().sum());
+        let mut slots = Vec::new();
+        for (index, class) in footprint.classes.iter().enumerate() {
+            let mut append = |memory: MemoryId, count: usize| -> Result<Vec<Place>, OverBudget> {
+                (0..count).map(|_| arena.append(memory, Account::Experts, class.bytes)).collect()
+            };
+            slots.push(Slots {
+                vram: append(device, vram.experts[index])?,
+                ram: append(host, ram.experts[index])?,
+                workspace: (0..in_workspace[index]).map_while(|_| workspace.take(class.bytes)).collect(),
+            });
+        }
+        Ok(slots)
+    }
+
+    /// Whether the host must bring experts into memory during steps: some are outside VRAM and have no host copy.
+    pub fn experts_supplied(&self) -> bool {
+        let all = self.footprint.expert_counts();
+        self.vram.experts != all && self.ram.experts != all
+    }
+
+    /// What decode steps do with a chosen expert that is not in VRAM.
+    pub fn misses(&self, slots: &[Slots]) -> Misses {
+        let Demand { graph, cpu_takes, rates, .. } = self.demand;
+        let all = self.footprint.expert_counts();
+        let has_host_copies = self.ram.experts == all;
+        if self.vram.experts == all || has_host_copies && self.arena.budgets.vram.is_none() {
+            return Misses::None;
+        }
+        let by_cpu = |layer: &ExpertLayer| {
+            let takes = layer.matrices.iter().all(|(id, _)| cpu_takes(graph.matrices[id.0].kind));
+            self.has_cpu_share && takes && rates.cpu_takes_experts(layer.bytes as f64)
+        };
+        // A failed read must not end a step that has moved experts.
+        let may_fetch = has_host_copies && self.ram.on_disk.disk_staging_bytes == 0;
+        if self.footprint.expert_layers.iter().all(by_cpu) {
+            Misses::Cpu
+        } else if may_fetch && slots.iter().any(|slots| slots.vram.len() + slots.workspace.len() > 0) {
+            Misses::Fetch
+        } else {
+            Misses::InPlace
+        }
+    }
+}
