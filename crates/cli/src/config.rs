@@ -71,8 +71,11 @@ fn all_args(command: &Command) -> Vec<&Arg> {
 
 fn with_defaults(command: Command, values: &Values) -> Command {
     let configure = |arg: Arg| match values.get(key_of(&arg)) {
-        // The help would show a key.
-        Some(values) => arg.default_values(values).required(false).hide_default_value(true),
+        Some(values) => {
+            // The help would show a key. It shows no default for a switch, and clap refuses to hide that.
+            let takes_value = arg.get_action().takes_values();
+            arg.default_values(values).required(false).hide_default_value(takes_value)
+        }
         None => arg,
     };
     command.mut_args(configure).mut_subcommands(|command| with_defaults(command, values))
