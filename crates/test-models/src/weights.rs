@@ -65,7 +65,8 @@ impl Weights {
     pub fn mxfp4(&mut self, name: &str, [stack, rows, columns]: [usize; 3], exponent: i8) {
         let blocks = stack * rows * columns / 32;
         let codes: Vec<u8> = (0..blocks * 16).map(|_| self.bits() as u8).collect();
-        let scales: Vec<u8> = (0..blocks).map(|_| 127_u8.wrapping_add_signed(exponent) + self.bits() as u8 % 2).collect();
+        let scales: Vec<u8> =
+            (0..blocks).map(|_| 127_u8.wrapping_add_signed(exponent) + self.bits() as u8 % 2).collect();
         self.add(&format!("{name}_blocks"), "U8", &[stack, rows, columns / 32, 16], &codes);
         self.add(&format!("{name}_scales"), "U8", &[stack, rows, columns / 32], &scales);
     }

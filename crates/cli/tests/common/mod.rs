@@ -1,11 +1,22 @@
 //! Runs the binary as a user would.
 
+pub mod cache;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
 
-/// A tiny random model, which `tools/test` makes. Its context is 512 tokens.
-pub const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/qwen3");
+/// The path of a model of `outcore-test-models`, as an argument.
+pub fn tiny(name: &str) -> String {
+    outcore_test_models::tiny(name).into_os_string().into_string().unwrap()
+}
+
+/// The model that most tests use. Its context is 512 tokens.
+pub fn qwen3() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| tiny("qwen3"));
+    &PATH
+}
 
 /// The binary in `folder`, which is also its Hugging Face home, with no settings from outside and no way to the hub.
 pub fn outcore(folder: &Path, args: &[&str]) -> Command {
@@ -14,7 +25,6 @@ pub fn outcore(folder: &Path, args: &[&str]) -> Command {
 
 /// The same, started by `launcher`: a program and its first arguments.
 pub fn outcore_under(launcher: &[&str], folder: &Path, args: &[&str]) -> Command {
-    assert!(Path::new(TINY).is_dir(), "tools/test makes {TINY}");
     let line = [launcher, &[env!("CARGO_BIN_EXE_outcore")], args].concat();
     let mut command = Command::new(line[0]);
     command.env_clear().envs(std::env::vars().filter(|(name, _)| name.starts_with("VK_") || name == "LD_LIBRARY_PATH"));

@@ -6,10 +6,10 @@ use outcore_text::{ChatTemplate, Conversation, Message, Tokenizer};
 use regex::Regex;
 use serde_json::{Value, json};
 
+use crate::common::conversations::{conversation, object, text};
 use crate::fixtures::*;
-use crate::real_templates::{conversation, object, text};
 
-static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| load(&real_folder(SMOLLM2)).unwrap());
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(any_tokenizer);
 
 /// Writes each turn that meets `written`, after `check` has had a look at it.
 fn template(check: &str, written: &str) -> ChatTemplate {

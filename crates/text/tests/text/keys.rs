@@ -2,50 +2,15 @@
 
 use std::fs;
 
-use outcore_formats::{Array, ModelFile, Settings, Value};
+use outcore_formats::Value;
 use outcore_text::{ChatTemplate, Conversation, Message, Tool};
 use serde_json::json;
 
 use crate::fixtures::*;
 
-/// Checks one of llama.cpp's real vocabularies, after a `change`, against the ids that llama.cpp expects of it.
-fn assert_llama_cpps_ids(name: &str, change: impl FnOnce(&mut Settings)) {
-    let path = oracle("OUTCORE_TEST_LLAMA_SOURCE").join(format!("models/ggml-vocab-{name}.gguf"));
-    let gguf = Fixture::new(SMOLLM2);
-    let tokenizer = load(&gguf.gguf(|settings| {
-        *settings = ModelFile::open(&path).unwrap().settings().clone();
-        change(settings);
-    }));
-    let tokenizer = tokenizer.unwrap();
-    let [texts, lists] =
-        ["gguf.inp", "gguf.out"].map(|ending| fs::read_to_string(path.with_extension(ending)).unwrap());
-    assert!(lists.lines().count() > 40);
-    for (text, list) in texts.split("\n__ggml_vocab_test__\n").zip(lists.lines()) {
-        let expected: Vec<u32> = list.split_whitespace().map(|id| id.parse().unwrap()).collect();
-        assert_eq!(tokenizer.encode(text).unwrap(), expected, "{name}: {text:?}");
-    }
-}
-
-#[test]
-fn ollamas_gemma4_is_merged_by_its_merges_and_not_by_its_scores() {
-    assert_llama_cpps_ids("gemma-4", |settings| {
-        let count = settings.strings("tokenizer.ggml.tokens").unwrap().unwrap().len();
-        settings.insert("tokenizer.ggml.model", "llama");
-        settings.insert("tokenizer.ggml.pre", "gemma4");
-        settings.insert("tokenizer.ggml.scores", Value::Array(Array::F32((0..count).map(|id| id as f32).collect())));
-        settings.remove("tokenizer.ggml.add_space_prefix");
-    });
-}
-
-#[test]
-fn a_familys_vocabulary_that_names_no_pre_tokenizer_gets_the_familys() {
-    assert_llama_cpps_ids("llama-bpe", |settings| drop(settings.remove("tokenizer.ggml.pre")));
-    assert_llama_cpps_ids("qwen2", |settings| drop(settings.insert("tokenizer.ggml.pre", "default")));
-}
-
 #[test]
 fn a_key_that_would_change_the_ids_is_refused_by_name() {
-    let fixture = Fixture::new(SMOLLM2);
+    let fixture = Fixture::tiny();
     let with = |name: &str, value: Value| {
         load(&fixture.gguf(|settings| drop(settings.insert(format!("tokenizer.ggml.{name}"), value))))
     };
@@ -67,7 +32,7 @@ fn a_key_that_would_change_the_ids_is_refused_by_name() {
 
 #[test]
 fn a_vocabulary_in_another_form_is_not_called_damaged() {
-    let fixture = Fixture::new(SMOLLM2);
+    let fixture = Fixture::tiny();
     let unnamed = load(&fixture.gguf(|settings| drop(settings.remove("tokenizer.ggml.pre"))));
     fs::remove_file(fixture.folder().join("tokenizer.json")).unwrap();
     fixture.write("tekken.json", "{}");
@@ -79,7 +44,7 @@ fn a_vocabulary_in_another_form_is_not_called_damaged() {
 
 #[test]
 fn the_template_named_tool_use_serves_conversations_with_tools() {
-    let fixture = Fixture::new(SMOLLM2);
+    let fixture = Fixture::tiny();
     let named = json!([
         {"name": "default", "template": "plain {{ messages[-1].content }}"},
         {"name": "tool_use", "template": "with {% for tool in tools %}{{ tool.function.name }}{% endfor %} <tool_call>"},

@@ -1,18 +1,13 @@
-//! Tokenizers and templates, against transformers, SentencePiece and llama.cpp.
+//! Tokenizers, templates, grammars and the parser of replies, on a tiny vocabulary and on templates of our own.
 
 mod bad_input;
+mod call_grammars;
 mod chat;
-mod families;
+#[path = "../common/mod.rs"]
+mod common;
 mod fixtures;
 mod histories;
 mod keys;
-mod memory;
 mod notations;
-mod reading;
-mod real_replies;
-mod real_templates;
-mod replies;
 mod schemas;
 mod slips;
-mod templates;
-mod tokenizers;

@@ -13,7 +13,7 @@ use crate::fixtures::*;
 /// type, with a value that the same library accepts and one that it rejects.
 pub const GENERATED: &str = include_str!("schemas.jsonl");
 
-static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| load(&real_folder(SMOLLM2)).unwrap());
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(any_tokenizer);
 
 /// With the spaces that a grammar wants.
 pub fn spaced(value: &Value) -> String {

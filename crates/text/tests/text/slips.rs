@@ -3,8 +3,8 @@
 use outcore_text::{ChatTemplate, Conversation, Message, Tool};
 use serde_json::{Value, json};
 
-use crate::notations::*;
-use crate::reading::Reply;
+use crate::common::notations::*;
+use crate::common::reading::Reply;
 
 /// Each reply is a call of `tide` with these arguments, and no more.
 fn assert_calls(family: &Family, arguments: Value, replies: &[&str]) {

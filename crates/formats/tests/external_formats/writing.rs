@@ -72,7 +72,7 @@ fn bad_destinations_are_refused() {
     assert_message(refusal("."), &["not a regular file"]);
     assert_message(refusal("absent/out.gguf"), &["cannot write", "absent/out.gguf"]);
 
-    let folder = crate::safetensors::Folder::granite().save();
+    let folder = crate::common::folder::Folder::granite().save();
     assert_message(
         write(folder.path(), BlockType::F16, &folder.path().join("config.json")).unwrap_err(),
         &["being read"],

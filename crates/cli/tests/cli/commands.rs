@@ -1,27 +1,26 @@
 //! Usage errors, bad input, files as people save them, and clean endings.
 
-mod common;
-
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use common::*;
 use serde_json::Value;
 use tempfile::TempDir;
+
+use crate::common::*;
 
 /// The ids of the prompt that `args` make, where the file `input` holds `contents`.
 fn prompt_ids(args: &[&str], contents: impl AsRef<[u8]>) -> Value {
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("input"), contents).unwrap();
-    let mut command = outcore(folder.path(), &["run", TINY, "--json", "-n", "1"]);
+    let mut command = outcore(folder.path(), &["run", qwen3(), "--json", "-n", "1"]);
     json(with_input(command.args(args), ""))["prompt_tokens"].take()
 }
 
 fn tokenize(text: &str) -> Value {
-    json(with_input(&mut outcore(TempDir::new().unwrap().path(), &["tokenize", TINY]), text))
+    json(with_input(&mut outcore(TempDir::new().unwrap().path(), &["tokenize", qwen3()]), text))
 }
 
 #[test]
@@ -30,16 +29,16 @@ fn wrong_usage_exits_with_2() {
     for (args, cause) in [
         (&["walk"][..], "'walk'"),
         (&["run"], "<MODEL>"),
-        (&["run", TINY, "-p", "a", "-f", "b"], "cannot be used with"),
-        (&["run", TINY, "--raw", "--system", "a"], "cannot be used with"),
-        (&["run", TINY, "-p", "a", "-n", "-5"], "or -1"),
-        (&["run", TINY, "-p", "a", "--top-p", "7"], "top-p"),
-        (&["plan", TINY, "--vram", "lots"], "--vram"),
-        (&["plan", TINY, "--device", "cuda"], "vulkan:"),
-        (&["plan", TINY, "--numerics", "close"], "portable"),
-        (&["plan", TINY, "--threads", "0"], "--threads"),
-        (&["bench", TINY, "--parallel", "0"], "--parallel"),
-        (&["quantize", TINY, "out.gguf", "--type", "Q3"], "F16, Q8_0, Q6_K, Q4_K, Q4_0"),
+        (&["run", qwen3(), "-p", "a", "-f", "b"], "cannot be used with"),
+        (&["run", qwen3(), "--raw", "--system", "a"], "cannot be used with"),
+        (&["run", qwen3(), "-p", "a", "-n", "-5"], "or -1"),
+        (&["run", qwen3(), "-p", "a", "--top-p", "7"], "top-p"),
+        (&["plan", qwen3(), "--vram", "lots"], "--vram"),
+        (&["plan", qwen3(), "--device", "cuda"], "vulkan:"),
+        (&["plan", qwen3(), "--numerics", "close"], "portable"),
+        (&["plan", qwen3(), "--threads", "0"], "--threads"),
+        (&["bench", qwen3(), "--parallel", "0"], "--parallel"),
+        (&["quantize", qwen3(), "out.gguf", "--type", "Q3"], "F16, Q8_0, Q6_K, Q4_K, Q4_0"),
     ] {
         assert_fails(&mut outcore(folder.path(), args), 2, cause);
     }
@@ -65,19 +64,18 @@ fn bad_input_exits_with_1_and_names_its_cause() {
         (&["run", "owner/absent", "-p", "a"], "HF_HUB_OFFLINE"),
         (&["plan", "foreign.gguf"], "foreign.gguf"),
         (&["plan", "models"], "models"),
-        (&["plan", TINY, "--ram", "1MiB"], "--ram"),
-        (&["plan", TINY, "--device", "vulkan:9"], "vulkan:9"),
-        (&["run", TINY], "the prompt is empty"),
-        (&["run", TINY, "-f", "absent"], "cannot read absent"),
-        (&["run", TINY, "-f", "latin1"], "not UTF-8"),
-        (&["run", TINY, "-f", "huge"], "32 MiB"),
-        (&["run", TINY, "-f", "long"], "512"),
-        (&["run", TINY, "--messages", "object.json"], "a JSON list"),
-        (&["run", TINY, "--messages", "nested.json"], "recursion limit"),
-        (&["run", TINY, "--tokens", "words"], "\"three\" on line 2"),
-        (&["run", TINY, "--tokens", "large-id"], "70000"),
-        (&["run", TINY, "-p", "a", "--chat-template-file", "broken.jinja"], "chat template"),
-        (&["quantize", TINY, "absent/out.gguf", "--type", "q8_0"], "absent/out.gguf"),
+        (&["plan", qwen3(), "--ram", "1MiB"], "--ram"),
+        (&["run", qwen3()], "the prompt is empty"),
+        (&["run", qwen3(), "-f", "absent"], "cannot read absent"),
+        (&["run", qwen3(), "-f", "latin1"], "not UTF-8"),
+        (&["run", qwen3(), "-f", "huge"], "32 MiB"),
+        (&["run", qwen3(), "-f", "long"], "512"),
+        (&["run", qwen3(), "--messages", "object.json"], "a JSON list"),
+        (&["run", qwen3(), "--messages", "nested.json"], "recursion limit"),
+        (&["run", qwen3(), "--tokens", "words"], "\"three\" on line 2"),
+        (&["run", qwen3(), "--tokens", "large-id"], "70000"),
+        (&["run", qwen3(), "-p", "a", "--chat-template-file", "broken.jinja"], "chat template"),
+        (&["quantize", qwen3(), "absent/out.gguf", "--type", "q8_0"], "absent/out.gguf"),
     ] {
         assert_fails(&mut outcore(folder.path(), args), 1, cause);
     }
@@ -97,7 +95,7 @@ fn every_way_to_give_a_prompt_gives_the_same_ids() {
     assert_eq!(prompt_ids(&["-f", "input"], utf16), plain);
     assert_eq!(prompt_ids(&["--messages", "input"], messages), plain);
     assert_eq!(prompt_ids(&["--tokens", "input"], format!("\u{feff}{plain:#}\r\n")), plain);
-    let mut piped = outcore(TINY.as_ref(), &["run", TINY, "--json", "-n", "1"]);
+    let mut piped = outcore(qwen3().as_ref(), &["run", qwen3(), "--json", "-n", "1"]);
     assert_eq!(json(with_input(&mut piped, saved))["prompt_tokens"], plain);
 
     assert_eq!(prompt_ids(&["--raw", "-f", "input"], "\u{feff} a\r\n"), tokenize(" a\n"));
@@ -107,7 +105,7 @@ fn every_way_to_give_a_prompt_gives_the_same_ids() {
 #[test]
 fn the_environment_sets_flags_and_the_command_line_wins() {
     let plan = |args: &[&str]| {
-        let mut command = outcore(TINY.as_ref(), &["plan", TINY]);
+        let mut command = outcore(qwen3().as_ref(), &["plan", qwen3()]);
         json(with_input(command.envs([("OUTCORE_JSON", "1"), ("OUTCORE_CTX_SIZE", "64")]).args(args), ""))
     };
     assert_eq!(plan(&[])["ctx_size"], 64);
@@ -116,32 +114,20 @@ fn the_environment_sets_flags_and_the_command_line_wins() {
 
 #[test]
 fn the_last_of_a_repeated_flag_wins() {
-    let args = ["plan", TINY, "--json", "-c", "64", "--json", "--ctx-size", "96"];
-    assert_eq!(json(with_input(&mut outcore(TINY.as_ref(), &args), ""))["ctx_size"], 96);
+    let args = ["plan", qwen3(), "--json", "-c", "64", "--json", "--ctx-size", "96"];
+    assert_eq!(json(with_input(&mut outcore(qwen3().as_ref(), &args), ""))["ctx_size"], 96);
     assert_eq!(prompt_ids(&["--raw", "-p", "one", "-p", "two"], ""), tokenize("two"));
-    let args = ["run", TINY, "--json", "--ignore-eos", "-n", "9", "--n-predict", "2"];
-    assert_eq!(json(with_input(&mut outcore(TINY.as_ref(), &args), "hi"))["tokens"].as_array().unwrap().len(), 2);
-}
-
-#[test]
-fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
-    let python = std::env::var("OUTCORE_TEST_PYTHON").expect("tools/test sets this");
-    let terminal = [&python, "-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"];
-    let mut chat = outcore_under(&terminal, TINY.as_ref(), &["run", TINY, "-n", "4", "--temp", "0", "--ignore-eos"]);
-    // On a dumb terminal, the line editor keeps what is typed ahead.
-    chat.env("TERM", "dumb");
-    let typed = format!("one\none\n{}\nthree\n/clear\none\n/exit\nunread\n\x04", "word ".repeat(600));
-    let output = with_input(&mut chat, &typed);
-    let screen = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && screen.contains("the message was dropped"), "{screen}");
-    let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("\n[")?.0)).collect();
-    assert!(turns.len() == 4 && turns[3] == turns[0] && turns[1] != turns[0], "{screen}");
+    let args = ["run", qwen3(), "--json", "--ignore-eos", "-n", "9", "--n-predict", "2"];
+    assert_eq!(json(with_input(&mut outcore(qwen3().as_ref(), &args), "hi"))["tokens"].as_array().unwrap().len(), 2);
 }
 
 #[test]
 fn streamed_text_is_the_json_text() {
     let run = |more: &[&str]| {
-        with_input(outcore(TINY.as_ref(), &["run", TINY, "-n", "40", "--ignore-eos", "--seed", "7"]).args(more), "hi")
+        with_input(
+            outcore(qwen3().as_ref(), &["run", qwen3(), "-n", "40", "--ignore-eos", "--seed", "7"]).args(more),
+            "hi",
+        )
     };
     let result = json(run(&["--json"]));
     assert_eq!(result["tokens"].as_array().unwrap().len(), 40);
@@ -157,7 +143,7 @@ fn bench_takes_the_scoreboards_flags() {
         fs::write(folder.path().join("ids"), (first..first + 99).map(|id| format!("{id}\n")).collect::<String>())
             .unwrap();
         let args =
-            ["bench", TINY, "--json", "--tokens=ids", "--vram=1GiB", "--pp=32", "--warm=2", "--tg=4", "--depth=16"];
+            ["bench", qwen3(), "--json", "--tokens=ids", "--vram=1GiB", "--pp=32", "--warm=2", "--tg=4", "--depth=16"];
         let mut result = json(with_input(&mut outcore(folder.path(), &args), ""));
         for rate in ["prefill_tok_s", "decode_tok_s", "limit_tok_s"] {
             assert!(result[rate].as_f64().unwrap() > 0.0, "{result}");
@@ -173,7 +159,7 @@ fn bench_takes_the_scoreboards_flags() {
 fn a_closed_pipe_ends_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let output = with_input(outcore(TINY.as_ref(), &["run", TINY, "--ignore-eos"]).stdout(writer), "hi");
+    let output = with_input(outcore(qwen3().as_ref(), &["run", qwen3(), "--ignore-eos"]).stdout(writer), "hi");
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && !stderr.contains("error") && !stderr.contains("wrote"), "{stderr}");
 }
@@ -185,8 +171,8 @@ fn ctrl_c_ends_a_run_with_130() {
     writer.set_nonblocking(true).unwrap();
     while writer.write(&[0; 4096]).is_ok() {}
     writer.set_nonblocking(false).unwrap();
-    let args = ["run", TINY, "-p", "hi", "--ignore-eos"];
-    let mut child = outcore(TINY.as_ref(), &args).stdout(OwnedFd::from(writer)).spawn().unwrap();
+    let args = ["run", qwen3(), "-p", "hi", "--ignore-eos"];
+    let mut child = outcore(qwen3().as_ref(), &args).stdout(OwnedFd::from(writer)).spawn().unwrap();
     drop(child.stdin.take());
     child.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
@@ -196,23 +182,9 @@ fn ctrl_c_ends_a_run_with_130() {
 }
 
 #[test]
-fn doctor_works_with_a_driver_and_without() {
-    let args = ["doctor", "--json", "--gpu-features", "half-conversion"];
-    let found = json(with_input(&mut outcore(TINY.as_ref(), &args), ""));
-    assert_eq!(found["cpu"]["health"]["works"], true);
-    assert_eq!(found["gpus"][0]["kind"], "software", "{found}");
-    assert_eq!(found["gpus"][0]["health"]["works"], true, "{found}");
-    assert_eq!(found["auto"], "cpu");
-
-    let output = with_input(outcore(TINY.as_ref(), &["doctor"]).env("VK_DRIVER_FILES", "absent.json"), "");
-    let text = String::from_utf8(output.stdout).unwrap();
-    assert!(output.status.success() && text.contains("auto picks cpu") && text.contains("Vulkan driver"), "{text}");
-}
-
-#[test]
 fn quantize_says_which_type_it_fell_back_to() {
     // This model's rows are not multiples of 256.
-    let (folder, model) = (TempDir::new().unwrap(), format!("{TINY}/../llama"));
+    let (folder, model) = (TempDir::new().unwrap(), tiny("llama"));
     let output = with_input(&mut outcore(folder.path(), &["quantize", &model, "out.gguf", "--type", "q4_k"]), "");
     let notes = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success() && notes.contains("multiple of 256, so Q5_0 was used"), "{notes}");
@@ -221,7 +193,7 @@ fn quantize_says_which_type_it_fell_back_to() {
 #[test]
 fn quantize_replaces_a_file_only_when_forced() {
     let folder = TempDir::new().unwrap();
-    let (out, command) = (folder.path().join("out.gguf"), ["quantize", TINY, "out.gguf", "--type", "q8_0"]);
+    let (out, command) = (folder.path().join("out.gguf"), ["quantize", qwen3(), "out.gguf", "--type", "q8_0"]);
     fs::write(&out, "earlier").unwrap();
     assert_fails(&mut outcore(folder.path(), &command), 1, "--force");
     assert_eq!(fs::read(&out).unwrap(), b"earlier");
@@ -235,7 +207,7 @@ fn a_schema_holds_the_answer_and_marks_and_reasoning_stay_off_stdout() {
     let write = |name: &str, contents: &str| fs::write(folder.path().join(name), contents).unwrap();
     write("schema", "\u{feff}{\"const\":\r\n [\"tide\"]}");
     write("harmony", "{# <|channel|>analysis<|message|> <|channel|>final<|message|> #}{{ messages[0].content }}");
-    let run = |args: &[&str]| with_input(outcore(folder.path(), &["run", TINY, "-n", "80"]).args(args), "a");
+    let run = |args: &[&str]| with_input(outcore(folder.path(), &["run", qwen3(), "-n", "80"]).args(args), "a");
     assert_eq!(json(run(&["--raw", "--json", "--json-schema-file", "schema"]))["text"], r#"["tide"]"#);
 
     // A random model takes the channel for its reasoning as often as that for its answer, and never leaves it.
@@ -247,6 +219,6 @@ fn a_schema_holds_the_answer_and_marks_and_reasoning_stay_off_stdout() {
         channels.insert(String::from_utf8(output.stdout).unwrap());
     }
     assert_eq!(Vec::from_iter(channels), ["", "12\n"]);
-    assert_fails(&mut outcore(folder.path(), &["run", TINY, "-p", "a", "-j", r#"{"type": "text"}"#]), 1, "schema");
-    assert_fails(&mut outcore(folder.path(), &["run", TINY, "-p", "a", "-j", "{"]), 2, "--json-schema");
+    assert_fails(&mut outcore(folder.path(), &["run", qwen3(), "-p", "a", "-j", r#"{"type": "text"}"#]), 1, "schema");
+    assert_fails(&mut outcore(folder.path(), &["run", qwen3(), "-p", "a", "-j", "{"]), 2, "--json-schema");
 }

@@ -6,8 +6,9 @@ use std::cell::Cell;
 use outcore_text::{ChatTemplate, Conversation, Grammar, Message, Tokenizer, Tool};
 use serde_json::{Map, Value, json};
 
+use crate::common::conversations::conversation;
 use crate::fixtures::*;
-use crate::real_templates::{conversation, templates};
+use crate::real_templates::templates;
 use crate::schemas::{GENERATED, explosive, optional_properties, spaced};
 
 thread_local! {

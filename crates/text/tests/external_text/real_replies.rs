@@ -7,8 +7,8 @@ use std::process::Command;
 use outcore_text::{ChatTemplate, Conversation, Message, Tokenizer, Tool, ToolCall};
 use serde_json::{Value, json};
 
+use crate::common::reading::{Reply, characters, follows};
 use crate::fixtures::*;
-use crate::reading::{Reply, characters, follows};
 
 /// Matches the templates of the families that have a notation.
 const FAMILIES: &str = r"Qwen(-|3\.|3-Coder)|gpt-oss|google-gemma-4|meta-llama|[Mm]istral|[Rr]1|granite-3|Hermes";
@@ -95,7 +95,7 @@ fn check(case: &Value, template: &ChatTemplate, tokenizer: &Tokenizer) -> Option
 #[test]
 fn real_replies_parse_to_what_llama_cpp_expects_streamed_and_whole() {
     let source = oracle("OUTCORE_TEST_LLAMA_SOURCE");
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/text/llama_cpp_cases.py");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/external_text/llama_cpp_cases.py");
     let mut python = Command::new(oracle("OUTCORE_TEST_PYTHON"));
     let cases = json_output(python.arg(script).arg(source.join("tests/test-chat.cpp")).arg(FAMILIES));
     let tokenizer = load(&real_folder(SMOLLM2)).unwrap();

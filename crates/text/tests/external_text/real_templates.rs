@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use outcore_text::{ChatTemplate, Conversation, Error, Message, Tokenizer, Tool, ToolCall};
+use outcore_text::{ChatTemplate, Conversation, Message, ToolCall};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRunner};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use crate::common::conversations::{conversation, object, text, tool};
 use crate::fixtures::*;
 
 /// Parts of the names that the archive gives to the templates of the families that have a notation.
@@ -55,50 +56,6 @@ pub fn templates() -> Vec<(String, String)> {
     all
 }
 
-pub fn object(value: Value) -> Map<String, Value> {
-    value.as_object().unwrap().clone()
-}
-
-fn tool(function: Value) -> Tool {
-    Tool { function: object(function), strict: false, allowed: true }
-}
-
-/// From a word for each turn: a role, `silence` for an empty answer, `call`, `calls`, `text+call`, `thought+call`,
-/// `thought+assistant` or `result`. Each text, call and result has a word of its own, which starts with `word`.
-pub fn conversation(turns: &str, with_tools: bool) -> Conversation {
-    let mut unanswered = Vec::new();
-    let message = |(at, turn): (usize, &str)| {
-        let text = format!("word{at:04}t: café \"<b>\",\n  it's");
-        let call = |letter: char| ToolCall {
-            id: format!("call{at:04}{letter}"),
-            name: "tide".into(),
-            arguments: object(
-                json!({"port": format!("word{at:04}{letter}"), "items": [1.5, "é'", null], "on": {"z": true}}),
-            ),
-        };
-        let mut message = match turn.trim_start_matches("thought+") {
-            "silence" => Message::new("assistant", ""),
-            "call" => Message { tool_calls: vec![call('a')], ..Message::new("assistant", "") },
-            "calls" => Message { tool_calls: vec![call('a'), call('b')], ..Message::new("assistant", "") },
-            "text+call" => Message { tool_calls: vec![call('a')], ..Message::new("assistant", text) },
-            "result" => Message { tool_call_id: unanswered.pop().unwrap_or_default(), ..Message::new("tool", text) },
-            role => Message::new(role, text),
-        };
-        message.reasoning.extend(turn.starts_with("thought+").then_some("Let me see."));
-        if message.role == "assistant" {
-            unanswered = message.tool_calls.iter().rev().map(|call| call.id.clone()).collect();
-        }
-        message
-    };
-    let port = json!({"type": "string", "description": "Its name", "enum": ["Brest", "Cádiz"], "default": "Brest"});
-    let properties =
-        json!({"port": port, "items": {"type": "array", "items": {"type": "number"}, "description": "Days"}});
-    let parameters = json!({"type": "object", "properties": properties, "required": ["port"]});
-    let tide = tool(json!({"name": "tide", "description": "wordlisted: \"High\" water", "parameters": parameters}));
-    let messages = turns.split(' ').enumerate().map(message).collect();
-    Conversation { messages, tools: Vec::from_iter(with_tools.then_some(tide)), ..Conversation::default() }
-}
-
 /// A conversation for each of the tools that agents send, and that templates were not written for.
 fn with_odd_tools() -> Vec<Conversation> {
     let properties = [
@@ -118,10 +75,6 @@ fn with_odd_tools() -> Vec<Conversation> {
     let described = described.map(|it| json!({"name": "wordlisted", "description": "Tides", "parameters": it}));
     let bare = [json!({"name": "wordlisted"}), json!({"name": "wordlisted", "description": "Tides"})];
     described.chain(bare).map(|it| Conversation { tools: vec![tool(it)], ..conversation("user", false) }).collect()
-}
-
-pub fn text(template: &ChatTemplate, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<String, Error> {
-    Ok(tokenizer.decode(&template.prompt(tokenizer, conversation)?.ids))
 }
 
 /// The words of a conversation that its prompt lacks.

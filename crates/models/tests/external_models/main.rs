@@ -1,15 +1,18 @@
 //! Tests on the tiny models that `tests/tiny_models.py` makes with transformers.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod float;
-mod refusals;
+mod mutation;
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use outcore_formats::{BlockType, IfExists, ModelFile, Settings, write_quantized};
+use outcore_formats::{ModelFile, Settings};
 use serde::Deserialize;
 use tempfile::TempDir;
+
+use crate::common::{rewritten, write_with};
 
 const MODELS: [&str; 13] = [
     "llama",
@@ -31,18 +34,6 @@ fn tiny(name: &str) -> PathBuf {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/test-data/tiny").join(name);
     assert!(folder.is_dir(), "{} is missing: run tools/test", folder.display());
     folder
-}
-
-/// Writes `model` as a GGUF file with some settings replaced, and opens that.
-fn rewritten(model: &ModelFile, changes: &Settings, folder: &TempDir) -> ModelFile {
-    ModelFile::open(&write_with(model, changes, folder)).unwrap()
-}
-
-fn write_with(model: &ModelFile, changes: &Settings, folder: &TempDir) -> PathBuf {
-    let path = folder.path().join("model.gguf");
-    write_quantized(model, changes, BlockType::F16, &path, IfExists::Replace, &mut |_, _| ControlFlow::Continue(()))
-        .unwrap();
-    path
 }
 
 #[derive(Deserialize)]

@@ -6,7 +6,7 @@ use std::path::Path;
 use outcore_formats::{AdapterFile, Error, ModelFile};
 use serde_json::{Value as Json, json};
 
-use crate::safetensors::Folder;
+use crate::common::folder::Folder;
 use crate::{assert_message, assert_refused, edited, tiny};
 
 const CONFIG: &str = "adapter_config.json";

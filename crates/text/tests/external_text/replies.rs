@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
+use crate::common::reading::{characters, follows, parse};
 use crate::fixtures::*;
-use crate::reading::{characters, follows, parse};
 
 struct Family {
     vocabulary: &'static str,

@@ -1,17 +1,15 @@
 //! Nothing that a user gives `run` is dropped: piped input, or a flag that the config file contradicts.
 
-#[allow(dead_code)]
-mod common;
-
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Output};
 
-use common::*;
 use serde_json::Value;
 use tempfile::TempDir;
 
-const RUN: [&str; 9] = ["run", TINY, "--device", "cpu", "--disk", "0", "--json", "-n", "1"];
+use crate::common::*;
+
+const FLAGS: [&str; 7] = ["--device", "cpu", "--disk", "0", "--json", "-n", "1"];
 const TEMPLATE: [&str; 2] = ["--chat-template-file", "template"];
 
 fn folder() -> TempDir {
@@ -29,18 +27,22 @@ fn folder() -> TempDir {
 }
 
 fn run(folder: &TempDir, flags: &[&str]) -> Command {
-    outcore(folder.path(), &[&RUN, flags].concat())
+    outcore(folder.path(), &[&["run", qwen3()][..], &FLAGS, flags].concat())
 }
 
 /// As a shell runs `script`, in which `"$@"` is the command.
 fn run_in_shell(folder: &TempDir, script: &str, flags: &[&str]) -> Command {
-    let mut command = outcore_under(&["/bin/sh", "-c", script, "sh"], folder.path(), &[&RUN, flags].concat());
+    let mut command = outcore_under(
+        &["/bin/sh", "-c", script, "sh"],
+        folder.path(),
+        &[&["run", qwen3()][..], &FLAGS, flags].concat(),
+    );
     command.env("PATH", std::env::var_os("PATH").unwrap());
     command
 }
 
 fn tokenize(text: &str) -> Value {
-    json(with_input(&mut outcore(TINY.as_ref(), &["tokenize", TINY]), text))
+    json(with_input(&mut outcore(qwen3().as_ref(), &["tokenize", qwen3()]), text))
 }
 
 #[track_caller]
@@ -61,7 +63,7 @@ fn piped_text_follows_any_prompt() {
         assert_prompt(with_input(&mut run(&folder, &[flags, TEMPLATE].concat()), saved), expected);
     }
     assert_prompt(with_input(&mut run(&folder, &["--raw", "-p", "one "]), "two\n"), "one two\n");
-    let both = with_input(&mut outcore(folder.path(), &["tokenize", TINY, "-p", "one "]), "two");
+    let both = with_input(&mut outcore(folder.path(), &["tokenize", qwen3(), "-p", "one "]), "two");
     assert_eq!(json(both), tokenize("one two"));
     let refused = with_input(&mut run(&folder, &["--tokens", "ids"]), "TEXT");
     assert!(!refused.status.success() && String::from_utf8_lossy(&refused.stderr).contains("piped text"));

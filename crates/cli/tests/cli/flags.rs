@@ -1,19 +1,13 @@
 //! Each flag reaches the engine, and each documented field of the JSON is there.
 
-#[allow(dead_code)]
-mod common;
-
 use std::fs;
 
-use common::*;
 use serde_json::Value;
 use tempfile::TempDir;
 
-const TEXT: &str = "one two three one two three one two three one two";
+use crate::common::*;
 
-fn tiny(name: &str) -> String {
-    TINY.replace("qwen3", name)
-}
+const TEXT: &str = "one two three one two three one two three one two";
 
 /// `flags` has no value with a space, and `files` come after them.
 fn ask(command: &str, model: &str, flags: &str, files: &[&str]) -> Value {
@@ -36,17 +30,17 @@ fn assert_positive(answer: &Value, places: &[&str]) {
 
 #[test]
 fn drafters_draft_and_change_no_bit() {
-    let plain = run(TINY, "--draft off", &[]);
+    let plain = run(qwen3(), "--draft off", &[]);
     assert_eq!(plain["speculation"], serde_json::json!({"drafted": 0, "accepted": 0, "passes": 11}));
     assert_positive(&plain, &["/peak_bytes/ram"]);
-    let itself = run(TINY, "--draft-min 3 --draft-max 3 --model-draft", &[TINY]);
+    let itself = run(qwen3(), "--draft-min 3 --draft-max 3 --model-draft", &[qwen3()]);
     assert_positive(&itself, &["/speculation/drafted", "/speculation/accepted"]);
     assert_eq!((&itself["speculation"]["passes"], &itself["logits_digest"]), (&3.into(), &plain["logits_digest"]));
     for draft in ["auto", "ngram"] {
-        assert_eq!(run(TINY, &format!("--draft {draft}"), &[])["logits_digest"], plain["logits_digest"]);
+        assert_eq!(run(qwen3(), &format!("--draft {draft}"), &[])["logits_digest"], plain["logits_digest"]);
     }
     let folder = TempDir::new().unwrap();
-    assert_fails(&mut outcore(folder.path(), &["plan", TINY, "--draft", "mtp"]), 1, "no multi-token block");
+    assert_fails(&mut outcore(folder.path(), &["plan", qwen3(), "--draft", "mtp"]), 1, "no multi-token block");
 }
 
 #[test]
@@ -59,29 +53,6 @@ fn a_models_own_block_and_its_small_copy_draft() {
 }
 
 #[test]
-fn the_same_binary_runs_on_a_cpu_without_avx() {
-    let folder = TempDir::new().unwrap();
-    let args =
-        ["run", TINY, "--json", "--device", "cpu", "--disk", "0", "--raw", "-p", "one two", "-n", "2", "--seed", "1"];
-    let native = json(with_input(&mut outcore(folder.path(), &args), ""));
-    let mut emulator = outcore_under(&["qemu-x86_64", "-cpu", "core2duo"], folder.path(), &args);
-    emulator.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", folder.path());
-    let emulated = json(emulator.output().expect("this test needs qemu-user"));
-    assert!(emulated["device"].as_str().unwrap().contains("scalar"), "{emulated}");
-    assert_eq!(emulated["logits_digest"], native["logits_digest"]);
-}
-
-#[test]
-fn plan_in_words_names_the_device_and_its_limits() {
-    let folder = TempDir::new().unwrap();
-    let args = ["plan", TINY, "--device", "vulkan:0", "--vram", "64MiB", "--gpu-features", "none"];
-    let text = String::from_utf8(with_input(&mut outcore(folder.path(), &args), "").stdout).unwrap();
-    for words in ["vulkan:0 (llvmpipe", "of 64 MiB", "weights", "tokens a second", "Bottleneck"] {
-        assert!(text.contains(words), "{words} in {text}");
-    }
-}
-
-#[test]
 fn context_goes_to_the_users_cache_folder_and_rm_ignores_the_configured_model() {
     let home = TempDir::new().unwrap();
     let run = |args: &[&str]| {
@@ -89,7 +60,7 @@ fn context_goes_to_the_users_cache_folder_and_rm_ignores_the_configured_model() 
         command.env("HOME", home.path()).env("XDG_CACHE_HOME", "relative");
         command
     };
-    json(with_input(&mut run(&["run", TINY, "--json", "-n", "1", "-p", &TEXT.repeat(4)]), ""));
+    json(with_input(&mut run(&["run", qwen3(), "--json", "-n", "1", "-p", &TEXT.repeat(4)]), ""));
     assert!(home.path().join(".cache/outcore/context-1/usage").exists());
     fs::write(home.path().join("config"), "model = 'owner/repo'").unwrap();
     assert_fails(&mut run(&["rm", "--config", "config"]), 2, "<MODEL>");
@@ -102,7 +73,7 @@ fn adapters_cache_types_and_sampling_each_change_the_answer() {
     assert_eq!(run(&model, "--numerics portable", &[])["tokens"].as_array().unwrap().len(), 12);
     assert_ne!(run(&model, "--lora", &[&adapter])["top_logprobs"][0], plain["top_logprobs"][0]);
     for flag in ["--cache-type-k q4_0", "--cache-type-v q4_0"] {
-        assert_ne!(run(TINY, flag, &[])["top_logprobs"][0], run(TINY, "", &[])["top_logprobs"][0], "{flag}");
+        assert_ne!(run(qwen3(), flag, &[])["top_logprobs"][0], run(qwen3(), "", &[])["top_logprobs"][0], "{flag}");
     }
     let greedy = run(&model, "--temp 0", &[])["tokens"].take();
     assert_ne!(plain["tokens"], greedy);
@@ -117,23 +88,23 @@ fn adapters_cache_types_and_sampling_each_change_the_answer() {
 
 #[test]
 fn perplexity_scores_a_text_and_compares_with_a_base() {
-    let score = |flags, files| ask("perplexity", TINY, &format!("-f text -c 32 {flags}"), files);
-    let (alone, rounded) = (score("", &[]), score("--cache-type-k q4_0 --base", &[TINY]));
+    let score = |flags, files| ask("perplexity", qwen3(), &format!("-f text -c 32 {flags}"), files);
+    let (alone, rounded) = (score("", &[]), score("--cache-type-k q4_0 --base", &[qwen3()]));
     assert_positive(&rounded, &["/tokens", "/perplexity", "/kl_divergence", "/same_top"]);
     assert_eq!(rounded["base_perplexity"], alone["perplexity"]);
 }
 
 #[test]
 fn plan_gives_the_least_ram_that_runs() {
-    let plan = ask("plan", TINY, "-c 512", &[]);
+    let plan = ask("plan", qwen3(), "-c 512", &[]);
     assert_positive(&plan, &["/bytes/ram", "/minimum_bytes/ram", "/decode_tok_s"]);
     assert!(plan["bytes"]["vram"] == 0 && plan["bytes"]["disk"].is_u64() && plan["bottleneck"].is_string(), "{plan}");
     assert!(plan["accounts"].to_string().contains("weights"), "{plan}");
     let least = plan["minimum_bytes"]["ram"].as_u64().unwrap();
-    assert!(run(TINY, &format!("-c 512 --ram {least}"), &[])["peak_bytes"]["ram"].as_u64().unwrap() <= least);
+    assert!(run(qwen3(), &format!("-c 512 --ram {least}"), &[])["peak_bytes"]["ram"].as_u64().unwrap() <= least);
     let (folder, less) = (TempDir::new().unwrap(), (least / 2).to_string());
     assert_fails(
-        &mut outcore(folder.path(), &["plan", TINY, "--device", "cpu", "-c", "512", "--ram", &less]),
+        &mut outcore(folder.path(), &["plan", qwen3(), "--device", "cpu", "-c", "512", "--ram", &less]),
         1,
         "at least",
     );

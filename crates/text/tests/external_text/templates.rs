@@ -124,3 +124,10 @@ fn a_saved_conversation_keeps_its_calls_and_its_reasoning() {
     assert_eq!((&*said.reasoning, &*call.name, &call.id), ("hm", "tide", &result.tool_call_id));
     assert_eq!(call.arguments["at"], 1);
 }
+
+#[test]
+fn a_template_that_takes_too_many_steps_is_stopped() {
+    let source = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    let template = ChatTemplate::new(source, &any_tokenizer());
+    assert_refused(template.and_then(|template| template.render(&[Message::new("user", "hi")])), "steps");
+}
