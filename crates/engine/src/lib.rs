@@ -9,7 +9,7 @@
 //!
 //! use outcore::{Model, Options, Request, Setup};
 //!
-//! # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf");
+//! # let path = outcore_test_models::tiny("llama");
 //! let model = Model::open(path.as_ref())?;
 //! let prompt = model.tokenizer()?.encode_prompt("The tide comes in when")?;
 //! let options = Options { ram: Some("2GiB".parse()?), ..Options::default() };
@@ -28,7 +28,7 @@
 //! ```
 //! # use std::ops::ControlFlow::Continue;
 //! # use outcore::{Error, Model, Options, Request, Restored, Setup};
-//! # let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf").as_ref())?;
+//! # let model = Model::open(outcore_test_models::tiny("llama").as_ref())?;
 //! let options = Options { pages: Some(40), parallel: 8, ..Options::default() };
 //! let mut engine = Setup::new(&model, &options)?.load(&mut |_, _| Continue(()))?;
 //! let tokenizer = model.tokenizer()?;

@@ -17,7 +17,7 @@ type Outcome = Result<Vec<(SequenceId, Event)>, Error>;
 /// Owns an [`Engine`], and takes each of its steps a few layers at a time on a thread. That changes no bit.
 ///
 /// ```
-/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-data/tiny/llama.gguf");
+/// # let path = outcore_test_models::tiny("llama");
 /// use outcore::{Model, Options, Request, Setup, StepState, Stepper};
 ///
 /// let model = Model::open(path.as_ref())?;

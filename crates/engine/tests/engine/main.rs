@@ -1,23 +1,16 @@
-//! The engine from end to end. `tools/test` sets up the models, lavapipe and llama.cpp.
+//! The engine from end to end, on the CPU and on the models of `outcore-test-models`.
 
-mod adapters;
-mod budgets;
-mod digests;
+#[path = "../common/mod.rs"]
+mod common;
 mod drafts;
 mod fixtures;
 mod grammars;
-mod history;
-mod llama_cpp;
 mod model_files;
-mod mutations;
 mod owners;
 mod prefixes;
 mod quota;
-mod references;
 mod requests;
 mod reuse;
 mod saved;
-mod sleep;
 mod states;
-mod tiers;
 mod weights;

@@ -1,66 +1,14 @@
 //! What a model's files say beside their usual tensors, and how it shows in the answers.
 
 use std::ops::ControlFlow::Continue;
-use std::path::Path;
-use std::process::Command;
-use std::{env, fs};
 
 use outcore::{BlockType, Draft, Grammar, Model, Options, Request, Sampling, Stop};
 use outcore_formats::{IfExists, ModelFile, Settings, write_quantized};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::common::model_files::*;
 use crate::fixtures::*;
-
-const GENERATION: &str = "generation_config.json";
-
-/// A copy of a tiny model's folder, with `fields` added to one of its JSON files.
-fn with_fields(name: &str, file: &str, fields: Value) -> TempDir {
-    let folder = TempDir::new().unwrap();
-    for entry in fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
-    }
-    let mut all: Value = serde_json::from_slice(&fs::read(tiny(name).join(file)).unwrap()).unwrap();
-    all.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    fs::write(folder.path().join(file), all.to_string()).unwrap();
-    folder
-}
-
-/// The folder's model, and the GGUF that `quantize` makes of it.
-fn both_forms(folder: &TempDir) -> [Model; 2] {
-    let model = open(folder.path());
-    let path = folder.path().join("model.gguf");
-    model.quantize(BlockType::F16, &path, &mut |_, _| Continue(())).unwrap();
-    [model, open(&path)]
-}
-
-#[test]
-fn a_tied_folder_whose_head_differs_keeps_it_as_transformers_does() {
-    let folder = with_fields("llama", "config.json", json!({"tie_word_embeddings": true}));
-    let expected = tiny_reference("llama");
-    for model in both_forms(&folder) {
-        let mut engine = load(&model, &cpu());
-        follow(&mut engine, None, tiny_prompt("llama"), &expected["tokens"], &expected["top_logprobs"], 0.03);
-    }
-}
-
-#[test]
-fn adapters_of_the_head_match_peft_whether_or_not_it_is_tied() {
-    for base in ["llama", "qwen3"] {
-        let name = format!("{base}-lora-head");
-        let options = Options { adapters: vec![tiny(&name)], ..cpu() };
-        let expected = tiny_reference(&name);
-        for path in [tiny(base), tiny(base).with_extension("gguf")] {
-            let mut engine = load(&open(&path), &options);
-            follow(&mut engine, Some(0), tiny_prompt(&name), &expected["tokens"], &expected["top_logprobs"], 0.03);
-        }
-        // The adapter's copy of the head is not rounded, and the model's is.
-        let conversions = Conversions::of(&tiny(base));
-        for kind in [BlockType::Q8_0, BlockType::Q6_K, BlockType::Q4_0] {
-            planned(&open(&conversions.by_us(kind)), &options).unwrap();
-        }
-    }
-}
 
 #[test]
 fn the_files_sampling_is_the_models_and_quantize_keeps_it() {
@@ -107,7 +55,7 @@ fn llama_cpps_keys_for_sampling_are_read() {
     keys.insert("general.sampling.temp", 0.25);
     keys.insert("general.sampling.mirostat", outcore_formats::Value::I32(0));
     keys.insert("general.sampling.mirostat_tau", 5.0);
-    let (file, path) = (ModelFile::open(&tiny("llama.gguf")).unwrap(), folder.path().join("model.gguf"));
+    let (file, path) = (ModelFile::open(&tiny("llama")).unwrap(), folder.path().join("model.gguf"));
     write_quantized(&file, &keys, BlockType::F16, &path, IfExists::Refuse, &mut |_, _| Continue(())).unwrap();
     assert_eq!(open(&path).sampling().unwrap(), Sampling { top_k: 1, temperature: 0.25, ..Sampling::default() });
 }
@@ -119,7 +67,7 @@ fn suppressed_tokens_are_never_generated() {
         "required": ["the harbour and the tide"], "additionalProperties": false,
     });
     let requests = |model: &Model| {
-        let prompt = tiny_prompt("qwen3");
+        let prompt = long_prompt();
         let sampling = Sampling { seed: 3, temperature: 1.5, top_k: 0, ..Sampling::default() };
         let grammar = Some(Grammar::json(model.tokenizer().unwrap(), &schema).unwrap());
         let constrained = Request { grammar, ..greedy(&prompt, 200) };
@@ -160,26 +108,5 @@ fn quantize_keeps_every_end_token() {
             let found = answer(&mut engine, request);
             assert_eq!((found.tokens, found.stop), (vec![id], Stop::End));
         }
-    }
-}
-
-#[test]
-fn ollamas_files_give_the_ids_and_logits_of_llama_cpps() {
-    let folder = TempDir::new().unwrap();
-    let script = in_repository("crates/engine/tests/engine/ollama.py");
-    let python = env::var_os("OUTCORE_TEST_PYTHON").expect("tools/test sets this");
-    run(Command::new(python).arg(script).arg(tiny("")).arg(folder.path()));
-    let outcome = |path: &Path| {
-        let model = open(path);
-        let text = tiny_reference("llama")["prompt"].take();
-        let prompt = model.tokenizer().unwrap().encode_prompt(text.as_str().unwrap()).unwrap();
-        let digest = answer(&mut load(&model, &Options { context: Some(512), ..cpu() }), greedy(&prompt, 2));
-        (prompt, digest.logits_digest)
-    };
-    let files: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(files.len(), 7);
-    for path in files {
-        let original = tiny(path.file_stem().unwrap().to_str().unwrap()).with_extension("gguf");
-        assert_eq!(outcome(&path), outcome(&original), "{path:?}");
     }
 }

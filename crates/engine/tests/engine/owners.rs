@@ -5,7 +5,8 @@ use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 
 use outcore::{
-    Bytes, CacheOwner, Draft, Error, KvType, Options, Request, Restored, clear_cache, forget_model, list_cache,
+    BlockType, Bytes, CacheOwner, Draft, Error, KvType, Options, Request, Restored, clear_cache, forget_model,
+    list_cache,
 };
 use tempfile::TempDir;
 
@@ -98,7 +99,8 @@ fn as_first_release(folder: &Path) {
 
 #[test]
 fn pages_with_no_owner_serve_no_server_and_are_counted_evicted_and_cleared() {
-    let model = tiny("llama.gguf");
+    let files = Conversions::of(&tiny("llama"));
+    let model = files.by_us(BlockType::F16);
     let old_cache = || {
         let folder = TempDir::new().unwrap();
         cached(&model, &on_disk(folder.path()));
@@ -126,8 +128,9 @@ fn pages_with_no_owner_serve_no_server_and_are_counted_evicted_and_cleared() {
 fn a_forgotten_model_leaves_no_page_under_any_owner_variant_or_name() {
     let (files, folder) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     let (folder, path) = (folder.path(), |name: &str| files.path().join(name));
+    let converted = Conversions::of(&tiny("qwen3"));
     for name in ["blob", "blob-2"] {
-        fs::copy(tiny("qwen3.gguf"), path(name)).unwrap();
+        fs::copy(converted.by_us(BlockType::F16), path(name)).unwrap();
     }
     std::os::unix::fs::symlink(path("blob"), path("model.gguf")).unwrap();
     std::os::unix::fs::symlink(path("blob"), path("other-name.gguf")).unwrap();
@@ -140,7 +143,7 @@ fn a_forgotten_model_leaves_no_page_under_any_owner_variant_or_name() {
     answer(&mut load(&open(&path("model.gguf")), &on_disk(folder)), salted(Some("a")));
     cached(&path("model.gguf"), &owned(folder, CacheOwner::server(Some("sesame"))));
     cached(&path("other-name.gguf"), &Options { cache_type_v: KvType::Q8_0, ..on_disk(folder) });
-    let draft_model = Some(tiny("qwen3moe.gguf"));
+    let draft_model = Some(tiny("qwen3moe"));
     let drafted = Options { draft: Draft::Auto, draft_model, ..owned(folder, CacheOwner::server(None)) };
     cached(&path("model.gguf"), &drafted);
     assert_eq!(list_cache(folder).unwrap().len(), others.len() + 5);

@@ -3,22 +3,15 @@
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
 
-use outcore::{Bench, BlockType, Bytes, Device, Error, Event, Notice, Options, Request, Sampling, Stop};
+use outcore::{Bench, BlockType, Bytes, Error, Event, Options, Request, Sampling, Stop};
 
 use crate::fixtures::*;
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T, Error>, cause: &str) {
-    let message = result.err().expect("this should fail").to_string();
-    let (first, way_out) = message.split_once("\n  ").unwrap_or_else(|| panic!("no way out: {message}"));
-    assert!(first.contains(cause) && !way_out.is_empty(), "{message}");
-}
 
 #[test]
 fn streamed_text_adds_up_and_an_end_token_stops_it() {
     let model = open(&tiny("qwen3"));
     let (tokenizer, mut engine) = (model.tokenizer().unwrap(), load(&model, &Options { ubatch: Some(8), ..cpu() }));
-    let (sequence, prompt) = (engine.sequence().unwrap(), tiny_prompt("qwen3")[..20].to_vec());
+    let (sequence, prompt) = (engine.sequence().unwrap(), long_prompt()[..20].to_vec());
     // Nearly uniform draws, which soon meet an end token and cut many characters.
     let sampling =
         |seed| Sampling { seed, temperature: 100.0, top_k: 0, top_p: 1.0, min_p: 0.0, ..Sampling::default() };
@@ -56,7 +49,7 @@ fn streamed_text_adds_up_and_an_end_token_stops_it() {
 
 #[test]
 fn a_cancelled_prefill_is_kept() {
-    let (model, prompt) = (open(&tiny("llama")), tiny_prompt("llama"));
+    let (model, prompt) = (open(&tiny("llama")), long_prompt());
     let mut engine = load(&model, &Options { ubatch: Some(50), ..cpu() });
     let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 3));
     let sequence = engine.sequence().unwrap();
@@ -95,9 +88,7 @@ fn bad_input_is_refused_before_the_load() {
         (Options { pages: Some(0), ..cpu() }, "pages"),
         (Options { parallel: 0, ..cpu() }, "--parallel"),
         (Options { ram: Some(Bytes::mib(1)), ..cpu() }, "(--ram) is 1 MiB"),
-        (Options { vram: Some(Bytes::ZERO), ..lavapipe() }, "(--vram) is 0 B"),
         (Options { max_allocation: Some(Bytes(1000)), ..cpu() }, "in one piece"),
-        (Options { device: Device::Vulkan(99), ..cpu() }, "vulkan:99"),
     ];
     for (options, cause) in options {
         assert_refused(planned(&model, &options), cause);
@@ -113,22 +104,6 @@ fn bad_input_is_refused_before_the_load() {
     for (bench, cause) in benches {
         assert_refused(planned_bench(&bench, &model, &Options { context: Some(700), ..cpu() }), cause);
     }
-}
-
-#[test]
-fn the_context_is_the_models_own_or_a_notice_says_why_not() {
-    let model = open(&real(SMOLLM2));
-    let outcome = |options| {
-        let mut setup = planned(&model, &options).unwrap();
-        (setup.plan().clone(), setup.take_notices())
-    };
-    let (roomy, notices) = outcome(cpu());
-    assert_eq!((roomy.context, roomy.ubatch, notices), (8192, 512, vec![]));
-    let (tight, notices) = outcome(Options { ram: Some(roomy.bytes.ram - Bytes::mib(10)), ..cpu() });
-    assert!((7000..8192).contains(&tight.context));
-    assert_eq!(notices, [Notice::ContextShortened { context: tight.context, own: 8192 }]);
-    let beyond = Notice::ContextBeyondModel { context: 9000, own: 8192 };
-    assert_eq!(outcome(Options { context: Some(9000), ..cpu() }).1, [beyond]);
 }
 
 #[test]
@@ -157,29 +132,9 @@ fn damaged_weights_give_an_error_and_no_text() {
 }
 
 #[test]
-fn steps_in_slices_give_the_same_bits_on_lavapipe_and_with_a_drafter() {
-    let (model, request) = (open(&tiny("llama")), greedy(&tiny_prompt("llama")[..20], 5));
-    let expected = answer(&mut load(&model, &cpu()), request.clone());
-    let portable = Options { numerics: outcore::Numerics::Portable, ..lavapipe() };
-    let slices = [portable, cpu(), Options { draft: outcore::Draft::Copy, draft_min: 2, ..cpu() }].map(|options| {
-        let mut engine = load(&model, &options);
-        let id = engine.sequence().unwrap();
-        engine.submit(id, request.clone()).unwrap();
-        let (mut stepper, mut slices) = (outcore::Stepper::new(engine), 0);
-        while stepper.engine().map_or(true, |engine| engine.is_running(id)) {
-            assert_ne!(stepper.run(1).unwrap(), outcore::StepState::Working);
-            slices += 1;
-        }
-        assert_eq!(stepper.engine().unwrap().finish(id).unwrap().logits_digest, expected.logits_digest);
-        slices
-    });
-    assert!(slices[0] == slices[1] && slices[0] >= 3 * 5, "{slices:?}");
-}
-
-#[test]
 fn a_truncated_sequence_goes_on_as_a_fresh_one_would() {
     for name in ["llama", "gemma3", "qwen35"] {
-        let (model, prompt) = (open(&tiny(name)), tiny_prompt(name));
+        let (model, prompt) = (open(&tiny(name)), long_prompt());
         let (mut engine, mut fresh) = (load(&model, &Options { parallel: 2, ..cpu() }), load(&model, &cpu()));
         let prefix = engine.prefix(None, &prompt[..20]).unwrap();
         for budget in [None, Some(150)] {

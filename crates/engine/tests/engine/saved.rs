@@ -2,62 +2,13 @@
 
 use std::fs;
 use std::ops::ControlFlow::Continue;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 
-use outcore::{
-    BlockType, Bytes, Engine, Error, Generation, KvType, Notice, Numerics, Options, Request, Restored, Sampling,
-    SequenceId, StateError, clear_cache, list_cache,
-};
+use outcore::{Error, KvType, Notice, Options, StateError, list_cache};
 use outcore_ops::Random;
 use tempfile::TempDir;
 
+use crate::common::saved::*;
 use crate::fixtures::*;
-
-fn sampled(prompt: &[u32], tokens: usize) -> Request {
-    let sampling = Sampling { seed: 11, temperature: 2.0, repeat_penalty: 1.3, ..Sampling::default() };
-    Request { sampling, top_logprobs: 3, ..greedy(prompt, tokens) }
-}
-
-/// A request that is saved after so many steps.
-fn saved_after(engine: &mut Engine, request: Request, steps: usize) -> (SequenceId, Vec<u8>) {
-    let (id, mut state) = (engine.sequence().unwrap(), Vec::new());
-    engine.submit(id, request).unwrap();
-    (0..steps).for_each(|_| drop(engine.step().unwrap()));
-    engine.save(id, &mut state).unwrap();
-    (id, state)
-}
-
-fn to_the_end(engine: &mut Engine, id: SequenceId) -> impl PartialEq + std::fmt::Debug + use<> {
-    while engine.is_running(id) {
-        engine.step().unwrap();
-    }
-    let Generation { text, tokens, top_logprobs, stop, logits_digest, .. } = engine.finish(id).unwrap();
-    engine.release(id);
-    (text, tokens, top_logprobs, stop, logits_digest)
-}
-
-fn restore(engine: &mut Engine, mut state: &[u8]) -> SequenceId {
-    let Restored::Sequence(id) = engine.restore(&mut state).unwrap() else { panic!("this was a sequence") };
-    assert!(state.is_empty());
-    id
-}
-
-#[test]
-fn a_portable_state_moves_between_the_cpu_and_lavapipe() {
-    let model = open(&tiny("qwen3"));
-    let with =
-        |device| Options { numerics: Numerics::Portable, ubatch: Some(100), cache_type_v: KvType::Q8_0, ..device };
-    let gpu = Options { vram: Some(Bytes::mib(64)), ..with(lavapipe()) };
-    for (from, to, steps) in [(with(cpu()), gpu.clone(), 1), (with(cpu()), gpu.clone(), 7), (gpu, with(cpu()), 9)] {
-        let (mut first, mut second) = (load(&model, &from), load(&model, &to));
-        let (id, state) = saved_after(&mut first, sampled(&tiny_prompt("qwen3"), 20), steps);
-        let (restored, mut again) = (restore(&mut second, &state), Vec::new());
-        second.save(restored, &mut again).unwrap();
-        assert!(again == state && second.take_notices().is_empty());
-        assert_eq!(to_the_end(&mut second, restored), to_the_end(&mut first, id));
-    }
-}
 
 #[test]
 fn a_state_is_as_long_as_its_tokens_and_holds_nobody_elses() {
@@ -109,62 +60,6 @@ fn a_cut_altered_or_foreign_state_is_refused_and_changes_nothing() {
     assert!(matches!(engine.save(restore(&mut load(&model, &cpu()), &state), &mut Vec::new()), Err(Error::Released)));
     let id = restore(&mut engine, &state);
     assert!(matches!(engine.save(id, &mut &mut [0; 2000][..]), Err(Error::State(StateError::Io(_)))));
-}
-
-/// The file has a prompt of five tokens with Q4_0 keys and values, and the first token of its answer.
-#[test]
-fn a_state_of_version_1_opens() {
-    let mut engine = load(&open(&real(SMOLLM2)), &cpu());
-    let id = restore(&mut engine, &fs::read(in_repository("tests/reference/state-1.bin")).unwrap());
-    assert_eq!(engine.take_notices(), [Notice::StateRecomputed { tokens: 5 }]);
-    engine.step().unwrap();
-    let answer = engine.finish(id).unwrap();
-    assert_eq!((&answer.text[..], answer.top_logprobs.len()), (" Paris.", 2));
-}
-
-fn with_cache(folder: &TempDir) -> Options {
-    Options { cache_dir: Some(folder.path().into()), disk: Some(Bytes::mib(64)), ..cpu() }
-}
-
-/// From the last used on.
-fn page_files(folder: &Path) -> Vec<PathBuf> {
-    let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> =
-        list(folder.join("context-1")).flat_map(list).filter(|it| it.extension().is_none()).collect();
-    files.sort_by_key(|file| std::cmp::Reverse(fs::metadata(file).unwrap().modified().unwrap()));
-    files
-}
-
-#[test]
-fn a_prompt_survives_a_restart_for_its_own_model_and_arithmetic() {
-    let (files, folder, request) =
-        (Conversions::of(&tiny("qwen3")), TempDir::new().unwrap(), greedy(&seeded(0, 200), 3));
-    let path = files.by_us(BlockType::Q8_0);
-    let run = |path: &Path, options: Options| {
-        let answer = answer(&mut load(&open(path), &options), request.clone());
-        (answer.cached_tokens, answer.logits_digest)
-    };
-    let gpu =
-        |numerics| Options { device: lavapipe().device, vram: Some(Bytes::mib(64)), numerics, ..with_cache(&folder) };
-    let (_, portable) = run(&path, cpu());
-    assert_eq!(run(&path, Options { disk: Some(Bytes::ZERO), ..with_cache(&folder) }).0, 0);
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
-    assert_eq!(run(&path, gpu(Numerics::Portable)), (0, portable.clone()));
-    assert_eq!(run(&path, with_cache(&folder)), (192, portable.clone()));
-    let (cached, exact) = run(&path, gpu(Numerics::Exact));
-    assert!(cached == 0 && exact != portable);
-    assert_eq!(run(&path, gpu(Numerics::Exact)), (192, exact));
-    assert_eq!(run(&path, Options { cache_type_v: KvType::Q8_0, ..with_cache(&folder) }).0, 0);
-    assert_eq!(run(&files.by_us(BlockType::Q4_0), with_cache(&folder)).0, 0);
-    fs::write(&path, fs::read(&path).unwrap()).unwrap();
-    assert_eq!(run(&path, with_cache(&folder)).0, 192, "the file has the same bytes");
-
-    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
-    assert!(page_files(folder.path()).iter().all(|file| [mode(file), mode(file.parent().unwrap())] == [0o600, 0o700]));
-    let listed = list_cache(folder.path()).unwrap();
-    assert!(listed.len() == 4 && listed.iter().all(|it| it.tokens == 192 && it.model.ends_with("_0.gguf")));
-    assert_eq!(clear_cache(folder.path()).unwrap(), listed.iter().map(|it| it.bytes).sum());
-    assert!(list_cache(folder.path()).unwrap().is_empty() && run(&path, with_cache(&folder)).0 == 0);
 }
 
 #[test]
@@ -235,15 +130,4 @@ fn a_disk_that_takes_nothing_costs_the_cache_and_one_notice() {
     let mut engine = planned(&model, &blocked).unwrap().load(&mut |_, _| Continue(())).unwrap();
     assert_eq!(answer(&mut engine, request(0)).logits_digest, expected);
     assert!(matches!(engine.take_notices()[..], [Notice::ContextNotKept { .. }]));
-}
-
-/// If this digest changes, so must `ARITHMETIC` in `context/identity.rs`, or caches would serve pages with other bits.
-#[test]
-fn the_arithmetic_is_that_of_the_cached_pages() {
-    let options = Options { cache_type_k: KvType::Q8_0, cache_type_v: KvType::Q4_0, ..cpu() };
-    let model = open(&Conversions::of(&real(SMOLLM2)).by_us(BlockType::Q4_0));
-    assert_eq!(
-        answer(&mut load(&model, &options), greedy(&seeded(0, 140), 2)).logits_digest,
-        "83d0050839deb432dc50064c34587a17"
-    );
 }

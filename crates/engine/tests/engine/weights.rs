@@ -6,14 +6,14 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use outcore::{Bytes, CacheOwner, Options};
+use outcore::{BlockType, Bytes, CacheOwner, Options};
 use tempfile::TempDir;
 
 use crate::fixtures::*;
 
 fn copy_into(folder: &TempDir) -> PathBuf {
     let path = folder.path().join("model.gguf");
-    fs::copy(tiny("llama.gguf"), &path).unwrap();
+    fs::copy(Conversions::of(&tiny("llama")).by_us(BlockType::F16), &path).unwrap();
     path
 }
 

@@ -1,0 +1,83 @@
+//! Drafters on lavapipe, on a real model and against llama.cpp.
+
+use std::env;
+use std::process::Command;
+
+use outcore::{Account, BlockType, Bytes, Draft, Error, Model, Numerics, Options, Request, Tier};
+
+use crate::common::drafts::*;
+use crate::fixtures::*;
+
+#[test]
+fn drafters_work_on_lavapipe() {
+    let device = || Options { numerics: Numerics::Portable, vram: Some(Bytes::mib(256)), ..lavapipe() };
+    let [copy, _] = check(&open(&tiny("qwen35")), 9, [Draft::Copy, Draft::Mtp].map(|it| drafting(it, 2, device())));
+    assert!(copy > 0.1);
+}
+
+#[test]
+fn a_real_model_takes_an_edit_in_few_passes_and_a_schema_keeps_its_bits() {
+    let model = open(&real(SMOLLM2));
+    let text = "The ferry leaves the north pier at nine, calls at both islands, and is back before the tide turns.";
+    let prompt = model.tokenizer().unwrap().encode(&format!("{text}\n{text}\n{}", &text[..16])).unwrap();
+    let schema = serde_json::json!({
+        "type": "object",
+        "properties": {"sentence": {"type": "string"}, "sentence_again": {"type": "string"}},
+        "required": ["sentence", "sentence_again"],
+        "additionalProperties": false,
+    });
+    let grammar = Some(outcore::Grammar::json(model.tokenizer().unwrap(), &schema).unwrap());
+    let requests = [greedy(&prompt, 20), Request { grammar, ..greedy(&prompt, 40) }];
+    let [plain, ngram, copy] = [Draft::Off, Draft::Ngram, Draft::Copy].map(|draft| {
+        let mut engine = load(&model, &drafting(draft, 9, cpu()));
+        requests.clone().map(|request| answer(&mut engine, request))
+    });
+    for found in [&ngram, &copy] {
+        assert_eq!(found.each_ref().map(outcome), plain.each_ref().map(outcome));
+        assert!(found[0].speculation.passes <= 4 && found[1].speculation.drafted > 0, "{found:?}");
+    }
+}
+
+#[test]
+fn the_multi_token_block_drafts_what_llama_cpp_does() {
+    let (folder, prompt) = (tempfile::TempDir::new().unwrap(), seeded(5, 90));
+    let path = folder.path().join("model.gguf");
+    run(llama_cpp("llama-quantize").args([&tiny("qwen35moe.gguf"), &path]).arg("F32"));
+    let mut script = Command::new(env::var_os("OUTCORE_TEST_PYTHON").unwrap());
+    script.arg(in_repository("tests/multi_token_drafts.py")).arg(llama_cpp("llama-server").get_program());
+    let expected: Vec<Vec<u32>> = serde_json::from_str(&run(script.arg(&path).arg(format!("{prompt:?}")))).unwrap();
+
+    let mut engine = load(&open(&path), &Options { ubatch: Some(32), ..drafting(Draft::Mtp, 3, cpu()) });
+    let (id, mut found) = (engine.sequence().unwrap(), Vec::new());
+    engine.submit(id, greedy(&prompt, 100)).unwrap();
+    while found.len() < 12 {
+        engine.step().unwrap();
+        found.extend(Some(engine.drafts(id).unwrap()).filter(|drafts| !drafts.is_empty()));
+    }
+    assert_eq!(found, expected[..12]);
+}
+
+#[test]
+fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
+    let (model, roomy) = (open(&tiny("llama")), Options { vram: Some(Bytes::mib(64)), ..lavapipe() });
+    let plan = |options: &Options| planned(&model, options).unwrap().plan().clone();
+    let (plain, options) = (plan(&drafting(Draft::Ngram, 4, roomy.clone())), with_model("llama", 4, roomy));
+    let (with, weights) = (plan(&options), held(&plain, Tier::Vram, &[Account::Weights]));
+    let taken = held(&with, Tier::Vram, &[Account::Drafter]);
+    assert!(taken > weights && with.minimum_bytes.vram == plain.minimum_bytes.vram + taken);
+
+    let refusal = |model: &Model, options: Options| match planned(model, &options) {
+        Err(error @ (Error::Draft { .. } | Error::DrafterTooLarge(_))) => error.to_string(),
+        other => panic!("{:?}", other.err()),
+    };
+    let files = Conversions::of(&tiny("llama"));
+    let cases = [
+        (refusal(&model, with_model("gemma3", 4, cpu())), "another vocabulary"),
+        (refusal(&model, Options { draft: Draft::Mtp, ..options.clone() }), "two drafters"),
+        (refusal(&model, drafting(Draft::Mtp, 4, cpu())), "no multi-token block"),
+        (refusal(&open(&files.by_us(BlockType::Q8_0)), drafting(Draft::Copy, 4, cpu())), "F16 or BF16"),
+        (refusal(&model, Options { vram: Some(weights), ..options.clone() }), "do not fit in --vram"),
+        (refusal(&model, Options { vram: Some(taken + Bytes(1)), ..options }), "the drafter takes"),
+    ];
+    cases.iter().for_each(|(message, words)| assert!(message.contains(words), "{message}"));
+}

@@ -1,0 +1,23 @@
+//! The engine on lavapipe, on real models and against references, and its long runs. `tools/test` sets these up.
+
+mod adapters;
+mod budgets;
+#[path = "../common/mod.rs"]
+mod common;
+mod digests;
+mod drafts;
+mod fixtures;
+mod grammars;
+mod history;
+mod llama_cpp;
+mod long_drafts;
+mod model_files;
+mod mutations;
+mod pools;
+mod prefixes;
+mod references;
+mod requests;
+mod reuse;
+mod saved;
+mod sleep;
+mod tiers;
