@@ -9,7 +9,7 @@ use outcore_cpu::CpuShare;
 use outcore_memory::{Bytes, Slab};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::tamper::{Tamper, Tampered};
-use outcore_ops::{Misses, Path, Tier};
+use outcore_ops::{Misses, Path, SlabOwner, Tier};
 
 use super::model_runner::{ModelRunner, Residency, empty_kv, lacking};
 use super::rebalance::RebalancePolicy;
@@ -46,11 +46,14 @@ impl ModelRunner {
     /// Grows the lease for another plan, lays that out, and then gives back what the old one had beyond it. After a
     /// failure the plan is the old one, whose weights may have to be laid out again.
     pub(super) fn change_to(&mut self, plan: ModelPlan) -> Result<(), Error> {
-        let both = self.lease.held().max(plan.share);
-        self.lease.resize(both).map_err(|shortage| lacking(shortage, &plan.plan))?;
+        self.grow_lease_for(&plan)?;
         self.earlier_peak_vram = self.peak_vram();
         let before = replace(&mut self.current, plan);
         self.lay_out().inspect_err(|_| self.current = before)
+    }
+
+    fn grow_lease_for(&self, plan: &ModelPlan) -> Result<(), Error> {
+        self.lease.resize(self.lease.held().max(plan.share)).map_err(|shortage| lacking(shortage, &plan.plan))
     }
 
     /// Frees the layout's slabs, fits the pages to the plan, and allocates and fills the plan's slabs. Experts' host
@@ -71,8 +74,7 @@ impl ModelRunner {
             // Once there are sequences, the context stays as long as it is.
             self.slabs_refused(error, |runner| {
                 let plan = runner.planner().plan(runner.inputs())?;
-                let both = runner.lease.held().max(plan.share);
-                runner.lease.resize(both).map_err(|shortage| lacking(shortage, &plan.plan))?;
+                runner.grow_lease_for(&plan)?;
                 runner.current = plan;
                 Ok(())
             })?;
@@ -87,7 +89,24 @@ impl ModelRunner {
     fn allocate(&mut self) -> Result<(), outcore_ops::Error> {
         let kept = self.slabs.list(|_| true);
         let mut missing = self.current.plan.layout.arena.slabs().filter(|slab| !kept.contains(slab));
-        missing.try_for_each(|slab| self.slabs.allocate(slab))
+        missing.try_for_each(|slab| self.slabs.allocate(slab))?;
+        if self.lease.limit.ram < self.limit.ram { self.try_kv_room() } else { Ok(()) }
+    }
+
+    /// The KV cache allocates as it grows. Once the system has refused RAM, its room is tried beforehand, so that a
+    /// request is not the first to find it missing.
+    fn try_kv_room(&mut self) -> Result<(), outcore_ops::Error> {
+        let layout = &self.current.plan.layout;
+        let missing =
+            (layout.room.ram * layout.page_bytes).saturating_sub(self.kv.pool.slab_bytes(Tier::Ram).as_usize());
+        let memory = self.device.backend.memories().host;
+        let limit = layout.arena.slab_limit();
+        let owner = SlabOwner::unique();
+        for (index, start) in (0..).zip((0..missing).step_by(limit)) {
+            self.slabs.allocate(Slab { id: owner.slab(index), memory, bytes: limit.min(missing - start) })?;
+        }
+        self.slabs.release(|slab| slab.id.owner == owner);
+        Ok(())
     }
 
     /// Lowers the lease's limit to what the system has given, and plans again. Any other error is returned.
