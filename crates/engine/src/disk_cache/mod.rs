@@ -11,6 +11,7 @@ mod spill_file;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use outcore_memory::Bytes;
 use outcore_system as system;
@@ -29,12 +30,14 @@ pub(crate) struct DiskCache {
     cache_dir: PathBuf,
     /// For all processes' cached pages and spill files together.
     pub budget: Bytes,
+    /// Its writers take turns here, so that only another process can keep one from the folder's lock.
+    writing: Arc<Mutex<()>>,
 }
 
 impl DiskCache {
     /// Touches no file. `asked` is [`crate::Options::disk`].
     pub fn new(cache_dir: &Path, asked: Option<Bytes>, notices: &mut Vec<Notice>) -> Self {
-        let mut cache = Self { cache_dir: cache_dir.into(), budget: Bytes::ZERO };
+        let mut cache = Self { cache_dir: cache_dir.into(), budget: Bytes::ZERO, writing: Arc::default() };
         if let Some(free) = system::free_space(cache_dir) {
             let spilled = claims::claimed(&folder::under(cache_dir)).map_or(0, |claimed| claimed.used);
             cache.budget = disk_quota(asked, Bytes(free.0.saturating_add(spilled)), cache.bytes(), notices);
@@ -52,7 +55,7 @@ impl DiskCache {
     }
 
     pub fn tree(&self, name: &TreeName, page_bytes: usize) -> io::Result<PageTree> {
-        PageTree::open(&self.cache_dir, self.budget, name, page_bytes)
+        PageTree::open(&self.cache_dir, self.budget, self.writing.clone(), name, page_bytes)
     }
 
     pub fn spill_file(&self) -> io::Result<SpillFile> {

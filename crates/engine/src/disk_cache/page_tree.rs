@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use outcore_memory::{Bytes, Key};
@@ -58,7 +59,6 @@ pub(crate) struct TreeName<'a> {
 }
 
 /// One model's pages in the disk cache.
-#[derive(Clone)]
 pub(crate) struct PageTree {
     folder: PathBuf,
     tree: PathBuf,
@@ -66,10 +66,17 @@ pub(crate) struct PageTree {
     file_bytes: u64,
     /// For all models' pages and all spill files together.
     budget: Bytes,
+    writing: Arc<Mutex<()>>,
 }
 
 impl PageTree {
-    pub(super) fn open(cache_dir: &Path, budget: Bytes, tree: &TreeName, page_bytes: usize) -> io::Result<Self> {
+    pub(super) fn open(
+        cache_dir: &Path,
+        budget: Bytes,
+        writing: Arc<Mutex<()>>,
+        tree: &TreeName,
+        page_bytes: usize,
+    ) -> io::Result<Self> {
         let TreeName { root, variant, model, target } = *tree;
         let folder = folder::under(cache_dir);
         folder::create(&folder)?;
@@ -80,7 +87,7 @@ impl PageTree {
             paths: spellings(model).chain(spellings(target)).collect(),
         };
         let file_bytes = ((HEADER + page_bytes) as u64).next_multiple_of(BLOCK);
-        Ok(Self { tree: folder.join(name(&root)), folder, about, file_bytes, budget })
+        Ok(Self { tree: folder.join(name(&root)), folder, about, file_bytes, budget, writing })
     }
 
     pub fn folder(&self) -> &Path {
@@ -124,6 +131,7 @@ impl PageTree {
     /// Returns false, with nothing done, if another process keeps the lock for longer than `patience`.
     pub fn write(&self, key: &Key, page: &[u8], patience: Duration) -> io::Result<bool> {
         let header = header(key, page);
+        let _turn = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(lock) = Quota::lock(&self.folder, patience)? else { return Ok(false) };
         let spilled = Bytes(claims::claimed(&self.folder)?.used);
         if self.most_pages(spilled) == 0 {

@@ -234,7 +234,7 @@ impl KvCache {
 
     /// Whether the pool or the disk cache has a page.
     pub fn has(&self, key: &Key) -> bool {
-        self.pool.find(key).is_some() || self.write_back.as_ref().is_some_and(|write_back| write_back.tree.has(key))
+        self.pool.find(key).is_some() || self.write_back.as_ref().is_some_and(|write_back| write_back.tree().has(key))
     }
 
     /// Puts the pages with these keys in a table, from the index `first` on: those that the pool has, and at most
@@ -254,7 +254,7 @@ impl KvCache {
             }
             let only_on_disk = |key: &&Key| self.pool.find(key).is_none() && self.has(key);
             let count = keys[done..].iter().take(from_disk).take_while(only_on_disk).count();
-            let Some(tree) = self.write_back.as_ref().filter(|_| count > 0).map(|it| it.tree.clone()) else {
+            let Some(tree) = self.write_back.as_ref().filter(|_| count > 0).map(|it| it.tree().clone()) else {
                 return Ok(Fetched { pages: done, next_is_damaged: false });
             };
             let read = |index: usize, page: &mut [u8]| tree.read(&keys[index - first], page);
@@ -271,7 +271,7 @@ impl KvCache {
 
     /// The most pages of one sequence that the disk cache can keep.
     pub fn most_kept(&self) -> usize {
-        self.write_back.as_ref().map_or(0, |write_back| write_back.tree.most_pages(self.spill.bytes()))
+        self.write_back.as_ref().map_or(0, |write_back| write_back.tree().most_pages(self.spill.bytes()))
     }
 
     /// Has the disk cache keep the pages with these keys, which are a sequence's from the one at `first` on. The first

@@ -4,9 +4,9 @@
 //! the copy that is under way, and not for the disk or its lock. It waits for those only to save a page whose room a
 //! step needs, and in [`WriteBack::flush`].
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use outcore_memory::{Key, PagePool};
@@ -20,15 +20,8 @@ use crate::runtime::{IoPool, Ticket};
 
 /// Long enough for another process to write a page, and too short for a request to feel it.
 const PATIENCE: Duration = Duration::from_millis(100);
-/// The most pages in one batch.
+/// The most pages that the writer is handed at once.
 const BATCH_PAGES: usize = 1024;
-
-/// How far a batch has come.
-#[derive(Default)]
-struct Written {
-    pages: Vec<Waiting>,
-    obstacle: Option<Obstacle>,
-}
 
 enum Obstacle {
     /// Another process has had the lock for so long.
@@ -36,60 +29,82 @@ enum Obstacle {
     Failed(io::Error),
 }
 
-/// The front of the backlog, and where each of those pages is, if the pool still has it.
-struct Batch {
-    tree: Arc<PageTree>,
-    pages: Vec<(Waiting, Option<Page>)>,
-    reader: PageReader,
-    page_bytes: usize,
-    patience: Duration,
-    /// Whether the pages may have moved. It is locked while one is copied.
-    moved: Arc<Mutex<bool>>,
+/// What the engine's thread and the writer share. It is locked while a page is copied.
+#[derive(Default)]
+struct Handover {
+    /// The front of the backlog, and where each of those pages is, if the pool still has it.
+    pages: VecDeque<(Waiting, Option<Page>)>,
+    reader: Option<PageReader>,
+    /// Rises whenever pages may move.
+    epoch: u64,
+    /// The pages that the disk cache now has, or that could no longer be written.
+    done: Vec<Waiting>,
+    /// Whether the writer will take up more `pages`.
+    is_writing: bool,
 }
 
-impl Batch {
-    fn write(self) -> Written {
-        let mut written = Written::default();
+#[derive(Clone)]
+struct Writer {
+    tree: Arc<PageTree>,
+    page_bytes: usize,
+    handover: Arc<Mutex<Handover>>,
+}
+
+impl Writer {
+    fn handover(&self) -> MutexGuard<'_, Handover> {
+        self.handover.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Writes pages until none is left in the handover.
+    fn run(&self, patience: Duration) -> Result<(), Obstacle> {
         let mut buffer = Vec::new();
-        for (waiting, page) in self.pages {
+        loop {
+            let mut handover = self.handover();
+            let Some((waiting, page)) = handover.pages.pop_front() else {
+                handover.is_writing = false;
+                return Ok(());
+            };
+            let epoch = handover.epoch;
+            drop(handover);
             let is_on_disk = self.tree.touch(&waiting.key);
             if let Some(page) = page.filter(|_| !is_on_disk) {
-                buffer.resize(self.page_bytes, 0);
-                let moved = self.moved.lock().unwrap_or_else(PoisonError::into_inner);
-                if *moved {
-                    break;
+                let saved = self.save(&waiting.key, page, epoch, &mut buffer, patience);
+                if !saved.inspect_err(|_| self.handover().is_writing = false)? {
+                    continue;
                 }
-                let read =
-                    self.reader.read(page, &mut buffer).map_err(|error| Obstacle::Failed(io::Error::other(error)));
-                drop(moved);
-                written.obstacle = read.and_then(|()| write(&self.tree, &waiting.key, &buffer, self.patience)).err();
             }
-            if written.obstacle.is_some() {
-                break;
-            }
-            written.pages.push(waiting);
+            self.handover().done.push(waiting);
         }
-        written
+    }
+
+    /// Returns false, with nothing written, if the page may have moved since `epoch`.
+    fn save(
+        &self,
+        key: &Key,
+        page: Page,
+        epoch: u64,
+        buffer: &mut Vec<u8>,
+        patience: Duration,
+    ) -> Result<bool, Obstacle> {
+        buffer.resize(self.page_bytes, 0);
+        let handover = self.handover();
+        let Some(reader) = handover.reader.as_ref().filter(|_| handover.epoch == epoch) else { return Ok(false) };
+        reader.read(page, buffer).map_err(|error| Obstacle::Failed(io::Error::other(error)))?;
+        drop(handover);
+        self.write(key, buffer, patience).map(|()| true)
+    }
+
+    fn write(&self, key: &Key, page: &[u8], patience: Duration) -> Result<(), Obstacle> {
+        self.tree.write(key, page, patience).map_err(Obstacle::Failed)?.then_some(()).ok_or(Obstacle::Locked(patience))
     }
 }
 
-fn write(tree: &PageTree, key: &Key, page: &[u8], patience: Duration) -> Result<(), Obstacle> {
-    tree.write(key, page, patience).map_err(Obstacle::Failed)?.then_some(()).ok_or(Obstacle::Locked(patience))
-}
-
-/// A batch on the I/O pool.
-struct Running {
-    ticket: Ticket<Written>,
-    moved: Arc<Mutex<bool>>,
-}
-
 pub(super) struct WriteBack {
-    pub tree: Arc<PageTree>,
-    page_bytes: usize,
+    writer: Writer,
     pub backlog: Backlog,
     /// The provisional pages that have been written, because memory had no room for them.
     rescued: HashSet<Key>,
-    running: Option<Running>,
+    running: Option<Ticket<Result<(), Obstacle>>>,
     /// Whether a wait for the lock has been in vain. There is no other until the lock has been seen free.
     locked_out: bool,
     noted_lock: bool,
@@ -100,8 +115,7 @@ pub(super) struct WriteBack {
 impl WriteBack {
     pub fn new(tree: PageTree, page_bytes: usize) -> Self {
         Self {
-            tree: Arc::new(tree),
-            page_bytes,
+            writer: Writer { tree: Arc::new(tree), page_bytes, handover: Arc::default() },
             backlog: Backlog::default(),
             rescued: HashSet::new(),
             running: None,
@@ -112,6 +126,10 @@ impl WriteBack {
         }
     }
 
+    pub fn tree(&self) -> &Arc<PageTree> {
+        &self.writer.tree
+    }
+
     /// Makes a provisional page an ordinary one.
     pub fn confirm(&mut self, key: &Key) {
         self.rescued.remove(key);
@@ -120,33 +138,37 @@ impl WriteBack {
     /// Deletes a provisional page, if it had to go to disk.
     pub fn discard(&mut self, key: &Key) {
         if self.rescued.remove(key) {
-            self.tree.remove(key);
+            self.tree().remove(key);
         }
     }
 
-    /// Starts a batch, unless one is under way. Its pages must stay where they are until [`Self::pause`].
+    /// Has pages written in the background. They must stay where they are until [`Self::pause`].
     pub fn resume(&mut self, io_pool: &IoPool, pool: &PagePool, reader: impl FnOnce() -> PageReader) {
-        if self.running.as_ref().is_some_and(|running| running.ticket.is_done()) {
+        if !self.writer.handover().is_writing {
             self.finish();
         }
-        if self.running.is_none() && !self.backlog.is_empty() {
-            let batch = self.batch(pool, reader(), Duration::ZERO);
-            self.running = Some(Running { moved: batch.moved.clone(), ticket: io_pool.spawn(|| batch.write()) });
+        self.take_done();
+        if !self.backlog.is_empty() && !self.hand_over(pool, reader()) {
+            // A writer that has just run out of pages has ended, or is about to.
+            self.running.take().map(Ticket::wait).into_iter().for_each(|outcome| self.record(outcome));
+            let writer = self.writer.clone();
+            self.running = Some(io_pool.spawn(move || writer.run(Duration::ZERO)));
         }
     }
 
     /// Comes before pages move or are overwritten.
     pub fn pause(&self) {
-        if let Some(running) = &self.running {
-            *running.moved.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        }
+        let mut handover = self.writer.handover();
+        handover.pages.clear();
+        handover.reader = None;
+        handover.epoch += 1;
     }
 
     /// Waits for the page that is being written.
     pub fn finish(&mut self) {
         self.pause();
         if let Some(running) = self.running.take() {
-            self.record(running.ticket.wait());
+            self.record(running.wait());
         }
     }
 
@@ -157,23 +179,25 @@ impl WriteBack {
         let patience = patience.unwrap_or(self.patience());
         let mut blocked = false;
         while !self.backlog.is_empty() && !blocked {
-            let written = self.batch(pool, reader(), patience).write();
-            blocked = written.obstacle.is_some();
-            self.record(written);
+            self.hand_over(pool, reader());
+            let outcome = self.writer.run(patience);
+            blocked = outcome.is_err();
+            self.record(outcome);
         }
+        self.pause();
     }
 
     /// Whether a page should be written before it leaves memory.
     pub fn wants(&self, key: &Key, is_provisional: bool) -> bool {
-        (is_provisional || self.backlog.contains(key)) && !self.tree.has(key)
+        (is_provisional || self.backlog.contains(key)) && !self.tree().has(key)
     }
 
     /// Writes a page that is about to leave memory, out of its turn.
     pub fn rescue(&mut self, key: &Key, page: &[u8], is_provisional: bool) {
         self.finish();
-        let obstacle = (!self.tree.has(key)).then(|| write(&self.tree, key, page, self.patience()).err()).flatten();
+        let outcome = if self.tree().has(key) { Ok(()) } else { self.writer.write(key, page, self.patience()) };
         self.rescued.extend(is_provisional.then_some(key));
-        self.record(Written { pages: Vec::new(), obstacle });
+        self.record(outcome);
     }
 
     /// How long a request may wait for another process's lock.
@@ -181,25 +205,34 @@ impl WriteBack {
         if self.locked_out { Duration::ZERO } else { PATIENCE }
     }
 
-    fn batch(&self, pool: &PagePool, reader: PageReader, patience: Duration) -> Batch {
+    /// Gives the writer the front of the backlog. Returns whether one is at work, and otherwise one must be started.
+    fn hand_over(&self, pool: &PagePool, reader: PageReader) -> bool {
         let located = |waiting: Waiting| (waiting, pool.find(&waiting.key).map(|id| pool.page(id)));
         let pages = self.backlog.iter().take(BATCH_PAGES).map(located).collect();
-        Batch { tree: self.tree.clone(), pages, reader, page_bytes: self.page_bytes, patience, moved: Arc::default() }
+        let mut handover = self.writer.handover();
+        handover.pages = pages;
+        handover.reader = Some(reader);
+        std::mem::replace(&mut handover.is_writing, true)
     }
 
-    fn record(&mut self, Written { pages, obstacle }: Written) {
-        pages.into_iter().for_each(|waiting| self.backlog.remove(waiting));
-        let folder = self.tree.folder();
-        match obstacle {
-            None => self.locked_out &= !self.backlog.is_empty(),
-            Some(Obstacle::Locked(Duration::ZERO)) => {}
-            Some(Obstacle::Locked(_)) => {
+    fn take_done(&mut self) {
+        let done = std::mem::take(&mut self.writer.handover().done);
+        done.into_iter().for_each(|waiting| self.backlog.remove(waiting));
+    }
+
+    fn record(&mut self, outcome: Result<(), Obstacle>) {
+        self.take_done();
+        let folder = self.writer.tree.folder();
+        match outcome {
+            Ok(()) => self.locked_out &= !self.backlog.is_empty(),
+            Err(Obstacle::Locked(Duration::ZERO)) => {}
+            Err(Obstacle::Locked(_)) => {
                 self.locked_out = true;
                 if !std::mem::replace(&mut self.noted_lock, true) {
                     self.notices.push(Notice::CacheLocked { folder: folder.into() });
                 }
             }
-            Some(Obstacle::Failed(cause)) => {
+            Err(Obstacle::Failed(cause)) => {
                 self.backlog.clear();
                 if !std::mem::replace(&mut self.noted_failure, true) {
                     self.notices.push(Notice::ContextNotKept { folder: folder.into(), cause: cause.to_string() });

@@ -217,10 +217,6 @@ impl<T: Send> Job for Slot<T> {
 pub(crate) struct Ticket<T>(Arc<Slot<T>>);
 
 impl<T> Ticket<T> {
-    pub fn is_done(&self) -> bool {
-        matches!(*lock(&self.0.stage), Stage::Done(_))
-    }
-
     pub fn wait(self) -> T {
         match self.0.close() {
             Stage::Queued(work) => work(),
@@ -294,7 +290,6 @@ mod tests {
             run_all(&pool, 4, 1..=10, |task| _ = sum.fetch_add(task, Ordering::SeqCst));
             assert_eq!((sum.into_inner(), pool.spawn(|| 7).wait()), (55, 7));
             drop(pool.spawn(|| panic!("a cancelled ticket never runs")));
-            assert!(!blocked.is_done());
             release.send(()).unwrap();
             assert!(blocked.wait());
             pool.stop();
