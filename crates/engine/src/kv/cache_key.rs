@@ -41,23 +41,25 @@ impl CacheKey {
         // Each adapter narrows the root by its own fingerprint.
         encoder.graph(model.adapters.plain.as_ref().unwrap_or(&model.graph));
         encoder.word(purpose as u64);
+        // A row of input stands for the host's code, which reads and dequantizes embeddings and vectors.
+        let mut input = vec![0.0; model.graph.input_width()];
+        model.input(model.vocabulary() as u32 / 2, None, &mut input)?;
+        let width = model.graph.embeddings().map(|table| table.width).sum();
+        encoder.list(&input[..width], |encoder, value| encoder.word(value.to_bits().into()));
+
         let arithmetic = match device.with_own_bits() {
-            None => {
-                encoder.text("portable");
-                "portable".into()
-            }
-            Some(_) if options.numerics == Numerics::Fast => {
-                encoder.text("fast");
-                "fast".into()
-            }
+            None => "portable".into(),
             Some(gpu) => {
-                let (card, features) = (gpu.description(), gpu.features());
-                gpu.encode_kernels(
-                    encoder.text("exact").text(&card.name).text(&card.driver).text(&features.to_string()),
-                );
-                format!("exact on {}, {}, with {features}", card.name, card.driver)
+                // The release stands for the code that chooses among the kernels.
+                gpu.encode_kernels(encoder.text(env!("CARGO_PKG_VERSION")));
+                let card = gpu.description();
+                match options.numerics {
+                    Numerics::Fast => "fast".into(),
+                    _ => format!("exact on {}, {}, with {}", card.name, card.driver, gpu.features()),
+                }
             }
         };
+        encoder.text(&arithmetic);
 
         let [keys, values] = options.kv_types();
         let users = [(purpose == Purpose::Drafts).then_some("drafts"), options.cache_owner.label()];
