@@ -9,6 +9,7 @@ use outcore_ops::{
     Backend, Error, Fence, Graph, Host, Inputs, KernelTime, Limits, Memories, MemoryId, Move, Needs, Place, Placement,
     Program, Run, SlabId, SlabIo, SlabTable,
 };
+use outcore_system::Mapping;
 
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
@@ -16,7 +17,6 @@ use crate::pool::Pool;
 use crate::schedule::{FusedOp, Schedule};
 use crate::slabs::{Grid, Slabs};
 use crate::step::{CompiledGraph, Step};
-use crate::system::Mapping;
 
 /// Runs graphs in RAM. The instruction set and the number of threads change no bit of a result.
 ///

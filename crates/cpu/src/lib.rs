@@ -13,14 +13,12 @@ mod schedule;
 mod share;
 mod slabs;
 mod step;
-mod system;
 #[cfg(test)]
 mod tests;
 
 pub use backend::Cpu;
 pub use isa::Isa;
 pub use share::CpuShare;
-pub use system::{HeapTrimmer, share_one_heap};
 
 /// The working memory that each thread of a [`Cpu`] or a [`CpuShare`] holds.
 pub const BYTES_A_THREAD: usize = kernels::Workspace::BYTES;

@@ -7,8 +7,7 @@ use std::ptr::NonNull;
 
 use bytemuck::Pod;
 use outcore_ops::{Place, SlabView};
-
-use crate::system::Mapping;
+use outcore_system::Mapping;
 
 /// The slabs that one step uses.
 pub struct Slabs(pub SlabView<Mapping>);

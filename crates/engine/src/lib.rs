@@ -85,7 +85,7 @@ pub use generate::{Event, Generation, Request, Sampling, Speculation, Stop};
 pub use model::Model;
 pub use notice::Notice;
 pub use options::{CacheOwner, Device, Draft, Numerics, Options, RequestRam};
-pub use outcore_cpu::{HeapTrimmer, Isa};
+pub use outcore_cpu::Isa;
 pub use outcore_formats::{BlockType, Error as FileError, IfExists, QUANTIZE_TYPES};
 pub use outcore_memory::{
     Account, Bottleneck, Bytes, ContextSource, Entry, Estimate, PageCounts, Plan, PlanError, PoolFull, Rates, Traffic,
@@ -93,6 +93,7 @@ pub use outcore_memory::{
 };
 pub use outcore_models::Error as ModelError;
 pub use outcore_ops::{Error as BackendError, KernelTime, KvType, Tier};
+pub use outcore_system::HeapTrimmer;
 pub use outcore_text::{
     ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
     Tool, ToolCall, parse_json,

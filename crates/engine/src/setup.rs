@@ -38,7 +38,7 @@ impl Setup {
     }
 
     /// Plans a model in the memory that a runtime's other models leave. The options that [`Runtime::new`] lists are the
-    /// runtime's, but that `vram`, `ram` and `disk` here limit what this model and its drafter take of its budgets.
+    /// runtime's, but that `vram` and `ram` here limit what this model and its drafter take, and `disk` what it spills.
     /// Without limits, a model takes all that it has a use for.
     ///
     /// The runtime's models may step on different threads. A model that [sleeps](Engine::sleep) or is dropped leaves its
@@ -66,6 +66,7 @@ impl Setup {
         let Share { vram, ram } = Share::UNLIMITED;
         let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram) };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
+        let _planning = runtime.planning();
         let inputs = PlanInputs::new(&runtime, &model, &options, outputs.unwrap_or(options.outputs()));
         let mut runner = ModelRunner::new(&runtime, runtime.device_for(&options), limit, model, options, inputs)?;
         runner.notices = runtime.take_notices();
@@ -168,6 +169,8 @@ impl Setup {
         if self.runner.device.gpu.is_none() || self.rig.skip_self_check {
             return Ok(());
         }
+        let runtime = self.runner.runtime.clone();
+        let _planning = runtime.planning();
         self.runner.check_kernels()?;
         // Other kernels need other working memory. The draft model's old lease goes before its new one is planned.
         self.draft = None;

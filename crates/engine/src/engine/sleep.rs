@@ -13,6 +13,8 @@ impl Engine {
     ///
     /// Whatever computes next wakes the engine, and gets the same bits.
     pub fn sleep(&mut self) -> Result<(), Error> {
+        let runtime = self.runner.runtime.clone();
+        let _planning = runtime.planning();
         self.runner.sleep()?;
         self.draft_runner().map_or(Ok(()), ModelRunner::sleep)
     }
@@ -23,9 +25,15 @@ impl Engine {
         if !self.is_asleep() {
             return Ok(());
         }
+        let runtime = self.runner.runtime.clone();
+        let _planning = runtime.planning();
         // As in a load, the target has what the draft model leaves.
-        self.draft_runner().map_or(Ok(()), |draft| draft.wake(vram))?;
-        self.runner.wake(vram).inspect_err(|_| drop(self.draft_runner().map(ModelRunner::sleep)))
+        let draft = self.draft_runner().map_or(Ok(()), |draft| draft.wake(vram));
+        self.runner.wake(vram).inspect_err(|_| drop(self.draft_runner().map(ModelRunner::sleep)))?;
+        if let (Err(error), Some(speculator)) = (draft, &mut self.speculator) {
+            speculator.give_up(&error);
+        }
+        Ok(())
     }
 
     pub fn is_asleep(&self) -> bool {

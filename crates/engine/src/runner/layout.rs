@@ -49,7 +49,11 @@ impl ModelRunner {
         self.grow_lease_for(&plan)?;
         self.earlier_peak_vram = self.peak_vram();
         let before = replace(&mut self.current, plan);
-        self.lay_out().inspect_err(|_| self.current = before)
+        let limit = self.lease.limit;
+        self.lay_out().inspect_err(|_| {
+            self.current = before;
+            self.lease.limit = limit;
+        })
     }
 
     fn grow_lease_for(&self, plan: &ModelPlan) -> Result<(), Error> {
@@ -88,8 +92,9 @@ impl ModelRunner {
     /// Makes those of the plan's slabs that are missing.
     fn allocate(&mut self) -> Result<(), outcore_ops::Error> {
         let kept = self.slabs.list(|_| true);
-        let mut missing = self.current.plan.layout.arena.slabs().filter(|slab| !kept.contains(slab));
-        missing.try_for_each(|slab| self.slabs.allocate(slab))?;
+        for slab in self.current.plan.layout.arena.slabs().filter(|slab| !kept.contains(slab)) {
+            self.slabs.allocate(slab)?;
+        }
         if self.lease.limit.ram < self.limit.ram { self.try_kv_room() } else { Ok(()) }
     }
 
@@ -122,11 +127,15 @@ impl ModelRunner {
             self.plan().accounts.iter().filter(|entry| entry.tier == tier && !entry.account.is_in_slabs());
         let budget = given + Bytes::of(bytes / 2) + outside_slabs.map(|entry| entry.bytes).sum();
         let unrelated = self.current.offer.unrelated;
+        let limit = self.lease.limit;
         match tier {
             Tier::Vram => self.lease.limit.vram = budget.saturating_sub(unrelated.vram),
             Tier::Ram => self.lease.limit.ram = budget.saturating_sub(unrelated.ram),
         }
-        replan(self).map_err(|_| error)?;
+        if replan(self).is_err() {
+            self.lease.limit = limit;
+            return Err(error.into());
+        }
         self.note_refusal(tier);
         Ok(())
     }

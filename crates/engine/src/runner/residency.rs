@@ -121,10 +121,17 @@ impl ModelRunner {
             return Ok(());
         }
         let device = self.device.backend.memories().of(Tier::Vram);
-        let unparked =
-            self.residency == Residency::Parked && self.copy_slabs(Slab::is_parked, |it| it.unparked(device))?;
+        let unparked = self.residency == Residency::Parked
+            && self.lease_for_unparking()
+            && self.copy_slabs(Slab::is_parked, |it| it.unparked(device))?;
         self.release_parked();
         if unparked { Ok(self.kv.refit(self.plan().layout.room)?) } else { self.lay_out() }
+    }
+
+    /// Where VRAM is RAM, the parked slabs and their twins take it twice for a moment. Returns whether there is room.
+    fn lease_for_unparking(&self) -> bool {
+        let both = Share { ram: self.allocated().ram + self.slabs.bytes(Slab::is_parked), ..Share::default() };
+        !self.runtime.budgets_of(&self.device).vram_is_ram || self.lease.resize(self.lease.held().max(both)).is_ok()
     }
 
     fn release_parked(&mut self) {

@@ -86,9 +86,11 @@ impl ModelRunner {
 
     /// Finds the machine's rates, unless they are `known`, and plans with them.
     pub fn tune(&mut self, known: Option<Rates>) -> Result<Rates, Error> {
+        let runtime = self.runtime.clone();
+        let _planning = runtime.planning();
         let Profile { rates, threads } = match known {
             Some(rates) => Profile { rates, threads: self.cpu_threads },
-            None => self.machine_profile()?,
+            None => self.machine_profile().inspect_err(|_| self.lease.shrink_to(self.current.share))?,
         };
         if self.device.gpu.is_none() {
             self.runtime.cpu().set_threads(threads)?;

@@ -41,7 +41,7 @@ pub(crate) struct Offer {
     /// What the process itself and the other leases hold, in all and by account.
     pub taken: Share,
     pub accounts: Vec<Entry>,
-    /// The part of `taken` that does not serve this lease, and so does not count against its limit.
+    /// The part of `taken` that neither serves this lease nor is served by it, and so is outside its limit.
     pub unrelated: Share,
 }
 
@@ -79,17 +79,19 @@ struct Books {
 
 impl Books {
     fn offer(&self, owner: SlabOwner, limit: Share) -> Offer {
-        let Memories { device, host } = self.holdings[&owner].memories;
+        let own = &self.holdings[&owner];
+        let Memories { device, host } = own.memories;
         let vram = device.and_then(|device| self.budgets.get(&device).copied());
         let in_ram = |&(account, bytes): &(Account, Bytes)| Entry { tier: Tier::Ram, account, bytes };
         let mut accounts: Vec<Entry> = self.allowances.iter().map(in_ram).collect();
         let mut taken = Share { vram: Bytes::ZERO, ram: accounts.iter().map(|entry| entry.bytes).sum() };
         let mut unrelated = taken;
-        for (_, other) in self.holdings.iter().filter(|(other, _)| **other != owner) {
+        for (other_owner, other) in self.holdings.iter().filter(|(other, _)| **other != owner) {
             let served = other.serves.filter(|(served, _)| *served == owner);
             let account = served.map_or(Account::OtherModels, |(_, account)| account);
             let on_device = if other.memories.device == device { other.share.vram } else { Bytes::ZERO };
-            for sum in [&mut taken].into_iter().chain(served.is_none().then_some(&mut unrelated)) {
+            let is_related = served.is_some() || own.serves.is_some_and(|(served, _)| served == *other_owner);
+            for sum in [&mut taken].into_iter().chain((!is_related).then_some(&mut unrelated)) {
                 sum.vram += on_device;
                 sum.ram += other.share.ram;
             }
@@ -97,10 +99,11 @@ impl Books {
             let ram = other.share.ram.saturating_sub(if self.vram_is_ram { on_device } else { Bytes::ZERO });
             accounts.extend([Entry { tier: Tier::Vram, account, bytes: on_device }, in_ram(&(account, ram))]);
         }
+        // What a lease holds stays on offer to it, though a budget may have been lowered since.
         let within = |budget: Bytes, taken: Bytes, limit: Bytes| budget.min(Bytes(taken.0.saturating_add(limit.0)));
         Offer {
-            vram: vram.map(|budget| within(budget, unrelated.vram, limit.vram)),
-            ram: within(self.budgets[&host], unrelated.ram, limit.ram),
+            vram: vram.map(|budget| within(budget.max(taken.vram + own.share.vram), unrelated.vram, limit.vram)),
+            ram: within(self.budgets[&host].max(taken.ram + own.share.ram), unrelated.ram, limit.ram),
             taken,
             accounts,
             unrelated,
@@ -264,6 +267,15 @@ mod tests {
             assert!(held.vram <= Bytes(100) && held.ram <= Bytes(300));
         }
         assert!(outcomes.iter().all(|&count| count > 500), "{outcomes:?}");
+    }
+
+    #[test]
+    fn a_lower_budget_takes_nothing_from_a_lease() {
+        let ledger = ledger();
+        let [awake, waking] = [(); 2].map(|()| ledger.lease(GPU, Share::UNLIMITED));
+        awake.resize(Share { vram: Bytes(80), ram: Bytes(5) }).unwrap();
+        ledger.set_budget(GPU.of(Tier::Vram), Bytes(50));
+        assert_eq!([&awake, &waking].map(|lease| lease.offer().reach().vram), [Bytes(80), Bytes::ZERO]);
     }
 
     #[test]

@@ -11,11 +11,12 @@ pub(crate) mod self_check;
 mod slabs;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use outcore_cpu::{BYTES_A_THREAD, Cpu, HeapTrimmer};
+use outcore_cpu::{BYTES_A_THREAD, Cpu};
 use outcore_memory::{Account, Bytes, Usage};
 use outcore_ops::{Backend, MemoryId, Tier};
+use outcore_system::HeapTrimmer;
 
 use self::budgets::Card;
 pub(crate) use self::budgets::{DeviceBudgets, RamLimit};
@@ -67,6 +68,7 @@ struct Machine {
     /// Of the GPU if there is one, and otherwise of the CPU.
     budgets: DeviceBudgets,
     ledger: Ledger,
+    planning: Mutex<()>,
     io_pool: IoPool,
     piece_buffers: Arc<Buffers<PieceBuffers>>,
     disk_cache: Option<DiskCache>,
@@ -81,7 +83,7 @@ impl Runtime {
     pub fn new(options: &Options) -> Result<Self, Error> {
         options.check()?;
         if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
-            outcore_cpu::share_one_heap();
+            outcore_system::share_one_heap();
         }
         let mut notices = Vec::new();
         let found = Found::open(options, &mut notices)?;
@@ -110,6 +112,7 @@ impl Runtime {
             found,
             budgets,
             ledger: Ledger::new(by_memory, budgets.vram_is_ram, allowances),
+            planning: Mutex::new(()),
             io_pool: IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS),
             piece_buffers: Arc::new(Buffers::new(readers)),
             disk_cache,
@@ -157,6 +160,12 @@ impl Runtime {
 
     pub(crate) fn lease(&self, device: &ModelDevice, limit: Share) -> Lease {
         self.0.ledger.lease(device.backend.memories(), limit)
+    }
+
+    /// Is held while a model takes or gives back memory for a while only, so that no other model plans round that. A step of
+    /// a model that is awake never takes it, since it can plan within what its lease holds.
+    pub(crate) fn planning(&self) -> MutexGuard<'_, ()> {
+        self.0.planning.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn io_pool(&self) -> &IoPool {

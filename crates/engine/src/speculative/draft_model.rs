@@ -128,7 +128,9 @@ impl DraftModel {
         if !matches!(self.kind, DraftKind::Copy) {
             let offer = target.lease.offer();
             let vram = offer.vram.filter(|_| !target.runtime.budgets_of(&target.device).vram_is_ram);
-            let share = (offer.ram + vram.unwrap_or_default()).as_usize() / KV_SHARE / graph.page_bytes;
+            let others = offer.accounts.iter().filter(|entry| entry.account == Account::OtherModels);
+            let memory = (offer.ram + vram.unwrap_or_default()).saturating_sub(others.map(|entry| entry.bytes).sum());
+            let share = memory.as_usize() / KV_SHARE / graph.page_bytes;
             let pages_for = |positions: usize| positions.div_ceil(PAGE) + 2 * graph.state.pages(positions);
             context = context.min(graph.context);
             pages = share.max(pages_for(LEAST_POSITIONS)).min(parallel * pages_for(context));

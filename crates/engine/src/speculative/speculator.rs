@@ -147,7 +147,7 @@ impl Speculator {
     }
 
     /// A drafter's failure is no request's. Its lease goes back to the runtime.
-    fn give_up(&mut self, error: &Error) {
+    pub fn give_up(&mut self, error: &Error) {
         self.notices.push(Notice::DrafterFailed { cause: cause_of(error) });
         self.drafter = Box::new(Ngram::default());
         self.policy = self.policy.anew();

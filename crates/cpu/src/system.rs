@@ -1,3 +1,0 @@
-//! What this crate takes from the operating system.
-
-pub use outcore_system::{HeapTrimmer, Mapping, share_one_heap};
