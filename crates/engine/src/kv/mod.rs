@@ -7,6 +7,8 @@ mod cache;
 mod cache_key;
 mod page_tables;
 mod spill;
+#[cfg(test)]
+mod tests;
 mod write_back;
 
 pub(crate) use self::cache::{Fetched, KvCache};

@@ -7,6 +7,7 @@ pub mod drafts;
 pub mod grammars;
 pub mod model_files;
 pub mod reuse;
+pub mod runtimes;
 pub mod saved;
 
 use std::cell::RefCell;

@@ -11,6 +11,7 @@ mod prefixes;
 mod quota;
 mod requests;
 mod reuse;
+mod runtimes;
 mod saved;
 mod states;
 mod weights;

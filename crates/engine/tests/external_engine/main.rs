@@ -18,6 +18,7 @@ mod prefixes;
 mod references;
 mod requests;
 mod reuse;
+mod runtimes;
 mod saved;
 mod sleep;
 mod tiers;
