@@ -85,10 +85,17 @@ impl MatrixUnits {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct MemoryType {
     pub flags: vk::MemoryPropertyFlags,
     pub heap_bytes: u64,
+}
+
+// ash prints flags only with its feature `debug`, which is slow to build.
+impl std::fmt::Debug for MemoryType {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "flags {:#x} in a heap of {} bytes", self.flags.as_raw(), self.heap_bytes)
+    }
 }
 
 /// The best of the memory types in the bit set `allowed`, for a tier.
