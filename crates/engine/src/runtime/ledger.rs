@@ -100,10 +100,11 @@ impl Books {
             accounts.extend([Entry { tier: Tier::Vram, account, bytes: on_device }, in_ram(&(account, ram))]);
         }
         // What a lease holds stays on offer to it, though a budget may have been lowered since.
+        let keeping = |budget: Bytes, taken, own| if own > Bytes::ZERO { budget.max(taken + own) } else { budget };
         let within = |budget: Bytes, taken: Bytes, limit: Bytes| budget.min(Bytes(taken.0.saturating_add(limit.0)));
         Offer {
-            vram: vram.map(|budget| within(budget.max(taken.vram + own.share.vram), unrelated.vram, limit.vram)),
-            ram: within(self.budgets[&host].max(taken.ram + own.share.ram), unrelated.ram, limit.ram),
+            vram: vram.map(|budget| within(keeping(budget, taken.vram, own.share.vram), unrelated.vram, limit.vram)),
+            ram: within(keeping(self.budgets[&host], taken.ram, own.share.ram), unrelated.ram, limit.ram),
             taken,
             accounts,
             unrelated,
