@@ -1,5 +1,6 @@
 """Downloads go on through cuts, stalls and busy servers, in bounded ranges, and what arrives is checked."""
 
+import contextlib
 import json
 import os
 import pty
@@ -194,7 +195,11 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(user):
     screen, terminal = pty.openpty()
     with user.start("pull", "owner/tiny:Q8_0", stderr=terminal, TERM="xterm") as process:
         os.close(terminal)
-        shown = os.read(screen, 4096).decode(errors="replace")
+        shown = ""
+        # Linux reports the end of a terminal's output as an error.
+        with contextlib.suppress(OSError):
+            while piece := os.read(screen, 4096):
+                shown += piece.decode(errors="replace")
         assert process.wait() == 0
     os.close(screen)
     assert "m-Q8_0.gguf" in shown and "of 18.00 MiB" in shown and "left" in shown
