@@ -3,7 +3,7 @@
 use std::ops::ControlFlow::Continue;
 use std::thread;
 
-use outcore::{Account, Bytes, Engine, Error, Model, Options, Runtime, Setup, Tier, Usage};
+use outcore::{Account, Bytes, Engine, Error, Model, Options, Plan, Runtime, Setup, Tier, Usage};
 
 use super::{answer, greedy, held, load, rigged, seeded};
 
@@ -24,14 +24,18 @@ pub fn of_tier(usage: Usage, tier: Tier) -> Bytes {
     if tier == Tier::Vram { usage.vram } else { usage.ram }
 }
 
+/// Three quarters of what a plan has beyond its minimum. That is more than its spare checkpoints, which go first.
+pub fn most_of_the_slack(plan: &Plan, tier: Tier) -> Bytes {
+    Bytes((of_tier(plan.bytes, tier) - of_tier(plan.minimum_bytes, tier)).0 * 3 / 4)
+}
+
 impl Pair {
     pub fn new(models: [Model; 2], base: Options, tier: Tier) -> Self {
         let options = Options { context: Some(128), ubatch: Some(32), ..base };
         let digests = [0, 1].map(|index| digest(&mut load(&models[index], &options)));
         let roomy = Runtime::new(&options).unwrap();
         let setups = [0, 1].map(|index| Setup::with_runtime(&roomy, &models[index], &options).unwrap());
-        let weights = held(setups[1].plan(), tier, &[Account::Weights, Account::Experts]);
-        let budget = Some(of_tier(roomy.reserved(), tier) - Bytes(weights.0 / 4));
+        let budget = Some(of_tier(roomy.reserved(), tier) - most_of_the_slack(setups[1].plan(), tier));
         let machine = match tier {
             Tier::Vram => Options { vram: budget, ..options.clone() },
             Tier::Ram => Options { ram: budget, ..options.clone() },
@@ -46,7 +50,8 @@ impl Pair {
     /// Loads both, and has them answer at the same time.
     pub fn run_side_by_side(&self, tier: Tier) -> [Engine; 2] {
         let mut engines = [0, 1].map(|index| self.load(index).unwrap());
-        assert!(engines[0].plan().overflow() == Bytes::ZERO && engines[1].plan().overflow() > Bytes::ZERO);
+        assert_eq!(engines[0].plan().overflow(), Bytes::ZERO);
+        assert!(engines[1].plan().overflow() > Bytes::ZERO, "{:?}", engines[1].plan().accounts);
         thread::scope(|scope| {
             for (engine, expected) in engines.iter_mut().zip(&self.digests) {
                 scope.spawn(move || assert_eq!(digest(engine), *expected));

@@ -2,7 +2,7 @@
 
 use outcore::{Bytes, Options, Runtime, Setup, Tier};
 
-use crate::common::runtimes::{Pair, digest};
+use crate::common::runtimes::{Pair, digest, most_of_the_slack};
 use crate::fixtures::*;
 
 #[test]
@@ -35,7 +35,7 @@ fn a_models_own_budget_limits_its_share() {
     };
     let (whole, on_disk) = share_with(None);
     assert_eq!(on_disk, Bytes::ZERO);
-    let limit = whole - Bytes(200 << 10);
+    let limit = whole - most_of_the_slack(planned(&model, &options).unwrap().plan(), Tier::Ram);
     let (limited, on_disk) = share_with(Some(limit));
-    assert!(limited <= limit && on_disk > Bytes::ZERO);
+    assert!(limited <= limit && on_disk > Bytes::ZERO, "{limited} of {limit}, and {on_disk} on disk");
 }
