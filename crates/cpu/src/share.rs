@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask, SEGMENT_PAGES};
 use outcore_ops::layout::{SEGMENT, STRIP};
-use outcore_ops::{ExpertLayer, ExpertSlot, Graph, Matrix, MatrixStrips, Op, Task, Value, VectorId, scalar};
+use outcore_ops::{ExpertAssignment, ExpertLayer, Graph, Matrix, MatrixStrips, Op, Task, Value, VectorId, scalar};
 
 use crate::Cpu;
 use crate::kernels::{Form, Queries};
@@ -123,10 +123,13 @@ impl CpuShare {
     }
 
     /// Runs the operations from a routing to its layer's output, on some of the slots.
-    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[ExpertSlot]) -> Vec<f32> {
+    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[ExpertAssignment]) -> Vec<f32> {
         let width = graph.shape(layer.input).width;
-        let rows =
-            slots.iter().flat_map(|&ExpertSlot { token, .. }| &input[token * width..][..width]).copied().collect();
+        let rows = slots
+            .iter()
+            .flat_map(|&ExpertAssignment { token, .. }| &input[token * width..][..width])
+            .copied()
+            .collect();
         let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);
         let ops: Vec<(Value, Op)> = graph.expert_ops(layer).collect();
         for ops in ops.chunk_by(|(_, a), (_, b)| a.runs_beside(b)) {

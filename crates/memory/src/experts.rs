@@ -1,10 +1,12 @@
 //! Which experts hold the slots of VRAM and of RAM. They are ranked by their uses, which fade.
 //!
+//! This module only decides. The engine's `WeightManager` reads and uploads, and `fetch.glsl` copies on the GPU.
+//!
 //! Experts of one size are a *class*, and can take each other's slots. An expert gets a slot in one of three ways:
 //!
 //! - [`ExpertCache::promote`] moves the best experts in RAM to free slots of VRAM, or to those of worse experts.
 //! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
-//! - [`ExpertCache::observe`] gives chosen experts that are on disk the slots of the worst experts in RAM.
+//! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
 use std::ops::Range;
 
@@ -30,12 +32,19 @@ pub struct Slots {
     pub ram: Vec<Place>,
 }
 
-/// Chosen experts by where they were found, counted once a step.
+/// The bytes of chosen experts, by the tier that held them. An expert counts once in a step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Uses {
+pub struct ExpertUses {
     pub vram: f64,
     pub ram: f64,
     pub disk: f64,
+}
+
+/// An expert that is to be read from disk into a slot of RAM.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertRead {
+    pub expert: usize,
+    pub slot: Place,
 }
 
 #[derive(Clone, Debug)]
@@ -69,7 +78,7 @@ pub struct ExpertCache {
     ram: Vec<Option<Place>>,
     promotions: Vec<Promotion>,
     /// The bytes of the experts chosen since [`Self::take_uses`].
-    uses: Uses,
+    uses: ExpertUses,
 }
 
 impl ExpertCache {
@@ -78,14 +87,14 @@ impl ExpertCache {
         let count = layers.last().map_or(0, |layer| layer.experts.end);
         let victims = vec![Vec::new(); slots.len()];
         let table =
-            ExpertTable { places: vec![None; count], cached: vec![false; count], scores: vec![0.0; count], victims };
+            ExpertTable { places: vec![None; count], in_vram: vec![false; count], scores: vec![0.0; count], victims };
         let mut cache = Self {
             layers,
             classes: Vec::new(),
             table,
             ram: vec![None; count],
             promotions: Vec::new(),
-            uses: Uses::default(),
+            uses: ExpertUses::default(),
         };
         slots.into_iter().for_each(|slots| cache.add_class(slots));
         cache
@@ -154,7 +163,7 @@ impl ExpertCache {
     }
 
     /// The bytes of experts that were chosen since the last call.
-    pub fn take_uses(&mut self) -> Uses {
+    pub fn take_uses(&mut self) -> ExpertUses {
         std::mem::take(&mut self.uses)
     }
 
@@ -166,7 +175,7 @@ impl ExpertCache {
     }
 
     /// Counts a layer's routing. Chosen experts that are on disk get slots of RAM, and are returned to be read.
-    pub fn observe(&mut self, layer: usize, choices: &[Choice]) -> Vec<(usize, Place)> {
+    pub fn record_and_assign_slots(&mut self, layer: usize, choices: &[Choice]) -> Vec<ExpertRead> {
         let ExpertLayer { ref experts, used, bytes, class, .. } = self.layers[layer];
         let experts = experts.clone();
         let mut weight = 1.0;
@@ -179,7 +188,7 @@ impl ExpertCache {
         for choice in choices.iter().filter(|choice| !std::mem::replace(&mut chosen[choice.expert as usize], true)) {
             let expert = experts.start + choice.expert as usize;
             match self.table.places[expert] {
-                Some(_) if self.table.cached[expert] => self.uses.vram += bytes as f64,
+                Some(_) if self.table.in_vram[expert] => self.uses.vram += bytes as f64,
                 Some(_) => self.uses.ram += bytes as f64,
                 None => {
                     self.uses.disk += bytes as f64;
@@ -195,14 +204,14 @@ impl ExpertCache {
         let place = |expert: usize| {
             let slot = self.classes[class].free_ram.pop().expect("RAM has slots for a whole layer");
             self.set_ram(expert, Some(slot));
-            (expert, slot)
+            ExpertRead { expert, slot }
         };
         missing.into_iter().map(place).collect()
     }
 
-    /// Takes back the slots from [`Self::observe`], when they could not be filled.
-    pub fn forget(&mut self, layer: usize, unread: &[(usize, Place)]) {
-        for &(expert, slot) in unread {
+    /// Takes back the slots from [`Self::record_and_assign_slots`], when they could not be filled.
+    pub fn forget(&mut self, layer: usize, unread: &[ExpertRead]) {
+        for &ExpertRead { expert, slot } in unread {
             self.set_ram(expert, None);
             self.classes[self.layers[layer].class].free_ram.push(slot);
         }
@@ -272,7 +281,7 @@ impl ExpertCache {
             let workspace = self.classes[index].workspace.clone();
             let in_workspace = |slot: &Place| workspace.binary_search(slot).is_ok();
             // The best go first, since RAM may not have slots for all.
-            let best_first = |expert| self.vram(expert).filter(in_workspace).map(|_| !self.score_bits(expert));
+            let best_first = |expert| self.vram(expert).filter(in_workspace).map(|_| self.best_first_key(expert));
             for expert in self.ranked(index, usize::MAX, best_first) {
                 self.evict_from_vram(index, expert, &mut moves);
             }
@@ -293,17 +302,17 @@ impl ExpertCache {
 
     /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
     fn best_outside_vram(&self, class: usize, count: usize) -> Vec<usize> {
-        let is_only_in_ram = |expert: usize| self.ram[expert].is_some() && !self.table.cached[expert];
-        self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| !self.score_bits(expert)))
+        let is_only_in_ram = |expert: usize| self.ram[expert].is_some() && !self.table.in_vram[expert];
+        self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| self.best_first_key(expert)))
     }
 
     fn vram(&self, expert: usize) -> Option<Place> {
-        self.table.places[expert].filter(|_| self.table.cached[expert])
+        self.table.places[expert].filter(|_| self.table.in_vram[expert])
     }
 
     fn set_vram(&mut self, expert: usize, slot: Option<Place>) {
         self.table.places[expert] = slot.or(self.ram[expert]);
-        self.table.cached[expert] = slot.is_some();
+        self.table.in_vram[expert] = slot.is_some();
     }
 
     fn set_ram(&mut self, expert: usize, slot: Option<Place>) {
@@ -314,6 +323,10 @@ impl ExpertCache {
     /// Scores are never negative, so their bits have their order, and the top bit is free.
     fn score_bits(&self, expert: usize) -> u32 {
         self.table.scores[expert].to_bits()
+    }
+
+    fn best_first_key(&self, expert: usize) -> u32 {
+        u32::MAX - self.score_bits(expert)
     }
 
     /// Up to `count` of the members that have a key, from the lowest key up.

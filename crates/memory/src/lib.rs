@@ -25,7 +25,7 @@ mod tier_split;
 
 pub use accounts::{Account, Budgets, Entry, OverBudget, Usage};
 pub use arena::{Arena, Slab};
-pub use experts::{ExpertCache, Slots, Uses};
+pub use experts::{ExpertCache, ExpertRead, ExpertUses, Slots};
 pub use kv_route::route_kv;
 pub use layout::{Layout, Phase};
 pub use outcore_system::{Bytes, ParseBytesError};

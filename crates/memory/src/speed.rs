@@ -7,7 +7,7 @@ use outcore_ops::{Graph, Misses, Path};
 
 use crate::footprint::Footprint;
 use crate::rates::{Reads, seconds};
-use crate::{Bytes, Layout, Plan, Rates, Uses};
+use crate::{Bytes, ExpertUses, Layout, Plan, Rates};
 
 /// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
 /// of the experts for each one used. It fits granite (8 of 32) and the benchmark's routing (8 of 128).
@@ -68,7 +68,7 @@ pub(crate) struct DecodeStep {
     /// How many different positions of KV the step's sequences have.
     pub kv_positions: usize,
     /// The step's uses of experts, where they have been counted.
-    pub expert_uses: Option<Uses>,
+    pub expert_uses: Option<ExpertUses>,
 }
 
 impl Plan {
@@ -81,7 +81,7 @@ impl Plan {
         rates: Rates,
         tokens: usize,
         kv_positions: usize,
-        expert_uses: Option<Uses>,
+        expert_uses: Option<ExpertUses>,
     ) -> Estimate {
         self.layout.estimate(graph, rates, DecodeStep { tokens, kv_positions, expert_uses })
     }
@@ -109,7 +109,7 @@ impl Layout {
         let cpu = per_token(|reads| reads.cpu);
         let disk = per_token(|reads| reads.disk);
 
-        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_supplied;
+        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_on_disk;
         let handovers = if waits_for_host { footprint.expert_layers.len() } else { 0 };
         let latency = (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds) / tokens;
         let memory_seconds = parts.iter().map(|&reads| rates.product_seconds(reads)).sum::<f64>() / tokens;
@@ -179,7 +179,7 @@ impl Layout {
                     } else {
                         reads.vram += bytes;
                     }
-                    if run.path == Path::Supplied {
+                    if run.path == Path::Disk {
                         reads.disk += bytes;
                     }
                 }
@@ -211,7 +211,7 @@ impl Layout {
     }
 
     /// A step's uses of experts, if its tokens choose independently of each other.
-    fn expected_uses(&self, footprint: &Footprint, tokens: usize) -> Uses {
+    fn expected_uses(&self, footprint: &Footprint, tokens: usize) -> ExpertUses {
         let layers = &footprint.expert_layers;
         let chosen = layers.iter().map(|layer| {
             let unused = (1.0 - layer.used as f64 / layer.experts.len() as f64).powf(tokens as f64);
@@ -223,6 +223,6 @@ impl Layout {
         let missed = |held: usize| chosen * absent(held).powf(MISS_POWER * sparsity.sqrt());
         let outside_vram = missed(self.expert_capacity.vram);
         let disk = missed(self.expert_capacity.vram_and_ram);
-        Uses { vram: chosen - outside_vram, ram: outside_vram - disk, disk }
+        ExpertUses { vram: chosen - outside_vram, ram: outside_vram - disk, disk }
     }
 }

@@ -22,7 +22,7 @@ impl DoubleBuffer {
                 matrix,
                 layer,
                 moves: Vec::new(),
-                supplied: layer.is_some() && placement.experts_supplied,
+                from_disk: layer.is_some() && placement.experts_on_disk,
                 staging: self.buffers[placement.loads.len() % 2],
                 staging_bytes: self.bytes_each,
             };
@@ -33,7 +33,7 @@ impl DoubleBuffer {
                 let strip_bytes = graph.matrices[id].strip_bytes();
                 for run in std::mem::take(&mut placement.matrices[id]) {
                     let staged = is_in_ram(run.place).then(|| load.add(run.place, run.strips.len(), strip_bytes));
-                    load.supplied |= run.path == Path::Supplied;
+                    load.from_disk |= run.path == Path::Disk;
                     placement.matrices[id].extend(split(run, staged.flatten(), strip_bytes));
                 }
             }

@@ -60,12 +60,14 @@ impl Machine {
             let first = self.cache.layers()[layer].experts.start;
             let experts: Vec<usize> = choices.iter().map(|choice| first + choice.expert as usize).collect();
             chosen.extend(&experts);
-            self.held.extend(self.cache.observe(layer, choices).into_iter().map(|(expert, slot)| (slot, expert)));
+            self.held.extend(
+                self.cache.record_and_assign_slots(layer, choices).into_iter().map(|read| (read.slot, read.expert)),
+            );
             for expert in experts {
                 let place = self.cache.expert_table().places[expert].expect("a chosen expert has a place");
                 assert_eq!(self.held[&place], expert);
                 while victims.next_if(|victim| chosen.contains(&victim.expert)).is_some() {}
-                let missed = !self.cache.expert_table().cached[expert];
+                let missed = !self.cache.expert_table().in_vram[expert];
                 if let Some(victim) =
                     victims.next_if(|it| missed && before.scores[expert] + 1.0 > before.scores[it.expert])
                 {
@@ -142,7 +144,7 @@ fn the_prefill_workspace_comes_back_to_the_experts_that_the_prompt_chose() {
     machine.cache.reclaim_workspace();
     machine.cache.promote(0);
     machine.cache.finish_promotions();
-    let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.expert_table().cached[expert]).collect();
+    let cached: Vec<usize> = (0..32).filter(|&expert| machine.cache.expert_table().in_vram[expert]).collect();
     assert_eq!(cached, [0, 9, 13, 16, 16 + 7, 16 + 15]);
 }
 

@@ -248,10 +248,10 @@ fn pages_that_are_refused_vram_come_from_ram_while_its_budget_lasts() {
     let mut world = World::new(9, Room { vram: 9, ram: 0, disk: 0, spare_ram: 3 }, 1);
     assert!(world.adopt(0, 0, 0, 9));
     (0..3).for_each(|_| world.write(0, &[0; PAGE]).unwrap());
-    assert!(!world.pool.demoted());
+    assert!(!world.pool.vram_refused());
     world.frames.refuses = Some(Tier::Vram);
     (0..3).for_each(|_| world.write(0, &[0; PAGE]).unwrap());
-    assert!(world.pool.demoted());
+    assert!(world.pool.vram_refused());
     assert_eq!(world.tiers(0), [[Some(Tier::Vram); 3], [Some(Tier::Ram); 3]].concat());
     assert!(matches!(world.write(0, &[0]), Err(Error::OutOfMemory { .. })));
     world.frames.refuses = None;

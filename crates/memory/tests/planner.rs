@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use outcore_formats::BlockType;
 use outcore_memory::{
-    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, Entry, ExpertCache, PageTable, Phase, Plan, PlanError,
-    Rates, Slab, Storage, Uses, plan,
+    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, Entry, ExpertCache, ExpertUses, PageTable, Phase, Plan,
+    PlanError, Rates, Slab, Storage, plan,
 };
 use outcore_ops::Random;
 use outcore_ops::probe::Probe;
@@ -158,18 +158,18 @@ impl Case {
         extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
         let mut streamed: Vec<Vec<(Place, usize)>> = Vec::new();
         for product in self.graph.matmul_groups() {
-            let mut supplied = Vec::new();
+            let mut from_disk = Vec::new();
             for id in product.matrices {
                 let (matrix, runs) = (&self.graph.matrices[id.0], &placement.matrices[id.0]);
                 assert!(runs.iter().flat_map(|run| run.strips.clone()).eq(0..matrix.strips()));
                 for run in runs {
                     assert!(run.path == Path::Direct || plan.layout.arena.memory(run.place).tier() == Tier::Ram);
                     assert!(run.path != Path::Cpu || matrix.kind != BlockType::BF16 && limits.cpu_tokens > 0);
-                    let list = if run.path == Path::Supplied { &mut supplied } else { &mut extents };
+                    let list = if run.path == Path::Disk { &mut from_disk } else { &mut extents };
                     list.push((run.place, run.strips.len() * matrix.strip_bytes()));
                 }
             }
-            streamed.extend((!supplied.is_empty()).then_some(supplied));
+            streamed.extend((!from_disk.is_empty()).then_some(from_disk));
         }
         for pair in streamed.windows(2) {
             assert_apart([&extents[..], &pair.concat()].concat());
@@ -244,7 +244,7 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         assert!(case.ubatch.is_none_or(|asked| asked.min(plan.context * case.sequences) == plan.ubatch));
         outcomes[2] += usize::from(plan.context_source == ContextSource::Budgets);
         outcomes[3] += usize::from(plan.accounts.iter().any(|entry| entry.account == Account::Stream));
-        outcomes[4] += usize::from(plan.layout.decode.placement.experts_supplied);
+        outcomes[4] += usize::from(plan.layout.decode.placement.experts_on_disk);
         outcomes[6] += usize::from(plan.bytes.disk > Bytes::ZERO);
         outcomes[7] += usize::from(plan.layout.decode.limits.kv_offload.staging_pages > 0);
         outcomes[5] += usize::from(!plan.layout.refill.is_empty());
@@ -299,13 +299,13 @@ fn dense_matrices_come_before_experts_and_layers_share_alike() {
             .all(|run| arena.memory(run.place).tier() == Tier::Vram)
     );
     let cached = |layer: &outcore_ops::ExpertLayer| {
-        layer.experts.clone().filter(|&it| experts.expert_table().cached[it]).count()
+        layer.experts.clone().filter(|&it| experts.expert_table().in_vram[it]).count()
     };
     let held: Vec<usize> = experts.layers().iter().map(cached).collect();
     assert!(held.iter().all(|&count| count.abs_diff(held[0]) <= 1 && (1..16).contains(&count)), "{held:?}");
     assert_eq!((plan.bytes.vram.0 >> 20, plan.context_source), (199, ContextSource::Model));
 
-    let uses = Uses { vram: 3e7, ram: 1e7, disk: 0.0 };
+    let uses = ExpertUses { vram: 3e7, ram: 1e7, disk: 0.0 };
     let estimate = plan.estimate(&case.graph, SERVER, 1, 0, Some(uses));
     assert_eq!((estimate.traffic.link, estimate.expert_hit_rate), (Bytes(10_000_000), Some(0.75)));
     let seconds = estimate.traffic.vram.0 as f64 / 3e12 + 1e7 / 46e9;
@@ -341,7 +341,7 @@ fn a_context_gives_way_before_weights_go_to_disk_but_stays_useful() {
     assert!(tight.on_disk == Bytes::ZERO && (6144..20_000).contains(&tight.context));
     let beside_card = |ram| case.plan(Budgets { ram, ..card(Bytes::mib(200)) }).unwrap();
     let tight = beside_card(beside_card(PLENTY).bytes.ram - Bytes::mib(20));
-    assert!(!tight.layout.decode.placement.experts_supplied && (6144..20_000).contains(&tight.context));
+    assert!(!tight.layout.decode.placement.experts_on_disk && (6144..20_000).contains(&tight.context));
     let small = within(Bytes::mib(150));
     assert!(small.on_disk > Bytes::mib(150) && small.context >= 2048 && small.bytes.ram > Bytes::mib(145));
 }

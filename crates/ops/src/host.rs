@@ -10,8 +10,8 @@ pub struct ExpertTable {
     /// The copy in the highest tier, or `None` for an expert that is only on disk.
     pub places: Vec<Option<Place>>,
     /// Whether that copy is in a slot of VRAM.
-    pub cached: Vec<bool>,
-    /// Each expert's recent uses. A miss counts 1 more than this against a victim.
+    pub in_vram: Vec<bool>,
+    /// Each expert's recent uses. A missed expert takes a victim's slot only if its score plus 1 exceeds the victim's.
     pub scores: Vec<f32>,
     /// For each class, the cached experts whose slots the next step may take, in order.
     pub victims: Vec<Vec<Victim>>,
@@ -35,7 +35,7 @@ pub enum Task<'a> {
     /// of the strips.
     Rows { input: &'a [f32], strips: Vec<MatrixStrips<'a>> },
     /// Slots whose experts missed. The results are a row of the layer's output for each.
-    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<ExpertSlot<'a>> },
+    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<ExpertAssignment<'a>> },
 }
 
 /// Consecutive strips of one matrix.
@@ -45,7 +45,7 @@ pub struct MatrixStrips<'a> {
 }
 
 /// A token, and one of the experts that it chose.
-pub struct ExpertSlot<'a> {
+pub struct ExpertAssignment<'a> {
     pub token: usize,
     /// The expert's index in its layer.
     pub expert: usize,
@@ -90,14 +90,14 @@ pub trait Host {
     /// Comes before each attention and each delta net, when all earlier work has finished. It may take any time.
     fn between_layers(&mut self) {}
 
-    /// Puts a matrix's [`crate::Path::Supplied`] rows in their places. Every earlier matmul must have finished.
-    fn supply(&mut self, _matrix: MatrixId) -> Result<(), Error> {
-        unreachable!("no rows are supplied")
+    /// Puts a matrix's [`crate::Path::Disk`] rows in their places. Every earlier matmul must have finished.
+    fn read_rows(&mut self, _matrix: MatrixId) -> Result<(), Error> {
+        unreachable!("no rows are on disk")
     }
 
-    /// Reports a layer's routing, layer by layer. If experts are supplied, every earlier layer must have finished,
-    /// and afterwards the expert table has a place for each choice.
-    fn routed(&mut self, _layer: usize, _choices: &[Choice]) -> Result<(), Error> {
+    /// Records a layer's routing, and reads any chosen expert that is only on disk. Layers come in order. If experts may
+    /// be on disk, every earlier layer must have finished, and afterwards the expert table has a place for each choice.
+    fn load_routed_experts(&mut self, _layer: usize, _choices: &[Choice]) -> Result<(), Error> {
         Ok(())
     }
 
@@ -111,7 +111,7 @@ pub trait Host {
     }
 
     /// Reads a layer's part of pages on disk, each into its buffer.
-    fn supply_kv(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+    fn read_kv(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
         unreachable!("no KV is on disk")
     }
 

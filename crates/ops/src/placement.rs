@@ -29,7 +29,7 @@ pub struct SpillSlot(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Page {
     Memory(Place),
-    /// A page on disk is read through [`crate::Host::supply_kv`], and no step writes to it.
+    /// A page on disk is read through [`crate::Host::read_kv`], and no step writes to it.
     Disk(SpillSlot),
 }
 
@@ -59,8 +59,8 @@ pub enum Path {
     /// The rows are in RAM, and [`crate::Host::compute`] takes them in steps of up to [`crate::Limits::cpu_tokens`]
     /// tokens.
     Cpu,
-    /// The rows are on disk, and in their place only after [`crate::Host::supply`].
-    Supplied,
+    /// The rows are on disk, and in their place only after [`crate::Host::read_rows`].
+    Disk,
 }
 
 /// Consecutive strips of a matrix, in one extent.
@@ -105,7 +105,7 @@ pub struct WeightLoad {
     pub layer: Option<usize>,
     pub moves: Vec<Move>,
     /// Whether its sources are filled only when the step gets there.
-    pub supplied: bool,
+    pub from_disk: bool,
     pub staging: Place,
     pub staging_bytes: usize,
 }
@@ -138,8 +138,8 @@ pub struct Placement {
     /// [`crate::Needs::exchange`] bytes in RAM.
     pub exchange: Place,
     pub misses: Misses,
-    /// Whether experts may be on disk, so that each layer waits for [`crate::Host::routed`].
-    pub experts_supplied: bool,
+    /// Whether experts may be on disk, so that each layer waits for [`crate::Host::load_routed_experts`].
+    pub experts_on_disk: bool,
     /// The weights that are copied to VRAM just before their use, in order.
     pub loads: Vec<WeightLoad>,
     /// Whether runs read the pages that they share together.
@@ -157,7 +157,7 @@ impl Placement {
             scratch,
             exchange,
             misses: Misses::None,
-            experts_supplied: false,
+            experts_on_disk: false,
             loads: Vec::new(),
             shares_reads: true,
             cpu_keeps: Vec::new(),

@@ -233,7 +233,7 @@ impl Image {
             for _ in layer.experts {
                 let parts = layer.matrices.iter().map(|(id, _)| self.push(&random.strips(&graph.matrices[id.0])));
                 expert_table.places.push(parts.min());
-                expert_table.cached.push(true);
+                expert_table.in_vram.push(true);
                 expert_table.scores.push(0.0);
             }
         }

@@ -1,7 +1,8 @@
 // Brings a layer's missing experts into the slots of victims, with no trip to the host. It is part of route.comp.
 
 const uint MAX_CLAIMS = 128, NO_VICTIM = 0xffffffffu, SPARED = 0x7f800000u;
-const uint IN_RAM = 0, FIRST_VICTIM = 2;                              // an entry's last word
+// In an entry of the expert table, xy is the address, z the score's bits, and w one of these states.
+const uint IN_RAM = 0, IN_VRAM = 1, FIRST_VICTIM = 2;
 const uint VICTIM_WORDS = 8, SLOT = 0, HOST_COPY = 2, EXPERT = 4, SCORE = 5;
 shared uvec4 copies[FETCH ? MAX_CLAIMS : 1];  // from, to
 shared uint claim_count, misses;
@@ -23,7 +24,7 @@ uint claim(uint victim) {
         if (expert_table[expert].z <= score) continue;
         Address target = victim_address(victim, SLOT);
         copies[claim_count++] = uvec4(expert_table[expert].xy, target);
-        expert_table[expert] = uvec4(target, 0, 1);
+        expert_table[expert] = uvec4(target, 0, IN_VRAM);
         if (gl_WorkGroupID.x == 0) {
             WordsOut(claims).at[victim] = first_expert + expert;
             // This step is done with the entries of this layer, and of those before it.

@@ -59,7 +59,7 @@ impl<'a> Step<'a> {
                 let slots = staged.iter().filter_map(|staged| staged.page.slot());
                 // SAFETY: no round is running, and each page has its own row.
                 let rows = (0..staged.len()).map(|row| unsafe { staging.write(row, 0..staging.width()) });
-                host.supply_kv(layer, slots.zip(rows).collect())?;
+                host.read_kv(layer, slots.zip(rows).collect())?;
             }
             if self.tokens() <= SPLIT_TOKENS && segments.len() > 1 && pool.threads() > 1 {
                 self.attend_split(layer, output, chunk, pool);

@@ -29,14 +29,15 @@ impl Step<'_> {
             let grid = self.slabs.grid(self.place(layer.routing), 1, self.tokens() * layer.used);
             // SAFETY: an earlier fused op wrote the routing.
             let choices: &[Choice] = unsafe { grid.row(0) };
-            if placement.misses != Misses::None && outputs[0].0 == layer.matrices[0].0 {
-                host.routed(index, choices)?;
+            let is_first_expert_matmul = outputs[0].0 == layer.matrices[0].0;
+            if placement.misses != Misses::None && is_first_expert_matmul {
+                host.load_routed_experts(index, choices)?;
             }
             experts = choices.iter().map(|choice| layer.experts.start + choice.expert as usize).collect();
         }
         for &(id, _) in outputs {
-            if placement.matrices[id.0].iter().any(|run| run.path == Path::Supplied) {
-                host.supply(id)?;
+            if placement.matrices[id.0].iter().any(|run| run.path == Path::Disk) {
+                host.read_rows(id)?;
             }
         }
 

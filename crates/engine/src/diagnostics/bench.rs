@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use half::f16;
-use outcore_memory::{Demand, PageTable, Traffic, Usage, Uses};
+use outcore_memory::{Demand, ExpertUses, PageTable, Traffic, Usage};
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Heads, KernelTime, Random};
 
@@ -152,7 +152,8 @@ impl Bench {
 
         let mut runner = session.runner;
         let steps = self.tg as f64;
-        let of_a_step = |Uses { vram, ram, disk }| Uses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
+        let of_a_step =
+            |ExpertUses { vram, ram, disk }| ExpertUses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
         let uses = runner.take_expert_uses().filter(|_| self.tg > 0).map(of_a_step);
         let together = self.pages().common * PAGE;
         let positions = together + sequences.len() * (self.positions() - together - self.tg * self.step_tokens / 2);

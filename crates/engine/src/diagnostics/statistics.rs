@@ -1,6 +1,6 @@
 //! What an engine holds at this moment, and what it has done.
 
-use outcore_memory::{Account, Bytes, Entry, PageCounts, Usage, Uses};
+use outcore_memory::{Account, Bytes, Entry, ExpertUses, PageCounts, Usage};
 use outcore_ops::Tier;
 
 use crate::engine::Engine;
@@ -54,7 +54,7 @@ fn accounts(runner: &ModelRunner) -> Vec<Entry> {
 
 impl Engine {
     pub fn statistics(&mut self) -> Statistics {
-        let Counters { steps, tokens, experts: Uses { vram, ram, disk } } = self.runner.counters();
+        let Counters { steps, tokens, experts: ExpertUses { vram, ram, disk } } = self.runner.counters();
         let accounts = accounts(&self.runner);
         let plan = self.plan();
         let held = |tier| accounts.iter().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum();

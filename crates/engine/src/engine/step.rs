@@ -53,7 +53,7 @@ impl Running<'_> {
             checkpoints: (!sequence.origin.state.is_none()).then(|| CheckpointPlan {
                 next: sequence.next_checkpoint(),
                 earliest: sequence.earliest_checkpoint(),
-                awaits: sequence.checkpoints.awaited.is_some(),
+                is_awaiting_leader: sequence.checkpoints.awaited.is_some(),
             }),
         }
     }
@@ -201,7 +201,7 @@ impl Engine {
                     checkpoints.awaited = Some(position);
                     running[leader].sequence.checkpoints.wanted.insert(position);
                 }
-                Action::LookAgain => {
+                Action::RetryPrefixLookup => {
                     checkpoints.awaited = None;
                     checkpoints.none_before = 0;
                 }
@@ -227,7 +227,7 @@ impl Engine {
             }
         }
 
-        // Neighbours read the pages that they share together.
+        // Sequences with a shared prefix become adjacent, so that attention reads it once.
         batch.sort_by(|a, b| a.sequence.pages.kv.pages().cmp(b.sequence.pages.kv.pages()));
         let model = runner.model.clone();
         let tokenizer = model.tokenizer()?;
@@ -237,7 +237,7 @@ impl Engine {
         let started = Instant::now();
         let results = match runner.step(&mut batch.iter_mut().map(Part::input).collect::<Vec<_>>()) {
             Ok(results) => results,
-            // That comes before anything is computed.
+            // A full disk fails before anything is computed, so nothing needs rewinding.
             Err(error) if is_crowded_out(&error) => return Err(error),
             Err(error) => {
                 batch.into_iter().for_each(|part| part.sequence.rewind(&mut runner.kv.pool));
@@ -268,7 +268,7 @@ impl Engine {
             *speculation += counts;
             sequence.advance(sequence.computed + scheduled + kept, &mut runner.kv);
             sequence.checkpoint_if_due(&mut runner.kv);
-            sequence.follow_answer(&mut runner.kv);
+            sequence.checkpoint_recent(&mut runner.kv);
             events.extend(own.into_iter().map(|event| (id, event)));
         }
         events.sort_by_key(|(id, _)| *id);

@@ -136,7 +136,7 @@ impl WeightReader {
         }
         let mut extents = Vec::new();
         for (matrix, runs) in placement.matrices.iter().enumerate() {
-            let held = runs.iter().filter(|run| run.path != Path::Supplied);
+            let held = runs.iter().filter(|run| run.path != Path::Disk);
             extents.extend(held.map(|run| Extent::of_run(MatrixId(matrix), run)));
         }
         for layer in layout.experts.layers().iter().filter(|_| experts) {

@@ -1,7 +1,7 @@
 //! One model on a runtime: its lease, its plan, its weights and its KV cache.
 //!
 //! A [`ModelRunner`] is made with a plan and nothing allocated. `tuning` improves that plan, `layout` allocates and
-//! fills what it says, `step` runs batches, and `residency` gives memory back and takes it again. `weights` moves
+//! fills what it says, `step` runs batches, and `sleep` gives memory back and takes it again. `weights` moves
 //! weights between memories before and during a step.
 
 mod batch;
@@ -9,7 +9,7 @@ mod layer_permits;
 mod layout;
 mod model_runner;
 mod rebalance;
-mod residency;
+mod sleep;
 mod step;
 mod tuning;
 mod weights;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use outcore_memory::{Account, Bytes, Plan, PlanError, Usage, Uses};
+use outcore_memory::{Account, Bytes, ExpertUses, Plan, PlanError, Usage};
 use outcore_ops::Tier;
 use outcore_ops::layout::PAGE;
 use outcore_system as system;
@@ -37,7 +37,7 @@ pub(super) enum Residency {
 pub(crate) struct Counters {
     pub steps: u64,
     pub tokens: u64,
-    pub experts: Uses,
+    pub experts: ExpertUses,
 }
 
 /// The fields are dropped in this order, so that the lease is given back only once its memory is free.
@@ -242,11 +242,11 @@ impl ModelRunner {
     }
 
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
-    pub fn take_expert_uses(&mut self) -> Option<Uses> {
+    pub fn take_expert_uses(&mut self) -> Option<ExpertUses> {
         let uses = self.weights.as_mut()?.take_uses()?;
         let sum = self.counters.experts;
         self.counters.experts =
-            Uses { vram: sum.vram + uses.vram, ram: sum.ram + uses.ram, disk: sum.disk + uses.disk };
+            ExpertUses { vram: sum.vram + uses.vram, ram: sum.ram + uses.ram, disk: sum.disk + uses.disk };
         Some(uses)
     }
 

@@ -69,7 +69,7 @@ impl ModelRunner {
         });
         let (mut kv, mut states): (Vec<_>, Vec<_>) = written.unzip();
         self.kv.prepare(&mut kv, &mut states)?;
-        if self.kv.pool.demoted() {
+        if self.kv.pool.vram_refused() {
             self.note_refusal(Tier::Vram);
         }
         self.kv.write_in_background();

@@ -1,8 +1,12 @@
 //! Moves weights between memories, before steps and during them, as `outcore_memory` decides.
 //!
-//! An expert that a step has chosen and VRAM lacks is fetched in one of three ways, which the plan's [`Misses`] names.
-//! The GPU's own kernels copy it into a slot that [`WeightManager::prepare`] has offered them. Or it is used where it
-//! is in RAM, and `prepare` uploads it before a later step. If it is on disk, [`StepHost::routed`] reads it first.
+//! The plan's [`Misses`] says what happens to a chosen expert that is in RAM:
+//!
+//! - `Fetch`: `fetch.glsl` copies it into a slot of VRAM that [`WeightManager::prepare`] has offered.
+//! - `InPlace`: kernels read it from RAM, or from a staging buffer. `prepare` may upload it before a later step.
+//! - `Cpu`: the CPU computes it, and `prepare` may upload it in the same way.
+//!
+//! An expert that is on disk is first read into RAM, by [`StepHost::load_routed_experts`].
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::Continue;
@@ -10,7 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{ExpertCache, Layout, Phase, Rates, Uses, route_kv};
+use outcore_memory::{ExpertCache, ExpertRead, ExpertUses, Layout, Phase, Rates, route_kv};
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
@@ -87,8 +91,8 @@ impl WeightManager {
         let mut rows_on_disk = Vec::new();
         for product in graph.matmul_groups() {
             let runs_of = |&id: &MatrixId| layout.decode.placement.matrices[id.0].iter().map(move |run| (id, run));
-            let supplied = product.matrices.iter().flat_map(runs_of).filter(|(_, run)| run.path == Path::Supplied);
-            let extents: Arc<[Extent]> = supplied.map(|(id, run)| Extent::of_run(id, run)).collect();
+            let from_disk = product.matrices.iter().flat_map(runs_of).filter(|(_, run)| run.path == Path::Disk);
+            let extents: Arc<[Extent]> = from_disk.map(|(id, run)| Extent::of_run(id, run)).collect();
             let for_logits = graph.shape(product.input).rows == Rows::Outputs;
             rows_on_disk.extend((!extents.is_empty()).then_some(RowsOnDisk { extents, for_logits }));
         }
@@ -142,7 +146,7 @@ impl WeightManager {
     }
 
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
-    pub fn take_uses(&mut self) -> Option<Uses> {
+    pub fn take_uses(&mut self) -> Option<ExpertUses> {
         Some(self.experts.take_uses()).filter(|_| self.decode.placement.misses != Misses::None)
     }
 
@@ -184,11 +188,11 @@ impl WeightManager {
             self.switch_phase()?;
         }
         self.experts.decay_scores(tokens);
-        let Placement { misses, experts_supplied, .. } =
+        let Placement { misses, experts_on_disk, .. } =
             self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement;
         match misses {
             Misses::Fetch => self.experts.offer_victims(tokens),
-            Misses::InPlace | Misses::Cpu if !is_large && experts_supplied => {
+            Misses::InPlace | Misses::Cpu if !is_large && experts_on_disk => {
                 let moves = self.experts.promote(TRADES);
                 self.move_now(&moves)?;
             }
@@ -302,7 +306,7 @@ impl Host for StepHost<'_> {
         self.permits.into_iter().for_each(LayerPermits::use_one);
     }
 
-    fn supply(&mut self, matrix: MatrixId) -> Result<(), Error> {
+    fn read_rows(&mut self, matrix: MatrixId) -> Result<(), Error> {
         // A later matrix of a product finds it done.
         let Some(reading) = self.reading.take_if(|reading| reading.first_matrix == matrix) else { return Ok(()) };
         reading.ticket.wait()?;
@@ -311,12 +315,12 @@ impl Host for StepHost<'_> {
         Ok(())
     }
 
-    fn routed(&mut self, layer: usize, choices: &[Choice]) -> Result<(), Error> {
-        let missing = self.experts.observe(layer, choices);
+    fn load_routed_experts(&mut self, layer: usize, choices: &[Choice]) -> Result<(), Error> {
+        let missing = self.experts.record_and_assign_slots(layer, choices);
         if missing.is_empty() {
             return Ok(());
         }
-        let extents = |&(expert, slot): &(usize, _)| {
+        let extents = |&ExpertRead { expert, slot }| {
             Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, vec![slot])
         };
         let extents: Vec<Extent> = missing.iter().flat_map(extents).collect();
@@ -332,7 +336,7 @@ impl Host for StepHost<'_> {
         self.cpu_share.as_mut().expect(HAS_SHARE).compute(graph, task)
     }
 
-    fn supply_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+    fn read_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
         self.pages.read_parts(self.io_pool, layer.offset, pages)
     }
 

@@ -1,7 +1,9 @@
 //! Decides what each sequence does in the next step. [`schedule`] is the whole policy, and a pure function: it touches
 //! no tensor, file, device or clock.
 //!
-//! It need not ask whether pages are free, since a request is admitted only with a reservation for all that it will use.
+//! Prompts are prefilled in chunks, beside the sequences that decode. The scheduler need not ask whether pages are free,
+//! and never preempts, since `Engine::submit` admits a request only with a reservation for all that it will use.
+//! Requests that have no sequence yet wait in the server's `queue`.
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +15,7 @@ use outcore_memory::Key;
 use outcore_ops::layout::PAGE;
 
 /// While any sequence decodes, prompts get one part in this many of a full step, so that its tokens keep coming.
-const BESIDE_DECODING: usize = 8;
+const PREFILL_BUDGET_DIVISOR: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -36,7 +38,7 @@ pub(crate) struct Candidate<'a> {
     pub computed: usize,
     /// The keys of its first full pages.
     pub keys: &'a [Key],
-    /// `None` for a model without a state, which can go on from any page.
+    /// `None` for a model with no recurrent or sliding-window state, which can go on from any page.
     pub checkpoints: Option<CheckpointPlan>,
 }
 
@@ -46,7 +48,7 @@ pub(crate) struct CheckpointPlan {
     pub next: Option<usize>,
     pub earliest: usize,
     /// Whether it has been waiting for another prompt's checkpoint.
-    pub awaits: bool,
+    pub is_awaiting_leader: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +60,7 @@ pub(crate) enum Action {
     /// Waits for the candidate with the index `leader`, which starts alike, to make a checkpoint at `position`.
     Follow { leader: usize, position: usize },
     /// Its leader has left, perhaps with an earlier checkpoint, so it looks in the cache once more.
-    LookAgain,
+    RetryPrefixLookup,
 }
 
 impl Candidate<'_> {
@@ -100,7 +102,7 @@ fn waits(candidates: &[Candidate]) -> Vec<Option<Action>> {
     let mut waits: Vec<Option<Action>> = candidates.iter().map(|it| it.is_restoring.then_some(Action::Wait)).collect();
     // The last token is always computed, for its logits.
     let could_reuse = (0..candidates.len()).filter(|&index| candidates[index].pending() > 1);
-    let (mut with_state, stateless): (Vec<_>, Vec<_>) =
+    let (mut needing_checkpoints, stateless): (Vec<_>, Vec<_>) =
         could_reuse.partition(|&index| candidates[index].checkpoints.is_some());
 
     // Of prompts that have come to the same page, the first computes it, and the others then find it.
@@ -112,14 +114,15 @@ fn waits(candidates: &[Candidate]) -> Vec<Option<Action>> {
         }
     }
 
-    // With a state, the furthest of the prompts that start alike computes up to where they part.
-    with_state.sort_by_key(|&index| Reverse(candidates[index].computed));
-    while let Some(index) = with_state.pop() {
+    // Where a model needs checkpoints, the furthest of the prompts that start alike computes up to where they part.
+    needing_checkpoints.sort_by_key(|&index| Reverse(candidates[index].computed));
+    while let Some(index) = needing_checkpoints.pop() {
         let own = &candidates[index];
         let follow =
             |&leader: &usize| Some(Action::Follow { leader, position: own.parting_from(&candidates[leader])? });
-        let look_again = own.checkpoints.is_some_and(|plan| plan.awaits).then_some(Action::LookAgain);
-        waits[index] = with_state.iter().find_map(follow).or(look_again).or(waits[index]);
+        let retry_lookup =
+            own.checkpoints.is_some_and(|plan| plan.is_awaiting_leader).then_some(Action::RetryPrefixLookup);
+        waits[index] = needing_checkpoints.iter().find_map(follow).or(retry_lookup).or(waits[index]);
     }
     waits
 }
@@ -130,7 +133,7 @@ fn share_tokens(candidates: &[Candidate], ready: &[usize], max_tokens: usize) ->
     let in_phase = |phase, most: usize| -> Vec<usize> {
         candidates.iter().zip(ready).map(|(it, &tokens)| if it.phase == phase { tokens.min(most) } else { 0 }).collect()
     };
-    let short = max_tokens.div_ceil(BESIDE_DECODING);
+    let short = max_tokens.div_ceil(PREFILL_BUDGET_DIVISOR);
     let decoders = candidates.iter().filter(|it| it.phase == Phase::Decode).count();
     // A long run of forced tokens holds up other answers no more than a prompt does.
     let mut shares =
@@ -164,6 +167,6 @@ pub(crate) fn shortest_first(pending: &[usize], mut room: usize) -> Vec<usize> {
 /// How many pages each prompt may take from the disk cache before one step, of the `most` that fit in memory at once.
 pub(crate) fn restore_quota(phases: &[Phase], most: usize) -> usize {
     let prompts = phases.iter().filter(|&&phase| phase == Phase::Prefill).count();
-    let all = if phases.contains(&Phase::Decode) { most.div_ceil(BESIDE_DECODING) } else { most };
+    let all = if phases.contains(&Phase::Decode) { most.div_ceil(PREFILL_BUDGET_DIVISOR) } else { most };
     all.div_ceil(prompts.max(1))
 }

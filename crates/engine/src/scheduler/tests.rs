@@ -77,7 +77,7 @@ struct Simulated {
     undrawn: usize,
     decodes: bool,
     wanted: BTreeSet<usize>,
-    awaits: bool,
+    is_awaiting_leader: bool,
 }
 
 /// An engine with no model. Its cache keeps every page, or for a model with a state, every checkpoint.
@@ -107,7 +107,7 @@ impl Simulation {
             undrawn,
             decodes: false,
             wanted: BTreeSet::new(),
-            awaits: false,
+            is_awaiting_leader: false,
         });
     }
 
@@ -119,7 +119,7 @@ impl Simulation {
         let candidate = |it: &'_ Simulated| CheckpointPlan {
             next: it.wanted.range(it.computed + 1..).next().copied(),
             earliest: it.computed + 1,
-            awaits: it.awaits,
+            is_awaiting_leader: it.is_awaiting_leader,
         };
         let candidates: Vec<Candidate> = (self.requests.iter())
             .map(|it| Candidate {
@@ -141,7 +141,7 @@ impl Simulation {
             }
         }
         for (request, action) in self.requests.iter_mut().zip(actions) {
-            request.awaits = matches!(action, Action::Follow { .. });
+            request.is_awaiting_leader = matches!(action, Action::Follow { .. });
             request.computed += tokens(action);
             let full = &request.keys[..request.keys.len().min(request.computed / PAGE)];
             if !self.has_state {
@@ -166,7 +166,7 @@ fn check_invariants(candidates: &[Candidate], actions: &[Action], max_tokens: us
     assert!(sum(Phase::Prefill) + sum(Phase::Decode) <= max_tokens);
     assert_eq!(sum(Phase::Decode), decoders.min(max_tokens), "decoding comes first");
     assert!(decoders == 0 || sum(Phase::Prefill) <= max_tokens.div_ceil(8), "a prompt holds up answers");
-    let moves_on = |action| matches!(action, Action::Compute(_) | Action::LookAgain);
+    let moves_on = |action| matches!(action, Action::Compute(_) | Action::RetryPrefixLookup);
     assert!(candidates.is_empty() || actions.iter().copied().any(moves_on), "all wait for each other");
 
     let mut started = HashSet::new();

@@ -18,7 +18,7 @@ struct Reached {
 
 impl Sequence {
     /// Goes on toward position `most` with what the prefix tree has, and with up to `from_disk` pages from the disk
-    /// cache. Returns whether that may have more.
+    /// cache. Returns whether the disk cache may have more pages, so that the call is worth repeating.
     pub fn take_cached(&mut self, most: usize, from_disk: usize, runner: &mut ModelRunner) -> Result<bool, Error> {
         runner.prepare_layout()?;
         let from_disk = from_disk.min(runner.pages_at_once());

@@ -36,8 +36,8 @@ fn thinned(positions: &[usize], most: usize) -> Vec<usize> {
 }
 
 impl Sequence {
-    /// Comes after each step.
-    pub fn follow_answer(&mut self, kv: &mut KvCache) {
+    /// Checkpoints an answer's newest page, and thins its older checkpoints. The call comes after each step.
+    pub fn checkpoint_recent(&mut self, kv: &mut KvCache) {
         let state_pages = self.origin.state.pages(self.computed);
         let latest = self.checkpoints.last.max(self.checkpoints.recent.last().copied().unwrap_or(0));
         let answers = self.request.as_ref().is_some_and(|request| request.is_running() && request.decodes());

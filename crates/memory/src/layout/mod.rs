@@ -155,7 +155,7 @@ impl Layout {
         let slots = placer.expert_slots()?;
         let placement = Placement {
             misses: placer.misses(&slots),
-            experts_supplied: placer.experts_supplied(),
+            experts_on_disk: placer.experts_on_disk(),
             cpu_keeps: (0..=steps.decode.cpu_tokens).map(|tokens| demand.rates.cpu_keeps(tokens)).collect(),
             ..Placement::fixed(runs.decode, vectors, scratch, exchange)
         };
@@ -258,13 +258,13 @@ impl Layout {
     }
 
     pub(crate) fn ram_shortage(&self) -> RamShortage {
-        RamShortage { bytes_on_disk: self.on_disk, experts_lack_host_copies: self.decode.placement.experts_supplied }
+        RamShortage { bytes_on_disk: self.on_disk, experts_lack_host_copies: self.decode.placement.experts_on_disk }
     }
 
     /// Whether some weights take a slow path here that none take in `other`.
     pub(crate) fn adds_slow_path_to(&self, other: &Self) -> bool {
         let leaves_vram = self.outside_vram > 0 && other.outside_vram == 0;
-        let loses_host_copies = self.decode.placement.experts_supplied && !other.decode.placement.experts_supplied;
+        let loses_host_copies = self.decode.placement.experts_on_disk && !other.decode.placement.experts_on_disk;
         let reaches_disk = self.on_disk > 0 && other.on_disk == 0;
         leaves_vram || loses_host_copies || reaches_disk
     }

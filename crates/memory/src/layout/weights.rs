@@ -153,7 +153,7 @@ impl WeightPlacer<'_> {
             if !on_disk.is_empty() {
                 let buffer = disk_staging.next().expect("rows on disk have staging buffers");
                 for span in product.spans(on_disk.clone(), slab_limit) {
-                    runs.push(&span, buffer.after(product.bytes(on_disk.start..span.pieces.start)), Path::Supplied);
+                    runs.push(&span, buffer.after(product.bytes(on_disk.start..span.pieces.start)), Path::Disk);
                 }
                 runs.bytes_on_disk += product.bytes(on_disk);
             }
@@ -184,7 +184,7 @@ impl WeightPlacer<'_> {
     }
 
     /// Whether the host must bring experts into memory during steps: some are outside VRAM and have no host copy.
-    pub fn experts_supplied(&self) -> bool {
+    pub fn experts_on_disk(&self) -> bool {
         let all = self.footprint.expert_counts();
         self.vram.experts != all && self.ram.experts != all
     }

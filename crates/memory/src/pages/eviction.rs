@@ -2,7 +2,8 @@
 //!
 //! Cached pages leave first, then idle ones, and in each group the least recently used. A cached page moves to a
 //! slower memory, or is evicted if there is none with room. A held page is never evicted: it moves down, as far as the
-//! spill file. [`PagePool::vacate`] makes all of these choices.
+//! spill file. [`PagePool::take_frame`] makes these choices. In `moves`, `evacuate` also evicts when the pool shrinks,
+//! and `make_writable` overwrites a sealed page when the pool is full.
 
 use std::cmp::Reverse;
 
@@ -38,7 +39,7 @@ impl PagePool {
     }
 
     /// Finds an empty frame in a level: a free one, or else that of the first victim.
-    pub(super) fn vacate(
+    pub(super) fn take_frame(
         &mut self,
         level: LevelId,
         victims: Victims,
@@ -51,11 +52,11 @@ impl PagePool {
         }
         let slower_memories = self.levels.memories().filter(|&other| other > level);
         if let Some(&EvictionRank { page, .. }) = self.levels[level].cached.first() {
-            let below = self.vacate_first(slower_memories, Victims::Cached, storage)?;
+            let below = self.take_frame_in_any(slower_memories, Victims::Cached, storage)?;
             return self.relocate_or_evict(page, below, storage).map(Some);
         }
         let Some(page) = self.held_victim(level, victims) else { return Ok(None) };
-        let below = match self.vacate_first(slower_memories, Victims::Idle, storage)? {
+        let below = match self.take_frame_in_any(slower_memories, Victims::Idle, storage)? {
             Some(frame) => Some(frame),
             None => self.levels.take_free(spill_file, storage)?,
         };
@@ -63,13 +64,13 @@ impl PagePool {
     }
 
     /// Finds an empty frame in the first of `levels` that can give one.
-    pub(super) fn vacate_first(
+    pub(super) fn take_frame_in_any(
         &mut self,
         mut levels: impl Iterator<Item = LevelId>,
         victims: Victims,
         storage: &mut dyn Storage,
     ) -> Result<Option<Frame>, Error> {
-        levels.find_map(|level| self.vacate(level, victims, storage).transpose()).transpose()
+        levels.find_map(|level| self.take_frame(level, victims, storage).transpose()).transpose()
     }
 
     /// The least recently used of a level's held pages, if it is among the `victims`.

@@ -6,6 +6,7 @@
 //!
 //! A table's first pages are *pinned*: each counts once against the pool, however many tables pin it. The rest lie in
 //! the table's *reservation*, which counts whole, used or not. So a table can always grow to the end of that.
+//! Both are terms of accounting: a pinned page may still move between memories.
 //!
 //! `levels` has the frames that pages live in, `moves` moves pages between them, and `eviction` chooses which make way.
 
@@ -162,7 +163,7 @@ impl PagePool {
     }
 
     /// Whether the driver has refused VRAM for pages.
-    pub fn demoted(&self) -> bool {
+    pub fn vram_refused(&self) -> bool {
         self.levels.vram_refused
     }
 

@@ -54,7 +54,7 @@ impl PagePool {
         let mut target = LevelId::FASTEST;
         for &id in &table.pages {
             while target < self.entry(id).frame.level {
-                match self.vacate(target, victims, storage)? {
+                match self.take_frame(target, victims, storage)? {
                     Some(frame) => self.relocate(id, frame, storage).map(|left| self.levels.give_back(left))?,
                     None => target = target.next_slower(),
                 }
@@ -96,7 +96,7 @@ impl PagePool {
         }
         let held = self.ids().filter(|&id| self.entry(id).holders > 0 && closing.closes(self.entry(id).frame));
         for id in held.collect::<Vec<_>>() {
-            let frame = self.vacate_first(self.levels.all(), Victims::Cached, storage)?;
+            let frame = self.take_frame_in_any(self.levels.all(), Victims::Cached, storage)?;
             let frame = frame.ok_or_else(|| self.refusal())?;
             closing.vacated.push(self.relocate(id, frame, storage)?);
         }
@@ -144,9 +144,9 @@ impl PagePool {
 
     /// A frame in the fastest memory where idle pages make way, or else in the slowest where pages in use do.
     fn frame_to_write(&mut self, storage: &mut dyn Storage) -> Result<Option<Frame>, Error> {
-        match self.vacate_first(self.levels.memories(), Victims::Idle, storage)? {
+        match self.take_frame_in_any(self.levels.memories(), Victims::Idle, storage)? {
             Some(frame) => Ok(Some(frame)),
-            None => self.vacate_first(self.levels.memories().rev(), Victims::Any, storage),
+            None => self.take_frame_in_any(self.levels.memories().rev(), Victims::Any, storage),
         }
     }
 

@@ -41,7 +41,7 @@ pub struct ChunkShape {
     /// Whether some of its pages are copied to the KV staging buffer first.
     pub has_staged_pages: bool,
     /// Whether some of the staged pages are read from disk.
-    pub supplied: bool,
+    pub from_disk: bool,
     /// If the chunk ends a round: the rows of results that the CPU gives, as entries of their table.
     pub cpu_rows: Option<Range<usize>>,
 }
@@ -209,7 +209,7 @@ impl AttentionPlanner {
             segments: 0..longest.next_power_of_two(),
             items,
             has_staged_pages: false,
-            supplied: false,
+            from_disk: false,
             cpu_rows: None,
         };
         SlidingPlan {
@@ -260,12 +260,12 @@ impl AttentionPlanner {
         let chunk_shape = |KvChunk { segments, staged }: &KvChunk| {
             let first = segments.start / period * period;
             let is_last = segments.end == longest;
-            let supplied = staged.iter().any(|staged| staged.page.slot().is_some());
+            let from_disk = staged.iter().any(|staged| staged.page.slot().is_some());
             let shape_with = |segments, items, cpu_rows| ChunkShape {
                 segments,
                 items,
                 has_staged_pages: !staged.is_empty(),
-                supplied,
+                from_disk,
                 cpu_rows,
             };
             if let Some(items) = whole.clone() {

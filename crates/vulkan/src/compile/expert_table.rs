@@ -119,7 +119,7 @@ impl ExpertTableLayout {
         for (entry, expert) in entries.as_chunks_mut().0.iter_mut().zip(experts) {
             let [low, high] = Arguments::halves(address(expert));
             let score = expert_table.scores[expert] + 1.0;
-            *entry = [low, high, score.to_bits(), if expert_table.cached[expert] { CACHED } else { IN_RAM }];
+            *entry = [low, high, score.to_bits(), if expert_table.in_vram[expert] { CACHED } else { IN_RAM }];
         }
     }
 
@@ -152,7 +152,7 @@ impl ExpertTableLayout {
         claimed.sort_unstable();
         let mut claimed = claimed.into_iter().peekable();
         for (index, layer) in self.layers.iter().enumerate() {
-            host.routed(index, self.choices(exchange, index, tokens))?;
+            host.load_routed_experts(index, self.choices(exchange, index, tokens))?;
             while let Some(Claim { expert, victim }) = claimed.next_if(|claim| layer.experts.contains(&claim.expert)) {
                 host.claimed(victim, expert);
             }

@@ -23,15 +23,14 @@ impl Step<'_> {
         let experts = layer.experts.len();
         let tokens = self.shape.tokens;
         let slots = self.count(result);
-        // Fetching takes the whole step's choices, and a supplied expert has no address until the host has answered.
-        let apart = self.placement.experts_supplied || self.misses == Misses::Fetch && tokens > 1;
+        // Fetching takes the whole step's choices, and an expert on disk has no address until the host has answered.
+        let apart = self.placement.experts_on_disk || self.misses == Misses::Fetch && tokens > 1;
         let mut first = DispatchGroup::of("route", self.routing(result, RouteHalves { choose: true, locate: !apart }));
         if self.misses == Misses::Cpu {
             first.dispatches.push(self.export(layer.input));
         }
         dispatch_groups.push(first);
-        dispatch_groups
-            .host_action(self.placement.experts_supplied.then_some(HostAction::ReadExperts { layer: index }));
+        dispatch_groups.host_action(self.placement.experts_on_disk.then_some(HostAction::ReadExperts { layer: index }));
         dispatch_groups.host_action((self.misses == Misses::Cpu).then_some(HostAction::MarkCpuInput));
         if apart {
             dispatch_groups
@@ -72,7 +71,7 @@ impl Step<'_> {
             self.buffer(result, Form::Floats),
             side(self.host_acts_at_routing(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),
-            side(self.placement.experts_supplied, routing.entries()),
+            side(self.placement.experts_on_disk, routing.entries()),
             self.scratch(victims),
             self.exchange(claims),
             self.scratch(cursors.own),
@@ -85,7 +84,7 @@ impl Step<'_> {
     }
 
     pub(super) fn host_acts_at_routing(&self) -> bool {
-        self.placement.experts_supplied || self.misses == Misses::Cpu
+        self.placement.experts_on_disk || self.misses == Misses::Cpu
     }
 
     /// Takes the rows that the CPU has made of a layer's output.

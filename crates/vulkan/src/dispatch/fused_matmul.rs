@@ -33,10 +33,10 @@ impl Step<'_> {
         let load = self.loads.iter().position(|load| load.matrix == first);
         let is_last = layer.is_none_or(|layer| targets.iter().any(|&Target { result, .. }| result == layer.output));
 
-        let supplied = targets
+        let from_disk = targets
             .iter()
-            .find(|Target { id, .. }| self.placement.matrices[id.0].iter().any(|run| run.path == Path::Supplied));
-        dispatch_groups.host_action(supplied.map(|&Target { id, .. }| HostAction::ReadRows(id)));
+            .find(|Target { id, .. }| self.placement.matrices[id.0].iter().any(|run| run.path == Path::Disk));
+        dispatch_groups.host_action(from_disk.map(|&Target { id, .. }| HostAction::ReadRows(id)));
         if cpu_takes_share {
             dispatch_groups.push(DispatchGroup::of("export", self.export(input)));
             dispatch_groups.host_action(Some(HostAction::MarkCpuInput));

@@ -15,7 +15,9 @@ impl Step<'_> {
         for &target @ Target { id, .. } in &matmul.targets {
             name += &format!(" {} {}", self.graph.matrices[id.0].rows, self.graph.matrices[id.0].kind);
             match matmul.routing {
-                Some(routing) => dispatches.push(self.routed(matmul.input, target, routing, row_op.is_some())),
+                Some(routing) => {
+                    dispatches.push(self.load_routed_experts(matmul.input, target, routing, row_op.is_some()))
+                }
                 None => dispatches.extend(self.dense(matmul.input, target, row_op.is_some())),
             }
         }
@@ -90,7 +92,13 @@ impl Step<'_> {
         runs.into_iter().map(dispatch).collect()
     }
 
-    fn routed(&self, input: Value, Target { id, result }: Target, routing: Value, with_row_op: bool) -> Dispatch {
+    fn load_routed_experts(
+        &self,
+        input: Value,
+        Target { id, result }: Target,
+        routing: Value,
+        with_row_op: bool,
+    ) -> Dispatch {
         let matrix = &self.graph.matrices[id.0];
         let count = self.count(result);
         let tile = self.routed_tile(count, matrix.stack);

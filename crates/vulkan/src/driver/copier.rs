@@ -10,6 +10,13 @@ use super::{Device, QueueKind, Slabs};
 
 pub struct Copier(Commands);
 
+/// Whether each copy must see the result of those before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CopyOrder {
+    Sequential,
+    Any,
+}
+
 impl Copier {
     pub fn new(device: &Arc<Device>) -> Result<Self, Error> {
         Commands::new(device, QueueKind::Transfer).map(Self)
@@ -20,9 +27,9 @@ impl Copier {
         self.0.clear()
     }
 
-    /// Starts copies that may overlap unless they are `ordered`, once the kernels' timeline is `after` a value.
+    /// Starts copies, once the kernels' timeline is `after` a value.
     /// Returns the transfer timeline's value for their end. The slabs wait for it before they are freed.
-    pub fn start(&mut self, slabs: &Slabs, moves: &[Move], ordered: bool, after: Option<u64>) -> Result<u64, Error> {
+    pub fn start(&mut self, slabs: &Slabs, moves: &[Move], order: CopyOrder, after: Option<u64>) -> Result<u64, Error> {
         let stage = vk::PipelineStageFlags::TRANSFER;
         let write = vk::AccessFlags::TRANSFER_WRITE;
         let uses = write | vk::AccessFlags::TRANSFER_READ;
@@ -37,7 +44,7 @@ impl Copier {
                 // SAFETY: the buffer is recording, and the region is inside both slabs.
                 unsafe {
                     device.cmd_copy_buffer(buffer, source.raw, target.raw, &[region]);
-                    if ordered {
+                    if order == CopyOrder::Sequential {
                         device.cmd_pipeline_barrier(buffer, stage, stage, Default::default(), &barrier, &[], &[]);
                     }
                 }

@@ -18,7 +18,7 @@ mod staging;
 
 use ash::vk;
 pub use buffer::Buffer;
-pub use copier::Copier;
+pub use copier::{Copier, CopyOrder};
 pub use device::{Device, QueueKind};
 pub use instance::devices;
 use outcore_ops::Error;

@@ -12,7 +12,7 @@ use super::resources::Resources;
 use crate::compile::CompiledGraph;
 use crate::description::MatrixUnits;
 use crate::dispatch::SOURCE_HASH;
-use crate::driver::{Buffer, Device, QueueKind, Slabs, Staging};
+use crate::driver::{Buffer, CopyOrder, Device, QueueKind, Slabs, Staging};
 use crate::{Description, Features};
 
 /// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
@@ -97,7 +97,7 @@ impl Backend for Gpu {
             Slabs(self.resources.slabs.view(moves.iter().flat_map(|it| [it.from.slab.owner, it.to.slab.owner])));
         let mut copier = self.resources.copier();
         copier.finish()?;
-        let end = copier.start(&slabs, moves, true, None)?;
+        let end = copier.start(&slabs, moves, CopyOrder::Sequential, None)?;
         let device = self.resources.device.clone();
         Ok(Fence::new(move || device.wait(QueueKind::Transfer, end)))
     }

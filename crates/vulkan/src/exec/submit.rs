@@ -2,14 +2,14 @@
 
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask};
 use outcore_ops::{
-    Attention, Error, ExpertSlot, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement, Run, Task, Value,
+    Attention, Error, ExpertAssignment, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement, Run, Task, Value,
     WeightLoad,
 };
 
 use crate::attention::{AttentionPlan, CpuPart};
 use crate::compile::CompiledGraph;
 use crate::dispatch::HostAction;
-use crate::driver::{Copier, Device, QueueKind, Recording, Slabs};
+use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs};
 
 pub struct Submitter<'a> {
     pub graph: &'a Graph,
@@ -30,7 +30,7 @@ pub struct Submitter<'a> {
 impl Submitter<'_> {
     pub fn run(&mut self, recording: &mut Recording) -> Result<(), Error> {
         let routing = &self.compiled.routing;
-        let routed_after = self.misses != Misses::None && !self.placement.experts_supplied;
+        let routed_after = self.misses != Misses::None && !self.placement.experts_on_disk;
         if routed_after {
             (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
         }
@@ -66,14 +66,15 @@ impl Submitter<'_> {
                     }
                     HostAction::ReadRows(matrix) => {
                         self.device.wait(QueueKind::Compute, done)?;
-                        self.host.supply(matrix)?;
+                        self.host.read_rows(matrix)?;
                     }
                     HostAction::ReadExperts { layer } => {
                         self.device.wait(QueueKind::Compute, done)?;
-                        self.supply_experts(layer)?;
+                        self.read_experts(layer)?;
                     }
-                    HostAction::AwaitLoad(load) if self.loads[load].supplied => {
-                        awaited = Some(self.copier.start(self.slabs, &self.loads[load].moves, false, Some(done))?);
+                    HostAction::AwaitLoad(load) if self.loads[load].from_disk => {
+                        awaited =
+                            Some(self.copier.start(self.slabs, &self.loads[load].moves, CopyOrder::Any, Some(done))?);
                     }
                     HostAction::AwaitLoad(load) => awaited = arrivals[load],
                     HostAction::ReleaseLoad(load) => self.start_load(load + 2, Some(done), &mut arrivals)?,
@@ -88,7 +89,7 @@ impl Submitter<'_> {
                     }
                     HostAction::ReadKv { ref layer, chunk } => {
                         self.device.wait(QueueKind::Compute, done)?;
-                        self.supply_kv(layer, chunk)?;
+                        self.read_kv(layer, chunk)?;
                     }
                     HostAction::CpuAttention { ref layer, chunk } => {
                         self.device.wait(QueueKind::Compute, mark)?;
@@ -101,8 +102,8 @@ impl Submitter<'_> {
     }
 
     fn start_load(&mut self, index: usize, after: Option<u64>, arrivals: &mut [Option<u64>]) -> Result<(), Error> {
-        if let Some(load) = self.loads.get(index).filter(|load| !load.supplied) {
-            arrivals[index] = Some(self.copier.start(self.slabs, &load.moves, false, after)?);
+        if let Some(load) = self.loads.get(index).filter(|load| !load.from_disk) {
+            arrivals[index] = Some(self.copier.start(self.slabs, &load.moves, CopyOrder::Any, after)?);
         }
         Ok(())
     }
@@ -114,7 +115,7 @@ impl Submitter<'_> {
         let mut load = self.loads.iter_mut().find(|load| load.layer == Some(layer));
         load.iter_mut().for_each(|load| load.moves.clear());
         routing.write_layer(self.exchange, layer, expert_table, |expert| match expert_table.places[expert] {
-            Some(place) if expert_table.cached[expert] => self.slabs.address(place),
+            Some(place) if expert_table.in_vram[expert] => self.slabs.address(place),
             Some(place) if self.misses != Misses::Cpu && wanted(expert) => {
                 let streamed = load.as_mut().and_then(|load| load.add(place, 1, routing.layers[layer].bytes));
                 self.slabs.address(streamed.map_or(place, |staged| staged.place))
@@ -123,22 +124,22 @@ impl Submitter<'_> {
         });
     }
 
-    fn supply_experts(&mut self, layer: usize) -> Result<(), Error> {
+    fn read_experts(&mut self, layer: usize) -> Result<(), Error> {
         let routing = &self.compiled.routing;
         let choices = routing.choices(self.exchange, layer, self.attention_plan.shape.tokens);
         let experts = &routing.layers[layer].experts;
-        self.host.routed(layer, choices)?;
+        self.host.load_routed_experts(layer, choices)?;
         let mut chosen = vec![false; experts.len()];
         choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
         self.write_layer(layer, |expert| chosen[expert - experts.start]);
         Ok(())
     }
 
-    fn supply_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
+    fn read_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
         let rows = self.exchange[self.compiled.disk_staging..].chunks_mut(self.graph.layer_page_bytes());
         let pages = self.attention_plan.chunks[chunk].staged.iter().zip(rows);
         let pages = pages.filter_map(|(staged, row)| Some((staged.page.slot()?, &mut row[..layer.bytes()])));
-        self.host.supply_kv(layer, pages.collect())
+        self.host.read_kv(layer, pages.collect())
     }
 
     fn attend(&mut self, layer: &Attention, chunk: usize) {
@@ -185,9 +186,9 @@ impl Submitter<'_> {
             self.compiled.routing.choices(self.exchange, index, self.attention_plan.shape.tokens).iter().enumerate()
         {
             let expert = layer.experts.start + choice.expert as usize;
-            if let Some(place) = expert_table.places[expert].filter(|_| !expert_table.cached[expert]) {
+            if let Some(place) = expert_table.places[expert].filter(|_| !expert_table.in_vram[expert]) {
                 missed.push(slot);
-                slots.push(ExpertSlot {
+                slots.push(ExpertAssignment {
                     token: slot / layer.used,
                     expert: choice.expert as usize,
                     weights: self.slabs.bytes(place, layer.bytes),
