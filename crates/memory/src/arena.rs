@@ -3,17 +3,22 @@
 use outcore_ops::{MemoryId, Place, SlabId, SlabOwner, Tier};
 
 use crate::accounts::PlanAccounts;
+use crate::footprint::ExpertClass;
 use crate::{Account, Budgets, Bytes, Entry, OverBudget, Usage};
 
 /// A size that every driver allows.
 const MAX_SLAB: Bytes = Bytes::mib(1024);
+/// The longest block of experts. A trade fills one block of each class again, and drivers round each up by some MiB.
+const MAX_BLOCK: Bytes = Bytes::mib(256);
 
 /// Each group numbers its own slabs, so that those of one can stay while another's are made anew.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SlabGroup {
-    /// All of a layout's slabs but those of the next group.
+    /// All of a layout's slabs but those of the next two groups.
     Layout,
     ExpertsInRam,
+    /// The slots of VRAM, in *blocks*: slabs of one class each, which come and go while the others stay.
+    ExpertBlocks,
     /// The page pool's slabs.
     Pages,
     /// Copies in RAM of a layout's slabs of VRAM.
@@ -21,7 +26,7 @@ pub(crate) enum SlabGroup {
 }
 
 impl SlabGroup {
-    const ALL: [Self; 4] = [Self::Layout, Self::ExpertsInRam, Self::Pages, Self::Parked];
+    const ALL: [Self; 5] = [Self::Layout, Self::ExpertsInRam, Self::ExpertBlocks, Self::Pages, Self::Parked];
 
     pub fn slab(self, owner: SlabOwner, index: usize) -> SlabId {
         owner.slab((index * Self::ALL.len() + self as usize) as u32)
@@ -50,9 +55,14 @@ impl Slab {
         SlabGroup::of(self.id) == SlabGroup::ExpertsInRam
     }
 
+    /// Whether the slab is VRAM that holds nothing but experts.
+    pub fn is_expert_block(&self) -> bool {
+        SlabGroup::of(self.id) == SlabGroup::ExpertBlocks
+    }
+
     /// The RAM that stands in for one of a layout's slabs of VRAM, while that has been given back.
     pub fn parked(self, host: MemoryId) -> Self {
-        Self { id: SlabGroup::Parked.slab(self.id.owner, SlabGroup::index(self.id)), memory: host, ..self }
+        Self { id: SlabGroup::Parked.slab(self.id.owner, self.id.index as usize), memory: host, ..self }
     }
 
     pub fn is_parked(&self) -> bool {
@@ -61,7 +71,7 @@ impl Slab {
 
     /// The slab that a parked one stands in for.
     pub fn unparked(self, device: MemoryId) -> Self {
-        Self { id: SlabGroup::Layout.slab(self.id.owner, SlabGroup::index(self.id)), memory: device, ..self }
+        Self { id: self.id.owner.slab(SlabGroup::index(self.id) as u32), memory: device, ..self }
     }
 }
 
@@ -71,9 +81,10 @@ pub struct Arena {
     pub(crate) budgets: Budgets,
     accounts: PlanAccounts,
     slab_limit: usize,
-    /// The slabs of [`SlabGroup::Layout`], in whichever memory, and those of [`SlabGroup::ExpertsInRam`].
+    /// The slabs of [`SlabGroup::Layout`], in whichever memory, and those of the next two groups.
     layout_slabs: Vec<Slab>,
     expert_slabs: Vec<Slab>,
+    expert_blocks: Vec<Slab>,
 }
 
 pub(crate) fn granules(bytes: usize) -> usize {
@@ -84,7 +95,14 @@ impl Arena {
     pub fn new(budgets: Budgets) -> Self {
         let slab_limit = budgets.max_allocation.min(MAX_SLAB).as_usize() / Place::GRANULE * Place::GRANULE;
         let accounts = PlanAccounts::new(budgets);
-        Self { budgets, accounts, slab_limit, layout_slabs: Vec::new(), expert_slabs: Vec::new() }
+        Self {
+            budgets,
+            accounts,
+            slab_limit,
+            layout_slabs: Vec::new(),
+            expert_slabs: Vec::new(),
+            expert_blocks: Vec::new(),
+        }
     }
 
     pub fn usage(&self) -> Usage {
@@ -98,14 +116,16 @@ impl Arena {
 
     /// The memory that one of the arena's extents is in.
     pub fn memory(&self, place: Place) -> MemoryId {
-        let slabs =
-            if SlabGroup::of(place.slab) == SlabGroup::ExpertsInRam { &self.expert_slabs } else { &self.layout_slabs };
-        slabs[SlabGroup::index(place.slab)].memory
+        match SlabGroup::of(place.slab) {
+            SlabGroup::ExpertsInRam => self.budgets.memories.host,
+            SlabGroup::ExpertBlocks => self.budgets.fastest(),
+            _ => self.layout_slabs[SlabGroup::index(place.slab)].memory,
+        }
     }
 
     /// The planned slabs. The page pool allocates and tracks its own.
     pub fn slabs(&self) -> impl Iterator<Item = Slab> {
-        self.layout_slabs.iter().chain(&self.expert_slabs).copied()
+        self.layout_slabs.iter().chain(&self.expert_slabs).chain(&self.expert_blocks).copied()
     }
 
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
@@ -130,6 +150,30 @@ impl Arena {
     /// Charges for memory outside the planned slabs.
     pub(crate) fn charge(&mut self, memory: MemoryId, account: Account, bytes: Bytes) -> Result<(), OverBudget> {
         self.accounts.charge(memory, account, bytes)
+    }
+
+    /// Plans so many slots of VRAM for each class of experts. A class's first slots have the same places in any plan.
+    pub(crate) fn append_expert_blocks(
+        &mut self,
+        classes: &[ExpertClass],
+        counts: &[usize],
+    ) -> Result<Vec<Vec<Place>>, OverBudget> {
+        let memory = self.budgets.fastest();
+        let mut slots_of_classes = Vec::new();
+        for (index, (class, &count)) in classes.iter().zip(counts).enumerate() {
+            let bytes = granules(class.bytes);
+            self.charge(memory, Account::Experts, Bytes::of(count * bytes))?;
+            let in_full_block = (MAX_BLOCK.as_usize().min(self.slab_limit) / bytes).max(1);
+            let mut slots = Vec::new();
+            for block in 0..count.div_ceil(in_full_block) {
+                let id = SlabGroup::ExpertBlocks.slab(self.budgets.owner, block * classes.len() + index);
+                let in_block = in_full_block.min(count - slots.len());
+                self.expert_blocks.push(Slab { id, memory, bytes: in_block * bytes });
+                slots.extend((0..in_block).map(|slot| Place { slab: id, offset: slot * bytes }));
+            }
+            slots_of_classes.push(slots);
+        }
+        Ok(slots_of_classes)
     }
 
     /// Plans an extent at the end of a slab, or in a new one. Slabs are as long as their extents.

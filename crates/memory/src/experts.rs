@@ -8,6 +8,7 @@
 //! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
 //! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use outcore_ops::scalar::Choice;
@@ -132,16 +133,27 @@ impl ExpertCache {
         self.classes.iter().all(|class| class.has_host_copies)
     }
 
-    /// Takes over from a cache with the same host copies, in place of loading. The moves fill VRAM with the best.
-    pub fn inherit(&mut self, scores: &[f32]) -> Vec<Move> {
-        self.table.scores.copy_from_slice(scores);
+    /// Takes over from a cache with the same host copies, in place of loading. An expert stays in its slot of VRAM if
+    /// this cache has that slot too, and it `is_intact`. The moves fill the other slots with the best experts, and let
+    /// those that have lost their slots take worse ones'.
+    pub fn inherit(&mut self, earlier: &Self, is_intact: impl Fn(Place) -> bool) -> Vec<Move> {
+        self.table.scores.copy_from_slice(&earlier.table.scores);
+        let mut most_lost = 0;
         for index in 0..self.classes.len() {
-            for expert in self.ranked(index, usize::MAX, |expert| self.vram(expert).map(|_| 0)) {
-                let slot = self.evict_from_vram(index, expert, &mut Vec::new());
-                self.classes[index].free_vram.push(slot);
+            let members = self.classes[index].members.clone();
+            let mut free: BTreeSet<Place> = members.iter().filter_map(|&expert| self.vram(expert)).collect();
+            free.extend(&self.classes[index].free_vram);
+            let mut lost = 0;
+            for expert in members {
+                let before = earlier.vram(expert);
+                let kept = before.filter(|&slot| is_intact(slot) && free.remove(&slot));
+                lost += usize::from(kept != before);
+                self.set_vram(expert, kept);
             }
+            self.classes[index].free_vram = free.into_iter().collect();
+            most_lost = most_lost.max(lost);
         }
-        self.promote(0)
+        self.promote(most_lost)
     }
 
     pub fn layers(&self) -> &[ExpertLayer] {

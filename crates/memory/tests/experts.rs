@@ -129,6 +129,44 @@ fn every_place_in_the_expert_table_holds_its_expert() {
 }
 
 #[test]
+fn a_trade_keeps_the_intact_slots_and_the_best_experts() {
+    let mut random = Random(2);
+    for _ in 0..100 {
+        let mut machine = Machine::new(layers(3, 8, 2), slots([6, 2, 24]));
+        machine.cache.reclaim_workspace();
+        for _ in 0..20 {
+            let mut token = |_| {
+                let first = random.below(8).min(random.below(8));
+                choices([first, (first + 1) % 8])
+            };
+            machine.step(&(0..3).map(&mut token).collect::<Vec<_>>(), 1, true);
+
+            // The slots of VRAM from `intact` on are freed, and allocated anew as far as the new cache has them.
+            let vram = random.below(20);
+            let intact = random.below(vram + 1);
+            let is_intact = |slot: Place| slot.slab != OWNER.slab(0) || slot.offset < intact * BYTES;
+            machine.held.retain(|&slot, _| is_intact(slot));
+            let earlier =
+                std::mem::replace(&mut machine.cache, ExpertCache::new(layers(3, 8, 2), slots([vram, 2, 24])));
+            machine.cache.reclaim_workspace();
+            let moves = machine.cache.inherit(&earlier, is_intact);
+            let [before, table] = [earlier.expert_table(), machine.cache.expert_table()];
+            for Move { to, .. } in &moves {
+                let displaced = (0..24).find(|&expert| before.places[expert] == Some(*to) && is_intact(*to));
+                let best = table.scores.iter().copied().fold(0.0, f32::max);
+                assert!(displaced.is_none_or(|expert| table.scores[expert] < best), "the best keeps its slot");
+            }
+            machine.make(moves);
+            machine.cache.finish_promotions();
+            assert_eq!(machine.cache.expert_table().in_vram.iter().filter(|&&is| is).count(), vram + 2);
+            for expert in 0..24 {
+                assert!(machine.cache.copies(expert).all(|place| machine.held[&place] == expert));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_long_prompt_reads_from_disk_little_more_than_what_memory_lacks() {
     let mut machine = Machine::new(layers(20, 16, 2), slots([0, 0, 200]));
     for _ in 0..3 {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{Bytes, Slab};
+use outcore_memory::{Bytes, ExpertCache, Slab};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::tamper::{Tamper, Tampered};
 use outcore_ops::{Misses, Path, SlabOwner, Tier};
@@ -49,6 +49,11 @@ impl ModelRunner {
         self.grow_lease_for(&plan)?;
         self.earlier_peak_vram = self.peak_vram();
         let before = replace(&mut self.current, plan);
+        let is_intact = !self.is_asleep() && self.weights.as_ref().is_some_and(|weights| !weights.is_damaged());
+        // A trade that fails leaves the host copies whole, and a new layout copes with whatever stopped it.
+        if is_intact && before.plan.layout.can_trade_to(&self.plan().layout) && self.trade_blocks().is_ok() {
+            return Ok(());
+        }
         let limit = self.lease.limit;
         self.lay_out().inspect_err(|_| {
             self.current = before;
@@ -60,19 +65,37 @@ impl ModelRunner {
         self.lease.resize(self.lease.held().max(plan.share)).map_err(|shortage| lacking(shortage, &plan.plan))
     }
 
+    /// Gets to the plan by a trade between experts and KV. Each side gives up its VRAM before the other takes any.
+    fn trade_blocks(&mut self) -> Result<(), Error> {
+        const LAID_OUT: &str = "only weights that are laid out are traded";
+        let started = Instant::now();
+        self.take_expert_uses();
+        self.weights.as_mut().expect(LAID_OUT).finish_uploads()?;
+        let planned: Vec<Slab> = self.plan().layout.arena.slabs().filter(Slab::is_expert_block).collect();
+        self.slabs.release(|slab| slab.is_expert_block() && !planned.contains(slab));
+        let kept = self.slabs.list(Slab::is_expert_block);
+        self.kv.refit(self.plan().layout.room)?;
+        self.allocate()?;
+        let fresh: Vec<Slab> = planned.into_iter().filter(|block| !kept.contains(block)).collect();
+        self.weights.as_mut().expect(LAID_OUT).adopt_blocks(&self.current.plan.layout, &fresh)?;
+        self.lease.shrink_to(self.current.share);
+        self.rebalance.traded(started.elapsed());
+        Ok(())
+    }
+
     /// Frees the layout's slabs, fits the pages to the plan, and allocates and fills the plan's slabs. Experts' host
     /// copies stay, if the plan has them in the same places.
     pub(super) fn lay_out(&mut self) -> Result<(), Error> {
         self.take_expert_uses();
         self.weights.as_mut().map_or(Ok(()), WeightManager::finish_uploads)?;
         let started = Instant::now();
-        let mut scores = self.weights.take().and_then(|weights| weights.scores());
+        let mut experts = self.weights.take().and_then(WeightManager::into_experts);
         loop {
             let layout = &self.current.plan.layout;
             let planned = layout.arena.slabs().filter(Slab::holds_experts);
-            scores =
-                scores.filter(|_| layout.experts.has_host_copies() && planned.eq(self.slabs.list(Slab::holds_experts)));
-            self.slabs.release(|slab| !(scores.is_some() && slab.holds_experts()));
+            experts = experts
+                .filter(|_| layout.experts.has_host_copies() && planned.eq(self.slabs.list(Slab::holds_experts)));
+            self.slabs.release(|slab| !(experts.is_some() && slab.holds_experts()));
             self.kv.refit(layout.room)?;
             let Err(error) = self.allocate() else { break };
             // Once there are sequences, the context stays as long as it is.
@@ -83,7 +106,7 @@ impl ModelRunner {
                 Ok(())
             })?;
         }
-        self.fill(scores, &mut |_, _| Continue(()))?;
+        self.fill(experts, &mut |_, _| Continue(()))?;
         self.lease.shrink_to(self.current.share);
         self.rebalance = RebalancePolicy::new(started.elapsed());
         Ok(())
@@ -140,8 +163,8 @@ impl ModelRunner {
         Ok(())
     }
 
-    /// Reads the weights into their slabs. With `scores`, the experts' host copies are there already.
-    fn fill(&mut self, scores: Option<Vec<f32>>, progress: Progress) -> Result<(), Error> {
+    /// Reads the weights into their slabs. With an `earlier` cache, the experts' host copies are there already.
+    fn fill(&mut self, earlier: Option<ExpertCache>, progress: Progress) -> Result<(), Error> {
         let on_disk = self.plan().on_disk;
         // RAM that cannot be pinned can still cache the files.
         let beyond_ram = on_disk > Bytes::ZERO && !self.ram_is_withheld();
@@ -153,10 +176,10 @@ impl ModelRunner {
         let backend = self.device.backend.clone();
         let layout = &self.plan().layout;
         let reader = WeightReader::new(&self.runtime, &self.model, beyond_ram)?;
-        reader.load(&*backend, layout, scores.is_none(), progress)?;
+        reader.load(&*backend, layout, earlier.is_none(), progress)?;
         let io_pool = self.runtime.io_pool().clone();
         let mut weights = WeightManager::new(layout, reader, backend, io_pool, self.cpu_share()?, self.inputs().rates);
-        scores.map_or(Ok(()), |scores| weights.inherit(&scores))?;
+        earlier.map_or(Ok(()), |earlier| weights.inherit(&earlier))?;
         self.weights = Some(weights);
         Ok(())
     }

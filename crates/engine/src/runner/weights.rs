@@ -9,12 +9,13 @@
 //! An expert that is on disk is first read into RAM, by [`StepHost::load_routed_experts`].
 
 use std::collections::BTreeMap;
+use std::mem::replace;
 use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{ExpertCache, ExpertRead, ExpertUses, Layout, Phase, Rates, route_kv};
+use outcore_memory::{ExpertCache, ExpertRead, ExpertUses, Layout, Phase, Rates, Slab, route_kv};
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
@@ -134,14 +135,25 @@ impl WeightManager {
         self.prefill.iter_mut().chain([&mut self.decode])
     }
 
-    /// The experts' recent uses, if each has an intact host copy.
-    pub fn scores(&self) -> Option<Vec<f32>> {
-        (self.experts.has_host_copies() && !self.damaged).then(|| self.experts.expert_table().scores.clone())
+    /// The expert cache, if each expert has an intact host copy.
+    pub fn into_experts(self) -> Option<ExpertCache> {
+        (self.experts.has_host_copies() && !self.damaged).then_some(self.experts)
     }
 
     /// Fills the experts' slots of VRAM from the host copies that an earlier layout has left.
-    pub fn inherit(&mut self, scores: &[f32]) -> Result<(), Error> {
-        let moves = self.experts.inherit(scores);
+    pub fn inherit(&mut self, earlier: &ExpertCache) -> Result<(), Error> {
+        let moves = self.experts.inherit(earlier, |_| false);
+        self.move_now(&moves)
+    }
+
+    /// Takes up the slots of a layout that this one has been traded to. The blocks in `fresh` are newly allocated.
+    pub fn adopt_blocks(&mut self, layout: &Layout, fresh: &[Slab]) -> Result<(), Error> {
+        self.move_now(&[])?;
+        let earlier = replace(&mut self.experts, layout.experts.clone());
+        if !self.in_prefill {
+            self.experts.reclaim_workspace();
+        }
+        let moves = self.experts.inherit(&earlier, |slot| fresh.iter().all(|block| block.id != slot.slab));
         self.move_now(&moves)
     }
 

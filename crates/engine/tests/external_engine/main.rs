@@ -22,3 +22,4 @@ mod runtimes;
 mod saved;
 mod sleep;
 mod tiers;
+mod trades;

@@ -10,7 +10,8 @@ use crate::footprint::Footprint;
 use crate::kv_needs::{KvNeeds, written_pages};
 use crate::tier_split::{InRam, InVram, StepMemory};
 use crate::{
-    Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Usage,
+    Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Slab,
+    Usage,
 };
 
 /// What a sequence keeps for each position: its id and its text.
@@ -19,7 +20,7 @@ const SEQUENCE_BYTES_A_POSITION: usize = 48;
 const REQUEST_BYTES_A_POSITION: usize = 208;
 
 /// What steps of some sizes are bound with.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Phase {
     pub limits: Limits,
     /// The placement's runs are where the weights stay. [`Layout::streamed`] says where steps read them.
@@ -233,6 +234,21 @@ impl Layout {
         self.room.disk > 0
             || self.on_disk > 0
             || self.uses_vram() && (self.has_offloaded_pages() || self.outside_vram > 0)
+    }
+
+    /// Whether VRAM caches experts that all have host copies, so that it can give up their blocks at any time.
+    pub fn caches_experts(&self) -> bool {
+        self.uses_vram() && self.decode.placement.misses != Misses::None && self.experts.has_host_copies()
+    }
+
+    /// Whether this layout becomes the other by a *trade*: blocks of experts and room for pages change hands, while all
+    /// else stays where it is, and compiled programs stay valid.
+    pub fn can_trade_to(&self, other: &Self) -> bool {
+        let stays = |slab: &Slab| !slab.is_expert_block();
+        self.caches_experts()
+            && other.caches_experts()
+            && (&self.decode, &self.prefill, &self.refill) == (&other.decode, &other.prefill, &other.refill)
+            && self.arena.slabs().filter(stays).eq(other.arena.slabs().filter(stays))
     }
 
     pub(crate) fn is_in_ram(&self, place: Place) -> bool {

@@ -1,6 +1,6 @@
 //! Gives dense rows and experts' slots their extents.
 
-use outcore_ops::{ExpertLayer, MatrixId, MemoryId, Misses, Move, Path, Place, RowRun};
+use outcore_ops::{ExpertLayer, MatrixId, Misses, Move, Path, Place, RowRun};
 
 use crate::experts::Slots;
 use crate::footprint::Footprint;
@@ -164,19 +164,17 @@ impl WeightPlacer<'_> {
     /// The slots of each class. Experts get what the dense rows have left of the prefill workspace.
     pub fn expert_slots(&mut self) -> Result<Vec<Slots>, OverBudget> {
         let Self { footprint, vram, ram, arena, workspace, .. } = self;
-        let device = arena.budgets.fastest();
         let host = arena.budgets.memories.host;
         let outside_vram: Vec<usize> =
             footprint.classes.iter().zip(&vram.experts).map(|(class, held)| class.members - held).collect();
         let in_workspace = footprint.experts_fitting(&outside_vram, workspace.lengths().sum());
+        let in_blocks = arena.append_expert_blocks(&footprint.classes, &vram.experts)?;
         let mut slots = Vec::new();
-        for (index, class) in footprint.classes.iter().enumerate() {
-            let mut append = |memory: MemoryId, count: usize| -> Result<Vec<Place>, OverBudget> {
-                (0..count).map(|_| arena.append(memory, Account::Experts, class.bytes)).collect()
-            };
+        for (index, (class, in_blocks)) in footprint.classes.iter().zip(in_blocks).enumerate() {
+            let in_ram = (0..ram.experts[index]).map(|_| arena.append(host, Account::Experts, class.bytes));
             slots.push(Slots {
-                vram: append(device, vram.experts[index])?,
-                ram: append(host, ram.experts[index])?,
+                vram: in_blocks,
+                ram: in_ram.collect::<Result<_, _>>()?,
                 workspace: (0..in_workspace[index]).map_while(|_| workspace.take(class.bytes)).collect(),
             });
         }

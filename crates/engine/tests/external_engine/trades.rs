@@ -1,0 +1,137 @@
+//! Experts and KV trade VRAM in place.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow::Continue;
+use std::sync::{Arc, Mutex};
+
+use outcore::{Account, BlockType, Bytes, Engine, Model, Numerics, Options, Rates, Restored, Rig, Tier};
+use outcore_ops::tamper::Tamper;
+use outcore_ops::{Error, Limits, MemoryId, Random, SlabId};
+
+use crate::fixtures::*;
+
+const LONG: usize = 9000;
+
+/// What a back end has been asked for.
+#[derive(Default)]
+struct Calls {
+    vram: HashMap<SlabId, usize>,
+    peak_vram: usize,
+    compilations: usize,
+    /// So many allocations of VRAM succeed before one is refused.
+    until_refusal: Option<usize>,
+    refusals: usize,
+}
+
+#[derive(Default)]
+struct Watcher(Mutex<Calls>);
+
+impl Tamper for Watcher {
+    fn before_allocation(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
+        if memory.tier() != Tier::Vram {
+            return Ok(());
+        }
+        let mut calls = self.0.lock().unwrap();
+        if calls.until_refusal.take_if(|left| *left == 0).is_some() {
+            calls.refusals += 1;
+            return Err(Error::OutOfMemory { memory, bytes });
+        }
+        calls.until_refusal = calls.until_refusal.map(|left| left - 1);
+        assert_eq!(calls.vram.insert(slab, bytes), None);
+        calls.peak_vram = calls.peak_vram.max(calls.vram.values().sum());
+        Ok(())
+    }
+
+    fn after_release(&self, slab: SlabId) {
+        self.0.lock().unwrap().vram.remove(&slab);
+    }
+
+    fn before_compiling(&self, _: Limits) {
+        self.0.lock().unwrap().compilations += 1;
+    }
+}
+
+/// A model whose experts do not all fit in VRAM, with a long prompt in its cache, and its twin on the CPU.
+struct Trader {
+    engine: Engine,
+    on_cpu: Engine,
+    watcher: Arc<Watcher>,
+    budget: Bytes,
+}
+
+impl Trader {
+    fn new(model: &Model) -> Self {
+        let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, cpu_share: false, ..cpu() };
+        let mut on_cpu = load(model, &base);
+        let sequence = on_cpu.sequence().unwrap();
+        on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
+        let mut state = Vec::new();
+        on_cpu.save(sequence, &mut state).unwrap();
+        on_cpu.release(sequence);
+
+        let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
+        let roomy = planned(model, &gpu).unwrap().plan().clone();
+        let context = held(&roomy, Tier::Vram, &[Account::Context]);
+        let budget = roomy.bytes.vram - Bytes(context.0 * 3 / 4);
+        let watcher = Arc::new(Watcher::default());
+        // Steps are taken to be so slow that a trade pays at once.
+        let rates = Rates { vram: Some(1e6), link: Some(1e3), cpu: None, together: None, ..SERVER };
+        use_rig(Rig { rates: Some(rates), tamper: Some(watcher.clone()), ..usual_rig() });
+        let mut engine = load(model, &Options { vram: Some(budget), ..gpu });
+        let Restored::Sequence(restored) = engine.restore(&mut &state[..]).unwrap() else { panic!() };
+        engine.release(restored);
+        Self { engine, on_cpu, watcher, budget }
+    }
+
+    fn calls<T>(&self, look: impl FnOnce(&mut Calls) -> T) -> T {
+        look(&mut self.watcher.0.lock().unwrap())
+    }
+
+    /// Checks an answer against the CPU's, and returns the VRAM that experts have after it.
+    fn ask(&mut self, prompt: &[u32]) -> Bytes {
+        let [found, expected] = [&mut self.engine, &mut self.on_cpu].map(|engine| answer(engine, greedy(prompt, 20)));
+        assert_eq!(found.logits_digest, expected.logits_digest);
+        held(self.engine.plan(), Tier::Vram, &[Account::Experts])
+    }
+
+    fn assert_within_budget_and_nothing_leaks(self) {
+        drop(self.engine);
+        let calls = self.watcher.0.lock().unwrap();
+        assert!(Bytes::of(calls.peak_vram) <= self.budget && calls.vram.is_empty());
+    }
+}
+
+fn model() -> (Conversions, Model) {
+    let files = Conversions::of(&tiny("deepmoe"));
+    let model = open(&files.by_us(BlockType::Q8_0));
+    (files, model)
+}
+
+#[test]
+fn experts_and_kv_trade_vram_with_no_new_layout() {
+    let (_files, model) = model();
+    let mut trader = Trader::new(&model);
+    let at_first = trader.ask(&seeded(2, 70));
+    let compilations = trader.calls(|calls| calls.compilations);
+    assert!(trader.ask(&seeded(1, LONG)) < at_first);
+    assert_eq!(trader.ask(&seeded(3, 70)), at_first);
+    assert_eq!(trader.calls(|calls| calls.compilations), compilations, "a new layout compiles its programs again");
+
+    // Blocks are parked and come back like any other VRAM.
+    trader.engine.sleep().unwrap();
+    assert_eq!(trader.ask(&seeded(4, 70)), at_first);
+    trader.assert_within_budget_and_nothing_leaks();
+}
+
+#[test]
+fn trades_whose_vram_is_refused_lose_no_answer() {
+    let (_files, model) = model();
+    let mut trader = Trader::new(&model);
+    let mut random = Random(1);
+    for round in 0..4 {
+        trader.calls(|calls| calls.until_refusal = Some(random.below(2)));
+        trader.ask(&if round % 2 == 0 { seeded(1, LONG) } else { seeded(round, 10) });
+    }
+    assert!(trader.calls(|calls| calls.refusals) >= 2);
+    trader.assert_within_budget_and_nothing_leaks();
+}
