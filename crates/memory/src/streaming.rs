@@ -1,6 +1,12 @@
 //! Which weights a large step copies into VRAM just before their use, so that each byte crosses PCIe once.
 
-use outcore_ops::{Graph, MatrixId, Op, Path, Place, Placement, RowRun, Rows, StagedPieces, WeightLoad};
+use outcore_ops::{
+    ExpertLayer, Graph, MatrixId, Misses, Op, Path, Place, Placement, RowRun, Rows, StagedPieces, WeightLoad,
+};
+
+/// While a step has at most so many choices for each expert, text leaves enough experts unchosen that waiting for the
+/// routing costs less than streaming them all.
+const ROUTE_FIRST_CHOICES: usize = 16;
 
 /// Two staging buffers of one size in VRAM. Weights in RAM are copied into one while kernels read the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +21,10 @@ impl DoubleBuffer {
     pub(crate) fn stream(self, graph: &Graph, placement: &mut Placement, is_in_ram: impl Fn(Place) -> bool) {
         let products = graph.matmul_groups();
         let layers = graph.expert_layers();
+        if placement.misses != Misses::None {
+            let most_tokens = |layer: &ExpertLayer| ROUTE_FIRST_CHOICES * layer.experts.len() / layer.used;
+            placement.route_first_tokens = layers.iter().map(most_tokens).min().unwrap_or(0);
+        }
         for op in &graph.ops {
             let Op::MatMul { input, matrix, .. } = *op else { continue };
             let layer = layers.iter().position(|layer| layer.matrices[0].0 == matrix);
@@ -22,7 +32,7 @@ impl DoubleBuffer {
                 matrix,
                 layer,
                 moves: Vec::new(),
-                from_disk: layer.is_some() && placement.experts_on_disk,
+                from_disk: false,
                 staging: self.buffers[placement.loads.len() % 2],
                 staging_bytes: self.bytes_each,
             };

@@ -95,8 +95,8 @@ pub trait Host {
         unreachable!("no rows are on disk")
     }
 
-    /// Records a layer's routing, and reads any chosen expert that is only on disk. Layers come in order. If experts may
-    /// be on disk, every earlier layer must have finished, and afterwards the expert table has a place for each choice.
+    /// Records a layer's routing, and reads any chosen expert that is only on disk. Layers come in order. If the step
+    /// routes first, every earlier layer must have finished, and afterwards the expert table has a place for each choice.
     fn load_routed_experts(&mut self, _layer: usize, _choices: &[Choice]) -> Result<(), Error> {
         Ok(())
     }

@@ -140,6 +140,8 @@ pub struct Placement {
     pub misses: Misses,
     /// Whether experts may be on disk, so that each layer waits for [`crate::Host::load_routed_experts`].
     pub experts_on_disk: bool,
+    /// In steps of up to so many tokens, a layer's load waits for its routing, and takes only the chosen experts.
+    pub route_first_tokens: usize,
     /// The weights that are copied to VRAM just before their use, in order.
     pub loads: Vec<WeightLoad>,
     /// Whether runs read the pages that they share together.
@@ -158,10 +160,16 @@ impl Placement {
             exchange,
             misses: Misses::None,
             experts_on_disk: false,
+            route_first_tokens: 0,
             loads: Vec::new(),
             shares_reads: true,
             cpu_keeps: Vec::new(),
         }
+    }
+
+    /// Whether each layer of a step waits for the host to hear its routing, and to give the chosen experts addresses.
+    pub fn routes_first(&self, tokens: usize) -> bool {
+        self.experts_on_disk || tokens <= self.route_first_tokens
     }
 
     /// The slabs that it names, some of them more than once.

@@ -23,14 +23,14 @@ impl Step<'_> {
         let experts = layer.experts.len();
         let tokens = self.shape.tokens;
         let slots = self.count(result);
-        // Fetching takes the whole step's choices, and an expert on disk has no address until the host has answered.
-        let apart = self.placement.experts_on_disk || self.misses == Misses::Fetch && tokens > 1;
+        // Fetching takes the whole step's choices, and routing first means that only the host can give addresses.
+        let apart = self.routes_first() || self.misses == Misses::Fetch && tokens > 1;
         let mut first = DispatchGroup::of("route", self.routing(result, RouteHalves { choose: true, locate: !apart }));
         if self.misses == Misses::Cpu {
             first.dispatches.push(self.export(layer.input));
         }
         dispatch_groups.push(first);
-        dispatch_groups.host_action(self.placement.experts_on_disk.then_some(HostAction::ReadExperts { layer: index }));
+        dispatch_groups.host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index }));
         dispatch_groups.host_action((self.misses == Misses::Cpu).then_some(HostAction::MarkCpuInput));
         if apart {
             dispatch_groups
@@ -71,7 +71,7 @@ impl Step<'_> {
             self.buffer(result, Form::Floats),
             side(self.host_acts_at_routing(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),
-            side(self.placement.experts_on_disk, routing.entries()),
+            side(self.routes_first(), routing.entries()),
             self.scratch(victims),
             self.exchange(claims),
             self.scratch(cursors.own),
@@ -83,8 +83,12 @@ impl Step<'_> {
         Dispatch { kernel, workgroups, arguments, work: 0 }
     }
 
+    pub(super) fn routes_first(&self) -> bool {
+        self.placement.routes_first(self.shape.tokens)
+    }
+
     pub(super) fn host_acts_at_routing(&self) -> bool {
-        self.placement.experts_on_disk || self.misses == Misses::Cpu
+        self.routes_first() || self.misses == Misses::Cpu
     }
 
     /// Takes the rows that the CPU has made of a layer's output.

@@ -207,7 +207,7 @@ impl Step<'_> {
         let last = &chunks[chunks.len() - 1];
         let has_staging = usize::from(chunks.iter().any(|chunk| chunk.has_staged_pages));
         let routing = &self.compiled.routing;
-        let moving = self.misses != Misses::None && !self.placement.experts_on_disk;
+        let moving = self.misses != Misses::None && !self.routes_first();
         let parts = [
             (0, tokens * self.graph.rotation_width() * 4),
             (tables.tokens, tokens * 16),

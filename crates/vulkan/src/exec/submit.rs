@@ -30,7 +30,7 @@ pub struct Submitter<'a> {
 impl Submitter<'_> {
     pub fn run(&mut self, recording: &mut Recording) -> Result<(), Error> {
         let routing = &self.compiled.routing;
-        let routed_after = self.misses != Misses::None && !self.placement.experts_on_disk;
+        let routed_after = self.misses != Misses::None && !self.routes_first();
         if routed_after {
             (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
         }
@@ -72,7 +72,7 @@ impl Submitter<'_> {
                         self.device.wait(QueueKind::Compute, done)?;
                         self.read_experts(layer)?;
                     }
-                    HostAction::AwaitLoad(load) if self.loads[load].from_disk => {
+                    HostAction::AwaitLoad(load) if self.is_late(&self.loads[load]) => {
                         awaited =
                             Some(self.copier.start(self.slabs, &self.loads[load].moves, CopyOrder::Any, Some(done))?);
                     }
@@ -101,8 +101,17 @@ impl Submitter<'_> {
         Ok(())
     }
 
+    fn routes_first(&self) -> bool {
+        self.placement.routes_first(self.attention_plan.shape.tokens)
+    }
+
+    /// Whether a load cannot start before the step has got to its matrices.
+    fn is_late(&self, load: &WeightLoad) -> bool {
+        load.from_disk || load.layer.is_some() && self.routes_first()
+    }
+
     fn start_load(&mut self, index: usize, after: Option<u64>, arrivals: &mut [Option<u64>]) -> Result<(), Error> {
-        if let Some(load) = self.loads.get(index).filter(|load| !load.from_disk) {
+        if let Some(load) = self.loads.get(index).filter(|load| !self.is_late(load)) {
             arrivals[index] = Some(self.copier.start(self.slabs, &load.moves, CopyOrder::Any, after)?);
         }
         Ok(())
