@@ -244,7 +244,9 @@ impl Planner<'_> {
         let ample = |spills| with(ample_kv_staging(&self.demand, self.budgets, limits, spills));
         let in_memory = with(KvOffload::NONE).map(|plain| {
             let is_offloaded = self.budgets.vram.is_some() && plain.has_offloaded_pages();
-            is_offloaded.then(|| ample(false)).flatten().unwrap_or(plain)
+            // KV that has taken its VRAM from experts keeps its staging, so that a trade either way changes no program.
+            let has_traded = self.least_vram_pages > 0 && plain.caches_experts();
+            (is_offloaded || has_traded).then(|| ample(false)).flatten().unwrap_or(plain)
         });
         let ram_suffices = in_memory.as_ref().is_some_and(|layout| layout.ram_shortage() == RamShortage::NONE);
         if self.budgets.disk == Bytes::ZERO || ram_suffices {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow::Continue;
 use std::sync::{Arc, Mutex};
 
-use outcore::{Account, BlockType, Bytes, Engine, Model, Numerics, Options, Rates, Restored, Rig, Tier};
+use outcore::{Account, BlockType, Bytes, Engine, KvType, Model, Numerics, Options, Rates, Restored, Rig, Tier};
 use outcore_ops::tamper::Tamper;
 use outcore_ops::{Error, Limits, MemoryId, Random, SlabId};
 
@@ -51,17 +51,21 @@ impl Tamper for Watcher {
     }
 }
 
-/// A model whose experts do not all fit in VRAM, with a long prompt in its cache, and its twin on the CPU.
+/// A model whose experts do not all fit in VRAM, and its twin on the CPU.
 struct Trader {
     engine: Engine,
     on_cpu: Engine,
+    /// A saved state.
+    long_prompt: Vec<u8>,
     watcher: Arc<Watcher>,
     budget: Bytes,
 }
 
 impl Trader {
     fn new(model: &Model) -> Self {
-        let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, cpu_share: false, ..cpu() };
+        // The KV is small enough to need only the experts' VRAM, and none of the dense rows'.
+        let small_kv = Options { cache_type_k: KvType::Q4_0, cache_type_v: KvType::Q4_0, ..cpu() };
+        let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, cpu_share: false, ..small_kv };
         let mut on_cpu = load(model, &base);
         let sequence = on_cpu.sequence().unwrap();
         on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
@@ -71,16 +75,20 @@ impl Trader {
 
         let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
         let roomy = planned(model, &gpu).unwrap().plan().clone();
-        let context = held(&roomy, Tier::Vram, &[Account::Context]);
-        let budget = roomy.bytes.vram - Bytes(context.0 * 3 / 4);
+        let budget = roomy.bytes.vram - Bytes(held(&roomy, Tier::Vram, &[Account::Experts]).0 / 3);
         let watcher = Arc::new(Watcher::default());
         // Steps are taken to be so slow that a trade pays at once.
         let rates = Rates { vram: Some(1e6), link: Some(1e3), cpu: None, together: None, ..SERVER };
         use_rig(Rig { rates: Some(rates), tamper: Some(watcher.clone()), ..usual_rig() });
-        let mut engine = load(model, &Options { vram: Some(budget), ..gpu });
-        let Restored::Sequence(restored) = engine.restore(&mut &state[..]).unwrap() else { panic!() };
-        engine.release(restored);
-        Self { engine, on_cpu, watcher, budget }
+        let engine = load(model, &Options { vram: Some(budget), ..gpu });
+        Self { engine, on_cpu, long_prompt: state, watcher, budget }
+    }
+
+    /// Lavapipe would take minutes to compute the long prompt, so its KV is restored first.
+    fn ask_after_long_prompt(&mut self) -> Bytes {
+        let Restored::Sequence(restored) = self.engine.restore(&mut &self.long_prompt[..]).unwrap() else { panic!() };
+        self.engine.release(restored);
+        self.ask(&seeded(1, LONG))
     }
 
     fn calls<T>(&self, look: impl FnOnce(&mut Calls) -> T) -> T {
@@ -113,7 +121,7 @@ fn experts_and_kv_trade_vram_with_no_new_layout() {
     let mut trader = Trader::new(&model);
     let at_first = trader.ask(&seeded(2, 70));
     let compilations = trader.calls(|calls| calls.compilations);
-    assert!(trader.ask(&seeded(1, LONG)) < at_first);
+    assert!(trader.ask_after_long_prompt() < at_first);
     assert_eq!(trader.ask(&seeded(3, 70)), at_first);
     assert_eq!(trader.calls(|calls| calls.compilations), compilations, "a new layout compiles its programs again");
 
@@ -130,7 +138,11 @@ fn trades_whose_vram_is_refused_lose_no_answer() {
     let mut random = Random(1);
     for round in 0..4 {
         trader.calls(|calls| calls.until_refusal = Some(random.below(2)));
-        trader.ask(&if round % 2 == 0 { seeded(1, LONG) } else { seeded(round, 10) });
+        if round % 2 == 0 {
+            trader.ask_after_long_prompt()
+        } else {
+            trader.ask(&seeded(round, 10))
+        };
     }
     assert!(trader.calls(|calls| calls.refusals) >= 2);
     trader.assert_within_budget_and_nothing_leaks();
