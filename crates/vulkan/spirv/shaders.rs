@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xa6e176fb185fd522;
+pub const SOURCE_HASH: u64 = 0x77826a47cf430def;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
