@@ -66,6 +66,8 @@ def ask(url: str, prompt: list[int], tokens: int, topics: range = range(0)) -> A
     start = time.perf_counter()
     with OPENER.open(request, timeout=TIMEOUT_SECONDS) as reply:
         times = [time.perf_counter() - start for line in reply if line.startswith(b"data: {") and b'"choices"' in line]
+    if not times:
+        sys.exit("the server gave no tokens: see its log")
     # A last event may hold only the reason for stopping.
     return Answer(times[:tokens])
 
