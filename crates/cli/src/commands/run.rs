@@ -252,6 +252,7 @@ mod tests {
 
     #[test]
     fn ctrl_c_between_the_load_and_the_answer_counts_even_if_one_step_ends_it() {
+        Signal::CtrlC.stop_ignoring().unwrap();
         let tiny = outcore_test_models::tiny("qwen3");
         let model = Model::open(tiny.as_ref()).unwrap();
         let options = Options { device: Device::Cpu, ..Options::default() };

@@ -166,6 +166,7 @@ fn a_closed_pipe_ends_quietly() {
 
 #[test]
 fn ctrl_c_ends_a_run_with_130() {
+    outcore_system::Signal::CtrlC.stop_ignoring().unwrap();
     // With its output full, the run cannot finish before the signal arrives.
     let (mut reader, mut writer) = UnixStream::pair().unwrap();
     writer.set_nonblocking(true).unwrap();

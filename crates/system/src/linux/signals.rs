@@ -35,6 +35,15 @@ impl Signal {
         self.catch(flag)
     }
 
+    /// For tests that a script has started in the background: lets this process and its children catch the signal.
+    #[doc(hidden)]
+    pub fn stop_ignoring(self) -> io::Result<()> {
+        if self.is_ignored() {
+            signal_hook::flag::register(self.number(), Arc::default())?;
+        }
+        Ok(())
+    }
+
     /// Sends the signal to this process.
     pub fn raise(self) -> io::Result<()> {
         signal_hook::low_level::raise(self.number())
