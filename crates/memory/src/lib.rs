@@ -29,7 +29,9 @@ pub use experts::{ExpertCache, ExpertRead, ExpertUses, Slots};
 pub use kv_route::route_kv;
 pub use layout::{Layout, Phase};
 pub use outcore_system::{Bytes, ParseBytesError};
-pub use pages::{Key, PageCounts, PageId, PagePool, PageSlabs, PageTable, PoolFull, Room, Storage};
+pub use pages::{
+    Key, KvWrite, PageCounts, PageId, PagePool, PageSlabs, PageTable, PoolFull, Room, StateWrite, Storage,
+};
 pub use planner::{ContextSource, Demand, Plan, PlanError, plan};
 pub use rates::Rates;
 pub use speed::{Bottleneck, Estimate, Traffic};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use outcore_memory::{Key, PagePool, PageSlabs, PageTable, Room, Slab, Storage};
+use outcore_memory::{Key, KvWrite, PagePool, PageSlabs, PageTable, Room, Slab, Storage};
 use outcore_ops::Random;
 use outcore_ops::layout::PAGE;
 use outcore_ops::{DeviceId, Error, Memories, Page, SlabId, SlabOwner, Tier};
@@ -116,7 +116,11 @@ impl World {
     fn write(&mut self, which: usize, tokens: &[u32]) -> Result<(), Error> {
         let Sequence { ids, table, .. } = &mut self.sequences[which];
         let positions = ids.len()..ids.len() + tokens.len();
-        self.pool.prepare(&mut [(&mut *table, positions.clone())], &mut [], &mut self.frames)?;
+        self.pool.prepare(
+            &mut [KvWrite { table: &mut *table, positions: positions.clone() }],
+            &mut [],
+            &mut self.frames,
+        )?;
         self.pool.promote(table, &mut self.frames)?;
         ids.extend(tokens);
         for index in positions.start / PAGE..positions.end.div_ceil(PAGE) {

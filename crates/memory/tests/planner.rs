@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use outcore_formats::BlockType;
 use outcore_memory::{
-    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, Entry, ExpertCache, ExpertUses, PageTable, Phase, Plan,
-    PlanError, Rates, Slab, Storage, plan,
+    Account, Bottleneck, Budgets, Bytes, ContextSource, Demand, Entry, ExpertCache, ExpertUses, KvWrite, PageTable,
+    Phase, Plan, PlanError, Rates, Slab, Storage, plan,
 };
 use outcore_ops::Random;
 use outcore_ops::probe::Probe;
@@ -190,8 +190,12 @@ impl Case {
         for table in &mut tables {
             pool.assign(table, Vec::new(), 0, plan.context.div_ceil(16)).unwrap();
             for start in (0..plan.context).step_by(plan.ubatch.max(16)) {
-                pool.prepare(&mut [(table, start..plan.context.min(start + plan.ubatch.max(16)))], &mut [], &mut slabs)
-                    .unwrap();
+                pool.prepare(
+                    &mut [KvWrite { table, positions: start..plan.context.min(start + plan.ubatch.max(16)) }],
+                    &mut [],
+                    &mut slabs,
+                )
+                .unwrap();
             }
         }
         let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place());

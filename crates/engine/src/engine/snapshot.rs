@@ -8,7 +8,7 @@
 use std::io::{self, Read, Write};
 
 use half::f16;
-use outcore_memory::{Key, PageTable};
+use outcore_memory::{Key, KvWrite, PageTable};
 use outcore_ops::Heads;
 use outcore_ops::layout::PAGE;
 use serde::{Deserialize, Serialize};
@@ -341,7 +341,7 @@ impl Engine {
             let ModelRunner { kv, device, .. } = &mut self.runner;
             let wanted = start.max(sequence.computed)..if saved.usable { end } else { 0 };
             if !wanted.is_empty() {
-                kv.prepare(&mut [(&mut sequence.pages.kv, wanted.clone())], &mut [])?;
+                kv.prepare(&mut [KvWrite { table: &mut sequence.pages.kv, positions: wanted.clone() }], &mut [])?;
             }
             for index in start / PAGE..end.div_ceil(PAGE) {
                 stream.read(saved.page_bytes, &mut page)?;

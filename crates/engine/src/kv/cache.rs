@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use outcore_memory::{Bytes, Key, PagePool, PageTable, Room, Slab, Storage};
+use outcore_memory::{Bytes, Key, KvWrite, PagePool, PageTable, Room, Slab, StateWrite, Storage};
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Backend, Error, Fence, Move, Page, SlabId};
 
@@ -173,14 +173,10 @@ impl KvCache {
     }
 
     /// Makes the tables ready to be written to at these positions, with their pages as high up as they can be.
-    pub fn prepare(
-        &mut self,
-        writes: &mut [(&mut PageTable, Range<usize>)],
-        states: &mut [(&mut PageTable, Vec<usize>)],
-    ) -> Result<(), Error> {
+    pub fn prepare(&mut self, writes: &mut [KvWrite], states: &mut [StateWrite]) -> Result<(), Error> {
         self.move_pages(|pool, mover| {
             pool.prepare(writes, states, mover)?;
-            writes.iter().try_for_each(|(table, _)| pool.promote(table, mover))
+            writes.iter().try_for_each(|write| pool.promote(write.table, mover))
         })
     }
 
@@ -216,7 +212,7 @@ impl KvCache {
         pages: Range<usize>,
         source: impl Fn(usize, &mut [u8]) -> bool + Sync,
     ) -> Result<usize, Error> {
-        self.prepare(&mut [(&mut *table, pages.start * PAGE..pages.end * PAGE)], &mut [])?;
+        self.prepare(&mut [KvWrite { table: &mut *table, positions: pages.start * PAGE..pages.end * PAGE }], &mut [])?;
         let threads = self.readers.min(pages.len());
         let buffers = Buffers::<Vec<u8>>::new(threads);
         let first_missing = AtomicUsize::new(pages.end);

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
-use outcore_memory::{Bytes, Key, PagePool, PageSlabs, PageTable, Room};
+use outcore_memory::{Bytes, Key, KvWrite, PagePool, PageSlabs, PageTable, Room};
 use outcore_ops::layout::PAGE;
 use outcore_ops::tamper::{Tamper, Tampered};
 use outcore_ops::{
@@ -223,7 +223,7 @@ impl World {
         let has_page = table.pages().get(start / PAGE).is_some_and(|&id| self.kv.pool.page(id).place().is_some());
         let skips_copy = self.fault == Fault::NoCopyOnWrite && has_page && ids.len() <= start.next_multiple_of(PAGE);
         if !skips_copy && ids.len() > start {
-            self.kv.prepare(&mut [(&mut *table, start..ids.len())], &mut []).unwrap();
+            self.kv.prepare(&mut [KvWrite { table: &mut *table, positions: start..ids.len() }], &mut []).unwrap();
         }
         self.kv.write_in_background();
         for position in start..ids.len() {

@@ -1,5 +1,6 @@
 //! The one kind of step that a runner takes: prefill and decode are the same ragged batch.
 
+use outcore_memory::{KvWrite, StateWrite};
 use outcore_ops::{KernelTime, Tier};
 
 use super::batch::{Batch, SequenceInput};
@@ -65,7 +66,8 @@ impl ModelRunner {
         let state = self.model.graph.state;
         let written = inputs.iter_mut().map(|input| {
             let positions = input.start..input.start + input.ids.len();
-            ((&mut input.pages.kv, positions.clone()), (&mut input.pages.state, state.written(positions)))
+            let state = StateWrite { table: &mut input.pages.state, page_indexes: state.written(positions.clone()) };
+            (KvWrite { table: &mut input.pages.kv, positions }, state)
         });
         let (mut kv, mut states): (Vec<_>, Vec<_>) = written.unzip();
         self.kv.prepare(&mut kv, &mut states)?;

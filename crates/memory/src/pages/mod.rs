@@ -23,6 +23,7 @@ use self::eviction::EvictionRank;
 pub use self::key::Key;
 use self::levels::{Frame, Levels};
 pub use self::levels::{PageSlabs, Room, Storage};
+pub use self::moves::{KvWrite, StateWrite};
 use crate::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

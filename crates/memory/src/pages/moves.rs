@@ -11,32 +11,44 @@ use super::eviction::Victims;
 use super::levels::{Closing, Frame, LevelId};
 use super::{PageEntry, PageId, PagePool, PageTable, Room, Storage};
 
+/// The positions of KV that a step is to write to a table.
+pub struct KvWrite<'a> {
+    pub table: &'a mut PageTable,
+    pub positions: Range<usize>,
+}
+
+/// The pages of a recurrent or sliding-window state that a step is to write.
+pub struct StateWrite<'a> {
+    pub table: &'a mut PageTable,
+    pub page_indexes: Vec<usize>,
+}
+
 impl PagePool {
     /// Gives each table pages of its own, in memory, for the positions that it is to write. They must lie in its
-    /// reservation. Tables of `states` come with the indexes that they are to write: all of a state's pages come into
-    /// memory, and go above any others. After a failure every page still has its bytes.
+    /// reservation. All of a state's pages come into memory, and go above any others. After a failure every page still
+    /// has its bytes.
     pub fn prepare(
         &mut self,
-        writes: &mut [(&mut PageTable, Range<usize>)],
-        states: &mut [(&mut PageTable, Vec<usize>)],
+        writes: &mut [KvWrite],
+        states: &mut [StateWrite],
         storage: &mut dyn Storage,
     ) -> Result<(), Error> {
         self.begin_round();
         let indexes = |positions: &Range<usize>| positions.start / PAGE..positions.end.div_ceil(PAGE);
-        let locked = writes.iter().map(|(table, positions)| (table, indexes(positions)));
-        for (table, indexes) in locked.chain(states.iter().map(|(table, _)| (table, 0..usize::MAX))) {
+        let locked = writes.iter().map(|KvWrite { table, positions }| (table, indexes(positions)));
+        for (table, indexes) in locked.chain(states.iter().map(|StateWrite { table, .. }| (table, 0..usize::MAX))) {
             self.touch(table);
             for &id in table.pages.iter().take(indexes.end).skip(indexes.start) {
                 self.entry_mut(id).locked_round = self.round;
             }
         }
-        for (table, written) in states.iter_mut() {
-            written.iter().try_for_each(|&index| self.make_writable(table, index, storage))?;
+        for StateWrite { table, page_indexes } in states.iter_mut() {
+            page_indexes.iter().try_for_each(|&index| self.make_writable(table, index, storage))?;
         }
-        for (table, positions) in writes.iter_mut() {
+        for KvWrite { table, positions } in writes.iter_mut() {
             indexes(positions).try_for_each(|index| self.make_writable(table, index, storage))?;
         }
-        for (table, _) in states {
+        for StateWrite { table, .. } in states {
             self.promote_over(table, Victims::Any, storage)?;
             if !table.pages.iter().all(|&id| self.is_in_memory(id)) {
                 return Err(self.refusal());

@@ -1,7 +1,7 @@
 //! The expert table as `route.comp` and `fetch.glsl` read it, and what they leave for the host.
 
 use outcore_ops::scalar::Choice;
-use outcore_ops::{Error, ExpertLayer, ExpertTable, Host, Limits, Place};
+use outcore_ops::{Error, ExpertLayer, ExpertTable, Host, Limits, Misses, Place};
 
 use crate::dispatch::Arguments;
 
@@ -142,9 +142,9 @@ impl ExpertTableLayout {
     }
 
     /// Tells the host each layer's routing, and then that layer's claims if there could be any.
-    pub fn report(&self, exchange: &[u8], tokens: usize, fetched: bool, host: &mut dyn Host) -> Result<(), Error> {
+    pub fn report(&self, exchange: &[u8], tokens: usize, misses: Misses, host: &mut dyn Host) -> Result<(), Error> {
         let mut claimed: Vec<Claim> = Vec::new();
-        for (class, victims) in host.expert_table().victims.iter().enumerate().filter(|_| fetched) {
+        for (class, victims) in host.expert_table().victims.iter().enumerate().filter(|_| misses == Misses::Fetch) {
             let claims: &[u32] = bytemuck::cast_slice(&exchange[self.victims(class).claims..][..victims.len() * 4]);
             let taken = claims.iter().zip(victims).filter(|(expert, _)| **expert != NONE);
             claimed.extend(taken.map(|(&expert, victim)| Claim { expert: expert as usize, victim: victim.expert }));

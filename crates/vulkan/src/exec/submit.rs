@@ -43,7 +43,7 @@ impl Submitter<'_> {
         let moved = if self.loads.is_empty() { Ok(()) } else { self.copier.finish() };
         submitted.and(finished).and(moved)?;
         if routed_after {
-            routing.report(self.exchange, self.attention_plan.shape.tokens, self.misses == Misses::Fetch, self.host)?;
+            routing.report(self.exchange, self.attention_plan.shape.tokens, self.misses, self.host)?;
         }
         Ok(())
     }
