@@ -185,7 +185,10 @@ fn a_large_context_sends_weights_to_disk_only_once_it_is_used() {
 
     // Reads are taken to be so slow that going back pays at once.
     use_rates(Rates { disk: Some(1.0), ..SERVER });
-    let mut tight = load(&model, &Options { ram: Some(ram), ..base });
+    let mut setup = planned(&model, &Options { ram: Some(ram), ..base }).unwrap();
+    // The first plan needs no rates, so only an estimate makes it take them up.
+    setup.estimate().unwrap();
+    let mut tight = setup.load(&mut |_, _| Continue(())).unwrap();
     let outcore::Restored::Sequence(restored) = tight.restore(&mut &state[..]).unwrap() else { panic!() };
     assert!(tight.plan().on_disk > Bytes::ZERO);
     tight.release(restored);
