@@ -49,7 +49,7 @@ impl ModelRunner {
         self.grow_lease_for(&plan)?;
         self.earlier_peak_vram = self.peak_vram();
         let before = replace(&mut self.current, plan);
-        let is_intact = !self.is_asleep() && self.weights.as_ref().is_some_and(|weights| !weights.is_damaged());
+        let is_intact = !self.is_asleep() && self.has_intact_weights();
         // A trade that fails leaves the host copies whole, and a new layout copes with whatever stopped it.
         if is_intact && before.plan.layout.can_trade_to(&self.plan().layout) && self.trade_blocks().is_ok() {
             return Ok(());

@@ -174,6 +174,11 @@ impl ModelRunner {
         self.runtime.budgets_of(&self.device).ram_limit.is_some() || self.refused.contains(&Tier::Ram)
     }
 
+    /// Whether the weights have been laid out, and no failed step has left their slabs in doubt.
+    pub(super) fn has_intact_weights(&self) -> bool {
+        self.weights.as_ref().is_some_and(|weights| !weights.is_damaged())
+    }
+
     pub(super) fn note_refusal(&mut self, tier: Tier) {
         if self.refused.insert(tier) {
             self.notices.push(if tier == Tier::Vram { Notice::VramRefused } else { Notice::RamRefused });

@@ -53,7 +53,7 @@ impl ModelRunner {
 
         let has_vram = offer.vram.is_some();
         let on_card = self.slabs.bytes(is_in_vram);
-        let is_intact = self.weights.as_ref().is_some_and(|weights| !weights.is_damaged());
+        let is_intact = self.has_intact_weights();
         let host = self.device.backend.memories().host;
         if has_vram && on_card + all_pages <= spare && is_intact && self.copy_slabs(is_in_vram, |it| it.parked(host))? {
             spare -= on_card;

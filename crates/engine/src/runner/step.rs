@@ -32,7 +32,7 @@ impl ModelRunner {
             // A faster layout is no reason to fail requests that the old one can finish.
             self.change_to(due).ok();
         }
-        if self.weights.as_ref().is_none_or(WeightManager::is_damaged) {
+        if !self.has_intact_weights() {
             self.lay_out()?;
         }
         while let Some(room) = self.kv.pool.outgrown(self.plan().layout.step_pages) {
