@@ -102,3 +102,13 @@ impl Conversions {
         path
     }
 }
+
+/// The saved state of a sequence that has read a prompt, and chosen one token.
+pub fn saved_prompt(engine: &mut Engine, prompt: &[u32]) -> Vec<u8> {
+    let sequence = engine.sequence().unwrap();
+    engine.generate(sequence, greedy(prompt, 1), &mut |_| Continue(())).unwrap();
+    let mut state = Vec::new();
+    engine.save(sequence, &mut state).unwrap();
+    engine.release(sequence);
+    state
+}

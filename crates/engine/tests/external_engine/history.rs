@@ -204,11 +204,7 @@ fn trade_vram(model: &Model, weights: Account) {
     use_rates(Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e4), together: None, ..SERVER });
     let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, ..cpu() };
     let mut on_cpu = load(model, &base);
-    let sequence = on_cpu.sequence().unwrap();
-    on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
-    let mut state = Vec::new();
-    on_cpu.save(sequence, &mut state).unwrap();
-    on_cpu.release(sequence);
+    let state = saved_prompt(&mut on_cpu, &seeded(1, LONG));
 
     let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
     let roomy = planned(model, &gpu).unwrap().plan().clone();

@@ -1,7 +1,6 @@
 //! Experts and KV trade VRAM in place.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow::Continue;
 use std::sync::{Arc, Mutex};
 
 use outcore::{Account, BlockType, Bytes, Engine, KvType, Model, Numerics, Options, Rates, Restored, Rig, Tier};
@@ -67,11 +66,7 @@ impl Trader {
         let small_kv = Options { cache_type_k: KvType::Q4_0, cache_type_v: KvType::Q4_0, ..cpu() };
         let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, cpu_share: false, ..small_kv };
         let mut on_cpu = load(model, &base);
-        let sequence = on_cpu.sequence().unwrap();
-        on_cpu.generate(sequence, greedy(&seeded(1, LONG), 1), &mut |_| Continue(())).unwrap();
-        let mut state = Vec::new();
-        on_cpu.save(sequence, &mut state).unwrap();
-        on_cpu.release(sequence);
+        let state = saved_prompt(&mut on_cpu, &seeded(1, LONG));
 
         let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
         let roomy = planned(model, &gpu).unwrap().plan().clone();
