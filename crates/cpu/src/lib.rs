@@ -5,6 +5,7 @@
 //! A [`CpuShare`] uses the same kernels for the share of a step that a GPU leaves to the CPU.
 
 mod backend;
+mod expert_share;
 mod isa;
 mod kernels;
 mod matmul;

@@ -1,15 +1,16 @@
 //! The CPU's share of a GPU's step.
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask, SEGMENT_PAGES};
 use outcore_ops::layout::{SEGMENT, STRIP};
-use outcore_ops::{ExpertAssignment, ExpertLayer, Graph, Matrix, MatrixStrips, Op, Task, Value, VectorId, scalar};
+use outcore_ops::{ExpertTask, Graph, Matrix, MatrixStrips, RowTask, VectorId};
 
 use crate::Cpu;
+use crate::expert_share::ExpertShare;
 use crate::kernels::{Form, Queries};
 use crate::matmul::{MatMulPart, multiply};
 use crate::pool::piece;
@@ -19,10 +20,10 @@ use crate::step::attend::{Tile, span};
 /// A task of attention takes this many segments, so that it can fetch all but the first ahead.
 const TASK_SEGMENTS: usize = 4;
 
-/// Computes [`Task`]s, with the bits of the scalar code.
+/// Computes what a GPU leaves to the CPU, with the bits of the scalar code.
 pub struct CpuShare {
     cpu: Cpu,
-    biases: HashMap<VectorId, Vec<f32>>,
+    experts: ExpertShare,
     results: Vec<f32>,
 }
 
@@ -48,28 +49,27 @@ struct SegmentTask<'a> {
 impl CpuShare {
     /// The share is computed on the threads of `cpu`.
     pub fn new(cpu: Cpu) -> Self {
-        Self { cpu, biases: HashMap::new(), results: Vec::new() }
+        Self { cpu, experts: ExpertShare::default(), results: Vec::new() }
     }
 
     /// Tasks of experts need a copy of each of [`Graph::expert_biases`].
     pub fn add_bias(&mut self, id: VectorId, values: Vec<f32>) {
-        self.biases.insert(id, values);
+        self.experts.biases.insert(id, values);
     }
 
-    pub fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
-        self.results = match task {
-            Task::Rows { input, strips } => {
-                let part = |MatrixStrips { id, weights }| {
-                    let matrix = &graph.matrices[id.0];
-                    let bytes = <[u8]>::len(weights);
-                    let inputs = input.chunks(matrix.columns).collect();
-                    Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
-                };
-                self.matmul(&strips.into_iter().map(part).collect::<Vec<_>>())
-            }
-            Task::Experts { layer, input, slots } => self.experts(graph, layer, input, &slots),
+    pub fn compute_rows(&mut self, graph: &Graph, RowTask { input, strips }: RowTask) -> &[f32] {
+        let part = |MatrixStrips { id, weights }| {
+            let matrix = &graph.matrices[id.0];
+            let bytes = <[u8]>::len(weights);
+            let inputs = input.chunks(matrix.columns).collect();
+            Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
         };
+        self.results = self.matmul(&strips.into_iter().map(part).collect::<Vec<_>>());
         &self.results
+    }
+
+    pub fn compute_experts(&mut self, graph: &Graph, task: ExpertTask) {
+        self.experts.compute(graph, task, &*self.cpu.kernels, &mut self.cpu.pool());
     }
 
     pub fn attend(&mut self, AttentionTask { layer, queries, parts, vectors, states }: AttentionTask) {
@@ -120,52 +120,6 @@ impl CpuShare {
                 },
             );
         });
-    }
-
-    /// Runs the operations from a routing to its layer's output, on some of the slots.
-    fn experts(&mut self, graph: &Graph, layer: &ExpertLayer, input: &[f32], slots: &[ExpertAssignment]) -> Vec<f32> {
-        let width = graph.shape(layer.input).width;
-        let rows = slots
-            .iter()
-            .flat_map(|&ExpertAssignment { token, .. }| &input[token * width..][..width])
-            .copied()
-            .collect();
-        let mut values: HashMap<Value, Vec<f32>> = HashMap::from([(layer.input, rows)]);
-        let ops: Vec<(Value, Op)> = graph.expert_ops(layer).collect();
-        for ops in ops.chunk_by(|(_, a), (_, b)| a.runs_beside(b)) {
-            let mut parts = Vec::new();
-            let mut results = Vec::new();
-            for (_, op) in ops {
-                match *op {
-                    Op::MatMul { input, matrix, .. } => {
-                        let offset = layer.offset(matrix).expect("the matrix is this layer's");
-                        let matrix = &graph.matrices[matrix.0];
-                        for (slot, row) in slots.iter().zip(values[&input].chunks(matrix.columns)) {
-                            let weights = &slot.weights[offset..][..matrix.bytes()];
-                            parts.push(Part { matrix, weights, inputs: vec![row], width: matrix.rows });
-                        }
-                    }
-                    Op::Bias { input, bias, .. } => {
-                        let width = graph.shape(input).width;
-                        results.resize(values[&input].len(), 0.0);
-                        for (slot, out) in results.chunks_mut(width).enumerate() {
-                            let bias = &self.biases[&bias][span(slots[slot].expert, width)];
-                            scalar::bias(&values[&input][span(slot, width)], bias, out);
-                        }
-                    }
-                    Op::Glu { gate, up, activation } => {
-                        results.resize(values[&gate].len(), 0.0);
-                        self.cpu.kernels.glu(activation, &values[&gate], &values[&up], &mut results);
-                    }
-                    _ => unreachable!("{op:?} is no operation of an expert"),
-                }
-            }
-            results.extend(self.matmul(&parts));
-            for &(value, _) in ops {
-                values.insert(value, results.drain(..slots.len() * graph.shape(value).width).collect());
-            }
-        }
-        values.remove(&layer.output).expect("the output is the last value")
     }
 
     /// Returns each part's rows in turn.

@@ -15,6 +15,7 @@ mod footprint;
 mod kv_needs;
 mod kv_route;
 mod layout;
+mod miss_split;
 mod pages;
 mod planner;
 mod rates;
@@ -28,6 +29,7 @@ pub use arena::{Arena, Slab};
 pub use experts::{ExpertCache, ExpertRead, ExpertUses, Slots};
 pub use kv_route::route_kv;
 pub use layout::{Layout, Phase};
+pub use miss_split::{CpuWork, MissSplit};
 pub use outcore_system::{Bytes, ParseBytesError};
 pub use pages::{
     Key, KvWrite, PageCounts, PageId, PagePool, PageSlabs, PageTable, PoolFull, Room, StateWrite, Storage,

@@ -5,7 +5,7 @@ const TOGETHER_GAIN: f64 = 1.05;
 /// Attention has more arithmetic for each byte than a matrix has, and is taken to run at this share of the rate.
 const ATTENTION_SHARE: f64 = 0.5;
 /// From about this many tokens on, a CPU's time with a matrix is that of its arithmetic, and not of its reads.
-const BALANCED_TOKENS: f64 = 3.5;
+pub(crate) const BALANCED_TOKENS: f64 = 3.5;
 /// Stands for a disk that has not been measured.
 const USUAL_DISK: f64 = 1e9;
 
@@ -109,7 +109,8 @@ impl Rates {
 
     /// Whether the CPU is the quicker way for an expert of this size. It pays for hand-overs in layers that have no
     /// miss too, and an expert that it computes reaches VRAM a step later, so it must be clearly quicker.
-    pub(crate) fn cpu_takes_experts(&self, bytes: f64) -> bool {
+    #[doc(hidden)]
+    pub fn cpu_takes_experts(&self, bytes: f64) -> bool {
         self.cpu.is_some_and(|cpu| bytes / cpu + 2.0 * self.handover_seconds < 0.8 * seconds(bytes, self.link))
     }
 }

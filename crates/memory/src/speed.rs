@@ -6,8 +6,9 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, Misses, Path};
 
 use crate::footprint::Footprint;
+use crate::miss_split::chosen_experts;
 use crate::rates::{Reads, seconds};
-use crate::{Bytes, ExpertUses, Layout, Plan, Rates};
+use crate::{Bytes, ExpertUses, Layout, MissSplit, Plan, Rates};
 
 /// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
 /// of the experts for each one used. It fits granite (8 of 32) and the benchmark's routing (8 of 128).
@@ -98,7 +99,12 @@ impl Layout {
         let uses = step.expert_uses.unwrap_or_else(|| self.expected_uses(&footprint, step.tokens));
         let expert_hits = Reads { vram: uses.vram, ..Reads::default() };
         let mut expert_misses = Reads { disk: uses.disk, ..Reads::default() };
-        self.add_from_ram(&mut expert_misses, uses.ram + uses.disk, placement.misses == Misses::Cpu, step);
+        let layers = footprint.expert_layers.len();
+        let missed = uses.ram + uses.disk;
+        let split = MissSplit::new(&rates).filter(|_| placement.misses == Misses::Split);
+        let split_to_cpu = split.map_or(0.0, |split| missed * split.divide(missed / layers as f64).cpu_share);
+        expert_misses.cpu = split_to_cpu;
+        self.add_from_ram(&mut expert_misses, missed - split_to_cpu, placement.misses == Misses::Cpu, step);
         let kv = self.kv_reads(graph, rates, step);
         let mut parts = self.dense_reads(graph, step);
         parts.extend([expert_hits, expert_misses, kv]);
@@ -109,8 +115,8 @@ impl Layout {
         let cpu = per_token(|reads| reads.cpu);
         let disk = per_token(|reads| reads.disk);
 
-        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_on_disk;
-        let handovers = if waits_for_host { footprint.expert_layers.len() } else { 0 };
+        let waits_for_host = split_to_cpu > 0.0 || placement.misses == Misses::Cpu || placement.experts_on_disk;
+        let handovers = if waits_for_host { layers } else { 0 };
         let latency = (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds) / tokens;
         let memory_seconds = parts.iter().map(|&reads| rates.product_seconds(reads)).sum::<f64>() / tokens;
         let vram_seconds = seconds(vram, rates.vram);
@@ -213,11 +219,7 @@ impl Layout {
     /// A step's uses of experts, if its tokens choose independently of each other.
     fn expected_uses(&self, footprint: &Footprint, tokens: usize) -> ExpertUses {
         let layers = &footprint.expert_layers;
-        let chosen = layers.iter().map(|layer| {
-            let unused = (1.0 - layer.used as f64 / layer.experts.len() as f64).powf(tokens as f64);
-            (layer.experts.len() * layer.bytes) as f64 * (1.0 - unused)
-        });
-        let chosen: f64 = chosen.sum();
+        let chosen: f64 = layers.iter().map(|layer| chosen_experts(layer, tokens) * layer.bytes as f64).sum();
         let sparsity = layers.first().map_or(1.0, |layer| layer.experts.len() as f64 / layer.used as f64);
         let absent = |held: usize| 1.0 - held as f64 / footprint.expert_bytes.max(1) as f64;
         let missed = |held: usize| chosen * absent(held).powf(MISS_POWER * sparsity.sqrt());

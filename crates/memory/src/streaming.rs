@@ -8,6 +8,11 @@ use outcore_ops::{
 /// routing costs less than streaming them all.
 const ROUTE_FIRST_CHOICES: usize = 16;
 
+/// The most tokens of a step that moves only the experts which it has chosen.
+pub(crate) fn route_first_tokens(layers: &[ExpertLayer]) -> usize {
+    layers.iter().map(|layer| ROUTE_FIRST_CHOICES * layer.experts.len() / layer.used).min().unwrap_or(0)
+}
+
 /// Two staging buffers of one size in VRAM. Weights in RAM are copied into one while kernels read the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DoubleBuffer {
@@ -22,8 +27,7 @@ impl DoubleBuffer {
         let products = graph.matmul_groups();
         let layers = graph.expert_layers();
         if placement.misses != Misses::None {
-            let most_tokens = |layer: &ExpertLayer| ROUTE_FIRST_CHOICES * layer.experts.len() / layer.used;
-            placement.route_first_tokens = layers.iter().map(most_tokens).min().unwrap_or(0);
+            placement.route_first_tokens = route_first_tokens(&layers);
         }
         for op in &graph.ops {
             let Op::MatMul { input, matrix, .. } = *op else { continue };

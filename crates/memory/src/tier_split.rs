@@ -15,9 +15,13 @@ use crate::arena::granules;
 use crate::footprint::{ExpertClass, Footprint};
 use crate::kv_needs::{KvNeeds, decode_kv_staging};
 use crate::rows::{Pieces, RowsOnDisk, cut_evenly, cut_largest};
+use crate::streaming::route_first_tokens;
 
 /// Up to this many tokens, kernels read each weight once, and a step uses too few experts to stream them all.
 const DECODE_TOKENS: usize = 64;
+/// Where only experts leave VRAM, a step moves only those that it chooses, and so needs no prefill workspace, while it has
+/// at most [`route_first_tokens`]. The scratch of such steps takes at most one part in this many of VRAM.
+const ROUTED_SCRATCH_SHARE: usize = 32;
 /// In steps of up to this many tokens, the CPU takes a share of the weights.
 const CPU_SHARE_TOKENS: usize = 16;
 /// A staging buffer for weights takes at most one part in this many of VRAM.
@@ -66,11 +70,21 @@ impl StepMemory {
         }
 
         let cpu_tokens = if demand.rates.cpu.is_some() { CPU_SHARE_TOKENS } else { 0 };
-        let mut decode = Limits { tokens: limits.tokens.min(DECODE_TOKENS.max(limits.outputs)), cpu_tokens, ..limits };
+        let decode_with = |tokens: usize| {
+            let decode = Limits { tokens: limits.tokens.min(tokens.max(limits.outputs)), cpu_tokens, ..limits };
+            if decode.tokens < limits.tokens {
+                Limits { kv_offload: decode_kv_staging(decode), ..decode }
+            } else {
+                decode
+            }
+        };
+        let dense_rows_stay = footprint.dense_bytes + kv.bytes_before_weights(room, footprint.page_bytes) <= room;
+        let routed_tokens = if dense_rows_stay { route_first_tokens(&footprint.expert_layers) } else { 0 };
+        let halves = std::iter::successors(Some(routed_tokens.min(limits.tokens / 2)), |tokens| Some(tokens / 2));
+        let is_modest = |decode: &Limits| (demand.needs)(*decode).scratch <= vram / ROUTED_SCRATCH_SHARE;
+        let routed = halves.take_while(|&tokens| tokens > DECODE_TOKENS).map(decode_with).find(is_modest);
+        let decode = routed.unwrap_or(decode_with(DECODE_TOKENS));
         let has_larger_steps = decode.tokens < limits.tokens;
-        if has_larger_steps {
-            decode.kv_offload = decode_kv_staging(decode);
-        }
         let decode_needs = (demand.needs)(decode);
         let scratch = granules(decode_needs.scratch.max(1));
         let exchange = decode_needs.exchange.max(prefill_needs.exchange);

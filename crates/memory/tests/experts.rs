@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use outcore_memory::{ExpertCache, Slots};
 use outcore_ops::Random;
 use outcore_ops::scalar::Choice;
-use outcore_ops::{ExpertLayer, Move, Place, SlabOwner, Value};
+use outcore_ops::{ExpertLayer, Move, Place, SlabOwner, Value, Victim};
 
 static OWNER: LazyLock<SlabOwner> = LazyLock::new(SlabOwner::unique);
 const BYTES: usize = 256;
@@ -52,11 +52,11 @@ impl Machine {
     fn step(&mut self, routing: &[Vec<Choice>], tokens: usize, fetches: bool) {
         self.cache.decay_scores(tokens);
         if fetches {
-            self.cache.offer_victims(tokens);
+            self.cache.offer_victims(tokens, None);
         }
         let (before, mut chosen) = (self.cache.expert_table().clone(), Vec::new());
-        let mut victims = before.victims[0].iter().filter(|_| fetches).peekable();
         for (layer, choices) in routing.iter().enumerate() {
+            let mut victims = before.victims[layer].iter().enumerate().filter(|_| fetches).peekable();
             let first = self.cache.layers()[layer].experts.start;
             let experts: Vec<usize> = choices.iter().map(|choice| first + choice.expert as usize).collect();
             chosen.extend(&experts);
@@ -66,14 +66,14 @@ impl Machine {
             for expert in experts {
                 let place = self.cache.expert_table().places[expert].expect("a chosen expert has a place");
                 assert_eq!(self.held[&place], expert);
-                while victims.next_if(|victim| chosen.contains(&victim.expert)).is_some() {}
+                while victims.next_if(|(_, it)| it.holder.is_some_and(|it| chosen.contains(&it.expert))).is_some() {}
                 let missed = !self.cache.expert_table().in_vram[expert];
-                if let Some(victim) =
-                    victims.next_if(|it| missed && before.scores[expert] + 1.0 > before.scores[it.expert])
-                {
-                    assert_eq!(self.held[&victim.host_copy], victim.expert);
-                    self.held.insert(before.places[victim.expert].unwrap(), expert);
-                    self.cache.claim(victim.expert, expert);
+                let beats =
+                    |it: &Victim| it.holder.is_none_or(|it| before.scores[expert] + 1.0 > before.scores[it.expert]);
+                if let Some((index, victim)) = victims.next_if(|(_, it)| missed && beats(it)) {
+                    assert!(victim.holder.is_none_or(|it| self.held[&it.host_copy] == it.expert));
+                    self.held.insert(victim.slot, expert);
+                    self.cache.claim(layer, index, expert);
                 }
             }
         }
@@ -104,7 +104,11 @@ fn every_place_in_the_expert_table_holds_its_expert() {
                 machine.cache.finish_promotions();
             }
             let fetches = host_copies && !in_prefill && random.below(2) == 0;
-            let moves = if fetches || in_prefill { Vec::new() } else { machine.cache.promote(random.below(4)) };
+            let moves = if in_prefill || fetches && random.below(2) == 0 {
+                Vec::new()
+            } else {
+                machine.cache.promote(random.below(4))
+            };
             machine.make(moves);
             if !host_copies {
                 machine.cache.finish_promotions();

@@ -333,7 +333,7 @@ fn the_cpu_takes_the_share_that_its_rates_earn() {
         let case = Case { rates, ..Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000) };
         case.plan(card(Bytes::mib(200))).unwrap().layout.decode.placement.misses
     };
-    assert_eq!([SERVER, DESKTOP].map(misses), [Misses::Fetch, Misses::Cpu]);
+    assert_eq!([Rates { cpu: None, ..SERVER }, DESKTOP].map(misses), [Misses::Fetch, Misses::Split]);
 }
 
 #[test]

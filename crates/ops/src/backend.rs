@@ -12,7 +12,8 @@ pub struct Limits {
     pub sequences: usize,
     /// The longest sequence.
     pub context: usize,
-    /// The most tokens of a step in which the CPU may take a share of a GPU's work. It may be 0.
+    /// The most tokens of a step in which the CPU may take dense rows from a GPU. Unless it is 0, the CPU may take
+    /// experts in any step.
     pub cpu_tokens: usize,
     pub kv_offload: KvOffload,
 }

@@ -11,31 +11,67 @@ pub struct ExpertTable {
     pub places: Vec<Option<Place>>,
     /// Whether that copy is in a slot of VRAM.
     pub in_vram: Vec<bool>,
-    /// Each expert's recent uses. A missed expert takes a victim's slot only if its score plus 1 exceeds the victim's.
+    /// Each expert's copy in RAM, if it has one.
+    pub host_copies: Vec<Option<Place>>,
+    /// Each expert's recent uses. A missed expert takes a victim's slot only if it has the higher score, when both count
+    /// the step's own uses too.
     pub scores: Vec<f32>,
-    /// For each class, the cached experts whose slots the next step may take, in order.
+    /// For each layer, the slots of VRAM that it may fill in the next step, in order.
     pub victims: Vec<Vec<Victim>>,
+    /// Set if the CPU takes a share of the next step's misses. See [`crate::Misses::Split`].
+    pub cpu_costs: Option<CpuCosts>,
 }
 
 impl ExpertTable {
-    /// The most victims of one class.
-    pub const MAX_VICTIMS: usize = 1024;
+    /// The most victims of one layer.
+    pub const MAX_VICTIMS: usize = 32;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Victim {
+    pub slot: Place,
+    /// The expert that would lose the slot, unless it is free.
+    pub holder: Option<CachedExpert>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CachedExpert {
     pub expert: usize,
     /// The expert's copy in RAM.
     pub host_copy: Place,
 }
 
-/// Work that a GPU leaves to the CPU. `input` has a row for each token.
-pub enum Task<'a> {
-    /// Whole strips of matrices. The results are, for each in turn, a row for each token with a value for each row
-    /// of the strips.
-    Rows { input: &'a [f32], strips: Vec<MatrixStrips<'a>> },
-    /// Slots whose experts missed. The results are a row of the layer's output for each.
-    Experts { layer: &'a ExpertLayer, input: &'a [f32], slots: Vec<ExpertAssignment<'a>> },
+/// The time that the CPU takes for a layer's misses, each [relative](Self::relative) to that of an expert over PCIe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CpuCosts {
+    pub start: u32,
+    /// For an expert with its first token, and for each further token.
+    pub read: u32,
+    pub further_token: u32,
+}
+
+impl CpuCosts {
+    /// A time in fixed point, as `fetch.glsl` adds it up. The bound keeps a layer's sum within 32 bits.
+    pub fn relative(times_pcie: f64) -> u32 {
+        (256.0 * times_pcie.min(64.0)).round() as u32
+    }
+}
+
+/// Whole strips of matrices that a GPU leaves to the CPU. `input` has a row for each token. The results are, for each of
+/// the strips in turn, a row for each token with a value for each of their rows.
+pub struct RowTask<'a> {
+    pub input: &'a [f32],
+    pub strips: Vec<MatrixStrips<'a>>,
+}
+
+/// Slots of a routing that a GPU leaves to the CPU.
+pub struct ExpertTask<'a> {
+    pub layer: &'a ExpertLayer,
+    /// A row for each token.
+    pub input: &'a mut [f32],
+    pub assignments: Vec<ExpertAssignment<'a>>,
+    /// A row for each of the routing's slots, of which the CPU writes its own.
+    pub output: &'a mut [f32],
 }
 
 /// Consecutive strips of one matrix.
@@ -44,9 +80,9 @@ pub struct MatrixStrips<'a> {
     pub weights: &'a [u8],
 }
 
-/// A token, and one of the experts that it chose.
+/// A slot of a routing, and the expert that it has chosen.
 pub struct ExpertAssignment<'a> {
-    pub token: usize,
+    pub slot: usize,
     /// The expert's index in its layer.
     pub expert: usize,
     /// The expert's whole extent.
@@ -101,12 +137,16 @@ pub trait Host {
         Ok(())
     }
 
-    /// Reports that an expert of the layer last routed has been fetched into a victim's slot.
-    fn claimed(&mut self, _victim: usize, _expert: usize) {
+    /// Reports that an expert of the layer last routed has been fetched into the slot of one of that layer's victims.
+    fn claimed(&mut self, _layer: usize, _victim: usize, _expert: usize) {
         unreachable!("no victims were offered")
     }
 
-    fn compute(&mut self, _graph: &Graph, _task: Task) -> &[f32] {
+    fn compute_experts(&mut self, _graph: &Graph, _task: ExpertTask) {
+        unreachable!("the CPU has no share")
+    }
+
+    fn compute_rows(&mut self, _graph: &Graph, _task: RowTask) -> &[f32] {
         unreachable!("the CPU has no share")
     }
 

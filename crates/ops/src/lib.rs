@@ -30,7 +30,10 @@ pub use adapt::adapter_columns;
 pub use backend::{Backend, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo};
 pub use encoding::{DEFINITIONS_HASH, Encoder};
 pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
-pub use host::{ExpertAssignment, ExpertTable, Host, KvRoute, MatrixStrips, OffloadedKv, Task, Victim};
+pub use host::{
+    CachedExpert, CpuCosts, ExpertAssignment, ExpertTable, ExpertTask, Host, KvRoute, MatrixStrips, OffloadedKv,
+    RowTask, Victim,
+};
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
 pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
 pub use page::KvType;

@@ -56,7 +56,7 @@ pub struct Move {
 pub enum Path {
     /// The back end's kernels read the rows.
     Direct,
-    /// The rows are in RAM, and [`crate::Host::compute`] takes them in steps of up to [`crate::Limits::cpu_tokens`]
+    /// The rows are in RAM, and [`crate::Host::compute_rows`] takes them in steps of up to [`crate::Limits::cpu_tokens`]
     /// tokens.
     Cpu,
     /// The rows are on disk, and in their place only after [`crate::Host::read_rows`].
@@ -89,10 +89,24 @@ pub enum Misses {
     None,
     /// Kernels read the expert where it is.
     InPlace,
-    /// The expert takes the next victim's slot, if it has the higher score. Otherwise kernels read it where it is.
+    /// The expert takes one of its layer's victims' slots, if it has the higher score. Otherwise kernels read it where it
+    /// is.
     Fetch,
-    /// [`crate::Host::compute`] takes it, in steps of up to [`crate::Limits::cpu_tokens`] tokens.
+    /// As `Fetch`. But in a step that has [`crate::ExpertTable::cpu_costs`], [`crate::Host::compute_experts`] takes each
+    /// layer's least used misses meanwhile, as far as it ends before PCIe would.
+    Split,
+    /// [`crate::Host::compute_experts`] takes it, in steps of up to [`crate::Limits::cpu_tokens`] tokens.
     Cpu,
+}
+
+impl Misses {
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Fetch | Self::Split)
+    }
+
+    pub fn uses_cpu(self) -> bool {
+        matches!(self, Self::Split | Self::Cpu)
+    }
 }
 
 /// The weights of one matmul group, or of one layer's experts, that a step copies into VRAM while kernels work on the

@@ -1,68 +1,112 @@
-// Brings a layer's missing experts into the slots of victims, with no trip to the host. It is part of route.comp.
+// Deals with a layer's missing experts, with no trip to the host. It is part of route.comp.
+//
+// Misses are ranked by their uses, in this step and before. The CPU takes the last of them if it has a SHARE, as far as
+// it ends before PCIe would. With FETCH, the first are copied into the slots of victims. Kernels read the rest in place.
 
-const uint MAX_CLAIMS = 128, NO_VICTIM = 0xffffffffu, SPARED = 0x7f800000u;
+const uint MAX_VICTIMS = 32, NO_EXPERT = 0xffffffffu, PCIE_COST = 256;
 // In an entry of the expert table, xy is the address, z the score's bits, and w one of these states.
 const uint IN_RAM = 0, IN_VRAM = 1, FIRST_VICTIM = 2;
-const uint VICTIM_WORDS = 8, SLOT = 0, HOST_COPY = 2, EXPERT = 4, SCORE = 5;
-shared uvec4 copies[FETCH ? MAX_CLAIMS : 1];  // from, to
-shared uint claim_count, misses;
+// A victim is two quads: the addresses of its slot and of its host copy; and its expert and its score's bits.
+const uint VICTIM_WORDS = 8, SCORE_WORD = 5;
+const bool DECIDES = FETCH || SHARE;
 
-#define SET(word, value) atomicStore(word, value, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
+shared uint missed[DECIDES ? (CHOOSE ? USED : WIDTH) : 1], miss_count;
+shared uvec4 own_victims[FETCH ? 2 * MAX_VICTIMS : 1];
+shared Address sources[FETCH ? MAX_VICTIMS : 1];
+shared uint usable, claimed;  // a bit for each victim
 
-uint victim_word(uint victim, uint word) { return Words(victims).at[victim * VICTIM_WORDS + word]; }
-Address victim_address(uint victim, uint word) { return Pairs(victims).at[(victim * VICTIM_WORDS + word) / 2]; }
+#define ATOMIC(operation, word, value) operation(word, value, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
 
-// Returns the victim to go on from.
-uint claim(uint victim) {
-    for (uint slot = 0; slot < slots && claim_count < MAX_CLAIMS; slot++) {
-        uint expert = slot_expert(slot), loser, score = SPARED;
-        if (expert_table[expert].w != IN_RAM) continue;
-        for (; (loser = victim_word(victim, EXPERT)) != NO_VICTIM; victim++) {
-            if (!is_chosen(loser - first_expert) && (score = victim_word(victim, SCORE)) != SPARED) break;
-        }
-        // Scores are not negative, so their bits have their order.
-        if (expert_table[expert].z <= score) continue;
-        Address target = victim_address(victim, SLOT);
-        copies[claim_count++] = uvec4(expert_table[expert].xy, target);
-        expert_table[expert] = uvec4(target, 0, IN_VRAM);
-        if (gl_WorkGroupID.x == 0) {
-            WordsOut(claims).at[victim] = first_expert + expert;
-            // This step is done with the entries of this layer, and of those before it.
-            if (loser >= first_expert + WIDTH) {
-                QuadsOut(entries).at[loser] = uvec4(victim_address(victim, HOST_COPY), floatBitsToUint(uintBitsToFloat(score) + 1.0), IN_RAM);
-            }
-        }
-        victim++;
-    }
-    return victim;
+// Without CHOOSE, `ranks` counts the slots that have chosen each expert.
+uint uses(uint expert) { return CHOOSE ? uint(ranks[expert] < USED) : ranks[expert]; }
+float priority(uint expert) { return uintBitsToFloat(entry_details[expert].x) + float(uses(expert)); }
+
+// The index of a mask's set bit that has `count` below it, or -1.
+int nth_bit(uint mask, uint count) {
+    if (count >= bitCount(mask)) return -1;
+    for (uint i = 0; i < count; i++) mask &= mask - 1;
+    return findLSB(mask);
 }
 
-void fetch(uint first_victim) {
+void load_victims() {
     uint thread = gl_LocalInvocationID.x;
-    for (uint slot = thread; slot < slots; slot += THREADS) {
-        uint expert = slot_expert(slot), state = expert_table[expert].w;
-        if (!CHOOSE) SET(ranks[expert], 0u);
-        if (state == IN_RAM) SET(misses, 1u);
+    if (FETCH) for (uint quad = thread; quad < 2 * MAX_VICTIMS; quad += THREADS) {
+        own_victims[quad] = Quads(victims).at[2 * first_victim + quad];
     }
-    barrier();
-    // A victim that turns out to be chosen keeps its slot through the layers after this.
-    if (gl_WorkGroupID.x == 0) for (uint expert = thread; expert < WIDTH; expert += THREADS) {
-        uint state = expert_table[expert].w;
-        if (is_chosen(expert) && state >= FIRST_VICTIM) WordsOut(victims).at[(state - FIRST_VICTIM) * VICTIM_WORDS + SCORE] = SPARED;
-    }
-    barrier();
-    if (thread == 0) {
-        uint next = misses == 0 ? first_victim : claim(first_victim);
-        if (gl_WorkGroupID.x == 0) WordsOut(next_cursor).at[0] = next;
-    }
-    barrier();
+    if (thread == 0) miss_count = usable = claimed = 0;
+}
 
+// The order of the list differs between workgroups, and nothing depends on it.
+void list_misses() {
+    for (uint slot = gl_LocalInvocationID.x; slot < slots; slot += THREADS) {
+        uint expert = slot_expert(slot);
+        bool is_first_use = CHOOSE;
+        if (!CHOOSE) is_first_use = ATOMIC(atomicAdd, ranks[expert], 1u) == 0;
+        if (is_first_use && entry_details[expert].y == IN_RAM) missed[ATOMIC(atomicAdd, miss_count, 1u)] = expert;
+    }
+}
+
+void find_usable_victims() {
+    uint thread = gl_LocalInvocationID.x;
+    for (uint victim = thread; victim < MAX_VICTIMS; victim += THREADS) {
+        uint expert = own_victims[2 * victim + 1].x - first_expert;
+        bool is_chosen = expert < WIDTH && uses(expert) > 0;
+        if (own_victims[2 * victim].xy != Address(0) && !is_chosen) ATOMIC(atomicOr, usable, 1u << victim);
+    }
+    // This step's uses count for the victims of later layers too.
+    if (gl_WorkGroupID.x == 0) for (uint expert = thread; expert < WIDTH; expert += THREADS) {
+        uint victim = entry_details[expert].y - FIRST_VICTIM;
+        if (entry_details[expert].y >= FIRST_VICTIM && victim >= first_victim + MAX_VICTIMS && uses(expert) > 0) {
+            FloatsOut(victims).at[victim * VICTIM_WORDS + SCORE_WORD] = priority(expert);
+        }
+    }
+}
+
+void claim(uint expert, uint victim) {
+    uvec4 places = own_victims[2 * victim];
+    uvec2 loser = own_victims[2 * victim + 1].xy;
+    if (priority(expert) <= uintBitsToFloat(loser.y)) return;
+    sources[victim] = entry_addresses[expert];
+    entry_addresses[expert] = places.xy;
+    ATOMIC(atomicOr, claimed, 1u << victim);
+    if (gl_WorkGroupID.x != 0) return;
+    WordsOut(claims).at[victim] = first_expert + expert;
+    // This step is done with the entries of this layer, and of those before it.
+    if (loser.x != NO_EXPERT && loser.x >= first_expert + WIDTH) QuadsOut(entries).at[loser.x] = uvec4(places.zw, loser.y, IN_RAM);
+}
+
+// `cpu` has the CPU's costs: to start, to read an expert, and for each further token. Their sums are exact in any order.
+void decide(uint expert, uvec3 cpu) {
+    uint rank = 0, cpu_cost = cpu.x;
+    float own = priority(expert);
+    for (uint i = 0; i < miss_count; i++) {
+        uint other = missed[i];
+        if (priority(other) > own || priority(other) == own && other < expert) rank++;
+        else cpu_cost += cpu.y + cpu.z * (uses(other) - 1);
+    }
+    bool is_for_cpu = SHARE && cpu_cost < (rank + 1) * PCIE_COST;
+    if (!LOCATE) WordsOut(for_cpu).at[expert] = uint(is_for_cpu);
+    else if (is_for_cpu) entry_addresses[expert] = Address(0);
+    else if (FETCH && rank < bitCount(usable)) claim(expert, nth_bit(usable, rank));
+}
+
+void decide_misses(uvec3 cpu) {
+    list_misses();
+    if (!CHOOSE) barrier();
+    if (FETCH) find_usable_victims();
+    barrier();
+    for (uint at = gl_LocalInvocationID.x; at < miss_count; at += THREADS) decide(missed[at], cpu);
+    barrier();
+}
+
+void copy_claims() {
     const uint AHEAD = 4;  // loads in flight
     uint chunks = (expert_quads + THREADS * AHEAD - 1) / (THREADS * AHEAD);
-    for (uint chunk = gl_WorkGroupID.x; chunk < claim_count * chunks; chunk += gl_NumWorkGroups.x) {
-        uvec4 copy = copies[chunk / chunks], quads[AHEAD];
-        uint first = chunk % chunks * THREADS * AHEAD + thread;
-        EACH(i, AHEAD) if (first + i * THREADS < expert_quads) quads[i] = Quads(copy.xy).at[first + i * THREADS];
-        EACH(i, AHEAD) if (first + i * THREADS < expert_quads) QuadsOut(copy.zw).at[first + i * THREADS] = quads[i];
+    for (uint chunk = gl_WorkGroupID.x; chunk < bitCount(claimed) * chunks; chunk += gl_NumWorkGroups.x) {
+        uint victim = nth_bit(claimed, chunk / chunks), first = chunk % chunks * THREADS * AHEAD + gl_LocalInvocationID.x;
+        Address source = sources[victim], target = own_victims[2 * victim].xy;
+        uvec4 quads[AHEAD];
+        EACH(i, AHEAD) if (first + i * THREADS < expert_quads) quads[i] = Quads(source).at[first + i * THREADS];
+        EACH(i, AHEAD) if (first + i * THREADS < expert_quads) QuadsOut(target).at[first + i * THREADS] = quads[i];
     }
 }

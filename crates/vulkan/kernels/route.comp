@@ -1,20 +1,22 @@
 #version 460
 // Chooses a token's experts, of WIDTH, and finds where they are. Either half can run alone.
 //
-// With FETCH the workgroups along x all take the whole step, which is one token if they also CHOOSE. Each comes to
-// the same claims and copies a share of them, and the first writes all else. It writes nothing that another reads.
+// With FETCH or SHARE a workgroup takes the whole step, which is one token if it is also to CHOOSE. With FETCH, those
+// along x each come to the same claims and copy a part of them, and the first writes all else. It writes nothing that
+// another reads. SHARE without LOCATE only tells the host which misses are the CPU's.
 
 #extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
 #include "math.glsl"
 
 const bool CHOOSE = (FLAGS & 1) != 0, LOCATE = (FLAGS & 2) != 0, FETCH = (FLAGS & 4) != 0, LOG = (FLAGS & 8) != 0;
-const bool BIASED = (FLAGS & 16) != 0;
+const bool BIASED = (FLAGS & 16) != 0, SHARE = (FLAGS & 32) != 0, READS_TABLE = LOCATE || SHARE;
 
 ARGUMENTS(
     uint slots;  // that a workgroup takes
     uint first_expert;
     uint expert_quads;
+    uint first_victim;
     Address logits;
     Address biases;
     Address choices;
@@ -23,8 +25,8 @@ ARGUMENTS(
     Address entries;    // see expert_table.rs, for these five
     Address victims;
     Address claims;
-    Address cursor;
-    Address next_cursor;
+    Address cpu_costs;
+    Address for_cpu;
 )
 
 const uint FOURS = (WIDTH + 3) / 4, PARTS = THREADS < 8 * WIDTH ? (THREADS + WIDTH - 1) / WIDTH : 8;
@@ -32,7 +34,8 @@ const uint PART_FOURS = (FOURS + PARTS - 1) / PARTS;
 shared ivec4 keys[CHOOSE ? PARTS * PART_FOURS : 1];
 shared uint ranks[WIDTH], experts[USED];
 shared float weights[USED];
-shared uvec4 expert_table[LOCATE ? WIDTH : 1];
+// The two halves of the layer's entries.
+shared uvec2 entry_addresses[READS_TABLE ? WIDTH : 1], entry_details[READS_TABLE ? WIDTH : 1];
 
 // Maps a float's bits to an integer with the total order, and back.
 int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
@@ -76,24 +79,29 @@ void choose() {
 }
 
 uint slot_expert(uint slot) { return CHOOSE ? experts[slot] : Pairs(choices).at[GROUP_Y * slots + slot].x; }
-bool is_chosen(uint expert) { return expert < WIDTH && ranks[expert] < USED; }
 
 #include "fetch.glsl"
 
 void main() {
     uint thread = gl_LocalInvocationID.x;
-    uint first_victim = FETCH ? Words(cursor).at[0] : 0;
+    uvec3 cpu = uvec3(0);
+    if (SHARE) cpu = Quads(cpu_costs).at[0].xyz;
     for (uint expert = thread; expert < PARTS * PART_FOURS * 4; expert += THREADS) {
         bool inside = expert < WIDTH;
         if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(floatBitsToInt(score(expert))) : 1 << 31;
-        if (LOCATE && inside) expert_table[expert] = Quads(entries).at[first_expert + expert];
-        if (inside) ranks[expert] = CHOOSE ? 0 : USED;
+        if (READS_TABLE && inside) {
+            uvec4 entry = Quads(entries).at[first_expert + expert];
+            entry_addresses[expert] = entry.xy;
+            entry_details[expert] = entry.zw;
+        }
+        if (inside) ranks[expert] = 0;
     }
-    if (FETCH && thread == 0) claim_count = misses = 0;
+    if (DECIDES) load_victims();
     barrier();
     if (CHOOSE) choose();
-    if (FETCH) fetch(first_victim);
+    if (DECIDES) decide_misses(cpu);
     if (LOCATE && gl_WorkGroupID.x == 0) for (uint slot = thread; slot < slots; slot += THREADS) {
-        PairsOut(addresses).at[GROUP_Y * slots + slot] = expert_table[slot_expert(slot)].xy;
+        PairsOut(addresses).at[GROUP_Y * slots + slot] = entry_addresses[slot_expert(slot)];
     }
+    if (FETCH) copy_claims();
 }

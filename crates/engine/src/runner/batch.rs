@@ -68,6 +68,10 @@ impl<'a> Batch<'a> {
         self.inputs.iter().map(|input| input.ids.len()).sum()
     }
 
+    pub(super) fn longest_run(&self) -> usize {
+        self.inputs.iter().map(|input| input.ids.len()).max().unwrap_or(0)
+    }
+
     pub(super) fn only_decodes(&self) -> bool {
         self.inputs.iter().all(|input| input.outputs == input.ids.len() || input.tentative > 0)
     }

@@ -9,7 +9,7 @@ use outcore_cpu::CpuShare;
 use outcore_memory::{Bytes, ExpertCache, Slab};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::tamper::{Tamper, Tampered};
-use outcore_ops::{Misses, Path, SlabOwner, Tier};
+use outcore_ops::{Path, SlabOwner, Tier};
 
 use super::model_runner::{ModelRunner, Residency, empty_kv, lacking};
 use super::rebalance::RebalancePolicy;
@@ -187,7 +187,7 @@ impl ModelRunner {
     /// What computes the CPU's share of a GPU's steps, if the plan gives it one.
     fn cpu_share(&self) -> Result<Option<CpuShare>, Error> {
         let decode = &self.plan().layout.decode;
-        let has_share = decode.placement.misses == Misses::Cpu
+        let has_share = decode.placement.misses.uses_cpu()
             || decode.placement.matrices.iter().flatten().any(|run| run.path == Path::Cpu)
             || decode.limits.kv_offload.cpu_tokens > 0;
         if !has_share {

@@ -81,7 +81,7 @@ impl ModelRunner {
     /// Runs the model over a batch.
     pub fn forward(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         let weights = self.weights.as_mut().expect("the weights are laid out");
-        batch.fill(&self.model, weights.prepare(batch.tokens())?, self.runtime.io_pool(), self.options.threads())?;
+        batch.fill(&self.model, weights.prepare(batch)?, self.runtime.io_pool(), self.options.threads())?;
         Ok(weights.run(batch, self.permits.as_deref())?)
     }
 

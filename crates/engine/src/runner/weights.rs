@@ -3,24 +3,25 @@
 //! The plan's [`Misses`] says what happens to a chosen expert that is in RAM:
 //!
 //! - `Fetch`: `fetch.glsl` copies it into a slot of VRAM that [`WeightManager::prepare`] has offered.
+//! - `Split`: as `Fetch`, but in the steps that [`MissSplit`] picks, the CPU computes some misses meanwhile.
 //! - `InPlace`: kernels read it from RAM, or from a staging buffer. `prepare` may upload it before a later step.
 //! - `Cpu`: the CPU computes it, and `prepare` may upload it in the same way.
 //!
 //! An expert that is on disk is first read into RAM, by [`StepHost::load_routed_experts`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::replace;
 use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{ExpertCache, ExpertRead, ExpertUses, Layout, Phase, Rates, Slab, route_kv};
+use outcore_memory::{CpuWork, ExpertCache, ExpertRead, ExpertUses, Layout, MissSplit, Phase, Rates, Slab, route_kv};
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
-    Attention, Backend, Error, ExpertTable, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits, MatrixId, Misses,
-    Move, OffloadedKv, Path, Placement, Program, Rows, SpillSlot, Task,
+    Attention, Backend, Error, ExpertTable, ExpertTask, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits,
+    MatrixId, Misses, Move, OffloadedKv, Path, Placement, Program, RowTask, Rows, SpillSlot,
 };
 
 use super::batch::Batch;
@@ -66,6 +67,7 @@ pub(crate) struct WeightManager {
     /// In the order of the graph.
     rows_on_disk: Vec<RowsOnDisk>,
     cpu_share: Option<CpuShare>,
+    miss_split: Option<MissSplit>,
     reader: Arc<WeightReader>,
     backend: Arc<dyn Backend>,
     io_pool: IoPool,
@@ -111,6 +113,7 @@ impl WeightManager {
             uploads: None,
             rows_on_disk,
             cpu_share,
+            miss_split: MissSplit::new(&rates).filter(|_| layout.decode.placement.misses == Misses::Split),
             reader: Arc::new(reader),
             backend,
             io_pool,
@@ -191,28 +194,33 @@ impl WeightManager {
         Ok(())
     }
 
-    /// Makes the moves that come before a step of `tokens`, and returns its inputs to be filled in.
-    pub fn prepare(&mut self, tokens: usize) -> Result<Inputs<'_>, Error> {
+    /// Makes the moves that come before a step, and returns its inputs to be filled in.
+    pub fn prepare(&mut self, batch: &Batch) -> Result<Inputs<'_>, Error> {
+        let tokens = batch.tokens();
         self.damaged = true;
         self.move_now(&[])?;
         let is_large = tokens > self.decode.limits.tokens;
         if is_large != self.in_prefill {
             self.switch_phase()?;
         }
-        self.experts.decay_scores(tokens);
+        self.experts.decay_scores(batch.longest_run());
         let Placement { misses, experts_on_disk, .. } =
             self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement;
         match misses {
-            Misses::Fetch => self.experts.offer_victims(tokens),
+            Misses::Fetch | Misses::Split => {
+                let layer = &self.experts.layers()[0];
+                let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
+                // Where the CPU takes even a layer's only miss, too few are fetched to keep the cache fresh.
+                if cpu_costs.is_some() && self.rates.cpu_takes_experts(layer.bytes as f64) {
+                    self.upload_in_background()?;
+                }
+                self.experts.offer_victims(tokens, cpu_costs);
+            }
             Misses::InPlace | Misses::Cpu if !is_large && experts_on_disk => {
                 let moves = self.experts.promote(TRADES);
                 self.move_now(&moves)?;
             }
-            Misses::InPlace | Misses::Cpu if !is_large => {
-                let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.rates.link.unwrap_or(0.0);
-                let moves = self.experts.promote((bytes as usize / self.experts.bytes_of_each()).max(1));
-                self.uploads = Some(self.backend.copy(&moves)?);
-            }
+            Misses::InPlace | Misses::Cpu if !is_large => self.upload_in_background()?,
             Misses::None | Misses::InPlace | Misses::Cpu => {}
         }
 
@@ -227,6 +235,13 @@ impl WeightManager {
         Ok(phase.program.as_mut().expect(PREPARED).inputs(tokens))
     }
 
+    fn upload_in_background(&mut self) -> Result<(), Error> {
+        let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.rates.link.unwrap_or(0.0);
+        let moves = self.experts.promote((bytes as usize / self.experts.bytes_of_each()).max(1));
+        self.uploads = Some(self.backend.copy(&moves)?);
+        Ok(())
+    }
+
     /// Gives prefill its workspace, or gives that VRAM back to weights.
     fn switch_phase(&mut self) -> Result<(), Error> {
         self.in_prefill = !self.in_prefill;
@@ -234,9 +249,10 @@ impl WeightManager {
         let moves = if self.in_prefill {
             self.experts.vacate_workspace()
         } else {
-            // The room comes back to the experts that the end of the prompt chose most.
             self.experts.reclaim_workspace();
-            [self.refill.clone(), self.experts.promote(0)].concat()
+            // Steps that fetch fill the room as they miss. Otherwise it goes to what the end of the prompt chose most.
+            let experts = if self.decode.placement.misses.fetches() { Vec::new() } else { self.experts.promote(0) };
+            [self.refill.clone(), experts].concat()
         };
         self.move_now(&moves)
     }
@@ -247,7 +263,9 @@ impl WeightManager {
         let runs = batch.runs();
         let gives_logits = runs.iter().any(|run| run.outputs > 0);
         let on_disk = self.rows_on_disk.iter().filter(|rows| gives_logits || !rows.for_logits);
+        let before = self.experts.uses();
         let mut host = StepHost {
+            miss_split: &mut self.miss_split,
             experts: &mut self.experts,
             cpu_share: &mut self.cpu_share,
             reader: &self.reader,
@@ -263,7 +281,12 @@ impl WeightManager {
         host.read_ahead();
         let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);
         let results = phase.program.as_mut().expect(PREPARED).run(&runs, &mut host)?;
+        drop(host);
         self.last_step = started.elapsed();
+        if let Some(split) = self.miss_split.as_mut().filter(|_| !self.in_prefill) {
+            let after = self.experts.uses();
+            split.observe_step(ExpertUses { vram: after.vram - before.vram, ram: after.ram - before.ram, disk: 0.0 });
+        }
         self.damaged = false;
         Ok(results)
     }
@@ -277,6 +300,7 @@ struct Reading {
 
 /// What a back end calls during one step.
 struct StepHost<'a> {
+    miss_split: &'a mut Option<MissSplit>,
     experts: &'a mut ExpertCache,
     cpu_share: &'a mut Option<CpuShare>,
     reader: &'a Arc<WeightReader>,
@@ -340,12 +364,23 @@ impl Host for StepHost<'_> {
         read.inspect_err(|_| self.experts.forget(layer, &missing))
     }
 
-    fn claimed(&mut self, victim: usize, expert: usize) {
-        self.experts.claim(victim, expert);
+    fn claimed(&mut self, layer: usize, victim: usize, expert: usize) {
+        self.experts.claim(layer, victim, expert);
     }
 
-    fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
-        self.cpu_share.as_mut().expect(HAS_SHARE).compute(graph, task)
+    fn compute_experts(&mut self, graph: &Graph, task: ExpertTask) {
+        let experts: BTreeSet<usize> = task.assignments.iter().map(|it| it.expert).collect();
+        let work =
+            CpuWork { bytes: task.layer.bytes, experts: experts.len(), slots: task.assignments.len(), seconds: 0.0 };
+        let started = Instant::now();
+        self.cpu_share.as_mut().expect(HAS_SHARE).compute_experts(graph, task);
+        if let Some(split) = self.miss_split {
+            split.observe_cpu(CpuWork { seconds: started.elapsed().as_secs_f64(), ..work });
+        }
+    }
+
+    fn compute_rows(&mut self, graph: &Graph, task: RowTask) -> &[f32] {
+        self.cpu_share.as_mut().expect(HAS_SHARE).compute_rows(graph, task)
     }
 
     fn read_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {

@@ -9,7 +9,7 @@ use outcore_memory::Rates;
 use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::{
     Backend, Embedding, Error, ExpertTable, Graph, Host, KvOffload, Limits, Matrix, Page, Path, Place, Placement,
-    Random, RowRun, Run, SlabId, SlabOwner, Task, Tier,
+    Random, RowRun, RowTask, Run, SlabId, SlabOwner, Tier,
 };
 
 use super::machine_profile::Profile;
@@ -170,9 +170,9 @@ impl Host for Timer<'_> {
         &self.experts
     }
 
-    fn compute(&mut self, graph: &Graph, task: Task) -> &[f32] {
+    fn compute_rows(&mut self, graph: &Graph, task: RowTask) -> &[f32] {
         let started = Instant::now();
-        let results = self.share.as_mut().expect("the CPU's runs have threads").compute(graph, task);
+        let results = self.share.as_mut().expect("the CPU's runs have threads").compute_rows(graph, task);
         self.seconds = started.elapsed().as_secs_f64();
         results
     }

@@ -85,8 +85,10 @@ fn experts_in_every_tier() {
     let cases = [
         (25, None, None, [true, false, false]),
         (25, None, None, [true, false, false]),
-        (25, None, Some(DESKTOP), [false, true, false]),
-        (25, None, Some(DESKTOP), [false, true, false]),
+        (25, None, Some(DESKTOP), [true, true, false]),
+        (25, None, Some(DESKTOP), [true, true, false]),
+        (25, None, Some(SERVER), [true, true, false]),
+        (40, Some(95), Some(DESKTOP), [false, true, false]),
         (40, Some(95), None, [true, false, false]),
         (20, Some(50), None, [true, false, true]),
         (20, Some(50), Some(DESKTOP), [false, true, true]),
@@ -111,7 +113,7 @@ fn packed_weights_in_every_tier() {
     assert!(matches!(slowed.take_notices()[..], [Notice::FasterNumerics { times: 2.0.. }]));
     check(&dense, &portable, &[(25, None, Some(SERVER), [true, true, false])]);
     check(&sparse, &lavapipe(), &[(25, None, None, [true, false, false])]);
-    check(&sparse, &portable, &[(25, None, Some(DESKTOP), [false, true, false])]);
+    check(&sparse, &portable, &[(25, None, Some(DESKTOP), [true, true, false])]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Gives dense rows and experts' slots their extents.
 
-use outcore_ops::{ExpertLayer, MatrixId, Misses, Move, Path, Place, RowRun};
+use outcore_ops::{MatrixId, Misses, Move, Path, Place, RowRun};
 
 use crate::experts::Slots;
 use crate::footprint::Footprint;
@@ -195,18 +195,18 @@ impl WeightPlacer<'_> {
         if self.vram.experts == all || has_host_copies && self.arena.budgets.vram.is_none() {
             return Misses::None;
         }
-        let by_cpu = |layer: &ExpertLayer| {
-            let takes = layer.matrices.iter().all(|(id, _)| cpu_takes(graph.matrices[id.0].kind));
-            self.has_cpu_share && takes && rates.cpu_takes_experts(layer.bytes as f64)
-        };
+        let layers = &self.footprint.expert_layers;
+        let matrices = || layers.iter().flat_map(|layer| &layer.matrices);
+        let cpu_may_take = self.has_cpu_share && matrices().all(|(id, _)| cpu_takes(graph.matrices[id.0].kind));
         // A failed read must not end a step that has moved experts.
-        let may_fetch = has_host_copies && self.ram.on_disk.disk_staging_bytes == 0;
-        if self.footprint.expert_layers.iter().all(by_cpu) {
-            Misses::Cpu
-        } else if may_fetch && slots.iter().any(|slots| slots.vram.len() + slots.workspace.len() > 0) {
-            Misses::Fetch
-        } else {
-            Misses::InPlace
+        let may_fetch = has_host_copies
+            && self.ram.on_disk.disk_staging_bytes == 0
+            && slots.iter().any(|slots| slots.vram.len() + slots.workspace.len() > 0);
+        match (may_fetch, cpu_may_take) {
+            (true, true) => Misses::Split,
+            (true, false) => Misses::Fetch,
+            (false, true) if layers.iter().all(|layer| rates.cpu_takes_experts(layer.bytes as f64)) => Misses::Cpu,
+            (false, _) => Misses::InPlace,
         }
     }
 }

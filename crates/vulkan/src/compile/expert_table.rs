@@ -1,14 +1,14 @@
 //! The expert table as `route.comp` and `fetch.glsl` read it, and what they leave for the host.
 
 use outcore_ops::scalar::Choice;
-use outcore_ops::{Error, ExpertLayer, ExpertTable, Host, Limits, Misses, Place};
+use outcore_ops::{CachedExpert, CpuCosts, ExpertLayer, ExpertTable, Host, Limits, Place, Victim};
 
 use crate::dispatch::Arguments;
 
 const ENTRY_BYTES: usize = 16;
 const VICTIM_BYTES: usize = 32;
 const NONE: u32 = u32::MAX;
-/// An entry's last word: one of the first two, or the third plus the expert's index among its class's victims.
+/// An entry's last word: one of the first two, or the third plus the expert's index among all layers' victims.
 const IN_RAM: u32 = 0;
 const CACHED: u32 = 1;
 const FIRST_VICTIM: u32 = 2;
@@ -17,12 +17,15 @@ const FIRST_VICTIM: u32 = 2;
 #[derive(Clone, Debug)]
 pub struct ExpertTableLayout {
     pub layers: Vec<ExpertLayer>,
-    /// A word for each layer, and a spare one: the first of its class's victims that earlier layers have left.
-    pub cursors: usize,
-    entries: usize,
-    victims: usize,
+    /// The CPU's costs in this step. The tables that a step reads start here.
+    pub cpu_costs: usize,
+    pub entries: usize,
+    /// [`ExpertTable::MAX_VICTIMS`] for each layer, of which those without a slot are left out.
+    pub victims: usize,
     /// For each victim, the expert that took its slot.
     claims: usize,
+    /// For each expert of the layer last routed, whether the CPU takes it. Kernels write only those of misses.
+    pub for_cpu: usize,
     /// Each layer's choices, end to end.
     log: usize,
     pub end: usize,
@@ -34,30 +37,11 @@ fn words(bytes: &mut [u8], offset: usize, count: usize) -> &mut [u32] {
     bytemuck::cast_slice_mut(&mut bytes[offset..][..count * size_of::<u32>()])
 }
 
-/// The offsets of one class's tables.
-pub struct VictimTables {
-    pub victims: usize,
-    pub claims: usize,
-}
-
-/// The offsets of the cursor that a layer reads, and of the one that it leaves for the next layer of its class.
-pub struct Cursors {
-    pub own: usize,
-    pub next: usize,
-}
-
-/// An expert that the GPU has fetched into a victim's slot. Claims sort by that expert.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Claim {
-    expert: usize,
-    victim: usize,
-}
-
 impl ExpertTableLayout {
     pub fn new(layers: Vec<ExpertLayer>, limits: Limits, start: usize) -> Self {
         let mut first_slots = vec![0];
         layers.iter().for_each(|layer| first_slots.push(first_slots[first_slots.len() - 1] + layer.used));
-        let victims = layers.iter().map(|layer| layer.class + 1).max().unwrap_or(0) * (ExpertTable::MAX_VICTIMS + 1);
+        let victims = layers.len() * ExpertTable::MAX_VICTIMS;
         let mut end = start;
         let mut next = |bytes: usize| {
             let start = end;
@@ -65,10 +49,11 @@ impl ExpertTableLayout {
             start
         };
         Self {
-            cursors: next((layers.len() + 1) * size_of::<u32>()),
+            cpu_costs: next(size_of::<[u32; 4]>()),
             entries: next(layers.last().map_or(0, |layer| layer.experts.end) * ENTRY_BYTES),
             victims: next(victims * VICTIM_BYTES),
             claims: next(victims * size_of::<u32>()),
+            for_cpu: next(layers.iter().map(|layer| layer.experts.len()).max().unwrap_or(0) * size_of::<u32>()),
             log: next(first_slots[layers.len()] * limits.tokens * size_of::<Choice>()),
             end: next(0),
             layers,
@@ -76,25 +61,24 @@ impl ExpertTableLayout {
         }
     }
 
-    pub fn entries(&self) -> usize {
-        self.entries
-    }
-
-    /// The bytes from `cursors` on that a step reads.
+    /// The bytes from `cpu_costs` on that a step reads.
     pub fn bytes_read(&self, with_victims: bool) -> usize {
-        (if with_victims { self.claims } else { self.victims }) - self.cursors
+        (if with_victims { self.claims } else { self.victims }) - self.cpu_costs
     }
 
-    pub fn victims(&self, class: usize) -> VictimTables {
-        let first = class * (ExpertTable::MAX_VICTIMS + 1);
-        VictimTables { victims: self.victims + first * VICTIM_BYTES, claims: self.claims + first * size_of::<u32>() }
+    /// The offset of a layer's claims.
+    pub fn claims(&self, layer: usize) -> usize {
+        self.claims + layer * ExpertTable::MAX_VICTIMS * size_of::<u32>()
     }
 
-    pub fn cursors(&self, layer: usize) -> Cursors {
-        let alike = |&other: &usize| self.layers[other].class == self.layers[layer].class;
-        let next = (layer + 1..self.layers.len()).find(alike).unwrap_or(self.layers.len());
-        let offset = |layer: usize| self.cursors + layer * size_of::<u32>();
-        Cursors { own: offset(layer), next: offset(next) }
+    /// Whether the CPU takes an expert, by its index in its layer.
+    pub fn is_for_cpu(&self, exchange: &[u8], expert: usize) -> bool {
+        bytemuck::cast_slice::<u8, u32>(&exchange[self.for_cpu..self.log])[expert] != 0
+    }
+
+    /// Comes before each layer's routing.
+    pub fn clear_for_cpu(&self, exchange: &mut [u8]) {
+        exchange[self.for_cpu..self.log].fill(0);
     }
 
     /// Where a layer's choices are in a step of `tokens`. The layer after the last gives their end.
@@ -118,45 +102,39 @@ impl ExpertTableLayout {
         let entries = words(exchange, self.entries + experts.start * ENTRY_BYTES, experts.len() * 4);
         for (entry, expert) in entries.as_chunks_mut().0.iter_mut().zip(experts) {
             let [low, high] = Arguments::halves(address(expert));
-            let score = expert_table.scores[expert] + 1.0;
+            let score = expert_table.scores[expert];
             *entry = [low, high, score.to_bits(), if expert_table.in_vram[expert] { CACHED } else { IN_RAM }];
         }
     }
 
-    /// Writes each class's victims. Every layer's entries must have been written first.
+    /// Writes each layer's victims, and the CPU's costs. Every layer's entries must have been written first.
     pub fn write_victims(&self, exchange: &mut [u8], expert_table: &ExpertTable, address: impl Fn(Place) -> u64) {
-        words(exchange, self.cursors, self.layers.len()).fill(0);
-        for (class, victims) in expert_table.victims.iter().enumerate() {
-            let VictimTables { victims: list, claims } = self.victims(class);
-            words(exchange, claims, victims.len()).fill(NONE);
-            words(exchange, list + victims.len() * VICTIM_BYTES, 8).fill(NONE);
-            for (index, victim) in victims.iter().enumerate() {
-                let slot = expert_table.places[victim.expert].expect("a victim is cached");
-                let [a, b] = Arguments::halves(address(slot));
-                let [c, d] = Arguments::halves(address(victim.host_copy));
-                let record = [a, b, c, d, victim.expert as u32, expert_table.scores[victim.expert].to_bits()];
-                words(exchange, list + index * VICTIM_BYTES, record.len()).copy_from_slice(&record);
-                words(exchange, self.entries + victim.expert * ENTRY_BYTES, 4)[3] = FIRST_VICTIM + index as u32;
+        if let Some(CpuCosts { start, read, further_token }) = expert_table.cpu_costs {
+            words(exchange, self.cpu_costs, 3).copy_from_slice(&[start, read, further_token]);
+        }
+        self.clear_for_cpu(exchange);
+        exchange[self.victims..self.claims].fill(0);
+        for (layer, victims) in expert_table.victims.iter().enumerate() {
+            words(exchange, self.claims(layer), victims.len()).fill(NONE);
+            for (index, Victim { slot, holder }) in (layer * ExpertTable::MAX_VICTIMS..).zip(victims) {
+                let record = words(exchange, self.victims + index * VICTIM_BYTES, 6);
+                record[..2].copy_from_slice(&Arguments::halves(address(*slot)));
+                record[4] = NONE;
+                if let Some(CachedExpert { expert, host_copy }) = *holder {
+                    record[2..4].copy_from_slice(&Arguments::halves(address(host_copy)));
+                    record[4..].copy_from_slice(&[expert as u32, expert_table.scores[expert].to_bits()]);
+                    words(exchange, self.entries + expert * ENTRY_BYTES, 4)[3] = FIRST_VICTIM + index as u32;
+                }
             }
         }
     }
 
-    /// Tells the host each layer's routing, and then that layer's claims if there could be any.
-    pub fn report(&self, exchange: &[u8], tokens: usize, misses: Misses, host: &mut dyn Host) -> Result<(), Error> {
-        let mut claimed: Vec<Claim> = Vec::new();
-        for (class, victims) in host.expert_table().victims.iter().enumerate().filter(|_| misses == Misses::Fetch) {
-            let claims: &[u32] = bytemuck::cast_slice(&exchange[self.victims(class).claims..][..victims.len() * 4]);
-            let taken = claims.iter().zip(victims).filter(|(expert, _)| **expert != NONE);
-            claimed.extend(taken.map(|(&expert, victim)| Claim { expert: expert as usize, victim: victim.expert }));
+    /// Tells the host of the slots that a layer has filled.
+    pub fn report_claims(&self, exchange: &[u8], layer: usize, host: &mut dyn Host) {
+        let offered = host.expert_table().victims[layer].len();
+        let claims: &[u32] = bytemuck::cast_slice(&exchange[self.claims(layer)..][..offered * size_of::<u32>()]);
+        for (victim, &expert) in claims.iter().enumerate().filter(|(_, expert)| **expert != NONE) {
+            host.claimed(layer, victim, expert as usize);
         }
-        claimed.sort_unstable();
-        let mut claimed = claimed.into_iter().peekable();
-        for (index, layer) in self.layers.iter().enumerate() {
-            host.load_routed_experts(index, self.choices(exchange, index, tokens))?;
-            while let Some(Claim { expert, victim }) = claimed.next_if(|claim| layer.experts.contains(&claim.expert)) {
-                host.claimed(victim, expert);
-            }
-        }
-        Ok(())
     }
 }

@@ -12,10 +12,10 @@ use std::collections::BTreeMap;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Graph, Heads, Limits, Matrix, Needs, Op, Place, RingStep, Rows, Value};
+use outcore_ops::{ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, RingStep, Rows, Value};
 
 use self::batch::BatchTables;
-pub use self::expert_table::{ExpertTableLayout, VictimTables};
+pub use self::expert_table::ExpertTableLayout;
 pub use self::fusion::{FusedMatMul, FusedOp, Residual, RowOp, Source, Target};
 use crate::Features;
 
@@ -115,10 +115,14 @@ impl CompiledGraph {
             batch::result_slots(limits).min(limits.kv_offload.cpu_tokens * limits.context.div_ceil(SEGMENT)),
         );
         let attended = attending(&|heads| rows * heads.queries * (heads.size + 2) * 4);
-        let cpu_results = cpu_input + matmuls().map(|matmul| cpu_bytes(matmul.input)).fold(queries, usize::max);
+        let of_experts = |value: fn(&ExpertLayer) -> Value| {
+            routing.layers.iter().filter(|_| limits.cpu_tokens > 0).map(move |layer| floats(value(layer)))
+        };
+        let inputs = matmuls().map(|matmul| cpu_bytes(matmul.input)).chain(of_experts(|layer| layer.input));
+        let cpu_results = cpu_input + inputs.fold(queries, usize::max);
         let results =
             matmuls().map(|matmul| matmul.targets.iter().map(|&Target { result, .. }| cpu_bytes(result)).sum());
-        let disk_staging = cpu_results + results.fold(attended, usize::max);
+        let disk_staging = cpu_results + results.chain(of_experts(|layer| layer.output)).fold(attended, usize::max);
         let exchange = disk_staging
             + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes();
         let needs = Needs { scratch: fixed + packed, exchange };

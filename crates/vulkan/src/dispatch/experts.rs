@@ -1,19 +1,22 @@
 //! Routing, and what must happen before and after a layer's experts run.
 
-use outcore_ops::{Misses, Op, Value};
+use outcore_ops::{ExpertTable, Misses, Op, Value};
 
 use super::fused_matmul::Import;
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, bits};
-use crate::compile::{Form, VictimTables, tile_room};
+use crate::compile::{Form, tile_room};
 
 /// The workgroups that fetch missed experts. Their loads in flight are several times what the fastest link holds.
 const FETCHERS: usize = 16;
 
-/// The halves of `route.comp` that one dispatch runs.
-struct RouteHalves {
+/// The parts of `route.comp` that one dispatch runs.
+#[derive(Clone, Copy, Default)]
+struct RouteParts {
     /// Whether it chooses each token's experts.
     choose: bool,
-    /// Whether it finds the chosen experts' addresses.
+    /// Whether it works out which misses the CPU takes.
+    share: bool,
+    /// Whether it finds the chosen experts' addresses, and fetches misses if the step does that.
     locate: bool,
 }
 
@@ -21,20 +24,28 @@ impl Step<'_> {
     pub(super) fn route(&self, result: Value, dispatch_groups: &mut DispatchGroups) {
         let (index, layer) = self.layer(result);
         let experts = layer.experts.len();
-        let tokens = self.shape.tokens;
         let slots = self.count(result);
-        // Fetching takes the whole step's choices, and routing first means that only the host can give addresses.
-        let apart = self.routes_first() || self.misses == Misses::Fetch && tokens > 1;
-        let mut first = DispatchGroup::of("route", self.routing(result, RouteHalves { choose: true, locate: !apart }));
-        if self.misses == Misses::Cpu {
+        let share = self.misses == Misses::Split;
+        // Misses are dealt with for the whole step, which only a single token's workgroup knows as it chooses.
+        let is_single = self.shape.tokens == 1;
+        // Routing first means that only the host can give addresses, and the CPU must not wait for a fetch.
+        let locates_apart = self.routes_first() || share || self.misses.fetches() && !is_single;
+
+        let parts = RouteParts { choose: true, share: share && is_single, locate: !locates_apart };
+        let mut first = DispatchGroup::of("route", self.routing(result, parts));
+        if self.misses.uses_cpu() {
             first.dispatches.push(self.export(layer.input));
         }
         dispatch_groups.push(first);
-        dispatch_groups.host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index }));
-        dispatch_groups.host_action((self.misses == Misses::Cpu).then_some(HostAction::MarkCpuInput));
-        if apart {
+        if share && !is_single {
             dispatch_groups
-                .push(DispatchGroup::of("locate", self.routing(result, RouteHalves { choose: false, locate: true })));
+                .push(DispatchGroup::of("share", self.routing(result, RouteParts { share, ..Default::default() })));
+        }
+        dispatch_groups.host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index }));
+        dispatch_groups.host_action(self.misses.uses_cpu().then_some(HostAction::MarkCpuInput));
+        if locates_apart {
+            let parts = RouteParts { choose: false, share, locate: true };
+            dispatch_groups.push(DispatchGroup::of("locate", self.routing(result, parts)));
         }
         if let Some(tile) = self.routed_tile(slots, experts) {
             let kernel = self.kernel(Shader::Group, self.hardware.max_threads.min(1024));
@@ -45,41 +56,42 @@ impl Step<'_> {
         }
     }
 
-    fn routing(&self, result: Value, RouteHalves { choose, locate }: RouteHalves) -> Dispatch {
+    fn routing(&self, result: Value, RouteParts { choose, share, locate }: RouteParts) -> Dispatch {
         let Op::Route { logits, bias, .. } = self.graph.ops[result.0] else { unreachable!("it is a routing") };
         let (index, layer) = self.layer(result);
         let routing = &self.compiled.routing;
         let tokens = self.count(logits);
-        let fetch = locate && self.misses == Misses::Fetch;
+        let fetch = locate && self.misses.fetches();
         let threads = match tokens {
-            _ if fetch => 512,
+            _ if fetch || share => 512,
             ..=8 => (4 * layer.experts.len()).next_multiple_of(32).min(512),
             _ => layer.experts.len().next_multiple_of(32).min(256),
         };
         let kernel = self.kernel(Shader::Route, threads.min(self.hardware.max_threads)).with([
             (Setting::Width, layer.experts.len()),
             (Setting::Used, layer.used),
-            (Setting::Flags, bits(&[choose, locate, fetch, self.misses != Misses::None, bias.is_some()])),
+            (Setting::Flags, bits(&[choose, locate, fetch, self.misses != Misses::None, bias.is_some(), share])),
         ]);
         // What the host reads or writes while the step runs stays on its side.
         let side = |hosts: bool, offset| if hosts { self.exchange(offset) } else { self.scratch(offset) };
-        let VictimTables { victims, claims } = routing.victims(layer.class);
-        let cursors = routing.cursors(index);
         let addresses = [
             self.buffer(logits, Form::Floats),
             self.vector(bias),
             self.buffer(result, Form::Floats),
             side(self.host_acts_at_routing(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),
-            side(self.routes_first(), routing.entries()),
-            self.scratch(victims),
-            self.exchange(claims),
-            self.scratch(cursors.own),
-            self.scratch(cursors.next),
+            side(self.routes_first(), routing.entries),
+            self.scratch(routing.victims),
+            self.exchange(routing.claims(index)),
+            self.scratch(routing.cpu_costs),
+            self.exchange(routing.for_cpu),
         ];
-        let (workgroups, slots) =
-            if fetch { ([FETCHERS, 1, 1], self.count(result)) } else { ([1, tokens, 1], layer.used) };
-        let arguments = Arguments::new(&[slots, layer.experts.start, layer.bytes / 16], &[], &addresses);
+        let (workgroups, slots) = match fetch || share {
+            true => ([if fetch { FETCHERS } else { 1 }, 1, 1], self.count(result)),
+            false => ([1, tokens, 1], layer.used),
+        };
+        let counts = [slots, layer.experts.start, layer.bytes / 16, index * ExpertTable::MAX_VICTIMS];
+        let arguments = Arguments::new(&counts, &[], &addresses);
         Dispatch { kernel, workgroups, arguments, work: 0 }
     }
 
@@ -88,7 +100,7 @@ impl Step<'_> {
     }
 
     pub(super) fn host_acts_at_routing(&self) -> bool {
-        self.routes_first() || self.misses == Misses::Cpu
+        self.routes_first() || self.misses.uses_cpu()
     }
 
     /// Takes the rows that the CPU has made of a layer's output.

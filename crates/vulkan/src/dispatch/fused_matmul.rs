@@ -2,7 +2,7 @@
 //! share.
 
 use outcore_ops::layout::STRIP;
-use outcore_ops::{Misses, Path, Value};
+use outcore_ops::{Path, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step};
 use crate::compile::{Form, FusedMatMul, Target};
@@ -52,7 +52,7 @@ impl Step<'_> {
             }));
             dispatch_groups.push(self.import_rows(targets));
         }
-        if let Some(routing) = routing.filter(|_| is_last && self.misses == Misses::Cpu) {
+        if let Some(routing) = routing.filter(|_| is_last && self.misses.uses_cpu()) {
             self.import_experts(routing, dispatch_groups);
         }
     }

@@ -218,7 +218,7 @@ impl Step<'_> {
             (tables.starts, has_staging * (chunks.len() + 1) * 4),
             (tables.cpu_rows, last.cpu_rows.as_ref().map_or(0, |rows| rows.end * 4)),
             (tables.state, state.bytes()),
-            (routing.cursors, if moving { routing.bytes_read(self.misses == Misses::Fetch) } else { 0 }),
+            (routing.cpu_costs, if moving { routing.bytes_read(self.misses.fetches()) } else { 0 }),
         ];
         let copy = |(offset, bytes)| self.copy(self.exchange(offset), self.scratch(offset), bytes);
         let mut dispatches = Vec::from(parts.map(copy));

@@ -17,9 +17,16 @@ use crate::driver::{Buffer, Copier, Exchange, Recording, Slabs};
 /// The most shapes whose commands are kept.
 const RECORDINGS: usize = 32;
 
+/// The commands for the steps of one shape that deal with misses in one way.
+struct Recorded {
+    shape: BatchShape,
+    misses: Misses,
+    recording: Recording,
+}
+
 pub struct GpuProgram {
     /// The commands for each shape of batch, with the most recently used first.
-    recordings: VecDeque<(BatchShape, Recording)>,
+    recordings: VecDeque<Recorded>,
     graph: Arc<Graph>,
     placement: Placement,
     compiled: CompiledGraph,
@@ -97,21 +104,24 @@ impl Program for GpuProgram {
         let shape @ &BatchShape { tokens, outputs, .. } = &attention_plan.shape;
         let cpu_takes_share = tokens <= planner.limits.cpu_tokens;
         let placement = &*placement.for_tokens(graph, tokens);
-        let misses =
-            if placement.misses == Misses::Cpu && !cpu_takes_share { Misses::InPlace } else { placement.misses };
+        let misses = match placement.misses {
+            Misses::Cpu if !cpu_takes_share => Misses::InPlace,
+            Misses::Split if host.expert_table().cpu_costs.is_none() => Misses::Fetch,
+            misses => misses,
+        };
         if misses == Misses::None && !self.has_expert_table {
             let routing = &compiled.routing;
             let table = host.expert_table();
             let own = |expert: usize| address(table.places[expert].expect("an expert that never moves has a place"));
             (0..routing.layers.len()).for_each(|layer| routing.write_layer(exchange, layer, table, own));
-            let written = &exchange[routing.cursors..][..routing.bytes_read(false)];
-            resources.write(placement.scratch.after(routing.cursors), written)?;
+            let written = &exchange[routing.cpu_costs..][..routing.bytes_read(false)];
+            resources.write(placement.scratch.after(routing.cpu_costs), written)?;
             self.has_expert_table = true;
         }
 
-        let known = recordings.iter().position(|(recorded, _)| recorded == shape).and_then(|at| recordings.remove(at));
-        let recording = match known {
-            Some((_, recording)) => recording,
+        let known = recordings.iter().position(|it| it.misses == misses && it.shape == *shape);
+        let recording = match known.and_then(|at| recordings.remove(at)) {
+            Some(known) => known.recording,
             None => {
                 let step = Step {
                     graph,
@@ -131,9 +141,9 @@ impl Program for GpuProgram {
             }
         };
         recordings.truncate(RECORDINGS - 1);
-        recordings.push_front((shape.clone(), recording));
+        recordings.push_front(Recorded { shape: shape.clone(), misses, recording });
         let device = &*resources.device;
-        let recording = &mut recordings[0].1;
+        let recording = &mut recordings[0].recording;
         Submitter {
             graph,
             compiled,

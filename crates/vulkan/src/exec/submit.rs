@@ -2,8 +2,8 @@
 
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask};
 use outcore_ops::{
-    Attention, Error, ExpertAssignment, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement, Run, Task, Value,
-    WeightLoad,
+    Attention, Error, ExpertAssignment, ExpertTask, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement,
+    RowTask, Run, Value, WeightLoad,
 };
 
 use crate::attention::{AttentionPlan, CpuPart};
@@ -34,7 +34,7 @@ impl Submitter<'_> {
         if routed_after {
             (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
         }
-        if self.misses == Misses::Fetch {
+        if self.misses.fetches() {
             routing.write_victims(self.exchange, self.host.expert_table(), |place| self.slabs.address(place));
         }
         // Whatever happens, kernels must have ended before the host goes on to use their memory.
@@ -42,8 +42,12 @@ impl Submitter<'_> {
         let finished = recording.finish();
         let moved = if self.loads.is_empty() { Ok(()) } else { self.copier.finish() };
         submitted.and(finished).and(moved)?;
-        if routed_after {
-            routing.report(self.exchange, self.attention_plan.shape.tokens, self.misses, self.host)?;
+        for layer in (0..routing.layers.len()).filter(|_| routed_after) {
+            self.host
+                .load_routed_experts(layer, routing.choices(self.exchange, layer, self.attention_plan.shape.tokens))?;
+            if self.misses.fetches() {
+                routing.report_claims(self.exchange, layer, self.host);
+            }
         }
         Ok(())
     }
@@ -121,6 +125,10 @@ impl Submitter<'_> {
     fn write_layer(&mut self, layer: usize, wanted: impl Fn(usize) -> bool) {
         let expert_table = self.host.expert_table();
         let routing = &self.compiled.routing;
+        if self.misses.fetches() {
+            let address = |expert: usize| expert_table.places[expert].map_or(0, |place| self.slabs.address(place));
+            return routing.write_layer(self.exchange, layer, expert_table, address);
+        }
         let mut load = self.loads.iter_mut().find(|load| load.layer == Some(layer));
         load.iter_mut().for_each(|load| load.moves.clear());
         routing.write_layer(self.exchange, layer, expert_table, |expert| match expert_table.places[expert] {
@@ -182,35 +190,40 @@ impl Submitter<'_> {
             }
         }
         let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(input)]);
-        let results: &[u8] = bytemuck::cast_slice(self.host.compute(self.graph, Task::Rows { input, strips }));
+        let results: &[u8] = bytemuck::cast_slice(self.host.compute_rows(self.graph, RowTask { input, strips }));
         self.exchange[self.compiled.cpu_results..][..results.len()].copy_from_slice(results);
     }
 
     fn compute_experts(&mut self, index: usize) {
+        let routing = &self.compiled.routing;
+        let layer = &routing.layers[index];
+        let tokens = self.attention_plan.shape.tokens;
         let expert_table = self.host.expert_table();
-        let layer = &self.compiled.routing.layers[index];
-        let mut missed = Vec::new();
-        let mut slots = Vec::new();
-        for (slot, choice) in
-            self.compiled.routing.choices(self.exchange, index, self.attention_plan.shape.tokens).iter().enumerate()
-        {
-            let expert = layer.experts.start + choice.expert as usize;
-            if let Some(place) = expert_table.places[expert].filter(|_| !expert_table.in_vram[expert]) {
-                missed.push(slot);
-                slots.push(ExpertAssignment {
-                    token: slot / layer.used,
-                    expert: choice.expert as usize,
-                    weights: self.slabs.bytes(place, layer.bytes),
-                });
-            }
+        let mut assignments = Vec::new();
+        for (slot, choice) in routing.choices(self.exchange, index, tokens).iter().enumerate() {
+            let expert = choice.expert as usize;
+            let number = layer.experts.start + expert;
+            let place = match self.misses {
+                Misses::Split if !routing.is_for_cpu(self.exchange, expert) => None,
+                // An earlier layer may have taken the expert's slot, which the table does not know yet.
+                Misses::Split => expert_table.host_copies[number],
+                _ => expert_table.places[number].filter(|_| !expert_table.in_vram[number]),
+            };
+            assignments.extend(place.map(|place| ExpertAssignment {
+                slot,
+                expert,
+                weights: self.slabs.bytes(place, layer.bytes),
+            }));
         }
-        if missed.is_empty() {
+        routing.clear_for_cpu(self.exchange);
+        if assignments.is_empty() {
             return;
         }
-        let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(layer.input)]);
-        let results: &[u8] = bytemuck::cast_slice(self.host.compute(self.graph, Task::Experts { layer, input, slots }));
-        for (slot, row) in missed.iter().zip(results.chunks(results.len() / missed.len())) {
-            self.exchange[self.compiled.cpu_results + slot * row.len()..][..row.len()].copy_from_slice(row);
-        }
+        let input = self.input_bytes(layer.input);
+        let output_bytes = tokens * layer.used * self.graph.shape(layer.output).width * size_of::<f32>();
+        let (inputs, results) = self.exchange.split_at_mut(self.compiled.cpu_results);
+        let input = bytemuck::cast_slice_mut(&mut inputs[input]);
+        let output = bytemuck::cast_slice_mut(&mut results[..output_bytes]);
+        self.host.compute_experts(self.graph, ExpertTask { layer, input, assignments, output });
     }
 }

@@ -8,14 +8,16 @@
 //! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
 //! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
+mod victims;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use outcore_ops::scalar::Choice;
-use outcore_ops::{ExpertLayer, ExpertTable, Move, Place, Victim};
+use outcore_ops::{ExpertLayer, ExpertTable, Move, Place};
 
-/// Tokens after which a use counts half. Text dwells on a topic for some dozens.
-const HALF_LIFE: f32 = 8.0;
+/// A sequence's tokens after which a use counts half. Text dwells on a topic for some dozens.
+const HALF_LIFE: f32 = 12.0;
 /// Uses further back than this in one step add nothing that an f32 keeps beside a recent one.
 const REMEMBERED_TOKENS: usize = 512;
 /// How much better an expert must be than the one whose slot it is moved to. The slot serves neither for a step; or
@@ -58,14 +60,13 @@ struct Class {
     free_ram: Vec<Place>,
     /// The slots in the prefill workspace, sorted.
     workspace: Vec<Place>,
-    /// The most experts that one token uses.
-    token_uses: usize,
 }
 
 /// An expert that is on its way to a slot of VRAM.
 #[derive(Clone, Copy, Debug)]
 struct Promotion {
     expert: usize,
+    class: usize,
     slot: Place,
 }
 
@@ -75,8 +76,6 @@ pub struct ExpertCache {
     layers: Vec<ExpertLayer>,
     classes: Vec<Class>,
     table: ExpertTable,
-    /// Each expert's copy in RAM.
-    ram: Vec<Option<Place>>,
     promotions: Vec<Promotion>,
     /// The bytes of the experts chosen since [`Self::take_uses`].
     uses: ExpertUses,
@@ -86,17 +85,16 @@ impl ExpertCache {
     /// `slots` has an entry for each class.
     pub fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
         let count = layers.last().map_or(0, |layer| layer.experts.end);
-        let victims = vec![Vec::new(); slots.len()];
-        let table =
-            ExpertTable { places: vec![None; count], in_vram: vec![false; count], scores: vec![0.0; count], victims };
-        let mut cache = Self {
-            layers,
-            classes: Vec::new(),
-            table,
-            ram: vec![None; count],
-            promotions: Vec::new(),
-            uses: ExpertUses::default(),
+        let table = ExpertTable {
+            places: vec![None; count],
+            in_vram: vec![false; count],
+            host_copies: vec![None; count],
+            scores: vec![0.0; count],
+            victims: vec![Vec::new(); layers.len()],
+            cpu_costs: None,
         };
+        let mut cache =
+            Self { layers, classes: Vec::new(), table, promotions: Vec::new(), uses: ExpertUses::default() };
         slots.into_iter().for_each(|slots| cache.add_class(slots));
         cache
     }
@@ -105,27 +103,18 @@ impl ExpertCache {
     fn add_class(&mut self, Slots { vram, mut workspace, ram }: Slots) {
         let layers = || self.layers.iter().filter(|layer| layer.class == self.classes.len());
         let bytes = layers().map(|layer| layer.bytes).max().unwrap_or(0);
-        let token_uses = layers().map(|layer| layer.used).sum();
         let mut by_index_in_layer: Vec<_> = layers().flat_map(|layer| layer.experts.clone().enumerate()).collect();
         by_index_in_layer.sort_unstable();
         let members: Vec<usize> = by_index_in_layer.into_iter().map(|(_, expert)| expert).collect();
         let has_host_copies = ram.len() == members.len();
         let mut ram = ram.into_iter();
         for (rank, &expert) in members.iter().enumerate() {
-            self.ram[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
+            self.table.host_copies[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
             self.set_vram(expert, vram.get(rank).copied());
         }
         workspace.sort_unstable();
         let free_ram = ram.collect();
-        self.classes.push(Class {
-            bytes,
-            members,
-            has_host_copies,
-            free_vram: Vec::new(),
-            free_ram,
-            workspace,
-            token_uses,
-        });
+        self.classes.push(Class { bytes, members, has_host_copies, free_vram: Vec::new(), free_ram, workspace });
     }
 
     /// Whether each expert has a slot of RAM to itself.
@@ -171,7 +160,12 @@ impl ExpertCache {
 
     /// Every slot that holds an expert.
     pub fn copies(&self, expert: usize) -> impl Iterator<Item = Place> + use<> {
-        [self.vram(expert), self.ram[expert]].into_iter().flatten()
+        [self.vram(expert), self.table.host_copies[expert]].into_iter().flatten()
+    }
+
+    /// The bytes of experts that were chosen since the last call of [`Self::take_uses`].
+    pub fn uses(&self) -> ExpertUses {
+        self.uses
     }
 
     /// The bytes of experts that were chosen since the last call.
@@ -179,7 +173,7 @@ impl ExpertCache {
         std::mem::take(&mut self.uses)
     }
 
-    /// Fades the scores by a step's tokens. The call comes before the step.
+    /// Fades the scores by the `tokens` of a step's longest run. The call comes before the step.
     pub fn decay_scores(&mut self, tokens: usize) {
         let factor = (-(tokens as f32) / HALF_LIFE).exp2();
         // Subnormal numbers are slow.
@@ -229,24 +223,6 @@ impl ExpertCache {
         }
     }
 
-    /// Names the slots that a step of `tokens` may overwrite, worst first. Every expert must have a host copy.
-    pub fn offer_victims(&mut self, tokens: usize) {
-        for class in 0..self.classes.len() {
-            let most = (tokens * self.classes[class].token_uses).min(ExpertTable::MAX_VICTIMS);
-            let worst = self.worst_in_vram(class, most);
-            let victim =
-                |expert: usize| Victim { expert, host_copy: self.ram[expert].expect("each expert has a host copy") };
-            self.table.victims[class] = worst.into_iter().map(victim).collect();
-        }
-    }
-
-    /// Notes that a step has put an expert into a victim's slot.
-    pub fn claim(&mut self, victim: usize, expert: usize) {
-        let slot = self.vram(victim).expect("a victim is cached");
-        self.set_vram(victim, None);
-        self.set_vram(expert, Some(slot));
-    }
-
     /// Fills the free slots of VRAM with the best experts in RAM, and lets up to `replacements` of each class take
     /// the slots of worse ones. They count as cached after [`Self::finish_promotions`].
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
@@ -266,10 +242,10 @@ impl ExpertCache {
                     let slot = self.evict_from_vram(index, victim, &mut moves);
                     self.classes[index].free_vram.push(slot);
                 }
-                let Some(from) = self.ram[expert] else { continue };
+                let Some(from) = self.table.host_copies[expert] else { continue };
                 let to = self.classes[index].free_vram.pop().expect("a slot is free");
                 moves.push(Move { from, to, bytes });
-                self.promotions.push(Promotion { expert, slot: to });
+                self.promotions.push(Promotion { expert, class: index, slot: to });
                 if !has_host_copies {
                     self.set_ram(expert, None);
                     self.classes[index].free_ram.push(from);
@@ -281,7 +257,9 @@ impl ExpertCache {
 
     /// Notes that the moves from [`Self::promote`] have finished. Without host copies, steps must wait for that.
     pub fn finish_promotions(&mut self) {
-        for Promotion { expert, slot } in std::mem::take(&mut self.promotions) {
+        for Promotion { expert, class, slot } in std::mem::take(&mut self.promotions) {
+            // A step may have fetched the expert meanwhile.
+            self.classes[class].free_vram.extend(self.table.places[expert].filter(|_| self.table.in_vram[expert]));
             self.set_vram(expert, Some(slot));
         }
     }
@@ -309,12 +287,12 @@ impl ExpertCache {
 
     /// Up to `count` of a class's experts in VRAM, from the lowest score up. These are the ones to lose their slots.
     fn worst_in_vram(&self, class: usize, count: usize) -> Vec<usize> {
-        self.ranked(class, count, |expert| self.vram(expert).map(|_| self.score_bits(expert)))
+        self.ranked(class, count, |expert| self.table.in_vram[expert].then_some(self.score_bits(expert)))
     }
 
     /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
     fn best_outside_vram(&self, class: usize, count: usize) -> Vec<usize> {
-        let is_only_in_ram = |expert: usize| self.ram[expert].is_some() && !self.table.in_vram[expert];
+        let is_only_in_ram = |expert: usize| self.table.host_copies[expert].is_some() && !self.table.in_vram[expert];
         self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| self.best_first_key(expert)))
     }
 
@@ -323,12 +301,12 @@ impl ExpertCache {
     }
 
     fn set_vram(&mut self, expert: usize, slot: Option<Place>) {
-        self.table.places[expert] = slot.or(self.ram[expert]);
+        self.table.places[expert] = slot.or(self.table.host_copies[expert]);
         self.table.in_vram[expert] = slot.is_some();
     }
 
     fn set_ram(&mut self, expert: usize, slot: Option<Place>) {
-        self.ram[expert] = slot;
+        self.table.host_copies[expert] = slot;
         self.set_vram(expert, self.vram(expert));
     }
 
@@ -348,8 +326,15 @@ impl ExpertCache {
         }
         let members = &self.classes[class].members;
         // A key goes above the member's rank in one integer, which sorts quickly.
-        let keyed = |(rank, &expert): (u64, &usize)| key(expert).map(|key| u64::from(key) << 32 | rank);
-        let mut keys: Vec<u64> = (0..).zip(members).filter_map(keyed).collect();
+        // Each is written whether it counts or not, since a branch on that could not be predicted.
+        let mut keys = vec![0_u64; members.len()];
+        let mut keyed = 0;
+        for (rank, &expert) in (0..).zip(members) {
+            let key = key(expert);
+            keys[keyed] = u64::from(key.unwrap_or(0)) << 32 | rank;
+            keyed += usize::from(key.is_some());
+        }
+        keys.truncate(keyed);
         if count < keys.len() {
             keys.select_nth_unstable(count);
             keys.truncate(count);
@@ -361,11 +346,11 @@ impl ExpertCache {
     /// Drops the worst experts from RAM until `count` slots are free. Those in `last` go last, and the `kept` stay.
     fn evict_from_ram(&mut self, class: usize, count: usize, last: Range<usize>, kept: impl Fn(usize) -> bool) {
         let key = |expert: usize| {
-            let held = self.ram[expert].is_some() && !kept(expert);
+            let held = self.table.host_copies[expert].is_some() && !kept(expert);
             held.then(|| u32::from(last.contains(&expert)) << 31 | self.score_bits(expert))
         };
         for expert in self.ranked(class, count.saturating_sub(self.classes[class].free_ram.len()), key) {
-            self.classes[class].free_ram.extend(self.ram[expert]);
+            self.classes[class].free_ram.extend(self.table.host_copies[expert]);
             self.set_ram(expert, None);
         }
     }
@@ -376,7 +361,7 @@ impl ExpertCache {
         let class = &mut self.classes[class];
         if let Some(to) = class.free_ram.pop() {
             moves.push(Move { from, to, bytes: class.bytes });
-            self.ram[expert] = Some(to);
+            self.table.host_copies[expert] = Some(to);
         }
         self.set_vram(expert, None);
         from
