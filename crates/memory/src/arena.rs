@@ -1,24 +1,29 @@
 //! Slabs, and the extents that are cut from them.
 
+use std::collections::BTreeMap;
+
 use outcore_ops::{MemoryId, Place, SlabId, SlabOwner, Tier};
 
 use crate::accounts::PlanAccounts;
-use crate::footprint::ExpertClass;
 use crate::{Account, Budgets, Bytes, Entry, OverBudget, Usage};
 
 /// A size that every driver allows.
 const MAX_SLAB: Bytes = Bytes::mib(1024);
-/// The longest block of experts. A trade fills one block of each class again, and drivers round each up by some MiB.
-const MAX_BLOCK: Bytes = Bytes::mib(256);
 
 /// Each group numbers its own slabs, so that those of one can stay while another's are made anew.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SlabGroup {
-    /// All of a layout's slabs but those of the next two groups.
-    Layout,
-    ExpertsInRam,
-    /// The slots of VRAM, in *blocks*: slabs of one class each, which come and go while the others stay.
+    /// Vectors, and the memory that steps work in.
+    Steps,
+    /// Blocks of dense rows in VRAM.
+    RowBlocks,
+    /// The same blocks in RAM, once KV has taken their VRAM.
+    CededRowBlocks,
+    /// The dense rows that VRAM never holds.
+    RowsInRam,
+    /// Blocks of slots in VRAM, each for one class of experts.
     ExpertBlocks,
+    ExpertsInRam,
     /// The page pool's slabs.
     Pages,
     /// Copies in RAM of a layout's slabs of VRAM.
@@ -26,18 +31,27 @@ pub(crate) enum SlabGroup {
 }
 
 impl SlabGroup {
-    const ALL: [Self; 5] = [Self::Layout, Self::ExpertsInRam, Self::ExpertBlocks, Self::Pages, Self::Parked];
+    const ALL: [Self; 8] = [
+        Self::Steps,
+        Self::RowBlocks,
+        Self::CededRowBlocks,
+        Self::RowsInRam,
+        Self::ExpertBlocks,
+        Self::ExpertsInRam,
+        Self::Pages,
+        Self::Parked,
+    ];
 
     pub fn slab(self, owner: SlabOwner, index: usize) -> SlabId {
         owner.slab((index * Self::ALL.len() + self as usize) as u32)
     }
 
-    fn of(slab: SlabId) -> Self {
+    pub fn of(slab: SlabId) -> Self {
         Self::ALL[slab.index as usize % Self::ALL.len()]
     }
 
     /// A slab's index in its group.
-    fn index(slab: SlabId) -> usize {
+    pub fn index(slab: SlabId) -> usize {
         slab.index as usize / Self::ALL.len()
     }
 }
@@ -53,11 +67,6 @@ impl Slab {
     /// Whether the slab is RAM that holds nothing but experts.
     pub fn holds_experts(&self) -> bool {
         SlabGroup::of(self.id) == SlabGroup::ExpertsInRam
-    }
-
-    /// Whether the slab is VRAM that holds nothing but experts.
-    pub fn is_expert_block(&self) -> bool {
-        SlabGroup::of(self.id) == SlabGroup::ExpertBlocks
     }
 
     /// The RAM that stands in for one of a layout's slabs of VRAM, while that has been given back.
@@ -81,10 +90,9 @@ pub struct Arena {
     pub(crate) budgets: Budgets,
     accounts: PlanAccounts,
     slab_limit: usize,
-    /// The slabs of [`SlabGroup::Layout`], in whichever memory, and those of the next two groups.
-    layout_slabs: Vec<Slab>,
-    expert_slabs: Vec<Slab>,
-    expert_blocks: Vec<Slab>,
+    slabs: BTreeMap<SlabId, Slab>,
+    /// The slabs of [`SlabGroup::Steps`] and [`SlabGroup::RowsInRam`], which grow by their extents.
+    growing: Vec<SlabId>,
 }
 
 pub(crate) fn granules(bytes: usize) -> usize {
@@ -94,15 +102,7 @@ pub(crate) fn granules(bytes: usize) -> usize {
 impl Arena {
     pub fn new(budgets: Budgets) -> Self {
         let slab_limit = budgets.max_allocation.min(MAX_SLAB).as_usize() / Place::GRANULE * Place::GRANULE;
-        let accounts = PlanAccounts::new(budgets);
-        Self {
-            budgets,
-            accounts,
-            slab_limit,
-            layout_slabs: Vec::new(),
-            expert_slabs: Vec::new(),
-            expert_blocks: Vec::new(),
-        }
+        Self { budgets, accounts: PlanAccounts::new(budgets), slab_limit, slabs: BTreeMap::new(), growing: Vec::new() }
     }
 
     pub fn usage(&self) -> Usage {
@@ -116,16 +116,16 @@ impl Arena {
 
     /// The memory that one of the arena's extents is in.
     pub fn memory(&self, place: Place) -> MemoryId {
-        match SlabGroup::of(place.slab) {
-            SlabGroup::ExpertsInRam => self.budgets.memories.host,
-            SlabGroup::ExpertBlocks => self.budgets.fastest(),
-            _ => self.layout_slabs[SlabGroup::index(place.slab)].memory,
-        }
+        self.slabs[&place.slab].memory
     }
 
     /// The planned slabs. The page pool allocates and tracks its own.
     pub fn slabs(&self) -> impl Iterator<Item = Slab> {
-        self.layout_slabs.iter().chain(&self.expert_slabs).chain(&self.expert_blocks).copied()
+        self.slabs.values().copied()
+    }
+
+    pub(crate) fn slab(&self, id: SlabId) -> Option<Slab> {
+        self.slabs.get(&id).copied()
     }
 
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
@@ -152,48 +152,47 @@ impl Arena {
         self.accounts.charge(memory, account, bytes)
     }
 
-    /// Plans so many slots of VRAM for each class of experts. A class's first slots have the same places in any plan.
-    pub(crate) fn append_expert_blocks(
-        &mut self,
-        classes: &[ExpertClass],
-        counts: &[usize],
-    ) -> Result<Vec<Vec<Place>>, OverBudget> {
-        let memory = self.budgets.fastest();
-        let mut slots_of_classes = Vec::new();
-        for (index, (class, &count)) in classes.iter().zip(counts).enumerate() {
-            let bytes = granules(class.bytes);
-            self.charge(memory, Account::Experts, Bytes::of(count * bytes))?;
-            let in_full_block = (MAX_BLOCK.as_usize().min(self.slab_limit) / bytes).max(1);
-            let mut slots = Vec::new();
-            for block in 0..count.div_ceil(in_full_block) {
-                let id = SlabGroup::ExpertBlocks.slab(self.budgets.owner, block * classes.len() + index);
-                let in_block = in_full_block.min(count - slots.len());
-                self.expert_blocks.push(Slab { id, memory, bytes: in_block * bytes });
-                slots.extend((0..in_block).map(|slot| Place { slab: id, offset: slot * bytes }));
-            }
-            slots_of_classes.push(slots);
-        }
-        Ok(slots_of_classes)
+    /// Plans a whole slab of a group that holds weights, and returns its start.
+    pub(crate) fn add_block(&mut self, group: SlabGroup, index: usize, bytes: usize) -> Result<Place, OverBudget> {
+        let is_in_vram = matches!(group, SlabGroup::RowBlocks | SlabGroup::ExpertBlocks);
+        let memory = if is_in_vram { self.budgets.fastest() } else { self.budgets.memories.host };
+        let holds_experts = matches!(group, SlabGroup::ExpertBlocks | SlabGroup::ExpertsInRam);
+        self.charge(memory, if holds_experts { Account::Experts } else { Account::Weights }, Bytes::of(bytes))?;
+        let id = group.slab(self.budgets.owner, index);
+        self.slabs.insert(id, Slab { id, memory, bytes });
+        Ok(Place { slab: id, offset: 0 })
+    }
+
+    /// Plans an extent for vectors, or for steps to work in.
+    pub(crate) fn append(&mut self, memory: MemoryId, account: Account, bytes: usize) -> Result<Place, OverBudget> {
+        self.append_in(SlabGroup::Steps, memory, account, bytes)
+    }
+
+    pub(crate) fn append_rows_in_ram(&mut self, bytes: usize) -> Result<Place, OverBudget> {
+        self.append_in(SlabGroup::RowsInRam, self.budgets.memories.host, Account::Weights, bytes)
     }
 
     /// Plans an extent at the end of a slab, or in a new one. Slabs are as long as their extents.
-    pub(crate) fn append(&mut self, memory: MemoryId, account: Account, bytes: usize) -> Result<Place, OverBudget> {
+    fn append_in(
+        &mut self,
+        group: SlabGroup,
+        memory: MemoryId,
+        account: Account,
+        bytes: usize,
+    ) -> Result<Place, OverBudget> {
         let bytes = granules(bytes.max(1));
         if bytes > self.slab_limit {
             return Err(OverBudget);
         }
         self.accounts.charge(memory, account, Bytes::of(bytes))?;
-        let (group, slabs) = if memory == self.budgets.memories.host && account == Account::Experts {
-            (SlabGroup::ExpertsInRam, &mut self.expert_slabs)
-        } else {
-            (SlabGroup::Layout, &mut self.layout_slabs)
-        };
-        let open = slabs.iter().rposition(|slab| slab.memory == memory && slab.bytes + bytes <= self.slab_limit);
-        let index = open.unwrap_or_else(|| {
-            slabs.push(Slab { id: group.slab(self.budgets.owner, slabs.len()), memory, bytes: 0 });
-            slabs.len() - 1
+        let of_group = || self.growing.iter().copied().filter(|&id| SlabGroup::of(id) == group);
+        let has_room = |id: &SlabId| self.slabs[id].memory == memory && self.slabs[id].bytes + bytes <= self.slab_limit;
+        let id = of_group().rfind(has_room).unwrap_or_else(|| group.slab(self.budgets.owner, of_group().count()));
+        let slab = self.slabs.entry(id).or_insert_with(|| {
+            self.growing.push(id);
+            Slab { id, memory, bytes: 0 }
         });
-        slabs[index].bytes += bytes;
-        Ok(Place { slab: slabs[index].id, offset: slabs[index].bytes - bytes })
+        slab.bytes += bytes;
+        Ok(Place { slab: id, offset: slab.bytes - bytes })
     }
 }

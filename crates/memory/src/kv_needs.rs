@@ -48,6 +48,11 @@ impl KvNeeds {
         }
     }
 
+    /// The expected pages among those of one state and the early positions.
+    pub fn early(&self) -> usize {
+        self.expected.min(EARLY_POSITIONS / PAGE + self.state)
+    }
+
     /// The bytes of the pages that come before weights in `room`. The early positions take at most a quarter of it, as
     /// does a state.
     pub fn bytes_before_weights(&self, room: usize, page_bytes: usize) -> usize {

@@ -5,11 +5,12 @@
 //! here touches a device: the pool acts through a [`Storage`] that the caller passes in.
 //!
 //! A plan has three stages. `planner` tries contexts and chunk sizes. For each, `tier_split` counts the bytes that
-//! each memory holds, and `layout` gives them addresses. At run time, `experts` chooses the experts for the slots
+//! each memory holds, in `blocks` that KV can take over, and `layout` gives them addresses. At run time, `experts` chooses the experts for the slots
 //! of VRAM, and `pages::eviction` chooses the KV pages that make way for others.
 
 mod accounts;
 mod arena;
+mod blocks;
 mod experts;
 mod footprint;
 mod kv_needs;
@@ -26,9 +27,9 @@ mod tier_split;
 
 pub use accounts::{Account, Budgets, Entry, OverBudget, Usage};
 pub use arena::{Arena, Slab};
-pub use experts::{ExpertCache, ExpertRead, ExpertUses, Slots};
+pub use experts::{ExpertCache, ExpertRead, ExpertUses, Fate, Inheritance, Slots};
 pub use kv_route::route_kv;
-pub use layout::{Layout, Phase};
+pub use layout::{Earlier, Layout, Phase, Transition};
 pub use miss_split::{CpuWork, MissSplit};
 pub use outcore_system::{Bytes, ParseBytesError};
 pub use pages::{

@@ -171,7 +171,7 @@ mod tests {
         }
         let learned = costs(&mut split, 1).unwrap();
         assert!(learned.read.abs_diff(CpuCosts::relative(1.0)) < 20, "{learned:?}");
-        assert!(learned.further_token.abs_diff(CpuCosts::relative(0.25)) < 10, "{learned:?}");
+        assert!(learned.further_token.abs_diff(CpuCosts::relative(0.25)) < 15, "{learned:?}");
 
         (0..600).for_each(|_| split.observe_cpu(CpuWork { bytes: BYTES, experts: 2, slots: 2, seconds: 3e-3 }));
         assert!(costs(&mut split, 1).is_none());

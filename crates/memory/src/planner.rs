@@ -5,6 +5,7 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, KvOffload, Limits, Needs, Place, Tier};
 
 use crate::arena::granules;
+use crate::blocks::Home;
 use crate::footprint::Footprint;
 use crate::kv_needs::{EARLY_POSITIONS, KvNeeds, ample_kv_staging, least_kv_staging};
 use crate::layout::{RamShortage, RamUse};
@@ -148,7 +149,7 @@ pub enum PlanError {
 pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let footprint = Footprint::of(demand.graph);
     let slab_limit = Arena::new(budgets).slab_limit();
-    let planner = Planner { demand, footprint: &footprint, budgets, slab_limit, least_vram_pages: 0 };
+    let planner = Planner { demand, footprint: &footprint, budgets, slab_limit, least_vram_pages: 0, home: None };
     let own_context = demand.graph.context.min(Demand::MAX_CONTEXT);
     let longest = demand.pages.map_or(own_context, |pages| own_context.min(positions_in(demand.graph, pages)));
     let up_to = |positions: usize| demand.context.unwrap_or(longest.min(positions));
@@ -221,6 +222,8 @@ struct Planner<'a> {
     slab_limit: usize,
     /// See [`KvNeeds::least_in_vram`].
     least_vram_pages: usize,
+    /// The blocks to give those pages from. Without one, weights are cut to fit.
+    home: Option<&'a Home>,
 }
 
 impl Planner<'_> {
@@ -233,7 +236,8 @@ impl Planner<'_> {
     fn lay_out_with(&self, limits: Limits, kv_offload: KvOffload, budgets: Budgets, ram_use: RamUse) -> Option<Layout> {
         let kv = KvNeeds::new(&self.demand, limits, self.least_vram_pages);
         let layout =
-            Layout::new(&self.demand, self.footprint, budgets, Limits { kv_offload, ..limits }, kv, ram_use).ok();
+            Layout::new(&self.demand, self.footprint, budgets, Limits { kv_offload, ..limits }, kv, self.home, ram_use)
+                .ok();
         layout.filter(|layout| kv_offload.spills == (layout.room.disk > 0))
     }
 
@@ -244,8 +248,8 @@ impl Planner<'_> {
         let ample = |spills| with(ample_kv_staging(&self.demand, self.budgets, limits, spills));
         let in_memory = with(KvOffload::NONE).map(|plain| {
             let is_offloaded = self.budgets.vram.is_some() && plain.has_offloaded_pages();
-            // KV that has taken its VRAM from experts keeps its staging, so that a trade either way changes no program.
-            let has_traded = self.least_vram_pages > 0 && plain.caches_experts();
+            // KV that has taken its VRAM from weights keeps its staging, so that a trade with experts changes no program.
+            let has_traded = self.least_vram_pages > 0 && plain.outside_vram > 0;
             (is_offloaded || has_traded).then(|| ample(false)).flatten().unwrap_or(plain)
         });
         let ram_suffices = in_memory.as_ref().is_some_and(|layout| layout.ram_shortage() == RamShortage::NONE);
@@ -277,7 +281,7 @@ impl Planner<'_> {
         }
         let fewer = Self { demand: Demand { pages: Some(pages), ..self.demand }, ..*self };
         match fewer.choose_ubatch(least_ubatch, context, |layout| layout.ram_shortage() < shortage) {
-            Some(chosen) => Layout { promised: total, ..fewer.give_vram_to_kv(chosen.layout, least_ubatch) },
+            Some(chosen) => fewer.give_vram_to_kv(chosen.layout, least_ubatch).promising(total),
             None => full,
         }
     }
@@ -291,21 +295,23 @@ impl Planner<'_> {
         if expected <= EARLY_POSITIONS || least >= most || rates.link.is_none() {
             return layout;
         }
-        let greedy = Self { least_vram_pages: most, ..*self };
+        let home = layout.home.clone();
+        let greedy = Planner { least_vram_pages: most, home: Some(&home), ..*self };
         let Some(Candidate { ubatch, .. }) = greedy.choose_ubatch(least_ubatch, context, |_| true) else {
             return layout;
         };
         let limits = self.limits(ubatch, context);
         let kv_positions = layout.kv.expected.saturating_sub(layout.kv.state) * PAGE;
         let step = DecodeStep { tokens: 1, kv_positions, expert_uses: None };
-        let speed_of = |layout: &Layout| layout.estimate(graph, rates.with_usual_disk(), step).decode_tok_s;
+        let speed_of =
+            |layout: &Layout| layout.estimate(graph, self.footprint, rates.with_usual_disk(), step).decode_tok_s;
         let mut best_speed = speed_of(&layout);
         let mut best = layout;
         // A smaller gain than this may come of how pieces happen to fill the room.
         let worthwhile = 1.01 * best_speed;
         for share in 1..=VRAM_SHARES_TRIED {
             let least_vram_pages = least + (most - least) * share / VRAM_SHARES_TRIED;
-            let planner = Self { least_vram_pages, ..*self };
+            let planner = Planner { least_vram_pages, ..greedy };
             let Some(other) = planner.lay_out(limits) else { continue };
             let speed = speed_of(&other);
             if speed > worthwhile && speed > best_speed * 1.001 {

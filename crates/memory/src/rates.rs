@@ -6,6 +6,8 @@ const TOGETHER_GAIN: f64 = 1.05;
 const ATTENTION_SHARE: f64 = 0.5;
 /// From about this many tokens on, a CPU's time with a matrix is that of its arithmetic, and not of its reads.
 pub(crate) const BALANCED_TOKENS: f64 = 3.5;
+/// Steps correct a rate that is off by more than this factor.
+const LEAST_CORRECTION: f64 = 1.1;
 /// Stands for a disk that has not been measured.
 const USUAL_DISK: f64 = 1e9;
 
@@ -53,6 +55,18 @@ impl Rates {
     #[doc(hidden)]
     pub fn with_usual_disk(self) -> Self {
         Self { disk: self.disk.or(Some(USUAL_DISK)), ..self }
+    }
+
+    /// These rates with the CPU's scaled, if it has read dense rows beside a GPU at a rate that is clearly another.
+    #[doc(hidden)]
+    pub fn corrected_by_cpu(self, measured: f64) -> Option<Self> {
+        let planned = self.concurrent_if_faster().map(|both| both.cpu).or(self.cpu)?;
+        let factor = measured / planned;
+        (factor.max(factor.recip()) > LEAST_CORRECTION).then(|| Self {
+            cpu: self.cpu.map(|cpu| cpu * factor),
+            together: self.together.map(|[pcie, cpu]| [pcie, cpu * factor]),
+            ..self
+        })
     }
 
     fn concurrent(&self) -> Option<ConcurrentRates> {

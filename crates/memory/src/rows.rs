@@ -28,6 +28,7 @@ struct MatrixPieces<'a> {
 }
 
 /// Some pieces of one matrix.
+#[derive(Clone)]
 pub(crate) struct Span {
     pub matrix: MatrixId,
     pub strips: Range<usize>,

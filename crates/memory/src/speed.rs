@@ -84,19 +84,18 @@ impl Plan {
         kv_positions: usize,
         expert_uses: Option<ExpertUses>,
     ) -> Estimate {
-        self.layout.estimate(graph, rates, DecodeStep { tokens, kv_positions, expert_uses })
+        self.layout.estimate(graph, &Footprint::of(graph), rates, DecodeStep { tokens, kv_positions, expert_uses })
     }
 }
 
 impl Layout {
-    pub(crate) fn estimate(&self, graph: &Graph, rates: Rates, step: DecodeStep) -> Estimate {
-        let footprint = Footprint::of(graph);
+    pub(crate) fn estimate(&self, graph: &Graph, footprint: &Footprint, rates: Rates, step: DecodeStep) -> Estimate {
         let placement = &self.decode.placement;
         let tokens = step.tokens as f64;
         let rates = Rates { handover_seconds: if self.is_on_gpu() { rates.handover_seconds } else { 0.0 }, ..rates };
 
         // The parts of a step come one after another.
-        let uses = step.expert_uses.unwrap_or_else(|| self.expected_uses(&footprint, step.tokens));
+        let uses = step.expert_uses.unwrap_or_else(|| self.expected_uses(footprint, step.tokens));
         let expert_hits = Reads { vram: uses.vram, ..Reads::default() };
         let mut expert_misses = Reads { disk: uses.disk, ..Reads::default() };
         let layers = footprint.expert_layers.len();

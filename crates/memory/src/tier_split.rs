@@ -10,12 +10,13 @@
 
 use outcore_ops::{Limits, Place};
 
-use crate::Demand;
 use crate::arena::granules;
+use crate::blocks::{Blocks, Home};
 use crate::footprint::{ExpertClass, Footprint};
 use crate::kv_needs::{KvNeeds, decode_kv_staging};
 use crate::rows::{Pieces, RowsOnDisk, cut_evenly, cut_largest};
 use crate::streaming::route_first_tokens;
+use crate::{Arena, Demand};
 
 /// Up to this many tokens, kernels read each weight once, and a step uses too few experts to stream them all.
 const DECODE_TOKENS: usize = 64;
@@ -113,29 +114,34 @@ impl StepMemory {
 
 /// What VRAM holds beside the memory that steps work in.
 pub(crate) struct InVram {
-    /// How many pieces of each product are always in VRAM.
-    pub rows: Vec<usize>,
-    /// The same count while decoding, when the prefill workspace holds more.
-    pub decode_rows: Vec<usize>,
+    pub home: Home,
+    pub blocks: Blocks,
     /// The slots of each class outside the prefill workspace.
     pub experts: Vec<usize>,
     pub pages: usize,
-    /// The bytes of `rows` and `experts`.
+    /// The bytes of the blocks that have not been ceded.
     pub weight_bytes: usize,
 }
 
 impl InVram {
-    /// `room` is what the prefill workspace leaves.
-    pub fn new(footprint: &Footprint, kv: KvNeeds, room: usize, workspace_bytes: usize) -> Self {
+    /// `room` is what the prefill workspace leaves. Weights fill what pages leave of it, as a new home or as the part of
+    /// a given one that fits.
+    pub fn new(footprint: &Footprint, kv: KvNeeds, home: Option<&Home>, arena: &Arena, workspace_bytes: usize) -> Self {
         let Footprint { products, page_bytes, dense_bytes, .. } = footprint;
+        let room = arena.unspent_vram().unwrap_or(0);
         let for_weights = room.saturating_sub(kv.bytes_before_weights(room + workspace_bytes, *page_bytes));
-        let decode_rows = cut_largest(products, for_weights + workspace_bytes);
-        let rows = cut_evenly(products, &decode_rows, for_weights);
-        let experts = footprint.experts_fitting(&footprint.expert_counts(), for_weights.saturating_sub(*dense_bytes));
-        let row_bytes: usize = products.iter().zip(&rows).map(|(product, &end)| product.bytes(0..end)).sum();
-        let weight_bytes = row_bytes + footprint.bytes_of_experts(&experts);
+        let home = home.cloned().unwrap_or_else(|| {
+            let decode_rows = cut_largest(products, for_weights + workspace_bytes);
+            let rows = cut_evenly(products, &decode_rows, for_weights);
+            let experts =
+                footprint.experts_fitting(&footprint.expert_counts(), for_weights.saturating_sub(*dense_bytes));
+            Home { rows, decode_rows, experts }
+        });
+        let mut blocks = Blocks::of(footprint, &home, arena.slab_limit());
+        blocks.cede(footprint, for_weights);
+        let weight_bytes = blocks.held_bytes(footprint);
         let pages = kv.most_in_vram.min((room - weight_bytes) / page_bytes);
-        Self { rows, decode_rows, experts, pages, weight_bytes }
+        Self { home, experts: blocks.expert_slots(), blocks, pages, weight_bytes }
     }
 }
 
@@ -145,11 +151,17 @@ pub(crate) struct InRam {
     pub on_disk: RowsOnDisk,
     /// The slots of each class.
     pub experts: Vec<usize>,
+    /// Whether some experts have a slot in neither memory.
+    pub lacks_experts: bool,
+    /// The bytes of the dense blocks that VRAM has ceded.
+    ceded_bytes: usize,
 }
 
 impl InRam {
     /// Takes the least that runs, if `room` is less than that.
     pub fn new(footprint: &Footprint, vram: &InVram, room: usize, slab_limit: usize) -> Self {
+        let ceded_bytes = vram.blocks.ceded_row_bytes();
+        let room = room.saturating_sub(ceded_bytes);
         // Experts without host copies need a slot each outside VRAM, and one more to trade through.
         let enough = |(class, &in_vram): (&ExpertClass, &usize)| match class.members - in_vram {
             0 => 0,
@@ -159,19 +171,21 @@ impl InRam {
         let least: Vec<usize> =
             footprint.classes.iter().zip(&enough).map(|(class, &all)| class.most_in_a_layer.min(all)).collect();
         let spare = room.saturating_sub(footprint.bytes_of_experts(&least));
-        let on_disk = RowsOnDisk::new(&footprint.products, &vram.rows, spare, slab_limit);
+        let on_disk = RowsOnDisk::new(&footprint.products, &vram.home.rows, spare, slab_limit);
         let host_copies_fit = on_disk.ram_bytes + footprint.expert_bytes <= room;
-        let experts = if footprint.bytes_of_experts(&enough) > 0 && host_copies_fit {
+        // A model that is at home in VRAM takes RAM only for the experts that it has ceded.
+        let experts: Vec<usize> = if vram.home.experts != footprint.expert_counts() && host_copies_fit {
             footprint.expert_counts()
         } else {
             let lacking: Vec<usize> = enough.iter().zip(&least).map(|(enough, least)| enough - least).collect();
             let more = footprint.experts_fitting(&lacking, spare.saturating_sub(on_disk.ram_bytes));
             least.iter().zip(more).map(|(least, more)| least + more).collect()
         };
-        Self { on_disk, experts }
+        let lacks_experts = experts.iter().zip(&enough).any(|(slots, enough)| slots < enough);
+        Self { on_disk, experts, lacks_experts, ceded_bytes }
     }
 
     pub fn bytes(&self, footprint: &Footprint) -> usize {
-        self.on_disk.ram_bytes + footprint.bytes_of_experts(&self.experts)
+        self.ceded_bytes + self.on_disk.ram_bytes + footprint.bytes_of_experts(&self.experts)
     }
 }

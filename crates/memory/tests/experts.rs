@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use outcore_memory::{ExpertCache, Slots};
+use outcore_memory::{ExpertCache, Fate, Inheritance, Slots};
 use outcore_ops::Random;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, Move, Place, SlabOwner, Value, Victim};
@@ -38,10 +38,21 @@ struct Machine {
 
 impl Machine {
     fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
-        let cache = ExpertCache::new(layers, slots);
-        let copies = (0..cache.expert_table().places.len())
-            .flat_map(|expert| cache.copies(expert).map(move |place| (place, expert)));
-        Self { held: copies.collect(), cache }
+        let mut machine = Self { cache: ExpertCache::new(layers, slots), held: BTreeMap::new() };
+        machine.inherit(None, |_| Fate::Lost);
+        machine
+    }
+
+    /// Returns how many experts are read from disk.
+    fn inherit(&mut self, earlier: Option<&ExpertCache>, fate: impl Fn(Place) -> Fate) -> usize {
+        let Inheritance { to_ram, to_vram, reads, evicted } = self.cache.inherit(earlier, &fate);
+        self.held.retain(|&slot, _| fate(slot) != Fate::Lost);
+        self.make([to_ram, to_vram].concat());
+        self.held.extend(reads.iter().map(|read| (read.slot, read.expert)));
+        let moves = self.cache.promote(evicted);
+        self.make(moves);
+        self.cache.finish_promotions();
+        reads.len()
     }
 
     fn make(&mut self, moves: Vec<Move>) {
@@ -149,19 +160,15 @@ fn a_trade_keeps_the_intact_slots_and_the_best_experts() {
             let vram = random.below(20);
             let intact = random.below(vram + 1);
             let is_intact = |slot: Place| slot.slab != OWNER.slab(0) || slot.offset < intact * BYTES;
-            machine.held.retain(|&slot, _| is_intact(slot));
             let earlier =
                 std::mem::replace(&mut machine.cache, ExpertCache::new(layers(3, 8, 2), slots([vram, 2, 24])));
             machine.cache.reclaim_workspace();
-            let moves = machine.cache.inherit(&earlier, is_intact);
+            let reads = machine.inherit(Some(&earlier), |slot| if is_intact(slot) { Fate::Kept } else { Fate::Lost });
+            assert_eq!(reads, 0);
             let [before, table] = [earlier.expert_table(), machine.cache.expert_table()];
-            for Move { to, .. } in &moves {
-                let displaced = (0..24).find(|&expert| before.places[expert] == Some(*to) && is_intact(*to));
-                let best = table.scores.iter().copied().fold(0.0, f32::max);
-                assert!(displaced.is_none_or(|expert| table.scores[expert] < best), "the best keeps its slot");
-            }
-            machine.make(moves);
-            machine.cache.finish_promotions();
+            let best = (0..24).max_by(|&a, &b| before.scores[a].total_cmp(&before.scores[b])).unwrap();
+            let is_clearly_best = (0..24).all(|it| it == best || before.scores[it] + 1.0 < before.scores[best]);
+            assert!(table.in_vram[best] || !(is_clearly_best && before.in_vram[best]));
             assert_eq!(machine.cache.expert_table().in_vram.iter().filter(|&&is| is).count(), vram + 2);
             for expert in 0..24 {
                 assert!(machine.cache.copies(expert).all(|place| machine.held[&place] == expert));

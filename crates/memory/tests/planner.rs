@@ -79,6 +79,13 @@ fn card(vram: Bytes) -> Budgets {
     }
 }
 
+fn loaded_experts(plan: &Plan) -> ExpertCache {
+    let mut experts = plan.layout.transition(None).experts;
+    experts.promote(0);
+    experts.finish_promotions();
+    experts
+}
+
 fn assert_apart(mut extents: Vec<(Place, usize)>) {
     extents.sort();
     assert!(extents.windows(2).all(|pair| pair[0].0.after(pair[0].1) <= pair[1].0));
@@ -204,11 +211,12 @@ impl Case {
         assert!(
             slabs.values().all(|slab| Bytes::of(slab.1) <= budgets.max_allocation) && plan.bytes.disk <= budgets.disk
         );
-        let mut refilled = layout.experts.clone();
+        let loaded = loaded_experts(plan);
+        let mut refilled = loaded.clone();
         refilled.reclaim_workspace();
         refilled.promote(0);
         refilled.finish_promotions();
-        for (phase, experts) in [(layout.largest(), &layout.experts), (&layout.decode, &refilled)] {
+        for (phase, experts) in [(layout.largest(), &loaded), (&layout.decode, &refilled)] {
             let extents = [self.extents(plan, phase, experts), pages.clone()].concat();
             assert!(
                 extents
@@ -292,7 +300,8 @@ fn the_least_ram_runs_with_any_more_vram() {
 fn dense_matrices_come_before_experts_and_layers_share_alike() {
     let case = Case::new(vec![BlockType::Q8_0; 6], 1024, Some((16, 2)), 1000);
     let plan = case.plan(card(Bytes::mib(200))).unwrap();
-    let (experts, arena) = (&plan.layout.experts, &plan.layout.arena);
+    let experts = loaded_experts(&plan);
+    let arena = &plan.layout.arena;
     assert!(
         plan.layout
             .largest()

@@ -100,7 +100,7 @@ impl Planner<'_> {
         let own_bits = device.with_own_bits().is_some() && options.numerics == Numerics::Exact;
         let demand = Demand {
             graph: &model.graph,
-            needs: &|limits| device.backend.needs(&model.graph, limits),
+            needs: &|limits| device.needs(&model.graph, limits),
             rates: inputs.rates,
             cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
             cpu_attends: !own_bits,

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use outcore_formats::{BlockType, Files, dequantize, quantize};
-use outcore_memory::Layout;
+use outcore_memory::{ExpertRead, Layout, Transition};
 use outcore_ops::layout::{BLOCK, STRIP};
-use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Path, Place, RowRun, SlabIo, VectorId};
+use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Place, RowRun, SlabIo, VectorId};
 
 use crate::model::{Model, arrange};
 use crate::progress::Progress;
@@ -20,33 +20,33 @@ const LEAST_PIECE_BYTES: usize = 256 << 10;
 /// The weights that are read to time a disk.
 const DISK_SAMPLE_BYTES: usize = 128 << 20;
 
-/// Strips of one matrix of a stack, and each place that they go to.
+/// Strips of one matrix of a stack, and the place that they go to.
 #[derive(Clone)]
 pub(crate) struct Extent {
     pub matrix: MatrixId,
     /// Its index in the stack.
     pub expert: usize,
     pub strips: Range<usize>,
-    pub places: Vec<Place>,
+    pub place: Option<Place>,
 }
 
 impl Extent {
     pub fn of_run(matrix: MatrixId, run: &RowRun) -> Self {
-        Self { matrix, expert: 0, strips: run.strips.clone(), places: vec![run.place] }
+        Self { matrix, expert: 0, strips: run.strips.clone(), place: Some(run.place) }
     }
 
     /// A whole matrix that goes nowhere.
     pub fn unplaced(model: &Model, matrix: MatrixId, expert: usize) -> Self {
-        Self { matrix, expert, strips: 0..model.graph.matrices[matrix.0].strips(), places: Vec::new() }
+        Self { matrix, expert, strips: 0..model.graph.matrices[matrix.0].strips(), place: None }
     }
 
     /// `expert` is numbered through all layers.
-    pub fn of_expert(model: &Model, layer: &ExpertLayer, expert: usize, slots: Vec<Place>) -> Vec<Self> {
+    pub fn of_expert(model: &Model, layer: &ExpertLayer, expert: usize, slot: Place) -> Vec<Self> {
         let part = |&(matrix, offset): &(MatrixId, usize)| Self {
-            places: slots.iter().map(|slot| slot.after(offset)).collect(),
+            place: Some(slot.after(offset)),
             ..Self::unplaced(model, matrix, expert - layer.experts.start)
         };
-        layer.matrices.iter().filter(|_| !slots.is_empty()).map(part).collect()
+        layer.matrices.iter().map(part).collect()
     }
 }
 
@@ -92,8 +92,8 @@ impl WeightReader {
             let most = (piece_bytes / self.stored_strip_bytes(extent).max(self.matrix(extent).strip_bytes())).max(1);
             extent.strips.clone().step_by(most).map(move |first| {
                 let skipped = (first - extent.strips.start) * self.matrix(extent).strip_bytes();
-                let places = extent.places.iter().map(|place| place.after(skipped)).collect();
-                Extent { strips: first..extent.strips.end.min(first + most), places, ..*extent }
+                let place = extent.place.map(|place| place.after(skipped));
+                Extent { strips: first..extent.strips.end.min(first + most), place, ..*extent }
             })
         });
         let done = AtomicU64::new(0);
@@ -123,29 +123,32 @@ impl WeightReader {
             let matrix = self.matrix(piece);
             let strips = prefix(buffer, piece.strips.len() * matrix.strip_bytes());
             arrange(matrix, stored, strips)?;
-            piece.places.iter().try_for_each(|&place| slabs.write(place, strips))
+            piece.place.map_or(Ok(()), |place| slabs.write(place, strips))
         };
         self.read(extents, &place, progress)
     }
 
-    /// Fills all that a layout holds from the start, or all but its `experts`.
-    pub fn load(&self, slabs: &dyn SlabIo, layout: &Layout, experts: bool, progress: Progress) -> Result<(), Error> {
-        let (model, placement) = (&self.model, &layout.largest().placement);
-        for (vector, &place) in placement.vectors.iter().enumerate() {
-            slabs.write(place, bytemuck::cast_slice(&model.vector(VectorId(vector))?))?;
+    /// Reads what a transition to `layout` leaves to the files.
+    pub fn load(
+        &self,
+        slabs: &dyn SlabIo,
+        layout: &Layout,
+        transition: &Transition,
+        progress: Progress,
+    ) -> Result<(), Error> {
+        for (vector, &place) in layout.decode.placement.vectors.iter().enumerate().filter(|_| transition.reads_vectors)
+        {
+            slabs.write(place, bytemuck::cast_slice(&self.model.vector(VectorId(vector))?))?;
         }
-        let mut extents = Vec::new();
-        for (matrix, runs) in placement.matrices.iter().enumerate() {
-            let held = runs.iter().filter(|run| run.path != Path::Disk);
-            extents.extend(held.map(|run| Extent::of_run(MatrixId(matrix), run)));
-        }
-        for layer in layout.experts.layers().iter().filter(|_| experts) {
-            for expert in layer.experts.clone() {
-                extents.extend(Extent::of_expert(model, layer, expert, layout.experts.copies(expert).collect()));
-            }
+        let mut extents: Vec<Extent> =
+            transition.row_reads.iter().map(|(matrix, run)| Extent::of_run(*matrix, run)).collect();
+        let layers = transition.experts.layers();
+        for &ExpertRead { expert, slot } in &transition.expert_reads {
+            let layer = &layers[layers.partition_point(|layer| layer.experts.end <= expert)];
+            extents.extend(Extent::of_expert(&self.model, layer, expert, slot));
         }
         // A disk reads fastest in the file's own order.
-        extents.sort_by_key(|extent| extent.matrix.0);
+        extents.sort_by_key(|extent| (extent.matrix.0, extent.expert));
         self.fill(slabs, &extents, progress)
     }
 

@@ -76,11 +76,6 @@ impl<'a> Batch<'a> {
         self.inputs.iter().all(|input| input.outputs == input.ids.len() || input.tentative > 0)
     }
 
-    /// The pages of the first sequence's state.
-    pub(super) fn first_state_pages(&self) -> usize {
-        self.located[0].state.len()
-    }
-
     pub fn has_spilled_pages(&self) -> bool {
         self.located.iter().flat_map(|pages| &pages.kv).any(|page| page.place().is_none())
     }

@@ -1,4 +1,7 @@
-//! Allocates and fills a plan's slabs. Where the system refuses one, it plans again with what was given, and says so once.
+//! Brings memory to a plan: at the load, in a trade between weights and KV, and after a sleep or a failure.
+//!
+//! All of these carry out a [`Transition`], which keeps what is in place already. Where the system refuses a slab, the
+//! runner plans again with what was given, and says so once.
 
 use std::mem::replace;
 use std::ops::ControlFlow::Continue;
@@ -6,19 +9,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{Bytes, ExpertCache, Slab};
+use outcore_memory::{Bytes, Earlier, Room, Slab, Transition};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::tamper::{Tamper, Tampered};
 use outcore_ops::{Path, SlabOwner, Tier};
 
 use super::model_runner::{ModelRunner, Residency, empty_kv, lacking};
-use super::rebalance::RebalancePolicy;
 use super::weights::WeightManager;
 use crate::error::Error;
 use crate::load::{ModelPlan, WeightReader};
 use crate::notice::Notice;
 use crate::progress::Progress;
-use crate::runtime::OwnedSlabs;
+use crate::runtime::{OwnedSlabs, Share};
 
 impl ModelRunner {
     /// Has the load, and all after it, go through a wrapper round the back end.
@@ -30,30 +32,25 @@ impl ModelRunner {
     pub fn load(&mut self, progress: Progress) -> Result<(), Error> {
         let started = Instant::now();
         self.slabs = OwnedSlabs::new(self.device.backend.clone());
-        while let Err(error) = self.allocate() {
+        while let Err(error) = self.allocate_all() {
             self.slabs_refused(error, Self::replan_with_less)?;
             self.slabs.release(|_| true);
         }
         self.kv = empty_kv(&self.runtime, &self.device, &self.model, self.plan());
         let spilled = self.plan().bytes.disk;
         self.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
-        self.fill(None, progress)?;
-        self.rebalance = RebalancePolicy::new(started.elapsed());
+        self.fill(self.plan().layout.transition(None), None, progress)?;
+        self.rebalance.changed(started.elapsed(), false);
         self.residency = Residency::Loaded;
         Ok(())
     }
 
-    /// Grows the lease for another plan, lays that out, and then gives back what the old one had beyond it. After a
-    /// failure the plan is the old one, whose weights may have to be laid out again.
+    /// Grows the lease for another plan, moves to that, and then gives back what the old one had beyond it. After a
+    /// failure the plan is the old one, whose weights must be laid out again.
     pub(super) fn change_to(&mut self, plan: ModelPlan) -> Result<(), Error> {
         self.grow_lease_for(&plan)?;
         self.earlier_peak_vram = self.peak_vram();
         let before = replace(&mut self.current, plan);
-        let is_intact = !self.is_asleep() && self.has_intact_weights();
-        // A trade that fails leaves the host copies whole, and a new layout copes with whatever stopped it.
-        if is_intact && before.plan.layout.can_trade_to(&self.plan().layout) && self.trade_blocks().is_ok() {
-            return Ok(());
-        }
         let limit = self.lease.limit;
         self.lay_out().inspect_err(|_| {
             self.current = before;
@@ -65,39 +62,17 @@ impl ModelRunner {
         self.lease.resize(self.lease.held().max(plan.share)).map_err(|shortage| lacking(shortage, &plan.plan))
     }
 
-    /// Gets to the plan by a trade between experts and KV. Each side gives up its VRAM before the other takes any.
-    fn trade_blocks(&mut self) -> Result<(), Error> {
-        const LAID_OUT: &str = "only weights that are laid out are traded";
-        let started = Instant::now();
-        self.take_expert_uses();
-        self.weights.as_mut().expect(LAID_OUT).finish_uploads()?;
-        let planned: Vec<Slab> = self.plan().layout.arena.slabs().filter(Slab::is_expert_block).collect();
-        self.slabs.release(|slab| slab.is_expert_block() && !planned.contains(slab));
-        let kept = self.slabs.list(Slab::is_expert_block);
-        self.kv.refit(self.plan().layout.room)?;
-        self.allocate()?;
-        let fresh: Vec<Slab> = planned.into_iter().filter(|block| !kept.contains(block)).collect();
-        self.weights.as_mut().expect(LAID_OUT).adopt_blocks(&self.current.plan.layout, &fresh)?;
-        self.lease.shrink_to(self.current.share);
-        self.rebalance.traded(started.elapsed());
-        Ok(())
-    }
-
-    /// Frees the layout's slabs, fits the pages to the plan, and allocates and fills the plan's slabs. Experts' host
-    /// copies stay, if the plan has them in the same places.
+    /// Gets from whatever is in memory to the current plan.
     pub(super) fn lay_out(&mut self) -> Result<(), Error> {
-        self.take_expert_uses();
-        self.weights.as_mut().map_or(Ok(()), WeightManager::finish_uploads)?;
         let started = Instant::now();
-        let mut experts = self.weights.take().and_then(WeightManager::into_experts);
-        loop {
-            let layout = &self.current.plan.layout;
-            let planned = layout.arena.slabs().filter(Slab::holds_experts);
-            experts = experts
-                .filter(|_| layout.experts.has_host_copies() && planned.eq(self.slabs.list(Slab::holds_experts)));
-            self.slabs.release(|slab| !(experts.is_some() && slab.holds_experts()));
-            self.kv.refit(layout.room)?;
-            let Err(error) = self.allocate() else { break };
+        self.take_expert_uses();
+        let mut earlier = self.weights.take().and_then(WeightManager::at_rest);
+        let is_trade =
+            !self.is_asleep() && earlier.as_ref().is_some_and(|it| it.layout().can_trade_to(&self.plan().layout));
+        let transition = loop {
+            earlier.iter_mut().for_each(|earlier| earlier.drop_programs_unless_for(&self.current.plan.layout));
+            let transition = self.transition_from(earlier.as_ref());
+            let Err(error) = self.move_slabs(&transition) else { break transition };
             // Once there are sequences, the context stays as long as it is.
             self.slabs_refused(error, |runner| {
                 let plan = runner.planner().plan(runner.inputs())?;
@@ -105,33 +80,97 @@ impl ModelRunner {
                 runner.current = plan;
                 Ok(())
             })?;
-        }
-        self.fill(experts, &mut |_, _| Continue(()))?;
+            self.slabs.release(|slab| !transition.kept.contains(slab));
+            // Copies may have overwritten slots that the earlier cache counts on.
+            earlier = earlier.filter(|_| transition.to_ram.is_empty());
+            earlier.iter_mut().for_each(WeightManager::drop_programs);
+        };
+        self.fill(transition, earlier, &mut |_, _| Continue(()))?;
         self.lease.shrink_to(self.current.share);
-        self.rebalance = RebalancePolicy::new(started.elapsed());
+        self.rebalance.changed(started.elapsed(), is_trade);
         Ok(())
     }
 
-    /// Makes those of the plan's slabs that are missing.
-    fn allocate(&mut self) -> Result<(), outcore_ops::Error> {
-        let kept = self.slabs.list(|_| true);
-        for slab in self.current.plan.layout.arena.slabs().filter(|slab| !kept.contains(slab)) {
-            self.slabs.allocate(slab)?;
+    /// Blocks are copied between memories if the budgets have room for both copies meanwhile.
+    fn transition_from(&self, earlier: Option<&WeightManager>) -> Transition {
+        let layout = &self.plan().layout;
+        let Some(weights) = earlier else { return layout.transition(None) };
+        let allocated = &self.slabs.list(|_| true);
+        let earlier = Earlier {
+            layout: weights.layout(),
+            experts: weights.experts(),
+            keeps_workspace: weights.keeps_workspace(),
+            allocated,
+            may_copy: true,
+        };
+        let copying = layout.transition(Some(earlier));
+        let vram_is_ram = self.runtime.budgets_of(&self.device).vram_is_ram;
+        let in_ram = copying.sources.iter().filter(|slab| vram_is_ram || slab.memory.tier() == Tier::Ram);
+        let meanwhile = Share {
+            ram: self.current.share.ram + Bytes::of(in_ram.map(|slab| slab.bytes).sum()),
+            ..self.current.share
+        };
+        let pages_fit = copying.to_ram.is_empty() || self.kv.pool.can_refit(self.room_while_copying());
+        if pages_fit && self.lease.resize(self.lease.held().max(meanwhile)).is_ok() {
+            return copying;
         }
-        if self.lease.limit.ram < self.limit.ram { self.try_kv_room() } else { Ok(()) }
+        layout.transition(Some(Earlier { may_copy: false, ..earlier }))
     }
 
-    /// The KV cache allocates as it grows. Once the system has refused RAM, its room is tried beforehand, so that a
-    /// request is not the first to find it missing.
-    fn try_kv_room(&mut self) -> Result<(), outcore_ops::Error> {
+    /// The pages' room while blocks have their new RAM, and have not yet left their VRAM.
+    fn room_while_copying(&self) -> Room {
+        let room = self.plan().layout.room;
+        Room { vram: room.vram.min(self.kv.pool.room_in(Tier::Vram)), ..room }
+    }
+
+    /// Frees, allocates and copies. Weights and pages each give up their memory before the other takes any.
+    fn move_slabs(&mut self, transition: &Transition) -> Result<(), outcore_ops::Error> {
+        let Transition { kept, sources, to_ram, to_vram, .. } = transition;
+        self.slabs.release(|slab| !kept.contains(slab) && !sources.contains(slab));
+        if !to_ram.is_empty() {
+            self.kv.refit(self.room_while_copying())?;
+            self.allocate(|slab| slab.memory.tier() == Tier::Ram)?;
+            self.device.backend.copy(to_ram)?.wait()?;
+            self.slabs.release(|slab| slab.memory.tier() == Tier::Vram && sources.contains(slab));
+        }
+        self.kv.refit(self.plan().layout.room)?;
+        self.allocate_all()?;
+        self.device.backend.copy(to_vram)?.wait()?;
+        self.slabs.release(|slab| sources.contains(slab));
+        Ok(())
+    }
+
+    /// Makes those of the plan's slabs that are chosen and missing.
+    fn allocate(&mut self, chosen: fn(&Slab) -> bool) -> Result<(), outcore_ops::Error> {
+        let made = self.slabs.list(|_| true);
+        for slab in self.current.plan.layout.arena.slabs().filter(|slab| chosen(slab) && !made.contains(slab)) {
+            self.slabs.allocate(slab)?;
+        }
+        Ok(())
+    }
+
+    /// Makes all of the plan's slabs. The KV cache allocates as it grows. Once the system has refused RAM, no page has a
+    /// tier to go down to, so their room is tried beforehand, and a request is not the first to find it missing.
+    fn allocate_all(&mut self) -> Result<(), outcore_ops::Error> {
+        self.allocate(|_| true)?;
+        if self.lease.limit.ram >= self.limit.ram {
+            return Ok(());
+        }
         let layout = &self.current.plan.layout;
-        let missing =
-            (layout.room.ram * layout.page_bytes).saturating_sub(self.kv.pool.slab_bytes(Tier::Ram).as_usize());
-        let memory = self.device.backend.memories().host;
-        let limit = layout.arena.slab_limit();
         let owner = SlabOwner::unique();
-        for (index, start) in (0..).zip((0..missing).step_by(limit)) {
-            self.slabs.allocate(Slab { id: owner.slab(index), memory, bytes: limit.min(missing - start) })?;
+        let mut index = 0;
+        for (tier, pages) in [(Tier::Vram, layout.room.vram), (Tier::Ram, layout.room.ram)] {
+            let mut missing = (pages * layout.page_bytes).saturating_sub(self.kv.pool.slab_bytes(tier).as_usize());
+            while missing > 0 {
+                let bytes = missing.min(layout.arena.slab_limit());
+                self.slabs.allocate(Slab {
+                    id: owner.slab(index),
+                    memory: self.device.backend.memories().of(tier),
+                    bytes,
+                })?;
+                missing -= bytes;
+                index += 1;
+            }
         }
         self.slabs.release(|slab| slab.id.owner == owner);
         Ok(())
@@ -163,23 +202,29 @@ impl ModelRunner {
         Ok(())
     }
 
-    /// Reads the weights into their slabs. With an `earlier` cache, the experts' host copies are there already.
-    fn fill(&mut self, earlier: Option<ExpertCache>, progress: Progress) -> Result<(), Error> {
+    /// Reads what a transition's slabs still lack, and has a new manager take them over.
+    fn fill(
+        &mut self,
+        transition: Transition,
+        earlier: Option<WeightManager>,
+        progress: Progress,
+    ) -> Result<(), Error> {
         let on_disk = self.plan().on_disk;
         // RAM that cannot be pinned can still cache the files.
         let beyond_ram = on_disk > Bytes::ZERO && !self.ram_is_withheld();
         if beyond_ram {
-            self.notices.push(Notice::OnDisk(on_disk));
+            let is_news = earlier.as_ref().is_none_or(|earlier| !earlier.layout().has_weights_on_disk());
+            self.notices.extend(is_news.then_some(Notice::OnDisk(on_disk)));
         } else if on_disk > Bytes::ZERO {
             self.note_refusal(Tier::Ram);
         }
         let backend = self.device.backend.clone();
         let layout = &self.plan().layout;
         let reader = WeightReader::new(&self.runtime, &self.model, beyond_ram)?;
-        reader.load(&*backend, layout, earlier.is_none(), progress)?;
+        reader.load(&*backend, layout, &transition, progress)?;
         let io_pool = self.runtime.io_pool().clone();
         let mut weights = WeightManager::new(layout, reader, backend, io_pool, self.cpu_share()?, self.inputs().rates);
-        earlier.map_or(Ok(()), |earlier| weights.inherit(&earlier))?;
+        weights.take_over(transition, earlier)?;
         self.weights = Some(weights);
         Ok(())
     }

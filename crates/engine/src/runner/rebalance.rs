@@ -1,30 +1,35 @@
-//! Says when the KV in use has grown or shrunk enough for a new layout of the weights to pay.
+//! Says when weights and KV should trade VRAM, and how much before the next step.
 //!
-//! Any layout is correct for any context. The time that steps lose against the best layout is added up, and the change
-//! is made once that is as much as the last change of its kind took. A trade between experts and KV takes a few steps'
-//! time. Any other change loads the weights again.
+//! Any layout is correct for any context. KV that outgrows its VRAM gets more at once, if the planner finds that faster.
+//! For any other change, the time that steps lose without it is added up, and it is made once that is as much as the last
+//! such change took. So a short request between two long ones moves nothing. A large trade is spread over steps.
 
 use std::time::Duration;
 
-use outcore_memory::Plan;
+use outcore_memory::{Bytes, Plan, Rates};
 use outcore_ops::Graph;
 use outcore_ops::layout::PAGE;
 
 use crate::load::{ModelPlan, PlanInputs, Planner};
 
-/// Decode steps between two looks at the KV in use.
+/// Decode steps between two looks at whether KV has more room than it needs.
 const PERIOD: usize = 16;
 /// A loss under this share of a step is within what estimates get wrong.
 const LEAST_LOSS: f64 = 0.03;
 /// What a trade is expected to take, until one has been timed.
 const FIRST_TRADE: Duration = Duration::from_millis(10);
+/// The VRAM that changes hands between two steps, beyond what the last step's own tokens take.
+const TRADED_AT_ONCE: Bytes = Bytes::mib(256);
 
-/// A step in which every sequence decoded.
-pub(crate) struct DecodeStep {
+pub(crate) struct ObservedStep {
     pub tokens: usize,
-    /// The pages of KV that it read, and all that sequences hold.
+    /// Whether every sequence in it decoded.
+    pub only_decodes: bool,
+    /// The pages of KV and of states that it read, and all that sequences hold.
     pub pages_read: usize,
     pub pages_held: usize,
+    /// The machine's rates, if steps have shown them to be other than the plan's.
+    pub corrected_rates: Option<Rates>,
 }
 
 /// The best plan for other inputs than the current plan's.
@@ -48,10 +53,15 @@ impl Rival {
         (self.inputs.expected, self.inputs.min_room_pages) == (inputs.expected, inputs.min_room_pages)
     }
 
-    fn estimate_gain(&mut self, step: &DecodeStep, current: &ModelPlan, graph: &Graph) {
+    fn gives_kv_more_than(&self, current: &ModelPlan) -> bool {
+        self.is_trade && self.plan.as_ref().is_some_and(|it| it.plan.layout.room.vram > current.plan.layout.room.vram)
+    }
+
+    fn estimate_gain(&mut self, step: &ObservedStep, current: &ModelPlan, graph: &Graph) {
         let rates = self.inputs.rates.with_usual_disk();
+        let positions = step.pages_read.saturating_sub(current.plan.state_pages) * PAGE;
         let seconds = |it: &ModelPlan| {
-            step.tokens as f64 / it.plan.estimate(graph, rates, step.tokens, step.pages_read * PAGE, None).decode_tok_s
+            step.tokens as f64 / it.plan.estimate(graph, rates, step.tokens, positions, None).decode_tok_s
         };
         let now = seconds(current);
         let gain = self.plan.as_ref().map_or(0.0, |plan| now - seconds(plan));
@@ -61,12 +71,14 @@ impl Rival {
 
 #[derive(Default)]
 pub(crate) struct RebalancePolicy {
-    /// What the last load took, and the last trade since.
+    /// What the last change took that read weights, and the last trade.
     load: Duration,
     trade: Option<Duration>,
     steps: usize,
     lost_seconds: f64,
     rival: Option<Rival>,
+    /// Whether the trade for the rival has begun.
+    is_trading: bool,
 }
 
 /// Leaves room to grow by an eighth or more, and changes only every so often.
@@ -75,21 +87,28 @@ fn with_room_to_grow(positions: usize) -> usize {
 }
 
 impl RebalancePolicy {
-    pub fn new(load: Duration) -> Self {
-        Self { load, ..Self::default() }
-    }
-
-    pub fn traded(&mut self, took: Duration) {
-        *self = Self { trade: Some(took), ..Self::new(self.load) };
+    /// Notes how long a change of layout has taken.
+    pub fn changed(&mut self, took: Duration, was_trade: bool) {
+        if was_trade {
+            self.trade = Some(took);
+        } else {
+            *self = Self { load: took, ..Self::default() };
+        }
     }
 
     /// Returns a plan to change to.
-    pub fn observe(&mut self, step: DecodeStep, current: &ModelPlan, planner: Planner) -> Option<ModelPlan> {
-        self.steps += 1;
+    pub fn observe(&mut self, step: ObservedStep, current: &ModelPlan, planner: Planner) -> Option<ModelPlan> {
         let layout = &current.plan.layout;
         if !layout.is_elastic() || current.inputs.vram_pages.is_some() {
             return None;
         }
+        if let Some(rates) = step.corrected_rates {
+            self.rival = None;
+            let plan = planner.plan(PlanInputs { rates, ..current.inputs }).ok();
+            return plan.filter(|it| layout.can_trade_to(&it.plan.layout));
+        }
+        self.steps += usize::from(step.only_decodes);
+        // A plan has room for one state beside the expected positions. The copy for a checkpoint needs another.
         let inputs = PlanInputs {
             expected: with_room_to_grow(step.pages_read * PAGE),
             min_room_pages: 2 * step.pages_held.next_power_of_two(),
@@ -103,23 +122,43 @@ impl RebalancePolicy {
             return None;
         }
 
-        // Planning takes some steps' time, so it waits for the next look, unless a trade could end reads from RAM.
-        let is_known = self.rival.as_ref().is_some_and(|rival| rival.is_for(inputs));
-        let is_urgent = !is_known && layout.caches_experts() && step.pages_read > layout.room.vram;
-        if is_urgent || self.steps.is_multiple_of(PERIOD) {
-            if !is_known {
-                self.rival = Some(Rival::new(inputs, current, planner));
-            }
-            self.rival.as_mut()?.estimate_gain(&step, current, &planner.model.graph);
+        let next_pages = step.pages_read + current.plan.state_pages + step.tokens.div_ceil(PAGE);
+        let is_outgrown = layout.uses_vram() && next_pages > layout.room.vram;
+        let is_look = step.only_decodes && self.steps.is_multiple_of(PERIOD);
+        if !self.rival.as_ref().is_some_and(|rival| rival.is_for(inputs)) {
+            self.is_trading = false;
+            self.rival = (is_outgrown || is_look).then(|| Rival::new(inputs, current, planner));
         }
-
-        let rival = self.rival.as_ref().filter(|rival| rival.is_for(inputs))?;
-        self.lost_seconds = if rival.gain_seconds > 0.0 { self.lost_seconds + rival.gain_seconds } else { 0.0 };
+        let rival = self.rival.as_mut()?;
+        if is_look {
+            rival.estimate_gain(&step, current, &planner.model.graph);
+        }
+        let has_gain = step.only_decodes && rival.gain_seconds > 0.0;
+        self.lost_seconds = if has_gain { self.lost_seconds + rival.gain_seconds } else { 0.0 };
         let cost = if rival.is_trade { self.trade.unwrap_or(FIRST_TRADE) } else { self.load };
-        if self.lost_seconds <= cost.as_secs_f64() {
+        self.is_trading |= is_outgrown && rival.gives_kv_more_than(current) || self.lost_seconds > cost.as_secs_f64();
+        if !self.is_trading {
             return None;
         }
         self.lost_seconds = 0.0;
+        self.next_plan(step.tokens, current, planner)
+    }
+
+    /// The rival's plan, or one on the way there.
+    fn next_plan(&mut self, tokens: usize, current: &ModelPlan, planner: Planner) -> Option<ModelPlan> {
+        let rival = self.rival.as_ref()?;
+        let layout = &current.plan.layout;
+        let planned = Plan::expects(current.inputs.expected);
+        let held = layout.room.vram.saturating_sub(current.plan.state_pages) * PAGE;
+        let reach = (TRADED_AT_ONCE.as_usize() / layout.page_bytes).max(1) * PAGE + tokens;
+        let expected = rival.inputs.expected.clamp(planned.min(held).saturating_sub(reach), planned.max(held) + reach);
+        if rival.is_trade && Plan::expects(expected) != Plan::expects(rival.inputs.expected) {
+            let on_the_way = planner.plan(PlanInputs { expected, ..rival.inputs }).ok();
+            if let Some(plan) = on_the_way.filter(|it| layout.can_trade_to(&it.plan.layout)) {
+                return Some(plan);
+            }
+        }
+        self.is_trading = false;
         self.rival.take()?.plan
     }
 }

@@ -5,7 +5,7 @@ use outcore_ops::{KernelTime, Tier};
 
 use super::batch::{Batch, SequenceInput};
 use super::model_runner::{Counters, ModelRunner};
-use super::rebalance::DecodeStep;
+use super::rebalance::ObservedStep;
 use super::weights::WeightManager;
 use crate::error::Error;
 use crate::kv::PageTables;
@@ -45,19 +45,19 @@ impl ModelRunner {
     /// Returns what [`outcore_ops::Program::run`] does. A failure may leave the inputs' states half written.
     pub fn step(&mut self, inputs: &mut [SequenceInput]) -> Result<&[f32], Error> {
         let batch = self.prepare_batch(inputs)?;
-        let pages_used = self.kv.pool.end_step();
+        let pages_read = self.kv.pool.end_step();
         self.counters.steps += 1;
         self.counters.tokens += batch.tokens() as u64;
-        if batch.only_decodes() {
-            let step = DecodeStep {
-                tokens: batch.tokens(),
-                pages_read: pages_used.saturating_sub(batch.first_state_pages()),
-                pages_held: self.kv.pool.held(),
-            };
-            let mut policy = std::mem::take(&mut self.rebalance);
-            self.due = policy.observe(step, &self.current, self.planner());
-            self.rebalance = policy;
-        }
+        let step = ObservedStep {
+            tokens: batch.tokens(),
+            only_decodes: batch.only_decodes(),
+            pages_read,
+            pages_held: self.kv.pool.held(),
+            corrected_rates: self.weights.as_mut().and_then(WeightManager::corrected_rates),
+        };
+        let mut policy = std::mem::take(&mut self.rebalance);
+        self.due = policy.observe(step, &self.current, self.planner());
+        self.rebalance = policy;
         self.forward(&batch)
     }
 

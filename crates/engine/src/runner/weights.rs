@@ -10,13 +10,14 @@
 //! An expert that is on disk is first read into RAM, by [`StepHost::load_routed_experts`].
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::mem::replace;
 use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{CpuWork, ExpertCache, ExpertRead, ExpertUses, Layout, MissSplit, Phase, Rates, Slab, route_kv};
+use outcore_memory::{
+    CpuWork, ExpertCache, ExpertRead, ExpertUses, Layout, MissSplit, Phase, Rates, Transition, route_kv,
+};
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
@@ -36,6 +37,8 @@ const TRADES: usize = 64;
 const UPLOAD_SHARE: f64 = 0.6;
 /// How much one layer counts in the CPU's rate of attending.
 const ATTENTION_RATE_WEIGHT: f64 = 1.0 / 32.0;
+/// The steps of one token over which the CPU's rate is measured.
+const CORRECTION_STEPS: usize = 64;
 const HAS_SHARE: &str = "a plan that gives the CPU a share has threads for it";
 const PREPARED: &str = "the step has been prepared";
 
@@ -54,13 +57,20 @@ struct RowsOnDisk {
     for_logits: bool,
 }
 
+/// The dense rows that the CPU has computed in steps of one token, and its time for them.
+#[derive(Default)]
+struct RowTimes {
+    steps: usize,
+    bytes: f64,
+    seconds: f64,
+}
+
 pub(crate) struct WeightManager {
     decode: PhaseProgram,
     /// For larger steps, whose workspace is VRAM that holds weights otherwise.
     prefill: Option<PhaseProgram>,
     in_prefill: bool,
-    /// What puts dense rows back into that VRAM.
-    refill: Vec<Move>,
+    layout: Layout,
     experts: ExpertCache,
     /// Of experts that are on their way to VRAM beside the steps.
     uploads: Option<Fence>,
@@ -74,6 +84,7 @@ pub(crate) struct WeightManager {
     rates: Rates,
     /// The bytes a second at which the CPU has attended lately.
     attention_rate: Option<f64>,
+    row_times: Option<RowTimes>,
     last_step: Duration,
     profiling: bool,
     /// Whether a step has begun and not succeeded, so that slabs may lack what they should hold.
@@ -81,7 +92,7 @@ pub(crate) struct WeightManager {
 }
 
 impl WeightManager {
-    /// The layout must have been loaded.
+    /// It serves once it has [taken over](Self::take_over).
     pub fn new(
         layout: &Layout,
         reader: WeightReader,
@@ -108,8 +119,8 @@ impl WeightManager {
             decode: uncompiled(&layout.decode),
             prefill: layout.prefill.as_ref().map(uncompiled),
             in_prefill: layout.prefill.is_some(),
-            refill: layout.refill.clone(),
-            experts: layout.experts.clone(),
+            layout: layout.clone(),
+            experts: layout.empty_expert_cache(),
             uploads: None,
             rows_on_disk,
             cpu_share,
@@ -119,6 +130,7 @@ impl WeightManager {
             io_pool,
             rates,
             attention_rate: None,
+            row_times: None,
             last_step: Duration::ZERO,
             profiling: false,
             damaged: false,
@@ -138,26 +150,55 @@ impl WeightManager {
         self.prefill.iter_mut().chain([&mut self.decode])
     }
 
-    /// The expert cache, if each expert has an intact host copy.
-    pub fn into_experts(self) -> Option<ExpertCache> {
-        (self.experts.has_host_copies() && !self.damaged).then_some(self.experts)
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
-    /// Fills the experts' slots of VRAM from the host copies that an earlier layout has left.
-    pub fn inherit(&mut self, earlier: &ExpertCache) -> Result<(), Error> {
-        let moves = self.experts.inherit(earlier, |_| false);
-        self.move_now(&moves)
+    pub fn experts(&self) -> &ExpertCache {
+        &self.experts
     }
 
-    /// Takes up the slots of a layout that this one has been traded to. The blocks in `fresh` are newly allocated.
-    pub fn adopt_blocks(&mut self, layout: &Layout, fresh: &[Slab]) -> Result<(), Error> {
-        self.move_now(&[])?;
-        let earlier = replace(&mut self.experts, layout.experts.clone());
-        if !self.in_prefill {
-            self.experts.reclaim_workspace();
+    /// Waits for all moves. Gives `None` if slabs may lack what they should hold.
+    pub fn at_rest(mut self) -> Option<Self> {
+        (self.move_now(&[]).is_ok() && !self.damaged).then_some(self)
+    }
+
+    pub fn drop_programs_unless_for(&mut self, next: &Layout) {
+        if !self.layout.runs_like(next) {
+            self.drop_programs();
         }
-        let moves = self.experts.inherit(&earlier, |slot| fresh.iter().all(|block| block.id != slot.slab));
+    }
+
+    /// Whether the next manager goes on in decode, with the weights that the prefill workspace holds.
+    pub fn keeps_workspace(&self) -> bool {
+        !self.in_prefill && self.decode.program.is_some() && self.experts.has_host_copies()
+    }
+
+    /// Takes up the slabs that a transition has filled, with what an earlier manager has left and learned.
+    pub fn take_over(&mut self, transition: Transition, earlier: Option<Self>) -> Result<(), Error> {
+        self.experts = transition.experts;
+        if let Some(earlier) = earlier {
+            self.in_prefill &= !earlier.keeps_workspace();
+            self.decode.program = earlier.decode.program;
+            if let (Some(own), Some(theirs)) = (&mut self.prefill, earlier.prefill) {
+                own.program = theirs.program;
+            }
+            self.phases().flat_map(|phase| &mut phase.program).for_each(|program| program.forget_scratch());
+            if self.miss_split.is_some() && earlier.miss_split.is_some() {
+                self.miss_split = earlier.miss_split;
+            }
+            self.attention_rate = earlier.attention_rate;
+            self.last_step = earlier.last_step;
+            self.profiling = earlier.profiling;
+        }
+        let moves = self.experts.promote(transition.replacements);
         self.move_now(&moves)
+    }
+
+    /// The machine's rates, if the CPU has lately computed its dense rows at another rate than they say.
+    pub fn corrected_rates(&mut self) -> Option<Rates> {
+        let RowTimes { bytes, seconds, .. } = self.row_times.take_if(|times| times.steps >= CORRECTION_STEPS)?;
+        self.rates.corrected_by_cpu(bytes / seconds)
     }
 
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
@@ -204,9 +245,7 @@ impl WeightManager {
             self.switch_phase()?;
         }
         self.experts.decay_scores(batch.longest_run());
-        let Placement { misses, experts_on_disk, .. } =
-            self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement;
-        match misses {
+        match self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement.misses {
             Misses::Fetch | Misses::Split => {
                 let layer = &self.experts.layers()[0];
                 let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
@@ -216,7 +255,7 @@ impl WeightManager {
                 }
                 self.experts.offer_victims(tokens, cpu_costs);
             }
-            Misses::InPlace | Misses::Cpu if !is_large && experts_on_disk => {
+            Misses::InPlace | Misses::Cpu if !is_large && !self.experts.has_host_copies() => {
                 let moves = self.experts.promote(TRADES);
                 self.move_now(&moves)?;
             }
@@ -252,7 +291,7 @@ impl WeightManager {
             self.experts.reclaim_workspace();
             // Steps that fetch fill the room as they miss. Otherwise it goes to what the end of the prompt chose most.
             let experts = if self.decode.placement.misses.fetches() { Vec::new() } else { self.experts.promote(0) };
-            [self.refill.clone(), experts].concat()
+            [self.layout.refill.clone(), experts].concat()
         };
         self.move_now(&moves)
     }
@@ -266,6 +305,7 @@ impl WeightManager {
         let before = self.experts.uses();
         let mut host = StepHost {
             miss_split: &mut self.miss_split,
+            row_times: RowTimes::default(),
             experts: &mut self.experts,
             cpu_share: &mut self.cpu_share,
             reader: &self.reader,
@@ -281,6 +321,12 @@ impl WeightManager {
         host.read_ahead();
         let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);
         let results = phase.program.as_mut().expect(PREPARED).run(&runs, &mut host)?;
+        if batch.tokens() == 1 && host.row_times.bytes > 0.0 {
+            let times = self.row_times.get_or_insert_default();
+            times.steps += 1;
+            times.bytes += host.row_times.bytes;
+            times.seconds += host.row_times.seconds;
+        }
         drop(host);
         self.last_step = started.elapsed();
         if let Some(split) = self.miss_split.as_mut().filter(|_| !self.in_prefill) {
@@ -301,6 +347,7 @@ struct Reading {
 /// What a back end calls during one step.
 struct StepHost<'a> {
     miss_split: &'a mut Option<MissSplit>,
+    row_times: RowTimes,
     experts: &'a mut ExpertCache,
     cpu_share: &'a mut Option<CpuShare>,
     reader: &'a Arc<WeightReader>,
@@ -357,7 +404,7 @@ impl Host for StepHost<'_> {
             return Ok(());
         }
         let extents = |&ExpertRead { expert, slot }| {
-            Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, vec![slot])
+            Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, slot)
         };
         let extents: Vec<Extent> = missing.iter().flat_map(extents).collect();
         let read = self.reader.fill(&**self.backend, &extents, &mut |_, _| Continue(()));
@@ -380,7 +427,11 @@ impl Host for StepHost<'_> {
     }
 
     fn compute_rows(&mut self, graph: &Graph, task: RowTask) -> &[f32] {
-        self.cpu_share.as_mut().expect(HAS_SHARE).compute_rows(graph, task)
+        self.row_times.bytes += task.strips.iter().map(|strips| strips.weights.len() as f64).sum::<f64>();
+        let started = Instant::now();
+        let results = self.cpu_share.as_mut().expect(HAS_SHARE).compute_rows(graph, task);
+        self.row_times.seconds += started.elapsed().as_secs_f64();
+        results
     }
 
     fn read_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {

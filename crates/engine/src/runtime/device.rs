@@ -1,10 +1,11 @@
 //! Opens the GPU that the options choose, and gives a model its back end.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use outcore_cpu::{Cpu, Isa};
 use outcore_memory::Bytes;
-use outcore_ops::Backend;
+use outcore_ops::{Backend, Graph, Limits, Needs};
 use outcore_vulkan::Gpu;
 
 use crate::error::{Error, cause_of};
@@ -14,6 +15,8 @@ use crate::options::{Device, Options};
 /// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
 const LISTING_BYTES: Bytes = Bytes::mib(128);
 const DRIVER_BYTES: Bytes = Bytes::mib(384);
+
+const KNOWN_NEEDS: usize = 256;
 
 /// What came of looking for a GPU.
 pub(crate) enum Found {
@@ -65,15 +68,34 @@ pub(crate) struct ModelDevice {
     pub backend: Arc<dyn Backend>,
     /// The same device, if it is a GPU.
     pub gpu: Option<Gpu>,
+    known_needs: Arc<Mutex<VecDeque<KnownNeeds>>>,
+}
+
+struct KnownNeeds {
+    graph: Arc<Graph>,
+    limits: Limits,
+    needs: Needs,
 }
 
 impl ModelDevice {
+    /// See [`Backend::needs`]. That compiles the graph, and each plan between two steps asks for the same few dozen limits.
+    pub fn needs(&self, graph: &Arc<Graph>, limits: Limits) -> Needs {
+        let mut known = self.known_needs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(found) = known.iter().find(|it| it.limits == limits && Arc::ptr_eq(&it.graph, graph)) {
+            return found.needs;
+        }
+        let needs = self.backend.needs(graph, limits);
+        known.truncate(KNOWN_NEEDS - 1);
+        known.push_front(KnownNeeds { graph: graph.clone(), limits, needs });
+        needs
+    }
+
     pub fn cpu(cpu: &Cpu) -> Self {
-        Self { backend: Arc::new(cpu.clone()), gpu: None }
+        Self { backend: Arc::new(cpu.clone()), gpu: None, known_needs: Arc::default() }
     }
 
     pub fn gpu(gpu: Gpu) -> Self {
-        Self { backend: Arc::new(gpu.clone()), gpu: Some(gpu) }
+        Self { backend: Arc::new(gpu.clone()), gpu: Some(gpu), known_needs: Arc::default() }
     }
 
     /// The GPU, if its kernels use float matrix units, whose bits the CPU cannot give.

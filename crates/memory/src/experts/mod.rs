@@ -8,16 +8,20 @@
 //! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
 //! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
+mod inherit;
 mod victims;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, ExpertTable, Move, Place};
 
+pub use self::inherit::{Fate, Inheritance};
+
 /// A sequence's tokens after which a use counts half. Text dwells on a topic for some dozens.
 const HALF_LIFE: f32 = 12.0;
+/// The same for habits.
+const HABIT_HALF_LIFE: f32 = 8192.0;
 /// Uses further back than this in one step add nothing that an f32 keeps beside a recent one.
 const REMEMBERED_TOKENS: usize = 512;
 /// How much better an expert must be than the one whose slot it is moved to. The slot serves neither for a step; or
@@ -76,13 +80,14 @@ pub struct ExpertCache {
     layers: Vec<ExpertLayer>,
     classes: Vec<Class>,
     table: ExpertTable,
+    habits: Vec<f32>,
     promotions: Vec<Promotion>,
     /// The bytes of the experts chosen since [`Self::take_uses`].
     uses: ExpertUses,
 }
 
 impl ExpertCache {
-    /// `slots` has an entry for each class.
+    /// `slots` has an entry for each class. All are free until [`Self::inherit`].
     pub fn new(layers: Vec<ExpertLayer>, slots: Vec<Slots>) -> Self {
         let count = layers.last().map_or(0, |layer| layer.experts.end);
         let table = ExpertTable {
@@ -93,28 +98,29 @@ impl ExpertCache {
             victims: vec![Vec::new(); layers.len()],
             cpu_costs: None,
         };
-        let mut cache =
-            Self { layers, classes: Vec::new(), table, promotions: Vec::new(), uses: ExpertUses::default() };
+        let mut cache = Self {
+            layers,
+            classes: Vec::new(),
+            table,
+            habits: vec![0.0; count],
+            promotions: Vec::new(),
+            uses: ExpertUses::default(),
+        };
         slots.into_iter().for_each(|slots| cache.add_class(slots));
         cache
     }
 
-    /// Gives the next class's slots their first experts.
-    fn add_class(&mut self, Slots { vram, mut workspace, ram }: Slots) {
+    fn add_class(&mut self, Slots { mut vram, mut workspace, mut ram }: Slots) {
         let layers = || self.layers.iter().filter(|layer| layer.class == self.classes.len());
         let bytes = layers().map(|layer| layer.bytes).max().unwrap_or(0);
         let mut by_index_in_layer: Vec<_> = layers().flat_map(|layer| layer.experts.clone().enumerate()).collect();
         by_index_in_layer.sort_unstable();
         let members: Vec<usize> = by_index_in_layer.into_iter().map(|(_, expert)| expert).collect();
         let has_host_copies = ram.len() == members.len();
-        let mut ram = ram.into_iter();
-        for (rank, &expert) in members.iter().enumerate() {
-            self.table.host_copies[expert] = if has_host_copies || rank >= vram.len() { ram.next() } else { None };
-            self.set_vram(expert, vram.get(rank).copied());
-        }
         workspace.sort_unstable();
-        let free_ram = ram.collect();
-        self.classes.push(Class { bytes, members, has_host_copies, free_vram: Vec::new(), free_ram, workspace });
+        vram.reverse();
+        ram.reverse();
+        self.classes.push(Class { bytes, members, has_host_copies, free_vram: vram, free_ram: ram, workspace });
     }
 
     /// Whether each expert has a slot of RAM to itself.
@@ -122,27 +128,16 @@ impl ExpertCache {
         self.classes.iter().all(|class| class.has_host_copies)
     }
 
-    /// Takes over from a cache with the same host copies, in place of loading. An expert stays in its slot of VRAM if
-    /// this cache has that slot too, and it `is_intact`. The moves fill the other slots with the best experts, and let
-    /// those that have lost their slots take worse ones'.
-    pub fn inherit(&mut self, earlier: &Self, is_intact: impl Fn(Place) -> bool) -> Vec<Move> {
-        self.table.scores.copy_from_slice(&earlier.table.scores);
-        let mut most_lost = 0;
-        for index in 0..self.classes.len() {
-            let members = self.classes[index].members.clone();
-            let mut free: BTreeSet<Place> = members.iter().filter_map(|&expert| self.vram(expert)).collect();
-            free.extend(&self.classes[index].free_vram);
-            let mut lost = 0;
-            for expert in members {
-                let before = earlier.vram(expert);
-                let kept = before.filter(|&slot| is_intact(slot) && free.remove(&slot));
-                lost += usize::from(kept != before);
-                self.set_vram(expert, kept);
-            }
-            self.classes[index].free_vram = free.into_iter().collect();
-            most_lost = most_lost.max(lost);
-        }
-        self.promote(most_lost)
+    /// How often each expert has been chosen over a long time. It suits another run of the model as a first guess.
+    pub fn habits(&self) -> &[f32] {
+        &self.habits
+    }
+
+    /// Ranks the experts by an earlier run's habits, until this run has chosen some.
+    pub fn adopt_habits(&mut self, habits: &[f32]) {
+        let most = habits.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+        self.table.scores.iter_mut().zip(habits).for_each(|(score, habit)| *score = habit / most);
+        self.habits.copy_from_slice(habits);
     }
 
     pub fn layers(&self) -> &[ExpertLayer] {
@@ -175,9 +170,11 @@ impl ExpertCache {
 
     /// Fades the scores by the `tokens` of a step's longest run. The call comes before the step.
     pub fn decay_scores(&mut self, tokens: usize) {
-        let factor = (-(tokens as f32) / HALF_LIFE).exp2();
-        // Subnormal numbers are slow.
-        self.table.scores.iter_mut().for_each(|score| *score = if *score < 1e-20 { 0.0 } else { *score * factor });
+        for (counts, half_life) in [(&mut self.table.scores, HALF_LIFE), (&mut self.habits, HABIT_HALF_LIFE)] {
+            let factor = (-(tokens as f32) / half_life).exp2();
+            // Subnormal numbers are slow.
+            counts.iter_mut().for_each(|count| *count = if *count < 1e-20 { 0.0 } else { *count * factor });
+        }
     }
 
     /// Counts a layer's routing. Chosen experts that are on disk get slots of RAM, and are returned to be read.
@@ -189,6 +186,8 @@ impl ExpertCache {
             token.iter().for_each(|choice| self.table.scores[experts.start + choice.expert as usize] += weight);
             weight *= (-1.0 / HALF_LIFE).exp2();
         }
+        choices.iter().for_each(|choice| self.habits[experts.start + choice.expert as usize] += 1.0);
+
         let mut chosen = vec![false; experts.len()];
         let mut missing = Vec::new();
         for choice in choices.iter().filter(|choice| !std::mem::replace(&mut chosen[choice.expert as usize], true)) {

@@ -1,17 +1,19 @@
 //! Gives each extent its slab, once `tier_split` has said how much each tier holds.
 
+mod transition;
 mod weights;
 
-use outcore_ops::{Graph, Limits, Misses, Move, Place, Placement};
+use outcore_ops::{ExpertLayer, Graph, Limits, Misses, Move, Place, Placement};
 
+pub use self::transition::{Earlier, Transition};
 use self::weights::{WeightPlacer, WorkspacePlaces};
+use crate::blocks::Home;
 use crate::experts::Slots;
 use crate::footprint::Footprint;
 use crate::kv_needs::{KvNeeds, written_pages};
 use crate::tier_split::{InRam, InVram, StepMemory};
 use crate::{
-    Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Slab,
-    Usage,
+    Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Usage,
 };
 
 /// What a sequence keeps for each position: its id and its text.
@@ -37,7 +39,12 @@ pub struct Layout {
     pub prefill: Option<Phase>,
     /// The moves that put dense rows back into the prefill workspace after prefill.
     pub refill: Vec<Move>,
-    pub experts: ExpertCache,
+    pub(crate) home: Home,
+    expert_layers: Vec<ExpertLayer>,
+    /// For each class of experts.
+    slots: Vec<Slots>,
+    /// Whether VRAM is a cache of experts from the start, and RAM lacks room for a copy of each.
+    lacks_host_copies: bool,
     /// The arena's accounts include the KV's, as it will be when the pool is full.
     pub arena: Arena,
     pub room: Room,
@@ -101,6 +108,7 @@ impl Layout {
         budgets: Budgets,
         limits: Limits,
         kv: KvNeeds,
+        home: Option<&Home>,
         ram_use: RamUse,
     ) -> Result<Self, OverBudget> {
         let fastest = budgets.fastest();
@@ -118,7 +126,7 @@ impl Layout {
         let workspace = steps.prefill_workspace.map(|sizes| WorkspacePlaces::append(&mut arena, sizes)).transpose()?;
 
         // Weights and pages share the rest of VRAM.
-        let vram = InVram::new(footprint, kv, arena.unspent_vram().unwrap_or(0), steps.prefill_workspace_bytes());
+        let vram = InVram::new(footprint, kv, home, &arena, steps.prefill_workspace_bytes());
         let page_bytes_in_vram = vram.pages * page_bytes;
         let pages_outside_vram = kv.total - vram.pages;
 
@@ -156,7 +164,7 @@ impl Layout {
         let slots = placer.expert_slots()?;
         let placement = Placement {
             misses: placer.misses(&slots),
-            experts_on_disk: placer.experts_on_disk(),
+            experts_on_disk: ram.lacks_experts,
             cpu_keeps: (0..=steps.decode.cpu_tokens).map(|tokens| demand.rates.cpu_keeps(tokens)).collect(),
             ..Placement::fixed(runs.decode, vectors, scratch, exchange)
         };
@@ -205,8 +213,17 @@ impl Layout {
             outside_vram: footprint.matrix_bytes() - vram.weight_bytes,
             on_disk: runs.bytes_on_disk + footprint.expert_bytes
                 - expert_bytes_in(|slots| slots.vram.len() + slots.ram.len()),
-            experts: ExpertCache::new(footprint.expert_layers.clone(), slots),
+            lacks_host_copies: vram.home.experts != footprint.expert_counts()
+                && ram.experts != footprint.expert_counts(),
+            home: vram.home,
+            expert_layers: footprint.expert_layers.clone(),
+            slots,
         })
+    }
+
+    /// A cache of this layout's slots, which are all free.
+    pub fn empty_expert_cache(&self) -> ExpertCache {
+        ExpertCache::new(self.expert_layers.clone(), self.slots.clone())
     }
 
     /// The phase of the largest steps. Its runs are the weights' own places, and not copies.
@@ -223,6 +240,11 @@ impl Layout {
         placement
     }
 
+    /// This layout for a pool of more pages than it has room for.
+    pub(crate) fn promising(self, pages: usize) -> Self {
+        Self { promised: pages, ..self }
+    }
+
     pub fn pool(&self) -> PagePool {
         let Budgets { memories, owner, .. } = self.arena.budgets;
         let slabs = PageSlabs { memories, owner, page_bytes: self.page_bytes, slab_limit: self.arena.slab_limit() };
@@ -236,26 +258,15 @@ impl Layout {
             || self.uses_vram() && (self.has_offloaded_pages() || self.outside_vram > 0)
     }
 
-    /// Whether VRAM caches experts that all have host copies, so that it can give up their blocks at any time.
-    pub fn caches_experts(&self) -> bool {
-        self.uses_vram() && self.decode.placement.misses != Misses::None && self.experts.has_host_copies()
-    }
-
-    /// Whether this layout becomes the other by a *trade*: blocks of experts and room for pages change hands, while all
-    /// else stays where it is, and compiled programs stay valid.
-    pub fn can_trade_to(&self, other: &Self) -> bool {
-        let stays = |slab: &Slab| !slab.is_expert_block();
-        self.caches_experts()
-            && other.caches_experts()
-            && (&self.decode, &self.prefill, &self.refill) == (&other.decode, &other.prefill, &other.refill)
-            && self.arena.slabs().filter(stays).eq(other.arena.slabs().filter(stays))
+    pub fn has_weights_on_disk(&self) -> bool {
+        self.on_disk > 0
     }
 
     pub(crate) fn is_in_ram(&self, place: Place) -> bool {
         self.arena.memory(place) == self.arena.budgets.memories.host
     }
 
-    pub(crate) fn uses_vram(&self) -> bool {
+    pub fn uses_vram(&self) -> bool {
         self.arena.usage().vram > Bytes::ZERO
     }
 
@@ -263,9 +274,9 @@ impl Layout {
         Usage { disk: Bytes::of(self.room.disk * self.page_bytes), ..self.arena.usage() }
     }
 
-    /// Whether all weights, and the KV that is expected, are in VRAM.
+    /// Whether all weights are in VRAM, with the KV that comes before them.
     pub(crate) fn is_resident(&self) -> bool {
-        self.outside_vram == 0 && self.room.vram >= self.kv.expected
+        self.outside_vram == 0 && self.room.vram >= self.kv.early().max(self.kv.least_in_vram)
     }
 
     /// Whether VRAM lacks room for some of the pages that sequences may hold.
@@ -274,13 +285,13 @@ impl Layout {
     }
 
     pub(crate) fn ram_shortage(&self) -> RamShortage {
-        RamShortage { bytes_on_disk: self.on_disk, experts_lack_host_copies: self.decode.placement.experts_on_disk }
+        RamShortage { bytes_on_disk: self.on_disk, experts_lack_host_copies: self.lacks_host_copies }
     }
 
     /// Whether some weights take a slow path here that none take in `other`.
     pub(crate) fn adds_slow_path_to(&self, other: &Self) -> bool {
         let leaves_vram = self.outside_vram > 0 && other.outside_vram == 0;
-        let loses_host_copies = self.decode.placement.experts_on_disk && !other.decode.placement.experts_on_disk;
+        let loses_host_copies = self.lacks_host_copies && !other.lacks_host_copies;
         let reaches_disk = self.on_disk > 0 && other.on_disk == 0;
         leaves_vram || loses_host_copies || reaches_disk
     }

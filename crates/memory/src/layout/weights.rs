@@ -2,6 +2,8 @@
 
 use outcore_ops::{MatrixId, Misses, Move, Path, Place, RowRun};
 
+use crate::arena::SlabGroup;
+use crate::blocks::{Home, portions};
 use crate::experts::Slots;
 use crate::footprint::Footprint;
 use crate::rows::Span;
@@ -60,6 +62,14 @@ impl FreeList {
     }
 }
 
+/// Rows that stay in memory.
+#[derive(Clone)]
+struct PlacedSpan {
+    span: Span,
+    place: Place,
+    is_in_vram: bool,
+}
+
 /// The runs of each dense matrix in the two phases.
 pub(super) struct DenseRuns {
     pub decode: Vec<Vec<RowRun>>,
@@ -106,10 +116,25 @@ pub(super) struct WeightPlacer<'a> {
 }
 
 impl WeightPlacer<'_> {
-    /// A product's pieces go, in order, to VRAM, the prefill workspace, RAM for the GPU, RAM for the CPU, and the disk.
+    /// Gives the blocks of dense rows their slabs. Returns each product's spans in them.
+    fn spans_in_blocks(&mut self) -> Result<Vec<Vec<PlacedSpan>>, OverBudget> {
+        let mut products = vec![Vec::new(); self.footprint.products.len()];
+        for (index, block) in self.vram.blocks.rows.iter().enumerate() {
+            let group = if block.is_ceded { SlabGroup::CededRowBlocks } else { SlabGroup::RowBlocks };
+            let mut place = self.arena.add_block(group, index, block.bytes)?;
+            for (product, span) in &block.spans {
+                products[*product].push(PlacedSpan { span: span.clone(), place, is_in_vram: !block.is_ceded });
+                place = place.after(span.bytes);
+            }
+        }
+        Ok(products)
+    }
+
+    /// A product's pieces go, in order, to blocks, the prefill workspace, RAM for the GPU, RAM for the CPU, and the disk.
     pub fn dense_runs(&mut self) -> Result<DenseRuns, OverBudget> {
+        let in_blocks = self.spans_in_blocks()?;
         let Self { demand, footprint, vram, ram, has_cpu_share, arena, workspace } = self;
-        let device = arena.budgets.fastest();
+        let Home { rows, decode_rows, .. } = &vram.home;
         let host = arena.budgets.memories.host;
         let slab_limit = arena.slab_limit();
         let empty = vec![Vec::new(); demand.graph.matrices.len()];
@@ -119,28 +144,46 @@ impl WeightPlacer<'_> {
             bytes => vec![arena.append(host, Account::Stream, bytes)?, arena.append(host, Account::Stream, bytes)?],
         };
         let mut disk_staging = disk_staging.iter().cycle();
-        for (index, product) in footprint.products.iter().enumerate() {
-            let on_disk = ram.on_disk.starts[index]..product.count();
-            let mut next = vram.rows[index];
-            for span in product.spans(0..next, slab_limit) {
-                runs.push(&span, arena.append(device, Account::Weights, span.bytes)?, Path::Direct);
-            }
+        // Ceded rows get what the home's own rows leave of the workspace.
+        let promised =
+            footprint.products.iter().enumerate().map(|(at, product)| product.bytes(rows[at]..decode_rows[at]));
+        let mut spare_workspace = workspace.lengths().sum::<usize>().saturating_sub(promised.sum());
 
-            let workspace_end = vram.decode_rows[index].clamp(next, on_disk.start);
-            while let Some(span) = product.span(next..workspace_end, workspace.lengths().max().unwrap_or(0)) {
-                let to = workspace.take(span.bytes).expect("the span fits");
-                let from = arena.append(host, Account::Weights, span.bytes)?;
-                runs.push_in_workspace(&span, Move { from, to, bytes: span.bytes });
-                next = span.pieces.end;
+        for (index, (product, mut spans)) in footprint.products.iter().zip(in_blocks).enumerate() {
+            let on_disk = ram.on_disk.starts[index]..product.count();
+            for span in product.spans(rows[index]..on_disk.start, slab_limit) {
+                spans.push(PlacedSpan { place: arena.append_rows_in_ram(span.bytes)?, span, is_in_vram: false });
             }
 
             let mut runs_in_ram = Vec::new();
-            for span in product.spans(next..on_disk.start, slab_limit) {
-                runs_in_ram.push((span.matrix, runs.decode[span.matrix.0].len()));
-                runs.push(&span, arena.append(host, Account::Weights, span.bytes)?, Path::Direct);
+            let mut bytes_in_ram = 0;
+            for PlacedSpan { span: whole, place, is_in_vram } in spans {
+                if is_in_vram {
+                    runs.push(&whole, place, Path::Direct);
+                    continue;
+                }
+                let place_of = |span: &Span| place.after(product.bytes(whole.pieces.start..span.pieces.start));
+                let is_ceded = whole.pieces.start < rows[index];
+                let mut next = whole.pieces.start;
+                loop {
+                    let longest = workspace.lengths().max().unwrap_or(0);
+                    let room = if is_ceded { longest.min(spare_workspace) } else { longest };
+                    let Some(span) = product.span(next..decode_rows[index].clamp(next, whole.pieces.end), room) else {
+                        break;
+                    };
+                    let to = workspace.take(span.bytes).expect("the span fits");
+                    runs.push_in_workspace(&span, Move { from: place_of(&span), to, bytes: span.bytes });
+                    spare_workspace -= if is_ceded { span.bytes } else { 0 };
+                    next = span.pieces.end;
+                }
+                if let Some(rest) = product.span(next..whole.pieces.end, slab_limit) {
+                    runs_in_ram.push((rest.matrix, runs.decode[rest.matrix.0].len()));
+                    runs.push(&rest, place_of(&rest), Path::Direct);
+                    bytes_in_ram += rest.bytes;
+                }
             }
-            let bytes_in_vram = product.bytes(0..next) as f64;
-            let bytes_in_ram = product.bytes(next..on_disk.start) as f64;
+            let bytes_in_vram = (product.bytes(0..on_disk.start) - bytes_in_ram) as f64;
+            let bytes_in_ram = bytes_in_ram as f64;
             let mut for_cpu =
                 if *has_cpu_share { demand.rates.cpu_bytes(bytes_in_vram, bytes_in_ram) as usize } else { 0 };
             for (id, run) in runs_in_ram.into_iter().rev() {
@@ -164,27 +207,39 @@ impl WeightPlacer<'_> {
     /// The slots of each class. Experts get what the dense rows have left of the prefill workspace.
     pub fn expert_slots(&mut self) -> Result<Vec<Slots>, OverBudget> {
         let Self { footprint, vram, ram, arena, workspace, .. } = self;
-        let host = arena.budgets.memories.host;
-        let outside_vram: Vec<usize> =
-            footprint.classes.iter().zip(&vram.experts).map(|(class, held)| class.members - held).collect();
-        let in_workspace = footprint.experts_fitting(&outside_vram, workspace.lengths().sum());
-        let in_blocks = arena.append_expert_blocks(&footprint.classes, &vram.experts)?;
+        let classes = footprint.classes.len();
+        let in_workspace = footprint.experts_fitting(&footprint.expert_counts(), workspace.lengths().sum());
+        let slab_limit = arena.slab_limit();
         let mut slots = Vec::new();
-        for (index, (class, in_blocks)) in footprint.classes.iter().zip(in_blocks).enumerate() {
-            let in_ram = (0..ram.experts[index]).map(|_| arena.append(host, Account::Experts, class.bytes));
+        for (index, (class, blocks)) in footprint.classes.iter().zip(&vram.blocks.experts).enumerate() {
+            let mut add_blocks = |group: SlabGroup, counts: &[usize]| {
+                let mut slots = Vec::new();
+                for (block, &count) in counts.iter().enumerate() {
+                    let start = arena.add_block(group, block * classes + index, count * class.bytes)?;
+                    slots.extend((0..count).map(|slot| start.after(slot * class.bytes)));
+                }
+                Ok(slots)
+            };
+            // Without host copies, each ceded block has a slab of RAM to itself, so that the others stay as they are.
+            let has_host_copies = vram.home.experts[index] < class.members && ram.experts[index] == class.members;
+            let mut left = ram.experts[index];
+            let mut in_ram = Vec::new();
+            for &count in blocks.ceded.iter().filter(|_| !has_host_copies) {
+                in_ram.extend(Some(count.min(left)).filter(|&count| count > 0));
+                left = left.saturating_sub(count);
+            }
+            in_ram.splice(0..0, portions(left, slab_limit / class.bytes));
+
+            let outside_vram = class.members - blocks.slots();
             slots.push(Slots {
-                vram: in_blocks,
-                ram: in_ram.collect::<Result<_, _>>()?,
-                workspace: (0..in_workspace[index]).map_while(|_| workspace.take(class.bytes)).collect(),
+                vram: add_blocks(SlabGroup::ExpertBlocks, &blocks.held)?,
+                ram: add_blocks(SlabGroup::ExpertsInRam, &in_ram)?,
+                workspace: (0..in_workspace[index].min(outside_vram))
+                    .map_while(|_| workspace.take(class.bytes))
+                    .collect(),
             });
         }
         Ok(slots)
-    }
-
-    /// Whether the host must bring experts into memory during steps: some are outside VRAM and have no host copy.
-    pub fn experts_on_disk(&self) -> bool {
-        let all = self.footprint.expert_counts();
-        self.vram.experts != all && self.ram.experts != all
     }
 
     /// What decode steps do with a chosen expert that is not in VRAM.

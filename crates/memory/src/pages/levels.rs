@@ -232,6 +232,10 @@ impl Levels {
         self.memories().find(|&id| self[id].medium == host).expect("the host's memory is a level")
     }
 
+    pub fn room_in(&self, tier: Tier) -> usize {
+        self.levels.iter().filter(|level| level.medium.tier() == Some(tier)).map(|level| level.room).sum()
+    }
+
     pub fn slab_bytes(&self, tier: Tier) -> usize {
         let of_tier = self.levels.iter().filter(|level| level.medium.tier() == Some(tier));
         of_tier.map(|level| level.allocated * self.page_slabs.page_bytes).sum()

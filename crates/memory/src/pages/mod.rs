@@ -163,6 +163,11 @@ impl PagePool {
         Bytes::of(self.levels.slab_bytes(tier))
     }
 
+    /// The most pages that a tier may have.
+    pub fn room_in(&self, tier: Tier) -> usize {
+        self.levels.room_in(tier)
+    }
+
     /// Whether the driver has refused VRAM for pages.
     pub fn vram_refused(&self) -> bool {
         self.levels.vram_refused
