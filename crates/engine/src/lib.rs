@@ -55,6 +55,7 @@
 //! through a [`Runtime`].
 
 mod checksum;
+mod derived_file;
 mod diagnostics;
 mod disk_cache;
 mod engine;

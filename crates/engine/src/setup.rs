@@ -8,14 +8,15 @@ use outcore_ops::Graph;
 
 use crate::engine::Engine;
 use crate::error::Error;
-use crate::load::PlanInputs;
 use crate::load::packing::Survey;
+use crate::load::shared_pool::plan_shared_pool;
+use crate::load::{ModelPlan, PlanInputs};
 use crate::model::Model;
 use crate::notice::Notice;
 use crate::options::{Draft, Options};
 use crate::progress::Progress;
 use crate::rig::{DeviceLoss, Rig};
-use crate::runner::ModelRunner;
+use crate::runner::{KeptPipelines, ModelRunner};
 use crate::runtime::{Runtime, Share};
 use crate::speculative::{DraftModel, DraftRunner};
 
@@ -29,6 +30,7 @@ pub struct Setup {
     pub(crate) runner: ModelRunner,
     pub(crate) rig: Rig,
     steps_until_loss: Option<u64>,
+    kept_pipelines: Option<KeptPipelines>,
 }
 
 impl Setup {
@@ -67,16 +69,32 @@ impl Setup {
         let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram) };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
         let _planning = runtime.planning();
-        let inputs = PlanInputs::new(&runtime, &model, &options, outputs.unwrap_or(options.outputs()));
-        let mut runner = ModelRunner::new(&runtime, runtime.device_for(&options), limit, model, options, inputs)?;
-        runner.notices = runtime.take_notices();
-        let draft = draft_model.as_ref().map(|draft| draft.plan(&runner)).transpose()?;
-        if let Some(draft) = &draft {
-            runner.replan(inputs).map_err(|error| draft.crowds_out(&error))?;
+        let plan_runners = |options: &Options, change: &dyn Fn(PlanInputs) -> PlanInputs| {
+            let inputs = change(PlanInputs::new(&runtime, &model, options, outputs.unwrap_or(options.outputs())));
+            let device = runtime.device_for(options);
+            let mut runner = ModelRunner::new(&runtime, device, limit, model.clone(), options.clone(), inputs)?;
+            let draft = draft_model.as_ref().map(|draft| draft.plan(&runner)).transpose()?;
+            if let Some(draft) = &draft {
+                runner.replan(inputs).map_err(|error| draft.crowds_out(&error))?;
+            }
+            Ok::<_, Error>((runner, draft))
+        };
+        let is_shared = options.shared_pool && options.pages.is_none() && options.parallel > 1;
+        let lone_options = Options { parallel: 1, request_ram: options.request_ram.at_most_least(), ..options.clone() };
+        let lone = is_shared.then(|| plan_runners(&lone_options, &|inputs| inputs).ok()).flatten();
+        let lone = lone
+            .map(|(mut runner, _)| spare_ram_for_requests(&mut runner).map(|()| runner.plan().clone()))
+            .transpose()?;
+        let (mut runner, draft) =
+            plan_runners(&options, &|inputs| if is_shared { PlanInputs { contexts: 1, ..inputs } } else { inputs })?;
+        if let Some(plan) =
+            lone.and_then(|lone| plan_shared_pool(runner.planner(), runner.inputs(), &lone, lone_options.outputs()))
+        {
+            runner.adopt(plan)?;
         }
+        runner.notices = runtime.take_notices();
         spare_ram_for_requests(&mut runner)?;
         check_spill_file(&mut runner)?;
-
         runner.promise_context();
         let context = runner.plan().context;
         let own = runner.model.context();
@@ -85,7 +103,7 @@ impl Setup {
         } else if context > own {
             runner.notices.push(Notice::ContextBeyondModel { context, own });
         }
-        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None })
+        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None, kept_pipelines: None })
     }
 
     /// For tests: has the load and the steps use these in place of the machine's own.
@@ -166,6 +184,8 @@ impl Setup {
 
     pub(crate) fn settle_kernels(&mut self, progress: Progress) -> Result<(), Error> {
         self.runner.pack(Survey::Whole, progress)?;
+        let gpu = self.runner.gpu_to_warm(self.rig.warms_software);
+        self.kept_pipelines = gpu.and_then(|gpu| self.runner.recall_pipelines(&gpu));
         if self.runner.device.gpu.is_none() || self.rig.skip_self_check {
             return Ok(());
         }
@@ -191,22 +211,33 @@ impl Setup {
     pub(crate) fn load_runner(self, progress: Progress) -> Result<ModelRunner, Error> {
         let mut runner = self.runner;
         self.rig.tamper.into_iter().for_each(|tamper| runner.tamper(tamper));
-        runner.load(progress)?;
+        let gpu = runner.gpu_to_warm(self.rig.warms_software);
+        match gpu.as_ref().filter(|_| runner.options.compile_ahead) {
+            Some(gpu) => runner.load_and_compile(gpu, progress)?,
+            None => runner.load(progress)?,
+        }
         runner.warm_up()?;
+        if let (Some(pipelines), Some(gpu)) = (self.kept_pipelines, &gpu) {
+            pipelines.keep(gpu);
+        }
         Ok(runner)
     }
 }
 
 /// Gives a front end's requests the RAM that the model can spare.
 fn spare_ram_for_requests(runner: &mut ModelRunner) -> Result<(), Error> {
-    let spared = runner.options.request_ram.spared_by(runner.plan());
-    let inputs = PlanInputs { requests: runner.inputs().requests + spared, ..runner.inputs() };
-    // Whole pieces of weights may not fit round it.
-    if spared > Bytes::ZERO
-        && let Ok(roomier) = runner.planner().plan(inputs)
-        && (roomier.plan.on_disk == Bytes::ZERO || runner.plan().on_disk > Bytes::ZERO)
-    {
-        runner.adopt(roomier)?;
+    let wished = runner.options.request_ram.spared_by(runner.plan());
+    // Whole pieces of weights may not fit round it, nor a context that has been promised.
+    for spared in [wished, Bytes(wished.0 / 2), Bytes(wished.0 / 4)].into_iter().filter(|&it| it > Bytes::ZERO) {
+        let inputs = PlanInputs { requests: runner.inputs().requests + spared, ..runner.inputs() };
+        let now = runner.plan();
+        let costs_nothing = |it: &ModelPlan| match now.layout.is_crowded() {
+            true => it.plan.on_disk == Bytes::ZERO || now.on_disk > Bytes::ZERO,
+            false => !it.plan.layout.is_crowded(),
+        };
+        if let Some(roomier) = runner.planner().plan(inputs).ok().filter(costs_nothing) {
+            return runner.adopt(roomier);
+        }
     }
     Ok(())
 }

@@ -36,7 +36,7 @@ impl KvNeeds {
     pub fn new(demand: &Demand, limits: Limits, least_in_vram: usize) -> Self {
         // One state more has room for the last checkpoint, or for a prefix.
         let state = demand.graph.state.pages(limits.context);
-        let total = demand.pages.unwrap_or(limits.sequences * (limits.context.div_ceil(PAGE) + state) + state);
+        let total = demand.pages.unwrap_or(demand.contexts * (limits.context.div_ceil(PAGE) + state) + state);
         let expected = Plan::expects(demand.expected).div_ceil(PAGE) + state;
         Self {
             total,
@@ -44,7 +44,7 @@ impl KvNeeds {
             least_in_vram,
             most_in_vram: demand.vram_pages.map_or(total, |most| most.min(total)),
             state,
-            checkpoints: if demand.pages.is_some() { 0 } else { CHECKPOINTS * limits.sequences * state },
+            checkpoints: if demand.pages.is_some() { 0 } else { CHECKPOINTS * demand.contexts * state },
         }
     }
 

@@ -43,7 +43,15 @@ mod tests {
         let pages: Vec<Page> = (0..=40 * SEGMENT_PAGES).map(|offset| Page::Memory(Place { slab, offset })).collect();
         let first_far = first_far * SEGMENT_PAGES;
         let kv = OffloadedKv {
-            runs: &[Run { start: 40 * SEGMENT, tokens: 1, outputs: 1, tentative: 0, pages: &pages, state: &[] }],
+            runs: &[Run {
+                start: 40 * SEGMENT,
+                tokens: 1,
+                outputs: 1,
+                tentative: 0,
+                capture: None,
+                pages: &pages,
+                state: &[],
+            }],
             is_in_ram: &|page| page.place().is_some_and(|place| place.offset >= first_far),
             pages: pages.len(),
             offloaded_pages: pages.len() - first_far,

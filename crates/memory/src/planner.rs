@@ -50,7 +50,9 @@ pub struct Demand<'a> {
     pub context: Option<usize>,
     pub ubatch: Option<usize>,
     pub sequences: usize,
-    /// The pool's pages. Default: enough for every sequence to be full.
+    /// How many of them can be full at once.
+    pub contexts: usize,
+    /// The pool's pages. Default: enough for those.
     pub pages: Option<usize>,
     /// The most pages that VRAM holds. Default: all that weights leave room for.
     pub vram_pages: Option<usize>,
@@ -163,14 +165,14 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let layout = match in_memory(EARLY_POSITIONS).or_else(|| in_memory(USEFUL_CONTEXT)) {
         Some(Candidate { ubatch, layout }) => planner.lengthen(layout, ubatch, up_to(own_context)),
         None => {
-            let pages = budgets.ram.as_usize() / KV_SHARE / planner.footprint.page_bytes / demand.sequences;
+            let pages = budgets.ram.as_usize() / KV_SHARE / planner.footprint.page_bytes / demand.contexts;
             let modest_context = (pages * PAGE).clamp(LEAST_CONTEXT, EARLY_POSITIONS);
             let contexts = [EARLY_POSITIONS, modest_context, LEAST_CONTEXT];
             // Pages in VRAM take nothing from RAM.
             let modest = |layout: &Layout| {
-                let Limits { context, sequences, .. } = layout.decode.limits;
+                let context = layout.decode.limits.context;
                 context <= up_to(modest_context)
-                    || context.div_ceil(PAGE) * sequences <= layout.room.vram + pages * sequences
+                    || context.div_ceil(PAGE) * demand.contexts <= layout.room.vram + pages * demand.contexts
             };
             let chosen =
                 contexts.into_iter().find_map(|context| planner.choose_ubatch(least_ubatch, up_to(context), modest));

@@ -80,7 +80,7 @@ fn card(vram: Bytes) -> Budgets {
 }
 
 fn loaded_experts(plan: &Plan) -> ExpertCache {
-    let mut experts = plan.layout.transition(None).experts;
+    let mut experts = plan.layout.first_load(&[]).experts;
     experts.promote(0);
     experts.finish_promotions();
     experts
@@ -142,6 +142,7 @@ impl Case {
                 context,
                 ubatch,
                 sequences,
+                contexts: sequences,
                 pages: None,
                 vram_pages: None,
                 expected,

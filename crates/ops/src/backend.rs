@@ -65,6 +65,15 @@ pub struct Run<'a> {
     pub pages: &'a [Page],
     /// The pages of its [`crate::State`] at that length. At position 0 they too may hold any bytes.
     pub state: &'a [Place],
+    pub capture: Option<Capture<'a>>,
+}
+
+/// Has a run leave a copy of its delta nets' heads as they are partway, so that a checkpoint need not end a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Capture<'a> {
+    /// How many of the run's tokens come before it: at least 1, and fewer than leave a trace.
+    pub tokens: usize,
+    pub state: &'a [Place],
 }
 
 /// What the host fills in before a step, a row for each token.

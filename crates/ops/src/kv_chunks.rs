@@ -172,6 +172,7 @@ mod tests {
             }
             let run = |(start, table): &'static (usize, Vec<Page>)| Run {
                 tentative: 0,
+                capture: None,
                 start: *start,
                 tokens: 3,
                 outputs: 0,

@@ -24,10 +24,11 @@ pub mod scratch;
 mod slabs;
 mod state;
 pub mod tamper;
+mod waves;
 mod weights;
 
 pub use adapt::adapter_columns;
-pub use backend::{Backend, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo};
+pub use backend::{Backend, Capture, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo};
 pub use encoding::{DEFINITIONS_HASH, Encoder};
 pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
 pub use host::{
@@ -41,4 +42,5 @@ pub use placement::{Misses, Move, Page, Path, Place, Placement, RowRun, SpillSlo
 pub use random::Random;
 pub use slabs::{SlabTable, SlabView};
 pub use state::{RingPlace, RingStep, State, WriteBack};
+pub use waves::waves;
 pub use weights::{ExpertLayer, MatMulGroup};

@@ -262,7 +262,15 @@ fn run_steps(
             let start = lengths[sequence];
             let tentative = tentative.min(tokens);
             lengths[sequence] += tokens - tentative;
-            Run { start, tokens, outputs: tokens, tentative, pages: &pages[sequence].kv, state: &pages[sequence].state }
+            Run {
+                start,
+                tokens,
+                outputs: tokens,
+                tentative,
+                capture: None,
+                pages: &pages[sequence].kv,
+                state: &pages[sequence].state,
+            }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
         let inputs = program.inputs(runs.iter().map(|run| run.tokens).sum());

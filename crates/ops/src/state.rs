@@ -248,8 +248,10 @@ mod tests {
             let mut start = 0;
             for _ in 0..20 {
                 let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
-                let (ring_steps, runs) =
-                    RingStep::all(&state, &[Run { start, tokens, outputs: 0, tentative: 0, pages: &[], state: &[] }]);
+                let (ring_steps, runs) = RingStep::all(
+                    &state,
+                    &[Run { start, tokens, outputs: 0, tentative: 0, capture: None, pages: &[], state: &[] }],
+                );
                 let ring_step = ring_steps[0];
                 let base = (start - runs[0].start) / PAGE;
                 let end = start + tokens;

@@ -39,11 +39,20 @@ pub(crate) struct Worker<'a> {
     queue: Queue,
     running: BTreeMap<SequenceId, RunningChoice>,
     published: Instant,
+    /// Whether a choice has ended since the disk cache last had all that was computed.
+    has_unwritten_pages: bool,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(engine: Engine, state: &'a ServerState) -> Self {
-        Self { engine, state, queue: Queue::default(), running: BTreeMap::new(), published: Instant::now() }
+        Self {
+            engine,
+            state,
+            queue: Queue::default(),
+            running: BTreeMap::new(),
+            published: Instant::now(),
+            has_unwritten_pages: false,
+        }
     }
 
     /// Fails only when the engine can answer no more.
@@ -65,6 +74,9 @@ impl<'a> Worker<'a> {
                 queue_permits.available_permits() == total_permits || since.elapsed() > settings.drain
             }) {
                 break Ok(());
+            }
+            if self.has_unwritten_pages && self.running.is_empty() {
+                self.write_pages_until_a_request(&inbox);
             }
             let idle = self.running.is_empty() && self.queue.is_empty();
             self.queue
@@ -97,6 +109,15 @@ impl<'a> Worker<'a> {
         self.queue.extend(inbox.try_iter());
         self.queue.fail_all(&failure);
         result
+    }
+
+    /// What is left when a request comes is written beside its steps.
+    fn write_pages_until_a_request(&mut self, inbox: &Receiver<QueuedRequest>) {
+        self.engine.flush_cache_while(&mut || {
+            self.queue.extend(inbox.try_iter());
+            self.queue.is_empty()
+        });
+        self.has_unwritten_pages = !self.queue.is_empty();
     }
 
     fn sleep(&mut self) -> Result<(), Error> {
@@ -207,7 +228,7 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// Sends the choice's last update before it releases the sequence, since finishing may wait for the cache on disk.
+    /// Sends the choice's last update before it releases the sequence, since that may wait for the disk.
     fn end(&mut self, id: SequenceId, mut running: RunningChoice) {
         let generation = self.engine.answer(id).ok();
         let stop = generation.map_or(Stop::Cancelled, |it| it.stop);
@@ -249,8 +270,8 @@ impl<'a> Worker<'a> {
 
     /// Frees a sequence. What it has computed stays in the cache.
     fn release(&mut self, id: SequenceId) {
-        self.engine.finish(id).ok();
         self.engine.release(id);
+        self.has_unwritten_pages = true;
     }
 
     fn fail_running(&mut self, failure: &ApiError) {

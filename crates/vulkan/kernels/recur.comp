@@ -27,7 +27,8 @@ ARGUMENTS(
     Address decay_biases;
     Address decay_rates;
     Address norm_weight;
-    Address runs;      // for each: its first token, their count, its first position, and how many it keeps; and then its pages
+    Address runs;      // for each: its first token, their count, its first position, and how many it keeps; how many come
+                       // before its capture, or 0; and then each of its pages with the capture's
     Address prepared;  // for each token: its queries and keys, in parts; and then each head's two rates
     Address outputs;   // which hold the values until they hold the results
 )
@@ -35,9 +36,9 @@ ARGUMENTS(
 const uint FOURS = HEAD_SIZE / 4, RECENT = 3, QUERY = 0, KEY = 1, VALUE = 2;
 const uint PREPARED_RATES = 2 * KV_HEADS * FOURS, PREPARED_FOURS = PREPARED_RATES + (HEADS + 1) / 2;
 
-uint thread, channel, head, first_token, token_count, kept_tokens;
+uint thread, channel, head, first_token, token_count, kept_tokens, captured_tokens;
 bool is_fresh;
-Address state;
+Address state, capture;
 
 // Here tokens count from the run's first.
 uint head_of(uint token) { return (first_token + token) * HEADS + head; }
@@ -62,11 +63,11 @@ void whole() {
     barrier();
     learn(0);
     found[thread] = recall(0, QUERY);
-    if (kept_tokens > 0) store_cells();
+    if (kept_tokens > 0) store_cells(state);
     barrier();
     own[0] = result(0);
     store_results(0);
-    if (kept_tokens > 0 && HAS_CHANNEL) store_recent();
+    if (kept_tokens > 0 && HAS_CHANNEL) store_recent(state);
 }
 
 void prepare(uint first) {
@@ -82,12 +83,16 @@ void prepare(uint first) {
 }
 
 void finish(uint first) {
+    if (first == 0 && captured_tokens > 0) {
+        load_inputs(captured_tokens - 1);
+        store_recent(capture);
+    }
     bool keeps = first == 0 && kept_tokens > 0;
     if (keeps) load_inputs(kept_tokens - 1);
     load_gates(first);
     EACH(token, TOKENS) own[token] = first + token < token_count ? Floats(outputs).at[head_of(first + token) * HEAD_SIZE + channel] : 0.0;
     store_results(first);
-    if (keeps) store_recent();
+    if (keeps) store_recent(state);
 }
 
 void main() {
@@ -101,7 +106,13 @@ void main() {
     is_fresh = run.z == 0;
     kept_tokens = run.w;
     uint number = first_head + head;
-    state = after(Pairs(row).at[2 + number / ITEMS], number % ITEMS * HEAD_SIZE * (HEAD_SIZE + 3 * RECENT) * 4);
+    uint offset = number % ITEMS * HEAD_SIZE * (HEAD_SIZE + 3 * RECENT) * 4;
+    uvec4 pages = Quads(row).at[2 + number / ITEMS];
+    state = after(pages.xy, offset);
+    if (!WHOLE) {
+        captured_tokens = Quads(row).at[1].x;
+        capture = after(pages.zw, offset);
+    }
 
     if (WHOLE) whole();
     else if (ADVANCE) advance();

@@ -29,9 +29,9 @@ void load_inputs(uint first) {
     }
 }
 
-// Leaves the state's inputs as they are after the first of the loaded tokens.
-void store_recent() {
-    EACH(side, 3) EACH(i, RECENT) Recent(state).at[recent_at(side, i)] = inputs[side * SPAN + 1 + i];
+// Leaves a state's inputs as they are after the first of the loaded tokens.
+void store_recent(Address target) {
+    EACH(side, 3) EACH(i, RECENT) Recent(target).at[recent_at(side, i)] = inputs[side * SPAN + 1 + i];
 }
 
 void load_gates(uint first) {

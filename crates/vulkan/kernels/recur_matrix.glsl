@@ -21,8 +21,8 @@ void load_cells() {
     EACH(four, PART_FOURS) EACH(i, 4) cells[four][i] = is_fresh ? 0.0 : Floats(state).at[cell_at(four, i)];
 }
 
-void store_cells() {
-    EACH(four, PART_FOURS) EACH(i, 4) FloatsOut(state).at[cell_at(four, i)] = cells[four][i];
+void store_cells(Address target) {
+    EACH(four, PART_FOURS) EACH(i, 4) FloatsOut(target).at[cell_at(four, i)] = cells[four][i];
 }
 
 float recall(uint token, uint side) {
@@ -74,7 +74,8 @@ void advance() {
     load_cells();
     fetch(0);
     for (uint done = 0; done < token_count;) {
-        uint count = min(TOKENS, (done < kept_tokens ? kept_tokens : token_count) - done);
+        uint stop = done < captured_tokens ? captured_tokens : (done < kept_tokens ? kept_tokens : token_count);
+        uint count = min(TOKENS, stop - done);
         EACH(i, LINE_ITEMS) lines[i * THREADS + thread] = next_lines[i];
         EACH(i, VALUE_ITEMS) values[i * THREADS + thread] = next_values[i];
         if (thread < TOKENS) rates[thread] = next_rates;
@@ -94,6 +95,6 @@ void advance() {
             FloatsOut(outputs).at[head_of(done + 4 * i + PART) * HEAD_SIZE + COLUMN] = result(4 * i + PART);
         }
         done += count;
-        if (done == kept_tokens) store_cells();
+        if (done == captured_tokens || done == kept_tokens) store_cells(done == kept_tokens ? state : capture);
     }
 }

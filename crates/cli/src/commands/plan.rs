@@ -29,7 +29,12 @@ pub struct Args {
 }
 
 pub fn execute(args: Args) -> Result<()> {
-    let options = Options { expected_tokens: args.depth, parallel: args.parallel.get(), ..args.plan.options() };
+    let options = Options {
+        expected_tokens: args.depth,
+        parallel: args.parallel.get(),
+        shared_pool: true,
+        ..args.plan.options()
+    };
     let mut setup = Setup::new(&args.model.open()?, &args.draft.added_to(options)?)?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;

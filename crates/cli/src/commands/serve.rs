@@ -25,7 +25,7 @@ pub struct Args {
     /// 0 takes any free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// How many answers are made at once. Each has room for a whole context
+    /// How many answers are made at once. They share one pool of context
     #[arg(long, value_name = "N", default_value = "4")]
     parallel: NonZeroUsize,
     /// How many more requests may wait. The next gets 429
@@ -126,8 +126,13 @@ pub fn serve(args: Args) -> Result<()> {
     };
 
     let parallel = args.parallel.get();
-    let mut options =
-        args.draft.added_to(Options { parallel, request_ram: RequestRam::Ample, ..args.plan.options() })?;
+    let mut options = args.draft.added_to(Options {
+        parallel,
+        shared_pool: true,
+        compile_ahead: true,
+        request_ram: RequestRam::Ample,
+        ..args.plan.options()
+    })?;
     let adapter = options.adapters.first().map(|_| 0);
     let first = options.adapters.len();
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();

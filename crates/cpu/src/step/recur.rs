@@ -36,6 +36,11 @@ impl Step<'_> {
             let end = first + runs[run].tokens;
             let mut copy = Vec::new();
             for row in first..end {
+                if let Some(capture) = runs[run].capture.filter(|capture| row == first + capture.tokens) {
+                    let place = self.graph.state.head(capture.state, net.first_head + index);
+                    // SAFETY: as for the state itself.
+                    unsafe { self.slabs.grid(place, 1, floats).write(0, 0..floats) }.copy_from_slice(state);
+                }
                 if row == end - runs[run].tentative {
                     copy = std::mem::take(&mut state).to_vec();
                 }

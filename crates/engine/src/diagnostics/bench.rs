@@ -8,7 +8,7 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Heads, KernelTime, Random};
 
 use crate::error::{Error, unless_interrupted, within};
-use crate::generate::logits::{Digest, best};
+use crate::generate::logits::{Digest, best, threads_for};
 use crate::kv::PageTables;
 use crate::model::Model;
 use crate::notice::Notice;
@@ -322,17 +322,20 @@ impl Session<'_> {
                     adapter,
                 )
             });
-            let mut rows = self.runner.step(&mut inputs.collect::<Vec<_>>())?.chunks(vocabulary);
+            let logits = self.runner.step(&mut inputs.collect::<Vec<_>>())?;
+            let threads = threads_for(logits, threads.min(sequences.len()));
+            let mut rows = logits.chunks(vocabulary);
             let tasks = sequences.iter_mut().enumerate().map(|(index, sequence)| {
                 sequence.fed += shares[index];
                 (sequence, rows.by_ref().take(outputs(index)).collect::<Vec<_>>())
             });
-            io_pool.share_short(threads, tasks.collect(), |(sequence, rows)| {
+            let take_rows = |(sequence, rows): (&mut BenchSequence, Vec<&[f32]>)| {
                 rows.into_iter().try_for_each(|logits| {
                     sequence.digest.add(logits);
                     best(logits, 1).map(drop).ok_or(Error::NotFinite { position: sequence.depth + sequence.fed })
                 })
-            })?;
+            };
+            io_pool.share(threads, tasks, take_rows, &mut || Ok(()))?;
         }
         Ok(())
     }

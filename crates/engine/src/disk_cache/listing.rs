@@ -10,6 +10,7 @@ use outcore_ops::layout::PAGE;
 use super::folder::{self, for_each_page, remove};
 use super::page_tree::{About, spellings};
 use super::quota::Quota;
+use crate::derived_file::Kind;
 use crate::error::Error;
 
 /// How long deleting waits for a writer. Without the lock it deletes all the same, and leaves the count too high.
@@ -52,6 +53,7 @@ pub fn list_cache(cache_dir: &Path) -> Result<Vec<CachedContext>, Error> {
 
 /// Deletes all context that is kept under [`crate::Options::cache_dir`], and returns its size. Running engines go on.
 pub fn clear_cache(cache_dir: &Path) -> Result<Bytes, Error> {
+    std::fs::remove_dir_all(Kind::ExpertHabits.folder(cache_dir)).ok();
     delete_trees(&folder::under(cache_dir), |_| true).map_err(Error::cache(cache_dir))
 }
 

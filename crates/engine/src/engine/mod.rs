@@ -3,6 +3,7 @@
 //! `state` admits a request, `step` moves all running requests on, `prefixes` shares frozen starts, `snapshot` saves
 //! and restores, and `stepper` spreads a step over frames.
 
+mod preemption;
 mod prefixes;
 mod sleep;
 mod snapshot;

@@ -120,10 +120,11 @@ impl Engine {
     }
 
     /// Starts a request, in place of any that the sequence has. It is admitted only if the pool has room for it to
-    /// finish, and a refusal changes nothing.
+    /// finish, and a refusal changes nothing. In a [shared pool](crate::Options::shared_pool) it waits for room instead.
     pub fn submit(&mut self, id: SequenceId, mut request: Request) -> Result<(), Error> {
         let context = self.plan().context;
-        let ModelRunner { model, kv, .. } = &mut self.runner;
+        let model = &self.runner.model.clone();
+        let kv = &mut self.runner.kv;
         model.check_prompt(&request.prompt, context)?;
         request.check(model)?;
         let tokenizer = model.tokenizer()?;
@@ -143,13 +144,26 @@ impl Engine {
                 return Err(Error::option("cache_salt", "changed after a budget's prefix", "the prefix's own"));
             }
         }
-        // The last token is always computed, for its logits.
         let blank = Sequence { budget: sequence.budget, ..Sequence::new(Origin { salt, ..sequence.origin }) };
-        let mut start = if resalted { &blank } else { &*sequence }.continued(prompt, length - 1, &kv.pool);
-        start.sequence.sampling = request.sampling;
-        let request = ActiveRequest::new(request, length, start.sequence.computed, tokenizer);
-        let admitted = start.admit_into(&mut sequence.pages, request.needs(length, context), &mut kv.pool)?;
-        std::mem::replace(sequence, admitted.sequence).settle_recent(kv);
+        let sampling = request.sampling;
+        let request = if sequence.shares_pool() {
+            // It gets its room before a step, and finds its pages in the cache.
+            let request = ActiveRequest::new(request, length, 0, tokenizer);
+            self.preempt(id);
+            let mut waiting = Sequence { ids: prompt, ..blank };
+            waiting.add_keys();
+            self.sequences.insert(id, waiting);
+            request
+        } else {
+            // The last token is always computed, for its logits.
+            let start = if resalted { &blank } else { &*sequence }.continued(prompt, length - 1, &kv.pool);
+            let request = ActiveRequest::new(request, length, start.sequence.computed, tokenizer);
+            let admitted = start.admit_into(&mut sequence.pages, request.needs(length, context), &mut kv.pool)?;
+            std::mem::replace(sequence, admitted.sequence).settle_recent(kv);
+            request
+        };
+        let sequence = self.sequences.get_mut(&id).ok_or(Error::Released)?;
+        sequence.sampling = sampling;
         sequence.request = Some(request);
         sequence.arrival = self.arrivals;
         sequence.plan_checkpoints(tokenizer);
@@ -170,6 +184,18 @@ impl Engine {
         self.get(id)?.request.as_ref().map(ActiveRequest::answer).ok_or(Error::Idle)
     }
 
+    /// For tests: how many kernels a GPU has compiled.
+    #[doc(hidden)]
+    pub fn compiled_kernels(&self) -> usize {
+        self.runner.device.gpu.as_ref().map_or(0, |gpu| gpu.compiled_kernels())
+    }
+
+    /// For tests: has memory change hands before the next step, as if so many positions were in use.
+    #[doc(hidden)]
+    pub fn rebalance_for(&mut self, positions: usize) {
+        self.runner.rebalance_for(positions);
+    }
+
     /// For tests: the drafts that a request's last step checked.
     #[doc(hidden)]
     pub fn drafts(&self, id: SequenceId) -> Result<Vec<u32>, Error> {
@@ -187,15 +213,25 @@ impl Engine {
         sequence.shrink(0, &mut self.runner.kv.pool);
         self.stop_drafting(id);
         if self.sequences.values().all(|sequence| sequence.pending() == 0) {
-            self.crowded_out = None;
-            self.flush(None);
+            self.flush_cache_while(&mut || true);
         }
         request.finish()
     }
 
-    fn flush(&mut self, patience: Option<Duration>) {
-        self.runner.kv.flush(patience);
-        self.draft_runner().into_iter().for_each(|draft| draft.kv.flush(patience));
+    /// Writes all that was computed to the disk cache, for as long as it is told to `go_on`. This is for a front end that
+    /// releases its sequences without finishing them, so that the next request need not wait for the disk.
+    #[doc(hidden)]
+    pub fn flush_cache_while(&mut self, go_on: &mut dyn FnMut() -> bool) {
+        self.crowded_out = None;
+        self.flush(None, go_on);
+        if go_on() {
+            self.runner.keep_habits(false);
+        }
+    }
+
+    fn flush(&mut self, patience: Option<Duration>, go_on: &mut dyn FnMut() -> bool) {
+        self.runner.kv.flush_while(patience, go_on);
+        self.draft_runner().into_iter().for_each(|draft| draft.kv.flush_while(patience, go_on));
     }
 
     /// Comes before a sequence lets its pages go, since the spill file keeps none that nobody holds.
@@ -240,7 +276,8 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.flush(Some(LAST_PATIENCE));
+            self.flush(Some(LAST_PATIENCE), &mut || true);
+            self.runner.keep_habits(true);
         }
     }
 }

@@ -6,12 +6,14 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use outcore_memory::PagePool;
 use outcore_text::Tokenizer;
 
 use super::state::Engine;
 use crate::error::Error;
+use crate::generate::logits::threads_for;
 use crate::generate::{ActiveRequest, Event, Generation, Request, Speculation, StepOutput};
-use crate::kv;
+use crate::kv::{self, PlannedCapture};
 use crate::notice::Notice;
 use crate::runner::{LayerPermits, SequenceInput};
 use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase};
@@ -51,7 +53,7 @@ impl Running<'_> {
             computed: sequence.computed,
             keys: &sequence.keys,
             checkpoints: (!sequence.origin.state.is_none()).then(|| CheckpointPlan {
-                next: sequence.next_checkpoint(),
+                next: sequence.next_stop(),
                 earliest: sequence.earliest_checkpoint(),
                 is_awaiting_leader: sequence.checkpoints.awaited.is_some(),
             }),
@@ -68,12 +70,14 @@ struct Part<'a> {
     scheduled: usize,
     /// The tokens that the sequence had before the step.
     known: usize,
+    capture: Option<PlannedCapture>,
     counts: Speculation,
     events: Vec<Event>,
 }
 
 impl<'a> Part<'a> {
-    fn new(id: SequenceId, sequence: &'a mut Sequence, scheduled: usize) -> Self {
+    fn new(id: SequenceId, sequence: &'a mut Sequence, mut scheduled: usize, pool: &mut PagePool) -> Self {
+        let capture = sequence.plan_capture(&mut scheduled, pool);
         let ids = sequence.ids[sequence.computed..][..scheduled].to_vec();
         Self {
             id,
@@ -81,6 +85,7 @@ impl<'a> Part<'a> {
             sequence,
             ids,
             scheduled,
+            capture,
             counts: Speculation::default(),
             events: Vec::new(),
         }
@@ -99,7 +104,7 @@ impl<'a> Part<'a> {
         let outputs = self.outputs();
         let Sequence { computed, pages, origin, .. } = &mut *self.sequence;
         let input = SequenceInput::new(&self.ids, *computed, outputs, pages, origin.adapter);
-        SequenceInput { tentative: outputs.saturating_sub(1), ..input }
+        SequenceInput { tentative: outputs.saturating_sub(1), capture: self.capture.as_mut(), ..input }
     }
 
     fn sample(&mut self, logits: &[f32], tokenizer: &Tokenizer) {
@@ -171,7 +176,9 @@ impl Engine {
     /// Gives prompts what has been computed already, and then asks the scheduler. Returns the tokens that each sequence
     /// is to compute, if it has any.
     fn schedule(&mut self, events: &mut Events) -> Result<BTreeMap<SequenceId, usize>, Error> {
-        let running = self.sequences.iter_mut().filter(|(_, sequence)| sequence.pending() > 0);
+        self.make_room()?;
+        let running =
+            self.sequences.iter_mut().filter(|(_, sequence)| sequence.pending() > 0 && !sequence.is_waiting());
         let mut running: Vec<Running> =
             running.map(|(&id, sequence)| Running { id, sequence, is_restoring: false }).collect();
         let phases: Vec<Phase> = running.iter().map(|it| phase(it.sequence)).collect();
@@ -212,8 +219,12 @@ impl Engine {
 
     fn run_batch(&mut self, scheduled: &BTreeMap<SequenceId, usize>, events: &mut Events) -> Result<(), Error> {
         let Self { runner, sequences, speculator, speculation, .. } = self;
-        let parts =
-            sequences.iter_mut().filter_map(|(&id, sequence)| Some(Part::new(id, sequence, *scheduled.get(&id)?)));
+        let model = runner.model.clone();
+        let tokenizer = model.tokenizer()?;
+        let pool = &mut runner.kv.pool;
+        let parts = sequences
+            .iter_mut()
+            .filter_map(|(&id, sequence)| Some(Part::new(id, sequence, *scheduled.get(&id)?, pool)));
         let mut batch: Vec<Part> = parts.collect();
         if batch.is_empty() {
             return Ok(());
@@ -229,18 +240,20 @@ impl Engine {
 
         // Sequences with a shared prefix become adjacent, so that attention reads it once.
         batch.sort_by(|a, b| a.sequence.pages.kv.pages().cmp(b.sequence.pages.kv.pages()));
-        let model = runner.model.clone();
-        let tokenizer = model.tokenizer()?;
         let io_pool = runner.runtime.io_pool().clone();
         let threads = runner.options.threads();
         let ubatch = runner.plan().ubatch;
         let started = Instant::now();
         let results = match runner.step(&mut batch.iter_mut().map(Part::input).collect::<Vec<_>>()) {
             Ok(results) => results,
-            // A full disk fails before anything is computed, so nothing needs rewinding.
-            Err(error) if is_crowded_out(&error) => return Err(error),
             Err(error) => {
-                batch.into_iter().for_each(|part| part.sequence.rewind(&mut runner.kv.pool));
+                for Part { sequence, capture, .. } in batch {
+                    capture.into_iter().for_each(|mut capture| runner.kv.pool.release(&mut capture.table));
+                    // A full disk fails before anything is computed, so nothing needs rewinding.
+                    if !is_crowded_out(&error) {
+                        sequence.rewind(&mut runner.kv.pool);
+                    }
+                }
                 return Err(error);
             }
         };
@@ -249,11 +262,17 @@ impl Engine {
 
         let width = model.graph.exported_width();
         let (mut hidden, mut logits) = results.split_at(tokens * width);
+        let threads = threads_for(logits, threads.min(batch.len()));
         let tasks = batch.iter_mut().map(|part| (logits.split_off(..part.outputs() * model.vocabulary()), part));
-        let Ok(()) = io_pool.share_short(threads, tasks.collect(), |(logits, part)| {
-            part.sample(logits.expect("each output has its row"), tokenizer);
-            Ok::<_, Infallible>(())
-        });
+        let Ok(()) = io_pool.share(
+            threads,
+            tasks,
+            |(logits, part)| {
+                part.sample(logits.expect("each output has its row"), tokenizer);
+                Ok::<_, Infallible>(())
+            },
+            &mut || Ok(()),
+        );
         if let Some(speculator) = speculator {
             for Part { id, sequence, ids, scheduled, known, counts, .. } in &batch {
                 let own = hidden.split_off(..ids.len() * width).expect("each token has its row");
@@ -262,11 +281,12 @@ impl Engine {
                 speculator.learn(&verified, *known, ubatch);
             }
         }
-        for Part { id, sequence, scheduled, counts, events: own, .. } in batch {
+        for Part { id, sequence, scheduled, capture, counts, events: own, .. } in batch {
             // Delta nets have kept no draft, so those that were right go through the next step again.
             let kept = if sequence.origin.state.heads > 0 { 0 } else { counts.accepted };
             *speculation += counts;
             sequence.advance(sequence.computed + scheduled + kept, &mut runner.kv);
+            capture.into_iter().for_each(|capture| sequence.seal_capture(capture, &mut runner.kv));
             sequence.checkpoint_if_due(&mut runner.kv);
             sequence.checkpoint_recent(&mut runner.kv);
             events.extend(own.into_iter().map(|event| (id, event)));

@@ -36,6 +36,8 @@ pub(crate) struct StepOutput<'a> {
 pub(crate) struct ActiveRequest {
     request: Request,
     prompt_tokens: usize,
+    /// The furthest that its sequence has come. What it finds again, after losing its pages, does not count as cached.
+    furthest: usize,
     banned: Vec<u32>,
     constraint: Option<Constraint>,
     decoder: Decoder,
@@ -79,6 +81,7 @@ impl ActiveRequest {
             banned: ends.chain(tokenizer.suppressed().iter().copied()).collect(),
             request,
             prompt_tokens,
+            furthest: cached_tokens,
             decoder: Decoder::default(),
             digest: Digest::default(),
             started: Instant::now(),
@@ -120,14 +123,15 @@ impl ActiveRequest {
 
     /// Notes that these positions were found, and need no computing.
     pub fn reused(&mut self, positions: Range<usize>) -> Option<Event> {
-        let of_prompt = positions.start..positions.end.min(self.prompt_tokens);
+        let of_prompt = positions.start.max(self.furthest)..positions.end.min(self.prompt_tokens);
         self.answer.cached_tokens = self.prompt_tokens.min(self.answer.cached_tokens + of_prompt.len());
         self.computed(positions.end)
     }
 
     /// Notes that a step has computed the sequence up to `done`.
     pub fn computed(&mut self, done: usize) -> Option<Event> {
-        (done <= self.prompt_tokens).then(|| {
+        self.furthest = self.furthest.max(done);
+        (done <= self.prompt_tokens && !self.decodes()).then(|| {
             self.answer.prefill_time = self.started.elapsed();
             Event::Prefill { done, total: self.prompt_tokens }
         })

@@ -9,6 +9,14 @@ use crate::checksum::checksum;
 /// Logits that are compared, or summed, side by side.
 const LANES: usize = 64;
 
+/// A pass over fewer logits is not worth waking a thread for.
+const LOGITS_A_THREAD: usize = 200_000;
+
+/// How many of so many `threads` to go over these logits with.
+pub(crate) fn threads_for(logits: &[f32], threads: usize) -> usize {
+    threads.min(logits.len() / LOGITS_A_THREAD)
+}
+
 /// A token's id and its logit.
 pub(crate) type Candidate = (u32, f32);
 

@@ -10,6 +10,7 @@ use outcore_memory::{Bytes, Key, KvWrite, PagePool, PageTable, Room, Slab, State
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Backend, Error, Fence, Move, Page, SlabId};
 
+use super::slab_ahead::SlabAhead;
 use super::spill::{PageReader, Spill};
 use super::write_back::WriteBack;
 use crate::disk_cache::PageTree;
@@ -25,6 +26,7 @@ pub(crate) struct KvCache {
     provisional: HashSet<Key>,
     spill: Spill,
     slabs: OwnedSlabs,
+    slab_ahead: Option<SlabAhead>,
     backend: Arc<dyn Backend>,
     io_pool: IoPool,
     /// The most pages that are read at once.
@@ -44,6 +46,7 @@ pub(crate) struct Fetched {
 struct PageMover<'a> {
     backend: &'a Arc<dyn Backend>,
     slabs: &'a mut OwnedSlabs,
+    slab_ahead: &'a mut Option<SlabAhead>,
     spill: &'a mut Spill,
     write_back: Option<&'a mut WriteBack>,
     provisional: &'a HashSet<Key>,
@@ -68,7 +71,12 @@ impl PageMover<'_> {
 
 impl Storage for PageMover<'_> {
     fn allocate(&mut self, slab: Slab) -> Result<(), Error> {
-        self.slabs.allocate(slab)
+        let ahead = self.slab_ahead.take_if(|ahead| ahead.slab.memory == slab.memory);
+        match ahead.and_then(|ahead| ahead.take(slab)) {
+            Some(owned) => self.slabs.merge(owned),
+            None => self.slabs.allocate(slab)?,
+        }
+        Ok(())
     }
 
     fn release(&mut self, id: SlabId) -> Result<(), Error> {
@@ -118,6 +126,7 @@ impl KvCache {
             provisional: HashSet::new(),
             spill: Spill::new(runtime.disk_cache().cloned(), page_bytes, spill_pages),
             slabs: OwnedSlabs::new(backend.clone()),
+            slab_ahead: None,
             backend,
             io_pool: runtime.io_pool().clone(),
             readers: runtime.piece_buffers().count(),
@@ -147,6 +156,7 @@ impl KvCache {
         let mut mover = PageMover {
             backend: &self.backend,
             slabs: &mut self.slabs,
+            slab_ahead: &mut self.slab_ahead,
             spill: &mut self.spill,
             write_back: self.write_back.as_mut(),
             provisional: &self.provisional,
@@ -189,7 +199,20 @@ impl KvCache {
         self.spill.room = self.spill.room.max(room.disk);
         self.move_pages(|pool, mover| pool.refit(room, mover))?;
         self.spill.room = room.disk;
+        self.slab_ahead.take_if(|ahead| Some(ahead.slab) != self.pool.upcoming_slab());
         Ok(())
+    }
+
+    /// Has the pool's next slab of RAM allocated in the background, if it is likely to be needed.
+    pub fn allocate_ahead(&mut self) {
+        if let Some(slab) = self.pool.upcoming_slab().filter(|_| self.slab_ahead.is_none()) {
+            self.slab_ahead = Some(SlabAhead::start(slab, self.backend.clone(), &self.io_pool));
+        }
+    }
+
+    /// Leaves the cache only the slabs that its pool counts.
+    pub fn free_slab_ahead(&mut self) {
+        self.slab_ahead = None;
     }
 
     /// Gives an empty spill file's room back to the disk cache, and to other processes.
@@ -310,10 +333,14 @@ impl KvCache {
         }
     }
 
-    /// See [`WriteBack::flush`].
     pub fn flush(&mut self, patience: Option<Duration>) {
+        self.flush_while(patience, &mut || true);
+    }
+
+    /// See [`WriteBack::flush`].
+    pub fn flush_while(&mut self, patience: Option<Duration>, go_on: &mut dyn FnMut() -> bool) {
         if let Some(write_back) = &mut self.write_back {
-            write_back.flush(&self.pool, || self.spill.reader(self.backend.clone()), patience);
+            write_back.flush(&self.pool, || self.spill.reader(self.backend.clone()), patience, go_on);
         }
     }
 }

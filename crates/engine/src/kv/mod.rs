@@ -6,6 +6,7 @@ mod backlog;
 mod cache;
 mod cache_key;
 mod page_tables;
+mod slab_ahead;
 mod spill;
 #[cfg(test)]
 mod tests;
@@ -13,5 +14,5 @@ mod write_back;
 
 pub(crate) use self::cache::{Fetched, KvCache};
 pub(crate) use self::cache_key::{CacheKey, Purpose};
-pub(crate) use self::page_tables::{PageLists, PageTables};
+pub(crate) use self::page_tables::{PageLists, PageTables, PlannedCapture};
 pub(crate) use self::spill::{PageReader, is_crowded_out};

@@ -14,6 +14,12 @@ pub(crate) struct PageTables {
     pub anchor: PageTable,
 }
 
+/// Room for a copy of a sequence's state, which a step is to make as it passes a position.
+pub(crate) struct PlannedCapture {
+    pub position: usize,
+    pub table: PageTable,
+}
+
 /// What [`PageTables`] are to start with.
 #[derive(Clone, Default)]
 pub(crate) struct PageLists {

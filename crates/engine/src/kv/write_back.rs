@@ -55,12 +55,13 @@ impl Writer {
         self.handover.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Writes pages until none is left in the handover.
-    fn run(&self, patience: Duration) -> Result<(), Obstacle> {
+    /// Writes pages while there are any in the handover, and it is told to `go_on`.
+    fn run(&self, patience: Duration, go_on: &mut dyn FnMut() -> bool) -> Result<(), Obstacle> {
         let mut buffer = Vec::new();
         loop {
+            let goes_on = go_on();
             let mut handover = self.handover();
-            let Some((waiting, page)) = handover.pages.pop_front() else {
+            let Some((waiting, page)) = handover.pages.pop_front().filter(|_| goes_on) else {
                 handover.is_writing = false;
                 return Ok(());
             };
@@ -152,7 +153,7 @@ impl WriteBack {
             // A writer that has just run out of pages has ended, or is about to.
             self.running.take().map(Ticket::wait).into_iter().for_each(|outcome| self.record(outcome));
             let writer = self.writer.clone();
-            self.running = Some(io_pool.spawn(move || writer.run(Duration::ZERO)));
+            self.running = Some(io_pool.spawn(move || writer.run(Duration::ZERO, &mut || true)));
         }
     }
 
@@ -173,14 +174,20 @@ impl WriteBack {
     }
 
     /// Writes all pages that wait, unless another process keeps the cache locked for longer than `patience`, or than a
-    /// request can wait. They then go on waiting.
-    pub fn flush(&mut self, pool: &PagePool, reader: impl Fn() -> PageReader, patience: Option<Duration>) {
+    /// request can wait, or it is not to `go_on`. They then go on waiting.
+    pub fn flush(
+        &mut self,
+        pool: &PagePool,
+        reader: impl Fn() -> PageReader,
+        patience: Option<Duration>,
+        go_on: &mut dyn FnMut() -> bool,
+    ) {
         self.finish();
         let patience = patience.unwrap_or(self.patience());
         let mut blocked = false;
-        while !self.backlog.is_empty() && !blocked {
+        while !self.backlog.is_empty() && !blocked && go_on() {
             self.hand_over(pool, reader());
-            let outcome = self.writer.run(patience);
+            let outcome = self.writer.run(patience, go_on);
             blocked = outcome.is_err();
             self.record(outcome);
         }

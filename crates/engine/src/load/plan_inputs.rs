@@ -29,6 +29,7 @@ pub(crate) struct PlanInputs {
     pub disk: Bytes,
     pub may_spill: bool,
     /// See the fields of these names in [`Demand`].
+    pub contexts: usize,
     pub expected: usize,
     pub min_room_pages: usize,
     pub outputs: usize,
@@ -62,6 +63,7 @@ impl PlanInputs {
             disk: options.disk.map_or(disk, |most| most.min(disk)),
             // A context that nobody asked for stays in memory.
             may_spill: options.context.is_some() || options.pages.is_some(),
+            contexts: options.parallel,
             expected: options.expected_tokens,
             min_room_pages: 0,
             outputs,
@@ -108,6 +110,7 @@ impl Planner<'_> {
             context: inputs.promise.map(|promise| promise.context).or(options.context),
             ubatch: options.ubatch,
             sequences: options.parallel,
+            contexts: inputs.contexts,
             pages: options.pages,
             vram_pages: inputs.vram_pages,
             expected: inputs.expected,

@@ -121,7 +121,12 @@ pub struct Options {
     /// Makes a pool of exactly this many pages, of 16 positions each; see [`crate::Plan::state_pages`] too.
     /// Default: enough for every sequence to be full.
     pub pages: Option<usize>,
-    /// The positions that will be in use soon after the load, if that is known. It saves laying the weights out twice.
+    /// Lets requests share the pool as they grow, as a server's do. Each may have the whole context that a lone sequence
+    /// would get. When the pool runs out, the youngest waits, and later goes on with the same bits. Budgets keep their room.
+    pub shared_pool: bool,
+    /// Compiles all of a GPU's kernels beside the load, so that no request waits for one.
+    pub compile_ahead: bool,
+    /// The positions that will be in use soon after the load, if that is known. KV has their VRAM from the start.
     pub expected_tokens: usize,
     /// The CPU's instruction set. Default: the best that it has.
     pub isa: Option<Isa>,
@@ -161,6 +166,8 @@ impl Default for Options {
             ubatch: None,
             parallel: 1,
             pages: None,
+            shared_pool: false,
+            compile_ahead: false,
             expected_tokens: 0,
             isa: None,
             gpu_features: Features::ALL,

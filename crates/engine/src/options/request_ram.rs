@@ -23,6 +23,11 @@ pub enum RequestRam {
 }
 
 impl RequestRam {
+    /// For the plan of a lone sequence that a server takes its context from.
+    pub(crate) fn at_most_least(self) -> Self {
+        if self == Self::Ample { Self::Least } else { self }
+    }
+
     /// What the least plan has beyond the share for each position.
     pub(crate) fn least(self, sequences: usize) -> Bytes {
         match self {

@@ -1,10 +1,10 @@
 //! A ragged batch: what each sequence gives to one step, and where its pages are.
 
 use outcore_memory::PageId;
-use outcore_ops::{Inputs, Page, Place, Run};
+use outcore_ops::{Capture, Inputs, Page, Place, Run};
 
 use crate::error::Error;
-use crate::kv::{KvCache, PageReader, PageTables};
+use crate::kv::{KvCache, PageReader, PageTables, PlannedCapture};
 use crate::model::Model;
 use crate::runtime::IoPool;
 
@@ -26,6 +26,7 @@ pub(crate) struct SequenceInput<'a> {
     pub tentative: usize,
     /// The graph's input, if that does not follow from the ids.
     pub embeddings: Option<&'a [f32]>,
+    pub capture: Option<&'a mut PlannedCapture>,
 }
 
 impl<'a> SequenceInput<'a> {
@@ -36,7 +37,7 @@ impl<'a> SequenceInput<'a> {
         pages: &'a mut PageTables,
         adapter: Option<usize>,
     ) -> Self {
-        Self { ids, start, outputs, pages, adapter, tentative: 0, embeddings: None }
+        Self { ids, start, outputs, pages, adapter, tentative: 0, embeddings: None, capture: None }
     }
 }
 
@@ -44,6 +45,7 @@ impl<'a> SequenceInput<'a> {
 struct Located {
     kv: Vec<Page>,
     state: Vec<Place>,
+    capture: Vec<Place>,
 }
 
 /// It holds until pages next move. Any model on the same device whose pages have the same layout can run it.
@@ -57,7 +59,8 @@ impl<'a> Batch<'a> {
     /// The cache must have prepared the pages that the inputs write to.
     pub(super) fn new(inputs: &'a [SequenceInput<'a>], kv: &KvCache) -> Result<Self, Error> {
         let in_memory = |&id: &PageId| kv.pool.page(id).place().expect("a state is in memory");
-        let locate = |SequenceInput { pages, .. }: &SequenceInput| Located {
+        let locate = |SequenceInput { pages, capture, .. }: &SequenceInput| Located {
+            capture: capture.iter().flat_map(|it| it.table.pages()).map(in_memory).collect(),
             kv: pages.kv.pages().iter().map(|&id| kv.pool.page(id)).collect(),
             state: pages.state.pages().iter().map(in_memory).collect(),
         };
@@ -82,13 +85,14 @@ impl<'a> Batch<'a> {
 
     pub(super) fn runs(&self) -> Vec<Run<'_>> {
         let inputs = self.inputs.iter().zip(&self.located);
-        let runs = inputs.map(|(input, Located { kv, state })| Run {
+        let runs = inputs.map(|(input, Located { kv, state, capture })| Run {
             start: input.start,
             tokens: input.ids.len(),
             outputs: input.outputs,
             tentative: input.tentative,
             pages: kv,
             state,
+            capture: input.capture.as_ref().map(|it| Capture { tokens: it.position - input.start, state: capture }),
         });
         runs.collect()
     }

@@ -39,7 +39,7 @@ impl ModelRunner {
         self.kv = empty_kv(&self.runtime, &self.device, &self.model, self.plan());
         let spilled = self.plan().bytes.disk;
         self.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
-        self.fill(self.plan().layout.transition(None), None, progress)?;
+        self.fill(self.plan().layout.first_load(&self.recall_habits()), None, progress)?;
         self.rebalance.changed(started.elapsed(), false);
         self.residency = Residency::Loaded;
         Ok(())
@@ -73,6 +73,7 @@ impl ModelRunner {
             earlier.iter_mut().for_each(|earlier| earlier.drop_programs_unless_for(&self.current.plan.layout));
             let transition = self.transition_from(earlier.as_ref());
             let Err(error) = self.move_slabs(&transition) else { break transition };
+            self.kv.free_slab_ahead();
             // Once there are sequences, the context stays as long as it is.
             self.slabs_refused(error, |runner| {
                 let plan = runner.planner().plan(runner.inputs())?;
@@ -94,7 +95,7 @@ impl ModelRunner {
     /// Blocks are copied between memories if the budgets have room for both copies meanwhile.
     fn transition_from(&self, earlier: Option<&WeightManager>) -> Transition {
         let layout = &self.plan().layout;
-        let Some(weights) = earlier else { return layout.transition(None) };
+        let Some(weights) = earlier else { return layout.first_load(&self.recall_habits()) };
         let allocated = &self.slabs.list(|_| true);
         let earlier = Earlier {
             layout: weights.layout(),
@@ -103,7 +104,7 @@ impl ModelRunner {
             allocated,
             may_copy: true,
         };
-        let copying = layout.transition(Some(earlier));
+        let copying = layout.transition(earlier);
         let vram_is_ram = self.runtime.budgets_of(&self.device).vram_is_ram;
         let in_ram = copying.sources.iter().filter(|slab| vram_is_ram || slab.memory.tier() == Tier::Ram);
         let meanwhile = Share {
@@ -114,7 +115,7 @@ impl ModelRunner {
         if pages_fit && self.lease.resize(self.lease.held().max(meanwhile)).is_ok() {
             return copying;
         }
-        layout.transition(Some(Earlier { may_copy: false, ..earlier }))
+        layout.transition(Earlier { may_copy: false, ..earlier })
     }
 
     /// The pages' room while blocks have their new RAM, and have not yet left their VRAM.

@@ -1,7 +1,7 @@
 //! One model on a runtime: its lease, its plan, its weights and its KV cache.
 //!
 //! A [`ModelRunner`] is made with a plan and nothing allocated. `tuning` improves that plan, `layout` allocates and
-//! fills what it says, `step` runs batches, and `sleep` gives memory back and takes it again. `weights` moves
+//! fills what it says, `rebalance` says when to change it, `step` runs batches, and `sleep` gives memory back and takes it again. `weights` moves
 //! weights between memories before and during a step.
 
 mod batch;
@@ -12,8 +12,10 @@ mod rebalance;
 mod sleep;
 mod step;
 mod tuning;
+mod warm_start;
 mod weights;
 
 pub(crate) use self::batch::SequenceInput;
 pub(crate) use self::layer_permits::LayerPermits;
 pub(crate) use self::model_runner::{Counters, ModelRunner};
+pub(crate) use self::warm_start::KeptPipelines;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use outcore_memory::{Account, Bytes, ExpertUses, Plan, PlanError, Usage};
 use outcore_ops::Tier;
@@ -62,6 +63,8 @@ pub(crate) struct ModelRunner {
     /// Before the last change of layout.
     pub(super) earlier_peak_vram: Bytes,
     pub(super) counters: Counters,
+    /// When the experts' habits were last written.
+    pub(super) habits_kept: Option<Instant>,
     /// Set while a step is taken a few layers at a time.
     pub permits: Option<Arc<LayerPermits>>,
     pub notices: Vec<Notice>,
@@ -106,6 +109,7 @@ impl ModelRunner {
             due: None,
             earlier_peak_vram: Bytes::ZERO,
             counters: Counters::default(),
+            habits_kept: None,
             permits: None,
             notices: Vec::new(),
             refused: BTreeSet::new(),

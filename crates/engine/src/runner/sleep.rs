@@ -31,6 +31,7 @@ impl ModelRunner {
             return Ok(());
         }
         self.kv.flush(None);
+        self.kv.free_slab_ahead();
         self.weights.as_mut().map_or(Ok(()), WeightManager::finish_uploads)?;
         self.weights.iter_mut().for_each(WeightManager::drop_programs);
         self.earlier_peak_vram = self.peak_vram();

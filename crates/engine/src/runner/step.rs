@@ -1,6 +1,7 @@
 //! The one kind of step that a runner takes: prefill and decode are the same ragged batch.
 
 use outcore_memory::{KvWrite, StateWrite};
+use outcore_ops::layout::PAGE;
 use outcore_ops::{KernelTime, Tier};
 
 use super::batch::{Batch, SequenceInput};
@@ -42,6 +43,11 @@ impl ModelRunner {
         Ok(())
     }
 
+    pub fn rebalance_for(&mut self, positions: usize) {
+        let min_room_pages = 2 * self.kv.pool.held().max(positions / PAGE);
+        self.due = self.planner().plan(PlanInputs { expected: positions, min_room_pages, ..self.inputs() }).ok();
+    }
+
     /// Returns what [`outcore_ops::Program::run`] does. A failure may leave the inputs' states half written.
     pub fn step(&mut self, inputs: &mut [SequenceInput]) -> Result<&[f32], Error> {
         let batch = self.prepare_batch(inputs)?;
@@ -64,17 +70,26 @@ impl ModelRunner {
     /// Makes the pages that the inputs write to their own, and moves their pages as high up as they can be.
     pub fn prepare_batch<'a>(&mut self, inputs: &'a mut [SequenceInput]) -> Result<Batch<'a>, Error> {
         let state = self.model.graph.state;
-        let written = inputs.iter_mut().map(|input| {
+        let mut kv = Vec::new();
+        let mut states = Vec::new();
+        let mut captures = Vec::new();
+        for input in inputs.iter_mut() {
             let positions = input.start..input.start + input.ids.len();
-            let state = StateWrite { table: &mut input.pages.state, page_indexes: state.written(positions.clone()) };
-            (KvWrite { table: &mut input.pages.kv, positions }, state)
-        });
-        let (mut kv, mut states): (Vec<_>, Vec<_>) = written.unzip();
+            states.push(StateWrite { table: &mut input.pages.state, page_indexes: state.written(positions.clone()) });
+            kv.push(KvWrite { table: &mut input.pages.kv, positions });
+            let capture = input.capture.as_mut();
+            captures.extend(
+                capture.map(|it| StateWrite { table: &mut it.table, page_indexes: state.written(0..it.position) }),
+            );
+        }
+        // By then, the states that have been copied have left their room.
+        states.extend(captures);
         self.kv.prepare(&mut kv, &mut states)?;
         if self.kv.pool.vram_refused() {
             self.note_refusal(Tier::Vram);
         }
         self.kv.write_in_background();
+        self.kv.allocate_ahead();
         Batch::new(inputs, &self.kv)
     }
 

@@ -228,7 +228,15 @@ impl<'a> Testbed<'a> {
         let mut program = self.backend.compile(Arc::new(self.graph(end, times)), LIMITS, placement)?;
 
         // The graph has no attention, so its page is never read.
-        let runs = [Run { start: 0, tokens: 1, outputs: 1, tentative: 0, pages: &[Page::Memory(scratch)], state: &[] }];
+        let runs = [Run {
+            start: 0,
+            tokens: 1,
+            outputs: 1,
+            tentative: 0,
+            capture: None,
+            pages: &[Page::Memory(scratch)],
+            state: &[],
+        }];
         let (mut timer, mut random) = (Timer { share, experts: ExpertTable::default(), seconds: 0.0 }, Random(1));
         let step = |_| {
             program.inputs(1).embeddings.fill_with(|| random.signed());

@@ -12,9 +12,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 
-/// Fewer tasks of some tenths of a millisecond are not worth waking a thread for.
-const SHORT_TASKS_A_THREAD: usize = 6;
-
 /// No lock here is held while a task runs, so none protects a half-made change.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -125,16 +122,6 @@ impl IoPool {
             }
         });
         left.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
-    }
-
-    /// As [`Self::share`], for tasks that each take some tenths of a millisecond.
-    pub fn share_short<Task: Send, Error: Send>(
-        &self,
-        threads: usize,
-        tasks: Vec<Task>,
-        work: impl Fn(Task) -> Result<(), Error> + Sync,
-    ) -> Result<(), Error> {
-        self.share(threads.min(tasks.len() / SHORT_TASKS_A_THREAD), tasks.into_iter(), work, &mut || Ok(()))
     }
 
     /// Does `own` work, while so many threads call `help` for as long as it returns true.

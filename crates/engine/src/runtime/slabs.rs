@@ -21,6 +21,11 @@ impl OwnedSlabs {
         Ok(())
     }
 
+    /// Takes over another's slabs, which are of the same back end.
+    pub fn merge(&mut self, mut other: Self) {
+        self.allocated.append(&mut other.allocated);
+    }
+
     pub fn release(&mut self, mut chosen: impl FnMut(&Slab) -> bool) {
         self.allocated.extract_if(.., |slab| chosen(slab)).for_each(|slab| self.backend.release(slab.id));
     }

@@ -1,8 +1,8 @@
 //! Decides what each sequence does in the next step. [`schedule`] is the whole policy, and a pure function: it touches
 //! no tensor, file, device or clock.
 //!
-//! Prompts are prefilled in chunks, beside the sequences that decode. The scheduler need not ask whether pages are free,
-//! and never preempts, since `Engine::submit` admits a request only with a reservation for all that it will use.
+//! Prompts are prefilled in chunks, beside the sequences that decode. The scheduler need not ask whether pages are free:
+//! a request has a reservation for all that it will use, or in a shared pool, `engine/preemption.rs` has made it room.
 //! Requests that have no sequence yet wait in the server's `queue`.
 
 #[cfg(test)]
@@ -44,7 +44,7 @@ pub(crate) struct Candidate<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CheckpointPlan {
-    /// Where the sequence wants its next checkpoint, and the first position at which it could make one.
+    /// Where a step must end for the sequence's next checkpoint, and the first position at which it could make one.
     pub next: Option<usize>,
     pub earliest: usize,
     /// Whether it has been waiting for another prompt's checkpoint.

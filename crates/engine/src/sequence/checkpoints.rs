@@ -3,20 +3,23 @@
 //! KV can be cut anywhere, but a state is that of one position. So its pages are sealed now and then, with the
 //! last page of KV if that is not full, and are cached and written to disk like any others. The next step writes
 //! to copies. A full page of a ring has the same key in every checkpoint, so it is kept once.
+//!
+//! A step ends where a checkpoint is wanted. But where weights are streamed, each step costs a pass over them, so a model
+//! whose state is only delta nets *captures* one at the end of a page as a step goes by.
 
-use outcore_memory::{Key, PagePool};
+use outcore_memory::{Key, PagePool, PageTable};
 use outcore_ops::layout::PAGE;
 use outcore_text::Tokenizer;
 
 use super::state::{Checkpoints, Sequence};
-use crate::kv::KvCache;
+use crate::kv::{KvCache, PlannedCapture};
 
 /// A step that ends this far past the last checkpoint makes one. Far from the prompt's end, where an edit leaves much to
 /// compute anyway, the interval is one part in so many of the rest, up to a bound.
 const INTERVAL: usize = 1024;
 const PARTS_OF_THE_REST: usize = 4;
 const LONGEST_INTERVAL: usize = 8192;
-/// A long message has a checkpoint this far before its end, however long steps are.
+/// A long message has a checkpoint at most this far before its end, however long steps are.
 const BEFORE_THE_END: usize = 1000;
 /// A first message of this many tokens is likely to start other conversations too.
 const LONG_OPENING: usize = 256;
@@ -63,7 +66,7 @@ impl Sequence {
         let wanted = &mut self.checkpoints.wanted;
         wanted.extend(ends.iter().rev().take(2));
         wanted.extend(ends.first().filter(|&&end| end >= LONG_OPENING));
-        wanted.extend(long_messages.rev().take(2).map(|message| message[1] - BEFORE_THE_END));
+        wanted.extend(long_messages.rev().take(2).map(|message| (message[1] - BEFORE_THE_END).next_multiple_of(PAGE)));
         wanted.insert(self.ids.len() - 1);
     }
 
@@ -75,6 +78,39 @@ impl Sequence {
     /// The position at which its next step should end at the latest, to make a checkpoint.
     pub fn next_checkpoint(&self) -> Option<usize> {
         self.checkpoints.wanted.range(self.earliest_checkpoint()..).next().copied()
+    }
+
+    /// The next checkpoint, if a step could capture it.
+    fn next_capture(&self) -> Option<usize> {
+        self.next_checkpoint().filter(|position| self.origin.state.rings == 0 && position.is_multiple_of(PAGE))
+    }
+
+    /// As [`Self::next_checkpoint`], for a step that goes on to [`Self::plan_capture`].
+    pub fn next_stop(&self) -> Option<usize> {
+        let Some(captured) = self.next_capture() else { return self.next_checkpoint() };
+        self.checkpoints.wanted.range(captured + PAGE..).next().copied()
+    }
+
+    /// Reserves room to capture the checkpoint that a step of `tokens` would pass. If there is none, the step ends there.
+    pub fn plan_capture(&self, tokens: &mut usize, pool: &mut PagePool) -> Option<PlannedCapture> {
+        let position = self.next_capture().filter(|&position| position < self.computed + *tokens)?;
+        let mut table = PageTable::default();
+        if pool.assign(&mut table, Vec::new(), 0, self.origin.state.pages(position)).is_err() {
+            *tokens = position - self.computed;
+            return None;
+        }
+        Some(PlannedCapture { position, table })
+    }
+
+    /// Makes a checkpoint of what a step has captured. The sequence must have advanced past it.
+    pub fn seal_capture(&mut self, PlannedCapture { position, mut table }: PlannedCapture, kv: &mut KvCache) {
+        for (index, key) in self.state_keys(position).into_iter().enumerate() {
+            kv.pool.seal(&mut table, index, key);
+        }
+        self.checkpoints.last = position;
+        self.checkpoints.passed.insert(position);
+        self.keep_checkpoint(position, kv);
+        kv.pool.release(&mut table);
     }
 
     pub fn checkpoint_if_due(&mut self, kv: &mut KvCache) {

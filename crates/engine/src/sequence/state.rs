@@ -82,6 +82,8 @@ pub(crate) struct Origin {
     pub state: State,
     /// The longest sequence that the plan allows.
     pub context: usize,
+    /// See [`crate::Options::shared_pool`].
+    pub has_shared_pool: bool,
 }
 
 pub(crate) type Salt = [u8; 32];
@@ -95,6 +97,7 @@ impl Origin {
             adapter: None,
             state: runner.model.graph.state,
             context: runner.plan().context,
+            has_shared_pool: runner.options.shared_pool,
         }
     }
 
@@ -169,7 +172,23 @@ impl Sequence {
 
     /// The most tokens that it can have. The last of an answer needs no room.
     pub fn end(&self) -> usize {
-        self.budget.map_or(self.origin.context.min(self.pages.kv.room() * PAGE + 1), Budget::end)
+        let room = if self.shares_pool() { usize::MAX } else { self.pages.kv.room() * PAGE + 1 };
+        self.budget.map_or(self.origin.context.min(room), Budget::end)
+    }
+
+    /// Whether its requests take their room as they grow, and may have to give it up.
+    pub fn shares_pool(&self) -> bool {
+        self.origin.has_shared_pool && self.budget.is_none()
+    }
+
+    /// Leaves it its tokens, with none computed.
+    pub fn give_up_pages(&mut self, pool: &mut PagePool) {
+        self.pages.release(pool);
+        self.computed = 0;
+        self.anchor = 0;
+        self.missed = None;
+        self.checkpoints =
+            Checkpoints { wanted: std::mem::take(&mut self.checkpoints.wanted), ..Checkpoints::default() };
     }
 
     /// A state cannot go back a token, so it stops before a prefix's last, whose logits a request may want.

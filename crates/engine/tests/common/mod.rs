@@ -56,7 +56,7 @@ pub fn cpu() -> Options {
 
 /// What a test's machine is taken to be, until that test says otherwise.
 pub fn usual_rig() -> Rig {
-    Rig { rates: Some(SERVER), skip_self_check: true, skip_rehearsal: true, tamper: None }
+    Rig { rates: Some(SERVER), skip_self_check: true, skip_rehearsal: true, ..Rig::default() }
 }
 
 thread_local! {

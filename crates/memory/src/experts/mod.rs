@@ -133,8 +133,11 @@ impl ExpertCache {
         &self.habits
     }
 
-    /// Ranks the experts by an earlier run's habits, until this run has chosen some.
+    /// Ranks the experts by an earlier run's habits, until this run has chosen some. Another model's are ignored.
     pub fn adopt_habits(&mut self, habits: &[f32]) {
+        if habits.len() != self.habits.len() {
+            return;
+        }
         let most = habits.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
         self.table.scores.iter_mut().zip(habits).for_each(|(score, habit)| *score = habit / most);
         self.habits.copy_from_slice(habits);

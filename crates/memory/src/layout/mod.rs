@@ -91,7 +91,7 @@ impl RamShortage {
 /// An arena that is charged with all that lies outside a model's slabs.
 fn arena_with_overhead(demand: &Demand, budgets: Budgets, limits: Limits) -> Result<Arena, OverBudget> {
     let mut arena = Arena::new(budgets);
-    let positions = limits.sequences * limits.context;
+    let positions = demand.contexts * limits.context;
     arena.charge(budgets.memories.host, Account::Process, Bytes::of(positions * SEQUENCE_BYTES_A_POSITION))?;
     arena.charge(budgets.memories.host, Account::Requests, Bytes::of(positions * REQUEST_BYTES_A_POSITION))?;
     for entry in demand.overhead {
@@ -256,6 +256,11 @@ impl Layout {
         self.room.disk > 0
             || self.on_disk > 0
             || self.uses_vram() && (self.has_offloaded_pages() || self.outside_vram > 0)
+    }
+
+    /// Whether a full pool would send weights or pages to a slower path, for lack of RAM.
+    pub fn is_crowded(&self) -> bool {
+        self.promised > self.kv.total || self.room.disk > 0 || self.ram_shortage() != RamShortage::NONE
     }
 
     pub fn has_weights_on_disk(&self) -> bool {

@@ -77,7 +77,22 @@ impl Layout {
         self.home == other.home && self.on_disk == other.on_disk
     }
 
-    pub fn transition(&self, earlier: Option<Earlier>) -> Transition {
+    /// The experts that an earlier run has used most get the best slots. See [`ExpertCache::habits`].
+    pub fn first_load(&self, habits: &[f32]) -> Transition {
+        let mut experts = self.empty_expert_cache();
+        experts.adopt_habits(habits);
+        self.transition_with(experts, None)
+    }
+
+    pub fn transition(&self, earlier: Earlier) -> Transition {
+        let mut experts = self.empty_expert_cache();
+        if earlier.keeps_workspace {
+            experts.reclaim_workspace();
+        }
+        self.transition_with(experts, Some(earlier))
+    }
+
+    fn transition_with(&self, mut experts: ExpertCache, earlier: Option<Earlier>) -> Transition {
         let rows = self.rows_by_slab();
         let earlier_rows = earlier.map(|earlier| earlier.layout.rows_by_slab()).unwrap_or_default();
         let allocated = earlier.map_or(&[][..], |earlier| earlier.allocated);
@@ -93,10 +108,6 @@ impl Layout {
         let fates: BTreeMap<SlabId, Fate> = allocated.iter().map(|slab| (slab.id, fate_of(slab))).collect();
         let fate = |slab: SlabId| fates.get(&slab).copied().unwrap_or(Fate::Lost);
 
-        let mut experts = self.empty_expert_cache();
-        if earlier.is_some_and(|earlier| earlier.keeps_workspace) {
-            experts.reclaim_workspace();
-        }
         let mut inherited = experts.inherit(earlier.map(|earlier| earlier.experts), |slot| fate(slot.slab));
 
         let mut copied = BTreeSet::new();

@@ -294,19 +294,35 @@ impl Levels {
         SlabGroup::Pages.slab(self.page_slabs.owner, position * self.levels.len() + level.0)
     }
 
+    /// The slab that a level with room to grow makes next.
+    fn next_slab(&self, id: LevelId, memory: MemoryId) -> Slab {
+        let Level { room, allocated, .. } = self[id];
+        let PageSlabs { page_bytes, slab_limit, .. } = self.page_slabs;
+        let growth = (allocated * page_bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(slab_limit);
+        let frames = (growth / page_bytes).clamp(1, room - allocated);
+        Slab { id: self.slab_id(id, self[id].slabs.len()), memory, bytes: frames * page_bytes }
+    }
+
+    /// The next slab of RAM, if pages have begun to move down there from VRAM.
+    pub fn upcoming_slab(&self) -> Option<Slab> {
+        let host = self.host();
+        let grows = host != LevelId::FASTEST && self[host].has_frames() && self[host].allocated < self[host].room;
+        grows.then(|| self.next_slab(host, self.page_slabs.memories.host))
+    }
+
     /// Adds a slab to a level, or notes that the system has refused it.
     fn grow(&mut self, id: LevelId, storage: &mut dyn Storage) -> Result<(), Error> {
-        let Level { medium, room, allocated, .. } = self[id];
+        let Level { medium, allocated, .. } = self[id];
         let Medium::Memory(memory) = medium else {
             self.add_slab(id, 1, |_| Page::Disk(SpillSlot(allocated as u32)));
             return Ok(());
         };
-        let PageSlabs { page_bytes, slab_limit, .. } = self.page_slabs;
-        let growth = (allocated * page_bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(slab_limit);
-        let frames = (growth / page_bytes).clamp(1, room - allocated);
-        let slab = self.slab_id(id, self[id].slabs.len());
-        match storage.allocate(Slab { id: slab, memory, bytes: frames * page_bytes }) {
-            Ok(()) => self.add_slab(id, frames, |index| Page::Memory(Place { slab, offset: index * page_bytes })),
+        let page_bytes = self.page_slabs.page_bytes;
+        let next @ Slab { id: slab, bytes, .. } = self.next_slab(id, memory);
+        match storage.allocate(next) {
+            Ok(()) => {
+                self.add_slab(id, bytes / page_bytes, |index| Page::Memory(Place { slab, offset: index * page_bytes }))
+            }
             Err(refusal @ Error::OutOfMemory { .. }) => {
                 self[id].refusal = Some(refusal);
                 if memory.tier() == Tier::Vram {

@@ -24,7 +24,7 @@ pub use self::key::Key;
 use self::levels::{Frame, Levels};
 pub use self::levels::{PageSlabs, Room, Storage};
 pub use self::moves::{KvWrite, StateWrite};
-use crate::Bytes;
+use crate::{Bytes, Slab};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(u32);
@@ -161,6 +161,11 @@ impl PagePool {
     /// The bytes of the slabs that have been made in a tier.
     pub fn slab_bytes(&self, tier: Tier) -> Bytes {
         Bytes::of(self.levels.slab_bytes(tier))
+    }
+
+    /// The slab of RAM that the pool will ask for next, if pages have begun to move down there from VRAM.
+    pub fn upcoming_slab(&self) -> Option<Slab> {
+        self.levels.upcoming_slab()
     }
 
     /// The most pages that a tier may have.

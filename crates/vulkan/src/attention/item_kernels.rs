@@ -96,6 +96,10 @@ impl ItemKernels {
         }
     }
 
+    pub fn all(&self, gqa_ratio: usize) -> impl Iterator<Item = ItemKernel> {
+        self.small.iter().chain(&self.tiles).map(move |&(method, rows)| ItemKernel::new(method, rows, gqa_ratio))
+    }
+
     /// Chooses the kernel for segments that up to `readers` tokens read together, of several runs if any are `shared`.
     /// Returns whether it pays to split KV too.
     pub fn choose(&self, runs: &[Run], gqa_ratio: usize, readers: usize, shared: bool) -> (ItemKernel, bool) {

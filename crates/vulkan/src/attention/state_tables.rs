@@ -48,8 +48,13 @@ impl StateTables {
         }
     }
 
+    /// The tables of some step of so many runs, as far as kernels are chosen by them.
+    pub fn of_runs(state: State, runs: usize) -> Self {
+        Self { state, runs: runs * state.heads.min(1), write_backs: 1, ..Self::default() }
+    }
+
     pub fn run_bytes(&self) -> usize {
-        self.state.heads.min(1) * (1 + self.state.head_pages().div_ceil(2)) * ENTRY
+        self.state.heads.min(1) * (2 + self.state.head_pages()) * ENTRY
     }
 
     pub fn items(&self) -> usize {
@@ -77,11 +82,14 @@ impl StateTables {
         let mut tables = Self { state, runs: runs.len() * state.heads.min(1), ..Self::default() };
         let mut token = 0;
         for (index, run) in runs[..tables.runs].iter().enumerate() {
-            let (entry, pages) = out[index * tables.run_bytes()..].split_at_mut(ENTRY);
-            bytemuck::cast_slice_mut::<_, Entry>(entry)[0] =
-                [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
-            let pages = bytemuck::cast_slice_mut::<_, u64>(pages).iter_mut().zip(&run.state[..state.head_pages()]);
-            pages.for_each(|(entry, &page)| *entry = address(page));
+            let row: &mut [Entry] =
+                bytemuck::cast_slice_mut(&mut out[index * tables.run_bytes()..][..tables.run_bytes()]);
+            row[0] = [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
+            row[1] = [run.capture.map_or(0, |capture| capture.tokens as u32), 0, 0, 0];
+            for (page, entry) in row[2..].iter_mut().enumerate() {
+                let copy = run.capture.map_or(0, |capture| address(capture.state[page]));
+                *entry = bytemuck::cast([address(run.state[page]), copy]);
+            }
             token += run.tokens;
         }
         if state.rings == 0 {

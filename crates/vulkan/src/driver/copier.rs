@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ash::vk;
-use outcore_ops::{Error, Move};
+use outcore_ops::{Error, Move, waves};
 
 use super::commands::Commands;
 use super::{Device, QueueKind, Slabs};
@@ -34,19 +34,29 @@ impl Copier {
         let write = vk::AccessFlags::TRANSFER_WRITE;
         let uses = write | vk::AccessFlags::TRANSFER_READ;
         let barrier = [vk::MemoryBarrier::default().src_access_mask(write).dst_access_mask(uses)];
+        let waves = if order == CopyOrder::Sequential { waves(moves) } else { vec![moves.to_vec()] };
         let index = self.0.record(|device, buffer| {
-            for &Move { from, to, bytes } in moves {
-                let source = slabs.get(from);
-                let target = slabs.get(to);
-                assert!(from.offset + bytes <= source.bytes && to.offset + bytes <= target.bytes);
-                let region =
-                    vk::BufferCopy { src_offset: from.offset as u64, dst_offset: to.offset as u64, size: bytes as u64 };
-                // SAFETY: the buffer is recording, and the region is inside both slabs.
-                unsafe {
-                    device.cmd_copy_buffer(buffer, source.raw, target.raw, &[region]);
-                    if order == CopyOrder::Sequential {
-                        device.cmd_pipeline_barrier(buffer, stage, stage, Default::default(), &barrier, &[], &[]);
-                    }
+            for (index, wave) in waves.iter().enumerate() {
+                if index > 0 {
+                    // SAFETY: the buffer is recording.
+                    unsafe {
+                        device.cmd_pipeline_barrier(buffer, stage, stage, Default::default(), &barrier, &[], &[])
+                    };
+                }
+                for alike in wave.chunk_by(|a, b| (a.from.slab, a.to.slab) == (b.from.slab, b.to.slab)) {
+                    let source = slabs.get(alike[0].from);
+                    let target = slabs.get(alike[0].to);
+                    let region = |&Move { from, to, bytes }: &Move| {
+                        assert!(from.offset + bytes <= source.bytes && to.offset + bytes <= target.bytes);
+                        vk::BufferCopy {
+                            src_offset: from.offset as u64,
+                            dst_offset: to.offset as u64,
+                            size: bytes as u64,
+                        }
+                    };
+                    let regions: Vec<_> = alike.iter().map(region).collect();
+                    // SAFETY: the buffer is recording, and the regions are inside both slabs.
+                    unsafe { device.cmd_copy_buffer(buffer, source.raw, target.raw, &regions) };
                 }
             }
         })?;

@@ -16,6 +16,8 @@ pub struct Pipelines {
     pub(super) layout: vk::PipelineLayout,
     pub(super) codebooks: Codebooks,
     pub(super) compiled: HashMap<Kernel, vk::Pipeline>,
+    /// Null until it is asked for.
+    cache: vk::PipelineCache,
 }
 
 impl Pipelines {
@@ -28,10 +30,35 @@ impl Pipelines {
         // SAFETY: every device has this many bytes of push constants.
         let layout =
             unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(failed("make a pipeline layout"))?;
-        Ok(Self { device: device.clone(), layout, codebooks, compiled: HashMap::new() })
+        Ok(Self {
+            device: device.clone(),
+            layout,
+            codebooks,
+            compiled: HashMap::new(),
+            cache: vk::PipelineCache::null(),
+        })
     }
 
-    pub(super) fn prepare<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Error> {
+    pub fn count(&self) -> usize {
+        self.compiled.len()
+    }
+
+    pub fn use_cache(&mut self, stored: &[u8]) {
+        let info = vk::PipelineCacheCreateInfo::default().initial_data(stored);
+        // SAFETY: no kernel is being compiled, a null cache may be destroyed, and the data is a driver's own.
+        unsafe {
+            self.device.raw.destroy_pipeline_cache(self.cache, None);
+            self.cache = self.device.raw.create_pipeline_cache(&info, None).unwrap_or_default();
+        }
+    }
+
+    pub fn cache_data(&self) -> Option<Vec<u8>> {
+        let cache = Some(self.cache).filter(|&cache| cache != vk::PipelineCache::null())?;
+        // SAFETY: the cache is this device's.
+        unsafe { self.device.raw.get_pipeline_cache_data(cache) }.ok()
+    }
+
+    pub fn prepare<'a>(&mut self, kernels: impl Iterator<Item = &'a Kernel>) -> Result<(), Error> {
         let missing: HashSet<&Kernel> = kernels.filter(|kernel| !self.compiled.contains_key(kernel)).collect();
         // A compiler's working memory counts against the RAM budget, so there are only a few at once.
         let workers = missing.len().min(thread::available_parallelism().map_or(1, usize::from)).min(4);
@@ -78,7 +105,7 @@ impl Pipelines {
         unsafe {
             let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)?;
             let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module)).layout(self.layout);
-            let made = device.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
+            let made = device.create_compute_pipelines(self.cache, &[info], None);
             device.destroy_shader_module(module, None);
             made.map(|pipelines| pipelines[0]).map_err(|(_, result)| result)
         }
@@ -90,6 +117,7 @@ impl Drop for Pipelines {
         // SAFETY: no work is pending.
         unsafe {
             self.compiled.values().for_each(|&pipeline| self.device.raw.destroy_pipeline(pipeline, None));
+            self.device.raw.destroy_pipeline_cache(self.cache, None);
             self.device.raw.destroy_pipeline_layout(self.layout, None);
         }
     }

@@ -1,5 +1,6 @@
 //! The back end itself: an open device, its slabs and its pipelines.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use outcore_ops::{
@@ -7,13 +8,16 @@ use outcore_ops::{
     SlabIo,
 };
 
+use super::ahead;
 use super::program::GpuProgram;
 use super::resources::Resources;
 use crate::compile::CompiledGraph;
 use crate::description::MatrixUnits;
-use crate::dispatch::SOURCE_HASH;
+use crate::dispatch::{Kernel, SOURCE_HASH};
 use crate::driver::{Buffer, CopyOrder, Device, QueueKind, Slabs, Staging};
 use crate::{Description, Features};
+
+const COMPILED_AT_ONCE: usize = 32;
 
 /// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
 #[derive(Clone)]
@@ -25,6 +29,9 @@ pub struct Gpu {
 impl Gpu {
     /// The RAM that a `Gpu` pins for itself.
     pub const STAGING_BYTES: usize = Staging::BYTES;
+
+    /// Stands for the kernels' code.
+    pub const KERNELS: u64 = SOURCE_HASH;
 
     /// Opens a device with those of its features that are `allowed`.
     pub fn open(description: &Description, allowed: Features) -> Result<Self, Error> {
@@ -49,6 +56,38 @@ impl Gpu {
     /// The VRAM that other programs leave to this one now, with what it holds.
     pub fn vram_allowed(&self) -> Result<u64, Error> {
         self.resources.device.vram_allowed()
+    }
+
+    /// Compiles every kernel that a placement's steps can need, for as long as it is told to `go_on`.
+    pub fn compile_ahead(
+        &self,
+        graph: &Graph,
+        limits: Limits,
+        placement: &Placement,
+        go_on: &mut dyn FnMut() -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let kernels = ahead::kernels(graph, limits, placement, self.description().hardware, self.features);
+        let kernels: Vec<Kernel> = kernels.into_iter().collect();
+        // Other models' steps get their turns at the pipelines in between.
+        for some in kernels.chunks(COMPILED_AT_ONCE).take_while(|_| go_on().is_continue()) {
+            self.resources.pipelines().prepare(some.iter())?;
+        }
+        Ok(())
+    }
+
+    /// How many kernels have been compiled on the device.
+    pub fn compiled_kernels(&self) -> usize {
+        self.resources.pipelines().count()
+    }
+
+    /// Starts the driver's cache of compiled kernels from what [`Self::pipeline_cache`] has given, or from nothing. The
+    /// driver ignores another device's. It need not survive damaged bytes, so the caller must check those.
+    pub fn use_pipeline_cache(&self, stored: &[u8]) {
+        self.resources.pipelines().use_cache(stored);
+    }
+
+    pub fn pipeline_cache(&self) -> Option<Vec<u8>> {
+        self.resources.pipelines().cache_data()
     }
 
     /// Encodes what the bits of float matrix units depend on, beside the card, its driver and the features.
