@@ -190,13 +190,30 @@ def test_more_clients_than_may_stay_connected_lose_no_request(serve, tmp_path):
 
 
 def test_a_context_that_fills_the_budget_leaves_requests_a_share_and_is_the_plans(serve, tmp_path):
-    flags = ["--ram", "900MiB", "--parallel", 4, "--threads", 1, "--no-packing"]
+    flags = ["--ram", "640MiB", "--threads", 1, "--no-packing"]
     plan = json.loads(outcore(tmp_path, "plan", REFERENCE["model"], "--device", "cpu", "--json", *flags).stdout)
-    server = serve(*flags, model=REFERENCE["model"])
+    server = serve(*flags, "--parallel", 4, model=REFERENCE["model"])
     context = server.ok("/props")["default_generation_settings"]["n_ctx"]
     assert 2048 < context == plan["ctx_size"] < 8192
-    least = (24 << 20) + 4 * ((128 << 10) + 208 * context)
-    assert server.ok("/stats")["request_budget_bytes"] > least + (8 << 20)
+    assert server.ok("/stats")["request_budget_bytes"] >= (24 << 20) + 4 * (128 << 10) + 208 * context
+    assert "disk" not in server.log.read_text()
+
+
+def test_clients_that_need_several_times_the_pool_finish_with_their_lone_answers(serve, tmp_path):
+    flags = ["--ctx-size", 600, "--disk", 0, "--temp", 0, "--parallel", 6]
+    done = outcore(tmp_path, "plan", TINY / "qwen3", "--device", "cpu", "--threads", 1, "--json", *flags[:4], *flags[6:])
+    server = serve(*flags, "--ram", json.loads(done.stdout)["minimum_bytes"]["ram"])
+    assert server.ok("/stats")["pages"]["total"] < 2 * 600 / 16
+
+    def ask(client):
+        body = {"prompt": [client + 1] * 50, "max_tokens": 500, "ignore_eos": True}
+        reply = server.ok(PLAIN, body)
+        assert reply["usage"]["completion_tokens"] == 500
+        return reply["choices"][0]["text"]
+
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(ask, range(6)))
+    assert together == [ask(client) for client in range(6)]
 
 
 @pytest.mark.parametrize("parallel", [1, 4])

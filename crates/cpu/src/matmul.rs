@@ -38,14 +38,16 @@ struct Cut {
 /// The parts' ranges of their outputs must lie apart, and nothing else may use them.
 pub unsafe fn multiply(kernels: &dyn Kernels, pool: &mut Pool<Workspace>, parts: &[MatMulPart]) {
     let work: usize = parts.iter().map(|part| part.weights.len() * part.inputs.len()).sum();
-    let task_work = (work / (TASKS_EACH * pool.threads())).clamp(LEAST_WORK, MOST_WORK);
+    // In a short round, a thread with one task more than the others would keep them all waiting.
+    let share = work.div_ceil(pool.threads());
+    let task_work = share.div_ceil((share / LEAST_WORK).clamp(1, TASKS_EACH)).clamp(LEAST_WORK / 2, MOST_WORK);
     let mut tasks = 0;
     let cut = |part: &MatMulPart| {
         let count = part.inputs.len();
         let strip_bytes = part.matrix.strip_bytes();
         let inputs = count.div_ceil(count.div_ceil(MatMulTask::MAX_INPUTS));
         let together = kernels.strips_together(part.matrix.kind, inputs);
-        let strips = (task_work / (strip_bytes * inputs * together)).max(1) * together;
+        let strips = task_work.div_ceil(strip_bytes * inputs * together) * together;
         let first_task = tasks;
         tasks += part.weights.len().div_ceil(strips * strip_bytes) * count.div_ceil(inputs);
         Cut { first_task, strips, inputs }

@@ -123,8 +123,8 @@ impl<T: Default> Shared<T> {
     }
 
     fn claim(&self, thread: usize, own: &mut T) {
-        let mut done = 0;
         for owner in (thread..self.unclaimed.len()).chain(0..thread) {
+            let mut done = 0;
             let unclaimed = &self.unclaimed[owner].0;
             while unclaimed.load(SeqCst) > 0
                 && let left @ 1.. = unclaimed.fetch_sub(1, SeqCst)
@@ -137,9 +137,10 @@ impl<T: Default> Shared<T> {
                 }
                 done += 1;
             }
-        }
-        if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
-            self.finished.raise();
+            // The round can end while this thread is still looking through the others' shares.
+            if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
+                self.finished.raise();
+            }
         }
     }
 }

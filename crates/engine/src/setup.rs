@@ -87,9 +87,9 @@ impl Setup {
             .transpose()?;
         let (mut runner, draft) =
             plan_runners(&options, &|inputs| if is_shared { PlanInputs { contexts: 1, ..inputs } } else { inputs })?;
-        if let Some(plan) =
-            lone.and_then(|lone| plan_shared_pool(runner.planner(), runner.inputs(), &lone, lone_options.outputs()))
-        {
+        if let Some(plan) = lone.and_then(|lone| {
+            plan_shared_pool(runner.planner(), runner.plan(), runner.inputs(), &lone, lone_options.outputs())
+        }) {
             runner.adopt(plan)?;
         }
         runner.notices = runtime.take_notices();

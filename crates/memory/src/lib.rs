@@ -30,7 +30,7 @@ pub use arena::{Arena, Slab};
 pub use experts::{ExpertCache, ExpertRead, ExpertUses, Fate, Inheritance, Slots};
 pub use kv_route::route_kv;
 pub use layout::{Earlier, Layout, Phase, Transition};
-pub use miss_split::{CpuWork, MissSplit};
+pub use miss_split::{CpuWork, MissSplit, StepTime};
 pub use outcore_system::{Bytes, ParseBytesError};
 pub use pages::{
     Key, KvWrite, PageCounts, PageId, PagePool, PageSlabs, PageTable, PoolFull, Room, StateWrite, Storage,

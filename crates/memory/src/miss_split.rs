@@ -1,13 +1,14 @@
 //! Whether the CPU takes a share of a step's missed experts, and what they cost it.
 //!
 //! Sharing costs every layer a hand-over, so it pays only where layers miss enough. The rates that were measured at load
-//! are a first guess of the CPU's costs. Each layer that it computes corrects them.
+//! are a first guess of the CPU's costs. Each layer that it computes corrects them. Where it is a close call, a
+//! step now and then goes the other way, and its time beside its neighbours' corrects the cost of the hand-over.
 
 use outcore_ops::{CpuCosts, ExpertLayer};
 
 use crate::Rates;
 use crate::experts::ExpertUses;
-use crate::rates::BALANCED_TOKENS;
+use crate::rates::{BALANCED_TOKENS, seconds};
 
 /// How much one step counts in the share of experts that miss, and one layer in the CPU's costs.
 const STEP_WEIGHT: f64 = 1.0 / 8.0;
@@ -18,6 +19,13 @@ const LARGEST_SURPRISE: f64 = 2.0;
 /// after a busy spell.
 const FORGETTING: f64 = 1.0 / 256.0;
 
+/// In a close call, one step in this many goes the other way. Each such step and each of its neighbours count so much.
+const TRIAL_PERIOD: usize = 32;
+const TRIAL_WEIGHT: f64 = 1.0 / 8.0;
+/// In operations' latencies: what a layer's hits take beside their reads, and what sharing adds on the GPU.
+const HIT_OPS: f64 = 6.0;
+const SHARING_OPS: f64 = 2.0;
+
 /// The work that the CPU has done for one layer.
 #[derive(Clone, Copy, Debug)]
 pub struct CpuWork {
@@ -26,6 +34,16 @@ pub struct CpuWork {
     pub experts: usize,
     /// The tokens' choices of those experts.
     pub slots: usize,
+    pub seconds: f64,
+}
+
+/// One step, with where it found its experts.
+#[derive(Clone, Copy, Debug)]
+pub struct StepTime {
+    pub tokens: usize,
+    /// The model's layers of experts.
+    pub layers: usize,
+    pub uses: ExpertUses,
     pub seconds: f64,
 }
 
@@ -43,16 +61,24 @@ pub struct MissSplit {
     /// The seconds of a byte over PCIe: alone, and while the CPU reads too.
     pcie_alone: f64,
     pcie_beside_cpu: f64,
-    handover_seconds: f64,
+    /// What sharing adds to a layer, however little the CPU has to do.
+    fixed_seconds: f64,
     first_guess: CpuSeconds,
     cpu: CpuSeconds,
     /// The share of chosen experts that have missed lately.
     miss_rate: f64,
+    /// The most that one comparison of two steps may say of `fixed_seconds`, and what counts as a close call.
+    handover_seconds: f64,
+    steps: usize,
+    /// Whether the CPU has a share in the step under way.
+    is_sharing: bool,
+    /// The last step, if it had one token: whether it was shared, and a layer's seconds beyond those of its misses.
+    last_step: Option<(bool, f64)>,
 }
 
 impl MissSplit {
     /// Gives `None` unless the rates of both paths are known.
-    pub fn new(rates: &Rates) -> Option<Self> {
+    pub fn new(rates: &Rates, layer: &ExpertLayer) -> Option<Self> {
         let link = rates.link?;
         let [pcie, cpu] = rates.together.unwrap_or([link, rates.cpu?]);
         let first_guess = CpuSeconds {
@@ -60,29 +86,46 @@ impl MissSplit {
             read: cpu.recip(),
             further_token: cpu.recip() / BALANCED_TOKENS,
         };
+        // The GPU computes the layer's hits during the hand-over.
+        let hits = HIT_OPS * rates.op_seconds + seconds((layer.used * layer.bytes) as f64, rates.vram);
         rates.cpu.map(|_| Self {
             pcie_alone: link.recip(),
             pcie_beside_cpu: pcie.recip(),
-            handover_seconds: rates.handover_seconds + rates.op_seconds,
+            fixed_seconds: (rates.handover_seconds - hits).max(0.0) + SHARING_OPS * rates.op_seconds,
             first_guess,
             cpu: first_guess,
             miss_rate: 1.0,
+            handover_seconds: rates.handover_seconds,
+            steps: 0,
+            is_sharing: false,
+            last_step: None,
         })
     }
 
-    /// The share of a layer's missed bytes that the CPU takes, and the seconds of the layer's misses then.
-    pub(crate) fn divide(&self, missed_bytes: f64) -> Division {
-        let alone = Division { cpu_share: 0.0, seconds: missed_bytes * self.pcie_alone };
-        let pcie_seconds = missed_bytes * self.pcie_beside_cpu;
-        let cpu_share = ((pcie_seconds - self.cpu.start) / (pcie_seconds + missed_bytes * self.cpu.read)).max(0.0);
-        let shared = Division { cpu_share, seconds: pcie_seconds * (1.0 - cpu_share) + self.handover_seconds };
-        if shared.seconds < alone.seconds { shared } else { alone }
+    fn alone(&self, missed_bytes: f64) -> Division {
+        Division { cpu_share: 0.0, seconds: missed_bytes * self.pcie_alone }
     }
 
-    /// The CPU's costs in the next step, if it is to take a share of that.
+    fn shared(&self, missed_bytes: f64) -> Division {
+        let pcie_seconds = missed_bytes * self.pcie_beside_cpu;
+        let cpu_share = ((pcie_seconds - self.cpu.start) / (pcie_seconds + missed_bytes * self.cpu.read)).max(0.0);
+        Division { cpu_share, seconds: pcie_seconds * (1.0 - cpu_share) + self.fixed_seconds }
+    }
+
+    /// The quicker way to deal with a layer's misses.
+    pub(crate) fn divide(&self, missed_bytes: f64) -> Division {
+        std::cmp::min_by(self.alone(missed_bytes), self.shared(missed_bytes), |a, b| a.seconds.total_cmp(&b.seconds))
+    }
+
+    /// Begins a step. Returns the CPU's costs, if it is to take a share.
     pub fn cpu_costs(&mut self, layer: &ExpertLayer, tokens: usize) -> Option<CpuCosts> {
         let bytes = layer.bytes as f64;
-        if self.divide(self.miss_rate * chosen_experts(layer, tokens) * bytes).cpu_share == 0.0 {
+        let missed_bytes = self.miss_rate * chosen_experts(layer, tokens) * bytes;
+        let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
+        self.steps += 1;
+        let is_trial = tokens == 1 && gain.abs() < self.handover_seconds && self.steps.is_multiple_of(TRIAL_PERIOD);
+        self.is_sharing = (gain > 0.0) != is_trial;
+        if !self.is_sharing {
             let toward = |now: f64, first: f64| now + (first - now) * FORGETTING;
             self.cpu = CpuSeconds {
                 start: toward(self.cpu.start, self.first_guess.start),
@@ -99,10 +142,20 @@ impl MissSplit {
         })
     }
 
-    /// Notes where one step found its experts.
-    pub fn observe_step(&mut self, uses: ExpertUses) {
+    /// Ends a step.
+    pub fn observe_step(&mut self, StepTime { tokens, layers, uses, seconds }: StepTime) {
         if uses.vram + uses.ram > 0.0 {
             self.miss_rate += (uses.ram / (uses.vram + uses.ram) - self.miss_rate) * STEP_WEIGHT;
+        }
+        let missed_bytes = uses.ram / layers as f64;
+        let misses = if self.is_sharing { self.shared(missed_bytes) } else { self.alone(missed_bytes) };
+        let rest = seconds / layers as f64 - misses.seconds;
+        let before = std::mem::replace(&mut self.last_step, (tokens == 1).then_some((self.is_sharing, rest)));
+        // The rest of two neighbouring steps is the same work, so any difference is an error in what sharing costs.
+        if let Some((_, other)) = before.filter(|&(was_sharing, _)| tokens == 1 && was_sharing != self.is_sharing) {
+            let error = if self.is_sharing { rest - other } else { other - rest };
+            let correction = error.clamp(-self.handover_seconds, self.handover_seconds) * TRIAL_WEIGHT;
+            self.fixed_seconds = (self.fixed_seconds + correction).max(0.0);
         }
     }
 
@@ -119,6 +172,7 @@ impl MissSplit {
     }
 }
 
+/// The share of a layer's missed bytes that the CPU takes, and the seconds of its misses then.
 #[derive(Clone, Copy)]
 pub(crate) struct Division {
     pub cpu_share: f64,
@@ -142,21 +196,44 @@ mod tests {
     /// An expert takes 40 µs over PCIe, and 20 µs on the CPU.
     fn split() -> MissSplit {
         let rates = Rates { link: Some(50e9), cpu: Some(100e9), handover_seconds: 30e-6, ..Rates::default() };
-        MissSplit::new(&rates).unwrap()
+        MissSplit::new(&rates, &layer()).unwrap()
+    }
+
+    fn layer() -> ExpertLayer {
+        let [routing, input, output] = [Value(0); 3];
+        let matrices = Vec::new();
+        ExpertLayer { routing, input, output, experts: 0..256, used: 8, matrices, bytes: BYTES, class: 0 }
     }
 
     fn costs(split: &mut MissSplit, tokens: usize) -> Option<CpuCosts> {
-        let [routing, input, output] = [Value(0); 3];
-        let matrices = Vec::new();
-        let layer = ExpertLayer { routing, input, output, experts: 0..256, used: 8, matrices, bytes: BYTES, class: 0 };
-        split.cpu_costs(&layer, tokens)
+        split.cpu_costs(&layer(), tokens)
+    }
+
+    /// A step of one token through one layer, which misses so many of its 8 experts.
+    fn step(misses: f64, seconds: f64) -> StepTime {
+        let uses = ExpertUses { vram: (8.0 - misses) * BYTES as f64, ram: misses * BYTES as f64, disk: 0.0 };
+        StepTime { tokens: 1, layers: 1, uses, seconds }
+    }
+
+    #[test]
+    fn steps_settle_a_close_call_either_way() {
+        for (shared_seconds, pays) in [(150e-6, true), (170e-6, false)] {
+            let mut split = split();
+            let mut shared_lately = 0;
+            for count in 0..1000 {
+                let is_shared = costs(&mut split, 1).is_some();
+                split.observe_step(step(1.6, if is_shared { shared_seconds } else { 160e-6 }));
+                shared_lately += usize::from(is_shared && count >= 900);
+            }
+            assert!(if pays { shared_lately > 90 } else { shared_lately < 10 }, "{shared_lately}");
+        }
     }
 
     #[test]
     fn the_cpu_joins_only_steps_that_miss_enough() {
         let mut split = split();
         assert_eq!(costs(&mut split, 1).unwrap().read, CpuCosts::relative(0.5));
-        (0..40).for_each(|_| split.observe_step(ExpertUses { vram: 9.0, ram: 1.0, disk: 0.0 }));
+        (0..40).for_each(|_| split.observe_step(step(0.8, 0.0)));
         assert!(costs(&mut split, 1).is_none() && costs(&mut split, 4).is_some());
     }
 
@@ -174,7 +251,7 @@ mod tests {
         assert!(learned.further_token.abs_diff(CpuCosts::relative(0.25)) < 15, "{learned:?}");
 
         (0..600).for_each(|_| split.observe_cpu(CpuWork { bytes: BYTES, experts: 2, slots: 2, seconds: 3e-3 }));
-        assert!(costs(&mut split, 1).is_none());
-        assert!((0..1000).any(|_| costs(&mut split, 1).is_some()));
+        assert!(costs(&mut split, 2).is_none());
+        assert!((0..1000).any(|_| costs(&mut split, 2).is_some()));
     }
 }

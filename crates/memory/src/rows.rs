@@ -136,6 +136,9 @@ pub(crate) fn cut_largest(products: &[Pieces], room: usize) -> Vec<usize> {
 
 /// How many pieces of each product `room` holds, if all keep the same bytes, but none more than its `most` pieces.
 pub(crate) fn cut_evenly(products: &[Pieces], most: &[usize], room: usize) -> Vec<usize> {
+    if products.iter().zip(most).map(|(product, &most)| product.bytes(0..most)).sum::<usize>() <= room {
+        return most.to_vec();
+    }
     let kept =
         |bytes_each| products.iter().zip(most).map(move |(it, &most)| (it, it.fitting(0, bytes_each).min(most), most));
     let held = |bytes_each| kept(bytes_each).map(|(product, kept, _)| product.bytes(0..kept)).sum::<usize>();

@@ -100,13 +100,23 @@ impl Layout {
         let mut expert_misses = Reads { disk: uses.disk, ..Reads::default() };
         let layers = footprint.expert_layers.len();
         let missed = uses.ram + uses.disk;
-        let split = MissSplit::new(&rates).filter(|_| placement.misses == Misses::Split);
-        let split_to_cpu = split.map_or(0.0, |split| missed * split.divide(missed / layers as f64).cpu_share);
+        let split = footprint
+            .expert_layers
+            .first()
+            .filter(|_| placement.misses == Misses::Split)
+            .and_then(|layer| MissSplit::new(&rates, layer));
+        let division = split.map(|split| split.divide(missed / layers as f64));
+        let split_to_cpu = division.map_or(0.0, |division| missed * division.cpu_share);
         expert_misses.cpu = split_to_cpu;
         self.add_from_ram(&mut expert_misses, missed - split_to_cpu, placement.misses == Misses::Cpu, step);
         let kv = self.kv_reads(graph, rates, step);
         let mut parts = self.dense_reads(graph, step);
-        parts.extend([expert_hits, expert_misses, kv]);
+        parts.extend([expert_hits, kv]);
+        let miss_seconds =
+            division.map_or(rates.product_seconds(expert_misses), |division| division.seconds * layers as f64);
+        let memory_seconds =
+            (parts.iter().map(|&reads| rates.product_seconds(reads)).sum::<f64>() + miss_seconds) / tokens;
+        parts.push(expert_misses);
 
         let per_token = |path: fn(&Reads) -> f64| parts.iter().map(path).sum::<f64>() / tokens;
         let vram = per_token(|reads| reads.vram);
@@ -114,10 +124,9 @@ impl Layout {
         let cpu = per_token(|reads| reads.cpu);
         let disk = per_token(|reads| reads.disk);
 
-        let waits_for_host = split_to_cpu > 0.0 || placement.misses == Misses::Cpu || placement.experts_on_disk;
+        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_on_disk;
         let handovers = if waits_for_host { layers } else { 0 };
         let latency = (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds) / tokens;
-        let memory_seconds = parts.iter().map(|&reads| rates.product_seconds(reads)).sum::<f64>() / tokens;
         let vram_seconds = seconds(vram, rates.vram);
         let disk_seconds = seconds(disk, rates.disk);
 

@@ -15,8 +15,6 @@ shared uvec4 own_victims[FETCH ? 2 * MAX_VICTIMS : 1];
 shared Address sources[FETCH ? MAX_VICTIMS : 1];
 shared uint usable, claimed;  // a bit for each victim
 
-#define ATOMIC(operation, word, value) operation(word, value, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
-
 // Without CHOOSE, `ranks` counts the slots that have chosen each expert.
 uint uses(uint expert) { return CHOOSE ? uint(ranks[expert] < USED) : ranks[expert]; }
 float priority(uint expert) { return uintBitsToFloat(entry_details[expert].x) + float(uses(expert)); }

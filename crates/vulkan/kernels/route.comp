@@ -29,9 +29,8 @@ ARGUMENTS(
     Address for_cpu;
 )
 
-const uint FOURS = (WIDTH + 3) / 4, PARTS = THREADS < 8 * WIDTH ? (THREADS + WIDTH - 1) / WIDTH : 8;
-const uint PART_FOURS = (FOURS + PARTS - 1) / PARTS;
-shared ivec4 keys[CHOOSE ? PARTS * PART_FOURS : 1];
+shared int keys[CHOOSE ? WIDTH : 1], bests[USED];
+shared uint finalists[CHOOSE ? WIDTH : 1], finalist_count;
 shared uint ranks[WIDTH], experts[USED];
 shared float weights[USED];
 // The two halves of the layer's entries.
@@ -39,8 +38,7 @@ shared uvec2 entry_addresses[READS_TABLE ? WIDTH : 1], entry_details[READS_TABLE
 
 // Maps a float's bits to an integer with the total order, and back.
 int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
-int key(uint expert) { return keys[expert / 4][expert % 4]; }
-float logit(uint rank) { return intBitsToFloat(ordered(key(experts[rank]))); }
+float logit(uint rank) { return intBitsToFloat(ordered(keys[experts[rank]])); }
 
 float score(uint expert) {
     precise float x = Floats(logits).at[GROUP_Y * WIDTH + expert];
@@ -48,20 +46,29 @@ float score(uint expert) {
     return BIASED ? settle(x) : x;
 }
 
-// An expert's rank is the number of those that beat it. PARTS threads share the count.
+#define ATOMIC(operation, word, value) operation(word, value, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
+
+// The experts fall into USED heats. One that is worse than the best of every heat cannot be chosen. That leaves a few
+// finalists, and a finalist's rank is the number of those that beat it.
 void choose() {
     uint thread = gl_LocalInvocationID.x;
-    for (uint at = thread; at < PARTS * WIDTH; at += THREADS) {
-        uint expert = at % WIDTH, rank = 0;
-        int own = key(expert);
-        [[dont_unroll]] for (uint four = at / WIDTH * PART_FOURS, i = 0; i < PART_FOURS; i++, four++) {
-            ivec4 others = keys[four];
-            EACH(j, 4) rank += uint(others[j] > own || others[j] == own && 4 * four + j < expert);
-        }
-        atomicAdd(ranks[expert], rank, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
+    for (uint expert = thread; expert < WIDTH; expert += THREADS) ATOMIC(atomicMax, bests[expert % USED], keys[expert]);
+    barrier();
+    int bar = bests[0];
+    EACH(heat, USED) bar = min(bar, bests[heat]);
+    for (uint expert = thread; expert < WIDTH; expert += THREADS) {
+        if (keys[expert] >= bar) finalists[ATOMIC(atomicAdd, finalist_count, 1u)] = expert;
     }
     barrier();
-    for (uint expert = thread; expert < WIDTH; expert += THREADS) if (ranks[expert] < USED) experts[ranks[expert]] = expert;
+    for (uint pair = thread; pair < finalist_count * finalist_count; pair += THREADS) {
+        uint expert = finalists[pair % finalist_count], other = finalists[pair / finalist_count];
+        if (keys[other] > keys[expert] || keys[other] == keys[expert] && other < expert) ATOMIC(atomicAdd, ranks[expert], 1u);
+    }
+    barrier();
+    for (uint expert = thread; expert < WIDTH; expert += THREADS) {
+        if (keys[expert] < bar) ranks[expert] = USED;
+        else if (ranks[expert] < USED) experts[ranks[expert]] = expert;
+    }
     barrier();
     if (thread < USED) {
         precise float gap = logit(thread) - logit(0);
@@ -86,16 +93,17 @@ void main() {
     uint thread = gl_LocalInvocationID.x;
     uvec3 cpu = uvec3(0);
     if (SHARE) cpu = Quads(cpu_costs).at[0].xyz;
-    for (uint expert = thread; expert < PARTS * PART_FOURS * 4; expert += THREADS) {
-        bool inside = expert < WIDTH;
-        if (CHOOSE) keys[expert / 4][expert % 4] = inside ? ordered(floatBitsToInt(score(expert))) : 1 << 31;
-        if (READS_TABLE && inside) {
+    for (uint expert = thread; expert < WIDTH; expert += THREADS) {
+        if (CHOOSE) keys[expert] = ordered(floatBitsToInt(score(expert)));
+        if (READS_TABLE) {
             uvec4 entry = Quads(entries).at[first_expert + expert];
             entry_addresses[expert] = entry.xy;
             entry_details[expert] = entry.zw;
         }
-        if (inside) ranks[expert] = 0;
+        ranks[expert] = 0;
     }
+    if (thread < USED) bests[thread] = 1 << 31;
+    if (thread == 0) finalist_count = 0;
     if (DECIDES) load_victims();
     barrier();
     if (CHOOSE) choose();

@@ -210,6 +210,12 @@ impl KvCache {
         }
     }
 
+    /// Gives the pool the slab that is ready, so that the next one is allocated beside a long step. A driver takes no
+    /// commands while it pins memory, which a short step would feel.
+    pub fn take_slab_ahead(&mut self) -> Result<(), Error> {
+        if self.slab_ahead.is_some() { self.move_pages(|pool, mover| pool.grow_early(mover)) } else { Ok(()) }
+    }
+
     /// Leaves the cache only the slabs that its pool counts.
     pub fn free_slab_ahead(&mut self) {
         self.slab_ahead = None;

@@ -49,6 +49,10 @@ impl Promise {
     pub fn of(&Plan { context, context_source, minimum_bytes, .. }: &Plan) -> Self {
         Self { context, context_source, minimum_bytes }
     }
+
+    pub fn with_context_of(self, other: &Plan) -> Self {
+        Self { minimum_bytes: self.minimum_bytes, ..Self::of(other) }
+    }
 }
 
 impl PlanInputs {

@@ -8,12 +8,13 @@ use super::{ModelPlan, PlanInputs, Planner, Promise};
 /// The plan that keeps the `lone` plan's context, or `None` if the other sequences' working memory leaves no room for it.
 pub(crate) fn plan_shared_pool(
     planner: Planner,
+    own: &Plan,
     inputs: PlanInputs,
     lone: &Plan,
     lone_outputs: usize,
 ) -> Option<ModelPlan> {
     let sequences = planner.options.parallel;
-    let inputs = PlanInputs { promise: Some(Promise::of(lone)), ..inputs };
+    let inputs = PlanInputs { promise: Some(Promise::of(own).with_context_of(lone)), ..inputs };
     // A context that memory has shortened leaves no room for a second.
     let most = if lone.context_source == ContextSource::Budgets { 1 } else { sequences };
     let halves = std::iter::successors(Some(most), |&contexts| Some(contexts / 2).filter(|&half| half > 0));

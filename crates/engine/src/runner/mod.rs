@@ -2,7 +2,8 @@
 //!
 //! A [`ModelRunner`] is made with a plan and nothing allocated. `tuning` improves that plan, `layout` allocates and
 //! fills what it says, `rebalance` says when to change it, `step` runs batches, and `sleep` gives memory back and takes it again. `weights` moves
-//! weights between memories before and during a step.
+//! weights between memories before a step, and `step_host` serves the back end during one. `warm_start` spares the
+//! first steps their stalls.
 
 mod batch;
 mod layer_permits;
@@ -11,6 +12,7 @@ mod model_runner;
 mod rebalance;
 mod sleep;
 mod step;
+mod step_host;
 mod tuning;
 mod warm_start;
 mod weights;

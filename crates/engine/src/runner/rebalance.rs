@@ -77,8 +77,6 @@ pub(crate) struct RebalancePolicy {
     steps: usize,
     lost_seconds: f64,
     rival: Option<Rival>,
-    /// Whether the trade for the rival has begun.
-    is_trading: bool,
 }
 
 /// Leaves room to grow by an eighth or more, and changes only every so often.
@@ -126,7 +124,6 @@ impl RebalancePolicy {
         let is_outgrown = layout.uses_vram() && next_pages > layout.room.vram;
         let is_look = step.only_decodes && self.steps.is_multiple_of(PERIOD);
         if !self.rival.as_ref().is_some_and(|rival| rival.is_for(inputs)) {
-            self.is_trading = false;
             self.rival = (is_outgrown || is_look).then(|| Rival::new(inputs, current, planner));
         }
         let rival = self.rival.as_mut()?;
@@ -136,8 +133,8 @@ impl RebalancePolicy {
         let has_gain = step.only_decodes && rival.gain_seconds > 0.0;
         self.lost_seconds = if has_gain { self.lost_seconds + rival.gain_seconds } else { 0.0 };
         let cost = if rival.is_trade { self.trade.unwrap_or(FIRST_TRADE) } else { self.load };
-        self.is_trading |= is_outgrown && rival.gives_kv_more_than(current) || self.lost_seconds > cost.as_secs_f64();
-        if !self.is_trading {
+        let is_due = is_outgrown && rival.gives_kv_more_than(current) || self.lost_seconds > cost.as_secs_f64();
+        if !is_due {
             return None;
         }
         self.lost_seconds = 0.0;
@@ -158,7 +155,6 @@ impl RebalancePolicy {
                 return Some(plan);
             }
         }
-        self.is_trading = false;
         self.rival.take()?.plan
     }
 }

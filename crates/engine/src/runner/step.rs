@@ -12,6 +12,9 @@ use crate::error::Error;
 use crate::kv::PageTables;
 use crate::load::PlanInputs;
 
+/// A step of so many tokens takes longer than pinning a slab does.
+const LONG_STEP: usize = 64;
+
 impl ModelRunner {
     /// A GPU compiles kernels on first use, which would stall the first answer halfway. A pool with no room for a
     /// sequence belongs to a model that only reads another's pages.
@@ -85,6 +88,9 @@ impl ModelRunner {
         // By then, the states that have been copied have left their room.
         states.extend(captures);
         self.kv.prepare(&mut kv, &mut states)?;
+        if inputs.iter().map(|input| input.ids.len()).sum::<usize>() >= LONG_STEP {
+            self.kv.take_slab_ahead()?;
+        }
         if self.kv.pool.vram_refused() {
             self.note_refusal(Tier::Vram);
         }

@@ -7,39 +7,30 @@
 //! - `InPlace`: kernels read it from RAM, or from a staging buffer. `prepare` may upload it before a later step.
 //! - `Cpu`: the CPU computes it, and `prepare` may upload it in the same way.
 //!
-//! An expert that is on disk is first read into RAM, by [`StepHost::load_routed_experts`].
+//! An expert that is on disk is first read into RAM, by the [`StepHost`].
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow::Continue;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{
-    CpuWork, ExpertCache, ExpertRead, ExpertUses, Layout, MissSplit, Phase, Rates, Transition, route_kv,
-};
-use outcore_ops::kv_chunks::AttentionTask;
-use outcore_ops::scalar::Choice;
+use outcore_memory::{ExpertCache, ExpertUses, Layout, MissSplit, Phase, Rates, StepTime, Transition};
 use outcore_ops::{
-    Attention, Backend, Error, ExpertTable, ExpertTask, Fence, Graph, Host, Inputs, KernelTime, KvRoute, Limits,
-    MatrixId, Misses, Move, OffloadedKv, Path, Placement, Program, RowTask, Rows, SpillSlot,
+    Backend, Error, Fence, Inputs, KernelTime, Limits, MatrixId, Misses, Move, Path, Placement, Program, Rows,
 };
 
 use super::batch::Batch;
 use super::layer_permits::LayerPermits;
-use crate::kv::PageReader;
+use super::step_host::{RowTimes, StepHost};
 use crate::load::{Extent, WeightReader};
-use crate::runtime::{IoPool, Ticket};
+use crate::runtime::IoPool;
 
 /// Experts that may trade places between VRAM and RAM before one step, which waits for them.
 const TRADES: usize = 64;
 /// The share of a step's time for which uploads in the background may keep PCIe busy.
 const UPLOAD_SHARE: f64 = 0.6;
-/// How much one layer counts in the CPU's rate of attending.
-const ATTENTION_RATE_WEIGHT: f64 = 1.0 / 32.0;
 /// The steps of one token over which the CPU's rate is measured.
 const CORRECTION_STEPS: usize = 64;
-const HAS_SHARE: &str = "a plan that gives the CPU a share has threads for it";
 const PREPARED: &str = "the step has been prepared";
 
 /// What the steps of some sizes run. Each phase keeps its program, and so its recordings, while the other has its turn.
@@ -55,14 +46,6 @@ struct RowsOnDisk {
     extents: Arc<[Extent]>,
     /// Whether a step without logits leaves the product out.
     for_logits: bool,
-}
-
-/// The dense rows that the CPU has computed in steps of one token, and its time for them.
-#[derive(Default)]
-struct RowTimes {
-    steps: usize,
-    bytes: f64,
-    seconds: f64,
 }
 
 pub(crate) struct WeightManager {
@@ -84,6 +67,7 @@ pub(crate) struct WeightManager {
     rates: Rates,
     /// The bytes a second at which the CPU has attended lately.
     attention_rate: Option<f64>,
+    /// Of steps of one token, since the rates were last looked at.
     row_times: Option<RowTimes>,
     last_step: Duration,
     profiling: bool,
@@ -115,16 +99,19 @@ impl WeightManager {
             placement: layout.streamed(phase, graph),
             program: None,
         };
+        let experts = layout.empty_expert_cache();
+        let split_layer = experts.layers().first().filter(|_| layout.decode.placement.misses == Misses::Split);
+        let miss_split = split_layer.and_then(|layer| MissSplit::new(&rates, layer));
         Self {
             decode: uncompiled(&layout.decode),
             prefill: layout.prefill.as_ref().map(uncompiled),
             in_prefill: layout.prefill.is_some(),
             layout: layout.clone(),
-            experts: layout.empty_expert_cache(),
+            experts,
             uploads: None,
             rows_on_disk,
             cpu_share,
-            miss_split: MissSplit::new(&rates).filter(|_| layout.decode.placement.misses == Misses::Split),
+            miss_split,
             reader: Arc::new(reader),
             backend,
             io_pool,
@@ -190,6 +177,10 @@ impl WeightManager {
             self.attention_rate = earlier.attention_rate;
             self.last_step = earlier.last_step;
             self.profiling = earlier.profiling;
+            // Steps that fetch fill the free slots as they miss.
+            if self.decode.placement.misses.fetches() {
+                return Ok(());
+            }
         }
         let moves = self.experts.promote(transition.replacements);
         self.move_now(&moves)
@@ -331,124 +322,16 @@ impl WeightManager {
         self.last_step = started.elapsed();
         if let Some(split) = self.miss_split.as_mut().filter(|_| !self.in_prefill) {
             let after = self.experts.uses();
-            split.observe_step(ExpertUses { vram: after.vram - before.vram, ram: after.ram - before.ram, disk: 0.0 });
+            let uses = ExpertUses { vram: after.vram - before.vram, ram: after.ram - before.ram, disk: 0.0 };
+            let layers = self.experts.layers().len();
+            split.observe_step(StepTime {
+                tokens: batch.tokens(),
+                layers,
+                uses,
+                seconds: self.last_step.as_secs_f64(),
+            });
         }
         self.damaged = false;
         Ok(results)
-    }
-}
-
-/// One product's rows on their way from disk.
-struct Reading {
-    first_matrix: MatrixId,
-    ticket: Ticket<Result<(), Error>>,
-}
-
-/// What a back end calls during one step.
-struct StepHost<'a> {
-    miss_split: &'a mut Option<MissSplit>,
-    row_times: RowTimes,
-    experts: &'a mut ExpertCache,
-    cpu_share: &'a mut Option<CpuShare>,
-    reader: &'a Arc<WeightReader>,
-    backend: &'a Arc<dyn Backend>,
-    io_pool: &'a IoPool,
-    /// The rows on disk that the step has yet to start on, from the last product's.
-    unread: Vec<Arc<[Extent]>>,
-    reading: Option<Reading>,
-    pages: &'a PageReader,
-    rates: &'a Rates,
-    attention_rate: &'a mut Option<f64>,
-    permits: Option<&'a LayerPermits>,
-}
-
-impl StepHost<'_> {
-    /// Dense rows are read from disk a product ahead, into two staging buffers by turns.
-    fn read_ahead(&mut self) {
-        self.reading = self.unread.pop().map(|extents| {
-            let reader = self.reader.clone();
-            let backend = self.backend.clone();
-            Reading {
-                first_matrix: extents[0].matrix,
-                ticket: self.io_pool.spawn(move || reader.fill(&*backend, &extents, &mut |_, _| Continue(()))),
-            }
-        });
-    }
-}
-
-impl Host for StepHost<'_> {
-    fn expert_table(&self) -> &ExpertTable {
-        self.experts.expert_table()
-    }
-
-    fn is_sliced(&self) -> bool {
-        self.permits.is_some()
-    }
-
-    fn between_layers(&mut self) {
-        self.permits.into_iter().for_each(LayerPermits::use_one);
-    }
-
-    fn read_rows(&mut self, matrix: MatrixId) -> Result<(), Error> {
-        // A later matrix of a product finds it done.
-        let Some(reading) = self.reading.take_if(|reading| reading.first_matrix == matrix) else { return Ok(()) };
-        reading.ticket.wait()?;
-        // The product before has finished, so the one after may have its staging buffer.
-        self.read_ahead();
-        Ok(())
-    }
-
-    fn load_routed_experts(&mut self, layer: usize, choices: &[Choice]) -> Result<(), Error> {
-        let missing = self.experts.record_and_assign_slots(layer, choices);
-        if missing.is_empty() {
-            return Ok(());
-        }
-        let extents = |&ExpertRead { expert, slot }| {
-            Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, slot)
-        };
-        let extents: Vec<Extent> = missing.iter().flat_map(extents).collect();
-        let read = self.reader.fill(&**self.backend, &extents, &mut |_, _| Continue(()));
-        read.inspect_err(|_| self.experts.forget(layer, &missing))
-    }
-
-    fn claimed(&mut self, layer: usize, victim: usize, expert: usize) {
-        self.experts.claim(layer, victim, expert);
-    }
-
-    fn compute_experts(&mut self, graph: &Graph, task: ExpertTask) {
-        let experts: BTreeSet<usize> = task.assignments.iter().map(|it| it.expert).collect();
-        let work =
-            CpuWork { bytes: task.layer.bytes, experts: experts.len(), slots: task.assignments.len(), seconds: 0.0 };
-        let started = Instant::now();
-        self.cpu_share.as_mut().expect(HAS_SHARE).compute_experts(graph, task);
-        if let Some(split) = self.miss_split {
-            split.observe_cpu(CpuWork { seconds: started.elapsed().as_secs_f64(), ..work });
-        }
-    }
-
-    fn compute_rows(&mut self, graph: &Graph, task: RowTask) -> &[f32] {
-        self.row_times.bytes += task.strips.iter().map(|strips| strips.weights.len() as f64).sum::<f64>();
-        let started = Instant::now();
-        let results = self.cpu_share.as_mut().expect(HAS_SHARE).compute_rows(graph, task);
-        self.row_times.seconds += started.elapsed().as_secs_f64();
-        results
-    }
-
-    fn read_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
-        self.pages.read_parts(self.io_pool, layer.offset, pages)
-    }
-
-    fn route_kv(&self, kv: &OffloadedKv) -> KvRoute {
-        route_kv(kv, self.rates, *self.attention_rate)
-    }
-
-    fn attend(&mut self, task: AttentionTask) {
-        let pages: usize = task.parts.iter().map(|part| part.pages.len()).sum();
-        let bytes = (pages * task.layer.bytes()) as f64;
-        let started = Instant::now();
-        self.cpu_share.as_mut().expect(HAS_SHARE).attend(task);
-        let rate = bytes / started.elapsed().as_secs_f64();
-        *self.attention_rate =
-            Some(self.attention_rate.map_or(rate, |known| known + (rate - known) * ATTENTION_RATE_WEIGHT));
     }
 }

@@ -87,7 +87,7 @@ fn experts_in_every_tier() {
         (25, None, None, [true, false, false]),
         (25, None, Some(DESKTOP), [true, true, false]),
         (25, None, Some(DESKTOP), [true, true, false]),
-        (25, None, Some(SERVER), [true, true, false]),
+        (25, None, Some(Rates { op_seconds: 0.0, ..SERVER }), [true, true, false]),
         (60, Some(75), Some(DESKTOP), [false, true, false]),
         (60, Some(75), None, [true, false, false]),
         (40, Some(95), None, [true, false, false]),

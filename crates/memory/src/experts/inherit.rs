@@ -35,7 +35,7 @@ impl ExpertCache {
         let mut inheritance = Inheritance::default();
         if let Some(earlier) = earlier {
             self.table.scores.copy_from_slice(&earlier.table.scores);
-            self.habits.copy_from_slice(&earlier.habits);
+            self.counts = earlier.counts.clone();
             for class in 0..self.classes.len() {
                 inheritance.evicted = inheritance.evicted.max(self.keep_slots(class, earlier, &fate));
             }

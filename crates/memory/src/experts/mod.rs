@@ -1,4 +1,4 @@
-//! Which experts hold the slots of VRAM and of RAM. They are ranked by their uses, which fade.
+//! Which experts hold the slots of VRAM and of RAM. They are ranked by the scores from `use_counts`.
 //!
 //! This module only decides. The engine's `WeightManager` reads and uploads, and `fetch.glsl` copies on the GPU.
 //!
@@ -9,6 +9,7 @@
 //! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
 
 mod inherit;
+mod use_counts;
 mod victims;
 
 use std::ops::Range;
@@ -17,13 +18,8 @@ use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, ExpertTable, Move, Place};
 
 pub use self::inherit::{Fate, Inheritance};
+use self::use_counts::UseCounts;
 
-/// A sequence's tokens after which a use counts half. Text dwells on a topic for some dozens.
-const HALF_LIFE: f32 = 12.0;
-/// The same for habits.
-const HABIT_HALF_LIFE: f32 = 8192.0;
-/// Uses further back than this in one step add nothing that an f32 keeps beside a recent one.
-const REMEMBERED_TOKENS: usize = 512;
 /// How much better an expert must be than the one whose slot it is moved to. The slot serves neither for a step; or
 /// where the two must trade places, both cross PCIe.
 const UPLOAD_MARGIN: f32 = 0.7;
@@ -59,6 +55,8 @@ struct Class {
     bytes: usize,
     /// The class's experts, with the layers interleaved, so that any first few are spread over all.
     members: Vec<usize>,
+    /// Those in VRAM, in no order.
+    cached: Vec<usize>,
     has_host_copies: bool,
     free_vram: Vec<Place>,
     free_ram: Vec<Place>,
@@ -80,10 +78,22 @@ pub struct ExpertCache {
     layers: Vec<ExpertLayer>,
     classes: Vec<Class>,
     table: ExpertTable,
-    habits: Vec<f32>,
+    /// For each expert in VRAM, its index in its class's list of those.
+    cached_indexes: Vec<usize>,
+    counts: UseCounts,
     promotions: Vec<Promotion>,
     /// The bytes of the experts chosen since [`Self::take_uses`].
     uses: ExpertUses,
+}
+
+/// Each item is a key above a number, in one integer, which sorts quickly. Returns the numbers of the lowest `count`.
+fn lowest(mut items: Vec<u64>, count: usize) -> impl Iterator<Item = usize> {
+    if count < items.len() {
+        items.select_nth_unstable(count);
+        items.truncate(count);
+    }
+    items.sort_unstable();
+    items.into_iter().map(|item| item as u32 as usize)
 }
 
 impl ExpertCache {
@@ -102,7 +112,8 @@ impl ExpertCache {
             layers,
             classes: Vec::new(),
             table,
-            habits: vec![0.0; count],
+            cached_indexes: vec![0; count],
+            counts: UseCounts::new(count),
             promotions: Vec::new(),
             uses: ExpertUses::default(),
         };
@@ -120,7 +131,15 @@ impl ExpertCache {
         workspace.sort_unstable();
         vram.reverse();
         ram.reverse();
-        self.classes.push(Class { bytes, members, has_host_copies, free_vram: vram, free_ram: ram, workspace });
+        self.classes.push(Class {
+            bytes,
+            members,
+            cached: Vec::new(),
+            has_host_copies,
+            free_vram: vram,
+            free_ram: ram,
+            workspace,
+        });
     }
 
     /// Whether each expert has a slot of RAM to itself.
@@ -130,17 +149,14 @@ impl ExpertCache {
 
     /// How often each expert has been chosen over a long time. It suits another run of the model as a first guess.
     pub fn habits(&self) -> &[f32] {
-        &self.habits
+        &self.counts.habits
     }
 
     /// Ranks the experts by an earlier run's habits, until this run has chosen some. Another model's are ignored.
     pub fn adopt_habits(&mut self, habits: &[f32]) {
-        if habits.len() != self.habits.len() {
-            return;
+        if habits.len() == self.table.scores.len() {
+            self.counts.adopt_habits(habits, &mut self.table.scores);
         }
-        let most = habits.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
-        self.table.scores.iter_mut().zip(habits).for_each(|(score, habit)| *score = habit / most);
-        self.habits.copy_from_slice(habits);
     }
 
     pub fn layers(&self) -> &[ExpertLayer] {
@@ -173,23 +189,14 @@ impl ExpertCache {
 
     /// Fades the scores by the `tokens` of a step's longest run. The call comes before the step.
     pub fn decay_scores(&mut self, tokens: usize) {
-        for (counts, half_life) in [(&mut self.table.scores, HALF_LIFE), (&mut self.habits, HABIT_HALF_LIFE)] {
-            let factor = (-(tokens as f32) / half_life).exp2();
-            // Subnormal numbers are slow.
-            counts.iter_mut().for_each(|count| *count = if *count < 1e-20 { 0.0 } else { *count * factor });
-        }
+        self.counts.begin_step(tokens, &mut self.table.scores);
     }
 
     /// Counts a layer's routing. Chosen experts that are on disk get slots of RAM, and are returned to be read.
     pub fn record_and_assign_slots(&mut self, layer: usize, choices: &[Choice]) -> Vec<ExpertRead> {
-        let ExpertLayer { ref experts, used, bytes, class, .. } = self.layers[layer];
+        let ExpertLayer { ref experts, bytes, class, .. } = self.layers[layer];
         let experts = experts.clone();
-        let mut weight = 1.0;
-        for token in choices.rchunks(used).take(REMEMBERED_TOKENS) {
-            token.iter().for_each(|choice| self.table.scores[experts.start + choice.expert as usize] += weight);
-            weight *= (-1.0 / HALF_LIFE).exp2();
-        }
-        choices.iter().for_each(|choice| self.habits[experts.start + choice.expert as usize] += 1.0);
+        self.counts.record(&self.layers[layer], choices, &mut self.table.scores);
 
         let mut chosen = vec![false; experts.len()];
         let mut missing = Vec::new();
@@ -289,7 +296,8 @@ impl ExpertCache {
 
     /// Up to `count` of a class's experts in VRAM, from the lowest score up. These are the ones to lose their slots.
     fn worst_in_vram(&self, class: usize, count: usize) -> Vec<usize> {
-        self.ranked(class, count, |expert| self.table.in_vram[expert].then_some(self.score_bits(expert)))
+        let key = |&expert: &usize| u64::from(self.score_bits(expert)) << 32 | expert as u64;
+        lowest(self.classes[class].cached.iter().map(key).collect(), count).collect()
     }
 
     /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
@@ -303,6 +311,18 @@ impl ExpertCache {
     }
 
     fn set_vram(&mut self, expert: usize, slot: Option<Place>) {
+        if slot.is_some() != self.table.in_vram[expert] {
+            let layer = self.layers.partition_point(|layer| layer.experts.end <= expert);
+            let cached = &mut self.classes[self.layers[layer].class].cached;
+            if slot.is_some() {
+                self.cached_indexes[expert] = cached.len();
+                cached.push(expert);
+            } else {
+                let index = self.cached_indexes[expert];
+                cached.swap_remove(index);
+                cached.get(index).into_iter().for_each(|&moved| self.cached_indexes[moved] = index);
+            }
+        }
         self.table.places[expert] = slot.or(self.table.host_copies[expert]);
         self.table.in_vram[expert] = slot.is_some();
     }
@@ -327,22 +347,8 @@ impl ExpertCache {
             return Vec::new();
         }
         let members = &self.classes[class].members;
-        // A key goes above the member's rank in one integer, which sorts quickly.
-        // Each is written whether it counts or not, since a branch on that could not be predicted.
-        let mut keys = vec![0_u64; members.len()];
-        let mut keyed = 0;
-        for (rank, &expert) in (0..).zip(members) {
-            let key = key(expert);
-            keys[keyed] = u64::from(key.unwrap_or(0)) << 32 | rank;
-            keyed += usize::from(key.is_some());
-        }
-        keys.truncate(keyed);
-        if count < keys.len() {
-            keys.select_nth_unstable(count);
-            keys.truncate(count);
-        }
-        keys.sort_unstable();
-        keys.into_iter().map(|key| members[key as u32 as usize]).collect()
+        let keyed = |(rank, &expert): (u64, &usize)| key(expert).map(|key| u64::from(key) << 32 | rank);
+        lowest((0..).zip(members).filter_map(keyed).collect(), count).map(|rank| members[rank]).collect()
     }
 
     /// Drops the worst experts from RAM until `count` slots are free. Those in `last` go last, and the `kept` stay.

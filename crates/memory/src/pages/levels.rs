@@ -310,6 +310,13 @@ impl Levels {
         grows.then(|| self.next_slab(host, self.page_slabs.memories.host))
     }
 
+    /// Makes that slab now, if RAM's free frames are fewer than it has.
+    pub fn grow_early(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        let host = self.host();
+        let free_bytes = self[host].free.len() * self.page_slabs.page_bytes;
+        if self.upcoming_slab().is_some_and(|slab| free_bytes < slab.bytes) { self.grow(host, storage) } else { Ok(()) }
+    }
+
     /// Adds a slab to a level, or notes that the system has refused it.
     fn grow(&mut self, id: LevelId, storage: &mut dyn Storage) -> Result<(), Error> {
         let Level { medium, allocated, .. } = self[id];

@@ -17,7 +17,7 @@ mod moves;
 
 use std::collections::HashMap;
 
-use outcore_ops::{Page, Tier};
+use outcore_ops::{Error, Page, Tier};
 
 use self::eviction::EvictionRank;
 pub use self::key::Key;
@@ -166,6 +166,11 @@ impl PagePool {
     /// The slab of RAM that the pool will ask for next, if pages have begun to move down there from VRAM.
     pub fn upcoming_slab(&self) -> Option<Slab> {
         self.levels.upcoming_slab()
+    }
+
+    /// Takes that slab now, if RAM is low on free frames.
+    pub fn grow_early(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        self.levels.grow_early(storage)
     }
 
     /// The most pages that a tier may have.
