@@ -201,7 +201,9 @@ def test_a_context_that_fills_the_budget_leaves_requests_a_share_and_is_the_plan
 
 def test_clients_that_need_several_times_the_pool_finish_with_their_lone_answers(serve, tmp_path):
     flags = ["--ctx-size", 600, "--disk", 0, "--temp", 0, "--parallel", 6]
-    done = outcore(tmp_path, "plan", TINY / "qwen3", "--device", "cpu", "--threads", 1, "--json", *flags[:4], *flags[6:])
+    done = outcore(
+        tmp_path, "plan", TINY / "qwen3", "--device", "cpu", "--threads", 1, "--json", *flags[:4], *flags[6:]
+    )
     server = serve(*flags, "--ram", json.loads(done.stdout)["minimum_bytes"]["ram"])
     assert server.ok("/stats")["pages"]["total"] < 2 * 600 / 16
 
