@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from synth_model import EXPERTS_USED, SHAPES, tensors
+from synth_model import SHAPES, tensors
 
 # Operations a second that the matrix units of an H100 or H200 are rated for, without sparsity.
 INT8_RATE, F16_RATE = 1979e12, 989e12
@@ -21,7 +21,7 @@ def prefill_limit(work: dict[str, Any]) -> float:
     history, seconds = steps.get("depth", 0) + steps["pp"] / 2, 0.0
     for name, sides, kind in tensors(shape):
         if name.startswith("blk.") and len(sides) > 1:
-            used = EXPERTS_USED if len(sides) == 3 else 1
+            used = shape.experts_used if len(sides) == 3 else 1
             seconds += 2 * math.prod(sides[:2]) * used / (F16_RATE if kind.startswith("F") else INT8_RATE)
         if name.endswith("attn_output.weight"):
             seconds += 4 * history * shape.heads * shape.head_dim / F16_RATE

@@ -162,13 +162,7 @@ impl Setup {
         if steps_until_loss.is_some() {
             self.runner.tamper(loss.clone());
         }
-        let mut draft = self.draft.take();
-        let runner = self.load_runner(progress)?;
-        if let Some(DraftRunner { runner: draft, .. }) = &mut draft {
-            draft.recognize_weights(progress)?;
-            draft.load(progress)?;
-            draft.warm_up()?;
-        }
+        let (runner, draft) = self.load_runners(progress)?;
         steps_until_loss.into_iter().for_each(|steps| loss.after(steps));
         Engine::new(runner, draft)
     }
@@ -207,20 +201,31 @@ impl Setup {
         self.runner.with_disk_rate(rates)
     }
 
-    /// Loads the model as it is planned now.
+    /// Loads a model that has no drafter, as it is planned now.
     pub(crate) fn load_runner(self, progress: Progress) -> Result<ModelRunner, Error> {
-        let mut runner = self.runner;
-        self.rig.tamper.into_iter().for_each(|tamper| runner.tamper(tamper));
-        let gpu = runner.gpu_to_warm(self.rig.warms_software);
-        match gpu.as_ref().filter(|_| runner.options.compile_ahead) {
-            Some(gpu) => runner.load_and_compile(gpu, progress)?,
-            None => runner.load(progress)?,
+        self.load_runners(progress).map(|(runner, _)| runner)
+    }
+
+    fn load_runners(self, progress: Progress) -> Result<(ModelRunner, Option<DraftRunner>), Error> {
+        let Self { mut runner, mut draft, rig, kept_pipelines, .. } = self;
+        let gpu = runner.gpu_to_warm(rig.warms_software);
+        let load = |runner: &mut ModelRunner, progress: Progress| {
+            match gpu.as_ref().filter(|_| runner.options.compile_ahead) {
+                Some(gpu) => runner.load_and_compile(gpu, progress)?,
+                None => runner.load(progress)?,
+            }
+            runner.warm_up()
+        };
+        rig.tamper.into_iter().for_each(|tamper| runner.tamper(tamper));
+        load(&mut runner, progress)?;
+        if let Some(DraftRunner { runner: draft, .. }) = &mut draft {
+            draft.recognize_weights(progress)?;
+            load(draft, progress)?;
         }
-        runner.warm_up()?;
-        if let (Some(pipelines), Some(gpu)) = (self.kept_pipelines, &gpu) {
+        if let (Some(pipelines), Some(gpu)) = (kept_pipelines, &gpu) {
             pipelines.keep(gpu);
         }
-        Ok(runner)
+        Ok((runner, draft))
     }
 }
 

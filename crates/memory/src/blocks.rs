@@ -6,11 +6,13 @@
 
 use crate::Bytes;
 use crate::footprint::Footprint;
-use crate::rows::Span;
+use crate::rows::{Pieces, Span};
 
 /// Weights are cut into at least about so many blocks, of at most this size.
 const LEAST_BLOCKS: usize = 16;
 const MAX_BLOCK: Bytes = Bytes::mib(128);
+/// A product is small if the large ones are this many times its size.
+const SMALL_PRODUCT: usize = 2;
 /// Drivers round a large allocation up to a multiple of this.
 const DRIVER_PAGE: usize = 2 << 20;
 
@@ -23,11 +25,11 @@ pub(crate) struct Home {
     pub experts: Vec<usize>,
 }
 
-#[derive(Default)]
 pub(crate) struct RowBlock {
     /// Each span, with the index of its product.
     pub spans: Vec<(usize, Span)>,
     pub bytes: usize,
+    has_small_products: bool,
     /// Whether the block is in RAM.
     pub is_ceded: bool,
 }
@@ -69,18 +71,29 @@ impl Blocks {
         let fair = (footprint.matrix_bytes() / LEAST_BLOCKS).next_power_of_two().min(MAX_BLOCK.as_usize());
         let block_bytes = fair.max(footprint.longest_piece()).min(slab_limit);
 
-        let mut rows = vec![RowBlock::default()];
-        for (index, (product, &end)) in footprint.products.iter().zip(&home.rows).enumerate() {
-            let mut next = 0;
-            while next < end {
-                let block = rows.last_mut().expect("there is a block");
-                match product.span(next..end, block_bytes - block.bytes) {
-                    Some(span) => {
-                        next = span.pieces.end;
-                        block.bytes += span.bytes;
-                        block.spans.push((index, span));
+        // A product in RAM costs a hand-over however small it is, so small ones have blocks of their own, which go last.
+        let mut sizes: Vec<usize> = footprint.products.iter().map(Pieces::total).collect();
+        sizes.sort_unstable();
+        let small_bytes = sizes.get(sizes.len() * 3 / 4).map_or(0, |large| large / SMALL_PRODUCT);
+        let mut rows = Vec::new();
+        for has_small_products in [false, true] {
+            let empty = || RowBlock { spans: Vec::new(), bytes: 0, has_small_products, is_ceded: false };
+            rows.push(empty());
+            let products = footprint.products.iter().zip(&home.rows).enumerate();
+            for (index, (product, &end)) in
+                products.filter(|(_, (it, _))| (it.total() < small_bytes) == has_small_products)
+            {
+                let mut next = 0;
+                while next < end {
+                    let block = rows.last_mut().expect("there is a block");
+                    match product.span(next..end, block_bytes - block.bytes) {
+                        Some(span) => {
+                            next = span.pieces.end;
+                            block.bytes += span.bytes;
+                            block.spans.push((index, span));
+                        }
+                        None => rows.push(empty()),
                     }
-                    None => rows.push(RowBlock::default()),
                 }
             }
         }
@@ -107,7 +120,7 @@ impl Blocks {
         }
         // Dense blocks go from all over the model, so that prefill has work between those that it streams.
         let mut order = Vec::from_iter(0..self.rows.len());
-        order.sort_by_key(|index| (self.rows.len() - 1 - index).reverse_bits());
+        order.sort_by_key(|&index| (self.rows[index].has_small_products, index.reverse_bits()));
         for index in order {
             self.rows[index].is_ceded = excess > 0;
             excess = excess.saturating_sub(self.rows[index].bytes);

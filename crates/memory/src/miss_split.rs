@@ -1,8 +1,14 @@
 //! Whether the CPU takes a share of a step's missed experts, and what they cost it.
 //!
-//! Sharing costs every layer a hand-over, so it pays only where layers miss enough. The rates that were measured at load
+//! Sharing costs every layer a hand-over, so it pays only where layers miss enough. An expert that the CPU computes is
+//! not cached either, so the burst of misses at a change of topic is better fetched. One token's step is therefore shared
+//! only if most of the last steps have missed enough.
+//!
+//! The rates that were measured at load
 //! are a first guess of the CPU's costs. Each layer that it computes corrects them. Where it is a close call, a
 //! step now and then goes the other way, and its time beside its neighbours' corrects the cost of the hand-over.
+
+use std::collections::VecDeque;
 
 use outcore_ops::{CpuCosts, ExpertLayer};
 
@@ -13,6 +19,8 @@ use crate::rates::{BALANCED_TOKENS, seconds};
 /// How much one step counts in the share of experts that miss, and one layer in the CPU's costs.
 const STEP_WEIGHT: f64 = 1.0 / 8.0;
 const LAYER_WEIGHT: f64 = 1.0 / 64.0;
+/// A step of one token expects the misses that three quarters of so many last steps have had.
+const RECENT_STEPS: usize = 32;
 /// A layer that takes longer than expected by more than this factor has been interrupted, and counts as only that slow.
 const LARGEST_SURPRISE: f64 = 2.0;
 /// How far each step that the CPU has no part in takes its costs back to the first guess, so that it is tried again
@@ -67,6 +75,9 @@ pub struct MissSplit {
     cpu: CpuSeconds,
     /// The share of chosen experts that have missed lately.
     miss_rate: f64,
+    recent_miss_rates: VecDeque<f64>,
+    /// Whether the CPU is so much the quicker that it takes even a layer's only miss.
+    prefers_cpu: bool,
     /// The most that one comparison of two steps may say of `fixed_seconds`, and what counts as a close call.
     handover_seconds: f64,
     steps: usize,
@@ -95,6 +106,8 @@ impl MissSplit {
             first_guess,
             cpu: first_guess,
             miss_rate: 1.0,
+            recent_miss_rates: VecDeque::new(),
+            prefers_cpu: rates.cpu_takes_experts(layer.bytes as f64),
             handover_seconds: rates.handover_seconds,
             steps: 0,
             is_sharing: false,
@@ -117,10 +130,17 @@ impl MissSplit {
         std::cmp::min_by(self.alone(missed_bytes), self.shared(missed_bytes), |a, b| a.seconds.total_cmp(&b.seconds))
     }
 
+    fn lasting_miss_rate(&self) -> f64 {
+        let mut rates = Vec::from_iter(self.recent_miss_rates.iter().copied());
+        rates.sort_unstable_by(f64::total_cmp);
+        rates.get(rates.len() / 4).copied().unwrap_or(self.miss_rate)
+    }
+
     /// Begins a step. Returns the CPU's costs, if it is to take a share.
     pub fn cpu_costs(&mut self, layer: &ExpertLayer, tokens: usize) -> Option<CpuCosts> {
         let bytes = layer.bytes as f64;
-        let missed_bytes = self.miss_rate * chosen_experts(layer, tokens) * bytes;
+        let miss_rate = if tokens == 1 { self.lasting_miss_rate() } else { self.miss_rate };
+        let missed_bytes = miss_rate * chosen_experts(layer, tokens) * bytes;
         let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
         self.steps += 1;
         let is_trial = tokens == 1 && gain.abs() < self.handover_seconds && self.steps.is_multiple_of(TRIAL_PERIOD);
@@ -139,13 +159,17 @@ impl MissSplit {
             start: relative(self.cpu.start),
             read: relative(self.cpu.read * bytes),
             further_token: relative(self.cpu.further_token * bytes),
+            spared: u32::from(!self.prefers_cpu),
         })
     }
 
     /// Ends a step.
     pub fn observe_step(&mut self, StepTime { tokens, layers, uses, seconds }: StepTime) {
         if uses.vram + uses.ram > 0.0 {
-            self.miss_rate += (uses.ram / (uses.vram + uses.ram) - self.miss_rate) * STEP_WEIGHT;
+            let miss_rate = uses.ram / (uses.vram + uses.ram);
+            self.miss_rate += (miss_rate - self.miss_rate) * STEP_WEIGHT;
+            self.recent_miss_rates.truncate(RECENT_STEPS - 1);
+            self.recent_miss_rates.push_front(miss_rate);
         }
         let missed_bytes = uses.ram / layers as f64;
         let misses = if self.is_sharing { self.shared(missed_bytes) } else { self.alone(missed_bytes) };
@@ -235,6 +259,12 @@ mod tests {
         assert_eq!(costs(&mut split, 1).unwrap().read, CpuCosts::relative(0.5));
         (0..40).for_each(|_| split.observe_step(step(0.8, 0.0)));
         assert!(costs(&mut split, 1).is_none() && costs(&mut split, 4).is_some());
+
+        // A burst is fetched, and misses that go on are shared.
+        (0..8).for_each(|_| split.observe_step(step(5.0, 0.0)));
+        assert!(costs(&mut split, 1).is_none());
+        (0..20).for_each(|_| split.observe_step(step(5.0, 0.0)));
+        assert!(costs(&mut split, 1).is_some());
     }
 
     #[test]

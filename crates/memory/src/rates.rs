@@ -7,7 +7,7 @@ const ATTENTION_SHARE: f64 = 0.5;
 /// From about this many tokens on, a CPU's time with a matrix is that of its arithmetic, and not of its reads.
 pub(crate) const BALANCED_TOKENS: f64 = 3.5;
 /// Steps correct a rate that is off by more than this factor.
-const LEAST_CORRECTION: f64 = 1.1;
+const LEAST_CORRECTION: f64 = 1.15;
 /// Stands for a disk that has not been measured.
 const USUAL_DISK: f64 = 1e9;
 
@@ -123,8 +123,7 @@ impl Rates {
 
     /// Whether the CPU is the quicker way for an expert of this size. It pays for hand-overs in layers that have no
     /// miss too, and an expert that it computes reaches VRAM a step later, so it must be clearly quicker.
-    #[doc(hidden)]
-    pub fn cpu_takes_experts(&self, bytes: f64) -> bool {
+    pub(crate) fn cpu_takes_experts(&self, bytes: f64) -> bool {
         self.cpu.is_some_and(|cpu| bytes / cpu + 2.0 * self.handover_seconds < 0.8 * seconds(bytes, self.link))
     }
 }

@@ -48,6 +48,8 @@ pub struct CpuCosts {
     /// For an expert with its first token, and for each further token.
     pub read: u32,
     pub further_token: u32,
+    /// How many of a layer's most used misses are left to PCIe whatever they cost, so that they are cached.
+    pub spared: u32,
 }
 
 impl CpuCosts {

@@ -74,7 +74,8 @@ void claim(uint expert, uint victim) {
 }
 
 // `cpu` has the CPU's costs: to start, to read an expert, and for each further token. Their sums are exact in any order.
-void decide(uint expert, uvec3 cpu) {
+// Its last word is how many misses are spared.
+void decide(uint expert, uvec4 cpu) {
     uint rank = 0, cpu_cost = cpu.x;
     float own = priority(expert);
     for (uint i = 0; i < miss_count; i++) {
@@ -82,13 +83,13 @@ void decide(uint expert, uvec3 cpu) {
         if (priority(other) > own || priority(other) == own && other < expert) rank++;
         else cpu_cost += cpu.y + cpu.z * (uses(other) - 1);
     }
-    bool is_for_cpu = SHARE && cpu_cost < (rank + 1) * PCIE_COST;
+    bool is_for_cpu = SHARE && rank >= cpu.w && cpu_cost < (rank + 1) * PCIE_COST;
     if (!LOCATE) WordsOut(for_cpu).at[expert] = uint(is_for_cpu);
     else if (is_for_cpu) entry_addresses[expert] = Address(0);
     else if (FETCH && rank < bitCount(usable)) claim(expert, nth_bit(usable, rank));
 }
 
-void decide_misses(uvec3 cpu) {
+void decide_misses(uvec4 cpu) {
     list_misses();
     if (!CHOOSE) barrier();
     if (FETCH) find_usable_victims();

@@ -91,8 +91,8 @@ uint slot_expert(uint slot) { return CHOOSE ? experts[slot] : Pairs(choices).at[
 
 void main() {
     uint thread = gl_LocalInvocationID.x;
-    uvec3 cpu = uvec3(0);
-    if (SHARE) cpu = Quads(cpu_costs).at[0].xyz;
+    uvec4 cpu = uvec4(0);
+    if (SHARE) cpu = Quads(cpu_costs).at[0];
     for (uint expert = thread; expert < WIDTH; expert += THREADS) {
         if (CHOOSE) keys[expert] = ordered(floatBitsToInt(score(expert)));
         if (READS_TABLE) {

@@ -38,12 +38,12 @@ impl Engine {
         by_age.sort_by_key(|id| self.sequences[id].arrival);
 
         for (rank, &id) in by_age.iter().enumerate() {
-            while let Err(full) = self.reserve_next(id) {
+            while let Err(full) = self.reserve_next(id, rank == 0) {
                 let has_pages = |other: &&SequenceId| !self.sequences[other].is_waiting();
                 let youngest = by_age[rank..].iter().rfind(has_pages).filter(|&&other| rank > 0 || other != id);
-                match youngest {
-                    Some(&youngest) => self.preempt(youngest),
-                    // Only prefixes and idle sequences can keep the pool from the oldest request.
+                match self.idle_with_pages().or(youngest.copied()) {
+                    Some(victim) => self.preempt(victim),
+                    // Only prefixes and budgets can keep the pool from the oldest request.
                     None if rank == 0 => return Err(full.into()),
                     // The younger ones keep their places in the queue.
                     None => return Ok(()),
@@ -53,7 +53,14 @@ impl Engine {
         Ok(())
     }
 
-    fn reserve_next(&mut self, id: SequenceId) -> Result<(), PoolFull> {
+    /// A sequence whose request has ended, and that has not been released.
+    fn idle_with_pages(&self) -> Option<SequenceId> {
+        let is_idle =
+            |sequence: &Sequence| sequence.shares_pool() && sequence.pending() == 0 && sequence.pages.kv.room() > 0;
+        self.sequences.iter().find(|(_, sequence)| is_idle(sequence)).map(|(&id, _)| id)
+    }
+
+    fn reserve_next(&mut self, id: SequenceId, is_oldest: bool) -> Result<(), PoolFull> {
         let sequence = self.sequences.get_mut(&id).expect("the sequence is running");
         let pool = &mut self.runner.kv.pool;
         let room = sequence.next_room();
@@ -62,9 +69,10 @@ impl Engine {
         } else if !sequence.is_waiting() {
             return sequence.reserve(room.most, pool).or_else(|_| sequence.reserve(room.least, pool));
         }
-        // One that starts with no room to grow would soon have to wait again.
+        // A younger one that starts with no room to grow would soon have to wait again.
+        let room = if is_oldest { room } else { Positions::exactly(room.most) };
         let start = sequence.continued(sequence.ids.clone(), sequence.ids.len() - 1, pool);
-        let admitted = start.admit_into(&mut sequence.pages, Positions::exactly(room.most), pool)?.sequence;
+        let admitted = start.admit_into(&mut sequence.pages, room, pool)?.sequence;
         let wanted = std::mem::take(&mut sequence.checkpoints.wanted);
         *sequence = Sequence { request: sequence.request.take(), arrival: sequence.arrival, ..admitted };
         sequence.checkpoints.wanted = wanted;

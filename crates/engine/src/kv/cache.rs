@@ -190,12 +190,16 @@ impl KvCache {
         })
     }
 
+    /// Fails if `room` cannot take the pages that are held.
+    pub fn check_fit(&self, room: Room) -> Result<(), Error> {
+        let lacking = Error::OutOfMemory { memory: self.backend.memories().host, bytes: self.page_bytes };
+        if self.pool.can_refit(room) { Ok(()) } else { Err(lacking) }
+    }
+
     /// Moves pages until each memory is within `room`.
     pub fn refit(&mut self, room: Room) -> Result<(), Error> {
         self.pool.end_step();
-        if !self.pool.can_refit(room) {
-            return Err(Error::OutOfMemory { memory: self.backend.memories().host, bytes: self.page_bytes });
-        }
+        self.check_fit(room)?;
         self.spill.room = self.spill.room.max(room.disk);
         self.move_pages(|pool, mover| pool.refit(room, mover))?;
         self.spill.room = room.disk;

@@ -32,14 +32,15 @@ impl ModelRunner {
     pub fn load(&mut self, progress: Progress) -> Result<(), Error> {
         let started = Instant::now();
         self.slabs = OwnedSlabs::new(self.device.backend.clone());
-        while let Err(error) = self.allocate_all() {
+        while let Err(error) = self.allocate(|_| true).and_then(|()| self.try_kv_room()) {
             self.slabs_refused(error, Self::replan_with_less)?;
             self.slabs.release(|_| true);
         }
         self.kv = empty_kv(&self.runtime, &self.device, &self.model, self.plan());
         let spilled = self.plan().bytes.disk;
         self.notices.extend((spilled > Bytes::ZERO).then_some(Notice::ContextSpills(spilled)));
-        self.fill(self.plan().layout.first_load(&self.recall_habits()), None, progress)?;
+        self.fill(self.plan().layout.first_load(&self.recall_habits()), None, false, progress)?;
+        self.calibrated = self.inputs().rates;
         self.rebalance.changed(started.elapsed(), false);
         self.residency = Residency::Loaded;
         Ok(())
@@ -62,31 +63,40 @@ impl ModelRunner {
         self.lease.resize(self.lease.held().max(plan.share)).map_err(|shortage| lacking(shortage, &plan.plan))
     }
 
-    /// Gets from whatever is in memory to the current plan.
+    /// Gets from whatever is in memory to the current plan. After a failure, the next call keeps what is still in place.
     pub(super) fn lay_out(&mut self) -> Result<(), Error> {
         let started = Instant::now();
         self.take_expert_uses();
+        self.kv.check_fit(self.plan().layout.room)?;
+        let was_whole = !self.is_asleep() && self.has_intact_weights();
         let mut earlier = self.weights.take().and_then(WeightManager::at_rest);
-        let is_trade =
-            !self.is_asleep() && earlier.as_ref().is_some_and(|it| it.layout().can_trade_to(&self.plan().layout));
+        let mut is_trade =
+            was_whole && earlier.as_ref().is_some_and(|it| it.layout().can_trade_to(&self.plan().layout));
         let transition = loop {
             earlier.iter_mut().for_each(|earlier| earlier.drop_programs_unless_for(&self.current.plan.layout));
             let transition = self.transition_from(earlier.as_ref());
-            let Err(error) = self.move_slabs(&transition) else { break transition };
-            self.kv.free_slab_ahead();
+            let moved = self.move_slabs(&transition).and_then(|()| if is_trade { Ok(()) } else { self.try_kv_room() });
+            let Err(error) = moved else { break transition };
+            is_trade = false;
             // Once there are sequences, the context stays as long as it is.
-            self.slabs_refused(error, |runner| {
+            let replanned = self.slabs_refused(error, |runner| {
                 let plan = runner.planner().plan(runner.inputs())?;
+                runner.kv.check_fit(plan.plan.layout.room)?;
                 runner.grow_lease_for(&plan)?;
                 runner.current = plan;
                 Ok(())
-            })?;
-            self.slabs.release(|slab| !transition.kept.contains(slab));
+            });
             // Copies may have overwritten slots that the earlier cache counts on.
             earlier = earlier.filter(|_| transition.to_ram.is_empty());
-            earlier.iter_mut().for_each(WeightManager::drop_programs);
+            earlier.iter_mut().for_each(WeightManager::lose_slabs);
+            self.slabs.release(|slab| !transition.kept.contains(slab));
+            self.kv.free_slab_ahead();
+            if let Err(error) = replanned {
+                self.weights = earlier;
+                return Err(error);
+            }
         };
-        self.fill(transition, earlier, &mut |_, _| Continue(()))?;
+        self.fill(transition, earlier, is_trade, &mut |_, _| Continue(()))?;
         self.lease.shrink_to(self.current.share);
         self.rebalance.changed(started.elapsed(), is_trade);
         Ok(())
@@ -111,7 +121,7 @@ impl ModelRunner {
             ram: self.current.share.ram + Bytes::of(in_ram.map(|slab| slab.bytes).sum()),
             ..self.current.share
         };
-        let pages_fit = copying.to_ram.is_empty() || self.kv.pool.can_refit(self.room_while_copying());
+        let pages_fit = !copying.copies_out_of_vram() || self.kv.pool.can_refit(self.room_while_copying());
         if pages_fit && self.lease.resize(self.lease.held().max(meanwhile)).is_ok() {
             return copying;
         }
@@ -128,14 +138,16 @@ impl ModelRunner {
     fn move_slabs(&mut self, transition: &Transition) -> Result<(), outcore_ops::Error> {
         let Transition { kept, sources, to_ram, to_vram, .. } = transition;
         self.slabs.release(|slab| !kept.contains(slab) && !sources.contains(slab));
-        if !to_ram.is_empty() {
+        if transition.copies_out_of_vram() {
             self.kv.refit(self.room_while_copying())?;
-            self.allocate(|slab| slab.memory.tier() == Tier::Ram)?;
-            self.device.backend.copy(to_ram)?.wait()?;
-            self.slabs.release(|slab| slab.memory.tier() == Tier::Vram && sources.contains(slab));
+        } else {
+            self.kv.refit(self.plan().layout.room)?;
         }
+        self.allocate(|slab| slab.memory.tier() == Tier::Ram)?;
+        self.device.backend.copy(to_ram)?.wait()?;
+        self.slabs.release(|slab| slab.memory.tier() == Tier::Vram && sources.contains(slab));
         self.kv.refit(self.plan().layout.room)?;
-        self.allocate_all()?;
+        self.allocate(|_| true)?;
         self.device.backend.copy(to_vram)?.wait()?;
         self.slabs.release(|slab| sources.contains(slab));
         Ok(())
@@ -150,13 +162,13 @@ impl ModelRunner {
         Ok(())
     }
 
-    /// Makes all of the plan's slabs. The KV cache allocates as it grows. Once the system has refused RAM, no page has a
-    /// tier to go down to, so their room is tried beforehand, and a request is not the first to find it missing.
-    fn allocate_all(&mut self) -> Result<(), outcore_ops::Error> {
-        self.allocate(|_| true)?;
+    /// The KV cache allocates as it grows. Once the system has refused RAM, no page has a tier to go down to, so their room
+    /// is tried beforehand, and a request is not the first to find it missing.
+    fn try_kv_room(&mut self) -> Result<(), outcore_ops::Error> {
         if self.lease.limit.ram >= self.limit.ram {
             return Ok(());
         }
+        self.kv.free_slab_ahead();
         let layout = &self.current.plan.layout;
         let owner = SlabOwner::unique();
         let mut index = 0;
@@ -208,6 +220,7 @@ impl ModelRunner {
         &mut self,
         transition: Transition,
         earlier: Option<WeightManager>,
+        is_trade: bool,
         progress: Progress,
     ) -> Result<(), Error> {
         let on_disk = self.plan().on_disk;
@@ -225,7 +238,7 @@ impl ModelRunner {
         reader.load(&*backend, layout, &transition, progress)?;
         let io_pool = self.runtime.io_pool().clone();
         let mut weights = WeightManager::new(layout, reader, backend, io_pool, self.cpu_share()?, self.inputs().rates);
-        weights.take_over(transition, earlier)?;
+        weights.take_over(transition, earlier, is_trade)?;
         self.weights = Some(weights);
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use outcore_memory::{Account, Bytes, ExpertUses, Plan, PlanError, Usage};
+use outcore_memory::{Account, Bytes, ExpertUses, Plan, PlanError, Rates, Usage};
 use outcore_ops::Tier;
 use outcore_ops::layout::PAGE;
 use outcore_system as system;
@@ -57,6 +57,8 @@ pub(crate) struct ModelRunner {
     pub device: ModelDevice,
     /// For the CPU's kernels.
     pub(super) cpu_threads: usize,
+    /// The machine's rates at the load, before steps have corrected any.
+    pub(super) calibrated: Rates,
     pub(super) rebalance: RebalancePolicy,
     /// The plan that is to replace `current` before the next step.
     pub(super) due: Option<ModelPlan>,
@@ -105,6 +107,7 @@ impl ModelRunner {
             residency: Residency::Unloaded,
             weights: None,
             device,
+            calibrated: Rates::default(),
             rebalance: RebalancePolicy::default(),
             due: None,
             earlier_peak_vram: Bytes::ZERO,
@@ -180,7 +183,7 @@ impl ModelRunner {
 
     /// Whether the weights have been laid out, and no failed step has left their slabs in doubt.
     pub(super) fn has_intact_weights(&self) -> bool {
-        self.weights.as_ref().is_some_and(|weights| !weights.is_damaged())
+        self.weights.as_ref().is_some_and(WeightManager::is_intact)
     }
 
     pub(super) fn note_refusal(&mut self, tier: Tier) {

@@ -32,6 +32,19 @@ pub(crate) struct ObservedStep {
     pub corrected_rates: Option<Rates>,
 }
 
+/// The inputs of a plan that follow the KV in use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct KvInUse {
+    expected: usize,
+    min_room_pages: usize,
+}
+
+impl KvInUse {
+    fn of(PlanInputs { expected, min_room_pages, .. }: PlanInputs) -> Self {
+        Self { expected, min_room_pages }
+    }
+}
+
 /// The best plan for other inputs than the current plan's.
 struct Rival {
     inputs: PlanInputs,
@@ -47,10 +60,6 @@ impl Rival {
         let plan = planner.plan(inputs).ok();
         let is_trade = plan.as_ref().is_some_and(|it| current.plan.layout.can_trade_to(&it.plan.layout));
         Self { inputs, plan, is_trade, gain_seconds: 0.0 }
-    }
-
-    fn is_for(&self, inputs: PlanInputs) -> bool {
-        (self.inputs.expected, self.inputs.min_room_pages) == (inputs.expected, inputs.min_room_pages)
     }
 
     fn gives_kv_more_than(&self, current: &ModelPlan) -> bool {
@@ -77,6 +86,9 @@ pub(crate) struct RebalancePolicy {
     steps: usize,
     lost_seconds: f64,
     rival: Option<Rival>,
+    /// The KV in use when a change was last due, and whether that failed. It is not tried again for the same.
+    due_for: Option<KvInUse>,
+    has_failed: bool,
 }
 
 /// Leaves room to grow by an eighth or more, and changes only every so often.
@@ -90,8 +102,15 @@ impl RebalancePolicy {
         if was_trade {
             self.trade = Some(took);
         } else {
-            *self = Self { load: took, ..Self::default() };
+            self.load = took;
+            self.lost_seconds = 0.0;
+            self.rival = None;
         }
+    }
+
+    /// Notes that the change which was due could not be made.
+    pub fn failed(&mut self) {
+        self.has_failed = true;
     }
 
     /// Returns a plan to change to.
@@ -120,10 +139,14 @@ impl RebalancePolicy {
             return None;
         }
 
+        if self.has_failed && self.due_for == Some(KvInUse::of(inputs)) {
+            return None;
+        }
+
         let next_pages = step.pages_read + current.plan.state_pages + step.tokens.div_ceil(PAGE);
         let is_outgrown = layout.uses_vram() && next_pages > layout.room.vram;
         let is_look = step.only_decodes && self.steps.is_multiple_of(PERIOD);
-        if !self.rival.as_ref().is_some_and(|rival| rival.is_for(inputs)) {
+        if !self.rival.as_ref().is_some_and(|rival| KvInUse::of(rival.inputs) == KvInUse::of(inputs)) {
             self.rival = (is_outgrown || is_look).then(|| Rival::new(inputs, current, planner));
         }
         let rival = self.rival.as_mut()?;
@@ -138,6 +161,8 @@ impl RebalancePolicy {
             return None;
         }
         self.lost_seconds = 0.0;
+        self.due_for = Some(KvInUse::of(inputs));
+        self.has_failed = false;
         self.next_plan(step.tokens, current, planner)
     }
 

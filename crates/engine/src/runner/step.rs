@@ -32,9 +32,9 @@ impl ModelRunner {
     /// size, so it comes before a step is scheduled, or pages are filled.
     pub fn prepare_layout(&mut self) -> Result<(), Error> {
         self.wake(None)?;
-        if let Some(due) = self.due.take().filter(|due| self.kv.pool.can_refit(due.plan.layout.room)) {
-            // A faster layout is no reason to fail requests that the old one can finish.
-            self.change_to(due).ok();
+        // A faster layout is no reason to fail requests that the old one can finish.
+        if self.due.take().is_some_and(|due| self.change_to(due).is_err()) {
+            self.rebalance.failed();
         }
         if !self.has_intact_weights() {
             self.lay_out()?;
@@ -62,7 +62,7 @@ impl ModelRunner {
             only_decodes: batch.only_decodes(),
             pages_read,
             pages_held: self.kv.pool.held(),
-            corrected_rates: self.weights.as_mut().and_then(WeightManager::corrected_rates),
+            corrected_rates: self.weights.as_mut().and_then(|weights| weights.corrected_rates(self.calibrated)),
         };
         let mut policy = std::mem::take(&mut self.rebalance);
         self.due = policy.observe(step, &self.current, self.planner());
@@ -85,7 +85,6 @@ impl ModelRunner {
                 capture.map(|it| StateWrite { table: &mut it.table, page_indexes: state.written(0..it.position) }),
             );
         }
-        // By then, the states that have been copied have left their room.
         states.extend(captures);
         self.kv.prepare(&mut kv, &mut states)?;
         if inputs.iter().map(|input| input.ids.len()).sum::<usize>() >= LONG_STEP {

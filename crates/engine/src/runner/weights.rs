@@ -30,7 +30,7 @@ const TRADES: usize = 64;
 /// The share of a step's time for which uploads in the background may keep PCIe busy.
 const UPLOAD_SHARE: f64 = 0.6;
 /// The steps of one token over which the CPU's rate is measured.
-const CORRECTION_STEPS: usize = 64;
+const CORRECTION_STEPS: usize = 128;
 const PREPARED: &str = "the step has been prepared";
 
 /// What the steps of some sizes run. Each phase keeps its program, and so its recordings, while the other has its turn.
@@ -73,6 +73,8 @@ pub(crate) struct WeightManager {
     profiling: bool,
     /// Whether a step has begun and not succeeded, so that slabs may lack what they should hold.
     damaged: bool,
+    /// Whether a change of layout has freed some of its slabs, and then failed.
+    lacks_slabs: bool,
 }
 
 impl WeightManager {
@@ -121,11 +123,18 @@ impl WeightManager {
             last_step: Duration::ZERO,
             profiling: false,
             damaged: false,
+            lacks_slabs: false,
         }
     }
 
-    pub fn is_damaged(&self) -> bool {
-        self.damaged
+    pub fn is_intact(&self) -> bool {
+        !self.damaged && !self.lacks_slabs
+    }
+
+    /// Comes before a failed change of layout frees slabs. The others still hold what they should.
+    pub fn lose_slabs(&mut self) {
+        self.drop_programs();
+        self.lacks_slabs = true;
     }
 
     /// Comes before the layout's slabs are released.
@@ -162,7 +171,7 @@ impl WeightManager {
     }
 
     /// Takes up the slabs that a transition has filled, with what an earlier manager has left and learned.
-    pub fn take_over(&mut self, transition: Transition, earlier: Option<Self>) -> Result<(), Error> {
+    pub fn take_over(&mut self, transition: Transition, earlier: Option<Self>, is_trade: bool) -> Result<(), Error> {
         self.experts = transition.experts;
         if let Some(earlier) = earlier {
             self.in_prefill &= !earlier.keeps_workspace();
@@ -177,8 +186,8 @@ impl WeightManager {
             self.attention_rate = earlier.attention_rate;
             self.last_step = earlier.last_step;
             self.profiling = earlier.profiling;
-            // Steps that fetch fill the free slots as they miss.
-            if self.decode.placement.misses.fetches() {
+            // Steps that fetch fill a few free slots as they miss.
+            if is_trade && self.decode.placement.misses.fetches() {
                 return Ok(());
             }
         }
@@ -186,10 +195,15 @@ impl WeightManager {
         self.move_now(&moves)
     }
 
-    /// The machine's rates, if the CPU has lately computed its dense rows at another rate than they say.
-    pub fn corrected_rates(&mut self) -> Option<Rates> {
+    /// The machine's rates, if the CPU has lately computed its dense rows at another rate than they say. If a busy spell
+    /// has left the CPU no rows to time, these are the `calibrated` rates again.
+    pub fn corrected_rates(&mut self, calibrated: Rates) -> Option<Rates> {
         let RowTimes { bytes, seconds, .. } = self.row_times.take_if(|times| times.steps >= CORRECTION_STEPS)?;
-        self.rates.corrected_by_cpu(bytes / seconds)
+        if bytes > 0.0 {
+            self.rates.corrected_by_cpu(bytes / seconds)
+        } else {
+            Some(calibrated).filter(|&it| it != self.rates)
+        }
     }
 
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
@@ -240,8 +254,8 @@ impl WeightManager {
             Misses::Fetch | Misses::Split => {
                 let layer = &self.experts.layers()[0];
                 let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
-                // Where the CPU takes even a layer's only miss, too few are fetched to keep the cache fresh.
-                if cpu_costs.is_some() && self.rates.cpu_takes_experts(layer.bytes as f64) {
+                // Where the CPU may take even a layer's only miss, too few are fetched to keep the cache fresh.
+                if cpu_costs.is_some_and(|costs| costs.spared == 0) {
                     self.upload_in_background()?;
                 }
                 self.experts.offer_victims(tokens, cpu_costs);
@@ -312,7 +326,7 @@ impl WeightManager {
         host.read_ahead();
         let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);
         let results = phase.program.as_mut().expect(PREPARED).run(&runs, &mut host)?;
-        if batch.tokens() == 1 && host.row_times.bytes > 0.0 {
+        if batch.tokens() == 1 {
             let times = self.row_times.get_or_insert_default();
             times.steps += 1;
             times.bytes += host.row_times.bytes;

@@ -95,7 +95,8 @@ impl Sequence {
     pub fn plan_capture(&self, tokens: &mut usize, pool: &mut PagePool) -> Option<PlannedCapture> {
         let position = self.next_capture().filter(|&position| position < self.computed + *tokens)?;
         let mut table = PageTable::default();
-        if pool.assign(&mut table, Vec::new(), 0, self.origin.state.pages(position)).is_err() {
+        // A pool that spills has memory only for what a step without a capture writes.
+        if pool.may_spill() || pool.assign(&mut table, Vec::new(), 0, self.origin.state.pages(position)).is_err() {
             *tokens = position - self.computed;
             return None;
         }

@@ -30,7 +30,6 @@ fn count_waits(engine: &mut Engine, ids: &[SequenceId]) -> usize {
         let stood_still =
             |(index, after): (usize, usize)| after > 0 && after == before[index] && engine.is_running(ids[index]);
         waits += lengths(engine).into_iter().enumerate().filter(|&it| stood_still(it)).count();
-        // A finished sequence keeps its pages until it is released, as a server does at once.
         if ids.iter().any(|&id| !engine.is_running(id)) {
             break;
         }
@@ -65,15 +64,18 @@ fn clients_that_need_several_pools_all_finish_with_their_lone_answers() {
             running.push((id, expected));
         }
         let mut waits = 0;
+        let mut unreleased = Vec::new();
         while !running.is_empty() {
             waits += count_waits(&mut engine, &running.iter().map(|it| it.0).collect::<Vec<_>>());
             for (id, expected) in running.extract_if(.., |it| !engine.is_running(it.0)).collect::<Vec<_>>() {
                 let found = engine.finish(id).unwrap();
                 assert_eq!((&found.logits_digest, found.stop), (&expected.logits_digest, expected.stop), "{name}");
                 assert!(found.cached_tokens <= 48, "what it finds after waiting is its own work");
-                engine.release(id);
+                // A server releases at once, and a program that uses the library may not.
+                if has_disk { engine.release(id) } else { unreleased.push(id) }
             }
         }
+        unreleased.into_iter().for_each(|id| engine.release(id));
         assert!(waits > 0, "{name}");
         assert_eq!(engine.pages().free, engine.pages().total);
     }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use outcore::{Account, BlockType, Bytes, Engine, KvType, Model, Numerics, Options, Rates, Restored, Rig, Tier};
+use outcore::{Account, BlockType, Bytes, Engine, KvType, Model, Numerics, Options, Plan, Rates, Restored, Rig, Tier};
 use outcore_ops::tamper::Tamper;
-use outcore_ops::{Error, Limits, MemoryId, Random, SlabId};
+use outcore_ops::{Error, Limits, MemoryId, Move, Random, SlabId};
 
 use crate::fixtures::*;
 
@@ -20,6 +20,8 @@ struct Calls {
     /// So many allocations of VRAM succeed before one is refused.
     until_refusal: Option<usize>,
     refusals: usize,
+    /// The copies that are to fail, of those that take a whole block out of VRAM.
+    failing_copies: usize,
 }
 
 #[derive(Default)]
@@ -45,6 +47,16 @@ impl Tamper for Watcher {
         self.0.lock().unwrap().vram.remove(&slab);
     }
 
+    fn before_copy(&self, moves: &mut Vec<Move>) -> Result<(), Error> {
+        let mut calls = self.0.lock().unwrap();
+        let is_whole_slab = |it: &Move| calls.vram.get(&it.from.slab) == Some(&it.bytes);
+        if calls.failing_copies > 0 && moves.iter().any(is_whole_slab) {
+            calls.failing_copies -= 1;
+            return Err(Error::DriverFull("copy"));
+        }
+        Ok(())
+    }
+
     fn before_compiling(&self, _: Limits) {
         self.0.lock().unwrap().compilations += 1;
     }
@@ -62,18 +74,23 @@ struct Trader {
 
 impl Trader {
     fn new(model: &Model) -> Self {
+        Self::with(model, |roomy| held(roomy, Tier::Vram, &[Account::Experts]).0 / 3)
+    }
+
+    /// `lacking` gives the bytes by which VRAM is too small for all that a roomy plan has there.
+    fn with(model: &Model, lacking: fn(&Plan) -> u64) -> Self {
         // The KV is small enough to need only the experts' VRAM, and none of the dense rows'.
         let small_kv = Options { cache_type_k: KvType::Q4_0, cache_type_v: KvType::Q4_0, ..cpu() };
-        let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, cpu_share: false, ..small_kv };
+        let base = Options { context: Some(LONG + 100), numerics: Numerics::Portable, ..small_kv };
         let mut on_cpu = load(model, &base);
         let state = saved_prompt(&mut on_cpu, &seeded(1, LONG));
 
         let gpu = Options { device: lavapipe().device, ubatch: Some(80), vram: Some(Bytes::mib(1024)), ..base };
         let roomy = planned(model, &gpu).unwrap().plan().clone();
-        let budget = roomy.bytes.vram - Bytes(held(&roomy, Tier::Vram, &[Account::Experts]).0 / 3);
+        let budget = roomy.bytes.vram - Bytes(lacking(&roomy));
         let watcher = Arc::new(Watcher::default());
         // Steps are taken to be so slow that a trade pays at once.
-        let rates = Rates { vram: Some(1e6), link: Some(1e3), cpu: None, together: None, ..SERVER };
+        let rates = Rates { vram: Some(1e6), link: Some(1e3), cpu: Some(1e5), together: None, ..SERVER };
         use_rig(Rig { rates: Some(rates), tamper: Some(watcher.clone()), ..usual_rig() });
         let engine = load(model, &Options { vram: Some(budget), ..gpu });
         Self { engine, on_cpu, long_prompt: state, watcher, budget }
@@ -140,5 +157,16 @@ fn trades_whose_vram_is_refused_lose_no_answer() {
         };
     }
     assert!(trader.calls(|calls| calls.refusals) >= 2);
+    trader.assert_within_budget_and_nothing_leaks();
+}
+
+#[test]
+fn a_trade_that_fails_is_not_tried_again_at_every_step() {
+    let files = Conversions::of(&tiny("deep"));
+    let model = open(&files.by_us(BlockType::Q8_0));
+    let mut trader = Trader::with(&model, |roomy| held(roomy, Tier::Vram, &[Account::Context]).0 / 4);
+    trader.calls(|calls| calls.failing_copies = 100);
+    trader.ask_after_long_prompt();
+    assert_eq!(trader.calls(|calls| calls.failing_copies), 99);
     trader.assert_within_budget_and_nothing_leaks();
 }

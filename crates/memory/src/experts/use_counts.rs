@@ -8,7 +8,7 @@ use outcore_ops::ExpertLayer;
 use outcore_ops::scalar::Choice;
 
 /// A sequence's tokens after which a use counts half: in the two counts that are mixed, and in the habits.
-const RECENT_HALF_LIFE: f32 = 6.0;
+const RECENT_HALF_LIFE: f32 = 8.0;
 const LASTING_HALF_LIFE: f32 = 48.0;
 const HABIT_HALF_LIFE: f32 = 8192.0;
 /// Uses further back than this in one step add nothing that counts beside a recent one.
@@ -16,8 +16,8 @@ const REMEMBERED_TOKENS: usize = 512;
 /// Only steps whose runs have at most so many tokens show which count foresees the next.
 const FORESEEN_TOKENS: usize = 4;
 /// How strongly one step moves the mix, and the least share that each count keeps.
-const LEARNING_RATE: i32 = 4;
-const LEAST_SHARE: f32 = 0.02;
+const LEARNING_RATE: i32 = 2;
+const LEAST_SHARE: f32 = 0.1;
 /// The chance that each count gives an expert which it has never seen.
 const UNSEEN_CHANCE: f32 = 1e-3;
 

@@ -42,6 +42,13 @@ pub struct Transition {
     pub replacements: usize,
 }
 
+impl Transition {
+    /// Whether weights need their new RAM before they leave their VRAM.
+    pub fn copies_out_of_vram(&self) -> bool {
+        self.sources.iter().any(|slab| slab.memory.tier() == Tier::Vram)
+    }
+}
+
 /// Strips of a matrix, and their offset in a slab.
 type Rows = (usize, Range<usize>, usize);
 

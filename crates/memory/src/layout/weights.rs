@@ -130,9 +130,28 @@ impl WeightPlacer<'_> {
         Ok(products)
     }
 
+    /// For each product, how much of its ceded rows the prefill workspace holds. They get what the home's own rows leave
+    /// of it, from the product with the least on, which saves the most hand-overs.
+    fn ceded_bytes_in_workspace(&self, in_blocks: &[Vec<PlacedSpan>]) -> Vec<usize> {
+        let Home { rows, decode_rows, .. } = &self.vram.home;
+        let products = self.footprint.products.iter().enumerate();
+        let promised = products.map(|(index, product)| product.bytes(rows[index]..decode_rows[index])).sum();
+        let mut spare = self.workspace.lengths().sum::<usize>().saturating_sub(promised);
+        let ceded = |spans: &Vec<PlacedSpan>| spans.iter().filter(|it| !it.is_in_vram).map(|it| it.span.bytes).sum();
+        let mut bytes: Vec<usize> = in_blocks.iter().map(ceded).collect();
+        let mut least_first = Vec::from_iter(0..bytes.len());
+        least_first.sort_by_key(|&index| bytes[index]);
+        for index in least_first {
+            bytes[index] = bytes[index].min(spare);
+            spare -= bytes[index];
+        }
+        bytes
+    }
+
     /// A product's pieces go, in order, to blocks, the prefill workspace, RAM for the GPU, RAM for the CPU, and the disk.
     pub fn dense_runs(&mut self) -> Result<DenseRuns, OverBudget> {
         let in_blocks = self.spans_in_blocks()?;
+        let mut ceded_in_workspace = self.ceded_bytes_in_workspace(&in_blocks);
         let Self { demand, footprint, vram, ram, has_cpu_share, arena, workspace } = self;
         let Home { rows, decode_rows, .. } = &vram.home;
         let host = arena.budgets.memories.host;
@@ -144,10 +163,6 @@ impl WeightPlacer<'_> {
             bytes => vec![arena.append(host, Account::Stream, bytes)?, arena.append(host, Account::Stream, bytes)?],
         };
         let mut disk_staging = disk_staging.iter().cycle();
-        // Ceded rows get what the home's own rows leave of the workspace.
-        let promised =
-            footprint.products.iter().enumerate().map(|(at, product)| product.bytes(rows[at]..decode_rows[at]));
-        let mut spare_workspace = workspace.lengths().sum::<usize>().saturating_sub(promised.sum());
 
         for (index, (product, mut spans)) in footprint.products.iter().zip(in_blocks).enumerate() {
             let on_disk = ram.on_disk.starts[index]..product.count();
@@ -167,13 +182,13 @@ impl WeightPlacer<'_> {
                 let mut next = whole.pieces.start;
                 loop {
                     let longest = workspace.lengths().max().unwrap_or(0);
-                    let room = if is_ceded { longest.min(spare_workspace) } else { longest };
+                    let room = if is_ceded { longest.min(ceded_in_workspace[index]) } else { longest };
                     let Some(span) = product.span(next..decode_rows[index].clamp(next, whole.pieces.end), room) else {
                         break;
                     };
                     let to = workspace.take(span.bytes).expect("the span fits");
                     runs.push_in_workspace(&span, Move { from: place_of(&span), to, bytes: span.bytes });
-                    spare_workspace -= if is_ceded { span.bytes } else { 0 };
+                    ceded_in_workspace[index] -= if is_ceded { span.bytes } else { 0 };
                     next = span.pieces.end;
                 }
                 if let Some(rest) = product.span(next..whole.pieces.end, slab_limit) {

@@ -143,6 +143,10 @@ impl PagePool {
         self.levels.room_in_memory().saturating_sub(self.held())
     }
 
+    pub fn may_spill(&self) -> bool {
+        self.levels.capacity() > self.levels.room_in_memory()
+    }
+
     /// The pages in the spill file.
     pub fn spilled(&self) -> usize {
         self.levels.spilled_pages()

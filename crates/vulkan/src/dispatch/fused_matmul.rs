@@ -62,7 +62,7 @@ impl Step<'_> {
         self.copy(self.buffer(input, Form::Floats), self.exchange(self.compiled.cpu_input), self.float_bytes(input))
     }
 
-    /// The CPU's results are as [`outcore_ops::Task::Rows`] says.
+    /// The CPU's results are as [`outcore_ops::RowTask`] says.
     fn import_rows(&self, targets: &[Target]) -> DispatchGroup {
         let mut source = self.exchange(self.compiled.cpu_results);
         let mut dispatches = Vec::new();
