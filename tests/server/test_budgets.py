@@ -190,7 +190,7 @@ def test_more_clients_than_may_stay_connected_lose_no_request(serve, tmp_path):
 
 
 def test_a_context_that_fills_the_budget_leaves_requests_a_share_and_is_the_plans(serve, tmp_path):
-    flags = ["--ram", "640MiB", "--threads", 1, "--no-packing"]
+    flags = ["--ram", "480MiB", "--threads", 1, "--no-packing"]
     plan = json.loads(outcore(tmp_path, "plan", REFERENCE["model"], "--device", "cpu", "--json", *flags).stdout)
     server = serve(*flags, "--parallel", 4, model=REFERENCE["model"])
     context = server.ok("/props")["default_generation_settings"]["n_ctx"]
@@ -205,7 +205,7 @@ def test_clients_that_need_several_times_the_pool_finish_with_their_lone_answers
         tmp_path, "plan", TINY / "qwen3", "--device", "cpu", "--threads", 1, "--json", *flags[:4], *flags[6:]
     )
     server = serve(*flags, "--ram", json.loads(done.stdout)["minimum_bytes"]["ram"])
-    assert server.ok("/stats")["pages"]["total"] < 2 * 600 / 16
+    assert server.metrics()["outcore_pages:all"] < 2 * 600 / 16
 
     def ask(client):
         body = {"prompt": [client + 1] * 50, "max_tokens": 500, "ignore_eos": True}

@@ -74,6 +74,7 @@ mod runtime;
 mod scheduler;
 mod sequence;
 mod setup;
+mod shared_pool;
 mod speculative;
 
 pub use diagnostics::{

@@ -9,7 +9,6 @@ use outcore_ops::Graph;
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::load::packing::Survey;
-use crate::load::shared_pool::plan_shared_pool;
 use crate::load::{ModelPlan, PlanInputs};
 use crate::model::Model;
 use crate::notice::Notice;
@@ -18,6 +17,7 @@ use crate::progress::Progress;
 use crate::rig::{DeviceLoss, Rig};
 use crate::runner::{KeptPipelines, ModelRunner};
 use crate::runtime::{Runtime, Share};
+use crate::shared_pool::plan_shared_pool;
 use crate::speculative::{DraftModel, DraftRunner};
 
 /// The positions of KV that an estimate assumes.

@@ -3,7 +3,6 @@
 pub(crate) mod packing;
 mod plan_inputs;
 mod reader;
-pub(crate) mod shared_pool;
 
 pub(crate) use self::plan_inputs::{ModelPlan, PlanInputs, Planner, Promise, tokenizer_bytes};
 pub(crate) use self::reader::{Extent, WeightReader};

@@ -3,7 +3,7 @@
 
 use outcore_memory::{ContextSource, Plan};
 
-use super::{ModelPlan, PlanInputs, Planner, Promise};
+use crate::load::{ModelPlan, PlanInputs, Planner, Promise};
 
 /// The plan that keeps the `lone` plan's context, or `None` if the other sequences' working memory leaves no room for it.
 pub(crate) fn plan_shared_pool(
