@@ -30,6 +30,8 @@ const FORGETTING: f64 = 1.0 / 256.0;
 /// In a close call, one step in this many goes the other way. Each such step and each of its neighbours count so much.
 const TRIAL_PERIOD: usize = 32;
 const TRIAL_WEIGHT: f64 = 1.0 / 8.0;
+/// The CPU may take even a layer's only miss if it needs at most this share of PCIe's time.
+const CLEARLY_QUICKER: f64 = 0.8;
 /// In operations' latencies: what a layer's hits take beside their reads, and what sharing adds on the GPU.
 const HIT_OPS: f64 = 6.0;
 const SHARING_OPS: f64 = 2.0;
@@ -76,10 +78,8 @@ pub struct MissSplit {
     /// The share of chosen experts that have missed lately.
     miss_rate: f64,
     recent_miss_rates: VecDeque<f64>,
-    /// Whether the CPU is so much the quicker that it takes even a layer's only miss.
-    prefers_cpu: bool,
-    /// The most that one comparison of two steps may say of `fixed_seconds`, and what counts as a close call.
-    handover_seconds: f64,
+    /// The most that one comparison of two steps may say of `fixed_seconds`, and the gain below which it is a close call.
+    close_call: f64,
     steps: usize,
     /// Whether the CPU has a share in the step under way.
     is_sharing: bool,
@@ -107,8 +107,8 @@ impl MissSplit {
             cpu: first_guess,
             miss_rate: 1.0,
             recent_miss_rates: VecDeque::new(),
-            prefers_cpu: rates.cpu_takes_experts(layer.bytes as f64),
-            handover_seconds: rates.handover_seconds,
+
+            close_call: rates.handover_seconds.max(layer.bytes as f64 / link / 2.0),
             steps: 0,
             is_sharing: false,
             last_step: None,
@@ -143,7 +143,7 @@ impl MissSplit {
         let missed_bytes = miss_rate * chosen_experts(layer, tokens) * bytes;
         let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
         self.steps += 1;
-        let is_trial = tokens == 1 && gain.abs() < self.handover_seconds && self.steps.is_multiple_of(TRIAL_PERIOD);
+        let is_trial = tokens == 1 && gain.abs() < self.close_call && self.steps.is_multiple_of(TRIAL_PERIOD);
         self.is_sharing = (gain > 0.0) != is_trial;
         if !self.is_sharing {
             let toward = |now: f64, first: f64| now + (first - now) * FORGETTING;
@@ -159,7 +159,7 @@ impl MissSplit {
             start: relative(self.cpu.start),
             read: relative(self.cpu.read * bytes),
             further_token: relative(self.cpu.further_token * bytes),
-            spared: u32::from(!self.prefers_cpu),
+            spared: u32::from(self.cpu.start + self.cpu.read * bytes > CLEARLY_QUICKER * bytes * self.pcie_alone),
         })
     }
 
@@ -178,7 +178,7 @@ impl MissSplit {
         // The rest of two neighbouring steps is the same work, so any difference is an error in what sharing costs.
         if let Some((_, other)) = before.filter(|&(was_sharing, _)| tokens == 1 && was_sharing != self.is_sharing) {
             let error = if self.is_sharing { rest - other } else { other - rest };
-            let correction = error.clamp(-self.handover_seconds, self.handover_seconds) * TRIAL_WEIGHT;
+            let correction = error.clamp(-self.close_call, self.close_call) * TRIAL_WEIGHT;
             self.fixed_seconds = (self.fixed_seconds + correction).max(0.0);
         }
     }

@@ -311,10 +311,16 @@ impl Planner<'_> {
         let mut best = layout;
         // A smaller gain than this may come of how pieces happen to fill the room.
         let worthwhile = 1.01 * best_speed;
+        let mut reached = least;
         for share in 1..=VRAM_SHARES_TRIED {
             let least_vram_pages = least + (most - least) * share / VRAM_SHARES_TRIED;
             let planner = Planner { least_vram_pages, ..greedy };
+            // Shares that end in the same block give the same layout.
+            if least_vram_pages <= reached {
+                continue;
+            }
             let Some(other) = planner.lay_out(limits) else { continue };
+            reached = other.room.vram;
             let speed = speed_of(&other);
             if speed > worthwhile && speed > best_speed * 1.001 {
                 best = other;
@@ -384,10 +390,11 @@ impl Planner<'_> {
             (self.demand.needs)(layout.largest().limits).scratch
                 <= self.budgets.of(self.budgets.fastest()).as_usize() / share
         };
+        let may_be_resident = Bytes::of(self.footprint.matrix_bytes()) <= self.budgets.vram.unwrap_or_default();
         let mut modest = None;
         let mut smallest = None;
         for ubatch in halves.take_while(|&ubatch| ubatch > least).chain([least]) {
-            if ubatch < EFFICIENT_UBATCH && modest.is_some() {
+            if modest.is_some() && (ubatch < EFFICIENT_UBATCH || !may_be_resident) {
                 break;
             }
             match self.lay_out(self.limits(ubatch, context)).filter(&suits) {

@@ -11,8 +11,11 @@ use crate::rates::{Reads, seconds};
 use crate::{Bytes, ExpertUses, Layout, MissSplit, Plan, Rates};
 
 /// A cache that holds a share `s` of the experts misses about `1 - s` of their uses, to the power of this times the root
-/// of the experts for each one used. It fits granite (8 of 32) and the benchmark's routing (8 of 128).
-const MISS_POWER: f64 = 1.2;
+/// of the experts for each one used. An answer on a few topics gives 0.95, with 8 of 128 or of 256, and granite 1.15.
+const MISS_POWER: f64 = 1.0;
+/// The host's work between two steps: its passes over each logit, and over each expert that may move.
+const LOGIT_SECONDS: f64 = 1e-9;
+const EXPERT_SECONDS: f64 = 25e-9;
 
 /// Bytes read for a token, by path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -126,7 +129,11 @@ impl Layout {
 
         let waits_for_host = placement.misses == Misses::Cpu || placement.experts_on_disk;
         let handovers = if waits_for_host { layers } else { 0 };
-        let latency = (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds) / tokens;
+        let moving = if placement.misses == Misses::None { 0 } else { footprint.expert_counts().iter().sum() };
+        let host_seconds = graph.shape(graph.logits()).width as f64 * LOGIT_SECONDS + moving as f64 * EXPERT_SECONDS;
+        let latency =
+            (graph.ops.len() as f64 * rates.op_seconds + handovers as f64 * rates.handover_seconds + host_seconds)
+                / tokens;
         let vram_seconds = seconds(vram, rates.vram);
         let disk_seconds = seconds(disk, rates.disk);
 

@@ -17,6 +17,7 @@ use super::state::Engine;
 use crate::checksum::checksum;
 use crate::error::{Error, STATE_VERSION, StateError};
 use crate::generate::{ActiveRequest, Positions, Sampling, SavedRequest};
+use crate::kv::PageReader;
 use crate::kv::PageTables;
 use crate::notice::Notice;
 use crate::runner::ModelRunner;
@@ -111,17 +112,19 @@ impl Checksummed<&mut dyn Read> {
 impl Engine {
     /// Writes a sequence's tokens, KV, budget and sampler, and its request if it has one.
     pub fn save(&mut self, id: SequenceId, out: &mut dyn Write) -> Result<(), Error> {
-        self.write(self.get(id)?, false, out)
+        let reader = self.runner.kv.reader()?;
+        self.write(self.get(id)?, false, &reader, out)
     }
 
     pub fn save_prefix(&mut self, id: PrefixId, out: &mut dyn Write) -> Result<(), Error> {
-        self.write(self.get_prefix(id)?, true, out)
+        let reader = self.runner.kv.reader()?;
+        self.write(self.get_prefix(id)?, true, &reader, out)
     }
 
-    fn write(&self, sequence: &Sequence, frozen: bool, out: &mut dyn Write) -> Result<(), Error> {
+    fn write(&self, sequence: &Sequence, frozen: bool, reader: &PageReader, out: &mut dyn Write) -> Result<(), Error> {
         let ModelRunner { kv, model, .. } = &self.runner;
         let &Sequence { computed, budget, sampling, origin, .. } = sequence;
-        let reader = kv.reader()?;
+
         let graph = &model.graph;
         let page_bytes = kv.page_bytes;
         // Only a budget needs its anchor.

@@ -226,6 +226,10 @@ impl Engine {
         self.flush(None, go_on);
         if go_on() {
             self.runner.keep_habits(false);
+            // A failure here is the next step's too.
+            if !self.runner.is_asleep() {
+                self.runner.reserve_ram_for_checkpoints().ok();
+            }
         }
     }
 

@@ -27,6 +27,8 @@ pub(crate) struct KvCache {
     spill: Spill,
     slabs: OwnedSlabs,
     slab_ahead: Option<SlabAhead>,
+    /// The copies of [`Self::make_way`].
+    in_flight: Option<Fence>,
     backend: Arc<dyn Backend>,
     io_pool: IoPool,
     /// The most pages that are read at once.
@@ -127,6 +129,7 @@ impl KvCache {
             spill: Spill::new(runtime.disk_cache().cloned(), page_bytes, spill_pages),
             slabs: OwnedSlabs::new(backend.clone()),
             slab_ahead: None,
+            in_flight: None,
             backend,
             io_pool: runtime.io_pool().clone(),
             readers: runtime.piece_buffers().count(),
@@ -151,6 +154,7 @@ impl KvCache {
         &mut self,
         moves: impl FnOnce(&mut PagePool, &mut PageMover) -> Result<(), Error>,
     ) -> Result<(), Error> {
+        self.finish_moves();
         self.check()?;
         self.write_back.iter().for_each(WriteBack::pause);
         let mut mover = PageMover {
@@ -178,7 +182,8 @@ impl KvCache {
     }
 
     /// It serves until pages next move.
-    pub fn reader(&self) -> Result<PageReader, Error> {
+    pub fn reader(&mut self) -> Result<PageReader, Error> {
+        self.finish_moves();
         self.check().map(|()| self.spill.reader(self.backend.clone()))
     }
 
@@ -207,17 +212,50 @@ impl KvCache {
         Ok(())
     }
 
-    /// Has the pool's next slab of RAM allocated in the background, if it is likely to be needed.
+    /// Has the pool's next slab of RAM allocated in the background, if RAM is low on free frames.
     pub fn allocate_ahead(&mut self) {
-        if let Some(slab) = self.pool.upcoming_slab().filter(|_| self.slab_ahead.is_none()) {
-            self.slab_ahead = Some(SlabAhead::start(slab, self.backend.clone(), &self.io_pool));
+        self.start_slab_ahead(0);
+    }
+
+    /// Works toward a `reserve` of free frames. A driver takes no commands while it pins memory, so this is for a time
+    /// when none are sent: beside a step that has been submitted whole, or while no request runs.
+    pub fn build_reserve(&mut self, reserve: usize) -> Result<(), Error> {
+        if self.slab_ahead.is_some() {
+            self.move_pages(|pool, mover| pool.grow_early(mover))?;
+        }
+        self.start_slab_ahead(reserve);
+        Ok(())
+    }
+
+    fn start_slab_ahead(&mut self, reserve: usize) {
+        if self.slab_ahead.is_none() {
+            let start = |slab| SlabAhead::start(slab, self.backend.clone(), &self.io_pool);
+            self.slab_ahead = self.pool.announce_slab(reserve).map(start);
         }
     }
 
-    /// Gives the pool the slab that is ready, so that the next one is allocated beside a long step. A driver takes no
-    /// commands while it pins memory, which a short step would feel.
-    pub fn take_slab_ahead(&mut self) -> Result<(), Error> {
-        if self.slab_ahead.is_some() { self.move_pages(|pool, mover| pool.grow_early(mover)) } else { Ok(()) }
+    /// Frees so many frames of VRAM beside the next step, which must have its pages already. Returns whether pages are on
+    /// their way. Whatever next moves or reads a page waits for them.
+    pub fn make_way(&mut self, frames: usize) -> Result<bool, Error> {
+        let mut moves = Vec::new();
+        self.move_pages(|pool, mover| {
+            pool.make_way(frames, mover).inspect(|()| moves = std::mem::take(&mut mover.moves))
+        })?;
+        if !moves.is_empty() {
+            self.in_flight = Some(self.backend.copy(&moves).inspect_err(|_| self.lose_pages())?);
+        }
+        Ok(self.in_flight.is_some())
+    }
+
+    fn finish_moves(&mut self) {
+        if self.in_flight.take().is_some_and(|fence| fence.wait().is_err()) {
+            self.lose_pages();
+        }
+    }
+
+    fn lose_pages(&mut self) {
+        self.lost = true;
+        self.write_back = None;
     }
 
     /// Leaves the cache only the slabs that its pool counts.
@@ -338,6 +376,7 @@ impl KvCache {
 
     /// Has pages written to the disk cache in the background, until they next move.
     pub fn write_in_background(&mut self) {
+        self.finish_moves();
         if let Some(write_back) = &mut self.write_back {
             write_back.resume(&self.io_pool, &self.pool, || self.spill.reader(self.backend.clone()));
         }
@@ -349,6 +388,7 @@ impl KvCache {
 
     /// See [`WriteBack::flush`].
     pub fn flush_while(&mut self, patience: Option<Duration>, go_on: &mut dyn FnMut() -> bool) {
+        self.finish_moves();
         if let Some(write_back) = &mut self.write_back {
             write_back.flush(&self.pool, || self.spill.reader(self.backend.clone()), patience, go_on);
         }

@@ -255,7 +255,7 @@ impl World {
         self.reference.sequences = Default::default();
     }
 
-    fn check(&self) -> Verdict {
+    fn check(&mut self) -> Verdict {
         let reader = self.kv.reader().unwrap();
         for (ids, table) in self.reference.sequences.iter().zip(&self.tables) {
             let ids = ids.as_deref().unwrap_or_default();

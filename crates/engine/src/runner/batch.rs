@@ -57,18 +57,23 @@ pub(crate) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// The cache must have prepared the pages that the inputs write to.
-    pub(super) fn new(inputs: &'a [SequenceInput<'a>], kv: &KvCache) -> Result<Self, Error> {
+    pub(super) fn new(inputs: &'a [SequenceInput<'a>], kv: &mut KvCache) -> Result<Self, Error> {
+        let reader = kv.reader()?;
         let in_memory = |&id: &PageId| kv.pool.page(id).place().expect("a state is in memory");
         let locate = |SequenceInput { pages, capture, .. }: &SequenceInput| Located {
             capture: capture.iter().flat_map(|it| it.table.pages()).map(in_memory).collect(),
             kv: pages.kv.pages().iter().map(|&id| kv.pool.page(id)).collect(),
             state: pages.state.pages().iter().map(in_memory).collect(),
         };
-        Ok(Self { inputs, located: inputs.iter().map(locate).collect(), reader: kv.reader()? })
+        Ok(Self { inputs, located: inputs.iter().map(locate).collect(), reader })
     }
 
     pub fn tokens(&self) -> usize {
         self.inputs.iter().map(|input| input.ids.len()).sum()
+    }
+
+    pub(super) fn sequences(&self) -> usize {
+        self.inputs.len()
     }
 
     pub(super) fn longest_run(&self) -> usize {

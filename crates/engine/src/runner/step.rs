@@ -12,8 +12,10 @@ use crate::error::Error;
 use crate::kv::PageTables;
 use crate::load::PlanInputs;
 
-/// A step of so many tokens takes longer than pinning a slab does.
-const LONG_STEP: usize = 64;
+/// A step of more tokens takes longer than pinning a slab does.
+const LONG_STEP: usize = 512;
+/// About how many checkpoints a request leaves in RAM.
+const CHECKPOINTS_OF_AN_ANSWER: usize = 10;
 
 impl ModelRunner {
     /// A GPU compiles kernels on first use, which would stall the first answer halfway. A pool with no room for a
@@ -87,15 +89,31 @@ impl ModelRunner {
         }
         states.extend(captures);
         self.kv.prepare(&mut kv, &mut states)?;
-        if inputs.iter().map(|input| input.ids.len()).sum::<usize>() >= LONG_STEP {
-            self.kv.take_slab_ahead()?;
-        }
         if self.kv.pool.vram_refused() {
             self.note_refusal(Tier::Vram);
         }
-        self.kv.write_in_background();
+        let batch = Batch::new(inputs, &mut self.kv)?;
+        self.work_beside(&batch)?;
+        Ok(batch)
+    }
+
+    /// Starts what the KV cache can do beside a step, so that later steps need not wait for it.
+    fn work_beside(&mut self, batch: &Batch) -> Result<(), Error> {
+        if batch.tokens() > LONG_STEP {
+            self.reserve_ram_for_checkpoints()?;
+        }
         self.kv.allocate_ahead();
-        Batch::new(inputs, &self.kv)
+        // After its next checkpoint, each sequence goes on with a copy of its state.
+        if !(batch.only_decodes() && self.kv.make_way(batch.sequences() * self.model.graph.state.head_pages())?) {
+            self.kv.write_in_background();
+        }
+        Ok(())
+    }
+
+    /// See [`crate::kv::KvCache::build_reserve`].
+    pub fn reserve_ram_for_checkpoints(&mut self) -> Result<(), Error> {
+        let state_pages = self.model.graph.state.head_pages();
+        Ok(self.kv.build_reserve(CHECKPOINTS_OF_AN_ANSWER * self.options.parallel * state_pages)?)
     }
 
     /// Runs the model over a batch.

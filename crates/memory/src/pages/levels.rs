@@ -103,6 +103,8 @@ pub(super) struct Level {
     /// The sum of `slabs`.
     allocated: usize,
     free: Vec<Frame>,
+    /// The frames of its next slab, if that has been announced.
+    announced: Option<usize>,
     /// The system's refusal of a slab in this step, after which the level does not ask again.
     refusal: Option<Error>,
     /// The level's cached pages. The first is the next to leave.
@@ -127,6 +129,7 @@ impl Level {
             slabs: Vec::new(),
             allocated: 0,
             free: Vec::new(),
+            announced: None,
             refusal: None,
             cached: BTreeSet::new(),
             held: Vec::new(),
@@ -296,10 +299,10 @@ impl Levels {
 
     /// The slab that a level with room to grow makes next.
     fn next_slab(&self, id: LevelId, memory: MemoryId) -> Slab {
-        let Level { room, allocated, .. } = self[id];
+        let Level { room, allocated, announced, .. } = self[id];
         let PageSlabs { page_bytes, slab_limit, .. } = self.page_slabs;
         let growth = (allocated * page_bytes / 4).clamp(LEAST_GROWTH, MOST_GROWTH).min(slab_limit);
-        let frames = (growth / page_bytes).clamp(1, room - allocated);
+        let frames = announced.unwrap_or(growth / page_bytes).clamp(1, room - allocated);
         Slab { id: self.slab_id(id, self[id].slabs.len()), memory, bytes: frames * page_bytes }
     }
 
@@ -310,11 +313,31 @@ impl Levels {
         grows.then(|| self.next_slab(host, self.page_slabs.memories.host))
     }
 
-    /// Makes that slab now, if RAM's free frames are fewer than it has.
-    pub fn grow_early(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+    /// That slab, if RAM is low on free frames. With a `reserve`, it is as long as it takes to have so many.
+    pub fn announce_slab(&mut self, reserve: usize) -> Option<Slab> {
         let host = self.host();
-        let free_bytes = self[host].free.len() * self.page_slabs.page_bytes;
-        if self.upcoming_slab().is_some_and(|slab| free_bytes < slab.bytes) { self.grow(host, storage) } else { Ok(()) }
+        let PageSlabs { page_bytes, slab_limit, .. } = self.page_slabs;
+        self[host].announced = None;
+        let usual = self.upcoming_slab()?.bytes / page_bytes;
+        let lacking = usual.max(reserve).checked_sub(self.free_in_ram() + 1)? + 1;
+        self[host].announced = Some(lacking.clamp(usual, slab_limit / page_bytes));
+        self.upcoming_slab()
+    }
+
+    /// Makes the upcoming slab now.
+    pub fn grow_early(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
+        if self.upcoming_slab().is_some() { self.grow(self.host(), storage) } else { Ok(()) }
+    }
+
+    /// The free frames that pages in VRAM could move down to.
+    pub fn free_in_ram(&self) -> usize {
+        let host = self.host();
+        if host == LevelId::FASTEST { 0 } else { self[host].free.len() }
+    }
+
+    /// The frames that a level has free, or can still allocate.
+    pub fn unused(&self, id: LevelId) -> usize {
+        self[id].free.len() + self[id].room.saturating_sub(self[id].allocated)
     }
 
     /// Adds a slab to a level, or notes that the system has refused it.
@@ -326,6 +349,7 @@ impl Levels {
         };
         let page_bytes = self.page_slabs.page_bytes;
         let next @ Slab { id: slab, bytes, .. } = self.next_slab(id, memory);
+        self[id].announced = None;
         match storage.allocate(next) {
             Ok(()) => {
                 self.add_slab(id, bytes / page_bytes, |index| Page::Memory(Place { slab, offset: index * page_bytes }))

@@ -172,7 +172,12 @@ impl PagePool {
         self.levels.upcoming_slab()
     }
 
-    /// Takes that slab now, if RAM is low on free frames.
+    /// That slab, if RAM is low on free frames or has fewer than a `reserve`, so that it can be allocated ahead.
+    pub fn announce_slab(&mut self, reserve: usize) -> Option<Slab> {
+        self.levels.announce_slab(reserve)
+    }
+
+    /// Takes the upcoming slab now.
     pub fn grow_early(&mut self, storage: &mut dyn Storage) -> Result<(), Error> {
         self.levels.grow_early(storage)
     }
