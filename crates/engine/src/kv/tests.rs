@@ -225,7 +225,13 @@ impl World {
         if !skips_copy && ids.len() > start {
             self.kv.prepare(&mut [KvWrite { table: &mut *table, positions: start..ids.len() }], &mut []).unwrap();
         }
-        self.kv.write_in_background();
+        if tokens.len() > PAGE {
+            self.kv.build_reserve(PAGES_EACH).unwrap();
+        }
+        self.kv.allocate_ahead();
+        if tokens.len() > 1 || !self.kv.make_way(2).unwrap() {
+            self.kv.write_in_background();
+        }
         for position in start..ids.len() {
             let page = self.kv.pool.page(table.pages()[position / PAGE]).place().unwrap();
             self.memory.write(page.after(position % PAGE * POSITION_BYTES), &bytes_after(&ids[..=position])).unwrap();
