@@ -130,7 +130,9 @@ pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<QueueId> {
     let Some((own, family)) = computing.min_by_key(|(_, family)| family.queue_flags.contains(Work::GRAPHICS)) else {
         return Vec::new();
     };
-    let copying = numbered.clone().find(|(_, family)| family.queue_flags & !Work::SPARSE_BINDING == Work::TRANSFER);
+    // These say what else a copy engine can do, and do not make it another kind of engine.
+    let extras = Work::SPARSE_BINDING | Work::PROTECTED;
+    let copying = numbered.clone().find(|(_, family)| family.queue_flags & !extras == Work::TRANSFER);
     // Not every driver offers its copy engine.
     let second = (family.queue_count > 1).then_some(QueueId { family: own, index: 1 });
     let copying = copying.map(|(family, _)| QueueId { family, index: 0 }).or(second);
@@ -221,6 +223,7 @@ mod tests {
         let all = compute | Work::GRAPHICS;
         assert_eq!(chosen(&[(all, 16), (copy, 2), (compute, 8)]), [[2, 0], [1, 0]]);
         assert_eq!(chosen(&[(all, 1), (compute, 4), (Work::SPARSE_BINDING, 1)]), [[1, 0], [1, 1]]);
+        assert_eq!(chosen(&[(all, 1), (compute, 1), (copy | Work::PROTECTED, 1)]), [[1, 0], [2, 0]]);
         assert_eq!(chosen(&[(all, 1)]), [[0, 0]]);
         assert!(chosen(&[(copy, 1)]).is_empty());
     }
