@@ -68,9 +68,22 @@ pub fn address_room() -> Option<Bytes> {
     [room(Resource::As, "VmSize:"), room(Resource::Data, "VmData:")].into_iter().flatten().min()
 }
 
+/// What ZFS's cache gives up under pressure, which `MemAvailable` leaves out. Each line has a name, a type and a value.
+fn shrinkable_arc(arcstats: &str) -> Option<Bytes> {
+    let statistic = |name: &str| {
+        let line = arcstats.lines().find(|line| line.split_whitespace().next() == Some(name))?;
+        line.split_whitespace().nth(2)?.parse().ok().map(Bytes)
+    };
+    Some(statistic("size")?.saturating_sub(statistic("c_min")?))
+}
+
 fn ram_from(read: &dyn Fn(&Path) -> Option<String>) -> Option<Ram> {
     let memory = read(Path::new("/proc/meminfo"))?;
     let mut ram = Ram { total: kibibytes(&memory, "MemTotal:")?, available: kibibytes(&memory, "MemAvailable:")? };
+    if let Some(arc) = read(Path::new("/proc/spl/kstat/zfs/arcstats")).as_deref().and_then(shrinkable_arc) {
+        // A container may be shown its own total beside the host's cache.
+        ram.available = ram.total.min(ram.available + arc);
+    }
     for line in read(Path::new("/proc/self/cgroup")).unwrap_or_default().lines() {
         let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
         let Some(kind) = HIERARCHIES.iter().find(|kind| controllers.split(',').any(|name| name == kind.controller))
@@ -101,6 +114,18 @@ mod tests {
             files.iter().chain([&memory]).find(|file| Path::new(file.0) == path).map(|file| file.1.into())
         };
         ram_from(&read).map(|ram| [ram.total.0, ram.available.0]).unwrap()
+    }
+
+    #[test]
+    fn the_cache_of_zfs_is_available_down_to_its_minimum() {
+        let available = |size: u64, group: &[(&str, &str)]| {
+            let arcstats = format!("name  type data\nc  4  1\nc_min  4  2000\nsize_x  4  1\nsize  4  {size}\n");
+            ram_with(&[&[("/proc/spl/kstat/zfs/arcstats", arcstats.as_str())], group].concat())[1]
+        };
+        assert_eq!(available(12_000, &[]), 61_200);
+        assert_eq!(available(1000, &[]), 51_200);
+        assert_eq!(available(1 << 30, &[]), 102_400);
+        assert_eq!(available(12_000, &[("/proc/self/cgroup", "0::/\n"), ("/sys/fs/cgroup/memory.max", "9000")]), 9000);
     }
 
     #[test]
