@@ -172,7 +172,7 @@ impl KvCache {
         let result = moves(&mut self.pool, &mut mover);
         let result = mover.flush().and(result);
         if self.lost {
-            self.write_back = None;
+            self.lose_pages();
         }
         self.check().and(result)
     }
@@ -212,22 +212,18 @@ impl KvCache {
         Ok(())
     }
 
-    /// Has the pool's next slab of RAM allocated in the background, if RAM is low on free frames.
-    pub fn allocate_ahead(&mut self) {
-        self.start_slab_ahead(0);
-    }
-
     /// Works toward a `reserve` of free frames. A driver takes no commands while it pins memory, so this is for a time
     /// when none are sent: beside a step that has been submitted whole, or while no request runs.
     pub fn build_reserve(&mut self, reserve: usize) -> Result<(), Error> {
         if self.slab_ahead.is_some() {
             self.move_pages(|pool, mover| pool.grow_early(mover))?;
         }
-        self.start_slab_ahead(reserve);
+        self.allocate_ahead(reserve);
         Ok(())
     }
 
-    fn start_slab_ahead(&mut self, reserve: usize) {
+    /// Has the pool's next slab of RAM allocated in the background, if RAM is low on free frames or short of a `reserve`.
+    pub fn allocate_ahead(&mut self, reserve: usize) {
         if self.slab_ahead.is_none() {
             let start = |slab| SlabAhead::start(slab, self.backend.clone(), &self.io_pool);
             self.slab_ahead = self.pool.announce_slab(reserve).map(start);
@@ -237,6 +233,9 @@ impl KvCache {
     /// Frees so many frames of VRAM beside the next step, which must have its pages already. Returns whether pages are on
     /// their way. Whatever next moves or reads a page waits for them.
     pub fn make_way(&mut self, frames: usize) -> Result<bool, Error> {
+        if self.pool.unused_in_vram() >= frames {
+            return Ok(false);
+        }
         let mut moves = Vec::new();
         self.move_pages(|pool, mover| {
             pool.make_way(frames, mover).inspect(|()| moves = std::mem::take(&mut mover.moves))

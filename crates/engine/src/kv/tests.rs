@@ -228,7 +228,7 @@ impl World {
         if tokens.len() > PAGE {
             self.kv.build_reserve(PAGES_EACH).unwrap();
         }
-        self.kv.allocate_ahead();
+        self.kv.allocate_ahead(0);
         if tokens.len() > 1 || !self.kv.make_way(2).unwrap() {
             self.kv.write_in_background();
         }

@@ -102,7 +102,7 @@ impl ModelRunner {
         if batch.tokens() > LONG_STEP {
             self.reserve_ram_for_checkpoints()?;
         }
-        self.kv.allocate_ahead();
+        self.kv.allocate_ahead(0);
         // After its next checkpoint, each sequence goes on with a copy of its state.
         if !(batch.only_decodes() && self.kv.make_way(batch.sequences() * self.model.graph.state.head_pages())?) {
             self.kv.write_in_background();

@@ -319,7 +319,7 @@ impl Levels {
         let PageSlabs { page_bytes, slab_limit, .. } = self.page_slabs;
         self[host].announced = None;
         let usual = self.upcoming_slab()?.bytes / page_bytes;
-        let lacking = usual.max(reserve).checked_sub(self.free_in_ram() + 1)? + 1;
+        let lacking = usual.max(reserve).checked_sub(self.free_in_ram()).filter(|&lacking| lacking > 0)?;
         self[host].announced = Some(lacking.clamp(usual, slab_limit / page_bytes));
         self.upcoming_slab()
     }

@@ -75,10 +75,15 @@ impl PagePool {
         Ok(())
     }
 
+    /// The frames that VRAM has for new pages.
+    pub fn unused_in_vram(&self) -> usize {
+        self.levels.unused(LevelId::FASTEST)
+    }
+
     /// Moves cached pages from VRAM down to free frames of RAM, until VRAM has so many frames for new pages.
     pub fn make_way(&mut self, frames: usize, storage: &mut dyn Storage) -> Result<(), Error> {
         let vram = LevelId::FASTEST;
-        for _ in 0..frames.saturating_sub(self.levels.unused(vram)).min(self.levels.free_in_ram()) {
+        for _ in 0..frames.saturating_sub(self.unused_in_vram()).min(self.levels.free_in_ram()) {
             let Some(page) = self.levels[vram].cached.first().map(|rank| rank.page) else { break };
             let Some(below) = self.levels.take_free(vram.next_slower(), storage)? else { break };
             self.relocate(page, below, storage).map(|left| self.levels.give_back(left))?;
