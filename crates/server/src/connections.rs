@@ -23,6 +23,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::connection_limiter::{ConnectionHandle, ConnectionLimiter};
+use crate::timed_writes::TimedWrites;
 
 /// How long a connection may take to bring its next request's headers. Clients' pools drop an idle one sooner, so
 /// none sends on a connection that is just being closed.
@@ -211,7 +212,7 @@ fn serve_http(
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(BUFFER_BYTES);
-    http.serve_connection(TokioIo::new(socket), service)
+    http.serve_connection(TokioIo::new(TimedWrites::new(socket, WRITE_TIME)), service)
 }
 
 #[cfg(test)]

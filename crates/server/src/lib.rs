@@ -24,6 +24,7 @@ mod pool;
 mod preprocessing;
 mod queue;
 mod routes;
+mod timed_writes;
 mod worker;
 
 use std::net::TcpListener;
