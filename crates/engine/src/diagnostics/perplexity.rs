@@ -115,7 +115,7 @@ impl Perplexity {
         }
         unless_interrupted(scoring(self.ids.len() as u64, self.ids.len() as u64))?;
         let mean = |sum: f64| sum / sums.tokens as f64;
-        let [perplexity, of_base] = sums.surprise.map(|sum| mean(sum).exp());
+        let [perplexity, of_base] = sums.surprise.map(|sum| libm::exp(mean(sum)));
         let base =
             Divergence { perplexity: of_base, kl_divergence: mean(sums.divergence), same_top: mean(sums.same_top) };
         let notices = models.iter_mut().flat_map(|(runner, _)| runner.take_notices()).collect();
@@ -157,14 +157,14 @@ impl Sums {
         for (row, surprise) in rows.iter().zip(&mut self.surprise) {
             let (top, highest) = best(row, 1)?[0];
             let total =
-                f64::from(highest) + row.iter().map(|logit| f64::from((logit - highest).exp())).sum::<f64>().ln();
+                f64::from(highest) + libm::log(row.iter().map(|logit| f64::from(libm::expf(logit - highest))).sum());
             *surprise += total - f64::from(row[next]);
             tops.push((top, total));
         }
         if let ([model, base], &[(top, total), (base_top, base_total)]) = (rows, &tops[..]) {
             let term = |(&logit, &base): (&f32, &f32)| {
                 let logprob = f64::from(base) - base_total;
-                f64::from((logprob as f32).exp()) * (logprob - (f64::from(logit) - total))
+                f64::from(libm::expf(logprob as f32)) * (logprob - (f64::from(logit) - total))
             };
             self.divergence += model.iter().zip(*base).map(term).sum::<f64>();
             self.same_top += f64::from(top == base_top);
