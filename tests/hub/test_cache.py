@@ -51,6 +51,19 @@ def test_outcore_reads_what_huggingface_hub_wrote(hub, user, has_links):
     assert list(user.listed()) == ["owner/tiny", "owner/tiny:UD-Q4_K_XL"]
 
 
+@pytest.mark.parametrize("name", ["owner/tiny", "owner/tiny:Q8_0"])
+def test_without_links_a_new_commit_shares_the_weights_that_have_not_changed(hub, user, name):
+    user.variables["HF_HUB_DISABLE_SYMLINKS"] = 1
+    size, downloaded = len(gguf("a")), []
+    for tag in "aab":
+        hub.publish({"m-Q8_0.gguf": gguf(tag)})
+        pulled = user.json("pull", "owner/tiny:Q8_0")
+        assert Path(pulled["path"]).read_bytes() == gguf(tag)
+        downloaded.append(pulled["downloaded_bytes"])
+    assert downloaded == [size, 0, size]
+    assert user.listed()["owner/tiny:Q8_0"] == user.json("rm", name)["freed_bytes"] == 2 * size
+
+
 def test_a_folder_that_lacks_a_small_file_says_so(hub, user):
     hub.publish(folder(TINY / "qwen3"))
     (user.pull() / "generation_config.json").unlink()

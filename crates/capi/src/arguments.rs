@@ -59,9 +59,11 @@ pub(crate) unsafe fn string<'a>(start: *const c_char, name: &str) -> Outcome<Opt
     (!start.is_null()).then(|| utf8(unsafe { CStr::from_ptr(start) }.to_bytes(), name)).transpose()
 }
 
-pub(crate) unsafe fn path(start: *const c_char) -> Option<PathBuf> {
+/// As [`string`], but on Linux it need not be UTF-8.
+pub(crate) unsafe fn path(start: *const c_char, name: &str) -> Outcome<Option<PathBuf>> {
     // SAFETY: the caller's string has a terminator.
-    (!start.is_null()).then(|| outcore_system::path_from_bytes(unsafe { CStr::from_ptr(start) }.to_bytes()))
+    let path = (!start.is_null()).then(|| outcore_system::path_from_bytes(unsafe { CStr::from_ptr(start) }.to_bytes()));
+    path.map(|path| path.ok_or_else(|| invalid(format!("{name} is not UTF-8\n  convert it")))).transpose()
 }
 
 /// Room for a call's results, and where their count goes.

@@ -121,8 +121,8 @@ unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) 
         let kv_type = |start, name| {
             Ok::<_, crate::status::Refusal>(string(start, name)?.map(Options::kv_type).transpose()?.unwrap_or_default())
         };
-        let adapters =
-            list(own.lora, own.lora_count, "lora")?.iter().map(|&start| given(path(start), "a path in lora"));
+        let adapter = |&start| given(path(start, "a path in lora")?, "a path in lora");
+        let adapters = list(own.lora, own.lora_count, "lora")?.iter().map(adapter);
         Options {
             device: parsed(own.device, "device")?,
             numerics: parsed(own.numerics, "numerics")?,
@@ -130,7 +130,7 @@ unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) 
             headroom: bytes(own.headroom),
             ram: bytes(own.ram),
             disk: bytes(own.disk),
-            cache_dir: path(own.cache_dir),
+            cache_dir: path(own.cache_dir, "cache_dir")?,
             cache_type_k: kv_type(own.cache_type_k, "cache_type_k")?,
             cache_type_v: kv_type(own.cache_type_v, "cache_type_v")?,
             context: unless_zero(own.ctx_size),
@@ -139,7 +139,7 @@ unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) 
             parallel: own.parallel.max(1),
             adapters: adapters.collect::<Outcome<_>>()?,
             draft: parsed(own.draft, "draft")?,
-            draft_model: path(own.model_draft),
+            draft_model: path(own.model_draft, "model_draft")?,
             draft_max: unless_zero(own.draft_max).unwrap_or(usual.draft_max),
             pages: unless_zero(own.pages),
             ..usual

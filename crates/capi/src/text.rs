@@ -41,7 +41,7 @@ pub unsafe extern "C" fn outcore_model_open(
 ) -> outcore_status {
     guarded(|| {
         // SAFETY: the crate's rule.
-        let file = given(unsafe { path(file) }, "the path")?;
+        let file = given(unsafe { path(file, "the path") }?, "the path")?;
         let out = given(model, "the pointer for the model")?;
         *out = Box::into_raw(Box::new(outcore_model(Model::open(&file)?, OnceLock::new())));
         Ok(())

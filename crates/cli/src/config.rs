@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Result, anyhow};
 use clap::parser::ValueSource;
@@ -133,10 +133,12 @@ fn table(table: &Table, args: &[&Arg]) -> Result<Values> {
 fn checked(value: &Value, args: &[&Arg]) -> Result<String, String> {
     let text = match value {
         // No shell has seen it.
-        Value::String(text) => match text.strip_prefix("~/").zip(env::home_dir()) {
-            Some((rest, home)) => Path::join(&home, rest).display().to_string(),
-            None => text.clone(),
-        },
+        Value::String(text) => {
+            match text.strip_prefix('~').and_then(|rest| rest.strip_prefix(is_separator)).zip(env::home_dir()) {
+                Some((rest, home)) => Path::join(&home, rest).display().to_string(),
+                None => text.clone(),
+            }
+        }
         Value::Integer(number) => number.to_string(),
         Value::Float(number) => number.to_string(),
         Value::Boolean(flag) => flag.to_string(),

@@ -55,7 +55,6 @@ enum Command {
     Cache(cache::Args),
     /// Show the devices, check their kernels, and say what to fix
     Doctor(doctor::Args),
-    #[cfg(feature = "wrap")]
     #[command(flatten)]
     Wrap(commands::wrap::Command),
     /// Print a shell's script for completing commands and flags
@@ -65,7 +64,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = execute() else {
+    let Err(error) = outcore_system::run_main(execute).unwrap_or_else(|error| Err(error.into())) else {
         return ExitCode::SUCCESS;
     };
     if let Some(usage) = error.downcast_ref::<clap::Error>() {
@@ -100,7 +99,6 @@ fn execute() -> Result<()> {
         Command::Perplexity(args) => perplexity::execute(args),
         Command::Cache(args) => cache::execute(args),
         Command::Doctor(args) => doctor::execute(args),
-        #[cfg(feature = "wrap")]
         Command::Wrap(command) => command.execute(),
         Command::Completions(args) => manuals::completions(args, parser),
         Command::Manual(args) => manuals::manual(args, parser),

@@ -3,14 +3,12 @@
 //! A pipeline's earlier command may take minutes to write, and its text must not be lost. But a program that starts
 //! outcore often gives it a pipe that it never writes to or closes, and waiting for that would never end.
 
-use std::io::{self, BufRead};
+use std::io;
 use std::path::Path;
-use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use outcore_system::StandardInput;
+use outcore_system::{NULL_DEVICE, StandardInput};
 
 use crate::{input, terminal};
 
@@ -26,8 +24,8 @@ pub fn text(files: &[&Path], patience: Duration, notes: &mut Vec<String>) -> Res
     if !(stdin.is_stream() || stdin.is_file()) || files.iter().any(|path| stdin.is_at(path)) {
         return Ok(String::new());
     }
-    if stdin.is_stream() && !starts_within(patience).map_err(unreadable)? {
-        let advice = "add </dev/null if there is none";
+    if stdin.is_stream() && !stdin.starts_within(patience).map_err(unreadable)? {
+        let advice = format!("add <{NULL_DEVICE} if there is none");
         if stdin.is_from_ancestor() {
             notes.push(format!("no piped input came within {patience:?}, so none is used; {advice}"));
             return Ok(String::new());
@@ -38,12 +36,5 @@ pub fn text(files: &[&Path], patience: Duration, notes: &mut Vec<String>) -> Res
 }
 
 fn unreadable(error: io::Error) -> anyhow::Error {
-    anyhow!("cannot read standard input: {error}\n  give the text with -f FILE, and add </dev/null")
-}
-
-/// Whether standard input has a byte, or ends, within this time. The byte stays in its buffer.
-fn starts_within(time: Duration) -> io::Result<bool> {
-    let (started, wait) = mpsc::channel();
-    thread::Builder::new().spawn(move || started.send(io::stdin().lock().fill_buf().is_ok()))?;
-    Ok(wait.recv_timeout(time).is_ok())
+    anyhow!("cannot read standard input: {error}\n  give the text with -f FILE, and add <{NULL_DEVICE}")
 }

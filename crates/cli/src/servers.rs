@@ -13,18 +13,21 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use outcore_system as system;
 
 use crate::terminal;
 
 /// Tells a process that it is the one to be left running.
 const DETACHED: &str = "OUTCORE_IS_DETACHED";
 const ENDING: &str = ".pid";
+/// Stands for a colon where a file's name can have none.
+const COLON: &str = "_";
 /// How long a server may take to end its step and save its cache, once it has drained.
 const SAVING_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(10);
 
 fn folder() -> Result<PathBuf> {
-    let folder = outcore_system::state_folder();
+    let folder = system::state_folder();
     folder.context("there is no home folder for the record of a server\n  set XDG_STATE_HOME")
 }
 
@@ -46,10 +49,11 @@ impl Record {
         let pid = std::process::id();
         // It gets its name once it is whole and locked.
         let (mut file, draft) = create(format!("{pid}.new"), File::options().write(true).create(true).truncate(true))?;
-        let path = draft.with_file_name(format!("{address}+{pid}{ENDING}"));
-        file.lock()?;
+        let name = format!("{address}+{pid}{ENDING}");
+        let path = draft.with_file_name(if system::is_file_name(&name) { name } else { name.replace(':', COLON) });
+        system::try_lock(&file)?;
         write!(file, "{pid}\n{}", drain.as_secs())?;
-        fs::rename(draft, &path)?;
+        system::retry_while_busy(|| fs::rename(&draft, &path))?;
         Ok(Self { _file: file, path })
     }
 }
@@ -69,7 +73,8 @@ pub struct Running {
 
 pub fn running() -> Result<Vec<Running>> {
     let read = |entry: fs::DirEntry| {
-        let address = entry.file_name().to_str()?.strip_suffix(ENDING)?.split('+').next()?.parse().ok()?;
+        let address =
+            entry.file_name().to_str()?.strip_suffix(ENDING)?.split('+').next()?.replace(COLON, ":").parse().ok()?;
         let record = File::open(entry.path()).ok()?;
         if has_ended(&record).ok()? {
             fs::remove_file(entry.path()).ok();
@@ -87,7 +92,7 @@ pub fn running() -> Result<Vec<Running>> {
 }
 
 fn has_ended(record: &File) -> io::Result<bool> {
-    match record.try_lock_shared() {
+    match system::try_lock_shared(record) {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
         Err(TryLockError::Error(error)) => Err(error),
@@ -97,7 +102,7 @@ fn has_ended(record: &File) -> io::Result<bool> {
 impl Running {
     /// Returns when it has finished its requests and given back its port and its memory.
     pub fn stop(&self) -> io::Result<()> {
-        if let Err(error) = outcore_system::ask_to_end(self.pid)
+        if let Err(error) = system::ask_to_end(self.pid)
             && !has_ended(&self.record)?
         {
             return Err(error);
@@ -106,7 +111,10 @@ impl Running {
         let patience = self.drain.saturating_add(SAVING_TIME);
         while !has_ended(&self.record)? {
             if asked.elapsed() > patience {
-                return Err(io::Error::other(format!("it still runs {} s after SIGTERM", patience.as_secs())));
+                return Err(io::Error::other(format!(
+                    "it still runs {} s after it was asked to end",
+                    patience.as_secs()
+                )));
             }
             std::thread::sleep(POLL);
         }
@@ -126,8 +134,8 @@ pub fn detach(port: u16) -> Result<(String, PathBuf)> {
     io::Seek::seek(&mut notes, io::SeekFrom::End(0))?;
     let mut command = Command::new(env::current_exe()?);
     command.args(env::args_os().skip(1)).env(DETACHED, "1").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
-    let mut child =
-        command.spawn().map_err(|error| anyhow!("cannot start the server: {error}\n  leave out --detach"))?;
+    let mut child = system::spawn_lasting(&mut command)
+        .map_err(|error| anyhow!("cannot start the server: {error}\n  leave out --detach"))?;
     let spinner = terminal::spinner("Loading");
     let line = BufReader::new(child.stdout.take().expect("it is piped")).lines().next().transpose()?;
     let status = line.is_none().then(|| child.wait()).transpose()?;

@@ -1,7 +1,7 @@
 //! Results on stdout; notes and progress on stderr.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub fn note(text: impl Display) {
 
 /// Part of a line on stderr, faint on a terminal.
 pub fn aside(text: &str) {
-    let [faint, usual] = if io::stderr().is_terminal() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
+    let [faint, usual] = if outcore_system::stderr_takes_escapes() { ["\x1b[2m", "\x1b[0m"] } else { [""; 2] };
     let _ = write!(io::stderr(), "{faint}{text}{usual}");
 }
 

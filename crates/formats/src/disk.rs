@@ -1,7 +1,7 @@
 //! One open file of a model.
 
-use std::fs::{self, File, Metadata};
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -17,7 +17,7 @@ const SECTOR: usize = 4096;
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub path: PathBuf,
-    pub file: File,
+    file: File,
     len: u64,
     known: Arc<Mutex<Known>>,
     /// There if reads are direct.
@@ -27,9 +27,20 @@ pub(crate) struct Shard {
 /// Spare buffers for direct reads, which all shards of a model share.
 pub(crate) type Bounces = Arc<Mutex<Vec<Vec<u8>>>>;
 
-fn stamp(file: &Metadata) -> Stamp {
-    let system::FileTimes { written, changed } = system::file_times(file);
-    Stamp { len: file.len(), written, changed }
+fn stamp(file: &File) -> io::Result<Stamp> {
+    system::file_stamp(file).map(|system::FileStamp { len, written, changed }| Stamp { len, written, changed })
+}
+
+/// Reads a shard from its start. The file's own cursor is shared, and on Windows there is none.
+pub(crate) struct Cursor<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl Read for Cursor<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        system::read_some_at(self.file, self.offset, out).inspect(|&count| self.offset += count as u64)
+    }
 }
 
 impl Shard {
@@ -38,8 +49,8 @@ impl Shard {
         if !fs::metadata(path).map_err(Error::read(path))?.is_file() {
             return Err(Error::refused(path, "this is not a regular file", "save the model to a file, and name that"));
         }
-        let file = File::open(path).map_err(Error::read(path))?;
-        let at_open = stamp(&file.metadata().map_err(Error::read(path))?);
+        let file = system::open_watched(path).map_err(Error::read(path))?;
+        let at_open = stamp(&file).map_err(Error::read(path))?;
         let known = Arc::new(Mutex::new(Known::new(at_open)));
         let shard = Self { path: path.into(), file, len: at_open.len, known, bounces: None };
         if shard.starts_with(b"version https://git-lfs")? {
@@ -91,6 +102,10 @@ impl Shard {
         Ok(())
     }
 
+    pub fn cursor(&self) -> Cursor<'_> {
+        Cursor { file: &self.file, offset: 0 }
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }
@@ -101,7 +116,7 @@ impl Shard {
     }
 
     pub fn stamp_now(&self) -> Result<Stamp, Error> {
-        Ok(stamp(&self.file.metadata().map_err(Error::read(&self.path))?))
+        stamp(&self.file).map_err(Error::read(&self.path))
     }
 
     pub fn known(&self) -> MutexGuard<'_, Known> {

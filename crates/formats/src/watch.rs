@@ -22,7 +22,7 @@ type Time = [i64; 2];
 pub(crate) struct Stamp {
     pub len: u64,
     pub written: Time,
-    /// The last change of any kind, which no program can set.
+    /// The last change of any kind, which programs that restore a file's times leave alone.
     pub changed: Time,
 }
 

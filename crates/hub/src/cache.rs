@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use outcore_system::symlink_file;
+use outcore_system::{retry_while_busy, symlink_file};
 
 use crate::environment::{cache_folder, is_on};
 use crate::remote::{Entry, is_hash};
@@ -158,7 +158,7 @@ impl Cache {
             make_parent(&part).map_err(unwritable)?;
             create(&marker, &format!("{}{PART_ENDING}", file.blob())).map_err(unwritable)?;
             complete(&part)?;
-            fs::rename(&part, &blob).map_err(unwritable)?;
+            retry_while_busy(|| fs::rename(&part, &blob)).map_err(unwritable)?;
         }
         let target = format!("{}{BLOBS}/{}", "../".repeat(file.path.split('/').count() + 1), file.blob());
         make_parent(&link).map_err(unwritable)?;
@@ -175,19 +175,22 @@ impl Cache {
     /// Puts the file itself in a snapshot. A blob that was here before may have other users, so it is copied.
     fn place(&self, file: &Entry, blob: &Path, place: &Path, is_new: bool) -> io::Result<()> {
         if is_new {
-            return fs::rename(blob, place);
+            return retry_while_busy(|| fs::rename(blob, place));
         }
         let copy = self.part(file);
-        fs::copy(blob, &copy).and_then(|_| fs::rename(&copy, place))
+        fs::copy(blob, &copy).and_then(|_| retry_while_busy(|| fs::rename(&copy, place)))
     }
 }
 
 /// Holds the lock of the file at `path` until the result is dropped.
 pub fn lock(path: &Path, on_wait: impl FnOnce()) -> io::Result<File> {
     make_parent(path)?;
+    // Windows locks no file that is open only to append.
+    let own = retry_while_busy(|| File::options().create(true).read(true).append(true).open(path));
     // In a cache that several users share, the file may be another's.
-    let file = File::options().create(true).append(true).open(path).or_else(|error| File::open(path).or(Err(error)))?;
-    // Any other error is of a file system that has no locks.
+    let file = own.or_else(|error| File::open(path).or(Err(error)))?;
+    // On Windows this lock covers the whole file, and so the byte that huggingface_hub locks there. Any other error is of
+    // a file system that has no locks.
     if let Err(TryLockError::WouldBlock) = file.try_lock() {
         on_wait();
         file.lock()?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use outcore_system::{Bytes, free_space};
@@ -11,7 +11,7 @@ use crate::cache::{BLOBS, Cache, unwritable};
 use crate::choose::{self, CONFIG, Chosen};
 use crate::preview::Preview;
 use crate::remote::{Entry, Remote};
-use crate::{Frontend, Name, Progress, Pulled, part, transfer};
+use crate::{Frontend, Name, Progress, Pulled, part, transfer, unchanged};
 
 pub struct Download<'a> {
     pub name: &'a Name<'a>,
@@ -33,7 +33,10 @@ impl Download<'_> {
         let entries = |paths: &[String]| paths.iter().map(|path| remote.file(path)).collect::<Result<Vec<_>>>();
         let small = entries(&[&chosen.required[..], &chosen.optional].concat())?;
         let weights = entries(&chosen.weights)?;
-        let total = self.lacking_bytes(small.iter().chain(&weights));
+        let lacking = weights.iter().filter(|file| self.cached(file).is_none());
+        let older: BTreeMap<&str, PathBuf> =
+            lacking.filter_map(|file| Some((&*file.path, unchanged::find(cache, file, frontend)?))).collect();
+        let total = self.lacking_bytes(small.iter().chain(&weights).filter(|file| !older.contains_key(&*file.path)));
         self.check_room(total)?;
         if weights.iter().any(|file| self.cached(file).is_none()) {
             self.check_model(&preview, &chosen, &small, &weights)?;
@@ -48,6 +51,11 @@ impl Download<'_> {
         // A long download is often ended by a signal, which would leave the folder behind.
         drop(preview);
         for file in &weights {
+            if let Some(older) = older.get(&*file.path) {
+                let adopt = |part: &Path| unchanged::adopt(older, part).map_err(|error| unwritable(part, error));
+                cache.store(remote.commit(), file, || self.note_wait(file), adopt)?;
+                continue;
+            }
             done += self
                 .store(file, None, &|new| frontend.progress(&Progress { file: &file.path, done: done + new, total }))?;
         }
@@ -58,7 +66,7 @@ impl Download<'_> {
     /// Puts `file` in the cache, from a `copy` that was just fetched if there is one. `progress` is told the bytes
     /// downloaded for it, which are also the result.
     fn store(&self, file: &Entry, copy: Option<PathBuf>, progress: &dyn Fn(u64)) -> Result<u64> {
-        let on_wait = || self.frontend.note(&format!("waiting for another program that is downloading {}", file.path));
+        let on_wait = || self.note_wait(file);
         let mut downloaded = 0;
         self.cache.store(self.remote.commit(), file, on_wait, |part| {
             if let Some(copy) = copy {
@@ -69,6 +77,10 @@ impl Download<'_> {
             Ok(())
         })?;
         Ok(downloaded)
+    }
+
+    fn note_wait(&self, file: &Entry) {
+        self.frontend.note(&format!("waiting for another program that is downloading {}", file.path));
     }
 
     fn cached(&self, file: &Entry) -> Option<PathBuf> {

@@ -6,6 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use outcore_system::file_id;
 
 use crate::cache::{Cache, Link, REFS, entries, files_under};
 use crate::choose::{self, Chosen};
@@ -140,9 +141,9 @@ fn models(repository: Name, cache: &Cache) -> Vec<CachedModel> {
 fn bytes(cache: &Cache, links: &[&Link]) -> u64 {
     let size = |link: &&Link| {
         if link.is_partial {
-            return cache.blob(link).map(|part| (part.clone(), part::held(&part).bytes()));
+            return cache.blob(link).and_then(|part| Some((file_id(&part).ok()?, part::held(&part).bytes())));
         }
-        Some((link.path.canonicalize().ok()?, link.path.metadata().ok()?.len()))
+        Some((file_id(&link.path).ok()?, link.path.metadata().ok()?.len()))
     };
-    links.iter().filter_map(size).collect::<BTreeMap<PathBuf, u64>>().values().sum()
+    links.iter().filter_map(size).collect::<BTreeMap<_, _>>().values().sum()
 }

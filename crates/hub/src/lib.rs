@@ -26,7 +26,9 @@ mod remote;
 mod remove;
 mod retry;
 mod transfer;
+mod unchanged;
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
@@ -72,8 +74,9 @@ pub struct Pulled {
 
 /// The GGUF file or safetensors folder that `model` stands for. A path that exists wins over a name.
 pub fn locate(model: &Path, frontend: &dyn Frontend) -> Result<PathBuf> {
-    // Whatever else is wrong with the path, such as its permissions, is for the reader of the file to say.
-    if model.try_exists().unwrap_or(true) {
+    // On Windows, a name with a colon is no valid path. Whatever else is wrong with a path, such as its permissions, is
+    // for the reader of the file to say.
+    if model.try_exists().unwrap_or_else(|error| error.kind() != ErrorKind::InvalidFilename) {
         return Ok(model.into());
     }
     let missing = format!("there is no file or folder {}", model.display());

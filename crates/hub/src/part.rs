@@ -8,6 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use outcore_system::{for_threads, retry_while_busy};
 use serde::{Deserialize, Serialize};
 
 pub const RECORD_ENDING: &str = ".ranges";
@@ -56,7 +57,7 @@ pub struct Part {
 impl Part {
     /// Opens or starts the part of a file of `size`, and gives what it holds.
     pub fn open(path: &Path, size: u64) -> io::Result<(Self, Ranges)> {
-        let file = File::options().create(true).truncate(false).read(true).write(true).open(path)?;
+        let file = for_threads(File::options().create(true).truncate(false).read(true).write(true)).open(path)?;
         if file.metadata()?.len() > size {
             file.set_len(0)?;
         }
@@ -75,7 +76,7 @@ impl Part {
     /// Leaves the file alone, which must be whole or empty.
     pub fn close(self) -> io::Result<()> {
         self.file.sync_all()?;
-        fs::remove_file(&self.record)
+        retry_while_busy(|| fs::remove_file(&self.record))
     }
 }
 
@@ -96,7 +97,8 @@ pub fn held(path: &Path) -> Ranges {
 /// Writes a small file so that a reader sees the old or the new one.
 pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let next = path.with_extension(format!("{}.tmp", std::process::id()));
-    fs::write(&next, contents).and_then(|()| fs::rename(&next, path)).inspect_err(|_| drop(fs::remove_file(&next)))
+    let replaced = fs::write(&next, contents).and_then(|()| retry_while_busy(|| fs::rename(&next, path)));
+    replaced.inspect_err(|_| drop(fs::remove_file(&next)))
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use outcore_system::write_at;
+use outcore_system::{TEMPORARY_FOLDER_VARIABLE, allow_holes, write_at};
 use tempfile::TempDir;
 
 use crate::header;
@@ -60,6 +60,7 @@ impl<'a> Preview<'a> {
     pub fn add_header(&self, file: &Entry) -> Result<()> {
         let header = header::read(file.size, &|range| self.remote.read(file, range))?;
         let copy = create(&self.folder().join(&file.path), &header.bytes).map_err(unwritable)?;
+        allow_holes(&copy);
         if let Some(range) = header.rope_divisors {
             write_at(&copy, range.start, &self.remote.read(file, range.clone())?).map_err(unwritable)?;
         }
@@ -80,5 +81,7 @@ fn create(path: &Path, contents: &[u8]) -> io::Result<File> {
 }
 
 fn unwritable(error: io::Error) -> anyhow::Error {
-    anyhow!("cannot write a temporary file: {error}\n  set TMPDIR to a folder that you can write to")
+    anyhow!(
+        "cannot write a temporary file: {error}\n  set {TEMPORARY_FOLDER_VARIABLE} to a folder that you can write to"
+    )
 }

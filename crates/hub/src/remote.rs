@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::ops::Range;
-use std::path::{Component, Path};
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
@@ -218,7 +217,7 @@ fn content_range(text: &str, size: u64) -> Option<Range<u64>> {
 }
 
 fn stays_inside(path: &str) -> bool {
-    !path.is_empty() && Path::new(path).components().all(|part| matches!(part, Component::Normal(_)))
+    path.split('/').all(outcore_system::is_file_name)
 }
 
 pub fn is_hash(text: &str) -> bool {

@@ -1,11 +1,12 @@
 //! Deleting a model from a cache that other programs share. Links are deleted, but followed only within the cache.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use outcore_system::{file_id, retry_while_busy};
 
 use crate::cache::{self, BLOBS, Cache, LISTINGS, Link, REFS, SNAPSHOTS, TREES, files_under};
 use crate::inventory::versions;
@@ -69,16 +70,14 @@ fn named_links(name: &Name, quant: &str, cache: &Cache) -> Result<BTreeSet<PathB
 }
 
 fn remove_files(cache: &Cache, blobs: &BTreeSet<PathBuf>, links: &[&Link]) -> Result<u64> {
-    let mut freed = 0;
+    let whole = links.iter().filter(|link| !link.is_partial).map(|link| &link.path);
+    let freed = total_size(blobs.iter().chain(whole));
     // Blobs go first: if we are stopped, the links that are left let `rm` find the rest.
     for blob in blobs {
-        freed += delete(blob)?;
+        delete(blob)?;
         delete(&part::record(blob))?;
     }
-    for link in links {
-        let bytes = delete(&link.path)?;
-        freed += if link.is_partial { 0 } else { bytes };
-    }
+    links.iter().try_for_each(|link| delete(&link.path))?;
     // Anything else is some program's. While that downloads, it also needs the folders that it has made.
     let is_bookkeeping = |file: &String| file.split_once('/').is_some_and(|(folder, _)| BOOKKEEPING.contains(&folder));
     if files_under(&cache.folder).iter().all(is_bookkeeping) {
@@ -91,8 +90,8 @@ fn remove_folder(folder: &Path) -> Result<u64> {
     let holds_data = |file: &String| {
         [BLOBS, SNAPSHOTS].iter().any(|kind| Path::new(file).starts_with(kind)) && !file.ends_with(part::RECORD_ENDING)
     };
-    let bytes = files_under(folder).into_iter().filter(holds_data).map(|file| size(&folder.join(file))).sum();
-    fs::remove_dir_all(folder).map_err(undeletable(folder))?;
+    let bytes = total_size(files_under(folder).into_iter().filter(holds_data).map(|file| folder.join(file)));
+    retry_while_busy(|| fs::remove_dir_all(folder)).map_err(undeletable(folder))?;
     Ok(bytes)
 }
 
@@ -131,12 +130,11 @@ fn check_inside(cache: &Cache, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Gives the bytes freed. The file need not exist.
-fn delete(file: &Path) -> Result<u64> {
-    let bytes = size(file);
-    match fs::remove_file(file) {
+/// The file need not exist.
+fn delete(file: &Path) -> Result<()> {
+    match retry_while_busy(|| fs::remove_file(file)) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(undeletable(file)(error)),
-        _ => Ok(bytes),
+        _ => Ok(()),
     }
 }
 
@@ -145,10 +143,18 @@ fn size(file: &Path) -> u64 {
     if file.symlink_metadata().is_ok_and(|about| about.is_file()) { part::held(file).bytes() } else { 0 }
 }
 
+/// A file with several hard links counts once.
+fn total_size(files: impl Iterator<Item = impl AsRef<Path>>) -> u64 {
+    let sized = files.filter_map(|file| Some((file_id(file.as_ref()).ok()?, size(file.as_ref()))));
+    sized.filter(|&(_, bytes)| bytes > 0).collect::<BTreeMap<_, _>>().values().sum()
+}
+
 fn absent(name: &Name, way_out: &str) -> anyhow::Error {
     anyhow!("the Hugging Face cache has no {name}\n  {way_out}")
 }
 
 fn undeletable(path: &Path) -> impl Fn(io::Error) -> anyhow::Error {
-    move |error| anyhow!("cannot delete {}: {error}\n  check its permissions", path.display())
+    move |error| {
+        anyhow!("cannot delete {}: {error}\n  check its permissions, and that no program has it open", path.display())
+    }
 }

@@ -22,7 +22,7 @@ use crate::retry::Failure;
 /// Each range costs a request to the hub, which limits their rate.
 const LONGEST_RANGE: u64 = 64 << 20;
 const SHORTEST_RANGE: u64 = 4 << 20;
-const BUFFER_BYTES: usize = 256 << 10;
+pub const BUFFER_BYTES: usize = 256 << 10;
 /// Between reports of progress, and between records.
 const TICK: Duration = Duration::from_millis(200);
 
@@ -108,6 +108,10 @@ pub fn download(remote: &Remote, file: &Entry, path: &Path, progress: &dyn Fn(u6
     }
 }
 
+pub fn hex(hash: Context) -> String {
+    hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 impl Transfer<'_> {
     /// Starts the workers and follows them until all is hashed, or one has failed. Gives the SHA-256.
     fn lead<'s>(&'s self, scope: &'s thread::Scope<'s, '_>, progress: &dyn Fn(u64)) -> io::Result<String> {
@@ -148,7 +152,7 @@ impl Transfer<'_> {
                 last_tick = Instant::now();
             }
         }
-        Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(hex(hash))
     }
 
     fn work(&self, worker: usize) {

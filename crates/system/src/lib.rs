@@ -3,10 +3,19 @@
 //! No other crate makes such a call, but for those of `wrap`, which is only for Linux. A test checks that.
 
 mod bytes;
+#[cfg(target_os = "linux")]
 mod linux;
+mod shared;
+#[cfg(windows)]
+mod windows;
 
 pub use bytes::{Bytes, ParseBytesError};
+#[cfg(target_os = "linux")]
 pub use linux::*;
+use shared::folder_in_variable;
+pub use shared::{FileId, FileStamp, Ram, Signal};
+#[cfg(windows)]
+pub use windows::*;
 
 /// The VRAM that is left for the desktop.
 pub const DEFAULT_HEADROOM: Bytes = Bytes::mib(768);

@@ -18,6 +18,8 @@ const MARKS: [&str; 12] = [
     "\"/sys/",
 ];
 const EXEMPT: [&str; 2] = ["system", "wrap"];
+/// Where the command leaves `wrap` out.
+const EXEMPT_CONDITION: &str = r#"all(feature = "wrap", target_os = "linux")"#;
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -32,7 +34,8 @@ fn marked_lines(path: &Path) -> Vec<String> {
         return Vec::new();
     }
     let text = fs::read_to_string(path).unwrap();
-    let marked = text.lines().filter(|line| MARKS.iter().any(|mark| line.contains(mark)));
+    let is_marked = |line: &&str| MARKS.iter().any(|mark| line.contains(mark)) && !line.contains(EXEMPT_CONDITION);
+    let marked = text.lines().filter(is_marked);
     marked.map(|line| format!("{}: {}", path.display(), line.trim())).collect()
 }
 

@@ -201,7 +201,8 @@ impl Args {
             let ids = input::ids(path)?;
             ensure!(
                 self.piped(notes)?.trim().is_empty(),
-                "--tokens cannot be followed by piped text\n  put its ids in the file, or add </dev/null"
+                "--tokens cannot be followed by piped text\n  put its ids in the file, or add <{}",
+                outcore_system::NULL_DEVICE
             );
             return Ok(Input::Ids(ids));
         }

@@ -1,6 +1,5 @@
 //! `outcore serve` and `outcore stop`.
 
-use std::net::TcpListener;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -109,7 +108,7 @@ pub fn serve(args: Args) -> Result<()> {
     };
     let host = args.host.trim_matches(['[', ']']);
     let port = args.port;
-    let listener = TcpListener::bind((host, port)).map_err(|error| {
+    let listener = outcore_system::listen((host, port)).map_err(|error| {
         anyhow!("cannot listen on port {port} of {host}: {error}\n  choose another --port or --host")
     })?;
     let address = listener.local_addr()?;

@@ -3,9 +3,11 @@
 //! Each has a file `spill-*` in the cache's folder, which it keeps locked. One that is not locked is a dead process's.
 //! A process writes its own claim and then reads all, so of two that claim at once, at least one sees the other.
 
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+
+use outcore_system as system;
 
 use super::folder::{self, read_count, write_count};
 
@@ -24,11 +26,14 @@ impl Claim {
     pub fn new(folder: &Path) -> io::Result<Self> {
         folder::create(folder)?;
         // It gets its name once it is locked, or another process could take it for dead.
-        let draft = tempfile::Builder::new().prefix("").rand_bytes(16).tempfile_in(folder)?;
-        draft.as_file().try_lock()?;
+        let create = |path: &Path| system::private_file().create_new(true).open(path);
+        let mut draft = tempfile::Builder::new().prefix("").rand_bytes(16).make_in(folder, create)?;
+        system::try_lock(draft.as_file())?;
         let path = folder.join(format!("{PREFIX}{}", draft.path().file_name().unwrap_or_default().display()));
         [RESERVED, USED].into_iter().try_for_each(|index| write_count(draft.as_file(), index, 0))?;
-        Ok(Self { file: draft.persist(&path)?, path })
+        system::retry_while_busy(|| fs::rename(&draft, &path))?;
+        draft.disable_cleanup(true);
+        Ok(Self { file: draft.into_file(), path })
     }
 
     /// The room that other spill files must leave it.
@@ -62,8 +67,8 @@ pub(super) fn claimed(folder: &Path) -> io::Result<Claimed> {
         if !entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
             continue;
         }
-        let Some(file) = folder::unless_gone(File::open(entry.path()))? else { continue };
-        match file.try_lock_shared() {
+        let Some(file) = folder::unless_gone(system::retry_while_busy(|| File::open(entry.path())))? else { continue };
+        match system::try_lock_shared(&file) {
             Ok(()) => drop(folder::remove(&entry.path())),
             Err(TryLockError::Error(error)) => return Err(error),
             Err(TryLockError::WouldBlock) => {

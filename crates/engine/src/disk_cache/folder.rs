@@ -44,7 +44,7 @@ pub(super) fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub(super) fn remove(file: &Path) -> io::Result<()> {
-    unless_gone(fs::remove_file(file)).map(drop)
+    unless_gone(system::retry_while_busy(|| fs::remove_file(file))).map(drop)
 }
 
 /// A count is stored with its complement, so that damage shows.
@@ -60,7 +60,10 @@ pub(super) fn write_count(file: &File, index: u64, count: u64) -> io::Result<()>
 }
 
 pub(super) fn entries(folder: &Path) -> io::Result<impl Iterator<Item = io::Result<DirEntry>> + use<>> {
-    Ok(unless_gone(fs::read_dir(folder))?.into_iter().flatten().map_while(|entry| unless_gone(entry).transpose()))
+    Ok(unless_gone(system::retry_while_busy(|| fs::read_dir(folder)))?
+        .into_iter()
+        .flatten()
+        .map_while(|entry| unless_gone(entry).transpose()))
 }
 
 fn is_key(entry: &DirEntry) -> bool {

@@ -9,7 +9,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use outcore_memory::{Bytes, Key};
 use outcore_system as system;
@@ -109,7 +109,7 @@ impl PageTree {
 
     /// Marks a page as just used, if it is there.
     pub fn touch(&self, key: &Key) -> bool {
-        self.has(key) && File::open(self.path(key)).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
+        self.has(key) && system::touch(&self.path(key)).is_ok()
     }
 
     pub fn remove(&self, key: &Key) {

@@ -38,7 +38,7 @@ impl<'a> Quota<'a> {
         let file = system::private_file().create(true).open(folder.join(USAGE))?;
         let started = Instant::now();
         loop {
-            match file.try_lock() {
+            match system::try_lock(&file) {
                 Ok(()) => return Ok(Some(Self { folder, file })),
                 Err(TryLockError::Error(error)) => return Err(error),
                 Err(TryLockError::WouldBlock) if started.elapsed() >= patience => return Ok(None),
@@ -61,7 +61,7 @@ impl<'a> Quota<'a> {
         let count = evict(self.folder, most)?;
         for tree in folder::trees(self.folder)? {
             if !folder::has_pages(&tree)? {
-                folder::unless_gone(fs::remove_dir_all(tree))?;
+                folder::unless_gone(system::retry_while_busy(|| fs::remove_dir_all(&tree)))?;
             }
         }
         folder::write_count(&self.file, 0, count).map(|()| count)
@@ -78,8 +78,8 @@ impl<'a> Quota<'a> {
         let mut file = system::private_file().create(true).truncate(true).open(&incoming)?;
         let written = parts.iter().try_for_each(|part| file.write_all(part));
         // The system's own clock for files is too coarse to order them.
-        let placed =
-            written.and_then(|()| file.set_modified(SystemTime::now())).and_then(|()| fs::rename(&incoming, path));
+        let dated = written.and_then(|()| file.set_modified(SystemTime::now()));
+        let placed = dated.and_then(|()| system::retry_while_busy(|| fs::rename(&incoming, path)));
         placed.inspect_err(|_| drop(remove(&incoming)))
     }
 }

@@ -1,4 +1,4 @@
-//! The file for live KV that memory has no room for. It has no name, so it ends with the process.
+//! The file for live KV that memory has no room for. Nothing else can open it, and it ends with the process.
 //!
 //! Before its first page it reserves all that the plan may spill, so that processes under one quota never each hold a
 //! part of what they need. Cached pages give way only as it grows.
@@ -39,7 +39,7 @@ impl SpillFile {
     pub(super) fn create(cache_dir: &Path, Bytes(budget): Bytes) -> io::Result<Self> {
         let folder = folder::under(cache_dir);
         let claim = Claim::new(&folder)?;
-        let file = Arc::new(tempfile::tempfile_in(cache_dir)?);
+        let file = Arc::new(outcore_system::unnamed_file(cache_dir)?);
         Ok(Self { file, claim, folder, budget, reserved: 0, bytes: 0, uncounted: None })
     }
 

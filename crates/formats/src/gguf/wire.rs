@@ -2,7 +2,7 @@
 
 use std::io::{BufReader, Read};
 
-use crate::disk::Shard;
+use crate::disk::{Cursor, Shard};
 use crate::{Array, Error, Strings, Value};
 
 /// The largest vocabularies take about 20 MiB.
@@ -12,13 +12,13 @@ const ARRAY_ID: u32 = 9;
 /// Reads a file from its start. Every count is compared with the bytes that are left before it is used.
 pub(super) struct Reader<'a> {
     shard: &'a Shard,
-    input: BufReader<&'a std::fs::File>,
+    input: BufReader<Cursor<'a>>,
     position: u64,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(shard: &'a Shard) -> Self {
-        Self { shard, input: BufReader::with_capacity(1 << 16, &shard.file), position: 0 }
+        Self { shard, input: BufReader::with_capacity(1 << 16, shard.cursor()), position: 0 }
     }
 
     pub fn position(&self) -> u64 {

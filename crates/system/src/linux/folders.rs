@@ -3,6 +3,10 @@
 use std::env;
 use std::path::PathBuf;
 
+use crate::folder_in_variable;
+
+pub const TEMPORARY_FOLDER_VARIABLE: &str = "TMPDIR";
+
 pub fn config_folder() -> Option<PathBuf> {
     user_folder("XDG_CONFIG_HOME", ".config")
 }
@@ -17,6 +21,5 @@ pub fn state_folder() -> Option<PathBuf> {
 }
 
 fn user_folder(variable: &str, under_home: &str) -> Option<PathBuf> {
-    let named = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(under_home)))?.join("outcore"))
+    Some(folder_in_variable(variable).or_else(|| Some(env::home_dir()?.join(under_home)))?.join("outcore"))
 }

@@ -6,21 +6,7 @@ use std::path::Path;
 use rustix::process::{Resource, getrlimit};
 
 use super::procfs::{kibibytes, number, status};
-use crate::Bytes;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ram {
-    pub total: Bytes,
-    /// What this process could take without swapping, or passing the limit of a control group.
-    pub available: Bytes,
-}
-
-impl Ram {
-    /// What is left to the rest of the machine, where no budget is given.
-    pub fn floor(self) -> Bytes {
-        Bytes(self.available.0 / 16)
-    }
-}
+use crate::{Bytes, Ram};
 
 /// The files of one version of control groups.
 struct Hierarchy {
@@ -98,7 +84,7 @@ fn ram_from(read: &dyn Fn(&Path) -> Option<String>) -> Option<Ram> {
             let statistics = file("memory.stat").unwrap_or_default();
             let cache = kind.cache.iter().filter_map(|key| number(&statistics, key)).sum();
             let held = size(kind.usage).unwrap_or_default().saturating_sub(Bytes(cache));
-            ram = Ram { total: ram.total.min(limit), available: ram.available.min(limit.saturating_sub(held)) };
+            ram = ram.within(limit, held);
         }
     }
     Some(ram)

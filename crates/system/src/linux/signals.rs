@@ -7,16 +7,7 @@ use std::sync::atomic::AtomicBool;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::procfs::{field, status};
-
-/// The polite ways to end a process.
-#[derive(Clone, Copy, Debug)]
-pub enum Signal {
-    CtrlC,
-    /// From another process, as by [`ask_to_end`](crate::ask_to_end).
-    Terminate,
-    /// The terminal has closed.
-    HangUp,
-}
+use crate::Signal;
 
 impl Signal {
     /// From now on the signal sets `flag`, and does not end the process.

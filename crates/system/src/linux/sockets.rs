@@ -3,11 +3,16 @@
 
 use std::ffi::c_uint;
 use std::io;
-use std::net::TcpListener;
+use std::net::{TcpListener, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Listens on the first of `addresses` that is free.
+pub fn listen(addresses: impl ToSocketAddrs) -> io::Result<TcpListener> {
+    TcpListener::bind(addresses)
+}
 
 /// Raises the limit on open files as far as it goes. Each connection is one, and the usual 1,024 are soon reached.
 pub fn allow_many_connections() {

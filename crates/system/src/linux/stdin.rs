@@ -1,12 +1,18 @@
 //! What standard input is connected to.
 
 use std::fs::{self, File, Metadata};
+use std::io::{self, BufRead};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
-use std::{io, iter};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{iter, thread};
 
 use super::procfs::{number, status};
+
+/// What to redirect standard input from, to give none.
+pub const NULL_DEVICE: &str = "/dev/null";
 
 pub struct StandardInput(Metadata);
 
@@ -27,6 +33,13 @@ impl StandardInput {
     /// Whether `path` leads to standard input, as `/dev/stdin` does.
     pub fn is_at(&self, path: &Path) -> bool {
         fs::metadata(path).is_ok_and(|found| found.dev() == self.0.dev() && found.ino() == self.0.ino())
+    }
+
+    /// Whether the stream has a byte, or ends, within this time. The byte stays to be read.
+    pub fn starts_within(&self, time: Duration) -> io::Result<bool> {
+        let (started, wait) = mpsc::channel();
+        thread::Builder::new().spawn(move || started.send(io::stdin().lock().fill_buf().is_ok()))?;
+        Ok(wait.recv_timeout(time).is_ok())
     }
 
     /// Whether the stream's writer is a program that started this one, and not an earlier command of a pipeline.
