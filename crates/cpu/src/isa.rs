@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+#[cfg(target_arch = "aarch64")]
+use crate::kernels::simd::{Vectorized, arm};
 #[cfg(target_arch = "x86_64")]
 use crate::kernels::simd::{Vectorized, x86};
 use crate::kernels::{Kernels, Scalar};
@@ -14,12 +16,18 @@ pub enum Isa {
     Avx2,
     /// AVX-512 with F, BW, VL and VNNI.
     Avx512,
+    /// What every 64-bit Arm CPU has.
+    Neon,
+    /// NEON with the dot-product instructions of Armv8.2.
+    NeonDotprod,
 }
 
 impl Isa {
+    pub const ALL: [Self; 5] = [Self::Scalar, Self::Avx2, Self::Avx512, Self::Neon, Self::NeonDotprod];
+
     /// The instruction sets that this CPU runs, worst first.
     pub fn available() -> Vec<Self> {
-        [Self::Scalar, Self::Avx2, Self::Avx512].into_iter().filter(|isa| isa.kernels().is_some()).collect()
+        Self::ALL.into_iter().filter(|isa| isa.kernels().is_some()).collect()
     }
 
     pub fn best() -> Self {
@@ -33,8 +41,11 @@ impl Isa {
             Self::Avx2 => Some(Box::new(Vectorized(x86::Avx2::detect()?))),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Some(Box::new(Vectorized(x86::Avx512::detect()?))),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 | Self::Avx512 => None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(Box::new(Vectorized(arm::Neon::<false>::detect()?))),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDotprod => Some(Box::new(Vectorized(arm::Neon::<true>::detect()?))),
+            _ => None,
         }
     }
 }
@@ -45,6 +56,8 @@ impl fmt::Display for Isa {
             Self::Scalar => "scalar",
             Self::Avx2 => "AVX2",
             Self::Avx512 => "AVX-512",
+            Self::Neon => "NEON",
+            Self::NeonDotprod => "NEON-dotprod",
         })
     }
 }

@@ -9,15 +9,17 @@ use outcore_ops::probe::{Probe, Step, set_scales};
 use outcore_ops::scalar::Fold;
 use outcore_ops::{Activation, Backend, Error, Heads, KvType, MemoryId, Pairing, SlabOwner, Tier};
 
-use crate::kernels::simd::Vectorized;
-use crate::kernels::simd::emulated::Emulated;
+#[cfg(target_arch = "x86_64")]
+use crate::kernels::simd::{Vectorized, emulated::Emulated};
 use crate::kernels::{Form, Kernels, MatMulTask, Queries, Scalar, Workspace};
 use crate::{Cpu, Isa};
 
 /// The kernels that this machine can run, apart from the scalar ones.
 fn vectorized() -> Vec<(String, Box<dyn Kernels>)> {
     let real = Isa::available().into_iter().skip(1).map(|isa| (isa.to_string(), isa.kernels().unwrap()));
-    real.chain([("16 emulated lanes".into(), Box::new(Vectorized(Emulated)) as _)]).collect()
+    #[cfg(target_arch = "x86_64")]
+    let real = real.chain([("16 emulated lanes".into(), Box::new(Vectorized(Emulated)) as _)]);
+    real.collect()
 }
 
 fn bits(floats: &[f32]) -> Vec<u32> {
@@ -252,9 +254,10 @@ fn a_profile_counts_each_kind_of_fused_op() {
 
 #[test]
 fn what_cannot_be_had_is_refused() {
-    for isa in [Isa::Scalar, Isa::Avx2, Isa::Avx512] {
+    for isa in Isa::ALL {
         let refusal = Cpu::new(isa, 1).err().map(|error| error.to_string());
-        let expected = (isa > Isa::best()).then(|| format!("this CPU lacks {isa}\n  use {}", Isa::best()));
+        let expected =
+            (!Isa::available().contains(&isa)).then(|| format!("this CPU lacks {isa}\n  use {}", Isa::best()));
         assert_eq!(refusal, expected);
     }
     for threads in [0, usize::MAX] {

@@ -1,4 +1,4 @@
-//! Sixteen lanes in plain Rust, so that any machine tests the kernel bodies in the shape that AVX-512 gives them.
+//! Sixteen lanes in plain Rust, so that any x86-64 CPU tests the kernel bodies in the shape that AVX-512 gives them.
 
 use std::array::from_fn;
 

@@ -15,9 +15,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const LANES: usize = size_of::<Self::Vector>() / size_of::<u32>();
     /// The strips of a *panel*, which has a row for each lane.
     const STRIPS: usize = Self::LANES / STRIP;
+    /// How many vectors the registers hold.
     const REGISTERS: usize;
     /// The largest total that the weights met by one byte position may have in a run of [`Self::dot`].
     const DOT_LIMIT: usize;
+    /// Whether [`Self::dot`] reads weights as signed bytes, and not as unsigned ones.
+    const SIGNED_WEIGHTS: bool = false;
 
     /// Calls `body` from a function that is compiled for this instruction set.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
@@ -45,13 +48,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// `b`, unless `a` is greater.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
-    /// Adds the products of each lane's four unsigned weights and four inputs, within ±127, to a run that began
-    /// at zero. The run's form is the instruction set's own, until [`Self::end_dot`].
+    /// Adds the products of each lane's four weights and four inputs, within ±127, to a run that began at zero.
+    /// The run's form is the instruction set's own, until [`Self::end_dot`].
     fn dot(self, run: Self::Vector, weights: Self::Vector, inputs: Self::Vector) -> Self::Vector;
     fn end_dot(self, run: Self::Vector) -> Self::Vector;
 
-    /// Transposes the first [`Self::STRIPS`] planes: vector `w` has word `w` of each cell, in the order that a
-    /// transposition within each 128 bits leaves: lane `i` has cell `i % 4 * (LANES / 4) + i / 4`.
+    /// Transposes the first [`Self::STRIPS`] planes: vector `w` has word `w` of each cell. The order of the cells is
+    /// the instruction set's own, until [`Self::in_order`].
     fn words(self, planes: [&[u8; PLANE]; 2]) -> [Self::Vector; 4];
     /// A word for each row of the first [`Self::STRIPS`] strips, in the same order.
     fn row_words(self, words: [&[u8; 4 * STRIP]; 2]) -> Self::Vector;

@@ -2,8 +2,10 @@
 // Counted loops over small arrays are what the compiler reliably unrolls into registers.
 #![allow(clippy::needless_range_loop)]
 
+#[cfg(target_arch = "aarch64")]
+pub mod arm;
 mod attention;
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 pub mod emulated;
 mod floats;
 mod lanes;

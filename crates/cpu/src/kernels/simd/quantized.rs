@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use outcore_formats::BlockType::{self, *};
+use outcore_formats::Codebook;
 use outcore_ops::layout::{self, BLOCK, GROUP_BLOCKS, Unit};
 use outcore_ops::scalar::math::{ROUNDER, reciprocal, settle};
 
@@ -53,7 +54,7 @@ pub fn quantize(inputs: &[[f32; BLOCK]], out: &mut [Input]) {
     }
 }
 
-/// [`outcore_ops::layout::Block`] for each row of a panel, with values made unsigned by [`Unpacker::OFFSET`].
+/// [`outcore_ops::layout::Block`] for each row of a panel, with values raised by [`Unpacker::OFFSET`].
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
 pub struct Block<V> {
@@ -70,7 +71,7 @@ unsafe impl<V: Pod> Pod for Block<V> {}
 /// A quantized type. A value holds what the blocks of one unit share.
 pub trait Unpacker<S: Simd> {
     const KIND: BlockType;
-    /// Unpacked values are below `1 << BITS`, and too large by `OFFSET`.
+    /// Unpacked values fit in so many bits, and are too large by `OFFSET`.
     const BITS: usize = match Self::KIND {
         Q2_K => 2,
         Q3_K => 3,
@@ -81,7 +82,9 @@ pub trait Unpacker<S: Simd> {
         Q8_0 | IQ4_XS | IQ4_NL => 8,
         F32 | F16 | BF16 => unreachable!(),
     };
-    const OFFSET: u8 = if Self::MINIMUMS > 0 { 0 } else { 1 << (Self::BITS - 1) };
+    /// Whether values are signed bytes: where the type or its codebook has them so, and the instruction set takes them.
+    const SIGNED: bool = S::SIGNED_WEIGHTS && (matches!(Self::KIND, Q8_0) || Codebook::of(Self::KIND).is_some());
+    const OFFSET: u8 = if Self::MINIMUMS > 0 || Self::SIGNED { 0 } else { 1 << (Self::BITS - 1) };
     /// Which of these fields blocks have.
     const MINIMUMS: usize = layout::minimums(Self::KIND);
     const HALVES: bool = layout::has_halves(Self::KIND);
@@ -157,10 +160,10 @@ fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
 ) {
     let offset = simd.splat_float(-f32::from(U::OFFSET));
     let middle = if U::HALVES { WORDS / 2 } else { WORDS };
-    let mut dots = unsigned_dots::<S, U, P, T>(simd, weights, inputs, 0..middle);
+    let mut dots = integer_dots::<S, U, P, T>(simd, weights, inputs, 0..middle);
     let mut second = dots;
     if U::HALVES {
-        second = unsigned_dots::<S, U, P, T>(simd, weights, inputs, middle..WORDS);
+        second = integer_dots::<S, U, P, T>(simd, weights, inputs, middle..WORDS);
     }
     for t in 0..T {
         let input = inputs[t];
@@ -194,7 +197,7 @@ fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
 /// The integer dot products over some words, in runs short enough for the instruction set. Values too large for even
 /// one word go a nibble at a time.
 #[inline(always)]
-fn unsigned_dots<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
+fn integer_dots<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
     simd: S,
     weights: &[Block<S::Vector>; P],
     inputs: [&Input; T],

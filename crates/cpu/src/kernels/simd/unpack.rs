@@ -44,7 +44,7 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
         let signed = [panel.words(simd, plane), panel.words(simd, plane + 1)];
         let mut words = [simd.zero(); WORDS];
         for w in 0..WORDS {
-            words[w] = simd.xor(signed[w / 4][w % 4], simd.splat(0x8080_8080));
+            words[w] = simd.xor(signed[w / 4][w % 4], simd.splat(u32::from_ne_bytes([Self::OFFSET; 4])));
         }
         plain(simd, words, self.0[block])
     }
@@ -283,7 +283,7 @@ impl<S: Simd, U: Unpacker<S>> Unpacker<S> for Coded<U> {
 
     #[inline(always)]
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
-        let levels = const { unsigned(Codebook::of(U::KIND).unwrap().levels, U::OFFSET) };
+        let levels = const { raised(Codebook::of(U::KIND).unwrap().levels, U::OFFSET) };
         let mut out = self.0.block(simd, panel, block);
         for w in 0..WORDS {
             out.words[w] = simd.translate(out.words[w], levels);
@@ -292,7 +292,7 @@ impl<S: Simd, U: Unpacker<S>> Unpacker<S> for Coded<U> {
     }
 }
 
-const fn unsigned(levels: [i8; 16], offset: u8) -> [u8; 16] {
+const fn raised(levels: [i8; 16], offset: u8) -> [u8; 16] {
     let mut out = [0; 16];
     let mut code = 0;
     while code < 16 {

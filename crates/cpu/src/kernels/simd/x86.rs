@@ -1,4 +1,5 @@
-//! AVX2 and AVX-512.
+//! AVX2 and AVX-512. Cells are in the order that a transposition within each 128 bits leaves: lane `i` has cell
+//! `i % 4 * (LANES / 4) + i / 4`.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
