@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::thread;
 
+use outcore_system::retry_while_busy;
 use tempfile::NamedTempFile;
 
 use super::wire::{Wire, write_str};
@@ -230,14 +231,17 @@ impl<'a> PartialFile<'a> {
         self.file.as_file().sync_all().map_err(Error::write(self.destination))
     }
 
-    fn finish(self, if_exists: IfExists) -> Result<(), Error> {
+    fn finish(mut self, if_exists: IfExists) -> Result<(), Error> {
         let renamed = match if_exists {
-            IfExists::Refuse => self.file.persist_noclobber(self.destination),
-            IfExists::Replace => self.file.persist(self.destination),
+            IfExists::Refuse => self.file.persist_noclobber(self.destination).map(drop).map_err(io::Error::from),
+            // On Windows, this also replaces a model that is loaded, and `persist` would not.
+            IfExists::Replace => {
+                retry_while_busy(|| fs::rename(&self.file, self.destination)).map(|()| self.file.disable_cleanup(true))
+            }
         };
-        renamed.map(drop).map_err(|failure| match failure.error.kind() {
+        renamed.map_err(|error| match error.kind() {
             io::ErrorKind::AlreadyExists => exists(self.destination),
-            _ => Error::write(self.destination)(failure.error),
+            _ => Error::write(self.destination)(error),
         })
     }
 }
