@@ -18,6 +18,8 @@ END
 compile guest/{main,vulkan}.c "$tools/vulkan/libvulkan.so.1" -Wl,--allow-shlib-undefined -o "$out/vulkan"
 compile guest/aliases.c "$tools/vulkan/libvulkan.so.1" -Wl,--allow-shlib-undefined -o "$out/aliases"
 
+echo 'int optixQueryFunctionTable(void) { return 0; }' | compile -shared -fPIC -xc - -o "$out/libnvoptix.so.1"
+
 for api in cuda:libcuda.so.1 hip:libamdhip64.so.6; do
     name=${api%:*} library=${api#*:}
     compile "-D${name^^}" -shared -fPIC -Wl,-Bsymbolic,-soname,"$library" mocks/driver.c -o "$out/$library"

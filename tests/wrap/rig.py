@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import enum
 import json
 import mmap
 import os
@@ -18,10 +19,41 @@ BINDS = ["nothing", "vram", "both"]
 RANDOM, SMALL_NUMBERS, CONSTANT = "ffffffff", "ff", "0"
 
 
+class Quirk(enum.IntFlag):
+    """As in mocks/meter.h."""
+
+    CHECKS_ROWS = 1
+    CHECKS_COPIES = 2
+    LEAKS = 4
+    COUNTS_FROM_START = 8
+    USES_CURRENT_DEVICE = 16
+    HOST_IS_VRAM = 32
+    HOLDS_WHILE_RESERVED = 64
+    NARROW_SIZES = 128
+
+
+EVERY_HIP = Quirk.CHECKS_ROWS | Quirk.NARROW_SIZES
+HIP_7_1 = EVERY_HIP | Quirk.COUNTS_FROM_START | Quirk.USES_CURRENT_DEVICE | Quirk.HOST_IS_VRAM
+# What hipMemCreate accepts, and the quirks. Without a version the mock has none, as no release of HIP yet does.
+HIP_VERSIONS = {
+    "6.1": ("vram", EVERY_HIP | Quirk.CHECKS_COPIES),
+    "6.4.0": ("vram", EVERY_HIP | Quirk.LEAKS),
+    "6.4.3": ("vram", EVERY_HIP),
+    "7.0": ("vram", EVERY_HIP | Quirk.COUNTS_FROM_START),
+    "7.1": ("both", HIP_7_1),
+    "7.2": ("both", HIP_7_1 | Quirk.HOLDS_WHILE_RESERVED),
+    # 7.2, with HIP's later repairs of access, host memory and freeing.
+    "next": ("both", EVERY_HIP | Quirk.USES_CURRENT_DEVICE),
+}
+
+
 class Meter(ctypes.Structure):
     """As in mocks/meter.h."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in ["size", "used", "peak", "taken", "binds", "sabotage", "failures"]]
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in ["size", "used", "peak", "taken", "binds", "sabotage", "failures", "quirks", "on_second"]
+    ]
 
 
 def until(condition, seconds=90):
@@ -54,6 +86,10 @@ class Rig:
 
     def set_card(self, mib, binds="both"):
         self.card.size, self.card.binds = mib * MIB, BINDS.index(binds)
+
+    def set_hip(self, version):
+        binds, self.card.quirks = HIP_VERSIONS[version]
+        self.card.binds = BINDS.index(binds)
 
     def run(self, *command, status=0, timeout=200):
         words = [str(word) for word in command]

@@ -7,6 +7,7 @@ from rig import MIB
 
 FLAGS = "--vram 32m --ram 96m"
 NOT_SUPPORTED = 801
+STAYS = "neither moves nor sleeps"
 each_api = pytest.mark.parametrize("api", ["cuda", "cuda:lookup", "hip"])
 
 
@@ -23,19 +24,27 @@ def stays(guest):
 def test_memory_made_for_rdma_stays_and_never_lands_in_ram(rig, api):
     guest = rig.guest(api, FLAGS)
     assert [guest.allocate(40), guest.allocate(12, "rdma")] == [0, 1]
-    assert stays(guest) == [False, True]
+    assert stays(guest) == [False, True] and STAYS in guest.notes()
     assert "cannot move" in guest.order("cap", "8m", status=1)
     assert [guest.allocate(8, "rdma"), guest.allocate(8, "mapped")] == [-1, 2]
     assert [guest.ask("free 1"), guest.order("sleep"), rig.card.used] == [0, "", 0]
 
 
-@each_api
-@pytest.mark.parametrize("kind, mib", [("plain", 12), ("async", 12), ("plain", 0.25), ("mapped", 4)])
-@pytest.mark.parametrize("step", ["sync", "tokens"])
+@pytest.mark.parametrize(
+    "api, kind, mib, step",
+    [
+        (api, kind, mib, step)
+        for api in ["cuda", "cuda:lookup", "hip"]
+        for kind, mib in [("plain", 12), ("async", 12), ("plain", 0.25), ("mapped", 4)]
+        for step in ["sync", "tokens"]
+        # CUDA refuses SYNC_MEMOPS for a program's own mappings.
+        if api == "hip" or (kind, step) != ("mapped", "sync")
+    ],
+)
 def test_memory_that_is_prepared_for_rdma_stays_until_it_is_freed(rig, api, kind, mib, step):
     guest = rig.guest(api, FLAGS)
     assert [guest.allocate(8), guest.allocate(mib, kind), guest.ask(f"{step} 1")] == [0, 1, 0]
-    assert stays(guest) == [False, True]
+    assert stays(guest) == [False, True] and STAYS in guest.notes()
     assert [guest.ask("free 1"), guest.ask("check"), guest.ask("left")] == [0, 0, 104 * MIB]
 
 
@@ -43,13 +52,13 @@ def test_memory_that_is_prepared_for_rdma_stays_until_it_is_freed(rig, api, kind
 def test_a_mapping_that_the_cpu_may_reach_stays(rig, api):
     guest = rig.guest(api, FLAGS)
     assert [guest.allocate(8), guest.allocate(8, "mapped"), guest.ask("host 1")] == [0, 1, 0]
-    assert stays(guest) == [False, True]
+    assert stays(guest) == [False, True] and STAYS in guest.notes()
 
 
 @each_api
 def test_an_export_does_not_move_memory_that_stays_in_ram(rig, api):
     guest = rig.guest(api, FLAGS)
-    assert [guest.allocate(32, "mapped"), guest.allocate(4, "exportable"), guest.ask("sync 1")] == [0, 1, 0]
+    assert [guest.allocate(32, "mapped"), guest.allocate(4, "exportable"), guest.ask("tokens 1")] == [0, 1, 0]
     blocks = guest.ask("blocks 1")
     assert [guest.ask("export 1") != 0, guest.ask("blocks 1"), guest.ask("check")] == [True, blocks, 0]
     assert "cannot be exported" in guest.notes()

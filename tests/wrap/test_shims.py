@@ -84,6 +84,16 @@ print(os.wait()[1], hip.hipFree(address))"""
     assert rig.outcore("wrap", "--vram", "32m", sys.executable, "-c", script).stdout == "0 0\n"
 
 
+def test_a_child_that_is_forked_too_late_says_that_it_has_no_budgets(rig):
+    script = """import ctypes, os
+hip, address = ctypes.CDLL("libamdhip64.so.6"), ctypes.c_void_p()
+hip.hipMalloc(ctypes.byref(address), 8 << 20)
+if not os.fork():
+    os._exit(hip.hipMalloc(ctypes.byref(address), 8 << 20))
+os.wait()"""
+    assert "runs without budgets" in rig.outcore("wrap", "--vram", "32m", sys.executable, "-c", script).stderr
+
+
 def test_a_program_without_a_driver_finds_none(rig):
     script = "import ctypes; own = ctypes.CDLL(None); print([hasattr(own, it) for it in ['cuMemAlloc_v2', 'hipMalloc', 'puts']])"
     assert rig.outcore("wrap", sys.executable, "-c", script).stdout == "[False, False, True]\n"

@@ -43,6 +43,8 @@ static int64_t answer(const char *line) {
     if (!strcmp(command, "change")) return pass(&buffers[index], buffers[index].seed + 1), finish();
     if (!strcmp(command, "left")) return measure(&left, &total), left;
     if (!strcmp(command, "total")) return measure(&left, &total), total;
+    // A reset ends every buffer.
+    if (!strcmp(command, "reset")) memset(buffers, 0, sizeof buffers);
     if (strcmp(command, "churn")) return obey(command, &buffers[index]);
     while (!poll(&(struct pollfd){.events = POLLIN}, 1, 0)) pass_all(1), pass_all(1), finish(), pass_all(1);
     return finish();

@@ -1,6 +1,7 @@
 // The guest on CUDA or HIP. It finds the functions by `symbol`, by `dlsym`, or on CUDA by `lookup`.
 // Its kinds of buffer are `plain`, `async`, and `mapped` and `exportable`, which are made of segments as PyTorch's are.
-// So are `rdma`, whose segments are made for RDMA, and `mixed`, where only the first is.
+// So are `rdma`, whose segments are made for RDMA, and `mixed`, where only the first is, and `uneven`, where the
+// first is half as large. On HIP, `flag1` is an allocation with that flag, and `uncached` is made of uncached segments.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -21,6 +22,7 @@ enum { SEGMENT = 4 << 20, GRANULE = 2 << 20 };
     OTHER(X, MemAllocAsync, hipMallocAsync) OTHER(X, MemFreeAsync, hipFreeAsync) OTHER(X, MemHostAlloc, hipHostMalloc) \
     OTHER(X, StreamCreate, hipStreamCreateWithFlags) OTHER(X, LaunchKernel, hipModuleLaunchKernel) \
     SAME(X, PointerSetAttribute) SAME(X, IpcGetMemHandle) SAME(X, MemGetHandleForAddressRange) \
+    SAME(X, DeviceGetDefaultMemPool) SAME(X, MemPoolGetAttribute) \
     EITHER(SAME(X, DeviceGetAttribute) SAME(X, CtxCreate), )
 #define DECLARE(name, cuda, hip, text) static __typeof__(EITHER(cuda, hip)) *name;
 FUNCTIONS(DECLARE)
@@ -56,6 +58,16 @@ static void *find(const char *way, void *linked, const char *exported, const cha
     return !strcmp(way, "lookup") ? found : linked;
 }
 
+// Makes what a reset ends.
+static void prepare(void) {
+    Module module = 0;
+    CHECK(ModuleLoadData(&module, kernel_text));
+    CHECK(ModuleGetFunction(&kernel, module, "pass"));
+    CHECK(StreamCreate(&stream, 1));
+    CHECK(MemHostAlloc((void **)&errors, 4096, 3));
+    *errors = 0;
+}
+
 void start(const char *way) {
 #define QUOTE(name) #name
 #define EXPANDED(name) QUOTE(name)
@@ -67,26 +79,25 @@ void start(const char *way) {
     CHECK(cuDevicePrimaryCtxRetain(&context, 0));
     CHECK(cuCtxSetCurrent(context));
 #endif
-    Module module = 0;
-    CHECK(ModuleLoadData(&module, kernel_text));
-    CHECK(ModuleGetFunction(&kernel, module, "pass"));
-    CHECK(StreamCreate(&stream, 1));
-    CHECK(MemHostAlloc((void **)&errors, 4096, 3));
-    *errors = 0;
+    prepare();
 }
 
 static Status map_segments(Buffer *buffer, Address *address) {
     Properties properties = {.type = PINNED, .location = {ON_DEVICE, 0}};
     properties.EITHER(requestedHandleTypes, requestedHandleType) = !strcmp(buffer->kind, "exportable") ? AS_FILE : 0;
     CHECK(MemAddressReserve(address, buffer->size, 0, 0, 0));
-    for (uint64_t done = 0; done < buffer->size; done += SEGMENT) {
+#ifdef HIP
+    if (!strcmp(buffer->kind, "uncached")) properties.type = UNCACHED;
+#endif
+    for (uint64_t done = 0, size; done < buffer->size; done += size) {
         Handle handle;
+        size = !strcmp(buffer->kind, "uneven") && !done ? SEGMENT / 2 : SEGMENT;
         properties.allocFlags.gpuDirectRDMACapable = !strcmp(buffer->kind, "rdma") || (!strcmp(buffer->kind, "mixed") && !done);
-        Status status = MemCreate(&handle, SEGMENT, &properties, 0);
+        Status status = MemCreate(&handle, size, &properties, 0);
         if (status) return done && MemUnmap(*address, done), status;
-        CHECK(MemMap(*address + done, SEGMENT, 0, handle, 0));
+        CHECK(MemMap(*address + done, size, 0, handle, 0));
         // The last is kept for an export. A mapping keeps the others alive.
-        if (done + SEGMENT < buffer->size) CHECK(MemRelease(handle));
+        if (done + size < buffer->size) CHECK(MemRelease(handle));
         buffer->handles[0] = (uint64_t)handle;
     }
     return MemSetAccess(*address, buffer->size, &(Access){{ON_DEVICE, 0}, READ_WRITE}, 1);
@@ -96,6 +107,9 @@ bool allocate(Buffer *buffer) {
     Address address = 0;
     Status status = !strcmp(buffer->kind, "plain") ? MemAlloc(&address, buffer->size)
                   : !strcmp(buffer->kind, "async") ? MemAllocAsync(&address, buffer->size, stream)
+#ifdef HIP
+                  : !strncmp(buffer->kind, "flag", 4) ? hipExtMallocWithFlags(&address, buffer->size, atoi(buffer->kind + 4))
+#endif
                                                    : map_segments(buffer, &address);
     buffer->address = (uint64_t)address;
     if (status != NO_MEMORY) CHECK(status);
@@ -167,6 +181,24 @@ static int use_file(bool opens) {
     return opens ? (file = open(path, O_RDONLY)) < 0 : close(file);
 }
 
+#ifdef HIP
+// Takes the buffer to the host and back, as one run of bytes or in rows. Rows are also cleared in between.
+static Status round_trip(const Buffer *buffer, bool in_rows) {
+    enum { ROW = 4096 };
+    void *start = (void *)buffer->address, *copy = malloc(buffer->size);
+    size_t rows = buffer->size / ROW;
+    finish();
+    Status status = in_rows
+        ? hipMemcpy2DAsync(copy, ROW, start, ROW, ROW, rows, hipMemcpyDeviceToHost, stream)
+              ?: hipMemset2DAsync(start, ROW, 0, ROW, rows, stream)
+              ?: hipMemcpy2DAsync(start, ROW, copy, ROW, ROW, rows, hipMemcpyHostToDevice, stream)
+        : hipMemcpyDtoHAsync(copy, start, buffer->size, stream) ?: hipMemcpyHtoDAsync(start, copy, buffer->size, stream);
+    finish();
+    free(copy);
+    return status;
+}
+#endif
+
 int64_t obey(const char *command, Buffer *buffer) {
     Address last = (Address)(buffer->address + buffer->size - 1), start;
     size_t size;
@@ -175,7 +207,7 @@ int64_t obey(const char *command, Buffer *buffer) {
     if (!strcmp(command, "capture")) return StreamBeginCapture(stream, 0);
     if (!strcmp(command, "end")) return StreamEndCapture(stream, &(Graph){0});
     if (!strcmp(command, "export")) return MemExportToShareableHandle(&number, (Handle)buffer->handles[0], AS_FILE, 0);
-    if (!strcmp(command, "reset")) return buffer->size = 0, EITHER(cuDevicePrimaryCtxReset(0), hipDeviceReset());
+    if (!strcmp(command, "reset")) return EITHER(cuDevicePrimaryCtxReset(0), hipDeviceReset());
     if (!strcmp(command, "elsewhere")) return work_elsewhere();
     if (!strcmp(command, "open") || !strcmp(command, "close")) return use_file(*command == 'o');
     if (!strcmp(command, "blocks")) return add_up(BUFFER_ID, buffer);
@@ -188,7 +220,31 @@ int64_t obey(const char *command, Buffer *buffer) {
         // How many of its pieces lack the attribute.
         return (buffer->size + GRANULE - 1) / GRANULE - add_up(SYNC_MEMOPS, buffer);
     }
-#ifndef HIP
+    // The two halves of freeing a buffer of segments.
+    if (!strcmp(command, "unmap")) {
+        finish();
+        buffer->handles[1] = buffer->size;
+        buffer->size = 0;
+        return MemRelease((Handle)buffer->handles[0]) ?: MemUnmap(first, buffer->handles[1]);
+    }
+    if (!strcmp(command, "unreserve")) return MemAddressFree(first, buffer->handles[1]);
+    if (!strcmp(command, "range")) {
+        // Where the answer has 32 bits, the upper half keeps this.
+        int64_t answer = 7L << 32;
+        CHECK(PointerGetAttribute(&answer, RANGE_SIZE, last));
+        return answer;
+    }
+    if (!strcmp(command, "pooled")) {
+        Pool pool;
+        CHECK(DeviceGetDefaultMemPool(&pool, 0));
+        CHECK(MemPoolGetAttribute(pool, POOL_USED, &size));
+        return size;
+    }
+#ifdef HIP
+    if (!strcmp(command, "copy") || !strcmp(command, "rows")) return round_trip(buffer, *command == 'r');
+    if (!strcmp(command, "second")) return finish(), hipSetDevice(1) ?: StreamCreate(&stream, 1);
+    if (!strcmp(command, "restart")) return prepare(), 0;
+#else
     if (!strcmp(command, "offers")) {
         int offers[3];
         CHECK(DeviceGetAttribute(offers, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 0));

@@ -10,6 +10,26 @@
 // What may stand behind addresses that stay while their memory changes.
 enum { BINDS_NOTHING, BINDS_VRAM, BINDS_BOTH };
 
+// Where a HIP runtime departs from its header. rig.py says which release has which.
+enum {
+    // 2-D copies and fills must end in the mapping in which they start.
+    CHECKS_ROWS = 1,
+    // So must plain copies.
+    CHECKS_COPIES = 2,
+    // A block of hipMemCreate is never freed.
+    LEAKS = 4,
+    // Access is set only for a size that the first mappings of the reservation add up to, in the order of their making.
+    COUNTS_FROM_START = 8,
+    // hipMemCreate ignores the device that it is given.
+    USES_CURRENT_DEVICE = 16,
+    // hipMemCreate gives VRAM when it is asked for host memory.
+    HOST_IS_VRAM = 32,
+    // A block that was mapped is freed only with its reservation.
+    HOLDS_WHILE_RESERVED = 64,
+    // RANGE_SIZE has 32 bits.
+    NARROW_SIZES = 128,
+};
+
 // New and freed memory is full of this.
 enum { POISON = 0xdb };
 
@@ -22,6 +42,9 @@ typedef struct {
     _Atomic int64_t sabotage;
     // The next so many allocations of VRAM fail, and not for lack of room.
     _Atomic int64_t failures;
+    _Atomic int64_t quirks;
+    // The part of `used` that is on HIP's second device.
+    _Atomic int64_t on_second;
 } Meter;
 
 static Meter *meter;

@@ -47,9 +47,13 @@ impl Settings {
         Some(Self { family: family as u32, vram, ram, disk, headroom, floor, idle_sleep, records, snapshots })
     }
 
-    /// The size that a program sees of a card that has `real`.
+    /// The size that a program sees of a card that has `real`, at its start.
     pub fn card_size(&self, real: Bytes) -> Bytes {
-        self.vram.min(real.saturating_sub(self.headroom)) + self.ram
+        self.card_size_under(self.vram, real)
+    }
+
+    pub fn card_size_under(&self, cap: Bytes, real: Bytes) -> Bytes {
+        cap.min(real.saturating_sub(self.headroom)) + self.ram
     }
 }
 

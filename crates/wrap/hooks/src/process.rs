@@ -23,7 +23,7 @@ pub fn settings() -> Option<&'static Settings> {
     settings
 }
 
-fn started() -> Option<&'static Program> {
+pub fn started() -> Option<&'static Program> {
     // SAFETY: it is null, or from a `&'static`.
     unsafe { PROGRAM.load(Ordering::Acquire).as_ref() }
 }

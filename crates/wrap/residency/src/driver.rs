@@ -85,6 +85,11 @@ impl Transfer {
 pub trait Driver: Send + Sync {
     fn ability(&self) -> Ability;
 
+    /// Whether several blocks may stand behind one view. If not, each allocation is a single chunk.
+    fn takes_chunks(&self) -> bool {
+        true
+    }
+
     /// What the card could still give, whoever holds the rest.
     fn free_vram(&self) -> Result<Bytes>;
 

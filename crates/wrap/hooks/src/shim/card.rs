@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use std::{slice, thread};
 
 use outcore_residency::{
-    Ability, Binding, Block, CardId, Copier, Driver, Error, PIECE, Residency, Result, Tier, Transfer, note,
+    Ability, Binding, Block, CardId, Copier, Driver, Error, PIECE, Residency, Result, Tier, Transfer,
 };
 use outcore_system::Bytes;
 
 use super::contexts::Visit;
+use super::probe::{Findings, Workarounds, probe};
 use super::runtime::*;
 use super::{Api, Maker, sharing};
 use crate::process::{lock, without_signals};
@@ -23,7 +24,7 @@ const ON_A_NUMA_NODE: u32 = 3;
 const NUMA_NODE_ATTRIBUTE: u64 = 134;
 const CACHE_FETCH_LIMIT: u64 = 5;
 const WIDEST_FETCH: u64 = 128;
-const NON_BLOCKING: u64 = 1;
+pub const NON_BLOCKING: u64 = 1;
 /// Portable and mapped.
 pub const SHARED_HOST_MEMORY: u64 = 3;
 
@@ -33,9 +34,9 @@ pub fn access_of(device: i32, flags: u64) -> u64 {
 }
 
 pub struct Card {
-    api: &'static Api,
-    device: i32,
-    ability: Ability,
+    pub api: &'static Api,
+    pub device: i32,
+    pub findings: Findings,
     host: Location,
     /// The access to the heap's regions: the card's own, and its peers'.
     pub access: AtomicU64,
@@ -62,18 +63,13 @@ impl Api {
         let mut card = Card {
             api: self,
             device,
-            ability: Ability::Places,
+            findings: Findings::plain(Ability::Places),
             host,
             access,
             widened: Once::new(),
             draining: Mutex::default(),
         };
-        card.ability = card.probe();
-        if card.ability == Ability::Places {
-            note(
-                "this driver has no virtual memory functions, so memory stays where it is first placed: it cannot move or sleep",
-            );
-        }
+        card.findings = probe(&card);
         let card = Arc::new(card);
         Ok(lock(&self.cards).entry(device).or_insert((residency.attach(card.clone()), card)).clone())
     }
@@ -95,7 +91,7 @@ impl Api {
 
 impl Card {
     /// A recipe is the types of handle that the memory may be exported as.
-    fn properties(&self, tier: Tier, recipe: u64) -> Properties {
+    pub fn properties(&self, tier: Tier, recipe: u64) -> Properties {
         let (location, recipe) = match tier {
             Tier::Vram => (Location { kind: ON_A_DEVICE, id: self.device }, recipe),
             Tier::Ram => (self.host, 0),
@@ -103,20 +99,14 @@ impl Card {
         Properties { kind: PINNED, location, handle_types: recipe as u32, ..Default::default() }
     }
 
-    fn probe(&self) -> Ability {
-        // SAFETY: it takes where to put a size, the properties, and which size.
-        let least = unsafe { self.api.get::<u64>(&GRANULARITY, &[pointer(&self.properties(Tier::Vram, 0)), 0]) };
-        if !least.is_ok_and(|least| GRANULE.0.is_multiple_of(least)) {
-            return Ability::Places;
-        }
-        let Ok(block) = self.create(GRANULE, Tier::Ram, 0) else { return Ability::Sleeps };
-        let maps = self.with_mapped(block, |_| Ok(())).is_ok();
-        self.destroy(block);
-        if maps { Ability::Moves } else { Ability::Sleeps }
+    /// From 7.1 on, HIP makes a block on the current device, whichever its properties name. It unmaps through that
+    /// device's queue too. CUDA needs no context for either, and the program may have ended its last.
+    pub fn visit_for_blocks(&self) -> Result<Option<Visit<'_>>> {
+        (self.api.maker == Maker::Amd).then(|| self.api.visit_device(self.device)).transpose()
     }
 
     /// Maps a block at addresses of our own, since the program may have none for it.
-    fn with_mapped(&self, block: Block, job: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+    pub fn with_mapped(&self, block: Block, job: impl FnOnce(u64) -> Result<()>) -> Result<()> {
         let api = self.api;
         let size = block.size.0;
         // SAFETY: the range is ours, and the job has finished with it when it returns.
@@ -134,7 +124,11 @@ impl Card {
 
 impl Driver for Card {
     fn ability(&self) -> Ability {
-        self.ability
+        self.findings.ability
+    }
+
+    fn takes_chunks(&self) -> bool {
+        self.findings.workarounds == Workarounds::default()
     }
 
     fn free_vram(&self) -> Result<Bytes> {
@@ -171,11 +165,12 @@ impl Driver for Card {
     }
 
     fn create(&self, size: Bytes, tier: Tier, recipe: u64) -> Result<Block> {
-        if tier == Tier::Ram && self.ability == Ability::Moves {
+        if tier == Tier::Ram && self.ability() == Ability::Moves {
             // SAFETY: it takes a limit and its value. This one is only a hint.
             let widen = |_visit| unsafe { self.api.call(&SET_LIMIT, &[CACHE_FETCH_LIMIT, WIDEST_FETCH]) };
             self.widened.call_once(|| drop(self.api.visit_device(self.device).and_then(widen)));
         }
+        let _visit = self.visit_for_blocks()?;
         // SAFETY: it takes where to put a handle, a size, the properties and no flags.
         let handle = unsafe { self.api.get(&CREATE, &[size.0, pointer(&self.properties(tier, recipe)), 0]) }?;
         Ok(Block { handle, window: 0, size, tier })
@@ -198,6 +193,7 @@ impl Driver for Card {
     }
 
     fn unbind(&self, bindings: &[Binding]) {
+        let _visit = self.visit_for_blocks();
         for binding in bindings {
             // SAFETY: no work uses the range, and the driver refuses one that is not mapped.
             unsafe { self.api.call(&UNMAP, &[binding.view.target + binding.in_view.0, binding.size.0]) }.ok();

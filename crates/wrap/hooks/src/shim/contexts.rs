@@ -2,25 +2,55 @@
 //!
 //! HIP has a current device where CUDA has a current context, so there a context is a device's number.
 
+use std::ptr;
+use std::sync::{RwLockReadGuard, RwLockWriteGuard};
+
 use outcore_residency::{CaptureGuard, Program, Result};
 
 use super::entry::Call;
-use super::runtime::{
-    CURRENT_CONTEXT, CURRENT_DEVICE, PRIMARY_STATE, RETAIN_PRIMARY, SET_CONTEXT, STREAM_CONTEXT, SYNCHRONIZE, out,
-};
+use super::runtime::*;
 use super::{Api, Maker, SUCCESS, Status};
-use crate::process::lock;
+use crate::process::{self, lock};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Context {
     pub handle: u64,
     pub device: i32,
-    is_primary: bool,
+    pub is_primary: bool,
+}
+
+/// A green context is the primary one with a share of the card. The primary context owns what is allocated in it, and a
+/// wait for the primary context covers its work. We never visit one to drain it, since only one thread may at a time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct GreenContext {
+    green_handle: u64,
+    /// Its handle as an ordinary context.
+    handle: u64,
+    pub primary: Context,
+}
+
+pub struct Contexts {
+    live: Vec<Context>,
+    green: Vec<GreenContext>,
+    /// A context's handle, once for each attach that no detach has undone.
+    attached: Vec<u64>,
+}
+
+impl Contexts {
+    pub const fn new() -> Self {
+        Self { live: Vec::new(), green: Vec::new(), attached: Vec::new() }
+    }
+
+    fn resolve(&self, handle: u64) -> Option<Context> {
+        let handle = self.green.iter().find(|green| green.handle == handle).map_or(handle, |it| it.primary.handle);
+        self.live.iter().copied().find(|context| context.handle == handle)
+    }
 }
 
 pub struct Capture {
     stream: (u64, usize),
-    context: Option<Context>,
+    /// The handle of the stream's context, which may be green.
+    context: u64,
     _guard: CaptureGuard<'static>,
 }
 
@@ -40,20 +70,56 @@ impl Drop for Visit<'_> {
 }
 
 impl Api {
-    pub fn contexts(&self) -> Vec<Context> {
-        self.contexts.read().expect("no holder panics").clone()
+    fn read_contexts(&self) -> RwLockReadGuard<'_, Contexts> {
+        self.contexts.read().expect("no holder panics")
     }
 
-    fn known(&self, is_it: impl Fn(&Context) -> bool) -> Option<Context> {
-        self.contexts.read().expect("no holder panics").iter().copied().find(is_it)
+    fn write_contexts(&self) -> RwLockWriteGuard<'_, Contexts> {
+        self.contexts.write().expect("no holder panics")
+    }
+
+    pub fn contexts(&self) -> Vec<Context> {
+        self.read_contexts().live.clone()
+    }
+
+    pub fn known(&self, is_it: impl Fn(&Context) -> bool) -> Option<Context> {
+        self.read_contexts().live.iter().copied().find(is_it)
+    }
+
+    pub fn green(&self, green_handle: u64) -> Option<GreenContext> {
+        self.read_contexts().green.iter().copied().find(|green| green.green_handle == green_handle)
     }
 
     fn learn(&self, context: Context) -> Context {
-        let mut all = self.contexts.write().expect("no holder panics");
-        if all.iter().all(|known| known.handle != context.handle) {
-            all.push(context);
+        if let Some(program) = process::started() {
+            self.owner.get_or_init(|| ptr::from_ref(program).addr());
+        }
+        let mut all = self.write_contexts();
+        if all.live.iter().all(|known| known.handle != context.handle) {
+            all.live.push(context);
         }
         context
+    }
+
+    pub fn forget_context(&self, context: Context) {
+        let mut captures = lock(&self.captures);
+        let mut all = self.write_contexts();
+        captures.retain(|capture| all.resolve(capture.context) != Some(context));
+        all.live.retain(|&known| known != context);
+        all.attached.retain(|&handle| handle != context.handle);
+    }
+
+    pub fn forget_green(&self, green: GreenContext) {
+        lock(&self.captures).retain(|capture| capture.context != green.handle);
+        let all = &mut self.write_contexts().green;
+        // A new one may have been given the same handles meanwhile.
+        all.iter().position(|&known| known == green).map(|index| all.remove(index));
+    }
+
+    /// Returns whether there was an attach to undo.
+    pub fn undo_attach(&self, handle: u64) -> bool {
+        let attached = &mut self.write_contexts().attached;
+        attached.iter().position(|&known| known == handle).map(|index| attached.remove(index)).is_some()
     }
 
     /// Zero on CUDA if there is none.
@@ -64,7 +130,8 @@ impl Api {
 
     pub fn current(&self) -> Option<Context> {
         let handle = self.current_handle().ok()?;
-        self.known(|context| context.handle == handle).or_else(|| {
+        let known = self.read_contexts().resolve(handle);
+        known.or_else(|| {
             // SAFETY: it takes where to put the device.
             let device = unsafe { self.get(&CURRENT_DEVICE, &[]) }.ok()?;
             Some(self.learn(Context { handle, device, is_primary: self.maker == Maker::Amd }))
@@ -94,12 +161,15 @@ impl Api {
         self.visit(self.known(|context| context.device == device).map_or_else(primary, Ok)?)
     }
 
-    /// Makes a stream's context the current one.
-    pub fn visit_stream(&self, stream: u64) -> Result<Option<Visit<'_>>> {
+    fn context_of(&self, stream: u64) -> Option<u64> {
         let mut handle = 0;
         // SAFETY: it takes a stream, which it checks, and where to put a context. HIP fills the low half.
-        let found = unsafe { self.call(&STREAM_CONTEXT, &[stream, out(&mut handle)]) };
-        found.ok().map(|()| self.visit(Context { handle, device: 0, is_primary: false })).transpose()
+        unsafe { self.call(&STREAM_CONTEXT, &[stream, out(&mut handle)]) }.ok().map(|()| handle)
+    }
+
+    /// Makes a stream's context the current one.
+    pub fn visit_stream(&self, stream: u64) -> Result<Option<Visit<'_>>> {
+        self.context_of(stream).map(|handle| self.visit(Context { handle, device: 0, is_primary: false })).transpose()
     }
 
     pub fn device_of(&self, handle: u64) -> Result<i32> {
@@ -125,7 +195,8 @@ pub unsafe fn work(call: &Call, program: &'static Program) -> Result<Status> {
 
 pub unsafe fn begin_capture(call: &Call, program: &'static Program) -> Result<Status> {
     let guard = program.enter()?.begin_capture();
-    let context = call.api.current();
+    let current = call.api.current().map_or(0, |context| context.handle);
+    let context = call.api.context_of(call.stream(0)).unwrap_or(current);
     // SAFETY: see the shims' module.
     let status = unsafe { call.forward() };
     lock(&call.api.captures).extend((status == SUCCESS).then(|| Capture {
@@ -173,51 +244,29 @@ pub unsafe fn retain_primary(call: &Call, _: &'static Program) -> Result<Status>
     }
 }
 
-/// Forwards a call that may end a context. If it has, the context's memory is freed, as the driver's own would be.
-unsafe fn end(
-    call: &Call,
-    program: &Program,
-    is_it: impl Fn(&Context) -> bool,
-    has_ended: impl Fn() -> bool,
-) -> Status {
-    let api = call.api;
-    let mut residency = program.lock();
+pub unsafe fn attach(call: &Call, _: &'static Program) -> Result<Status> {
     // SAFETY: see the shims' module.
     let status = unsafe { call.forward() };
-    if let Some(context) = api.known(is_it).filter(|_| status == SUCCESS && has_ended()) {
-        api.contexts.write().expect("no holder panics").retain(|&known| known != context);
-        lock(&api.captures).retain(|capture| capture.context != Some(context));
-        lock(&api.pools).forget(context);
-        lock(&api.heap).clear(api, &mut residency, context);
+    if let Some(context) = call.api.current().filter(|context| status == SUCCESS && !context.is_primary) {
+        call.api.write_contexts().attached.push(context.handle);
     }
-    status
+    Ok(status)
 }
 
-pub unsafe fn destroy(call: &Call, program: &'static Program) -> Result<Status> {
-    // SAFETY: it takes a context.
-    Ok(unsafe { end(call, program, |context| context.handle == call.arguments[0], || true) })
-}
-
-pub unsafe fn reset_primary(call: &Call, program: &'static Program) -> Result<Status> {
-    // SAFETY: it takes a device.
-    Ok(unsafe { end(call, program, |it| it.is_primary && it.device == call.arguments[0] as i32, || true) })
-}
-
-pub unsafe fn release_primary(call: &Call, program: &'static Program) -> Result<Status> {
-    let device = call.arguments[0] as i32;
-    let has_ended = || {
-        let mut flags = 0_u32;
-        let mut is_active = 1_i32;
-        // SAFETY: it takes a device, and where to put these two.
-        unsafe { call.api.call(&PRIMARY_STATE, &[device as u64, out(&mut flags), out(&mut is_active)]) }.ok();
-        is_active == 0
-    };
-    // SAFETY: it takes a device.
-    Ok(unsafe { end(call, program, |context| context.is_primary && context.device == device, has_ended) })
-}
-
-pub unsafe fn reset_current(call: &Call, program: &'static Program) -> Result<Status> {
-    let current = call.api.current();
-    // SAFETY: it takes nothing.
-    Ok(unsafe { end(call, program, |&context| Some(context) == current, || true) })
+pub unsafe fn create_green(call: &Call, _: &'static Program) -> Result<Status> {
+    let api = call.api;
+    let device = call.arguments[2] as i32;
+    // SAFETY: it takes where to put the green context, its resources and a device. The green context holds the primary
+    // one, which therefore outlives our release.
+    unsafe {
+        let status = call.forward();
+        if let Some(&mut green_handle) = call.at(0).filter(|_| status == SUCCESS) {
+            let handle = api.get(&CONTEXT_OF_GREEN, &[green_handle])?;
+            let primary = Context { handle: api.get(&RETAIN_PRIMARY, &[device as u64])?, device, is_primary: true };
+            api.call(&RELEASE_PRIMARY, &[device as u64])?;
+            api.learn(primary);
+            api.write_contexts().green.push(GreenContext { green_handle, handle, primary });
+        }
+        Ok(status)
+    }
 }

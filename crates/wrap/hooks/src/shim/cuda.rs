@@ -1,7 +1,7 @@
 //! The functions of CUDA's driver that the library exports.
 
 use super::entry::{self, Entry, Symbol, exports};
-use super::{CUDA, contexts, handles, heap, pools, queries, sharing};
+use super::{CUDA, contexts, handles, heap, pools, queries, sharing, teardown};
 
 exports! {
     CUDA;
@@ -16,6 +16,8 @@ exports! {
     pools::free => cuMemFreeAsync cuMemFreeAsync_ptsz;
     pools::create => cuMemPoolCreate;
     pools::trim_pool => cuMemPoolTrimTo;
+    pools::attribute => cuMemPoolGetAttribute;
+    pools::set_attribute => cuMemPoolSetAttribute;
     handles::create => cuMemCreate;
     handles::release => cuMemRelease;
     handles::map => cuMemMap;
@@ -43,9 +45,13 @@ exports! {
     contexts::end_capture => cuStreamEndCapture cuStreamEndCapture_ptsz;
     contexts::destroy_stream => cuStreamDestroy_v2;
     contexts::retain_primary => cuDevicePrimaryCtxRetain;
-    contexts::release_primary => cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2;
-    contexts::reset_primary => cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2;
-    contexts::destroy => cuCtxDestroy cuCtxDestroy_v2;
+    contexts::attach => cuCtxAttach;
+    contexts::create_green => cuGreenCtxCreate;
+    teardown::release_primary => cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2;
+    teardown::reset_primary => cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2;
+    teardown::destroy => cuCtxDestroy cuCtxDestroy_v2;
+    teardown::detach => cuCtxDetach;
+    teardown::destroy_green => cuGreenCtxDestroy;
     contexts::work => cuGraphAddBatchMemOpNode cuGraphAddMemcpyNode cuGraphAddMemsetNode cuGraphAddNode
         cuGraphAddNode_v2 cuGraphBatchMemOpNodeSetParams cuGraphExecBatchMemOpNodeSetParams
         cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams cuGraphExecNodeSetParams cuGraphExecUpdate

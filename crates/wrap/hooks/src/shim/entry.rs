@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use outcore_residency::{Error, Program, Result, note};
 
-use super::{Api, CUDA, HIP, NOT_INITIALIZED, OUT_OF_MEMORY, SUCCESS, Status, UNKNOWN, contexts};
+use super::{Api, CUDA, HIP, NOT_INITIALIZED, OUT_OF_MEMORY, SUCCESS, Status, UNKNOWN, contexts, sharing};
 use crate::process;
 
 /// No function that is hooked has more.
@@ -159,13 +159,15 @@ unsafe extern "C" fn dispatch(entry: &Entry, registers: &[u64; 6], stack: *const
             return entry.symbol.of_unknown_version(entry.api).map_or(NOT_INITIALIZED, |it| invoke(it, &arguments));
         };
         let call = Call { api: entry.api, name: entry.symbol.name(), arguments, real };
-        let is_owner = |program: &&Program| {
-            let address = ptr::from_ref(*program).addr();
-            *entry.api.owner.get_or_init(|| address) == address
-        };
-        let Some(program) = (!IS_INSIDE.get()).then(process::program).flatten().filter(is_owner) else {
-            return call.forward();
-        };
+        let Some(program) = (!IS_INSIDE.get()).then(process::program).flatten() else { return call.forward() };
+        if entry.api.owner.get().is_some_and(|&owner| owner != ptr::from_ref(program).addr()) {
+            // CUDA refuses all but a lookup in such a child.
+            let status = call.forward();
+            if status == SUCCESS && !call.name.contains("GetProcAddress") {
+                note("a process was forked after its parent had used the GPU, and runs without budgets");
+            }
+            return status;
+        }
         match (entry.handler)(&call, program) {
             Ok(status) | Err(Error::Driver { code: status, .. }) => status,
             Err(Error::NoRoom(_)) => OUT_OF_MEMORY,
@@ -339,9 +341,12 @@ unsafe extern "C" fn no_driver(_: *mut c_void, name: *const c_char) -> *mut c_vo
 
 unsafe extern "C" fn choose_dlsym(library: *mut c_void, name: *const c_char) -> Dlsym {
     // SAFETY: as above.
-    let Some((api, _)) = api_of(unsafe { CStr::from_ptr(name) }).filter(|_| !IS_INSIDE.get()) else {
+    let text = unsafe { CStr::from_ptr(name) };
+    if IS_INSIDE.get() {
         return real_dlsym();
-    };
+    }
+    sharing::wake_for_engine(text);
+    let Some((api, _)) = api_of(text) else { return real_dlsym() };
     match library {
         libc::RTLD_DEFAULT if [&CUDA, &HIP][api].find(name).is_none() => no_driver,
         libc::RTLD_DEFAULT | libc::RTLD_NEXT => real_dlsym(),

@@ -3,23 +3,41 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use outcore_residency::{Ability, AllocationId, Charge, Driver, Program, Residency, Result, Settings, Tier, View};
+use outcore_residency::{
+    Ability, AllocationId, Charge, Driver, Program, Residency, Result, Settings, Tier, View, note,
+};
 use outcore_system::Bytes;
 
 use super::card::access_of;
 use super::entry::Call;
-use super::runtime::{Access, CREATE, GRANULARITY, ON_A_DEVICE, PINNED, Properties, READ_WRITE, UNMAP, pointer};
-use super::{INVALID_VALUE, SUCCESS, Status, pools};
+use super::probe::Freed;
+use super::runtime::{
+    Access, CREATE, GRANULARITY, Location, ON_A_DEVICE, PINNED, Properties, READ_WRITE, UNMAP, pointer,
+};
+use super::{INVALID_VALUE, SUCCESS, Status, pools, sharing};
 use crate::process::lock;
 
 /// No address and no driver's handle is this high.
 const FIRST_HANDLE: u64 = 1 << 62;
+/// With a plain allocation's address, this bit makes a handle for it. NCCL requires one of any memory that is not fit
+/// for legacy IPC. Such a handle has properties, and cannot be mapped or exported.
+const OF_THE_HEAP: u64 = 1 << 63;
 const EXPORT_PATIENCE: Duration = Duration::from_secs(20);
 
 enum Backing {
     Chunks(AllocationId),
-    /// The handle is the driver's: that of memory for RDMA, of compressed memory, or of a pool of tiles.
+    /// The handle is the driver's: its memory is for RDMA, compressed, uncached or a pool of tiles, or could not be
+    /// mapped again.
     Whole(Charge),
+}
+
+impl Backing {
+    fn free(self, residency: &mut Residency) {
+        match self {
+            Self::Chunks(chunks) => residency.free(chunks),
+            Self::Whole(charge) => residency.refund(charge),
+        }
+    }
 }
 
 struct Handle {
@@ -27,18 +45,23 @@ struct Handle {
     properties: Properties,
     /// The program's references and its mappings.
     users: usize,
+    freed: Freed,
+    /// Where it was last mapped, while those addresses stay reserved.
+    mapped_at: Option<u64>,
 }
 
 pub struct Handles {
     all: BTreeMap<u64, Handle>,
     /// By address, a size and a handle.
     mappings: BTreeMap<u64, (u64, u64)>,
+    /// Released memory that the runtime holds until these addresses are freed. It still counts against the cap.
+    held: Vec<(u64, Charge)>,
     made: u64,
 }
 
 impl Handles {
     pub const fn new() -> Self {
-        Self { all: BTreeMap::new(), mappings: BTreeMap::new(), made: 0 }
+        Self { all: BTreeMap::new(), mappings: BTreeMap::new(), held: Vec::new(), made: 0 }
     }
 
     fn chunks(&self, handle: u64) -> Option<AllocationId> {
@@ -79,11 +102,33 @@ impl Handles {
     fn drop_user(&mut self, residency: &mut Residency, handle: u64) {
         self.all.entry(handle).and_modify(|it| it.users -= 1);
         if self.all.get(&handle).is_some_and(|it| it.users == 0) {
-            match self.all.remove(&handle).expect("it was just found").backing {
-                Backing::Chunks(chunks) => residency.free(chunks),
-                Backing::Whole(charge) => residency.refund(charge),
+            let Handle { backing, freed, mapped_at, .. } = self.all.remove(&handle).expect("it was just found");
+            match (backing, freed, mapped_at) {
+                (Backing::Whole(charge), Freed::WithAddresses, Some(address)) => self.held.push((address, charge)),
+                // The charge is never refunded.
+                (Backing::Whole(_), Freed::Never, _) => {}
+                (backing, ..) => backing.free(residency),
             }
         }
+    }
+
+    /// Ends a device's handles and their mappings. No work may still use them.
+    pub fn clear(&mut self, residency: &mut Residency, device: i32) {
+        let (ending, kept) =
+            std::mem::take(&mut self.all).into_iter().partition(|(_, it)| it.properties.location.id == device);
+        self.all = kept;
+        ending.into_values().for_each(|handle| handle.backing.free(residency));
+        self.mappings.retain(|_, (_, handle)| self.all.contains_key(handle));
+    }
+}
+
+/// Forwards a call with a handle that has no chunks, unless the handle is of our making, which would crash the driver.
+unsafe fn forward_with(call: &Call, handle: u64) -> Status {
+    match handle {
+        OF_THE_HEAP.. => sharing::refuse(call),
+        FIRST_HANDLE.. => INVALID_VALUE,
+        // SAFETY: see the shims' module.
+        _ => unsafe { call.forward() },
     }
 }
 
@@ -94,8 +139,8 @@ pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
     let size = Bytes(call.arguments[1]);
     // SAFETY: it takes where to put a handle, a size, the properties and flags.
     unsafe {
-        let ordinary = |it: &&mut Properties| it.kind == PINNED && it.location.kind == ON_A_DEVICE;
-        let Some((result, &mut properties)) = call.at::<u64>(0).zip(call.at(2).filter(ordinary)) else {
+        let is_in_vram = |it: &&mut Properties| it.location.kind == ON_A_DEVICE;
+        let Some((result, &mut properties)) = call.at::<u64>(0).zip(call.at(2).filter(is_in_vram)) else {
             return Ok(call.forward());
         };
         let least = api.get::<u64>(&GRANULARITY, &[pointer(&properties), 0]);
@@ -106,9 +151,17 @@ pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
         pools::trim(api, program, &mut residency);
         let (id, card) = api.card(&mut residency, properties.location.id)?;
         let recipe = u64::from(properties.handle_types);
-        let is_special = properties.rdma != 0 || properties.compression != 0 || properties.usage != 0;
+        let is_special =
+            properties.kind != PINNED || properties.rdma != 0 || properties.compression != 0 || properties.usage != 0;
+        let cannot_reopen = card.findings.workarounds.access_counts_from_the_start;
         let mut handles = lock(&api.handles);
-        let (handle, backing) = if is_special || card.ability() == Ability::Places {
+        let (handle, backing) = if is_special || cannot_reopen || card.ability() == Ability::Places {
+            if cannot_reopen {
+                note("on this runtime, memory that the program maps itself stays in VRAM: it neither moves nor sleeps");
+            } else if properties.rdma != 0 {
+                sharing::note_that_it_stays();
+            }
+            let _visit = card.visit_for_blocks()?;
             let create = |_| api.get(&CREATE, &[size.0, pointer(&properties), call.arguments[3]]);
             residency
                 .charge(id, size, &[Tier::Vram], create)
@@ -122,7 +175,9 @@ pub unsafe fn create(call: &Call, program: &'static Program) -> Result<Status> {
             handles.made += 1;
             (FIRST_HANDLE + handles.made, Backing::Chunks(chunks))
         };
-        handles.all.insert(handle, Handle { backing, properties, users: 1 });
+        handles
+            .all
+            .insert(handle, Handle { backing, properties, users: 1, freed: card.findings.freed, mapped_at: None });
         *result = handle;
     }
     Ok(SUCCESS)
@@ -132,8 +187,9 @@ pub unsafe fn release(call: &Call, program: &'static Program) -> Result<Status> 
     let mut residency = program.lock();
     let mut handles = lock(&call.api.handles);
     let handle = call.arguments[0];
+    let is_ours = handle >= OF_THE_HEAP || handles.chunks(handle).is_some();
     // SAFETY: it takes a handle.
-    let status = if handles.chunks(handle).is_some() { SUCCESS } else { unsafe { call.forward() } };
+    let status = if is_ours { SUCCESS } else { unsafe { forward_with(call, handle) } };
     if status == SUCCESS {
         handles.drop_user(&mut residency, handle);
     }
@@ -154,10 +210,11 @@ pub unsafe fn map(call: &Call, program: &'static Program) -> Result<Status> {
             SUCCESS
         }
         // SAFETY: see the shims' module.
-        None => unsafe { call.forward() },
+        None => unsafe { forward_with(call, handle) },
     };
-    if status == SUCCESS && handles.all.contains_key(&handle) {
-        handles.add_user(handle);
+    if let Some(known) = handles.all.get_mut(&handle).filter(|_| status == SUCCESS) {
+        known.users += 1;
+        known.mapped_at = Some(target);
         handles.mappings.insert(target, (size, handle));
     }
     Ok(status)
@@ -191,6 +248,22 @@ pub unsafe fn unmap(call: &Call, program: &'static Program) -> Result<Status> {
     theirs(done, end).map(|()| SUCCESS)
 }
 
+pub unsafe fn free_addresses(call: &Call, program: &'static Program) -> Result<Status> {
+    let [start, size, ..] = call.arguments;
+    let mut residency = program.lock();
+    let mut handles = lock(&call.api.handles);
+    // SAFETY: it takes a range.
+    let status = unsafe { call.forward() };
+    if status == SUCCESS {
+        let is_freed = |address: &u64| (start..start.saturating_add(size)).contains(address);
+        for handle in handles.all.values_mut() {
+            handle.mapped_at = handle.mapped_at.filter(|address| !is_freed(address));
+        }
+        handles.held.extract_if(.., |(address, _)| is_freed(address)).for_each(|(_, charge)| residency.refund(charge));
+    }
+    Ok(status)
+}
+
 pub unsafe fn set_access(call: &Call, program: &'static Program) -> Result<Status> {
     let [start, size, _, count, ..] = call.arguments;
     let mut residency = program.awake()?;
@@ -202,6 +275,7 @@ pub unsafe fn set_access(call: &Call, program: &'static Program) -> Result<Statu
         // The CPU's reads and writes pass no gate.
         if changes.iter().any(|it| it.location.kind != ON_A_DEVICE && it.flags != 0) {
             residency.keep_in_place(chunks)?;
+            sharing::note_that_it_stays();
         }
         let access = residency.access(chunks, at);
         for Access { location, flags } in changes.iter().filter(|it| it.location.kind == ON_A_DEVICE) {
@@ -212,29 +286,40 @@ pub unsafe fn set_access(call: &Call, program: &'static Program) -> Result<Statu
 }
 
 pub unsafe fn retain(call: &Call, _: &'static Program) -> Result<Status> {
+    let address = call.arguments[1];
     let mut handles = lock(&call.api.handles);
-    let handle = handles.containing(call.arguments[1]).map(|mapping| mapping.2);
+    let heap = lock(&call.api.heap);
+    let mapped = handles.containing(address).map(|mapping| mapping.2);
+    let plain = heap.containing(address);
+    let of_the_heap = plain.filter(|_| heap.chunks_at(address).is_some()).map(|extent| OF_THE_HEAP | extent.address);
     // SAFETY: it takes where to put a handle, and an address.
     let status = unsafe {
-        match call.at(0).zip(handle.filter(|&handle| handles.chunks(handle).is_some())) {
+        match call.at(0).zip(mapped.filter(|&handle| handles.chunks(handle).is_some()).or(of_the_heap)) {
             Some((result, handle)) => {
                 *result = handle;
                 SUCCESS
             }
-            // The heap's addresses have handles too, which the program did not make.
-            None if lock(&call.api.heap).containing(call.arguments[1]).is_some() => INVALID_VALUE,
+            None if plain.is_some() => INVALID_VALUE,
             None => call.forward(),
         }
     };
-    handle.filter(|_| status == SUCCESS).into_iter().for_each(|handle| handles.add_user(handle));
+    mapped.filter(|_| status == SUCCESS).into_iter().for_each(|handle| handles.add_user(handle));
     Ok(status)
 }
 
 pub unsafe fn properties(call: &Call, _: &'static Program) -> Result<Status> {
-    let known = lock(&call.api.handles).all.get(&call.arguments[1]).map(|handle| handle.properties);
+    let handle = call.arguments[1];
+    let known = match handle.checked_sub(OF_THE_HEAP) {
+        Some(address) => lock(&call.api.heap).at(address).map(|extent| Properties {
+            kind: PINNED,
+            location: Location { kind: ON_A_DEVICE, id: extent.owner.device() },
+            ..Default::default()
+        }),
+        None => lock(&call.api.handles).all.get(&handle).map(|handle| handle.properties),
+    };
     // SAFETY: it takes where to put the properties, and a handle.
     unsafe {
-        let Some((result, known)) = call.at::<Properties>(0).zip(known) else { return Ok(call.forward()) };
+        let Some((result, known)) = call.at::<Properties>(0).zip(known) else { return Ok(forward_with(call, handle)) };
         *result = known;
     }
     Ok(SUCCESS)
@@ -242,8 +327,12 @@ pub unsafe fn properties(call: &Call, _: &'static Program) -> Result<Status> {
 
 /// Gives the driver the real memory behind the handle at `INDEX`, which from then on stays in VRAM.
 pub unsafe fn export<const INDEX: usize>(call: &Call, program: &'static Program) -> Result<Status> {
-    let chunks = lock(&call.api.handles).chunks(call.arguments[INDEX]);
-    let block = chunks.map(|chunks| program.awake()?.pin_in_vram(chunks, EXPORT_PATIENCE)).transpose()?;
+    let handle = call.arguments[INDEX];
+    let chunks = lock(&call.api.handles).chunks(handle);
     // SAFETY: see the shims' module.
-    Ok(unsafe { block.map_or(*call, |block| call.with(INDEX, block.handle)).forward() })
+    let Some(chunks) = chunks else { return Ok(unsafe { forward_with(call, handle) }) };
+    let block = program.awake()?.pin_in_vram(chunks, EXPORT_PATIENCE)?;
+    sharing::note_that_it_stays();
+    // SAFETY: as above.
+    Ok(unsafe { call.with(INDEX, block.handle).forward() })
 }

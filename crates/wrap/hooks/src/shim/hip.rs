@@ -1,7 +1,7 @@
 //! The functions of HIP's runtime that the library exports.
 
 use super::entry::{self, Entry, Symbol, exports};
-use super::{HIP, contexts, handles, heap, pools, queries, sharing};
+use super::{HIP, contexts, handles, heap, pools, queries, sharing, teardown};
 
 exports! {
     HIP;
@@ -18,10 +18,13 @@ exports! {
     pools::free => hipFreeAsync;
     pools::create => hipMemPoolCreate;
     pools::trim_pool => hipMemPoolTrimTo;
+    pools::attribute => hipMemPoolGetAttribute;
+    pools::set_attribute => hipMemPoolSetAttribute;
     handles::create => hipMemCreate;
     handles::release => hipMemRelease;
     handles::map => hipMemMap;
     handles::unmap => hipMemUnmap;
+    handles::free_addresses => hipMemAddressFree;
     handles::set_access => hipMemSetAccess;
     handles::retain => hipMemRetainAllocationHandle;
     handles::properties => hipMemGetAllocationPropertiesFromHandle;
@@ -41,7 +44,7 @@ exports! {
     contexts::begin_capture => hipStreamBeginCapture hipStreamBeginCaptureToGraph hipStreamBeginCapture_spt;
     contexts::end_capture => hipStreamEndCapture hipStreamEndCapture_spt;
     contexts::destroy_stream => hipStreamDestroy;
-    contexts::reset_current => hipDeviceReset;
+    teardown::reset_current => hipDeviceReset;
     contexts::work => _Z24hipExtModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_j
         _Z24hipHccModuleLaunchKernelP18ihipModuleSymbol_tjjjjjjmP12ihipStream_tPPvS4_P11ihipEvent_tS6_ hipBindTexture
         hipBindTexture2D hipCreateTextureObject hipDrvGraphAddMemcpyNode hipDrvGraphAddMemsetNode

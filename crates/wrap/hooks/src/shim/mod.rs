@@ -16,9 +16,11 @@ mod handles;
 mod heap;
 mod hip;
 mod pools;
+mod probe;
 mod queries;
 mod runtime;
 mod sharing;
+mod teardown;
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -46,10 +48,11 @@ struct Api {
     maker: Maker,
     /// The libraries whose layouts the shim knows.
     libraries: &'static [&'static CStr],
-    /// The address of the program whose residency the tables below refer to. A forked child has another.
+    /// The address of the program that first used a context, whose residency the tables below refer to. A child that is
+    /// forked before then finds them empty, and may use them.
     owner: OnceLock<usize>,
     /// The one lock that is taken under a call guard. No call to the driver is made while it is held.
-    contexts: RwLock<Vec<contexts::Context>>,
+    contexts: RwLock<contexts::Contexts>,
     captures: Mutex<Vec<contexts::Capture>>,
     cards: Mutex<BTreeMap<i32, (CardId, Arc<card::Card>)>>,
     heap: Mutex<heap::Heap>,
@@ -66,7 +69,7 @@ impl Api {
             maker,
             libraries,
             owner: OnceLock::new(),
-            contexts: RwLock::new(Vec::new()),
+            contexts: RwLock::new(contexts::Contexts::new()),
             captures: Mutex::new(Vec::new()),
             cards: Mutex::new(BTreeMap::new()),
             heap: Mutex::new(heap::Heap::new()),

@@ -4,6 +4,9 @@ use outcore_residency::{Program, Result};
 use outcore_system::Bytes;
 
 use super::entry::Call;
+use super::heap::{Extent, Owner};
+use super::runtime::{POINTER_ATTRIBUTE, out};
+use super::sharing::SYNC_MEMOPS;
 use super::{Api, Maker, SUCCESS, Status, contexts, pools, sharing};
 use crate::process::lock;
 
@@ -19,22 +22,16 @@ struct Found {
     start: u64,
     size: u64,
     device: i32,
-    /// The program's own mappings have none.
-    context: Option<u64>,
+    /// None for the program's own mappings.
+    extent: Option<Extent>,
 }
 
 fn find(api: &Api, address: u64) -> Option<Found> {
     let own = lock(&api.heap).containing(address);
-    own.map(|it| Found {
-        start: it.address,
-        size: it.size,
-        device: it.context.device,
-        context: Some(it.context.handle),
-    })
-    .or_else(|| {
+    own.map(|it| Found { start: it.address, size: it.size, device: it.owner.device(), extent: own }).or_else(|| {
         let handles = lock(&api.handles);
         let (start, size, handle) = handles.containing(address)?;
-        Some(Found { start, size, device: handles.device(handle), context: None })
+        Some(Found { start, size, device: handles.device(handle), extent: None })
     })
 }
 
@@ -42,11 +39,11 @@ pub unsafe fn memory_info(call: &Call, program: &'static Program) -> Result<Stat
     let mut residency = program.lock();
     pools::trim(call.api, program, &mut residency);
     let mut real = [0_u64; 2];
-    let [free, total] = real.each_mut().map(super::runtime::out);
+    let [free, total] = real.each_mut().map(out);
     // SAFETY: it takes where to put two sizes.
     unsafe {
         let status = call.with(0, free).with(1, total).forward();
-        let total = program.settings.card_size(Bytes(real[1]));
+        let total = residency.card_size(Bytes(real[1]));
         for (index, size) in [residency.allocated_and_free(Bytes(real[0])).1.min(total), total].into_iter().enumerate()
         {
             call.at(index).filter(|_| status == SUCCESS).into_iter().for_each(|out| *out = size.0);
@@ -62,7 +59,7 @@ pub unsafe fn total<const WORD: usize>(call: &Call, program: &'static Program) -
         let status = call.forward();
         if status == SUCCESS {
             let size = (call.arguments[0] as *mut u64).add(WORD);
-            *size = program.settings.card_size(Bytes(*size)).0;
+            *size = program.lock().card_size(Bytes(*size)).0;
         }
         Ok(status)
     }
@@ -76,6 +73,18 @@ pub unsafe fn address_range(call: &Call, program: &'static Program) -> Result<St
         call.at(1).into_iter().for_each(|size| *size = found.size);
     }
     Ok(SUCCESS)
+}
+
+/// Whether the runtime writes `RANGE_SIZE` in 32 bits, as HIP 6 and 7 do. The program may have no room for more.
+fn has_narrow_sizes(api: &Api, program: &Program, address: u64) -> Result<bool> {
+    if api.maker == Maker::Nvidia {
+        return Ok(false);
+    }
+    let _guard = program.enter()?;
+    let mut size = u64::MAX;
+    // SAFETY: it takes where to put at most 64 bits, an attribute and an address.
+    unsafe { api.call(&POINTER_ATTRIBUTE, &[out(&mut size), RANGE_SIZE.into(), address]) }.ok();
+    Ok(size >> 32 == u32::MAX.into())
 }
 
 /// Forwards a question about an address, and corrects the answers, each of which is an attribute and its place.
@@ -94,11 +103,20 @@ unsafe fn correct(
         };
         let Some(found) = find(call.api, address).filter(|_| status == SUCCESS) else { return Ok(status) };
         for (attribute, place) in answers.filter(|answer| answer.1 != 0) {
-            match (attribute, found.context) {
+            match (attribute, found.extent) {
                 (MEMORY_TYPE, _) => *(place as *mut i32) = DEVICE_MEMORY,
                 (DEVICE, _) => *(place as *mut i32) = found.device,
-                (CONTEXT, Some(context)) if call.api.maker == Maker::Nvidia => *(place as *mut u64) = context,
+                (CONTEXT, Some(Extent { owner: Owner::Context(context), .. })) if call.api.maker == Maker::Nvidia => {
+                    *(place as *mut u64) = context.handle;
+                }
+                // The driver has written the rest of the boolean, whatever its width.
+                (SYNC_MEMOPS, Some(extent)) if call.api.maker == Maker::Nvidia => {
+                    *(place as *mut u8) = extent.syncs.into()
+                }
                 (RANGE_START, Some(_)) => *(place as *mut u64) = found.start,
+                (RANGE_SIZE, Some(_)) if has_narrow_sizes(call.api, program, address)? => {
+                    *(place as *mut u32) = found.size as u32;
+                }
                 (RANGE_SIZE, Some(_)) => *(place as *mut u64) = found.size,
                 _ => {}
             }

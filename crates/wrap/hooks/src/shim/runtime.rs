@@ -22,7 +22,12 @@ functions! {
     SET_CONTEXT = "cuCtxSetCurrent" "hipSetDevice";
     CURRENT_DEVICE = "cuCtxGetDevice" "hipGetDevice";
     RETAIN_PRIMARY = "cuDevicePrimaryCtxRetain" "-";
+    RELEASE_PRIMARY = "cuDevicePrimaryCtxRelease_v2" "-";
     PRIMARY_STATE = "cuDevicePrimaryCtxGetState" "-";
+    CONTEXT_OF_GREEN = "cuCtxFromGreenCtx" "-";
+    CONTEXT_FLAGS = "cuCtxGetFlags" "-";
+    SET_CONTEXT_FLAGS = "cuCtxSetFlags" "-";
+    POINTER_ATTRIBUTE = "cuPointerGetAttribute" "hipPointerGetAttribute";
     ATTRIBUTE = "cuDeviceGetAttribute" "-";
     SET_LIMIT = "cuCtxSetLimit" "-";
     CLEAR_ERROR = "-" "hipGetLastError";
@@ -43,6 +48,8 @@ functions! {
     TO_HOST = "cuMemcpyDtoHAsync_v2" "hipMemcpyDtoHAsync";
     TO_DEVICE = "cuMemcpyHtoDAsync_v2" "hipMemcpyHtoDAsync";
     ON_DEVICE = "cuMemcpyDtoDAsync_v2" "hipMemcpyDtoDAsync";
+    COPY_ROWS = "-" "hipMemcpy2DAsync";
+    FILL_ROWS = "-" "hipMemset2DAsync";
     CREATE_STREAM = "cuStreamCreate" "hipStreamCreateWithFlags";
     DESTROY_STREAM = "cuStreamDestroy_v2" "hipStreamDestroy";
     FINISH_STREAM = "cuStreamSynchronize" "hipStreamSynchronize";

@@ -2,6 +2,7 @@
 //!
 //! Such memory stays where it is from then on, or the call is refused.
 
+use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
 
@@ -9,11 +10,17 @@ use outcore_residency::{Program, Result, note};
 
 use super::card::GRANULE;
 use super::entry::Call;
+use super::heap::{Extent, Owner};
+use super::runtime::{CONTEXT_FLAGS, SET_CONTEXT_FLAGS};
 use super::{Api, NOT_SUPPORTED, SUCCESS, Status, contexts};
-use crate::process::lock;
+use crate::process::{self, lock};
 
 /// A program sets this attribute of an allocation before it gives the allocation to a device for RDMA.
-const SYNC_MEMOPS: u32 = 6;
+pub const SYNC_MEMOPS: u32 = 6;
+/// The flag of a CUDA context that does the same for all of its memory.
+const CONTEXT_SYNC_MEMOPS: u32 = 0x80;
+/// A flag that a context may report, and that has no effect when set.
+const CONTEXT_MAPS_HOST: u32 = 0x08;
 /// CUDA's attributes of a device that offer RDMA: to the program's own mappings, to any memory, and by dma-buf.
 const OFFERS_RDMA: [u32; 3] = [110, 116, 124];
 
@@ -23,6 +30,21 @@ const RDMA_DEVICES: [&str; 4] = ["uverbs", "cxi", "gdrdrv", "nvidia-fs"];
 /// How the names of libraries start that give the card work by ways of their own.
 const ENGINE_LIBRARIES: [&str; 4] =
     ["libnvoptix.so", "libnvcuvid.so", "libnvidia-encode.so", "libnvidia-opticalflow.so"];
+/// How the names of the functions start by which a program enters those libraries.
+const ENGINE_FUNCTIONS: [&str; 4] = ["optixQueryFunctionTable", "cuvid", "NvEncodeAPI", "NvOFAPI"];
+
+pub fn note_that_it_stays() {
+    note("memory that another device or process may use stays where it is: it neither moves nor sleeps");
+}
+
+/// For a `dlsym` of this name. A program that is asleep when it loads such a library could otherwise give the card work
+/// without a call that wakes it.
+pub fn wake_for_engine(name: &CStr) {
+    let is_engine = ENGINE_FUNCTIONS.iter().any(|start| name.to_bytes().starts_with(start.as_bytes()));
+    if let Some(program) = process::started().filter(|_| is_engine) {
+        program.enter().map_err(note).ok();
+    }
+}
 
 /// A device file or a library of this process that may be using any of its GPU memory now.
 pub fn unseen_user() -> Option<String> {
@@ -62,34 +84,68 @@ pub fn leave_in_place(api: &Api, program: &Program, address: u64, give: impl FnO
     let chunks = of_heap.or_else(|| lock(&api.handles).chunks_at(address));
     if let Some(chunks) = chunks.filter(|_| status == SUCCESS) {
         residency.keep_in_place(chunks)?;
+        note_that_it_stays();
     }
     Ok(status)
 }
 
+/// CUDA refuses `SYNC_MEMOPS` for mapped memory, which a plain allocation is under `wrap`. Its contexts get the flag
+/// instead.
+fn sync_contexts(api: &Api, owner: Owner) -> Result<()> {
+    owner.users(api).into_iter().try_for_each(|context| {
+        let _visit = api.visit(context)?;
+        // SAFETY: the first takes where to put the flags, and the second takes them.
+        unsafe {
+            let flags: u32 = api.get(&CONTEXT_FLAGS, &[])?;
+            api.call(&SET_CONTEXT_FLAGS, &[(flags & !CONTEXT_MAPS_HOST | CONTEXT_SYNC_MEMOPS).into()])
+        }
+    })
+}
+
 pub unsafe fn set_attribute(call: &Call, program: &'static Program) -> Result<Status> {
+    let api = call.api;
     let [_, attribute, address, ..] = call.arguments;
+    let plain = lock(&api.heap).containing(address);
+    let mapped = || lock(&api.handles).containing(address).map(|(start, size, _)| (start, size));
+    let range = plain.map(|extent| (extent.address, extent.size)).or_else(mapped);
     // SAFETY: it takes a pointer to the value, and then these.
-    unsafe {
-        let turns_on = attribute as u32 == SYNC_MEMOPS && call.array::<u8>(0, 1) != [0];
-        let extent = lock(&call.api.heap).containing(address).map(|it| (it.address, it.size));
-        let extent =
-            extent.or_else(|| lock(&call.api.handles).containing(address).map(|(start, size, _)| (start, size)));
-        let Some((start, size)) = extent.filter(|_| turns_on) else { return contexts::work(call, program) };
+    let value = unsafe { call.array::<u8>(0, 1) }.first().filter(|_| attribute as u32 == SYNC_MEMOPS);
+    // SAFETY: see the shims' module.
+    let Some((&value, (start, size))) = value.zip(range) else { return unsafe { contexts::work(call, program) } };
+    let syncs = value != 0;
+    let set = || {
         // To the driver, each chunk is an allocation with attributes of its own.
-        let mut statuses = (start..start + size).step_by(GRANULE.as_usize()).map(|at| call.with(2, at).forward());
-        leave_in_place(call.api, program, address, || statuses.find(|&it| it != SUCCESS).unwrap_or(SUCCESS))
+        let addresses = (start..start + size).step_by(GRANULE.as_usize());
+        // SAFETY: each address is of the same allocation.
+        let failure = addresses.map(|at| unsafe { call.with(2, at).forward() }).find(|&status| status != SUCCESS);
+        match (failure, plain) {
+            (Some(NOT_SUPPORTED), Some(extent)) if !syncs || sync_contexts(api, extent.owner).is_ok() => SUCCESS,
+            _ => failure.unwrap_or(SUCCESS),
+        }
+    };
+    // Memory stays in place after the attribute is cleared, since the other device may still have it.
+    let status = if syncs { leave_in_place(api, program, address, set) } else { program.awake().map(|_lock| set()) }?;
+    let mut heap = lock(&api.heap);
+    if let Some(extent) = heap.containing(address).filter(|_| status == SUCCESS) {
+        heap.record(Extent { syncs, ..extent });
     }
+    Ok(status)
+}
+
+/// The answer to a call that would share memory which may move.
+pub fn refuse(call: &Call) -> Status {
+    note(format_args!(
+        "{} cannot share memory that may move\n  share an exported handle, or run it without wrap",
+        call.name
+    ));
+    NOT_SUPPORTED
 }
 
 /// A plain allocation is never shared, since the driver's allocation behind it may hold others too, or be several.
 unsafe fn share(call: &Call, address: u64, size: u64) -> Status {
     let is_plain = lock(&call.api.heap).containing(address).is_some();
     if is_plain || lock(&call.api.handles).has_chunks_in(address, size) {
-        note(format_args!(
-            "{} cannot share memory that may move\n  share an exported handle, or run it without wrap",
-            call.name
-        ));
-        return NOT_SUPPORTED;
+        return refuse(call);
     }
     // SAFETY: see the shims' module.
     unsafe { call.forward() }

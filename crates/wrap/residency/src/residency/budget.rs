@@ -86,6 +86,11 @@ impl Residency {
         Err(Error::NoRoom(size))
     }
 
+    /// The size that a program sees of a card that has `real`, under the cap that is now in force.
+    pub fn card_size(&self, real: Bytes) -> Bytes {
+        self.settings.card_size_under(self.cap, real)
+    }
+
     /// What the program has allocated, and what more it could on a card that has so much `free`.
     pub fn allocated_and_free(&self, free: Bytes) -> (Bytes, Bytes) {
         (self.held.vram + self.held.ram + self.owed, self.unpromised(free))

@@ -174,7 +174,7 @@ impl Residency {
         if !fits {
             return Err(Error::NoRoom(size));
         }
-        let chunk_size = if recipe == 0 { self.chunk_size } else { size };
+        let chunk_size = if recipe == 0 && self.cards[&card].driver.takes_chunks() { self.chunk_size } else { size };
         let chunk = |start| Chunk::new(Bytes(start)..size.min(Bytes(start) + chunk_size));
         let chunks = (0..size.0).step_by(chunk_size.as_usize()).map(chunk).collect();
         (self.last_id, self.owed) = (self.last_id + 1, self.owed + size);

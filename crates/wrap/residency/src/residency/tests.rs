@@ -30,6 +30,7 @@ struct World {
     /// So many calls succeed, and then so many fail.
     faults: (usize, usize),
     copies: usize,
+    refuses_chunks: bool,
 }
 
 impl World {
@@ -75,6 +76,10 @@ fn places(binding: &Binding) -> impl Iterator<Item = ((u64, u64), (u64, usize))>
 impl Driver for Fake {
     fn ability(&self) -> Ability {
         self.1
+    }
+
+    fn takes_chunks(&self) -> bool {
+        !self.world().refuses_chunks
     }
 
     fn free_vram(&self) -> Result<Bytes> {
@@ -336,8 +341,14 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn budgets_hold_and_no_failure_loses_a_byte(moves: bool, budgets in [0..80_u64, 0..80, 0..60], events in events()) {
+    fn budgets_hold_and_no_failure_loses_a_byte(
+        moves: bool,
+        refuses_chunks in prop::bool::weighted(0.25),
+        budgets in [0..80_u64, 0..80, 0..60],
+        events in events(),
+    ) {
         let mut life = Life::new(if moves { Ability::Moves } else { Ability::Sleeps }, budgets);
+        life.fake.world().refuses_chunks = refuses_chunks;
         for event in events {
             life.live(event).ok();
             life.check();
@@ -353,13 +364,18 @@ proptest! {
     }
 
     #[test]
-    fn the_hot_set_settles(cap in 0..80_u64, sizes in prop::collection::vec(1..40_u64, 1..8)) {
+    fn the_hot_set_settles(refuses_chunks: bool, cap in 0..80_u64, sizes in prop::collection::vec(1..40_u64, 1..8)) {
         let mut life = Life::new(Ability::Moves, [cap, 400, 0]);
+        life.fake.world().refuses_chunks = refuses_chunks;
         sizes.into_iter().map(Event::Allocate).chain([Event::Balance]).for_each(|event| life.live(event).unwrap());
         let copies = life.fake.world().copies;
         life.live(Event::Balance).unwrap();
         prop_assert_eq!(life.fake.world().copies, copies);
-        prop_assert!(life.residency.held.ram == Bytes::ZERO || life.residency.held.vram + units(4) > units(cap));
+        if refuses_chunks {
+            prop_assert!(life.tiers().iter().all(|[in_vram, in_ram]| in_vram + in_ram == 1));
+        } else {
+            prop_assert!(life.residency.held.ram == Bytes::ZERO || life.residency.held.vram + units(4) > units(cap));
+        }
     }
 }
 
