@@ -118,6 +118,9 @@ pub struct PlanFlags {
     /// The largest single allocation, for a driver that refuses what it claims to allow
     #[arg(long, value_name = "SIZE")]
     max_allocation: Option<Bytes>,
+    /// The most RAM to pin for the GPU. The CPU computes from the rest [default: what the driver allows]
+    #[arg(long, value_name = "SIZE")]
+    max_pinned: Option<Bytes>,
     /// Leave the CPU free: the GPU reads all that is in RAM itself
     #[arg(long)]
     no_cpu_share: bool,
@@ -145,6 +148,7 @@ impl PlanFlags {
             context: NonZeroUsize::new(self.ctx_size).map(usize::from),
             ubatch: self.ubatch_size.map(usize::from),
             max_allocation: self.max_allocation,
+            max_pinned: self.max_pinned,
             cpu_share: !self.no_cpu_share,
             packing: !self.no_packing,
             ..self.kernels.options()

@@ -50,6 +50,8 @@ pub enum Notice {
     VramRefused,
     /// The system refused RAM that the budget allowed. A GPU's driver may pin only part of it.
     RamRefused,
+    /// The driver has pinned less RAM than it reported, and the rest is pageable.
+    PinningRefused,
     /// Other programs have taken VRAM during a sleep, or given it back, and there is a new plan for this much.
     WokeWith {
         vram: Bytes,
@@ -127,6 +129,10 @@ impl fmt::Display for Notice {
             Self::RamRefused => {
                 write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
             }
+            Self::PinningRefused => write!(
+                f,
+                "the driver pins only a part of RAM, and the GPU gets the rest through copies, which is slower"
+            ),
             Self::WokeWith { vram } => write!(f, "the free VRAM has changed during the sleep: going on with {vram}"),
             Self::OnDisk(bytes) => {
                 write!(

@@ -65,8 +65,8 @@ impl Setup {
         let model = model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
 
         let runtime = shared.map_or_else(|| Runtime::new(&options), |runtime| Ok(runtime.clone()))?;
-        let Share { vram, ram } = Share::UNLIMITED;
-        let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram) };
+        let Share { vram, ram, pinned } = Share::UNLIMITED;
+        let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram), pinned };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
         let _planning = runtime.planning();
         let plan_runners = |options: &Options, change: &dyn Fn(PlanInputs) -> PlanInputs| {

@@ -22,6 +22,8 @@ pub enum Account {
     PrefillWorkspace,
     /// RAM that dense weights are read into from disk.
     Stream,
+    /// Pinned RAM that weights are copied into from pageable RAM.
+    PinnedStaging,
     /// A step's inputs and logits.
     Exchange,
     /// All that a drafter takes: its weights, its context and its working memory.
@@ -45,8 +47,8 @@ impl Account {
     /// Whether a model's own slabs hold the account's memory. The other accounts are allowances, or others' memory.
     #[doc(hidden)]
     pub fn is_in_slabs(self) -> bool {
-        use Account::{Context, Exchange, Experts, PrefillWorkspace, Scratch, Stream, Weights};
-        matches!(self, Weights | Experts | Context | Scratch | PrefillWorkspace | Stream | Exchange)
+        use Account::{Context, Exchange, Experts, PinnedStaging, PrefillWorkspace, Scratch, Stream, Weights};
+        matches!(self, Weights | Experts | Context | Scratch | PrefillWorkspace | Stream | PinnedStaging | Exchange)
     }
 }
 
@@ -59,6 +61,7 @@ impl fmt::Display for Account {
             Self::Scratch => "scratch",
             Self::PrefillWorkspace => "weights, lent to prefill",
             Self::Stream => "weights from disk",
+            Self::PinnedStaging => "pinned staging",
             Self::Exchange => "exchange",
             Self::Drafter => "drafter",
             Self::SharedVram => "shared VRAM",
@@ -98,6 +101,8 @@ pub struct Budgets {
     /// The device's budget, or `None` where everything lives in RAM.
     pub vram: Option<Bytes>,
     pub ram: Bytes,
+    /// How much of that may be pinned for a GPU.
+    pub pinned: Bytes,
     /// The budget of the spill file, for KV that is in use and has no room in memory.
     pub disk: Bytes,
     /// Whether VRAM is the system's RAM, so that it counts under both budgets.
@@ -119,9 +124,14 @@ impl Budgets {
         }
     }
 
+    /// Whether some of a GPU's RAM can only be pageable.
+    pub(crate) fn limits_pinning(&self) -> bool {
+        self.memories.host == MemoryId::Pinned && self.pinned < self.ram
+    }
+
     /// The memory that `memory` is a part of, if there is one: an integrated GPU takes its VRAM from RAM.
     fn taken_from(&self, memory: MemoryId) -> Option<MemoryId> {
-        (self.vram_is_ram && self.memories.device == Some(memory)).then_some(self.memories.host)
+        (self.vram_is_ram && self.memories.device == Some(memory)).then_some(MemoryId::Pageable)
     }
 }
 
@@ -142,20 +152,35 @@ impl PlanAccounts {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
-        let held = self.charged.iter().filter(|(_, bytes)| **bytes > Bytes::ZERO);
-        held.map(|(&(memory, account), &bytes)| Entry { tier: memory.tier(), account, bytes })
+        let mut by_tier = BTreeMap::<(Tier, Account), Bytes>::new();
+        for (&(memory, account), &bytes) in self.charged.iter().filter(|(_, bytes)| **bytes > Bytes::ZERO) {
+            *by_tier.entry((memory.tier(), account)).or_default() += bytes;
+        }
+        by_tier.into_iter().map(|((tier, account), bytes)| Entry { tier, account, bytes })
     }
 
-    /// What a memory's own budget has left.
+    pub fn sum(&self, counts: impl Fn(MemoryId, Account) -> bool) -> Bytes {
+        self.charged.iter().filter(|((memory, account), _)| counts(*memory, *account)).map(|(_, &bytes)| bytes).sum()
+    }
+
+    /// What the budget of a memory's tier has left.
     pub fn unspent(&self, memory: MemoryId) -> Bytes {
-        let charges = self.charged.iter().filter(|((of, _), _)| *of == memory);
-        self.budgets.of(memory) - charges.map(|(_, &bytes)| bytes).sum::<Bytes>()
+        self.budgets.of(memory) - self.sum(|other, _| other.tier() == memory.tier())
+    }
+
+    /// How much more may be pinned, if RAM has it.
+    pub fn unspent_pinned(&self) -> Bytes {
+        self.budgets.pinned - self.sum(|memory, _| memory == MemoryId::Pinned)
     }
 
     /// The most that can still be charged to a memory.
     pub fn room(&self, memory: MemoryId) -> Bytes {
         let own = self.unspent(memory);
-        self.budgets.taken_from(memory).map_or(own, |whole| own.min(self.room(whole)))
+        match self.budgets.taken_from(memory) {
+            Some(whole) => own.min(self.room(whole)),
+            None if memory == MemoryId::Pinned => own.min(self.unspent_pinned()),
+            None => own,
+        }
     }
 
     pub fn charge(&mut self, memory: MemoryId, account: Account, bytes: Bytes) -> Result<(), OverBudget> {

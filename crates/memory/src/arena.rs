@@ -106,8 +106,19 @@ impl Arena {
     }
 
     pub fn usage(&self) -> Usage {
-        let of = |tier| self.accounts.entries().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum();
+        let of = |tier| self.accounts.sum(|memory, _| memory.tier() == tier);
         Usage { vram: of(Tier::Vram), ram: of(Tier::Ram), disk: Bytes::ZERO }
+    }
+
+    /// The pinned part of the usage of RAM.
+    pub fn pinned(&self) -> Bytes {
+        self.accounts.sum(|memory, _| memory == MemoryId::Pinned)
+    }
+
+    /// The weights and KV that a GPU cannot address.
+    pub(crate) fn pageable(&self) -> Bytes {
+        let is_gpu = self.budgets.memories.device.is_some();
+        self.accounts.sum(|memory, account| is_gpu && memory == MemoryId::Pageable && account.is_in_slabs())
     }
 
     pub fn accounts(&self) -> Vec<Entry> {
@@ -142,6 +153,11 @@ impl Arena {
         self.accounts.room(memory).as_usize()
     }
 
+    /// How much more may be pinned, if less than all RAM can be.
+    pub(crate) fn unspent_pinned(&self) -> Option<usize> {
+        self.budgets.limits_pinning().then(|| self.accounts.unspent_pinned().as_usize())
+    }
+
     /// What the budget of VRAM has left, if there is one. Where VRAM is taken from RAM, RAM may allow less.
     pub(crate) fn unspent_vram(&self) -> Option<usize> {
         self.budgets.vram.and(self.budgets.memories.device).map(|device| self.accounts.unspent(device).as_usize())
@@ -153,9 +169,13 @@ impl Arena {
     }
 
     /// Plans a whole slab of a group that holds weights, and returns its start.
-    pub(crate) fn add_block(&mut self, group: SlabGroup, index: usize, bytes: usize) -> Result<Place, OverBudget> {
-        let is_in_vram = matches!(group, SlabGroup::RowBlocks | SlabGroup::ExpertBlocks);
-        let memory = if is_in_vram { self.budgets.fastest() } else { self.budgets.memories.host };
+    pub(crate) fn add_block(
+        &mut self,
+        group: SlabGroup,
+        index: usize,
+        memory: MemoryId,
+        bytes: usize,
+    ) -> Result<Place, OverBudget> {
         let holds_experts = matches!(group, SlabGroup::ExpertBlocks | SlabGroup::ExpertsInRam);
         self.charge(memory, if holds_experts { Account::Experts } else { Account::Weights }, Bytes::of(bytes))?;
         let id = group.slab(self.budgets.owner, index);
@@ -168,8 +188,8 @@ impl Arena {
         self.append_in(SlabGroup::Steps, memory, account, bytes)
     }
 
-    pub(crate) fn append_rows_in_ram(&mut self, bytes: usize) -> Result<Place, OverBudget> {
-        self.append_in(SlabGroup::RowsInRam, self.budgets.memories.host, Account::Weights, bytes)
+    pub(crate) fn append_rows_in_ram(&mut self, memory: MemoryId, bytes: usize) -> Result<Place, OverBudget> {
+        self.append_in(SlabGroup::RowsInRam, memory, Account::Weights, bytes)
     }
 
     /// Plans an extent at the end of a slab, or in a new one. Slabs are as long as their extents.

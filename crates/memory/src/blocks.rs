@@ -118,13 +118,17 @@ impl Blocks {
             blocks.ceded.push(slots);
             excess = excess.saturating_sub(slots * class.bytes);
         }
-        // Dense blocks go from all over the model, so that prefill has work between those that it streams.
-        let mut order = Vec::from_iter(0..self.rows.len());
-        order.sort_by_key(|&index| (self.rows[index].has_small_products, index.reverse_bits()));
-        for index in order {
+        for index in self.ceding_order() {
             self.rows[index].is_ceded = excess > 0;
             excess = excess.saturating_sub(self.rows[index].bytes);
         }
+    }
+
+    /// Dense blocks go from all over the model, so that prefill has work between those that it streams.
+    pub fn ceding_order(&self) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..self.rows.len());
+        order.sort_by_key(|&index| (self.rows[index].has_small_products, index.reverse_bits()));
+        order
     }
 
     /// The slots of each class that VRAM holds.

@@ -4,9 +4,10 @@
 //! out in an [`Arena`] of slabs, which do not exist yet, and leaves [`Room`] in each memory for a [`PagePool`]. Nothing
 //! here touches a device: the pool acts through a [`Storage`] that the caller passes in.
 //!
-//! A plan has three stages. `planner` tries contexts and chunk sizes. For each, `tier_split` counts the bytes that
-//! each memory holds, in `blocks` that KV can take over, and `layout` gives them addresses. At run time, `experts` chooses the experts for the slots
-//! of VRAM, and `pages::eviction` chooses the KV pages that make way for others.
+//! `planner` tries contexts and chunk sizes. For each, `tier_split` counts the bytes that
+//! each memory holds, in `blocks` that KV can take over, `pinning` says which of those in RAM a GPU can address, and
+//! `layout` gives them addresses. At run time, `experts` chooses the experts for the slots of VRAM, and
+//! `pages::eviction` chooses the KV pages that make way for others.
 
 mod accounts;
 mod arena;
@@ -18,6 +19,7 @@ mod kv_route;
 mod layout;
 mod miss_split;
 mod pages;
+mod pinning;
 mod planner;
 mod rates;
 mod rows;

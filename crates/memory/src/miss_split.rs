@@ -2,11 +2,11 @@
 //!
 //! Sharing costs every layer a hand-over, so it pays only where layers miss enough. An expert that the CPU computes is
 //! not cached either, so the burst of misses at a change of topic is better fetched. One token's step is therefore shared
-//! only if most of the last steps have missed enough.
+//! only if most of the last steps have missed enough. Where some experts are pageable, every step is shared.
 //!
-//! The rates that were measured at load
-//! are a first guess of the CPU's costs. Each layer that it computes corrects them. Where it is a close call, a
-//! step now and then goes the other way, and its time beside its neighbours' corrects the cost of the hand-over.
+//! The rates that were measured at load are a first guess of the CPU's costs. Each layer that it computes corrects them.
+//! Where it is a close call, a step now and then goes the other way, and its time beside its neighbours' corrects the
+//! cost of the hand-over.
 
 use std::collections::VecDeque;
 
@@ -73,6 +73,8 @@ pub struct MissSplit {
     pcie_beside_cpu: f64,
     /// What sharing adds to a layer, however little the CPU has to do.
     fixed_seconds: f64,
+    /// The share of the misses that only the CPU can take.
+    pageable_share: f64,
     first_guess: CpuSeconds,
     cpu: CpuSeconds,
     /// The share of chosen experts that have missed lately.
@@ -89,7 +91,7 @@ pub struct MissSplit {
 
 impl MissSplit {
     /// Gives `None` unless the rates of both paths are known.
-    pub fn new(rates: &Rates, layer: &ExpertLayer) -> Option<Self> {
+    pub fn new(rates: &Rates, layer: &ExpertLayer, pageable_share: f64) -> Option<Self> {
         let link = rates.link?;
         let [pcie, cpu] = rates.together.unwrap_or([link, rates.cpu?]);
         let first_guess = CpuSeconds {
@@ -103,16 +105,26 @@ impl MissSplit {
             pcie_alone: link.recip(),
             pcie_beside_cpu: pcie.recip(),
             fixed_seconds: (rates.handover_seconds - hits).max(0.0) + SHARING_OPS * rates.op_seconds,
+            pageable_share,
             first_guess,
             cpu: first_guess,
             miss_rate: 1.0,
             recent_miss_rates: VecDeque::new(),
-
             close_call: rates.handover_seconds.max(layer.bytes as f64 / link / 2.0),
             steps: 0,
             is_sharing: false,
             last_step: None,
         })
+    }
+
+    /// Whether the CPU must have a share in every step.
+    pub fn is_compulsory(&self) -> bool {
+        self.pageable_share > 0.0
+    }
+
+    /// Goes on with what another has learned, under this one's layout.
+    pub fn inherit(&mut self, earlier: Self) {
+        *self = Self { pageable_share: self.pageable_share, ..earlier };
     }
 
     fn alone(&self, missed_bytes: f64) -> Division {
@@ -122,11 +134,18 @@ impl MissSplit {
     fn shared(&self, missed_bytes: f64) -> Division {
         let pcie_seconds = missed_bytes * self.pcie_beside_cpu;
         let cpu_share = ((pcie_seconds - self.cpu.start) / (pcie_seconds + missed_bytes * self.cpu.read)).max(0.0);
+        if cpu_share < self.pageable_share {
+            let cpu_seconds = self.cpu.start + missed_bytes * self.pageable_share * self.cpu.read;
+            return Division { cpu_share: self.pageable_share, seconds: cpu_seconds + self.fixed_seconds };
+        }
         Division { cpu_share, seconds: pcie_seconds * (1.0 - cpu_share) + self.fixed_seconds }
     }
 
     /// The quicker way to deal with a layer's misses.
     pub(crate) fn divide(&self, missed_bytes: f64) -> Division {
+        if self.is_compulsory() {
+            return self.shared(missed_bytes);
+        }
         std::cmp::min_by(self.alone(missed_bytes), self.shared(missed_bytes), |a, b| a.seconds.total_cmp(&b.seconds))
     }
 
@@ -144,7 +163,7 @@ impl MissSplit {
         let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
         self.steps += 1;
         let is_trial = tokens == 1 && gain.abs() < self.close_call && self.steps.is_multiple_of(TRIAL_PERIOD);
-        self.is_sharing = (gain > 0.0) != is_trial;
+        self.is_sharing = self.is_compulsory() || (gain > 0.0) != is_trial;
         if !self.is_sharing {
             let toward = |now: f64, first: f64| now + (first - now) * FORGETTING;
             self.cpu = CpuSeconds {
@@ -220,7 +239,7 @@ mod tests {
     /// An expert takes 40 µs over PCIe, and 20 µs on the CPU.
     fn split() -> MissSplit {
         let rates = Rates { link: Some(50e9), cpu: Some(100e9), handover_seconds: 30e-6, ..Rates::default() };
-        MissSplit::new(&rates, &layer()).unwrap()
+        MissSplit::new(&rates, &layer(), 0.0).unwrap()
     }
 
     fn layer() -> ExpertLayer {

@@ -97,6 +97,10 @@ pub struct Plan {
     /// The weights that are not always in VRAM for now, and those that are read from the model's files as needed.
     pub outside_vram: Bytes,
     pub on_disk: Bytes,
+    /// The weights and KV among `bytes` that are in RAM which a GPU's driver does not pin.
+    pub pageable: Bytes,
+    /// The RAM among `bytes` that it does pin.
+    pub pinned: Bytes,
     #[doc(hidden)]
     pub layout: Layout,
 }
@@ -133,6 +137,12 @@ pub enum PlanError {
         needed.rounded_up(), available.rounded_down()
     )]
     Ram { needed: Bytes, available: Bytes, context: usize },
+    #[error(
+        "this model needs at least {} of pinned RAM, and the driver or --max-pinned allows {}\n  \
+         raise --max-pinned or --vram, lower --ubatch-size or --parallel, or use --device cpu",
+        needed.rounded_up(), available.rounded_down()
+    )]
+    Pinned { needed: Bytes, available: Bytes },
     #[error(
         "steps of {ubatch} tokens need {} in one piece, and the largest allocation is {}\n  \
          lower --ubatch-size, --ctx-size or --parallel",
@@ -183,6 +193,8 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
     let layout = planner.give_vram_to_kv(layout, least_ubatch);
     let bytes = layout.usage();
     let accounts = layout.arena.accounts();
+    let pageable = layout.arena.pageable();
+    let pinned = layout.arena.pinned();
     let layout = planner.defer_kv_room(layout, least_ubatch);
     let limits = layout.largest().limits;
     Ok(Plan {
@@ -200,6 +212,8 @@ pub fn plan(demand: Demand, budgets: Budgets) -> Result<Plan, PlanError> {
         accounts,
         outside_vram: Bytes::of(layout.outside_vram),
         on_disk: Bytes::of(layout.on_disk),
+        pageable,
+        pinned,
         layout,
     })
 }
@@ -240,7 +254,7 @@ impl Planner<'_> {
         let layout =
             Layout::new(&self.demand, self.footprint, budgets, Limits { kv_offload, ..limits }, kv, self.home, ram_use)
                 .ok();
-        layout.filter(|layout| kv_offload.spills == (layout.room.disk > 0))
+        layout.filter(|layout| kv_offload.spills == (layout.room.pageable + layout.room.disk > 0))
     }
 
     /// KV gets staging buffers if some of it is outside VRAM and they fit. It spills only if it must, or if that keeps
@@ -254,6 +268,15 @@ impl Planner<'_> {
             let has_traded = self.least_vram_pages > 0 && plain.outside_vram > 0;
             (is_offloaded || has_traded).then(|| ample(false)).flatten().unwrap_or(plain)
         });
+        // A long context leaves pinned RAM to weights, and is itself pageable.
+        let no_disk = Budgets { disk: Bytes::ZERO, ..self.budgets };
+        let stagings = self
+            .budgets
+            .limits_pinning()
+            .then(|| [ample_kv_staging(&self.demand, no_disk, limits, true), least_kv_staging(limits)]);
+        let partly_pageable =
+            stagings.into_iter().flatten().find_map(|it| self.lay_out_with(limits, it, no_disk, RamUse::Full));
+        let in_memory = partly_pageable.into_iter().chain(in_memory).min_by_key(Layout::ram_shortage);
         let ram_suffices = in_memory.as_ref().is_some_and(|layout| layout.ram_shortage() == RamShortage::NONE);
         if self.budgets.disk == Bytes::ZERO || ram_suffices {
             return in_memory;
@@ -264,7 +287,7 @@ impl Planner<'_> {
 
     /// What is held when weights and KV take the least RAM that they can.
     fn least_usage(&self, limits: Limits, vram: Option<Bytes>) -> Option<Usage> {
-        let budgets = Budgets { vram, ram: UNLIMITED, ..self.budgets };
+        let budgets = Budgets { vram, ram: UNLIMITED, pinned: UNLIMITED, ..self.budgets };
         let layouts =
             [KvOffload::NONE, least_kv_staging(limits), ample_kv_staging(&self.demand, budgets, limits, true)]
                 .map(|kv_offload| self.lay_out_with(limits, kv_offload, budgets, RamUse::Least));
@@ -374,6 +397,16 @@ impl Planner<'_> {
     /// Says which budget cannot hold even the least limits.
     fn shortage(&self, least: Limits, minimum: Usage) -> PlanError {
         let context = least.context;
+        let runs_with = |pinned| {
+            Self { budgets: Budgets { pinned, ..self.budgets }, ..*self }.within_ram(least, minimum.vram).is_some()
+        };
+        if self.budgets.limits_pinning() && runs_with(UNLIMITED) {
+            let available = self.budgets.pinned;
+            let larger =
+                std::iter::successors(Some(available), |&less| Some(less + Bytes(less.0 / 16).max(Bytes::mib(1))));
+            let needed = larger.take_while(|&pinned| pinned < self.budgets.ram).find(|&pinned| runs_with(pinned));
+            return PlanError::Pinned { needed: needed.unwrap_or(self.budgets.ram), available };
+        }
         match self.least_usage(least, self.budgets.vram) {
             Some(usage) => PlanError::Ram { needed: usage.ram.min(minimum.ram), available: self.budgets.ram, context },
             None => PlanError::Vram { needed: minimum.vram, available: self.budgets.vram.unwrap_or_default(), context },

@@ -45,6 +45,8 @@ pub(crate) struct Reads {
     pub cpu: f64,
     /// From disk into RAM. These bytes count again under `pcie` or `cpu`.
     pub disk: f64,
+    /// From pageable into pinned RAM, while the GPU waits. These bytes count again under `pcie`.
+    pub staged: f64,
 }
 
 pub(crate) fn seconds(bytes: f64, rate: Option<f64>) -> f64 {
@@ -85,7 +87,8 @@ impl Rates {
         let start = seconds(in_vram, self.vram);
         let end = (in_ram + self.handover_seconds * both.cpu + start * both.pcie) / (both.pcie + both.cpu);
         let share = ((end - self.handover_seconds) * both.cpu).clamp(0.0, in_ram);
-        let time = |cpu: f64| self.product_seconds(Reads { vram: in_vram, pcie: in_ram - cpu, cpu, disk: 0.0 });
+        let time =
+            |cpu: f64| self.product_seconds(Reads { vram: in_vram, pcie: in_ram - cpu, cpu, ..Reads::default() });
         [0.0, share, in_ram].into_iter().min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0.0)
     }
 
@@ -117,7 +120,9 @@ impl Rates {
         let pcie_rate = both.map(|both| both.pcie).or(self.link);
         let cpu_rate = both.map(|both| both.cpu).or(self.cpu);
         let handover = if reads.cpu > 0.0 { self.handover_seconds } else { 0.0 };
-        let gpu_seconds = seconds(reads.vram, self.vram) + seconds(reads.pcie, pcie_rate);
+        // A copy reads and writes each byte.
+        let staging_seconds = seconds(2.0 * reads.staged, self.cpu.or(self.link));
+        let gpu_seconds = seconds(reads.vram, self.vram) + seconds(reads.pcie, pcie_rate) + staging_seconds;
         gpu_seconds.max(seconds(reads.cpu, cpu_rate) + handover)
     }
 

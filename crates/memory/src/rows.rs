@@ -76,9 +76,9 @@ impl<'a> Pieces<'a> {
         self.starts.partition_point(|&start| start <= self.starts[first].saturating_add(room)) - 1
     }
 
-    /// The start of the most pieces at the end that fit in `room`.
-    fn tail(&self, room: usize) -> usize {
-        self.starts.partition_point(|&start| start < self.total().saturating_sub(room))
+    /// The start of the most pieces before `end` that fit in `room`.
+    pub fn tail(&self, end: usize, room: usize) -> usize {
+        self.starts.partition_point(|&start| start < self.starts[end].saturating_sub(room))
     }
 
     /// The first of `pieces` that are of one matrix and fit in `room`, if any do.
@@ -168,7 +168,8 @@ impl RowsOnDisk {
     pub fn new(products: &[Pieces], in_vram: &[usize], room: usize, slab_limit: usize) -> Self {
         let outside = || products.iter().zip(in_vram.iter().copied());
         let with = |most: usize| {
-            let starts: Vec<usize> = outside().map(|(product, first)| product.tail(most).max(first)).collect();
+            let starts: Vec<usize> =
+                outside().map(|(product, first)| product.tail(product.count(), most).max(first)).collect();
             let cuts = || outside().zip(&starts);
             let disk_staging_bytes =
                 cuts().map(|((product, _), &cut)| product.bytes(cut..product.count())).max().unwrap_or(0);

@@ -103,15 +103,19 @@ impl Layout {
         let mut expert_misses = Reads { disk: uses.disk, ..Reads::default() };
         let layers = footprint.expert_layers.len();
         let missed = uses.ram + uses.disk;
+        let pageable_share = self.pageable_expert_share();
         let split = footprint
             .expert_layers
             .first()
             .filter(|_| placement.misses == Misses::Split)
-            .and_then(|layer| MissSplit::new(&rates, layer));
+            .and_then(|layer| MissSplit::new(&rates, layer, pageable_share));
         let division = split.map(|split| split.divide(missed / layers as f64));
         let split_to_cpu = division.map_or(0.0, |division| missed * division.cpu_share);
         expert_misses.cpu = split_to_cpu;
         self.add_from_ram(&mut expert_misses, missed - split_to_cpu, placement.misses == Misses::Cpu, step);
+        if split_to_cpu == 0.0 {
+            expert_misses.staged = expert_misses.pcie * pageable_share;
+        }
         let kv = self.kv_reads(graph, rates, step);
         let mut parts = self.dense_reads(graph, step);
         parts.extend([expert_hits, kv]);
@@ -127,7 +131,7 @@ impl Layout {
         let cpu = per_token(|reads| reads.cpu);
         let disk = per_token(|reads| reads.disk);
 
-        let waits_for_host = placement.misses == Misses::Cpu || placement.experts_on_disk;
+        let waits_for_host = placement.misses == Misses::Cpu || placement.routes_first(step.tokens);
         let handovers = if waits_for_host { layers } else { 0 };
         let moving = if placement.misses == Misses::None { 0 } else { footprint.expert_counts().iter().sum() };
         let host_seconds = graph.shape(graph.logits()).width as f64 * LOGIT_SECONDS + moving as f64 * EXPERT_SECONDS;
@@ -188,7 +192,7 @@ impl Layout {
 
     /// The reads of each product of dense matrices.
     fn dense_reads(&self, graph: &Graph, step: DecodeStep) -> Vec<Reads> {
-        let placement = self.decode.placement.for_tokens(graph, step.tokens);
+        let placement = self.decode.placement.for_step(graph, self.decode.limits, step.tokens);
         let mut all = Vec::new();
         for product in graph.matmul_groups() {
             let mut reads = Reads::default();
@@ -200,8 +204,10 @@ impl Layout {
                     } else {
                         reads.vram += bytes;
                     }
-                    if run.path == Path::Disk {
-                        reads.disk += bytes;
+                    match run.path {
+                        Path::Disk => reads.disk += bytes,
+                        Path::Staged(_) => reads.staged += bytes,
+                        Path::Direct | Path::Cpu => {}
                     }
                 }
             }
@@ -219,7 +225,8 @@ impl Layout {
         let bytes_beyond = |pages: usize| (positions.saturating_sub(pages * PAGE) * self.page_bytes / PAGE) as f64;
         let outside_vram = bytes_beyond(self.room.vram);
         let vram = bytes_beyond(0) - outside_vram;
-        let disk = bytes_beyond(self.room.vram + self.room.ram);
+        let disk = bytes_beyond(self.room.vram + self.room.ram + self.room.pageable);
+        let pageable = bytes_beyond(self.room.vram + self.room.ram) - disk;
         let layers = graph.full_attentions().count().max(1) as f64;
         let cpu = if !self.is_on_gpu() {
             outside_vram
@@ -228,7 +235,8 @@ impl Layout {
         } else {
             0.0
         };
-        Reads { vram, pcie: outside_vram - cpu, cpu, disk }
+        let staged = pageable * (1.0 - cpu / (outside_vram - disk).max(1.0));
+        Reads { vram, pcie: outside_vram - cpu, cpu, disk, staged }
     }
 
     /// A step's uses of experts, if its tokens choose independently of each other.

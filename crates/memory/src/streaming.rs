@@ -27,7 +27,7 @@ impl DoubleBuffer {
         let products = graph.matmul_groups();
         let layers = graph.expert_layers();
         if placement.misses != Misses::None {
-            placement.route_first_tokens = route_first_tokens(&layers);
+            placement.route_first_tokens = placement.route_first_tokens.max(route_first_tokens(&layers));
         }
         for op in &graph.ops {
             let Op::MatMul { input, matrix, .. } = *op else { continue };

@@ -185,6 +185,11 @@ impl InRam {
         Self { on_disk, experts, lacks_experts, ceded_bytes }
     }
 
+    /// Whether a step may overwrite slots of VRAM. Each expert needs a host copy, and no failed read may end the step.
+    pub fn allows_fetching(&self, footprint: &Footprint) -> bool {
+        self.experts == footprint.expert_counts() && self.on_disk.disk_staging_bytes == 0
+    }
+
     pub fn bytes(&self, footprint: &Footprint) -> usize {
         self.ceded_bytes + self.on_disk.ram_bytes + footprint.bytes_of_experts(&self.experts)
     }

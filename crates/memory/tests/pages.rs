@@ -24,7 +24,7 @@ struct Frames {
 
 impl Frames {
     fn tier(&self, page: Page) -> Option<Tier> {
-        let place = page.place()?;
+        let place = page.place_in_any_memory()?;
         let (tier, bytes) = self.slabs[&place.slab];
         assert!(place.offset + BYTES <= bytes);
         Some(tier)
@@ -47,7 +47,7 @@ impl Storage for Frames {
 
     fn release(&mut self, slab: SlabId) -> Result<(), Error> {
         self.slabs.remove(&slab).unwrap();
-        self.contents.retain(|page, _| page.place().is_none_or(|place| place.slab != slab));
+        self.contents.retain(|page, _| page.place_in_any_memory().is_none_or(|place| place.slab != slab));
         Ok(())
     }
 
@@ -165,16 +165,26 @@ impl World {
         assert_eq!(counts.shared, holders.values().filter(|&&count| count > 1).count());
         assert_eq!(counts.cached, all.len() - holders.len());
         assert!(
-            self.frames.pages(Tier::Vram) <= room.vram && self.frames.pages(Tier::Ram) <= room.ram + room.spare_ram
+            self.frames.pages(Tier::Vram) <= room.vram
+                && self.frames.pages(Tier::Ram) <= room.ram + room.spare_ram + room.pageable
         );
-        assert!(frames.iter().filter_map(|page| page.slot()).all(|slot| (slot.0 as usize) < room.disk));
+        assert!(frames.iter().filter(|page| matches!(page, Page::Pageable(_))).count() <= room.pageable);
+        assert!(frames.iter().all(|page| !matches!(page, Page::Disk(slot) if slot.0 as usize >= room.disk)));
     }
 }
 
 fn room(total: usize, random: &mut Random) -> Room {
-    let in_memory = if random.below(2) == 0 { total } else { (WRITTEN + random.below(total)).min(total) };
-    let (vram, disk) = (random.below(in_memory + 1), total - in_memory + usize::from(in_memory < total));
-    Room { vram, ram: in_memory - vram, disk, spare_ram: random.below(2) * random.below(9) }
+    let addressable = if random.below(2) == 0 { total } else { (WRITTEN + random.below(total)).min(total) };
+    let vram = random.below(addressable + 1);
+    let beyond = total - addressable + usize::from(addressable < total);
+    let pageable = [0, random.below(beyond + 1), beyond][random.below(3)];
+    Room {
+        vram,
+        ram: addressable - vram,
+        pageable,
+        disk: beyond - pageable,
+        spare_ram: random.below(2) * random.below(9),
+    }
 }
 
 #[test]
@@ -229,7 +239,7 @@ fn no_page_is_leaked_or_owned_twice_and_a_reservation_never_runs_out() {
 
 #[test]
 fn pages_in_use_go_up_and_the_end_of_a_cached_prompt_goes_first() {
-    let mut world = World::new(9, Room { vram: 4, ram: 5, disk: 0, spare_ram: 0 }, 3);
+    let mut world = World::new(9, Room { vram: 4, ram: 5, pageable: 0, disk: 0, spare_ram: 0 }, 3);
     let (vram, ram) = (Some(Tier::Vram), Some(Tier::Ram));
     for which in 0..2 {
         assert!(world.adopt(which, which, 0, 4));
@@ -249,7 +259,7 @@ fn pages_in_use_go_up_and_the_end_of_a_cached_prompt_goes_first() {
 
 #[test]
 fn pages_that_are_refused_vram_come_from_ram_while_its_budget_lasts() {
-    let mut world = World::new(9, Room { vram: 9, ram: 0, disk: 0, spare_ram: 3 }, 1);
+    let mut world = World::new(9, Room { vram: 9, ram: 0, pageable: 0, disk: 0, spare_ram: 3 }, 1);
     assert!(world.adopt(0, 0, 0, 9));
     (0..3).for_each(|_| world.write(0, &[0; PAGE]).unwrap());
     assert!(!world.pool.vram_refused());

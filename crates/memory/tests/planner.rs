@@ -10,7 +10,7 @@ use outcore_memory::{
 use outcore_ops::Random;
 use outcore_ops::probe::Probe;
 use outcore_ops::{
-    DeviceId, Error, Graph, Limits, Memories, Misses, Needs, Page, Path, Place, SlabId, SlabOwner, Tier,
+    DeviceId, Error, Graph, Limits, Memories, MemoryId, Misses, Needs, Page, Path, Place, SlabId, SlabOwner, Tier,
 };
 
 const PLENTY: Bytes = Bytes::mib(1 << 20);
@@ -43,11 +43,11 @@ struct Case {
     rates: Rates,
 }
 
-struct Slabs(BTreeMap<SlabId, (Tier, usize)>);
+struct Slabs(BTreeMap<SlabId, (MemoryId, usize)>);
 
 impl Storage for Slabs {
     fn allocate(&mut self, Slab { id, memory, bytes }: Slab) -> Result<(), Error> {
-        assert!(self.0.insert(id, (memory.tier(), bytes)).is_none());
+        assert!(self.0.insert(id, (memory, bytes)).is_none());
         Ok(())
     }
 
@@ -73,6 +73,7 @@ fn card(vram: Bytes) -> Budgets {
         owner: SlabOwner::unique(),
         vram: Some(vram),
         ram: PLENTY,
+        pinned: PLENTY,
         disk: Bytes::ZERO,
         vram_is_ram: false,
         max_allocation: PLENTY,
@@ -163,6 +164,7 @@ impl Case {
         let Needs { scratch, exchange } = needs(*limits);
         let mut extents = vec![(placement.scratch, scratch), (placement.exchange, exchange)];
         extents.extend(weight_staging.iter().flat_map(|it| it.buffers.map(|buffer| (buffer, it.bytes_each))));
+        extents.extend(placement.pageable.pinned_staging.iter().map(|&buffer| (buffer, placement.pageable.bytes_each)));
         extents.extend(placement.vectors.iter().zip(&self.graph.vectors).map(|(&place, v)| (place, 4 * v.length)));
         let mut streamed: Vec<Vec<(Place, usize)>> = Vec::new();
         for product in self.graph.matmul_groups() {
@@ -193,7 +195,7 @@ impl Case {
     /// Makes the slabs, fills every sequence, and checks that all extents lie apart, in slabs within the plan.
     fn fill(&self, plan: &Plan, budgets: Budgets) {
         let (layout, mut pool) = (&plan.layout, plan.layout.pool());
-        let mut slabs = Slabs(layout.arena.slabs().map(|slab| (slab.id, (slab.memory.tier(), slab.bytes))).collect());
+        let mut slabs = Slabs(layout.arena.slabs().map(|slab| (slab.id, (slab.memory, slab.bytes))).collect());
         let mut tables: Vec<PageTable> = (0..self.sequences).map(|_| PageTable::default()).collect();
         for table in &mut tables {
             pool.assign(table, Vec::new(), 0, plan.context.div_ceil(16)).unwrap();
@@ -206,7 +208,7 @@ impl Case {
                 .unwrap();
             }
         }
-        let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place());
+        let places = tables.iter().flat_map(PageTable::pages).filter_map(|&id| pool.page(id).place_in_any_memory());
         let pages: Vec<_> = places.map(|place| (place, self.graph.page_bytes)).collect();
         let Slabs(slabs) = slabs;
         assert!(
@@ -226,10 +228,13 @@ impl Case {
             );
             assert_apart(extents);
         }
-        let made = |tier| slabs.values().filter(|slab| slab.0 == tier).map(|slab| Bytes::of(slab.1)).sum::<Bytes>();
+        let made =
+            |tier| slabs.values().filter(|slab| slab.0.tier() == tier).map(|slab| Bytes::of(slab.1)).sum::<Bytes>();
         let shared = if budgets.vram_is_ram { made(Tier::Vram) } else { Bytes::ZERO };
         assert!(made(Tier::Vram) == plan.bytes.vram && made(Tier::Ram) + shared < plan.bytes.ram);
         assert!(plan.bytes.vram <= budgets.vram.unwrap_or_default() && plan.bytes.ram <= budgets.ram);
+        let pinned = slabs.values().filter(|slab| slab.0 == MemoryId::Pinned).map(|slab| Bytes::of(slab.1));
+        assert!(pinned.sum::<Bytes>() <= plan.pinned && plan.pinned <= budgets.pinned);
         assert_eq!(pool.counts().free, 0);
     }
 }
@@ -263,6 +268,53 @@ fn a_plan_holds_a_full_context_and_a_refusal_names_what_would() {
         outcomes[5] += usize::from(!plan.layout.refill.is_empty());
     }
     assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
+}
+
+#[test]
+fn ram_that_cannot_be_pinned_is_pageable_and_kernels_never_address_it() {
+    let mut random = Random(3);
+    let mut seen = BTreeMap::<&str, usize>::new();
+    for _ in 0..300 {
+        let (case, budgets) = Case::seeded(&mut random);
+        let mut budgets = Budgets { vram: Some(Bytes::of(random.below(12 << 20))), ram: PLENTY, ..budgets };
+        let Ok(roomy) = case.plan(budgets) else { continue };
+        if random.below(2) == 0 {
+            budgets.ram = roomy.minimum_bytes.ram + Bytes::of(random.below(8 << 20));
+        }
+        let unlimited = case.plan(budgets).unwrap();
+        budgets.pinned = Bytes::of(random.below(unlimited.pinned.as_usize()) >> random.below(4));
+        let plan = case.plan(budgets).unwrap_or_else(|error| {
+            let PlanError::Pinned { needed, available } = error else { panic!("{error}") };
+            assert!(needed > available);
+            budgets.pinned = needed;
+            case.plan(budgets).unwrap()
+        });
+        case.fill(&plan, budgets);
+        assert!(budgets.ram < PLENTY || plan.on_disk == Bytes::ZERO);
+
+        let layout = &plan.layout;
+        let mut note = |name, happens: bool| *seen.entry(name).or_default() += usize::from(happens);
+        for phase in layout.prefill.iter().chain([&layout.decode]) {
+            let placement = layout.streamed(phase, &case.graph);
+            for tokens in [1, phase.limits.tokens] {
+                for run in placement.for_step(&case.graph, phase.limits, tokens).matrices.iter().flatten() {
+                    let is_pageable = layout.arena.memory(run.place) == MemoryId::Pageable;
+                    assert!(!is_pageable || run.path == Path::Cpu && tokens <= phase.limits.cpu_tokens);
+                    note("rows by the CPU", is_pageable);
+                    note("staged rows", run.is_staged());
+                }
+            }
+        }
+        let decode = &layout.decode.placement;
+        if layout.pageable_expert_share() > 0.0 {
+            assert!(decode.misses == Misses::Split || decode.routes_first(layout.decode.limits.tokens));
+            note("experts by the CPU", decode.misses == Misses::Split);
+            note("staged experts", decode.misses == Misses::InPlace);
+        }
+        note("pageable KV", layout.room.pageable > 0);
+        note("pageable and on disk", plan.pageable > Bytes::ZERO && plan.on_disk > Bytes::ZERO);
+    }
+    assert!(seen.len() == 6 && seen.values().all(|&count| count > 0), "{seen:?}");
 }
 
 #[test]

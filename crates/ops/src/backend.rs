@@ -30,7 +30,7 @@ impl Limits {
 pub struct KvOffload {
     /// A KV staging buffer holds one layer's part of so many pages: none, or at least a segment's for each run.
     pub staging_pages: usize,
-    /// Whether pages may be on disk. That takes a staging buffer.
+    /// Whether pages may be where kernels cannot address them: in pageable RAM, or on disk. That takes a staging buffer.
     pub spills: bool,
     /// The most tokens of a step in which the CPU may attend beside a GPU.
     pub cpu_tokens: usize,
@@ -123,6 +123,17 @@ pub trait SlabIo: Send + Sync {
     fn read(&self, place: Place, out: &mut [u8]) -> Result<(), Error>;
 }
 
+/// The host's threads, which a back end borrows to copy from pageable RAM.
+pub trait Workers: Send + Sync {
+    /// Calls `work` for each of so many tasks, on up to `threads` threads with the caller's. The first error stops all.
+    fn for_each(
+        &self,
+        threads: usize,
+        tasks: usize,
+        work: &(dyn Fn(usize) -> Result<(), Error> + Sync),
+    ) -> Result<(), Error>;
+}
+
 /// A device that runs graphs. Any number of models may share one, each with its own [`crate::SlabOwner`].
 pub trait Backend: SlabIo {
     fn memories(&self) -> Memories;
@@ -130,13 +141,14 @@ pub trait Backend: SlabIo {
     /// A pure function of its arguments and the chosen kernels, which grows with each limit.
     fn needs(&self, graph: &Graph, limits: Limits) -> Needs;
 
-    /// Makes a slab, which may hold any bytes, in one of [`Self::memories`].
+    /// Makes a slab, which may hold any bytes, in one of [`Self::memories`] or in pageable RAM.
     fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error>;
 
     /// Frees a slab, once no [`Program`] has it in its placement.
     fn release(&self, slab: SlabId);
 
-    /// Starts these moves. They happen in order, after those of earlier calls, and may go on beside steps.
+    /// Starts these moves. They happen in order, after those of earlier calls, and may go on beside steps. A GPU's
+    /// moves to or from pageable RAM are the host's work, and are done when this returns.
     fn copy(&self, moves: &[Move]) -> Result<Fence, Error>;
 
     /// The placement's slabs must have been allocated, and have one owner.

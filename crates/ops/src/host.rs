@@ -2,7 +2,7 @@
 
 use crate::kv_chunks::AttentionTask;
 use crate::scalar::Choice;
-use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Page, Place, Run, SpillSlot};
+use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Page, Place, Run};
 
 /// Where each expert is now, by its number in [`ExpertLayer::experts`].
 #[derive(Clone, Debug, Default)]
@@ -94,7 +94,7 @@ pub struct ExpertAssignment<'a> {
 /// A step that has KV outside its GPU's VRAM, and the ways in which that GPU could reach it.
 pub struct OffloadedKv<'a> {
     pub runs: &'a [Run<'a>],
-    /// Whether a page is in RAM, where the GPU reads it over PCIe.
+    /// Whether a page is in RAM, pinned or not.
     pub is_in_ram: &'a dyn Fn(Page) -> bool,
     /// All runs' pages, and how many of them are in RAM or on disk.
     pub pages: usize,
@@ -152,9 +152,9 @@ pub trait Host {
         unreachable!("the CPU has no share")
     }
 
-    /// Reads a layer's part of pages on disk, each into its buffer.
-    fn read_kv(&mut self, _layer: &Attention, _pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
-        unreachable!("no KV is on disk")
+    /// Reads a layer's part of pages that kernels cannot address, each into its buffer.
+    fn read_kv(&mut self, _layer: &Attention, _pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
+        unreachable!("kernels can address all KV")
     }
 
     fn route_kv(&self, _kv: &OffloadedKv) -> KvRoute {

@@ -28,7 +28,9 @@ mod waves;
 mod weights;
 
 pub use adapt::adapter_columns;
-pub use backend::{Backend, Capture, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo};
+pub use backend::{
+    Backend, Capture, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo, Workers,
+};
 pub use encoding::{DEFINITIONS_HASH, Encoder};
 pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
 pub use host::{
@@ -38,7 +40,9 @@ pub use host::{
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
 pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
 pub use page::KvType;
-pub use placement::{Misses, Move, Page, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad};
+pub use placement::{
+    Misses, Move, Page, PageableWeights, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad,
+};
 pub use random::Random;
 pub use slabs::{SlabTable, SlabView};
 pub use state::{RingPlace, RingStep, State, WriteBack};

@@ -13,7 +13,7 @@ pub enum MemoryId {
     Device(DeviceId),
     /// RAM that GPUs can address.
     Pinned,
-    /// RAM that only the CPU can address.
+    /// RAM that only the CPU can address. A driver may pin only a part of RAM, and this is the rest.
     Pageable,
 }
 

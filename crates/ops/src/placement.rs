@@ -1,9 +1,10 @@
 //! Where a graph's weights and working memory are, and who reads them there.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::{Graph, MatrixId, SlabId};
+use crate::{Graph, Limits, MatrixId, SlabId};
 
 /// Where an extent starts. A back end turns this into an address, and its kernels never learn the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -29,17 +30,21 @@ pub struct SpillSlot(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Page {
     Memory(Place),
-    /// A page on disk is read through [`crate::Host::read_kv`], and no step writes to it.
+    /// In RAM that the back end's kernels cannot address. They get this kind of page and the next through
+    /// [`crate::Host::read_kv`], and no step writes to either.
+    Pageable(Place),
     Disk(SpillSlot),
 }
 
 impl Page {
+    /// Where kernels can address the page.
     pub fn place(self) -> Option<Place> {
         if let Self::Memory(place) = self { Some(place) } else { None }
     }
 
-    pub fn slot(self) -> Option<SpillSlot> {
-        if let Self::Disk(slot) = self { Some(slot) } else { None }
+    /// Where the host can.
+    pub fn place_in_any_memory(self) -> Option<Place> {
+        if let Self::Memory(place) | Self::Pageable(place) = self { Some(place) } else { None }
     }
 }
 
@@ -61,6 +66,9 @@ pub enum Path {
     Cpu,
     /// The rows are on disk, and in their place only after [`crate::Host::read_rows`].
     Disk,
+    /// The rows are here in pageable RAM, and the back end copies them to their place just before it reads them. Only
+    /// [`Placement::for_step`] gives this path.
+    Staged(Place),
 }
 
 /// Consecutive strips of a matrix, in one extent.
@@ -72,6 +80,10 @@ pub struct RowRun {
 }
 
 impl RowRun {
+    pub fn is_staged(&self) -> bool {
+        matches!(self.path, Path::Staged(_))
+    }
+
     /// The strips before `cut`, which kernels are to read, and the rest on its own path; as far as there are any.
     pub fn split(&self, cut: usize, strip_bytes: usize) -> impl Iterator<Item = Self> + use<> {
         let Self { ref strips, place, path } = *self;
@@ -93,7 +105,8 @@ pub enum Misses {
     /// is.
     Fetch,
     /// As `Fetch`. But in a step that has [`crate::ExpertTable::cpu_costs`], [`crate::Host::compute_experts`] takes each
-    /// layer's least used misses meanwhile, as far as it ends before PCIe would.
+    /// layer's least used misses meanwhile, as far as it ends before PCIe would. It takes all misses in pageable RAM, so where
+    /// there can be any, every step must have those costs.
     Split,
     /// [`crate::Host::compute_experts`] takes it, in steps of up to [`crate::Limits::cpu_tokens`] tokens.
     Cpu,
@@ -142,6 +155,38 @@ impl WeightLoad {
     }
 }
 
+/// The weights that a GPU cannot address. Its kernels get them through a load's staging buffer in VRAM, or else through
+/// these buffers in pinned RAM.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PageableWeights {
+    pub slabs: BTreeSet<SlabId>,
+    /// One buffer holds any strip. Together they hold the experts of a layer that neither the CPU nor a load takes.
+    pub pinned_staging: Vec<Place>,
+    pub bytes_each: usize,
+}
+
+impl PageableWeights {
+    pub fn holds(&self, place: Place) -> bool {
+        self.slabs.contains(&place.slab)
+    }
+
+    /// The places in the pinned buffers for experts of one size.
+    pub fn expert_slots(&self, bytes: usize) -> impl Iterator<Item = Place> {
+        let slots = 0..self.bytes_each / bytes;
+        self.pinned_staging.iter().flat_map(move |buffer| slots.clone().map(move |slot| buffer.after(slot * bytes)))
+    }
+
+    /// Cuts a run into pieces that take the first pinned buffer in turn.
+    fn stage(&self, run: RowRun, strip_bytes: usize) -> impl Iterator<Item = RowRun> {
+        let at_once = self.bytes_each / strip_bytes;
+        run.strips.clone().step_by(at_once).map(move |first| RowRun {
+            strips: first..run.strips.end.min(first + at_once),
+            place: self.pinned_staging[0],
+            path: Path::Staged(run.place.after((first - run.strips.start) * strip_bytes)),
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     /// For each matrix, runs that cover it in order. A routed matrix has none: see [`crate::ExpertTable`].
@@ -162,6 +207,7 @@ pub struct Placement {
     pub shares_reads: bool,
     /// By a step's tokens: the share of each run on [`Path::Cpu`] that the CPU keeps. Past the end it keeps all.
     pub cpu_keeps: Vec<f64>,
+    pub pageable: PageableWeights,
 }
 
 impl Placement {
@@ -178,6 +224,7 @@ impl Placement {
             loads: Vec::new(),
             shares_reads: true,
             cpu_keeps: Vec::new(),
+            pageable: PageableWeights::default(),
         }
     }
 
@@ -189,22 +236,32 @@ impl Placement {
     /// The slabs that it names, some of them more than once.
     pub fn slabs(&self) -> impl Iterator<Item = SlabId> {
         let rows = self.matrices.iter().flatten().map(|run| run.place);
-        let staging = self.loads.iter().map(|load| load.staging);
+        let staging = self.loads.iter().map(|load| load.staging).chain(self.pageable.pinned_staging.iter().copied());
         let places = rows.chain(staging).chain(self.vectors.iter().copied()).chain([self.scratch, self.exchange]);
         places.map(|place| place.slab)
     }
 
-    /// This placement, with the rows that the CPU does not keep in a step of this size left to the back end.
-    pub fn for_tokens(&self, graph: &Graph, tokens: usize) -> Cow<'_, Self> {
-        let Some(&kept) = self.cpu_keeps.get(tokens).filter(|&&kept| kept < 1.0) else { return Cow::Borrowed(self) };
+    /// This placement for a step of so many tokens. The rows that the CPU does not keep are left to the back end, and are
+    /// staged if it cannot address them.
+    pub fn for_step(&self, graph: &Graph, limits: Limits, tokens: usize) -> Cow<'_, Self> {
+        let kept = self.cpu_keeps.get(tokens).copied().unwrap_or(1.0);
+        let is_for_cpu = |run: &RowRun| run.path == Path::Cpu && tokens <= limits.cpu_tokens;
+        let is_staged = |run: &RowRun| self.pageable.holds(run.place) && !is_for_cpu(run);
+        if kept >= 1.0 && !self.matrices.iter().flatten().any(is_staged) {
+            return Cow::Borrowed(self);
+        }
         let mut placement = self.clone();
         for (runs, matrix) in placement.matrices.iter_mut().zip(&graph.matrices) {
-            let split = |run: RowRun| {
-                let kept =
-                    if run.path == Path::Cpu { (run.strips.len() as f64 * kept) as usize } else { run.strips.len() };
-                run.split(run.strips.end - kept, matrix.strip_bytes())
-            };
-            *runs = std::mem::take(runs).into_iter().flat_map(split).collect();
+            for run in std::mem::take(runs) {
+                if is_staged(&run) {
+                    runs.extend(self.pageable.stage(run, matrix.strip_bytes()));
+                } else if run.path == Path::Cpu && !self.pageable.holds(run.place) {
+                    let kept_strips = (run.strips.len() as f64 * kept) as usize;
+                    runs.extend(run.split(run.strips.end - kept_strips, matrix.strip_bytes()));
+                } else {
+                    runs.push(run);
+                }
+            }
         }
         Cow::Owned(placement)
     }

@@ -2,8 +2,10 @@
 //
 // Misses are ranked by their uses, in this step and before. The CPU takes the last of them if it has a SHARE, as far as
 // it ends before PCIe would. With FETCH, the first are copied into the slots of victims. Kernels read the rest in place.
+// A miss with a null address is in pageable RAM. It ranks last, and is the CPU's whatever that costs.
 
 const uint MAX_VICTIMS = 32, NO_EXPERT = 0xffffffffu, PCIE_COST = 256;
+const uint PAGEABLE = 1u << 31;  // marks an expert in the list of misses
 // In an entry of the expert table, xy is the address, z the score's bits, and w one of these states.
 const uint IN_RAM = 0, IN_VRAM = 1, FIRST_VICTIM = 2;
 // A victim is two quads: the addresses of its slot and of its host copy; and its expert and its score's bits.
@@ -40,7 +42,9 @@ void list_misses() {
         uint expert = slot_expert(slot);
         bool is_first_use = CHOOSE;
         if (!CHOOSE) is_first_use = ATOMIC(atomicAdd, ranks[expert], 1u) == 0;
-        if (is_first_use && entry_details[expert].y == IN_RAM) missed[ATOMIC(atomicAdd, miss_count, 1u)] = expert;
+        if (is_first_use && entry_details[expert].y == IN_RAM) {
+            missed[ATOMIC(atomicAdd, miss_count, 1u)] = entry_addresses[expert] == Address(0) ? expert | PAGEABLE : expert;
+        }
     }
 }
 
@@ -75,15 +79,15 @@ void claim(uint expert, uint victim) {
 
 // `cpu` has the CPU's costs: to start, to read an expert, and for each further token. Their sums are exact in any order.
 // Its last word is how many misses are spared.
-void decide(uint expert, uvec4 cpu) {
-    uint rank = 0, cpu_cost = cpu.x;
+void decide(uint miss, uvec4 cpu) {
+    uint expert = miss & ~PAGEABLE, rank = 0, cpu_cost = cpu.x;
     float own = priority(expert);
     for (uint i = 0; i < miss_count; i++) {
-        uint other = missed[i];
-        if (priority(other) > own || priority(other) == own && other < expert) rank++;
+        uint other = missed[i] & ~PAGEABLE;
+        if (missed[i] < PAGEABLE && (priority(other) > own || priority(other) == own && other < expert)) rank++;
         else cpu_cost += cpu.y + cpu.z * (uses(other) - 1);
     }
-    bool is_for_cpu = SHARE && rank >= cpu.w && cpu_cost < (rank + 1) * PCIE_COST;
+    bool is_for_cpu = SHARE && (miss >= PAGEABLE || rank >= cpu.w && cpu_cost < (rank + 1) * PCIE_COST);
     if (!LOCATE) WordsOut(for_cpu).at[expert] = uint(is_for_cpu);
     else if (is_for_cpu) entry_addresses[expert] = Address(0);
     else if (FETCH && rank < bitCount(usable)) claim(expert, nth_bit(usable, rank));

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xef960c5c83a1c8be;
+pub const SOURCE_HASH: u64 = 0xc22c947ef2231630;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {

@@ -75,6 +75,7 @@ fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
         "bytes_per_token": report::traffic_json(&estimate.traffic),
         "expert_hit_rate": estimate.expert_hit_rate,
         "weights_on_disk_bytes": plan.on_disk.0,
+        "pageable_bytes": plan.pageable.0,
         "packing_saves_bytes": setup.packing_saves().0,
         "bytes_per_second": report::rates_json(&estimate.rates),
         "device": setup.device(),
@@ -102,6 +103,7 @@ fn as_text(setup: &Setup, estimate: &Estimate) -> String {
     let least = Usage { vram: vram.rounded_up(), ram: ram.rounded_up(), disk: disk.rounded_up() };
     let some = |bytes: Bytes, what: &str| (bytes > Bytes::ZERO).then(|| format!("{bytes} {what}"));
     let outlook = [
+        ("Pageable", some(plan.pageable, "of that RAM, which is not pinned for the GPU")),
         ("On disk", some(plan.on_disk, "of weights, read as they are needed")),
         ("Spills", some(plan.bytes.disk, "of a full context to disk")),
         ("Packing saves", some(setup.packing_saves(), "without loss")),

@@ -56,7 +56,7 @@ impl<'a> Step<'a> {
             if !staged.is_empty() {
                 let staging =
                     self.slabs.grid(self.scratch(ScratchItem::staging(layer, output)), staged.len(), layer.bytes());
-                let slots = staged.iter().filter_map(|staged| staged.page.slot());
+                let slots = staged.iter().map(|staged| staged.page).filter(|page| page.place().is_none());
                 // SAFETY: no round is running, and each page has its own row.
                 let rows = (0..staged.len()).map(|row| unsafe { staging.write(row, 0..staging.width()) });
                 host.read_kv(layer, slots.zip(rows).collect())?;

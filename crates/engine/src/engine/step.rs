@@ -76,8 +76,14 @@ struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    fn new(id: SequenceId, sequence: &'a mut Sequence, mut scheduled: usize, pool: &mut PagePool) -> Self {
-        let capture = sequence.plan_capture(&mut scheduled, pool);
+    fn new(
+        id: SequenceId,
+        sequence: &'a mut Sequence,
+        mut scheduled: usize,
+        may_capture: bool,
+        pool: &mut PagePool,
+    ) -> Self {
+        let capture = sequence.plan_capture(&mut scheduled, may_capture, pool);
         let ids = sequence.ids[sequence.computed..][..scheduled].to_vec();
         Self {
             id,
@@ -221,10 +227,11 @@ impl Engine {
         let Self { runner, sequences, speculator, speculation, .. } = self;
         let model = runner.model.clone();
         let tokenizer = model.tokenizer()?;
+        let may_capture = runner.plan().layout.has_room_for_captures();
         let pool = &mut runner.kv.pool;
         let parts = sequences
             .iter_mut()
-            .filter_map(|(&id, sequence)| Some(Part::new(id, sequence, *scheduled.get(&id)?, pool)));
+            .filter_map(|(&id, sequence)| Some(Part::new(id, sequence, *scheduled.get(&id)?, may_capture, pool)));
         let mut batch: Vec<Part> = parts.collect();
         if batch.is_empty() {
             return Ok(());

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use outcore_memory::{Bytes, Key, KvWrite, PagePool, PageTable, Room, Slab, StateWrite, Storage};
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Backend, Error, Fence, Move, Page, SlabId};
+use outcore_ops::{Backend, Error, Fence, MemoryId, Move, Page, SlabId};
 
 use super::slab_ahead::SlabAhead;
 use super::spill::{PageReader, Spill};
@@ -86,13 +86,13 @@ impl Storage for PageMover<'_> {
     }
 
     fn copy(&mut self, from: Page, to: Page) -> Result<(), Error> {
-        if let (Page::Memory(from), Page::Memory(to)) = (from, to) {
+        if let (Some(from), Some(to)) = (from.place_in_any_memory(), to.place_in_any_memory()) {
             self.moves.push(Move { from, to, bytes: self.page_bytes });
             return Ok(());
         }
         let bytes = self.read(from)?;
         match to {
-            Page::Memory(place) => self.backend.write(place, &bytes),
+            Page::Memory(place) | Page::Pageable(place) => self.backend.write(place, &bytes),
             Page::Disk(slot) => {
                 // The file may take room from cached pages, which must then have been counted.
                 self.write_back.iter_mut().for_each(|write_back| write_back.finish());
@@ -144,6 +144,10 @@ impl KvCache {
 
     pub fn has_disk_cache(&self) -> bool {
         self.write_back.is_some()
+    }
+
+    pub fn slab_bytes(&self, memory: MemoryId) -> Bytes {
+        self.slabs.bytes(|slab| slab.memory == memory)
     }
 
     pub fn spilled_bytes(&self) -> Bytes {

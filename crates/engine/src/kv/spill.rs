@@ -80,16 +80,20 @@ pub(crate) struct PageReader {
 
 impl PageReader {
     pub fn read(&self, page: Page, out: &mut [u8]) -> Result<(), Error> {
-        match page {
-            Page::Memory(place) => self.memory.read(place, out),
-            Page::Disk(slot) => self.read_spilled(slot, 0, out),
-        }
+        self.read_part(page, 0, out)
     }
 
-    /// Reads the same part of many spilled pages.
-    pub fn read_parts(&self, io_pool: &IoPool, offset: usize, parts: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+    /// Reads the same part of many pages.
+    pub fn read_parts(&self, io_pool: &IoPool, offset: usize, parts: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
         let threads = parts.len().div_ceil(DISK_QUEUE).min(DISK_QUEUE);
-        io_pool.share(threads, parts.into_iter(), |(slot, out)| self.read_spilled(slot, offset, out), &mut || Ok(()))
+        io_pool.share(threads, parts.into_iter(), |(page, out)| self.read_part(page, offset, out), &mut || Ok(()))
+    }
+
+    fn read_part(&self, page: Page, offset: usize, out: &mut [u8]) -> Result<(), Error> {
+        match page {
+            Page::Memory(place) | Page::Pageable(place) => self.memory.read(place.after(offset), out),
+            Page::Disk(slot) => self.read_spilled(slot, offset, out),
+        }
     }
 
     fn read_spilled(&self, SpillSlot(slot): SpillSlot, offset: usize, out: &mut [u8]) -> Result<(), Error> {

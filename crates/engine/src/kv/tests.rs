@@ -27,11 +27,13 @@ const PAGE_BYTES: usize = PAGE * POSITION_BYTES;
 const SEQUENCES: usize = 4;
 /// The reservation of each sequence.
 const PAGES_EACH: usize = 6;
-const ROOMS: [Room; 4] = [
-    Room { vram: 6, ram: 18, disk: 0, spare_ram: 0 },
-    Room { vram: 0, ram: 24, disk: 0, spare_ram: 0 },
-    Room { vram: 10, ram: 2, disk: 13, spare_ram: 0 },
-    Room { vram: 2, ram: 8, disk: 15, spare_ram: 0 },
+const ROOMS: [Room; 6] = [
+    Room { vram: 6, ram: 18, pageable: 0, disk: 0, spare_ram: 0 },
+    Room { vram: 0, ram: 24, pageable: 0, disk: 0, spare_ram: 0 },
+    Room { vram: 10, ram: 2, pageable: 0, disk: 13, spare_ram: 0 },
+    Room { vram: 2, ram: 8, pageable: 0, disk: 15, spare_ram: 0 },
+    Room { vram: 4, ram: 6, pageable: 15, disk: 0, spare_ram: 0 },
+    Room { vram: 8, ram: 2, pageable: 5, disk: 10, spare_ram: 0 },
 ];
 const MEMORIES: Memories = Memories::gpu(DeviceId(0));
 
@@ -272,8 +274,12 @@ impl World {
             let expected: Vec<u8> = (1..=ids.len()).flat_map(|end| bytes_after(&ids[..end])).collect();
             require(held.starts_with(&expected), "a sequence has wrong bytes")?;
         }
-        let [vram, ram] = [MemoryId::Device(DeviceId(0)), MemoryId::Pinned].map(|memory| self.memory.pages_in(memory));
-        require(vram <= self.room.vram && ram <= self.room.ram, "a memory exceeds its room")?;
+        let [vram, ram, pageable] = [MemoryId::Device(DeviceId(0)), MemoryId::Pinned, MemoryId::Pageable]
+            .map(|memory| self.memory.pages_in(memory));
+        require(
+            vram <= self.room.vram && ram <= self.room.ram && pageable <= self.room.pageable,
+            "a memory exceeds its room",
+        )?;
         let idle = self.reference.sequences.iter().filter(|ids| ids.is_none()).count();
         require(self.kv.pool.counts().free == idle * PAGES_EACH, "pages are reserved for nobody")
     }

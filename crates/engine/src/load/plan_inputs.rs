@@ -7,10 +7,21 @@ use outcore_ops::Tier;
 use crate::error::Error;
 use crate::model::Model;
 use crate::options::{Numerics, Options};
-use crate::runtime::{Lease, ModelDevice, Offer, RamLimit, Runtime, Share};
+use crate::runtime::{Lease, ModelDevice, Offer, Runtime, Share};
 
 /// The peak while a tokenizer is built, for each token of the vocabulary.
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
+
+/// Stands for a desktop that has not been measured yet.
+const USUAL_RATES: Rates = Rates {
+    vram: Some(400e9),
+    link: Some(20e9),
+    cpu: Some(50e9),
+    together: None,
+    disk: None,
+    op_seconds: 0.0,
+    handover_seconds: 0.0,
+};
 
 pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
     Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
@@ -94,7 +105,7 @@ pub(crate) struct Planner<'a> {
     pub lease: &'a Lease,
     pub model: &'a Model,
     pub options: &'a Options,
-    /// The KV pages that RAM has slabs for already.
+    /// The KV pages that the back end's own RAM has slabs for already.
     pub pages_in_ram: usize,
 }
 
@@ -127,12 +138,20 @@ impl Planner<'_> {
             owner: self.lease.owner,
             vram: offer.vram,
             ram: offer.ram,
+            pinned: offer.pinned - offer.taken.pinned,
             disk: if inputs.may_spill { inputs.disk } else { Bytes::ZERO },
             vram_is_ram: machine.vram_is_ram,
             max_allocation: machine.max_allocation,
         };
-        let mut plan = outcore_memory::plan(demand, budgets).map_err(|error| match error {
-            PlanError::Ram { needed, available, .. } if machine.ram_limit == Some(RamLimit::AddressSpace) => {
+        let planned = outcore_memory::plan(demand, budgets).or_else(|error| match error {
+            // The CPU computes from pageable RAM, which spares pinned buffers. Its real rates come with a later plan.
+            PlanError::Pinned { .. } if options.cpu_share && inputs.rates == Rates::default() => {
+                outcore_memory::plan(Demand { rates: USUAL_RATES, ..demand }, budgets)
+            }
+            error => Err(error),
+        });
+        let mut plan = planned.map_err(|error| match error {
+            PlanError::Ram { needed, available, .. } if machine.lacks_address_space => {
                 Error::AddressSpace { needed, available }
             }
             error => error.into(),
@@ -148,9 +167,13 @@ impl Planner<'_> {
         room.spare_ram = room.spare_ram.min(room.vram + self.pages_in_ram.saturating_sub(room.ram));
         let spare = Bytes::of(room.spare_ram * plan.layout.page_bytes);
         let now = plan.layout.arena.usage();
-        let most =
-            Share { vram: now.vram, ram: now.ram + spare }.max(Share { vram: plan.bytes.vram, ram: plan.bytes.ram });
-        Ok(ModelPlan { share: most.saturating_sub(offer.taken), plan, inputs, offer })
+        let most = Share {
+            vram: now.vram.max(plan.bytes.vram),
+            ram: (now.ram + spare).max(plan.bytes.ram),
+            ..Share::default()
+        };
+        let pinned = device.gpu.as_ref().map_or(Bytes::ZERO, |_| (plan.layout.arena.pinned() + spare).max(plan.pinned));
+        Ok(ModelPlan { share: Share { pinned, ..most.saturating_sub(offer.taken) }, plan, inputs, offer })
     }
 
     /// The RAM that the model takes outside its slabs.

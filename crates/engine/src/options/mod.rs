@@ -134,6 +134,8 @@ pub struct Options {
     pub gpu_features: Features,
     /// Lowers the size of the largest allocation.
     pub max_allocation: Option<Bytes>,
+    /// The most RAM that is pinned for a GPU. The rest of `ram` is pageable. Default: as much as the driver allows.
+    pub max_pinned: Option<Bytes>,
     /// Whether the CPU may compute with weights that a GPU has no room for, where that is faster.
     pub cpu_share: bool,
     /// Whether F16 and BF16 weights may be packed, without loss, where that helps.
@@ -172,6 +174,7 @@ impl Default for Options {
             isa: None,
             gpu_features: Features::ALL,
             max_allocation: None,
+            max_pinned: None,
             cpu_share: true,
             packing: true,
             cache_dir: None,
@@ -205,9 +208,9 @@ impl Options {
 
     /// These options for a model, with what `machine` has for the whole of a [`crate::Runtime`].
     pub(crate) fn on_machine(&self, machine: &Self) -> Self {
-        let Self { device, headroom, threads, isa, gpu_features, max_allocation, .. } = *machine;
+        let Self { device, headroom, threads, isa, gpu_features, max_allocation, max_pinned, .. } = *machine;
         let cache_dir = machine.cache_dir.clone();
-        Self { device, headroom, threads, isa, gpu_features, max_allocation, cache_dir, ..self.clone() }
+        Self { device, headroom, threads, isa, gpu_features, max_allocation, max_pinned, cache_dir, ..self.clone() }
     }
 
     pub(crate) fn drafts(&self) -> bool {

@@ -84,6 +84,7 @@ impl<'a> Batch<'a> {
         self.inputs.iter().all(|input| input.outputs == input.ids.len() || input.tentative > 0)
     }
 
+    /// Whether kernels cannot address some of its pages.
     pub fn has_spilled_pages(&self) -> bool {
         self.located.iter().flat_map(|pages| &pages.kv).any(|page| page.place().is_none())
     }

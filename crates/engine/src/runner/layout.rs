@@ -12,7 +12,7 @@ use outcore_cpu::CpuShare;
 use outcore_memory::{Bytes, Earlier, Room, Slab, Transition};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::tamper::{Tamper, Tampered};
-use outcore_ops::{Path, SlabOwner, Tier};
+use outcore_ops::{MemoryId, Path, SlabOwner, Tier};
 
 use super::model_runner::{ModelRunner, Residency, empty_kv, lacking};
 use super::weights::WeightManager;
@@ -20,7 +20,7 @@ use crate::error::Error;
 use crate::load::{ModelPlan, WeightReader};
 use crate::notice::Notice;
 use crate::progress::Progress;
-use crate::runtime::{OwnedSlabs, Share};
+use crate::runtime::{Offer, OwnedSlabs, Share};
 
 impl ModelRunner {
     /// Has the load, and all after it, go through a wrapper round the back end.
@@ -117,7 +117,9 @@ impl ModelRunner {
         let copying = layout.transition(earlier);
         let vram_is_ram = self.runtime.budgets_of(&self.device).vram_is_ram;
         let in_ram = copying.sources.iter().filter(|slab| vram_is_ram || slab.memory.tier() == Tier::Ram);
+        let pinned = copying.sources.iter().filter(|slab| slab.memory == MemoryId::Pinned);
         let meanwhile = Share {
+            pinned: self.current.share.pinned + Bytes::of(pinned.map(|slab| slab.bytes).sum()),
             ram: self.current.share.ram + Bytes::of(in_ram.map(|slab| slab.bytes).sum()),
             ..self.current.share
         };
@@ -165,22 +167,20 @@ impl ModelRunner {
     /// The KV cache allocates as it grows. Once the system has refused RAM, no page has a tier to go down to, so their room
     /// is tried beforehand, and a request is not the first to find it missing.
     fn try_kv_room(&mut self) -> Result<(), outcore_ops::Error> {
-        if self.lease.limit.ram >= self.limit.ram {
+        if self.lease.limit.ram >= self.limit.ram && self.lease.limit.pinned >= self.limit.pinned {
             return Ok(());
         }
         self.kv.free_slab_ahead();
         let layout = &self.current.plan.layout;
         let owner = SlabOwner::unique();
         let mut index = 0;
-        for (tier, pages) in [(Tier::Vram, layout.room.vram), (Tier::Ram, layout.room.ram)] {
-            let mut missing = (pages * layout.page_bytes).saturating_sub(self.kv.pool.slab_bytes(tier).as_usize());
+        let memories = self.device.backend.memories();
+        let Room { vram, ram, pageable, .. } = layout.room;
+        for (memory, pages) in [(memories.of(Tier::Vram), vram), (memories.host, ram), (MemoryId::Pageable, pageable)] {
+            let mut missing = (pages * layout.page_bytes).saturating_sub(self.kv.slab_bytes(memory).as_usize());
             while missing > 0 {
                 let bytes = missing.min(layout.arena.slab_limit());
-                self.slabs.allocate(Slab {
-                    id: owner.slab(index),
-                    memory: self.device.backend.memories().of(tier),
-                    bytes,
-                })?;
+                self.slabs.allocate(Slab { id: owner.slab(index), memory, bytes })?;
                 missing -= bytes;
                 index += 1;
             }
@@ -193,26 +193,33 @@ impl ModelRunner {
     fn slabs_refused(
         &mut self,
         error: outcore_ops::Error,
-        replan: impl FnOnce(&mut Self) -> Result<(), Error>,
+        replan: impl Fn(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let OutOfMemory { memory, bytes } = error else { return Err(error.into()) };
         let tier = memory.tier();
-        let given = self.kv.pool.slab_bytes(tier) + self.slabs.bytes(|slab| slab.memory == memory);
         let outside_slabs =
             self.plan().accounts.iter().filter(|entry| entry.tier == tier && !entry.account.is_in_slabs());
-        let budget = given + Bytes::of(bytes / 2) + outside_slabs.map(|entry| entry.bytes).sum();
-        let unrelated = self.current.offer.unrelated;
+        let outside_slabs: Bytes = outside_slabs.map(|entry| entry.bytes).sum();
+        let pinned = self.allocated_in(MemoryId::Pinned);
+        let Offer { taken, unrelated, .. } = self.current.offer;
         let limit = self.lease.limit;
-        match tier {
-            Tier::Vram => self.lease.limit.vram = budget.saturating_sub(unrelated.vram),
-            Tier::Ram => self.lease.limit.ram = budget.saturating_sub(unrelated.ram),
+        // The system would give something less than the slab. Half is likely, and nearly all is the last hope.
+        for part in [bytes / 2, bytes - bytes.div_ceil(16)] {
+            let given = self.allocated_in(memory) + Bytes::of(part);
+            match memory {
+                MemoryId::Device(_) => self.lease.limit.vram = (given + outside_slabs).saturating_sub(unrelated.vram),
+                MemoryId::Pinned => self.lease.limit.pinned = given + taken.pinned - unrelated.pinned,
+                MemoryId::Pageable => {
+                    self.lease.limit.ram = (given + pinned + outside_slabs).saturating_sub(unrelated.ram)
+                }
+            }
+            if replan(self).is_ok() {
+                self.note_refusal(memory);
+                return Ok(());
+            }
         }
-        if replan(self).is_err() {
-            self.lease.limit = limit;
-            return Err(error.into());
-        }
-        self.note_refusal(tier);
-        Ok(())
+        self.lease.limit = limit;
+        Err(error.into())
     }
 
     /// Reads what a transition's slabs still lack, and has a new manager take them over.
@@ -224,13 +231,13 @@ impl ModelRunner {
         progress: Progress,
     ) -> Result<(), Error> {
         let on_disk = self.plan().on_disk;
-        // RAM that cannot be pinned can still cache the files.
+        // RAM that the process is refused can still cache the files.
         let beyond_ram = on_disk > Bytes::ZERO && !self.ram_is_withheld();
         if beyond_ram {
             let is_news = earlier.as_ref().is_none_or(|earlier| !earlier.layout().has_weights_on_disk());
             self.notices.extend(is_news.then_some(Notice::OnDisk(on_disk)));
         } else if on_disk > Bytes::ZERO {
-            self.note_refusal(Tier::Ram);
+            self.note_refusal(MemoryId::Pageable);
         }
         let backend = self.device.backend.clone();
         let layout = &self.plan().layout;

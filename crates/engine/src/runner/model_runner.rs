@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outcore_memory::{Account, Bytes, ExpertUses, Plan, PlanError, Rates, Usage};
-use outcore_ops::Tier;
 use outcore_ops::layout::PAGE;
+use outcore_ops::{MemoryId, Tier};
 use outcore_system as system;
 
 use super::layer_permits::LayerPermits;
@@ -70,8 +70,8 @@ pub(crate) struct ModelRunner {
     /// Set while a step is taken a few layers at a time.
     pub permits: Option<Arc<LayerPermits>>,
     pub notices: Vec<Notice>,
-    /// The tiers of which the system has refused some memory that the budgets allow.
-    pub(super) refused: BTreeSet<Tier>,
+    /// The memories of which the system has refused some that the budgets allow.
+    pub(super) refused: BTreeSet<MemoryId>,
     /// What stands for the bytes of the model's files in the cache's keys.
     stamps: Vec<i64>,
     /// The lease's limit as the options give it. A refusal lowers the lease's own.
@@ -142,7 +142,7 @@ impl ModelRunner {
             lease: &self.lease,
             model: &self.model,
             options: &self.options,
-            pages_in_ram: self.kv.pool.slab_bytes(Tier::Ram).as_usize() / self.plan().layout.page_bytes,
+            pages_in_ram: self.kv.pool.frames_in_host(),
         }
     }
 
@@ -176,9 +176,9 @@ impl ModelRunner {
         self.replan(inputs)
     }
 
-    /// Whether the plan has less RAM than the options allow, because the system or a driver gives no more.
+    /// Whether the plan has less RAM than the options allow, because the system gives no more.
     pub(super) fn ram_is_withheld(&self) -> bool {
-        self.runtime.budgets_of(&self.device).ram_limit.is_some() || self.refused.contains(&Tier::Ram)
+        self.runtime.budgets_of(&self.device).lacks_address_space || self.refused.contains(&MemoryId::Pageable)
     }
 
     /// Whether the weights have been laid out, and no failed step has left their slabs in doubt.
@@ -186,9 +186,13 @@ impl ModelRunner {
         self.weights.as_ref().is_some_and(WeightManager::is_intact)
     }
 
-    pub(super) fn note_refusal(&mut self, tier: Tier) {
-        if self.refused.insert(tier) {
-            self.notices.push(if tier == Tier::Vram { Notice::VramRefused } else { Notice::RamRefused });
+    pub(super) fn note_refusal(&mut self, memory: MemoryId) {
+        if self.refused.insert(memory) {
+            self.notices.push(match memory {
+                MemoryId::Device(_) => Notice::VramRefused,
+                MemoryId::Pinned => Notice::PinningRefused,
+                MemoryId::Pageable => Notice::RamRefused,
+            });
         }
     }
 
@@ -228,6 +232,11 @@ impl ModelRunner {
                     .push(Notice::ContextNotKept { folder: cache.cache_dir().into(), cause: cause.to_string() });
             }
         }
+    }
+
+    /// What the layout's slabs and the KV cache's take of a memory.
+    pub(super) fn allocated_in(&self, memory: MemoryId) -> Bytes {
+        self.slabs.bytes(|slab| slab.memory == memory) + self.kv.slab_bytes(memory)
     }
 
     /// The bytes of the layout's slabs in a tier that hold nothing but experts, or of the others.
@@ -275,8 +284,9 @@ pub(super) fn empty_kv(runtime: &Runtime, device: &ModelDevice, model: &Model, p
 /// The error for a plan whose memory another model has taken since it was made.
 pub(super) fn lacking(Shortage { memory, needed, budget }: Shortage, plan: &Plan) -> Error {
     let context = plan.context;
-    match memory.tier() {
-        Tier::Vram => PlanError::Vram { needed, available: budget, context }.into(),
-        Tier::Ram => PlanError::Ram { needed, available: budget, context }.into(),
+    match memory {
+        MemoryId::Pinned => PlanError::Pinned { needed, available: budget }.into(),
+        MemoryId::Device(_) => PlanError::Vram { needed, available: budget, context }.into(),
+        MemoryId::Pageable => PlanError::Ram { needed, available: budget, context }.into(),
     }
 }

@@ -5,7 +5,7 @@
 
 use outcore_memory::{Account, Bytes, Room, Slab};
 use outcore_ops::Error::OutOfMemory;
-use outcore_ops::{Fence, Move, Place, Tier};
+use outcore_ops::{Fence, MemoryId, Move, Place, Tier};
 use outcore_system as system;
 
 use super::model_runner::{ModelRunner, Residency};
@@ -55,22 +55,30 @@ impl ModelRunner {
         let has_vram = offer.vram.is_some();
         let on_card = self.slabs.bytes(is_in_vram);
         let is_intact = self.has_intact_weights();
-        let host = self.device.backend.memories().host;
+        let pinned_pages = self.kv.slab_bytes(MemoryId::Pinned);
+        // The same, as far as it can be pinned.
+        let mut pinnable = offer.reach().pinned.saturating_sub(self.allocated_in(MemoryId::Pinned) - pinned_pages);
+        let host = if on_card + all_pages <= pinnable { MemoryId::Pinned } else { MemoryId::Pageable };
         if has_vram && on_card + all_pages <= spare && is_intact && self.copy_slabs(is_in_vram, |it| it.parked(host))? {
             spare -= on_card;
+            pinnable -= self.slabs.bytes(|slab| slab.is_parked() && slab.memory == MemoryId::Pinned);
             self.slabs.release(is_in_vram);
             self.residency = Residency::Parked;
         } else {
             let is_freed = |slab: &Slab| !(has_vram && slab.holds_experts());
             spare += self.slabs.bytes(|slab| is_freed(slab) && !is_in_vram(slab));
+            pinnable += self.slabs.bytes(|slab| is_freed(slab) && slab.memory == MemoryId::Pinned);
             self.slabs.release(is_freed);
         }
 
         let awake = self.plan().layout.room;
         // Pages in use must find their way back into the layout's own room.
-        let most = if self.kv.pool.held() > awake.vram { awake.ram + awake.spare_ram } else { usize::MAX };
-        let ram = (spare.max(pages_in_ram).as_usize() / self.kv.page_bytes).min(most);
-        let room = Room { vram: 0, ram, disk: awake.disk, spare_ram: 0 };
+        let most =
+            if self.kv.pool.held() > awake.vram { awake.ram + awake.pageable + awake.spare_ram } else { usize::MAX };
+        let pages = (spare.max(pages_in_ram).as_usize() / self.kv.page_bytes).min(most);
+        let pageable_pages = self.kv.slab_bytes(MemoryId::Pageable).as_usize() / self.kv.page_bytes;
+        let ram = pages.saturating_sub(pageable_pages).min(pinnable.as_usize() / self.kv.page_bytes);
+        let room = Room { vram: 0, ram, pageable: pages - ram, disk: awake.disk, spare_ram: 0 };
         if has_vram && self.kv.pool.can_refit(room) {
             self.kv.refit(room)?;
         }
@@ -90,7 +98,11 @@ impl ModelRunner {
         let in_tier = |tier| self.slabs.bytes(|slab| slab.memory.tier() == tier) + self.kv.pool.slab_bytes(tier);
         let allowances = self.planned_ram(|account| !account.is_in_slabs() && account != Account::SharedVram);
         let shared = if self.runtime.budgets_of(&self.device).vram_is_ram { in_tier(Tier::Vram) } else { Bytes::ZERO };
-        Share { vram: in_tier(Tier::Vram), ram: in_tier(Tier::Ram) + allowances + shared }
+        Share {
+            vram: in_tier(Tier::Vram),
+            ram: in_tier(Tier::Ram) + allowances + shared,
+            pinned: self.allocated_in(MemoryId::Pinned),
+        }
     }
 
     /// Takes up the VRAM that is free now, and at most `most_vram`. If too little is free, it fails and stays asleep.

@@ -90,7 +90,7 @@ impl ModelRunner {
         states.extend(captures);
         self.kv.prepare(&mut kv, &mut states)?;
         if self.kv.pool.vram_refused() {
-            self.note_refusal(Tier::Vram);
+            self.note_refusal(self.device.backend.memories().of(Tier::Vram));
         }
         let batch = Batch::new(inputs, &mut self.kv)?;
         self.work_beside(&batch)?;

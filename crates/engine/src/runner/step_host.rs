@@ -10,7 +10,7 @@ use outcore_memory::{CpuWork, ExpertCache, ExpertRead, MissSplit, Rates, route_k
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
-    Attention, Backend, Error, ExpertTable, ExpertTask, Graph, Host, KvRoute, MatrixId, OffloadedKv, RowTask, SpillSlot,
+    Attention, Backend, Error, ExpertTable, ExpertTask, Graph, Host, KvRoute, MatrixId, OffloadedKv, Page, RowTask,
 };
 
 use super::layer_permits::LayerPermits;
@@ -126,7 +126,7 @@ impl Host for StepHost<'_> {
         results
     }
 
-    fn read_kv(&mut self, layer: &Attention, pages: Vec<(SpillSlot, &mut [u8])>) -> Result<(), Error> {
+    fn read_kv(&mut self, layer: &Attention, pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
         self.pages.read_parts(self.io_pool, layer.offset, pages)
     }
 

@@ -173,6 +173,9 @@ impl ModelRunner {
         let ram = held.ram.saturating_sub(allowances);
         let vram = if self.runtime.budgets_of(&self.device).vram_is_ram { held.vram.min(ram) } else { held.vram };
         let within = |free: Bytes, full: usize| (free.as_usize() / 4 * 3).min(arena.slab_limit()).min(full);
-        Room { vram: within(vram, Room::FULL.vram), ram: within(ram, Room::FULL.ram) }
+        Room {
+            vram: within(vram, Room::FULL.vram),
+            ram: within(if self.device.gpu.is_some() { ram.min(held.pinned) } else { ram }, Room::FULL.ram),
+        }
     }
 }

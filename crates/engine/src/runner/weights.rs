@@ -3,7 +3,8 @@
 //! The plan's [`Misses`] says what happens to a chosen expert that is in RAM:
 //!
 //! - `Fetch`: `fetch.glsl` copies it into a slot of VRAM that [`WeightManager::prepare`] has offered.
-//! - `Split`: as `Fetch`, but in the steps that [`MissSplit`] picks, the CPU computes some misses meanwhile.
+//! - `Split`: as `Fetch`, but in the steps that [`MissSplit`] picks, the CPU computes some misses meanwhile. It
+//!   computes all that are in pageable RAM, and `prepare` may upload those before a later step.
 //! - `InPlace`: kernels read it from RAM, or from a staging buffer. `prepare` may upload it before a later step.
 //! - `Cpu`: the CPU computes it, and `prepare` may upload it in the same way.
 //!
@@ -29,6 +30,8 @@ use crate::runtime::IoPool;
 const TRADES: usize = 64;
 /// The share of a step's time for which uploads in the background may keep PCIe busy.
 const UPLOAD_SHARE: f64 = 0.6;
+/// The bytes a second that uploads can count on where a thread of the host must first copy some of them to pinned RAM.
+const PAGEABLE_UPLOAD_RATE: f64 = 16e9;
 /// The steps of one token over which the CPU's rate is measured.
 const CORRECTION_STEPS: usize = 128;
 const PREPARED: &str = "the step has been prepared";
@@ -103,7 +106,7 @@ impl WeightManager {
         };
         let experts = layout.empty_expert_cache();
         let split_layer = experts.layers().first().filter(|_| layout.decode.placement.misses == Misses::Split);
-        let miss_split = split_layer.and_then(|layer| MissSplit::new(&rates, layer));
+        let miss_split = split_layer.and_then(|layer| MissSplit::new(&rates, layer, layout.pageable_expert_share()));
         Self {
             decode: uncompiled(&layout.decode),
             prefill: layout.prefill.as_ref().map(uncompiled),
@@ -180,8 +183,8 @@ impl WeightManager {
                 own.program = theirs.program;
             }
             self.phases().flat_map(|phase| &mut phase.program).for_each(|program| program.forget_scratch());
-            if self.miss_split.is_some() && earlier.miss_split.is_some() {
-                self.miss_split = earlier.miss_split;
+            if let (Some(own), Some(theirs)) = (&mut self.miss_split, earlier.miss_split) {
+                own.inherit(theirs);
             }
             self.attention_rate = earlier.attention_rate;
             self.last_step = earlier.last_step;
@@ -255,7 +258,9 @@ impl WeightManager {
                 let layer = &self.experts.layers()[0];
                 let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
                 // Where the CPU may take even a layer's only miss, too few are fetched to keep the cache fresh.
-                if cpu_costs.is_some_and(|costs| costs.spared == 0) {
+                if cpu_costs.is_some_and(|costs| costs.spared == 0)
+                    || self.miss_split.as_ref().is_some_and(MissSplit::is_compulsory)
+                {
                     self.upload_in_background()?;
                 }
                 self.experts.offer_victims(tokens, cpu_costs);
@@ -280,9 +285,18 @@ impl WeightManager {
     }
 
     fn upload_in_background(&mut self) -> Result<(), Error> {
-        let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * self.rates.link.unwrap_or(0.0);
-        let moves = self.experts.promote((bytes as usize / self.experts.bytes_of_each()).max(1));
-        self.uploads = Some(self.backend.copy(&moves)?);
+        let is_pageable = !self.decode.placement.pageable.slabs.is_empty();
+        let rate = self.rates.link.unwrap_or(0.0).min(if is_pageable { PAGEABLE_UPLOAD_RATE } else { f64::MAX });
+        let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * rate;
+        let count = (bytes as usize / self.experts.bytes_of_each()).max(1);
+        let moves = self.experts.promote_at_most(count, count);
+        self.uploads = Some(if is_pageable {
+            let backend = self.backend.clone();
+            let ticket = self.io_pool.spawn(move || backend.copy(&moves)?.wait());
+            Fence::new(|| ticket.wait())
+        } else {
+            self.backend.copy(&moves)?
+        });
         Ok(())
     }
 

@@ -13,6 +13,8 @@ use crate::options::Options;
 const UNTOUCHED_BYTES: Bytes = Bytes::mib(64);
 const UNTOUCHED_BYTES_A_THREAD: usize = 4 << 20;
 
+/// What the driver and the device's own staging buffers take of the heap that pinned RAM comes from.
+const DRIVER_PINS: Bytes = Bytes::mib(64);
 /// Less VRAM than this may not hold a step's working memory.
 const LEAST_TIER: Bytes = Bytes::mib(2048);
 
@@ -46,19 +48,13 @@ pub(crate) struct DeviceBudgets {
     /// `None` where everything lives in RAM.
     pub vram: Option<Bytes>,
     pub ram: Bytes,
+    /// How much of that models may pin.
+    pub pinned: Bytes,
     /// Whether VRAM is the system's RAM, so that it counts under both budgets.
     pub vram_is_ram: bool,
     pub max_allocation: Bytes,
-    /// What has lowered `ram` below the options' own budget, if anything has.
-    pub ram_limit: Option<RamLimit>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum RamLimit {
-    /// The driver pins no more.
-    Pinning,
-    /// A limit on the address space leaves no more.
-    AddressSpace,
+    /// Whether a limit on the address space has lowered `ram` below the options' own budget.
+    pub lacks_address_space: bool,
 }
 
 impl DeviceBudgets {
@@ -70,7 +66,7 @@ impl DeviceBudgets {
         let mappable = system::address_room().map(|room| room.saturating_sub(untouched));
         let Some(ram) = mappable.filter(|&ram| ram < budgets.ram) else { return Ok(budgets) };
         notices.push(Notice::AddressSpace(ram));
-        Ok(Self { ram, ram_limit: Some(RamLimit::AddressSpace), ..budgets })
+        Ok(Self { ram, lacks_address_space: true, ..budgets })
     }
 
     /// A card that shares RAM has no VRAM budget, unless the options give one, or its driver gives the rest of RAM only
@@ -82,7 +78,8 @@ impl DeviceBudgets {
         notices: &mut Vec<Notice>,
     ) -> Result<Self, Error> {
         let ram = options.ram.or(system.map(|ram| ram.available - ram.floor())).ok_or(Error::UnknownRam)?;
-        let pinnable = card.and_then(|card| card.pinnable).map_or(ram, |pinnable| pinnable.min(ram));
+        let by_driver = card.and_then(|card| card.pinnable).map(|all| all.saturating_sub(DRIVER_PINS));
+        let pinned = [by_driver, options.max_pinned].into_iter().flatten().fold(Bytes(u64::MAX), Bytes::min);
         let spare = |card: Card| card.free.saturating_sub(options.headroom.unwrap_or(DEFAULT_HEADROOM));
         let vram = match (card, options.vram) {
             (Some(Card { free, .. }), Some(asked)) => {
@@ -91,7 +88,7 @@ impl DeviceBudgets {
             }
             (Some(card), None) if !card.shares_ram => Some(spare(card)),
             (Some(card), None) if !card.one_heap => {
-                Some(spare(card).min(ram - pinnable)).filter(|&it| it >= LEAST_TIER)
+                Some(spare(card).min(ram.saturating_sub(pinned))).filter(|&it| it >= LEAST_TIER)
             }
             (_, asked) => {
                 notices.extend(asked.map(|_| Notice::VramUnused));
@@ -102,14 +99,14 @@ impl DeviceBudgets {
         let excess = options.ram.zip(available).filter(|(asked, available)| asked > available);
         notices.extend(excess.map(|(asked, available)| Notice::RamAboveAvailable { asked, available }));
         let limits = [options.max_allocation, card.map(|card| card.max_allocation)];
-        let second_heap = vram.filter(|_| card.is_some_and(|card| card.shares_ram && !card.one_heap));
-        let usable = ram.min(pinnable + second_heap.unwrap_or_default());
+
         Ok(Self {
             vram,
-            ram: usable,
+            ram,
+            pinned,
             vram_is_ram: card.is_some_and(|card| card.shares_ram),
             max_allocation: limits.into_iter().flatten().fold(Bytes(u64::MAX), Bytes::min),
-            ram_limit: (usable < ram).then_some(RamLimit::Pinning),
+            lacks_address_space: false,
         })
     }
 }
@@ -125,7 +122,7 @@ mod tests {
             let (options, mut notices) = (Options { vram, headroom: Some(gib(1)), ..Options::default() }, Vec::new());
             let system = Ram { total: gib(64), available: gib(32) };
             let budgets = DeviceBudgets::new(&options, card, Some(system), &mut notices).unwrap();
-            assert_eq!((budgets.ram, budgets.ram_limit.is_some()), (gib(30), false));
+            assert_eq!((budgets.ram, budgets.pinned), (gib(30), Bytes(u64::MAX)));
             (budgets.vram, budgets.vram_is_ram, notices)
         };
         let discrete =
@@ -140,18 +137,20 @@ mod tests {
     }
 
     #[test]
-    fn ram_is_what_a_driver_pins_and_an_integrated_gpus_second_heap() {
+    fn an_integrated_gpus_second_heap_takes_the_ram_that_cannot_be_pinned() {
         let gib = |count: u64| Bytes(count << 30);
-        let with = |shares_ram, one_heap, ram| {
-            let card = Card { free: gib(11), max_allocation: gib(4), shares_ram, one_heap, pinnable: Some(gib(5)) };
+        let vram_with = |shares_ram, one_heap, ram| {
+            let pinnable = Some(gib(5) + DRIVER_PINS);
+            let card = Card { free: gib(11), max_allocation: gib(4), shares_ram, one_heap, pinnable };
             let options = Options { ram: Some(gib(ram)), headroom: Some(gib(1)), ..Options::default() };
             let budgets = DeviceBudgets::new(&options, Some(card), None, &mut Vec::new()).unwrap();
-            (budgets.vram, budgets.ram, budgets.ram_limit.is_some())
+            assert_eq!((budgets.ram, budgets.pinned), (gib(ram), gib(5)));
+            budgets.vram
         };
-        assert_eq!(with(false, false, 30), (Some(gib(10)), gib(5), true));
-        assert_eq!(with(true, true, 30), (None, gib(5), true));
-        assert_eq!(with(true, false, 30), (Some(gib(10)), gib(15), true));
-        assert_eq!(with(true, false, 12), (Some(gib(7)), gib(12), false));
-        assert_eq!(with(true, false, 4), (None, gib(4), false));
+        assert_eq!(vram_with(false, false, 30), Some(gib(10)));
+        assert_eq!(vram_with(true, true, 30), None);
+        assert_eq!(vram_with(true, false, 30), Some(gib(10)));
+        assert_eq!(vram_with(true, false, 12), Some(gib(7)));
+        assert_eq!(vram_with(true, false, 4), None);
     }
 }

@@ -12,6 +12,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 
+use outcore_ops::{Error, Workers};
+
 /// No lock here is held while a task runs, so none protects a half-made change.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -100,16 +102,16 @@ impl IoPool {
 
     /// Gives each task to `work`, on up to `threads` threads with the caller's. That one calls `between` after each of
     /// its tasks. The first error stops all.
-    pub fn share<Task, Error: Send>(
+    pub fn share<Task, Failure: Send>(
         &self,
         threads: usize,
         tasks: impl Iterator<Item = Task> + Send,
-        work: impl Fn(Task) -> Result<(), Error> + Sync,
-        between: &mut dyn FnMut() -> Result<(), Error>,
-    ) -> Result<(), Error> {
+        work: impl Fn(Task) -> Result<(), Failure> + Sync,
+        between: &mut dyn FnMut() -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let left = Mutex::new(Ok(tasks));
         let next = || lock(&left).as_mut().ok()?.next();
-        let note = |result: Result<(), Error>| {
+        let note = |result: Result<(), Failure>| {
             let mut left = lock(&left);
             if let (Ok(_), Err(error)) = (&*left, result) {
                 *left = Err(error);
@@ -143,6 +145,17 @@ impl IoPool {
         if let Some(panic) = outcome.err().or(lock(&batch.panic).take()) {
             resume_unwind(panic);
         }
+    }
+}
+
+impl Workers for IoPool {
+    fn for_each(
+        &self,
+        threads: usize,
+        tasks: usize,
+        work: &(dyn Fn(usize) -> Result<(), Error> + Sync),
+    ) -> Result<(), Error> {
+        self.share(threads, 0..tasks, work, &mut || Ok(()))
     }
 }
 

@@ -14,30 +14,41 @@ use outcore_ops::{Memories, MemoryId, SlabOwner, Tier};
 pub(crate) struct Share {
     pub vram: Bytes,
     pub ram: Bytes,
+    /// The part of `ram` that is pinned.
+    pub pinned: Bytes,
 }
 
 impl Share {
-    pub const UNLIMITED: Self = Self { vram: Bytes(u64::MAX), ram: Bytes(u64::MAX) };
+    pub const UNLIMITED: Self = Self { vram: Bytes(u64::MAX), ram: Bytes(u64::MAX), pinned: Bytes(u64::MAX) };
+
+    fn combine(self, other: Self, each: fn(Bytes, Bytes) -> Bytes) -> Self {
+        Self {
+            vram: each(self.vram, other.vram),
+            ram: each(self.ram, other.ram),
+            pinned: each(self.pinned, other.pinned),
+        }
+    }
 
     pub fn max(self, other: Self) -> Self {
-        Self { vram: self.vram.max(other.vram), ram: self.ram.max(other.ram) }
+        self.combine(other, Bytes::max)
     }
 
     pub fn min(self, other: Self) -> Self {
-        Self { vram: self.vram.min(other.vram), ram: self.ram.min(other.ram) }
+        self.combine(other, Bytes::min)
     }
 
     pub fn saturating_sub(self, other: Self) -> Self {
-        Self { vram: self.vram.saturating_sub(other.vram), ram: self.ram.saturating_sub(other.ram) }
+        self.combine(other, Bytes::saturating_sub)
     }
 }
 
 /// What a lease could hold now.
 #[derive(Clone, Debug)]
 pub(crate) struct Offer {
-    /// The budget of the device's VRAM, if it has one, and of RAM. Both include what is `taken`.
+    /// The budget of the device's VRAM, if it has one, of RAM, and of its pinned part. All include what is `taken`.
     pub vram: Option<Bytes>,
     pub ram: Bytes,
+    pub pinned: Bytes,
     /// What the process itself and the other leases hold, in all and by account.
     pub taken: Share,
     pub accounts: Vec<Entry>,
@@ -48,7 +59,9 @@ pub(crate) struct Offer {
 impl Offer {
     /// The most that the lease could hold.
     pub fn reach(&self) -> Share {
-        Share { vram: self.vram.unwrap_or_default(), ram: self.ram }.saturating_sub(self.taken)
+        let free = Share { vram: self.vram.unwrap_or_default(), ram: self.ram, pinned: self.pinned }
+            .saturating_sub(self.taken);
+        Share { pinned: free.pinned.min(free.ram), ..free }
     }
 }
 
@@ -68,7 +81,7 @@ struct Holding {
 }
 
 struct Books {
-    /// A budget of RAM bounds all RAM that is held, for the leases of that memory.
+    /// The budget of pageable RAM bounds all RAM that is held, pinned or not.
     budgets: BTreeMap<MemoryId, Bytes>,
     /// Whether VRAM is the system's RAM.
     vram_is_ram: bool,
@@ -80,11 +93,11 @@ struct Books {
 impl Books {
     fn offer(&self, owner: SlabOwner, limit: Share) -> Offer {
         let own = &self.holdings[&owner];
-        let Memories { device, host } = own.memories;
+        let device = own.memories.device;
         let vram = device.and_then(|device| self.budgets.get(&device).copied());
         let in_ram = |&(account, bytes): &(Account, Bytes)| Entry { tier: Tier::Ram, account, bytes };
         let mut accounts: Vec<Entry> = self.allowances.iter().map(in_ram).collect();
-        let mut taken = Share { vram: Bytes::ZERO, ram: accounts.iter().map(|entry| entry.bytes).sum() };
+        let mut taken = Share { ram: accounts.iter().map(|entry| entry.bytes).sum(), ..Share::default() };
         let mut unrelated = taken;
         for (other_owner, other) in self.holdings.iter().filter(|(other, _)| **other != owner) {
             let served = other.serves.filter(|(served, _)| *served == owner);
@@ -94,6 +107,7 @@ impl Books {
             for sum in [&mut taken].into_iter().chain((!is_related).then_some(&mut unrelated)) {
                 sum.vram += on_device;
                 sum.ram += other.share.ram;
+                sum.pinned += other.share.pinned;
             }
             // The planner charges shared VRAM to RAM by itself.
             let ram = other.share.ram.saturating_sub(if self.vram_is_ram { on_device } else { Bytes::ZERO });
@@ -104,7 +118,8 @@ impl Books {
         let within = |budget: Bytes, taken: Bytes, limit: Bytes| budget.min(Bytes(taken.0.saturating_add(limit.0)));
         Offer {
             vram: vram.map(|budget| within(keeping(budget, taken.vram, own.share.vram), unrelated.vram, limit.vram)),
-            ram: within(keeping(self.budgets[&host], taken.ram, own.share.ram), unrelated.ram, limit.ram),
+            ram: within(keeping(self.budgets[&MemoryId::Pageable], taken.ram, own.share.ram), unrelated.ram, limit.ram),
+            pinned: within(self.budgets[&MemoryId::Pinned], unrelated.pinned, limit.pinned).max(taken.pinned),
             taken,
             accounts,
             unrelated,
@@ -139,7 +154,11 @@ impl Ledger {
         let books = self.books();
         let shares = || books.holdings.values().map(|holding| holding.share);
         let allowances = books.allowances.iter().map(|&(_, bytes)| bytes);
-        Share { vram: shares().map(|it| it.vram).sum(), ram: shares().map(|it| it.ram).chain(allowances).sum() }
+        Share {
+            vram: shares().map(|it| it.vram).sum(),
+            ram: shares().map(|it| it.ram).chain(allowances).sum(),
+            pinned: shares().map(|it| it.pinned).sum(),
+        }
     }
 
     /// A lease that holds nothing yet, and may come to hold `limit`.
@@ -187,9 +206,15 @@ impl Lease {
             });
         } else if share.ram > reach.ram {
             return Err(Shortage {
-                memory: holding.memories.host,
+                memory: MemoryId::Pageable,
                 needed: offer.taken.ram + share.ram,
                 budget: offer.ram,
+            });
+        } else if share.pinned > reach.pinned {
+            return Err(Shortage {
+                memory: MemoryId::Pinned,
+                needed: offer.taken.pinned + share.pinned,
+                budget: offer.pinned,
             });
         }
         holding.share = share;
@@ -206,7 +231,7 @@ impl Lease {
         let mut books = self.ledger.books();
         let offer = books.offer(self.owner, self.limit);
         let share = &mut books.holdings.get_mut(&self.owner).expect("a lease is in its ledger").share;
-        share.ram = share.ram.max(offer.reach().ram);
+        *share = share.max(Share { vram: Bytes::ZERO, ..offer.reach() });
         offer
     }
 
@@ -231,7 +256,7 @@ mod tests {
 
     fn ledger() -> Ledger {
         let budgets =
-            [(GPU.of(Tier::Vram), Bytes(100)), (MemoryId::Pinned, Bytes(200)), (MemoryId::Pageable, Bytes(300))];
+            [(GPU.of(Tier::Vram), Bytes(100)), (MemoryId::Pinned, Bytes(90)), (MemoryId::Pageable, Bytes(300))];
         Ledger::new(budgets.into(), false, vec![(Account::Process, Bytes(20))])
     }
 
@@ -243,8 +268,9 @@ mod tests {
         let mut outcomes = [0; 2];
         for _ in 0..3000 {
             let mut amount = |most| Bytes::of(random.below(most));
-            let wanted = Share { vram: amount(70), ram: amount(150) };
-            let limit = Share { vram: amount(200), ram: amount(400) };
+            let wanted = Share { vram: amount(70), ram: amount(150), pinned: amount(50) };
+            let wanted = Share { pinned: wanted.pinned.min(wanted.ram), ..wanted };
+            let limit = Share { vram: amount(200), ram: amount(400), pinned: amount(300) };
             let index = random.below(5);
             if index >= leases.len() {
                 let memories = [GPU, Memories::CPU][random.below(2)];
@@ -255,9 +281,10 @@ mod tests {
                 let (lease, memories, own) = &leases[index];
                 let wanted = if memories.device.is_some() { wanted } else { Share { vram: Bytes::ZERO, ..wanted } };
                 let others = ledger.held().saturating_sub(*own);
-                let ram_budget = Bytes(if memories.device.is_some() { 200 } else { 300 });
+
                 let fits = wanted.vram <= lease.limit.vram.min(Bytes(100) - others.vram)
-                    && wanted.ram <= lease.limit.ram.min(ram_budget.saturating_sub(others.ram)).max(own.ram);
+                    && wanted.ram <= lease.limit.ram.min(Bytes(300) - others.ram)
+                    && wanted.pinned <= lease.limit.pinned.min(Bytes(90) - others.pinned);
                 assert_eq!(lease.resize(wanted).is_ok(), fits);
                 outcomes[usize::from(fits)] += 1;
                 leases[index].2 = if fits { wanted } else { *own };
@@ -265,7 +292,7 @@ mod tests {
             assert!(leases.iter().all(|(lease, _, share)| lease.held() == *share));
             let held = ledger.held();
             assert_eq!(held.ram, Bytes(20) + leases.iter().map(|(.., share)| share.ram).sum());
-            assert!(held.vram <= Bytes(100) && held.ram <= Bytes(300));
+            assert!(held.vram <= Bytes(100) && held.ram <= Bytes(300) && held.pinned <= Bytes(90));
         }
         assert!(outcomes.iter().all(|&count| count > 500), "{outcomes:?}");
     }
@@ -274,7 +301,7 @@ mod tests {
     fn a_lower_budget_takes_nothing_from_a_lease() {
         let ledger = ledger();
         let [awake, waking] = [(); 2].map(|()| ledger.lease(GPU, Share::UNLIMITED));
-        awake.resize(Share { vram: Bytes(80), ram: Bytes(5) }).unwrap();
+        awake.resize(Share { vram: Bytes(80), ram: Bytes(5), pinned: Bytes(5) }).unwrap();
         ledger.set_budget(GPU.of(Tier::Vram), Bytes(50));
         assert_eq!([&awake, &waking].map(|lease| lease.offer().reach().vram), [Bytes(80), Bytes::ZERO]);
     }
@@ -284,10 +311,10 @@ mod tests {
         let ledger = ledger();
         let [target, draft, other] = [(); 3].map(|()| ledger.lease(GPU, Share::UNLIMITED));
         draft.serve(&target, Account::Drafter);
-        draft.resize(Share { vram: Bytes(30), ram: Bytes(5) }).unwrap();
+        draft.resize(Share { vram: Bytes(30), ram: Bytes(5), pinned: Bytes(5) }).unwrap();
         let entry = |account| Entry { tier: Tier::Vram, account, bytes: Bytes(30) };
         assert!(target.offer().accounts.contains(&entry(Account::Drafter)));
         assert!(other.offer().accounts.contains(&entry(Account::OtherModels)));
-        assert_eq!(other.offer().reach(), Share { vram: Bytes(70), ram: Bytes(175) });
+        assert_eq!(other.offer().reach(), Share { vram: Bytes(70), ram: Bytes(275), pinned: Bytes(85) });
     }
 }

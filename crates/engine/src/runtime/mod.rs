@@ -19,7 +19,7 @@ use outcore_ops::{Backend, MemoryId, Tier};
 use outcore_system::HeapTrimmer;
 
 use self::budgets::Card;
-pub(crate) use self::budgets::{DeviceBudgets, RamLimit};
+pub(crate) use self::budgets::DeviceBudgets;
 pub(crate) use self::buffers::Buffers;
 use self::device::Found;
 pub(crate) use self::device::ModelDevice;
@@ -79,7 +79,8 @@ struct Machine {
 
 impl Runtime {
     /// Opens the device, and settles the budgets. Of the options it uses `device`, `vram`, `headroom`, `ram`, `disk`,
-    /// `cache_dir`, `threads`, `isa`, `gpu_features` and `max_allocation`. `Portable` numerics hold for all its models.
+    /// `cache_dir`, `threads`, `isa`, `gpu_features`, `max_allocation` and `max_pinned`.
+    /// `Portable` numerics hold for all its models.
     pub fn new(options: &Options) -> Result<Self, Error> {
         options.check()?;
         if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
@@ -93,11 +94,10 @@ impl Runtime {
         let cpu_budgets = found.gpu().map_or(Ok(budgets), |_| DeviceBudgets::now(options, None, &mut Vec::new()))?;
         let disk_cache = options.cache_dir.as_deref().map(|folder| DiskCache::new(folder, options.disk, &mut notices));
 
-        let mut by_memory = BTreeMap::from([(MemoryId::Pageable, cpu_budgets.ram)]);
-        if let Some(memories) = found.gpu().map(Backend::memories) {
-            by_memory.insert(memories.host, budgets.ram);
-            by_memory.extend(memories.device.zip(budgets.vram));
-        }
+        let mut by_memory = BTreeMap::from([(MemoryId::Pageable, budgets.ram), (MemoryId::Pinned, budgets.pinned)]);
+        by_memory.extend(found.gpu().and_then(|gpu| gpu.memories().device).zip(budgets.vram));
+        let io_pool = IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS);
+        found.gpu().into_iter().for_each(|gpu| gpu.use_workers(io_pool.clone()));
         let readers = options.threads().min(MOST_READERS);
         let allowances = vec![
             (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
@@ -113,7 +113,7 @@ impl Runtime {
             budgets,
             ledger: Ledger::new(by_memory, budgets.vram_is_ram, allowances),
             planning: Mutex::new(()),
-            io_pool: IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS),
+            io_pool,
             piece_buffers: Arc::new(Buffers::new(readers)),
             disk_cache,
             notices: Mutex::new(notices),
@@ -129,7 +129,7 @@ impl Runtime {
 
     /// How much of the budgets is spoken for: what the models' plans may come to use, and what the disk cache holds.
     pub fn reserved(&self) -> Usage {
-        let Share { vram, ram } = self.0.ledger.held();
+        let Share { vram, ram, .. } = self.0.ledger.held();
         Usage { vram, ram, disk: self.disk_cache().map_or(Bytes::ZERO, DiskCache::bytes) }
     }
 

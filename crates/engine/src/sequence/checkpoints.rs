@@ -92,11 +92,10 @@ impl Sequence {
     }
 
     /// Reserves room to capture the checkpoint that a step of `tokens` would pass. If there is none, the step ends there.
-    pub fn plan_capture(&self, tokens: &mut usize, pool: &mut PagePool) -> Option<PlannedCapture> {
+    pub fn plan_capture(&self, tokens: &mut usize, has_room: bool, pool: &mut PagePool) -> Option<PlannedCapture> {
         let position = self.next_capture().filter(|&position| position < self.computed + *tokens)?;
         let mut table = PageTable::default();
-        // A pool that spills has memory only for what a step without a capture writes.
-        if pool.may_spill() || pool.assign(&mut table, Vec::new(), 0, self.origin.state.pages(position)).is_err() {
+        if !has_room || pool.assign(&mut table, Vec::new(), 0, self.origin.state.pages(position)).is_err() {
             *tokens = position - self.computed;
             return None;
         }

@@ -156,7 +156,7 @@ impl DraftModel {
 impl DraftRunner {
     /// Says that the target's plan has failed for the drafter's sake.
     pub fn crowds_out(&self, error: &Error) -> Error {
-        let Share { vram, ram } = self.runner.lease.held();
+        let Share { vram, ram, .. } = self.runner.lease.held();
         Error::DrafterTooLarge(format!(
             "the drafter takes {vram} of VRAM and {ram} of RAM, and with it {}",
             cause_of(error)

@@ -101,6 +101,15 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
         assert_eq!((paths(&found)[1], &found.logits_digest), (true, &expected));
         let calls = |name: &str| found.decode_kernels.iter().find(|it| it.name == name).map_or(0, |it| it.calls);
         assert!(calls("import") >= 6, "each layer of each step has the CPU's results: {:?}", found.decode_kernels);
+
+        // With most of those pages pageable, the CPU reads its share in place, and the host stages the rest.
+        let plan = planned_bench(&bench, &model, &shared).unwrap().plan().clone();
+        let max_pinned = Some(plan.pinned - Bytes(held(&plan, Tier::Ram, &[Account::Context]).0 * 2 / 3));
+        let pageable = Options { max_pinned, ..shared };
+        let plan = planned_bench(&bench, &model, &pageable).unwrap().plan().clone();
+        assert!(plan.layout.room.pageable > plan.layout.room.ram && plan.bytes.disk == Bytes::ZERO);
+        let found = report(&model, &bench, &pageable);
+        assert_eq!((paths(&found), &found.logits_digest), ([true, true, false], &expected));
     }
 }
 

@@ -14,9 +14,10 @@ const SEQUENCES: usize = 3;
 
 /// What a back end holds, and its chances to fail.
 struct Machine {
-    slabs: HashMap<SlabId, (Tier, usize)>,
+    slabs: HashMap<SlabId, (MemoryId, usize)>,
     peak_vram: usize,
     peak_ram: usize,
+    peak_pinned: usize,
     /// `None` during the load.
     random: Option<Random>,
     page_bytes: usize,
@@ -32,8 +33,8 @@ impl Machine {
         if fails { Err(Error::DriverFull("go on")) } else { Ok(()) }
     }
 
-    fn held(&self, tier: Tier) -> usize {
-        self.slabs.values().filter(|slab| slab.0 == tier).map(|slab| slab.1).sum()
+    fn held(&self, counts: impl Fn(MemoryId) -> bool) -> usize {
+        self.slabs.values().filter(|slab| counts(slab.0)).map(|slab| slab.1).sum()
     }
 }
 
@@ -41,9 +42,10 @@ impl Tamper for Unreliable {
     fn before_allocation(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
         let mut machine = self.0.lock().unwrap();
         machine.fails(80)?;
-        assert_eq!(machine.slabs.insert(slab, (memory.tier(), bytes)), None);
-        machine.peak_vram = machine.peak_vram.max(machine.held(Tier::Vram));
-        machine.peak_ram = machine.peak_ram.max(machine.held(Tier::Ram));
+        assert_eq!(machine.slabs.insert(slab, (memory, bytes)), None);
+        machine.peak_vram = machine.peak_vram.max(machine.held(|it| it.tier() == Tier::Vram));
+        machine.peak_ram = machine.peak_ram.max(machine.held(|it| it.tier() == Tier::Ram));
+        machine.peak_pinned = machine.peak_pinned.max(machine.held(|it| it == MemoryId::Pinned));
         Ok(())
     }
 
@@ -72,8 +74,15 @@ fn weights_in_memory(engine: &Engine) -> [Bytes; 2] {
 }
 
 fn shake(model: &Model, options: &Options, seed: u64) {
-    let machine =
-        Machine { slabs: HashMap::new(), peak_vram: 0, peak_ram: 0, random: None, page_bytes: 0, failures: 0 };
+    let machine = Machine {
+        slabs: HashMap::new(),
+        peak_vram: 0,
+        peak_ram: 0,
+        peak_pinned: 0,
+        random: None,
+        page_bytes: 0,
+        failures: 0,
+    };
     let unreliable = Arc::new(Unreliable(Mutex::new(machine)));
     let mut lone = load(model, &Options { context: Some(400), numerics: Numerics::Portable, ..cpu() });
     // PCIe is taken to be so slow that KV is worth the VRAM of any weights.
@@ -126,6 +135,7 @@ fn shake(model: &Model, options: &Options, seed: u64) {
     let machine = unreliable.0.lock().unwrap();
     assert!(changes >= 3 && machine.failures > 0, "{changes} changes and {} failures", machine.failures);
     assert!(Bytes::of(machine.peak_vram) <= budgets.vram && Bytes::of(machine.peak_ram) <= ram_for_slabs);
+    assert!(options.max_pinned.is_none_or(|most| Bytes::of(machine.peak_pinned) <= most));
     assert!(machine.slabs.is_empty());
 }
 
@@ -152,6 +162,11 @@ fn blocks_of_vram_move_on_lavapipe() {
         let options = Options { vram: Some(vram), ..gpu };
         assert_eq!(planned(&model, &options).unwrap().plan().outside_vram == Bytes::ZERO, fits, "{name}");
         seeds().for_each(|seed| shake(&model, &options, seed));
+        if !fits {
+            let limited = Options { max_pinned: Some(rest + Bytes(weights.0 / 3)), ..options };
+            assert!(planned(&model, &limited).unwrap().plan().pageable > Bytes::ZERO, "{name}");
+            seeds().for_each(|seed| shake(&model, &limited, seed));
+        }
     }
 }
 

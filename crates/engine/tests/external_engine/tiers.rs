@@ -117,6 +117,74 @@ fn packed_weights_in_every_tier() {
     check(&sparse, &portable, &[(25, None, Some(DESKTOP), [true, true, false])]);
 }
 
+/// The hundredths for [`holding`], those of the weights in RAM that may be pinned, and the rates if the CPU may help.
+type PinningCase = (u64, Option<u64>, u64, Option<Rates>);
+
+fn check_pinning(model: &Model, base: &Options, cases: &[PinningCase]) {
+    use_rates(SERVER);
+    let resident = report(model, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() }, 1);
+    for (index, &(vram, ram, pinned, shared)) in cases.iter().enumerate() {
+        use_rates(shared.unwrap_or(SERVER));
+        let options = holding(model, &Options { cpu_share: shared.is_some(), ..base.clone() }, vram, ram);
+        let tuned = |options: &Options| {
+            let mut setup = setup(model, options, 1);
+            setup.estimate().unwrap();
+            setup.plan().clone()
+        };
+        let unlimited = tuned(&options);
+        let weights = held(&unlimited, Tier::Ram, &[Account::Weights, Account::Experts]);
+        let max_pinned = unlimited.pinned - Bytes(weights.0 * (100 - pinned) / 100);
+        let options = Options { max_pinned: Some(max_pinned), ..options };
+        let plan = tuned(&options);
+        assert!(plan.pageable > Bytes::ZERO && plan.pinned <= max_pinned, "case {index}");
+        assert_eq!(plan.on_disk > Bytes::ZERO, ram.is_some(), "case {index}");
+
+        // The system holds the engine to its word.
+        let stingy =
+            Stingy { vram: None, ram: Some(max_pinned), ram_memory: MemoryId::Pinned, given: Mutex::default() };
+        use_rig(Rig { rates: Some(shared.unwrap_or(SERVER)), tamper: Some(Arc::new(stingy)), ..usual_rig() });
+        let found = report(model, &options, [1, 6, 3][index % 3]);
+        assert_eq!(found.logits_digest, resident.logits_digest, "case {index}");
+        assert!(found.notices.iter().all(|notice| !matches!(notice, Notice::PinningRefused)), "case {index}");
+    }
+}
+
+#[test]
+fn dense_rows_in_pageable_ram() {
+    let files = Conversions::of(&tiny("deep"));
+    let cases = [
+        (45, None, 50, Some(SERVER)),
+        (45, None, 20, Some(DESKTOP)),
+        (45, None, 50, None),
+        (20, Some(70), 50, Some(DESKTOP)),
+    ];
+    check_pinning(&open(&files.by_us(BlockType::Q8_0)), &lavapipe(), &cases);
+    // These are packed, and float matrix units keep them from the CPU.
+    check_pinning(&open(&tiny("qwen3")), &lavapipe(), &[(25, None, 50, Some(DESKTOP))]);
+}
+
+#[test]
+fn experts_in_pageable_ram() {
+    let files = Conversions::of(&tiny("deepmoe"));
+    let cases = [
+        (25, None, 50, Some(SERVER)),
+        (25, None, 50, Some(DESKTOP)),
+        (25, None, 30, None),
+        (25, None, 30, Some(DESKTOP)),
+        (20, Some(60), 60, Some(DESKTOP)),
+        (20, Some(60), 60, None),
+    ];
+    check_pinning(&open(&files.by_us(BlockType::Q4_0)), &lavapipe(), &cases);
+}
+
+#[test]
+fn too_little_pinned_ram_is_refused_with_what_would_do() {
+    let model = open(&tiny("qwen3moe"));
+    let options = Options { max_pinned: Some(Bytes(1000)), ..lavapipe() };
+    let error = planned(&model, &options).err().unwrap().to_string();
+    assert!(error.contains("of pinned RAM, and the driver or --max-pinned allows 1000 B"), "{error}");
+}
+
 #[test]
 fn weights_are_packed_only_where_that_helps() {
     let saves = |model: &Model, options: Options| {
@@ -172,10 +240,11 @@ fn a_file_that_changes_is_named_and_gives_no_output() {
     }
 }
 
-/// A system that gives only so much of each tier.
+/// A system that gives only so much VRAM, and so much of one kind of RAM.
 struct Stingy {
     vram: Option<Bytes>,
     ram: Option<Bytes>,
+    ram_memory: MemoryId,
     given: Mutex<HashMap<SlabId, (MemoryId, Bytes)>>,
 }
 
@@ -183,7 +252,7 @@ impl Tamper for Stingy {
     fn before_allocation(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), BackendError> {
         let mut given = self.given.lock().unwrap();
         let held: Bytes = given.values().filter(|(own, _)| *own == memory).map(|&(_, bytes)| bytes).sum();
-        let most = if memory.tier() == Tier::Vram { self.vram } else { self.ram };
+        let most = if memory.tier() == Tier::Vram { self.vram } else { self.ram.filter(|_| memory == self.ram_memory) };
         if most.is_some_and(|most| held + Bytes::of(bytes) > most) {
             return Err(BackendError::OutOfMemory { memory, bytes });
         }
@@ -196,8 +265,8 @@ impl Tamper for Stingy {
     }
 }
 
-fn refuse_beyond(vram: Option<Bytes>, ram: Option<Bytes>) {
-    use_rig(Rig { tamper: Some(Arc::new(Stingy { vram, ram, given: Mutex::default() })), ..usual_rig() });
+fn refuse_beyond(vram: Option<Bytes>, ram: Option<Bytes>, ram_memory: MemoryId) {
+    use_rig(Rig { tamper: Some(Arc::new(Stingy { vram, ram, ram_memory, given: Mutex::default() })), ..usual_rig() });
 }
 
 #[test]
@@ -210,15 +279,15 @@ fn what_is_refused_goes_one_tier_down_with_one_notice() {
     let most = Some(Bytes(expected.peak_bytes.vram.0 / 2));
     let cases = [
         ([most, None], vec![Notice::VramRefused]),
-        ([most, Some(Bytes(expected.peak_bytes.vram.0 * 6 / 10))], vec![Notice::VramRefused, Notice::RamRefused]),
+        ([most, Some(Bytes(expected.peak_bytes.vram.0 * 6 / 10))], vec![Notice::VramRefused, Notice::PinningRefused]),
     ];
     for ([vram, ram], notices) in cases {
-        refuse_beyond(vram, ram);
+        refuse_beyond(vram, ram, MemoryId::Pinned);
         let found = report(&model, &base, 1);
         assert_eq!((&found.logits_digest, found.notices), (&expected.logits_digest, notices));
         assert!(Some(found.peak_bytes.vram) <= most);
     }
-    refuse_beyond(Some(Bytes::ZERO), None);
+    refuse_beyond(Some(Bytes::ZERO), None, MemoryId::Pinned);
     let error = bench(1).run(setup(&model, &base, 1), &mut |_, _| Continue(())).unwrap_err();
     assert!(error.to_string().contains("the system refused"), "{error}");
 }
@@ -229,7 +298,7 @@ fn a_refusal_shortens_a_default_context_and_never_one_that_was_asked_for() {
     let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 2)).logits_digest;
     let options = Options { max_allocation: Some(Bytes::mib(32)), ..cpu() };
     let load_with = |options: &Options| {
-        refuse_beyond(None, Some(Bytes::mib(100)));
+        refuse_beyond(None, Some(Bytes::mib(100)), MemoryId::Pageable);
         planned(&model, options).unwrap().load(&mut |_, _| Continue(()))
     };
     let mut engine = load_with(&options).unwrap();

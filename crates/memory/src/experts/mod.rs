@@ -235,10 +235,15 @@ impl ExpertCache {
     /// Fills the free slots of VRAM with the best experts in RAM, and lets up to `replacements` of each class take
     /// the slots of worse ones. They count as cached after [`Self::finish_promotions`].
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
+        self.promote_at_most(usize::MAX, replacements)
+    }
+
+    /// As [`Self::promote`], for at most `count` experts of each class.
+    pub fn promote_at_most(&mut self, count: usize, replacements: usize) -> Vec<Move> {
         let mut moves = Vec::new();
         for index in 0..self.classes.len() {
             let Class { bytes, has_host_copies, ref free_vram, .. } = self.classes[index];
-            let best = self.best_outside_vram(index, free_vram.len() + replacements);
+            let best = self.best_outside_vram(index, count.min(free_vram.len() + replacements));
             let mut worst = self.worst_in_vram(index, replacements).into_iter();
             let margin = if has_host_copies { UPLOAD_MARGIN } else { TRADE_MARGIN };
             for expert in best {

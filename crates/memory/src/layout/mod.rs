@@ -3,14 +3,15 @@
 mod transition;
 mod weights;
 
-use outcore_ops::{ExpertLayer, Graph, Limits, Misses, Move, Place, Placement};
+use outcore_ops::{ExpertLayer, Graph, Limits, MemoryId, Misses, Move, PageableWeights, Place, Placement, Tier};
 
 pub use self::transition::{Earlier, Transition};
-use self::weights::{WeightPlacer, WorkspacePlaces};
+use self::weights::{WeightPlacer, WorkspacePlaces, cpu_takes_experts};
 use crate::blocks::Home;
 use crate::experts::Slots;
 use crate::footprint::Footprint;
 use crate::kv_needs::{KvNeeds, written_pages};
+use crate::pinning::{PinnedStaging, WeightsToPin, weights_allowance};
 use crate::tier_split::{InRam, InVram, StepMemory};
 use crate::{
     Account, Arena, Budgets, Bytes, Demand, DoubleBuffer, ExpertCache, OverBudget, PagePool, PageSlabs, Room, Usage,
@@ -92,12 +93,24 @@ impl RamShortage {
 fn arena_with_overhead(demand: &Demand, budgets: Budgets, limits: Limits) -> Result<Arena, OverBudget> {
     let mut arena = Arena::new(budgets);
     let positions = demand.contexts * limits.context;
-    arena.charge(budgets.memories.host, Account::Process, Bytes::of(positions * SEQUENCE_BYTES_A_POSITION))?;
-    arena.charge(budgets.memories.host, Account::Requests, Bytes::of(positions * REQUEST_BYTES_A_POSITION))?;
+    arena.charge(MemoryId::Pageable, Account::Process, Bytes::of(positions * SEQUENCE_BYTES_A_POSITION))?;
+    arena.charge(MemoryId::Pageable, Account::Requests, Bytes::of(positions * REQUEST_BYTES_A_POSITION))?;
     for entry in demand.overhead {
-        arena.charge(budgets.memories.of(entry.tier), entry.account, entry.bytes)?;
+        let memory = if entry.tier == Tier::Ram { MemoryId::Pageable } else { budgets.memories.of(entry.tier) };
+        arena.charge(memory, entry.account, entry.bytes)?;
     }
     Ok(arena)
+}
+
+/// Plans the pinned buffers, once all weights have their slabs.
+fn pageable_weights(arena: &mut Arena, staging: PinnedStaging) -> Result<PageableWeights, OverBudget> {
+    let PinnedStaging { buffers, bytes_each } = staging;
+    let host = arena.budgets.memories.host;
+    let is_out_of_reach = |memory: MemoryId| memory == MemoryId::Pageable && memory != host;
+    let slabs = arena.slabs().filter(|slab| is_out_of_reach(slab.memory)).map(|slab| slab.id).collect();
+    let pinned_staging =
+        (0..buffers).map(|_| arena.append(host, Account::PinnedStaging, bytes_each)).collect::<Result<_, _>>()?;
+    Ok(PageableWeights { slabs, pinned_staging, bytes_each })
 }
 
 impl Layout {
@@ -134,43 +147,67 @@ impl Layout {
         let may_spill =
             if limits.kv_offload.spills { (budgets.disk.as_usize() / page_bytes).saturating_sub(1) } else { 0 };
         let step_pages = written_pages(demand.graph, limits);
-        let least_ram_pages = pages_outside_vram
-            .saturating_sub(may_spill)
-            .max(step_pages.saturating_sub(vram.pages))
-            .min(pages_outside_vram);
+        let least_pinned_pages = step_pages.saturating_sub(vram.pages).min(pages_outside_vram);
+        let least_ram_pages = pages_outside_vram.saturating_sub(may_spill).max(least_pinned_pages);
 
         // Then the expected pages come before all but the least weights that run.
         let shared_vram = if budgets.vram_is_ram { vram.weight_bytes + page_bytes_in_vram } else { 0 };
         let ram_room = match ram_use {
             RamUse::Least => 0,
-            RamUse::Full => arena.room(host).saturating_sub(shared_vram),
+            RamUse::Full => arena.room(MemoryId::Pageable).saturating_sub(shared_vram),
         };
         let least_weight_bytes = InRam::new(footprint, &vram, 0, slab_limit).bytes(footprint);
         let pages_that_fit = ram_room.saturating_sub(least_weight_bytes) / page_bytes;
         let pages_before_weights = kv.expected.saturating_sub(vram.pages).min(pages_that_fit).max(least_ram_pages);
         let ram_for_weights = ram_room.saturating_sub(pages_before_weights.saturating_mul(page_bytes));
-        let ram = InRam::new(footprint, &vram, ram_for_weights, slab_limit);
+        // The staging buffers for pageable weights take their RAM from weights, which may change what they must hold.
+        let has_cpu_share = steps.decode.cpu_tokens > 0;
+        let may_split_misses = has_cpu_share && demand.rates.link.is_some() && cpu_takes_experts(demand, footprint);
+        let mut staging_bytes = 0;
+        let (ram, pinning) = loop {
+            let ram = InRam::new(footprint, &vram, ram_for_weights.saturating_sub(staging_bytes), slab_limit);
+            let allowance = arena.unspent_pinned().map_or(usize::MAX, |unspent| {
+                let unspent = unspent.saturating_sub(2 * ram.on_disk.disk_staging_bytes);
+                let kv_bytes = (kv.total + kv.checkpoints).saturating_mul(page_bytes);
+                weights_allowance(budgets.pinned.as_usize(), unspent, kv_bytes, least_pinned_pages * page_bytes)
+            });
+            let cpu_takes_misses = may_split_misses && ram.allows_fetching(footprint);
+            let weights =
+                WeightsToPin { footprint, vram: &vram, ram: &ram, steps: &steps, cpu_takes_misses, slab_limit };
+            let pinning = weights.pin(allowance);
+            if pinning.staging.bytes() <= staging_bytes {
+                break (ram, pinning);
+            }
+            staging_bytes = pinning.staging.bytes();
+        };
 
         let mut placer = WeightPlacer {
             demand,
             footprint,
             vram: &vram,
             ram: &ram,
-            has_cpu_share: steps.decode.cpu_tokens > 0,
+            pinning: &pinning,
+            has_cpu_share,
             arena: &mut arena,
             workspace: workspace.as_ref().map(WorkspacePlaces::free_list).unwrap_or_default(),
         };
         let runs = placer.dense_runs()?;
         let slots = placer.expert_slots()?;
+        let misses = placer.misses(&slots);
+        let route_first_tokens = |stages_experts: bool| if stages_experts { usize::MAX } else { 0 };
         let placement = Placement {
-            misses: placer.misses(&slots),
+            misses,
+            route_first_tokens: route_first_tokens(pinning.decode_stages_experts),
+            pageable: pageable_weights(&mut arena, pinning.staging)?,
             experts_on_disk: ram.lacks_experts,
             cpu_keeps: (0..=steps.decode.cpu_tokens).map(|tokens| demand.rates.cpu_keeps(tokens)).collect(),
             ..Placement::fixed(runs.decode, vectors, scratch, exchange)
         };
         let prefill = workspace.map(|WorkspacePlaces { scratch, weight_staging, .. }| {
             let misses = if placement.misses == Misses::None { Misses::None } else { Misses::InPlace };
-            let placement = Placement { matrices: runs.prefill, scratch, misses, ..placement.clone() };
+            let route_first_tokens = route_first_tokens(pinning.prefill_stages_experts);
+            let placement =
+                Placement { matrices: runs.prefill, scratch, misses, route_first_tokens, ..placement.clone() };
             Phase { limits, placement, weight_staging }
         });
 
@@ -178,13 +215,24 @@ impl Layout {
         arena.charge(fastest, Account::Context, Bytes::of(page_bytes_in_vram))?;
         let ram_pages = match ram_use {
             RamUse::Least => least_ram_pages,
-            RamUse::Full => (arena.room(host) / page_bytes).clamp(least_ram_pages, pages_outside_vram + kv.checkpoints),
+            RamUse::Full => (arena.room(MemoryId::Pageable) / page_bytes)
+                .clamp(least_ram_pages, pages_outside_vram + kv.checkpoints),
         };
-        arena.charge(host, Account::Context, Bytes::of(ram_pages.saturating_mul(page_bytes)))?;
+        let pinnable = arena.unspent_pinned().map_or(usize::MAX, |unspent| unspent / page_bytes);
+        // Without KV staging, steps cannot reach pageable pages.
+        let least_pinned_pages = if limits.kv_offload.spills { least_pinned_pages } else { least_ram_pages };
+        let pinned_pages = ram_pages.min(pinnable).max(least_pinned_pages);
         let spilled = pages_outside_vram.saturating_sub(ram_pages);
+        // The slowest level has a spare page, to trade through.
+        let needs_spare = ram_pages > pinned_pages && ram_pages == pages_outside_vram;
+        let pageable_pages =
+            if limits.kv_offload.spills { ram_pages - pinned_pages + usize::from(needs_spare) } else { 0 };
+        arena.charge(host, Account::Context, Bytes::of(pinned_pages.saturating_mul(page_bytes)))?;
+        arena.charge(MemoryId::Pageable, Account::Context, Bytes::of(pageable_pages.saturating_mul(page_bytes)))?;
         let room = Room {
             vram: vram.pages,
-            ram: ram_pages,
+            ram: pinned_pages,
+            pageable: pageable_pages,
             disk: spilled + usize::from(spilled > 0),
             spare_ram: arena.room(host) / page_bytes,
         };
@@ -263,12 +311,26 @@ impl Layout {
         self.promised > self.kv.total || self.room.disk > 0 || self.ram_shortage() != RamShortage::NONE
     }
 
+    /// Whether kernels can address the pages of a step that also captures its sequences' states. Where they cannot address
+    /// all pages, they are sure of only those that a step without captures writes.
+    pub fn has_room_for_captures(&self) -> bool {
+        let Room { vram, ram, pageable, disk, .. } = self.room;
+        pageable + disk == 0 || 2 * (vram + ram) >= 3 * self.step_pages
+    }
+
+    /// The share of the experts' slots in RAM that are pageable.
+    pub fn pageable_expert_share(&self) -> f64 {
+        let in_ram = || self.slots.iter().flat_map(|slots| &slots.ram);
+        let pageable = in_ram().filter(|&&slot| self.decode.placement.pageable.holds(slot));
+        pageable.count() as f64 / in_ram().count().max(1) as f64
+    }
+
     pub fn has_weights_on_disk(&self) -> bool {
         self.on_disk > 0
     }
 
     pub(crate) fn is_in_ram(&self, place: Place) -> bool {
-        self.arena.memory(place) == self.arena.budgets.memories.host
+        self.arena.memory(place).tier() == Tier::Ram
     }
 
     pub fn uses_vram(&self) -> bool {
@@ -286,7 +348,7 @@ impl Layout {
 
     /// Whether VRAM lacks room for some of the pages that sequences may hold.
     pub(crate) fn has_offloaded_pages(&self) -> bool {
-        self.room.ram > 0 && self.room.vram < self.kv.total
+        self.room.ram + self.room.pageable > 0 && self.room.vram < self.kv.total
     }
 
     pub(crate) fn ram_shortage(&self) -> RamShortage {

@@ -1,11 +1,12 @@
 //! Gives dense rows and experts' slots their extents.
 
-use outcore_ops::{MatrixId, Misses, Move, Path, Place, RowRun};
+use outcore_ops::{ExpertLayer, MatrixId, MemoryId, Misses, Move, Path, Place, RowRun};
 
 use crate::arena::SlabGroup;
 use crate::blocks::{Home, portions};
 use crate::experts::Slots;
 use crate::footprint::Footprint;
+use crate::pinning::Pinning;
 use crate::rows::Span;
 use crate::tier_split::{InRam, InVram, PrefillWorkspace};
 use crate::{Account, Arena, Demand, DoubleBuffer, OverBudget};
@@ -109,6 +110,7 @@ pub(super) struct WeightPlacer<'a> {
     pub footprint: &'a Footprint<'a>,
     pub vram: &'a InVram,
     pub ram: &'a InRam,
+    pub pinning: &'a Pinning,
     /// Whether the CPU takes a share of decode steps.
     pub has_cpu_share: bool,
     pub arena: &'a mut Arena,
@@ -121,7 +123,12 @@ impl WeightPlacer<'_> {
         let mut products = vec![Vec::new(); self.footprint.products.len()];
         for (index, block) in self.vram.blocks.rows.iter().enumerate() {
             let group = if block.is_ceded { SlabGroup::CededRowBlocks } else { SlabGroup::RowBlocks };
-            let mut place = self.arena.add_block(group, index, block.bytes)?;
+            let memory = match block.is_ceded {
+                true if self.pinning.pageable_blocks[index] => MemoryId::Pageable,
+                true => self.arena.budgets.memories.host,
+                false => self.arena.budgets.fastest(),
+            };
+            let mut place = self.arena.add_block(group, index, memory, block.bytes)?;
             for (product, span) in &block.spans {
                 products[*product].push(PlacedSpan { span: span.clone(), place, is_in_vram: !block.is_ceded });
                 place = place.after(span.bytes);
@@ -148,11 +155,12 @@ impl WeightPlacer<'_> {
         bytes
     }
 
-    /// A product's pieces go, in order, to blocks, the prefill workspace, RAM for the GPU, RAM for the CPU, and the disk.
+    /// A product's pieces go, in order, to blocks, the prefill workspace, pageable RAM, pinned RAM for the GPU and then
+    /// for the CPU, and the disk.
     pub fn dense_runs(&mut self) -> Result<DenseRuns, OverBudget> {
         let in_blocks = self.spans_in_blocks()?;
         let mut ceded_in_workspace = self.ceded_bytes_in_workspace(&in_blocks);
-        let Self { demand, footprint, vram, ram, has_cpu_share, arena, workspace } = self;
+        let Self { demand, footprint, vram, ram, pinning, has_cpu_share, arena, workspace } = self;
         let Home { rows, decode_rows, .. } = &vram.home;
         let host = arena.budgets.memories.host;
         let slab_limit = arena.slab_limit();
@@ -166,8 +174,15 @@ impl WeightPlacer<'_> {
 
         for (index, (product, mut spans)) in footprint.products.iter().zip(in_blocks).enumerate() {
             let on_disk = ram.on_disk.starts[index]..product.count();
-            for span in product.spans(rows[index]..on_disk.start, slab_limit) {
-                spans.push(PlacedSpan { place: arena.append_rows_in_ram(span.bytes)?, span, is_in_vram: false });
+            let pinned = pinning.first_pinned[index]..on_disk.start;
+            for (memory, pieces) in [(MemoryId::Pageable, rows[index]..pinned.start), (host, pinned)] {
+                for span in product.spans(pieces, slab_limit) {
+                    spans.push(PlacedSpan {
+                        place: arena.append_rows_in_ram(memory, span.bytes)?,
+                        span,
+                        is_in_vram: false,
+                    });
+                }
             }
 
             let mut runs_in_ram = Vec::new();
@@ -201,11 +216,17 @@ impl WeightPlacer<'_> {
             let bytes_in_ram = bytes_in_ram as f64;
             let mut for_cpu =
                 if *has_cpu_share { demand.rates.cpu_bytes(bytes_in_vram, bytes_in_ram) as usize } else { 0 };
-            for (id, run) in runs_in_ram.into_iter().rev() {
-                let matrix = &demand.graph.matrices[id.0];
-                if (demand.cpu_takes)(matrix.kind) {
-                    for_cpu = runs.give_to_cpu(id, run, matrix.strip_bytes(), for_cpu);
-                }
+            runs_in_ram.retain(|(id, _)| *has_cpu_share && (demand.cpu_takes)(demand.graph.matrices[id.0].kind));
+            let (pinned, pageable): (Vec<_>, Vec<_>) =
+                runs_in_ram.into_iter().partition(|&(id, run)| arena.memory(runs.decode[id.0][run].place) == host);
+            // The CPU takes all that is pageable, and then pinned rows up to its share.
+            for (id, run) in pageable {
+                let whole = &mut runs.decode[id.0][run];
+                whole.path = Path::Cpu;
+                for_cpu = for_cpu.saturating_sub(whole.strips.len() * demand.graph.matrices[id.0].strip_bytes());
+            }
+            for (id, run) in pinned.into_iter().rev() {
+                for_cpu = runs.give_to_cpu(id, run, demand.graph.matrices[id.0].strip_bytes(), for_cpu);
             }
 
             if !on_disk.is_empty() {
@@ -221,16 +242,18 @@ impl WeightPlacer<'_> {
 
     /// The slots of each class. Experts get what the dense rows have left of the prefill workspace.
     pub fn expert_slots(&mut self) -> Result<Vec<Slots>, OverBudget> {
-        let Self { footprint, vram, ram, arena, workspace, .. } = self;
+        let Self { footprint, vram, ram, pinning, arena, workspace, .. } = self;
+        let fastest = arena.budgets.fastest();
+        let host = arena.budgets.memories.host;
         let classes = footprint.classes.len();
         let in_workspace = footprint.experts_fitting(&footprint.expert_counts(), workspace.lengths().sum());
         let slab_limit = arena.slab_limit();
         let mut slots = Vec::new();
         for (index, (class, blocks)) in footprint.classes.iter().zip(&vram.blocks.experts).enumerate() {
-            let mut add_blocks = |group: SlabGroup, counts: &[usize]| {
+            let mut add_blocks = |group: SlabGroup, blocks: Vec<(MemoryId, usize)>| {
                 let mut slots = Vec::new();
-                for (block, &count) in counts.iter().enumerate() {
-                    let start = arena.add_block(group, block * classes + index, count * class.bytes)?;
+                for (block, (memory, count)) in blocks.into_iter().enumerate() {
+                    let start = arena.add_block(group, block * classes + index, memory, count * class.bytes)?;
                     slots.extend((0..count).map(|slot| start.after(slot * class.bytes)));
                 }
                 Ok(slots)
@@ -244,11 +267,18 @@ impl WeightPlacer<'_> {
                 left = left.saturating_sub(count);
             }
             in_ram.splice(0..0, portions(left, slab_limit / class.bytes));
+            let mut to_pin = ram.experts[index] - pinning.pageable_experts[index];
+            let by_memory = |count: usize| {
+                let pinned = count.min(to_pin);
+                to_pin -= pinned;
+                [(host, pinned), (MemoryId::Pageable, count - pinned)]
+            };
+            let in_ram = in_ram.into_iter().flat_map(by_memory).filter(|&(_, count)| count > 0).collect();
 
             let outside_vram = class.members - blocks.slots();
             slots.push(Slots {
-                vram: add_blocks(SlabGroup::ExpertBlocks, &blocks.held)?,
-                ram: add_blocks(SlabGroup::ExpertsInRam, &in_ram)?,
+                vram: add_blocks(SlabGroup::ExpertBlocks, blocks.held.iter().map(|&count| (fastest, count)).collect())?,
+                ram: add_blocks(SlabGroup::ExpertsInRam, in_ram)?,
                 workspace: (0..in_workspace[index].min(outside_vram))
                     .map_while(|_| workspace.take(class.bytes))
                     .collect(),
@@ -259,24 +289,32 @@ impl WeightPlacer<'_> {
 
     /// What decode steps do with a chosen expert that is not in VRAM.
     pub fn misses(&self, slots: &[Slots]) -> Misses {
-        let Demand { graph, cpu_takes, rates, .. } = self.demand;
         let all = self.footprint.expert_counts();
-        let has_host_copies = self.ram.experts == all;
-        if self.vram.experts == all || has_host_copies && self.arena.budgets.vram.is_none() {
+        let is_pageable = self.pinning.has_pageable_experts();
+        if self.vram.experts == all || self.ram.experts == all && self.arena.budgets.vram.is_none() && !is_pageable {
             return Misses::None;
         }
-        let layers = &self.footprint.expert_layers;
-        let matrices = || layers.iter().flat_map(|layer| &layer.matrices);
-        let cpu_may_take = self.has_cpu_share && matrices().all(|(id, _)| cpu_takes(graph.matrices[id.0].kind));
-        // A failed read must not end a step that has moved experts.
-        let may_fetch = has_host_copies
-            && self.ram.on_disk.disk_staging_bytes == 0
-            && slots.iter().any(|slots| slots.vram.len() + slots.workspace.len() > 0);
-        match (may_fetch, cpu_may_take) {
+        let cpu_may_take = self.has_cpu_share && cpu_takes_experts(self.demand, self.footprint);
+        if is_pageable {
+            return match (self.pinning.decode_stages_experts, cpu_may_take) {
+                (false, _) => Misses::Split,
+                (true, true) => Misses::Cpu,
+                (true, false) => Misses::InPlace,
+            };
+        }
+        let has_slots = slots.iter().any(|slots| slots.vram.len() + slots.workspace.len() > 0);
+        let is_quicker = |layer: &ExpertLayer| self.demand.rates.cpu_takes_experts(layer.bytes as f64);
+        match (has_slots && self.ram.allows_fetching(self.footprint), cpu_may_take) {
             (true, true) => Misses::Split,
             (true, false) => Misses::Fetch,
-            (false, true) if layers.iter().all(|layer| rates.cpu_takes_experts(layer.bytes as f64)) => Misses::Cpu,
+            (false, true) if self.footprint.expert_layers.iter().all(is_quicker) => Misses::Cpu,
             (false, _) => Misses::InPlace,
         }
     }
+}
+
+/// Whether the CPU gives the GPU's bits for every matrix of experts.
+pub(super) fn cpu_takes_experts(demand: &Demand, footprint: &Footprint) -> bool {
+    let mut matrices = footprint.expert_layers.iter().flat_map(|layer| &layer.matrices);
+    matrices.all(|(id, _)| (demand.cpu_takes)(demand.graph.matrices[id.0].kind))
 }

@@ -40,7 +40,9 @@ pub struct PageSlabs {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Room {
     pub vram: usize,
+    /// In the RAM that the back end can address, and in the RAM beyond that, which only a GPU has.
     pub ram: usize,
+    pub pageable: usize,
     pub disk: usize,
     /// How many more pages RAM may take: if VRAM is refused, or if it has slabs for them from an earlier plan.
     pub spare_ram: usize,
@@ -48,10 +50,11 @@ pub struct Room {
 
 impl Room {
     fn of(self, medium: Medium) -> usize {
-        match medium.tier() {
-            Some(Tier::Vram) => self.vram,
-            Some(Tier::Ram) => self.ram,
-            None => self.disk,
+        match medium {
+            Medium::Memory(MemoryId::Device(_)) => self.vram,
+            Medium::Memory(_) => self.ram,
+            Medium::Pageable => self.pageable,
+            Medium::SpillFile => self.disk,
         }
     }
 }
@@ -59,7 +62,10 @@ impl Room {
 /// What a level keeps its pages in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Medium {
+    /// A memory that kernels can address.
     Memory(MemoryId),
+    /// RAM that they cannot.
+    Pageable,
     SpillFile,
 }
 
@@ -67,6 +73,7 @@ impl Medium {
     fn tier(self) -> Option<Tier> {
         match self {
             Self::Memory(memory) => Some(memory.tier()),
+            Self::Pageable => Some(Tier::Ram),
             Self::SpillFile => None,
         }
     }
@@ -210,7 +217,8 @@ impl IndexMut<LevelId> for Levels {
 impl Levels {
     pub fn new(page_slabs: PageSlabs, room: Room) -> Self {
         let Memories { device, host } = page_slabs.memories;
-        let media = device.into_iter().chain([host]).map(Medium::Memory).chain([Medium::SpillFile]);
+        let addressable = device.into_iter().chain([host]).map(Medium::Memory);
+        let media = addressable.chain(device.map(|_| Medium::Pageable)).chain([Medium::SpillFile]);
         let levels = media.map(|medium| Level::new(medium, room.of(medium))).collect();
         Self { page_slabs, levels, spare_ram: room.spare_ram, vram_refused: false }
     }
@@ -223,6 +231,11 @@ impl Levels {
     /// The levels that are memories, from the fastest.
     pub fn memories(&self) -> impl DoubleEndedIterator<Item = LevelId> + use<> {
         (0..self.spill_file().0).map(LevelId)
+    }
+
+    /// The memories that kernels can address, and so write pages in, from the fastest.
+    pub fn addressable(&self) -> impl DoubleEndedIterator<Item = LevelId> + use<> {
+        (0..=self.host().0).map(LevelId)
     }
 
     pub fn spill_file(&self) -> LevelId {
@@ -244,9 +257,19 @@ impl Levels {
         of_tier.map(|level| level.allocated * self.page_slabs.page_bytes).sum()
     }
 
-    /// How many pages all levels can hold. The spill file's spare frame is not counted.
+    /// The frames that have been allocated in the RAM that kernels can address.
+    pub fn frames_in_host(&self) -> usize {
+        self[self.host()].allocated
+    }
+
+    /// How many pages all levels can hold. Pages that kernels cannot address need a spare frame, to trade through.
     pub fn capacity(&self) -> usize {
-        self.room_in_memory() + self[self.spill_file()].room.saturating_sub(1)
+        let all: usize = self.levels.iter().map(|level| level.room).sum();
+        all - usize::from(all > self.addressable_room())
+    }
+
+    fn addressable_room(&self) -> usize {
+        self.addressable().map(|id| self[id].room).sum()
     }
 
     pub fn room_in_memory(&self) -> usize {
@@ -343,17 +366,19 @@ impl Levels {
     /// Adds a slab to a level, or notes that the system has refused it.
     fn grow(&mut self, id: LevelId, storage: &mut dyn Storage) -> Result<(), Error> {
         let Level { medium, allocated, .. } = self[id];
-        let Medium::Memory(memory) = medium else {
-            self.add_slab(id, 1, |_| Page::Disk(SpillSlot(allocated as u32)));
-            return Ok(());
+        let (memory, page): (_, fn(Place) -> Page) = match medium {
+            Medium::Memory(memory) => (memory, Page::Memory),
+            Medium::Pageable => (MemoryId::Pageable, Page::Pageable),
+            Medium::SpillFile => {
+                self.add_slab(id, 1, |_| Page::Disk(SpillSlot(allocated as u32)));
+                return Ok(());
+            }
         };
         let page_bytes = self.page_slabs.page_bytes;
         let next @ Slab { id: slab, bytes, .. } = self.next_slab(id, memory);
         self[id].announced = None;
         match storage.allocate(next) {
-            Ok(()) => {
-                self.add_slab(id, bytes / page_bytes, |index| Page::Memory(Place { slab, offset: index * page_bytes }))
-            }
+            Ok(()) => self.add_slab(id, bytes / page_bytes, |index| page(Place { slab, offset: index * page_bytes })),
             Err(refusal @ Error::OutOfMemory { .. }) => {
                 self[id].refusal = Some(refusal);
                 if memory.tier() == Tier::Vram {

@@ -143,8 +143,9 @@ impl PagePool {
         self.levels.room_in_memory().saturating_sub(self.held())
     }
 
-    pub fn may_spill(&self) -> bool {
-        self.levels.capacity() > self.levels.room_in_memory()
+    /// The frames that have been allocated in the RAM that kernels can address.
+    pub fn frames_in_host(&self) -> usize {
+        self.levels.frames_in_host()
     }
 
     /// The pages in the spill file.
@@ -310,6 +311,10 @@ impl PagePool {
 
     fn is_in_memory(&self, id: PageId) -> bool {
         self.entry(id).frame.level != self.levels.spill_file()
+    }
+
+    fn is_addressable(&self, id: PageId) -> bool {
+        self.page(id).place().is_some()
     }
 
     /// Counts the pins and the reservation of `new` in place of those of `old`.

@@ -24,8 +24,8 @@ pub struct StateWrite<'a> {
 }
 
 impl PagePool {
-    /// Gives each table pages of its own, in memory, for the positions that it is to write. They must lie in its
-    /// reservation. All of a state's pages come into memory, and go above any others. After a failure every page still
+    /// Gives each table pages of its own, in kernels' reach, for the positions that it is to write. They must lie in its
+    /// reservation. All of a state's pages come into that reach, and go above any others. After a failure every page still
     /// has its bytes.
     pub fn prepare(
         &mut self,
@@ -50,7 +50,7 @@ impl PagePool {
         }
         for StateWrite { table, .. } in states {
             self.promote_over(table, Victims::Any, storage)?;
-            if !table.pages.iter().all(|&id| self.is_in_memory(id)) {
+            if !table.pages.iter().all(|&id| self.is_addressable(id)) {
                 return Err(self.refusal());
             }
         }
@@ -137,18 +137,18 @@ impl PagePool {
         self.levels.all().for_each(|level| self.levels[level].held.clear());
     }
 
-    /// Gives a table a page at `index` that is in memory, unsealed, and its alone: a new one, or a copy of its old one.
+    /// Gives a table a page at `index` that is addressable, unsealed, and its alone: a new one, or a copy of its old one.
     fn make_writable(&mut self, table: &mut PageTable, index: usize, storage: &mut dyn Storage) -> Result<(), Error> {
         assert!(index >= table.pinned);
         let old = table.pages.get(index).copied();
-        let unshared_in_memory = old.filter(|&id| self.entry(id).holders == 1 && self.is_in_memory(id));
-        if unshared_in_memory.is_some_and(|id| self.entry(id).key.is_none()) {
+        let unshared_in_reach = old.filter(|&id| self.entry(id).holders == 1 && self.is_addressable(id));
+        if unshared_in_reach.is_some_and(|id| self.entry(id).key.is_none()) {
             return Ok(());
         }
         // The old page is locked, so it stays where it is while a frame is found.
         let Some(frame) = self.frame_to_write(storage)? else {
             // A full pool gives up a sealed page's old bytes, if nobody else holds it.
-            let id = unshared_in_memory.ok_or_else(|| self.refusal())?;
+            let id = unshared_in_reach.ok_or_else(|| self.refusal())?;
             self.announce_eviction(id, storage)?;
             self.unseal(id);
             return Ok(());
@@ -170,11 +170,11 @@ impl PagePool {
         Ok(())
     }
 
-    /// A frame in the fastest memory where idle pages make way, or else in the slowest where pages in use do.
+    /// A frame in the fastest addressable memory where idle pages make way, or else in the slowest where pages in use do.
     fn frame_to_write(&mut self, storage: &mut dyn Storage) -> Result<Option<Frame>, Error> {
-        match self.take_frame_in_any(self.levels.memories(), Victims::Idle, storage)? {
+        match self.take_frame_in_any(self.levels.addressable(), Victims::Idle, storage)? {
             Some(frame) => Ok(Some(frame)),
-            None => self.take_frame_in_any(self.levels.memories().rev(), Victims::Any, storage),
+            None => self.take_frame_in_any(self.levels.addressable().rev(), Victims::Any, storage),
         }
     }
 

@@ -40,8 +40,8 @@ pub struct ChunkShape {
     pub items: Range<usize>,
     /// Whether some of its pages are copied to the KV staging buffer first.
     pub has_staged_pages: bool,
-    /// Whether some of the staged pages are read from disk.
-    pub from_disk: bool,
+    /// Whether the host must read some of the staged pages first, from pageable RAM or from disk.
+    pub from_host: bool,
     /// If the chunk ends a round: the rows of results that the CPU gives, as entries of their table.
     pub cpu_rows: Option<Range<usize>>,
 }
@@ -76,8 +76,8 @@ pub struct AttentionPlanner {
     /// The kernels that full layers can take, and those that sliding-window layers can.
     pub full_kernels: ItemKernels,
     pub sliding_kernels: ItemKernels,
-    /// The RAM that pages from disk are read into.
-    pub disk_staging: Place,
+    /// The pinned RAM that the host reads pages into.
+    pub host_staging: Place,
     /// Whether scratch memory is in RAM, so that pages in RAM need no staging.
     pub works_in_ram: bool,
     pub shares_reads: bool,
@@ -130,7 +130,7 @@ impl AttentionPlanner {
         let any_offloaded = offloaded_pages > 0 && graph.layer_page_bytes() > 0;
         let offloaded_kv = OffloadedKv {
             runs,
-            is_in_ram: &|page| page.place().is_some() && is_offloaded(page),
+            is_in_ram: &|page| page.place_in_any_memory().is_some() && is_offloaded(page),
             pages: work_split.first_pages[runs.len()],
             offloaded_pages,
             layer_bytes: graph.layer_page_bytes(),
@@ -144,6 +144,7 @@ impl AttentionPlanner {
         work_split.by_cpu = by_cpu;
         let is_staged = |run, segment, page: Page| match page {
             Page::Memory(_) => !in_place && is_offloaded(page) && !work_split.is_by_cpu(run, segment),
+            Page::Pageable(_) => !work_split.is_by_cpu(run, segment),
             Page::Disk(_) => true,
         };
         let width = graph.full_attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
@@ -209,7 +210,7 @@ impl AttentionPlanner {
             segments: 0..longest.next_power_of_two(),
             items,
             has_staged_pages: false,
-            from_disk: false,
+            from_host: false,
             cpu_rows: None,
         };
         SlidingPlan {
@@ -235,7 +236,7 @@ impl AttentionPlanner {
             for (row, staged) in chunk.staged.iter().enumerate() {
                 sources[starts[index] as usize + row] = match staged.page {
                     Page::Memory(place) => slabs.address(place),
-                    Page::Disk(_) => slabs.address(self.disk_staging.after(row * bytes)) | STAGED,
+                    Page::Pageable(_) | Page::Disk(_) => slabs.address(self.host_staging.after(row * bytes)) | STAGED,
                 };
                 let entry = ((index % 2 * self.limits.kv_offload.staging_pages + row) as u64) << 32 | STAGED;
                 staged.runs.clone().for_each(|run| pages[work_split.first_pages[run] + staged.index] = entry);
@@ -260,12 +261,12 @@ impl AttentionPlanner {
         let chunk_shape = |KvChunk { segments, staged }: &KvChunk| {
             let first = segments.start / period * period;
             let is_last = segments.end == longest;
-            let from_disk = staged.iter().any(|staged| staged.page.slot().is_some());
+            let from_host = staged.iter().any(|staged| staged.page.place().is_none());
             let shape_with = |segments, items, cpu_rows| ChunkShape {
                 segments,
                 items,
                 has_staged_pages: !staged.is_empty(),
-                from_disk,
+                from_host,
                 cpu_rows,
             };
             if let Some(items) = whole.clone() {

@@ -90,7 +90,7 @@ impl ExpertTableLayout {
         bytemuck::cast_slice(&exchange[self.log(layer, tokens)..self.log(layer + 1, tokens)])
     }
 
-    /// `address` says where kernels are to read an expert. It is 0 for one that they leave alone.
+    /// `address` says where kernels are to read an expert. It is 0 for one that they leave alone, or to the CPU.
     pub fn write_layer(
         &self,
         exchange: &mut [u8],

@@ -70,8 +70,8 @@ pub struct CompiledGraph {
     pub logits: usize,
     pub cpu_input: usize,
     pub cpu_results: usize,
-    /// Where the host puts pages from disk.
-    pub disk_staging: usize,
+    /// Where the host puts pages from pageable RAM and from disk.
+    pub host_staging: usize,
     pub needs: Needs,
 }
 
@@ -122,11 +122,11 @@ impl CompiledGraph {
         let cpu_results = cpu_input + inputs.fold(queries, usize::max);
         let results =
             matmuls().map(|matmul| matmul.targets.iter().map(|&Target { result, .. }| cpu_bytes(result)).sum());
-        let disk_staging = cpu_results + results.chain(of_experts(|layer| layer.output)).fold(attended, usize::max);
-        let exchange = disk_staging
+        let host_staging = cpu_results + results.chain(of_experts(|layer| layer.output)).fold(attended, usize::max);
+        let exchange = host_staging
             + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes();
         let needs = Needs { scratch: fixed + packed, exchange };
-        Self { fused_ops, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, disk_staging, needs }
+        Self { fused_ops, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, host_staging, needs }
     }
 
     /// Where a value is kept in some form, if anything reads it so.

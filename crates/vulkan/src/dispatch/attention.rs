@@ -123,9 +123,9 @@ impl Step<'_> {
         chunk: usize,
         dispatch_groups: &mut DispatchGroups,
     ) -> Option<Dispatch> {
-        let from_disk =
-            self.attention_shape(&layer).chunks.get(chunk).filter(|chunk| chunk.has_staged_pages)?.from_disk;
-        dispatch_groups.host_action(from_disk.then_some(HostAction::ReadKv { layer, chunk }));
+        let from_host =
+            self.attention_shape(&layer).chunks.get(chunk).filter(|chunk| chunk.has_staged_pages)?.from_host;
+        dispatch_groups.host_action(from_host.then_some(HostAction::ReadKv { layer, chunk }));
         let staging = self.buffer(result, Form::KvStaging)
             + (chunk % 2 * self.limits.kv_offload.staging_pages * layer.bytes()) as u64;
         let addresses =

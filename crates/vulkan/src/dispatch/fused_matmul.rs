@@ -2,7 +2,7 @@
 //! share.
 
 use outcore_ops::layout::STRIP;
-use outcore_ops::{Path, Value};
+use outcore_ops::{Move, Path, RowRun, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step};
 use crate::compile::{Form, FusedMatMul, Target};
@@ -24,7 +24,8 @@ impl Step<'_> {
         let FusedMatMul { input, row_op, routing, ref targets } = *matmul;
         let runs = || targets.iter().flat_map(|Target { id, .. }| &self.placement.matrices[id.0]);
         let cpu_takes_share = self.cpu_takes_share && runs().any(|run| run.path == Path::Cpu);
-        let inline = row_op.filter(|row_op| !cpu_takes_share && self.can_inline(matmul, row_op));
+        let has_staged_rows = runs().any(RowRun::is_staged);
+        let inline = row_op.filter(|row_op| !cpu_takes_share && !has_staged_rows && self.can_inline(matmul, row_op));
         if let (Some(row_op), None) = (row_op, inline) {
             dispatch_groups.push(self.row_op(row_op));
         }
@@ -45,6 +46,7 @@ impl Step<'_> {
         self.expand(matmul).into_iter().for_each(|group| dispatch_groups.push(group));
         dispatch_groups.push(self.matmul(matmul, inline));
         dispatch_groups.host_action(load.filter(|_| is_last).map(HostAction::ReleaseLoad));
+        targets.iter().for_each(|&target| self.staged_rows(input, target, dispatch_groups));
         if cpu_takes_share {
             dispatch_groups.host_action(Some(HostAction::CpuRows {
                 input,
@@ -54,6 +56,17 @@ impl Step<'_> {
         }
         if let Some(routing) = routing.filter(|_| is_last && self.misses.uses_cpu()) {
             self.import_experts(routing, dispatch_groups);
+        }
+    }
+
+    /// The runs of a matrix that come from pageable RAM. They share one buffer, so each has a dispatch group to itself.
+    fn staged_rows(&self, input: Value, target: Target, dispatch_groups: &mut DispatchGroups) {
+        for run in &self.placement.matrices[target.id.0] {
+            let Path::Staged(from) = run.path else { continue };
+            let bytes = run.strips.len() * self.graph.matrices[target.id.0].strip_bytes();
+            dispatch_groups.host_action(Some(HostAction::StageRows(Move { from, to: run.place, bytes })));
+            let dispatches = self.dense(input, target, [run].into_iter(), false);
+            dispatch_groups.push(DispatchGroup { name: "staged rows".into(), dispatches, host_actions: Vec::new() });
         }
     }
 

@@ -1,7 +1,7 @@
 //! The dispatches of a fused matmul: one for each run of rows, or for each matrix of experts.
 
 use outcore_ops::layout::{BLOCK, STRIP};
-use outcore_ops::{Matrix, Path, Value};
+use outcore_ops::{Matrix, Path, RowRun, Value};
 
 use super::matmul_kernels::Tiled;
 use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step};
@@ -18,7 +18,13 @@ impl Step<'_> {
                 Some(routing) => {
                     dispatches.push(self.load_routed_experts(matmul.input, target, routing, row_op.is_some()))
                 }
-                None => dispatches.extend(self.dense(matmul.input, target, row_op.is_some())),
+                None => {
+                    let is_for_cpu = |run: &RowRun| self.cpu_takes_share && run.path == Path::Cpu;
+                    // The last runs are in RAM. They start first, and the rest are read while they cross PCIe.
+                    let runs =
+                        self.placement.matrices[id.0].iter().rev().filter(|run| !is_for_cpu(run) && !run.is_staged());
+                    dispatches.extend(self.dense(matmul.input, target, runs, row_op.is_some()));
+                }
             }
         }
         for (index, (dispatch, row_op)) in dispatches.iter_mut().zip(row_op.into_iter().cycle()).enumerate() {
@@ -36,8 +42,8 @@ impl Step<'_> {
     /// The dispatch group that unpacks a matmul's matrices first, if there is one.
     pub(super) fn expand(&self, matmul: &FusedMatMul) -> Option<DispatchGroup> {
         let mut dispatches = Vec::new();
-        for &Target { id, result } in &matmul.targets {
-            let Some(target) = self.expanded(result) else { continue };
+        for &own @ Target { id, .. } in &matmul.targets {
+            let Some(target) = self.expanded(own) else { continue };
             let matrix = &self.graph.matrices[id.0];
             let kernel = self.matrix_kernel(Shader::Expand, 256, matrix, STRIP, 1).kernel;
             let raw = unpacked(matrix);
@@ -56,19 +62,27 @@ impl Step<'_> {
         (!dispatches.is_empty()).then(|| DispatchGroup { name: "unpack".into(), dispatches, host_actions: Vec::new() })
     }
 
-    /// Where the matrix that makes `result` is unpacked to in this step.
-    fn expanded(&self, result: Value) -> Option<u64> {
-        Some(self.buffer(result, Form::Weights)).filter(|&address| address != 0 && self.count(result) >= EXPANDING_ROWS)
+    /// Where a matrix is unpacked to in this step. That needs all of its rows at once.
+    fn expanded(&self, Target { id, result }: Target) -> Option<u64> {
+        let is_worthwhile =
+            self.count(result) >= EXPANDING_ROWS && !self.placement.matrices[id.0].iter().any(RowRun::is_staged);
+        Some(self.buffer(result, Form::Weights)).filter(|&address| address != 0 && is_worthwhile)
     }
 
-    fn dense(&self, input: Value, Target { id, result }: Target, with_row_op: bool) -> Vec<Dispatch> {
+    /// The dispatches for some of a matrix's runs, or for all of it if it has been unpacked.
+    pub(super) fn dense<'a>(
+        &self,
+        input: Value,
+        target: Target,
+        runs: impl Iterator<Item = &'a RowRun>,
+        with_row_op: bool,
+    ) -> Vec<Dispatch> {
+        let Target { id, result } = target;
         let stored = &self.graph.matrices[id.0];
         let count = self.count(result);
-        let own = self.placement.matrices[id.0].iter().filter(|run| !(self.cpu_takes_share && run.path == Path::Cpu));
-        let (matrix, runs) = match self.expanded(result) {
+        let (matrix, runs) = match self.expanded(target) {
             Some(address) => (&unpacked(stored), vec![(0..stored.strips(), address)]),
-            // The last runs are in RAM. They start first, and the rest are read while they cross PCIe.
-            None => (stored, own.rev().map(|run| (run.strips.clone(), (self.address)(run.place))).collect()),
+            None => (stored, runs.map(|run| (run.strips.clone(), (self.address)(run.place))).collect()),
         };
         let over_pcie = self.placement.matrices[id.0].iter().any(|run| (self.is_over_pcie)(run.place));
         let Tiled { kernel, rows, tokens } =

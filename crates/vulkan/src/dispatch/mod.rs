@@ -14,7 +14,7 @@ mod source_hash;
 use std::collections::BTreeMap;
 
 use outcore_ops::{
-    Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Place, Placement, Value, VectorId, WeightLoad,
+    Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Move, Place, Placement, Value, VectorId, WeightLoad,
 };
 
 use crate::Features;
@@ -95,9 +95,11 @@ pub enum HostAction {
     BetweenLayers,
     /// Waits for those groups, and has a matmul's rows read from disk.
     ReadRows(MatrixId),
+    /// Waits for those groups, and copies rows from pageable RAM to where the next group reads them.
+    StageRows(Move),
     /// Waits for those groups, and has a layer's chosen experts read from disk.
     ReadExperts { layer: usize },
-    /// Waits for those groups, and has a layer's part of a chunk's pages read from disk.
+    /// Waits for those groups, and has a layer's part of a chunk's pages read from pageable RAM or from disk.
     ReadKv { layer: Attention, chunk: usize },
     /// Makes the next groups wait for a load of weights into its staging buffer.
     AwaitLoad(usize),

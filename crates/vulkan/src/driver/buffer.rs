@@ -1,11 +1,11 @@
-//! An allocation that kernels can address.
+//! An allocation in VRAM or in pinned RAM, which kernels can address, or in pageable RAM.
 
 use std::sync::Arc;
 use std::thread;
 
 use ash::vk;
 use memmap2::{MmapMut, MmapRaw};
-use outcore_ops::{Error, Tier};
+use outcore_ops::{Error, MemoryId, Tier};
 
 use super::{Device, failed};
 use crate::description::memory_type;
@@ -14,13 +14,14 @@ const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHan
 
 pub struct Buffer {
     device: Arc<Device>,
+    /// These three are null in pageable RAM, of which the driver knows nothing.
     pub(super) raw: vk::Buffer,
     memory: vk::DeviceMemory,
     pub address: u64,
     pub bytes: usize,
     /// Null in VRAM, which is never mapped, even where it could be.
     host: *mut u8,
-    /// Our own pages, if the memory is an import of them.
+    /// Our own pages, if the memory is an import of them or is pageable.
     pages: Option<MmapRaw>,
 }
 
@@ -40,6 +41,25 @@ impl Buffer {
             error => error,
         };
         imported.map_or_else(|| Self::make(device, tier, bytes, None), Ok).map_err(refused)
+    }
+
+    pub fn pageable(device: &Arc<Device>, bytes: usize) -> Result<Self, Error> {
+        let mut pages =
+            MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { memory: MemoryId::Pageable, bytes })?;
+        outcore_system::prefer_huge_pages(&mut pages);
+        Ok(Self {
+            device: device.clone(),
+            raw: vk::Buffer::null(),
+            memory: vk::DeviceMemory::null(),
+            address: 0,
+            bytes,
+            host: pages.as_mut_ptr(),
+            pages: Some(pages.into()),
+        })
+    }
+
+    pub fn is_pageable(&self) -> bool {
+        self.raw == vk::Buffer::null()
     }
 
     fn make(device: &Arc<Device>, tier: Tier, bytes: usize, pages: Option<MmapRaw>) -> Result<Self, vk::Result> {
@@ -122,7 +142,7 @@ fn huge_pages(bytes: usize, alignment: usize) -> Option<MmapRaw> {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.device.settle();
-        // SAFETY: no work is pending, and freeing null memory is allowed.
+        // SAFETY: no work is pending, and null handles are allowed.
         unsafe {
             self.device.raw.destroy_buffer(self.raw, None);
             self.device.raw.free_memory(self.memory, None);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use outcore_ops::{Place, SlabView};
+use outcore_ops::{Move, Place, SlabView};
 
 use super::Buffer;
 
@@ -15,7 +15,22 @@ impl Slabs {
     }
 
     pub fn address(&self, place: Place) -> u64 {
+        assert!(!self.is_pageable(place), "kernels cannot address {place:?}");
         self.get(place).address + place.offset as u64
+    }
+
+    /// Gives null for a place in pageable RAM.
+    pub fn address_or_null(&self, place: Place) -> u64 {
+        if self.is_pageable(place) { 0 } else { self.address(place) }
+    }
+
+    pub fn is_pageable(&self, place: Place) -> bool {
+        self.get(place).is_pageable()
+    }
+
+    /// Whether a copy engine cannot make a move, since an end of it is in pageable RAM.
+    pub fn needs_host(&self, Move { from, to, .. }: &Move) -> bool {
+        self.is_pageable(*from) || self.is_pageable(*to)
     }
 
     pub fn is_in_ram(&self, place: Place) -> bool {

@@ -1,13 +1,13 @@
 //! Copies to and from VRAM, through a few pinned buffers so that threads can fill some while others cross PCIe.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use ash::vk;
-use outcore_ops::{Error, Tier};
+use outcore_ops::{Error, Move, Tier, Workers};
 
 use super::commands::Commands;
-use super::{Buffer, Device, QueueKind};
+use super::{Buffer, Device, QueueKind, Slabs};
 
 const SLOTS: usize = 8;
 const SLOT_BYTES: usize = 2 << 20;
@@ -27,6 +27,8 @@ struct Location<'a> {
 pub struct Staging {
     slots: Vec<Mutex<Slot>>,
     next: AtomicUsize,
+    /// Without these, the caller's thread does all the copying.
+    pub workers: OnceLock<Box<dyn Workers>>,
 }
 
 impl Staging {
@@ -37,7 +39,8 @@ impl Staging {
             let buffer = Buffer::new(device, Tier::Ram, SLOT_BYTES)?;
             Ok(Mutex::new(Slot { buffer, commands: Commands::new(device, QueueKind::Transfer)? }))
         };
-        Ok(Self { slots: (0..SLOTS).map(slot).collect::<Result<_, Error>>()?, next: AtomicUsize::new(0) })
+        let slots = (0..SLOTS).map(slot).collect::<Result<_, Error>>()?;
+        Ok(Self { slots, next: AtomicUsize::new(0), workers: OnceLock::new() })
     }
 
     fn slot(&self) -> MutexGuard<'_, Slot> {
@@ -61,6 +64,28 @@ impl Staging {
         // SAFETY: readers keep to ranges that nothing is writing.
         out.copy_from_slice(unsafe { &*source.span(offset, out.len()) });
         Ok(())
+    }
+
+    /// Makes moves that have an end in RAM, in any order, and waits for them. Each thread gets at least `bytes_a_thread`.
+    pub fn copy_by_host(&self, slabs: &Slabs, moves: &[Move], bytes_a_thread: usize) -> Result<(), Error> {
+        let pieces = |&Move { from, to, bytes }: &Move| {
+            let piece = move |at| Move { from: from.after(at), to: to.after(at), bytes: SLOT_BYTES.min(bytes - at) };
+            (0..bytes).step_by(SLOT_BYTES).map(piece)
+        };
+        let pieces: Vec<Move> = moves.iter().flat_map(pieces).collect();
+        let copy_piece = |index: usize| {
+            let Move { from, to, bytes } = pieces[index];
+            if slabs.is_in_ram(from) {
+                return self.write(slabs.get(to), to.offset, slabs.bytes(from, bytes));
+            }
+            // SAFETY: nothing else uses the target of a move.
+            self.download(slabs.get(from), from.offset, unsafe { &mut *slabs.get(to).span(to.offset, bytes) })
+        };
+        let threads = (moves.iter().map(|it| it.bytes).sum::<usize>() / bytes_a_thread).clamp(1, SLOTS);
+        match self.workers.get() {
+            Some(workers) => workers.for_each(threads, pieces.len(), &copy_piece),
+            None => (0..pieces.len()).try_for_each(copy_piece),
+        }
     }
 
     pub(super) fn upload(&self, target: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {

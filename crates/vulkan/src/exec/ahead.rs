@@ -40,7 +40,7 @@ fn attention_forms(kernels: &ItemKernels, graph: &Graph, limits: Limits, is_slid
                 segments: 0..1,
                 items: 0..1,
                 has_staged_pages: !is_sliding && limits.kv_offload.staging_pages > 0,
-                from_disk: false,
+                from_host: false,
                 cpu_rows: split.filter(|_| !is_sliding).map(|_| 0..limits.kv_offload.cpu_tokens.min(1)),
             };
             forms.push(AttentionShape { kernel, split, chunks: vec![chunk; if is_sliding { 1 } else { 2 }] });
@@ -74,7 +74,7 @@ pub(super) fn kernels(
         let step = Step {
             graph,
             compiled,
-            placement: &placement.for_tokens(graph, tokens),
+            placement: &placement.for_step(graph, limits, tokens),
             loads: &placement.loads,
             // Only a null address chooses another kernel.
             address: &|_| 1 << 32,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use outcore_ops::{
     Backend, Encoder, Error, Fence, Graph, Limits, Memories, MemoryId, Move, Needs, Place, Placement, Program, SlabId,
-    SlabIo,
+    SlabIo, Workers, waves,
 };
 
 use super::ahead;
@@ -18,6 +18,8 @@ use crate::driver::{Buffer, CopyOrder, Device, QueueKind, Slabs, Staging};
 use crate::{Description, Features};
 
 const COMPILED_AT_ONCE: usize = 32;
+/// Copies from pageable RAM may run beside a step, whose CPU share has most of the cores.
+const COPIED_BY_A_THREAD: usize = 32 << 20;
 
 /// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
 #[derive(Clone)]
@@ -51,6 +53,22 @@ impl Gpu {
     /// The same device, whose kernels use only these of the features that it was opened with.
     pub fn with_features(&self, features: Features) -> Self {
         Self { resources: self.resources.clone(), features: features.and(self.description().features) }
+    }
+
+    /// Lends the device threads for its copies from and to pageable RAM. It keeps the first that it is given.
+    pub fn use_workers(&self, workers: impl Workers + 'static) {
+        self.resources.staging.workers.get_or_init(|| Box::new(workers));
+    }
+
+    fn start_copies(&self, slabs: &Slabs, moves: &[Move]) -> Result<Fence, Error> {
+        let mut copier = self.resources.copier();
+        copier.finish()?;
+        if moves.is_empty() {
+            return Ok(Fence::signalled());
+        }
+        let end = copier.start(slabs, moves, CopyOrder::Sequential, None)?;
+        let device = self.resources.device.clone();
+        Ok(Fence::new(move || device.wait(QueueKind::Transfer, end)))
     }
 
     /// The VRAM that other programs leave to this one now, with what it holds.
@@ -119,8 +137,14 @@ impl Backend for Gpu {
     }
 
     fn allocate(&self, slab: SlabId, memory: MemoryId, bytes: usize) -> Result<(), Error> {
-        assert_eq!(self.memories().of(memory.tier()), memory, "a GPU addresses only its VRAM and pinned RAM");
-        self.resources.slabs.insert(slab, Buffer::new(&self.resources.device, memory.tier(), bytes)?);
+        let device = &self.resources.device;
+        let buffer = if memory == MemoryId::Pageable {
+            Buffer::pageable(device, bytes)?
+        } else {
+            assert_eq!(self.memories().of(memory.tier()), memory, "a GPU has no other GPU's VRAM");
+            Buffer::new(device, memory.tier(), bytes)?
+        };
+        self.resources.slabs.insert(slab, buffer);
         Ok(())
     }
 
@@ -134,11 +158,16 @@ impl Backend for Gpu {
         }
         let slabs =
             Slabs(self.resources.slabs.view(moves.iter().flat_map(|it| [it.from.slab.owner, it.to.slab.owner])));
-        let mut copier = self.resources.copier();
-        copier.finish()?;
-        let end = copier.start(&slabs, moves, CopyOrder::Sequential, None)?;
-        let device = self.resources.device.clone();
-        Ok(Fence::new(move || device.wait(QueueKind::Transfer, end)))
+        if !moves.iter().any(|it| slabs.needs_host(it)) {
+            return self.start_copies(&slabs, moves);
+        }
+        for wave in waves(moves) {
+            let (by_host, by_device): (Vec<Move>, Vec<Move>) = wave.into_iter().partition(|it| slabs.needs_host(it));
+            let fence = self.start_copies(&slabs, &by_device)?;
+            let copied = self.resources.staging.copy_by_host(&slabs, &by_host, COPIED_BY_A_THREAD);
+            fence.wait().and(copied)?;
+        }
+        Ok(Fence::signalled())
     }
 
     fn compile(&self, graph: Arc<Graph>, limits: Limits, placement: Placement) -> Result<Box<dyn Program>, Error> {

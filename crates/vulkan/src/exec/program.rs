@@ -60,7 +60,7 @@ impl GpuProgram {
             tables: compiled.tables,
             full_kernels: ItemKernels::new(hardware, features, &graph, false),
             sliding_kernels: ItemKernels::new(hardware, features, &graph, true),
-            disk_staging: placement.exchange.after(compiled.disk_staging),
+            host_staging: placement.exchange.after(compiled.host_staging),
             works_in_ram: resources.slabs.get(placement.scratch.slab).is_mapped(),
             shares_reads: placement.shares_reads,
         };
@@ -103,7 +103,7 @@ impl Program for GpuProgram {
         compiled.tables.write_tokens(runs, attention_plan, address, exchange);
         let shape @ &BatchShape { tokens, outputs, .. } = &attention_plan.shape;
         let cpu_takes_share = tokens <= planner.limits.cpu_tokens;
-        let placement = &*placement.for_tokens(graph, tokens);
+        let placement = &*placement.for_step(graph, planner.limits, tokens);
         let misses = match placement.misses {
             Misses::Cpu if !cpu_takes_share => Misses::InPlace,
             Misses::Split if host.expert_table().cpu_costs.is_none() => Misses::Fetch,
@@ -152,6 +152,7 @@ impl Program for GpuProgram {
             slabs,
             exchange,
             copier,
+            staging: &resources.staging,
             loads,
             host,
             runs,

@@ -2,14 +2,17 @@
 
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask};
 use outcore_ops::{
-    Attention, Error, ExpertAssignment, ExpertTask, Graph, Host, MatrixId, MatrixStrips, Misses, Path, Placement,
-    RowTask, Run, Value, WeightLoad,
+    Attention, Error, ExpertAssignment, ExpertLayer, ExpertTask, Graph, Host, MatrixId, MatrixStrips, Misses, Move,
+    Path, Place, Placement, RowTask, Run, Value, WeightLoad,
 };
 
 use crate::attention::{AttentionPlan, CpuPart};
 use crate::compile::CompiledGraph;
 use crate::dispatch::HostAction;
-use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs};
+use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs, Staging};
+
+/// The GPU waits for a step's copies from pageable RAM, so they take many threads.
+const COPIED_BY_A_THREAD: usize = 2 << 20;
 
 pub struct Submitter<'a> {
     pub graph: &'a Graph,
@@ -19,6 +22,7 @@ pub struct Submitter<'a> {
     pub slabs: &'a Slabs,
     pub exchange: &'a mut [u8],
     pub copier: &'a mut Copier,
+    pub staging: &'a Staging,
     pub loads: &'a mut [WeightLoad],
     pub host: &'a mut dyn Host,
     pub runs: &'a [Run<'a>],
@@ -32,10 +36,15 @@ impl Submitter<'_> {
         let routing = &self.compiled.routing;
         let routed_after = self.misses != Misses::None && !self.routes_first();
         if routed_after {
-            (0..routing.layers.len()).for_each(|layer| self.write_layer(layer, |_| true));
+            for layer in 0..routing.layers.len() {
+                assert!(
+                    self.write_layer(layer, |_| true).is_empty(),
+                    "a step that needs the pinned buffers routes first"
+                );
+            }
         }
         if self.misses.fetches() {
-            routing.write_victims(self.exchange, self.host.expert_table(), |place| self.slabs.address(place));
+            routing.write_victims(self.exchange, self.host.expert_table(), |place| self.slabs.address_or_null(place));
         }
         // Whatever happens, kernels must have ended before the host goes on to use their memory.
         let submitted = self.submit(recording);
@@ -58,6 +67,8 @@ impl Submitter<'_> {
         for load in 0..2 {
             self.start_load(load, None, &mut arrivals)?;
         }
+        // For each load, the compute timeline's value at which its staging buffer is free.
+        let mut vacated = vec![0; self.loads.len() + 2];
         let mut awaited = None;
         let mut mark = 0;
         for part in 0..recording.parts() {
@@ -76,12 +87,24 @@ impl Submitter<'_> {
                         self.device.wait(QueueKind::Compute, done)?;
                         self.read_experts(layer)?;
                     }
+                    HostAction::StageRows(rows) => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.staging.copy_by_host(self.slabs, &[rows], COPIED_BY_A_THREAD)?;
+                    }
+                    HostAction::AwaitLoad(load) if self.loads_by_host() => {
+                        let ready = if self.loads[load].from_disk { done } else { vacated[load] };
+                        self.device.wait(QueueKind::Compute, ready)?;
+                        awaited = Some(self.load_now(load)?);
+                    }
                     HostAction::AwaitLoad(load) if self.is_late(&self.loads[load]) => {
                         awaited =
                             Some(self.copier.start(self.slabs, &self.loads[load].moves, CopyOrder::Any, Some(done))?);
                     }
                     HostAction::AwaitLoad(load) => awaited = arrivals[load],
-                    HostAction::ReleaseLoad(load) => self.start_load(load + 2, Some(done), &mut arrivals)?,
+                    HostAction::ReleaseLoad(load) => {
+                        vacated[load + 2] = done;
+                        self.start_load(load + 2, Some(done), &mut arrivals)?;
+                    }
                     HostAction::MarkCpuInput => mark = done,
                     HostAction::CpuRows { input, ref matrices } => {
                         self.device.wait(QueueKind::Compute, mark)?;
@@ -114,31 +137,61 @@ impl Submitter<'_> {
         load.from_disk || load.layer.is_some() && self.routes_first()
     }
 
+    /// The host copies a load's pageable part once it has submitted the work before that load, which the GPU does
+    /// meanwhile. No later load may then be waiting in the transfer queue.
+    fn loads_by_host(&self) -> bool {
+        !self.placement.pageable.slabs.is_empty()
+    }
+
+    /// Returns the transfer timeline's value at the end of the load's pinned part. The rest has arrived.
+    fn load_now(&mut self, index: usize) -> Result<u64, Error> {
+        let (by_host, by_device): (Vec<Move>, Vec<Move>) =
+            self.loads[index].moves.iter().partition(|it| self.slabs.needs_host(it));
+        let end = self.copier.start(self.slabs, &by_device, CopyOrder::Any, None)?;
+        self.staging.copy_by_host(self.slabs, &by_host, COPIED_BY_A_THREAD).map(|()| end)
+    }
+
     fn start_load(&mut self, index: usize, after: Option<u64>, arrivals: &mut [Option<u64>]) -> Result<(), Error> {
-        if let Some(load) = self.loads.get(index).filter(|load| !self.is_late(load)) {
+        if let Some(load) = self.loads.get(index).filter(|load| !self.is_late(load) && !self.loads_by_host()) {
             arrivals[index] = Some(self.copier.start(self.slabs, &load.moves, CopyOrder::Any, after)?);
         }
         Ok(())
     }
 
-    /// Writes a layer's entries. If it has a load, that takes those of its experts in RAM that are `wanted`.
-    fn write_layer(&mut self, layer: usize, wanted: impl Fn(usize) -> bool) {
+    /// Writes a layer's entries. If it has a load, that takes those of its experts in RAM that are `wanted`, the pageable
+    /// ones first. Returns the moves of the other pageable ones into the pinned buffers.
+    fn write_layer(&mut self, layer: usize, wanted: impl Fn(usize) -> bool) -> Vec<Move> {
         let expert_table = self.host.expert_table();
         let routing = &self.compiled.routing;
+        let slabs = self.slabs;
         if self.misses.fetches() {
-            let address = |expert: usize| expert_table.places[expert].map_or(0, |place| self.slabs.address(place));
-            return routing.write_layer(self.exchange, layer, expert_table, address);
+            let address = |expert: usize| expert_table.places[expert].map_or(0, |place| slabs.address_or_null(place));
+            routing.write_layer(self.exchange, layer, expert_table, address);
+            return Vec::new();
         }
+        let ExpertLayer { ref experts, bytes, .. } = routing.layers[layer];
+        let is_read = |expert: usize| expert_table.in_vram[expert] || self.misses != Misses::Cpu && wanted(expert);
+        let mut places: Vec<Option<Place>> =
+            experts.clone().map(|expert| expert_table.places[expert].filter(|_| is_read(expert))).collect();
+        let in_ram = places.iter_mut().zip(experts.clone()).filter(|(_, expert)| !expert_table.in_vram[*expert]);
+        let mut in_ram: Vec<&mut Place> = in_ram.flat_map(|(place, _)| place).collect();
+        in_ram.sort_by_key(|place| !slabs.is_pageable(**place));
+
         let mut load = self.loads.iter_mut().find(|load| load.layer == Some(layer));
         load.iter_mut().for_each(|load| load.moves.clear());
-        routing.write_layer(self.exchange, layer, expert_table, |expert| match expert_table.places[expert] {
-            Some(place) if expert_table.in_vram[expert] => self.slabs.address(place),
-            Some(place) if self.misses != Misses::Cpu && wanted(expert) => {
-                let streamed = load.as_mut().and_then(|load| load.add(place, 1, routing.layers[layer].bytes));
-                self.slabs.address(streamed.map_or(place, |staged| staged.place))
+        let mut pinned_slots = self.placement.pageable.expert_slots(bytes);
+        let mut to_pinned = Vec::new();
+        for place in in_ram {
+            if let Some(staged) = load.as_mut().and_then(|load| load.add(*place, 1, bytes)) {
+                *place = staged.place;
+            } else if slabs.is_pageable(*place) {
+                let to = pinned_slots.next().expect("the pinned buffers hold the experts that no load takes");
+                to_pinned.push(Move { from: std::mem::replace(place, to), to, bytes });
             }
-            _ => 0,
-        });
+        }
+        let address = |expert: usize| places[expert - experts.start].map_or(0, |place| slabs.address(place));
+        routing.write_layer(self.exchange, layer, expert_table, address);
+        to_pinned
     }
 
     fn read_experts(&mut self, layer: usize) -> Result<(), Error> {
@@ -148,14 +201,16 @@ impl Submitter<'_> {
         self.host.load_routed_experts(layer, choices)?;
         let mut chosen = vec![false; experts.len()];
         choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
-        self.write_layer(layer, |expert| chosen[expert - experts.start]);
-        Ok(())
+        let to_pinned = self.write_layer(layer, |expert| chosen[expert - experts.start]);
+        self.staging.copy_by_host(self.slabs, &to_pinned, COPIED_BY_A_THREAD)
     }
 
     fn read_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
-        let rows = self.exchange[self.compiled.disk_staging..].chunks_mut(self.graph.layer_page_bytes());
+        let rows = self.exchange[self.compiled.host_staging..].chunks_mut(self.graph.layer_page_bytes());
         let pages = self.attention_plan.chunks[chunk].staged.iter().zip(rows);
-        let pages = pages.filter_map(|(staged, row)| Some((staged.page.slot()?, &mut row[..layer.bytes()])));
+        let pages = pages
+            .map(|(staged, row)| (staged.page, &mut row[..layer.bytes()]))
+            .filter(|(page, _)| page.place().is_none());
         self.host.read_kv(layer, pages.collect())
     }
 
@@ -164,12 +219,15 @@ impl Submitter<'_> {
         let width = layer.heads.queries * layer.heads.size;
         let rows = shape.full.chunks[chunk].cpu_rows.as_ref().map_or(0, |rows| rows.len());
         let part = |CpuPart { run, tokens, segments }: &CpuPart| {
-            let places = segments.iter().flat_map(|&at| self.runs[*run].segment(at)).filter_map(|page| page.place());
+            let places = segments
+                .iter()
+                .flat_map(|&at| self.runs[*run].segment(at))
+                .filter_map(|page| page.place_in_any_memory());
             let pages = places.map(|place| self.slabs.bytes(place.after(layer.offset), layer.bytes())).collect();
             AttentionPart { tokens: tokens.clone(), pages }
         };
         let parts = self.attention_plan.cpu_parts[chunk].iter().map(part).collect();
-        let (inputs, results) = self.exchange[..self.compiled.disk_staging].split_at_mut(self.compiled.cpu_results);
+        let (inputs, results) = self.exchange[..self.compiled.host_staging].split_at_mut(self.compiled.cpu_results);
         let queries = bytemuck::cast_slice(&inputs[self.compiled.cpu_input..][..shape.tokens * width * 2]);
         let (vectors, states) = bytemuck::cast_slice_mut(results).split_at_mut(rows * width);
         self.host.attend(AttentionTask { layer, queries, parts, vectors, states });
