@@ -21,13 +21,13 @@ arm() {
 }
 
 arm clippy -p outcore-cpu --all-targets -- --deny warnings
-arm build -p outcore-cli --no-default-features
+arm build -p outcore-cli
 check_portable target/aarch64-unknown-linux-gnu/debug/outcore
 
 [[ $thorough ]] && slow_tests=()
 for cpu in "${!kernels[@]}"; do
     # With the command's package too, the tests use the dependencies that are built already.
-    QEMU_CPU=$cpu arm test -p outcore-cpu -p outcore-cli --no-default-features --lib -- "${slow_tests[@]/#/--skip=}"
+    QEMU_CPU=$cpu arm test -p outcore-cpu -p outcore-cli --lib -- "${slow_tests[@]/#/--skip=}"
 done
 
 folder=$(mktemp -d)
@@ -46,7 +46,7 @@ compare() {
     local cpu=$1 weights=$2 expected found
     local run=(run "$3" --device cpu --threads 2 --ctx-size 256 --disk 0 --json --temp 0 -n 2 --raw -p "France is in")
     expected=$("$native" "${run[@]}" 2>/dev/null)
-    found=$(QEMU_CPU=$cpu arm run -p outcore-cli --no-default-features -- "${run[@]}" "${@:4}" 2>"$folder/notes") || {
+    found=$(QEMU_CPU=$cpu arm run -p outcore-cli -- "${run[@]}" "${@:4}" 2>"$folder/notes") || {
         cat "$folder/notes"
         exit 1
     }

@@ -19,7 +19,7 @@ const MARKS: [&str; 12] = [
 ];
 const EXEMPT: [&str; 2] = ["system", "wrap"];
 /// Where the command leaves `wrap` out.
-const EXEMPT_CONDITION: &str = r#"all(feature = "wrap", target_os = "linux")"#;
+const EXEMPT_CONDITION: &str = r#"all(feature = "wrap", target_os = "linux", target_arch = "x86_64")"#;
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()

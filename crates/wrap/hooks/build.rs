@@ -15,11 +15,11 @@ fn main() {
         println!("cargo::rustc-cfg=second_build");
         return;
     }
-    // Clippy needs no library.
-    if cfg!(clippy) {
+    let variable = |name| env::var(name).expect("cargo sets it");
+    // Clippy needs no library, and on another architecture the crate is empty.
+    if cfg!(clippy) || variable("CARGO_CFG_TARGET_ARCH") != "x86_64" {
         return;
     }
-    let variable = |name| env::var(name).expect("cargo sets it");
     let folder = Path::new(&variable("OUT_DIR")).join("second");
     let target = variable("TARGET");
     let status = Command::new(variable("CARGO"))

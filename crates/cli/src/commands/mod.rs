@@ -13,5 +13,5 @@ pub mod run;
 pub mod serve;
 mod session;
 pub mod tokenize;
-#[cfg_attr(not(all(feature = "wrap", target_os = "linux")), path = "no_wrap.rs")]
+#[cfg_attr(not(all(feature = "wrap", target_os = "linux", target_arch = "x86_64")), path = "no_wrap.rs")]
 pub mod wrap;

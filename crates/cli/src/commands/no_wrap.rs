@@ -1,21 +1,21 @@
 //! What answers for `outcore wrap` and its companions in a build that lacks them.
 
-use std::env::consts::OS;
+use std::env::consts::{ARCH, OS};
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Only for Linux: run a GPU program with more memory than the card has
+    /// Only for Linux on x86-64: run a GPU program with more memory than the card has
     Wrap(Unread),
-    /// Only for Linux: list the programs that run under `wrap`
+    /// Only for Linux on x86-64: list the programs that run under `wrap`
     Ps(Unread),
-    /// Only for Linux: free a wrapped program's VRAM
+    /// Only for Linux on x86-64: free a wrapped program's VRAM
     Sleep(Unread),
-    /// Only for Linux: wake a wrapped program
+    /// Only for Linux on x86-64: wake a wrapped program
     Wake(Unread),
-    /// Only for Linux: change how much VRAM a wrapped program may hold
+    /// Only for Linux on x86-64: change how much VRAM a wrapped program may hold
     Cap(Unread),
 }
 
@@ -28,9 +28,10 @@ pub struct Unread {
 impl Command {
     pub fn execute(self) -> Result<()> {
         let commands = "`wrap`, `ps`, `sleep`, `wake` and `cap`";
-        if OS == "linux" {
+        if OS == "linux" && ARCH == "x86_64" {
             bail!("this build lacks {commands}\n  build outcore with its default features");
         }
-        bail!("{commands} are only for Linux\n  for a language model, `outcore run` and `outcore serve` take --vram")
+        let way_out = "for a language model, `outcore run` and `outcore serve` take --vram";
+        bail!("{commands} are only for Linux on x86-64\n  {way_out}")
     }
 }

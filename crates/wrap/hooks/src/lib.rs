@@ -2,6 +2,8 @@
 //!
 //! Each is a `Driver` for the residency, and a set of hooks that turn the program's allocations into the residency's.
 //! All else passes through. Only the build script's second build and `cargo clippy --all-targets` compile the hooks.
+// The shims' stubs are in assembly.
+#![cfg(target_arch = "x86_64")]
 #![allow(unsafe_code)]
 
 #[cfg(any(second_build, all(clippy, test)))]
