@@ -58,12 +58,14 @@ fn main() -> Outcome<()> {
 
     for loads in 0..=LOADS {
         if loads % 10 == 0 {
-            let pages: u64 = std::fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).unwrap_or("").parse()?;
+            let status = std::fs::read_to_string("/proc/self/status")?;
+            let mut words = status.split_whitespace().skip_while(|&word| word != "VmRSS:");
+            let kibibytes: u64 = words.nth(1).unwrap_or("").parse()?;
             let free =
                 Setup::new(&model, &Options { headroom: Some(Bytes::ZERO), ..options.clone() })?.plan().budgets.vram;
             println!(
                 "After {loads} more loads: {} resident, and {} MiB of VRAM free",
-                Bytes(pages * 4096),
+                Bytes(kibibytes << 10),
                 free.0 >> 20
             );
         }
