@@ -56,7 +56,7 @@ pub struct KernelFlags {
     /// CPU threads [default: as many as measure fastest]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// The CPU's kernels: scalar, avx2 or avx512 [default: the best that it runs]
+    /// The CPU's kernels: scalar, avx2, avx512, neon or neon-dotprod [default: the best that it runs]
     #[arg(long, value_name = "ISA", value_parser = isa)]
     cpu_isa: Option<Isa>,
     /// The optional GPU features that may be used: all, none, or a list of those that `doctor` shows
@@ -281,7 +281,7 @@ pub fn one_of<T: Copy + Display>(choices: &[T], text: &str) -> Result<T, String>
 }
 
 fn isa(text: &str) -> Result<Isa, String> {
-    one_of(&[Isa::Scalar, Isa::Avx2, Isa::Avx512], text)
+    one_of(&Isa::ALL, text)
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
