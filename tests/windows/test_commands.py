@@ -52,8 +52,8 @@ def test_the_config_and_the_cache_are_in_the_users_application_data(user):
     folders = {"USERPROFILE": user.home, "APPDATA": user.home / "Roaming", "LOCALAPPDATA": user.home / "Local"}
     script = [f'set "{name}=%OWN_{name}%"' for name in folders]
     script.append(f'outcore run --device cpu --json --ignore-eos -p "{"one two " * 20}"')
-    variables = dict.fromkeys(["XDG_CONFIG_HOME", "XDG_CACHE_HOME"]) | {f"OWN_{name}": path for name, path in folders.items()}
-    reply = json.loads(user.script(*script, **variables))
+    variables = {f"OWN_{name}": path for name, path in folders.items()}
+    reply = json.loads(user.script(*script, XDG_CONFIG_HOME=None, XDG_CACHE_HOME=None, **variables))
     assert len(reply["tokens"]) == 3
     assert (user.home / "Local/outcore/cache/context-1/usage").exists()
 

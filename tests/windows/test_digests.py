@@ -31,7 +31,7 @@ def test_each_architecture_samples_as_on_linux(user, model):
 
 def test_vulkan_on_lavapipe_gives_the_digest_of_linuxs_cpu(user):
     driver = {name: value for name, value in os.environ.items() if name.startswith(("VK_", "LD_LIBRARY_PATH"))}
-    args = ["run", TINY / "qwen3", "--numerics", "portable", "--disk", 0, "--raw", "-p", "one two", "-n", 3, "--temp", 0]
+    args = ["run", TINY / "qwen3", "--numerics", "portable", "--raw", "-p", "one two", "-n", 3, "--temp", 0]
     # Compiling the kernels is most of the time.
     found = user.json(*args, "--device", "vulkan:0", "--vram", "64MiB", GALLIVM_PERF="nopt", **driver)
     assert "llvmpipe" in found["device"] and "Validation Error" not in user.notes
