@@ -129,7 +129,7 @@ impl From<outcore_ops::Error> for Error {
 impl Error {
     /// Whether the GPU is gone for good. Only a new [`crate::Engine`] can go on.
     pub fn is_device_lost(&self) -> bool {
-        matches!(self, Self::Backend(outcore_ops::Error::DeviceLost))
+        matches!(self, Self::Backend(outcore_ops::Error::DeviceLost | outcore_ops::Error::CardLost { .. }))
     }
 
     /// Whether this engine can answer no more requests, because its device is lost or its model's file has changed.

@@ -100,7 +100,7 @@ pub use outcore_text::{
     ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
     Tool, ToolCall, parse_json,
 };
-pub use outcore_vulkan::{Description, DeviceKind, Features};
+pub use outcore_vulkan::{Description, DeviceKind, Features, Workaround};
 pub use progress::Progress;
 pub use rig::Rig;
 pub use runtime::Runtime;

@@ -105,6 +105,12 @@ pub enum Error {
     NoThread(std::io::Error),
     #[error("the GPU stopped answering\n  check the system's log for a driver reset, or use --device cpu")]
     DeviceLost,
+    /// The same, where it is known which card it was.
+    #[error(
+        "the GPU stopped answering: {card}\n  \
+         check the system's log for a driver reset, or use another --device, such as cpu"
+    )]
+    CardLost { card: String },
     #[error("{0}")]
     Device(String),
     #[error("cannot use the file that context spills to, in {}: {cause}\n  free some space there, or set --cache-dir", folder.display())]

@@ -6,6 +6,7 @@ mod bytes;
 #[cfg(target_os = "linux")]
 mod linux;
 mod shared;
+mod sysfs;
 #[cfg(windows)]
 mod windows;
 
@@ -14,6 +15,7 @@ pub use bytes::{Bytes, ParseBytesError};
 pub use linux::*;
 use shared::folder_in_variable;
 pub use shared::{FileId, FileStamp, Ram, Signal};
+pub use sysfs::{AmdPools, GpuPool, amd_pools, fast_cores};
 #[cfg(windows)]
 pub use windows::*;
 

@@ -4,9 +4,14 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use ash::vk::{self, MemoryPropertyFlags as Flags};
-use outcore_ops::Tier;
+use outcore_ops::{Error, Tier};
 
-use crate::Features;
+use crate::chip::Chip;
+use crate::workarounds::Workarounds;
+use crate::{Features, Workaround};
+
+/// The most bytes that one submission takes over PCIe. One lane of PCIe 3 moves them in 1.3 s.
+pub(crate) const SUBMISSION_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceKind {
@@ -32,19 +37,76 @@ pub struct Description {
     pub name: String,
     pub driver: String,
     pub kind: DeviceKind,
+    /// The vendor's id, and the device's.
+    pub pci_id: [u32; 2],
+    pub api_version: [u32; 3],
+    /// Whether it is an integrated GPU so small that `--device auto` takes the CPU.
+    pub weaker_than_cpu: bool,
     /// What the device lacks, if it cannot run outcore.
     pub unusable: Option<String>,
-    /// Bytes of VRAM. Unless the device is discrete, this is the system's RAM over again.
+    /// Bytes of VRAM. If the device `shares_ram`, this is the system's RAM over again.
     pub vram: u64,
     pub vram_free: u64,
     pub max_allocation: u64,
     /// The most RAM that the driver itself allocates, which is often half of the system's.
     pub host_heap: u64,
-    /// Whether `host_heap` and `vram` are the same memory. AMD's integrated GPUs part their RAM into two heaps.
+    /// What other programs leave of `host_heap`. Past this, AMD's driver still allocates, and then loses the device.
+    pub host_free: u64,
+    /// Whether `vram` is the system's RAM. An integrated GPU's large carve-out is not.
+    pub shares_ram: bool,
+    /// Whether `host_heap` and `vram` are the same memory. Some drivers part the system's RAM into two heaps.
     pub one_heap: bool,
     pub features: Features,
     pub(crate) hardware: Hardware,
+    pub(crate) chip: Chip,
+    pub(crate) queues: Vec<QueueId>,
     pub(crate) memory_types: Vec<MemoryType>,
+    pub(crate) reports_statistics: bool,
+}
+
+/// The device's flag and its name.
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "vulkan:{} ({})", self.index, self.name)
+    }
+}
+
+impl Description {
+    pub fn workarounds(&self) -> Vec<Workaround> {
+        self.hardware.workarounds.iter().collect()
+    }
+
+    /// The rest of what outcore has made of the device, for a bug report. Each fact has a name and a text.
+    pub fn details(&self) -> Vec<(&'static str, String)> {
+        let Hardware { shared_bytes, max_threads, submission_work, units, .. } = self.hardware;
+        let copies = match self.queues[..] {
+            [kernels, copies] if kernels.family == copies.family => "on a second compute queue",
+            [_, _] => "on a queue of another family",
+            _ => "on the kernels' queue",
+        };
+        let unit_shape =
+            |units: MatrixUnits| format!("{}x{}x{} in {} lanes", units.m, units.n, units.float_k, units.lanes);
+        let facts = [
+            ("design", Some(format!("{:?}", self.chip.design))),
+            ("compute_units", self.chip.compute_units.map(|count| count.to_string())),
+            ("shared_bytes", Some(shared_bytes.to_string())),
+            ("workgroup_threads", Some(max_threads.to_string())),
+            ("matrix_units", units.map(unit_shape)),
+            ("submission_multiply_adds", Some(submission_work.to_string())),
+            ("copies", Some(copies.into())),
+        ];
+        facts.into_iter().filter_map(|(name, text)| Some((name, text?))).collect()
+    }
+
+    /// The same device, which once it is open keeps what [`crate::Gpu::kernel_statistics`] gives.
+    #[doc(hidden)]
+    pub fn with_statistics(self) -> Self {
+        Self { reports_statistics: true, ..self }
+    }
+
+    pub(crate) fn lost(&self) -> Error {
+        Error::CardLost { card: self.to_string() }
+    }
 }
 
 /// The limits of a device that its kernels are shaped to.
@@ -53,8 +115,13 @@ pub(crate) struct Hardware {
     pub shared_bytes: usize,
     pub max_threads: usize,
     pub software: bool,
+    /// Whether it reaches RAM over PCIe.
+    pub has_pcie: bool,
     /// Whether a thread may have 255 registers, as on NVIDIA's cards. A software driver has no limit.
     pub has_many_registers: bool,
+    /// The most multiply-adds in one submission.
+    pub submission_work: u64,
+    pub workarounds: Workarounds,
     /// The matrix units, if the device has either matrix feature.
     pub units: Option<MatrixUnits>,
 }
@@ -125,9 +192,10 @@ pub(crate) struct QueueId {
 pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<QueueId> {
     use vk::QueueFlags as Work;
     let numbered = (0..).zip(families);
-    let computing = numbered.clone().filter(|(_, family)| family.queue_flags.contains(Work::COMPUTE));
+    let mut computing = numbered.clone().filter(|(_, family)| family.queue_flags.contains(Work::COMPUTE));
     // A family without graphics holds the desktop up less.
-    let Some((own, family)) = computing.min_by_key(|(_, family)| family.queue_flags.contains(Work::GRAPHICS)) else {
+    let Some((own, family)) = computing.clone().min_by_key(|(_, family)| family.queue_flags.contains(Work::GRAPHICS))
+    else {
         return Vec::new();
     };
     // These say what else a copy engine can do, and do not make it another kind of engine.
@@ -135,14 +203,16 @@ pub(crate) fn queues(families: &[vk::QueueFamilyProperties]) -> Vec<QueueId> {
     let copying = numbered.clone().find(|(_, family)| family.queue_flags & !extras == Work::TRANSFER);
     // Not every driver offers its copy engine.
     let second = (family.queue_count > 1).then_some(QueueId { family: own, index: 1 });
-    let copying = copying.map(|(family, _)| QueueId { family, index: 0 }).or(second);
+    let other = computing.find(|(family, _)| *family != own);
+    let first_of = |(family, _)| QueueId { family, index: 0 };
+    let copying = copying.map(first_of).or(second).or(other.map(first_of));
     [QueueId { family: own, index: 0 }].into_iter().chain(copying).collect()
 }
 
-/// The device for `--device auto`: a discrete card before an integrated one, and never a software driver.
+/// The device for `--device auto`: a discrete card before an integrated one, and never one that is slower than the CPU.
 pub fn choose(devices: &[Description]) -> Option<&Description> {
     let usable = devices.iter().filter(|device| device.unusable.is_none() && device.kind != DeviceKind::Software);
-    usable.min_by_key(|device| Reverse((device.kind, device.vram)))
+    usable.filter(|device| !device.weaker_than_cpu).min_by_key(|device| Reverse((device.kind, device.vram)))
 }
 
 #[cfg(test)]
@@ -157,11 +227,16 @@ mod tests {
             name: name.into(),
             driver: String::new(),
             kind,
+            pci_id: [0; 2],
+            api_version: [1, 3, 0],
+            weaker_than_cpu: false,
             unusable: None,
             vram,
             vram_free: vram,
             max_allocation: GIB,
             host_heap: GIB,
+            host_free: GIB,
+            shares_ram: false,
             one_heap: false,
             features: Features::NONE,
             hardware: Hardware {
@@ -169,9 +244,15 @@ mod tests {
                 max_threads: 1024,
                 software: false,
                 has_many_registers: false,
+                has_pcie: true,
+                submission_work: 1,
+                workarounds: Workarounds::default(),
                 units: None,
             },
+            chip: Chip { design: crate::chip::Design::Other, kind, compute_units: None },
+            queues: Vec::new(),
             memory_types: Vec::new(),
+            reports_statistics: false,
         }
     }
 
@@ -189,6 +270,8 @@ mod tests {
         }
         assert_eq!(choose(&devices[..2]).unwrap().name, "integrated");
         assert!(choose(&devices[1..2]).is_none());
+        devices[0].weaker_than_cpu = true;
+        assert!(choose(&devices[..2]).is_none());
     }
 
     #[test]
@@ -224,6 +307,7 @@ mod tests {
         assert_eq!(chosen(&[(all, 16), (copy, 2), (compute, 8)]), [[2, 0], [1, 0]]);
         assert_eq!(chosen(&[(all, 1), (compute, 4), (Work::SPARSE_BINDING, 1)]), [[1, 0], [1, 1]]);
         assert_eq!(chosen(&[(all, 1), (compute, 1), (copy | Work::PROTECTED, 1)]), [[1, 0], [2, 0]]);
+        assert_eq!(chosen(&[(all, 1), (compute, 1)]), [[1, 0], [0, 0]]);
         assert_eq!(chosen(&[(all, 1)]), [[0, 0]]);
         assert!(chosen(&[(copy, 1)]).is_empty());
     }

@@ -12,18 +12,25 @@
 //!   between which the host reads from disk, starts copies or computes the CPU's share.
 //! - `driver` makes every call into Vulkan, and has all the `unsafe`.
 //!
-//! `description` and `features` are a device as plain data. The GLSL is in the crate's `kernels` folder, and `cargo
-//! shaders` compiles it into `spirv`. Kernels take addresses in push constants, and never learn a tier.
+//! `description`, `features`, `chip`, `heaps` and `workarounds` are a device as plain data. The GLSL is in the crate's
+//! `kernels` folder, and `cargo shaders` compiles it into `spirv`. Kernels take addresses in push constants, and never
+//! learn a tier.
 
 mod attention;
+mod chip;
 mod compile;
 mod description;
 mod dispatch;
 mod driver;
 mod exec;
 mod features;
+mod heaps;
+mod workarounds;
 
 pub use description::{Description, DeviceKind, choose};
+#[doc(hidden)]
+pub use driver::KernelStatistics;
 pub use driver::devices;
 pub use exec::Gpu;
 pub use features::Features;
+pub use workarounds::Workaround;

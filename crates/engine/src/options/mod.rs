@@ -228,10 +228,12 @@ impl Options {
         self.threads.unwrap_or_else(processors)
     }
 
-    /// The counts worth measuring, from the most down. Half is one for each core, where cores run two threads.
+    /// The counts worth measuring, from the most down.
     pub(crate) fn thread_counts(&self) -> Vec<usize> {
         match self.threads() {
-            all @ 4.. if self.threads.is_none() => vec![all, all - all / 4, all / 2],
+            all @ 4.. if self.threads.is_none() => {
+                crate::runtime::calibration::thread_counts(all, outcore_system::fast_cores())
+            }
             all => vec![all],
         }
     }

@@ -2,7 +2,7 @@
 
 use outcore_memory::Bytes;
 use outcore_system::{self as system, DEFAULT_HEADROOM, Ram};
-use outcore_vulkan::{DeviceKind, Gpu};
+use outcore_vulkan::Gpu;
 
 use crate::error::Error;
 use crate::notice::Notice;
@@ -35,9 +35,9 @@ impl Card {
         Self {
             free: Bytes(description.vram_free),
             max_allocation: Bytes(description.max_allocation),
-            shares_ram: description.kind != DeviceKind::Discrete,
+            shares_ram: description.shares_ram,
             one_heap: description.one_heap,
-            pinnable: (!description.features.host_import).then_some(Bytes(description.host_heap)),
+            pinnable: (!description.features.host_import).then_some(Bytes(description.host_free)),
         }
     }
 }

@@ -39,6 +39,16 @@ const WARMING: Duration = Duration::from_millis(300);
 /// Fewer threads are chosen only if they are faster by this much, since prefill can use them all.
 const FEWER_THREADS_GAIN: f64 = 1.05;
 
+/// The counts of threads worth measuring, from `all` down. Half is one for each core, where cores run two threads. The
+/// system gives threads its fast cores first, so as many as those leave the slow ones out.
+pub(crate) fn thread_counts(all: usize, fast_cores: Option<usize>) -> Vec<usize> {
+    let mut counts = vec![all, all - all / 4, all / 2];
+    counts.extend(fast_cores.filter(|&cores| cores < all));
+    counts.sort_by(|a, b| b.cmp(a));
+    counts.dedup();
+    counts
+}
+
 /// One strip of weights, which is repeated to make a matrix to measure with.
 pub(crate) struct SampleMatrix {
     pub matrix: Matrix,
@@ -281,5 +291,18 @@ impl<'a> Testbed<'a> {
             self.time(&[(strips - by_cpu, Path::Direct), (by_cpu, Path::Cpu)], 1, Some(share))?;
         let [link_bytes, cpu_bytes] = [strips - by_cpu, by_cpu].map(|strips| (strips * self.sample.strip.len()) as f64);
         Ok([((link_bytes - link * (all - beside)) / beside).clamp(link / 100.0, link), (cpu_bytes / beside).min(cpu)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_search_tries_the_fast_cores_alone() {
+        assert_eq!(thread_counts(32, None), [32, 24, 16]);
+        assert_eq!(thread_counts(32, Some(8)), [32, 24, 16, 8]);
+        assert_eq!(thread_counts(8, Some(4)), [8, 6, 4]);
+        assert_eq!(thread_counts(4, Some(8)), [4, 3, 2], "a quota allows fewer threads than there are fast cores");
     }
 }

@@ -83,7 +83,8 @@ impl ItemKernels {
         let head_size = layers.map(|layer| layer.heads.size).fold(0, usize::max);
         let fits = |rows: &usize| fits_on_units(hardware, head_size, *rows);
         let with = |method| move |rows| (method, rows);
-        match hardware.units.filter(|_| features.float_matrices && fits(&16)) {
+        let may_use_units = features.float_matrices && hardware.workarounds.allow_attention_on_units();
+        match hardware.units.filter(|_| may_use_units && fits(&16)) {
             Some(units) => Self {
                 small: [16, 32].into_iter().filter(fits).map(with(Method::MatrixUnits(units))).collect(),
                 tiles: tiles(hardware, units, head_size),

@@ -12,7 +12,7 @@ use outcore_ops::{Graph, Host, KvRoute, Limits, OffloadedKv, Page, Place, Run};
 
 use super::{ItemKernel, ItemKernels, StateTables};
 use crate::compile::batch::{BatchShape, BatchTables, LEAST_ROUND, bucket, item_room, page_room, result_slots};
-use crate::driver::{SUBMISSION_WORK, Slabs};
+use crate::driver::Slabs;
 
 /// An item of a split step takes up to this many segments, while that leaves so many workgroups in a round.
 const MOST_SPAN: usize = 16;
@@ -30,6 +30,8 @@ pub struct AttentionShape {
     /// In a split step, the most segments in a work item. In any other, an item takes a whole chunk.
     pub split: Option<usize>,
     pub chunks: Vec<ChunkShape>,
+    /// The share of the pages that kernels read over PCIe, with no staging. It is rounded up.
+    pub sixteenths_over_pcie: usize,
 }
 
 /// What recorded commands need to know of one chunk of KV.
@@ -81,6 +83,8 @@ pub struct AttentionPlanner {
     /// Whether scratch memory is in RAM, so that pages in RAM need no staging.
     pub works_in_ram: bool,
     pub shares_reads: bool,
+    /// The most multiply-adds in one submission.
+    pub submission_work: u64,
 }
 
 /// How one step's attention is split into work items.
@@ -149,7 +153,7 @@ impl AttentionPlanner {
         };
         let width = graph.full_attentions().map(|layer| layer.heads.queries * layer.heads.size).fold(1, usize::max);
         let work = bucket(kernel.items(runs)) * kernel.work() * kernel.parts(gqa_ratio) * width / gqa_ratio;
-        let period = round.unwrap_or((SUBMISSION_WORK as usize / (SEGMENT * work)).max(LEAST_CHUNK));
+        let period = round.unwrap_or((self.submission_work as usize / (SEGMENT * work)).max(LEAST_CHUNK));
         // Runs whose segments are not split each have their own items, but their pages still cross once.
         let is_staged = (any_offloaded && limits.kv_offload.staging_pages > 0).then_some(&is_staged as _);
         let chunks = kv_chunks::cut(
@@ -166,7 +170,10 @@ impl AttentionPlanner {
         }
         let (shapes, cpu_parts) = self.write_chunks(&work_split, &chunks, period, &slots, out);
         let pages = work_split.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
-        let full = AttentionShape { kernel, split: round.map(|_| work_split.span), chunks: shapes };
+        let over_pcie = if any_offloaded && (in_place || is_staged.is_none()) { offloaded_pages } else { 0 };
+        let sixteenths_over_pcie = (16 * over_pcie).div_ceil(work_split.first_pages[runs.len()]);
+        let full =
+            AttentionShape { kernel, split: round.map(|_| work_split.span), chunks: shapes, sixteenths_over_pcie };
         let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items);
         let out = &mut out[self.tables.state..self.tables.bytes];
         let (state, sliding) = StateTables::write(graph.state, runs, plan_sliding, |place| slabs.address(place), out);
@@ -218,6 +225,7 @@ impl AttentionPlanner {
                 kernel: work_split.kernel,
                 split: work_split.round.map(|_| 1),
                 chunks: vec![chunk_shape],
+                sixteenths_over_pcie: 0,
             },
             slots: work_split.slots(),
         }

@@ -1,6 +1,6 @@
 //! Attention: a dispatch group that prepares the heads, and one for each chunk of KV.
 
-use outcore_ops::layout::SEGMENT;
+use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Attention, Heads, Pairing, Value};
 
 use super::fused_matmul::Import;
@@ -132,7 +132,8 @@ impl Step<'_> {
             [self.scratch(self.compiled.tables.starts + 4 * chunk), self.scratch(self.compiled.tables.staged), staging];
         let kernel = self.kernel(Shader::StageKv, 256).with([(Setting::Items, STAGING_LOADS)]);
         let arguments = Arguments::new(&[layer.offset, layer.bytes() / 16], &[], &addresses);
-        Some(Dispatch { kernel, workgroups: [STAGING_GROUPS, 1, 1], arguments, work: 0 })
+        let work = self.pcie_work(self.limits.kv_offload.staging_pages * layer.bytes());
+        Some(Dispatch { kernel, workgroups: [STAGING_GROUPS, 1, 1], arguments, work })
     }
 
     fn attend_chunk(
@@ -167,6 +168,9 @@ impl Step<'_> {
         let workgroups = [kv, items.len(), shape.kernel.parts(queries / kv)];
         let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
         let work = (workgroups.iter().product::<usize>() * shape.kernel.work() * depth * size) as u64;
+        let bytes_read = workgroups[1] * workgroups[2] * depth / PAGE * layer.bytes();
+        let over_pcie = if self.works_in_ram { bytes_read } else { bytes_read * shape.sixteenths_over_pcie / 16 };
+        let work = work + self.pcie_work(over_pcie);
         Dispatch { kernel: self.with_heads(kernel, layer), workgroups, arguments, work }
     }
 

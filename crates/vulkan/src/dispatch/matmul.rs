@@ -1,7 +1,7 @@
 //! The dispatches of a fused matmul: one for each run of rows, or for each matrix of experts.
 
 use outcore_ops::layout::{BLOCK, STRIP};
-use outcore_ops::{Matrix, Path, RowRun, Value};
+use outcore_ops::{Matrix, Misses, Path, Place, RowRun, Value};
 
 use super::matmul_kernels::Tiled;
 use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step};
@@ -55,7 +55,7 @@ impl Step<'_> {
                     kernel: kernel.clone(),
                     workgroups,
                     arguments: Arguments::new(&[0; 3], &[], &addresses),
-                    work: 0,
+                    work: self.reading_work(run.place, run.strips.len() * matrix.strip_bytes()),
                 }
             }));
         }
@@ -81,17 +81,18 @@ impl Step<'_> {
         let stored = &self.graph.matrices[id.0];
         let count = self.count(result);
         let (matrix, runs) = match self.expanded(target) {
-            Some(address) => (&unpacked(stored), vec![(0..stored.strips(), address)]),
-            None => (stored, runs.map(|run| (run.strips.clone(), (self.address)(run.place))).collect()),
+            Some(address) => (&unpacked(stored), vec![(0..stored.strips(), address, self.placement.scratch)]),
+            None => (stored, runs.map(|run| (run.strips.clone(), (self.address)(run.place), run.place)).collect()),
         };
         let over_pcie = self.placement.matrices[id.0].iter().any(|run| (self.is_over_pcie)(run.place));
         let Tiled { kernel, rows, tokens } =
             if with_row_op { self.matvec_with_row_op(matrix) } else { self.for_tokens(matrix, count, over_pcie) };
         let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
         let outputs = self.buffer(result, Form::Floats);
-        let dispatch = |(strips, weights): (std::ops::Range<usize>, u64)| {
+        let dispatch = |(strips, weights, place): (std::ops::Range<usize>, u64, Place)| {
             let first = strips.start * STRIP;
             let height = matrix.rows.min(strips.end * STRIP) - first;
+            let bytes_read = strips.len() * matrix.strip_bytes() * count.div_ceil(tokens);
             Dispatch {
                 kernel: kernel.clone(),
                 workgroups: [count.div_ceil(tokens), height.div_ceil(rows), 1],
@@ -100,7 +101,7 @@ impl Step<'_> {
                     &[],
                     &[weights, inputs, outputs + 4 * first as u64, 0],
                 ),
-                work: (height * matrix.columns * count) as u64,
+                work: (height * matrix.columns * count) as u64 + self.reading_work(place, bytes_read),
             }
         };
         runs.into_iter().map(dispatch).collect()
@@ -129,6 +130,14 @@ impl Step<'_> {
             }
             None => (0, Form::Addresses, [count, height, 1]),
         };
+        // Any expert may miss. A layer that has a load reads in place only what the load has no room for.
+        let has_load = self.loads.iter().any(|load| load.layer == Some(self.layer(routing).0));
+        let experts_read = match tile {
+            _ if self.misses == Misses::None && !self.works_in_ram => 0,
+            _ if has_load => count.min(matrix.stack),
+            Some(_) => count.min(room),
+            None => count,
+        };
         let offset = self.layer(routing).1.offset(id).expect("the matrix is this layer's") as u64;
         let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
         let addresses = [offset, inputs, self.buffer(result, Form::Floats), self.buffer(routing, list)];
@@ -136,7 +145,7 @@ impl Step<'_> {
             kernel: kernel.with([(Setting::Routed, 1), (Setting::Sharing, count / self.count(input))]),
             workgroups,
             arguments: Arguments::new(&[matrix.rows, matrix.rows, room], &[], &addresses),
-            work: (matrix.rows * matrix.columns * count) as u64,
+            work: (matrix.rows * matrix.columns * count) as u64 + self.pcie_work(experts_read * matrix.bytes()),
         }
     }
 }

@@ -20,7 +20,7 @@ use outcore_ops::{
 use crate::Features;
 use crate::compile::batch::BatchShape;
 use crate::compile::{CompiledGraph, Form, FusedOp};
-use crate::description::{Hardware, MatrixUnits};
+use crate::description::{Hardware, MatrixUnits, SUBMISSION_BYTES};
 
 include!("../../spirv/shaders.rs");
 
@@ -84,7 +84,7 @@ pub struct Dispatch {
     pub kernel: Kernel,
     pub workgroups: [usize; 3],
     pub arguments: Arguments,
-    /// About how many multiply-adds it takes.
+    /// About how many multiply-adds it takes, with [`Step::pcie_work`] for what it moves over PCIe.
     pub work: u64,
 }
 
@@ -167,6 +167,8 @@ pub struct Step<'a> {
     pub address: &'a dyn Fn(Place) -> u64,
     /// Whether kernels read a place over PCIe.
     pub is_over_pcie: &'a dyn Fn(Place) -> bool,
+    /// Whether the scratch memory is in RAM too. Kernels are then chosen as if nothing were.
+    pub works_in_ram: bool,
     pub hardware: Hardware,
     pub features: Features,
     pub shape: &'a BatchShape,
@@ -250,7 +252,18 @@ impl Step<'_> {
     fn copy(&self, source: u64, target: u64, bytes: usize) -> Dispatch {
         let quads = bytes.div_ceil(16);
         let arguments = Arguments::new(&[quads], &[], &[source, target]);
-        Dispatch { kernel: self.kernel(Shader::Copy, 256), workgroups: [1, quads.div_ceil(256), 1], arguments, work: 0 }
+        let work = self.pcie_work(bytes);
+        Dispatch { kernel: self.kernel(Shader::Copy, 256), workgroups: [1, quads.div_ceil(256), 1], arguments, work }
+    }
+
+    /// The work that takes as much of a submission as it does to read or write so many bytes of RAM.
+    fn pcie_work(&self, bytes: usize) -> u64 {
+        u64::from(self.hardware.has_pcie) * bytes as u64 * self.hardware.submission_work.div_ceil(SUBMISSION_BYTES)
+    }
+
+    /// The work of reading so many bytes at a place, in whichever memory it is.
+    fn reading_work(&self, place: Place, bytes: usize) -> u64 {
+        if self.works_in_ram || (self.is_over_pcie)(place) { self.pcie_work(bytes) } else { 0 }
     }
 
     /// The build of a shader that suits the device.

@@ -7,7 +7,7 @@ use ash::vk;
 use memmap2::{MmapMut, MmapRaw};
 use outcore_ops::{Error, MemoryId, Tier};
 
-use super::{Device, failed};
+use super::Device;
 use crate::description::memory_type;
 
 const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
@@ -36,7 +36,7 @@ impl Buffer {
         let pages = import.and_then(|(_, alignment)| huge_pages(bytes.next_multiple_of(*alignment), *alignment));
         // A driver may refuse to import what it would allocate.
         let imported = pages.and_then(|pages| Self::make(device, tier, bytes, Some(pages)).ok());
-        let refused = |result| match failed("allocate memory")(result) {
+        let refused = |result| match device.failed("allocate memory")(result) {
             Error::DriverFull(_) => Error::OutOfMemory { memory: device.memories().of(tier), bytes },
             error => error,
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ash::vk;
 use outcore_ops::{Error, Tier};
 
-use super::{Buffer, Device, Staging, failed};
+use super::{Buffer, Device, Staging};
 use crate::dispatch::codebooks::all_words;
 
 pub(super) struct Codebooks {
@@ -27,7 +27,7 @@ impl Codebooks {
         staging.upload(&buffer, 0, bytes)?;
         let (pool, layout, set) = Default::default();
         let mut codebooks = Self { device: device.clone(), buffer, pool, layout, set };
-        codebooks.describe().map_err(failed("make a descriptor set"))?;
+        codebooks.describe().map_err(device.failed("make a descriptor set"))?;
         Ok(codebooks)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ash::vk;
 use outcore_ops::Error;
 
-use super::{Device, QueueKind, failed};
+use super::{Device, QueueKind};
 
 /// Command buffers for one queue. Each is a submission of its own, so that a watchdog sees progress between them.
 pub(super) struct Commands {
@@ -22,7 +22,8 @@ impl Commands {
     pub fn new(device: &Arc<Device>, queue_kind: QueueKind) -> Result<Self, Error> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(device.queue(queue_kind).family);
         // SAFETY: the family is the device's.
-        let pool = unsafe { device.raw.create_command_pool(&info, None) }.map_err(failed("make a command pool"))?;
+        let pool =
+            unsafe { device.raw.create_command_pool(&info, None) }.map_err(device.failed("make a command pool"))?;
         Ok(Self { device: device.clone(), queue_kind, pool, buffers: Vec::new(), recorded: 0, pending: None })
     }
 
@@ -46,7 +47,7 @@ impl Commands {
     pub fn record(&mut self, fill: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Result<usize, Error> {
         use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
         let device = &self.device.raw;
-        let failed = failed("record commands");
+        let failed = self.device.failed("record commands");
         let (stage, write, read) = match self.queue_kind {
             QueueKind::Compute => (Stage::COMPUTE_SHADER, Access::SHADER_WRITE, Access::SHADER_READ),
             QueueKind::Transfer => (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ),
@@ -84,7 +85,7 @@ impl Commands {
         let after = after.map(|value| (other, value));
         // SAFETY: the buffer is recorded, and the caller vouches for the rest.
         let value = unsafe { self.device.queue(self.queue_kind).submit(&self.device.raw, buffer, after) };
-        Ok(*self.pending.insert(value.map_err(failed("run a step"))?))
+        Ok(*self.pending.insert(value.map_err(self.device.failed("run a step"))?))
     }
 }
 

@@ -6,6 +6,7 @@ use ash::vk;
 use outcore_ops::{Error, Move, waves};
 
 use super::commands::Commands;
+use super::submissions::copy_submissions;
 use super::{Device, QueueKind, Slabs};
 
 pub struct Copier(Commands);
@@ -30,6 +31,10 @@ impl Copier {
     /// Starts copies, once the kernels' timeline is `after` a value.
     /// Returns the transfer timeline's value for their end. The slabs wait for it before they are freed.
     pub fn start(&mut self, slabs: &Slabs, moves: &[Move], order: CopyOrder, after: Option<u64>) -> Result<u64, Error> {
+        copy_submissions(moves).iter().try_fold(0, |_, moves| self.submit(slabs, moves, order, after))
+    }
+
+    fn submit(&mut self, slabs: &Slabs, moves: &[Move], order: CopyOrder, after: Option<u64>) -> Result<u64, Error> {
         let stage = vk::PipelineStageFlags::TRANSFER;
         let write = vk::AccessFlags::TRANSFER_WRITE;
         let uses = write | vk::AccessFlags::TRANSFER_READ;

@@ -1,6 +1,6 @@
 //! An open device and its queues.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::{ext, khr, vk};
@@ -9,8 +9,8 @@ use outcore_ops::{DeviceId, Error, Memories};
 use super::failed;
 use super::instance::Instance;
 use super::queue::Queue;
-use crate::description::{QueueId, queues};
-use crate::{Description, Features};
+use crate::description::QueueId;
+use crate::{Description, Features, Workaround};
 
 /// How long the host polls for kernels before it sleeps. After a longer wait, waking adds too little to matter.
 const SPIN: Duration = Duration::from_millis(10);
@@ -47,24 +47,29 @@ impl Device {
         Memories::gpu(DeviceId(self.description.index as u32))
     }
 
+    /// Maps the failure of a call, given what it was meant to do.
+    pub(super) fn failed(&self, action: &'static str) -> impl Fn(vk::Result) -> Error {
+        failed(Some(&self.description), action)
+    }
+
     pub fn vram_allowed(&self) -> Result<u64, Error> {
-        let Description { index, vram, memory_types, .. } = &self.description;
-        let physical = *self.instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
-        Ok(self.instance.vram_budget(physical, memory_types).map_or(*vram, |budget| budget.allowed))
+        let Description { index, kind, hardware, .. } = self.description;
+        let physical = *self.instance.physical()?.get(index).ok_or_else(|| self.description.lost())?;
+        Ok(self.instance.heaps(physical, kind, hardware.workarounds).vram.allowed)
     }
 
     pub fn open(description: &Description, allowed: Features) -> Result<Arc<Self>, Error> {
-        let Description { name, index, .. } = description;
+        let Description { name, index, queues, .. } = description;
         if let Some(lacking) = &description.unusable {
             return Err(Error::Device(format!("{name} lacks {lacking}\n  update its driver, or use --device cpu")));
         }
         let instance = Instance::new()?;
-        let physical = *instance.physical()?.get(*index).ok_or(Error::DeviceLost)?;
-        let families = instance.families(physical);
-        let queues = queues(&families);
-        let properties = families[queues.first().ok_or(Error::DeviceLost)?.family as usize];
+        // Another card has the index if this one has gone since it was described.
+        let is_same = |&physical: &vk::PhysicalDevice| instance.describe(*index, physical).pci_id == description.pci_id;
+        let physical = instance.physical()?.get(*index).copied().filter(is_same).ok_or_else(|| description.lost())?;
+        let properties = instance.families(physical)[queues[0].family as usize];
         let features = description.features.and(allowed);
-        let raw = create(&instance, physical, &queues, features)?;
+        let raw = create(&instance, physical, description, features)?;
         // SAFETY: the device is this instance's.
         let limits = unsafe { instance.raw.get_physical_device_properties(physical) }.limits;
         let bits = properties.timestamp_valid_bits;
@@ -86,9 +91,11 @@ impl Device {
             queues: Vec::new(),
             instance,
         };
-        for queue in queues {
+        let turn = description.hardware.workarounds.has(Workaround::SubmitByTurns).then(Arc::<Mutex<()>>::default);
+        for &queue in queues {
             // SAFETY: the device was made with each of these queues, and with timeline semaphores.
-            device.queues.push(unsafe { Queue::new(&device.raw, queue) }.map_err(failed("make a semaphore"))?);
+            let made = unsafe { Queue::new(&device.raw, queue, turn.clone().unwrap_or_default()) };
+            device.queues.push(made.map_err(failed(Some(description), "make a semaphore"))?);
         }
         Ok(Arc::new(device))
     }
@@ -101,7 +108,7 @@ impl Device {
     pub fn wait(&self, queue_kind: QueueKind, value: u64) -> Result<(), Error> {
         // A software device needs the core that polling would take.
         let spin = if self.description.hardware.software { Duration::ZERO } else { SPIN };
-        self.queue(queue_kind).wait(&self.raw, value, spin).map_err(failed("run a step"))?;
+        self.queue(queue_kind).wait(&self.raw, value, spin).map_err(self.failed("run a step"))?;
         self.instance.check()
     }
 
@@ -114,7 +121,7 @@ impl Device {
 fn create(
     instance: &Instance,
     physical: vk::PhysicalDevice,
-    queues: &[QueueId],
+    description: &Description,
     features: Features,
 ) -> Result<ash::Device, Error> {
     let units = features.integer_matrices || features.float_matrices;
@@ -123,6 +130,7 @@ fn create(
         (features.host_import, ext::external_memory_host::NAME),
         (units, khr::cooperative_matrix::NAME),
         (units, ext::subgroup_size_control::NAME),
+        (description.reports_statistics, khr::pipeline_executable_properties::NAME),
     ];
     let extensions: Vec<_> = wanted.into_iter().filter_map(|(used, name)| used.then_some(name.as_ptr())).collect();
     let mut core = vk::PhysicalDeviceVulkan12Features::default()
@@ -136,10 +144,12 @@ fn create(
     let mut sizes = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
         .subgroup_size_control(true)
         .compute_full_subgroups(true);
+    let mut statistics =
+        vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
     let family = |own: &[QueueId]| {
         vk::DeviceQueueCreateInfo::default().queue_family_index(own[0].family).queue_priorities(&[0.5; 2][..own.len()])
     };
-    let queues: Vec<_> = queues.chunk_by(|a, b| a.family == b.family).map(family).collect();
+    let queues: Vec<_> = description.queues.chunk_by(|a, b| a.family == b.family).map(family).collect();
     let mut info = vk::DeviceCreateInfo::default()
         .queue_create_infos(&queues)
         .enabled_extension_names(&extensions)
@@ -150,8 +160,11 @@ fn create(
     if units {
         info = info.push_next(&mut matrices).push_next(&mut sizes);
     }
-    // SAFETY: the description found each of these features and extensions.
-    unsafe { instance.raw.create_device(physical, &info, None) }.map_err(failed("open the device"))
+    if description.reports_statistics {
+        info = info.push_next(&mut statistics);
+    }
+    // SAFETY: the description found each of these features. A driver refuses an extension that it lacks.
+    unsafe { instance.raw.create_device(physical, &info, None) }.map_err(failed(Some(description), "open the device"))
 }
 
 impl Drop for Device {

@@ -1,17 +1,13 @@
-//! Finds the loader and describes its devices.
+//! Finds the loader and lists its devices.
 
 use std::ffi::{CStr, c_void};
 use std::sync::{Mutex, OnceLock};
 
-use ash::{ext, khr, vk};
-use outcore_ops::{Error, Tier};
+use ash::{ext, vk};
+use outcore_ops::Error;
 
 use super::failed;
-use crate::description::{Hardware, MatrixUnits, MemoryType, memory_type, queues};
-use crate::{Description, DeviceKind, Features};
-
-/// NVIDIA's PCI vendor id.
-const NVIDIA: u32 = 0x10de;
+use crate::Description;
 
 /// Every Vulkan device, usable or not. An error says why there is no Vulkan at all.
 pub fn devices() -> Result<Vec<Description>, Error> {
@@ -25,15 +21,8 @@ pub fn devices() -> Result<Vec<Description>, Error> {
     Ok(found)
 }
 
-/// Bytes of VRAM, as the driver reports them.
-pub struct VramBudget {
-    /// What other programs leave to this one now.
-    pub allowed: u64,
-    pub used: u64,
-}
-
 pub struct Instance {
-    entry: ash::Entry,
+    pub entry: ash::Entry,
     pub raw: ash::Instance,
     messenger: Option<vk::DebugUtilsMessengerEXT>,
     /// The first error that a validation layer reported. Boxed, since the messenger holds its address.
@@ -56,7 +45,7 @@ impl Instance {
         // SAFETY: the extension is on offer.
         let raw = unsafe { entry.create_instance(&info, None) }.map_err(|result| match result {
             vk::Result::ERROR_INCOMPATIBLE_DRIVER => no_driver(),
-            _ => failed("start")(result),
+            _ => failed(None, "start")(result),
         })?;
 
         let complaint = Box::<Mutex<Option<String>>>::default();
@@ -83,7 +72,7 @@ impl Instance {
         match unsafe { self.raw.enumerate_physical_devices() } {
             Ok(devices) if !devices.is_empty() => Ok(devices),
             Ok(_) | Err(vk::Result::ERROR_INITIALIZATION_FAILED) => Err(no_driver()),
-            Err(result) => Err(failed("list its devices")(result)),
+            Err(result) => Err(failed(None, "list its devices")(result)),
         }
     }
 
@@ -101,7 +90,7 @@ impl Instance {
         found
     }
 
-    fn features<T: vk::ExtendsPhysicalDeviceFeatures2 + Default>(&self, device: vk::PhysicalDevice) -> T {
+    pub fn features<T: vk::ExtendsPhysicalDeviceFeatures2 + Default>(&self, device: vk::PhysicalDevice) -> T {
         let mut found = T::default();
         let mut chain = vk::PhysicalDeviceFeatures2::default().push_next(&mut found);
         // SAFETY: as in `properties`.
@@ -112,130 +101,6 @@ impl Instance {
     pub fn families(&self, device: vk::PhysicalDevice) -> Vec<vk::QueueFamilyProperties> {
         // SAFETY: the device is this instance's.
         unsafe { self.raw.get_physical_device_queue_family_properties(device) }
-    }
-
-    /// Returns `None` if the driver reports no budget.
-    pub fn vram_budget(&self, device: vk::PhysicalDevice, types: &[MemoryType]) -> Option<VramBudget> {
-        let kind = memory_type(types, !0, Tier::Vram).unwrap_or(0);
-        has(&self.extensions(device), ext::memory_budget::NAME).then(|| {
-            let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
-            let mut chain = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-            // SAFETY: the device has the extension.
-            unsafe { self.raw.get_physical_device_memory_properties2(device, &mut chain) };
-            let heap = chain.memory_properties.memory_types[kind].heap_index as usize;
-            VramBudget { allowed: budget.heap_budget[heap], used: budget.heap_usage[heap] }
-        })
-    }
-
-    fn describe(&self, index: usize, device: vk::PhysicalDevice) -> Description {
-        // SAFETY: the device is this instance's.
-        let (properties, memory) = unsafe {
-            (self.raw.get_physical_device_properties(device), self.raw.get_physical_device_memory_properties(device))
-        };
-        let limits = properties.limits;
-        let types = memory.memory_types_as_slice();
-        let heap_bytes = |kind: &vk::MemoryType| memory.memory_heaps[kind.heap_index as usize].size;
-        let memory_types: Vec<_> =
-            types.iter().map(|kind| MemoryType { flags: kind.property_flags, heap_bytes: heap_bytes(kind) }).collect();
-        let vram_type = types[memory_type(&memory_types, !0, Tier::Vram).unwrap_or(0)];
-        let vram = heap_bytes(&vram_type);
-        let host_type = memory_type(&memory_types, !0, Tier::Ram).map(|index| types[index]);
-        let software = properties.device_type == vk::PhysicalDeviceType::CPU;
-        let mut description = Description {
-            index,
-            name: text(properties.device_name_as_c_str()),
-            driver: String::new(),
-            kind: match properties.device_type {
-                vk::PhysicalDeviceType::DISCRETE_GPU => DeviceKind::Discrete,
-                vk::PhysicalDeviceType::CPU => DeviceKind::Software,
-                _ => DeviceKind::Integrated,
-            },
-            unusable: Some("Vulkan 1.2".into()),
-            vram,
-            vram_free: vram,
-            max_allocation: 0,
-            host_heap: host_type.as_ref().map_or(0, heap_bytes),
-            one_heap: host_type.is_some_and(|host| host.heap_index == vram_type.heap_index),
-            features: Features::NONE,
-            hardware: Hardware {
-                shared_bytes: limits.max_compute_shared_memory_size as usize,
-                max_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0])
-                    as usize,
-                software,
-                has_many_registers: software || properties.vendor_id == NVIDIA,
-                units: None,
-            },
-            memory_types,
-        };
-        if properties.api_version >= vk::API_VERSION_1_2 {
-            self.describe_modern(device, &mut description);
-        }
-        description
-    }
-
-    fn describe_modern(&self, device: vk::PhysicalDevice, description: &mut Description) {
-        let extensions = self.extensions(device);
-        let core: vk::PhysicalDeviceVulkan12Features = self.features(device);
-        let driver: vk::PhysicalDeviceDriverProperties = self.properties(device);
-        description.driver = format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str()));
-        description.max_allocation =
-            self.properties::<vk::PhysicalDeviceMaintenance3Properties>(device).max_memory_allocation_size;
-        let required = [
-            ("buffer device addresses", core.buffer_device_address == vk::TRUE),
-            ("timeline semaphores", core.timeline_semaphore == vk::TRUE),
-            ("a compute queue", !queues(&self.families(device)).is_empty()),
-            ("32 KiB of shared memory", description.hardware.shared_bytes >= 32 << 10),
-            ("workgroups of 256 threads", description.hardware.max_threads >= 256),
-        ];
-        description.unusable = required.into_iter().find(|(_, met)| !met).map(|(name, _)| name.into());
-
-        if let Some(VramBudget { allowed, used }) = self.vram_budget(device, &description.memory_types) {
-            description.vram_free = allowed.saturating_sub(used);
-        }
-        let has_units = [khr::cooperative_matrix::NAME, ext::subgroup_size_control::NAME]
-            .map(|name| has(&extensions, name))
-            == [true; 2]
-            && [core.shader_float16, core.shader_int8, core.vulkan_memory_model] == [vk::TRUE; 3];
-        let units = has_units.then(|| self.units(device, description.hardware.max_threads)).flatten();
-        description.hardware.units = units;
-        let is_known = driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY || description.hardware.software;
-        description.features = Features {
-            integer_dot: has(&extensions, khr::shader_integer_dot_product::NAME),
-            integer_matrices: units.is_some_and(|units| units.integer_k.is_some()),
-            float_matrices: units.is_some(),
-            matrix_layout: is_known && units.is_some_and(|units| units.n == units.float_k),
-            half_conversion: true,
-            // Other kernel drivers may look at every imported page again at each submission, as amdgpu does.
-            host_import: has(&extensions, ext::external_memory_host::NAME) && is_known,
-        };
-    }
-
-    /// The matrix units, if kernels can also have eight full subgroups of a size that we choose.
-    fn units(&self, device: vk::PhysicalDevice, max_threads: usize) -> Option<MatrixUnits> {
-        use vk::ComponentTypeKHR as Type;
-        let sizes: vk::PhysicalDeviceSubgroupSizeControlProperties = self.properties(device);
-        let control: vk::PhysicalDeviceSubgroupSizeControlFeatures = self.features(device);
-        let matrices: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR = self.features(device);
-        let subgroups: vk::PhysicalDeviceSubgroupProperties = self.properties(device);
-        let lanes = 32.max(sizes.min_subgroup_size).min(sizes.max_subgroup_size) as usize;
-        let usable = [control.subgroup_size_control, control.compute_full_subgroups, matrices.cooperative_matrix]
-            == [vk::TRUE; 3]
-            && sizes.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
-            && subgroups.supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE)
-            && sizes.max_compute_workgroup_subgroups >= 8
-            && (8..=max_threads / 8).contains(&lanes);
-        let extension = usable.then(|| khr::cooperative_matrix::Instance::new(&self.entry, &self.raw))?;
-        // SAFETY: the device has the extension.
-        let offered = unsafe { extension.get_physical_device_cooperative_matrix_properties(device) }.ok()?;
-        let shapes = |input: Type, sum: Type| -> Vec<[usize; 3]> {
-            let fitting = offered.iter().filter(|it| {
-                [it.a_type, it.b_type, it.c_type, it.result_type] == [input, input, sum, sum]
-                    && (it.scope, it.saturating_accumulation) == (vk::ScopeKHR::SUBGROUP, vk::FALSE)
-            });
-            fitting.map(|it| [it.m_size, it.n_size, it.k_size].map(|side| side as usize)).collect()
-        };
-        let [floats, halves] = [Type::FLOAT32, Type::FLOAT16].map(|result| shapes(Type::FLOAT16, result));
-        MatrixUnits::choose(&floats, &halves, &shapes(Type::SINT8, Type::SINT32), lanes)
     }
 }
 
@@ -251,11 +116,11 @@ impl Drop for Instance {
     }
 }
 
-fn has(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
+pub fn has(extensions: &[vk::ExtensionProperties], name: &CStr) -> bool {
     extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name))
 }
 
-fn text<E>(name: Result<&CStr, E>) -> String {
+pub fn text<E>(name: Result<&CStr, E>) -> String {
     name.unwrap_or_default().to_string_lossy().into_owned()
 }
 

@@ -8,6 +8,7 @@ mod buffer;
 mod codebooks;
 mod commands;
 mod copier;
+mod describe;
 mod device;
 mod instance;
 mod pipelines;
@@ -15,6 +16,8 @@ mod queue;
 mod recording;
 mod slabs;
 mod staging;
+mod statistics;
+mod submissions;
 
 use ash::vk;
 pub use buffer::Buffer;
@@ -23,16 +26,24 @@ pub use device::{Device, QueueKind};
 pub use instance::devices;
 use outcore_ops::Error;
 pub use pipelines::Pipelines;
-pub use recording::{Recording, SUBMISSION_WORK};
+pub use recording::Recording;
 pub use slabs::{Exchange, Slabs};
 pub use staging::Staging;
+pub use statistics::KernelStatistics;
 
-/// Maps the failure of a call, given what it was meant to do.
-fn failed(action: &'static str) -> impl Fn(vk::Result) -> Error {
-    move |result| match result {
-        vk::Result::ERROR_DEVICE_LOST => Error::DeviceLost,
-        vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => Error::DriverFull(action),
-        _ => Error::Device(format!(
+use crate::Description;
+
+/// Maps the failure of a call, given the card that it was for, if any, and what it was meant to do.
+fn failed(card: Option<&Description>, action: &'static str) -> impl Fn(vk::Result) -> Error {
+    move |result| match (result, card) {
+        (vk::Result::ERROR_DEVICE_LOST, Some(card)) => card.lost(),
+        (vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY, _) => Error::DriverFull(action),
+        (_, Some(card)) => Error::Device(format!(
+            "the driver of {card} could not {action} ({result:?})\n  \
+             update that driver, which is {}; or see `outcore doctor`, or use --device cpu",
+            card.driver
+        )),
+        (_, None) => Error::Device(format!(
             "the Vulkan driver could not {action} ({result:?})\n  run `outcore doctor`, or use --device cpu"
         )),
     }

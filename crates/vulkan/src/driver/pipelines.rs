@@ -8,7 +8,7 @@ use ash::vk;
 use outcore_ops::Error;
 
 use super::codebooks::Codebooks;
-use super::{Device, Staging, failed};
+use super::{Device, Staging};
 use crate::dispatch::{Arguments, Kernel, Setting};
 
 pub struct Pipelines {
@@ -28,8 +28,8 @@ impl Pipelines {
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(Arguments::MAX_BYTES)];
         let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&range);
         // SAFETY: every device has this many bytes of push constants.
-        let layout =
-            unsafe { device.raw.create_pipeline_layout(&info, None) }.map_err(failed("make a pipeline layout"))?;
+        let layout = unsafe { device.raw.create_pipeline_layout(&info, None) }
+            .map_err(device.failed("make a pipeline layout"))?;
         Ok(Self {
             device: device.clone(),
             layout,
@@ -79,7 +79,7 @@ impl Pipelines {
         for (kernel, result) in results.into_inner().unwrap() {
             outcome = outcome.and(result.map(|pipeline| _ = self.compiled.insert(kernel, pipeline)));
         }
-        outcome.map_err(failed("compile a kernel"))?;
+        outcome.map_err(self.device.failed("compile a kernel"))?;
         self.device.instance.check()
     }
 
@@ -100,11 +100,16 @@ impl Pipelines {
             size.required_subgroup_size = lanes;
             stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS).push_next(&mut size);
         }
+        let flags = match self.device.description.reports_statistics {
+            true => vk::PipelineCreateFlags::CAPTURE_STATISTICS_KHR,
+            false => vk::PipelineCreateFlags::empty(),
+        };
         let device = &self.device.raw;
         // SAFETY: the code is valid SPIR-V, and kernels are chosen within the device's features and limits.
         unsafe {
             let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)?;
-            let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module)).layout(self.layout);
+            let info =
+                vk::ComputePipelineCreateInfo::default().flags(flags).stage(stage.module(module)).layout(self.layout);
             let made = device.create_compute_pipelines(self.cache, &[info], None);
             device.destroy_shader_module(module, None);
             made.map(|pipelines| pipelines[0]).map_err(|(_, result)| result)

@@ -1,7 +1,7 @@
 //! A queue, and the timeline that counts its submissions.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use ash::prelude::VkResult;
@@ -12,7 +12,9 @@ use crate::description::QueueId;
 pub(super) struct Queue {
     pub family: u32,
     pub timeline: vk::Semaphore,
-    raw: Mutex<vk::Queue>,
+    raw: vk::Queue,
+    /// Is held for a submission. Queues share one where their driver needs that.
+    turn: Arc<Mutex<()>>,
     /// The value that the last submission signals.
     submitted: AtomicU64,
 }
@@ -20,12 +22,16 @@ pub(super) struct Queue {
 impl Queue {
     /// # Safety
     /// The device must have been made with this queue, and with timeline semaphores.
-    pub unsafe fn new(device: &ash::Device, QueueId { family, index }: QueueId) -> VkResult<Self> {
+    pub unsafe fn new(
+        device: &ash::Device,
+        QueueId { family, index }: QueueId,
+        turn: Arc<Mutex<()>>,
+    ) -> VkResult<Self> {
         let mut kind = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         // SAFETY: the caller vouches for both.
         unsafe {
             let timeline = device.create_semaphore(&vk::SemaphoreCreateInfo::default().push_next(&mut kind), None)?;
-            Ok(Self { family, timeline, raw: Mutex::new(device.get_device_queue(family, index)), submitted: 0.into() })
+            Ok(Self { family, timeline, raw: device.get_device_queue(family, index), turn, submitted: 0.into() })
         }
     }
 
@@ -43,7 +49,7 @@ impl Queue {
         buffer: vk::CommandBuffer,
         after: Option<(&Self, u64)>,
     ) -> VkResult<u64> {
-        let raw = self.raw.lock().unwrap();
+        let _turn = self.turn.lock().unwrap();
         let buffers = [buffer];
         let timeline = [self.timeline];
         let next = [self.submitted() + 1];
@@ -57,7 +63,7 @@ impl Queue {
             .wait_dst_stage_mask(stage.as_slice())
             .push_next(&mut values);
         // SAFETY: the caller vouches for the buffer, and the lock is held.
-        unsafe { device.queue_submit(*raw, &[info], vk::Fence::null()) }?;
+        unsafe { device.queue_submit(self.raw, &[info], vk::Fence::null()) }?;
         self.submitted.store(next[0], Ordering::SeqCst);
         Ok(next[0])
     }

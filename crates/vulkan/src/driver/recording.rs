@@ -4,57 +4,9 @@ use ash::vk;
 use outcore_ops::Error;
 
 use super::commands::Commands;
-use super::{Pipelines, QueueKind, failed};
+use super::submissions::{Command, submissions};
+use super::{Pipelines, QueueKind};
 use crate::dispatch::{Dispatch, DispatchGroup, HostAction};
-
-/// The multiply-adds in one submission: under half a second on the slowest card that we support.
-pub const SUBMISSION_WORK: u64 = 1 << 37;
-/// The workgroups that every device allows along one side of a dispatch.
-const MAX_GROUPS: usize = 65535;
-
-enum Command<'a> {
-    /// Some of a dispatch's workgroups along y: the first, and how many.
-    Dispatch { dispatch: &'a Dispatch, first: usize, height: usize },
-    /// The end of the dispatch group with this index.
-    Barrier(usize),
-}
-
-/// Cuts the dispatch groups into submissions of bounded work, which also end where the host has work.
-fn submissions(dispatch_groups: &[DispatchGroup]) -> Vec<Vec<Command<'_>>> {
-    let mut submissions = Vec::new();
-    let mut current = Vec::new();
-    let mut work = 0;
-    for (index, group) in dispatch_groups.iter().enumerate() {
-        // Dispatches overlap only within a submission.
-        if work > 0 && work + group.dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() > SUBMISSION_WORK {
-            submissions.push(std::mem::take(&mut current));
-            work = 0;
-        }
-        for dispatch in &group.dispatches {
-            let height = dispatch.workgroups[1];
-            let row_work = dispatch.work.div_ceil(height.max(1) as u64);
-            let slices = height.div_ceil(((SUBMISSION_WORK / row_work.max(1)) as usize).clamp(1, MAX_GROUPS));
-            for slice in 0..slices {
-                let first = height * slice / slices;
-                let end = height * (slice + 1) / slices;
-                let added = row_work * (end - first) as u64;
-                if work > 0 && work + added > SUBMISSION_WORK {
-                    submissions.push(std::mem::take(&mut current));
-                    work = 0;
-                }
-                work += added;
-                current.push(Command::Dispatch { dispatch, first, height: end - first });
-            }
-        }
-        current.push(Command::Barrier(index));
-        if !group.host_actions.is_empty() {
-            submissions.push(std::mem::take(&mut current));
-            work = 0;
-        }
-    }
-    submissions.push(current);
-    submissions
-}
 
 /// One shape of step, ready to replay.
 pub struct Recording {
@@ -79,15 +31,16 @@ impl Recording {
             let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count);
             // SAFETY: the queue has timestamps.
             let made = unsafe { pipelines.device.raw.create_query_pool(&info, None) };
-            recording.timestamps = made.map_err(failed("make a query pool"))?;
+            recording.timestamps = made.map_err(pipelines.device.failed("make a query pool"))?;
             recording.names = dispatch_groups.iter().map(|group| group.name.clone()).collect();
         }
         let timestamps = recording.timestamps;
+        let most_work = pipelines.device.description.hardware.submission_work;
         let compute = vk::PipelineStageFlags::COMPUTE_SHADER;
         let barrier = [vk::MemoryBarrier::default()
             .src_access_mask(vk::AccessFlags::SHADER_WRITE)
             .dst_access_mask(vk::AccessFlags::SHADER_READ | vk::AccessFlags::SHADER_WRITE)];
-        for (index, submission) in submissions(dispatch_groups).into_iter().enumerate() {
+        for (index, submission) in submissions(dispatch_groups, most_work).into_iter().enumerate() {
             let ended = if let Some(&Command::Barrier(group)) = submission.last() {
                 &dispatch_groups[group].host_actions[..]
             } else {
@@ -171,7 +124,7 @@ impl Recording {
         let flags = vk::QueryResultFlags::TYPE_64 | vk::QueryResultFlags::WAIT;
         // SAFETY: the run wrote every query.
         unsafe { device.raw.get_query_pool_results(self.timestamps, 0, &mut ticks, flags) }
-            .map_err(failed("read times"))?;
+            .map_err(device.failed("read times"))?;
         let seconds =
             ticks.windows(2).map(|pair| (pair[1].wrapping_sub(pair[0]) & clock.valid_mask) as f64 * clock.tick_seconds);
         Ok(self.names.iter().map(String::as_str).zip(seconds).collect())
@@ -182,45 +135,5 @@ impl Drop for Recording {
     fn drop(&mut self) {
         // SAFETY: no work is pending, and destroying a null pool is allowed.
         unsafe { self.commands.device.raw.destroy_query_pool(self.timestamps, None) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::dispatch::{Arguments, Kernel, Shader};
-
-    fn group(height: usize, work: u64) -> DispatchGroup {
-        let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
-        DispatchGroup::of("", Dispatch { kernel, workgroups: [1, height, 1], arguments: Arguments::default(), work })
-    }
-
-    #[test]
-    fn a_dispatch_group_that_fits_a_submission_stays_in_one() {
-        let mut both = group(1, 0);
-        both.dispatches.append(&mut group(64, SUBMISSION_WORK).dispatches);
-        assert_eq!(submissions(&[group(1, 5), both]).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
-    }
-
-    #[test]
-    fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
-        let dispatch_groups = [group(1000, 10 * SUBMISSION_WORK), group(200_000, 0), group(7, SUBMISSION_WORK / 2)];
-        let mut next = 0;
-        for submission in submissions(&dispatch_groups) {
-            let mut work = 0;
-            for command in submission {
-                match command {
-                    Command::Dispatch { dispatch, first, height } => {
-                        assert!(first == next && height <= MAX_GROUPS);
-                        next += height;
-                        work += dispatch.work / dispatch.workgroups[1] as u64 * height as u64;
-                    }
-                    Command::Barrier(index) => {
-                        assert_eq!(std::mem::take(&mut next), dispatch_groups[index].dispatches[0].workgroups[1])
-                    }
-                }
-            }
-            assert!(work <= SUBMISSION_WORK);
-        }
     }
 }

@@ -43,7 +43,12 @@ fn attention_forms(kernels: &ItemKernels, graph: &Graph, limits: Limits, is_slid
                 from_host: false,
                 cpu_rows: split.filter(|_| !is_sliding).map(|_| 0..limits.kv_offload.cpu_tokens.min(1)),
             };
-            forms.push(AttentionShape { kernel, split, chunks: vec![chunk; if is_sliding { 1 } else { 2 }] });
+            forms.push(AttentionShape {
+                kernel,
+                split,
+                chunks: vec![chunk; if is_sliding { 1 } else { 2 }],
+                sixteenths_over_pcie: 0,
+            });
         }
     }
     forms
@@ -79,6 +84,7 @@ pub(super) fn kernels(
             // Only a null address chooses another kernel.
             address: &|_| 1 << 32,
             is_over_pcie: &|_| is_over_pcie,
+            works_in_ram: false,
             hardware,
             features,
             shape,

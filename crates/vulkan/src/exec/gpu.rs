@@ -14,7 +14,7 @@ use super::resources::Resources;
 use crate::compile::CompiledGraph;
 use crate::description::MatrixUnits;
 use crate::dispatch::{Kernel, SOURCE_HASH};
-use crate::driver::{Buffer, CopyOrder, Device, QueueKind, Slabs, Staging};
+use crate::driver::{Buffer, CopyOrder, Device, KernelStatistics, QueueKind, Slabs, Staging};
 use crate::{Description, Features};
 
 const COMPILED_AT_ONCE: usize = 32;
@@ -98,6 +98,12 @@ impl Gpu {
         self.resources.pipelines().count()
     }
 
+    /// What the driver made of each of those. The device's description must be [`Description::with_statistics`].
+    #[doc(hidden)]
+    pub fn kernel_statistics(&self) -> Result<Vec<KernelStatistics>, Error> {
+        self.resources.pipelines().statistics()
+    }
+
     /// Starts the driver's cache of compiled kernels from what [`Self::pipeline_cache`] has given, or from nothing. The
     /// driver ignores another device's. It need not survive damaged bytes, so the caller must check those.
     pub fn use_pipeline_cache(&self, stored: &[u8]) {
@@ -111,6 +117,9 @@ impl Gpu {
     /// Encodes what the bits of float matrix units depend on, beside the card, its driver and the features.
     pub fn encode_kernels(&self, encoder: &mut Encoder) {
         encoder.word(SOURCE_HASH);
+        if !self.description().hardware.workarounds.allow_attention_on_units() {
+            encoder.text("attention on threads");
+        }
         if let Some(MatrixUnits { m, n, float_k, lanes, .. }) = self.description().hardware.units {
             encoder.list(&[m, n, float_k, lanes], |encoder, &side| encoder.word(side as u64));
         }

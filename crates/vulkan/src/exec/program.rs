@@ -63,6 +63,7 @@ impl GpuProgram {
             host_staging: placement.exchange.after(compiled.host_staging),
             works_in_ram: resources.slabs.get(placement.scratch.slab).is_mapped(),
             shares_reads: placement.shares_reads,
+            submission_work: hardware.submission_work,
         };
         let exchange_slab = resources.slabs.get(placement.exchange.slab);
         let slabs: BTreeSet<_> = placement.slabs().collect();
@@ -130,6 +131,7 @@ impl Program for GpuProgram {
                     loads,
                     address: &address,
                     is_over_pcie: &|place| !planner.works_in_ram && slabs.is_in_ram(place),
+                    works_in_ram: planner.works_in_ram,
                     hardware: resources.device.description.hardware,
                     features: self.features,
                     shape,
