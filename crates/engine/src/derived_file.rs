@@ -1,5 +1,6 @@
-//! Files in the cache's folder that only make the next start faster: compiled kernels, and which experts a model uses.
-//! One that is missing, damaged or cannot be written costs nothing but that time.
+//! Files in the cache's folder that only make the next start faster: compiled kernels, that they have passed the
+//! self-check, and which experts a model uses. One that is missing, damaged or cannot be written costs nothing but that
+//! time.
 
 use std::fs;
 use std::io::{self, Write};
@@ -14,6 +15,7 @@ const MAX_BYTES: u64 = 64 << 20;
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Pipelines,
+    SelfChecks,
     ExpertHabits,
 }
 
@@ -22,6 +24,7 @@ impl Kind {
     pub fn folder(self, cache_dir: &Path) -> PathBuf {
         cache_dir.join(match self {
             Self::Pipelines => "pipelines-1",
+            Self::SelfChecks => "self-checks-1",
             Self::ExpertHabits => "experts-1",
         })
     }

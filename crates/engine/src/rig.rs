@@ -16,7 +16,7 @@ pub struct Rig {
     /// These two take most of a tiny model's time: the self-check, and a benchmark's untimed chunks.
     pub skip_self_check: bool,
     pub skip_rehearsal: bool,
-    /// Compiles ahead and keeps pipelines on a software driver too.
+    /// Compiles ahead, checks a model's own pipelines and keeps them on a software driver too.
     pub warms_software: bool,
     /// Is wrapped round the model's back end for its load and its steps.
     pub tamper: Option<Arc<dyn Tamper>>,

@@ -185,7 +185,7 @@ impl Setup {
         }
         let runtime = self.runner.runtime.clone();
         let _planning = runtime.planning();
-        self.runner.check_kernels()?;
+        self.runner.check_kernels(self.rig.warms_software)?;
         // Other kernels need other working memory. The draft model's old lease goes before its new one is planned.
         self.draft = None;
         self.draft = self.draft_model.as_ref().map(|draft| draft.plan(&self.runner)).transpose()?;

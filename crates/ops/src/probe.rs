@@ -1,18 +1,21 @@
 //! A small seeded model that uses every operation, for comparing back ends in tests and in the self-check at load.
 
+mod excerpt;
 mod layers;
+mod model_probe;
 
 use std::sync::Arc;
 
 use outcore_formats::BlockType;
 
 use self::layers::Builder;
+pub use self::model_probe::{ModelProbe, ProbeWeights, ResultRow, Trial};
 use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
-    Activation, Backend, Embedding, Error, ExpertTable, Graph, KvOffload, KvType, Limits, Op, Page, Pairing, Path,
-    Place, Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
+    Activation, Backend, Embedding, Error, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Op, Page, Pairing,
+    Path, Place, Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -254,7 +257,7 @@ fn run_steps(
     tentative: usize,
     expert_table: &mut ExpertTable,
 ) -> Result<Vec<Vec<f32>>, Error> {
-    let Embedding { width, vocabulary, .. } = graph.embedding;
+    let vocabulary = graph.embedding.vocabulary;
     let mut logits = vec![Vec::new(); pages.len()];
     let mut lengths = vec![0; pages.len()];
     for step in steps {
@@ -273,19 +276,25 @@ fn run_steps(
             }
         };
         let runs: Vec<Run> = step.iter().map(run).collect();
-        let inputs = program.inputs(runs.iter().map(|run| run.tokens).sum());
-        let mut rows = inputs.embeddings.chunks_mut(width).zip(inputs.rotations.chunks_mut(graph.rotation_width()));
-        for (run, (sequence, _)) in runs.iter().zip(step) {
-            for (position, (embedding, rotations)) in (run.start..run.start + run.tokens).zip(&mut rows) {
-                let mut random = Random((sequence << 32 | position) as u64);
-                embedding.fill_with(|| random.signed());
-                graph.rotations(position, rotations);
-            }
-        }
+        let tokens = runs.iter().zip(step).flat_map(|(run, &(sequence, _))| {
+            (run.start..run.start + run.tokens).map(move |position| (sequence, position))
+        });
+        write_inputs(program.inputs(runs.iter().map(|run| run.tokens).sum()), graph, tokens);
         let mut found = program.run(&runs, expert_table)?.iter();
         for &(sequence, tokens) in step {
             logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
         }
     }
     Ok(logits)
+}
+
+/// Seeds each token's row by its sequence and its position.
+fn write_inputs(inputs: Inputs, graph: &Graph, tokens: impl Iterator<Item = (usize, usize)>) {
+    let rows =
+        inputs.embeddings.chunks_mut(graph.input_width()).zip(inputs.rotations.chunks_mut(graph.rotation_width()));
+    for ((sequence, position), (embedding, rotations)) in tokens.zip(rows) {
+        let mut random = Random((sequence << 32 | position) as u64);
+        embedding.fill_with(|| random.signed());
+        graph.rotations(position, rotations);
+    }
 }

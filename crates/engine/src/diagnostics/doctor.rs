@@ -3,6 +3,7 @@
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_memory::{Bytes, Rates};
+use outcore_ops::Tier;
 use outcore_ops::probe::Probe;
 use outcore_system as system;
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu};
@@ -12,7 +13,7 @@ use crate::notice::Notice;
 use crate::options::Options;
 use crate::runtime::calibration::{Room, SampleMatrix};
 use crate::runtime::machine_profile;
-use crate::runtime::self_check::SelfCheck;
+use crate::runtime::self_check::{SelfCheck, settle};
 
 #[derive(Clone, Debug)]
 pub struct Diagnosis {
@@ -57,7 +58,7 @@ pub fn doctor(options: &Options) -> Result<Diagnosis, Error> {
     let check = SelfCheck::new(probe, &Cpu::new(Isa::Scalar, options.threads())?)?;
 
     let cpu = Cpu::new(options.isa(), options.threads())?;
-    let cpu = match check.fault(&cpu, false)? {
+    let cpu = match check.fault(&cpu, Tier::Ram, false)? {
         Some(fault) => Err(format!("against the scalar code, {fault}")),
         None => Ok(Health {
             notices: Vec::new(),
@@ -87,15 +88,20 @@ fn gpu_health(
     sample: &SampleMatrix,
     ram_room: usize,
 ) -> Result<Health, Error> {
-    let vram_room = match gpu.kind {
-        DeviceKind::Discrete => options.vram.unwrap_or(Bytes(gpu.vram_free)).as_usize() / 4,
-        DeviceKind::Integrated | DeviceKind::Software => 0,
-    };
+    let vram_room = if gpu.shares_ram { 0 } else { options.vram.unwrap_or(Bytes(gpu.vram_free)).as_usize() / 4 };
+    let ram_room = if gpu.features.host_import { ram_room } else { ram_room.min(Bytes(gpu.host_free).as_usize() / 2) };
     let most = Bytes(gpu.max_allocation).as_usize();
     let room = Room { vram: vram_room.min(Room::FULL.vram).min(most), ram: ram_room.min(most) };
     let opened = Gpu::open(gpu, options.allowed_features())?;
     let mut notices = Vec::new();
-    let gpu = check.settle(opened.features(), |features| opened.with_features(features), &mut notices)?;
+    let fault = |features: Features| {
+        let fault_in = |tier| check.fault(&opened.with_features(features), tier, features.float_matrices);
+        match fault_in(Tier::Ram)? {
+            None if room.vram > 0 => Ok(fault_in(Tier::Vram)?.map(|fault| format!("in VRAM, {fault}"))),
+            fault => Ok(fault),
+        }
+    };
+    let gpu = opened.with_features(settle(opened.features(), &mut notices, fault)?);
     Ok(Health {
         notices,
         features: Some(gpu.features()),
@@ -120,11 +126,17 @@ fn advice(found: &Diagnosis) -> Vec<String> {
         };
         advice.push(format!("Models run on the CPU. If this machine has a GPU, install {missing} Vulkan driver."));
     }
-    for GpuDiagnosis { description: Description { name, kind, vram, vram_free, .. }, chosen, health } in gpus {
+    for GpuDiagnosis { description, chosen, health } in gpus {
+        let Description { index, name, kind, vram, vram_free, shares_ram, weaker_than_cpu, .. } = description;
+        if *weaker_than_cpu && !gpus.iter().any(|gpu| gpu.chosen) {
+            advice.push(format!(
+                "Models run on the CPU, since {name} is too small to help. To try it, give --device vulkan:{index}."
+            ));
+        }
         if *kind != DeviceKind::Software && !health.as_ref().is_ok_and(|health| health.notices.is_empty()) {
             advice.push(format!("Update the driver of {name}."));
         }
-        if *chosen && *kind == DeviceKind::Discrete && *vram_free < vram / 2 {
+        if *chosen && !shares_ram && *vram_free < vram / 2 {
             let held = Bytes(vram - vram_free);
             advice.push(format!("Other programs hold {held} of the VRAM of {name}. Close them to run faster."));
         }

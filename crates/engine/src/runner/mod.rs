@@ -6,6 +6,7 @@
 //! first steps their stalls.
 
 mod batch;
+mod kernel_check;
 mod layer_permits;
 mod layout;
 mod model_runner;

@@ -1,26 +1,21 @@
-//! Improves a runner's first plan with what takes time to learn: how well weights pack, which of a GPU's kernels work,
-//! and the machine's rates.
+//! Improves a runner's first plan with what takes time to learn: how well weights pack, and the machine's rates.
 
 use std::ops::ControlFlow::Continue;
 
-use outcore_cpu::Cpu;
 use outcore_memory::{Account, Bytes, Plan, Rates};
 use outcore_ops::Error::OutOfMemory;
 use outcore_ops::Tier;
 use outcore_ops::packing::Packing;
-use outcore_ops::probe::Probe;
 
 use super::model_runner::ModelRunner;
-use crate::error::{Error, cause_of};
+use crate::error::Error;
 use crate::load::packing::{self, Survey};
 use crate::load::{ModelPlan, PlanInputs, Planner, WeightReader};
 use crate::notice::Notice;
-use crate::options::{Device, Numerics, Options};
+use crate::options::{Numerics, Options};
 use crate::progress::Progress;
-use crate::runtime::ModelDevice;
 use crate::runtime::calibration::{Room, SampleMatrix};
 use crate::runtime::machine_profile::{self, Profile};
-use crate::runtime::self_check::SelfCheck;
 
 /// How many times faster another mode must be.
 const WORTH_A_NOTICE: f64 = 1.5;
@@ -58,25 +53,6 @@ impl ModelRunner {
         let [unpacked, packed] = [&self.unpacked, &self.model]
             .map(|model| model.graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum::<usize>());
         Bytes::of(unpacked - packed)
-    }
-
-    /// Settles which of a GPU's kernels run. If none work and the device was not asked for, the runner moves to the CPU.
-    /// Either way it must then plan again.
-    pub fn check_kernels(&mut self) -> Result<(), Error> {
-        let Some(gpu) = self.device.gpu.clone() else { return Ok(()) };
-        let check = SelfCheck::new(Probe::like(&self.model.graph), &Cpu::new(self.options.isa(), 1)?)?;
-        match check.settle(gpu.features(), |features| gpu.with_features(features), &mut self.notices) {
-            Ok(gpu) => self.device = ModelDevice::gpu(gpu),
-            Err(error) if self.options.device == Device::Auto => {
-                self.notices.push(Notice::GpuFailed { name: gpu.description().name.clone(), cause: cause_of(&error) });
-                self.runtime.cpu().set_threads(self.cpu_threads)?;
-                self.device = ModelDevice::cpu(self.runtime.cpu());
-                self.lease = self.runtime.lease(&self.device, self.limit);
-                self.current.inputs.rates = Rates::default();
-            }
-            Err(error) => return Err(error),
-        }
-        Ok(())
     }
 
     /// Whether the plan, or the number of threads, depends on the machine's rates.
@@ -164,7 +140,7 @@ impl ModelRunner {
         Ok(measured)
     }
 
-    fn room_to_measure(&self) -> Room {
+    pub(super) fn room_to_measure(&self) -> Room {
         let arena = &self.plan().layout.arena;
         let pages = arena.accounts().into_iter().filter(|it| (it.tier, it.account) == (Tier::Ram, Account::Context));
         let unmade = arena.slab_bytes(Tier::Ram) + pages.map(|entry| entry.bytes).sum();

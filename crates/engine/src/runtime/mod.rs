@@ -7,6 +7,7 @@ mod device;
 mod io_pool;
 mod ledger;
 pub(crate) mod machine_profile;
+pub(crate) mod model_check;
 pub(crate) mod self_check;
 mod slabs;
 

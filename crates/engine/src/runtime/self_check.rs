@@ -1,4 +1,5 @@
-//! Compares a device's kernels with the CPU's on a small seeded model, because drivers have bugs.
+//! Compares a device's kernels with the CPU's on a small seeded model, because drivers have bugs. `model_check` then
+//! does so at a real model's sizes.
 
 use outcore_ops::layout::SEGMENT;
 use outcore_ops::probe::{Probe, Step};
@@ -20,44 +21,46 @@ pub(crate) struct SelfCheck {
     expected: Vec<f32>,
 }
 
+/// Takes `features` away, with a notice each time, until `fault` finds nothing wrong with those that are left.
+pub(crate) fn settle(
+    mut features: Features,
+    notices: &mut Vec<Notice>,
+    mut fault: impl FnMut(Features) -> Result<Option<String>, outcore_ops::Error>,
+) -> Result<Features, Error> {
+    loop {
+        let cause = match fault(features) {
+            Ok(None) => return Ok(features),
+            Ok(Some(cause)) => cause,
+            Err(error @ outcore_ops::Error::Device(_)) => cause_of(&error),
+            Err(error) => return Err(error.into()),
+        };
+        let Some(next) = features.plainer() else { return Err(Error::SelfCheck { cause }) };
+        notices.push(Notice::PlainerKernels { failed: features, cause, next });
+        features = next;
+    }
+}
+
 impl SelfCheck {
     pub fn new(probe: Probe, trusted: &dyn Backend) -> Result<Self, Error> {
-        Ok(Self { expected: logits(&probe, trusted, 0)?, probe })
-    }
-
-    /// Takes `features` away, with a notice each time, until the back end that has them passes. Returns that one.
-    pub fn settle<B: Backend>(
-        &self,
-        mut features: Features,
-        backend_with: impl Fn(Features) -> B,
-        notices: &mut Vec<Notice>,
-    ) -> Result<B, Error> {
-        loop {
-            let backend = backend_with(features);
-            let Some(cause) = self.fault(&backend, features.float_matrices)? else { return Ok(backend) };
-            let Some(next) = features.plainer() else { return Err(Error::SelfCheck { cause }) };
-            notices.push(Notice::PlainerKernels { failed: features, cause, next });
-            features = next;
-        }
+        Ok(Self { expected: logits(&probe, trusted, Tier::Ram, 0)?, probe })
     }
 
     /// What is wrong with a back end's results, if anything. Float matrix units round in their own way, so with them
     /// the logits need only be close to the CPU's, and the same however the tokens are cut into steps.
-    pub fn fault(&self, backend: &dyn Backend, float_matrices: bool) -> Result<Option<String>, Error> {
-        let compare = || {
-            let found = logits(&self.probe, backend, SINGLES)?;
-            Ok(if !float_matrices {
-                difference(&found, &self.expected, "differ from the CPU's")
-            } else if self.is_close(&found) {
-                difference(&found, &logits(&self.probe, backend, 0)?, "change with the batch size")
-            } else {
-                Some("the logits are far from the CPU's".into())
-            })
-        };
-        match compare() {
-            Err(error @ outcore_ops::Error::Device(_)) => Ok(Some(cause_of(&error))),
-            result => Ok(result?),
-        }
+    pub fn fault(
+        &self,
+        backend: &dyn Backend,
+        tier: Tier,
+        float_matrices: bool,
+    ) -> Result<Option<String>, outcore_ops::Error> {
+        let found = logits(&self.probe, backend, tier, SINGLES)?;
+        Ok(if !float_matrices {
+            difference(&found, &self.expected, "differ from the CPU's")
+        } else if self.is_close(&found) {
+            difference(&found, &logits(&self.probe, backend, tier, 0)?, "change with the batch size")
+        } else {
+            Some("the logits are far from the CPU's".into())
+        })
     }
 
     /// A rounding can send a token to another expert, so a few tokens may be far off.
@@ -71,11 +74,11 @@ impl SelfCheck {
     }
 }
 
-/// The logits of all tokens, of which the last `singles` get a step each. It takes no VRAM from the budget.
-fn logits(probe: &Probe, backend: &dyn Backend, singles: usize) -> Result<Vec<f32>, outcore_ops::Error> {
+/// The logits of all tokens, of which the last `singles` get a step each.
+fn logits(probe: &Probe, backend: &dyn Backend, tier: Tier, singles: usize) -> Result<Vec<f32>, outcore_ops::Error> {
     let mut steps: Vec<Step> = vec![vec![(0, CHUNK + SINGLES - singles)]];
     steps.resize(1 + singles, vec![(0, 1)]);
-    Ok(probe.run(backend, Tier::Ram, &steps)?.concat())
+    Ok(probe.run(backend, tier, &steps)?.concat())
 }
 
 fn difference(found: &[f32], expected: &[f32], how: &str) -> Option<String> {
@@ -123,7 +126,9 @@ mod tests {
         let cpu = Cpu::new(Isa::best(), 1)?;
         let mut notices = Vec::new();
         let with = |features| Tampered::new(Arc::new(cpu.clone()), Arc::new(Driver { features, bug }));
-        let features = SelfCheck::new(probe, &cpu)?.settle(Features::ALL, with, &mut notices)?.tamper().features;
+        let check = SelfCheck::new(probe, &cpu)?;
+        let fault = |features: Features| check.fault(&with(features), Tier::Ram, features.float_matrices);
+        let features = super::settle(Features::ALL, &mut notices, fault)?;
         let said = notices.last().map(Notice::to_string);
         assert!(said.is_none_or(|it| it.contains("failed the self-check") && it.ends_with(&features.to_string())));
         Ok((features, notices.len()))

@@ -97,3 +97,42 @@ fn a_checkpoint_inside_a_long_message_costs_no_step() {
         assert_eq!((found.cached_tokens, found.logits_digest), (112, expected.logits_digest));
     }
 }
+
+#[test]
+fn the_self_check_runs_a_models_own_pipelines_once() {
+    let files = Conversions::of(&tiny("qwen35moe"));
+    let model = open(&files.by_us(BlockType::Q8_0));
+    let folder = TempDir::new().unwrap();
+    use_rig(Rig { warms_software: true, skip_self_check: false, ..usual_rig() });
+    let options = Options {
+        context: Some(300),
+        ubatch: Some(40),
+        vram: Some(Bytes::mib(1024)),
+        cache_dir: Some(folder.path().into()),
+        gpu_features: Features { integer_matrices: false, float_matrices: false, ..cpu().gpu_features },
+        ..lavapipe()
+    };
+    let mut engine = load(&model, &options);
+    assert_eq!(engine.take_notices(), []);
+    assert_eq!(fs::read_dir(folder.path().join("self-checks-1")).unwrap().count(), 1);
+    let checked = engine.compiled_kernels();
+    let id = engine.sequence().unwrap();
+    for length in [3, 14, 40] {
+        engine.submit(id, greedy(&seeded(length as u64, length), 3)).unwrap();
+        run_all(&mut engine, &[id]);
+        assert_eq!(engine.compiled_kernels(), checked, "a prompt of {length} ran a pipeline that was not checked");
+    }
+    drop(engine);
+    assert!(load(&model, &options).compiled_kernels() < checked, "the second load checked them again");
+}
+
+#[test]
+#[ignore = "it compiles every family's kernels, which takes lavapipe many minutes"]
+fn every_family_passes_the_check_of_its_own_pipelines() {
+    use_rig(Rig { warms_software: true, skip_self_check: false, ..usual_rig() });
+    for name in FAMILIES {
+        let options =
+            Options { context: Some(300), vram: Some(Bytes::mib(1024)), gpu_features: Features::ALL, ..lavapipe() };
+        assert_eq!(load(&open(&tiny(name)), &options).take_notices(), [], "{name}");
+    }
+}
