@@ -15,7 +15,7 @@ pub use bytes::{Bytes, ParseBytesError};
 pub use linux::*;
 use shared::folder_in_variable;
 pub use shared::{FileId, FileStamp, Ram, Signal};
-pub use sysfs::{AmdPools, GpuPool, amd_pools, fast_cores};
+pub use sysfs::{AmdPools, GpuPool, amd_pools, cpu_name, fast_cores, kernel_release};
 #[cfg(windows)]
 pub use windows::*;
 

@@ -40,6 +40,16 @@ fn pools_in(device: &Path) -> Option<AmdPools> {
     Some(AmdPools { vram: pool("vram")?, gtt: pool("gtt")? })
 }
 
+pub fn kernel_release() -> Option<String> {
+    Some(fs::read_to_string("/proc/sys/kernel/osrelease").ok()?.trim().into())
+}
+
+/// The maker's name for the CPU.
+pub fn cpu_name() -> Option<String> {
+    let text = fs::read_to_string("/proc/cpuinfo").ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(':')?.1.trim().into()))
+}
+
 /// How many P-cores Intel's CPU has, or how many big ones Arm's has. It is `None` where all cores are alike.
 pub fn fast_cores() -> Option<usize> {
     fast_cores_in(Path::new("/sys/devices"))

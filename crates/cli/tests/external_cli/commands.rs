@@ -31,6 +31,10 @@ fn doctor_works_with_a_driver_and_without() {
     assert_eq!(found["gpus"][0]["kind"], "software", "{found}");
     assert_eq!(found["gpus"][0]["health"]["works"], true, "{found}");
     assert_eq!(found["auto"], "cpu");
+    assert_eq!(found["version"], env!("CARGO_PKG_VERSION"));
+    assert!(found["driver_variables"].as_array().unwrap().contains(&"VK_DRIVER_FILES".into()), "{found}");
+    let driver = std::env::var("VK_DRIVER_FILES").unwrap();
+    assert!(!found.to_string().contains(&driver) && !found.to_string().contains("\"/"), "it has a path: {found}");
 
     let output = with_input(outcore(qwen3().as_ref(), &["doctor"]).env("VK_DRIVER_FILES", "absent.json"), "");
     let text = String::from_utf8(output.stdout).unwrap();
