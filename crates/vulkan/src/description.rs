@@ -104,6 +104,14 @@ impl Description {
         Self { reports_statistics: true, ..self }
     }
 
+    /// For tests: the same device, with the kernels of a workaround, and with submissions of this many multiply-adds.
+    #[doc(hidden)]
+    pub fn posing(mut self, workaround: Workaround, submission_work: u64) -> Self {
+        let workarounds = self.hardware.workarounds.with(workaround);
+        self.hardware = Hardware { workarounds, submission_work, has_pcie: true, ..self.hardware };
+        self
+    }
+
     pub(crate) fn lost(&self) -> Error {
         Error::CardLost { card: self.to_string() }
     }

@@ -1,4 +1,4 @@
-//! What is done differently for some drivers and chips, and why. Nothing else asks which driver or chip it has.
+//! What is done differently for some drivers and chips, and why.
 
 use ash::vk::DriverId;
 
@@ -19,10 +19,12 @@ pub enum Workaround {
     NoMaskingOnUnits,
     /// See llama.cpp's pull request 19290.
     NoTuringAttention,
+    FewerFragments,
+    FewRegisters,
 }
 
 impl Workaround {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 9] = [
         Self::SubmitByTurns,
         Self::HeapsFromKernel,
         Self::NoHostImport,
@@ -30,6 +32,8 @@ impl Workaround {
         Self::NoSpillingUnits,
         Self::NoMaskingOnUnits,
         Self::NoTuringAttention,
+        Self::FewerFragments,
+        Self::FewRegisters,
     ];
 
     pub fn name(self) -> &'static str {
@@ -41,6 +45,8 @@ impl Workaround {
             Self::NoSpillingUnits => "no-spilling-units",
             Self::NoMaskingOnUnits => "no-masking-on-units",
             Self::NoTuringAttention => "no-turing-attention",
+            Self::FewerFragments => "fewer-fragments",
+            Self::FewRegisters => "few-registers",
         }
     }
 
@@ -52,11 +58,13 @@ impl Workaround {
             }
             Self::NoHostImport => "the kernel's driver may look at every imported page again at each submission",
             Self::NoEmulatedUnits => "the chip has no matrix units, though some of its drivers offer them",
-            Self::NoSpillingUnits => "kernels on these matrix units spill registers, hundreds of times each",
+            Self::NoSpillingUnits => "kernels on these matrix units spill registers, unless their tiles are tiny",
             Self::NoMaskingOnUnits => {
                 "on these matrix units a value with a weight of zero can change a sum, so attention's bits would depend on the batch"
             }
             Self::NoTuringAttention => "this chip's compiler is known to break attention on matrix units",
+            Self::FewerFragments => "the largest tiles on these matrix units spill registers, as do heads of over 256",
+            Self::FewRegisters => "a thread has 128 registers, which the largest tiles without matrix units overflow",
         }
     }
 
@@ -69,6 +77,8 @@ impl Workaround {
             Self::NoSpillingUnits => matches!(design, Design::Xe | Design::Xe2),
             Self::NoMaskingOnUnits => design == Design::Rdna3,
             Self::NoTuringAttention => design == Design::Turing,
+            Self::FewerFragments => matches!(design, Design::Rdna3 | Design::Rdna4),
+            Self::FewRegisters => matches!(design, Design::Xe | Design::Xe2),
         }
     }
 }
@@ -79,7 +89,11 @@ pub(crate) struct Workarounds(u32);
 
 impl Workarounds {
     pub fn of(chip: Chip, driver: DriverId) -> Self {
-        Self(Workaround::ALL.into_iter().filter(|it| it.is_for(chip, driver)).map(|it| 1 << it as u32).sum())
+        Workaround::ALL.into_iter().filter(|it| it.is_for(chip, driver)).fold(Self::default(), Self::with)
+    }
+
+    pub fn with(self, workaround: Workaround) -> Self {
+        Self(self.0 | 1 << workaround as u32)
     }
 
     pub fn has(self, workaround: Workaround) -> bool {

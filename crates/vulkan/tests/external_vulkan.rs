@@ -6,7 +6,7 @@ use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
 use outcore_ops::{Activation, KvType, Pairing, Tier};
-use outcore_vulkan::{Description, DeviceKind, Features, Gpu, devices};
+use outcore_vulkan::{Description, DeviceKind, Features, Gpu, Workaround, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
 const NO_MATRICES: Features = Features { integer_matrices: false, ..PORTABLE };
@@ -247,5 +247,47 @@ fn biases_scales_and_every_activation() {
     for activation in [Activation::Gelu, Activation::ClampedSilu] {
         let probe = Probe { width: 64, experts: Some((5, 2)), extras: true, activation, ..probe(&[BlockType::Q8_0]) };
         check_portable(&probe, &chunks(&[20, 1]), &[PORTABLE]);
+    }
+}
+
+/// The usable devices with another chip's workaround, and with submissions so short that most dispatches are cut.
+fn posing(workaround: Workaround, allowed: Features) -> Vec<Gpu> {
+    let open = |gpu: &Gpu| Gpu::open(&gpu.description().clone().posing(workaround, 1 << 20), allowed).unwrap();
+    gpus(allowed).iter().map(open).collect()
+}
+
+#[test]
+fn smaller_tiles_and_short_submissions_have_the_scalar_bits() {
+    let kinds = [BlockType::Q6_K, BlockType::BF16];
+    let routed = Probe { width: 256, experts: Some((3, 2)), packed: true, delta_size: Some(32), ..probe(&kinds) };
+    let dense = Probe { width: 256, ..probe(&kinds[..1]) };
+    let cases = [
+        (Workaround::FewRegisters, NO_MATRICES, routed, chunks(&[131, 20])),
+        (Workaround::FewerFragments, PORTABLE, dense, chunks(&[131])),
+    ];
+    for (workaround, features, probe, steps) in cases {
+        let expected = probe.run(&Cpu::new(Isa::best(), 2).unwrap(), Tier::Ram, &steps).unwrap();
+        for gpu in posing(workaround, features) {
+            assert_same(&probe.run(&gpu, Tier::Ram, &steps).unwrap(), &expected, workaround.name());
+        }
+    }
+}
+
+#[test]
+fn attention_under_a_workaround_has_the_bits_that_it_should() {
+    let steps = chunks(&[130]);
+    let with_heads =
+        |head_size| Probe { width: 64, query_heads: 2, kv_heads: 1, head_size, ..probe(&[BlockType::F32]) };
+    for (workaround, probe) in
+        [(Workaround::NoMaskingOnUnits, with_heads(32)), (Workaround::FewerFragments, with_heads(272))]
+    {
+        for gpu in posing(workaround, Features::ALL) {
+            assert_same(&probe.run(&gpu, Tier::Vram, &steps).unwrap(), &scalar(&probe, &steps), workaround.name());
+        }
+    }
+    let probe = Probe { kv_types: [KvType::Q8_0; 2], ..with_heads(96) };
+    for (usual, other) in gpus(Features::ALL).into_iter().zip(posing(Workaround::FewerFragments, Features::ALL)) {
+        let [found, expected] = [&other, &usual].map(|gpu| probe.run(gpu, Tier::Vram, &steps).unwrap());
+        assert_same(&found, &expected, "shorter tiles of quantized KV");
     }
 }

@@ -3,8 +3,8 @@
 use outcore_ops::layout::SEGMENT;
 use outcore_ops::{Graph, Run};
 
-use crate::Features;
 use crate::description::{Hardware, MatrixUnits};
+use crate::{Features, Workaround};
 
 /// KV is split while a batch would otherwise have fewer items than this for each KV head.
 const ENOUGH_ITEMS: usize = 64;
@@ -79,19 +79,29 @@ pub struct ItemKernels {
 
 impl ItemKernels {
     pub fn new(hardware: Hardware, features: Features, graph: &Graph, sliding: bool) -> Self {
-        let layers = graph.attentions().filter(|layer| layer.ring.is_some() == sliding);
-        let head_size = layers.map(|layer| layer.heads.size).fold(0, usize::max);
+        let layers = || graph.attentions().filter(|layer| layer.ring.is_some() == sliding);
+        let head_size = layers().map(|layer| layer.heads.size).fold(0, usize::max);
         let fits = |rows: &usize| fits_on_units(hardware, head_size, *rows);
         let with = |method| move |rows| (method, rows);
-        let may_use_units = features.float_matrices && hardware.workarounds.allow_attention_on_units();
+        let workarounds = hardware.workarounds;
+        let has_fewer_fragments = workarounds.has(Workaround::FewerFragments);
+        let may_use_units = features.float_matrices
+            && workarounds.allow_attention_on_units()
+            && !(has_fewer_fragments && head_size > 256);
+        // Quantized KV takes more registers on its way into a tile.
+        let most_step = if has_fewer_fragments && layers().any(|layer| !layer.format().is_plain()) { 2 } else { 4 };
         match hardware.units.filter(|_| may_use_units && fits(&16)) {
             Some(units) => Self {
                 small: [16, 32].into_iter().filter(fits).map(with(Method::MatrixUnits(units))).collect(),
-                tiles: tiles(hardware, units, head_size),
+                tiles: tiles(hardware, units, head_size, most_step),
             },
             None => {
                 // A workgroup's queries take at most 16 KiB.
-                let sizes = [1, 2, 4, 8, 16].into_iter().filter(|rows| rows * head_size <= 4096);
+                let most_rows = match workarounds.has(Workaround::FewRegisters) {
+                    true => 2048 / head_size.max(256),
+                    false => 4096 / head_size.max(256),
+                };
+                let sizes = [1, 2, 4, 8, 16].into_iter().filter(|&rows| rows <= most_rows);
                 Self { small: sizes.map(with(Method::Threads)).collect(), tiles: None }
             }
         }
@@ -128,12 +138,12 @@ fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
 }
 
 /// The method and the rows of attention_tiles.comp, if heads of this size fit its registers and its shared memory.
-fn tiles(hardware: Hardware, units: MatrixUnits, head_size: usize) -> Option<(Method, usize)> {
+fn tiles(hardware: Hardware, units: MatrixUnits, head_size: usize, most_step: usize) -> Option<(Method, usize)> {
     let team = head_size.div_ceil(128).max(1);
     let largest_team = if hardware.has_many_registers { 2 } else { 1 };
     let rows = SUBGROUPS / team * units.m;
     let fits = |step: &usize| 2 * SEGMENT * (2 * step + 1) * 16 + rows * (88 * team + 4) + 64 <= hardware.shared_bytes;
-    let step = [4, 2].into_iter().find(fits)?;
+    let step = [most_step, 2].into_iter().find(fits)?;
     // A team's weights must fit one tile.
     let suits = team == 1 || team <= largest_team && rows * (SEGMENT / 8 + 1) <= SEGMENT * (2 * step + 1);
     (suits && units.has_half_results && (units.m..=4 * units.m).contains(&units.lanes))

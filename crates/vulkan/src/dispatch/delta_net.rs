@@ -3,6 +3,7 @@
 use outcore_ops::{DeltaNet, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, Setting, Shader, Step};
+use crate::Workaround;
 use crate::compile::Form;
 
 /// The tokens that a workgroup takes at once, outside the recurrence and in it.
@@ -43,11 +44,13 @@ impl Step<'_> {
         let work = (64 * self.shape.tokens * value_heads * size * size) as u64;
         let tiles = self.shape.tokens.div_ceil(TILE * tables.runs);
         let is_whole = self.shape.tokens == tables.runs && PARTS * size <= self.hardware.max_threads;
+        let has_few_registers = self.hardware.workarounds.has(Workaround::FewRegisters);
+        let advancing_tile = if has_few_registers { TILE } else { ADVANCING_TILE };
         for &phase in if is_whole { &[Phase::Whole][..] } else { &[Phase::Prepare, Phase::Advance, Phase::Finish] } {
             let (name, threads, tile, depth, work) = match phase {
                 Phase::Whole => ("recur", PARTS * size, 1, 1, work),
                 Phase::Prepare => ("prepare recur", size, TILE, tiles, 0),
-                Phase::Advance => ("recur", size, ADVANCING_TILE, PARTS, work),
+                Phase::Advance => ("recur", size, advancing_tile, PARTS, work),
                 Phase::Finish => ("finish recur", size, TILE, tiles, 0),
             };
             let settings = [(Setting::Flags, phase as usize), (Setting::Threads, threads), (Setting::Tokens, tile)];

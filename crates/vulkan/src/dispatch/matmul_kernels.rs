@@ -5,6 +5,7 @@ use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
 use outcore_ops::{Matrix, packing};
 
 use super::{Kernel, Setting, Shader, Step, bits, codebooks};
+use crate::Workaround;
 use crate::compile::{Form, FusedMatMul, MIN_TILE, RowOp, Source, Target};
 use crate::description::MatrixUnits;
 
@@ -142,6 +143,7 @@ impl Step<'_> {
     }
 
     pub(super) fn matmul_kernel(&self, matrix: &Matrix, count: usize) -> Tiled {
+        let has_few_registers = self.hardware.workarounds.has(Workaround::FewRegisters);
         match (Form::taken_by(matrix.kind, self.features), self.hardware.units) {
             (Form::Halves, Some(units)) if count <= 16 && units.lanes >= units.m => {
                 self.matvec_halves(matrix, count, units)
@@ -150,7 +152,14 @@ impl Step<'_> {
             (Form::Int8, Some(units @ MatrixUnits { integer_k: Some(k), .. })) if self.features.integer_matrices => {
                 self.matmul_units(matrix, count, units, k)
             }
+            (Form::Int8, _) if has_few_registers => {
+                let across = if count <= 32 || self.hardware.max_threads < 512 { 8 } else { 16 };
+                self.on_threads(Shader::Matmul, matrix, [32, across], [2, 4])
+            }
             (Form::Int8, _) => self.on_threads(Shader::Matmul, matrix, [16, 16], [4, if count <= 32 { 2 } else { 4 }]),
+            _ if has_few_registers && matrix.packing.is_some() => {
+                self.on_threads(Shader::MatmulFloats, matrix, [16, 16], [4, 4])
+            }
             _ if count <= 32 => self.on_threads(Shader::MatmulFloats, matrix, [16, 8], [4, 4]),
             // F32 matrices have few rows, so large tiles would leave most of the device idle.
             _ if self.hardware.has_many_registers && count > 64 && matrix.kind != BlockType::F32 => {
@@ -172,11 +181,16 @@ impl Step<'_> {
     fn matmul_units(&self, matrix: &Matrix, count: usize, units: MatrixUnits, k: usize) -> Tiled {
         // A dense matrix of few rows would leave most of the device idle. Its tile still takes all tokens at once.
         let narrow = matrix.stack == 1 && matrix.rows <= NARROW_ROWS;
+        // Each row of the largest tile needs a thread.
+        let across = (2 * units.m).div_ceil(units.lanes);
         let grid = match count {
             ..=64 if narrow => Grid { subgroups: [1, if count <= 32 { 2 } else { 4 }], fragments: [1, 1] },
             ..=32 => Grid { subgroups: [2, 2], fragments: [2, 1] },
-            // Two small workgroups on a core hide each other's barriers. Each row of the tile needs a thread.
-            _ => Grid { subgroups: [4, (2 * units.m).div_ceil(units.lanes)], fragments: [2, 4] },
+            _ if self.hardware.workarounds.has(Workaround::FewerFragments) => {
+                Grid { subgroups: [4, 2 * across], fragments: [2, 2] }
+            }
+            // Two small workgroups on a core hide each other's barriers.
+            _ => Grid { subgroups: [4, across], fragments: [2, 4] },
         };
         let tiled = self.on_units(Shader::MatmulUnits, matrix, units, k, grid);
         // As tile_int8.glsl declares it: for each line, a block's quads and factors, and a quad of padding.

@@ -15,7 +15,7 @@ use crate::compile::CompiledGraph;
 use crate::description::MatrixUnits;
 use crate::dispatch::{Kernel, SOURCE_HASH};
 use crate::driver::{Buffer, CopyOrder, Device, KernelStatistics, QueueKind, Slabs, Staging};
-use crate::{Description, Features};
+use crate::{Description, Features, Workaround};
 
 const COMPILED_AT_ONCE: usize = 32;
 /// Copies from pageable RAM may run beside a step, whose CPU share has most of the cores.
@@ -117,8 +117,9 @@ impl Gpu {
     /// Encodes what the bits of float matrix units depend on, beside the card, its driver and the features.
     pub fn encode_kernels(&self, encoder: &mut Encoder) {
         encoder.word(SOURCE_HASH);
-        if !self.description().hardware.workarounds.allow_attention_on_units() {
-            encoder.text("attention on threads");
+        // Some workarounds take attention off the units. NVIDIA's lock changes no kernel.
+        for workaround in self.description().workarounds().into_iter().filter(|&it| it != Workaround::SubmitByTurns) {
+            encoder.text(workaround.name());
         }
         if let Some(MatrixUnits { m, n, float_k, lanes, .. }) = self.description().hardware.units {
             encoder.list(&[m, n, float_k, lanes], |encoder, &side| encoder.word(side as u64));
