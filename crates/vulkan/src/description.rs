@@ -10,9 +10,6 @@ use crate::chip::Chip;
 use crate::workarounds::Workarounds;
 use crate::{Features, Workaround};
 
-/// The most bytes that one submission takes over PCIe. One lane of PCIe 3 moves them in 1.3 s.
-pub(crate) const SUBMISSION_BYTES: u64 = 1 << 30;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceKind {
     Software,

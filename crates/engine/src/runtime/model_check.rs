@@ -102,7 +102,7 @@ impl ModelCheck {
             return Ok(Some("at this model's sizes, results differ from the CPU's".into()));
         }
         // A rounding can turn one token's attention, so one token may be far off.
-        if 2 * pairs.filter(|(found, expected)| !is_close(found, expected)).count() > found.len() {
+        if float_matrices && 2 * pairs.filter(|(found, expected)| !is_close(found, expected)).count() > found.len() {
             return Ok(Some("at this model's sizes, results are far from the CPU's".into()));
         }
         let mut digests = BTreeMap::new();

@@ -13,7 +13,7 @@ use super::{Image, write_inputs};
 use crate::kv_chunks::SEGMENT_PAGES;
 use crate::layout::{PAGE, STRIP};
 use crate::{
-    Backend, CpuCosts, Error, ExpertTable, Graph, Host, KvOffload, Limits, Matrix, Misses, Page, Path, Place,
+    Backend, CpuCosts, Error, ExpertTable, Graph, Host, KvOffload, Limits, Matrix, Misses, Op, Page, Path, Place,
     Placement, Random, RowRun, Run, SlabId, SlabOwner, Tier, Victim, packing,
 };
 
@@ -48,7 +48,7 @@ impl Trial {
         let staging_pages = if self.is_offloaded() { SEGMENT_PAGES } else { 0 };
         Limits {
             tokens,
-            outputs: self.outputs.min(tokens),
+            outputs: self.outputs.clamp(1, tokens),
             sequences: 1,
             context: self.steps.iter().sum(),
             cpu_tokens: if self.is_offloaded() { FETCHING_TOKENS.min(tokens) } else { 0 },
@@ -103,7 +103,14 @@ impl Host for StillExperts {
 
 impl ModelProbe {
     pub fn new(model: &Graph) -> Self {
-        Self { graph: Arc::new(Graph { exports: true, ..model.excerpt() }), owner: SlabOwner::unique() }
+        let mut graph = Graph { exports: true, ..model.excerpt() };
+        // Some models keep scores small by their norms' weights. Large ones would magnify each rounding.
+        for op in &mut graph.ops {
+            if let Op::Attend(layer) = op {
+                layer.heads.scale = (layer.heads.size as f32).sqrt().recip();
+            }
+        }
+        Self { graph: Arc::new(graph), owner: SlabOwner::unique() }
     }
 
     pub fn graph(&self) -> &Graph {

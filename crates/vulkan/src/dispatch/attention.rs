@@ -4,7 +4,9 @@ use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Attention, Heads, Pairing, Value};
 
 use super::fused_matmul::Import;
-use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Kernel, Setting, Shader, Step, bits};
+use super::{
+    Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Kernel, Setting, Shader, Step, Work, bits,
+};
 use crate::attention::{AttentionShape, ChunkShape, ItemKernel, Method, SUBGROUPS};
 use crate::compile::{Form, RowOp, Source};
 use crate::description::MatrixUnits;
@@ -167,7 +169,7 @@ impl Step<'_> {
             Arguments::new(&counts, &[scale], &[&tables[..], &buffers, &[self.kv_staging(layer, result)]].concat());
         let workgroups = [kv, items.len(), shape.kernel.parts(queries / kv)];
         let depth = (SEGMENT * shape.split.unwrap_or(segments.len())).min(window.map_or(usize::MAX, |it| it + SEGMENT));
-        let work = (workgroups.iter().product::<usize>() * shape.kernel.work() * depth * size) as u64;
+        let work = Work::computing(workgroups.iter().product::<usize>() * shape.kernel.work() * depth * size);
         let bytes_read = workgroups[1] * workgroups[2] * depth / PAGE * layer.bytes();
         let over_pcie = if self.works_in_ram { bytes_read } else { bytes_read * shape.sixteenths_over_pcie / 16 };
         let work = work + self.pcie_work(over_pcie);

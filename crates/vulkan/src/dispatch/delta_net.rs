@@ -2,7 +2,7 @@
 
 use outcore_ops::{DeltaNet, Value};
 
-use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, Setting, Shader, Step};
+use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, Setting, Shader, Step, Work};
 use crate::Workaround;
 use crate::compile::Form;
 
@@ -41,7 +41,7 @@ impl Step<'_> {
             &[&inputs[..], &vectors, &[self.scratch(self.compiled.tables.state)], &own].concat(),
         );
         // Few workgroups take their tokens one after another, so a multiply-add counts for many.
-        let work = (64 * self.shape.tokens * value_heads * size * size) as u64;
+        let work = Work::computing(64 * self.shape.tokens * value_heads * size * size);
         let tiles = self.shape.tokens.div_ceil(TILE * tables.runs);
         let is_whole = self.shape.tokens == tables.runs && PARTS * size <= self.hardware.max_threads;
         let has_few_registers = self.hardware.workarounds.has(Workaround::FewRegisters);
@@ -49,9 +49,9 @@ impl Step<'_> {
         for &phase in if is_whole { &[Phase::Whole][..] } else { &[Phase::Prepare, Phase::Advance, Phase::Finish] } {
             let (name, threads, tile, depth, work) = match phase {
                 Phase::Whole => ("recur", PARTS * size, 1, 1, work),
-                Phase::Prepare => ("prepare recur", size, TILE, tiles, 0),
+                Phase::Prepare => ("prepare recur", size, TILE, tiles, Work::NONE),
                 Phase::Advance => ("recur", size, advancing_tile, PARTS, work),
-                Phase::Finish => ("finish recur", size, TILE, tiles, 0),
+                Phase::Finish => ("finish recur", size, TILE, tiles, Work::NONE),
             };
             let settings = [(Setting::Flags, phase as usize), (Setting::Threads, threads), (Setting::Tokens, tile)];
             let kernel = kernel.clone().with(settings);

@@ -3,7 +3,7 @@
 use outcore_ops::{ExpertTable, Misses, Op, Value};
 
 use super::fused_matmul::Import;
-use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, bits};
+use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work, bits};
 use crate::compile::{Form, tile_room};
 
 /// The workgroups that fetch missed experts. Their loads in flight are several times what the fastest link holds.
@@ -92,7 +92,7 @@ impl Step<'_> {
         };
         let counts = [slots, layer.experts.start, layer.bytes / 16, index * ExpertTable::MAX_VICTIMS];
         let arguments = Arguments::new(&counts, &[], &addresses);
-        Dispatch { kernel, workgroups, arguments, work: 0 }
+        Dispatch { kernel, workgroups, arguments, work: Work::NONE }
     }
 
     pub(super) fn routes_first(&self) -> bool {

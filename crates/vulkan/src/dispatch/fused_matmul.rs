@@ -4,7 +4,7 @@
 use outcore_ops::layout::STRIP;
 use outcore_ops::{Move, Path, RowRun, Value};
 
-use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step};
+use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work};
 use crate::compile::{Form, FusedMatMul, Target};
 
 /// The arguments of `import.comp`, which brings the CPU's results to the GPU. Sizes count floats.
@@ -107,7 +107,7 @@ impl Step<'_> {
             kernel,
             workgroups: [rows, width.div_ceil(256), 1],
             arguments: Arguments::new(&[width, source_stride, target_stride], &[], &[source, target, addresses]),
-            work: 0,
+            work: Work::NONE,
         }
     }
 }

@@ -4,7 +4,7 @@ use outcore_ops::layout::{BLOCK, STRIP};
 use outcore_ops::{Matrix, Misses, Path, Place, RowRun, Value};
 
 use super::matmul_kernels::Tiled;
-use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step};
+use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step, Work};
 use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, tile_room};
 
 impl Step<'_> {
@@ -101,7 +101,7 @@ impl Step<'_> {
                     &[],
                     &[weights, inputs, outputs + 4 * first as u64, 0],
                 ),
-                work: (height * matrix.columns * count) as u64 + self.reading_work(place, bytes_read),
+                work: Work::computing(height * matrix.columns * count) + self.reading_work(place, bytes_read),
             }
         };
         runs.into_iter().map(dispatch).collect()
@@ -145,7 +145,7 @@ impl Step<'_> {
             kernel: kernel.with([(Setting::Routed, 1), (Setting::Sharing, count / self.count(input))]),
             workgroups,
             arguments: Arguments::new(&[matrix.rows, matrix.rows, room], &[], &addresses),
-            work: (matrix.rows * matrix.columns * count) as u64 + self.pcie_work(experts_read * matrix.bytes()),
+            work: Work::computing(matrix.rows * matrix.columns * count) + self.pcie_work(experts_read * matrix.bytes()),
         }
     }
 }

@@ -10,6 +10,7 @@ mod matmul_kernels;
 mod rows;
 #[cfg(test)]
 mod source_hash;
+mod work;
 
 use std::collections::BTreeMap;
 
@@ -17,10 +18,11 @@ use outcore_ops::{
     Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Move, Place, Placement, Value, VectorId, WeightLoad,
 };
 
+pub use self::work::Work;
 use crate::Features;
 use crate::compile::batch::BatchShape;
 use crate::compile::{CompiledGraph, Form, FusedOp};
-use crate::description::{Hardware, MatrixUnits, SUBMISSION_BYTES};
+use crate::description::{Hardware, MatrixUnits};
 
 include!("../../spirv/shaders.rs");
 
@@ -84,8 +86,7 @@ pub struct Dispatch {
     pub kernel: Kernel,
     pub workgroups: [usize; 3],
     pub arguments: Arguments,
-    /// About how many multiply-adds it takes, with [`Step::pcie_work`] for what it moves over PCIe.
-    pub work: u64,
+    pub work: Work,
 }
 
 /// What the host does once the dispatch groups before it have been submitted.
@@ -125,7 +126,7 @@ pub struct DispatchGroup {
 
 impl DispatchGroup {
     fn one(name: impl Into<String>, kernel: Kernel, workgroups: [usize; 3], arguments: Arguments) -> Self {
-        Self::of(name, Dispatch { kernel, workgroups, arguments, work: 0 })
+        Self::of(name, Dispatch { kernel, workgroups, arguments, work: Work::NONE })
     }
 
     pub fn of(name: impl Into<String>, dispatch: Dispatch) -> Self {
@@ -256,14 +257,14 @@ impl Step<'_> {
         Dispatch { kernel: self.kernel(Shader::Copy, 256), workgroups: [1, quads.div_ceil(256), 1], arguments, work }
     }
 
-    /// The work that takes as much of a submission as it does to read or write so many bytes of RAM.
-    fn pcie_work(&self, bytes: usize) -> u64 {
-        u64::from(self.hardware.has_pcie) * bytes as u64 * self.hardware.submission_work.div_ceil(SUBMISSION_BYTES)
+    /// The work of reading or writing so many bytes of RAM.
+    fn pcie_work(&self, bytes: usize) -> Work {
+        Work { multiply_adds: 0, pcie_bytes: if self.hardware.has_pcie { bytes as u64 } else { 0 } }
     }
 
     /// The work of reading so many bytes at a place, in whichever memory it is.
-    fn reading_work(&self, place: Place, bytes: usize) -> u64 {
-        if self.works_in_ram || (self.is_over_pcie)(place) { self.pcie_work(bytes) } else { 0 }
+    fn reading_work(&self, place: Place, bytes: usize) -> Work {
+        if self.works_in_ram || (self.is_over_pcie)(place) { self.pcie_work(bytes) } else { Work::NONE }
     }
 
     /// The build of a shader that suits the device.

@@ -2,9 +2,10 @@
 
 use outcore_ops::Move;
 
-use crate::description::SUBMISSION_BYTES;
-use crate::dispatch::{Dispatch, DispatchGroup};
+use crate::dispatch::{Dispatch, DispatchGroup, Work};
 
+/// The most bytes that one submission takes over PCIe. One lane of PCIe 3 moves them in 1.3 s.
+const SUBMISSION_BYTES: u64 = 1 << 30;
 /// The workgroups that every device allows along one side of a dispatch.
 const MAX_GROUPS: usize = 65535;
 
@@ -16,36 +17,38 @@ pub enum Command<'a> {
 }
 
 /// Cuts the dispatch groups into submissions of bounded work, which also end where the host has work.
-pub fn submissions(dispatch_groups: &[DispatchGroup], most_work: u64) -> Vec<Vec<Command<'_>>> {
+pub fn submissions(dispatch_groups: &[DispatchGroup], multiply_adds: u64) -> Vec<Vec<Command<'_>>> {
+    let most = Work { multiply_adds, pcie_bytes: SUBMISSION_BYTES };
+    let overflows = |work: Work, added: Work| work != Work::NONE && (work + added).exceeds(most);
     let mut submissions = Vec::new();
     let mut current = Vec::new();
-    let mut work = 0;
+    let mut work = Work::NONE;
     for (index, group) in dispatch_groups.iter().enumerate() {
         // Dispatches overlap only within a submission.
-        if work > 0 && work + group.dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() > most_work {
+        if overflows(work, group.dispatches.iter().map(|dispatch| dispatch.work).sum()) {
             submissions.push(std::mem::take(&mut current));
-            work = 0;
+            work = Work::NONE;
         }
         for dispatch in &group.dispatches {
             let height = dispatch.workgroups[1];
-            let row_work = dispatch.work.div_ceil(height.max(1) as u64);
-            let slices = height.div_ceil(((most_work / row_work.max(1)) as usize).clamp(1, MAX_GROUPS));
+            let row_work = dispatch.work.part(height);
+            let slices = height.div_ceil(row_work.times_in(most).clamp(1, MAX_GROUPS as u64) as usize);
             for slice in 0..slices {
                 let first = height * slice / slices;
                 let end = height * (slice + 1) / slices;
-                let added = row_work * (end - first) as u64;
-                if work > 0 && work + added > most_work {
+                let added = row_work * (end - first);
+                if overflows(work, added) {
                     submissions.push(std::mem::take(&mut current));
-                    work = 0;
+                    work = Work::NONE;
                 }
-                work += added;
+                work = work + added;
                 current.push(Command::Dispatch { dispatch, first, height: end - first });
             }
         }
         current.push(Command::Barrier(index));
         if !group.host_actions.is_empty() {
             submissions.push(std::mem::take(&mut current));
-            work = 0;
+            work = Work::NONE;
         }
     }
     submissions.push(current);
@@ -82,37 +85,43 @@ mod tests {
 
     const MOST_WORK: u64 = 1 << 37;
 
-    fn group(height: usize, work: u64) -> DispatchGroup {
+    fn group(height: usize, multiply_adds: u64, pcie_bytes: u64) -> DispatchGroup {
+        let work = Work { multiply_adds, pcie_bytes };
         let kernel = Kernel { shader: Shader::Copy, build: 0, settings: Default::default() };
         DispatchGroup::of("", Dispatch { kernel, workgroups: [1, height, 1], arguments: Arguments::default(), work })
     }
 
     #[test]
     fn a_dispatch_group_that_fits_a_submission_stays_in_one() {
-        let mut both = group(1, 0);
-        both.dispatches.append(&mut group(64, MOST_WORK).dispatches);
-        assert_eq!(submissions(&[group(1, 5), both], MOST_WORK).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
+        let mut both = group(1, 0, SUBMISSION_BYTES);
+        both.dispatches.append(&mut group(64, MOST_WORK, 0).dispatches);
+        assert_eq!(submissions(&[group(1, 5, 0), both], MOST_WORK).iter().map(Vec::len).collect::<Vec<_>>(), [2, 3]);
     }
 
     #[test]
     fn long_dispatches_are_cut_and_every_workgroup_runs_once() {
-        let dispatch_groups = [group(1000, 10 * MOST_WORK), group(200_000, 0), group(7, MOST_WORK / 2)];
+        let dispatch_groups = [
+            group(1000, 10 * MOST_WORK, 5),
+            group(200_000, 0, 0),
+            group(7, MOST_WORK / 2, 0),
+            group(90, 5, 7 * SUBMISSION_BYTES),
+        ];
         let mut next = 0;
         for submission in submissions(&dispatch_groups, MOST_WORK) {
-            let mut work = 0;
+            let mut work = Work::NONE;
             for command in submission {
                 match command {
                     Command::Dispatch { dispatch, first, height } => {
                         assert!(first == next && height <= MAX_GROUPS);
                         next += height;
-                        work += dispatch.work / dispatch.workgroups[1] as u64 * height as u64;
+                        work = work + dispatch.work.part(dispatch.workgroups[1]) * height;
                     }
                     Command::Barrier(index) => {
                         assert_eq!(std::mem::take(&mut next), dispatch_groups[index].dispatches[0].workgroups[1])
                     }
                 }
             }
-            assert!(work <= MOST_WORK);
+            assert!(work.multiply_adds <= MOST_WORK && work.pcie_bytes <= SUBMISSION_BYTES);
         }
     }
 
