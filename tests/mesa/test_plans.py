@@ -12,7 +12,7 @@ def plan(machine, model):
 
 def pinned(found):
     """All RAM that the GPU addresses, and a little more."""
-    return found["bytes"]["ram"] - found.get("pageable_bytes", 0)
+    return found["bytes"]["ram"] - found["pageable_bytes"]
 
 
 @pytest.mark.parametrize("card", CARDS)
