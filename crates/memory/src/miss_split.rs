@@ -2,7 +2,7 @@
 //!
 //! Sharing costs every layer a hand-over, so it pays only where layers miss enough. An expert that the CPU computes is
 //! not cached either, so the burst of misses at a change of topic is better fetched. One token's step is therefore shared
-//! only if most of the last steps have missed enough. Where some experts are pageable, every step is shared.
+//! only if most of the last steps have missed enough. Layers with pageable experts are shared in any step.
 //!
 //! The rates that were measured at load are a first guess of the CPU's costs. Each layer that it computes corrects them.
 //! Where it is a close call, a step now and then goes the other way, and its time beside its neighbours' corrects the
@@ -73,7 +73,7 @@ pub struct MissSplit {
     pcie_beside_cpu: f64,
     /// What sharing adds to a layer, however little the CPU has to do.
     fixed_seconds: f64,
-    /// The share of the misses that only the CPU can take.
+    /// The share of the layers whose misses only the CPU can take.
     pageable_share: f64,
     first_guess: CpuSeconds,
     cpu: CpuSeconds,
@@ -117,35 +117,31 @@ impl MissSplit {
         })
     }
 
-    /// Whether the CPU must have a share in every step.
-    pub fn is_compulsory(&self) -> bool {
-        self.pageable_share > 0.0
-    }
-
     /// Goes on with what another has learned, under this one's layout.
     pub fn inherit(&mut self, earlier: Self) {
         *self = Self { pageable_share: self.pageable_share, ..earlier };
     }
 
     fn alone(&self, missed_bytes: f64) -> Division {
-        Division { cpu_share: 0.0, seconds: missed_bytes * self.pcie_alone }
+        self.with_pageable_layers(Division { cpu_share: 0.0, seconds: missed_bytes * self.pcie_alone }, missed_bytes)
     }
 
     fn shared(&self, missed_bytes: f64) -> Division {
         let pcie_seconds = missed_bytes * self.pcie_beside_cpu;
         let cpu_share = ((pcie_seconds - self.cpu.start) / (pcie_seconds + missed_bytes * self.cpu.read)).max(0.0);
-        if cpu_share < self.pageable_share {
-            let cpu_seconds = self.cpu.start + missed_bytes * self.pageable_share * self.cpu.read;
-            return Division { cpu_share: self.pageable_share, seconds: cpu_seconds + self.fixed_seconds };
-        }
-        Division { cpu_share, seconds: pcie_seconds * (1.0 - cpu_share) + self.fixed_seconds }
+        let seconds = pcie_seconds * (1.0 - cpu_share) + self.fixed_seconds;
+        self.with_pageable_layers(Division { cpu_share, seconds }, missed_bytes)
+    }
+
+    /// The mean over all layers, given that of a pinned one.
+    fn with_pageable_layers(&self, pinned: Division, missed_bytes: f64) -> Division {
+        let mean = |pinned: f64, pageable: f64| pinned + (pageable - pinned) * self.pageable_share;
+        let cpu_seconds = self.cpu.start + missed_bytes * self.cpu.read + self.fixed_seconds;
+        Division { cpu_share: mean(pinned.cpu_share, 1.0), seconds: mean(pinned.seconds, cpu_seconds) }
     }
 
     /// The quicker way to deal with a layer's misses.
     pub(crate) fn divide(&self, missed_bytes: f64) -> Division {
-        if self.is_compulsory() {
-            return self.shared(missed_bytes);
-        }
         std::cmp::min_by(self.alone(missed_bytes), self.shared(missed_bytes), |a, b| a.seconds.total_cmp(&b.seconds))
     }
 
@@ -163,7 +159,7 @@ impl MissSplit {
         let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
         self.steps += 1;
         let is_trial = tokens == 1 && gain.abs() < self.close_call && self.steps.is_multiple_of(TRIAL_PERIOD);
-        self.is_sharing = self.is_compulsory() || (gain > 0.0) != is_trial;
+        self.is_sharing = (gain > 0.0) != is_trial;
         if !self.is_sharing {
             let toward = |now: f64, first: f64| now + (first - now) * FORGETTING;
             self.cpu = CpuSeconds {

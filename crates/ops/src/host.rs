@@ -53,6 +53,9 @@ pub struct CpuCosts {
 }
 
 impl CpuCosts {
+    /// Leaves the CPU only the misses that PCIe cannot reach.
+    pub const SPARE_ALL: Self = Self { start: 0, read: 0, further_token: 0, spared: u32::MAX };
+
     /// A time in fixed point, as `fetch.glsl` adds it up. The bound keeps a layer's sum within 32 bits.
     pub fn relative(times_pcie: f64) -> u32 {
         (256.0 * times_pcie.min(64.0)).round() as u32

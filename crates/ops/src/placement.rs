@@ -105,8 +105,8 @@ pub enum Misses {
     /// is.
     Fetch,
     /// As `Fetch`. But in a step that has [`crate::ExpertTable::cpu_costs`], [`crate::Host::compute_experts`] takes each
-    /// layer's least used misses meanwhile, as far as it ends before PCIe would. It takes all misses in pageable RAM, so where
-    /// there can be any, every step must have those costs.
+    /// layer's least used misses meanwhile, as far as it ends before PCIe would. It takes the misses in pageable RAM in
+    /// every step.
     Split,
     /// [`crate::Host::compute_experts`] takes it, in steps of up to [`crate::Limits::cpu_tokens`] tokens.
     Cpu,

@@ -258,8 +258,7 @@ impl WeightManager {
                 let layer = &self.experts.layers()[0];
                 let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
                 // Where the CPU may take even a layer's only miss, too few are fetched to keep the cache fresh.
-                if cpu_costs.is_some_and(|costs| costs.spared == 0)
-                    || self.miss_split.as_ref().is_some_and(MissSplit::is_compulsory)
+                if cpu_costs.is_some_and(|costs| costs.spared == 0) || !self.decode.placement.pageable.slabs.is_empty()
                 {
                     self.upload_in_background()?;
                 }
@@ -289,7 +288,10 @@ impl WeightManager {
         let rate = self.rates.link.unwrap_or(0.0).min(if is_pageable { PAGEABLE_UPLOAD_RATE } else { f64::MAX });
         let bytes = self.last_step.as_secs_f64() * UPLOAD_SHARE * rate;
         let count = (bytes as usize / self.experts.bytes_of_each()).max(1);
-        let moves = self.experts.promote_at_most(count, count);
+        // Kernels fetch the pinned experts that they miss.
+        let placement = &self.decode.placement;
+        let is_wanted = |host_copy| !(is_pageable && placement.misses.fetches()) || placement.pageable.holds(host_copy);
+        let moves = self.experts.promote_some(count, count, is_wanted);
         self.uploads = Some(if is_pageable {
             let backend = self.backend.clone();
             let ticket = self.io_pool.spawn(move || backend.copy(&moves)?.wait());

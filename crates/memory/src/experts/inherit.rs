@@ -46,7 +46,9 @@ impl ExpertCache {
                 true => self.table.host_copies[expert].is_none(),
                 false => self.table.places[expert].is_none(),
             };
-            for expert in self.ranked(class, usize::MAX, |it| is_wanting(it).then(|| self.best_first_key(it))) {
+            // Host copies lie layer by layer, so that few layers have any in the last slots, which may be pageable.
+            let order = |expert: usize| if has_host_copies { expert as u32 } else { self.best_first_key(expert) };
+            for expert in self.ranked(class, usize::MAX, |it| is_wanting(it).then(|| order(it))) {
                 let readable = |slot: Option<Place>| slot.filter(|&slot| fate(slot) != Fate::Lost);
                 let in_vram = readable(earlier.and_then(|earlier| earlier.vram(expert)));
                 let in_ram = readable(earlier.and_then(|earlier| earlier.table.host_copies[expert]));

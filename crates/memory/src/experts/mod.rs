@@ -235,15 +235,15 @@ impl ExpertCache {
     /// Fills the free slots of VRAM with the best experts in RAM, and lets up to `replacements` of each class take
     /// the slots of worse ones. They count as cached after [`Self::finish_promotions`].
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
-        self.promote_at_most(usize::MAX, replacements)
+        self.promote_some(usize::MAX, replacements, |_| true)
     }
 
-    /// As [`Self::promote`], for at most `count` experts of each class.
-    pub fn promote_at_most(&mut self, count: usize, replacements: usize) -> Vec<Move> {
+    /// As [`Self::promote`], for at most `count` experts of each class, whose host copies are wanted.
+    pub fn promote_some(&mut self, count: usize, replacements: usize, is_wanted: impl Fn(Place) -> bool) -> Vec<Move> {
         let mut moves = Vec::new();
         for index in 0..self.classes.len() {
             let Class { bytes, has_host_copies, ref free_vram, .. } = self.classes[index];
-            let best = self.best_outside_vram(index, count.min(free_vram.len() + replacements));
+            let best = self.best_outside_vram(index, count.min(free_vram.len() + replacements), &is_wanted);
             let mut worst = self.worst_in_vram(index, replacements).into_iter();
             let margin = if has_host_copies { UPLOAD_MARGIN } else { TRADE_MARGIN };
             for expert in best {
@@ -306,8 +306,9 @@ impl ExpertCache {
     }
 
     /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
-    fn best_outside_vram(&self, class: usize, count: usize) -> Vec<usize> {
-        let is_only_in_ram = |expert: usize| self.table.host_copies[expert].is_some() && !self.table.in_vram[expert];
+    fn best_outside_vram(&self, class: usize, count: usize, is_wanted: impl Fn(Place) -> bool) -> Vec<usize> {
+        let is_only_in_ram =
+            |expert: usize| !self.table.in_vram[expert] && self.table.host_copies[expert].is_some_and(&is_wanted);
         self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| self.best_first_key(expert)))
     }
 

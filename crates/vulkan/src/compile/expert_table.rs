@@ -109,9 +109,8 @@ impl ExpertTableLayout {
 
     /// Writes each layer's victims, and the CPU's costs. Every layer's entries must have been written first.
     pub fn write_victims(&self, exchange: &mut [u8], expert_table: &ExpertTable, address: impl Fn(Place) -> u64) {
-        if let Some(CpuCosts { start, read, further_token, spared }) = expert_table.cpu_costs {
-            words(exchange, self.cpu_costs, 4).copy_from_slice(&[start, read, further_token, spared]);
-        }
+        let CpuCosts { start, read, further_token, spared } = expert_table.cpu_costs.unwrap_or(CpuCosts::SPARE_ALL);
+        words(exchange, self.cpu_costs, 4).copy_from_slice(&[start, read, further_token, spared]);
         self.clear_for_cpu(exchange);
         exchange[self.victims..self.claims].fill(0);
         for (layer, victims) in expert_table.victims.iter().enumerate() {

@@ -25,7 +25,8 @@ impl Step<'_> {
         let (index, layer) = self.layer(result);
         let experts = layer.experts.len();
         let slots = self.count(result);
-        let share = self.misses == Misses::Split;
+        let misses = self.misses_of(index);
+        let share = misses == Misses::Split;
         // Misses are dealt with for the whole step, which only a single token's workgroup knows as it chooses.
         let is_single = self.shape.tokens == 1;
         // Routing first means that only the host can give addresses, and the CPU must not wait for a fetch.
@@ -33,7 +34,7 @@ impl Step<'_> {
 
         let parts = RouteParts { choose: true, share: share && is_single, locate: !locates_apart };
         let mut first = DispatchGroup::of("route", self.routing(result, parts));
-        if self.misses.uses_cpu() {
+        if misses.uses_cpu() {
             first.dispatches.push(self.export(layer.input));
         }
         dispatch_groups.push(first);
@@ -42,7 +43,7 @@ impl Step<'_> {
                 .push(DispatchGroup::of("share", self.routing(result, RouteParts { share, ..Default::default() })));
         }
         dispatch_groups.host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index }));
-        dispatch_groups.host_action(self.misses.uses_cpu().then_some(HostAction::MarkCpuInput));
+        dispatch_groups.host_action(misses.uses_cpu().then_some(HostAction::MarkCpuInput));
         if locates_apart {
             let parts = RouteParts { choose: false, share, locate: true };
             dispatch_groups.push(DispatchGroup::of("locate", self.routing(result, parts)));
@@ -78,7 +79,7 @@ impl Step<'_> {
             self.buffer(logits, Form::Floats),
             self.vector(bias),
             self.buffer(result, Form::Floats),
-            side(self.host_acts_at_routing(), routing.log(index, tokens)),
+            side(self.logs_for_host(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),
             side(self.routes_first(), routing.entries),
             self.scratch(routing.victims),
@@ -99,8 +100,18 @@ impl Step<'_> {
         self.placement.routes_first(self.shape.tokens)
     }
 
-    pub(super) fn host_acts_at_routing(&self) -> bool {
-        self.routes_first() || self.misses.uses_cpu()
+    /// Whether choices are logged where the host can read them while the step runs.
+    pub(super) fn logs_for_host(&self) -> bool {
+        self.routes_first() || self.misses.uses_cpu() || self.pageable_layers.contains(&true)
+    }
+
+    /// A layer with pageable experts hands its misses over even in a step that otherwise only fetches.
+    pub(super) fn misses_of(&self, layer: usize) -> Misses {
+        if self.misses == Misses::Fetch && self.pageable_layers.get(layer) == Some(&true) {
+            Misses::Split
+        } else {
+            self.misses
+        }
     }
 
     /// Takes the rows that the CPU has made of a layer's output.

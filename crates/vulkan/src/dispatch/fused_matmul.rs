@@ -54,7 +54,7 @@ impl Step<'_> {
             }));
             dispatch_groups.push(self.import_rows(targets));
         }
-        if let Some(routing) = routing.filter(|_| is_last && self.misses.uses_cpu()) {
+        if let Some(routing) = routing.filter(|&routing| is_last && self.misses_of(self.layer(routing).0).uses_cpu()) {
             self.import_experts(routing, dispatch_groups);
         }
     }

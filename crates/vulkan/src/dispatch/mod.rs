@@ -177,6 +177,8 @@ pub struct Step<'a> {
     /// Whether the CPU takes its share of a step of this size, and so what happens to misses.
     pub cpu_takes_share: bool,
     pub misses: Misses,
+    /// For each layer of experts, whether some of its host copies are pageable. It may be empty.
+    pub pageable_layers: &'a [bool],
 }
 
 impl Step<'_> {
@@ -242,7 +244,7 @@ impl Step<'_> {
             let target = self.exchange(self.compiled.logits - bytes);
             group.dispatches.push(self.copy(self.buffer(value, Form::Floats), target, bytes));
         }
-        if self.misses != Misses::None && !self.host_acts_at_routing() {
+        if self.misses != Misses::None && !self.logs_for_host() {
             let [start, end] = [0, routing.layers.len()].map(|layer| routing.log(layer, self.shape.tokens));
             group.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));
         }

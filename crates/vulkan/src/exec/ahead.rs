@@ -90,6 +90,7 @@ pub(super) fn kernels(
             shape,
             limits,
             cpu_takes_share,
+            pageable_layers: &[],
             misses: if misses == Misses::Cpu && !cpu_takes_share { Misses::InPlace } else { misses },
         };
         kernels.extend(step.dispatch_groups().into_iter().flat_map(|group| group.dispatches).map(|it| it.kernel));

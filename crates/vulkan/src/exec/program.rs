@@ -3,7 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use outcore_ops::{Error, Graph, Host, Inputs, KernelTime, Limits, Misses, Placement, Program, Run, WeightLoad};
+use outcore_ops::{
+    Error, ExpertLayer, Graph, Host, Inputs, KernelTime, Limits, Misses, Placement, Program, Run, WeightLoad,
+};
 
 use super::resources::Resources;
 use super::submit::Submitter;
@@ -21,6 +23,7 @@ const RECORDINGS: usize = 32;
 struct Recorded {
     shape: BatchShape,
     misses: Misses,
+    pageable_layers: Vec<bool>,
     recording: Recording,
 }
 
@@ -36,6 +39,8 @@ pub struct GpuProgram {
     copier: Copier,
     /// Whether scratch memory has the table of experts that never move.
     has_expert_table: bool,
+    /// See [`Step::pageable_layers`]. It is `None` until a step has looked at the host copies.
+    pageable_layers: Option<Vec<bool>>,
     features: Features,
     /// Each kernel's time, once profiling has started.
     times: Option<Vec<KernelTime>>,
@@ -74,6 +79,7 @@ impl GpuProgram {
             loads: std::mem::take(&mut placement.loads),
             copier: Copier::new(&resources.device)?,
             has_expert_table: false,
+            pageable_layers: None,
             features,
             times: None,
             exchange: Exchange::new(exchange_slab, placement.exchange.offset, compiled.needs.exchange),
@@ -120,7 +126,16 @@ impl Program for GpuProgram {
             self.has_expert_table = true;
         }
 
-        let known = recordings.iter().position(|it| it.misses == misses && it.shape == *shape);
+        let pageable_layers = &*self.pageable_layers.get_or_insert_with(|| {
+            let host_copies = &host.expert_table().host_copies;
+            let is_pageable = |layer: &ExpertLayer| {
+                host_copies[layer.experts.clone()].iter().flatten().any(|&copy| placement.pageable.holds(copy))
+            };
+            compiled.routing.layers.iter().filter(|_| misses.fetches()).map(is_pageable).collect()
+        });
+        let known = recordings
+            .iter()
+            .position(|it| it.misses == misses && it.shape == *shape && it.pageable_layers == *pageable_layers);
         let recording = match known.and_then(|at| recordings.remove(at)) {
             Some(known) => known.recording,
             None => {
@@ -138,12 +153,18 @@ impl Program for GpuProgram {
                     limits: planner.limits,
                     cpu_takes_share,
                     misses,
+                    pageable_layers,
                 };
                 Recording::new(&mut resources.pipelines(), &step.dispatch_groups(), self.times.is_some())?
             }
         };
         recordings.truncate(RECORDINGS - 1);
-        recordings.push_front(Recorded { shape: shape.clone(), misses, recording });
+        recordings.push_front(Recorded {
+            shape: shape.clone(),
+            misses,
+            pageable_layers: pageable_layers.clone(),
+            recording,
+        });
         let device = &*resources.device;
         let recording = &mut recordings[0].recording;
         Submitter {
@@ -179,6 +200,7 @@ impl Program for GpuProgram {
 
     fn forget_scratch(&mut self) {
         self.has_expert_table = false;
+        self.pageable_layers = None;
     }
 
     fn profile(&mut self) -> Vec<KernelTime> {

@@ -261,11 +261,11 @@ impl Submitter<'_> {
         for (slot, choice) in routing.choices(self.exchange, index, tokens).iter().enumerate() {
             let expert = choice.expert as usize;
             let number = layer.experts.start + expert;
-            let place = match self.misses {
-                Misses::Split if !routing.is_for_cpu(self.exchange, expert) => None,
+            let place = match self.misses.fetches() {
+                true if !routing.is_for_cpu(self.exchange, expert) => None,
                 // An earlier layer may have taken the expert's slot, which the table does not know yet.
-                Misses::Split => expert_table.host_copies[number],
-                _ => expert_table.places[number].filter(|_| !expert_table.in_vram[number]),
+                true => expert_table.host_copies[number],
+                false => expert_table.places[number].filter(|_| !expert_table.in_vram[number]),
             };
             assignments.extend(place.map(|place| ExpertAssignment {
                 slot,
