@@ -86,7 +86,7 @@ typedef struct outcore_schema outcore_schema;
 // Each field but the last two means what the flag of that name means to the command.
 typedef struct outcore_options {
   size_t size;
-  // "auto", "cpu" or "vulkan:N".
+  // "auto", "cpu", "vulkan:N", or several such cards with commas between them. `vram` is for each.
   const char *device;
   // "exact", "portable" or "fast".
   const char *numerics;

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::str::FromStr;
 use std::sync::Mutex;
 
-use outcore::{Bytes, Engine, Error, Notice, Options, Setup, Stepper, Usage};
+use outcore::{Bytes, Devices, Engine, Error, Notice, Options, Setup, Stepper, Usage};
 
 use crate::arguments::{Buffer, free, given, list, locked, path, read_sized, string, unless_zero, write_sized};
 use crate::status::{Outcome, guarded, outcore_status};
@@ -27,7 +27,7 @@ pub(crate) struct Loaded {
 #[repr(C)]
 pub struct outcore_options {
     pub size: usize,
-    /// "auto", "cpu" or "vulkan:N".
+    /// "auto", "cpu", "vulkan:N", or several such cards with commas between them. `vram` is for each.
     pub device: *const c_char,
     /// "exact", "portable" or "fast".
     pub numerics: *const c_char,
@@ -123,8 +123,10 @@ unsafe fn setup(model: Option<&outcore_model>, options: *const outcore_options) 
         };
         let adapter = |&start| given(path(start, "a path in lora")?, "a path in lora");
         let adapters = list(own.lora, own.lora_count, "lora")?.iter().map(adapter);
+        let Devices { first: device, others: other_cards } = parsed(own.device, "device")?;
         Options {
-            device: parsed(own.device, "device")?,
+            device,
+            other_cards,
             numerics: parsed(own.numerics, "numerics")?,
             vram: bytes(own.vram),
             headroom: bytes(own.headroom),

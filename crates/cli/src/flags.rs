@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::Result;
-use outcore::{Bytes, Device, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
+use outcore::{Bytes, Devices, Draft, Features, Isa, KvType, Model, Numerics, Options, Sampling};
 
 use crate::downloads;
 use crate::terminal::usage;
@@ -82,15 +82,15 @@ impl KernelFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device and memory")]
 pub struct PlanFlags {
-    /// auto, cpu or vulkan:N. auto prefers a discrete card, and never picks a software driver
+    /// auto, cpu, vulkan:N, or a list such as vulkan:0,vulkan:1. auto takes the best card, and a second where that pays
     #[arg(long, default_value = "auto")]
-    device: Device,
+    device: Devices,
     /// exact (the same bits on one device), portable (the same bits everywhere) or fast
     #[arg(long, value_name = "MODE", default_value = "exact")]
     numerics: Numerics,
-    /// All that is allocated on the card, as in 8GiB or 1.5G [default: what is free, less --headroom]
+    /// All that is allocated on a card, as in 8GiB, or on each, as in 8G,12G [default: what is free, less --headroom]
     #[arg(long, value_name = "SIZE")]
-    vram: Option<Bytes>,
+    vram: Option<Sizes>,
     /// VRAM to leave for the desktop, where --vram is not given
     #[arg(long, value_name = "SIZE")]
     headroom: Option<Bytes>,
@@ -131,12 +131,27 @@ pub struct PlanFlags {
     kernels: KernelFlags,
 }
 
+/// Sizes with commas between them.
+#[derive(Clone)]
+struct Sizes(Vec<Bytes>);
+
+impl FromStr for Sizes {
+    type Err = <Bytes as FromStr>::Err;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.split(',').map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
 impl PlanFlags {
-    pub fn options(&self) -> Options {
-        Options {
-            device: self.device,
+    pub fn options(&self) -> Result<Options> {
+        let mut devices = self.device.clone();
+        let vram = devices.share_out(self.vram.as_ref().map_or(&[], |sizes| &sizes.0)).map_err(usage)?;
+        Ok(Options {
+            device: devices.first,
+            other_cards: devices.others,
             numerics: self.numerics,
-            vram: self.vram,
+            vram,
             headroom: self.headroom,
             ram: self.ram,
             // Every command plans for it, so that a budget which `plan` accepts also serves.
@@ -152,7 +167,7 @@ impl PlanFlags {
             cpu_share: !self.no_cpu_share,
             packing: !self.no_packing,
             ..self.kernels.options()
-        }
+        })
     }
 }
 

@@ -131,6 +131,7 @@ fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
         let output = Value(index);
         match *op {
             Op::Input => {}
+            Op::Send { .. } | Op::Receive { .. } => unreachable!("only GPUs share a graph"),
             Op::Attend(layer) => fused_ops.push(FusedOp::Attend { layer, output }),
             Op::Recur(net) => fused_ops.push(FusedOp::Recur { net, output }),
             Op::Route { .. } => push_job(&mut fused_ops, Rows::Tokens, RowJob::Compute(output)),
@@ -222,7 +223,9 @@ impl RowJob {
             Op::MoeCombine { .. } => "combine",
             Op::Add { .. } => "add",
             Op::SelectRows { .. } => "select",
-            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
+            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
+                unreachable!("not an operation on rows")
+            }
         }
     }
 }

@@ -14,6 +14,9 @@ pub(crate) const STATE_VERSION: u32 = 1;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// One of a model's other cards cannot take its part.
+    #[error("on {name}, {cause}")]
+    OnCard { name: String, cause: Box<Error> },
     #[error(transparent)]
     File(outcore_formats::Error),
     #[error(transparent)]

@@ -74,6 +74,7 @@ mod runtime;
 mod scheduler;
 mod sequence;
 mod setup;
+mod several_cards;
 mod shared_pool;
 mod speculative;
 
@@ -86,7 +87,7 @@ pub use error::{Error, StateError};
 pub use generate::{Event, Generation, Request, Sampling, Speculation, Stop};
 pub use model::Model;
 pub use notice::Notice;
-pub use options::{CacheOwner, Device, Draft, Numerics, Options, RequestRam};
+pub use options::{CacheOwner, Device, Devices, Draft, Numerics, Options, OtherCard, RequestRam};
 pub use outcore_cpu::Isa;
 pub use outcore_formats::{BlockType, Error as FileError, IfExists, QUANTIZE_TYPES};
 pub use outcore_memory::{
@@ -103,6 +104,7 @@ pub use outcore_text::{
 pub use outcore_vulkan::{Description, DeviceKind, Features, Workaround};
 pub use progress::Progress;
 pub use rig::Rig;
+pub use runner::CardUse;
 pub use runtime::Runtime;
 pub use sequence::{PrefixId, SequenceId};
 pub use setup::Setup;

@@ -50,6 +50,21 @@ pub enum Notice {
     VramRefused,
     /// The system refused RAM that the budget allowed. A GPU's driver may pin only part of it.
     RamRefused,
+    /// The system allows the process other VRAM than it did, and there is a new plan for this much.
+    VramChanged {
+        vram: Bytes,
+    },
+    /// It allows less than any plan needs.
+    VramOverdrawn {
+        allowed: Bytes,
+    },
+    /// A second card that `auto` would have added has failed.
+    CardLeftOut {
+        name: String,
+        cause: String,
+    },
+    /// The cards differ, and 16-bit matrices are on each, so none uses its float matrix units.
+    SharedArithmetic,
     /// The driver has pinned less RAM than it reported, and the rest is pageable.
     PinningRefused,
     /// Other programs have taken VRAM during a sleep, or given it back, and there is a new plan for this much.
@@ -128,6 +143,15 @@ impl fmt::Display for Notice {
             Self::VramRefused => write!(f, "the driver refused some VRAM, so RAM takes its place, which is slower"),
             Self::RamRefused => {
                 write!(f, "the system refused some RAM, so the model's files take its place, which is slower")
+            }
+            Self::VramChanged { vram } => write!(f, "other programs have changed the free VRAM: going on with {vram}"),
+            Self::VramOverdrawn { allowed } => write!(
+                f,
+                "other programs leave only {allowed} of VRAM, which is too little, so the driver may page and be slow"
+            ),
+            Self::CardLeftOut { name, cause } => write!(f, "going on without the second card, {name}: {cause}"),
+            Self::SharedArithmetic => {
+                write!(f, "the cards differ, so they use the arithmetic that they share, as with --numerics portable")
             }
             Self::PinningRefused => write!(
                 f,

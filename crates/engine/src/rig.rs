@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use outcore_memory::Rates;
+use outcore_memory::{Bytes, Rates};
 use outcore_ops::Error;
 use outcore_ops::tamper::Tamper;
+use outcore_vulkan::Features;
 
 /// For tests: see [`crate::Setup::rigged`].
 #[doc(hidden)]
@@ -20,6 +21,12 @@ pub struct Rig {
     pub warms_software: bool,
     /// Is wrapped round the model's back end for its load and its steps.
     pub tamper: Option<Arc<dyn Tamper>>,
+    /// The same for the back ends of its other cards.
+    pub tamper_other_cards: Option<Arc<dyn Tamper>>,
+    /// The features that those cards are left with, as if they were of another kind.
+    pub features_of_other_cards: Option<Features>,
+    /// Says before each step how much VRAM the system allows.
+    pub vram_allowed: Option<Arc<dyn Fn() -> Bytes + Send + Sync>>,
 }
 
 /// Has a device lost after some steps.

@@ -7,7 +7,7 @@ use outcore_memory::{Bytes, ContextSource, Estimate, Plan, Rates};
 use outcore_ops::Graph;
 
 use crate::engine::Engine;
-use crate::error::Error;
+use crate::error::{Error, cause_of};
 use crate::load::packing::Survey;
 use crate::load::{ModelPlan, PlanInputs};
 use crate::model::Model;
@@ -15,8 +15,9 @@ use crate::notice::Notice;
 use crate::options::{Draft, Options};
 use crate::progress::Progress;
 use crate::rig::{DeviceLoss, Rig};
-use crate::runner::{KeptPipelines, ModelRunner};
-use crate::runtime::{Runtime, Share};
+use crate::runner::{CardUse, KeptPipelines, ModelRunner};
+use crate::runtime::{ModelDevice, Runtime, Share};
+use crate::several_cards::{Divider, share_arithmetic};
 use crate::shared_pool::plan_shared_pool;
 use crate::speculative::{DraftModel, DraftRunner};
 
@@ -30,7 +31,7 @@ pub struct Setup {
     pub(crate) runner: ModelRunner,
     pub(crate) rig: Rig,
     steps_until_loss: Option<u64>,
-    kept_pipelines: Option<KeptPipelines>,
+    kept_pipelines: Vec<KeptPipelines>,
 }
 
 impl Setup {
@@ -69,8 +70,20 @@ impl Setup {
         let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram), pinned };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
         let _planning = runtime.planning();
+        let mut notices = runtime.take_notices();
+        let divider = Divider {
+            runtime: &runtime,
+            model: &model,
+            options: &options,
+            limit,
+            outputs: outputs.unwrap_or(options.outputs()),
+        };
+        let division = divider.divide(&mut notices)?;
+        let model = division.first.clone();
+        let most_ubatch = division.most_ubatch();
         let plan_runners = |options: &Options, change: &dyn Fn(PlanInputs) -> PlanInputs| {
-            let inputs = change(PlanInputs::new(&runtime, &model, options, outputs.unwrap_or(options.outputs())));
+            let usual = PlanInputs::new(&runtime, &model, options, outputs.unwrap_or(options.outputs()));
+            let inputs = change(PlanInputs { most_ubatch, ..usual });
             let device = runtime.device_for(options);
             let mut runner = ModelRunner::new(&runtime, device, limit, model.clone(), options.clone(), inputs)?;
             let draft = draft_model.as_ref().map(|draft| draft.plan(&runner)).transpose()?;
@@ -92,7 +105,8 @@ impl Setup {
         }) {
             runner.adopt(plan)?;
         }
-        runner.notices = runtime.take_notices();
+        runner.notices = notices;
+        division.join(&mut runner)?;
         spare_ram_for_requests(&mut runner)?;
         check_spill_file(&mut runner)?;
         runner.promise_context();
@@ -103,7 +117,7 @@ impl Setup {
         } else if context > own {
             runner.notices.push(Notice::ContextBeyondModel { context, own });
         }
-        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None, kept_pipelines: None })
+        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None, kept_pipelines: Vec::new() })
     }
 
     /// For tests: has the load and the steps use these in place of the machine's own.
@@ -122,8 +136,14 @@ impl Setup {
         self.runner.device_name()
     }
 
+    /// The plan of the first card, or of the CPU. Its RAM includes what the other cards take.
     pub fn plan(&self) -> &Plan {
         self.runner.plan()
+    }
+
+    /// What the model is to have on each of its cards.
+    pub fn cards(&self) -> Vec<CardUse> {
+        self.runner.card_uses()
     }
 
     /// The notices since the last call. Those left untaken pass to the engine.
@@ -145,10 +165,11 @@ impl Setup {
     /// machine, measuring them takes a few seconds.
     pub fn estimate(&mut self) -> Result<Estimate, Error> {
         // A load reads all weights to pack them, but a sample is enough to plan with.
-        self.runner.pack(Survey::Sample, &mut |_, _| Continue(()))?;
+        self.settle_arithmetic()?;
+        self.runner.on_all_cards(|card| card.pack(Survey::Sample, &mut |_, _| Continue(())))?;
         let rates = self.tune()?;
         let positions = self.plan().context.min(USUAL_POSITIONS.max(self.runner.inputs().expected));
-        Ok(self.plan().estimate(&self.runner.model.graph, rates, 1, positions, None))
+        Ok(self.runner.estimate(rates, 1, positions, None))
     }
 
     /// Checks a GPU's kernels, settles the plan, allocates what it says, and reads the weights. If they are to be
@@ -170,21 +191,47 @@ impl Setup {
     /// Settles what is packed and which kernels run, and measures the machine if the plan depends on that.
     pub(crate) fn settle(&mut self, progress: Progress) -> Result<(), Error> {
         self.settle_kernels(progress)?;
-        if self.runner.needs_rates() {
-            self.runner.tune(self.rig.rates)?;
+        let known = self.rig.rates;
+        self.runner.on_all_cards(|card| if card.needs_rates() { card.tune(known).map(drop) } else { Ok(()) })
+    }
+
+    pub(crate) fn settle_kernels(&mut self, progress: Progress) -> Result<(), Error> {
+        self.runner.on_all_cards(|card| card.pack(Survey::Whole, progress))?;
+        let recall = |card: &ModelRunner| card.recall_pipelines(&card.gpu_to_warm(self.rig.warms_software)?);
+        self.kept_pipelines = self.runner.all_cards().filter_map(recall).collect();
+        if self.runner.device.gpu.is_some() && !self.rig.skip_self_check {
+            self.check_kernels()?;
+        }
+        self.settle_arithmetic()
+    }
+
+    fn settle_arithmetic(&mut self) -> Result<(), Error> {
+        for card in &mut self.runner.other_cards {
+            if let Some((gpu, features)) = card.device.gpu.as_ref().zip(self.rig.features_of_other_cards) {
+                card.device = ModelDevice::gpu(gpu.with_features(features.and(gpu.features())));
+            }
+        }
+        if share_arithmetic(&mut self.runner) {
+            self.runner.on_all_cards(|card| card.replan(card.inputs()))?;
         }
         Ok(())
     }
 
-    pub(crate) fn settle_kernels(&mut self, progress: Progress) -> Result<(), Error> {
-        self.runner.pack(Survey::Whole, progress)?;
-        let gpu = self.runner.gpu_to_warm(self.rig.warms_software);
-        self.kept_pipelines = gpu.and_then(|gpu| self.runner.recall_pipelines(&gpu));
-        if self.runner.device.gpu.is_none() || self.rig.skip_self_check {
-            return Ok(());
-        }
+    fn check_kernels(&mut self) -> Result<(), Error> {
         let runtime = self.runner.runtime.clone();
         let _planning = runtime.planning();
+        let check = |card: &mut ModelRunner| {
+            let checked = card.check_kernels(self.rig.warms_software).and_then(|()| card.replan(card.inputs()));
+            checked.err().map(|error| (card.device_name(), error))
+        };
+        if let Some((name, error)) = self.runner.other_cards.iter_mut().find_map(check) {
+            if self.runner.options.other_cards.iter().any(|card| !card.is_optional) {
+                return Err(error);
+            }
+            self.runner.notices.push(Notice::CardLeftOut { name, cause: cause_of(&error) });
+            self.runner.leave_other_cards();
+            self.runner.replan_with_less()?;
+        }
         self.runner.check_kernels(self.rig.warms_software)?;
         // Other kernels need other working memory. The draft model's old lease goes before its new one is planned.
         self.draft = None;
@@ -197,6 +244,7 @@ impl Setup {
 
     /// Plans with the machine's rates, and returns them with the disk's.
     pub(crate) fn tune(&mut self) -> Result<Rates, Error> {
+        self.runner.other_cards.iter_mut().try_for_each(|card| card.tune(self.rig.rates).map(drop))?;
         let rates = self.runner.tune(self.rig.rates)?;
         self.runner.with_disk_rate(rates)
     }
@@ -208,23 +256,26 @@ impl Setup {
 
     fn load_runners(self, progress: Progress) -> Result<(ModelRunner, Option<DraftRunner>), Error> {
         let Self { mut runner, mut draft, rig, kept_pipelines, .. } = self;
-        let gpu = runner.gpu_to_warm(rig.warms_software);
         let load = |runner: &mut ModelRunner, progress: Progress| {
-            match gpu.as_ref().filter(|_| runner.options.compile_ahead) {
-                Some(gpu) => runner.load_and_compile(gpu, progress)?,
-                None => runner.load(progress)?,
-            }
+            runner.on_all_cards(|card| {
+                match card.gpu_to_warm(rig.warms_software).filter(|_| card.options.compile_ahead) {
+                    Some(gpu) => card.load_and_compile(&gpu, progress),
+                    None => card.load(progress),
+                }
+            })?;
             runner.warm_up()
         };
         rig.tamper.into_iter().for_each(|tamper| runner.tamper(tamper));
+        runner.vram_pressure.rigged = rig.vram_allowed;
+        if let Some(tamper) = rig.tamper_other_cards {
+            runner.other_cards.iter_mut().for_each(|card| card.tamper(tamper.clone()));
+        }
         load(&mut runner, progress)?;
         if let Some(DraftRunner { runner: draft, .. }) = &mut draft {
             draft.recognize_weights(progress)?;
             load(draft, progress)?;
         }
-        if let (Some(pipelines), Some(gpu)) = (kept_pipelines, &gpu) {
-            pipelines.keep(gpu);
-        }
+        kept_pipelines.into_iter().for_each(KeptPipelines::keep);
         Ok((runner, draft))
     }
 }

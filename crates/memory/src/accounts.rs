@@ -39,6 +39,8 @@ pub enum Account {
     Loader,
     /// Prompts, schemas and answers, and a server's connections and bodies.
     Requests,
+    /// The RAM of the model's layers on its other cards.
+    OtherCards,
     /// All that the other models of the same runtime take.
     OtherModels,
 }
@@ -70,6 +72,7 @@ impl fmt::Display for Account {
             Self::Driver => "driver",
             Self::Loader => "loader",
             Self::Requests => "requests",
+            Self::OtherCards => "other cards",
             Self::OtherModels => "other models",
         })
     }

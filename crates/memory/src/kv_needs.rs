@@ -79,8 +79,8 @@ pub(crate) fn least_kv_staging(limits: Limits) -> KvOffload {
 /// The KV staging that a step within `limits` should have, if the budgets allow.
 pub(crate) fn ample_kv_staging(demand: &Demand, budgets: Budgets, limits: Limits, spills: bool) -> KvOffload {
     // A model whose KV in VRAM has a bound leaves the rest of the budget to others, so its own size counts.
-    let weights = || demand.graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum();
-    let room = demand.vram_pages.map_or(budgets.of(budgets.fastest()).as_usize(), |_| weights());
+
+    let room = demand.vram_pages.map_or(budgets.of(budgets.fastest()).as_usize(), |_| demand.graph.weight_bytes());
     let bytes = KV_STAGING_BYTES.min(room / KV_STAGING_SHARE);
     let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(KvNeeds::new(demand, limits, 0).total);
     let cpu_attends = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();

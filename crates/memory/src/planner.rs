@@ -49,6 +49,8 @@ pub struct Demand<'a> {
     /// The planner chooses these two unless they are given.
     pub context: Option<usize>,
     pub ubatch: Option<usize>,
+    /// The largest chunk that it may choose.
+    pub most_ubatch: usize,
     pub sequences: usize,
     /// How many of them can be full at once.
     pub contexts: usize,
@@ -415,8 +417,8 @@ impl Planner<'_> {
 
     /// The largest chunk that leaves everything in VRAM, or else the largest whose scratch is modest.
     fn choose_ubatch(&self, least: usize, context: usize, suits: impl Fn(&Layout) -> bool) -> Option<Candidate> {
-        let largest =
-            self.demand.ubatch.unwrap_or(if self.budgets.memories.device.is_some() { GPU_UBATCH } else { CPU_UBATCH });
+        let usual = if self.budgets.memories.device.is_some() { GPU_UBATCH } else { CPU_UBATCH };
+        let largest = self.demand.ubatch.unwrap_or(usual.min(self.demand.most_ubatch));
         let halves = std::iter::successors(Some(largest), |ubatch| Some(ubatch / 2));
         let is_modest = |layout: &Layout| {
             let share = if layout.prefill.is_some() { WORKSPACE_SCRATCH_SHARE } else { SCRATCH_SHARE };

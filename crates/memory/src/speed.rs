@@ -3,7 +3,7 @@
 use std::fmt;
 
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Misses, Path};
+use outcore_ops::{Graph, Misses, Op, Path};
 
 use crate::footprint::Footprint;
 use crate::miss_split::chosen_experts;
@@ -63,6 +63,28 @@ pub struct Estimate {
     /// The share of chosen experts' bytes that are found in the fastest tier, if the model has any.
     pub expert_hit_rate: Option<f64>,
     pub rates: Rates,
+}
+
+impl Estimate {
+    /// The estimate for a step that has this part, and then one on another card. The rates and the hit rate stay this one's.
+    #[doc(hidden)]
+    pub fn followed_by(self, other: Self) -> Self {
+        let in_series = |own: f64, other: f64| (own.recip() + other.recip()).recip();
+        let Traffic { vram, link, cpu, disk } = other.traffic;
+        let own = self.traffic;
+        Self {
+            decode_tok_s: in_series(self.decode_tok_s, other.decode_tok_s),
+            limit_tok_s: in_series(self.limit_tok_s, other.limit_tok_s),
+            bottleneck: if other.decode_tok_s < self.decode_tok_s { other.bottleneck } else { self.bottleneck },
+            traffic: Traffic {
+                vram: own.vram + vram,
+                link: own.link + link,
+                cpu: own.cpu + cpu,
+                disk: own.disk + disk,
+            },
+            ..self
+        }
+    }
 }
 
 /// The decode step that an estimate is for.
@@ -132,7 +154,8 @@ impl Layout {
         let disk = per_token(|reads| reads.disk);
 
         let waits_for_host = placement.misses == Misses::Cpu || placement.routes_first(step.tokens);
-        let handovers = if waits_for_host { layers } else { 0 };
+        let crossings = graph.ops.iter().filter(|op| matches!(op, Op::Receive { .. })).count();
+        let handovers = crossings + if waits_for_host { layers } else { 0 };
         let moving = if placement.misses == Misses::None { 0 } else { footprint.expert_counts().iter().sum() };
         let host_seconds = graph.shape(graph.logits()).width as f64 * LOGIT_SECONDS + moving as f64 * EXPERT_SECONDS;
         let latency =

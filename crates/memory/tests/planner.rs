@@ -142,6 +142,7 @@ impl Case {
                 overhead,
                 context,
                 ubatch,
+                most_ubatch: usize::MAX,
                 sequences,
                 contexts: sequences,
                 pages: None,

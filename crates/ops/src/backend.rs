@@ -111,6 +111,9 @@ pub enum Error {
          check the system's log for a driver reset, or use another --device, such as cpu"
     )]
     CardLost { card: String },
+    /// The step has ended on a card because it has failed on another, whose error says why.
+    #[error("the step has failed on another card")]
+    PeerFailed,
     #[error("{0}")]
     Device(String),
     #[error("cannot use the file that context spills to, in {}: {cause}\n  free some space there, or set --cache-dir", folder.display())]

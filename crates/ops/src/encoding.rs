@@ -148,6 +148,8 @@ impl Encoder {
             Op::Add { base, delta, scale, gain } => self.text("add").counts(&[base.0, delta.0]).floats(&[scale, gain]),
             Op::Cap { input, limit } => self.text("cap").counts(&[input.0]).floats(&[limit]),
             Op::SelectRows { input } => self.text("select").counts(&[input.0]),
+            Op::Send { input, peer } => self.text("send").counts(&[input.0, peer]),
+            Op::Receive { peer } => self.text("receive").counts(&[peer]),
         }
     }
 }

@@ -160,6 +160,15 @@ pub trait Host {
         unreachable!("kernels can address all KV")
     }
 
+    /// These two carry out [`crate::Op::Send`] and [`crate::Op::Receive`]. Only the second waits for the peer.
+    fn send(&mut self, _peer: usize, _rows: &[u8]) -> Result<(), Error> {
+        unreachable!("the graph is whole")
+    }
+
+    fn receive(&mut self, _peer: usize, _rows: &mut [u8]) -> Result<(), Error> {
+        unreachable!("the graph is whole")
+    }
+
     fn route_kv(&self, _kv: &OffloadedKv) -> KvRoute {
         KvRoute::default()
     }

@@ -22,6 +22,7 @@ mod random;
 pub mod scalar;
 pub mod scratch;
 mod slabs;
+mod split;
 mod state;
 pub mod tamper;
 mod waves;
@@ -45,6 +46,7 @@ pub use placement::{
 };
 pub use random::Random;
 pub use slabs::{SlabTable, SlabView};
+pub use split::{FeedForward, SplitGraph};
 pub use state::{RingPlace, RingStep, State, WriteBack};
 pub use waves::waves;
 pub use weights::{ExpertLayer, MatMulGroup};

@@ -220,6 +220,15 @@ pub enum Op {
     SelectRows {
         input: Value,
     },
+    /// Gives a value to the graph on another card, through [`crate::Host::send`]. It has no result.
+    Send {
+        input: Value,
+        peer: usize,
+    },
+    /// Takes the next value that such a graph sends.
+    Receive {
+        peer: usize,
+    },
 }
 
 impl Op {
@@ -235,11 +244,12 @@ impl Op {
 
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
         match self {
-            Self::Input => vec![],
+            Self::Input | Self::Receive { .. } => vec![],
             Self::Slice { input, .. }
             | Self::Norm { input, .. }
             | Self::Route { logits: input, .. }
             | Self::Cap { input, .. }
+            | Self::Send { input, .. }
             | Self::SelectRows { input } => vec![input],
             Self::MatMul { input, routing, .. } | Self::Bias { input, routing, .. } => {
                 [input].into_iter().chain(routing).collect()

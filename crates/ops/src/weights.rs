@@ -38,6 +38,11 @@ impl ExpertLayer {
 }
 
 impl Graph {
+    /// The bytes of all matrices.
+    pub fn weight_bytes(&self) -> usize {
+        self.matrices.iter().map(|matrix| matrix.stack_bytes()).sum()
+    }
+
     pub fn matmul_groups(&self) -> Vec<MatMulGroup> {
         let mut matmul_groups = Vec::<MatMulGroup>::new();
         let mut joins = false;

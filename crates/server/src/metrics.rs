@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 
 use axum::http::StatusCode;
-use outcore::{Bytes, Statistics, Usage};
+use outcore::{Bytes, CardUse, Statistics, Usage};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -132,7 +132,14 @@ impl Metrics {
         let pages =
             [("all", statistics.pages.total), ("free", statistics.pages.free), ("cached", statistics.pages.cached)];
         let pages = pages.map(|(state, count)| (vec![("state", state.into())], count as u64));
+        let by_card = |bytes: fn(&CardUse) -> Bytes| {
+            let labels =
+                |index: usize, card: &CardUse| vec![("card", index.to_string()), ("device", card.device.clone())];
+            statistics.cards.iter().enumerate().map(|(index, card)| (labels(index, card), bytes(card).0)).collect()
+        };
         for (name, help, values) in [
+            ("card_bytes", "The VRAM that each card holds", by_card(|card| card.allocated)),
+            ("card_budget_bytes", "The VRAM that each card may hold", by_card(|card| card.budget)),
             ("bytes", "What each tier holds", by_tier(statistics.bytes)),
             ("budget_bytes", "What each tier may hold", by_tier(statistics.budgets)),
             ("account_bytes", "What memory is for", accounts.collect()),

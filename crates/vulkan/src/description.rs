@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use ash::vk::{self, MemoryPropertyFlags as Flags};
-use outcore_ops::{Error, Tier};
+use outcore_ops::{DeviceId, Error, Tier};
 
 use crate::chip::Chip;
 use crate::workarounds::Workarounds;
@@ -54,6 +54,8 @@ pub struct Description {
     /// Whether `host_heap` and `vram` are the same memory. Some drivers part the system's RAM into two heaps.
     pub one_heap: bool,
     pub features: Features,
+    /// What its VRAM is known as, once it is open. It differs for each card of a runtime, even if two are one GPU.
+    pub id: DeviceId,
     pub(crate) hardware: Hardware,
     pub(crate) chip: Chip,
     pub(crate) queues: Vec<QueueId>,
@@ -220,6 +222,17 @@ pub fn choose(devices: &[Description]) -> Option<&Description> {
     usable.filter(|device| !device.weaker_than_cpu).min_by_key(|device| Reverse((device.kind, device.vram)))
 }
 
+/// The card that `--device auto` may add to the `first`: the other discrete one with the most free VRAM.
+pub fn choose_second<'a>(devices: &'a [Description], first: &Description) -> Option<&'a Description> {
+    let is_card = |device: &Description| device.unusable.is_none() && device.kind == DeviceKind::Discrete;
+    // Two drivers of one card list it twice.
+    let is_other = |device: &Description| {
+        device.index != first.index && (device.pci_id != first.pci_id || device.driver == first.driver)
+    };
+    let others = devices.iter().filter(|device| is_card(first) && is_card(device) && is_other(device));
+    others.min_by_key(|device| Reverse(device.vram_free))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -229,6 +242,7 @@ mod tests {
     fn device(name: &str, kind: DeviceKind, vram: u64) -> Description {
         Description {
             index: 0,
+            id: DeviceId(0),
             name: name.into(),
             driver: String::new(),
             kind,

@@ -27,7 +27,7 @@ mod features;
 mod heaps;
 mod workarounds;
 
-pub use description::{Description, DeviceKind, choose};
+pub use description::{Description, DeviceKind, choose, choose_second};
 #[doc(hidden)]
 pub use driver::KernelStatistics;
 pub use driver::devices;

@@ -64,7 +64,7 @@ pub fn execute(args: Args) -> Result<()> {
         tokens: args.tokens.as_deref().map(input::ids).transpose()?,
         profile: args.profile_kernels,
     };
-    let options = Options { parallel: args.parallel.get(), ..args.plan.options() };
+    let options = Options { parallel: args.parallel.get(), ..args.plan.options()? };
     let mut setup = bench.setup(&args.model.open()?, &options)?;
     terminal::notices(setup.take_notices());
     let measured = bench.run(setup, &mut terminal::progress("Loading", &Interrupt::on_ctrl_c()?))?;

@@ -36,7 +36,7 @@ pub fn execute(args: Args) -> Result<()> {
     let model = args.model.open()?;
     let base = args.base.as_deref().map(open_model).transpose()?;
     let chunks = args.chunks.map_or(usize::MAX, usize::from);
-    let job = Perplexity::new(&model, base.as_ref(), &args.plan.options(), &text, chunks)?;
+    let job = Perplexity::new(&model, base.as_ref(), &args.plan.options()?, &text, chunks)?;
     let interrupt = Interrupt::on_ctrl_c()?;
     let bar = terminal::token_bar("Scoring");
     let PerplexityReport { tokens, perplexity, base, notices } =

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use outcore::{Bytes, ContextSource, Estimate, Options, Plan, Setup, Tier, Usage};
+use outcore::{Bytes, ContextSource, Entry, Estimate, Options, Plan, Setup, Tier, Usage};
 use serde_json::{Value, json};
 
 use crate::flags::{DraftFlags, ModelArg, PlanFlags};
@@ -33,7 +33,7 @@ pub fn execute(args: Args) -> Result<()> {
         expected_tokens: args.depth,
         parallel: args.parallel.get(),
         shared_pool: true,
-        ..args.plan.options()
+        ..args.plan.options()?
     };
     let mut setup = Setup::new(&args.model.open()?, &args.draft.added_to(options)?)?;
     let spinner = terminal::spinner("Measuring the machine");
@@ -60,15 +60,24 @@ fn context(plan: &Plan) -> String {
 
 fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
     let plan = setup.plan();
-    let accounts = plan
-        .accounts
-        .iter()
-        .map(|entry| json!({"tier": entry.tier.name(), "name": entry.account.to_string(), "bytes": entry.bytes.0}));
+    let accounts = |entries: &[Entry]| -> Value {
+        let account = |entry: &Entry| json!({"tier": entry.tier.name(), "name": entry.account.to_string(), "bytes": entry.bytes.0});
+        entries.iter().map(account).collect()
+    };
+    let cards = setup.cards().into_iter().map(|card| {
+        json!({
+            "device": card.device,
+            "bytes": card.planned.0,
+            "budget_bytes": card.budget.0,
+            "weight_bytes": card.weights.0,
+            "accounts": accounts(&card.accounts),
+        })
+    });
     json!({
         "bytes": report::usage_json(&plan.bytes),
         "minimum_bytes": report::usage_json(&plan.minimum_bytes),
         "budget_bytes": report::usage_json(&plan.budgets),
-        "accounts": accounts.collect::<Value>(),
+        "accounts": accounts(&plan.accounts),
         "decode_tok_s": estimate.decode_tok_s,
         "limit_tok_s": estimate.limit_tok_s,
         "bottleneck": estimate.bottleneck.to_string(),
@@ -79,9 +88,21 @@ fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
         "packing_saves_bytes": setup.packing_saves().0,
         "bytes_per_second": report::rates_json(&estimate.rates),
         "device": setup.device(),
+        "cards": cards.collect::<Value>(),
         "ctx_size": plan.context,
         "ubatch_size": plan.ubatch,
     })
+}
+
+fn tier_as_text(tier: Tier, bytes: Bytes, budget: Bytes, accounts: &[Entry]) -> String {
+    if bytes == Bytes::ZERO {
+        return String::new();
+    }
+    let mut text = format!("\n{:<26} {:>10} of {budget}\n", tier.name().to_uppercase(), bytes.to_string());
+    for entry in accounts.iter().filter(|entry| entry.tier == tier) {
+        text += &format!("  {:<24} {:>10}\n", entry.account.to_string(), entry.bytes.to_string());
+    }
+    text
 }
 
 fn as_text(setup: &Setup, estimate: &Estimate) -> String {
@@ -91,13 +112,14 @@ fn as_text(setup: &Setup, estimate: &Estimate) -> String {
         ("Context", context(plan)),
         ("Step", format!("up to {} tokens", plan.ubatch)),
     ]);
-    let tiers = [(Tier::Vram, plan.bytes.vram, plan.budgets.vram), (Tier::Ram, plan.bytes.ram, plan.budgets.ram)];
-    for (tier, bytes, budget) in tiers.into_iter().filter(|(_, bytes, _)| bytes.0 > 0) {
-        text += &format!("\n{:<26} {:>10} of {budget}\n", tier.name().to_uppercase(), bytes.to_string());
-        for entry in plan.accounts.iter().filter(|entry| entry.tier == tier) {
-            text += &format!("  {:<24} {:>10}\n", entry.account.to_string(), entry.bytes.to_string());
+    let cards = setup.cards();
+    for card in &cards {
+        if cards.len() > 1 {
+            text += &format!("\n{} computes with {} of weights", card.device, card.weights);
         }
+        text += &tier_as_text(Tier::Vram, card.planned, card.budget, &card.accounts);
     }
+    text += &tier_as_text(Tier::Ram, plan.bytes.ram, plan.budgets.ram, &plan.accounts);
     // Rounded up, so that the printed sizes work as budgets.
     let Usage { vram, ram, disk } = plan.minimum_bytes;
     let least = Usage { vram: vram.rounded_up(), ram: ram.rounded_up(), disk: disk.rounded_up() };

@@ -91,7 +91,7 @@ pub fn execute(args: Args) -> Result<()> {
         top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
         ..Request::new(Vec::new())
     };
-    let options = args.draft.added_to(args.plan.options())?;
+    let options = args.draft.added_to(args.plan.options()?)?;
     let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..options.clone() });
     let tokenizer = model.tokenizer()?;
     let raw = |ids| {

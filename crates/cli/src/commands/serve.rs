@@ -130,7 +130,7 @@ pub fn serve(args: Args) -> Result<()> {
         shared_pool: true,
         compile_ahead: true,
         request_ram: RequestRam::Ample,
-        ..args.plan.options()
+        ..args.plan.options()?
     })?;
     let adapter = options.adapters.first().map(|_| 0);
     let first = options.adapters.len();

@@ -84,7 +84,9 @@ impl Step<'_> {
                 // SAFETY: the token is this thread's.
                 scalar::route(&biased, bytemuck::cast_slice_mut(unsafe { choices.write(row, 0..choices.width()) }));
             }
-            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) => unreachable!("not an operation on rows"),
+            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
+                unreachable!("not an operation on rows")
+            }
         }
     }
 }

@@ -157,8 +157,7 @@ impl Bench {
         let uses = runner.take_expert_uses().filter(|_| self.tg > 0).map(of_a_step);
         let together = self.pages().common * PAGE;
         let positions = together + sequences.len() * (self.positions() - together - self.tg * self.step_tokens / 2);
-        let estimate =
-            runner.plan().estimate(&runner.model.graph, rates, sequences.len() * self.step_tokens, positions, uses);
+        let estimate = runner.estimate(rates, sequences.len() * self.step_tokens, positions, uses);
 
         // Each sequence has its own digest, so that the way they are packed into steps changes nothing.
         let (first, others) = sequences.split_first_mut().expect("there is a sequence");

@@ -5,7 +5,7 @@ use outcore_ops::Tier;
 
 use crate::engine::Engine;
 use crate::generate::Speculation;
-use crate::runner::{Counters, ModelRunner};
+use crate::runner::{CardUse, Counters, ModelRunner};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -15,6 +15,8 @@ pub struct Statistics {
     /// Adds up to the VRAM and the RAM of `bytes`.
     pub accounts: Vec<Entry>,
     pub budgets: Usage,
+    /// Each card. The VRAM above is the first one's.
+    pub cards: Vec<CardUse>,
     /// The weights that are read from the model's files as needed.
     pub weights_on_disk: Bytes,
     pub pages: PageCounts,
@@ -44,6 +46,8 @@ fn accounts(runner: &ModelRunner) -> Vec<Entry> {
                 bytes: runner.slab_bytes(Tier::Ram, account == Account::Experts),
             });
         }
+        let of_others = runner.other_cards.iter().map(|card| card.lease.held().ram).sum();
+        accounts.push(Entry { tier: Tier::Ram, account: Account::OtherCards, bytes: of_others });
     }
     let pages = |tier| Entry { tier, account: Account::Context, bytes: runner.kv.pool.slab_bytes(tier) };
     accounts.extend([Tier::Vram, Tier::Ram].map(pages));
@@ -64,7 +68,8 @@ impl Engine {
             bytes: Usage { vram: held(Tier::Vram), ram: held(Tier::Ram), disk: self.runner.disk_bytes() },
             accounts,
             budgets: plan.budgets,
-            weights_on_disk: plan.on_disk,
+            cards: self.runner.card_uses(),
+            weights_on_disk: self.runner.all_cards().map(|card| card.plan().on_disk).sum(),
             pages: self.pages(),
             steps,
             tokens,

@@ -201,6 +201,7 @@ impl Engine {
                 events.extend(request.reused(before..sequence.computed).map(|event| (*id, event)));
             }
         }
+        self.runner.follow_vram_pressure()?;
         self.runner.prepare_layout()?;
 
         let candidates: Vec<Candidate> = running.iter().map(Running::candidate).collect();

@@ -39,7 +39,7 @@ impl CacheKey {
         encoder.text(DEFINITIONS_HASH).text(model.fingerprint()?);
         encoder.list(stamps, |encoder, &stamp| encoder.word(stamp as u64));
         // Each adapter narrows the root by its own fingerprint.
-        encoder.graph(model.adapters.plain.as_ref().unwrap_or(&model.graph));
+        encoder.graph(model.adapters.plain.as_ref().unwrap_or(model.whole_graph()));
         encoder.word(purpose as u64);
         // A row of input stands for the host's code, which reads and dequantizes embeddings and vectors.
         let mut input = vec![0.0; model.graph.input_width()];

@@ -13,15 +13,20 @@ use crate::runtime::{Lease, ModelDevice, Offer, Runtime, Share};
 const TOKENIZER_BYTES_A_TOKEN: usize = 1024;
 
 /// Stands for a desktop that has not been measured yet.
-const USUAL_RATES: Rates = Rates {
+pub(crate) const USUAL_RATES: Rates = Rates {
     vram: Some(400e9),
     link: Some(20e9),
     cpu: Some(50e9),
     together: None,
     disk: None,
-    op_seconds: 0.0,
-    handover_seconds: 0.0,
+    op_seconds: 2e-6,
+    handover_seconds: 40e-6,
 };
+
+/// Whether a matrix of this type gives the same bits on every device, even on one with float matrix units.
+pub(crate) fn has_portable_bits(kind: BlockType) -> bool {
+    kind.is_quantized() || kind == BlockType::F32
+}
 
 pub(crate) fn tokenizer_bytes(model: &Model) -> Bytes {
     Bytes::of(model.vocabulary() * TOKENIZER_BYTES_A_TOKEN)
@@ -36,6 +41,8 @@ pub(crate) struct PlanInputs {
     pub tokenizer: Bytes,
     pub requests: Bytes,
     pub host_buffers: Bytes,
+    /// The same for the driver of a card that is not the runtime's first.
+    pub driver: Bytes,
     /// The budget on disk, and whether live KV may spill there.
     pub disk: Bytes,
     pub may_spill: bool,
@@ -44,6 +51,7 @@ pub(crate) struct PlanInputs {
     pub expected: usize,
     pub min_room_pages: usize,
     pub outputs: usize,
+    pub most_ubatch: usize,
     pub vram_pages: Option<usize>,
     pub promise: Option<Promise>,
 }
@@ -75,6 +83,7 @@ impl PlanInputs {
             tokenizer: tokenizer_bytes(model),
             requests: options.request_ram.least(options.parallel),
             host_buffers: Bytes::ZERO,
+            driver: Bytes::ZERO,
             disk: options.disk.map_or(disk, |most| most.min(disk)),
             // A context that nobody asked for stays in memory.
             may_spill: options.context.is_some() || options.pages.is_some(),
@@ -82,6 +91,7 @@ impl PlanInputs {
             expected: options.expected_tokens,
             min_room_pages: 0,
             outputs,
+            most_ubatch: usize::MAX,
             vram_pages: None,
             promise: None,
         }
@@ -119,11 +129,12 @@ impl Planner<'_> {
             graph: &model.graph,
             needs: &|limits| device.needs(&model.graph, limits),
             rates: inputs.rates,
-            cpu_takes: &|kind: BlockType| !own_bits || kind.is_quantized() || kind == BlockType::F32,
+            cpu_takes: &|kind| !own_bits || has_portable_bits(kind),
             cpu_attends: !own_bits,
             overhead: &overhead,
             context: inputs.promise.map(|promise| promise.context).or(options.context),
             ubatch: options.ubatch,
+            most_ubatch: inputs.most_ubatch,
             sequences: options.parallel,
             contexts: inputs.contexts,
             pages: options.pages,
@@ -177,7 +188,7 @@ impl Planner<'_> {
     }
 
     /// The RAM that the model takes outside its slabs.
-    fn allowances(self, inputs: PlanInputs) -> [Entry; 4] {
+    fn allowances(self, inputs: PlanInputs) -> [Entry; 5] {
         let graph = &self.model.graph;
         // Each reader has a page on its way, as have the disk cache's writer and the spill file.
         let page_buffers = (self.runtime.piece_buffers().count() + 2) * graph.page_bytes;
@@ -186,6 +197,7 @@ impl Planner<'_> {
         let copies = self.device.gpu.as_ref().map_or(0, |_| biases.sum());
         [
             (Account::Process, inputs.host_buffers),
+            (Account::Driver, inputs.driver),
             (Account::Tokenizer, inputs.tokenizer),
             (Account::Loader, Bytes::of(page_buffers + copies) + self.model.adapters.bytes()),
             (Account::Requests, inputs.requests),

@@ -21,6 +21,8 @@ const FINGERPRINT_ROWS: usize = 2;
 pub struct Model {
     pub(crate) file: Arc<ModelFile>,
     pub(crate) graph: Arc<Graph>,
+    /// Set if `graph` is one card's part of this.
+    whole: Option<Arc<Graph>>,
     pub(crate) adapters: Arc<Adapters>,
     tokenizer: Arc<OnceLock<Tokenizer>>,
     fingerprint: Arc<OnceLock<String>>,
@@ -34,6 +36,7 @@ impl Model {
         Ok(Self {
             file: Arc::new(file),
             graph: Arc::new(graph),
+            whole: None,
             adapters: Arc::default(),
             tokenizer: Arc::default(),
             fingerprint: Arc::default(),
@@ -104,6 +107,21 @@ impl Model {
 
     pub(crate) fn with_graph(&self, graph: Arc<Graph>) -> Self {
         Self { graph, ..self.clone() }
+    }
+
+    /// The part of the model that one of several cards has.
+    pub(crate) fn part(&self, graph: Graph) -> Self {
+        Self { whole: Some(self.graph.clone()), ..self.with_graph(Arc::new(graph)) }
+    }
+
+    /// The graph as one device would run it.
+    pub(crate) fn whole_graph(&self) -> &Arc<Graph> {
+        self.whole.as_ref().unwrap_or(&self.graph)
+    }
+
+    /// The model that this one is a part of.
+    pub(crate) fn whole(&self) -> Self {
+        Self { whole: None, ..self.with_graph(self.whole_graph().clone()) }
     }
 
     pub(crate) fn without_adapters(&self) -> Self {

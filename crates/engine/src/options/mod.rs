@@ -1,6 +1,7 @@
 //! How to run a model.
 
 mod cache_owner;
+mod devices;
 mod draft;
 mod request_ram;
 
@@ -15,41 +16,11 @@ use outcore_ops::KvType;
 use outcore_vulkan::Features;
 
 pub use self::cache_owner::CacheOwner;
+use self::devices::MAX_CARDS;
+pub use self::devices::{Device, Devices, OtherCard};
 pub use self::draft::Draft;
 pub use self::request_ram::RequestRam;
 use crate::error::{Error, within};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Device {
-    /// A discrete card, else an integrated one, else the CPU. Never a software driver.
-    #[default]
-    Auto,
-    Cpu,
-    Vulkan(usize),
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            other => (other.strip_prefix("vulkan:").and_then(|index| index.parse().ok()).map(Self::Vulkan))
-                .ok_or_else(|| Error::option("--device", format!("`{text}`"), "auto, cpu or vulkan:N")),
-        }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Cpu => f.write_str("cpu"),
-            Self::Vulkan(index) => write!(f, "vulkan:{index}"),
-        }
-    }
-}
 
 /// What the logits' bits may depend on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,7 +57,9 @@ impl fmt::Display for Numerics {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub device: Device,
-    /// All that is allocated on the card. Default: what is free, less `headroom`; on a device that shares RAM, only
+    /// Cards that share the model's weights with that one, which must then be a card too.
+    pub other_cards: Vec<OtherCard>,
+    /// All that is allocated on a card. Default: what is free, less `headroom`; on a device that shares RAM, only
     /// what its driver cannot give as RAM.
     pub vram: Option<Bytes>,
     /// The VRAM that the default budget leaves to the desktop and the driver. Default: 768 MiB.
@@ -150,6 +123,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             device: Device::Auto,
+            other_cards: Vec::new(),
             vram: None,
             headroom: None,
             ram: None,
@@ -197,6 +171,10 @@ impl Options {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
+        within("the number of cards", 1 + self.other_cards.len(), 1..=MAX_CARDS)?;
+        if !self.other_cards.is_empty() && !matches!(self.device, Device::Vulkan(_)) {
+            return Err(Error::option("--device", format!("{} with other cards", self.device), "vulkan:N"));
+        }
         within("--ctx-size", self.context.unwrap_or(1), 1..=Demand::MAX_CONTEXT)?;
         within("--threads", self.threads(), 1..=Self::MAX_THREADS)?;
         within("--ubatch-size", self.ubatch.unwrap_or(1), 1..=Self::MAX_UBATCH)?;
@@ -210,7 +188,19 @@ impl Options {
     pub(crate) fn on_machine(&self, machine: &Self) -> Self {
         let Self { device, headroom, threads, isa, gpu_features, max_allocation, max_pinned, .. } = *machine;
         let cache_dir = machine.cache_dir.clone();
-        Self { device, headroom, threads, isa, gpu_features, max_allocation, max_pinned, cache_dir, ..self.clone() }
+        let other_cards = machine.other_cards.clone();
+        Self {
+            device,
+            other_cards,
+            headroom,
+            threads,
+            isa,
+            gpu_features,
+            max_allocation,
+            max_pinned,
+            cache_dir,
+            ..self.clone()
+        }
     }
 
     pub(crate) fn drafts(&self) -> bool {

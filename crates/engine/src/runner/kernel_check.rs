@@ -23,7 +23,7 @@ impl ModelRunner {
     pub fn check_kernels(&mut self, even_in_software: bool) -> Result<(), Error> {
         let Some(gpu) = self.device.gpu.clone() else { return Ok(()) };
         let cpu = Cpu::new(self.options.isa(), 1)?;
-        let check = SelfCheck::new(Probe::like(&self.model.graph), &cpu)?;
+        let check = SelfCheck::new(Probe::like(self.model.whole_graph()), &cpu)?;
         // The check runs in room that is free, before the weights take it.
         self.lease.resize(self.lease.offer().reach().max(self.lease.held())).ok();
         let room = self.gpu_to_warm(even_in_software).map(|_| self.room_to_measure());
@@ -41,6 +41,7 @@ impl ModelRunner {
             Ok(features) => self.device = ModelDevice::gpu(gpu.with_features(features)),
             Err(error) if self.options.device == Device::Auto => {
                 self.notices.push(Notice::GpuFailed { name: gpu.description().name.clone(), cause: cause_of(&error) });
+                self.leave_other_cards();
                 self.runtime.cpu().set_threads(self.cpu_threads)?;
                 self.device = ModelDevice::cpu(self.runtime.cpu());
                 self.lease = self.runtime.lease(&self.device, self.limit);
@@ -58,7 +59,7 @@ impl ModelRunner {
     fn fault_in_own_pipelines(&self, gpu: &Gpu, cpu: &Cpu, room: Room) -> Result<Option<String>, outcore_ops::Error> {
         let layout = &self.plan().layout;
         let limits = layout.prefill.as_ref().unwrap_or(&layout.decode).limits;
-        let Some(check) = ModelCheck::new(&self.model.graph, limits, gpu, room) else { return Ok(None) };
+        let Some(check) = ModelCheck::new(self.model.whole_graph(), limits, gpu, room) else { return Ok(None) };
         let card = gpu.description();
         let version = env!("CARGO_PKG_VERSION");
         let key = format!("{version}; {card}; {}; {}; {}; {}", card.driver, gpu.features(), Gpu::KERNELS, check.key());

@@ -6,19 +6,23 @@
 //! first steps their stalls.
 
 mod batch;
+mod cards;
 mod kernel_check;
 mod layer_permits;
 mod layout;
+mod link;
 mod model_runner;
 mod rebalance;
 mod sleep;
 mod step;
 mod step_host;
 mod tuning;
+mod vram_pressure;
 mod warm_start;
 mod weights;
 
 pub(crate) use self::batch::SequenceInput;
+pub use self::cards::CardUse;
 pub(crate) use self::layer_permits::LayerPermits;
 pub(crate) use self::model_runner::{Counters, ModelRunner};
 pub(crate) use self::warm_start::KeptPipelines;

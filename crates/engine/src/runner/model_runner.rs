@@ -10,6 +10,7 @@ use outcore_ops::{MemoryId, Tier};
 use outcore_system as system;
 
 use super::layer_permits::LayerPermits;
+use super::link::SpareBuffers;
 use super::rebalance::RebalancePolicy;
 use super::weights::WeightManager;
 use crate::disk_cache::{DiskCache, TreeName};
@@ -41,6 +42,18 @@ pub(crate) struct Counters {
     pub experts: ExpertUses,
 }
 
+/// What a runner knows of the VRAM that the system allows it.
+#[derive(Default)]
+pub(crate) struct VramPressure {
+    /// For tests: stands in for the driver.
+    pub rigged: Option<Arc<dyn Fn() -> Bytes + Send + Sync>>,
+    pub(super) asked: Option<Instant>,
+    /// What was allowed when a plan was last made for it.
+    pub(super) tried: Option<Bytes>,
+    /// The lease's limit, while it is lowered.
+    pub(super) usual_limit: Option<Bytes>,
+}
+
 /// The fields are dropped in this order, so that the lease is given back only once its memory is free.
 pub(crate) struct ModelRunner {
     /// The model as it is planned, which may have packed matrices, and as its files have it.
@@ -55,11 +68,15 @@ pub(crate) struct ModelRunner {
     /// The slabs of the layout. The KV cache allocates and tracks its own.
     pub(super) slabs: OwnedSlabs,
     pub device: ModelDevice,
+    /// The runners of the graph's other parts, which are its peers, and the buffers of their rows in transit.
+    pub other_cards: Vec<ModelRunner>,
+    pub(super) spare_buffers: SpareBuffers,
     /// For the CPU's kernels.
     pub(super) cpu_threads: usize,
     /// The machine's rates at the load, before steps have corrected any.
     pub(super) calibrated: Rates,
     pub(super) rebalance: RebalancePolicy,
+    pub vram_pressure: VramPressure,
     /// The plan that is to replace `current` before the next step.
     pub(super) due: Option<ModelPlan>,
     /// Before the last change of layout.
@@ -107,8 +124,11 @@ impl ModelRunner {
             residency: Residency::Unloaded,
             weights: None,
             device,
+            other_cards: Vec::new(),
+            spare_buffers: SpareBuffers::default(),
             calibrated: Rates::default(),
             rebalance: RebalancePolicy::default(),
+            vram_pressure: VramPressure::default(),
             due: None,
             earlier_peak_vram: Bytes::ZERO,
             counters: Counters::default(),
@@ -130,9 +150,10 @@ impl ModelRunner {
         self.current.inputs
     }
 
-    /// The device's name, for people.
+    /// The devices' names, for people.
     pub fn device_name(&self) -> String {
-        self.device.name(self.options.isa(), self.cpu_threads)
+        let others = self.other_cards.iter().map(|card| format!(" + {}", card.device_name()));
+        self.device.name(self.options.isa(), self.cpu_threads) + &others.collect::<String>()
     }
 
     pub fn planner(&self) -> Planner<'_> {
@@ -197,7 +218,8 @@ impl ModelRunner {
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        [std::mem::take(&mut self.notices), self.kv.take_notices()].concat()
+        let of_others = self.other_cards.iter_mut().flat_map(Self::take_notices).collect();
+        [std::mem::take(&mut self.notices), self.kv.take_notices(), of_others].concat()
     }
 
     /// How many pages can be filled between two steps, and are sure to have room in memory.
@@ -265,15 +287,15 @@ impl ModelRunner {
     /// The bytes of the experts that steps have chosen since the last call, if they are counted.
     pub fn take_expert_uses(&mut self) -> Option<ExpertUses> {
         let uses = self.weights.as_mut()?.take_uses()?;
-        let sum = self.counters.experts;
-        self.counters.experts =
-            ExpertUses { vram: sum.vram + uses.vram, ram: sum.ram + uses.ram, disk: sum.disk + uses.disk };
+        self.counters.experts = self.counters.experts + uses;
         Some(uses)
     }
 
     pub fn counters(&mut self) -> Counters {
         self.take_expert_uses();
-        self.counters
+        let experts =
+            self.other_cards.iter_mut().fold(self.counters.experts, |sum, card| sum + card.counters().experts);
+        Counters { experts, ..self.counters }
     }
 }
 

@@ -27,6 +27,10 @@ impl ModelRunner {
     }
 
     pub fn sleep(&mut self) -> Result<(), Error> {
+        self.on_all_cards(Self::sleep_on_own_card)
+    }
+
+    fn sleep_on_own_card(&mut self) -> Result<(), Error> {
         if self.is_asleep() {
             return Ok(());
         }
@@ -105,13 +109,24 @@ impl ModelRunner {
         }
     }
 
-    /// Takes up the VRAM that is free now, and at most `most_vram`. If too little is free, it fails and stays asleep.
+    /// Takes up the VRAM that is free now, and at most `most_vram` on each card. If too little is free, it fails and
+    /// stays asleep.
     pub fn wake(&mut self, most_vram: Option<Bytes>) -> Result<(), Error> {
         if !self.is_asleep() {
             return Ok(());
         }
-        self.runtime.refresh_vram_budget()?;
+        let woken = self.on_all_cards(|card| card.wake_on_own_card(most_vram));
+        woken.inspect_err(|_| self.other_cards.iter_mut().for_each(|card| drop(card.sleep())))
+    }
+
+    fn wake_on_own_card(&mut self, most_vram: Option<Bytes>) -> Result<(), Error> {
+        if !self.is_asleep() {
+            return Ok(());
+        }
+        self.runtime.cards().refresh_vram_budget(&self.device)?;
         self.lease.limit.vram = most_vram.map_or(self.limit.vram, |most| most.min(self.limit.vram));
+        self.vram_pressure.usual_limit = None;
+        self.vram_pressure.tried = None;
         let woken = self.take_up_memory();
         if woken.is_ok() {
             self.residency = Residency::Loaded;

@@ -1,10 +1,14 @@
 //! The one kind of step that a runner takes: prefill and decode are the same ragged batch.
 
+use std::panic::resume_unwind;
+use std::thread;
+
 use outcore_memory::{KvWrite, StateWrite};
 use outcore_ops::layout::PAGE;
 use outcore_ops::{KernelTime, Tier};
 
 use super::batch::{Batch, SequenceInput};
+use super::link::Link;
 use super::model_runner::{Counters, ModelRunner};
 use super::rebalance::ObservedStep;
 use super::weights::WeightManager;
@@ -120,12 +124,56 @@ impl ModelRunner {
     pub fn forward(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         let weights = self.weights.as_mut().expect("the weights are laid out");
         batch.fill(&self.model, weights.prepare(batch)?, self.runtime.io_pool(), self.options.threads())?;
-        Ok(weights.run(batch, self.permits.as_deref())?)
+        thread::scope(|scope| {
+            let mut links = Vec::new();
+            let mut steps = Vec::new();
+            for card in &mut self.other_cards {
+                let [own, theirs] = Link::pair(&self.spare_buffers);
+                let tokens = batch.tokens();
+                let step = thread::Builder::new()
+                    .name("outcore card".into())
+                    .spawn_scoped(scope, move || card.step_as_peer(tokens, theirs));
+                steps.push(step.map_err(outcore_ops::Error::NoThread)?);
+                links.push(own);
+            }
+            let results = weights.run(batch, self.permits.as_deref(), links);
+            for step in steps {
+                match step.join().unwrap_or_else(|panic| resume_unwind(panic)) {
+                    Ok(()) | Err(Error::Backend(outcore_ops::Error::PeerFailed)) => {}
+                    Err(cause) => return Err(cause),
+                }
+            }
+            Ok(results?)
+        })
+    }
+
+    /// Runs a part of a graph that only receives rows and sends them back. Its pages hold nothing.
+    fn step_as_peer(&mut self, tokens: usize, link: Link) -> Result<(), Error> {
+        self.prepare_layout()?;
+        let ids = vec![0; tokens];
+        let mut pages = PageTables::default();
+        pages.restart(&mut self.kv.pool, self.model.graph.state, tokens)?;
+        let mut inputs = [SequenceInput::new(&ids, 0, 0, &mut pages, None)];
+        let outcome = self.prepare_batch(&mut inputs).and_then(|batch| {
+            let weights = self.weights.as_mut().expect("the weights are laid out");
+            weights.prepare(&batch)?;
+            Ok(weights.run(&batch, None, vec![link]).map(drop)?)
+        });
+        self.kv.pool.end_step();
+        self.counters.steps += 1;
+        pages.release(&mut self.kv.pool);
+        outcome
     }
 
     /// See [`outcore_ops::Program::profile`].
     pub fn profile(&mut self) -> Vec<KernelTime> {
-        self.weights.as_mut().map(WeightManager::profile).unwrap_or_default()
+        let mut times = self.weights.as_mut().map(WeightManager::profile).unwrap_or_default();
+        for (index, card) in self.other_cards.iter_mut().enumerate() {
+            let on_card =
+                |time: KernelTime| KernelTime { name: format!("{} on card {}", time.name, index + 1), ..time };
+            times.extend(card.profile().into_iter().map(on_card));
+        }
+        times
     }
 
     /// For benchmarks, before the load: whether sequences read the pages that they share together.

@@ -14,6 +14,7 @@ use outcore_ops::{
 };
 
 use super::layer_permits::LayerPermits;
+use super::link::Link;
 use crate::kv::PageReader;
 use crate::load::{Extent, WeightReader};
 use crate::runtime::{IoPool, Ticket};
@@ -52,6 +53,8 @@ pub(super) struct StepHost<'a> {
     pub rates: &'a Rates,
     pub attention_rate: &'a mut Option<f64>,
     pub permits: Option<&'a LayerPermits>,
+    /// To each of the graph's peers.
+    pub links: Vec<Link>,
 }
 
 impl StepHost<'_> {
@@ -128,6 +131,14 @@ impl Host for StepHost<'_> {
 
     fn read_kv(&mut self, layer: &Attention, pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
         self.pages.read_parts(self.io_pool, layer.offset, pages)
+    }
+
+    fn send(&mut self, peer: usize, rows: &[u8]) -> Result<(), Error> {
+        self.links[peer].send(rows, self.io_pool)
+    }
+
+    fn receive(&mut self, peer: usize, rows: &mut [u8]) -> Result<(), Error> {
+        self.links[peer].receive(rows, self.io_pool)
     }
 
     fn route_kv(&self, kv: &OffloadedKv) -> KvRoute {

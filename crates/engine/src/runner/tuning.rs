@@ -50,9 +50,9 @@ impl ModelRunner {
 
     /// The bytes that packing saves.
     pub fn packing_saves(&self) -> Bytes {
-        let [unpacked, packed] = [&self.unpacked, &self.model]
-            .map(|model| model.graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum::<usize>());
-        Bytes::of(unpacked - packed)
+        self.all_cards()
+            .map(|card| Bytes::of(card.unpacked.graph.weight_bytes() - card.model.graph.weight_bytes()))
+            .sum()
     }
 
     /// Whether the plan, or the number of threads, depends on the machine's rates.

@@ -23,6 +23,7 @@ const HABITS_PERIOD: Duration = Duration::from_secs(30);
 
 /// The file of a model's compiled kernels, and how long it was.
 pub(crate) struct KeptPipelines {
+    gpu: Gpu,
     file: DerivedFile,
     bytes: usize,
 }
@@ -33,15 +34,20 @@ impl ModelRunner {
         self.device.gpu.clone().filter(|gpu| even_in_software || gpu.description().kind != DeviceKind::Software)
     }
 
+    /// Tells this runner's files from those of other models, and of the model's other cards.
+    fn part_name(&self) -> String {
+        format!("{:?} in {:?}", self.model.path(), self.device.backend.memories().device)
+    }
+
     /// Gives the driver the kernels that an earlier run of this model has compiled.
     pub fn recall_pipelines(&self, gpu: &Gpu) -> Option<KeptPipelines> {
         let card = gpu.description();
-        let key = format!("{}; {}; {}; {:?}", env!("CARGO_PKG_VERSION"), card.name, card.driver, self.model.path());
+        let key = format!("{}; {}; {}; {}", env!("CARGO_PKG_VERSION"), card.name, card.driver, self.part_name());
         let file =
             DerivedFile::new(self.options.cache_dir.as_deref()?, Kind::Pipelines, &format!("{key}; {}", Gpu::KERNELS));
         let stored = file.read().unwrap_or_default();
         gpu.use_pipeline_cache(&stored);
-        Some(KeptPipelines { file, bytes: stored.len() })
+        Some(KeptPipelines { gpu: gpu.clone(), file, bytes: stored.len() })
     }
 
     /// Loads the model, while other threads compile every kernel that its steps can need, at any length of context.
@@ -83,7 +89,7 @@ impl ModelRunner {
     fn habits_file(&self) -> Option<DerivedFile> {
         let is_wanted = self.inputs().disk > Bytes::ZERO && self.plan().layout.decode.placement.misses != Misses::None;
         let cache_dir = self.options.cache_dir.as_deref().filter(|_| is_wanted)?;
-        Some(DerivedFile::new(cache_dir, Kind::ExpertHabits, &format!("{:?}", self.model.path())))
+        Some(DerivedFile::new(cache_dir, Kind::ExpertHabits, &self.part_name()))
     }
 
     /// How often an earlier run chose each expert, or nothing.
@@ -94,6 +100,7 @@ impl ModelRunner {
 
     /// Writes the experts' habits for the next run. Unless this `is_last`, it does so only now and then.
     pub fn keep_habits(&mut self, is_last: bool) {
+        self.other_cards.iter_mut().for_each(|card| card.keep_habits(is_last));
         let is_due = is_last || self.habits_kept.is_none_or(|kept| kept.elapsed() >= HABITS_PERIOD);
         if is_due
             && self.counters.steps > 0
@@ -107,8 +114,8 @@ impl ModelRunner {
 
 impl KeptPipelines {
     /// Writes the file, if kernels have been added.
-    pub fn keep(self, gpu: &Gpu) {
-        if let Some(compiled) = gpu.pipeline_cache().filter(|compiled| compiled.len() > self.bytes) {
+    pub fn keep(self) {
+        if let Some(compiled) = self.gpu.pipeline_cache().filter(|compiled| compiled.len() > self.bytes) {
             self.file.write(&compiled).ok();
         }
     }

@@ -22,6 +22,7 @@ use outcore_ops::{
 
 use super::batch::Batch;
 use super::layer_permits::LayerPermits;
+use super::link::Link;
 use super::step_host::{RowTimes, StepHost};
 use crate::load::{Extent, WeightReader};
 use crate::runtime::IoPool;
@@ -318,7 +319,7 @@ impl WeightManager {
     }
 
     /// Runs the step that was prepared.
-    pub fn run(&mut self, batch: &Batch, permits: Option<&LayerPermits>) -> Result<&[f32], Error> {
+    pub fn run(&mut self, batch: &Batch, permits: Option<&LayerPermits>, links: Vec<Link>) -> Result<&[f32], Error> {
         let started = Instant::now();
         let runs = batch.runs();
         let gives_logits = runs.iter().any(|run| run.outputs > 0);
@@ -338,6 +339,7 @@ impl WeightManager {
             rates: &self.rates,
             attention_rate: &mut self.attention_rate,
             permits,
+            links,
         };
         host.read_ahead();
         let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);

@@ -5,16 +5,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use outcore_cpu::{Cpu, Isa};
 use outcore_memory::Bytes;
-use outcore_ops::{Backend, Graph, Limits, Needs};
+use outcore_ops::{Backend, DeviceId, Graph, Limits, Needs};
 use outcore_vulkan::Gpu;
 
 use crate::error::{Error, cause_of};
 use crate::notice::Notice;
 use crate::options::{Device, Options};
 
-/// Allowances for what drivers keep resident: after they have listed their devices, and with our kernels compiled.
+/// Allowances for what drivers keep resident: after they have listed their devices, and for each card with our kernels
+/// compiled and our staging buffers.
 const LISTING_BYTES: Bytes = Bytes::mib(128);
-const DRIVER_BYTES: Bytes = Bytes::mib(384);
+pub(crate) const DRIVER_BYTES: Bytes = Bytes(Bytes::mib(384).0 + Gpu::STAGING_BYTES as u64);
 
 const KNOWN_NEEDS: usize = 256;
 
@@ -26,17 +27,21 @@ pub(crate) enum Found {
     Gpu(Gpu),
 }
 
+pub(crate) fn open_card(index: usize, id: DeviceId, options: &Options) -> Result<Gpu, Error> {
+    let missing = |cause| Error::NoDevice { index, cause };
+    let devices = outcore_vulkan::devices().map_err(|error| missing(cause_of(&error)))?;
+    let listed = devices.len();
+    let found = devices.into_iter().find(|device| device.index == index);
+    let mut found = found.ok_or_else(|| missing(format!("the drivers list {listed} in all")))?;
+    found.id = id;
+    Ok(Gpu::open(&found, options.allowed_features())?)
+}
+
 impl Found {
     pub fn open(options: &Options, notices: &mut Vec<Notice>) -> Result<Self, Error> {
         match options.device {
             Device::Cpu => Ok(Self::NoDriver),
-            Device::Vulkan(index) => {
-                let missing = |cause| Error::NoDevice { index, cause };
-                let devices = outcore_vulkan::devices().map_err(|error| missing(cause_of(&error)))?;
-                let found = devices.iter().find(|device| device.index == index);
-                let found = found.ok_or_else(|| missing(format!("the drivers list {} in all", devices.len())))?;
-                Ok(Self::Gpu(Gpu::open(found, options.allowed_features())?))
-            }
+            Device::Vulkan(index) => Ok(Self::Gpu(open_card(index, DeviceId(0), options)?)),
             Device::Auto => {
                 let Ok(devices) = outcore_vulkan::devices() else { return Ok(Self::NoDriver) };
                 let Some(chosen) = outcore_vulkan::choose(&devices) else { return Ok(Self::NoGpu) };
@@ -57,7 +62,7 @@ impl Found {
         match self {
             Self::NoDriver => Bytes::ZERO,
             Self::NoGpu => LISTING_BYTES,
-            Self::Gpu(_) => DRIVER_BYTES + Bytes::of(Gpu::STAGING_BYTES),
+            Self::Gpu(_) => DRIVER_BYTES,
         }
     }
 }

@@ -3,7 +3,7 @@
 //! The planner is offered all that no other lease holds, and the lease then shrinks to what the plan needs. Loading, a
 //! new layout, sleep and wake each change a lease in that way, and so no model's plan can take what another's counts on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outcore_memory::{Account, Bytes, Entry};
@@ -83,8 +83,8 @@ struct Holding {
 struct Books {
     /// The budget of pageable RAM bounds all RAM that is held, pinned or not.
     budgets: BTreeMap<MemoryId, Bytes>,
-    /// Whether VRAM is the system's RAM.
-    vram_is_ram: bool,
+    /// The VRAM that is the system's RAM.
+    in_ram: BTreeSet<MemoryId>,
     /// The RAM that the process takes whatever models it runs.
     allowances: Vec<(Account, Bytes)>,
     holdings: BTreeMap<SlabOwner, Holding>,
@@ -110,7 +110,11 @@ impl Books {
                 sum.pinned += other.share.pinned;
             }
             // The planner charges shared VRAM to RAM by itself.
-            let ram = other.share.ram.saturating_sub(if self.vram_is_ram { on_device } else { Bytes::ZERO });
+            let ram = other.share.ram.saturating_sub(if device.is_some_and(|it| self.in_ram.contains(&it)) {
+                on_device
+            } else {
+                Bytes::ZERO
+            });
             accounts.extend([Entry { tier: Tier::Vram, account, bytes: on_device }, in_ram(&(account, ram))]);
         }
         // What a lease holds stays on offer to it, though a budget may have been lowered since.
@@ -132,8 +136,8 @@ impl Books {
 pub(crate) struct Ledger(Arc<Mutex<Books>>);
 
 impl Ledger {
-    pub fn new(budgets: BTreeMap<MemoryId, Bytes>, vram_is_ram: bool, allowances: Vec<(Account, Bytes)>) -> Self {
-        Self(Arc::new(Mutex::new(Books { budgets, vram_is_ram, allowances, holdings: BTreeMap::new() })))
+    pub fn new(budgets: BTreeMap<MemoryId, Bytes>, allowances: Vec<(Account, Bytes)>) -> Self {
+        Self(Arc::new(Mutex::new(Books { budgets, in_ram: BTreeSet::new(), allowances, holdings: BTreeMap::new() })))
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -144,18 +148,25 @@ impl Ledger {
         self.books().budgets.get(&memory).copied()
     }
 
+    pub fn add_device(&self, memory: MemoryId, budget: Option<Bytes>, is_in_ram: bool) {
+        let mut books = self.books();
+        books.budgets.extend(budget.map(|budget| (memory, budget)));
+        books.in_ram.extend(is_in_ram.then_some(memory));
+    }
+
     /// Leases keep what they hold, even if that is now too much.
     pub fn set_budget(&self, memory: MemoryId, budget: Bytes) {
         self.books().budgets.insert(memory, budget);
     }
 
-    /// What the process and all leases hold.
-    pub fn held(&self) -> Share {
+    /// What the process and all leases hold of RAM, and of one device's VRAM.
+    pub fn held(&self, device: Option<MemoryId>) -> Share {
         let books = self.books();
+        let on_device = books.holdings.values().filter(|holding| holding.memories.device == device);
         let shares = || books.holdings.values().map(|holding| holding.share);
         let allowances = books.allowances.iter().map(|&(_, bytes)| bytes);
         Share {
-            vram: shares().map(|it| it.vram).sum(),
+            vram: on_device.map(|it| it.share.vram).sum(),
             ram: shares().map(|it| it.ram).chain(allowances).sum(),
             pinned: shares().map(|it| it.pinned).sum(),
         }
@@ -257,7 +268,7 @@ mod tests {
     fn ledger() -> Ledger {
         let budgets =
             [(GPU.of(Tier::Vram), Bytes(100)), (MemoryId::Pinned, Bytes(90)), (MemoryId::Pageable, Bytes(300))];
-        Ledger::new(budgets.into(), false, vec![(Account::Process, Bytes(20))])
+        Ledger::new(budgets.into(), vec![(Account::Process, Bytes(20))])
     }
 
     #[test]
@@ -280,7 +291,7 @@ mod tests {
             } else {
                 let (lease, memories, own) = &leases[index];
                 let wanted = if memories.device.is_some() { wanted } else { Share { vram: Bytes::ZERO, ..wanted } };
-                let others = ledger.held().saturating_sub(*own);
+                let others = ledger.held(GPU.device).saturating_sub(*own);
 
                 let fits = wanted.vram <= lease.limit.vram.min(Bytes(100) - others.vram)
                     && wanted.ram <= lease.limit.ram.min(Bytes(300) - others.ram)
@@ -290,7 +301,7 @@ mod tests {
                 leases[index].2 = if fits { wanted } else { *own };
             }
             assert!(leases.iter().all(|(lease, _, share)| lease.held() == *share));
-            let held = ledger.held();
+            let held = ledger.held(GPU.device);
             assert_eq!(held.ram, Bytes(20) + leases.iter().map(|(.., share)| share.ram).sum());
             assert!(held.vram <= Bytes(100) && held.ram <= Bytes(300) && held.pinned <= Bytes(90));
         }

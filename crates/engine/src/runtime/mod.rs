@@ -3,6 +3,7 @@
 mod budgets;
 mod buffers;
 pub(crate) mod calibration;
+mod cards;
 mod device;
 mod io_pool;
 mod ledger;
@@ -19,11 +20,11 @@ use outcore_memory::{Account, Bytes, Usage};
 use outcore_ops::{Backend, MemoryId, Tier};
 use outcore_system::HeapTrimmer;
 
-use self::budgets::Card;
 pub(crate) use self::budgets::DeviceBudgets;
 pub(crate) use self::buffers::Buffers;
+use self::cards::Cards;
 use self::device::Found;
-pub(crate) use self::device::ModelDevice;
+pub(crate) use self::device::{DRIVER_BYTES, ModelDevice};
 pub(crate) use self::io_pool::{IoPool, Ticket};
 use self::ledger::Ledger;
 pub(crate) use self::ledger::{Lease, Offer, Share, Shortage};
@@ -44,8 +45,6 @@ pub(crate) const DISK_QUEUE: usize = 8;
 const BACKGROUND_THREADS: usize = 2;
 /// Weights are read in pieces of at most this size.
 pub(crate) const PIECE_BYTES: usize = 2 << 20;
-/// Drivers' figures for free VRAM waver. A change under one part in this many is none.
-const WAVERING: u64 = 64;
 
 /// A piece of weights as its file stores it, and as kernels read it.
 #[derive(Default)]
@@ -66,8 +65,7 @@ struct Machine {
     cpu: Cpu,
     cpu_budgets: DeviceBudgets,
     found: Found,
-    /// Of the GPU if there is one, and otherwise of the CPU.
-    budgets: DeviceBudgets,
+    cards: Cards,
     ledger: Ledger,
     planning: Mutex<()>,
     io_pool: IoPool,
@@ -79,9 +77,9 @@ struct Machine {
 }
 
 impl Runtime {
-    /// Opens the device, and settles the budgets. Of the options it uses `device`, `vram`, `headroom`, `ram`, `disk`,
-    /// `cache_dir`, `threads`, `isa`, `gpu_features`, `max_allocation` and `max_pinned`.
-    /// `Portable` numerics hold for all its models.
+    /// Opens the device, and settles the budgets. Of the options it uses `device`, `other_cards`, `vram`, `headroom`,
+    /// `ram`, `disk`, `cache_dir`, `threads`, `isa`, `gpu_features`, `max_allocation` and `max_pinned`. `Portable`
+    /// numerics hold for all its models.
     pub fn new(options: &Options) -> Result<Self, Error> {
         options.check()?;
         if options.request_ram == RequestRam::Ample || outcore_system::address_room().is_some() {
@@ -91,14 +89,11 @@ impl Runtime {
         let found = Found::open(options, &mut notices)?;
         // Beside a GPU, the threads start only once a plan gives the CPU a share.
         let cpu = Cpu::new(options.isa(), if found.gpu().is_some() { 1 } else { options.threads() })?;
-        let budgets = DeviceBudgets::now(options, found.gpu().map(Card::of), &mut notices)?;
-        let cpu_budgets = found.gpu().map_or(Ok(budgets), |_| DeviceBudgets::now(options, None, &mut Vec::new()))?;
+        let cpu_notices = if found.gpu().is_some() { &mut Vec::new() } else { &mut notices };
+        let cpu_budgets = DeviceBudgets::now(options, None, cpu_notices)?;
         let disk_cache = options.cache_dir.as_deref().map(|folder| DiskCache::new(folder, options.disk, &mut notices));
 
-        let mut by_memory = BTreeMap::from([(MemoryId::Pageable, budgets.ram), (MemoryId::Pinned, budgets.pinned)]);
-        by_memory.extend(found.gpu().and_then(|gpu| gpu.memories().device).zip(budgets.vram));
-        let io_pool = IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS);
-        found.gpu().into_iter().for_each(|gpu| gpu.use_workers(io_pool.clone()));
+        let by_memory = BTreeMap::from([(MemoryId::Pageable, cpu_budgets.ram), (MemoryId::Pinned, cpu_budgets.pinned)]);
         let readers = options.threads().min(MOST_READERS);
         let allowances = vec![
             (Account::Process, PROCESS_BYTES + Bytes::of(options.threads() * BYTES_A_THREAD)),
@@ -106,13 +101,17 @@ impl Runtime {
             // Each reader has its two buffers, and the one that direct reads go through.
             (Account::Loader, Bytes::of(readers * 3 * PIECE_BYTES)),
         ];
+        let ledger = Ledger::new(by_memory, allowances);
+        let io_pool = IoPool::new(options.threads().max(DISK_QUEUE) - 1 + BACKGROUND_THREADS);
+        let cards = Cards::new(options, &ledger, &io_pool);
+        found.gpu().map_or(Ok(()), |gpu| cards.add(gpu, options.vram, &mut notices))?;
         Ok(Self(Arc::new(Machine {
             options: options.clone(),
             cpu,
             cpu_budgets,
             found,
-            budgets,
-            ledger: Ledger::new(by_memory, budgets.vram_is_ram, allowances),
+            cards,
+            ledger,
             planning: Mutex::new(()),
             io_pool,
             piece_buffers: Arc::new(Buffers::new(readers)),
@@ -122,15 +121,15 @@ impl Runtime {
         })))
     }
 
-    /// What all its models may use together, with the process itself.
+    /// What all its models may use together, with the process itself. VRAM is the first card's, here and below.
     pub fn budgets(&self) -> Usage {
         let vram = self.vram_memory().and_then(|memory| self.0.ledger.budget(memory)).unwrap_or_default();
-        Usage { vram, ram: self.0.budgets.ram, disk: self.disk_cache().map_or(Bytes::ZERO, |cache| cache.budget) }
+        Usage { vram, ram: self.0.cpu_budgets.ram, disk: self.disk_cache().map_or(Bytes::ZERO, |cache| cache.budget) }
     }
 
     /// How much of the budgets is spoken for: what the models' plans may come to use, and what the disk cache holds.
     pub fn reserved(&self) -> Usage {
-        let Share { vram, ram, .. } = self.0.ledger.held();
+        let Share { vram, ram, .. } = self.0.ledger.held(self.vram_memory());
         Usage { vram, ram, disk: self.disk_cache().map_or(Bytes::ZERO, DiskCache::bytes) }
     }
 
@@ -155,8 +154,12 @@ impl Runtime {
         &self.0.cpu
     }
 
+    pub(crate) fn cards(&self) -> &Cards {
+        &self.0.cards
+    }
+
     pub(crate) fn budgets_of(&self, device: &ModelDevice) -> DeviceBudgets {
-        if device.gpu.is_some() { self.0.budgets } else { self.0.cpu_budgets }
+        device.gpu.as_ref().map_or(self.0.cpu_budgets, |gpu| self.0.cards.budgets_of(gpu))
     }
 
     pub(crate) fn lease(&self, device: &ModelDevice, limit: Share) -> Lease {
@@ -183,20 +186,6 @@ impl Runtime {
 
     fn vram_memory(&self) -> Option<MemoryId> {
         self.0.found.gpu().map(|gpu| gpu.memories().of(Tier::Vram))
-    }
-
-    /// Makes the budget of VRAM what a new runtime would get now, since other programs come and go.
-    pub(crate) fn refresh_vram_budget(&self) -> Result<(), Error> {
-        let (Some(gpu), Some(memory)) = (self.0.found.gpu(), self.vram_memory()) else { return Ok(()) };
-        let card = Card { free: Bytes(gpu.vram_allowed()?), ..Card::of(gpu) };
-        let options = Options { ram: Some(Bytes::ZERO), ..self.0.options.clone() };
-        let now = DeviceBudgets::new(&options, Some(card), None, &mut Vec::new())?.vram;
-        if let Some((now, before)) = now.zip(self.0.ledger.budget(memory))
-            && now.0.abs_diff(before.0) > before.0 / WAVERING
-        {
-            self.0.ledger.set_budget(memory, now);
-        }
-        Ok(())
     }
 }
 

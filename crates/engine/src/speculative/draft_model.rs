@@ -88,7 +88,7 @@ impl DraftModel {
         target.lease.shrink_to(Share::default());
         let options = self.options(target);
         let graph = &self.model.graph;
-        let weights: usize = graph.matrices.iter().map(|matrix| matrix.stack_bytes()).sum();
+        let weights = graph.weight_bytes();
         let early_pages = Plan::expects(0) / PAGE + graph.state.pages(graph.context);
         let inputs = PlanInputs {
             tokenizer: if matches!(self.kind, DraftKind::Separate) {

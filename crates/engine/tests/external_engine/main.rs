@@ -21,6 +21,7 @@ mod requests;
 mod reuse;
 mod runtimes;
 mod saved;
+mod several_cards;
 mod shared_pool;
 mod sleep;
 mod tiers;

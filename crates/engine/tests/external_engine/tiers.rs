@@ -293,6 +293,36 @@ fn what_is_refused_goes_one_tier_down_with_one_notice() {
 }
 
 #[test]
+fn a_running_answer_gives_up_the_vram_that_the_system_takes_and_gets_it_back() {
+    let files = Conversions::of(&tiny("deepmoe"));
+    let model = open(&files.by_us(BlockType::Q8_0));
+    let options = Options { vram: Some(Bytes::mib(1024)), context: Some(200), ubatch: Some(64), ..lavapipe() };
+    let request = greedy(&seeded(1, 30), 12);
+    let expected = answer(&mut load(&model, &options), request.clone()).logits_digest;
+
+    let allowed = Arc::new(Mutex::new(Bytes::mib(2048)));
+    let by_system = allowed.clone();
+    use_rig(Rig { vram_allowed: Some(Arc::new(move || *by_system.lock().unwrap())), ..usual_rig() });
+    let mut engine = load(&model, &options);
+    let all = engine.plan().bytes.vram;
+    let id = engine.sequence().unwrap();
+    engine.submit(id, request).unwrap();
+    let mut steps_with = |vram: Bytes| {
+        *allowed.lock().unwrap() = vram;
+        (0..2).for_each(|_| drop(engine.step().unwrap()));
+        (engine.statistics().cards[0].allocated, engine.take_notices())
+    };
+    assert!(matches!(&steps_with(all).1[..], []));
+    let half = Bytes(all.0 / 2);
+    let (held, notices) = steps_with(half);
+    assert!(held <= half && matches!(notices[..], [Notice::VramChanged { .. }]), "{held} {notices:?}");
+    assert_eq!(steps_with(Bytes(1000)).1, [Notice::VramOverdrawn { allowed: Bytes(1000) }]);
+    assert!(steps_with(Bytes::mib(2048)).0 > half);
+    assert_eq!(run_all(&mut engine, &[id])[0].logits_digest, expected);
+    assert_eq!(engine.plan().outside_vram, Bytes::ZERO);
+}
+
+#[test]
 fn a_refusal_shortens_a_default_context_and_never_one_that_was_asked_for() {
     let (model, prompt) = (open(&real(SMOLLM2)), [504, 3575, 282]);
     let expected = answer(&mut load(&model, &cpu()), greedy(&prompt, 2)).logits_digest;

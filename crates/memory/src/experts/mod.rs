@@ -12,7 +12,7 @@ mod inherit;
 mod use_counts;
 mod victims;
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
 use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, ExpertTable, Move, Place};
@@ -41,6 +41,14 @@ pub struct ExpertUses {
     pub vram: f64,
     pub ram: f64,
     pub disk: f64,
+}
+
+impl Add for ExpertUses {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { vram: self.vram + other.vram, ram: self.ram + other.ram, disk: self.disk + other.disk }
+    }
 }
 
 /// An expert that is to be read from disk into a slot of RAM.

@@ -115,6 +115,7 @@ impl Model<'_> {
             Op::Add { base, delta, scale, gain } => {
                 pairwise(&values[base.0], &values[delta.0], |base, delta| (base + delta * scale) * gain)
             }
+            Op::Send { .. } | Op::Receive { .. } => unreachable!("a model is whole"),
             Op::SelectRows { input } => values[input.0].clone(),
         }
     }

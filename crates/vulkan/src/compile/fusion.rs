@@ -81,6 +81,8 @@ pub enum FusedOp {
     Attend { result: Value },
     Recur { net: DeltaNet, result: Value },
     Route { result: Value },
+    Send { input: Value, peer: usize },
+    Receive { result: Value, peer: usize },
 }
 
 impl FusedOp {
@@ -90,7 +92,11 @@ impl FusedOp {
             Self::MatMul(FusedMatMul { row_op, targets, .. }) => {
                 targets.iter().map(|target| target.result).chain(row_op.iter().flat_map(RowOp::results)).collect()
             }
-            Self::Attend { result } | Self::Recur { result, .. } | Self::Route { result } => vec![*result],
+            Self::Attend { result }
+            | Self::Recur { result, .. }
+            | Self::Route { result }
+            | Self::Receive { result, .. } => vec![*result],
+            Self::Send { .. } => Vec::new(),
         }
     }
 
@@ -102,6 +108,8 @@ impl FusedOp {
             }
             Self::Attend { result } => [graph.ops[result.0].inputs(), vec![graph.layer(*result).owner]].concat(),
             Self::Recur { result, .. } => graph.ops[result.0].inputs(),
+            Self::Send { input, .. } => vec![*input],
+            Self::Receive { .. } => Vec::new(),
             // A routing may hand the experts' input to the CPU.
             Self::Route { result } => {
                 let is_routed = |op: &&Op| matches!(op, Op::MatMul { routing: Some(_), .. });
@@ -193,11 +201,14 @@ fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
             }
             (Op::Attend(_), _) => fused_ops.extend([FusedOp::Attend { result }, FusedOp::Rows(row_op(Source::Fold))]),
             (Op::Recur(net), _) => fused_ops.push(FusedOp::Recur { net, result }),
+            (Op::Send { input, peer }, _) => fused_ops.push(FusedOp::Send { input, peer }),
+            (Op::Receive { peer }, _) => fused_ops.push(FusedOp::Receive { result, peer }),
             (Op::Route { .. }, _) => fused_ops.push(FusedOp::Route { result }),
             _ => fused_ops.push(FusedOp::Rows(row_op(Source::Op(op)))),
         }
         // Only a row op encodes.
-        if encoded.contains(&result) && matches!(op, Op::Input | Op::MatMul { .. } | Op::Recur(_)) {
+        if encoded.contains(&result) && matches!(op, Op::Input | Op::MatMul { .. } | Op::Recur(_) | Op::Receive { .. })
+        {
             fused_ops.push(FusedOp::Rows(row_op(Source::Load(result))));
         }
     }

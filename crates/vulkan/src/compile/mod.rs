@@ -68,6 +68,8 @@ pub struct CompiledGraph {
     /// Offsets in exchange memory. What is exported ends at the logits.
     pub embeddings: usize,
     pub logits: usize,
+    /// A value on its way to or from another card.
+    pub crossing: usize,
     pub cpu_input: usize,
     pub cpu_results: usize,
     /// Where the host puts pages from pageable RAM and from disk.
@@ -103,7 +105,12 @@ impl CompiledGraph {
                 .flatten()
                 .filter_map(|fused_op| if let FusedOp::MatMul(it) = fused_op { Some(it) } else { None })
         };
-        let cpu_input = logits + floats(graph.logits());
+        let crossing = logits + floats(graph.logits());
+        let crosses = |fused_op: &FusedOp| match *fused_op {
+            FusedOp::Send { input: value, .. } | FusedOp::Receive { result: value, .. } => floats(value),
+            _ => 0,
+        };
+        let cpu_input = crossing + fused_ops.iter().flatten().map(crosses).max().unwrap_or(0);
         // For attention, the CPU takes prepared queries, and gives vectors and then states.
         let attending = |bytes: &dyn Fn(Heads) -> usize| {
             let sizes =
@@ -126,7 +133,19 @@ impl CompiledGraph {
         let exchange = host_staging
             + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes();
         let needs = Needs { scratch: fixed + packed, exchange };
-        Self { fused_ops, buffers, tables, routing, embeddings, logits, cpu_input, cpu_results, host_staging, needs }
+        Self {
+            fused_ops,
+            buffers,
+            tables,
+            routing,
+            embeddings,
+            logits,
+            crossing,
+            cpu_input,
+            cpu_results,
+            host_staging,
+            needs,
+        }
     }
 
     /// Where a value is kept in some form, if anything reads it so.
@@ -188,6 +207,7 @@ fn lives(
             FusedOp::Recur { result, .. } => {
                 [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
             }
+            FusedOp::Send { input: value, .. } | FusedOp::Receive { result: value, .. } => floats(vec![value]),
             FusedOp::Route { result } => floats([graph.ops[result.0].inputs(), vec![result]].concat()),
         };
         fused_op.results().iter().for_each(|result| written[result.0] = time);

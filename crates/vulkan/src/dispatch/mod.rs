@@ -99,9 +99,23 @@ pub enum HostAction {
     /// Waits for those groups, and copies rows from pageable RAM to where the next group reads them.
     StageRows(Move),
     /// Waits for those groups, and has a layer's chosen experts read from disk.
-    ReadExperts { layer: usize },
+    ReadExperts {
+        layer: usize,
+    },
     /// Waits for those groups, and has a layer's part of a chunk's pages read from pageable RAM or from disk.
-    ReadKv { layer: Attention, chunk: usize },
+    ReadKv {
+        layer: Attention,
+        chunk: usize,
+    },
+    /// Waits for those groups, and passes so many bytes from the crossing to another card, or from one to the crossing.
+    Send {
+        peer: usize,
+        bytes: usize,
+    },
+    Receive {
+        peer: usize,
+        bytes: usize,
+    },
     /// Makes the next groups wait for a load of weights into its staging buffer.
     AwaitLoad(usize),
     /// Lets the load after next take this load's staging buffer, once those groups have finished.
@@ -109,11 +123,19 @@ pub enum HostAction {
     /// Notes that those groups end with the CPU's input, so that the CPU can start while later groups run.
     MarkCpuInput,
     /// Waits for the mark, and computes the CPU's rows of a matmul.
-    CpuRows { input: Value, matrices: Vec<MatrixId> },
+    CpuRows {
+        input: Value,
+        matrices: Vec<MatrixId>,
+    },
     /// Waits for the mark, and computes a layer's missed experts.
-    CpuExperts { layer: usize },
+    CpuExperts {
+        layer: usize,
+    },
     /// Waits for the mark, and attends over the CPU's segments of the round that a chunk ends.
-    CpuAttention { layer: Attention, chunk: usize },
+    CpuAttention {
+        layer: Attention,
+        chunk: usize,
+    },
 }
 
 /// Dispatches that may overlap. A barrier follows.
@@ -199,6 +221,8 @@ impl Step<'_> {
                     FusedOp::Attend { result } => self.attend(*self.graph.layer(result), result, &mut dispatch_groups),
                     FusedOp::Recur { ref net, result } => self.recur(net, result, &mut dispatch_groups),
                     FusedOp::Route { result } => self.route(result, &mut dispatch_groups),
+                    FusedOp::Send { input, peer } => self.send(input, peer, &mut dispatch_groups),
+                    FusedOp::Receive { result, peer } => self.receive(result, peer, &mut dispatch_groups),
                     FusedOp::Rows(_) | FusedOp::MatMul(_) => {}
                 }
             }
@@ -249,6 +273,20 @@ impl Step<'_> {
             group.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));
         }
         group
+    }
+
+    fn send(&self, input: Value, peer: usize, dispatch_groups: &mut DispatchGroups) {
+        let bytes = self.float_bytes(input);
+        let copy = self.copy(self.buffer(input, Form::Floats), self.exchange(self.compiled.crossing), bytes);
+        dispatch_groups.push(DispatchGroup::of("send", copy));
+        dispatch_groups.host_action(Some(HostAction::Send { peer, bytes }));
+    }
+
+    fn receive(&self, result: Value, peer: usize, dispatch_groups: &mut DispatchGroups) {
+        let bytes = self.float_bytes(result);
+        let copy = self.copy(self.exchange(self.compiled.crossing), self.buffer(result, Form::Floats), bytes);
+        dispatch_groups.host_action(Some(HostAction::Receive { peer, bytes }));
+        dispatch_groups.push(DispatchGroup::of("receive", copy));
     }
 
     /// Copies whole quads, which the granule leaves room for.

@@ -34,6 +34,7 @@ impl Instance {
         let software = kind == DeviceKind::Software;
         let mut description = Description {
             index,
+            id: outcore_ops::DeviceId(0),
             weaker_than_cpu: chip.is_weaker_than_cpu(&name),
             name,
             driver: format!("{} {}", text(driver.driver_name_as_c_str()), text(driver.driver_info_as_c_str())),

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ash::{ext, khr, vk};
-use outcore_ops::{DeviceId, Error, Memories};
+use outcore_ops::{Error, Memories};
 
 use super::failed;
 use super::instance::Instance;
@@ -44,7 +44,7 @@ pub struct Device {
 
 impl Device {
     pub fn memories(&self) -> Memories {
-        Memories::gpu(DeviceId(self.description.index as u32))
+        Memories::gpu(self.description.id)
     }
 
     /// Maps the failure of a call, given what it was meant to do.

@@ -105,6 +105,14 @@ impl Submitter<'_> {
                         vacated[load + 2] = done;
                         self.start_load(load + 2, Some(done), &mut arrivals)?;
                     }
+                    HostAction::Send { peer, bytes } => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.host.send(peer, &self.exchange[self.compiled.crossing..][..bytes])?;
+                    }
+                    HostAction::Receive { peer, bytes } => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.host.receive(peer, &mut self.exchange[self.compiled.crossing..][..bytes])?;
+                    }
                     HostAction::MarkCpuInput => mark = done,
                     HostAction::CpuRows { input, ref matrices } => {
                         self.device.wait(QueueKind::Compute, mark)?;
