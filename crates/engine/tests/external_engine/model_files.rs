@@ -59,3 +59,16 @@ fn ollamas_files_give_the_ids_and_logits_of_llama_cpps() {
         assert_eq!(outcome(&path), outcome(&original), "{path:?}");
     }
 }
+
+/// The self-check runs such an excerpt on a real GPU, and on no software driver.
+#[test]
+fn every_familys_excerpt_has_whole_layers_of_experts_and_every_family_can_be_split() {
+    for name in TINY.into_iter().chain(FAMILIES).chain(["deep", "deepmoe"]) {
+        let graph = outcore_models::build(&outcore_formats::ModelFile::open(&tiny(name)).unwrap()).unwrap();
+        let excerpt = graph.excerpt();
+        let combines = excerpt.ops.iter().filter(|op| matches!(op, outcore_ops::Op::MoeCombine { .. })).count();
+        let layers = excerpt.expert_layers();
+        assert!(layers.len() == combines && layers.iter().all(|layer| layer.matrices.len() >= 2), "{name}");
+        assert!(graph.feed_forwards().len() >= graph.attentions().count() + graph.delta_nets().count(), "{name}");
+    }
+}

@@ -39,7 +39,19 @@ impl Graph {
         let last = self.ops.iter().find_map(|op| if let Op::SelectRows { input } = *op { Some(input) } else { None });
         let base = |value: &Value| if let Op::Add { base, .. } = self.ops[value.0] { Some(base) } else { None };
         let stream: Vec<Value> = std::iter::successors(last, base).collect();
-        stream.windows(2).rev().map(|pair| pair[1].0 + 1..pair[0].0 + 1).collect()
+        let mut blocks: Vec<Range<usize>> = Vec::new();
+        for term in stream.windows(2).rev().map(|pair| pair[1].0 + 1..pair[0].0 + 1) {
+            // Routed experts may add their term after a shared expert has, from a routing that came before that.
+            let goes_on_from = |block: &&mut Range<usize>| {
+                let inner = block.start..block.end - 1;
+                self.ops[term.clone()].iter().flat_map(Op::inputs).any(|input| inner.contains(&input.0))
+            };
+            match blocks.last_mut().filter(goes_on_from) {
+                Some(block) => block.end = term.end,
+                None => blocks.push(term),
+            }
+        }
+        blocks
     }
 
     /// All that a block's kernels follow from. Packed matrices differ in the room for exceptions, which is left out.
