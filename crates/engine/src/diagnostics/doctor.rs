@@ -120,7 +120,7 @@ fn advice(found: &Diagnosis) -> Vec<String> {
     let gpus = found.gpus.as_deref().unwrap_or_default();
     if gpus.iter().all(|gpu| gpu.description.kind == DeviceKind::Software) {
         let missing = if found.gpus.as_ref().is_err_and(|cause| cause.starts_with("no Vulkan loader")) {
-            "the Vulkan loader (libvulkan1) and its"
+            "the Vulkan loader (on Linux, libvulkan1) and its"
         } else {
             "its"
         };

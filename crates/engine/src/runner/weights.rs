@@ -31,7 +31,7 @@ use crate::runtime::IoPool;
 const TRADES: usize = 64;
 /// The share of a step's time for which uploads in the background may keep PCIe busy.
 const UPLOAD_SHARE: f64 = 0.6;
-/// The bytes a second that uploads can count on where a thread of the host must first copy some of them to pinned RAM.
+/// The bytes a second that uploads can count on where the host's threads must first copy some of them to pinned RAM.
 const PAGEABLE_UPLOAD_RATE: f64 = 16e9;
 /// The steps of one token over which the CPU's rate is measured.
 const CORRECTION_STEPS: usize = 128;

@@ -44,7 +44,11 @@ impl Graph {
             // Routed experts may add their term after a shared expert has, from a routing that came before that.
             let goes_on_from = |block: &&mut Range<usize>| {
                 let inner = block.start..block.end - 1;
-                self.ops[term.clone()].iter().flat_map(Op::inputs).any(|input| inner.contains(&input.0))
+                let is_routing = |value: Value| matches!(self.ops[value.0], Op::Route { .. });
+                self.ops[term.clone()]
+                    .iter()
+                    .flat_map(Op::inputs)
+                    .any(|input| inner.contains(&input.0) && is_routing(input))
             };
             match blocks.last_mut().filter(goes_on_from) {
                 Some(block) => block.end = term.end,

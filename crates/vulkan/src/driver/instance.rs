@@ -33,7 +33,9 @@ impl Instance {
     pub fn new() -> Result<Self, Error> {
         // SAFETY: the system's Vulkan loader has no requirements on being loaded, and `entry` outlives its uses.
         let entry = unsafe { ash::Entry::load() }.map_err(|_| {
-            Error::Device("no Vulkan loader is installed\n  install libvulkan1 and your card's Vulkan driver".into())
+            Error::Device(
+                "no Vulkan loader is installed\n  install your card's Vulkan driver, and on Linux libvulkan1".into(),
+            )
         })?;
         // SAFETY: no layer is named.
         let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.unwrap_or_default();

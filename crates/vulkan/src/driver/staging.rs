@@ -9,7 +9,8 @@ use outcore_ops::{Error, Move, Tier, Workers};
 use super::commands::Commands;
 use super::{Buffer, Device, QueueKind, Slabs};
 
-const SLOTS: usize = 8;
+/// One thread fills a slot at a few GB/s, so it takes this many to keep the fastest PCIe busy.
+const SLOTS: usize = 16;
 const SLOT_BYTES: usize = 2 << 20;
 
 /// A pinned buffer, and the commands that copy through it.
@@ -66,8 +67,8 @@ impl Staging {
         Ok(())
     }
 
-    /// Makes moves that have an end in RAM, in any order, and waits for them. Each thread gets at least `bytes_a_thread`.
-    pub fn copy_by_host(&self, slabs: &Slabs, moves: &[Move], bytes_a_thread: usize) -> Result<(), Error> {
+    /// Makes moves that have an end in RAM, in any order, and waits for them.
+    pub fn copy_by_host(&self, slabs: &Slabs, moves: &[Move]) -> Result<(), Error> {
         let pieces = |&Move { from, to, bytes }: &Move| {
             let piece = move |at| Move { from: from.after(at), to: to.after(at), bytes: SLOT_BYTES.min(bytes - at) };
             (0..bytes).step_by(SLOT_BYTES).map(piece)
@@ -81,7 +82,7 @@ impl Staging {
             // SAFETY: nothing else uses the target of a move.
             self.download(slabs.get(from), from.offset, unsafe { &mut *slabs.get(to).span(to.offset, bytes) })
         };
-        let threads = (moves.iter().map(|it| it.bytes).sum::<usize>() / bytes_a_thread).clamp(1, SLOTS);
+        let threads = moves.iter().map(|it| it.bytes).sum::<usize>().div_ceil(SLOT_BYTES).clamp(1, SLOTS);
         match self.workers.get() {
             Some(workers) => workers.for_each(threads, pieces.len(), &copy_piece),
             None => (0..pieces.len()).try_for_each(copy_piece),

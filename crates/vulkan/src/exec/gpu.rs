@@ -18,8 +18,6 @@ use crate::driver::{Buffer, CopyOrder, Device, KernelStatistics, QueueKind, Slab
 use crate::{Description, Features, Workaround};
 
 const COMPILED_AT_ONCE: usize = 32;
-/// Copies from pageable RAM may run beside a step, whose CPU share has most of the cores.
-const COPIED_BY_A_THREAD: usize = 32 << 20;
 
 /// An open device, with a choice of kernels. Clones share the device, its slabs and its pipelines.
 #[derive(Clone)]
@@ -174,7 +172,7 @@ impl Backend for Gpu {
         for wave in waves(moves) {
             let (by_host, by_device): (Vec<Move>, Vec<Move>) = wave.into_iter().partition(|it| slabs.needs_host(it));
             let fence = self.start_copies(&slabs, &by_device)?;
-            let copied = self.resources.staging.copy_by_host(&slabs, &by_host, COPIED_BY_A_THREAD);
+            let copied = self.resources.staging.copy_by_host(&slabs, &by_host);
             fence.wait().and(copied)?;
         }
         Ok(Fence::signalled())

@@ -11,9 +11,6 @@ use crate::compile::CompiledGraph;
 use crate::dispatch::HostAction;
 use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs, Staging};
 
-/// The GPU waits for a step's copies from pageable RAM, so they take many threads.
-const COPIED_BY_A_THREAD: usize = 2 << 20;
-
 pub struct Submitter<'a> {
     pub graph: &'a Graph,
     pub compiled: &'a CompiledGraph,
@@ -89,7 +86,7 @@ impl Submitter<'_> {
                     }
                     HostAction::StageRows(rows) => {
                         self.device.wait(QueueKind::Compute, done)?;
-                        self.staging.copy_by_host(self.slabs, &[rows], COPIED_BY_A_THREAD)?;
+                        self.staging.copy_by_host(self.slabs, &[rows])?;
                     }
                     HostAction::AwaitLoad(load) if self.loads_by_host() => {
                         let ready = if self.loads[load].from_disk { done } else { vacated[load] };
@@ -156,7 +153,7 @@ impl Submitter<'_> {
         let (by_host, by_device): (Vec<Move>, Vec<Move>) =
             self.loads[index].moves.iter().partition(|it| self.slabs.needs_host(it));
         let end = self.copier.start(self.slabs, &by_device, CopyOrder::Any, None)?;
-        self.staging.copy_by_host(self.slabs, &by_host, COPIED_BY_A_THREAD).map(|()| end)
+        self.staging.copy_by_host(self.slabs, &by_host).map(|()| end)
     }
 
     fn start_load(&mut self, index: usize, after: Option<u64>, arrivals: &mut [Option<u64>]) -> Result<(), Error> {
@@ -210,7 +207,7 @@ impl Submitter<'_> {
         let mut chosen = vec![false; experts.len()];
         choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
         let to_pinned = self.write_layer(layer, |expert| chosen[expert - experts.start]);
-        self.staging.copy_by_host(self.slabs, &to_pinned, COPIED_BY_A_THREAD)
+        self.staging.copy_by_host(self.slabs, &to_pinned)
     }
 
     fn read_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
