@@ -17,7 +17,7 @@ use crate::progress::Progress;
 use crate::rig::{DeviceLoss, Rig};
 use crate::runner::{CardUse, KeptPipelines, ModelRunner};
 use crate::runtime::{ModelDevice, Runtime, Share};
-use crate::several_cards::{Divider, share_arithmetic};
+use crate::several_cards::{Divider, Division, share_arithmetic};
 use crate::shared_pool::plan_shared_pool;
 use crate::speculative::{DraftModel, DraftRunner};
 
@@ -66,26 +66,41 @@ impl Setup {
         let model = model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
 
         let runtime = shared.map_or_else(|| Runtime::new(&options), |runtime| Ok(runtime.clone()))?;
-        let Share { vram, ram, pinned } = Share::UNLIMITED;
-        let asked = Share { vram: options.vram.unwrap_or(vram), ram: options.ram.unwrap_or(ram), pinned };
+        let ram = options.ram.unwrap_or(Share::UNLIMITED.ram);
+        let pinned = runtime.cards().pin_limit().in_proportion(ram, runtime.budgets().ram);
+        let asked = Share { vram: options.vram.unwrap_or(Share::UNLIMITED.vram), ram, pinned };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
         let _planning = runtime.planning();
         let mut notices = runtime.take_notices();
-        let divider = Divider {
-            runtime: &runtime,
-            model: &model,
-            options: &options,
-            limit,
-            outputs: outputs.unwrap_or(options.outputs()),
-        };
+        let divider = Divider { runtime: &runtime, model: &model, options: &options, limit, outputs };
+        let pin_limit = runtime.cards().pin_limit();
         let division = divider.divide(&mut notices)?;
+        let has_optional_cards =
+            !division.other_cards.is_empty() && options.other_cards.iter().all(|card| card.is_optional);
+        match Self::plan_divided(divider, division, draft_model.clone(), notices.clone()) {
+            Err(_) if has_optional_cards => {
+                runtime.cards().set_pin_limit(pin_limit);
+                Self::plan_divided(divider, divider.whole(), draft_model, notices)
+            }
+            planned => planned,
+        }
+    }
+
+    /// Plans the first card's part, and the drafter beside it.
+    fn plan_divided(
+        divider: Divider,
+        division: Division,
+        draft_model: Option<DraftModel>,
+        notices: Vec<Notice>,
+    ) -> Result<Self, Error> {
+        let Divider { runtime, options, limit, .. } = divider;
         let model = division.first.clone();
         let most_ubatch = division.most_ubatch();
         let plan_runners = |options: &Options, change: &dyn Fn(PlanInputs) -> PlanInputs| {
-            let usual = PlanInputs::new(&runtime, &model, options, outputs.unwrap_or(options.outputs()));
+            let usual = PlanInputs::new(runtime, &model, options, divider.outputs.unwrap_or(options.outputs()));
             let inputs = change(PlanInputs { most_ubatch, ..usual });
             let device = runtime.device_for(options);
-            let mut runner = ModelRunner::new(&runtime, device, limit, model.clone(), options.clone(), inputs)?;
+            let mut runner = ModelRunner::new(runtime, device, limit, model.clone(), options.clone(), inputs)?;
             let draft = draft_model.as_ref().map(|draft| draft.plan(&runner)).transpose()?;
             if let Some(draft) = &draft {
                 runner.replan(inputs).map_err(|error| draft.crowds_out(&error))?;
@@ -99,7 +114,7 @@ impl Setup {
             .map(|(mut runner, _)| spare_ram_for_requests(&mut runner).map(|()| runner.plan().clone()))
             .transpose()?;
         let (mut runner, draft) =
-            plan_runners(&options, &|inputs| if is_shared { PlanInputs { contexts: 1, ..inputs } } else { inputs })?;
+            plan_runners(options, &|inputs| if is_shared { PlanInputs { contexts: 1, ..inputs } } else { inputs })?;
         if let Some(plan) = lone.and_then(|lone| {
             plan_shared_pool(runner.planner(), runner.plan(), runner.inputs(), &lone, lone_options.outputs())
         }) {
@@ -200,7 +215,11 @@ impl Setup {
         let recall = |card: &ModelRunner| card.recall_pipelines(&card.gpu_to_warm(self.rig.warms_software)?);
         self.kept_pipelines = self.runner.all_cards().filter_map(recall).collect();
         if self.runner.device.gpu.is_some() && !self.rig.skip_self_check {
+            let cards = self.runner.other_cards.len();
             self.check_kernels()?;
+            if self.runner.other_cards.len() < cards {
+                self.runner.pack(Survey::Whole, progress)?;
+            }
         }
         self.settle_arithmetic()
     }

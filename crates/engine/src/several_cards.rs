@@ -34,8 +34,8 @@ pub(crate) struct Divider<'a> {
     pub model: &'a Model,
     pub options: &'a Options,
     pub limit: Share,
-    /// The most rows of logits that a step gives.
-    pub outputs: usize,
+    /// The most rows of logits that a step gives, unless the options' requests decide that.
+    pub outputs: Option<usize>,
 }
 
 impl Division {
@@ -56,7 +56,7 @@ impl Division {
 
 impl Divider<'_> {
     pub fn divide(self, notices: &mut Vec<Notice>) -> Result<Division, Error> {
-        let whole = Division { first: self.model.clone(), other_cards: Vec::new() };
+        let whole = self.whole();
         let Some(first) = self.runtime.device_for(self.options).gpu else { return Ok(whole) };
         let cards = self.runtime.cards().beside(&first);
         if cards.is_empty() {
@@ -74,25 +74,39 @@ impl Divider<'_> {
         if alone.as_ref().is_some_and(|runner| runner.plan().overflow() == Bytes::ZERO) {
             return Ok(whole);
         }
-        let speed_alone = alone.map_or(0.0, |runner| usual_speed(&runner));
-        let gpus = match open(&mut Vec::new()) {
-            Ok(gpus) => gpus,
-            Err(error) => {
-                notices.push(Notice::CardLeftOut {
-                    name: Device::Vulkan(cards[0].index).to_string(),
-                    cause: cause_of(&error),
-                });
-                return Ok(whole);
-            }
-        };
-        let Ok(division) = self.among(gpus) else { return Ok(whole) };
-        let Ok(mut runner) = self.plan_first(&division) else { return Ok(whole) };
+        let alone = alone.map_or(Outlook { decode_tok_s: 0.0, ubatch: 0 }, |runner| Outlook::of(&runner));
+        let pin_limit = self.runtime.cards().pin_limit();
+        let gpus = open(&mut Vec::new()).inspect_err(|error| {
+            let name = Device::Vulkan(cards[0].index).to_string();
+            notices.push(Notice::CardLeftOut { name, cause: cause_of(error) });
+        });
+        Ok(gpus.ok().and_then(|gpus| self.among_if_better(gpus, alone)).unwrap_or_else(|| {
+            self.runtime.cards().set_pin_limit(pin_limit);
+            whole
+        }))
+    }
+
+    pub fn whole(self) -> Division {
+        Division { first: self.model.clone(), other_cards: Vec::new() }
+    }
+
+    fn among_if_better(self, gpus: Vec<Gpu>, alone: Outlook) -> Option<Division> {
+        let division = self.among(gpus).ok()?;
+        let mut runner = self.plan_first(&division).ok()?;
         runner.other_cards = division.other_cards;
+        let together = Outlook::of(&runner);
+        let pays = together.decode_tok_s >= WORTHWHILE * alone.decode_tok_s && 2 * together.ubatch >= alone.ubatch;
         // The bits of an answer must not follow the budgets, as the choice of cards does.
-        if needs_shared_arithmetic(&runner) || usual_speed(&runner) < WORTHWHILE * speed_alone {
-            return Ok(whole);
-        }
-        Ok(Division { other_cards: std::mem::take(&mut runner.other_cards), ..division })
+        (pays && !needs_shared_arithmetic(&runner))
+            .then(|| Division { other_cards: std::mem::take(&mut runner.other_cards), ..division })
+    }
+
+    /// A model that may take only a part of the first card's budget may take the same part of each other's.
+    fn limit_on(self, device: &ModelDevice) -> Share {
+        let cards = self.runtime.cards();
+        let first = cards.vram_budget(&self.runtime.device_for(self.options));
+        let part = cards.vram_budget(device).in_proportion(self.limit.vram, first);
+        Share { vram: if self.limit.vram < first { part } else { Share::UNLIMITED.vram }, ..self.limit }
     }
 
     fn plan_first(self, division: &Division) -> Result<ModelRunner, Error> {
@@ -101,7 +115,7 @@ impl Divider<'_> {
             rates: USUAL_RATES,
             contexts: 1,
             most_ubatch: division.most_ubatch(),
-            ..PlanInputs::new(runtime, &division.first, options, outputs)
+            ..PlanInputs::new(runtime, &division.first, options, outputs.unwrap_or(options.outputs()))
         };
         ModelRunner::new(runtime, runtime.device_for(options), limit, division.first.clone(), options.clone(), inputs)
     }
@@ -116,7 +130,7 @@ impl Divider<'_> {
         }
         let devices: Vec<ModelDevice> = gpus.into_iter().map(ModelDevice::gpu).collect();
         let room_of = |device: &ModelDevice| {
-            let offer = runtime.lease(device, limit).offer();
+            let offer = runtime.lease(device, self.limit_on(device)).offer();
             let free = if offer.vram.is_some() { offer.reach().vram } else { offer.reach().ram }.as_usize();
             free - free / WORKING_SHARE
         };
@@ -126,29 +140,43 @@ impl Divider<'_> {
         let shares = share_out(&networks, room_of(&first).saturating_sub(staying), &rooms);
         let SplitGraph { first: first_graph, others } = graph.split(&shares);
 
-        // While a card plans, this lease keeps for the cards after it their share of RAM.
-        let kept = runtime.lease(&first, Share::UNLIMITED);
-        let free = runtime.lease(&first, limit).offer().reach();
-        let mut later_bytes = graph.weight_bytes();
+        // Each card leaves to the cards after it, of which the first card is the last, their share of RAM.
+        let offer = runtime.lease(&first, limit).offer();
+        let mut free = Share { pinned: offer.pinned - offer.taken.pinned, ..offer.reach() };
+        let mut unplanned_bytes = Bytes::of(graph.weight_bytes());
         let mut other_cards = Vec::new();
-        for (device, part) in devices.into_iter().zip(others) {
-            later_bytes -= part.weight_bytes();
-            let share_of =
-                |free: Bytes| Bytes((u128::from(free.0) * later_bytes as u128 / graph.weight_bytes() as u128) as u64);
-            kept.resize(Share { vram: Bytes::ZERO, ram: share_of(free.ram), pinned: share_of(free.pinned) }).ok();
-            let name = device.name(options.isa(), 1);
-            let planned = self.plan_other(device.clone(), model.part(part.clone())).or_else(|_| {
-                kept.shrink_to(Share::default());
-                self.plan_other(device, model.part(part))
-            });
-            other_cards.push(planned.map_err(|cause| Error::OnCard { name, cause: cause.into() })?);
+        for (later_cards, (device, part)) in (1..=devices.len() as u64).rev().zip(devices.into_iter().zip(others)) {
+            let later_bytes = unplanned_bytes - Bytes::of(part.weight_bytes());
+            let drivers = Bytes(DRIVER_BYTES.0 * later_cards);
+            let later_ram = free.ram.saturating_sub(drivers).in_proportion(later_bytes, unplanned_bytes);
+            // Where pinned RAM is scarce, most of it goes to what any card needs, so each gets the same.
+            let later_pinned = Bytes(free.pinned.0 / (later_cards + 1) * later_cards);
+            let part = model.part(part);
+            let plan_leaving = |eighths: u64| {
+                let [ram, pinned] = [later_ram, later_pinned].map(|later| Bytes(later.0 / 8 * eighths));
+                self.plan_other(
+                    device.clone(),
+                    part.clone(),
+                    free.saturating_sub(Share { vram: Bytes::ZERO, ram, pinned }),
+                )
+            };
+            // A card that needs more than its share takes little more than it needs.
+            let planned =
+                (1..=8).rev().find_map(|eighths| plan_leaving(eighths).ok()).map_or_else(|| plan_leaving(0), Ok);
+            let card =
+                planned.map_err(|cause| Error::OnCard { name: device.name(options.isa(), 1), cause: cause.into() })?;
+            free = free.saturating_sub(card.lease.held());
+            unplanned_bytes = later_bytes;
+            other_cards.push(card);
         }
         Ok(Division { first: model.part(first_graph), other_cards })
     }
 
-    /// A card takes a step's tokens as one sequence, whatever they are.
-    fn plan_other(self, device: ModelDevice, part: Model) -> Result<ModelRunner, Error> {
-        let Self { runtime, options, limit, outputs, .. } = self;
+    /// A card takes a step's tokens as one sequence, whatever they are. Its first plan has only the RAM of `room`.
+    fn plan_other(self, device: ModelDevice, part: Model, room: Share) -> Result<ModelRunner, Error> {
+        let Self { runtime, options, outputs, .. } = self;
+        let limit = self.limit_on(&device);
+        let outputs = outputs.unwrap_or(options.outputs());
         let most_tokens = options.context.map_or(usize::MAX, |context| context.saturating_mul(options.parallel));
         let tokens = options.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(most_tokens).max(outputs);
         // Its failures are not those of `auto`'s first card, which moves to the CPU.
@@ -170,7 +198,9 @@ impl Divider<'_> {
             vram_pages: Some(tokens.div_ceil(PAGE)),
             ..PlanInputs::new(runtime, &part, &options, outputs)
         };
-        let mut runner = ModelRunner::new(runtime, device, limit, part, options, inputs)?;
+        let mut runner = ModelRunner::new(runtime, device, Share { vram: limit.vram, ..room }, part, options, inputs)?;
+        runner.limit = limit;
+        runner.lease.limit = limit;
         // The first card's steps count on this size from now on.
         runner.options.ubatch = Some(runner.plan().ubatch);
         runner.promise_context();
@@ -178,8 +208,19 @@ impl Divider<'_> {
     }
 }
 
-fn usual_speed(runner: &ModelRunner) -> f64 {
-    runner.estimate(USUAL_RATES.with_usual_disk(), 1, 0, None).decode_tok_s
+/// What a usual desktop would make of a runner's plans.
+#[derive(Clone, Copy)]
+struct Outlook {
+    decode_tok_s: f64,
+    /// Prefill reads the weights outside VRAM once for so many tokens.
+    ubatch: usize,
+}
+
+impl Outlook {
+    fn of(runner: &ModelRunner) -> Self {
+        let decode_tok_s = runner.estimate(USUAL_RATES.with_usual_disk(), 1, 0, None).decode_tok_s;
+        Self { decode_tok_s, ubatch: runner.plan().ubatch }
+    }
 }
 
 /// A bound on the floats of each token that the buffers of a part's link hold. Each buffer grows to the widest value.

@@ -31,6 +31,11 @@ impl Bytes {
         Self(self.0.saturating_sub(other.0))
     }
 
+    /// The part of this size that `part` is of `whole`, and at most all of it.
+    pub fn in_proportion(self, part: Self, whole: Self) -> Self {
+        if part >= whole { self } else { Self((u128::from(self.0) * u128::from(part.0) / u128::from(whole.0)) as u64) }
+    }
+
     /// The next size that prints as it is, so that a need is never understated.
     pub fn rounded_up(self) -> Self {
         self.rounded(f64::ceil)

@@ -48,6 +48,17 @@ pub fn execute(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// The first card's plan, with the figures that are for the whole model taken over all cards.
+fn whole_plan(setup: &Setup) -> Plan {
+    let mut plan = setup.plan().clone();
+    for card in setup.cards().iter().skip(1) {
+        plan.pageable += card.pageable;
+        plan.on_disk += card.on_disk;
+        plan.minimum_bytes.vram = plan.minimum_bytes.vram.max(card.least);
+    }
+    plan
+}
+
 /// The context's length, and what decided it.
 fn context(plan: &Plan) -> String {
     let source = match plan.context_source {
@@ -59,7 +70,7 @@ fn context(plan: &Plan) -> String {
 }
 
 fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
-    let plan = setup.plan();
+    let plan = &whole_plan(setup);
     let accounts = |entries: &[Entry]| -> Value {
         let account = |entry: &Entry| json!({"tier": entry.tier.name(), "name": entry.account.to_string(), "bytes": entry.bytes.0});
         entries.iter().map(account).collect()
@@ -106,7 +117,7 @@ fn tier_as_text(tier: Tier, bytes: Bytes, budget: Bytes, accounts: &[Entry]) -> 
 }
 
 fn as_text(setup: &Setup, estimate: &Estimate) -> String {
-    let plan = setup.plan();
+    let plan = &whole_plan(setup);
     let mut text = report::fields([
         ("Device", setup.device()),
         ("Context", context(plan)),

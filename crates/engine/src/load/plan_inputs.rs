@@ -53,6 +53,8 @@ pub(crate) struct PlanInputs {
     pub outputs: usize,
     pub most_ubatch: usize,
     pub vram_pages: Option<usize>,
+    /// The most RAM that it pins, where its lease is offered more.
+    pub most_pinned: Bytes,
     pub promise: Option<Promise>,
 }
 
@@ -93,6 +95,7 @@ impl PlanInputs {
             outputs,
             most_ubatch: usize::MAX,
             vram_pages: None,
+            most_pinned: Share::UNLIMITED.pinned,
             promise: None,
         }
     }
@@ -149,7 +152,7 @@ impl Planner<'_> {
             owner: self.lease.owner,
             vram: offer.vram,
             ram: offer.ram,
-            pinned: offer.pinned - offer.taken.pinned,
+            pinned: (offer.pinned - offer.taken.pinned).min(inputs.most_pinned),
             disk: if inputs.may_spill { inputs.disk } else { Bytes::ZERO },
             vram_is_ram: machine.vram_is_ram,
             max_allocation: machine.max_allocation,

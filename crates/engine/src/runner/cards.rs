@@ -19,6 +19,11 @@ pub struct CardUse {
     pub allocated: Bytes,
     /// The weights that the card computes with, wherever they are.
     pub weights: Bytes,
+    /// See [`outcore_memory::Plan`]. These are of the card's own part of the model.
+    pub pageable: Bytes,
+    pub on_disk: Bytes,
+    /// The least VRAM that runs that part.
+    pub least: Bytes,
 }
 
 impl ModelRunner {
@@ -51,6 +56,9 @@ impl ModelRunner {
             accounts: card.plan().accounts.iter().copied().filter(|entry| entry.tier == Tier::Vram).collect(),
             allocated: card.allocated_in(card.device.backend.memories().of(Tier::Vram)),
             weights: Bytes::of(card.model.graph.weight_bytes()),
+            pageable: card.plan().pageable,
+            on_disk: card.plan().on_disk,
+            least: card.plan().minimum_bytes.vram,
         };
         self.all_cards().filter(|card| card.device.gpu.is_some()).map(card_use).collect()
     }

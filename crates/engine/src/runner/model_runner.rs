@@ -48,6 +48,8 @@ pub(crate) struct VramPressure {
     /// For tests: stands in for the driver.
     pub rigged: Option<Arc<dyn Fn() -> Bytes + Send + Sync>>,
     pub(super) asked: Option<Instant>,
+    /// The most that has ever been allowed.
+    pub(super) most_allowed: Bytes,
     /// What was allowed when a plan was last made for it.
     pub(super) tried: Option<Bytes>,
     /// The lease's limit, while it is lowered.

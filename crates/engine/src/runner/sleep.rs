@@ -115,8 +115,14 @@ impl ModelRunner {
         if !self.is_asleep() {
             return Ok(());
         }
-        let woken = self.on_all_cards(|card| card.wake_on_own_card(most_vram));
-        woken.inspect_err(|_| self.other_cards.iter_mut().for_each(|card| drop(card.sleep())))
+        // Each card takes up its RAM again first, so that one which must plan again cannot take another's.
+        for card in self.all_cards().filter(|_| !self.other_cards.is_empty()) {
+            card.lease.resize(card.lease.held().max(Share { vram: Bytes::ZERO, ..card.current.share })).ok();
+        }
+        self.on_all_cards(|card| card.wake_on_own_card(most_vram)).inspect_err(|_| {
+            self.other_cards.iter_mut().for_each(|card| drop(card.sleep()));
+            self.all_cards().for_each(|card| card.lease.shrink_to(card.allocated()));
+        })
     }
 
     fn wake_on_own_card(&mut self, most_vram: Option<Bytes>) -> Result<(), Error> {

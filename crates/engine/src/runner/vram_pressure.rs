@@ -11,7 +11,8 @@ use crate::notice::Notice;
 
 /// How often the driver is asked.
 const PERIOD: Duration = Duration::from_secs(1);
-/// A new plan leaves one part in this many of what is allowed. VRAM is taken back once twice that much more is free.
+/// A new plan leaves one part in this many of what is allowed. Some VRAM is taken back once twice that much more is
+/// free, and all of it once nearly as much is allowed as ever was.
 const MARGIN_SHARE: u64 = 16;
 
 impl ModelRunner {
@@ -39,12 +40,17 @@ impl ModelRunner {
         let reserved = offer.taken.vram + self.lease.held().vram;
         let margin = Bytes(allowed.0 / MARGIN_SHARE);
         let before = self.lease.limit.vram;
-        let VramPressure { usual_limit, tried, .. } = self.vram_pressure;
+        self.vram_pressure.most_allowed = self.vram_pressure.most_allowed.max(allowed);
+        let VramPressure { usual_limit, tried, most_allowed, .. } = self.vram_pressure;
+        let wavering = Bytes(margin.0 / 4);
+        let is_overdrawn = allowed < reserved;
+        let holds_budget = allowed >= self.runtime.cards().vram_budget(&self.device);
+        let is_over = !is_overdrawn && holds_budget && allowed + wavering >= most_allowed;
         let usual = usual_limit.unwrap_or(before);
-        let limit = (allowed - margin).saturating_sub(offer.unrelated.vram).min(usual);
-        let is_due = allowed < reserved || usual_limit.is_some() && limit > before + margin + margin;
-        let is_news = tried.is_none_or(|tried| tried.0.abs_diff(allowed.0) > margin.0);
-        if !(is_due && is_news) {
+        let limit = if is_over { usual } else { (allowed - margin).saturating_sub(offer.unrelated.vram).min(usual) };
+        let may_grow = usual_limit.is_some() && (is_over || limit > before + margin + margin);
+        let is_news = tried.is_none_or(|tried| tried.0.abs_diff(allowed.0) > wavering.0);
+        if !((is_overdrawn || may_grow) && is_news) {
             return Ok(());
         }
 
@@ -53,19 +59,17 @@ impl ModelRunner {
         let plan = self.planner().plan(self.inputs()).ok().filter(|it| self.kv.check_fit(it.plan.layout.room).is_ok());
         let Some(plan) = plan else {
             self.lease.limit.vram = before;
-            self.notices.extend((allowed < reserved).then_some(Notice::VramOverdrawn { allowed }));
+            self.notices.extend(is_overdrawn.then_some(Notice::VramOverdrawn { allowed }));
             return Ok(());
         };
-        let vram = plan.plan.budgets.vram;
         self.due = None;
-        self.change_to(plan).inspect_err(|_| self.lease.limit.vram = before)?;
-        self.vram_pressure.usual_limit = Some(usual).filter(|&usual| vram < usual.min(self.vram_budget()));
-        self.lease.limit.vram = self.vram_pressure.usual_limit.map_or(usual, |_| limit);
-        self.notices.push(Notice::VramChanged { vram });
+        if let Err(error) = self.change_to(plan) {
+            self.lease.limit.vram = before;
+            // More VRAM is no reason to fail requests that the old plan can finish.
+            return if is_overdrawn { Err(error) } else { Ok(()) };
+        }
+        self.vram_pressure.usual_limit = Some(usual).filter(|_| !is_over);
+        self.notices.push(Notice::VramChanged { vram: self.plan().budgets.vram });
         Ok(())
-    }
-
-    fn vram_budget(&self) -> Bytes {
-        self.runtime.budgets_of(&self.device).vram.unwrap_or_default()
     }
 }

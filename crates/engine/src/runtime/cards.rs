@@ -1,7 +1,7 @@
 //! A runtime's cards, and their budgets. Those after the first are opened only by a model that may use them.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use outcore_memory::Bytes;
 use outcore_ops::{Backend, DeviceId, MemoryId, Tier};
@@ -31,11 +31,19 @@ pub(crate) struct Cards {
     io_pool: IoPool,
     /// Those that have been opened, by their VRAM.
     open: Mutex<BTreeMap<MemoryId, OpenCard>>,
+    /// The index of the card that `auto` may add, which is the same for all models.
+    second: OnceLock<Option<usize>>,
 }
 
 impl Cards {
     pub(super) fn new(options: &Options, ledger: &Ledger, io_pool: &IoPool) -> Self {
-        Self { options: options.clone(), ledger: ledger.clone(), io_pool: io_pool.clone(), open: Mutex::default() }
+        Self {
+            options: options.clone(),
+            ledger: ledger.clone(),
+            io_pool: io_pool.clone(),
+            open: Mutex::default(),
+            second: OnceLock::new(),
+        }
     }
 
     fn open(&self) -> MutexGuard<'_, BTreeMap<MemoryId, OpenCard>> {
@@ -47,9 +55,25 @@ impl Cards {
         if self.options.device != Device::Auto {
             return self.options.other_cards.clone();
         }
-        let devices = outcore_vulkan::devices().unwrap_or_default();
-        let second = outcore_vulkan::choose_second(&devices, first.description());
-        Vec::from_iter(second.map(|card| OtherCard { index: card.index, vram: None, is_optional: true }))
+        let second = self.second.get_or_init(|| {
+            let devices = outcore_vulkan::devices().unwrap_or_default();
+            outcore_vulkan::choose_second(&devices, first.description()).map(|card| card.index)
+        });
+        Vec::from_iter(second.map(|index| OtherCard { index, vram: None, is_optional: true }))
+    }
+
+    /// The most RAM that may be pinned for all cards together. Opening a card may lower it.
+    pub fn pin_limit(&self) -> Bytes {
+        self.ledger.budget(MemoryId::Pinned).expect("pinned RAM has a budget")
+    }
+
+    pub fn set_pin_limit(&self, limit: Bytes) {
+        self.ledger.set_budget(MemoryId::Pinned, limit);
+    }
+
+    /// A device's budget of VRAM as it is now, or 0.
+    pub fn vram_budget(&self, device: &ModelDevice) -> Bytes {
+        device.backend.memories().device.and_then(|memory| self.ledger.budget(memory)).unwrap_or_default()
     }
 
     /// Opens the card at a position of [`Self::beside`], for one model. Its budget is for all models.
@@ -68,19 +92,14 @@ impl Cards {
     pub(super) fn add(&self, gpu: &Gpu, asked: Option<Bytes>, notices: &mut Vec<Notice>) -> Result<(), Error> {
         gpu.use_workers(self.io_pool.clone());
         let memory = gpu.memories().of(Tier::Vram);
-        if self.open().contains_key(&memory) {
-            return Ok(());
+        if !self.open().contains_key(&memory) {
+            let card = self.share_of(gpu, Bytes(gpu.description().vram_free));
+            let options = Options { vram: asked, ..self.options.clone() };
+            let budgets = DeviceBudgets::now(&options, Some(card), notices)?;
+            self.ledger.add_device(memory, budgets.vram, budgets.vram_is_ram);
+            self.open().insert(memory, OpenCard { asked, budgets });
         }
-        let card = self.share_of(gpu, Bytes(gpu.description().vram_free));
-        let options = Options { vram: asked, ..self.options.clone() };
-        let budgets = DeviceBudgets::now(&options, Some(card), notices)?;
-        let ledger = &self.ledger;
-        ledger.add_device(memory, budgets.vram, budgets.vram_is_ram);
-        ledger.set_budget(
-            MemoryId::Pinned,
-            ledger.budget(MemoryId::Pinned).unwrap_or(budgets.pinned).min(budgets.pinned),
-        );
-        self.open().insert(memory, OpenCard { asked, budgets });
+        self.set_pin_limit(self.pin_limit().min(self.budgets_of(gpu).pinned));
         Ok(())
     }
 

@@ -22,6 +22,8 @@ const KV_SHARE: usize = 16;
 const LEAST_POSITIONS: usize = 1024;
 /// In VRAM, that KV takes at most one part in this many of what its weights take.
 const VRAM_KV_SHARE: usize = 3;
+/// Where a driver pins only some RAM, a draft model takes at most one part in this many of that, if it can.
+const PINNED_SHARE: u64 = 4;
 /// A draft model catches up with a sequence once it is this many tokens behind, if it has had no reason to before.
 pub(super) const MOST_BEHIND: usize = 64;
 
@@ -104,8 +106,18 @@ impl DraftModel {
             vram_pages: Some((weights / VRAM_KV_SHARE / graph.page_bytes).clamp(1, early_pages)),
             ..PlanInputs::new(&target.runtime, &self.model, &options, options.parallel)
         };
-        let planned =
-            ModelRunner::new(&target.runtime, target.device.clone(), target.limit, self.model.clone(), options, inputs);
+        let plan_with = |inputs| {
+            ModelRunner::new(
+                &target.runtime,
+                target.device.clone(),
+                target.limit,
+                self.model.clone(),
+                options.clone(),
+                inputs,
+            )
+        };
+        let most_pinned = Bytes(target.lease.offer().pinned.0 / PINNED_SHARE);
+        let planned = plan_with(PlanInputs { most_pinned, ..inputs }).or_else(|_| plan_with(inputs));
         let Some(mut runner) = planned.ok().filter(|runner| runner.plan().overflow() == Bytes::ZERO) else {
             let offer = target.lease.offer();
             let (flag, budget) = offer.vram.map_or(("--ram", offer.ram), |vram| ("--vram", vram));

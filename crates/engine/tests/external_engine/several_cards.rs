@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use outcore::{
-    Account, BackendError, BlockType, Bytes, CardUse, Device, Engine, Features, Model, Notice, Numerics, Options,
-    OtherCard, Rates, Rig, Tier,
+    Account, BackendError, BlockType, Bytes, CardUse, Device, Draft, Engine, Features, Model, Notice, Numerics,
+    Options, OtherCard, Rates, Rig, Runtime, Setup, Tier, Usage,
 };
 use outcore_ops::tamper::Tamper;
 
@@ -165,4 +165,28 @@ fn a_card_that_cannot_take_its_part_is_named() {
         planned(&model, &Options { device: Device::Cpu, ..with_others(&[ROOMY], one_card()) }),
         "cpu with other cards",
     );
+}
+
+#[test]
+fn a_drafter_and_each_model_of_a_runtime_leave_pinned_ram_and_other_cards_to_the_next() {
+    let path = tiny("deep").with_extension("gguf");
+    let model = open(&path);
+    let limited = Options {
+        vram: Some(Bytes::mib(64)),
+        max_pinned: Some(Bytes::mib(12)),
+        context: Some(2048),
+        parallel: 8,
+        ..lavapipe()
+    };
+    planned(&model, &Options { draft: Draft::Auto, draft_model: Some(path), ..limited }).unwrap();
+
+    let model = open(&tiny("deepmoe").with_extension("gguf"));
+    let machine =
+        Options { vram: Some(Bytes::mib(8)), max_pinned: Some(Bytes::mib(24)), context: Some(32), ..lavapipe() };
+    for machine in [machine.clone(), with_others(&[Bytes::mib(5)], machine)] {
+        let runtime = Runtime::new(&machine).unwrap();
+        let Usage { vram, ram, .. } = runtime.budgets();
+        let half = Options { vram: Some(Bytes(vram.0 / 2)), ram: Some(Bytes(ram.0 / 2)), ..machine };
+        let _both = [(); 2].map(|()| Setup::with_runtime(&runtime, &model, &half).unwrap());
+    }
 }

@@ -297,14 +297,16 @@ fn a_running_answer_gives_up_the_vram_that_the_system_takes_and_gets_it_back() {
     let files = Conversions::of(&tiny("deepmoe"));
     let model = open(&files.by_us(BlockType::Q8_0));
     let options = Options { vram: Some(Bytes::mib(1024)), context: Some(200), ubatch: Some(64), ..lavapipe() };
-    let request = greedy(&seeded(1, 30), 12);
+    let all = planned(&model, &options).unwrap().plan().bytes.vram;
+    let options = Options { vram: Some(all), ..options };
+    let request = greedy(&seeded(1, 30), 16);
     let expected = answer(&mut load(&model, &options), request.clone()).logits_digest;
 
-    let allowed = Arc::new(Mutex::new(Bytes::mib(2048)));
+    let allowed = Arc::new(Mutex::new(all));
     let by_system = allowed.clone();
     use_rig(Rig { vram_allowed: Some(Arc::new(move || *by_system.lock().unwrap())), ..usual_rig() });
     let mut engine = load(&model, &options);
-    let all = engine.plan().bytes.vram;
+
     let id = engine.sequence().unwrap();
     engine.submit(id, request).unwrap();
     let mut steps_with = |vram: Bytes| {
@@ -317,7 +319,11 @@ fn a_running_answer_gives_up_the_vram_that_the_system_takes_and_gets_it_back() {
     let (held, notices) = steps_with(half);
     assert!(held <= half && matches!(notices[..], [Notice::VramChanged { .. }]), "{held} {notices:?}");
     assert_eq!(steps_with(Bytes(1000)).1, [Notice::VramOverdrawn { allowed: Bytes(1000) }]);
-    assert!(steps_with(Bytes::mib(2048)).0 > half);
+    assert!(steps_with(all).0 > half);
+    // A shallow dip ends too.
+    for vram in [Bytes(all.0 / 100 * 96), all] {
+        assert!(matches!(steps_with(vram).1[..], [Notice::VramChanged { .. }]));
+    }
     assert_eq!(run_all(&mut engine, &[id])[0].logits_digest, expected);
     assert_eq!(engine.plan().outside_vram, Bytes::ZERO);
 }
