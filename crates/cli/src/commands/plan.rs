@@ -72,7 +72,7 @@ fn context(plan: &Plan) -> String {
 fn as_json(setup: &Setup, estimate: &Estimate) -> Value {
     let plan = &whole_plan(setup);
     let accounts = |entries: &[Entry]| -> Value {
-        let account = |entry: &Entry| json!({"tier": entry.tier.name(), "name": entry.account.to_string(), "bytes": entry.bytes.0});
+        let account = |&Entry { tier, account, bytes }: &Entry| json!({"tier": tier.name(), "name": account.to_string(), "bytes": bytes.0});
         entries.iter().map(account).collect()
     };
     let cards = setup.cards().into_iter().map(|card| {
