@@ -1,9 +1,10 @@
 """Makes tiny seeded models with transformers, and records what transformers computes with them.
 
-    tiny_models.py FOLDER LLAMA_CPP_SOURCES
+    tiny_models.py FOLDER LLAMA_CPP_SOURCES [NAME…]
 
-Each model or adapter gets FOLDER/NAME.gguf from llama.cpp's converter, and FOLDER/NAME, as its family is published.
-A model has a tokenizer and a chat template there, and both have `expected.json`:
+Names choose some of the recipes. Each model or adapter gets FOLDER/NAME.gguf from llama.cpp's converter, and
+FOLDER/NAME, as its family is published. A model has a tokenizer and a chat template there, and both have
+`expected.json`:
 
     prompt, prompt_tokens             a text, and its ids with no special token added
     tokens, top_logprobs              16 greedy steps in float32, and the five best [id, logprob] of each
@@ -101,7 +102,8 @@ def emptied(folder):
 def main():
     transformers.logging.disable_progress_bar()
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
-    for recipe in RECIPES:
+    names = sys.argv[3:]
+    for recipe in [recipe for recipe in RECIPES if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)
         with tempfile.TemporaryDirectory() as scratch:
