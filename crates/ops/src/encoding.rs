@@ -119,10 +119,11 @@ impl Encoder {
             decay_bias,
             decay_rate,
             norm,
+            activation,
             first_head,
         } = net;
         self.counts(&[mixed.0, gate.0, decay.0, step.0, key_heads, value_heads, size]);
-        self.counts(&[taps.0, decay_bias.0, decay_rate.0, first_head]).norm(&norm)
+        self.counts(&[taps.0, decay_bias.0, decay_rate.0, activation as usize, first_head]).norm(&norm)
     }
 
     fn op(&mut self, op: &Op) -> &mut Self {
@@ -183,6 +184,7 @@ mod tests {
             Probe { experts: Some((4, 2)), ..base.clone() },
             Probe { experts: Some((4, 3)), ..base.clone() },
             Probe { delta_size: Some(32), ..base.clone() },
+            Probe { delta_size: Some(32), delta_gate: Activation::Sigmoid, ..base.clone() },
         ];
         let mut graphs = probes.map(|probe| probe.graph()).to_vec();
         let mut stretched = base.graph();

@@ -310,6 +310,7 @@ impl Graph {
     pub fn recur(&mut self, net: DeltaNet) -> Value {
         let DeltaNet { key_heads, value_heads, size, .. } = net;
         assert!(size.is_multiple_of(layout::BLOCK) && size <= DeltaNet::MAX_SIZE);
+        assert!(matches!(net.activation, Activation::Silu | Activation::Sigmoid));
         let widths = [net.mixed, net.gate, net.decay, net.step].map(|input| self.shape(input).width);
         assert_eq!(widths, [(2 * key_heads + value_heads) * size, value_heads * size, value_heads, value_heads]);
         self.push(Op::Recur(net), Rows::Tokens, value_heads * size)

@@ -123,6 +123,8 @@ pub struct DeltaNet {
     pub decay_rate: VectorId,
     /// The norm of each head's result.
     pub norm: Norm,
+    /// What `gate` goes through before it multiplies that result: SiLU or a sigmoid.
+    pub activation: Activation,
     /// Heads are numbered through all layers.
     pub first_head: usize,
 }

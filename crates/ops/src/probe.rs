@@ -40,6 +40,7 @@ pub struct Probe {
     pub window: Option<(usize, usize)>,
     /// Adds a delta net with heads of this size.
     pub delta_size: Option<usize>,
+    pub delta_gate: Activation,
     /// Up to this many tokens at the end of each run are taken back after it.
     pub tentative: usize,
     /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
@@ -69,6 +70,7 @@ impl Default for Probe {
             activation: Activation::Silu,
             window: None,
             delta_size: None,
+            delta_gate: Activation::Silu,
             tentative: 0,
             extras: false,
         }
@@ -103,6 +105,7 @@ impl Probe {
                 .unwrap_or(Activation::Silu),
             window: sliding.map(|layer| (40, layer.heads.size)),
             delta_size: graph.delta_nets().next().map(|net| net.size),
+            delta_gate: graph.delta_nets().next().map_or(Activation::Silu, |net| net.activation),
             extras: graph.ops.iter().any(is_extra),
             ..Self::default()
         }

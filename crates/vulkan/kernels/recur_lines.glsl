@@ -83,7 +83,7 @@ void make_queries_and_keys() {
 void store_results(uint first) {
     sum_squares(TOKENS);
     if (HAS_CHANNEL) EACH(token, TOKENS) if (first + token < token_count) {
-        precise float x = own[token] * line_factor(token, vec2(epsilon, gain)) * own_weight * silu(own_gates[token]);
-        FloatsOut(outputs).at[head_of(first + token) * HEAD_SIZE + channel] = settle(x);
+        precise float x = own[token] * line_factor(token, vec2(epsilon, gain)) * own_weight;
+        FloatsOut(outputs).at[head_of(first + token) * HEAD_SIZE + channel] = settle(glu(own_gates[token], x));
     }
 }

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xc22c947ef2231630;
+pub const SOURCE_HASH: u64 = 0x3ab83c4c06387a3b;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {

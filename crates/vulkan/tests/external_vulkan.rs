@@ -238,7 +238,8 @@ fn delta_nets() {
     let drafts = chunks(&[19, 2, 3, 4, 1, 3]);
     for (size, tentative, steps) in [(32, 0, ragged()), (128, 0, chunks(&[1, 19, 2, 1])), (96, 2, drafts)] {
         let probe = Probe { width: 64, head_size: 16, delta_size: Some(size), tentative, ..probe(&[BlockType::Q8_0]) };
-        check_portable(&probe, &steps, &[PORTABLE]);
+        let delta_gate = if size == 96 { Activation::Sigmoid } else { Activation::Silu };
+        check_portable(&Probe { delta_gate, ..probe }, &steps, &[PORTABLE]);
     }
 }
 

@@ -27,7 +27,7 @@ fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) ->
     let form = Form { head_norms: true, gated: true, ..Form::new(Pairing::Halves) };
     let normed = norm(graph, layer, "attn_norm", x)?;
     let mixed = match is_recurrent {
-        true => delta_net(graph, layer, normed)?,
+        true => delta_net(graph, layer, Activation::Silu, normed)?,
         false => Attention::apply(graph, layer, form, normed)?.output,
     };
     let x = graph.add(x, mixed);

@@ -1,13 +1,18 @@
 //! Gated delta nets, which stand in for attention and keep a state of fixed size.
 
-use outcore_ops::{DeltaNet, Graph, Value, layout};
+use outcore_ops::{Activation, DeltaNet, Graph, Value, layout};
 
 use super::{Linear, RmsNorm, matmul_all};
 use crate::Error;
 use crate::source::{ANY, Source};
 
-/// `x` has been normalized.
-pub(crate) fn delta_net(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value, Error> {
+/// `x` has been normalized. `activation` is the output gate's: SiLU or a sigmoid.
+pub(crate) fn delta_net(
+    graph: &mut Graph,
+    layer: &Source<'_>,
+    activation: Activation,
+    x: Value,
+) -> Result<Value, Error> {
     let width = layer.width()?;
     let model = layer.whole();
     let size = model.count("ssm.state_size", layout::BLOCK..=DeltaNet::MAX_SIZE)?;
@@ -37,6 +42,7 @@ pub(crate) fn delta_net(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Resu
         decay_bias: graph.vector(layer.vector("ssm_dt.bias", value_heads)?),
         decay_rate: graph.vector(layer.vector("ssm_a", value_heads)?),
         norm: RmsNorm::load(layer, "ssm_norm", size)?.register(graph),
+        activation,
         first_head: 0,
     };
     let result = graph.recur(net);

@@ -202,7 +202,7 @@ impl Model<'_> {
                 out.push(dot(column, &query) / (size as f32).sqrt());
             }
             let gates = &values[net.gate.0][position][head * size..];
-            self.norm(&out, net.norm).into_iter().zip(gates).map(|(x, &gate)| gated(Activation::Silu, gate, x))
+            self.norm(&out, net.norm).into_iter().zip(gates).map(|(x, &gate)| gated(net.activation, gate, x))
         };
         let row = |position| (0..value_heads).flat_map(|head| step(position, head)).collect();
         (0..values[net.mixed.0].len()).map(row).collect()

@@ -123,6 +123,7 @@ impl Builder<'_> {
             decay_bias,
             decay_rate,
             norm,
+            activation: self.probe.delta_gate,
             first_head,
         };
         let result = self.graph.recur(net);

@@ -2,7 +2,7 @@
 
 use super::math::{exp, settle, sigmoid, silu, softplus};
 use super::rows::norm_factor;
-use crate::DeltaNet;
+use crate::{Activation, DeltaNet};
 
 const TAPS: usize = DeltaNet::TAPS;
 /// Columns of the matrix that go through the recurrence together. They do not depend on each other.
@@ -86,5 +86,9 @@ pub fn recur(head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [
         out.iter_mut().enumerate().for_each(|(at, out)| *out = settle(total(&found, at)));
     }
     super::norm(out, head.norm_weight, head.net.norm);
-    out.iter_mut().zip(token.gate).for_each(|(x, gate)| *x = settle(*x * silu(*gate)));
+    let gated = out.iter_mut().zip(token.gate);
+    match head.net.activation {
+        Activation::Sigmoid => gated.for_each(|(x, gate)| *x = settle(*x * sigmoid(*gate))),
+        _ => gated.for_each(|(x, gate)| *x = settle(*x * silu(*gate))),
+    }
 }
