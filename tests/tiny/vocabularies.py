@@ -30,6 +30,7 @@ CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+NOT_HAN = r"&&[^\p{Han}]"
 # By the name that GGUF has for the pre-tokenizer.
 SPLITS = {
     "llama-bpe": [CONTRACTION, BEFORE_WORD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", SPACES],
@@ -42,7 +43,42 @@ SPLITS = {
         r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
         SPACES,
     ],
+    "tekken": [
+        f"{BEFORE_WORD}{UPPER}*{LOWER}+",
+        f"{BEFORE_WORD}{UPPER}+{LOWER}*",
+        r"\p{N}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        SPACES,
+    ],
+    "kimi-k2": [
+        r"[\p{Han}]+",
+        f"{BEFORE_WORD}{UPPER[:-1]}{NOT_HAN}]*{LOWER[:-1]}{NOT_HAN}]+{CONTRACTION}?",
+        f"{BEFORE_WORD}{UPPER[:-1]}{NOT_HAN}]+{LOWER[:-1]}{NOT_HAN}]*{CONTRACTION}?",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        SPACES,
+    ],
+    "deepseek-v3": [
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+        "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+",
+        " ?[\\p{P}\\p{S}]+[\r\n]*",
+        "\\s*[\r\n]+",
+        r"\s+(?!\S)|\s+",
+    ],
 }
+SPLITS |= dict.fromkeys(["glm4", "smaug-bpe"], SPLITS["llama-bpe"])
+SPLITS |= dict.fromkeys(["llama4", "minimax-m2"], SPLITS["gpt-4o"])
+SPLITS |= {"pixtral": SPLITS["tekken"], "laguna": SPLITS["qwen2"]}
+# The cuts that come before those in SPLITS.
+FIRST_SPLITS = {
+    "deepseek-v3": [(r"\p{N}{1,3}", "isolated"), ("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", "isolated")],
+    "laguna": [(r"(?:\r?\n)+(?!\r?\n)", "merged_with_next")],
+}
+WHOLE_WORDS = {"llama-bpe", "smaug-bpe", "glm4", "gpt-4o", "llama4", "tekken", "pixtral", "kimi-k2"}
+COMPOSED = {"qwen2", "qwen35", "minimax-m2"}
+WITH_BOS = {"llama-bpe", "llama4", "tekken"}
+# The control tokens that llama.cpp's converter looks up.
+MORE_CONTROLS = {"glm4": ["[gMASK]", "<|user|>", "<|observation|>"], "llama4": ["<|eot|>"]}
 
 
 class Vocabulary(NamedTuple):
@@ -64,24 +100,29 @@ class Vocabulary(NamedTuple):
         path.write_text(json.dumps(json.loads(path.read_text()) | entries, indent=2))
 
 
+def pre_tokenizer(pre):
+    words = "|".join(SPLITS[pre])
+    splits = [pre_tokenizers.Split(Regex(pattern), behavior) for pattern, behavior in FIRST_SPLITS.get(pre, [])]
+    if pre == "minimax-m2":
+        splits.append(pre_tokenizers.Split(Regex(words), "removed", invert=True))
+    else:
+        splits.append(pre_tokenizers.Split(Regex(words), "isolated"))
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
 def byte_level(pre="qwen2"):
-    like_llama = pre == "llama-bpe"
-    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in ("llama-bpe", "gpt-4o")))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex("|".join(SPLITS[pre])), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    like_llama = pre in WITH_BOS
+    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in WHOLE_WORDS))
+    tokenizer.pre_tokenizer = pre_tokenizer(pre)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=TOKENS - 3, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([TEXT], trainer)
-    tokenizer.add_special_tokens([START, TURN, END])
+    tokenizer.add_special_tokens([START, TURN, END, *MORE_CONTROLS.get(pre, [])])
     if like_llama:
         start = [(START, tokenizer.token_to_id(START))]
         tokenizer.post_processor = processors.TemplateProcessing(single=f"{START} $A", special_tokens=start)
-    if pre.startswith("qwen"):
+    if pre in COMPOSED:
         tokenizer.normalizer = normalizers.NFC()
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token=START if like_llama else None, eos_token=END, chat_template=TEMPLATE

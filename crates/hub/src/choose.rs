@@ -15,7 +15,8 @@ pub const CONFIG: &str = "config.json";
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const TOKENIZER: &str = "tokenizer.json";
-const SENTENCEPIECE: &str = "tokenizer.model";
+/// The forms of a vocabulary, of which loading reads the first that a folder has.
+const VOCABULARIES: [&str; 3] = [TOKENIZER, "tiktoken.model", "tokenizer.model"];
 /// The other files that loading reads from a folder.
 const OPTIONAL: [&str; 7] = [
     "tokenizer_config.json",
@@ -86,7 +87,7 @@ pub fn marks_safetensors(file: &str) -> bool {
 
 fn safetensors(files: &[String], fetch: impl Fn(&str) -> Result<PathBuf>) -> Result<Chosen> {
     let has = |name: &str| files.iter().any(|file| file == name);
-    let tokenizer = if has(SENTENCEPIECE) && !has(TOKENIZER) { SENTENCEPIECE } else { TOKENIZER };
+    let tokenizer = VOCABULARIES.into_iter().find(|name| has(name)).unwrap_or(TOKENIZER);
     let mut required = vec![CONFIG.to_owned(), tokenizer.to_owned()];
     let optional = OPTIONAL.into_iter().filter(|name| has(name)).map(String::from).collect();
     // As in loading, a single file wins over an index, which may be left from another layout.

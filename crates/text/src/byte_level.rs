@@ -19,7 +19,7 @@ pub(crate) struct ByteLevel {
 impl ByteLevel {
     pub fn new(tokens: &[Token], pre_tokenizer: PreTokenizer, merges: Merges) -> Result<Self, Error> {
         Ok(Self {
-            patterns: pre_tokenizer.patterns.iter().map(|pattern| Pattern::new(pattern)).collect::<Result<_, _>>()?,
+            patterns: pre_tokenizer.compile()?,
             alphabet: alphabet(),
             bpe: bpe(tokens, merges)?.ignore_merges(pre_tokenizer.ignore_merges).build().map_err(Error::damaged)?,
         })
@@ -42,7 +42,7 @@ impl ByteLevel {
 }
 
 /// GPT-2's character for each byte. Latin-1's visible ones stand for themselves, and the others follow from U+0100.
-fn alphabet() -> [char; 256] {
+pub(crate) fn alphabet() -> [char; 256] {
     let mut alphabet = std::array::from_fn(|byte| char::from(byte as u8));
     let hidden =
         alphabet.iter_mut().filter(|character| !matches!(u32::from(**character), 33..=126 | 161..=172 | 174..));

@@ -14,7 +14,7 @@ use tokenizers::AddedToken;
 use crate::sentencepiece::LeadingSpace;
 use crate::tokenizer_json::TokenizerJson;
 use crate::vocabulary::{Scheme, SpecialTokens, Token, Vocabulary, set_token};
-use crate::{Error, tokenizer_model};
+use crate::{Error, tiktoken, tokenizer_model};
 
 /// The largest `tokenizer.json` in use has about 32 MiB.
 const MAX_TEXT_MIB: u64 = 256;
@@ -27,8 +27,9 @@ const CONFIG_KEYS: JsonKeys = JsonKeys {
     harmless: KeyPatterns("keep_accents"),
 };
 const DEFAULT: &str = "default";
+const TIKTOKEN: &str = "tiktoken.model";
 /// Vocabularies in forms that are not read.
-const OTHER_FORMS: [&str; 4] = ["tekken.json", "vocab.json", "vocab.txt", "qwen.tiktoken"];
+const OTHER_FORMS: [&str; 5] = ["tekken.json", "vocab.json", "vocab.txt", "qwen.tiktoken", TIKTOKEN];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -43,6 +44,7 @@ struct TokenizerConfig {
     additional_special_tokens: Value,
     extra_special_tokens: Value,
     chat_template: Value,
+    tokenizer_class: Value,
     #[serde(flatten)]
     unread: Map<String, Value>,
 }
@@ -80,6 +82,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
     let model: ModelConfig = read_model_json(&folder.join("config.json"))?;
     let mut vocabulary = match read_json::<TokenizerJson>(&folder.join("tokenizer.json"))? {
         Some(json) => json.vocabulary()?,
+        None if config.tokenizer_class == tiktoken::KIMI_CLASS => read_tiktoken(&folder.join(TIKTOKEN))?,
         None => read_sentencepiece(folder, &config)?,
     };
     for (id, ListedToken { content, special, single_word, lstrip, rstrip, normalized }) in config.added_tokens_decoder {
@@ -111,6 +114,7 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
     };
     let mut seen: HashSet<u32> = special_tokens.eos.into_iter().collect();
     ends.retain(|&id| seen.insert(id));
+    mark_controls(&mut vocabulary.tokens, &seen);
     // Gemma 3 with a vision tower keeps its template with its processor's files.
     let processor: TokenizerConfig = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
     let template = (read_text(&folder.join("chat_template.jinja"))?)
@@ -139,6 +143,24 @@ fn make_controls(tokens: &mut [Token], lists: [&Value; 2]) {
             *token = Token::added(spelling, true);
         }
     }
+}
+
+/// DeepSeek and Kimi leave the marks of roles and calls as plain added tokens, and Laguna the end of a turn, so a
+/// message could spell them. They become control tokens here, as they do in llama.cpp's converter.
+fn mark_controls(tokens: &mut [Token], ends: &HashSet<u32>) {
+    let is_mark = |text: &str| {
+        [("<|", "|>"), ("<｜", "｜>")].iter().any(|(open, close)| text.starts_with(open) && text.ends_with(close))
+    };
+    for (id, token) in (0..).zip(tokens) {
+        if let Token::Added(added) = token {
+            added.special |= ends.contains(&id) || is_mark(&added.content);
+        }
+    }
+}
+
+fn read_tiktoken(path: &Path) -> Result<Vocabulary, Error> {
+    let absent = || Error::File { path: path.into(), cause: "there is no such file, and no tokenizer.json".into() };
+    tiktoken::read(path, &read_text(path)?.ok_or_else(absent)?)
 }
 
 fn read_sentencepiece(folder: &Path, config: &TokenizerConfig) -> Result<Vocabulary, Error> {

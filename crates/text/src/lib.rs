@@ -1,10 +1,10 @@
 //! Tokenizers, chat templates and streamed decoding.
 //!
-//! A folder's `tokenizer.json` or `tokenizer.model`, and a GGUF's `tokenizer.*` keys, are all read into one vocabulary,
-//! of byte-level BPE or of SentencePiece's. From that come the [`Tokenizer`], and the keys that a new GGUF needs
-//! ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into a prompt's ids, and a [`Decoder`] turns generated
-//! ids back into text as they arrive. A [`Grammar`] limits which ids may come next, and a [`ReplyParser`] finds the
-//! reasoning and the tool calls in that text.
+//! A folder's `tokenizer.json`, `tokenizer.model` or `tiktoken.model`, and a GGUF's `tokenizer.*` keys, are all read
+//! into one vocabulary, of byte-level BPE or of SentencePiece's. From that come the [`Tokenizer`], and the keys that a
+//! new GGUF needs ([`gguf_settings`]). A [`ChatTemplate`] turns [`Message`]s into a prompt's ids, and a [`Decoder`]
+//! turns generated ids back into text as they arrive. A [`Grammar`] limits which ids may come next, and a
+//! [`ReplyParser`] finds the reasoning and the tool calls in that text.
 
 mod byte_level;
 mod chat;
@@ -22,6 +22,7 @@ mod pre_tokenizer;
 mod python_json;
 mod sentencepiece;
 mod template;
+mod tiktoken;
 mod tokenizer;
 mod tokenizer_json;
 mod tokenizer_model;

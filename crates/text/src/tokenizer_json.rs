@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use crate::Error;
-use crate::pre_tokenizer::{DIGIT, GPT2, LLAMA3, PreTokenizer};
+use crate::pre_tokenizer::{DIGIT, GPT2, LINE_BREAKS, LLAMA3, O200K, PreTokenizer};
 use crate::sentencepiece::{LeadingSpace, MergePriority, SPACE};
 use crate::vocabulary::{Scheme, Token, Vocabulary, set_token, split_merge};
 
@@ -85,8 +85,11 @@ impl TokenizerJson {
         let merges = merges.collect::<Result<_, _>>()?;
         let scheme = if steps(&pre_tokenizer, "pretokenizers").iter().any(|step| step["type"] == "ByteLevel") {
             let normalizes_nfc = normalizes_nfc(&normalizer)?;
-            let patterns = patterns(&pre_tokenizer)?;
-            Scheme::ByteLevel(PreTokenizer { normalizes_nfc, patterns, ignore_merges: bpe.ignore_merges }, merges)
+            let steps = steps(&pre_tokenizer, "pretokenizers");
+            let cuts_lines = cuts_lines(steps[0]);
+            let patterns = patterns(&steps[usize::from(cuts_lines)..])?;
+            let ignore_merges = bpe.ignore_merges;
+            Scheme::ByteLevel(PreTokenizer { normalizes_nfc, cuts_lines, patterns, ignore_merges }, merges)
         } else if bpe.ignore_merges {
             return Err(Error::unsupported("SentencePiece's BPE with ignore_merges"));
         } else {
@@ -140,10 +143,13 @@ fn normalizes_nfc(normalizer: &Value) -> Result<bool, Error> {
     }
 }
 
-fn patterns(pre_tokenizer: &Value) -> Result<Vec<String>, Error> {
+fn cuts_lines(step: &Value) -> bool {
+    step["pattern"]["Regex"] == LINE_BREAKS && step["behavior"] == "MergedWithNext" && step["invert"] != true
+}
+
+fn patterns(steps: &[&Value]) -> Result<Vec<String>, Error> {
     let refuse = |step: &Value| Error::unsupported(format!("the pre-tokenizer {step}"));
-    let steps = steps(pre_tokenizer, "pretokenizers");
-    let (last, earlier) = steps.split_last().ok_or_else(|| refuse(pre_tokenizer))?;
+    let (last, earlier) = steps.split_last().ok_or_else(|| refuse(&Value::Null))?;
     if last["type"] != "ByteLevel" || last["add_prefix_space"] == true {
         return Err(refuse(last));
     }
@@ -151,9 +157,9 @@ fn patterns(pre_tokenizer: &Value) -> Result<Vec<String>, Error> {
         let keeps = (step["behavior"].as_str(), step["invert"].as_bool());
         match (step["type"].as_str(), step["pattern"]["Regex"].as_str(), keeps) {
             (Some("Digits"), ..) if step["individual_digits"] == true => Ok(DIGIT.to_owned()),
-            // Removing what Llama 3's pattern does not match removes nothing, for it matches every character.
+            // Removing what these two patterns do not match removes nothing, for they match every character.
             (Some("Split"), Some(regex), (Some("Isolated"), _))
-            | (Some("Split"), Some(regex @ LLAMA3), (Some("Removed"), Some(true))) => Ok(regex.to_owned()),
+            | (Some("Split"), Some(regex @ (LLAMA3 | O200K)), (Some("Removed"), Some(true))) => Ok(regex.to_owned()),
             _ => Err(refuse(step)),
         }
     };

@@ -27,6 +27,11 @@ const TURN_ENDS: &[&str] = &[
     "<|tool_response>",
     HARMONY_RETURN,
     "<|call|>",
+    "<|eot|>",
+    "[EOT]",
+    "[EOS]",
+    "<｜end▁of▁sentence｜>",
+    "[e~[",
     END,
 ];
 const GEMMA4_TURN_END: &str = "<turn|>";
