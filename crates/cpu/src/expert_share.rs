@@ -172,6 +172,7 @@ impl Layer<'_> {
             for target in targets {
                 let matrix = &graph.matrices[target.matrix];
                 parts.push(MatMulPart {
+                    first_strip: 0,
                     matrix,
                     weights: &of_expert[0].weights[target.offset..][..matrix.bytes()],
                     inputs: &inputs[forms.partition_point(|&form| form < form_of(target))][own.clone()],

@@ -30,6 +30,7 @@ pub struct CpuShare {
 /// Strips, and the rows of floats that go through them.
 struct Part<'a> {
     matrix: &'a Matrix,
+    first_strip: usize,
     weights: &'a [u8],
     inputs: Vec<&'a [f32]>,
     /// How many results to keep for each input.
@@ -58,11 +59,11 @@ impl CpuShare {
     }
 
     pub fn compute_rows(&mut self, graph: &Graph, RowTask { input, strips }: RowTask) -> &[f32] {
-        let part = |MatrixStrips { id, weights }| {
+        let part = |MatrixStrips { id, first, weights }| {
             let matrix = &graph.matrices[id.0];
             let bytes = <[u8]>::len(weights);
-            let inputs = input.chunks(matrix.columns).collect();
-            Part { matrix, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
+            let inputs = input.chunks(matrix.groups * matrix.columns).collect();
+            Part { matrix, first_strip: first, weights, inputs, width: bytes / matrix.strip_bytes() * STRIP }
         };
         self.results = self.matmul(&strips.into_iter().map(part).collect::<Vec<_>>());
         &self.results
@@ -145,9 +146,17 @@ impl CpuShare {
         let mut results = vec![0.0; parts.iter().map(|part| part.inputs.len() * part.width).sum()];
         let mut rest = &mut results[..];
         let mut matmul_parts = Vec::new();
-        for (&Part { matrix, weights, width, .. }, inputs) in parts.iter().zip(&inputs) {
+        for (&Part { matrix, first_strip, weights, width, .. }, inputs) in parts.iter().zip(&inputs) {
             let output = Grid::over(rest.split_off_mut(..inputs.len() * width).expect("each part has room"), width);
-            matmul_parts.push(MatMulPart { matrix, weights, inputs, rows: &rows, output, first_column: 0 });
+            matmul_parts.push(MatMulPart {
+                matrix,
+                first_strip,
+                weights,
+                inputs,
+                rows: &rows,
+                output,
+                first_column: 0,
+            });
         }
         // SAFETY: each part has borrowed an output of its own.
         unsafe { multiply(&*self.cpu.kernels, &mut self.cpu.pool(), &matmul_parts) };

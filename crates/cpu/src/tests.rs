@@ -90,6 +90,12 @@ fn packed_weights_have_the_bits_of_raw_ones() {
 }
 
 #[test]
+fn grouped_matrices() {
+    let grouped = vec![(BlockType::Q4_0, 96), (BlockType::Q6_K, 256), (BlockType::F16, 32)];
+    assert_same_bits(&Probe { grouped, packed: true, ..probe(&[BlockType::F32], 32, [2, 1, 16]) }, &[9]);
+}
+
+#[test]
 fn a_row_that_threads_share() {
     assert_same_bits(&probe(&[BlockType::Q8_0], 2080, [2, 2, 16]), &[2]);
 }

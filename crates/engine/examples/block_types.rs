@@ -103,7 +103,7 @@ fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, token
     let (mut value, mut runs) = (graph.select_rows(Graph::INPUT), Vec::new());
     for index in 0..length {
         let (columns, rows) = (WIDTHS[index % 2], WIDTHS[1 - index % 2]);
-        let matrix = Matrix { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, packing: None };
+        let matrix = Matrix::unnamed(kind, columns, rows);
         let place = SLABS.weights.after(index % stored(kind) * matrix.bytes());
         runs.push(vec![RowRun { strips: 0..matrix.strips(), place, path: Path::Direct }]);
         let matrix = graph.matrix(matrix);

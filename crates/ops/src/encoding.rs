@@ -83,8 +83,9 @@ impl Encoder {
     }
 
     /// Packing loses no bit, so a packed matrix is encoded as the raw one.
-    fn matrix(&mut self, Matrix { name, parts, kind, columns, rows, stack, packing: _ }: &Matrix) -> &mut Self {
-        self.text(name).counts(&[*kind as usize, *columns, *rows, *stack]);
+    fn matrix(&mut self, matrix: &Matrix) -> &mut Self {
+        let Matrix { name, parts, kind, columns, rows, stack, groups, packing: _ } = matrix;
+        self.text(name).counts(&[*kind as usize, *columns, *rows, *stack, *groups]);
         self.list(parts, |encoder, (period, part)| encoder.counts(&[*period, part.start, part.end]))
     }
 

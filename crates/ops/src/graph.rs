@@ -61,6 +61,9 @@ pub struct Matrix {
     pub columns: usize,
     pub rows: usize,
     pub stack: usize,
+    /// A *grouped* matrix has more than 1. Its input has this many parts of `columns` values, and each part goes through
+    /// its own share of `rows`, which is whole strips. Such a matrix is no stack.
+    pub groups: usize,
     /// Set if its strips are as [`crate::packing`] says.
     pub packing: Option<Packing>,
 }
@@ -68,7 +71,17 @@ pub struct Matrix {
 impl Matrix {
     /// A matrix that no model's file has.
     pub fn unnamed(kind: BlockType, columns: usize, rows: usize) -> Self {
-        Self { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, packing: None }
+        Self { name: String::new(), parts: Vec::new(), kind, columns, rows, stack: 1, groups: 1, packing: None }
+    }
+
+    /// The grouped matrix that has all rows of this one's stack.
+    pub fn grouped(self, groups: usize) -> Self {
+        Self { rows: self.rows * self.stack, stack: 1, groups, ..self }
+    }
+
+    /// Whether a part of its input ends within one of the [`layout::GROUP`]s in which a GPU encodes a row.
+    pub fn has_short_parts(&self) -> bool {
+        self.groups > 1 && !self.columns.is_multiple_of(layout::GROUP)
     }
 
     /// Keeps the rows whose index, modulo `period`, is in `part`.
@@ -99,7 +112,7 @@ impl Matrix {
 impl From<&Tensor> for Matrix {
     fn from(tensor: &Tensor) -> Self {
         let Tensor { name, kind, columns, rows, stack, .. } = tensor.clone();
-        Self { name, parts: Vec::new(), kind, columns, rows, stack, packing: None }
+        Self { name, parts: Vec::new(), kind, columns, rows, stack, groups: 1, packing: None }
     }
 }
 
@@ -222,6 +235,7 @@ impl Graph {
 
     pub fn matrix(&mut self, matrix: Matrix) -> MatrixId {
         assert!(matrix.columns.is_multiple_of(layout::BLOCK) && matrix.columns <= Self::MAX_COLUMNS);
+        assert!(matrix.groups == 1 || matrix.stack == 1 && matrix.rows.is_multiple_of(matrix.groups * layout::STRIP));
         self.matrices.push(matrix);
         MatrixId(self.matrices.len() - 1)
     }
@@ -253,9 +267,22 @@ impl Graph {
     }
 
     pub fn matmul(&mut self, input: Value, matrix: MatrixId, routing: Option<Value>) -> Value {
-        let Matrix { columns, rows, .. } = self.matrices[matrix.0];
-        assert_eq!(self.shape(input).width, columns);
+        let Matrix { columns, rows, groups, .. } = self.matrices[matrix.0];
+        assert_eq!(self.shape(input).width, groups * columns);
+        // Short parts are encoded one by one, so they need a copy that no other matrix reads.
+        let input =
+            if self.matrices[matrix.0].has_short_parts() { self.slice(input, 0..groups * columns) } else { input };
         self.push(Op::MatMul { input, matrix, routing }, self.shape(routing.unwrap_or(input)).rows, rows)
+    }
+
+    /// The parts in which a GPU encodes each row of a value: 1, but for the copy that [`Self::matmul`] makes.
+    pub fn encoded_parts(&self, value: Value) -> usize {
+        match self.ops.get(value.0 + 1) {
+            Some(Op::MatMul { matrix, .. }) if self.matrices[matrix.0].has_short_parts() => {
+                self.matrices[matrix.0].groups
+            }
+            _ => 1,
+        }
     }
 
     pub fn bias(&mut self, input: Value, bias: VectorId, routing: Option<Value>) -> Value {

@@ -82,6 +82,8 @@ pub struct ExpertTask<'a> {
 /// Consecutive strips of one matrix.
 pub struct MatrixStrips<'a> {
     pub id: MatrixId,
+    /// The index of the first of them in the matrix.
+    pub first: usize,
     pub weights: &'a [u8],
 }
 

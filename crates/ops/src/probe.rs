@@ -4,6 +4,7 @@ mod excerpt;
 mod layers;
 mod model_probe;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use outcore_formats::BlockType;
@@ -45,6 +46,8 @@ pub struct Probe {
     pub tentative: usize,
     /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
     pub extras: bool,
+    /// Adds a grouped matrix with each of these types and inputs for a group.
+    pub grouped: Vec<(BlockType, usize)>,
 }
 
 /// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
@@ -73,6 +76,7 @@ impl Default for Probe {
             delta_gate: Activation::Silu,
             tentative: 0,
             extras: false,
+            grouped: Vec::new(),
         }
     }
 }
@@ -91,8 +95,12 @@ impl Probe {
         let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
         let sliding = graph.attentions().find(|layer| layer.ring.is_some());
         let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
+        let short = |columns: usize| columns.min(layout::GROUP + columns % layout::GROUP);
+        let grouped = graph.matrices.iter().filter(|matrix| matrix.groups > 1);
+        let grouped: BTreeSet<_> = grouped.map(|matrix| (matrix.kind, short(matrix.columns))).collect();
         Self {
             kinds,
+            grouped: grouped.into_iter().collect(),
             query_heads: (4..).step_by(2).find(|heads| (heads * first.heads.size).is_multiple_of(block)).unwrap_or(4),
             head_size: first.heads.size,
             head_norms: first.heads.norms[1].is_some(),
@@ -130,6 +138,9 @@ impl Probe {
         }
         if let Some(size) = self.delta_size {
             x = builder.delta_net(x, size);
+        }
+        for &(kind, columns) in &self.grouped {
+            x = builder.grouped(kind, x, columns);
         }
         let selected = builder.graph.select_rows(x);
         let input = builder.normed(selected);

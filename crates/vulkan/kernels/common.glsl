@@ -23,6 +23,8 @@ layout(constant_id = 7) const uint UNIT_BYTES = 16;
 layout(constant_id = 8) const uint STRIP_BYTES = 16;
 layout(constant_id = 9) const bool ROUTED = false;
 layout(constant_id = 10) const uint SHARING = 1;  // consecutive slots that read one input row
+layout(constant_id = 110) const uint INPUT_PARTS = 1;  // a grouped matrix's groups, and the rows of each
+layout(constant_id = 111) const uint PART_ROWS = 8;
 layout(constant_id = 11) const uint ROWS = 16;    // a workgroup's tile
 layout(constant_id = 12) const uint TOKENS = 16;
 layout(constant_id = 13) const uint STEP = 1;  // blocks in shared memory at once

@@ -29,7 +29,7 @@ void share_input() {
 
 // Units and rows past the end repeat the last.
 void multiply(uint unit, uint lane, bool first) {
-    uint row = min(GROUP_Y * ROWS + unit / GROUPS * STRIP, (rows - 1) / STRIP * STRIP) + lane, group = unit % GROUPS;
+    uint row = min(first_row + unit / GROUPS * STRIP, (rows - 1) / STRIP * STRIP) + lane, group = unit % GROUPS;
     uint blocks = WIDTH % GROUP == 0 ? 8 : BLOCKS - group * 8;
     Address cell = cell_of(matrix, row, group);
     Header header = fetch_header(cell, lane, group);
@@ -67,6 +67,6 @@ void main() {
         uint token = at / ROWS, row = at % ROWS;
         precise float total = 0.0;
         EACH(group, GROUPS) total += partials[(token * UNITS + row / STRIP * GROUPS + group) * STRIP + row % STRIP];
-        store(token, GROUP_Y * ROWS + row, total);
+        store(token, first_row + row, total);
     }
 }

@@ -7,8 +7,9 @@ const uint ROUND = THREADS / STRIP;  // blocks: whole groups
 shared float sums[TOKENS * THREADS];
 
 void main() {
-    uint thread = gl_LocalInvocationID.x, lane = thread % STRIP, row = GROUP_Y * STRIP + lane;
+    uint thread = gl_LocalInvocationID.x, lane = thread % STRIP;
     if (!find_matrix()) return;
+    uint row = first_row + lane;
     precise float total = 0.0;
     for (uint first = 0; first < BLOCKS; first += ROUND) {
         uint block = first + thread / STRIP;

@@ -10,7 +10,8 @@ shared float sums[THREADS], partials[GROUPS * STRIP];
 
 void main() {
     uint thread = gl_LocalInvocationID.x, lane = thread % STRIP, block = min(thread / STRIP, BLOCKS - 1);
-    Vec4s planes = Vec4s(after(cell_of(weights, GROUP_Y * STRIP + lane, block / 8), block % 8 * 8 * STRIP * 16));
+    find_rows(GROUP_Y);
+    Vec4s planes = Vec4s(after(cell_of(weights, first_row + lane, block / 8), block % 8 * 8 * STRIP * 16));
     vec4 loaded[8];
     EACH(four, 8) loaded[four] = planes.at[four * STRIP];
     run_row_op(gl_WorkGroupID.x, thread, row_op.writes != 0 && GROUP_Y == 0);
@@ -29,6 +30,6 @@ void main() {
     if (thread < STRIP) {
         precise float total = 0.0;
         EACH(group, GROUPS) total += partials[group * STRIP + lane];
-        store(0, GROUP_Y * STRIP + lane, total);
+        store(0, first_row + lane, total);
     }
 }

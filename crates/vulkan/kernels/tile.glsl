@@ -5,7 +5,6 @@
 // Each token's row of `outputs`, or -1. These are floats so that matrix units can load them beside the totals.
 shared float lines[TOKENS];
 
-uint first_row;   // of the tile
 uint own_row;     // that this thread fetches: rows past the end repeat the last
 uint live_tokens;
 
@@ -13,14 +12,13 @@ uint live_tokens;
 bool find_tile() {
     uint thread = gl_LocalInvocationID.x, first = gl_WorkGroupID.x * TOKENS, end = count;
     matrix = weights;
-    first_row = GROUP_Y * ROWS;
+    find_rows(ROUTED ? gl_WorkGroupID.x : GROUP_Y);
     if (ROUTED) {
         uvec4 tile = Quads(routing).at[GROUP_Y];  // the expert's address, and a range of the sorted slots
         first = tile.z + gl_WorkGroupID.z * TOKENS;
         end = tile.w;
         if (first >= end || tile.xy == Address(0)) return false;
         matrix = after(tile.xy, weights.x);
-        first_row = gl_WorkGroupID.x * ROWS;
     }
     own_row = min(first_row + thread % ROWS, rows - 1);
     live_tokens = min(end - first, TOKENS);
@@ -33,7 +31,7 @@ bool find_tile() {
 }
 
 // Tokens past the end read row 0.
-uint tile_input_row(uint token) { return uint(max(lines[token], 0.0)) / SHARING; }
+uint tile_input_row(uint token) { return uint(max(lines[token], 0.0)) / SHARING * INPUT_PARTS + input_part; }
 
 // Without matrix units: a thread's place in a grid of ROW_STRIDE by TOKEN_STRIDE. Neighbours share a row, and every
 // second one a token, since NVIDIA's shared memory serves such pairs at the cost of one.
@@ -42,5 +40,5 @@ uint thread_row() { return gl_LocalInvocationID.x / 2 % ROW_STRIDE; }
 uint thread_token() { return gl_LocalInvocationID.x / (2 * ROW_STRIDE) * 2 + gl_LocalInvocationID.x % 2; }
 
 void store_total(float line, uint row, float total) {
-    if (line >= 0.0 && row < rows) FloatsOut(outputs).at[uint(line) * stride + row] = settle(total);
+    if (line >= 0.0 && row < end_row) FloatsOut(outputs).at[uint(line) * stride + row] = settle(total);
 }

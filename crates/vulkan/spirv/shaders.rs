@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0x3ab83c4c06387a3b;
+pub const SOURCE_HASH: u64 = 0x4869f4056fed9c4a;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -276,6 +276,8 @@ pub enum Setting {
     StripBytes = 8,
     Routed = 9,
     Sharing = 10,
+    InputParts = 110,
+    PartRows = 111,
     Rows = 11,
     Tokens = 12,
     Step = 13,

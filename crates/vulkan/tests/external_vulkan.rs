@@ -116,6 +116,17 @@ fn short_groups_and_every_tile() {
 }
 
 #[test]
+fn grouped_matrices() {
+    use BlockType::{BF16, F32, Q4_K, Q8_0};
+    let small = Probe { width: 64, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[F32]) };
+    let quantized = Probe { grouped: vec![(Q8_0, 96), (Q4_K, 256)], ..small.clone() };
+    check_portable(&quantized, &chunks(&[33, 2, 1]), &[PORTABLE, Features::NONE]);
+    let floats = Probe { grouped: vec![(BF16, 288), (F32, 32)], packed: true, ..small };
+    check_portable(&floats, &chunks(&[33, 1]), &[PORTABLE]);
+    check_exact(&floats, &[chunks(&[34]), chunks(&[33, 1])]);
+}
+
+#[test]
 fn wide_rows() {
     let probe = Probe { width: 8704, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
     check_portable(&probe, &chunks(&[1]), &[PORTABLE]);

@@ -45,9 +45,9 @@ impl Step<'_> {
         let mut rows: Vec<usize> = (0..experts.len()).collect();
         rows.sort_by_key(|&row| experts[row]);
         let gather = |&(matrix, _): &(MatrixId, Value)| {
-            let Matrix { kind, columns, .. } = self.graph.matrices[matrix.0];
+            let Matrix { kind, columns, groups, .. } = self.graph.matrices[matrix.0];
             let grid = self.encoded(input, Form::of(kind));
-            let bytes = Form::of(kind).map_or(grid.width(), |form| self.kernels.encoded_bytes(form, columns));
+            let bytes = Form::of(kind).map_or(grid.width(), |form| self.kernels.encoded_bytes(form, groups * columns));
             // SAFETY: an earlier fused op wrote the input.
             rows.iter().map(|row| unsafe { grid.read(row / (rows.len() / input_rows), 0..bytes) }).collect()
         };
@@ -59,10 +59,11 @@ impl Step<'_> {
             let output = self.value(output);
             for rows in rows.chunk_by(|&a, &b| experts[a] == experts[b]) {
                 let inputs = inputs.split_off(..rows.len()).expect("each row has an input");
-                let mut add_part = |first: usize, strips: usize, place: Place| {
+                let mut add_part = |first_strip: usize, strips: usize, place: Place| {
                     // SAFETY: nothing writes weights that a fused op is using.
                     let weights = unsafe { self.slabs.grid(place, 1, strips * matrix.strip_bytes()).row(0) };
-                    parts.push(MatMulPart { matrix, weights, inputs, rows, output, first_column: first * STRIP });
+                    let first_column = first_strip * STRIP;
+                    parts.push(MatMulPart { matrix, first_strip, weights, inputs, rows, output, first_column });
                 };
                 placement.matrices[id.0].iter().for_each(|run| add_part(run.strips.start, run.strips.len(), run.place));
                 if let Some(offset) = layer.and_then(|(_, layer)| layer.offset(id)) {

@@ -53,7 +53,7 @@ impl Model {
             {
                 // The model is right without this matrix, as in a layer that reads another's KV.
                 continue;
-            } else if own.is_empty() || own.iter().any(|matrix| !matrix.rows.is_multiple_of(4)) {
+            } else if own.is_empty() || own.iter().any(|matrix| !matrix.rows.is_multiple_of(4) || matrix.groups > 1) {
                 return Err(Error::NotAdaptable(name.clone()));
             }
             for (name, (columns, values)) in names(name).into_iter().zip([(down.len() / width, down), (width, up)]) {

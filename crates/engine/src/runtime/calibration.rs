@@ -73,7 +73,7 @@ impl SampleMatrix {
         let rows = first..matrix.rows.min(first + STRIP);
         let mut stored = vec![0; rows.len() * tensor.row_bytes()];
         model.file.read_rows(tensor, rows, &mut stored)?;
-        Self::of(Matrix { stack: 1, ..matrix.clone() }, &stored)
+        Self::of(Matrix { stack: 1, groups: 1, ..matrix.clone() }, &stored)
     }
 
     fn of(matrix: Matrix, stored: &[u8]) -> Result<Self, Error> {

@@ -1,5 +1,6 @@
 //! Matrices with their biases, whether a file keeps them apart or fused.
 
+use outcore_ops::layout::STRIP;
 use outcore_ops::{Graph, Matrix, Value, Vector, VectorId};
 
 use crate::Error;
@@ -30,6 +31,27 @@ impl Linear {
         let bias = format!("{name}.bias");
         let bias = source.has(&bias).then(|| check_fours(&bias, outputs).and(source.vectors(&bias, outputs, stack)));
         Ok(Self { matrix, bias: bias.transpose()? })
+    }
+
+    /// A grouped matrix, of which each group has so many inputs and outputs. The file may hold it as a stack.
+    #[allow(dead_code, reason = "no architecture has one yet")]
+    pub fn grouped(
+        source: &Source<'_>,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        groups: usize,
+    ) -> Result<Self, Error> {
+        let matrix = match source.tensor(name)?.stack {
+            1 => source.matrix(name, inputs, groups * outputs)?,
+            _ => source.stack(name, inputs, outputs, groups)?,
+        };
+        if !outputs.is_multiple_of(STRIP) {
+            let name = &matrix.name;
+            let cause = format!("a matrix, {name}, with {outputs} outputs for each group (not a multiple of {STRIP})");
+            return Err(Error::Unsupported(cause));
+        }
+        Ok(Self { matrix: matrix.grouped(groups), bias: None })
     }
 
     /// Matrices with these names and outputs, or the rows of one that is called `fused`.

@@ -93,7 +93,9 @@ impl Model<'_> {
                 let project = |slot: usize| {
                     let expert = routing.map_or(0, |routing| values[routing.0][slot][0] as usize);
                     let rows = &weights[expert * matrix.rows..][..matrix.rows];
-                    rows.iter().map(|row| dot(row, &input[slot * input.len() / count])).collect()
+                    let parts = input[slot * input.len() / count].chunks(matrix.columns);
+                    let groups = rows.chunks(matrix.rows / matrix.groups).zip(parts);
+                    groups.flat_map(|(rows, part)| rows.iter().map(|row| dot(row, part))).collect()
                 };
                 (0..count).map(project).collect()
             }

@@ -66,7 +66,7 @@ impl Graph {
             let settings = match op {
                 Op::MatMul { matrix, .. } => {
                     let matrix = &self.matrices[matrix.0];
-                    format!("{} {} {}", matrix.kind, matrix.stack, matrix.packing.is_some())
+                    format!("{} {} {} {}", matrix.kind, matrix.stack, matrix.groups, matrix.packing.is_some())
                 }
                 Op::Attend(Attention { heads: Heads { kv, size, norms, rope, window, sinks, .. }, .. }) => {
                     format!("{kv} {size} {:?} {rope:?} {window:?} {}", norms.map(|it| it.is_some()), sinks.is_some())

@@ -34,13 +34,27 @@ impl Builder<'_> {
         routing.and(self.probe.experts).map_or(1, |(count, _)| count)
     }
 
-    pub fn matmul(&mut self, kind: BlockType, x: Value, rows: usize, routing: Option<Value>) -> Value {
-        let columns = self.graph.shape(x).width;
+    fn matrix(&self, kind: BlockType, columns: usize, rows: usize) -> Matrix {
         // Room for over a quarter of the weights: about a tenth are exceptions.
         let packing = (self.probe.packed && Packing::suits(kind)).then_some(Packing { exceptions: 2 * columns + 32 });
-        let matrix = Matrix { stack: self.stack(routing), packing, ..Matrix::unnamed(kind, columns, rows) };
+        Matrix { packing, ..Matrix::unnamed(kind, columns, rows) }
+    }
+
+    pub fn matmul(&mut self, kind: BlockType, x: Value, rows: usize, routing: Option<Value>) -> Value {
+        let matrix = Matrix { stack: self.stack(routing), ..self.matrix(kind, self.graph.shape(x).width, rows) };
         let matrix = self.graph.matrix(matrix);
         self.graph.matmul(x, matrix, routing)
+    }
+
+    /// A group's rows fill more than the largest tile, and no whole number of any.
+    pub fn grouped(&mut self, kind: BlockType, x: Value, columns: usize) -> Value {
+        let groups = 4;
+        let input = self.normed(x);
+        let parts = self.matmul(BlockType::F32, input, groups * columns, None);
+        let matrix = self.graph.matrix(self.matrix(kind, columns, groups * 136).grouped(groups));
+        let result = self.graph.matmul(parts, matrix, None);
+        let delta = self.matmul(BlockType::F32, result, self.probe.width, None);
+        self.graph.add(x, delta)
     }
 
     fn biased(&mut self, x: Value, routing: Option<Value>) -> Value {

@@ -226,7 +226,8 @@ fn lives(
 fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
     let shape = graph.shape(value);
     let rows = shape.rows.count(limits.tokens, limits.outputs);
-    let groups = shape.width.div_ceil(GROUP);
+    let parts = graph.encoded_parts(value);
+    let groups = parts * (shape.width / parts).div_ceil(GROUP);
     match (form, graph.ops[value.0]) {
         (Form::Int8, _) => rows * groups * 320, // as common.glsl lays them out
         (Form::Halves, _) => rows * groups * 544,

@@ -1,5 +1,7 @@
 //! The dispatches of a fused matmul: one for each run of rows, or for each matrix of experts.
 
+use std::ops::Range;
+
 use outcore_ops::layout::{BLOCK, STRIP};
 use outcore_ops::{Matrix, Misses, Path, Place, RowRun, Value};
 
@@ -89,17 +91,17 @@ impl Step<'_> {
             if with_row_op { self.matvec_with_row_op(matrix) } else { self.for_tokens(matrix, count, over_pcie) };
         let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
         let outputs = self.buffer(result, Form::Floats);
-        let dispatch = |(strips, weights, place): (std::ops::Range<usize>, u64, Place)| {
+        let dispatch = |(strips, weights, place): (Range<usize>, u64, Place)| {
             let first = strips.start * STRIP;
             let height = matrix.rows.min(strips.end * STRIP) - first;
             let bytes_read = strips.len() * matrix.strip_bytes() * count.div_ceil(tokens);
             Dispatch {
                 kernel: kernel.clone(),
-                workgroups: [count.div_ceil(tokens), height.div_ceil(rows), 1],
+                workgroups: [count.div_ceil(tokens), tiles_down(matrix, first..first + height, rows), 1],
                 arguments: Arguments::new(
                     &[height, matrix.rows, count],
                     &[],
-                    &[weights, inputs, outputs + 4 * first as u64, 0],
+                    &[weights, inputs, outputs + 4 * first as u64, first as u64],
                 ),
                 work: Work::computing(height * matrix.columns * count) + self.reading_work(place, bytes_read),
             }
@@ -148,6 +150,16 @@ impl Step<'_> {
             work: Work::computing(matrix.rows * matrix.columns * count) + self.pcie_work(experts_read * matrix.bytes()),
         }
     }
+}
+
+/// The tiles of this height that cover a run of rows, as `find_rows` in `matmul_arguments.glsl` lays them out.
+fn tiles_down(matrix: &Matrix, run: Range<usize>, height: usize) -> usize {
+    if matrix.groups == 1 {
+        return run.len().div_ceil(height);
+    }
+    let part_rows = matrix.rows / matrix.groups;
+    let tile_of = |row: usize| row / part_rows * part_rows.div_ceil(height) + row % part_rows / height;
+    tile_of(run.end - 1) + 1 - tile_of(run.start)
 }
 
 fn unpacked(matrix: &Matrix) -> Matrix {

@@ -51,6 +51,7 @@ impl Step<'_> {
         let router_fits = 64 * groups <= self.hardware.max_threads && 2200 * groups <= self.hardware.shared_bytes;
         let suits = |(matrix, count): (&Matrix, usize)| match matmul.routing {
             Some(_) => matrix.kind.is_quantized() && self.routed_tile(count, matrix.stack).is_none(),
+            None if matrix.groups > 1 => false,
             None => matrix.kind.is_quantized() || matrix.kind == BlockType::F32 && router_fits,
         };
         let weights: usize = matrices().map(|(matrix, count)| matrix.rows * matrix.columns * count).sum();
@@ -106,6 +107,10 @@ impl Step<'_> {
             (Setting::HasHalves, has_halves(matrix.kind).into()),
             (Setting::Minimums, layout::minimums(matrix.kind)),
         ]);
+        if matrix.groups > 1 {
+            kernel =
+                kernel.with([(Setting::InputParts, matrix.groups), (Setting::PartRows, matrix.rows / matrix.groups)]);
+        }
         let table = codebooks::place(matrix.kind);
         if !table.is_empty() {
             let sums = tokens * rows * matrix.columns.div_ceil(GROUP);

@@ -8,8 +8,10 @@ use crate::compile::{Form, Residual, RowOp, Source};
 
 impl Step<'_> {
     pub(super) fn row_op(&self, row_op: RowOp) -> DispatchGroup {
-        let count = self.count(row_op.result);
-        let groups = self.graph.shape(row_op.result).width.div_ceil(GROUP);
+        // Parts that are encoded one by one count as rows.
+        let parts = self.graph.encoded_parts(row_op.result);
+        let count = self.count(row_op.result) * parts;
+        let groups = (self.graph.shape(row_op.result).width / parts).div_ceil(GROUP);
         let split = Some(row_op.result).filter(|_| matches!(row_op.source, Source::Fold));
         let split = split
             .map(|result| self.attention_shape(self.graph.layer(result)))
@@ -43,7 +45,8 @@ impl Step<'_> {
         writes: bool,
     ) -> (String, Kernel, Vec<u32>) {
         let RowOp { source, add, norm, result } = row_op;
-        let width = self.graph.shape(result).width;
+        let parts = self.graph.encoded_parts(result);
+        let width = self.graph.shape(result).width / parts;
         let tables = self.compiled.tables;
         let floats = |value: Value| self.compiled.offset(value, Form::Floats);
         let inverse = (1.0 / width as f32).to_bits() as usize;
@@ -71,7 +74,8 @@ impl Step<'_> {
                 ("fold", 4, [Form::Vectors, Form::States].map(|form| self.compiled.offset(result, form)))
             }
             Source::Op(Op::Slice { input, start }) => {
-                (kernel, detail) = (kernel.with([(Setting::SourceWidth, self.graph.shape(input).width)]), start / 4);
+                kernel = kernel.with([(Setting::SourceWidth, self.graph.shape(input).width / parts)]);
+                detail = start / 4;
                 ("slice", 5, [floats(input), None])
             }
             Source::Op(Op::Bias { input, bias, routing }) => {

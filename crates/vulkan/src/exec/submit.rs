@@ -249,7 +249,7 @@ impl Submitter<'_> {
         for &id in matrices {
             for run in self.placement.matrices[id.0].iter().filter(|run| run.path == Path::Cpu) {
                 let weights = self.slabs.bytes(run.place, run.strips.len() * self.graph.matrices[id.0].strip_bytes());
-                strips.push(MatrixStrips { id, weights });
+                strips.push(MatrixStrips { id, first: run.strips.start, weights });
             }
         }
         let input = bytemuck::cast_slice(&self.exchange[self.input_bytes(input)]);
