@@ -28,7 +28,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, weights
+from tiny import checkpoints, hyper_connected, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -40,6 +40,12 @@ PROMPT_TOKENS = 150
 def rotations(rotary):
     if hasattr(rotary, "inv_freq"):
         return {"rope_frequencies": rotary.inv_freq.tolist(), "rope_magnitude": rotary.attention_scaling}
+    if hasattr(rotary, "compress_inv_freq"):
+        return {
+            "rope_frequencies": rotary.compress_inv_freq.tolist(),
+            "rope_magnitude": rotary.compress_attention_scaling,
+            "sliding_rope_frequencies": rotary.main_inv_freq.tolist(),
+        }
     return {
         "rope_frequencies": rotary.full_attention_inv_freq.tolist(),
         "rope_magnitude": rotary.full_attention_attention_scaling,
@@ -47,8 +53,8 @@ def rotations(rotary):
     }
 
 
-def record(model, tokenizer):
-    prompt_tokens = tokenizer.encode(TEXT, add_special_tokens=False)[:PROMPT_TOKENS]
+def record(model, tokenizer, text=TEXT):
+    prompt_tokens = tokenizer.encode(text, add_special_tokens=False)[:PROMPT_TOKENS]
     prompt = tokenizer.decode(prompt_tokens)
     assert tokenizer.encode(prompt, add_special_tokens=False) == prompt_tokens and len(prompt_tokens) == PROMPT_TOKENS
     tokens, top_logprobs = [], []
@@ -57,20 +63,20 @@ def record(model, tokenizer):
         top_logprobs.append(list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
         tokens.append(top_logprobs[-1][0][0])
     steps = {"prompt": prompt, "prompt_tokens": prompt_tokens, "tokens": tokens, "top_logprobs": top_logprobs}
-    return steps | rotations(model.model.rotary_emb)
+    return steps | (rotations(model.model.rotary_emb) if hasattr(model.model, "rotary_emb") else {})
 
 
 def build(recipe, vocabulary, changes):
     config = transformers.AutoConfig.for_model(recipe.model_type, **copy.deepcopy(COMMON | recipe.settings | changes))
     config.bos_token_id, config.eos_token_id = vocabulary.tokenizer.convert_tokens_to_ids([vocabulary.start, END])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = recipe.from_config(config, dtype=torch.float32).eval()
     weights.randomize_model(model, recipe.rules, recipe.stored_type, recipe.seed)
     return model
 
 
 def make_model(recipe, vocabulary, folder):
     model = build(recipe, vocabulary, {})
-    expected = record(model, vocabulary.tokenizer)
+    expected = record(model, vocabulary.tokenizer, recipe.text)
     model.to(recipe.stored_type).save_pretrained(folder, **recipe.saving)
     vocabulary.save(folder)
     if recipe.publish:
@@ -103,7 +109,7 @@ def main():
     transformers.logging.disable_progress_bar()
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
     names = sys.argv[3:]
-    for recipe in [recipe for recipe in RECIPES if not names or recipe.name in names]:
+    for recipe in [recipe for recipe in RECIPES + hyper_connected.RECIPES if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)
         with tempfile.TemporaryDirectory() as scratch:

@@ -103,15 +103,20 @@ def gemma4_unified(config, tensors):
     return multimodal(config, tensors, "model.language_model.", {"model.vision_embedder.pos_embedding": (4, 2, 48)})
 
 
+def pack_mxfp4(weight):
+    """The codes of each 32 values of a row, two to a byte, and their scale."""
+    values = weight.float().unflatten(-1, (-1, 32))
+    exponents = (values.abs().amax(-1) / E2M1[-1]).log2().ceil()
+    levels = values.abs() / 2 ** exponents[..., None]
+    codes = (torch.bucketize(levels.contiguous(), E2M1) + 8 * (values < 0)).byte()
+    return codes[..., 0::2] | codes[..., 1::2] << 4, (exponents + 127).byte()
+
+
 def gpt_oss(config, tensors):
     """Packs the experts, whose values MXFP4 holds exactly."""
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
         weight = tensors.pop(name)
-        values = weight.float().mT.unflatten(-1, (-1, 32))
-        exponents = (values.abs().amax(-1) / E2M1[-1]).log2().ceil()
-        levels = values.abs() / 2 ** exponents[..., None]
-        codes = (torch.bucketize(levels.contiguous(), E2M1) + 8 * (values < 0)).byte()
-        blocks, scales = codes[..., 0::2] | codes[..., 1::2] << 4, (exponents + 127).byte()
+        blocks, scales = pack_mxfp4(weight.mT)
         assert torch.equal(convert_moe_packed_tensors(blocks, scales), weight)
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
     rope = config["rope_parameters"]

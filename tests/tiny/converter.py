@@ -11,6 +11,19 @@ import torch
 TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
+def with_published_layer_types(load_hparams):
+    """The converter knows Qwen4's sparse layers as "full_attention", which transformers renames as it reads them."""
+
+    def load(*arguments, **options):
+        config = load_hparams(*arguments, **options)
+        if config["model_type"] == "qwen4_exp":
+            text = config["text_config"]
+            text["layer_types"] = [kind.replace("indexed_", "full_") for kind in text["layer_types"]]
+        return config
+
+    return staticmethod(load)
+
+
 class Converter:
     def __init__(self, sources):
         self.sources = sources
@@ -25,8 +38,13 @@ class Converter:
 
     def model(self, folder, out, stored_type, pre):
         # It knows a pre-tokenizer by a hash of token ids, so only with a published vocabulary.
-        text_model = importlib.import_module("conversion.base").TextModel
-        with mock.patch.object(text_model, "get_vocab_base_pre", return_value=pre):
+        base = importlib.import_module("conversion.base")
+        with (
+            mock.patch.object(base.TextModel, "get_vocab_base_pre", return_value=pre),
+            mock.patch.object(base.ModelBase, "load_hparams", with_published_layer_types(base.ModelBase.load_hparams)),
+            # It writes each family's own names into the table of all.
+            mock.patch.dict(base.gguf.TensorNameMap.block_mappings_cfg),
+        ):
             self.run("convert_hf_to_gguf.py", folder, out, "--outtype", TYPES[stored_type])
 
     def adapter(self, folder, base):

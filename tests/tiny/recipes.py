@@ -6,9 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import transformers
 
 from . import checkpoints, weights
-from .vocabularies import ROWS, byte_level, gemma_pieces, llama_pieces
+from .vocabularies import ROWS, TEXT, byte_level, gemma_pieces, llama_pieces
 
 
 def rope(kind, **parameters):
@@ -138,6 +139,8 @@ class Recipe:
     publish: Callable | None = None  # one of `checkpoints`
     # What llama.cpp assumes in place of settings that its converter drops.
     gguf_settings: dict = field(default_factory=dict)
+    text: str = TEXT  # which the prompt is the start of
+    from_config: Callable = transformers.AutoModelForCausalLM.from_config
 
 
 RECIPES = [

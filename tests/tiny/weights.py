@@ -58,6 +58,7 @@ QWEN35 = {
     "out_proj|down_proj": matrix(0.25),
     r"mlp\.gate\.": matrix(3),
 }
+LEARNT_BUFFERS = ("layer_scalar", "e_score_correction_bias", "tid2eid")
 LORA = {"lora_A": matrix(1), "lora_B": matrix(0.15)}
 
 
@@ -73,5 +74,5 @@ def randomize(named_weights, rules, stored_type, seed):
 def randomize_model(model, rules, stored_type, seed):
     # Wider logits keep the best token clear of the second.
     ends = {"lm_head": matrix(2), "embed_tokens": matrix(2) if model.config.tie_word_embeddings else around(0)}
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(LEARNT_BUFFERS)]
     randomize([*model.named_parameters(), *scalars], rules | ends, stored_type, seed)
