@@ -25,6 +25,16 @@ impl FileOffset {
     fn read(self, shards: &[Shard], skip: usize, out: &mut [u8]) -> Result<(), Error> {
         shards[self.shard].read_at(self.offset + skip as u64, out)
     }
+
+    /// Reads `items` of the signed integers from here on, which have 4 or 8 bytes each.
+    pub fn read_integers(self, shards: &[Shard], size: usize, items: Range<usize>) -> Result<Vec<i64>, Error> {
+        let mut bytes = vec![0; items.len() * size];
+        self.read(shards, items.start * size, &mut bytes)?;
+        Ok(match size {
+            4 => bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).collect(),
+            _ => bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect(),
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +45,8 @@ pub(crate) enum Source {
     Matrices(Arc<[FileOffset]>),
     /// MXFP4 as safetensors hold it: the scales apart, and neighbouring values in one byte.
     Planes { codes: FileOffset, scales: FileOffset },
+    /// Signed integers of `size` bytes, which the view has as F32.
+    Integers { at: FileOffset, size: usize },
     /// Bytes that no file holds.
     Computed(Arc<[u8]>),
     /// Rows of each matrix of another tensor.
@@ -73,6 +85,16 @@ impl Tensor {
                 codes.read(shards, start * blocks * CODE_BYTES, &mut code_bytes)?;
                 scales.read(shards, start * blocks, &mut scale_bytes)?;
                 join_planes(&code_bytes, &scale_bytes, out);
+            }
+            Source::Integers { at, size } => {
+                let numbers = at.read_integers(shards, *size, start * self.columns..rows.end * self.columns)?;
+                for (number, out) in numbers.into_iter().zip(out.as_chunks_mut().0) {
+                    if number.unsigned_abs() > 1 << f32::MANTISSA_DIGITS {
+                        let cause = format!("the table {} holds {number}, which is too large for an index", self.name);
+                        return Err(Error::damaged(&shards[at.shard].path, cause));
+                    }
+                    *out = (number as f32).to_le_bytes();
+                }
             }
             Source::Computed(bytes) => out.copy_from_slice(&bytes[start * row_bytes..rows.end * row_bytes]),
             Source::Rows(whole, selection) => {

@@ -71,8 +71,15 @@ impl Tensor {
     /// llama.cpp has no kernels for some of them in other types.
     pub(crate) fn needs_full_precision(&self) -> bool {
         const ENDINGS: [&str; 3] = [".bias", ".ffn_gate_inp.weight", ".ssm_conv1d.weight"];
-        self.rows * self.stack == 1 || ENDINGS.iter().any(|ending| self.name.ends_with(ending))
+        self.rows * self.stack == 1
+            || ENDINGS.iter().any(|ending| self.name.ends_with(ending))
+            || is_index_table(&self.name)
     }
+}
+
+/// Whether GGUF stores the tensor of this name as I32. The view has its numbers as F32, which holds them exactly.
+pub(crate) fn is_index_table(name: &str) -> bool {
+    name.ends_with(".ffn_gate_tid2eid.weight")
 }
 
 /// Cuts `rows` at the multiples of `size`, and gives each piece with the number of its group.

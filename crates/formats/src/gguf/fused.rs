@@ -10,12 +10,22 @@ struct Fused {
     rows_key: &'static str,
 }
 
-const FUSED: [Fused; 2] = [
+const FUSED: [Fused; 4] = [
     Fused { name: "attn_qkv_gate.weight", parts: ["attn_qkv.weight", "attn_gate.weight"], rows_key: "ssm.inner_size" },
     Fused {
         name: "ssm_beta_alpha.weight",
         parts: ["ssm_beta.weight", "ssm_alpha.weight"],
         rows_key: "ssm.time_step_rank",
+    },
+    Fused {
+        name: "hc_attn_down_inject.weight",
+        parts: ["hc_attn_down.weight", "hc_attn_inject.weight"],
+        rows_key: "hyper_connection.count",
+    },
+    Fused {
+        name: "hc_ffn_down_inject.weight",
+        parts: ["hc_ffn_down.weight", "hc_ffn_inject.weight"],
+        rows_key: "hyper_connection.count",
     },
 ];
 

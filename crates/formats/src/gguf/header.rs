@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::wire::Reader;
-use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, I32, MAGIC};
 use crate::disk::Shard;
 use crate::source::{FileOffset, Source};
-use crate::tensor::checked_bytes;
+use crate::tensor::{checked_bytes, is_index_table};
 use crate::{BlockType, Error, Settings, Tensor};
 
 /// The most settings, and the most tensors. The largest models have a hundred of the one and a few thousand of the
@@ -25,6 +25,7 @@ const OTHER_TYPES: [(u32, &str); 12] = [
 struct Entry {
     name: String,
     kind: BlockType,
+    is_i32: bool,
     /// Columns, rows, and two more that make up the stack.
     dimensions: [usize; MAX_DIMENSIONS as usize],
     /// The tensor's bytes, counted from the end of the padded header.
@@ -61,8 +62,10 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
     let base = reader.position().next_multiple_of(alignment);
     shard.check_extents(base, entries.iter().map(|entry| (entry.bytes.clone(), entry.name.as_str())).collect())?;
 
-    let tensors = entries.into_iter().map(|Entry { name, kind, dimensions: [columns, rows, inner, outer], bytes }| {
-        let source = Source::Whole(FileOffset { shard: index, offset: base + bytes.start });
+    let tensors = entries.into_iter().map(|Entry { name, kind, is_i32, dimensions, bytes }| {
+        let [columns, rows, inner, outer] = dimensions;
+        let at = FileOffset { shard: index, offset: base + bytes.start };
+        let source = if is_i32 { Source::Integers { at, size: size_of::<i32>() } } else { Source::Whole(at) };
         Tensor { name, kind, columns, rows, stack: inner * outer, source }
     });
     Ok((settings, tensors.collect()))
@@ -108,7 +111,8 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
     }
     let id: u32 = reader.take()?;
     let start: u64 = reader.take()?;
-    let Some(kind) = BlockType::from_id(id) else {
+    let is_i32 = id == I32 && is_index_table(&name);
+    let Some(kind) = BlockType::from_id(id).or(is_i32.then_some(BlockType::F32)) else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());
         let supported = BlockType::ALL.map(|kind| kind.to_string()).join(", ");
@@ -122,7 +126,7 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
         return Err(reader.damaged(format!("{name} has rows of {}, which are not whole {kind} blocks", dimensions[0])));
     }
     match checked_bytes(kind, &dimensions).and_then(|bytes| start.checked_add(bytes)) {
-        Some(end) => Ok(Entry { name, kind, dimensions, bytes: start..end }),
+        Some(end) => Ok(Entry { name, kind, is_i32, dimensions, bytes: start..end }),
         None => {
             Err(reader
                 .damaged(format!("the tensor {name} has an impossible shape or place: {dimensions:?} at {start}")))

@@ -12,8 +12,9 @@ use outcore_system::retry_while_busy;
 use tempfile::NamedTempFile;
 
 use super::wire::{Wire, write_str};
-use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, MAGIC};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, I32, MAGIC};
 use crate::model_file::chunks;
+use crate::tensor::is_index_table;
 use crate::{BlockType, Error, KeyPatterns, ModelFile, Settings, Tensor, quantize};
 
 /// The types that [`write_quantized`] writes.
@@ -74,6 +75,11 @@ pub fn write_quantized(
                 model.read_f32(tensor, rows, &mut values)?;
                 check_range(&values, tensor, kind, out)?;
                 quantize_on(threads, kind, &values, &mut bytes);
+            }
+            if is_index_table(&tensor.name) {
+                for number in bytes.as_chunks_mut().0 {
+                    *number = (f32::from_le_bytes(*number) as i32).to_le_bytes();
+                }
             }
             file.write(&bytes)?;
             done += bytes.len() as u64;
@@ -195,7 +201,7 @@ fn header(settings: &Settings, tensors: &[(&Tensor, BlockType)]) -> Vec<u8> {
         tensor.name.write(&mut out);
         (rank as u32).write(&mut out);
         dimensions[..rank].iter().for_each(|&size| (size as u64).write(&mut out));
-        (kind as u32).write(&mut out);
+        (if is_index_table(&tensor.name) { I32 } else { kind as u32 }).write(&mut out);
         (offset as u64).write(&mut out);
         offset += written_bytes(tensor, kind).next_multiple_of(DEFAULT_ALIGNMENT);
     }

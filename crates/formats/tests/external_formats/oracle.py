@@ -2,6 +2,7 @@
 
 oracle.py write FOLDER        writes the sample files
 oracle.py compare IN OUT T    checks that OUT is IN with its matrices as type T
+oracle.py same IN OUT         checks that OUT has the tensors of IN
 """
 
 import sys
@@ -71,6 +72,10 @@ def write(folder):
     save(folder / "split.gguf", small, split_max_tensors=2)
     save(folder / "big-endian.gguf", {}, endianess=gguf.GGUFEndian.BIG)
     save(folder / "tq2_0.gguf", {"matrix": (random_blocks(Type.TQ2_0), Type.TQ2_0)})
+    table = np.array([[0, 255], [-1, 1 << 24], [7, (1 << 24) + 1]], np.int32)
+    save(folder / "indices.gguf", {"blk.0.ffn_gate_tid2eid.weight": (table[:2], Type.I32)})
+    save(folder / "huge-index.gguf", {"blk.0.ffn_gate_tid2eid.weight": (table, Type.I32)})
+    save(folder / "i32.gguf", {"matrix": (table, Type.I32)})
     save(folder / "huge-value.gguf", {"matrix": (np.full((2, 32), 1e6, np.float32), Type.F32)})
 
 
@@ -91,8 +96,15 @@ def compare(source, written, wanted):
         assert after.data.tobytes() == gguf.quantize(before.data, kind).tobytes(), before.name
 
 
+def same(*paths):
+    one, other = ([(t.name, t.tensor_type, t.data.tolist()) for t in gguf.GGUFReader(path).tensors] for path in paths)
+    assert one == other
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "write":
         write(Path(sys.argv[2]))
+    elif sys.argv[1] == "same":
+        same(*sys.argv[2:])
     else:
         compare(sys.argv[2], sys.argv[3], Type[sys.argv[4]])

@@ -7,7 +7,7 @@ use std::path::Path;
 use outcore_formats::{BlockType, Error, IfExists, ModelFile, QUANTIZE_TYPES, Settings, Strings, write_quantized};
 
 use crate::gguf::SHARDS;
-use crate::{assert_message, copies, oracle, sample};
+use crate::{assert_message, assert_refused, copies, oracle, sample, values};
 
 fn write(model: &Path, kind: BlockType, out: &Path) -> Result<BTreeMap<BlockType, usize>, Error> {
     let mut extra = Settings::new();
@@ -98,4 +98,16 @@ fn nothing_is_replaced_unless_that_is_asked_for() {
     assert!(!link.is_symlink() && dangling.is_symlink());
     assert_eq!([file, late].map(|path| fs::read_to_string(path).unwrap()), ["earlier"; 2]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 4);
+}
+
+#[test]
+fn a_table_of_indices_reads_as_floats_and_is_written_as_it_was() {
+    let folder = copies(&[]);
+    let out = folder.path().join("out.gguf");
+    write(&sample("indices.gguf"), BlockType::Q8_0, &out).unwrap();
+    oracle(&["same".as_ref(), sample("indices.gguf").as_ref(), out.as_ref()]);
+    let table = values(&ModelFile::open(&out).unwrap(), "blk.0.ffn_gate_tid2eid.weight");
+    assert_eq!(table, [0.0, 255.0, -1.0, 16_777_216.0]);
+    assert_message(write(&sample("huge-index.gguf"), BlockType::Q8_0, &out).unwrap_err(), &["16777217"]);
+    assert_refused(&sample("i32.gguf"), &["matrix", "I32"]);
 }
