@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Time a server as its user meets it: a long prompt, short follow-ups, and answers. Prints one JSON line.
 
-    conversation.py [--free-gib N] [--long-answers 300,23000] MODEL.gguf.tokens -- SERVER COMMAND ...
+    conversation.py [--free-gib N] [--long-answers 300,23000] [--depths 131072] [--skip turns,clients]
+                    MODEL.gguf.tokens -- SERVER COMMAND ...
 
 The command gets `--port N` added. Any server that takes ids on /v1/completions will do, such as `outcore serve` and
 `llama-server`. A random model's answers have no topic, so `decode_topic` draws them from three of synth_model.py's
-topics, and `decode_scattered` from all.
+topics, and `decode_scattered` from all. The server's context must hold the longest prompt and its answer.
 """
 
 import argparse
@@ -34,7 +35,9 @@ TURNS_OF_A_SIZE = 3
 ANSWER_TOKENS = 256
 LONG_ANSWER_TOKENS = 801
 CLIENTS = 4
+PARTS = ("conversation", "turns", "scattered", "clients")
 TIMEOUT_SECONDS = 300
+SLOWEST_PREFILL = 100  # tokens a second, for the time that a long prompt may add
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -64,7 +67,7 @@ def ask(url: str, prompt: list[int], tokens: int, topics: range = range(0)) -> A
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
     start = time.perf_counter()
-    with OPENER.open(request, timeout=TIMEOUT_SECONDS) as reply:
+    with OPENER.open(request, timeout=TIMEOUT_SECONDS + len(prompt) / SLOWEST_PREFILL) as reply:
         times = [time.perf_counter() - start for line in reply if line.startswith(b"data: {") and b'"choices"' in line]
     if not times:
         sys.exit("the server gave no tokens: see its log")
@@ -72,19 +75,27 @@ def ask(url: str, prompt: list[int], tokens: int, topics: range = range(0)) -> A
     return Answer(times[:tokens])
 
 
-def conversation(url: str, stream: list[int]) -> dict[str, Any]:
-    row: dict[str, Any] = {
-        "first_s": ask(url, stream[-64:], 16).first_token_seconds(),
-        "prompt_s": ask(url, stream[:PROMPT_TOKENS], 1).first_token_seconds(),
-    }
+def conversation(url: str, stream: list[int], skip: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt_s": ask(url, stream[:PROMPT_TOKENS], 1).first_token_seconds()}
     length = PROMPT_TOKENS
-    for turn in TURN_TOKENS:
+    for turn in () if "turns" in skip else TURN_TOKENS:
         row[f"turn_{turn}_s"] = []
         for _ in range(TURNS_OF_A_SIZE):
             length += turn
             row[f"turn_{turn}_s"].append(ask(url, stream[:length], 1).first_token_seconds())
     row["decode_topic"] = ask(url, stream[: length + 8], ANSWER_TOKENS, range(3)).rate()
-    row["decode_scattered"] = ask(url, stream[: length + 16], ANSWER_TOKENS).rate()
+    if "scattered" not in skip:
+        row["decode_scattered"] = ask(url, stream[: length + 16], ANSWER_TOKENS).rate()
+    return row
+
+
+def at_depth(url: str, stream: list[int], depth: int, skip: list[str]) -> dict[str, Any]:
+    """The conversation's answers, after one long prompt that no other request has used."""
+    own = stream[len(stream) // 4 + depth :]
+    answer = ask(url, own[:depth], ANSWER_TOKENS, range(3))
+    row = {"prompt_s": answer.first_token_seconds(), "decode_topic": answer.rate()}
+    if "scattered" not in skip:
+        row["decode_scattered"] = ask(url, own[: depth + 8], ANSWER_TOKENS).rate()
     return row
 
 
@@ -160,22 +171,36 @@ def counts(text: str) -> list[int]:
     return [int(word) for word in text.split(",")]
 
 
+def parts(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(PARTS):
+        raise argparse.ArgumentTypeError(f"{', '.join(unknown)} is not among {', '.join(PARTS)}")
+    return text.split(",")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--free-gib", type=float, help="hold all of the card's memory but this much")
     parser.add_argument("--long-answers", type=counts, default=[], help="time a long answer after prompts this long")
+    parser.add_argument("--depths", type=counts, default=[], help="time a prompt of each length, and answers after it")
+    parser.add_argument("--skip", type=parts, default=[], help=f"leave out some of {', '.join(PARTS)}")
     parser.add_argument("tokens", type=Path, help="the token stream that synth_model.py wrote")
     parser.add_argument("command", nargs="+", help="the server's command")
     args = parser.parse_args()
     stream = [int(word) for word in args.tokens.read_text().split()]
+    if max(args.depths, default=0) > len(stream) // 3:
+        parser.error(f"this stream of tokens allows depths up to {len(stream) // 3}")
     if args.free_gib:
         hold_vram(args.free_gib)
     start = time.perf_counter()
     with running_server(args.command) as url:
         row: dict[str, Any] = {"ready_s": round(time.perf_counter() - start, 1)}
-        row |= conversation(url, stream)
-        row["clients_tok_s"] = rate_of_clients(url, stream)
+        row["first_s"] = ask(url, stream[-64:], 16).first_token_seconds()
+        if "conversation" not in args.skip:
+            row |= conversation(url, stream, args.skip)
+        if "clients" not in args.skip:
+            row["clients_tok_s"] = rate_of_clients(url, stream)
         row |= {f"answer_after_{length}": long_answer(url, stream, length) for length in args.long_answers}
+        row |= {f"depth_{depth}": at_depth(url, stream, depth, args.skip) for depth in args.depths}
         print(json.dumps(row), flush=True)
 
 

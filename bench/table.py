@@ -8,7 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from synth_model import SHAPES, tensors
+from synth_shapes import SHAPES, tensors
 
 # Operations a second that the matrix units of an H100 or H200 are rated for, without sparsity.
 INT8_RATE, F16_RATE = 1979e12, 989e12
