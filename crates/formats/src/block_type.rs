@@ -29,14 +29,15 @@ pub enum BlockType {
     IQ1_M = 29,
     BF16 = 30,
     MXFP4 = 39,
+    Q2_0 = 42,
 }
 
 impl BlockType {
-    pub const ALL: [Self; 23] = {
+    pub const ALL: [Self; 24] = {
         use BlockType::*;
         [
             F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS,
-            IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, IQ4_NL, MXFP4,
+            IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, IQ4_NL, MXFP4, Q2_0,
         ]
     };
 
@@ -59,6 +60,7 @@ impl BlockType {
             Self::Q5_0 => (32, 22),
             Self::Q5_1 => (32, 24),
             Self::Q8_0 => (32, 34),
+            Self::Q2_0 => (64, 18),
             Self::IQ1_S => (256, 50),
             Self::IQ1_M => (256, 56),
             Self::IQ2_XXS => (256, 66),

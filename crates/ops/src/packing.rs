@@ -23,7 +23,7 @@ use outcore_formats::BlockType;
 use crate::layout::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, STRIP, Unit};
 
 /// The parts of a packed unit.
-pub const UNIT: Unit = Unit { head_planes: 6, block_words: 0, block_planes: 2, tail_bytes: 0 };
+pub const UNIT: Unit = Unit { head_planes: 6, block_words: 0, block_planes: 2, tail_bytes: 0, paired: false };
 const HEADER_BYTES: usize = size_of::<Header>();
 const EXCEPTION_BYTES: usize = 2;
 

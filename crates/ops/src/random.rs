@@ -63,6 +63,7 @@ pub fn set_scales(kind: BlockType, block: &mut [u8], size: f32) {
         BlockType::F32 => block.copy_from_slice(&size.to_le_bytes()),
         BlockType::BF16 => block.copy_from_slice(&bf16::from_f32(size).to_le_bytes()),
         BlockType::F16 => halves(&[(0, 1.0)]),
+        BlockType::Q2_0 => halves(&[(0, 1.2)]),
         BlockType::Q4_0 => halves(&[(0, 5.0)]),
         BlockType::Q5_0 => halves(&[(0, 9.0)]),
         BlockType::Q8_0 => halves(&[(0, 74.0)]),

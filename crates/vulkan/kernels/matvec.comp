@@ -34,7 +34,7 @@ void multiply(uint unit, uint lane, bool first) {
     Address cell = cell_of(matrix, row, group);
     Header header = fetch_header(cell, lane, group);
     Body bodies[8];
-    EACH(block, 8) if (block < blocks) bodies[block] = fetch_body(cell, block);
+    EACH(block, 8) if (block < blocks && !(PAIRED && block % 2 == 1)) bodies[block] = fetch_body(cell, block);
     if (SHARED_INPUT) share_input();
     if (first) share_table();
     // Without shared input, this still keeps a compiler from moving each load down to its use.
@@ -43,7 +43,7 @@ void multiply(uint unit, uint lane, bool first) {
     float partial[TOKENS];
     EACH(token, TOKENS) partial[token] = 0.0;
     EACH(block, 8) if (block < blocks) {
-        Block unpacked = unpack(header, bodies[block], lane, block);
+        Block unpacked = unpack(header, bodies[block & ~uint(PAIRED)], lane, block);
         EACH(token, TOKENS) {
             uint scale = input_quad(token, group, INT8_SCALES + block / 4)[block % 4];
             uint sum = MINIMUMS == 1 ? input_quad(token, group, INT8_SUMS + block / 4)[block % 4] : 0;

@@ -1,7 +1,7 @@
 // Reads weights as `outcore_ops::layout` stores them. A block type is a case in `unpack`, here or in tables.glsl.
 
 const uint F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, BF16 = 30, MXFP4 = 39;
-const uint Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14;
+const uint Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, Q2_0 = 42;
 
 // A row's cell in the first plane of a unit. Plane `p` is then at `[p * STRIP]`.
 Address cell_of(Address matrix, uint row, uint group) {
@@ -21,15 +21,18 @@ struct Body {
 };
 
 const uint HEAD_PLANES = HEADER_PLANES - 2 * BLOCK_WORDS, TAIL_WORDS = TAIL_BYTES / 4;
+const bool PAIRED = KIND == Q2_0;
+
+uint plane_of(uint block) { return HEADER_PLANES + (block >> uint(PAIRED)) * BLOCK_PLANES; }
 
 Header fetch_header(Address cell, uint row, uint group) {
     uint lane = row % STRIP, blocks = WIDTH % GROUP == 0 ? 8 : min(BLOCKS - group * 8, 8);
-    uint tail = (HEADER_PLANES + blocks * BLOCK_PLANES) * 32 - lane * 4;
+    uint tail = plane_of(blocks) * 32 - lane * 4;
     Header header = Header(uvec4(0), uvec4(0), uvec3(0), 0);
     if (HEAD_PLANES > 0) header.head = Quads(cell).at[0];
     if (HEAD_PLANES > 1) header.second_head = Quads(cell).at[STRIP];
     if (TAIL_WORDS > 0) header.tail.x = Words(cell).at[tail + lane];
-    if (TAIL_WORDS > 1) header.tail.y = Words(cell).at[tail + STRIP + lane];
+    if (TAIL_WORDS > 1) header.tail.y = Words(cell).at[tail + (PAIRED && blocks <= 4 ? 0 : STRIP) + lane];
     if (TAIL_WORDS > 2) header.tail.z = Words(cell).at[tail + 2 * STRIP + lane];
     if (TAIL_BYTES % 4 != 0) header.factor = Words(cell).at[tail + TAIL_WORDS * STRIP + lane / 2];
     return header;
@@ -37,7 +40,7 @@ Header fetch_header(Address cell, uint row, uint group) {
 
 Body fetch_body(Address cell, uint block) {
     Quads planes = Quads(cell);
-    uint plane = HEADER_PLANES + block * BLOCK_PLANES;
+    uint plane = plane_of(block);
     Body body = Body(uvec4(0), uvec4(0), uvec4(0), uvec4(0));
     if (BLOCK_PLANES > 0) body.first = planes.at[plane * STRIP];
     if (BLOCK_PLANES > 1) body.second = planes.at[(plane + 1) * STRIP];
@@ -81,6 +84,11 @@ Block unpack(Header header, Body body, uint row, uint block) {
     if (KIND == Q8_0) {
         result.low = body.first;
         result.high = body.second;
+    } else if (KIND == Q2_0) {
+        uvec4 both = body.first ^ 0xaa * ONES;
+        result.low = both << 6 - block % 2 * 2 & 0xc0 * ONES;
+        result.high = both << 2 - block % 2 * 2 & 0xc0 * ONES;
+        result.scale = from_half((block < 4 ? header.tail.x : header.tail.y) >> block / 2 % 2 * 16) * 0.015625;
     } else if (KIND == Q4_0) {
         result.low = (body.first << 4 & ~NIBBLES) ^ SIGNS;
         result.high = (body.first & ~NIBBLES) ^ SIGNS;

@@ -127,6 +127,12 @@ fn grouped_matrices() {
 }
 
 #[test]
+fn experts_of_paired_blocks_in_short_groups() {
+    let probe = Probe { width: 640, query_heads: 3, kv_heads: 1, experts: Some((5, 3)), ..probe(&[BlockType::Q2_0]) };
+    check_portable(&probe, &chunks(&[11, 1]), &[PORTABLE]);
+}
+
+#[test]
 fn wide_rows() {
     let probe = Probe { width: 8704, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
     check_portable(&probe, &chunks(&[1]), &[PORTABLE]);

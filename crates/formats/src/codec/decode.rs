@@ -37,6 +37,12 @@ fn nibble(bytes: &[u8], index: usize) -> u8 {
     (bytes[index % bytes.len()] >> (index / bytes.len() * 4)) & 15
 }
 
+/// A scale, then 64 pairs of bits offset by 1.
+pub fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
+    let scale = half_at(block, 0);
+    *out = from_fn(|i| scale * f32::from(field(&block[2..], 2, i) as i8 - 1));
+}
+
 /// A scale, then 32 nibbles offset by 8.
 pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
     let scale = half_at(block, 0);

@@ -26,6 +26,7 @@ pub fn dequantize(kind: BlockType, bytes: &[u8], out: &mut [f32]) {
                 halves.convert_to_f32_slice(out);
             }
         }
+        BlockType::Q2_0 => decode(bytes, out, decode::q2_0),
         BlockType::Q4_0 => decode(bytes, out, decode::q4_0),
         BlockType::Q4_1 => decode(bytes, out, decode::q4_1),
         BlockType::Q5_0 => decode(bytes, out, decode::q5_0),

@@ -22,7 +22,10 @@ use crate::common::{assert_message, assert_refused, bytes, values};
 fn oracle(arguments: &[&OsStr]) {
     let python = std::env::var_os("OUTCORE_TEST_PYTHON").expect("OUTCORE_TEST_PYTHON is not set: run tools/test");
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/external_formats/oracle.py");
-    let output = Command::new(python).arg(script).args(arguments).output().unwrap();
+    // The package in llama.cpp's sources has types that its last release lacks.
+    let sources = std::env::var_os("OUTCORE_TEST_LLAMA_SOURCE").expect("tools/test sets OUTCORE_TEST_LLAMA_SOURCE");
+    let package = Path::new(&sources).join("gguf-py");
+    let output = Command::new(python).env("PYTHONPATH", package).arg(script).args(arguments).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 

@@ -17,6 +17,8 @@
 //!
 //! So one shift and mask lines up any bits of four values with the bytes of a word.
 //!
+//! Q2_0's blocks are *paired*: the two that share a scale also share a body, with two bits of each nibble for each.
+//!
 //! A type with a grid has the low bytes of a block's indices in its double, or if it has none in its single, and a word
 //! of *signs* in what is left. Value `8k + i` has its sign at `Grid::shift(i) + k`. Where each eighth sign follows from
 //! the others, their place, the top nibble, is *spare*.
@@ -53,6 +55,8 @@ pub struct Unit {
     pub block_planes: usize,
     /// The bytes of each row's tail.
     pub tail_bytes: usize,
+    /// Whether two blocks share each body. A short unit then has only the words of the tail that its blocks need.
+    pub paired: bool,
 }
 
 impl Unit {
@@ -76,9 +80,9 @@ impl Unit {
             IQ2_XS => (0, 2, 0, 10),
             IQ2_S => (1, 2, 0, 2),
             IQ3_XXS => (0, 3, 0, 2),
-            IQ4_XS | MXFP4 => (0, 0, 1, 8),
+            IQ4_XS | MXFP4 | Q2_0 => (0, 0, 1, 8),
         };
-        Self { head_planes, block_words, block_planes, tail_bytes }
+        Self { head_planes, block_words, block_planes, tail_bytes, paired: matches!(kind, Q2_0) }
     }
 
     /// The first plane of the doubles.
@@ -90,12 +94,12 @@ impl Unit {
     /// The first plane of a block's body.
     #[inline]
     pub const fn plane(self, block: usize) -> usize {
-        self.head_planes + 2 * self.block_words + block * self.block_planes
+        self.head_planes + 2 * self.block_words + (if self.paired { block / 2 } else { block }) * self.block_planes
     }
 
     #[inline]
     pub const fn bytes(self, blocks: usize) -> usize {
-        self.plane(blocks) * PLANE + STRIP * self.tail_bytes
+        self.plane(blocks) * PLANE + STRIP * if self.paired { blocks.next_multiple_of(4) } else { self.tail_bytes }
     }
 }
 
@@ -124,9 +128,9 @@ impl Row {
         self.cell(self.parts.plane(block))
     }
 
-    /// One byte of the tail's words.
+    /// One byte of the tail's words. All rows' tails are less than a plane.
     fn tail(self, byte: usize) -> usize {
-        self.unit_bytes - STRIP * self.parts.tail_bytes + (byte / 4 * STRIP + self.row) * 4 + byte % 4
+        self.unit_bytes / PLANE * PLANE + (byte / 4 * STRIP + self.row) * 4 + byte % 4
     }
 
     fn factor(self) -> usize {
@@ -159,6 +163,7 @@ mod tests {
         for kind in BlockType::ALL {
             assert_eq!(strip_bytes(kind, 512), STRIP * kind.bytes(512), "{kind}");
         }
+        assert_eq!(strip_bytes(BlockType::Q2_0, 640), STRIP * BlockType::Q2_0.bytes(640));
     }
 
     #[test]

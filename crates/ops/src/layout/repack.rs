@@ -61,6 +61,13 @@ fn repack_group(kind: BlockType, group: &[u8], at: Row, unit: &mut [u8]) {
                 }
             }
         }
+        // Values from -1 to 2 are negated, with their scale, and so have the range of two signed bits.
+        Q2_0 => {
+            for (pair, stored) in group.as_chunks::<18>().0.iter().enumerate() {
+                put(at.tail(2 * pair), &(short(stored, 0) ^ 0x8000).to_le_bytes());
+                put(at.body(2 * pair), &paired_body(&stored[2..]).map(|byte| !byte));
+            }
+        }
         Q2_K => blocks.for_each(|block| put(at.double(block), &pairs(&group[16..], block))),
         Q3_K => blocks.for_each(|block| {
             put(at.single(block), &top_bits(group, block));
@@ -138,6 +145,18 @@ fn top_bits(bytes: &[u8], block: usize) -> [u8; 4] {
 fn nibbles(bytes: &[u8], shift: usize) -> [u8; CELL] {
     let bytes = &bytes[..BLOCK];
     from_fn(|i| (bytes[i] >> shift & 15) | (bytes[i + 16] >> shift << 4))
+}
+
+/// The body of two blocks, from 64 pairs of bits in order.
+#[inline]
+fn paired_body(bytes: &[u8]) -> [u8; CELL] {
+    // Each word gets a byte from each half block, and is then a matrix of four by four pairs, which is transposed.
+    let swap = |bits: u32, mask: u32, shift: u32| {
+        let differing = (bits ^ bits >> shift) & mask;
+        bits ^ differing ^ differing << shift
+    };
+    let gathered = |w: usize| u32::from_le_bytes([bytes[w], bytes[8 + w], bytes[4 + w], bytes[12 + w]]);
+    bytemuck::cast::<[u32; 4], _>(from_fn(|w| swap(swap(gathered(w), 0x00cc_00cc, 6), 0x0000_f0f0, 12)))
 }
 
 /// A block's double, from 64 bytes in which four blocks share each 32.

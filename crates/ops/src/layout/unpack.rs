@@ -58,6 +58,7 @@ pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
         from_fn(|i| levels[nibble(i) as usize])
     };
     match kind {
+        Q2_0 => plain(from_fn(|i| (nibble(i) >> (block % 2 * 2) & 3) - 2), half(at.tail(block / 2 * 2))),
         Q4_0 => plain(from_fn(|i| nibble(i) - 8), own_scale()),
         Q5_0 => plain(from_fn(|i| nibble(i) + 16 * bit(i) - 16), own_scale()),
         Q4_1 => Block { minimum: own_minimum(), ..plain(from_fn(nibble), own_scale()) },

@@ -105,13 +105,15 @@ impl<'a> Panel<'a> {
         simd.words(planes)
     }
 
-    /// A word of each row's tail.
+    /// A word of each row's tail. A short unit of paired blocks may lack the second, and then repeats the first.
     #[inline(always)]
     pub fn tail<S: Simd>(self, simd: S, parts: Unit, word: usize) -> S::Vector {
         let mut words = [&[0; 4 * STRIP]; 2];
         for side in 0..S::STRIPS {
             let unit = self.units[side];
-            words[side] = &unit[unit.len() - STRIP * parts.tail_bytes..].as_chunks().0[word];
+            let bytes = if parts.paired { unit.len() % PLANE } else { STRIP * parts.tail_bytes };
+            let tail = unit[unit.len() - bytes..].as_chunks().0;
+            words[side] = &tail[word.min(tail.len() - 1)];
             simd.prefetch(words[side].as_ptr().wrapping_add(self.ahead[side]));
         }
         simd.row_words(words)

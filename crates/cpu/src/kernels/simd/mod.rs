@@ -29,13 +29,14 @@ use self::attention::Attention;
 use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
-use self::unpack::{Coded, Gridded, Halved, Raised, Scaled, SixBits, TopBit};
+use self::unpack::{Coded, Gridded, Halved, Paired, Raised, Scaled, SixBits, TopBit};
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
 macro_rules! for_kind {
     ($kind:expr, $function:ident $arguments:tt) => {
         for_kind!($kind, $function $arguments, ID:
+            Q2_0 => Paired<S, ID>,
             Q4_0 => Scaled<S, ID>,
             Q4_1 => Raised<S, Scaled<S, ID>>,
             Q5_0 => TopBit<S, Scaled<S, ID>>,

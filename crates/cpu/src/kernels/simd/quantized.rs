@@ -69,11 +69,11 @@ pub struct Block<V> {
 unsafe impl<V: Pod> Pod for Block<V> {}
 
 /// A quantized type. A value holds what the blocks of one unit share.
-pub trait Unpacker<S: Simd> {
+pub trait Unpacker<S: Simd>: Sized {
     const KIND: BlockType;
     /// Unpacked values fit in so many bits, and are too large by `OFFSET`.
     const BITS: usize = match Self::KIND {
-        Q2_K => 2,
+        Q2_0 | Q2_K => 2,
         Q3_K => 3,
         Q4_0 | Q4_1 | Q4_K => 4,
         Q5_0 | Q5_1 | Q5_K | IQ1_S | IQ1_M | IQ3_S | MXFP4 => 5,
@@ -92,6 +92,16 @@ pub trait Unpacker<S: Simd> {
 
     fn new(simd: S, panel: Panel) -> Self;
     fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector>;
+
+    /// The unit's products with one input, straight from registers.
+    #[inline(always)]
+    fn multiply(&self, simd: S, panel: Panel, input: &[Input]) -> S::Vector {
+        let mut sum = [[simd.zero()]];
+        for (block, input) in input.iter().enumerate() {
+            add_block::<S, Self, 1, 1>(simd, &[self.block(simd, panel, block)], 0, [input], &mut sum);
+        }
+        sum[0][0]
+    }
 }
 
 pub struct Quantized<U>(PhantomData<U>);
@@ -108,16 +118,11 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
 
     #[inline(always)]
     fn stream(simd: S, panels: &[Panel], input: &[Input]) -> [S::Vector; STREAMS] {
-        let mut sums = [[[simd.zero()]]; STREAMS];
-        for (&panel, out) in panels.iter().zip(&mut sums) {
-            let unit = U::new(simd, panel);
-            let mut sum = [[simd.zero()]];
-            for (block, input) in input.iter().enumerate() {
-                add_block::<S, U, 1, 1>(simd, &[unit.block(simd, panel, block)], [input], &mut sum);
-            }
-            *out = sum;
+        let mut sums = [simd.zero(); STREAMS];
+        for (&panel, sum) in panels.iter().zip(&mut sums) {
+            *sum = U::new(simd, panel).multiply(simd, panel, input);
         }
-        bytemuck::cast(sums)
+        sums
     }
 
     #[inline(always)]
@@ -144,17 +149,20 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
             for t in 0..T {
                 blocks[t] = &inputs[t][block];
             }
-            add_block::<S, U, PAIR, T>(simd, weights, blocks, &mut sums);
+            add_block::<S, U, PAIR, T>(simd, weights, 0, blocks, &mut sums);
         }
         sums
     }
 }
 
 /// Adds one block of `P` panels by `T` inputs. Until the scales come in, every float is an exact integer.
+///
+/// The values of a type without halves may lie `shift` bits up in their bytes, within the lower nibble.
 #[inline(always)]
-fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
+pub fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
     simd: S,
     weights: &[Block<S::Vector>; P],
+    shift: usize,
     inputs: [&Input; T],
     sums: &mut [[S::Vector; P]; T],
 ) {
@@ -172,7 +180,7 @@ fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
             let dot = &mut dots[t][p];
             let sum = &mut sums[t][p];
             let block = &weights[p];
-            *dot = simd.to_float(*dot);
+            *dot = simd.to_float(if shift > 0 { simd.shift_right_signed(*dot, shift) } else { *dot });
             if U::HALVES {
                 let mut halves = [*dot, simd.to_float(second[t][p])];
                 for half in 0..if U::OFFSET > 0 { 2 } else { 0 } {

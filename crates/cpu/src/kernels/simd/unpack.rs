@@ -8,7 +8,7 @@ use outcore_ops::layout::{GROUP_BLOCKS, Unit};
 
 use super::lanes::Simd;
 use super::matrix::Panel;
-use super::quantized::{Block, Unpacker, WORDS};
+use super::quantized::{Block, Input, Unpacker, WORDS, add_block};
 
 /// A scale for each block, and its body.
 pub struct Scaled<S: Simd, const ID: u32>([S::Vector; GROUP_BLOCKS]);
@@ -47,6 +47,46 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
             words[w] = simd.xor(signed[w / 4][w % 4], simd.splat(u32::from_ne_bytes([Self::OFFSET; 4])));
         }
         plain(simd, words, self.0[block])
+    }
+}
+
+/// A scale and a body for each two blocks.
+pub struct Paired<S: Simd, const ID: u32>([S::Vector; GROUP_BLOCKS / 2]);
+
+impl<S: Simd, const ID: u32> Unpacker<S> for Paired<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        let tail = tail(simd, panel, Self::PARTS);
+        Self(bytemuck::cast([simd.halves(tail[0]), simd.halves(tail[1])]))
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        let body = panel.words(simd, Self::PARTS.plane(block));
+        let mut words = [simd.zero(); WORDS];
+        for w in 0..WORDS {
+            words[w] = field(simd, body[w % 4], w / 4 * 4 + block % 2 * 2, 2, 0);
+        }
+        plain(simd, words, self.0[block / 2])
+    }
+
+    /// The second block's bits stay where they are in their nibbles, so most words take only a mask.
+    #[inline(always)]
+    fn multiply(&self, simd: S, panel: Panel, input: &[Input]) -> S::Vector {
+        let mut sum = [[simd.zero()]];
+        for (pair, ([first, second], &scale)) in input.as_chunks().0.iter().zip(&self.0).enumerate() {
+            let body = panel.words(simd, pair);
+            let mut blocks = [plain(simd, [simd.zero(); WORDS], scale); 2];
+            for w in 0..WORDS {
+                blocks[0].words[w] = field(simd, body[w % 4], w / 4 * 4, 2, 0);
+                blocks[1].words[w] = field(simd, body[w % 4], w / 4 * 4 + 2, 2, 2);
+            }
+            add_block::<S, Self, 1, 1>(simd, &[blocks[0]], 0, [first], &mut sum);
+            add_block::<S, Self, 1, 1>(simd, &[blocks[1]], 2, [second], &mut sum);
+        }
+        sum[0][0]
     }
 }
 
