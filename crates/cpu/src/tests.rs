@@ -135,6 +135,15 @@ fn delta_nets_biases_and_every_activation() {
 }
 
 #[test]
+fn head_gates_limits_and_experts_without_a_gate() {
+    // A row this wide is otherwise cut among threads.
+    for (activation, heads) in [(Activation::Relu, [17, 1, 128]), (Activation::LimitedSilu(0.5), [2, 1, 32])] {
+        let probe = Probe { head_gates: true, experts: Some((4, 2)), ..probe(&[BlockType::Q8_0], 64, heads) };
+        assert_same_bits(&Probe { activation, given_experts: true, ..probe }, &[9, 2]);
+    }
+}
+
+#[test]
 fn scalar_kernels_ignore_threads_and_steps() {
     let probe = Probe { experts: Some((4, 2)), ..probe(&[BlockType::Q4_0, BlockType::F16], 64, [4, 2, 16]) };
     let run = |threads, sizes: &[usize]| {

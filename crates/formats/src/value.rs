@@ -105,6 +105,7 @@ value_from! {
     Strings => |items| Value::Array(Array::String(items)),
     Vec<bool> => |items| Value::Array(Array::Bool(items)),
     Vec<i32> => |items| Value::Array(Array::I32(items)),
+    Vec<f32> => |items| Value::Array(Array::F32(items)),
 }
 
 /// A list of strings in one allocation: a vocabulary has hundreds of thousands of short ones.

@@ -113,8 +113,12 @@ impl<'a> Source<'a> {
     /// A positive number. GGUF's writers use 0 for one that is not set.
     pub fn optional_factor(&self, key: &str) -> Result<Option<f32>, Error> {
         let key = self.key(key);
-        match self.file.settings().float(&key)?.filter(|&factor| factor != 0.0) {
-            Some(factor) if factor < f32::MIN_POSITIVE => {
+        let factor = match (self.file.settings().get(&key), self.layer) {
+            (Some(Value::Array(Array::F32(factors))), Some(_)) => Some(self.own(&key, factors)?),
+            _ => self.file.settings().float(&key)?,
+        };
+        match factor.filter(|&factor| factor != 0.0) {
+            Some(factor) if !(f32::MIN_POSITIVE..=f32::MAX).contains(&factor) => {
                 Err(Error::Inconsistent(format!("the setting {key} should be positive, and is {factor:?}")))
             }
             factor => Ok(factor),
@@ -159,6 +163,10 @@ impl<'a> Source<'a> {
 
     pub fn vector(&self, name: &str, length: usize) -> Result<Vector, Error> {
         self.vectors(name, length, 1)
+    }
+
+    pub fn optional_vector(&self, name: &str, length: usize) -> Result<Option<Vector>, Error> {
+        self.has(name).then(|| self.vector(name, length)).transpose()
     }
 
     /// Rows, one after another.

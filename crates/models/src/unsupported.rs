@@ -8,19 +8,13 @@ use crate::source::Source;
 
 /// Settings that change the result: the key, the values with which it changes nothing, and the feature's name. An
 /// architecture's entry in `ARCHITECTURES` lists those that it implements.
-const FEATURES: [(&str, &[f32], &str); 17] = [
+const FEATURES: [(&str, &[f32], &str); 11] = [
     ("attention.sliding_window", &[0.0], "sliding-window attention"),
     ("attention.max_alibi_bias", &[0.0], "ALiBi"),
     ("attention.clamp_kqv", &[0.0], "clamped attention inputs"),
     ("attention.temperature_scale", &[0.0], "an attention temperature"),
     ("attn_logit_softcapping", &[0.0], "capped attention scores"),
     ("final_logit_softcapping", &[0.0], "capped logits"),
-    ("expert_shared_count", &[0.0], "shared experts"),
-    ("expert_gating_func", &[0.0, 1.0], "routing other than by softmax"),
-    ("expert_weights_scale", &[0.0, 1.0], "scaled routing weights"),
-    ("expert_group_count", &[0.0, 1.0], "groups of experts"),
-    ("expert_group_used_count", &[0.0, 1.0], "groups of experts"),
-    ("leading_dense_block_count", &[0.0], "dense layers before those with experts"),
     ("n_deepstack_layers", &[0.0], "inputs to later layers"),
     ("num_loops", &[0.0, 1.0], "layers that run more than once"),
     ("rope.scaling.alpha", &[0.0, 1.0], "NTK scaling of RoPE"),
@@ -34,6 +28,9 @@ const HARMLESS: KeyPatterns = KeyPatterns(concat!(
     "vision.* audio.* mm.* *_token_id rope.dimension_sections rope.section_order rope.mrope_* mrope_sections ",
     // Sizes, for which the tensors' shapes have been checked.
     "*feed_forward_length expert_count expert_used_count attention.head_dim ",
+    // Every layer with experts reads these, or has tensors that tell.
+    "expert_gating_func expert_weights_scale expert_weights_norm expert_group_count expert_group_used_count
+     expert_shared_count leading_dense_block_count ",
     // Details of a feature that is off, or of a kind of layer that the model lacks.
     "attention.sliding_window_pattern full_attention_interval rope.freq_base rope.dimension_count rope.scaling.type
      rope.scaling.factor rope.scaling.original_context_length rope.scaling.yarn_beta_* rope.scaling.yarn_truncate ",
@@ -60,8 +57,7 @@ pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result
         }
     }
     require_flag(model, "attention.causal", "attention in both directions")?;
-    require_flag(model, "ssm.v_head_reordered", "value heads in the order of their key heads")?;
-    require_flag(model, "expert_weights_norm", "routing weights that are not normalized")
+    require_flag(model, "ssm.v_head_reordered", "value heads in the order of their key heads")
 }
 
 /// Refuses `feature`, which a file has when it sets `key` to false.

@@ -25,22 +25,19 @@ impl Graph {
     pub fn adapted(&self, width: usize, mut pair: impl FnMut(&Matrix) -> Option<[Matrix; 2]>) -> Self {
         assert!(width.is_multiple_of(BLOCK));
         let own = self.input_width();
-        let mut graph = Self { ops: vec![Op::Input], ..self.clone() };
+        let mut graph = Self { ops: vec![Op::Input], matrices: Vec::new(), ..self.clone() };
         graph.values = vec![Shape { rows: Rows::Tokens, width: own + width }];
         let mut values = vec![graph.slice(Self::INPUT, 0..own)];
         let mask = graph.slice(Self::INPUT, own..own + width);
         for ops in self.ops[1..].chunk_by(Op::runs_beside) {
             let mut pairs = Vec::new();
-            for mut op in ops.iter().copied() {
-                op.inputs_mut().into_iter().for_each(|input| *input = values[input.0]);
-                if let Op::Attend(layer) = &mut op {
-                    layer.owner = values.get(layer.owner.0).copied().unwrap_or(Value(graph.ops.len()));
-                } else if let Op::MatMul { input, matrix, routing: None } = op {
+            for op in ops {
+                let index = values.len();
+                values.push(graph.copy_op(self, Value(index), |value| values[value.0]));
+                if let Op::MatMul { input, matrix, routing: None } = *op {
                     let matrices = pair(&self.matrices[matrix.0]).map(|pair| pair.map(|matrix| graph.matrix(matrix)));
-                    pairs.extend(matrices.map(|matrices| (values.len(), input, matrices)));
+                    pairs.extend(matrices.map(|matrices| (index, values[input.0], matrices)));
                 }
-                let Shape { rows, width } = self.values[values.len()];
-                values.push(graph.push(op, rows, width));
             }
             // Each round is for all matrices of the group, so that they run side by side.
             let mut deltas: Vec<Value> = pairs.iter().map(|&(_, x, [down, _])| graph.matmul(x, down, None)).collect();

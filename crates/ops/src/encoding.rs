@@ -3,6 +3,7 @@
 //! Each pattern here names every field, so a setting that is added does not compile until it is encoded.
 
 use crate::{Attention, DeltaNet, Embedding, Graph, Heads, Matrix, Norm, Op, Rope, Rows, Shape, State, Vector};
+use crate::{ExpertGroups, RoutingInputs, RoutingRule};
 
 /// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
 pub const DEFINITIONS_HASH: &str = env!("DEFINITIONS_HASH");
@@ -124,7 +125,14 @@ impl Encoder {
             first_head,
         } = net;
         self.counts(&[mixed.0, gate.0, decay.0, step.0, key_heads, value_heads, size]);
-        self.counts(&[taps.0, decay_bias.0, decay_rate.0, activation as usize, first_head]).norm(&norm)
+        self.counts(&[taps.0, decay_bias.0, decay_rate.0, activation.id(), first_head]).norm(&norm)
+    }
+
+    fn routing_rule(&mut self, RoutingRule { scoring, groups, normalized, scale }: RoutingRule) -> &mut Self {
+        self.counts(&[scoring as usize, normalized.into()]).floats(&[scale]);
+        self.list(groups.as_slice(), |encoder, &ExpertGroups { count, used, sums_two }| {
+            encoder.counts(&[count, used, sums_two.into()])
+        })
     }
 
     fn op(&mut self, op: &Op) -> &mut Self {
@@ -140,9 +148,12 @@ impl Encoder {
             }
             Op::Attend(layer) => self.text("attention").attention(layer),
             Op::Recur(net) => self.text("delta net").delta_net(net),
-            Op::Glu { gate, up, activation } => self.text("glu").counts(&[gate.0, up.0, activation as usize]),
-            Op::Route { logits, bias, used } => {
-                self.text("route").counts(&[logits.0, used]).optional(bias.map(|bias| bias.0))
+            Op::Glu { gate, up, activation } => {
+                self.text("glu").counts(&[gate.0, up.0, activation.id()]).floats(activation.limit().as_slice())
+            }
+            Op::Route { logits, used, rule, inputs: RoutingInputs { bias, selection_bias, given } } => {
+                self.text("route").counts(&[logits.0, used]).routing_rule(rule).optional(given.map(|given| given.0));
+                self.optional(bias.map(|bias| bias.0)).optional(selection_bias.map(|bias| bias.0))
             }
             Op::MoeCombine { input, routing, scales } => {
                 self.text("combine").counts(&[input.0, routing.0]).optional(scales.map(|scales| scales.0))
@@ -184,6 +195,9 @@ mod tests {
             Probe { window: Some((41, 32)), ..base.clone() },
             Probe { experts: Some((4, 2)), ..base.clone() },
             Probe { experts: Some((4, 3)), ..base.clone() },
+            Probe { experts: Some((4, 2)), routing: RoutingRule { scale: 2.0, ..base.routing }, ..base.clone() },
+            Probe { activation: Activation::LimitedSilu(7.0), ..base.clone() },
+            Probe { activation: Activation::LimitedSilu(10.0), ..base.clone() },
             Probe { delta_size: Some(32), ..base.clone() },
             Probe { delta_size: Some(32), delta_gate: Activation::Sigmoid, ..base.clone() },
         ];

@@ -5,7 +5,9 @@ use std::ops::Range;
 use outcore_formats::{BlockType, Tensor};
 
 use crate::packing::Packing;
-use crate::{Activation, Attention, DeltaNet, Heads, KvType, Norm, Op, Rope, State, layout};
+use crate::{
+    Activation, Attention, DeltaNet, Heads, KvType, Norm, Op, Rope, RoutingInputs, RoutingRule, State, layout,
+};
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -349,14 +351,23 @@ impl Graph {
 
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         let shape = self.shape(up);
-        assert!([shape, Shape { width: 1, ..shape }].contains(&self.shape(gate)));
+        let Shape { rows, width: gates } = self.shape(gate);
+        assert!(rows == shape.rows && ([1, shape.width].contains(&gates) || shape.width.is_multiple_of(4 * gates)));
         self.push(Op::Glu { gate, up, activation }, shape.rows, shape.width)
     }
 
-    pub fn route(&mut self, logits: Value, bias: Option<VectorId>, used: usize) -> Value {
+    pub fn route(
+        &mut self,
+        logits: Value,
+        used: usize,
+        rule: RoutingRule,
+        inputs: RoutingInputs<VectorId, Value>,
+    ) -> Value {
         let experts = self.shape(logits).width;
         assert!((1..=experts.min(Self::MAX_USED)).contains(&used) && experts <= Self::MAX_EXPERTS);
-        self.push(Op::Route { logits, bias, used }, Rows::Slots(used), 2)
+        assert!(rule.groups.is_none_or(|groups| groups.fit(experts, used)));
+        assert!(inputs.given.is_none_or(|given| self.shape(given).width >= used));
+        self.push(Op::Route { logits, used, rule, inputs }, Rows::Slots(used), 2)
     }
 
     /// How many experts a routing chooses from.
@@ -387,6 +398,21 @@ impl Graph {
 
     pub fn select_rows(&mut self, input: Value) -> Value {
         self.push(Op::SelectRows { input }, Rows::Outputs, self.shape(input).width)
+    }
+
+    /// Appends the operation that writes `value` in `source`, with its matrix. `copy_of` says what that graph's earlier
+    /// values are here. Both graphs have the same vectors and RoPEs.
+    pub(crate) fn copy_op(&mut self, source: &Self, value: Value, copy_of: impl Fn(Value) -> Value) -> Value {
+        let mut op = source.ops[value.0];
+        op.inputs_mut().into_iter().for_each(|input| *input = copy_of(*input));
+        match &mut op {
+            Op::MatMul { matrix, .. } => *matrix = self.matrix(source.matrices[matrix.0].clone()),
+            Op::Attend(layer) if layer.owner == value => layer.owner = Value(self.ops.len()),
+            Op::Attend(layer) => layer.owner = copy_of(layer.owner),
+            _ => {}
+        }
+        let Shape { rows, width } = source.shape(value);
+        self.push(op, rows, width)
     }
 
     pub(crate) fn push(&mut self, op: Op, rows: Rows, width: usize) -> Value {

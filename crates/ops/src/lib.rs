@@ -19,6 +19,8 @@ pub mod page;
 mod placement;
 pub mod probe;
 mod random;
+mod residual;
+mod routing;
 pub mod scalar;
 pub mod scratch;
 mod slabs;
@@ -45,6 +47,7 @@ pub use placement::{
     Misses, Move, Page, PageableWeights, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad,
 };
 pub use random::Random;
+pub use routing::{ExpertGroups, RoutingInputs, RoutingRule, Scoring};
 pub use slabs::{SlabTable, SlabView};
 pub use split::{FeedForward, SplitGraph};
 pub use state::{RingPlace, RingStep, State, WriteBack};

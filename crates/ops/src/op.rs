@@ -1,7 +1,7 @@
 //! The operations of a graph, and their settings.
 
 use crate::page::{HeadFormat, KvType};
-use crate::{MatrixId, RopeId, Value, VectorId};
+use crate::{MatrixId, RopeId, RoutingInputs, RoutingRule, Value, VectorId};
 
 /// Which two values of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,8 +147,8 @@ impl DeltaNet {
     }
 }
 
-/// How a GLU combines its gate with `up`. The discriminant is the kernels' id for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a GLU combines its gate with `up`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `silu(gate) * up`, and so on.
     Silu,
@@ -158,6 +158,31 @@ pub enum Activation {
     Identity,
     /// `gate * sigmoid(1.702 * gate) * (up + 1)`, with `gate` at most 7 and `up` within ±7.
     ClampedSilu,
+    /// With one value as both the gate and `up`, this is the squared ReLU.
+    Relu,
+    Softplus,
+    /// `silu(gate) * up`, with `gate` at most this positive limit and `up` within ± the limit.
+    LimitedSilu(f32),
+}
+
+impl Activation {
+    /// The kernels' id for it.
+    pub fn id(self) -> usize {
+        match self {
+            Self::Silu => 0,
+            Self::Gelu => 1,
+            Self::Sigmoid => 2,
+            Self::Identity => 3,
+            Self::ClampedSilu => 4,
+            Self::Relu => 5,
+            Self::Softplus => 6,
+            Self::LimitedSilu(_) => 7,
+        }
+    }
+
+    pub fn limit(self) -> Option<f32> {
+        if let Self::LimitedSilu(limit) = self { Some(limit) } else { None }
+    }
 }
 
 /// Operation `i` of a graph writes `Value(i)`.
@@ -188,17 +213,18 @@ pub enum Op {
     },
     Attend(Attention),
     Recur(DeltaNet),
-    /// A `gate` of one column serves all of `up`'s.
+    /// Each column of a narrower `gate` serves an equal run of `up`'s, such as a head.
     Glu {
         gate: Value,
         up: Value,
         activation: Activation,
     },
-    /// Chooses each token's best experts. A slot's row is the expert's index, as bits, and its softmax weight.
+    /// Chooses each token's best experts. A slot's row is the expert's index, as bits, and its weight.
     Route {
         logits: Value,
-        bias: Option<VectorId>,
         used: usize,
+        rule: RoutingRule,
+        inputs: RoutingInputs<VectorId, Value>,
     },
     /// Sums each token's slots by their weights, times their experts' `scales`.
     MoeCombine {
@@ -249,13 +275,13 @@ impl Op {
             Self::Input | Self::Receive { .. } => vec![],
             Self::Slice { input, .. }
             | Self::Norm { input, .. }
-            | Self::Route { logits: input, .. }
             | Self::Cap { input, .. }
             | Self::Send { input, .. }
             | Self::SelectRows { input } => vec![input],
             Self::MatMul { input, routing, .. } | Self::Bias { input, routing, .. } => {
                 [input].into_iter().chain(routing).collect()
             }
+            Self::Route { logits, inputs, .. } => [logits].into_iter().chain(&mut inputs.given).collect(),
             Self::Attend(Attention { query, appended, .. }) => {
                 [query].into_iter().chain(appended.iter_mut().flatten()).collect()
             }

@@ -15,8 +15,8 @@ use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
-    Activation, Backend, Embedding, Error, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Op, Page, Pairing,
-    Path, Place, Placement, Program, RowRun, Run, SlabId, SlabOwner, Tier,
+    Activation, Backend, Embedding, Error, ExpertGroups, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Op,
+    Page, Pairing, Path, Place, Placement, Program, RoutingRule, RowRun, Run, SlabId, SlabOwner, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -32,6 +32,12 @@ pub struct Probe {
     pub pairing: Pairing,
     /// How many experts a layer has, and how many a token uses.
     pub experts: Option<(usize, usize)>,
+    pub routing: RoutingRule,
+    pub selection_bias: bool,
+    /// Whether the experts are given, as by a table, and not chosen. Some then repeat.
+    pub given_experts: bool,
+    /// Whether each head's result goes through a softplus gate.
+    pub head_gates: bool,
     pub vocabulary: usize,
     /// Whether its F16 and BF16 matrices are packed. Their values are the same either way.
     pub packed: bool,
@@ -67,6 +73,10 @@ impl Default for Probe {
             head_norms: true,
             pairing: Pairing::Halves,
             experts: None,
+            routing: RoutingRule::SOFTMAX,
+            selection_bias: false,
+            given_experts: false,
+            head_gates: false,
             vocabulary: 43,
             packed: false,
             kv_types: [KvType::F16; 2],
@@ -87,6 +97,7 @@ pub type Step = Vec<(usize, usize)>;
 impl Probe {
     /// A probe with the types, head size and features of a real model.
     pub fn like(graph: &Graph) -> Self {
+        use Activation::{ClampedSilu, Gelu, LimitedSilu, Relu};
         let mut kinds: Vec<BlockType> = graph.matrices.iter().map(|matrix| matrix.kind).collect();
         kinds.sort();
         kinds.dedup();
@@ -94,6 +105,9 @@ impl Probe {
         let activation = |op: &Op| if let Op::Glu { activation, .. } = *op { Some(activation) } else { None };
         let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
         let sliding = graph.attentions().find(|layer| layer.ring.is_some());
+        let route = |op: &Op| if let Op::Route { rule, inputs, .. } = *op { Some((rule, inputs)) } else { None };
+        let last_route = graph.ops.iter().rev().find_map(route);
+        let rule = last_route.map_or(RoutingRule::SOFTMAX, |(rule, _)| rule);
         let block = kinds.iter().map(|kind| kind.block().0).fold(layout::BLOCK, usize::max);
         let short = |columns: usize| columns.min(layout::GROUP + columns % layout::GROUP);
         let grouped = graph.matrices.iter().filter(|matrix| matrix.groups > 1);
@@ -105,11 +119,14 @@ impl Probe {
             head_size: first.heads.size,
             head_norms: first.heads.norms[1].is_some(),
             pairing: graph.ropes[0].pairing,
-            experts: graph.ops.iter().any(|op| matches!(op, Op::Route { .. })).then_some((4, 2)),
+            experts: last_route.map(|_| (4, 2)),
+            routing: RoutingRule { groups: rule.groups.map(|it| ExpertGroups { count: 2, used: 1, ..it }), ..rule },
+            selection_bias: last_route.is_some_and(|(_, inputs)| inputs.selection_bias.is_some()),
+            head_gates: graph.ops.iter().filter_map(activation).any(|it| it == Activation::Softplus),
             packed: graph.matrices.iter().any(|matrix| matrix.packing.is_some()),
             kv_types: first.types,
             activation: (graph.ops.iter().filter_map(activation))
-                .find(|activation| matches!(activation, Activation::Gelu | Activation::ClampedSilu))
+                .find(|activation| matches!(activation, Gelu | ClampedSilu | Relu | LimitedSilu(_)))
                 .unwrap_or(Activation::Silu),
             window: sliding.map(|layer| (40, layer.heads.size)),
             delta_size: graph.delta_nets().next().map(|net| net.size),

@@ -33,20 +33,13 @@ impl Graph {
         for (index, op) in self.ops.iter().enumerate() {
             op.inputs().into_iter().for_each(|input| last_readers[input.0] = index);
         }
-        let mut networks: Vec<FeedForward> = Vec::new();
-        let base_of = |value: &Value| if let Op::Add { base, .. } = self.ops[value.0] { Some(base) } else { None };
-        for last in 0..self.ops.len() {
-            // A network may add to the stream twice, as one with a shared expert does.
-            let bases = std::iter::successors(base_of(&Value(last)), base_of).take(2);
-            let is_closed = |ops: &Range<usize>| (ops.start..last).all(|inner| last_readers[inner] <= last);
-            let mut spans = bases.map(|base| base.0 + 1..last + 1);
-            if let Some(ops) = spans.find(|ops| is_closed(ops) && self.is_feed_forward(ops.clone())) {
-                // A sum inside a network ends no network of its own.
-                networks.retain(|earlier| earlier.ops.end <= ops.start);
-                let weight_bytes = self.matrices_of(ops.clone()).map(Matrix::stack_bytes).sum();
-                networks.push(FeedForward { ops, weight_bytes });
-            }
-        }
+        let is_closed = |ops: &Range<usize>| (ops.start..ops.end - 1).all(|inner| last_readers[inner] < ops.end);
+        let network = |ops: Range<usize>| {
+            let weight_bytes = self.matrices_of(ops.clone()).map(Matrix::stack_bytes).sum();
+            FeedForward { ops, weight_bytes }
+        };
+        let blocks = self.blocks().into_iter().filter(|ops| is_closed(ops) && self.is_feed_forward(ops.clone()));
+        let mut networks: Vec<FeedForward> = blocks.map(network).collect();
         let largest = networks.iter().map(|network| network.weight_bytes).max().unwrap_or(0);
         networks.retain(|network| network.weight_bytes >= largest / LEAST_SHARE);
         networks
@@ -124,22 +117,9 @@ impl<'a> Part<'a> {
         Self { whole, graph, values: HashMap::new() }
     }
 
-    fn add(&mut self, value: Value, op: Op) {
-        let Shape { rows, width } = self.whole.shape(value);
-        self.values.insert(value, self.graph.push(op, rows, width));
-    }
-
     fn copy(&mut self, index: usize) {
-        let mut op = self.whole.ops[index];
-        op.inputs_mut().into_iter().for_each(|input| *input = self.values[input]);
-        match &mut op {
-            Op::MatMul { matrix, .. } => *matrix = self.graph.matrix(self.whole.matrices[matrix.0].clone()),
-            Op::Attend(layer) => {
-                layer.owner = self.values.get(&layer.owner).copied().unwrap_or(Value(self.graph.ops.len()))
-            }
-            _ => {}
-        }
-        self.add(Value(index), op);
+        let copy = self.graph.copy_op(self.whole, Value(index), |value| self.values[&value]);
+        self.values.insert(Value(index), copy);
     }
 
     fn send(&mut self, value: Value, peer: usize) {
@@ -147,7 +127,8 @@ impl<'a> Part<'a> {
     }
 
     fn receive(&mut self, value: Value, peer: usize) {
-        self.add(value, Op::Receive { peer });
+        let Shape { rows, width } = self.whole.shape(value);
+        self.values.insert(value, self.graph.push(Op::Receive { peer }, rows, width));
     }
 }
 

@@ -40,6 +40,9 @@ layout(constant_id = 22) const uint HEAD_SIZE = 16;
 layout(constant_id = 23) const bool HALVES = false;  // rotary pairs are half a head apart
 layout(constant_id = 24) const bool SPLIT = false;   // each segment of KV has a result of its own
 layout(constant_id = 25) const uint USED = 1;        // experts for each token
+layout(constant_id = 90) const uint SCORING = 0;      // see scores.glsl
+layout(constant_id = 91) const uint EXPERT_GROUPS = 1;
+layout(constant_id = 92) const uint USED_GROUPS = 1;
 layout(constant_id = 26) const uint ROW_OP_ITEMS = 0;  // fours of a row for each thread, in a kernel with a row op
 layout(constant_id = 27) const bool COPY_INPUT = false;  // see matvec.comp
 layout(constant_id = 28) const uint SOURCE = 0;      // see row_op.glsl

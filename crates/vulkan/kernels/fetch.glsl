@@ -40,7 +40,7 @@ void load_victims() {
 void list_misses() {
     for (uint slot = gl_LocalInvocationID.x; slot < slots; slot += THREADS) {
         uint expert = slot_expert(slot);
-        bool is_first_use = CHOOSE;
+        bool is_first_use = !GIVEN || ranks[expert] == slot;
         if (!CHOOSE) is_first_use = ATOMIC(atomicAdd, ranks[expert], 1u) == 0;
         if (is_first_use && entry_details[expert].y == IN_RAM) {
             missed[ATOMIC(atomicAdd, miss_count, 1u)] = entry_addresses[expert] == Address(0) ? expert | PAGEABLE : expert;

@@ -67,10 +67,15 @@ float softplus(float x) {
     return result;
 }
 
-const uint SILU = 0, GELU = 1, SIGMOID = 2, IDENTITY = 3, CLAMPED_SILU = 4;
+const uint SILU = 0, GELU = 1, SIGMOID = 2, IDENTITY = 3, CLAMPED_SILU = 4, RELU = 5, SOFTPLUS = 6, LIMITED_SILU = 7;
 
+// LIMITED_SILU's limit has been applied.
 float glu(float gate, float up) {
     precise float x = gate, y = up, inner = gate;
+    if (ACTIVATION == RELU || ACTIVATION == SOFTPLUS) {
+        precise float product = (ACTIVATION == RELU ? x : softplus(x)) * y;
+        return ACTIVATION == SOFTPLUS ? product : x > 0.0 ? settle(product) : 0.0;
+    }
     if (ACTIVATION == GELU) inner = x * (1.595769 + 0.071354814 * (x * x));
     if (ACTIVATION == CLAMPED_SILU) {
         x = gate > 7.0 ? 7.0 : gate;

@@ -11,14 +11,19 @@
 
 const bool CHOOSE = (FLAGS & 1) != 0, LOCATE = (FLAGS & 2) != 0, FETCH = (FLAGS & 4) != 0, LOG = (FLAGS & 8) != 0;
 const bool BIASED = (FLAGS & 16) != 0, SHARE = (FLAGS & 32) != 0, READS_TABLE = LOCATE || SHARE;
+const bool SELECTION_BIASED = (FLAGS & 64) != 0, NORMALIZED = (FLAGS & 128) != 0, SUMS_TWO = (FLAGS & 256) != 0;
+const bool GIVEN = CHOOSE && SOURCE_WIDTH > 0;
 
 ARGUMENTS(
     uint slots;  // that a workgroup takes
     uint first_expert;
     uint expert_quads;
     uint first_victim;
+    float scale;
     Address logits;
     Address biases;
+    Address selection_biases;
+    Address given;      // the experts' numbers, in rows of SOURCE_WIDTH
     Address choices;
     Address log;        // the choices again, for the host
     Address addresses;  // for each slot
@@ -36,15 +41,7 @@ shared float weights[USED];
 // The two halves of the layer's entries.
 shared uvec2 entry_addresses[READS_TABLE ? WIDTH : 1], entry_details[READS_TABLE ? WIDTH : 1];
 
-// Maps a float's bits to an integer with the total order, and back.
-int ordered(int bits) { return bits ^ int(uint(bits >> 31) >> 1); }
-float logit(uint rank) { return intBitsToFloat(ordered(keys[experts[rank]])); }
-
-float score(uint expert) {
-    precise float x = Floats(logits).at[GROUP_Y * WIDTH + expert];
-    if (BIASED) x += Floats(biases).at[expert];
-    return BIASED ? settle(x) : x;
-}
+#include "scores.glsl"
 
 #define ATOMIC(operation, word, value) operation(word, value, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
 
@@ -70,15 +67,31 @@ void choose() {
         else if (ranks[expert] < USED) experts[ranks[expert]] = expert;
     }
     barrier();
+}
+
+// An expert that is given twice has the first of its ranks.
+void take_given() {
+    uint thread = gl_LocalInvocationID.x;
     if (thread < USED) {
-        precise float gap = logit(thread) - logit(0);
-        weights[thread] = exponential(gap);
+        float number = Floats(given).at[GROUP_Y * SOURCE_WIDTH + thread];
+        uint expert = number > 0.0 ? uint(min(number, float(WIDTH - 1))) : 0;
+        experts[thread] = expert;
+        ATOMIC(atomicMin, ranks[expert], thread);
+    }
+    barrier();
+}
+
+void weigh() {
+    uint thread = gl_LocalInvocationID.x;
+    if (thread < USED) {
+        precise float gap = value_of(keys[experts[thread]]) - value_of(keys[experts[0]]);
+        weights[thread] = SCORING == LOGITS ? exponential(gap) : scores[experts[thread]];
     }
     barrier();
     if (thread < USED && gl_WorkGroupID.x == 0) {
-        precise float sum = 0.0;
+        precise float sum = 1e-20;
         EACH(rank, USED) sum += weights[rank];
-        precise float weight = weights[thread] * reciprocal(sum);
+        precise float weight = weights[thread] * (NORMALIZED ? reciprocal(sum) * scale : scale);
         uvec2 choice = uvec2(experts[thread], floatBitsToUint(weight));
         PairsOut(choices).at[GROUP_Y * USED + thread] = choice;
         if (LOG) PairsOut(log).at[GROUP_Y * USED + thread] = choice;
@@ -94,19 +107,25 @@ void main() {
     uvec4 cpu = uvec4(0);
     if (SHARE) cpu = Quads(cpu_costs).at[0];
     for (uint expert = thread; expert < WIDTH; expert += THREADS) {
-        if (CHOOSE) keys[expert] = ordered(floatBitsToInt(score(expert)));
+        if (CHOOSE) load_score(expert);
         if (READS_TABLE) {
             uvec4 entry = Quads(entries).at[first_expert + expert];
             entry_addresses[expert] = entry.xy;
             entry_details[expert] = entry.zw;
         }
-        ranks[expert] = 0;
+        ranks[expert] = GIVEN ? USED : 0;
     }
-    if (thread < USED) bests[thread] = 1 << 31;
+    if (thread < USED) bests[thread] = LEAST_KEY;
     if (thread == 0) finalist_count = 0;
     if (DECIDES) load_victims();
     barrier();
-    if (CHOOSE) choose();
+    if (CHOOSE) {
+        if (SCORING == SOFTMAX_SCORES) softmax();
+        if (EXPERT_GROUPS > 1 && !GIVEN) keep_best_groups();
+        if (GIVEN) take_given();
+        else choose();
+        weigh();
+    }
     if (DECIDES) decide_misses(cpu);
     if (LOCATE && gl_WorkGroupID.x == 0) for (uint slot = thread; slot < slots; slot += THREADS) {
         PairsOut(addresses).at[GROUP_Y * slots + slot] = entry_addresses[slot_expert(slot)];

@@ -49,13 +49,18 @@ vec4 source(uint row, uint four) {
         }
     } else if (SOURCE == SLICE) {
         x = first.at[row * (SOURCE_WIDTH / 4) + row_op.detail + four];
-    } else if (SOURCE == GLU && SOURCE_WIDTH == 1) {
-        x = vec4(Floats(AT(first)).at[row]);
+    } else if (SOURCE == GLU && SOURCE_WIDTH != WIDTH) {
+        x = vec4(Floats(AT(first)).at[row * SOURCE_WIDTH + (SOURCE_WIDTH == 1 ? 0 : four * SOURCE_WIDTH / FOURS)]);
     } else {
         x = first.at[(SOURCE == SELECT_ROWS ? Words(AT(second)).at[row] : row) * FOURS + four];
     }
     if (SOURCE == GLU) {
         vec4 up = Vec4s(AT(second)).at[row * FOURS + four];
+        if (ACTIVATION == LIMITED_SILU) {
+            float limit = uintBitsToFloat(row_op.detail);
+            EACH(i, 4) x[i] = x[i] > limit ? limit : x[i];
+            up = clamp(up, -limit, limit);
+        }
         EACH(i, 4) x[i] = glu(x[i], up[i]);
     }
     if (SOURCE == BIAS || SOURCE == EXPERT_BIAS) {

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xfaf1814fef2a171f;
+pub const SOURCE_HASH: u64 = 0xa758b90fefed3458;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -293,6 +293,9 @@ pub enum Setting {
     Halves = 23,
     Split = 24,
     Used = 25,
+    Scoring = 90,
+    ExpertGroups = 91,
+    UsedGroups = 92,
     RowOpItems = 26,
     CopyInput = 27,
     Source = 28,

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, Step};
-use outcore_ops::{Activation, KvType, Pairing, Tier};
+use outcore_ops::{Activation, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, Workaround, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
@@ -264,6 +264,22 @@ fn delta_nets() {
 fn biases_scales_and_every_activation() {
     for activation in [Activation::Gelu, Activation::ClampedSilu] {
         let probe = Probe { width: 64, experts: Some((5, 2)), extras: true, activation, ..probe(&[BlockType::Q8_0]) };
+        check_portable(&probe, &chunks(&[20, 1]), &[PORTABLE]);
+    }
+}
+
+#[test]
+fn every_way_of_routing_with_head_gates_limits_and_squares() {
+    let groups = |sums_two| Some(ExpertGroups { count: 5, used: 2, sums_two });
+    let rule = |scoring, groups, normalized| RoutingRule { scoring, groups, normalized, scale: 1.5 };
+    let base = Probe { width: 64, head_size: 16, experts: Some((40, 6)), ..probe(&[BlockType::Q8_0]) };
+    let biased = Probe { selection_bias: true, ..base.clone() };
+    let limited = Probe { activation: Activation::LimitedSilu(0.5), ..base.clone() };
+    for probe in [
+        Probe { routing: rule(Scoring::Softmax, groups(false), false), head_gates: true, ..base },
+        Probe { routing: rule(Scoring::Sigmoid, groups(true), true), activation: Activation::Relu, ..biased },
+        Probe { routing: rule(Scoring::SqrtSoftplus, None, true), given_experts: true, ..limited },
+    ] {
         check_portable(&probe, &chunks(&[20, 1]), &[PORTABLE]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outcore_ops::{Op, Rows, Value, scalar};
+use outcore_ops::{Op, RoutingInputs, Rows, Value, scalar};
 
 use super::{Step, piece};
 use crate::kernels::Workspace;
@@ -18,9 +18,10 @@ impl Step<'_> {
         let width = |&(RowJob::Compute(value) | RowJob::Encode(value, _)): &RowJob| self.graph.shape(value).width;
         let widest = jobs.iter().map(width).fold(1, usize::max);
         let by_columns = |job: &RowJob| match *job {
-            RowJob::Compute(output) => {
-                matches!(self.graph.ops[output.0], Op::Glu { .. } | Op::Add { .. } | Op::Cap { .. })
-            }
+            RowJob::Compute(output) => match self.graph.ops[output.0] {
+                Op::Glu { gate, .. } => [1, width(job)].contains(&self.graph.shape(gate).width),
+                op => matches!(op, Op::Add { .. } | Op::Cap { .. }),
+            },
             RowJob::Encode(..) => true,
         };
         let cut = rows < pool.threads() && jobs.iter().all(|job| by_columns(job) && width(job) == widest);
@@ -65,7 +66,8 @@ impl Step<'_> {
                 scalar::bias(whole(input), &self.vector(bias)[expert * columns.len()..], out());
             }
             Op::Glu { gate, up, activation } => {
-                let gate = if self.graph.shape(gate).width == 1 { whole(gate) } else { read(gate, row) };
+                let is_narrow = self.graph.shape(gate).width < self.graph.shape(up).width;
+                let gate = if is_narrow { whole(gate) } else { read(gate, row) };
                 self.kernels.glu(activation, gate, read(up, row), out());
             }
             Op::Add { base, delta, scale, gain } => {
@@ -77,12 +79,13 @@ impl Step<'_> {
                 self.kernels.moe_combine(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
             }
             Op::SelectRows { input } => out().copy_from_slice(read(input, self.selected[row])),
-            Op::Route { logits, bias, .. } => {
+            Op::Route { logits, rule, inputs: RoutingInputs { bias, selection_bias, given }, .. } => {
+                let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| self.vector(bias)));
+                let inputs = RoutingInputs { bias, selection_bias, given: given.map(whole) };
                 let choices = self.by_token(output);
-                let mut biased = whole(logits).to_vec();
-                bias.into_iter().for_each(|bias| scalar::bias(whole(logits), self.vector(bias), &mut biased));
                 // SAFETY: the token is this thread's.
-                scalar::route(&biased, bytemuck::cast_slice_mut(unsafe { choices.write(row, 0..choices.width()) }));
+                let choices = unsafe { choices.write(row, 0..choices.width()) };
+                scalar::route(whole(logits), rule, inputs, bytemuck::cast_slice_mut(choices));
             }
             Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
                 unreachable!("not an operation on rows")

@@ -3,7 +3,7 @@
 use outcore_ops::{Activation, Graph, Pairing};
 
 use crate::Error;
-use crate::blocks::{Attention, Form, Gated, finish, norm, start, window};
+use crate::blocks::{Attention, Form, Network, finish, norm, start, window};
 use crate::source::{ANY, Source};
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
@@ -20,7 +20,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let attended = norm(&mut graph, layer, "post_attention_norm", attended)?;
         x = graph.add(x, attended);
         let normed = norm(&mut graph, layer, "ffn_norm", x)?;
-        let mixed = Gated::dense(layer, Activation::Gelu)?.apply(&mut graph, normed, None);
+        let mixed = Network::dense(layer, Activation::Gelu)?.apply(&mut graph, normed, None);
         let mixed = norm(&mut graph, layer, "post_ffw_norm", mixed)?;
         x = graph.add(x, mixed);
     }

@@ -7,7 +7,9 @@ use std::ops::Range;
 use outcore_ops::{Activation, Graph, Norm, Pairing, Value};
 
 use crate::Error;
-use crate::blocks::{Attention, Experts, Form, Gated, Linear, RmsNorm, embedding, finish, norm, start_with, window};
+use crate::blocks::{
+    Attention, Experts, FeedForward, Form, Linear, Network, RmsNorm, embedding, finish, norm, start_with, window,
+};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
@@ -49,7 +51,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
 
 fn feed_forward(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value, Error> {
     let normed = norm(graph, layer, "ffn_norm", x)?;
-    let mut mixed = Gated::dense(layer, Activation::Gelu)?.apply(graph, normed, None);
+    let mut mixed = Network::dense(layer, Activation::Gelu)?.apply(graph, normed, None);
     if layer.has("ffn_gate_inp") {
         let dense = norm(graph, layer, "post_ffw_norm_1", mixed)?;
         let width = layer.width()?;
@@ -57,7 +59,8 @@ fn feed_forward(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value
         let mut router_norm = RmsNorm::load(layer, "ffn_gate_inp.scale", width)?;
         router_norm.gain = 1.0 / (width as f32).sqrt();
         let scored = router_norm.apply(graph, x);
-        let routed = Experts::load(layer, Activation::Gelu)?.apply(graph, scored, normed);
+        let form = FeedForward { activation: Activation::Gelu, ..FeedForward::SWIGLU };
+        let routed = Experts::load(layer, form)?.apply(graph, scored, normed);
         let routed = norm(graph, layer, "post_ffw_norm_2", routed)?;
         mixed = graph.add(dense, routed);
     }

@@ -3,10 +3,11 @@
 use outcore_ops::{Activation, Graph, Pairing};
 
 use crate::Error;
-use crate::blocks::{Attention, Experts, Form, finish, norm, start, window};
+use crate::blocks::{Attention, FeedForward, Form, finish, norm, start, window};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
+    let experts = FeedForward { activation: Activation::ClampedSilu, ..FeedForward::SWIGLU };
     let mut graph = start(model, 1.0)?;
     let mut x = Graph::INPUT;
     for layer in &model.layers()? {
@@ -16,8 +17,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let attended = Attention::apply(&mut graph, layer, form, normed)?.output;
         x = graph.add(x, attended);
         let normed = norm(&mut graph, layer, "post_attention_norm", x)?;
-        let mixed = Experts::load(layer, Activation::ClampedSilu)?.apply(&mut graph, normed, normed);
-        x = graph.add(x, mixed);
+        x = experts.add_to(&mut graph, layer, normed, x)?;
     }
     finish(graph, model, x, 1.0)
 }

@@ -1,9 +1,9 @@
 //! Granite with experts: Llama's attention, and fixed scales on the embeddings, scores, residuals and logits.
 
-use outcore_ops::{Activation, Graph, Pairing};
+use outcore_ops::{Graph, Pairing};
 
 use crate::Error;
-use crate::blocks::{Attention, Experts, Form, finish, norm, start};
+use crate::blocks::{Attention, FeedForward, Form, finish, norm, start};
 use crate::source::Source;
 use crate::unsupported::require_flag;
 
@@ -21,7 +21,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let attended = Attention::apply(&mut graph, layer, form, normed)?.output;
         x = graph.add_scaled(x, attended, residual_scale, 1.0);
         let normed = norm(&mut graph, layer, "ffn_norm", x)?;
-        let mixed = Experts::load(layer, Activation::Silu)?.apply(&mut graph, normed, normed);
+        let mixed = FeedForward::SWIGLU.apply(&mut graph, layer, normed)?;
         x = graph.add_scaled(x, mixed, residual_scale, 1.0);
     }
     finish(graph, model, x, 1.0 / factor("logit_scale")?)

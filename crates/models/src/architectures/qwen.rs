@@ -3,7 +3,7 @@
 use outcore_ops::{Graph, Pairing};
 
 use crate::Error;
-use crate::blocks::{Attention, Experts, Form, finish, norm, start};
+use crate::blocks::{Attention, FeedForward, Form, finish, norm, start};
 use crate::source::Source;
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
@@ -15,8 +15,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let attended = Attention::apply(&mut graph, layer, form, normed)?.output;
         x = graph.add(x, attended);
         let normed = norm(&mut graph, layer, "ffn_norm", x)?;
-        let mixed = Experts::or_dense(&mut graph, layer, normed)?;
-        x = graph.add(x, mixed);
+        x = FeedForward::SWIGLU.add_to(&mut graph, layer, normed, x)?;
     }
     finish(graph, model, x, 1.0)
 }

@@ -3,7 +3,7 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
-use crate::blocks::{Attention, Experts, Form, Gated, Linear, delta_net, finish, matmul_all, norm, start};
+use crate::blocks::{Attention, FeedForward, Form, delta_net, finish, norm, start};
 use crate::source::Source;
 use crate::{Error, MultiToken};
 
@@ -32,28 +32,5 @@ fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) ->
     };
     let x = graph.add(x, mixed);
     let normed = norm(graph, layer, "post_attention_norm", x)?;
-    let (base, mixed) = match layer.has("ffn_gate_inp") {
-        true => experts(graph, layer, x, normed)?,
-        false => (x, Gated::dense(layer, Activation::Silu)?.apply(graph, normed, None)),
-    };
-    Ok(graph.add(base, mixed))
-}
-
-/// Returns `x` plus the shared expert's result, and the routed experts' result. Each step of the shared one comes next
-/// to a step of the others, so that they run side by side.
-fn experts(graph: &mut Graph, layer: &Source<'_>, x: Value, normed: Value) -> Result<(Value, Value), Error> {
-    let Experts { router, choice } = Experts::load(layer, Activation::Silu)?;
-    let Gated { inputs: [gate, up], down, .. } =
-        Gated::load(layer, "_shexp", "expert_shared_feed_forward_length", 1, Activation::Silu)?;
-    let share = Linear::load(layer, "ffn_gate_inp_shexp", layer.width()?, 1)?;
-    let [scores, share, gate, up] = matmul_all(graph, vec![router, share, gate, up], normed, None)[..] else {
-        unreachable!("each matrix has a result")
-    };
-    let hidden = graph.glu(gate, up, Activation::Silu);
-    let shared = down.apply(graph, hidden);
-    let (routed, base) = choice.apply(graph, scores, normed, |graph| {
-        let shared = graph.glu(share, shared, Activation::Sigmoid);
-        graph.add(x, shared)
-    });
-    Ok((base, routed))
+    FeedForward::SWIGLU.add_to(graph, layer, normed, x)
 }

@@ -5,12 +5,13 @@ mod delta_net;
 mod feed_forward;
 mod linear;
 mod multi_token;
+mod routing;
 
 use outcore_ops::{Embedding, Graph, Norm, Value, Vector};
 
 pub(crate) use self::attention::{Attention, Form, window};
 pub(crate) use self::delta_net::delta_net;
-pub(crate) use self::feed_forward::{Experts, Gated};
+pub(crate) use self::feed_forward::{Experts, FeedForward, Network};
 pub(crate) use self::linear::{Linear, matmul_all};
 pub use self::multi_token::MultiToken;
 use crate::Error;

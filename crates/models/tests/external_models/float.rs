@@ -2,6 +2,7 @@
 
 use outcore_formats::ModelFile;
 use outcore_ops::{Activation, Attention, DeltaNet, Graph, Heads, Norm, Op, Pairing, VectorId};
+use outcore_ops::{RoutingInputs, RoutingRule, Scoring};
 
 type Rows = Vec<Vec<f32>>;
 
@@ -41,12 +42,16 @@ fn gated(activation: Activation, x: f32, up: f32) -> f32 {
         Activation::Sigmoid => sigmoid(x) * up,
         Activation::Identity => x * up,
         Activation::ClampedSilu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+        Activation::Relu => x.max(0.0) * up,
+        Activation::Softplus => x.exp().ln_1p() * up,
+        Activation::LimitedSilu(limit) => gated(Activation::Silu, x.min(limit), up.clamp(-limit, limit)),
     }
 }
 
-/// A short row of `a` repeats.
+/// Each value in a short row of `a` serves a run of `b`'s.
 fn pairwise(a: &Rows, b: &Rows, combine: impl Fn(f32, f32) -> f32) -> Rows {
-    a.iter().zip(b).map(|(a, b)| a.iter().cycle().zip(b).map(|(&a, &b)| combine(a, b)).collect()).collect()
+    let row = |a: &[f32], b: &[f32]| (0..b.len()).map(|at| combine(a[at * a.len() / b.len()], b[at])).collect();
+    a.iter().zip(b).map(|(a, b)| row(a, b)).collect()
 }
 
 fn weighted_sum<'a>(terms: impl Iterator<Item = (f32, &'a [f32])>) -> Vec<f32> {
@@ -57,12 +62,34 @@ fn weighted_sum<'a>(terms: impl Iterator<Item = (f32, &'a [f32])>) -> Vec<f32> {
     })
 }
 
+fn best_first(keys: &[f32]) -> Vec<usize> {
+    let mut indexes: Vec<usize> = (0..keys.len()).collect();
+    indexes.sort_by(|&a, &b| keys[b].total_cmp(&keys[a]));
+    indexes
+}
+
 /// A row for each slot: the expert, and its weight.
-fn route(scores: &[f32], used: usize) -> Rows {
-    let mut experts: Vec<usize> = (0..scores.len()).collect();
-    experts.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-    let weights = softmax(&experts[..used].iter().map(|&expert| scores[expert]).collect::<Vec<_>>());
-    experts.iter().zip(weights).map(|(&expert, weight)| vec![expert as f32, weight]).collect()
+fn route(logits: &[f32], used: usize, rule: RoutingRule, inputs: RoutingInputs<&[f32], &[f32]>) -> Rows {
+    let plus = |row: &[f32], bias: Option<&[f32]>| -> Vec<f32> {
+        row.iter().enumerate().map(|(at, x)| x + bias.map_or(0.0, |bias| bias[at])).collect()
+    };
+    let logits = plus(logits, inputs.bias);
+    let scores: Vec<f32> = match rule.scoring {
+        Scoring::Softmax => softmax(&logits),
+        Scoring::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
+        Scoring::SqrtSoftplus => logits.iter().map(|x| x.exp().ln_1p().sqrt()).collect(),
+    };
+    let keys = plus(&scores, inputs.selection_bias);
+    let mut experts = inputs.given.map_or(best_first(&keys), |given| given.iter().map(|&it| it as usize).collect());
+    if let (Some(groups), None) = (rule.groups, inputs.given) {
+        let size = keys.len() / groups.count;
+        let key = |group: &[f32]| best_first(group)[..=usize::from(groups.sums_two)].iter().map(|&at| group[at]).sum();
+        let best = best_first(&keys.chunks(size).map(key).collect::<Vec<f32>>());
+        experts.retain(|expert| best[..groups.used].contains(&(expert / size)));
+    }
+    experts.truncate(used);
+    let sum: f32 = if rule.normalized { experts.iter().map(|&expert| scores[expert]).sum() } else { 1.0 };
+    experts.iter().map(|&expert| vec![expert as f32, scores[expert] / sum * rule.scale]).collect()
 }
 
 impl Model<'_> {
@@ -103,9 +130,14 @@ impl Model<'_> {
             Op::Glu { gate, up, activation } => {
                 pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up))
             }
-            Op::Route { logits, bias, used } => {
-                let bias = vec![bias.map_or(vec![0.0], |bias| self.vector(bias)); tokens.len()];
-                pairwise(&bias, &values[logits.0], |a, b| a + b).iter().flat_map(|scores| route(scores, used)).collect()
+            Op::Route { logits, used, rule, inputs: RoutingInputs { bias, selection_bias, given } } => {
+                let biases = [bias, selection_bias].map(|bias| bias.map(|bias| self.vector(bias)));
+                let [bias, selection_bias] = biases.each_ref().map(Option::as_deref);
+                let slots = |token: usize| {
+                    let given = given.map(|given| &values[given.0][token][..]);
+                    route(&values[logits.0][token], used, rule, RoutingInputs { bias, selection_bias, given })
+                };
+                (0..tokens.len()).flat_map(slots).collect()
             }
             Op::MoeCombine { input, routing, scales } => {
                 let scales = scales.map(|scales| self.vector(scales));

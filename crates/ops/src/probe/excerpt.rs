@@ -1,8 +1,7 @@
 //! Cuts a graph down to the few blocks that need all of its kernels.
 //!
-//! A *block* is what adds one term to the residual stream: an attention, or a feed-forward network. Kernels are
-//! specialized to a block's widths and types, and fuse the end of one block with the start of the next. So an excerpt has
-//! each pair of neighbouring forms of block once.
+//! Kernels are specialized to a block's widths and types, and fuse the end of one block with the start of the next. So
+//! an excerpt has each pair of neighbouring forms of block once.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -34,30 +33,6 @@ impl Graph {
         excerpt.with_kv_types(self.attentions().next().expect("a model attends").types)
     }
 
-    /// The operations of each block, of which the last is its residual sum.
-    fn blocks(&self) -> Vec<Range<usize>> {
-        let last = self.ops.iter().find_map(|op| if let Op::SelectRows { input } = *op { Some(input) } else { None });
-        let base = |value: &Value| if let Op::Add { base, .. } = self.ops[value.0] { Some(base) } else { None };
-        let stream: Vec<Value> = std::iter::successors(last, base).collect();
-        let mut blocks: Vec<Range<usize>> = Vec::new();
-        for term in stream.windows(2).rev().map(|pair| pair[1].0 + 1..pair[0].0 + 1) {
-            // Routed experts may add their term after a shared expert has, from a routing that came before that.
-            let goes_on_from = |block: &&mut Range<usize>| {
-                let inner = block.start..block.end - 1;
-                let is_routing = |value: Value| matches!(self.ops[value.0], Op::Route { .. });
-                self.ops[term.clone()]
-                    .iter()
-                    .flat_map(Op::inputs)
-                    .any(|input| inner.contains(&input.0) && is_routing(input))
-            };
-            match blocks.last_mut().filter(goes_on_from) {
-                Some(block) => block.end = term.end,
-                None => blocks.push(term),
-            }
-        }
-        blocks
-    }
-
     /// All that a block's kernels follow from. Packed matrices differ in the room for exceptions, which is left out.
     fn form(&self, block: Range<usize>) -> String {
         let form_of = |index: usize| {
@@ -72,8 +47,11 @@ impl Graph {
                     format!("{kv} {size} {:?} {rope:?} {window:?} {}", norms.map(|it| it.is_some()), sinks.is_some())
                 }
                 Op::Recur(DeltaNet { key_heads, size, .. }) => format!("{key_heads} {size}"),
-                Op::Glu { activation, .. } => format!("{activation:?}"),
-                Op::Route { bias: vector, .. } | Op::MoeCombine { scales: vector, .. } => vector.is_some().to_string(),
+                Op::Glu { activation, .. } => activation.id().to_string(),
+                Op::Route { rule, inputs, .. } => {
+                    format!("{rule:?} {:?}", [inputs.bias, inputs.selection_bias].map(|bias| bias.is_some()))
+                }
+                Op::MoeCombine { scales, .. } => scales.is_some().to_string(),
                 _ => String::new(),
             };
             format!("{:?} {:?} {inputs:?} {settings};", std::mem::discriminant(&op), self.values[index])
@@ -83,14 +61,7 @@ impl Graph {
 
     fn copy_ops(&self, indices: Range<usize>, excerpt: &mut Self, values: &mut Vec<Value>) {
         for index in indices {
-            let mut op = self.ops[index];
-            op.inputs_mut().into_iter().for_each(|input| *input = values[input.0]);
-            match &mut op {
-                Op::Attend(layer) => layer.owner = *values.get(layer.owner.0).unwrap_or(&Value(excerpt.ops.len())),
-                Op::MatMul { matrix, .. } => *matrix = excerpt.matrix(self.matrices[matrix.0].clone()),
-                _ => {}
-            }
-            values.push(excerpt.push(op, self.values[index].rows, self.values[index].width));
+            values.push(excerpt.copy_op(self, Value(index), |value| values[value.0]));
         }
     }
 }

@@ -4,7 +4,7 @@ use outcore_formats::BlockType;
 
 use super::Probe;
 use crate::packing::Packing;
-use crate::{Activation, DeltaNet, Graph, Heads, Matrix, Norm, Rope, Value, Vector, VectorId};
+use crate::{Activation, DeltaNet, Graph, Heads, Matrix, Norm, Rope, RoutingInputs, Value, Vector, VectorId};
 
 pub(super) struct Builder<'a> {
     pub probe: &'a Probe,
@@ -88,7 +88,9 @@ impl Builder<'_> {
             Some(appended) => self.graph.attend(query, appended, heads),
             None => self.graph.attend_again(query, earlier.expect("it has no KV of its own"), heads),
         };
-        let delta = self.matmul(kind, attended, width, None);
+        let gates = self.probe.head_gates.then(|| self.matmul(kind, input, queries, None));
+        let gated = gates.map_or(attended, |gates| self.graph.glu(gates, attended, Activation::Softplus));
+        let delta = self.matmul(kind, gated, width, None);
         (self.graph.add(x, delta), attended)
     }
 
@@ -99,9 +101,15 @@ impl Builder<'_> {
         let routing = experts.map(|(count, used)| {
             let logits = self.matmul(BlockType::F32, input, count, None);
             let bias = self.extra(count);
-            self.graph.route(logits, bias, used)
+            let selection_bias = self.probe.selection_bias.then(|| self.vector(count));
+            let given = self.probe.given_experts.then(|| {
+                let numbers = self.graph.slice(Graph::INPUT, 0..used.next_multiple_of(4));
+                self.graph.add_scaled(numbers, numbers, count as f32, 1.0)
+            });
+            self.graph.route(logits, used, self.probe.routing, RoutingInputs { bias, selection_bias, given })
         });
-        let [gate, up] = [(); 2].map(|()| self.matmul(kind, input, width, routing));
+        let gate = self.matmul(kind, input, width, routing);
+        let up = if activation == Activation::Relu { gate } else { self.matmul(kind, input, width, routing) };
         let gate = self.biased(gate, routing);
         let gated = self.graph.glu(gate, up, activation);
         let mut delta = self.matmul(kind, gated, width, routing);

@@ -7,9 +7,11 @@ mod attention;
 mod delta;
 pub mod math;
 mod matrix;
+mod route;
 mod rows;
 
 pub use attention::{Fold, attend, prepare_head};
 pub use delta::{DeltaHead, DeltaToken, recur};
 pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
-pub use rows::{Choice, add, bias, cap, glu, moe_combine, norm, route};
+pub use route::{Choice, route};
+pub use rows::{add, bias, cap, glu, moe_combine, norm};

@@ -1,6 +1,7 @@
 //! Operations on one token's row.
 
-use super::math::{exp, gelu, reciprocal, reciprocal_root, settle, sigmoid, silu};
+use super::Choice;
+use super::math::{gelu, reciprocal, reciprocal_root, settle, sigmoid, silu, softplus};
 use crate::layout::{BLOCK, GROUP};
 use crate::{Activation, Norm};
 
@@ -25,9 +26,12 @@ pub fn norm(row: &mut [f32], weight: &[f32], norm: Norm) {
 pub fn glu(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
     #[inline(always)]
     fn each(gate: &[f32], up: &[f32], out: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
-        match *gate {
-            [gate] => out.iter_mut().zip(up).for_each(|(out, up)| *out = combine(gate, *up)),
-            _ => out.iter_mut().zip(gate.iter().zip(up)).for_each(|(out, (gate, up))| *out = combine(*gate, *up)),
+        let served = up.len() / gate.len();
+        if served == 1 {
+            return out.iter_mut().zip(gate.iter().zip(up)).for_each(|(out, (gate, up))| *out = combine(*gate, *up));
+        }
+        for (&gate, (out, up)) in gate.iter().zip(out.chunks_mut(served).zip(up.chunks(served))) {
+            out.iter_mut().zip(up).for_each(|(out, up)| *out = combine(gate, *up));
         }
     }
     match activation {
@@ -39,6 +43,11 @@ pub fn glu(activation: Activation, gate: &[f32], up: &[f32], out: &mut [f32]) {
             let gate = if gate > 7.0 { 7.0 } else { gate };
             gate * sigmoid(gate * 1.702) * (up.clamp(-7.0, 7.0) + 1.0)
         }),
+        Activation::Relu => each(gate, up, out, |gate, up| if gate > 0.0 { settle(gate * up) } else { 0.0 }),
+        Activation::Softplus => each(gate, up, out, |gate, up| softplus(gate) * up),
+        Activation::LimitedSilu(limit) => {
+            each(gate, up, out, |gate, up| silu(if gate > limit { limit } else { gate }) * up.clamp(-limit, limit));
+        }
     }
 }
 
@@ -59,29 +68,6 @@ pub fn cap(input: &[f32], limit: f32, out: &mut [f32]) {
     out.iter_mut().zip(input).for_each(|(out, x)| *out = (2.0 * sigmoid(x * steepness) - 1.0) * limit);
 }
 
-/// One slot of a routing.
-#[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct Choice {
-    pub expert: u32,
-    pub weight: f32,
-}
-
-/// Fills `out` with the best experts, best first, weighted by a softmax over them. Ties go to the lower index.
-/// The order is total, so that even NaN logits name distinct experts.
-pub fn route(logits: &[f32], out: &mut [Choice]) {
-    let better = |a: &usize, b: &usize| logits[*a].total_cmp(&logits[*b]).then(b.cmp(a));
-    let mut last = None;
-    for choice in out.iter_mut() {
-        last = (0..logits.len()).filter(|expert| last.is_none_or(|last| better(expert, &last).is_lt())).max_by(better);
-        choice.expert = last.expect("a token uses no more experts than there are") as u32;
-    }
-    let best = logits[out[0].expert as usize];
-    out.iter_mut().for_each(|choice| choice.weight = exp(logits[choice.expert as usize] - best));
-    let inverse = reciprocal(out.iter().fold(0.0, |sum, choice| sum + choice.weight));
-    out.iter_mut().for_each(|choice| choice.weight *= inverse);
-}
-
 /// Sums a token's slots, which are consecutive rows, in the order of their ranks.
 #[inline]
 pub fn moe_combine(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]) {
@@ -89,21 +75,5 @@ pub fn moe_combine(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, ou
     for (slot, choice) in slots.chunks_exact(out.len()).zip(choices) {
         let weight = choice.weight * scales.map_or(1.0, |scales| scales[choice.expert as usize]);
         out.iter_mut().zip(slot).for_each(|(out, x)| *out += x * weight);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ties_go_to_the_lower_expert_and_nan_names_none_twice() {
-        let experts = |logits: &[f32]| {
-            let mut out = [Choice { expert: 9, weight: 0.0 }; 3];
-            route(logits, &mut out);
-            out.map(|choice| choice.expert)
-        };
-        assert_eq!(experts(&[1.0, 2.0, -3.0, 2.0, 1.0]), [1, 3, 0]);
-        assert_eq!(experts(&[f32::NAN; 4]), [0, 1, 2]);
     }
 }

@@ -29,7 +29,7 @@ impl Step<'_> {
             (Setting::Heads, value_heads),
             (Setting::KvHeads, key_heads),
             (Setting::HeadSize, size),
-            (Setting::Activation, net.activation as usize),
+            (Setting::Activation, net.activation.id()),
             (Setting::Items, self.graph.state.heads_a_page),
         ]);
         let (epsilon, [query_gain, key_gain]) = net.unit_norms();

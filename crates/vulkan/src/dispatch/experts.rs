@@ -1,6 +1,6 @@
 //! Routing, and what must happen before and after a layer's experts run.
 
-use outcore_ops::{ExpertTable, Misses, Op, Value};
+use outcore_ops::{ExpertTable, Misses, Op, RoutingInputs, Value};
 
 use super::fused_matmul::Import;
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work, bits};
@@ -8,6 +8,8 @@ use crate::compile::{Form, tile_room};
 
 /// The workgroups that fetch missed experts. Their loads in flight are several times what the fastest link holds.
 const FETCHERS: usize = 16;
+/// The scoring that `scores.glsl` calls `LOGITS`.
+const RANKS_LOGITS: usize = 3;
 
 /// The parts of `route.comp` that one dispatch runs.
 #[derive(Clone, Copy, Default)]
@@ -58,7 +60,8 @@ impl Step<'_> {
     }
 
     fn routing(&self, result: Value, RouteParts { choose, share, locate }: RouteParts) -> Dispatch {
-        let Op::Route { logits, bias, .. } = self.graph.ops[result.0] else { unreachable!("it is a routing") };
+        let Op::Route { logits, rule, inputs, .. } = self.graph.ops[result.0] else { unreachable!("it is a routing") };
+        let RoutingInputs { bias, selection_bias, given } = inputs;
         let (index, layer) = self.layer(result);
         let routing = &self.compiled.routing;
         let tokens = self.count(logits);
@@ -68,16 +71,34 @@ impl Step<'_> {
             ..=8 => (4 * layer.experts.len()).next_multiple_of(32).min(512),
             _ => layer.experts.len().next_multiple_of(32).min(256),
         };
+        let ranks_logits = rule.ranks_logits(selection_bias.is_some()) && given.is_none();
+        let flags = [
+            choose,
+            locate,
+            fetch,
+            self.misses != Misses::None,
+            bias.is_some(),
+            share,
+            selection_bias.is_some(),
+            rule.normalized,
+            rule.groups.is_some_and(|groups| groups.sums_two),
+        ];
         let kernel = self.kernel(Shader::Route, threads.min(self.hardware.max_threads)).with([
             (Setting::Width, layer.experts.len()),
             (Setting::Used, layer.used),
-            (Setting::Flags, bits(&[choose, locate, fetch, self.misses != Misses::None, bias.is_some(), share])),
+            (Setting::Flags, bits(&flags)),
+            (Setting::Scoring, if ranks_logits { RANKS_LOGITS } else { rule.scoring as usize }),
+            (Setting::ExpertGroups, rule.groups.map_or(1, |groups| groups.count)),
+            (Setting::UsedGroups, rule.groups.map_or(1, |groups| groups.used)),
+            (Setting::SourceWidth, given.map_or(0, |given| self.graph.shape(given).width)),
         ]);
         // What the host reads or writes while the step runs stays on its side.
         let side = |hosts: bool, offset| if hosts { self.exchange(offset) } else { self.scratch(offset) };
         let addresses = [
             self.buffer(logits, Form::Floats),
             self.vector(bias),
+            self.vector(selection_bias),
+            given.map_or(0, |given| self.buffer(given, Form::Floats)),
             self.buffer(result, Form::Floats),
             side(self.logs_for_host(), routing.log(index, tokens)),
             self.buffer(result, Form::Addresses),
@@ -92,7 +113,7 @@ impl Step<'_> {
             false => ([1, tokens, 1], layer.used),
         };
         let counts = [slots, layer.experts.start, layer.bytes / 16, index * ExpertTable::MAX_VICTIMS];
-        let arguments = Arguments::new(&counts, &[], &addresses);
+        let arguments = Arguments::new(&counts, &[rule.scale], &addresses);
         Dispatch { kernel, workgroups, arguments, work: Work::NONE }
     }
 

@@ -59,8 +59,9 @@ impl Step<'_> {
             Source::Op(Op::SelectRows { input }) => ("select", 1, [floats(input), Some(tables.output_tokens)]),
             Source::Op(Op::Glu { gate, up, activation }) => {
                 let settings =
-                    [(Setting::Activation, activation as usize), (Setting::SourceWidth, self.graph.shape(gate).width)];
+                    [(Setting::Activation, activation.id()), (Setting::SourceWidth, self.graph.shape(gate).width)];
                 kernel = kernel.with(settings);
+                detail = activation.limit().map_or(0, f32::to_bits) as usize;
                 ("glu", 2, [gate, up].map(floats))
             }
             Source::Op(Op::MoeCombine { input, routing, scales }) => {

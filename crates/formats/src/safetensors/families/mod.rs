@@ -1,5 +1,6 @@
 //! What differs among the architectures when they are converted.
 
+mod experts;
 mod gemma;
 mod gpt_oss;
 mod internlm2;
