@@ -14,7 +14,7 @@ use outcore_system::Mapping;
 use crate::Isa;
 use crate::kernels::{Kernels, Workspace};
 use crate::pool::Pool;
-use crate::schedule::{FusedOp, Schedule};
+use crate::schedule::Schedule;
 use crate::slabs::{Grid, Slabs};
 use crate::step::{CompiledGraph, Step};
 
@@ -148,7 +148,7 @@ impl Program for CpuProgram {
         let slabs = Slabs(self.cpu.slabs.view_of_step(&compiled.placement, runs));
         let step = Step::new(compiled, &slabs, &*self.cpu.kernels, runs);
         for fused_op in &compiled.schedule.fused_ops {
-            if matches!(fused_op, FusedOp::Attend { .. } | FusedOp::Recur { .. }) {
+            if fused_op.starts_layer(&compiled.graph) {
                 host.between_layers();
             }
             let start = Instant::now();

@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use outcore_ops::layout::SEGMENT;
+use outcore_ops::scalar::SCORED_LINES;
 use outcore_ops::scratch::{self, Buffer};
 use outcore_ops::{Attention, DeltaNet, Graph, Limits, MatrixId, Needs, Op, Place, RingStep, Rows, Value};
 
 use crate::kernels::{Form, Kernels, LINE};
 
+/// The tokens that an indexer scores at once.
+pub const SCORED_TOKENS: usize = 16;
 /// In a step of at most this many tokens, threads share each head's KV by segments.
 pub const SPLIT_TOKENS: usize = 4;
 
@@ -31,6 +34,8 @@ pub enum FusedOp {
         net: DeltaNet,
         output: Value,
     },
+    /// A convolution, a pool, or a part of sparse attention.
+    Alone(Value),
 }
 
 #[derive(Clone, Copy)]
@@ -51,6 +56,14 @@ pub enum ScratchItem {
     Folds(usize),
     /// An attention's part of pages on disk; or with a sliding window, of the pages that wait to enter the ring.
     Staging(usize),
+    /// The scores of some tokens, in the indexer that writes this value.
+    Scores(usize),
+    /// The step's lines of a sparse attention's sliding window.
+    Lines(usize),
+    /// The segments' results of some tokens, in a sparse attention.
+    ListSegments(usize),
+    /// A cache's part of the pages that one run has on disk, for the operation that writes this value.
+    SpilledLines(usize),
 }
 
 impl ScratchItem {
@@ -86,6 +99,23 @@ impl Schedule {
                 heads * limits.context.div_ceil(SEGMENT) * segment_floats(size) * size_of::<f32>()
             }
             ScratchItem::Folds(value) => 2 * value_bytes(value) / graph.layer(Value(value)).heads.size,
+            ScratchItem::Scores(value) => {
+                let Op::Index(indexer) = graph.ops[value] else { unreachable!("only an indexer scores") };
+                let lines = graph.line_cache(indexer.cache).lines(limits.context - 1).next_multiple_of(SCORED_LINES);
+                limits.tokens.min(SCORED_TOKENS) * lines * size_of::<f32>()
+            }
+            ScratchItem::Lines(value) => {
+                graph.ops[value].histories().iter().map(|it| limits.tokens * it.row_bytes).sum()
+            }
+            ScratchItem::ListSegments(value) => {
+                let Op::AttendSparse(layer) = &graph.ops[value] else { unreachable!("only attention has lists") };
+                let heads = limits.tokens.min(SPLIT_TOKENS) * layer.heads.queries;
+                heads
+                    * graph.lists(layer).segments(limits.context)
+                    * segment_floats(layer.heads.size)
+                    * size_of::<f32>()
+            }
+            ScratchItem::SpilledLines(_) => limits.spilled_line_pages() * graph.line_cache_page_bytes(),
             ScratchItem::Staging(value) => {
                 let layer = graph.layer(Value(value));
                 layer.bytes()
@@ -134,6 +164,9 @@ fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
             Op::Send { .. } | Op::Receive { .. } => unreachable!("only GPUs share a graph"),
             Op::Attend(layer) => fused_ops.push(FusedOp::Attend { layer, output }),
             Op::Recur(net) => fused_ops.push(FusedOp::Recur { net, output }),
+            Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_) | Op::AttendSparse(_) => {
+                fused_ops.push(FusedOp::Alone(output));
+            }
             Op::Route { .. } => push_job(&mut fused_ops, Rows::Tokens, RowJob::Compute(output)),
             Op::MatMul { input, matrix, routing } => {
                 let joins = |fused_op: &mut FusedOp| matches!(fused_op, FusedOp::MatMul { input: a, routing: b, .. } if (*a, *b) == (input, routing));
@@ -191,7 +224,20 @@ impl FusedOp {
                 touched(*output).chain(own).collect()
             }
             Self::Recur { output, .. } => touched(*output).collect(),
+            Self::Alone(output) => {
+                use ScratchItem::{Lines, ListSegments, Scores, SpilledLines};
+                let own: &[fn(usize) -> ScratchItem] = match graph.ops[output.0] {
+                    Op::Index(_) => &[Scores, SpilledLines],
+                    Op::AttendSparse(_) => &[Lines, ListSegments, SpilledLines],
+                    _ => &[],
+                };
+                touched(*output).chain(own.iter().map(|item| item(output.0))).collect()
+            }
         }
+    }
+
+    pub fn starts_layer(&self, graph: &Graph) -> bool {
+        matches!(self, Self::Attend { output, .. } | Self::Recur { output, .. } | Self::Alone(output) if graph.ops[output.0].starts_layer())
     }
 
     /// What a profile calls this fused op.
@@ -199,6 +245,7 @@ impl FusedOp {
         let mut parts: Vec<String> = match self {
             Self::Attend { .. } => vec!["attend".into()],
             Self::Recur { .. } => vec!["recur".into()],
+            Self::Alone(output) => vec![RowJob::Compute(*output).name(graph).into()],
             Self::MatMul { routing, outputs, .. } => {
                 let verb = if routing.is_some() { "experts" } else { "matmul" };
                 outputs.iter().map(|(matrix, _)| format!("{verb} {}", graph.matrices[matrix.0].kind)).collect()
@@ -218,6 +265,13 @@ impl RowJob {
             Op::Bias { .. } => "bias",
             Op::Cap { .. } => "cap",
             Op::Norm { .. } => "norm",
+            Op::Rotate { .. } => "rotate",
+            Op::Streams { .. } => "streams",
+            Op::Convolve(_) => "convolve",
+            Op::Pool(_) => "pool",
+            Op::CacheLines(_) => "cache lines",
+            Op::Index(_) => "index",
+            Op::AttendSparse(_) => "sparse attention",
             Op::Glu { .. } => "glu",
             Op::Route { .. } => "route",
             Op::MoeCombine { .. } => "combine",

@@ -82,9 +82,10 @@ pub(crate) fn ample_kv_staging(demand: &Demand, budgets: Budgets, limits: Limits
 
     let room = demand.vram_pages.map_or(budgets.of(budgets.fastest()).as_usize(), |_| demand.graph.weight_bytes());
     let bytes = KV_STAGING_BYTES.min(room / KV_STAGING_SHARE);
-    let pages = (bytes / demand.graph.layer_page_bytes().max(1)).min(KvNeeds::new(demand, limits, 0).total);
+    let part_bytes = demand.graph.layer_page_bytes().max(demand.graph.line_cache_page_bytes());
+    let pages = (bytes / part_bytes.max(1)).min(KvNeeds::new(demand, limits, 0).total);
     let cpu_attends = demand.cpu_attends && demand.rates.cpu.is_some() && budgets.vram.is_some();
-    let cpu_tokens = if cpu_attends { CPU_ATTENTION_TOKENS } else { 0 };
+    let cpu_tokens = if cpu_attends && demand.graph.line_cache_page_bytes() == 0 { CPU_ATTENTION_TOKENS } else { 0 };
     KvOffload { staging_pages: pages.max(least_staging_pages(limits)), spills, cpu_tokens }
 }
 

@@ -245,9 +245,12 @@ impl Layout {
         // A sequence's state counts as so much more KV.
         let states = step.tokens.min(limits.sequences);
         let positions = step.kv_positions + states * graph.state.pages(step.kv_positions) * PAGE;
-        let bytes_beyond = |pages: usize| (positions.saturating_sub(pages * PAGE) * self.page_bytes / PAGE) as f64;
+        let bytes = |positions: usize| (positions * self.page_bytes / PAGE) as f64;
+        let share_read = graph.share_of_kv_read(step.kv_positions / states.max(1));
+        let bytes_beyond = |pages: usize| share_read * bytes(positions.saturating_sub(pages * PAGE));
         let outside_vram = bytes_beyond(self.room.vram);
-        let vram = bytes_beyond(0) - outside_vram;
+        let state_bytes = bytes(positions - step.kv_positions);
+        let vram = bytes_beyond(0) - outside_vram + (1.0 - share_read) * state_bytes;
         let disk = bytes_beyond(self.room.vram + self.room.ram + self.room.pageable);
         let pageable = bytes_beyond(self.room.vram + self.room.ram) - disk;
         let layers = graph.full_attentions().count().max(1) as f64;

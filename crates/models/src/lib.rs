@@ -53,7 +53,7 @@ pub fn build(file: &ModelFile) -> Result<Graph, Error> {
     let graph = build(&model)?;
     unsupported::check_tensors(&model)?;
     unsupported::check_unread_settings(&model, &graph)?;
-    if graph.attentions().next().is_none() {
+    if graph.attentions().next().is_none() && graph.sparse_attentions().next().is_none() {
         return Err(Error::Unsupported("no layer of attention".into()));
     }
     Ok(graph.with_kv_types([KvType::F16; 2]))

@@ -33,7 +33,7 @@ pub(crate) fn load(model: &Source<'_>, pairing: Pairing, size: usize, local: boo
     if let Some(wrong) = frequencies.iter().chain([&magnitude]).find(|value| !value.is_finite() || **value < 0.0) {
         return Err(Error::Inconsistent(format!("the RoPE settings give a frequency or magnitude of {wrong}")));
     }
-    Ok(Rope { pairing, frequencies, magnitude })
+    Ok(Rope { pairing, frequencies, magnitude, lag: 0 })
 }
 
 enum Scaling {

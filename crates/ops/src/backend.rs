@@ -23,6 +23,12 @@ impl Limits {
     pub fn runs(self) -> usize {
         self.sequences.min(self.tokens)
     }
+
+    /// The pages of which a step can hold a [`crate::LineCache`]'s part, where kernels cannot address them. A token may
+    /// choose any of its lines, so these are all of one sequence's.
+    pub fn spilled_line_pages(self) -> usize {
+        if self.kv_offload.spills { self.context.div_ceil(crate::layout::PAGE) } else { 0 }
+    }
 }
 
 /// What a step has for KV that is offloaded: outside the back end's fastest tier.
@@ -59,7 +65,7 @@ pub struct Run<'a> {
     pub tokens: usize,
     /// How many of the last tokens give logits.
     pub outputs: usize,
-    /// How many of the last tokens leave no trace in the heads of delta nets, so that they can be taken back.
+    /// How many of the last tokens leave no trace in delta nets and histories, so that they can be taken back.
     pub tentative: usize,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
     pub pages: &'a [Page],
@@ -68,7 +74,7 @@ pub struct Run<'a> {
     pub capture: Option<Capture<'a>>,
 }
 
-/// Has a run leave a copy of its delta nets' heads as they are partway, so that a checkpoint need not end a step.
+/// Has a run leave a copy of its recurrent state as it is partway, so that a checkpoint need not end a step.
 #[derive(Clone, Copy, Debug)]
 pub struct Capture<'a> {
     /// How many of the run's tokens come before it: at least 1, and fewer than leave a trace.
@@ -81,6 +87,18 @@ pub struct Inputs<'a> {
     pub embeddings: &'a mut [f32],
     /// The cosines and sines from [`Graph::rotations`].
     pub rotations: &'a mut [f32],
+}
+
+impl<'a> Inputs<'a> {
+    /// Each token's row of both. A graph may have no rotations.
+    pub fn by_token(self, graph: &Graph) -> impl Iterator<Item = Inputs<'a>> + use<'a> {
+        let Self { embeddings, mut rotations } = self;
+        let rotation_width = graph.rotation_width();
+        embeddings.chunks_mut(graph.input_width()).map(move |embeddings| {
+            let rotations = rotations.split_off_mut(..rotation_width).expect("each token has its rotations");
+            Inputs { embeddings, rotations }
+        })
+    }
 }
 
 /// The time that a device spent in one kernel.

@@ -2,8 +2,10 @@
 //!
 //! Each pattern here names every field, so a setting that is added does not compile until it is encoded.
 
-use crate::{Attention, DeltaNet, Embedding, Graph, Heads, Matrix, Norm, Op, Rope, Rows, Shape, State, Vector};
-use crate::{ExpertGroups, RoutingInputs, RoutingRule};
+use crate::{
+    Attention, Convolution, DeltaNet, Embedding, Graph, Heads, History, Indexer, LineCache, Matrix, MixWeights,
+    NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, Rows, Shape, SparseAttention, SparseHeads, SpreadWeights,
+    State, StreamOp, Value, Vector, Weighing, ExpertGroups, RoutingInputs, RoutingRule};
 
 /// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
 pub const DEFINITIONS_HASH: &str = env!("DEFINITIONS_HASH");
@@ -48,7 +50,7 @@ impl Encoder {
         // What a step exports, and how long a sequence may be, change no value.
         let Graph {
             embedding,
-            layer_embedding,
+            side_embeddings,
             ropes,
             ops,
             values,
@@ -59,19 +61,24 @@ impl Encoder {
             exports: _,
             context: _,
         } = graph;
-        let State { heads, head_bytes, heads_a_page, rings, window } = *state;
-        self.embedding(embedding).list(layer_embedding.as_slice(), Self::embedding);
+        let State { heads, head_bytes, heads_a_page, history_pages, rings, window } = *state;
+        self.embedding(embedding).list(side_embeddings, Self::embedding);
         self.list(ropes, Self::rope).list(ops, Self::op).list(values, Self::shape);
         self.list(matrices, Self::matrix).list(vectors, Self::vector);
-        self.counts(&[*page_bytes, heads, head_bytes, heads_a_page, rings, window])
+        self.counts(&[*page_bytes, heads, head_bytes, heads_a_page, history_pages, rings, window])
     }
 
-    fn embedding(&mut self, Embedding { name, width, vocabulary, scale }: &Embedding) -> &mut Self {
-        self.text(name).counts(&[*width, *vocabulary]).floats(&[*scale])
+    fn embedding(&mut self, Embedding { name, width, vocabulary, scale, ngrams }: &Embedding) -> &mut Self {
+        self.text(name).counts(&[*width, *vocabulary]).floats(&[*scale]).list(ngrams.as_slice(), Self::ngrams)
     }
 
-    fn rope(&mut self, Rope { pairing, frequencies, magnitude }: &Rope) -> &mut Self {
-        self.counts(&[*pairing as usize]).floats(frequencies).floats(&[*magnitude])
+    fn ngrams(&mut self, NgramHash { multipliers, heads, separator }: &NgramHash) -> &mut Self {
+        self.list(multipliers, |encoder, &multiplier| encoder.word(multiplier)).word((*separator).into());
+        self.list(heads, |encoder, rows| encoder.counts(&[rows.start, rows.end]))
+    }
+
+    fn rope(&mut self, Rope { pairing, frequencies, magnitude, lag }: &Rope) -> &mut Self {
+        self.counts(&[*pairing as usize, *lag]).floats(frequencies).floats(&[*magnitude])
     }
 
     fn shape(&mut self, &Shape { rows, width }: &Shape) -> &mut Self {
@@ -135,11 +142,68 @@ impl Encoder {
         })
     }
 
+    fn optional_value(&mut self, value: Option<Value>) -> &mut Self {
+        self.optional(value.map(|value| value.0))
+    }
+
+    fn history(&mut self, history: &History) -> &mut Self {
+        let History { input, slots, row_bytes, first_page, first_row, rows_a_page } = *history;
+        self.counts(&[input.0, slots, row_bytes, first_page, first_row, rows_a_page])
+    }
+
+    fn sparse_attention(&mut self, layer: SparseAttention) -> &mut Self {
+        let SparseAttention { query, heads, window, cache, selection } = layer;
+        let SparseHeads { queries, kv, size, scale, sinks } = heads;
+        self.counts(&[query.0, queries, kv, size]).floats(&[scale]).optional(sinks.map(|sinks| sinks.0));
+        self.list(window.as_slice(), Self::history).optional_value(cache).optional_value(selection)
+    }
+
+    fn stream_op(&mut self, op: StreamOp) -> &mut Self {
+        match op {
+            StreamOp::Repeat { input } => self.text("repeat").counts(&[input.0]),
+            StreamOp::Mix { streams, weights } => match weights {
+                MixWeights::One => self.text("sum"),
+                MixWeights::Gates(gates) => self.text("mix by gates").counts(&[gates.0]),
+                MixWeights::Weighed(weights) => self.text("mix").counts(&[weights.0]),
+            }
+            .counts(&[streams.0]),
+            StreamOp::Spread { streams, delta, weights } => match weights {
+                SpreadWeights::Gates(gates) => self.text("spread by gates").counts(&[gates.0]),
+                SpreadWeights::Weighed(weights) => self.text("spread").counts(&[weights.0]),
+            }
+            .counts(&[streams.0, delta.0]),
+            StreamOp::Weigh(Weighing { logits, scales, biases, iterations, epsilon }) => {
+                self.text("weigh").counts(&[logits.0, scales.0, biases.0, iterations]).floats(&[epsilon])
+            }
+            StreamOp::Match { keys, queries, value } => self.text("match").counts(&[keys.0, queries.0, value.0]),
+        }
+    }
+
     fn op(&mut self, op: &Op) -> &mut Self {
         match *op {
             Op::Input => self.text("input"),
             Op::Slice { input, start } => self.text("slice").counts(&[input.0, start]),
-            Op::Norm { input, norm } => self.text("norm").counts(&[input.0]).norm(&norm),
+            Op::Norm { input, norm, form: NormForm { groups, centers } } => {
+                self.text("norm").counts(&[input.0, groups, centers.into()]).norm(&norm)
+            }
+            Op::Rotate { input, rope, size, start } => self.text("rotate").counts(&[input.0, rope.0, size, start]),
+            Op::Streams { op, count } => self.text("streams").counts(&[count]).stream_op(op),
+            Op::Convolve(Convolution { rows, weights, taps, dilation }) => {
+                self.text("convolve").history(&rows).counts(&[weights.0, taps, dilation])
+            }
+            Op::Pool(Pooling { rows, gates, group, overlaps }) => {
+                self.text("pool").history(&rows).counts(&[group, overlaps.into()]);
+                self.list(gates.as_slice(), |encoder, PoolGates { rows, biases }| {
+                    encoder.history(rows).counts(&[biases.0])
+                })
+            }
+            Op::CacheLines(LineCache { keys, values, stride, line_bytes, offset }) => {
+                self.text("cache").counts(&[keys.0, stride, line_bytes, offset]).optional_value(values)
+            }
+            Op::Index(Indexer { queries, weights, cache, heads, chosen }) => {
+                self.text("index").counts(&[queries.0, cache.0, heads, chosen]).optional_value(weights)
+            }
+            Op::AttendSparse(layer) => self.text("sparse attention").sparse_attention(layer),
             Op::MatMul { input, matrix, routing } => {
                 self.text("matmul").counts(&[input.0, matrix.0]).optional(routing.map(|routing| routing.0))
             }

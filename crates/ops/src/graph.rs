@@ -6,7 +6,7 @@ use outcore_formats::{BlockType, Tensor};
 
 use crate::packing::Packing;
 use crate::{
-    Activation, Attention, DeltaNet, Heads, KvType, Norm, Op, Rope, RoutingInputs, RoutingRule, State, layout,
+    Activation, Attention, DeltaNet, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule, State, layout,
 };
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
@@ -134,24 +134,14 @@ impl Vector {
     }
 }
 
-/// The table that turns tokens into the graph's input. The host reads it, a row a token, so it takes no tier's room.
-#[derive(Clone, Debug)]
-pub struct Embedding {
-    pub name: String,
-    pub width: usize,
-    pub vocabulary: usize,
-    /// Multiplies each row.
-    pub scale: f32,
-}
-
 /// A whole model. Its last value is the logits.
 ///
 /// The building methods assert that shapes agree, so a model checks its file's shapes first.
 #[derive(Clone, Debug)]
 pub struct Graph {
     pub embedding: Embedding,
-    /// A second table, whose rows follow the first's in the input.
-    pub layer_embedding: Option<Embedding>,
+    /// Further tables, whose columns follow the first's in the input.
+    pub side_embeddings: Vec<Embedding>,
     pub ropes: Vec<Rope>,
     /// The longest sequence that the model was made for.
     pub context: usize,
@@ -180,11 +170,20 @@ impl Graph {
         let ops = vec![Op::Input];
         let values = vec![Shape { rows: Rows::Tokens, width }];
         let (ropes, matrices, vectors, page_bytes, state, exports) = Default::default();
-        Self { embedding, layer_embedding, ropes, context, ops, values, matrices, vectors, page_bytes, state, exports }
+        let side_embeddings = Vec::from_iter(layer_embedding);
+        Self { embedding, side_embeddings, ropes, context, ops, values, matrices, vectors, page_bytes, state, exports }
     }
 
     pub fn embeddings(&self) -> impl Iterator<Item = &Embedding> {
-        [&self.embedding].into_iter().chain(&self.layer_embedding)
+        [&self.embedding].into_iter().chain(&self.side_embeddings)
+    }
+
+    /// Widens the input by a table's columns, and returns them.
+    pub fn look_up(&mut self, table: Embedding) -> Value {
+        let start = self.input_width();
+        self.values[Self::INPUT.0].width += table.width;
+        self.side_embeddings.push(table);
+        self.slice(Self::INPUT, start..self.input_width())
     }
 
     pub fn input_width(&self) -> usize {
@@ -218,7 +217,7 @@ impl Graph {
     /// The last layer's result, for every token, and the norm that it goes through on its way to the logits.
     pub fn hidden(&self) -> Option<(Value, Norm)> {
         self.ops.iter().rev().find_map(|op| match *op {
-            Op::Norm { input, norm } => match self.ops[input.0] {
+            Op::Norm { input, norm, .. } => match self.ops[input.0] {
                 Op::SelectRows { input } => Some((input, norm)),
                 _ => None,
             },
@@ -263,9 +262,22 @@ impl Graph {
     }
 
     pub fn norm(&mut self, input: Value, norm: Norm) -> Value {
-        let shape = self.shape(input);
-        assert!(shape.width == self.vectors[norm.weight.0].length && shape.width <= Norm::MAX_WIDTH);
-        self.push(Op::Norm { input, norm }, shape.rows, shape.width)
+        self.norm_as(input, norm, NormForm::WHOLE_ROW)
+    }
+
+    pub fn norm_as(&mut self, input: Value, norm: Norm, form: NormForm) -> Value {
+        let Shape { rows, width } = self.shape(input);
+        let group_width = width / form.groups;
+        assert!([width, group_width].contains(&self.vectors[norm.weight.0].length) && group_width <= Norm::MAX_WIDTH);
+        assert!(form == NormForm::WHOLE_ROW || width.is_multiple_of(form.groups * layout::BLOCK));
+        self.push(Op::Norm { input, norm, form }, rows, width)
+    }
+
+    pub fn rotate(&mut self, input: Value, rope: RopeId, size: usize, start: usize) -> Value {
+        let Shape { rows, width } = self.shape(input);
+        assert!(rows == Rows::Tokens && width.is_multiple_of(size) && start + self.ropes[rope.0].width() <= size);
+        assert!(size.is_multiple_of(4) && start.is_multiple_of(4));
+        self.push(Op::Rotate { input, rope, size, start }, rows, width)
     }
 
     pub fn matmul(&mut self, input: Value, matrix: MatrixId, routing: Option<Value>) -> Value {

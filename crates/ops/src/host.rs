@@ -2,7 +2,7 @@
 
 use crate::kv_chunks::AttentionTask;
 use crate::scalar::Choice;
-use crate::{Attention, Error, ExpertLayer, Graph, MatrixId, Page, Place, Run};
+use crate::{Error, ExpertLayer, Graph, MatrixId, Page, Place, Run};
 
 /// Where each expert is now, by its number in [`ExpertLayer::experts`].
 #[derive(Clone, Debug, Default)]
@@ -157,8 +157,8 @@ pub trait Host {
         unreachable!("the CPU has no share")
     }
 
-    /// Reads a layer's part of pages that kernels cannot address, each into its buffer.
-    fn read_kv(&mut self, _layer: &Attention, _pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
+    /// Reads pages that kernels cannot address, from an offset on, each into its buffer.
+    fn read_kv(&mut self, _offset: usize, _pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
         unreachable!("kernels can address all KV")
     }
 

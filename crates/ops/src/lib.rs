@@ -7,8 +7,10 @@
 
 mod adapt;
 mod backend;
+mod embedding;
 mod encoding;
 mod graph;
+mod history;
 mod host;
 pub mod kv_chunks;
 pub mod layout;
@@ -24,8 +26,10 @@ mod routing;
 pub mod scalar;
 pub mod scratch;
 mod slabs;
+mod sparse;
 mod split;
 mod state;
+mod streams;
 pub mod tamper;
 mod waves;
 mod weights;
@@ -34,14 +38,16 @@ pub use adapt::adapter_columns;
 pub use backend::{
     Backend, Capture, Error, Fence, Inputs, KernelTime, KvOffload, Limits, Needs, Program, Run, SlabIo, Workers,
 };
+pub use embedding::{Embedding, NgramHash};
 pub use encoding::{DEFINITIONS_HASH, Encoder};
-pub use graph::{Embedding, Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
+pub use graph::{Graph, Matrix, MatrixId, RopeId, Rows, Shape, Value, Vector, VectorId};
+pub use history::{Convolution, History, PoolGates, PoolMember, Pooling};
 pub use host::{
     CachedExpert, CpuCosts, ExpertAssignment, ExpertTable, ExpertTask, Host, KvRoute, MatrixStrips, OffloadedKv,
     RowTask, Victim,
 };
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
-pub use op::{Activation, Attention, DeltaNet, Heads, Norm, Op, Pairing, Rope};
+pub use op::{Activation, Attention, DeltaNet, Heads, Norm, NormForm, Op, Pairing, Rope};
 pub use page::KvType;
 pub use placement::{
     Misses, Move, Page, PageableWeights, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad,
@@ -49,7 +55,9 @@ pub use placement::{
 pub use random::Random;
 pub use routing::{ExpertGroups, RoutingInputs, RoutingRule, Scoring};
 pub use slabs::{SlabTable, SlabView};
+pub use sparse::{Indexer, LineCache, Listed, Lists, SparseAttention, SparseHeads};
 pub use split::{FeedForward, SplitGraph};
 pub use state::{RingPlace, RingStep, State, WriteBack};
+pub use streams::{MixWeights, SpreadWeights, StreamOp, Weighing};
 pub use waves::waves;
 pub use weights::{ExpertLayer, MatMulGroup};

@@ -1,7 +1,7 @@
 //! The operations of a graph, and their settings.
 
 use crate::page::{HeadFormat, KvType};
-use crate::{MatrixId, RopeId, RoutingInputs, RoutingRule, Value, VectorId};
+use crate::{Convolution, Indexer, LineCache, MatrixId, Pooling, RopeId, RoutingInputs, RoutingRule, SparseAttention, StreamOp, Value, VectorId};
 
 /// Which two values of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +20,15 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// Multiplies each cosine and sine.
     pub magnitude: f32,
+    /// A token turns as the position so many before its own would, as one that stands for a group of positions does.
+    pub lag: usize,
 }
 
 impl Rope {
     /// Writes the cosine and then the sine of each pair at `position`.
     pub fn rotations(&self, position: usize, out: &mut [f32]) {
         for (pair, frequency) in out.chunks_exact_mut(2).zip(&self.frequencies) {
-            let (sin, cos) = libm::sincosf(position as f32 * frequency);
+            let (sin, cos) = libm::sincosf(position.saturating_sub(self.lag) as f32 * frequency);
             pair.copy_from_slice(&[cos * self.magnitude, sin * self.magnitude]);
         }
     }
@@ -46,7 +48,20 @@ pub struct Norm {
 }
 
 impl Norm {
-    pub const MAX_WIDTH: usize = 16384;
+    pub const MAX_WIDTH: usize = 32768;
+}
+
+/// What an [`Op::Norm`] takes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NormForm {
+    /// The equal parts of a row that are normalized apart. They share the weights, unless there are enough for all.
+    pub groups: usize,
+    /// Whether the mean is subtracted first, as in a layer norm.
+    pub centers: bool,
+}
+
+impl NormForm {
+    pub const WHOLE_ROW: Self = Self { groups: 1, centers: false };
 }
 
 /// How one attention layer is split into heads, and what is done to them before they meet.
@@ -198,7 +213,25 @@ pub enum Op {
     Norm {
         input: Value,
         norm: Norm,
+        form: NormForm,
     },
+    /// Turns each head of `size` values, from its value `start` on.
+    Rotate {
+        input: Value,
+        rope: RopeId,
+        size: usize,
+        start: usize,
+    },
+    /// An operation on `count` residual streams.
+    Streams {
+        op: StreamOp,
+        count: usize,
+    },
+    Convolve(Convolution),
+    Pool(Pooling),
+    CacheLines(LineCache),
+    Index(Indexer),
+    AttendSparse(SparseAttention),
     /// With a routing, each slot goes through its expert's matrix, from its own row of `input` or from its token's.
     MatMul {
         input: Value,
@@ -265,6 +298,20 @@ impl Op {
         { *self }.inputs_mut().into_iter().map(|input| *input).collect()
     }
 
+    /// Whether it mixes positions as a layer of attention does.
+    pub fn starts_layer(&self) -> bool {
+        matches!(self, Self::Attend(_) | Self::Recur(_) | Self::AttendSparse(_))
+    }
+
+    /// Whether it reads or writes a sequence's pages, or takes its tokens' positions.
+    pub fn knows_positions(&self) -> bool {
+        self.starts_layer()
+            || matches!(
+                self,
+                Self::Rotate { .. } | Self::Convolve(_) | Self::Pool(_) | Self::CacheLines(_) | Self::Index(_)
+            )
+    }
+
     /// Whether both are matrices that take the same rows.
     pub fn runs_beside(&self, other: &Self) -> bool {
         matches!((self, other), (Self::MatMul { .. }, Self::MatMul { .. })) && self.inputs() == other.inputs()
@@ -273,8 +320,19 @@ impl Op {
     pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Value> {
         match self {
             Self::Input | Self::Receive { .. } => vec![],
+            Self::Streams { op, .. } => op.inputs_mut(),
+            Self::Convolve(_) | Self::Pool(_) => self.histories_mut().into_iter().map(|it| &mut it.input).collect(),
+            Self::CacheLines(LineCache { keys, values, .. }) => [keys].into_iter().chain(values).collect(),
+            Self::Index(Indexer { queries, weights, cache, .. }) => {
+                [queries, cache].into_iter().chain(weights).collect()
+            }
+            Self::AttendSparse(SparseAttention { query, window, cache, selection, .. }) => {
+                let window = window.as_mut().map(|window| &mut window.input);
+                [query].into_iter().chain(window).chain(cache).chain(selection).collect()
+            }
             Self::Slice { input, .. }
             | Self::Norm { input, .. }
+| Self::Rotate { input, .. }
             | Self::Cap { input, .. }
             | Self::Send { input, .. }
             | Self::SelectRows { input } => vec![input],

@@ -3,6 +3,7 @@
 mod excerpt;
 mod layers;
 mod model_probe;
+mod sparse_layers;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -48,6 +49,8 @@ pub struct Probe {
     /// Adds a delta net with heads of this size.
     pub delta_size: Option<usize>,
     pub delta_gate: Activation,
+    /// Has hyper-connections and sparse attention, with heads of this size, in place of full attention.
+    pub sparse_size: Option<usize>,
     /// Up to this many tokens at the end of each run are taken back after it.
     pub tentative: usize,
     /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
@@ -84,6 +87,7 @@ impl Default for Probe {
             window: None,
             delta_size: None,
             delta_gate: Activation::Silu,
+            sparse_size: None,
             tentative: 0,
             extras: false,
             grouped: Vec::new(),
@@ -101,7 +105,9 @@ impl Probe {
         let mut kinds: Vec<BlockType> = graph.matrices.iter().map(|matrix| matrix.kind).collect();
         kinds.sort();
         kinds.dedup();
-        let first = graph.full_attentions().chain(graph.attentions()).next().expect("a model attends");
+        let first = graph.full_attentions().chain(graph.attentions()).next();
+        let sparse_size = graph.sparse_attentions().next().map(|layer| layer.heads.size);
+        let head_size = first.map(|layer| layer.heads.size).or(sparse_size).expect("a model attends");
         let activation = |op: &Op| if let Op::Glu { activation, .. } = *op { Some(activation) } else { None };
         let is_extra = |op: &Op| matches!(op, Op::Bias { .. } | Op::Cap { .. } | Op::Slice { .. } | Op::Recur(_));
         let sliding = graph.attentions().find(|layer| layer.ring.is_some());
@@ -115,16 +121,17 @@ impl Probe {
         Self {
             kinds,
             grouped: grouped.into_iter().collect(),
-            query_heads: (4..).step_by(2).find(|heads| (heads * first.heads.size).is_multiple_of(block)).unwrap_or(4),
-            head_size: first.heads.size,
-            head_norms: first.heads.norms[1].is_some(),
-            pairing: graph.ropes[0].pairing,
-            experts: last_route.map(|_| (4, 2)),
+            query_heads: (4..).step_by(2).find(|heads| (heads * head_size).is_multiple_of(block)).unwrap_or(4),
+            head_size,
+            sparse_size,
+            head_norms: first.is_some_and(|layer| layer.heads.norms[1].is_some()),
+            pairing: graph.ropes.first().map_or(Pairing::Halves, |rope| rope.pairing),
+experts: last_route.map(|_| (4, 2)),
             routing: RoutingRule { groups: rule.groups.map(|it| ExpertGroups { count: 2, used: 1, ..it }), ..rule },
             selection_bias: last_route.is_some_and(|(_, inputs)| inputs.selection_bias.is_some()),
             head_gates: graph.ops.iter().filter_map(activation).any(|it| it == Activation::Softplus),
             packed: graph.matrices.iter().any(|matrix| matrix.packing.is_some()),
-            kv_types: first.types,
+            kv_types: graph.kv_types(),
             activation: (graph.ops.iter().filter_map(activation))
                 .find(|activation| matches!(activation, Gelu | ClampedSilu | Relu | LimitedSilu(_)))
                 .unwrap_or(Activation::Silu),
@@ -142,11 +149,13 @@ impl Probe {
     }
 
     pub fn graph(&self) -> Graph {
-        let embedding = Embedding { name: String::new(), width: self.width, vocabulary: self.logits(), scale: 1.0 };
+        let embedding = Embedding::new(String::new(), self.width, self.logits());
         let mut builder = Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) };
         let mut x = Graph::INPUT;
         for &kind in &self.kinds {
-            x = builder.attention(kind, x, self.head_size, None, None).0;
+            if self.sparse_size.is_none() {
+                x = builder.attention(kind, x, self.head_size, None, None).0;
+            }
             x = builder.feed_forward(kind, x);
         }
         if let Some((window, size)) = self.window {
@@ -158,6 +167,9 @@ impl Probe {
         }
         for &(kind, columns) in &self.grouped {
             x = builder.grouped(kind, x, columns);
+        }
+        if let Some(size) = self.sparse_size {
+            x = builder.sparse_layers(x, size);
         }
         let selected = builder.graph.select_rows(x);
         let input = builder.normed(selected);
@@ -321,11 +333,9 @@ fn run_steps(
 
 /// Seeds each token's row by its sequence and its position.
 fn write_inputs(inputs: Inputs, graph: &Graph, tokens: impl Iterator<Item = (usize, usize)>) {
-    let rows =
-        inputs.embeddings.chunks_mut(graph.input_width()).zip(inputs.rotations.chunks_mut(graph.rotation_width()));
-    for ((sequence, position), (embedding, rotations)) in tokens.zip(rows) {
+    for ((sequence, position), Inputs { embeddings, rotations }) in tokens.zip(inputs.by_token(graph)) {
         let mut random = Random((sequence << 32 | position) as u64);
-        embedding.fill_with(|| random.signed());
+        embeddings.fill_with(|| random.signed());
         graph.rotations(position, rotations);
     }
 }

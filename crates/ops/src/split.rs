@@ -50,8 +50,7 @@ impl Graph {
         let is_movable = |index: usize| {
             let op = &self.ops[index];
             let takes_tokens = |input: Value| ops.contains(&input.0) || self.shape(input).rows == Rows::Tokens;
-            !matches!(op, Op::Attend(_) | Op::Recur(_) | Op::SelectRows { .. })
-                && op.inputs().into_iter().all(takes_tokens)
+            !op.knows_positions() && !matches!(op, Op::SelectRows { .. }) && op.inputs().into_iter().all(takes_tokens)
         };
         self.ops[ops.clone()].iter().any(is_activation) && ops.clone().all(is_movable)
     }
@@ -65,7 +64,7 @@ impl Graph {
     pub fn split(&self, cards: &[&[FeedForward]]) -> SplitGraph {
         let mut first = Part::new(self, self.clone());
         first.values.insert(Self::INPUT, Self::INPUT);
-        let unread = Embedding { name: String::new(), width: BLOCK, vocabulary: 1, scale: 1.0 };
+        let unread = Embedding::new(String::new(), BLOCK, 1);
         let empty = Self { vectors: self.vectors.clone(), ..Self::new(unread, None, self.context) };
         let mut others: Vec<Part> = cards.iter().map(|_| Part::new(self, empty.clone())).collect();
         let networks =

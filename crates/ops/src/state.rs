@@ -2,8 +2,8 @@
 //!
 //! A sequence has two tables of pages, which are all of one size. Its *KV table* has a page for each 16 positions, with
 //! a part for each layer that sees them all. Its *state* has the rest, and stops growing: first the heads of delta
-//! nets, and then the *rings* of layers with a sliding window. A ring has as many layers as fit in a page, and a *slot*
-//! for each of the last few pages of positions.
+//! nets, then each [`crate::History`], and then the *rings* of layers with a sliding window. A ring has as many layers as
+//! fit in a page, and a *slot* for each of the last few pages of positions.
 
 use std::ops::Range;
 
@@ -18,22 +18,33 @@ pub struct State {
     pub heads: usize,
     pub head_bytes: usize,
     pub heads_a_page: usize,
+    pub history_pages: usize,
     pub rings: usize,
     pub window: usize,
 }
 
 impl State {
     pub fn is_none(&self) -> bool {
-        self.heads == 0 && self.rings == 0
+        !self.is_recurrent() && self.rings == 0
     }
 
-    pub fn head_pages(&self) -> usize {
+    /// Whether steps overwrite some of it for good, so that a sequence cannot go back.
+    pub fn is_recurrent(&self) -> bool {
+        self.recurrent_pages() > 0
+    }
+
+    /// The pages of heads and of histories.
+    pub fn recurrent_pages(&self) -> usize {
+        self.head_pages() + self.history_pages
+    }
+
+    fn head_pages(&self) -> usize {
         self.heads.div_ceil(self.heads_a_page.max(1))
     }
 
     /// How many heads the page with this index has.
-    pub fn heads_in(&self, index: usize) -> usize {
-        self.heads_a_page.min(self.heads - index * self.heads_a_page)
+    fn heads_in(&self, index: usize) -> usize {
+        self.heads_a_page.min(self.heads.saturating_sub(index * self.heads_a_page))
     }
 
     /// The slots of a ring: one more than a sliding window can touch, so that a step of up to 16 tokens overwrites
@@ -44,17 +55,17 @@ impl State {
 
     /// The pages that a sequence of this length has.
     pub fn pages(&self, positions: usize) -> usize {
-        positions.min(1) * self.head_pages() + self.rings * positions.div_ceil(PAGE).min(self.slots())
+        positions.min(1) * self.recurrent_pages() + self.rings * positions.div_ceil(PAGE).min(self.slots())
     }
 
     /// The index of the page that has a ring's part of the page of positions with this number.
     pub fn index(&self, ring: usize, page: usize) -> usize {
-        self.head_pages() + page % self.slots() * self.rings + ring
+        self.recurrent_pages() + page % self.slots() * self.rings + ring
     }
 
-    /// The inverse of [`Self::index`], in a sequence of this length. A page of heads has neither.
+    /// The inverse of [`Self::index`], in a sequence of this length. A recurrent page has neither.
     pub fn ring_and_page(&self, index: usize, positions: usize) -> Option<(usize, usize)> {
-        let index = index.checked_sub(self.head_pages())?;
+        let index = index.checked_sub(self.recurrent_pages())?;
         let last = (positions - 1) / PAGE;
         Some((index % self.rings, last - (last - index / self.rings) % self.slots()))
     }
@@ -163,6 +174,9 @@ impl Graph {
                 assert!([0, bytes].contains(&state.head_bytes));
                 (net.first_head, state.head_bytes, longest) = (state.heads, bytes, longest.max(bytes));
                 state.heads += net.value_heads;
+            } else if let Op::CacheLines(cache) = op {
+                cache.offset = kv_bytes;
+                kv_bytes += cache.bytes().next_multiple_of(Place::GRANULE);
             } else if let Op::Attend(layer) = op {
                 (layer.types, layer.offset) = (types, kv_bytes);
                 assert!(layer.format().is_plain() || layer.heads.size.is_multiple_of(BLOCK));
@@ -170,8 +184,11 @@ impl Graph {
                 kv_bytes += if layer.appended.is_some() && layer.heads.window.is_none() { layer.bytes() } else { 0 };
             }
         }
-        self.page_bytes = kv_bytes.max(longest);
+        assert!(self.line_caches().next().is_none() || self.full_attentions().next().is_none());
+        let rows = self.histories().map(|history| history.row_bytes.next_multiple_of(Place::GRANULE));
+        self.page_bytes = rows.fold(kv_bytes.max(longest), usize::max);
         state.heads_a_page = self.page_bytes.checked_div(state.head_bytes).unwrap_or(0);
+        state.history_pages = self.lay_out_histories(state.head_pages());
         let mut used = self.page_bytes;
         for index in 0..self.ops.len() {
             let Op::Attend(mut layer) = self.ops[index] else { continue };
@@ -190,18 +207,23 @@ impl Graph {
         Self { state, ..self }
     }
 
+    /// The types of its keys and of its values. Sparse attention has only f16s.
+    pub fn kv_types(&self) -> [KvType; 2] {
+        self.attentions().next().map_or([KvType::F16; 2], |layer| layer.types)
+    }
+
     /// The longest part that one layer has of a page of KV.
     pub fn layer_page_bytes(&self) -> usize {
         self.full_attentions().map(Attention::bytes).max().unwrap_or(0)
     }
 
-    /// Writes the positions from `first` on in a page of KV or of a ring, and zeros where no layer is. `row` gives
-    /// a key or a value of some size.
+    /// Writes all of a page of KV or of a ring but the `kept` positions, which are its first. `row` gives a key or a
+    /// value of some size. Bytes that no layer has become zeros.
     pub fn fill_page<'a>(
         &self,
         page: &mut [u8],
         ring: Option<usize>,
-        first: usize,
+        kept: Range<usize>,
         mut row: impl FnMut(usize) -> &'a [f16],
     ) {
         let mut end = 0;
@@ -209,10 +231,35 @@ impl Graph {
             let format = layer.format();
             end = layer.offset + layer.bytes();
             for head in page[layer.offset..end].chunks_mut(format.bytes()) {
-                for (side, position) in [0, 1].into_iter().flat_map(|side| (first..PAGE).map(move |at| (side, at))) {
+                for (side, position) in [0, 1].into_iter().flat_map(|side| (kept.len()..PAGE).map(move |at| (side, at)))
+                {
                     let put = |at: usize, bytes: &[u8]| head[at..][..bytes.len()].copy_from_slice(bytes);
                     format.store(side, position, row(format.size), put);
                 }
+            }
+        }
+        for cache in self.line_caches().filter(|_| ring.is_none()) {
+            page[end..cache.offset].fill(0);
+            end = cache.offset + cache.bytes();
+            let lines = kept.clone().take(PAGE).filter_map(|position| cache.written_at(position));
+            let written: Vec<usize> = lines.map(|line| cache.locate(line).1.start / cache.line_bytes).collect();
+            for (index, line) in page[cache.offset..end].chunks_mut(cache.line_bytes).enumerate() {
+                for block in line.chunks_mut(BLOCK * size_of::<f16>()).filter(|_| !written.contains(&index)) {
+                    block.copy_from_slice(bytemuck::cast_slice(row(BLOCK)));
+                }
+            }
+        }
+        page[end..].fill(0);
+    }
+
+    /// Zeros what a sequence of this length does not use of one of its state's recurrent pages.
+    pub fn clear_recurrent_page(&self, page: &mut [u8], index: usize, positions: usize) {
+        let mut end = self.state.heads_in(index) * self.state.head_bytes;
+        for history in self.histories() {
+            let rows = (0..history.slots.min(positions)).map(|slot| history.locate(slot));
+            for (_, bytes) in rows.filter(|(own, _)| *own == index) {
+                page[end..bytes.start].fill(0);
+                end = bytes.end;
             }
         }
         page[end..].fill(0);

@@ -9,6 +9,7 @@ const uint TEAM = THREADS / ITEMS, TEAM_ROWS = ROWS / ITEMS, DIMENSIONS = (HEAD_
 const uint PAGE_PITCH = PAGE / 4 + 1, ROW_PITCH = SEGMENT_PAGES * PAGE_PITCH;
 shared vec4 queries[ROWS * PLANES * 2], weights[ROWS * ROW_PITCH], by_page[ROWS * 2];
 shared vec2 factors[ROWS];
+shared Address listed_values[LISTS > 0 ? SEGMENT : 1];
 
 #define MEMBER (gl_LocalInvocationID.x % TEAM)
 #define ROW(row) (gl_LocalInvocationID.x / TEAM * TEAM_ROWS + (row))
@@ -20,7 +21,9 @@ void score_segment(uint segment) {
     Address keys[ITEMS];
     uvec4 next[ITEMS * 2];
     EACH(item, ITEMS) {
-        keys[item] = head_in_page(segment * SEGMENT_PAGES + (item * TEAM + MEMBER) / PAGE, 0);
+        uint page = segment * SEGMENT_PAGES + (item * TEAM + MEMBER) / PAGE;
+        keys[item] = head_of(page, MEMBER % PAGE, 0);
+        if (LISTS > 0 && gl_LocalInvocationID.x < TEAM) listed_values[item * TEAM + MEMBER] = head_of(page, MEMBER % PAGE, 1);
         EACH(i, 2) next[item * 2 + i] = fetch_cell(keys[item], KEY_BITS, i, MEMBER % PAGE);
     }
     precise float sum[ROWS];
@@ -96,6 +99,10 @@ float value_at(Address side, uint first, uint item, uint position) {
     return float(bitfieldExtract(int(word), int(shift), int(VALUE_BITS))) * cell_scale(scales, first / 8);
 }
 
+float listed_value(uint entry, uint dimension) {
+    return from_half(Words(listed_values[entry]).at[dimension / 2] >> dimension % 2 * 16);
+}
+
 uint first_dimension(uint d) { return d * THREADS + MEMBER * ITEMS; }
 
 float total[DIMENSIONS * ROWS];
@@ -103,10 +110,13 @@ void sum_values(uint d, uint segment) {
     precise float sum[ROWS];
     EACH(at, ROWS) sum[at] = 0.0;
     [[dont_unroll]] for (uint page = 0; page < SEGMENT_PAGES && segment * SEGMENT + page * PAGE <= last_position; page++) {
-        Address side = head_in_page(segment * SEGMENT_PAGES + page, 1);
+        Address side = LISTS > 0 ? Address(0) : head_in_page(segment * SEGMENT_PAGES + page, 1);
         uint last = last_position - segment * SEGMENT - page * PAGE;
         float values[PAGE * ITEMS];
-        EACH(at, PAGE * ITEMS) values[at] = value_at(side, first_dimension(d), at % ITEMS, at / ITEMS);
+        EACH(at, PAGE * ITEMS) {
+            if (LISTS > 0) values[at] = listed_value(page * PAGE + at / ITEMS, first_dimension(d) + at % ITEMS);
+            else values[at] = value_at(side, first_dimension(d), at % ITEMS, at / ITEMS);
+        }
         if (last < PAGE - 1) EACH(at, PAGE * ITEMS) values[at] = at / ITEMS <= last ? values[at] : 0.0;
         EACH(four, PAGE / 4) EACH(row, TEAM_ROWS) {
             vec4 weight = weights[ROW(row) * ROW_PITCH + page * PAGE_PITCH + four];

@@ -28,15 +28,15 @@ vec2 state[ROW_ITEMS];
 uint own_patch(uint c) { return min(c * 8 + gl_SubgroupID, PATCHES - 1); }
 
 void fetch_keys(uint segment) {
-    Address page = head_in_page(segment * SEGMENT_PAGES + gl_SubgroupID, 0);
-    EACH(s, SHARES) EACH(p, PATCHES) {
-        keys[p * SHARES + s] = fetch_cell(page, KEY_BITS, 2 * p + QUAD(s) / PAGE, QUAD(s) % PAGE);
+    EACH(s, SHARES) {
+        Address side = head_of(segment * SEGMENT_PAGES + gl_SubgroupID, QUAD(s) % PAGE, 0);
+        EACH(p, PATCHES) keys[p * SHARES + s] = fetch_cell(side, KEY_BITS, 2 * p + QUAD(s) / PAGE, QUAD(s) % PAGE);
     }
 }
 
 void fetch_values(uint segment) {
     EACH(c, COLUMNS) EACH(page, SEGMENT_PAGES) EACH(s, SHARES) {
-        Address side = head_in_page(segment * SEGMENT_PAGES + page, 1);
+        Address side = head_of(segment * SEGMENT_PAGES + page, QUAD(s) % PAGE, 1);
         uint plane = 2 * own_patch(c) + QUAD(s) / PAGE;
         values[(c * SEGMENT_PAGES + page) * SHARES + s] = fetch_cell(side, VALUE_BITS, plane, QUAD(s) % PAGE);
     }

@@ -56,6 +56,16 @@ layout(constant_id = 42) const uint ACTIVATION = 0;     // see math.glsl
 layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a row op's first source, where it is not WIDTH
 layout(constant_id = 44) const uint INVERSE_WIDTH = 0;  // a float's bits
 layout(constant_id = 45) const bool SAME_LAYOUT = false;  // a lane has the same elements of a result and a left operand
+layout(constant_id = 100) const uint STREAMS = 1;       // of hyper-connections
+layout(constant_id = 101) const uint NORM_GROUPS = 1;   // see row_op.glsl
+layout(constant_id = 102) const uint NORM_WEIGHTS = 4;
+layout(constant_id = 103) const bool CENTERS = false;
+layout(constant_id = 104) const uint LINE_STRIDE = 0;  // see line_cache.glsl
+layout(constant_id = 105) const uint LINE_BYTES = 16;
+layout(constant_id = 106) const uint CHOSEN = 0;       // the lines that an indexer chooses, if there is one
+layout(constant_id = 107) const uint GROUP_LINES = 1;  // the lines that each of those stands for
+layout(constant_id = 108) const uint LISTS = 0;        // see attention.glsl
+layout(constant_id = 109) const uint LIST_WINDOW = 0;
 
 layout(local_size_x_id = 0) in;
 

@@ -15,7 +15,7 @@ Address scales_of(Address side, uint bits) { return after(side, PLANES * PAGE * 
 
 // A cell as it is stored. A quantized one has its pair of scales in z.
 uvec4 fetch_cell(Address side, uint bits, uint plane, uint position) {
-    uint at = plane * PAGE + position;
+    uint at = LISTS > 0 ? plane : plane * PAGE + position;  // a line has one position
     if (bits == 16) return Quads(side).at[at];
     uint scales = Words(scales_of(side, bits)).at[plane / 8 * PAGE + position];
     return bits == 8 ? uvec4(Pairs(side).at[at], scales, 0) : uvec4(Words(side).at[at], 0, scales, 0);

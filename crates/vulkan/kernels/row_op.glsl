@@ -1,20 +1,24 @@
 // A row op is everything between two matrices, in one go over a row: a source, then a residual sum, a norm, and the
 // encodings that the next matrices take. A thread holds fours of values. With a norm, one workgroup holds the whole
-// row.
+// row, or one of its NORM_GROUPS.
 //
 // A kernel that goes on to use the row itself defines KEEP_INT8 or KEEP_FLOATS. Of the workgroups that then compute
 // one row, only one writes it out.
 
 const uint LOAD = 0, SELECT_ROWS = 1, GLU = 2, MOE_COMBINE = 3, FOLD = 4, SLICE = 5, BIAS = 6, EXPERT_BIAS = 7, CAP = 8;
+const uint ROTATE = 20, REPEAT = 21, SUM = 22, GATED_MIX = 23, WEIGHED_MIX = 24, GATED_SPREAD = 25, WEIGHED_SPREAD = 26;
 const bool ADD = (FLAGS & 1) != 0, KEEP = (FLAGS & 2) != 0, NORM = (FLAGS & 4) != 0;
 const bool FLOATS = (FLAGS & 8) != 0, ROUNDED = (FLAGS & 16) != 0, INT8 = (FLAGS & 32) != 0, HALF = (FLAGS & 64) != 0;
 const bool VECTOR = (FLAGS & 128) != 0;
-const uint FOURS = WIDTH / 4;
+const uint FOURS = WIDTH / 4, NORM_FOURS = FOURS / NORM_GROUPS, NORM_BLOCKS = BLOCKS / NORM_GROUPS;
 const bool HAS_ROW_OP = ROW_OP_ITEMS > 0;
 
 #define AT(offset) after(row_op.scratch, row_op.offset)
 
-shared float squares[NORM ? FOURS + BLOCKS : 1];
+// A term for each four, and then a sum for each block. A wide row has room for only one of each thread's fours at a time.
+const bool IN_ROUNDS = NORM_FOURS > 4096;
+const uint TERMS = IN_ROUNDS ? THREADS : NORM_FOURS;
+shared float squares[NORM ? TERMS + NORM_BLOCKS : 1];
 shared uint largest[HAS_ROW_OP ? THREADS : 1];
 shared int value_sums[HAS_ROW_OP ? THREADS : 1];
 #ifdef KEEP_INT8
@@ -37,7 +41,60 @@ vec4 folded(uint token, uint four) {
     return settle(vector);
 }
 
+// SOURCE_WIDTH is that of a token's cosines and sines.
+vec4 rotated(uint row, uint four) {
+    uint turned = four % (HEAD_SIZE / 4) - row_op.detail, start = row * FOURS + four - turned;
+    precise vec4 own = Vec4s(AT(first)).at[row * FOURS + four];
+    if (turned >= TURNED / 4) return own;
+    Vec4s turns = Vec4s(after(AT(second), row * SOURCE_WIDTH * 4));
+    if (HALVES) {
+        vec4 a = turns.at[turned % (TURNED / 8) * 2], b = turns.at[turned % (TURNED / 8) * 2 + 1];
+        vec4 other = Vec4s(AT(first)).at[start + (turned + TURNED / 8) % (TURNED / 4)], sines = vec4(a.yw, b.yw);
+        own = own * vec4(a.xz, b.xz) + other * (turned < TURNED / 8 ? -sines : sines);
+    } else {
+        vec4 a = turns.at[turned];
+        own = own * a.xxzz + own.yxwz * vec4(-a.y, a.y, -a.w, a.w);
+    }
+    return own;
+}
+
+// These two mirror `scalar::streams`. SOURCE_WIDTH is that of a token's weights.
+vec4 mixed(uint row, uint four) {
+    precise vec4 x = vec4(0.0);
+    EACH(stream, STREAMS) {
+        uint at = (row * STREAMS + stream) * FOURS + four;
+        vec4 weights = vec4(SOURCE == WEIGHED_MIX ? Floats(AT(second)).at[row * SOURCE_WIDTH + stream] : 1.0);
+        if (SOURCE == GATED_MIX) {
+            vec4 gates = Vec4s(AT(second)).at[at];
+            EACH(i, 4) weights[i] = sigmoid(gates[i]);
+        }
+        x += Vec4s(AT(first)).at[at] * weights;
+    }
+    return settle(x);
+}
+
+vec4 spread(uint row, uint four) {
+    const uint STREAM_FOURS = FOURS / STREAMS;
+    uint target = four / STREAM_FOURS, column = four % STREAM_FOURS;
+    Floats weights = Floats(after(AT(second), row * SOURCE_WIDTH * 4));
+    vec4 delta = Vec4s(AT(detail)).at[row * STREAM_FOURS + column];
+    precise vec4 x = vec4(0.0);
+    if (SOURCE == GATED_SPREAD) {
+        x = Vec4s(AT(first)).at[row * FOURS + four] + delta * (2.0 * sigmoid(weights.at[target]));
+        return settle(x);
+    }
+    EACH(stream, STREAMS) {
+        x += Vec4s(AT(first)).at[row * FOURS + stream * STREAM_FOURS + column] * weights.at[(2 + stream) * STREAMS + target];
+    }
+    x = settle(x) + delta * weights.at[STREAMS + target];
+    return settle(x);
+}
+
 vec4 source(uint row, uint four) {
+    if (SOURCE == ROTATE) return rotated(row, four);
+    if (SOURCE == REPEAT) return Vec4s(AT(first)).at[row * (FOURS / STREAMS) + four % (FOURS / STREAMS)];
+    if (SOURCE == SUM || SOURCE == GATED_MIX || SOURCE == WEIGHED_MIX) return mixed(row, four);
+    if (SOURCE == GATED_SPREAD || SOURCE == WEIGHED_SPREAD) return spread(row, four);
     if (SOURCE == FOLD) return folded(row, four);
     Vec4s first = Vec4s(AT(first));
     precise vec4 x = vec4(0.0);
@@ -126,45 +183,69 @@ void encode(uint row, uint four, vec4 x, bool writes) {
     }
 }
 
-float row_squares() {
+void sum_block(uint block, uint first_term) {
+    precise float sum = 0.0;
+    EACH(i, 8) sum += squares[first_term + i];
+    squares[TERMS + block] = sum;
+}
+
+// Every thread calls this, for its barriers.
+void put_term(uint four, float term) {
+    if (IN_ROUNDS) barrier();
+    if (four < NORM_FOURS) squares[IN_ROUNDS ? gl_LocalInvocationID.x : four] = term;
+    if (!IN_ROUNDS) return;
     barrier();
-    for (uint block = gl_LocalInvocationID.x; block < BLOCKS; block += THREADS) {
-        precise float sum = 0.0;
-        EACH(i, 8) sum += squares[block * 8 + i];
-        squares[FOURS + block] = sum;
-    }
+    if (four < NORM_FOURS && four % 8 == 0) sum_block(four / 8, gl_LocalInvocationID.x);
+}
+
+float sum_of_terms() {
+    const uint PARTS = (NORM_BLOCKS + 7) / 8;
     barrier();
-    if (gl_LocalInvocationID.x < GROUPS) {
-        uint group = gl_LocalInvocationID.x;
+    if (!IN_ROUNDS) for (uint block = gl_LocalInvocationID.x; block < NORM_BLOCKS; block += THREADS) sum_block(block, block * 8);
+    barrier();
+    if (gl_LocalInvocationID.x < PARTS) {
+        uint part = gl_LocalInvocationID.x;
         precise float sum = 0.0;
-        EACH(i, 8) if (group * 8 + i < BLOCKS) sum += squares[FOURS + group * 8 + i];
-        squares[group] = sum;
+        EACH(i, 8) if (part * 8 + i < NORM_BLOCKS) sum += squares[TERMS + part * 8 + i];
+        squares[part] = sum;
     }
     barrier();
     precise float sum = 0.0;
-    EACH(group, GROUPS) sum += squares[group];
+    EACH(part, PARTS) sum += squares[part];
     return sum;
 }
 
-// `start` is this thread's first four. THREADS is a multiple of 64.
+// A four of the workgroup's norm group, in the whole row. Those past the group's end are past the row's.
+uint in_row(uint four) { return NORM_GROUPS == 1 ? four : four < NORM_FOURS ? gl_WorkGroupID.x * NORM_FOURS + four : FOURS; }
+
+// `start` is this thread's first four, in its norm group. THREADS is a multiple of 64.
 void run_row_op(uint row, uint start, bool writes) {
     precise vec4 x[HAS_ROW_OP ? ROW_OP_ITEMS : 1];
     vec4 gains[HAS_ROW_OP ? ROW_OP_ITEMS : 1];
     EACH(i, ROW_OP_ITEMS) {
-        uint four = min(start + i * THREADS, FOURS - 1);
-        if (NORM) gains[i] = Vec4s(row_op.weight).at[four];
+        uint four = min(in_row(start + i * THREADS), FOURS - 1);
+        if (NORM) gains[i] = Vec4s(row_op.weight).at[NORM_GROUPS == 1 ? four : four % (NORM_WEIGHTS / 4)];
         x[i] = source(row, four);
         if (ADD) x[i] = settle((Vec4s(AT(base)).at[row * FOURS + four] + x[i] * row_op.delta_scale) * row_op.sum_gain);
     }
     EACH(i, ROW_OP_ITEMS) {
         uint four = start + i * THREADS;
-        if (four >= FOURS) x[i] = vec4(0.0);
-        if (KEEP && four < FOURS && writes) Vec4sOut(AT(kept)).at[row * FOURS + four] = x[i];
-        if (NORM && four < FOURS) squares[four] = sum_of_squares(x[i]);
+        if (four >= NORM_FOURS) x[i] = vec4(0.0);
+        if (KEEP && four < NORM_FOURS && writes) Vec4sOut(AT(kept)).at[row * FOURS + in_row(four)] = x[i];
+        precise float sum = x[i].x + x[i].y + x[i].z + x[i].w;
+        if (NORM) put_term(four, CENTERS ? sum : sum_of_squares(x[i]));
+    }
+    if (CENTERS) {
+        precise float mean = sum_of_terms() * uintBitsToFloat(INVERSE_WIDTH);
+        barrier();
+        EACH(i, ROW_OP_ITEMS) {
+            if (start + i * THREADS < NORM_FOURS) x[i] = settle(x[i] - mean);
+            put_term(start + i * THREADS, sum_of_squares(x[i]));
+        }
     }
     if (NORM) {
-        float factor = norm_factor(row_squares(), vec3(row_op.epsilon, row_op.gain, uintBitsToFloat(INVERSE_WIDTH)));
+        float factor = norm_factor(sum_of_terms(), vec3(row_op.epsilon, row_op.gain, uintBitsToFloat(INVERSE_WIDTH)));
         EACH(i, ROW_OP_ITEMS) x[i] = x[i] * factor * gains[i];
     }
-    EACH(i, ROW_OP_ITEMS) encode(row, start + i * THREADS, x[i], writes);
+    EACH(i, ROW_OP_ITEMS) encode(row, in_row(start + i * THREADS), x[i], writes);
 }

@@ -2,9 +2,10 @@
 
 struct RowOp {
     uint writes;  // whether this dispatch is the one that writes the row out
-    uint first;   // the input; or gates; or attention's vectors
-    uint second;  // the selected rows; or ups; or choices; or attention's maximums and sums
-    uint detail;  // attention's tokens, as in heads.comp; or a slice's first four; or the limit of a cap or a GLU
+    uint first;   // the input; or gates; or attention's vectors; or streams
+    uint second;  // the selected rows; or ups; or choices; or attention's maximums and sums; or rotations; or weights
+    uint detail;  // attention's tokens, as in heads.comp; or the first four of a slice or a rotation; or what is spread;
+                  // or the limit of a cap or a GLU
     uint base;
     uint kept;    // the row before its norm
     uint floats;

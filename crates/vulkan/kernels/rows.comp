@@ -9,4 +9,7 @@ ARGUMENTS(ROW_OP_ARGUMENTS)
 
 #include "row_op.glsl"
 
-void main() { run_row_op(GROUP_Y, gl_WorkGroupID.x * ROW_OP_ITEMS * THREADS + gl_LocalInvocationID.x, true); }
+void main() {
+    uint first = NORM_GROUPS > 1 ? 0 : gl_WorkGroupID.x * ROW_OP_ITEMS * THREADS;
+    run_row_op(GROUP_Y, first + gl_LocalInvocationID.x, true);
+}

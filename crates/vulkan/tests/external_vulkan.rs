@@ -134,7 +134,7 @@ fn experts_of_paired_blocks_in_short_groups() {
 
 #[test]
 fn wide_rows() {
-    let probe = Probe { width: 8704, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
+    let probe = Probe { width: 16896, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
     check_portable(&probe, &chunks(&[1]), &[PORTABLE]);
 }
 
@@ -258,6 +258,16 @@ fn delta_nets() {
         let delta_gate = if size == 96 { Activation::Sigmoid } else { Activation::Silu };
         check_portable(&Probe { delta_gate, ..probe }, &steps, &[PORTABLE]);
     }
+}
+
+#[test]
+fn sparse_attention_and_hyper_connections() {
+    let probe = Probe { width: 64, query_heads: 6, sparse_size: Some(32), ..probe(&[BlockType::F32]) };
+    check_portable(&probe, &ragged(), &[PORTABLE]);
+    let drafts = chunks(&[150, 3, 4, 1, 3]);
+    let wide = Probe { width: 256, query_heads: 2, pairing: Pairing::Adjacent, tentative: 2, ..probe.clone() };
+    check_portable(&wide, &drafts, &[Features::NONE]);
+    check_exact(&probe, &[chunks(&[160]), chunks(&[100, 57, 2, 1])]);
 }
 
 #[test]

@@ -92,6 +92,9 @@ pub type EmitSegment<'a> = dyn FnMut(usize, usize, Fold, &[f32]) + 'a;
 /// Each query's state and vector.
 pub type Folds<'a> = (&'a mut [Fold], &'a mut [f32]);
 
+/// A number for each of the lines that an indexer scores side by side.
+pub type Scored = [f32; outcore_ops::scalar::SCORED_LINES];
+
 /// The operations of [`outcore_ops::scalar`], for one instruction set.
 pub trait Kernels: Send + Sync {
     fn norm(&self, input: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]);
@@ -100,6 +103,8 @@ pub trait Kernels: Send + Sync {
     fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]);
     fn moe_combine(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]);
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]);
+
+    fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored;
 
     /// The bytes that [`Self::encode`] makes of `columns` inputs, which are whole blocks.
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize;

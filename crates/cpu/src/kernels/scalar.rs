@@ -10,7 +10,7 @@ use outcore_ops::packing::{RawUnit, expand};
 use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, InputBlock, math};
 use outcore_ops::{Activation, Heads, Norm, Pairing};
 
-use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Scored, Workspace};
 
 pub struct Scalar;
 
@@ -38,6 +38,10 @@ impl Kernels for Scalar {
 
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
         scalar::recur(head, state, token, out);
+    }
+
+    fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored {
+        scalar::index_scores(queries, weights, keys)
     }
 
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize {

@@ -59,7 +59,7 @@ impl<'a> Step<'a> {
                 let slots = staged.iter().map(|staged| staged.page).filter(|page| page.place().is_none());
                 // SAFETY: no round is running, and each page has its own row.
                 let rows = (0..staged.len()).map(|row| unsafe { staging.write(row, 0..staging.width()) });
-                host.read_kv(layer, slots.zip(rows).collect())?;
+                host.read_kv(layer.offset, slots.zip(rows).collect())?;
             }
             if self.tokens() <= SPLIT_TOKENS && segments.len() > 1 && pool.threads() > 1 {
                 self.attend_split(layer, output, chunk, pool);
@@ -283,13 +283,10 @@ impl<'a> Step<'a> {
         head: usize,
         out: &mut [f16],
     ) {
-        let place = self.compiled.placement.exchange.after(self.compiled.schedule.rotations);
         let rope = layer.heads.rope;
-        let rotations = self.slabs.grid(place, self.tokens(), self.graph.rotation_width());
-        let turned = if kind < 2 { self.graph.rotation_span(rope) } else { 0..0 };
-        // SAFETY: the host and an earlier fused op wrote these.
-        let (head, rotations) =
-            unsafe { (projected.read(token, span(head, out.len())), rotations.read(token, turned)) };
+        let rotations = if kind < 2 { self.rotations(token, rope) } else { &[] };
+        // SAFETY: an earlier fused op wrote this.
+        let head = unsafe { projected.read(token, span(head, out.len())) };
         let norm = layer.heads.norms[kind].map(|norm| (self.vector(norm.weight), norm));
         self.kernels.prepare_head(head, norm, self.graph.ropes[rope.0].pairing, rotations, out);
     }

@@ -5,15 +5,19 @@
 #![allow(unsafe_code)]
 
 pub mod attend;
+mod history;
 mod matmul;
 mod recur;
 mod rows;
+mod sparse;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use outcore_ops::kv_chunks::{self, KvChunk, SharedPrefixes};
 use outcore_ops::{
-    Error, ExpertLayer, Graph, Host, KvOffload, Limits, Page, Place, Placement, RingStep, Rows, Run, Value, VectorId,
+    Error, ExpertLayer, Graph, Host, KvOffload, Limits, Op, Page, Place, Placement, RingStep, RopeId, Rows, Run, Value,
+    VectorId,
 };
 
 use crate::kernels::{Form, Kernels, Workspace};
@@ -104,12 +108,34 @@ impl<'a> Step<'a> {
             FusedOp::MatMul { input, routing, outputs } => self.matmul(*input, *routing, outputs, pool, host)?,
             FusedOp::Attend { layer, output } => self.attend(layer, *output, pool, host)?,
             FusedOp::Recur { net, output } => self.recur(net, *output, pool),
+            &FusedOp::Alone(output) => match &self.graph.ops[output.0] {
+                Op::Convolve(convolution) => self.convolve(convolution, output, pool),
+                Op::Pool(pooling) => self.pool(pooling, output, pool),
+                Op::CacheLines(cache) => self.cache_lines(cache, pool),
+                Op::Index(indexer) => self.index(indexer, output, pool, host)?,
+                Op::AttendSparse(layer) => self.attend_sparse(layer, output, pool, host)?,
+                op => unreachable!("{op:?} is fused with others"),
+            },
         }
         Ok(())
     }
 
     fn tokens(&self) -> usize {
         self.full.tokens.len()
+    }
+
+    /// The batch's tokens that are one run's.
+    fn tokens_of(&self, run: usize) -> Range<usize> {
+        let first = self.full.tokens.partition_point(|token| token.run < run);
+        first..first + self.full.runs[run].tokens
+    }
+
+    /// A token's cosines and sines.
+    fn rotations(&self, token: usize, rope: RopeId) -> &'a [f32] {
+        let place = self.compiled.placement.exchange.after(self.compiled.schedule.rotations);
+        let rotations = self.slabs.grid(place, self.tokens(), self.graph.rotation_width());
+        // SAFETY: the host wrote these before the step.
+        unsafe { rotations.read(token, self.graph.rotation_span(rope)) }
     }
 
     fn count(&self, rows: Rows) -> usize {

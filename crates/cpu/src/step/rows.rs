@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use outcore_ops::{Op, RoutingInputs, Rows, Value, scalar};
+use outcore_ops::scalar::math::sigmoid;
+use outcore_ops::scalar::{self, streams};
+use outcore_ops::{MixWeights, Norm, NormForm, Op, RoutingInputs, Rows, SpreadWeights, StreamOp, Value};
 
 use super::{Step, piece};
 use crate::kernels::Workspace;
@@ -59,7 +61,15 @@ impl Step<'_> {
         // SAFETY: the part is this thread's, and each arm below calls this at most once.
         let out = || unsafe { self.value(output).write(row, columns.clone()) };
         match self.graph.ops[output.0] {
-            Op::Norm { input, norm } => self.kernels.norm(read(input, row), self.vector(norm.weight), norm, out()),
+            Op::Norm { input, norm, form } => self.norm(whole(input), norm, form, out()),
+            Op::Rotate { input, rope, size, start } => {
+                let out = out();
+                out.copy_from_slice(whole(input));
+                for head in out.chunks_exact_mut(size) {
+                    scalar::rotate(&mut head[start..], self.graph.ropes[rope.0].pairing, self.rotations(row, rope));
+                }
+            }
+            Op::Streams { op, count } => self.streams(op, count, &whole, out()),
             Op::Slice { input, start } => out().copy_from_slice(&whole(input)[start..][columns.clone()]),
             Op::Bias { input, bias, routing } => {
                 let expert = routing.map_or(0, |routing| whole(routing)[0].to_bits() as usize);
@@ -87,8 +97,57 @@ impl Step<'_> {
                 let choices = unsafe { choices.write(row, 0..choices.width()) };
                 scalar::route(whole(logits), rule, inputs, bytemuck::cast_slice_mut(choices));
             }
-            Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
-                unreachable!("not an operation on rows")
+            op => unreachable!("{op:?} is no operation on rows"),
+        }
+    }
+
+    fn norm(&self, input: &[f32], norm: Norm, form: NormForm, out: &mut [f32]) {
+        let width = input.len() / form.groups;
+        let weights = self.vector(norm.weight).chunks_exact(width).cycle();
+        for ((input, out), weight) in input.chunks_exact(width).zip(out.chunks_exact_mut(width)).zip(weights) {
+            if form.centers {
+                out.copy_from_slice(input);
+                scalar::center(out);
+                scalar::norm(out, weight, norm);
+            } else {
+                self.kernels.norm(input, weight, norm, out);
+            }
+        }
+    }
+
+    /// `row` gives the token's row of a value.
+    fn streams<'r>(&self, op: StreamOp, count: usize, row: &dyn Fn(Value) -> &'r [f32], out: &mut [f32]) {
+        match op {
+            StreamOp::Repeat { input } => {
+                out.chunks_mut(out.len() / count).for_each(|out| out.copy_from_slice(row(input)))
+            }
+            StreamOp::Mix { streams: input, weights } => match weights {
+                MixWeights::One => streams::mix(row(input), |_, _| 1.0, out),
+                MixWeights::Gates(gates) => {
+                    let gates = row(gates);
+                    streams::mix(row(input), |_, column| sigmoid(gates[column]), out);
+                }
+                MixWeights::Weighed(weights) => {
+                    let weights = row(weights);
+                    streams::mix(row(input), |stream, _| weights[stream], out);
+                }
+            },
+            StreamOp::Spread { streams: input, delta, weights } => match weights {
+                SpreadWeights::Gates(gates) => streams::spread_by_gates(row(input), row(delta), row(gates), out),
+                SpreadWeights::Weighed(weights) => {
+                    streams::spread_by_weights(row(input), row(delta), row(weights), out)
+                }
+            },
+            StreamOp::Weigh(weighing) => {
+                out.copy_from_slice(row(weighing.logits));
+                streams::weigh(&weighing, count, self.vector(weighing.scales), self.vector(weighing.biases), out);
+            }
+            StreamOp::Match { keys, queries, value } => {
+                let width = out.len() / count;
+                let pairs = row(keys).chunks_exact(width).zip(row(queries).chunks_exact(width));
+                for ((key, query), out) in pairs.zip(out.chunks_exact_mut(width)) {
+                    streams::match_stream(key, query, row(value), out);
+                }
             }
         }
     }

@@ -260,8 +260,8 @@ impl Session<'_> {
         let mut random = Random(seed);
         let values: Vec<f16> = (0..VALUES + Heads::MAX_SIZE).map(|_| f16::from_f32(random.signed())).collect();
         let mut pattern = vec![0; kv.page_bytes];
-        model.graph.fill_page(&mut pattern, None, 0, |size| &values[random.below(VALUES)..][..size]);
-        let head = model.graph.full_attentions().next().map_or(1, |layer| layer.format().bytes());
+        model.graph.fill_page(&mut pattern, None, 0..0, |size| &values[random.below(VALUES)..][..size]);
+        let head = model.graph.full_attentions().next().map_or(16, |layer| layer.format().bytes());
         let invent = |index: usize, page: &mut [u8]| {
             let (start, end) = pattern.split_at(Random(seed << 32 | index as u64).below(pattern.len() / head) * head);
             page[..end.len()].copy_from_slice(end);
@@ -314,6 +314,7 @@ impl Session<'_> {
             let outputs = |index: usize| round.outputs.saturating_sub(pending[index]).min(shares[index]);
             let inputs = sequences.iter_mut().enumerate().filter(|&(index, _)| shares[index] > 0).map(|(index, it)| {
                 SequenceInput::new(
+                    &it.ids[..it.fed],
                     &it.ids[it.fed..][..shares[index]],
                     it.depth + it.fed,
                     outputs(index),

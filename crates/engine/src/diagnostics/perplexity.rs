@@ -103,7 +103,14 @@ impl Perplexity {
                 let mut logits = Vec::new();
                 for (runner, pages) in &mut models {
                     let adapter = runner.options.first_adapter();
-                    logits.push(runner.step(&mut [SequenceInput::new(fed, start, outputs, pages, adapter)])?);
+                    logits.push(runner.step(&mut [SequenceInput::new(
+                        &ids[..start],
+                        fed,
+                        start,
+                        outputs,
+                        pages,
+                        adapter,
+                    )])?);
                 }
                 for row in 0..outputs {
                     let rows: Vec<&[f32]> = logits.iter().map(|all| &all[row * vocabulary..][..vocabulary]).collect();

@@ -157,7 +157,7 @@ impl Engine {
         let zeros = |size| &[f16::ZERO; Heads::MAX_SIZE][..size];
         for (first, &id) in (0..computed).step_by(PAGE).zip(sequence.pages.kv.pages()) {
             reader.read(kv.pool.page(id), &mut page)?;
-            graph.fill_page(&mut page, None, computed - first, zeros);
+            graph.fill_page(&mut page, None, first..computed, zeros);
             stream.write(&page)?;
         }
         for (table, position) in states {
@@ -165,8 +165,8 @@ impl Engine {
                 reader.read(kv.pool.page(id), &mut page)?;
                 match graph.state.ring_and_page(index, position) {
                     _ if graph.state.stand_in(index, position) != index => page.fill(0),
-                    Some((ring, number)) => graph.fill_page(&mut page, Some(ring), position - number * PAGE, zeros),
-                    None => page[graph.state.heads_in(index) * graph.state.head_bytes..].fill(0),
+                    Some((ring, number)) => graph.fill_page(&mut page, Some(ring), number * PAGE..position, zeros),
+                    None => graph.clear_recurrent_page(&mut page, index, position),
                 }
                 stream.write(&page)?;
             }

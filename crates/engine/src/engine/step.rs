@@ -108,9 +108,10 @@ impl<'a> Part<'a> {
 
     fn input(&mut self) -> SequenceInput<'_> {
         let outputs = self.outputs();
-        let Sequence { computed, pages, origin, .. } = &mut *self.sequence;
-        let input = SequenceInput::new(&self.ids, *computed, outputs, pages, origin.adapter);
-        SequenceInput { tentative: outputs.saturating_sub(1), capture: self.capture.as_mut(), ..input }
+        let Sequence { ids, computed, pages, origin, .. } = &mut *self.sequence;
+        let later = ids.get(*computed + self.ids.len()..).unwrap_or_default();
+        let input = SequenceInput::new(&ids[..*computed], &self.ids, *computed, outputs, pages, origin.adapter);
+        SequenceInput { tentative: outputs.saturating_sub(1), capture: self.capture.as_mut(), later, ..input }
     }
 
     fn sample(&mut self, logits: &[f32], tokenizer: &Tokenizer) {
@@ -290,8 +291,8 @@ impl Engine {
             }
         }
         for Part { id, sequence, scheduled, capture, counts, events: own, .. } in batch {
-            // Delta nets have kept no draft, so those that were right go through the next step again.
-            let kept = if sequence.origin.state.heads > 0 { 0 } else { counts.accepted };
+            // A recurrent state has kept no draft, so those that were right go through the next step again.
+            let kept = if sequence.origin.state.is_recurrent() { 0 } else { counts.accepted };
             *speculation += counts;
             sequence.advance(sequence.computed + scheduled + kept, &mut runner.kv);
             capture.into_iter().for_each(|capture| sequence.seal_capture(capture, &mut runner.kv));

@@ -43,7 +43,7 @@ impl CacheKey {
         encoder.word(purpose as u64);
         // A row of input stands for the host's code, which reads and dequantizes embeddings and vectors.
         let mut input = vec![0.0; model.graph.input_width()];
-        model.input(model.vocabulary() as u32 / 2, None, &mut input)?;
+        model.input(model.vocabulary() as u32 / 2, std::iter::empty(), None, &mut input)?;
         let width = model.graph.embeddings().map(|table| table.width).sum();
         encoder.list(&input[..width], |encoder, value| encoder.word(value.to_bits().into()));
 

@@ -129,11 +129,15 @@ impl Model {
     }
 
     pub(crate) fn with_kv_types(&self, types: [KvType; 2]) -> Result<Self, Error> {
-        let sizes = self.graph.attentions().map(|layer| layer.heads.size);
-        let size = sizes.max_by_key(|size| size % BLOCK).unwrap_or(0);
-        let flags = ["--cache-type-k", "--cache-type-v"].into_iter().zip(types);
-        match flags.filter(|_| !size.is_multiple_of(BLOCK)).find(|&(_, kind)| kind != KvType::F16) {
-            Some((flag, kind)) => Err(Error::option(flag, format!("{kind} for heads of {size} values"), "f16")),
+        let odd_size = self.graph.attentions().map(|layer| layer.heads.size).find(|size| !size.is_multiple_of(BLOCK));
+        let obstacle = (odd_size.map(|size| format!("heads of {size} values"))).or(self
+            .graph
+            .sparse_attentions()
+            .next()
+            .map(|_| "sparse attention".into()));
+        let mut flags = ["--cache-type-k", "--cache-type-v"].into_iter().zip(types);
+        match flags.find(|&(_, kind)| kind != KvType::F16).zip(obstacle) {
+            Some(((flag, kind), obstacle)) => Err(Error::option(flag, format!("{kind} for {obstacle}"), "f16")),
             None => Ok(self.with_graph(Arc::new(Graph::clone(&self.graph).with_kv_types(types)))),
         }
     }
@@ -165,16 +169,32 @@ impl Model {
         Ok(values[start..][..length].to_vec())
     }
 
-    /// Writes a token's row of the graph's input.
-    pub(crate) fn input(&self, id: u32, adapter: Option<usize>, mut out: &mut [f32]) -> Result<(), Error> {
+    /// Writes a token's row of the graph's input. `before` gives the ids before it, from the nearest.
+    pub(crate) fn input(
+        &self,
+        id: u32,
+        before: impl Iterator<Item = u32> + Clone,
+        adapter: Option<usize>,
+        mut out: &mut [f32],
+    ) -> Result<(), Error> {
         for table in self.graph.embeddings() {
-            let values = out.split_off_mut(..table.width).expect("the input has each table's row");
-            self.file.read_f32(self.tensor(&table.name), id as usize..id as usize + 1, values)?;
+            let tensor = self.tensor(&table.name);
+            let values = out.split_off_mut(..table.width).expect("the input has each table's columns");
+            values[table.rows_a_token() * tensor.columns..].fill(0.0);
+            for (row, values) in table.rows(id, before.clone()).into_iter().zip(values.chunks_mut(tensor.columns)) {
+                self.file.read_f32(tensor, row..row + 1, values)?;
+            }
             values.iter_mut().for_each(|value| *value *= table.scale);
         }
         out.fill(0.0);
         adapter.into_iter().for_each(|adapter| out[self.adapters.each[adapter].columns.clone()].fill(1.0));
         Ok(())
+    }
+
+    /// Reads a row of a table only so that the system caches it. A failure is left to the read that needs the row.
+    pub(crate) fn touch_row(&self, table: &str, row: usize) {
+        let tensor = self.tensor(table);
+        self.file.read_rows(tensor, row..row + 1, &mut vec![0; tensor.row_bytes()]).ok();
     }
 
     pub(crate) fn check_ids(&self, ids: &[u32]) -> Result<(), Error> {

@@ -13,7 +13,11 @@ const TOKENS_A_TASK: usize = 64;
 
 /// One sequence's part of a step.
 pub(crate) struct SequenceInput<'a> {
+    /// The ids before its own. A table of n-grams is looked up by the last few.
+    pub earlier: &'a [u32],
     pub ids: &'a [u32],
+    /// The ids that later steps will take, as far as they are known.
+    pub later: &'a [u32],
     /// The position of the first id.
     pub start: usize,
     /// How many of the last ids give logits.
@@ -31,13 +35,19 @@ pub(crate) struct SequenceInput<'a> {
 
 impl<'a> SequenceInput<'a> {
     pub fn new(
+        earlier: &'a [u32],
         ids: &'a [u32],
         start: usize,
         outputs: usize,
         pages: &'a mut PageTables,
         adapter: Option<usize>,
     ) -> Self {
-        Self { ids, start, outputs, pages, adapter, tentative: 0, embeddings: None, capture: None }
+        Self { earlier, ids, later: &[], start, outputs, pages, adapter, tentative: 0, embeddings: None, capture: None }
+    }
+
+    /// The ids before one of its own, from the nearest.
+    fn before(&self, index: usize) -> impl Iterator<Item = u32> + Clone {
+        self.earlier.iter().chain(&self.ids[..index]).rev().copied()
     }
 }
 
@@ -50,7 +60,7 @@ struct Located {
 
 /// It holds until pages next move. Any model on the same device whose pages have the same layout can run it.
 pub(crate) struct Batch<'a> {
-    inputs: &'a [SequenceInput<'a>],
+    pub(super) inputs: &'a [SequenceInput<'a>],
     located: Vec<Located>,
     pub(super) reader: PageReader,
 }
@@ -106,20 +116,18 @@ impl<'a> Batch<'a> {
     /// Reads each token's embedding from the model's file, and computes its rotations.
     pub(super) fn fill(&self, model: &Model, rows: Inputs, io_pool: &IoPool, threads: usize) -> Result<(), Error> {
         let width = model.graph.input_width();
-        let rotation_width = model.graph.rotation_width();
         let tokens = self.inputs.iter().flat_map(|input| (0..input.ids.len()).map(move |index| (input, index)));
-        let rows = rows.embeddings.chunks_mut(width).zip(rows.rotations.chunks_mut(rotation_width));
-        let mut tokens: Vec<_> = tokens.zip(rows).collect();
+        let mut tokens: Vec<_> = tokens.zip(rows.by_token(&model.graph)).collect();
         let tasks = tokens.chunks_mut(TOKENS_A_TASK);
         let threads = threads.min(tasks.len());
         io_pool.share(
             threads,
             tasks,
             |task| {
-                for ((input, index), (embedding, rotations)) in task {
+                for ((input, index), Inputs { embeddings: embedding, rotations }) in task {
                     match input.embeddings {
                         Some(given) => embedding.copy_from_slice(&given[*index * width..][..width]),
-                        None => model.input(input.ids[*index], input.adapter, embedding)?,
+                        None => model.input(input.ids[*index], input.before(*index), input.adapter, embedding)?,
                     }
                     model.graph.rotations(input.start + *index, rotations);
                 }

@@ -12,6 +12,7 @@ mod layer_permits;
 mod layout;
 mod link;
 mod model_runner;
+mod read_ahead;
 mod rebalance;
 mod sleep;
 mod step;

@@ -11,6 +11,7 @@ use outcore_system as system;
 
 use super::layer_permits::LayerPermits;
 use super::link::SpareBuffers;
+use super::read_ahead::ReadAhead;
 use super::rebalance::RebalancePolicy;
 use super::weights::WeightManager;
 use crate::disk_cache::{DiskCache, TreeName};
@@ -73,6 +74,7 @@ pub(crate) struct ModelRunner {
     /// The runners of the graph's other parts, which are its peers, and the buffers of their rows in transit.
     pub other_cards: Vec<ModelRunner>,
     pub(super) spare_buffers: SpareBuffers,
+    pub(super) read_ahead: ReadAhead,
     /// For the CPU's kernels.
     pub(super) cpu_threads: usize,
     /// The machine's rates at the load, before steps have corrected any.
@@ -128,6 +130,7 @@ impl ModelRunner {
             device,
             other_cards: Vec::new(),
             spare_buffers: SpareBuffers::default(),
+            read_ahead: ReadAhead::default(),
             calibrated: Rates::default(),
             rebalance: RebalancePolicy::default(),
             vram_pressure: VramPressure::default(),

@@ -27,7 +27,7 @@ impl ModelRunner {
     pub fn warm_up(&mut self) -> Result<(), Error> {
         let mut pages = PageTables::default();
         if self.device.gpu.is_some() && pages.restart(&mut self.kv.pool, self.model.graph.state, 1).is_ok() {
-            self.step(&mut [SequenceInput::new(&[0], 0, 1, &mut pages, None)])?;
+            self.step(&mut [SequenceInput::new(&[], &[0], 0, 1, &mut pages, None)])?;
             pages.release(&mut self.kv.pool);
             self.counters = Counters::default();
         }
@@ -108,7 +108,7 @@ impl ModelRunner {
         }
         self.kv.allocate_ahead(0);
         // After its next checkpoint, each sequence goes on with a copy of its state.
-        if !(batch.only_decodes() && self.kv.make_way(batch.sequences() * self.model.graph.state.head_pages())?) {
+        if !(batch.only_decodes() && self.kv.make_way(batch.sequences() * self.model.graph.state.recurrent_pages())?) {
             self.kv.write_in_background();
         }
         Ok(())
@@ -116,13 +116,14 @@ impl ModelRunner {
 
     /// See [`crate::kv::KvCache::build_reserve`].
     pub fn reserve_ram_for_checkpoints(&mut self) -> Result<(), Error> {
-        let state_pages = self.model.graph.state.head_pages();
+        let state_pages = self.model.graph.state.recurrent_pages();
         Ok(self.kv.build_reserve(CHECKPOINTS_OF_AN_ANSWER * self.options.parallel * state_pages)?)
     }
 
     /// Runs the model over a batch.
     pub fn forward(&mut self, batch: &Batch) -> Result<&[f32], Error> {
         let weights = self.weights.as_mut().expect("the weights are laid out");
+        self.read_ahead.read(&self.model, batch.inputs, self.runtime.io_pool());
         batch.fill(&self.model, weights.prepare(batch)?, self.runtime.io_pool(), self.options.threads())?;
         thread::scope(|scope| {
             let mut links = Vec::new();
@@ -153,7 +154,7 @@ impl ModelRunner {
         let ids = vec![0; tokens];
         let mut pages = PageTables::default();
         pages.restart(&mut self.kv.pool, self.model.graph.state, tokens)?;
-        let mut inputs = [SequenceInput::new(&ids, 0, 0, &mut pages, None)];
+        let mut inputs = [SequenceInput::new(&[], &ids, 0, 0, &mut pages, None)];
         let outcome = self.prepare_batch(&mut inputs).and_then(|batch| {
             let weights = self.weights.as_mut().expect("the weights are laid out");
             weights.prepare(&batch)?;

@@ -10,7 +10,7 @@ use outcore_memory::{CpuWork, ExpertCache, ExpertRead, MissSplit, Rates, route_k
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
-    Attention, Backend, Error, ExpertTable, ExpertTask, Graph, Host, KvRoute, MatrixId, OffloadedKv, Page, RowTask,
+    Backend, Error, ExpertTable, ExpertTask, Graph, Host, KvRoute, MatrixId, OffloadedKv, Page, RowTask,
 };
 
 use super::layer_permits::LayerPermits;
@@ -129,8 +129,8 @@ impl Host for StepHost<'_> {
         results
     }
 
-    fn read_kv(&mut self, layer: &Attention, pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
-        self.pages.read_parts(self.io_pool, layer.offset, pages)
+    fn read_kv(&mut self, offset: usize, pages: Vec<(Page, &mut [u8])>) -> Result<(), Error> {
+        self.pages.read_parts(self.io_pool, offset, pages)
     }
 
     fn send(&mut self, peer: usize, rows: &[u8]) -> Result<(), Error> {

@@ -219,7 +219,7 @@ impl<'a> Testbed<'a> {
 
     fn graph(&self, strips: usize, times: usize) -> Graph {
         let matrix = Matrix { rows: strips * STRIP, ..self.sample.matrix.clone() };
-        let embedding = Embedding { name: String::new(), width: matrix.columns, vocabulary: matrix.rows, scale: 1.0 };
+        let embedding = Embedding::new(String::new(), matrix.columns, matrix.rows);
         let mut graph = Graph::new(embedding, None, 1);
         let (input, id) = (graph.select_rows(Graph::INPUT), graph.matrix(matrix));
         (0..times).fold(input, |value, _| graph.matmul(value, id, None));

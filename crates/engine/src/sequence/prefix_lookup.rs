@@ -40,6 +40,7 @@ impl Sequence {
             let start = self.computed;
             let stop = end.min(start + runner.plan().ubatch);
             runner.step(&mut [SequenceInput::new(
+                &self.ids[..start],
                 &self.ids[start..stop],
                 start,
                 0,
@@ -72,7 +73,7 @@ impl Sequence {
     fn find_checkpoint(&mut self, most: usize, kv: &KvCache) -> Option<Fetching> {
         // The pages that the last token wrote to are the likeliest to be missing.
         let state = self.origin.state;
-        let newest = |position: usize| state.index(0, (position - 1) / PAGE) * usize::from(state.heads == 0);
+        let newest = |position: usize| state.index(0, (position - 1) / PAGE) * usize::from(!state.is_recurrent());
         let Checkpoints { none_before, awaited, lost, .. } = self.checkpoints;
         if awaited.is_some_and(|position| kv.has(&self.state_key(position, newest(position)))) {
             self.checkpoints.awaited = None;

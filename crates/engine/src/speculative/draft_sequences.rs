@@ -120,7 +120,7 @@ impl DraftSequences {
         let length = chain.sequence.ids.len();
         let has_states = self.mtp.is_none() || hidden.end(self.runner.model.graph.embedding.width) + 1 >= length;
         let is_ready = length - sequence.computed <= room && has_states;
-        let unseen = is_ready.then(|| chain.unseen(sequence.computed, self.origin.state.heads > 0));
+        let unseen = is_ready.then(|| chain.unseen(sequence.computed, self.origin.state.is_recurrent()));
         Ok(unseen.filter(|unseen| unseen.ids.len() <= room))
     }
 }
@@ -148,7 +148,14 @@ impl Drafter for DraftSequences {
             in_step.iter_mut().zip(parts.values()).map(|(own, Part { chain, unseen, embeddings })| SequenceInput {
                 tentative: if chain.guesses.is_empty() { 0 } else { unseen.ids.len() },
                 embeddings: embeddings.as_deref(),
-                ..SequenceInput::new(&unseen.ids, unseen.start, 1, &mut own.sequence.pages, None)
+                ..SequenceInput::new(
+                    chain.sequence.ids.get(..unseen.start).unwrap_or_default(),
+                    &unseen.ids,
+                    unseen.start,
+                    1,
+                    &mut own.sequence.pages,
+                    None,
+                )
             });
         let width = self.runner.model.graph.exported_width();
         let vocabulary = self.runner.model.vocabulary();
@@ -190,7 +197,7 @@ impl Drafter for DraftSequences {
             let stop = end.min(own.sequence.next_checkpoint().unwrap_or(end)).min(start + runner.plan().ubatch);
             let ids = &sequence.ids[start..stop];
             let embeddings = own.embeddings(self.mtp.as_ref(), start, ids)?;
-            let input = SequenceInput::new(ids, start, 0, &mut own.sequence.pages, None);
+            let input = SequenceInput::new(&sequence.ids[..start], ids, start, 0, &mut own.sequence.pages, None);
             runner.step(&mut [SequenceInput { embeddings: embeddings.as_deref(), ..input }])?;
             own.sequence.advance(stop, &mut runner.kv);
             own.sequence.checkpoint_if_due(&mut runner.kv);

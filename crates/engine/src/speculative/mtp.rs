@@ -84,7 +84,7 @@ impl MtpInput {
         let width = self.block.graph.embedding.width;
         let mut rows = vec![0.0; ids.len() * 2 * width];
         for ((position, &id), row) in (start..).zip(ids).zip(rows.chunks_mut(2 * width)) {
-            self.block.input(id, None, row)?;
+            self.block.input(id, std::iter::empty(), None, row)?;
             let (embedding, hidden) = row.split_at_mut(width);
             let known = position.checked_sub(states.first + 1).and_then(|at| states.rows.chunks(width).nth(at));
             let before = match position < length {

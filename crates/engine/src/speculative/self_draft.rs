@@ -13,7 +13,7 @@ impl Drafter for SelfDraft {
         let mut room = draft.plan().ubatch;
         let mut steps = Vec::new();
         for chain in chains {
-            let unseen = chain.unseen(chain.sequence.computed, target.model.graph.state.heads > 0);
+            let unseen = chain.unseen(chain.sequence.computed, target.model.graph.state.is_recurrent());
             if unseen.ids.len() <= room && unseen.start + unseen.ids.len() <= draft.plan().context {
                 room -= unseen.ids.len();
                 steps.push((chain, unseen));
@@ -26,9 +26,11 @@ impl Drafter for SelfDraft {
         }
         let inputs = steps.iter_mut().map(|(chain, Unseen { start, ids })| {
             let adapter = chain.sequence.origin.adapter;
+            // Only a model with a recurrent state reads earlier ids, and its guesses all follow those that are known.
+            let earlier = chain.sequence.ids.get(..*start).unwrap_or_default();
             SequenceInput {
                 tentative: ids.len(),
-                ..SequenceInput::new(ids, *start, 1, &mut chain.sequence.pages, adapter)
+                ..SequenceInput::new(earlier, ids, *start, 1, &mut chain.sequence.pages, adapter)
             }
         });
         let mut inputs: Vec<SequenceInput> = inputs.collect();

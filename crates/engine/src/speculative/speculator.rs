@@ -45,7 +45,7 @@ impl Speculator {
         Ok(Self {
             drafter,
             policy: DraftLengthPolicy::new(
-                target.model.graph.state.heads > 0,
+                target.model.graph.state.is_recurrent(),
                 if is_copy { PRIORS_OF_A_COPY } else { PRIORS },
             ),
             least: target.options.draft_min,

@@ -31,7 +31,10 @@ pub(crate) fn start_with(model: &Source<'_>, scale: f32, layer_embedding: Option
 
 pub(crate) fn embedding(model: &Source<'_>, name: &str, width: usize, scale: f32) -> Result<Embedding, Error> {
     let vocabulary = model.optional_count("vocab_size", ANY)?.unwrap_or(model.tensor(EMBEDDING)?.rows);
-    Ok(Embedding { name: model.shaped(name, [width, vocabulary, 1])?.name.clone(), width, vocabulary, scale })
+    Ok(Embedding {
+        scale,
+        ..Embedding::new(model.shaped(name, [width, vocabulary, 1])?.name.clone(), width, vocabulary)
+    })
 }
 
 pub(crate) struct RmsNorm {

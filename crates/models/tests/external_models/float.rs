@@ -1,14 +1,14 @@
 //! A graph in plain f32. The kernels round activations, which would hide a small mistake in a graph; this does not.
 
 use outcore_formats::ModelFile;
-use outcore_ops::{Activation, Attention, DeltaNet, Graph, Heads, Norm, Op, Pairing, VectorId};
+use outcore_ops::{Activation, Attention, DeltaNet, Graph, Heads, Norm, NormForm, Op, Pairing, VectorId};
 use outcore_ops::{RoutingInputs, RoutingRule, Scoring};
 
-type Rows = Vec<Vec<f32>>;
+pub type Rows = Vec<Vec<f32>>;
 
-struct Model<'a> {
+pub struct Model<'a> {
     file: &'a ModelFile,
-    graph: &'a Graph,
+    pub graph: &'a Graph,
 }
 
 /// The logits after each of `tokens`.
@@ -27,11 +27,11 @@ pub fn softmax(scores: &[f32]) -> Vec<f32> {
     scores.iter().map(|score| (score - most).exp() / sum).collect()
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn sigmoid(x: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
@@ -54,7 +54,7 @@ fn pairwise(a: &Rows, b: &Rows, combine: impl Fn(f32, f32) -> f32) -> Rows {
     a.iter().zip(b).map(|(a, b)| row(a, b)).collect()
 }
 
-fn weighted_sum<'a>(terms: impl Iterator<Item = (f32, &'a [f32])>) -> Vec<f32> {
+pub fn weighted_sum<'a>(terms: impl Iterator<Item = (f32, &'a [f32])>) -> Vec<f32> {
     terms.fold(Vec::new(), |mut sum, (weight, row)| {
         sum.resize(row.len(), 0.0);
         sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
@@ -97,11 +97,18 @@ impl Model<'_> {
         let width = self.graph.values[values.len()].width;
         match *op {
             Op::Input => {
-                let tables: Vec<_> = self.graph.embeddings().map(|it| (self.read(&it.name, &[]), it.scale)).collect();
-                let row = |&token: &usize| {
-                    tables.iter().flat_map(|(table, scale)| table[token].iter().map(move |x| x * scale)).collect()
-                };
-                tokens.iter().map(row).collect()
+                let mut rows = vec![Vec::new(); tokens.len()];
+                for table in self.graph.embeddings() {
+                    let weights = self.read(&table.name, &[]);
+                    for (position, row) in rows.iter_mut().enumerate() {
+                        let end = row.len() + table.width;
+                        let own =
+                            table.rows(tokens[position] as u32, tokens[..position].iter().rev().map(|&id| id as u32));
+                        row.extend(own.into_iter().flat_map(|own| &weights[own]).map(|x| x * table.scale));
+                        row.resize(end, 0.0);
+                    }
+                }
+                rows
             }
             Op::Slice { input, start } => values[input.0].iter().map(|row| row[start..][..width].to_vec()).collect(),
             Op::Bias { input, bias, routing } => {
@@ -112,7 +119,14 @@ impl Model<'_> {
             }
             Op::Cap { input, limit } => pairwise(&values[input.0], &values[input.0], |x, _| limit * (x / limit).tanh()),
             Op::Recur(net) => self.recur(net, values),
-            Op::Norm { input, norm } => values[input.0].iter().map(|row| self.norm(row, norm)).collect(),
+            Op::Norm { input, norm, form } => values[input.0].iter().map(|row| self.norm_as(row, norm, form)).collect(),
+            Op::Rotate { .. }
+            | Op::Streams { .. }
+            | Op::Convolve(_)
+            | Op::Pool(_)
+            | Op::CacheLines(_)
+            | Op::Index(_)
+            | Op::AttendSparse(_) => (0..tokens.len()).map(|position| self.row_at(op, values, position)).collect(),
             Op::MatMul { input, matrix, routing } => {
                 let (input, matrix) = (&values[input.0], &self.graph.matrices[matrix.0]);
                 let weights = self.read(&matrix.name, &matrix.parts);
@@ -154,7 +168,7 @@ impl Model<'_> {
         }
     }
 
-    fn vector(&self, VectorId(id): VectorId) -> Vec<f32> {
+    pub fn vector(&self, VectorId(id): VectorId) -> Vec<f32> {
         let vector = &self.graph.vectors[id];
         let read = |name: &String| self.read(name, &[]).concat()[vector.start..][..vector.length].to_vec();
         vector.name.as_ref().map_or(vec![1.0; vector.length], read)
@@ -169,9 +183,22 @@ impl Model<'_> {
     }
 
     fn norm(&self, row: &[f32], norm: Norm) -> Vec<f32> {
-        let scale = norm.gain / (dot(row, row) / row.len() as f32 + norm.epsilon).sqrt();
+        self.norm_as(row, norm, NormForm::WHOLE_ROW)
+    }
+
+    fn norm_as(&self, row: &[f32], norm: Norm, form: NormForm) -> Vec<f32> {
+        let scaled = |group: &[f32]| {
+            let mean = if form.centers { group.iter().sum::<f32>() / group.len() as f32 } else { 0.0 };
+            let group: Vec<f32> = group.iter().map(|x| x - mean).collect();
+            let scale = norm.gain / (dot(&group, &group) / group.len() as f32 + norm.epsilon).sqrt();
+            group.into_iter().map(move |x| x * scale)
+        };
         let weights = self.vector(norm.weight);
-        row.iter().zip(weights).map(|(value, weight)| value * scale * weight).collect()
+        row.chunks(row.len() / form.groups)
+            .flat_map(scaled)
+            .zip(weights.iter().cycle())
+            .map(|(x, weight)| x * weight)
+            .collect()
     }
 
     /// For each position, its heads after their norm and rotation: queries, keys or values, as `kind` counts them.

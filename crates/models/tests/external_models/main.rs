@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod float;
+mod float_sparse;
 mod mutation;
 
 use std::fs;

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::{Attention, DeltaNet, Graph, Heads, Op, Value};
+use crate::{Attention, DeltaNet, Graph, Heads, Op, Pooling, Value};
 
 impl Graph {
     /// The same model without the blocks that repeat earlier ones. It keeps all vectors, and only the matrices in use.
@@ -30,7 +30,7 @@ impl Graph {
             values.push(values[block.start - 1]);
         }
         self.copy_ops(values.len()..self.ops.len(), &mut excerpt, &mut values);
-        excerpt.with_kv_types(self.attentions().next().expect("a model attends").types)
+        excerpt.with_kv_types(self.kv_types())
     }
 
     /// All that a block's kernels follow from. Packed matrices differ in the room for exceptions, which is left out.
@@ -47,6 +47,9 @@ impl Graph {
                     format!("{kv} {size} {:?} {rope:?} {window:?} {}", norms.map(|it| it.is_some()), sinks.is_some())
                 }
                 Op::Recur(DeltaNet { key_heads, size, .. }) => format!("{key_heads} {size}"),
+                Op::Norm { form, .. } => format!("{form:?}"),
+                Op::Rotate { size, .. } => size.to_string(),
+                Op::Pool(Pooling { group, .. }) => group.to_string(),
                 Op::Glu { activation, .. } => activation.id().to_string(),
                 Op::Route { rule, inputs, .. } => {
                     format!("{rule:?} {:?}", [inputs.bias, inputs.selection_bias].map(|bias| bias.is_some()))

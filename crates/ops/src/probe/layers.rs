@@ -13,7 +13,7 @@ pub(super) struct Builder<'a> {
 
 impl Builder<'_> {
     /// A probe seeds all its vectors.
-    fn vector(&mut self, length: usize) -> VectorId {
+    pub fn vector(&mut self, length: usize) -> VectorId {
         self.graph.vector(Vector::ones(length))
     }
 
@@ -21,7 +21,7 @@ impl Builder<'_> {
         self.probe.extras.then(|| self.vector(length))
     }
 
-    fn norm(&mut self, length: usize) -> Norm {
+    pub fn norm(&mut self, length: usize) -> Norm {
         Norm { weight: self.vector(length), epsilon: 1e-5, gain: 0.9 }
     }
 
@@ -80,7 +80,7 @@ impl Builder<'_> {
         let turned = if extras { (size / 2).next_multiple_of(16) } else { size };
         let base = window.map_or(1e4, |_| 300.0);
         let frequencies = (0..turned / 2).map(|pair| libm::powf(base, -2.0 * pair as f32 / turned as f32)).collect();
-        let rope = self.graph.rope(Rope { pairing, frequencies, magnitude: 1.0 });
+        let rope = self.graph.rope(Rope { pairing, frequencies, magnitude: 1.0, lag: 0 });
         let scale = 2.0 / (size as f32).sqrt();
         let sinks = self.extra(queries);
         let heads = Heads { queries, kv, size, norms, rope, scale, window, sinks };

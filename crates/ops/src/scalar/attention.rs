@@ -20,14 +20,19 @@ pub fn prepare_head(
     if let Some((weight, norm)) = norm {
         super::norm(head, weight, norm);
     }
-    out.iter_mut().zip(&*head).skip(rotations.len()).for_each(|(out, x)| *out = to_half(*x));
+    rotate(head, pairing, rotations);
+    out.iter_mut().zip(&*head).for_each(|(out, x)| *out = to_half(*x));
+}
+
+/// Rotates the first values, as many as there are cosines and sines.
+#[inline]
+pub fn rotate(head: &mut [f32], pairing: Pairing, rotations: &[f32]) {
     for (pair, [cos, sin]) in rotations.as_chunks().0.iter().enumerate() {
         let (a, b) = match pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rotations.len() / 2),
         };
-        out[a] = to_half(head[a] * cos - head[b] * sin);
-        out[b] = to_half(head[b] * cos + head[a] * sin);
+        (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);
     }
 }
 

@@ -5,14 +5,24 @@ use super::math::{gelu, reciprocal, reciprocal_root, settle, sigmoid, silu, soft
 use crate::layout::{BLOCK, GROUP};
 use crate::{Activation, Norm};
 
-/// Squares are summed by fours, then by blocks, then by groups.
+/// Terms are summed by fours, then by blocks, then by groups.
 #[inline(always)]
-pub(super) fn norm_factor(row: &[f32], epsilon: f32, gain: f32) -> f32 {
-    let four = |x: &[f32; 4]| x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+fn mean_of(row: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let four = |x: &[f32; 4]| term(x[0]) + term(x[1]) + term(x[2]) + term(x[3]);
     let block = |x: &[f32]| x.as_chunks().0.iter().fold(0.0, |sum, x| sum + four(x));
     let group = |x: &[f32]| x.chunks(BLOCK).fold(0.0, |sum, x| sum + block(x));
-    let squares = row.chunks(GROUP).fold(0.0, |sum, x| sum + group(x));
-    reciprocal_root(squares * (1.0 / row.len() as f32) + epsilon) * gain
+    row.chunks(GROUP).fold(0.0, |sum, x| sum + group(x)) * (1.0 / row.len() as f32)
+}
+
+#[inline(always)]
+pub(super) fn norm_factor(row: &[f32], epsilon: f32, gain: f32) -> f32 {
+    reciprocal_root(mean_of(row, |x| x * x) + epsilon) * gain
+}
+
+/// Subtracts the mean, which makes a layer norm of the norm that follows.
+pub fn center(row: &mut [f32]) {
+    let mean = mean_of(row, |x| x);
+    row.iter_mut().for_each(|x| *x = settle(*x - mean));
 }
 
 /// Normalizes in place.

@@ -81,6 +81,11 @@ impl ItemKernels {
     pub fn new(hardware: Hardware, features: Features, graph: &Graph, sliding: bool) -> Self {
         let layers = || graph.attentions().filter(|layer| layer.ring.is_some() == sliding);
         let head_size = layers().map(|layer| layer.heads.size).fold(0, usize::max);
+        Self::for_heads(hardware, features, head_size, layers().all(|layer| layer.format().is_plain()))
+    }
+
+    /// KV `is_plain` if it is all f16.
+    pub fn for_heads(hardware: Hardware, features: Features, head_size: usize, is_plain: bool) -> Self {
         let fits = |rows: &usize| fits_on_units(hardware, head_size, *rows);
         let with = |method| move |rows| (method, rows);
         let workarounds = hardware.workarounds;
@@ -89,7 +94,7 @@ impl ItemKernels {
             && workarounds.allow_attention_on_units()
             && !(has_fewer_fragments && head_size > 256);
         // Quantized KV takes more registers on its way into a tile.
-        let most_step = if has_fewer_fragments && layers().any(|layer| !layer.format().is_plain()) { 2 } else { 4 };
+        let most_step = if has_fewer_fragments && !is_plain { 2 } else { 4 };
         match hardware.units.filter(|_| may_use_units && fits(&16)) {
             Some(units) => Self {
                 small: [16, 32].into_iter().filter(fits).map(with(Method::MatrixUnits(units))).collect(),
@@ -109,6 +114,13 @@ impl ItemKernels {
 
     pub fn all(&self, gqa_ratio: usize) -> impl Iterator<Item = ItemKernel> {
         self.small.iter().chain(&self.tiles).map(move |&(method, rows)| ItemKernel::new(method, rows, gqa_ratio))
+    }
+
+    /// The kernel for tokens that each read KV of their own.
+    pub fn for_one_token(&self, gqa_ratio: usize) -> ItemKernel {
+        let small = self.small.iter().find(|(_, rows)| *rows >= gqa_ratio).or(self.small.last());
+        let &(method, rows) = small.expect("a kernel has a size");
+        ItemKernel { method, rows: if method == Method::Threads { rows.min(gqa_ratio) } else { rows }, tokens: 1 }
     }
 
     /// Chooses the kernel for segments that up to `readers` tokens read together, of several runs if any are `shared`.

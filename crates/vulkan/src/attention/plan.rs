@@ -10,7 +10,7 @@ use outcore_ops::kv_chunks::{self, KvChunk, Readers, SharedPrefixes};
 use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Host, KvRoute, Limits, OffloadedKv, Page, Place, Run};
 
-use super::{ItemKernel, ItemKernels, StateTables};
+use super::{HostPage, ItemKernel, ItemKernels, StateTables};
 use crate::compile::batch::{BatchShape, BatchTables, LEAST_ROUND, bucket, item_room, page_room, result_slots};
 use crate::driver::Slabs;
 
@@ -63,6 +63,8 @@ pub struct AttentionPlan {
     pub cpu_parts: Vec<Vec<CpuPart>>,
     /// Each token's first slot of results.
     pub slots: Vec<usize>,
+    /// For each group of runs in sparse attention.
+    pub host_pages: Vec<Vec<HostPage>>,
 }
 
 /// The plan of the sliding-window layers, which have one chunk.
@@ -174,11 +176,13 @@ impl AttentionPlanner {
         let sixteenths_over_pcie = (16 * over_pcie).div_ceil(work_split.first_pages[runs.len()]);
         let full =
             AttentionShape { kernel, split: round.map(|_| work_split.span), chunks: shapes, sixteenths_over_pcie };
+        let (sparse, host_pages) = self.write_sparse(graph, runs, slabs, out);
         let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items);
         let out = &mut out[self.tables.state..self.tables.bytes];
         let (state, sliding) = StateTables::write(graph.state, runs, plan_sliding, |place| slabs.address(place), out);
         AttentionPlan {
-            shape: BatchShape { tokens, outputs, full, pages, sliding, state, sliced: host.is_sliced() },
+            shape: BatchShape { tokens, outputs, full, pages, sliding, sparse, state, sliced: host.is_sliced() },
+            host_pages,
             chunks,
             cpu_parts,
             slots,
@@ -261,8 +265,8 @@ impl AttentionPlanner {
         out: &mut [u8],
     ) -> (Vec<ChunkShape>, Vec<Vec<CpuPart>>) {
         let longest = work_split.runs.iter().map(Run::segments).max().unwrap_or(0);
-        let BatchTables { items, pages, cpu_rows, state, .. } = self.tables;
-        let [items, cpu_rows] = out.get_disjoint_mut([items..pages, cpu_rows..state]).unwrap();
+        let BatchTables { items, pages, cpu_rows, token_runs, .. } = self.tables;
+        let [items, cpu_rows] = out.get_disjoint_mut([items..pages, cpu_rows..token_runs]).unwrap();
         let mut items = TableWriter { entries: bytemuck::cast_slice_mut(items), end: 0 };
         let mut cpu_rows = TableWriter { entries: bytemuck::cast_slice_mut(cpu_rows), end: 0 };
         let whole = work_split.round.is_none().then(|| items.add(work_split.whole_items(), [0; 4]));

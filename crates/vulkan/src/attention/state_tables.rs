@@ -1,4 +1,4 @@
-//! The tables through which a step reaches its runs' states: the heads of delta nets, and the rings.
+//! The tables through which a step reaches its runs' states: the heads of delta nets, histories, and the rings.
 
 use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Limits, Place, RingPlace, RingStep, Run, State, WriteBack};
@@ -14,7 +14,7 @@ const ENTRY: usize = size_of::<Entry>();
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StateTables {
     state: State,
-    /// The runs, as `recur.comp` reads them. A graph without delta nets has none.
+    /// The runs, as `recur.comp` reads them. A graph with no recurrent state has none.
     pub runs: usize,
     /// The work items, tokens and pages are as for full layers of attention.
     items: usize,
@@ -50,11 +50,11 @@ impl StateTables {
 
     /// The tables of some step of so many runs, as far as kernels are chosen by them.
     pub fn of_runs(state: State, runs: usize) -> Self {
-        Self { state, runs: runs * state.heads.min(1), write_backs: 1, ..Self::default() }
+        Self { state, runs: runs * usize::from(state.is_recurrent()), write_backs: 1, ..Self::default() }
     }
 
     pub fn run_bytes(&self) -> usize {
-        self.state.heads.min(1) * (2 + self.state.head_pages()) * ENTRY
+        usize::from(self.state.is_recurrent()) * (2 + self.state.recurrent_pages()) * ENTRY
     }
 
     pub fn items(&self) -> usize {
@@ -79,7 +79,7 @@ impl StateTables {
         address: impl Fn(Place) -> u64,
         out: &mut [u8],
     ) -> (Self, AttentionShape) {
-        let mut tables = Self { state, runs: runs.len() * state.heads.min(1), ..Self::default() };
+        let mut tables = Self { state, runs: runs.len() * usize::from(state.is_recurrent()), ..Self::default() };
         let mut token = 0;
         for (index, run) in runs[..tables.runs].iter().enumerate() {
             let row: &mut [Entry] =

@@ -3,7 +3,7 @@
 use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Limits, Place, Run};
 
-use crate::attention::{AttentionPlan, AttentionShape, StateTables};
+use crate::attention::{AttentionPlan, AttentionShape, SparseShape, StateTables};
 
 /// In a split step, the workgroups' results are folded whenever there are this many. Each token still has room for a
 /// round of `LEAST_ROUND` segments.
@@ -34,6 +34,7 @@ pub struct BatchShape {
     pub pages: usize,
     /// The shape of the sliding-window layers' attention.
     pub sliding: AttentionShape,
+    pub sparse: SparseShape,
     pub state: StateTables,
     /// Whether the host is called between layers.
     pub sliced: bool,
@@ -51,6 +52,8 @@ pub struct BatchTables {
     pub starts: usize,
     /// The slot of each row that the CPU attends for.
     pub cpu_rows: usize,
+    /// Each token's run and position, if the graph needs them.
+    pub token_runs: usize,
     pub state: usize,
     pub bytes: usize,
 }
@@ -82,10 +85,17 @@ impl BatchTables {
             pages: after(padded(item_room(limits)) * 16),
             staged: after(page_room(limits) * 8),
             starts: after(has_staging * page_room(limits) * 8),
-            cpu_rows: after(has_staging * (segments + 1) * 4),
-            state: after(limits.kv_offload.cpu_tokens.min(1) * padded(limits.kv_offload.cpu_tokens * segments) * 4),
+            cpu_rows: after(has_staging * (segments.max(limits.runs()) + 1) * 4),
+            token_runs: after(
+                limits.kv_offload.cpu_tokens.min(1) * padded(limits.kv_offload.cpu_tokens * segments) * 4,
+            ),
+            state: after(usize::from(Self::has_token_runs(graph)) * limits.tokens * 16),
             bytes: after(StateTables::room(graph.state, limits).bytes()),
         }
+    }
+
+    pub fn has_token_runs(graph: &Graph) -> bool {
+        graph.state.history_pages > 0 || graph.line_caches().next().is_some()
     }
 
     /// Writes the tokens' entries, as `heads.comp` reads them, and the tokens whose logits are wanted.

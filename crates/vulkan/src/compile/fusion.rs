@@ -3,7 +3,8 @@
 
 use std::collections::HashSet;
 
-use outcore_ops::{DeltaNet, Graph, MatrixId, Norm, Op, Value};
+use outcore_ops::layout::GROUP;
+use outcore_ops::{DeltaNet, Graph, MatrixId, Norm, NormForm, Op, StreamOp, Value};
 
 use super::Form;
 use crate::Features;
@@ -38,6 +39,7 @@ pub struct Residual {
 #[derive(Clone, Copy, Debug)]
 pub struct FusedNorm {
     pub norm: Norm,
+    pub form: NormForm,
     /// The value before the norm, if another operation reads it.
     pub kept: Option<Value>,
 }
@@ -50,6 +52,16 @@ impl RowOp {
             Source::Fold => vec![self.result],
         };
         read.into_iter().chain(self.add.map(|add| add.base)).collect()
+    }
+
+    /// The parts of a row that each have their own workgroup, for their norm.
+    pub fn norm_groups(&self) -> usize {
+        self.norm.map_or(1, |norm| norm.form.groups)
+    }
+
+    /// Whether it can encode its result for matrices. That takes whole groups of values.
+    pub fn encodes(&self, graph: &Graph) -> bool {
+        self.norm_groups() == 1 || graph.shape(self.result).width.is_multiple_of(self.norm_groups() * GROUP)
     }
 
     fn results(&self) -> impl Iterator<Item = Value> + use<> {
@@ -78,11 +90,32 @@ pub struct Target {
 pub enum FusedOp {
     Rows(RowOp),
     MatMul(FusedMatMul),
-    Attend { result: Value },
-    Recur { net: DeltaNet, result: Value },
-    Route { result: Value },
-    Send { input: Value, peer: usize },
-    Receive { result: Value, peer: usize },
+    Attend {
+        result: Value,
+    },
+    Recur {
+        net: DeltaNet,
+        result: Value,
+    },
+    /// An operation that has kernels of its own, and nothing more to it.
+    Alone {
+        result: Value,
+    },
+    /// Writes the histories that the operation with this result has read.
+    Remember {
+        result: Value,
+    },
+    Route {
+        result: Value,
+    },
+    Send {
+        input: Value,
+        peer: usize,
+    },
+    Receive {
+        result: Value,
+        peer: usize,
+    },
 }
 
 impl FusedOp {
@@ -94,10 +127,15 @@ impl FusedOp {
             }
             Self::Attend { result }
             | Self::Recur { result, .. }
+            | Self::Alone { result }
             | Self::Route { result }
             | Self::Receive { result, .. } => vec![*result],
-            Self::Send { .. } => Vec::new(),
+            Self::Send { .. } | Self::Remember { .. } => Vec::new(),
         }
+    }
+
+    pub fn starts_layer(&self, graph: &Graph) -> bool {
+        matches!(self, Self::Attend { result } | Self::Recur { result, .. } | Self::Alone { result } if graph.ops[result.0].starts_layer())
     }
 
     fn inputs(&self, graph: &Graph) -> Vec<Value> {
@@ -107,7 +145,8 @@ impl FusedOp {
                 row_op.map_or(vec![*input], |row_op| row_op.inputs()).into_iter().chain(*routing).collect()
             }
             Self::Attend { result } => [graph.ops[result.0].inputs(), vec![graph.layer(*result).owner]].concat(),
-            Self::Recur { result, .. } => graph.ops[result.0].inputs(),
+            Self::Recur { result, .. } | Self::Alone { result } => graph.ops[result.0].inputs(),
+            Self::Remember { result } => vec![*result],
             Self::Send { input, .. } => vec![*input],
             Self::Receive { .. } => Vec::new(),
             // A routing may hand the experts' input to the CPU.
@@ -131,6 +170,17 @@ pub fn independent_groups(graph: &Graph, features: Features) -> Vec<Vec<FusedOp>
             Some(group) => group.push(fused_op),
             None => groups.push(vec![fused_op]),
         }
+    }
+    // Nothing waits for a history, so it is written beside whatever comes next.
+    for next in 1..groups.len() {
+        let remembers = |fused_op: &FusedOp| match *fused_op {
+            FusedOp::Alone { result } if !graph.ops[result.0].histories().is_empty() => {
+                Some(FusedOp::Remember { result })
+            }
+            _ => None,
+        };
+        let remembered: Vec<FusedOp> = groups[next - 1].iter().filter_map(remembers).collect();
+        groups[next].extend(remembered);
     }
     groups
 }
@@ -167,16 +217,16 @@ fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
                     ..row_op(Source::Load(delta))
                 }));
             }
-            (Op::Norm { input, norm }, Some(FusedOp::Rows(last))) if open(last, input) => {
+            (Op::Norm { input, norm, form }, Some(FusedOp::Rows(last))) if open(last, input) => {
                 *last = RowOp {
-                    norm: Some(FusedNorm { norm, kept: (readers[input.0] > 1).then_some(input) }),
+                    norm: Some(FusedNorm { norm, form, kept: (readers[input.0] > 1).then_some(input) }),
                     result,
                     ..*last
                 };
             }
-            (Op::Norm { input, norm }, _) => {
+            (Op::Norm { input, norm, form }, _) => {
                 fused_ops.push(FusedOp::Rows(RowOp {
-                    norm: Some(FusedNorm { norm, kept: None }),
+                    norm: Some(FusedNorm { norm, form, kept: None }),
                     ..row_op(Source::Load(input))
                 }));
             }
@@ -200,6 +250,13 @@ fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
                 }));
             }
             (Op::Attend(_), _) => fused_ops.extend([FusedOp::Attend { result }, FusedOp::Rows(row_op(Source::Fold))]),
+            (Op::AttendSparse(_), _) => {
+                fused_ops.extend([FusedOp::Alone { result }, FusedOp::Rows(row_op(Source::Fold))])
+            }
+            (Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_), _)
+            | (Op::Streams { op: StreamOp::Weigh(_) | StreamOp::Match { .. }, .. }, _) => {
+                fused_ops.push(FusedOp::Alone { result });
+            }
             (Op::Recur(net), _) => fused_ops.push(FusedOp::Recur { net, result }),
             (Op::Send { input, peer }, _) => fused_ops.push(FusedOp::Send { input, peer }),
             (Op::Receive { peer }, _) => fused_ops.push(FusedOp::Receive { result, peer }),
@@ -207,8 +264,9 @@ fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
             _ => fused_ops.push(FusedOp::Rows(row_op(Source::Op(op)))),
         }
         // Only a row op encodes.
-        if encoded.contains(&result) && matches!(op, Op::Input | Op::MatMul { .. } | Op::Recur(_) | Op::Receive { .. })
-        {
+        let encodes =
+            matches!(fused_ops.last(), Some(FusedOp::Rows(last)) if last.result == result && last.encodes(graph));
+        if encoded.contains(&result) && !encodes {
             fused_ops.push(FusedOp::Rows(row_op(Source::Load(result))));
         }
     }

@@ -6,6 +6,7 @@
 pub mod batch;
 mod expert_table;
 mod fusion;
+pub mod sparse;
 
 use std::collections::BTreeMap;
 
@@ -18,6 +19,7 @@ use self::batch::BatchTables;
 pub use self::expert_table::ExpertTableLayout;
 pub use self::fusion::{FusedMatMul, FusedOp, Residual, RowOp, Source, Target};
 use crate::Features;
+use crate::attention::FEW_TOKENS;
 
 /// One of the buffers that a value may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +37,11 @@ pub enum Form {
     KvStaging,
     /// Of a delta net's result: its queries, keys and rates, as `recur.comp` lays them out.
     Prepared,
+    /// Of an indexer's result: the scores of some of the tokens.
+    Scores,
+    /// Of a sparse attention's result: the step's lines of its window, and each token's length and slot of results.
+    Lines,
+    Lengths,
     /// Of a routing: where each slot's expert is, and its slots sorted by expert.
     Addresses,
     List,
@@ -72,6 +79,8 @@ pub struct CompiledGraph {
     pub crossing: usize,
     pub cpu_input: usize,
     pub cpu_results: usize,
+    /// An indexer's result for a few tokens, by which the host knows which pages to read.
+    pub selection: usize,
     /// Where the host puts pages from pageable RAM and from disk.
     pub host_staging: usize,
     pub needs: Needs,
@@ -110,7 +119,9 @@ impl CompiledGraph {
             FusedOp::Send { input: value, .. } | FusedOp::Receive { result: value, .. } => floats(value),
             _ => 0,
         };
-        let cpu_input = crossing + fused_ops.iter().flatten().map(crosses).max().unwrap_or(0);
+        let selection = crossing + fused_ops.iter().flatten().map(crosses).max().unwrap_or(0);
+        let chosen = graph.sparse_attentions().filter_map(|layer| graph.lists(layer).chosen).max().unwrap_or(0);
+        let cpu_input = selection + (FEW_TOKENS * chosen * 4).next_multiple_of(Place::GRANULE);
         // For attention, the CPU takes prepared queries, and gives vectors and then states.
         let attending = |bytes: &dyn Fn(Heads) -> usize| {
             let sizes =
@@ -131,7 +142,8 @@ impl CompiledGraph {
             matmuls().map(|matmul| matmul.targets.iter().map(|&Target { result, .. }| cpu_bytes(result)).sum());
         let host_staging = cpu_results + results.chain(of_experts(|layer| layer.output)).fold(attended, usize::max);
         let exchange = host_staging
-            + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes();
+            + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes()
+            + limits.spilled_line_pages() * graph.line_cache_page_bytes();
         let needs = Needs { scratch: fixed + packed, exchange };
         Self {
             fused_ops,
@@ -143,6 +155,7 @@ impl CompiledGraph {
             crossing,
             cpu_input,
             cpu_results,
+            selection,
             host_staging,
             needs,
         }
@@ -175,7 +188,7 @@ fn lives(
     {
         let floats = |values: Vec<Value>| values.into_iter().map(|value| (value, Form::Floats)).collect::<Vec<_>>();
         let read_by = |row_op: RowOp| match row_op.source {
-            Source::Fold => vec![(row_op.result, Form::Vectors), (row_op.result, Form::States)],
+            Source::Fold => [Form::Vectors, Form::States, Form::Lengths].map(|form| (row_op.result, form)).into(),
             _ => floats(row_op.inputs()),
         };
         let used = match *fused_op {
@@ -204,6 +217,17 @@ fn lives(
                 let own = [Form::Queries, Form::Vectors, Form::States].map(|form| (result, form));
                 [&floats(graph.ops[result.0].inputs())[..], &own, &[kv_staging]].concat()
             }
+            FusedOp::Alone { result } => {
+                let op = &graph.ops[result.0];
+                let own = sparse::forms(op).iter().map(|&form| (result, form));
+                // A fold writes attention's result.
+                let written = Some(result).filter(|_| !op.starts_layer());
+                floats(op.inputs().into_iter().chain(written).collect()).into_iter().chain(own).collect()
+            }
+            FusedOp::Remember { result } => match graph.ops[result.0] {
+                Op::AttendSparse(_) => vec![(result, Form::Lines)],
+                op => floats(op.inputs()),
+            },
             FusedOp::Recur { result, .. } => {
                 [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
             }
@@ -226,9 +250,13 @@ fn lives(
 fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
     let shape = graph.shape(value);
     let rows = shape.rows.count(limits.tokens, limits.outputs);
+    if let Some(bytes) = sparse::bytes(graph, limits, &graph.ops[value.0], form) {
+        return bytes;
+    }
     let parts = graph.encoded_parts(value);
     let groups = parts * (shape.width / parts).div_ceil(GROUP);
     match (form, graph.ops[value.0]) {
+        (Form::Lengths, _) => 0,
         (Form::Int8, _) => rows * groups * 320, // as common.glsl lays them out
         (Form::Halves, _) => rows * groups * 544,
         (Form::Addresses, _) => rows * size_of::<u64>(),

@@ -130,23 +130,19 @@ impl Step<'_> {
         dispatch_groups.host_action(from_host.then_some(HostAction::ReadKv { layer, chunk }));
         let staging = self.buffer(result, Form::KvStaging)
             + (chunk % 2 * self.limits.kv_offload.staging_pages * layer.bytes()) as u64;
-        let addresses =
-            [self.scratch(self.compiled.tables.starts + 4 * chunk), self.scratch(self.compiled.tables.staged), staging];
-        let kernel = self.kernel(Shader::StageKv, 256).with([(Setting::Items, STAGING_LOADS)]);
-        let arguments = Arguments::new(&[layer.offset, layer.bytes() / 16], &[], &addresses);
-        let work = self.pcie_work(self.limits.kv_offload.staging_pages * layer.bytes());
-        Some(Dispatch { kernel, workgroups: [STAGING_GROUPS, 1, 1], arguments, work })
+        Some(self.stage_pages(layer.offset, layer.bytes(), chunk, staging, self.limits.kv_offload.staging_pages))
     }
 
-    fn attend_chunk(
-        &self,
-        layer: Attention,
-        result: Value,
-        ChunkShape { segments, items, .. }: &ChunkShape,
-    ) -> Dispatch {
-        let Heads { queries, kv, size, scale, window, .. } = layer.heads;
-        let shape = self.attention_shape(&layer);
-        let ItemKernel { method, rows, tokens } = shape.kernel;
+    /// Copies so many bytes, from an offset on, of each page in one list of the table. It has at most `pages`.
+    pub(super) fn stage_pages(&self, offset: usize, bytes: usize, list: usize, staging: u64, pages: usize) -> Dispatch {
+        let addresses =
+            [self.scratch(self.compiled.tables.starts + 4 * list), self.scratch(self.compiled.tables.staged), staging];
+        let kernel = self.kernel(Shader::StageKv, 256).with([(Setting::Items, STAGING_LOADS)]);
+        let arguments = Arguments::new(&[offset, bytes / 16], &[], &addresses);
+        Dispatch { kernel, workgroups: [STAGING_GROUPS, 1, 1], arguments, work: self.pcie_work(pages * bytes) }
+    }
+
+    pub(super) fn attention_kernel(&self, ItemKernel { method, rows, tokens }: ItemKernel, is_split: bool) -> Kernel {
         let on_units =
             |shader, units: MatrixUnits| self.kernel(shader, SUBGROUPS * units.lanes).on(units, units.float_k);
         let kernel = match method {
@@ -159,8 +155,19 @@ impl Step<'_> {
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
             }
         };
-        let kernel = kernel.with([(Setting::Rows, rows), (Setting::Split, shape.split.is_some().into())]);
-        let kernel = kernel.with([(Setting::Tokens, tokens), (Setting::Window, window.unwrap_or(0))]);
+        kernel.with([(Setting::Rows, rows), (Setting::Split, is_split.into()), (Setting::Tokens, tokens)])
+    }
+
+    fn attend_chunk(
+        &self,
+        layer: Attention,
+        result: Value,
+        ChunkShape { segments, items, .. }: &ChunkShape,
+    ) -> Dispatch {
+        let Heads { queries, kv, size, scale, window, .. } = layer.heads;
+        let shape = self.attention_shape(&layer);
+        let kernel =
+            self.attention_kernel(shape.kernel, shape.split.is_some()).with([(Setting::Window, window.unwrap_or(0))]);
         let AttentionTables { items: first_item, tokens, pages } = self.tables_of(&layer);
         let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
         let buffers = [Form::Queries, Form::Vectors, Form::States].map(|form| self.buffer(result, form));

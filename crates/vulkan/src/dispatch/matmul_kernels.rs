@@ -57,6 +57,7 @@ impl Step<'_> {
         let weights: usize = matrices().map(|(matrix, count)| matrix.rows * matrix.columns * count).sum();
         self.shape.tokens == 1
             && !matches!(row_op.source, Source::Fold)
+            && row_op.norm_groups() == 1
             && groups <= INLINE_GROUPS
             && weights <= INLINE_WEIGHTS
             && matrices().all(suits)

@@ -5,17 +5,21 @@ pub mod codebooks;
 mod delta_net;
 mod experts;
 mod fused_matmul;
+mod history;
 mod matmul;
 mod matmul_kernels;
 mod rows;
 #[cfg(test)]
 mod source_hash;
+mod sparse;
+mod streams;
 mod work;
 
 use std::collections::BTreeMap;
 
 use outcore_ops::{
-    Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Move, Place, Placement, Value, VectorId, WeightLoad,
+    Attention, ExpertLayer, Graph, Limits, MatrixId, Misses, Move, Op, Place, Placement, StreamOp, Value, VectorId,
+    WeightLoad,
 };
 
 pub use self::work::Work;
@@ -106,6 +110,11 @@ pub enum HostAction {
     ReadKv {
         layer: Attention,
         chunk: usize,
+    },
+    /// Waits for those groups, and has the lines that an operation reads for a group of runs read from there too.
+    ReadLines {
+        result: Value,
+        group: usize,
     },
     /// Waits for those groups, and passes so many bytes from the crossing to another card, or from one to the crossing.
     Send {
@@ -207,8 +216,7 @@ impl Step<'_> {
     pub fn dispatch_groups(&self) -> Vec<DispatchGroup> {
         let mut dispatch_groups = DispatchGroups { all: vec![self.inputs()], joins: false };
         for independent in &self.compiled.fused_ops {
-            let starts_layer =
-                independent.iter().any(|fused_op| matches!(fused_op, FusedOp::Attend { .. } | FusedOp::Recur { .. }));
+            let starts_layer = independent.iter().any(|fused_op| fused_op.starts_layer(self.graph));
             dispatch_groups.host_action((self.shape.sliced && starts_layer).then_some(HostAction::BetweenLayers));
             let before = dispatch_groups.all.len();
             for fused_op in independent {
@@ -220,6 +228,8 @@ impl Step<'_> {
                     }
                     FusedOp::Attend { result } => self.attend(*self.graph.layer(result), result, &mut dispatch_groups),
                     FusedOp::Recur { ref net, result } => self.recur(net, result, &mut dispatch_groups),
+                    FusedOp::Alone { result } => self.alone(result, &mut dispatch_groups),
+                    FusedOp::Remember { result } => dispatch_groups.push(self.remember(result)),
                     FusedOp::Route { result } => self.route(result, &mut dispatch_groups),
                     FusedOp::Send { input, peer } => self.send(input, peer, &mut dispatch_groups),
                     FusedOp::Receive { result, peer } => self.receive(result, peer, &mut dispatch_groups),
@@ -231,12 +241,33 @@ impl Step<'_> {
         dispatch_groups.all
     }
 
+    fn alone(&self, result: Value, dispatch_groups: &mut DispatchGroups) {
+        match self.graph.ops[result.0] {
+            _ if self.count(result) == 0 => {}
+            Op::Convolve(convolution) => dispatch_groups.push(self.convolve(convolution, result)),
+            Op::Pool(pooling) => dispatch_groups.push(self.pool(pooling, result)),
+            Op::CacheLines(cache) => dispatch_groups.push(self.cache_lines(cache)),
+            Op::Index(indexer) => self.index(indexer, result, dispatch_groups),
+            Op::AttendSparse(layer) => self.attend_sparse(layer, result, dispatch_groups),
+            Op::Streams { op: StreamOp::Weigh(weighing), count } => {
+                dispatch_groups.push(self.weigh_streams(weighing, count, result))
+            }
+            Op::Streams { op: StreamOp::Match { .. }, count } => {
+                dispatch_groups.push(self.match_streams(count, result))
+            }
+            op => unreachable!("{op:?} has no kernels of its own"),
+        }
+    }
+
     fn inputs(&self) -> DispatchGroup {
         let &BatchShape { tokens, outputs, pages, state, .. } = self.shape;
         let tables = self.compiled.tables;
         let chunks = &self.shape.full.chunks;
         let last = &chunks[chunks.len() - 1];
-        let has_staging = usize::from(chunks.iter().any(|chunk| chunk.has_staged_pages));
+        let groups = &self.shape.sparse.groups;
+        let has_staging =
+            usize::from(chunks.iter().any(|it| it.has_staged_pages) || groups.iter().any(|it| it.has_staged_pages));
+        let staged_lists = if self.graph.layer_page_bytes() > 0 { chunks.len() } else { groups.len() };
         let routing = &self.compiled.routing;
         let moving = self.misses != Misses::None && !self.routes_first();
         let parts = [
@@ -246,8 +277,9 @@ impl Step<'_> {
             (tables.items, last.items.end * 16),
             (tables.pages, pages * 8),
             (tables.staged, has_staging * pages * 8),
-            (tables.starts, has_staging * (chunks.len() + 1) * 4),
+            (tables.starts, has_staging * (staged_lists + 1) * 4),
             (tables.cpu_rows, last.cpu_rows.as_ref().map_or(0, |rows| rows.end * 4)),
+            (tables.token_runs, if groups.is_empty() { 0 } else { tokens * 16 }),
             (tables.state, state.bytes()),
             (routing.cpu_costs, if moving { routing.bytes_read(self.misses.fetches()) } else { 0 }),
         ];

@@ -1,27 +1,54 @@
 //! The dispatches of row ops.
 
+use std::ops::Range;
+
 use outcore_ops::layout::GROUP;
-use outcore_ops::{Norm, Op, Value};
+use outcore_ops::{MixWeights, Norm, NormForm, Op, Pairing, SpreadWeights, StreamOp, Value, VectorId};
 
 use super::{Arguments, DispatchGroup, Kernel, Setting, Shader, Step, bits};
 use crate::compile::{Form, Residual, RowOp, Source};
 
+/// What a fold needs to know of its attention.
+struct Folding {
+    head_size: usize,
+    sinks: Option<VectorId>,
+    /// The offset of the table that has each token's last position and first slot.
+    tokens: usize,
+    /// The segments of the last round, if each has a result of its own.
+    split: Option<Range<usize>>,
+}
+
 impl Step<'_> {
+    fn folding(&self, result: Value) -> Folding {
+        if let Op::AttendSparse(layer) = &self.graph.ops[result.0] {
+            let (segments, is_split) = self.list_segments(layer);
+            let tokens = self.compiled.offset(result, Form::Lengths).expect("a fold reads the lengths");
+            return Folding {
+                head_size: layer.heads.size,
+                sinks: layer.heads.sinks,
+                tokens,
+                split: is_split.then_some(0..segments),
+            };
+        }
+        let layer = self.graph.layer(result);
+        let shape = self.attention_shape(layer);
+        let split = shape.split.and(shape.chunks.last()).map(|last| last.segments.clone());
+        Folding { head_size: layer.heads.size, sinks: layer.heads.sinks, tokens: self.tables_of(layer).tokens, split }
+    }
     pub(super) fn row_op(&self, row_op: RowOp) -> DispatchGroup {
         // Parts that are encoded one by one count as rows.
         let parts = self.graph.encoded_parts(row_op.result);
         let count = self.count(row_op.result) * parts;
-        let groups = (self.graph.shape(row_op.result).width / parts).div_ceil(GROUP);
-        let split = Some(row_op.result).filter(|_| matches!(row_op.source, Source::Fold));
-        let split = split
-            .map(|result| self.attention_shape(self.graph.layer(result)))
-            .filter(|attention_shape| attention_shape.split.is_some());
+        let groups = (self.graph.shape(row_op.result).width / parts / row_op.norm_groups()).div_ceil(GROUP);
+        let split = matches!(row_op.source, Source::Fold).then(|| self.folding(row_op.result).split).flatten();
         // Threads come in 64s, a group of values each. A few rows take many threads, or many workgroups, to end sooner.
         let (shader, threads, items, across) = match row_op {
             _ if split.is_some() => (Shader::Fold, GROUP, 1, groups),
             RowOp { norm: Some(_), .. } => {
-                let items = groups.div_ceil(if count <= 64 { self.hardware.max_threads.min(1024) / 64 } else { 4 });
-                (Shader::Rows, 64 * groups.div_ceil(items), items, 1)
+                // So does a wide row, which would not fit the registers of few.
+                let is_few = count * row_op.norm_groups() <= 64 || groups > 48;
+                let items = groups.div_ceil(if is_few { self.hardware.max_threads.min(1024) / 64 } else { 4 });
+                (Shader::Rows, 64 * groups.div_ceil(items), items, row_op.norm_groups())
             }
             _ => {
                 let together = if count <= 8 { 1 } else { groups.min(4) };
@@ -29,9 +56,7 @@ impl Step<'_> {
             }
         };
         let (name, kernel, mut arguments) = self.with_row_op(self.kernel(shader, threads), row_op, items, true);
-        if let Some(last) = split.and_then(|attention_shape| attention_shape.chunks.last()) {
-            arguments.extend([last.segments.start, last.segments.end].map(|segment| segment as u32));
-        }
+        arguments.extend(split.iter().flat_map(|segments| [segments.start as u32, segments.end as u32]));
         DispatchGroup::one(name, kernel, [across, count, 1], Arguments::new(&[], &[], &[]).then(arguments))
     }
 
@@ -49,9 +74,16 @@ impl Step<'_> {
         let width = self.graph.shape(result).width / parts;
         let tables = self.compiled.tables;
         let floats = |value: Value| self.compiled.offset(value, Form::Floats);
-        let inverse = (1.0 / width as f32).to_bits() as usize;
+        let inverse = (1.0 / (width / row_op.norm_groups()) as f32).to_bits() as usize;
         let mut kernel =
             kernel.with([(Setting::Width, width), (Setting::RowOpItems, items), (Setting::InverseWidth, inverse)]);
+        if let Some(fused) = norm.filter(|fused| fused.form != NormForm::WHOLE_ROW) {
+            kernel = kernel.with([
+                (Setting::NormGroups, fused.form.groups),
+                (Setting::NormWeights, self.graph.vectors[fused.norm.weight.0].length),
+                (Setting::Centers, fused.form.centers.into()),
+            ]);
+        }
         let mut detail = 0;
         let mut vector = None;
         let (name, id, [first, second]) = match source {
@@ -69,9 +101,9 @@ impl Step<'_> {
                 ("combine", 3, [input, routing].map(floats))
             }
             Source::Fold => {
-                let layer = self.graph.layer(result);
-                kernel = kernel.with([(Setting::HeadSize, layer.heads.size)]);
-                (detail, vector) = (self.tables_of(layer).tokens, layer.heads.sinks);
+                let Folding { head_size, sinks, tokens, .. } = self.folding(result);
+                kernel = kernel.with([(Setting::HeadSize, head_size)]);
+                (detail, vector) = (tokens, sinks);
                 ("fold", 4, [Form::Vectors, Form::States].map(|form| self.compiled.offset(result, form)))
             }
             Source::Op(Op::Slice { input, start }) => {
@@ -87,6 +119,38 @@ impl Step<'_> {
                 detail = limit.to_bits() as usize;
                 ("cap", 8, [floats(input), None])
             }
+            Source::Op(Op::Rotate { input, rope, size, start }) => {
+                let turned = self.graph.rotation_span(rope);
+                detail = start / 4;
+                kernel = kernel.with([
+                    (Setting::SourceWidth, self.graph.rotation_width()),
+                    (Setting::HeadSize, size),
+                    (Setting::Turned, turned.len()),
+                    (Setting::Halves, (self.graph.ropes[rope.0].pairing == Pairing::Halves).into()),
+                ]);
+                ("rotate", 20, [floats(input), Some(4 * turned.start)])
+            }
+            Source::Op(Op::Streams { op, count }) => {
+                let (name, id, streams, weights) = match op {
+                    StreamOp::Repeat { input } => ("repeat", 21, input, None),
+                    StreamOp::Mix { streams, weights } => match weights {
+                        MixWeights::One => ("mix", 22, streams, None),
+                        MixWeights::Gates(gates) => ("mix", 23, streams, Some(gates)),
+                        MixWeights::Weighed(weights) => ("mix", 24, streams, Some(weights)),
+                    },
+                    StreamOp::Spread { streams, delta, weights } => {
+                        detail = floats(delta).expect("a row op reads floats");
+                        match weights {
+                            SpreadWeights::Gates(gates) => ("spread", 25, streams, Some(gates)),
+                            SpreadWeights::Weighed(weights) => ("spread", 26, streams, Some(weights)),
+                        }
+                    }
+                    StreamOp::Weigh(_) | StreamOp::Match { .. } => unreachable!("{op:?} starts no row op"),
+                };
+                let weight_count = weights.map_or(0, |weights| self.graph.shape(weights).width);
+                kernel = kernel.with([(Setting::Streams, count), (Setting::SourceWidth, weight_count)]);
+                (name, id, [floats(streams), weights.and_then(floats)])
+            }
             Source::Op(op) => unreachable!("{op:?} starts no row op"),
         };
 
@@ -95,6 +159,9 @@ impl Step<'_> {
             [Form::Floats, Form::Rounded, Form::Int8, Form::Halves].map(|form| self.compiled.offset(result, form));
         if matches!(source, Source::Load(input) if input == result) {
             outputs[0] = None;
+        }
+        if !row_op.encodes(self.graph) {
+            outputs[1..].fill(None);
         }
         let flags = bits(
             &[

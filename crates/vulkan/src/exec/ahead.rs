@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use outcore_ops::{Graph, Limits, Misses, Placement};
 
 use crate::Features;
-use crate::attention::{AttentionShape, ChunkShape, ItemKernels, Method, StateTables};
+use crate::attention::{AttentionShape, ChunkShape, ItemKernels, Method, SparseShape, StateTables};
 use crate::compile::CompiledGraph;
 use crate::compile::batch::BatchShape;
 use crate::description::Hardware;
@@ -73,6 +73,7 @@ pub(super) fn kernels(
             full: full_forms[form % full_forms.len()].clone(),
             pages: 1,
             sliding: sliding_forms[form % sliding_forms.len()].clone(),
+            sparse: SparseShape::forms(limits, tokens)[usize::from(is_over_pcie)].clone(),
             state: StateTables::of_runs(graph.state, runs),
             sliced: false,
         };

@@ -1,12 +1,14 @@
 //! Submits a recorded step part by part, and does what the host must do between the parts.
 
+use std::collections::HashSet;
+
 use outcore_ops::kv_chunks::{AttentionPart, AttentionTask};
 use outcore_ops::{
-    Attention, Error, ExpertAssignment, ExpertLayer, ExpertTask, Graph, Host, MatrixId, MatrixStrips, Misses, Move,
-    Path, Place, Placement, RowTask, Run, Value, WeightLoad,
+    Attention, Error, ExpertAssignment, ExpertLayer, ExpertTask, Graph, Host, Lists, MatrixId, MatrixStrips, Misses,
+    Move, Op, Path, Place, Placement, RowTask, Run, Value, WeightLoad,
 };
 
-use crate::attention::{AttentionPlan, CpuPart};
+use crate::attention::{AttentionPlan, CpuPart, FEW_TOKENS};
 use crate::compile::CompiledGraph;
 use crate::dispatch::HostAction;
 use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs, Staging};
@@ -123,6 +125,10 @@ impl Submitter<'_> {
                         self.device.wait(QueueKind::Compute, done)?;
                         self.read_kv(layer, chunk)?;
                     }
+                    HostAction::ReadLines { result, group } => {
+                        self.device.wait(QueueKind::Compute, done)?;
+                        self.read_lines(result, group)?;
+                    }
                     HostAction::CpuAttention { ref layer, chunk } => {
                         self.device.wait(QueueKind::Compute, mark)?;
                         self.attend(layer, chunk);
@@ -216,7 +222,31 @@ impl Submitter<'_> {
         let pages = pages
             .map(|(staged, row)| (staged.page, &mut row[..layer.bytes()]))
             .filter(|(page, _)| page.place().is_none());
-        self.host.read_kv(layer, pages.collect())
+        self.host.read_kv(layer.offset, pages.collect())
+    }
+
+    /// Attention for a few tokens needs only the pages that their lists have lines of.
+    fn read_lines(&mut self, result: Value, group: usize) -> Result<(), Error> {
+        let (before, rows) = self.exchange.split_at_mut(self.compiled.host_staging);
+        let mut wanted = None;
+        let cache = match &self.graph.ops[result.0] {
+            Op::Index(indexer) => self.graph.line_cache(indexer.cache),
+            Op::AttendSparse(layer) => {
+                let lists = self.graph.lists(layer);
+                let selections: &[u32] =
+                    bytemuck::cast_slice(&before[self.compiled.selection..self.compiled.cpu_input]);
+                wanted = (self.attention_plan.shape.tokens <= FEW_TOKENS)
+                    .then(|| listed_pages(lists, self.runs, selections));
+                lists.cache.expect("only a cache has pages")
+            }
+            op => unreachable!("{op:?} reads no lines"),
+        };
+        let pages =
+            self.attention_plan.host_pages[group].iter().zip(rows.chunks_mut(self.graph.line_cache_page_bytes()));
+        let pages = pages
+            .filter(|(page, _)| wanted.as_ref().is_none_or(|wanted| wanted.contains(&(page.run, page.index))))
+            .map(|(page, row)| (self.runs[page.run].pages[page.index], &mut row[..cache.bytes()]));
+        self.host.read_kv(cache.offset, pages.collect())
     }
 
     fn attend(&mut self, layer: &Attention, chunk: usize) {
@@ -289,4 +319,16 @@ impl Submitter<'_> {
         let output = bytemuck::cast_slice_mut(&mut results[..output_bytes]);
         self.host.compute_experts(self.graph, ExpertTask { layer, input, assignments, output });
     }
+}
+
+/// Each run's pages that its tokens' lists have lines of. `selections` has a row for each token.
+fn listed_pages(lists: Lists, runs: &[Run], selections: &[u32]) -> HashSet<(usize, usize)> {
+    let chosen = lists.chosen.unwrap_or(0);
+    let tokens =
+        runs.iter().enumerate().flat_map(|(index, run)| (run.start..run.start + run.tokens).map(move |at| (index, at)));
+    let mut pages = HashSet::new();
+    for (token, (run, position)) in tokens.enumerate() {
+        pages.extend(lists.pages(position, &selections[token * chosen..][..chosen]).map(|page| (run, page)));
+    }
+    pages
 }

@@ -30,7 +30,7 @@ use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
 use self::unpack::{Coded, Gridded, Halved, Paired, Raised, Scaled, SixBits, TopBit};
-use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Workspace};
+use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Scored, Workspace};
 
 /// Calls a function of `matrix` with the weights of a block type.
 macro_rules! for_kind {
@@ -98,6 +98,10 @@ impl<S: Simd> Kernels for Vectorized<S> {
 
     fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
         vectorized!(self.0, scalar::recur(head, state, token, out));
+    }
+
+    fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored {
+        vectorized!(self.0, scalar::index_scores(queries, weights, keys))
     }
 
     fn encoded_bytes(&self, form: Form, columns: usize) -> usize {
