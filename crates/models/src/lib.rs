@@ -14,7 +14,7 @@ mod unsupported;
 use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
-use architectures::{gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen35};
+use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen4, qwen35};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};
@@ -25,7 +25,7 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 11] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 13] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
@@ -33,6 +33,8 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 11] = [
     ("qwen3moe", qwen::build, &[]),
     ("qwen35", qwen35::build, &[]),
     ("qwen35moe", qwen35::build, &[]),
+    ("qwen4exp", qwen4::build, &[]),
+    ("deepseek4", deepseek4::build, &[WINDOW]),
     ("gemma3", gemma3::build, &[WINDOW, CAP]),
     ("gemma4", gemma4::build, &[WINDOW, CAP]),
     ("gpt-oss", gpt_oss::build, &[WINDOW]),

@@ -12,18 +12,36 @@ const DIVISORS: &str = "rope_freqs";
 /// A divisor this large stands for a pair that does not turn.
 const STILL: f32 = 1e20;
 
+/// Which of a model's settings a RoPE takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    pub width_key: &'static str,
+    pub base_key: &'static str,
+    pub is_scaled: bool,
+}
+
+impl Choice {
+    pub const USUAL: Self = Self { width_key: "rope.dimension_count", base_key: "rope.freq_base", is_scaled: true };
+    const LOCAL: Self =
+        Self { width_key: "rope.dimension_count_swa", base_key: "rope.freq_base_swa", is_scaled: false };
+}
+
 /// The RoPE for heads of `size`. The `local` layers of a model have settings of their own, and no scaling.
 pub(crate) fn load(model: &Source<'_>, pairing: Pairing, size: usize, local: bool) -> Result<Rope, Error> {
+    load_as(model, pairing, size, if local { Choice::LOCAL } else { Choice::USUAL })
+}
+
+pub(crate) fn load_as(model: &Source<'_>, pairing: Pairing, size: usize, choice: Choice) -> Result<Rope, Error> {
+    let Choice { width_key, base_key, is_scaled } = choice;
     let model = &model.whole();
-    let suffix = if local { "_swa" } else { "" };
-    let turned = model.optional_count(&format!("rope.dimension_count{suffix}"), ANY)?.unwrap_or(size);
+    let turned = model.optional_count(width_key, ANY)?.unwrap_or(size);
     if turned > size || !turned.is_multiple_of(16) {
         return Err(Error::Unsupported(format!("RoPE over {turned} of a head's {size} values")));
     }
     let pairs = turned / 2;
-    let base = f64::from(model.optional_factor(&format!("rope.freq_base{suffix}"))?.unwrap_or(10_000.0));
-    let divisors = if model.has(DIVISORS) && !local { model.read(DIVISORS, pairs)? } else { vec![1.0; pairs] };
-    let scaling = if local { Scaling::Linear { factor: 1.0 } } else { Scaling::load(model, base, pairs)? };
+    let base = f64::from(model.optional_factor(base_key)?.unwrap_or(10_000.0));
+    let divisors = if model.has(DIVISORS) && is_scaled { model.read(DIVISORS, pairs)? } else { vec![1.0; pairs] };
+    let scaling = if is_scaled { Scaling::load(model, base, pairs)? } else { Scaling::Linear { factor: 1.0 } };
     let frequency = |(pair, divisor): (usize, &f32)| {
         let frequency = libm::pow(base, -(pair as f64) / pairs as f64) / f64::from(*divisor) * scaling.multiplier(pair);
         if *divisor > STILL { 0.0 } else { frequency as f32 }

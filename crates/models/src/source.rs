@@ -87,6 +87,26 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// A list of counts that is not by layer.
+    pub fn optional_list(&self, key: &str) -> Result<Option<Vec<usize>>, Error> {
+        let key = self.key(key);
+        let count = |number: i64| {
+            usize::try_from(number).map_err(|_| Error::Inconsistent(format!("the setting {key} has {number}")))
+        };
+        self.file.settings().integers(&key)?.map(|numbers| numbers.into_iter().map(count).collect()).transpose()
+    }
+
+    pub fn list(&self, key: &str, length: usize) -> Result<Vec<usize>, Error> {
+        match self.optional_list(key)?.ok_or_else(|| missing("setting", &self.key(key)))? {
+            list if list.len() == length => Ok(list),
+            list => Err(Error::Inconsistent(format!(
+                "the setting {} has {} numbers, not {length}",
+                self.key(key),
+                list.len()
+            ))),
+        }
+    }
+
     /// This layer's entry in a list.
     fn own<T: Copy>(&self, key: &str, list: &[T]) -> Result<T, Error> {
         let short = || Error::Inconsistent(format!("the setting {key} has only {} layers", list.len()));
@@ -96,13 +116,19 @@ impl<'a> Source<'a> {
     /// Whether a list of flags has this layer. Without a list, all are but the last of each `period`, which the
     /// setting `period_key` may change.
     pub fn is_among(&self, list_key: &str, period_key: &str, period: usize) -> Result<bool, Error> {
-        match self.file.settings().get(&self.key(list_key)) {
-            Some(Value::Array(Array::Bool(flags))) => self.own(&self.key(list_key), flags),
-            Some(Value::Array(_)) => Ok(self.count(list_key, 0..=1)? == 1),
-            _ => {
-                let period = self.optional_count(period_key, ANY)?.unwrap_or(period);
-                Ok(self.layer.is_some_and(|layer| layer % period != period - 1))
-            }
+        if let Some(is_listed) = self.is_listed(list_key)? {
+            return Ok(is_listed);
+        }
+        let period = self.optional_count(period_key, ANY)?.unwrap_or(period);
+        Ok(self.layer.is_some_and(|layer| layer % period != period - 1))
+    }
+
+    /// This layer's flag, if the setting is a list of them.
+    pub fn is_listed(&self, key: &str) -> Result<Option<bool>, Error> {
+        match self.file.settings().get(&self.key(key)) {
+            Some(Value::Array(Array::Bool(flags))) => self.own(&self.key(key), flags).map(Some),
+            Some(Value::Array(_)) => Ok(Some(self.count(key, 0..=1)? == 1)),
+            _ => Ok(None),
         }
     }
 

@@ -3,9 +3,10 @@
 //! Each pattern here names every field, so a setting that is added does not compile until it is encoded.
 
 use crate::{
-    Attention, Convolution, DeltaNet, Embedding, Graph, Heads, History, Indexer, LineCache, Matrix, MixWeights,
-    NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, Rows, Shape, SparseAttention, SparseHeads, SpreadWeights,
-    State, StreamOp, Value, Vector, Weighing, ExpertGroups, RoutingInputs, RoutingRule};
+    Attention, Convolution, DeltaNet, Embedding, ExpertGroups, Graph, Heads, History, Indexer, LineCache, Matrix,
+    MixWeights, NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, RoutingInputs, RoutingRule, Rows, Shape,
+    SparseAttention, SparseHeads, SpreadWeights, State, StreamOp, Value, Vector, Weighing,
+};
 
 /// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
 pub const DEFINITIONS_HASH: &str = env!("DEFINITIONS_HASH");

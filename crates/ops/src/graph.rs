@@ -6,7 +6,8 @@ use outcore_formats::{BlockType, Tensor};
 
 use crate::packing::Packing;
 use crate::{
-    Activation, Attention, DeltaNet, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule, State, layout,
+    Activation, Attention, DeltaNet, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule,
+    State, layout,
 };
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].

@@ -1,7 +1,10 @@
 //! The operations of a graph, and their settings.
 
 use crate::page::{HeadFormat, KvType};
-use crate::{Convolution, Indexer, LineCache, MatrixId, Pooling, RopeId, RoutingInputs, RoutingRule, SparseAttention, StreamOp, Value, VectorId};
+use crate::{
+    Convolution, Indexer, LineCache, MatrixId, Pooling, RopeId, RoutingInputs, RoutingRule, SparseAttention, StreamOp,
+    Value, VectorId,
+};
 
 /// Which two values of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -332,7 +335,7 @@ impl Op {
             }
             Self::Slice { input, .. }
             | Self::Norm { input, .. }
-| Self::Rotate { input, .. }
+            | Self::Rotate { input, .. }
             | Self::Cap { input, .. }
             | Self::Send { input, .. }
             | Self::SelectRows { input } => vec![input],

@@ -126,7 +126,7 @@ impl Probe {
             sparse_size,
             head_norms: first.is_some_and(|layer| layer.heads.norms[1].is_some()),
             pairing: graph.ropes.first().map_or(Pairing::Halves, |rope| rope.pairing),
-experts: last_route.map(|_| (4, 2)),
+            experts: last_route.map(|_| (4, 2)),
             routing: RoutingRule { groups: rule.groups.map(|it| ExpertGroups { count: 2, used: 1, ..it }), ..rule },
             selection_bias: last_route.is_some_and(|(_, inputs)| inputs.selection_bias.is_some()),
             head_gates: graph.ops.iter().filter_map(activation).any(|it| it == Activation::Softplus),

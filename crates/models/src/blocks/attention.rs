@@ -58,6 +58,19 @@ pub(crate) struct Attention {
 impl Attention {
     /// `x` has been normalized.
     pub fn apply(graph: &mut Graph, layer: &Source<'_>, form: Form, x: Value) -> Result<Self, Error> {
+        Self::apply_with(graph, layer, form, x, |graph, [query, keys, values], heads| {
+            Ok(graph.attend(query, [keys, values], heads))
+        })
+    }
+
+    /// `attend` is given the projected queries, keys and values.
+    pub fn apply_with(
+        graph: &mut Graph,
+        layer: &Source<'_>,
+        form: Form,
+        x: Value,
+        attend: impl FnOnce(&mut Graph, [Value; 3], Heads) -> Result<Value, Error>,
+    ) -> Result<Self, Error> {
         let width = layer.width()?;
         let heads = heads(graph, layer, form)?;
         let Heads { queries, kv, size, .. } = heads;
@@ -95,7 +108,7 @@ impl Attention {
                 graph.attend_again(inputs[0], earlier, heads)
             }
             Some(_) => return Err(Error::Inconsistent("layers that share their KV differ in their heads".into())),
-            None => graph.attend(inputs[0], [inputs[1], inputs[own - 1]], heads),
+            None => attend(graph, [inputs[0], inputs[1], inputs[own - 1]], heads)?,
         };
         let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, Activation::Sigmoid));
         Ok(Self { attended, output: Linear::load(layer, "attn_output", queries * size, width)?.apply(graph, gated) })

@@ -34,7 +34,7 @@ impl Linear {
     }
 
     /// A grouped matrix, of which each group has so many inputs and outputs. The file may hold it as a stack.
-    #[allow(dead_code, reason = "no architecture has one yet")]
+
     pub fn grouped(
         source: &Source<'_>,
         name: &str,

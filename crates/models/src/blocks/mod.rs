@@ -1,19 +1,28 @@
 //! The parts that architectures share, and those that begin and end a model.
 
 mod attention;
+mod compressed_attention;
 mod delta_net;
 mod feed_forward;
+mod hyper_connections;
+mod indexer;
 mod linear;
 mod multi_token;
+mod ngrams;
 mod routing;
 
-use outcore_ops::{Embedding, Graph, Norm, Value, Vector};
+use outcore_ops::{Embedding, Graph, Norm, NormForm, Value, Vector};
 
 pub(crate) use self::attention::{Attention, Form, window};
+pub(crate) use self::compressed_attention::compressed_attention;
 pub(crate) use self::delta_net::delta_net;
 pub(crate) use self::feed_forward::{Experts, FeedForward, Network};
+pub(crate) use self::hyper_connections::{HyperConnections, start_streams};
+pub(crate) use self::indexer::indexed_attention;
 pub(crate) use self::linear::{Linear, matmul_all};
 pub use self::multi_token::MultiToken;
+pub(crate) use self::ngrams::add_ngrams;
+pub(crate) use self::routing::experts_by_id;
 use crate::Error;
 use crate::source::{ANY, Source};
 
@@ -57,8 +66,12 @@ impl RmsNorm {
     }
 
     pub fn apply(self, graph: &mut Graph, x: Value) -> Value {
+        self.apply_as(graph, x, NormForm::WHOLE_ROW)
+    }
+
+    pub fn apply_as(self, graph: &mut Graph, x: Value, form: NormForm) -> Value {
         let norm = self.register(graph);
-        graph.norm(x, norm)
+        graph.norm_as(x, norm, form)
     }
 }
 
@@ -73,11 +86,22 @@ fn output_name(model: &Source<'_>) -> &'static str {
 
 /// From the last layer's state to the logits, times `gain`. The matrix is linear, so the norm before it does that
 /// for nothing.
-pub(crate) fn finish(mut graph: Graph, model: &Source<'_>, x: Value, gain: f32) -> Result<Graph, Error> {
+pub(crate) fn finish(graph: Graph, model: &Source<'_>, x: Value, gain: f32) -> Result<Graph, Error> {
+    let norm = RmsNorm { gain, ..RmsNorm::load(model, "output_norm", model.width()?)? };
+    finish_with(graph, model, x, |graph, x| Ok(norm.apply(graph, x)))
+}
+
+/// `normalize` takes the rows whose logits are wanted to the output matrix's input.
+pub(crate) fn finish_with(
+    mut graph: Graph,
+    model: &Source<'_>,
+    x: Value,
+    normalize: impl FnOnce(&mut Graph, Value) -> Result<Value, Error>,
+) -> Result<Graph, Error> {
     let Embedding { width, vocabulary, .. } = graph.embedding;
     let matrix = Linear::load(model, output_name(model), width, vocabulary)?;
     let wanted = graph.select_rows(x);
-    let x = RmsNorm { gain, ..RmsNorm::load(model, "output_norm", width)? }.apply(&mut graph, wanted);
+    let x = normalize(&mut graph, wanted)?;
     let logits = matrix.apply(&mut graph, x);
     if let Some(limit) = model.optional_factor("final_logit_softcapping")? {
         linear::check_fours("capped logits", vocabulary)?;

@@ -1,6 +1,6 @@
 //! Reads how a layer chooses and weighs its experts.
 
-use outcore_ops::{ExpertGroups, Graph, RoutingInputs, RoutingRule, Scoring, Value, Vector};
+use outcore_ops::{Embedding, ExpertGroups, Graph, RoutingInputs, RoutingRule, Scoring, Value, Vector};
 
 use crate::Error;
 use crate::source::Source;
@@ -41,6 +41,17 @@ impl Routing {
         let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| graph.vector(bias)));
         graph.route(logits, self.used, self.rule, RoutingInputs { bias, selection_bias, given })
     }
+}
+
+/// Each token's experts, if this is one of the first layers, in which a table has them for each id.
+pub(crate) fn experts_by_id(graph: &mut Graph, layer: &Source<'_>) -> Result<Option<Value>, Error> {
+    if layer.layer >= Some(layer.optional_count("hash_layer_count", 0..=usize::MAX)?.unwrap_or(0)) {
+        return Ok(None);
+    }
+    let used = layer.count("expert_used_count", 1..=Graph::MAX_USED)?;
+    let vocabulary = graph.embedding.vocabulary;
+    let name = layer.shaped("ffn_gate_tid2eid", [used, vocabulary, 1])?.name.clone();
+    Ok(Some(graph.look_up(Embedding::new(name, used.next_multiple_of(4), vocabulary))))
 }
 
 fn groups(layer: &Source<'_>, scoring: Scoring, experts: usize, used: usize) -> Result<Option<ExpertGroups>, Error> {
