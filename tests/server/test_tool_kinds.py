@@ -113,6 +113,21 @@ def test_a_custom_tool_can_be_forced(serve):
     assert (call["type"], call["name"]) == ("custom_tool_call", "apply_patch") and not call["input"].startswith('{"inp')
 
 
+def test_a_custom_call_comes_back_from_dsml_after_reasoning_that_the_request_switches(tmp_path):
+    template = "{# ｜DSML｜ #}{{ messages[0].content }}{{ '<think>' if thinking else '</think>' }}"
+    parameter = f'<｜DSML｜parameter name="input" string="true">{PATCH}</｜DSML｜parameter>'
+    call = f'<｜DSML｜tool_calls>\n<｜DSML｜invoke name="apply_patch">\n{parameter}\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+    model = scripted.make_model(tmp_path / "model", template, {None: DONE, "<think>": f"Hm.</think>\n\n{call}"})
+    server = Server(tmp_path, model, *scripted.FLAGS, "--ctx-size", 2048)
+    try:
+        request = {"messages": HELLO, "tools": [{"type": "custom", "custom": CUSTOM}]}
+        message = server.ok(CHAT, request | {"reasoning_effort": "high"})["choices"][0]["message"]
+        assert (message["reasoning_content"], message["tool_calls"][0]["custom"]["input"]) == ("Hm.", PATCH)
+        assert server.ok(CHAT, request | {"reasoning_effort": "none"})["choices"][0]["message"]["content"] == DONE
+    finally:
+        server.close()
+
+
 @pytest.mark.parametrize(
     ("route", "hosted", "forced"),
     [

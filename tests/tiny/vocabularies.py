@@ -69,12 +69,14 @@ SPLITS = {
 SPLITS |= dict.fromkeys(["glm4", "smaug-bpe"], SPLITS["llama-bpe"])
 SPLITS |= dict.fromkeys(["llama4", "minimax-m2"], SPLITS["gpt-4o"])
 SPLITS |= {"pixtral": SPLITS["tekken"], "laguna": SPLITS["qwen2"]}
+THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+SPLITS["tekken-num3"] = [THOUSANDS if part == r"\p{N}" else part for part in SPLITS["tekken"]]
 # The cuts that come before those in SPLITS.
 FIRST_SPLITS = {
     "deepseek-v3": [(r"\p{N}{1,3}", "isolated"), ("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", "isolated")],
     "laguna": [(r"(?:\r?\n)+(?!\r?\n)", "merged_with_next")],
 }
-WHOLE_WORDS = {"llama-bpe", "smaug-bpe", "glm4", "gpt-4o", "llama4", "tekken", "pixtral", "kimi-k2"}
+WHOLE_WORDS = {"llama-bpe", "smaug-bpe", "glm4", "gpt-4o", "llama4", "tekken", "tekken-num3", "pixtral", "kimi-k2"}
 COMPOSED = {"qwen2", "qwen35", "minimax-m2"}
 WITH_BOS = {"llama-bpe", "llama4", "tekken"}
 # The control tokens that llama.cpp's converter looks up.

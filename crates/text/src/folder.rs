@@ -27,6 +27,8 @@ const CONFIG_KEYS: JsonKeys = JsonKeys {
     harmless: KeyPatterns("keep_accents"),
 };
 const DEFAULT: &str = "default";
+/// DeepSeek V4 is published with a Python script in place of a template.
+const DEEPSEEK_V4_TEMPLATE: &str = include_str!("deepseek_v4.jinja");
 const TIKTOKEN: &str = "tiktoken.model";
 /// Vocabularies in forms that are not read.
 const OTHER_FORMS: [&str; 5] = ["tekken.json", "vocab.json", "vocab.txt", "qwen.tiktoken", TIKTOKEN];
@@ -61,7 +63,7 @@ struct ListedToken {
     normalized: Option<bool>,
 }
 
-/// The keys that `config.json` and `generation_config.json` share. Each is an id or a list of ids.
+/// What is read of `config.json` and `generation_config.json`. A token's key has an id or a list of ids.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct ModelConfig {
@@ -69,6 +71,7 @@ struct ModelConfig {
     eos_token_id: Value,
     /// A multimodal model has the ids here too.
     text_config: Value,
+    model_type: Value,
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
@@ -119,7 +122,8 @@ pub(crate) fn read(folder: &Path) -> Result<Vocabulary, Error> {
     let processor: TokenizerConfig = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
     let template = (read_text(&folder.join("chat_template.jinja"))?)
         .or(named_template(&config.chat_template, DEFAULT))
-        .or(named_template(&processor.chat_template, DEFAULT));
+        .or(named_template(&processor.chat_template, DEFAULT))
+        .or((model.model_type == "deepseek_v4").then(|| DEEPSEEK_V4_TEMPLATE.into()));
     let tool_template = read_text(&folder.join("additional_chat_templates/tool_use.jinja"))?
         .or(named_template(&config.chat_template, "tool_use"));
     let adds_bos = vocabulary.adds_bos || config.add_bos_token == Some(true);

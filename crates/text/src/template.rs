@@ -162,7 +162,7 @@ impl ChatTemplate {
             return Err(Error::Refused("there are none".into()));
         }
         let mut variables = variables.clone();
-        self.efforts().fit(&self.source, &mut variables, self.chat_format.is_harmony());
+        self.efforts().fit(&self.source, &mut variables, self.chat_format.has_headers());
         let normalizer = HistoryNormalizer { source: &self.source, chat_format: self.chat_format, caps };
         let (messages, splices) = normalizer.normalize(messages, tools);
         variables.insert("messages".into(), messages.into());

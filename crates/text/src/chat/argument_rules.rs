@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::lark::{Lark, quoted};
-use super::notation::{Arguments, MalformedEnds, Marks, Notation};
+use super::notation::{Arguments, Elements, MalformedEnds, Notation, TypeMarks};
 use super::signature::{Signature, is_plain, plain_values};
 use crate::Error;
 use crate::grammar::lowered_rule;
@@ -25,13 +25,11 @@ pub(super) struct ArgumentRules<'a, 't> {
     string_rules: Option<StringRules>,
 }
 
-/// The rules for an element's bare string, one for each way to end it. See [`MalformedEnds`].
+/// The rules for an element's bare string, one for each way to end it.
 #[derive(Clone)]
 struct StringRules {
     closed: String,
-    before_key: String,
-    before_close: String,
-    unclosed: String,
+    malformed: Option<MalformedEnds>,
 }
 
 /// The rule for one key of an object with its value.
@@ -66,12 +64,15 @@ impl<'a, 't> ArgumentRules<'a, 't> {
                 format!("\"{{\" ({bare} | {})*", self.quoted_string(quote))
             }
             (Arguments::Quoted(quote), Some(signature)) => self.quoted_value(quote, signature, signature.lowered())?,
-            (Arguments::Elements { .. }, None) => {
+            (Arguments::Elements(marks), None) if self.notation.malformed_ends(marks).is_some() => {
                 return Ok(format!("{} {call_close}", self.lark.until_padded("\n", close)));
             }
-            (Arguments::Elements { key, value }, Some(signature)) => {
-                let objects =
-                    signature.objects().into_iter().map(|object| self.elements(key, value, signature, object));
+            (Arguments::Elements(marks), None) => {
+                let key = self.lark.until(&[marks.key.close, marks.value.open].concat(), "");
+                format!("({} {key} {})*", self.lark.marks(marks.key.open), self.string_rules(marks).closed)
+            }
+            (Arguments::Elements(marks), Some(signature)) => {
+                let objects = signature.objects().into_iter().map(|object| self.elements(marks, signature, object));
                 let objects = objects.collect::<Result<Vec<_>, _>>()?;
                 self.lark.check_size()?;
                 return self.choice(objects);
@@ -118,25 +119,26 @@ impl<'a, 't> ArgumentRules<'a, 't> {
     }
 
     /// An object's elements, and the marks that close their function and call. A value may end with those.
-    fn elements(&mut self, key: Marks, value: Marks, signature: &Signature, object: &Value) -> Result<String, Error> {
+    fn elements(&mut self, marks: Elements, signature: &Signature, object: &Value) -> Result<String, Error> {
         if let Some(keyword) = unwritable(object) {
             return Err(Error::grammar(format!(
                 "this model's calls cannot have {keyword} at the top of the parameters"
             )));
         }
-        let key_close = [key.close, value.open].concat();
+        let Elements { key, value, types } = marks;
+        let key_close = if types.is_some() { String::new() } else { [key.close, value.open].concat() };
         let end = self.call_end();
         if let Some(schema) = free_entries(object) {
             let from_key = self.lark.name("entries");
             let whole = self.lark.rule(format!("{} {from_key} | {end}", self.lark.marks(key.open)));
             let rest = Rest { whole, from_key: Some(from_key.clone()), is_optional: true };
-            let element = self.element(key, value, signature, "", schema, &rest)?;
+            let element = self.element(marks, signature, "", schema, &rest)?;
             self.lark.define(&from_key, format!("{FREE_KEY} {} {element}", self.lark.marks(&key_close)));
             return Ok(rest.whole);
         }
         let mut rest = Rest { whole: end, from_key: None, is_optional: true };
         for Property { name, schema, is_required } in properties(object).into_iter().rev() {
-            let element = self.element(key, value, signature, name, schema, &rest)?;
+            let element = self.element(marks, signature, name, schema, &rest)?;
             let mut rule = |open: &str, later: Option<String>| {
                 let skipped = later.filter(|_| !is_required).map(|later| format!("| {later}")).unwrap_or_default();
                 self.lark.rule(format!("{} {element} {skipped}", self.lark.around(open, name, &key_close)))
@@ -158,30 +160,67 @@ impl<'a, 't> ArgumentRules<'a, 't> {
     /// An element's value, the mark that closes it, and the `rest`.
     fn element(
         &mut self,
-        key_marks: Marks,
-        marks: Marks,
+        marks: Elements,
         signature: &Signature,
         key: &str,
         schema: &Value,
         rest: &Rest,
     ) -> Result<String, Error> {
+        if let Some(types) = marks.types {
+            return self.typed_element(marks, types, signature, schema, rest);
+        }
+        let close = marks.value.close;
         let options = signature.options([schema]);
         let value = if !signature.is_bare(key) {
-            format!("{} {}", self.json(signature, schema)?, self.lark.marks(marks.close))
+            format!("{} {}", self.json(signature, schema)?, self.lark.marks(close))
         } else if options.iter().any(|option| is_plain(option, "string")) {
-            return Ok(self.bare_string(key_marks, marks, rest));
+            return Ok(self.bare_string(marks, rest));
         } else {
             let values = options.iter().flat_map(|option| plain_values(option).unwrap_or(&[Value::Null]));
-            let words = values.map(|value| self.lark.around("", value.as_str().unwrap_or("null"), marks.close));
+            let words = values.map(|value| self.lark.around("", value.as_str().unwrap_or("null"), close));
             self.choice(words.collect())?
         };
         Ok(self.lark.rule(format!("{value} {}", rest.whole)))
     }
 
+    /// As [`Self::element`], after the mark that closes the key and tells a bare string from JSON.
+    fn typed_element(
+        &mut self,
+        marks: Elements,
+        types: TypeMarks,
+        signature: &Signature,
+        schema: &Value,
+        rest: &Rest,
+    ) -> Result<String, Error> {
+        let Elements { value, .. } = marks;
+        let [string_open, json_open] = [types.string, types.json].map(|mark| [mark, value.open].concat());
+        let options = signature.options([schema]);
+        let mut choices = Vec::new();
+        if options.iter().any(|option| is_plain(option, "string") || **option == true) {
+            choices.push(format!("{} {}", self.lark.marks(&string_open), self.string_rules(marks).closed));
+        } else {
+            let words = options.iter().filter_map(|option| plain_values(option)).flatten().filter_map(Value::as_str);
+            choices.extend(words.map(|word| self.lark.around(&string_open, word, value.close)));
+        }
+        let is_bare = |option: &&Value| {
+            is_plain(option, "string") || plain_values(option).is_some_and(|values| values.iter().all(Value::is_string))
+        };
+        if !options.iter().all(is_bare) {
+            let json = self.json(signature, schema)?;
+            choices.push(format!("{} {json} {}", self.lark.marks(&json_open), self.lark.marks(value.close)));
+        }
+        let value = self.choice(choices)?;
+        Ok(self.lark.rule(format!("{value} {}", rest.whole)))
+    }
+
     /// A string and the `rest`. Each of its ends is always allowed, since a string that read on past one would never
     /// end. Where the schema does not allow what the model has started, the grammar writes what it needs after that.
-    fn bare_string(&mut self, key: Marks, value: Marks, rest: &Rest) -> String {
-        let StringRules { closed, before_key, before_close, unclosed } = self.string_rules(key, value);
+    fn bare_string(&mut self, marks: Elements, rest: &Rest) -> String {
+        let Elements { key, value, .. } = marks;
+        let StringRules { closed, malformed } = self.string_rules(marks);
+        let Some(MalformedEnds { before_key, before_close, unclosed }) = malformed else {
+            return self.lark.rule(format!("{closed} {}", rest.whole));
+        };
         let from_key = rest
             .from_key
             .clone()
@@ -196,15 +235,18 @@ impl<'a, 't> ArgumentRules<'a, 't> {
         ))
     }
 
-    fn string_rules(&mut self, key: Marks, value: Marks) -> StringRules {
-        let (padding, after) = value.close.split_once(value.close.trim()).unwrap_or_default();
-        let MalformedEnds { before_key, before_close, unclosed } = self.notation.malformed_ends(key, value);
+    fn string_rules(&mut self, marks: Elements) -> StringRules {
+        let close = marks.value.close;
+        let (padding, after) = close.split_once(close.trim()).unwrap_or_default();
+        let malformed = self.notation.malformed_ends(marks);
         let lark = &mut self.lark;
         let rules = self.string_rules.get_or_insert_with(|| StringRules {
-            closed: format!("{} {}", lark.until_padded(padding, value.close.trim()), lark.marks(after)),
-            before_key: lark.until(&before_key, ""),
-            before_close: lark.until(&before_close, ""),
-            unclosed: lark.until_padded(padding, &unclosed),
+            closed: format!("{} {}", lark.until_padded(padding, close.trim()), lark.marks(after)),
+            malformed: malformed.map(|ends| MalformedEnds {
+                before_key: lark.until(&ends.before_key, ""),
+                before_close: lark.until(&ends.before_close, ""),
+                unclosed: lark.until_padded(padding, &ends.unclosed),
+            }),
         });
         rules.clone()
     }

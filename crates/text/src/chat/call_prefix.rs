@@ -1,9 +1,9 @@
-//! Reads what comes before a call's arguments, or before one of gpt-oss's messages. `None` asks for more text.
+//! Reads what comes before a call's arguments, or a message's header. `None` asks for more text.
 
 use serde_json::{Value, json};
 
 use super::json::JsonReader;
-use super::notation::{Arguments, HEADER_MARKS, Notation};
+use super::notation::{Arguments, IdForm, Notation};
 use super::scanner::Lookahead;
 use super::tool_set::ToolSet;
 
@@ -27,6 +27,7 @@ pub(super) enum CallPrefix {
 /// Reads from a call's opener on. Unless a mark has `announced` it, a call must name one of the `tools`.
 pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, tools: &ToolSet) -> Option<CallPrefix> {
     while ahead.eat_any(notation.openers)?.is_some() {}
+    ahead.eat(notation.call.open)?;
     // Models of every family fall back to JSON at times.
     let mut listed = *ahead;
     listed.eat("[")?;
@@ -39,29 +40,36 @@ pub(super) fn call(ahead: &mut Lookahead, notation: &Notation, announced: bool, 
         return Some(CallPrefix::NoCall);
     }
 
-    let Notation { call, function, .. } = notation;
-    let is_marked = (function.open.is_empty() || ahead.eat(function.open)?) && announced;
+    let function = notation.function;
+    let opened = ahead.eat_any(&[function.open, function.unquoted().open])?;
+    let is_marked = (function.open.is_empty() || opened.is_some()) && announced;
     if !announced && ahead.is_at_space() {
         return Some(CallPrefix::NoCall);
     }
-    let name = match ahead.string()? {
+    let mut name = match ahead.string()? {
         Some(name) => name,
         None => name(ahead, tools)?,
     };
+    if let Some(id) = notation.id.filter(|id| id.form == IdForm::Counter)
+        && let Some((own, number)) = name.rsplit_once(id.marks.open)
+        && number.bytes().all(|byte| byte.is_ascii_digit())
+    {
+        name.truncate(own.len());
+    }
     if name.is_empty() || !is_marked && !tools.knows(&name) {
         return Some(CallPrefix::NoCall);
     }
     if let Some(id) = notation.id
-        && ahead.eat(id.open)?
+        && ahead.eat(id.marks.open)?
     {
         ahead.word(NAME_ENDS)?;
     }
     for mark in notation.name_end.split_whitespace() {
-        ahead.eat(mark)?;
+        ahead.eat_any(&[mark, mark.trim_start_matches('"')])?;
     }
-    let closers = [function.close.trim(), call.close.trim()];
+    let closers = [function.close.trim(), notation.call.close.trim()];
     let has_arguments = match notation.arguments {
-        Arguments::Elements { key, .. } => ahead.sees(&[key.open])? || ahead.sees(&closers)?,
+        Arguments::Elements(elements) => ahead.sees(&[elements.key.unquoted().open])? || ahead.sees(&closers)?,
         Arguments::Json | Arguments::Quoted(_) => ahead.sees(&["{"])?,
     };
     let is_call = has_arguments
@@ -165,7 +173,7 @@ pub(super) fn trailing_entry(ahead: &mut Lookahead) -> Option<bool> {
     Some(has_key && (ahead.string()?.is_some() || !ahead.word(",{}[]<")?.is_empty()))
 }
 
-/// What one of gpt-oss's headers says. A model may leave out any part of one, or add marks to it.
+/// What a message's header says. A model may leave out any part of one, or add marks to it.
 #[derive(Default)]
 pub(super) struct Header {
     pub channel: Option<&'static str>,
@@ -174,11 +182,11 @@ pub(super) struct Header {
     pub starts_message: bool,
 }
 
-pub(super) fn header(ahead: &mut Lookahead, tools: &ToolSet) -> Option<Header> {
+pub(super) fn header(ahead: &mut Lookahead, notation: &Notation, tools: &ToolSet) -> Option<Header> {
     const CHANNELS: [&str; 3] = ["analysis", "commentary", "final"];
     /// A content type, or a channel that is misspelt, is a word or two. More is text that lacks its `<|message|>`.
     const MAX_OTHER_WORDS: usize = 2;
-    let marks = [&HEADER_MARKS[..], &["<|constrain|>"]].concat();
+    let marks = [notation.header_marks, &["<|constrain|>"]].concat();
     let mut header = Header::default();
     let mut last_mark = "";
     let mut other_words = 0;
@@ -201,7 +209,9 @@ pub(super) fn header(ahead: &mut Lookahead, tools: &ToolSet) -> Option<Header> {
         } else if probe.eat("to=")? || names_channel && probe.sees(&["functions."])? {
             let prefix = if probe.eat("functions.")? { "functions." } else { "" };
             let recipient = format!("{prefix}{}", name(&mut probe, tools)?);
-            if !["assistant", "user", "all", ""].contains(&recipient.as_str()) {
+            if recipient == "self" {
+                header.channel = Some("analysis");
+            } else if !["assistant", "user", "all", ""].contains(&recipient.as_str()) {
                 header.recipient = Some(recipient);
             }
         } else if let Some(channel) = if names_channel { probe.eat_any(&CHANNELS)? } else { None } {

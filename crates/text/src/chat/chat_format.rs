@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::Tool;
-use super::notation::{HERMES, ID_LENGTH, Marks, NOTATIONS, Notation, REASONINGS, Reasoning};
+use super::instructions::Instructions;
+use super::notation::{ID_LENGTH, IdForm, Marks, Notation, Reasoning, UNMARKED};
+use super::notations::{HERMES, NOTATIONS, REASONINGS, THINK_ON_LINES};
 use crate::python_json::dumps;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +44,7 @@ impl Default for ChatFormat {
 impl ChatFormat {
     /// Detects the format from the marks in a template's source.
     pub fn of(source: &str) -> Self {
+        let source = source.replace("\\n", "\n");
         let own = NOTATIONS.into_iter().find(|notation| notation.signs.iter().all(|sign| source.contains(sign)));
         let notation = own.unwrap_or(&HERMES);
         let is_shown = |Reasoning { marks, answer }: &Reasoning| {
@@ -50,17 +52,22 @@ impl ChatFormat {
                 && source.contains(answer.open)
                 && (answer.open.is_empty() || notation.calls_are_text)
         };
+        let mut after_closes = source.split(THINK_ON_LINES.close).skip(1).peekable();
+        let is_on_lines = after_closes.peek().is_some() && after_closes.all(|after| !after.starts_with('\n'));
+        let think = notation.think.or(is_on_lines.then_some(THINK_ON_LINES));
+        let think = think.map(|marks| Reasoning { marks, answer: UNMARKED });
+        let may_omit_tools = notation.calls_are_text || notation.instructions != Instructions::Generic;
         Self {
             notation,
-            reasoning: notation.reasoning.or(REASONINGS.into_iter().find(is_shown)),
+            reasoning: notation.reasoning.or(think).or(REASONINGS.into_iter().find(is_shown)),
             has_tools: own.is_some(),
-            lists_tools: own.is_some() && (!notation.calls_are_text || source.contains("tools")),
+            lists_tools: own.is_some() && (!may_omit_tools || source.contains("tools")),
         }
     }
 
-    /// Whether this is gpt-oss's format, harmony.
-    pub fn is_harmony(self) -> bool {
-        self.notation.has_headers
+    /// Whether a reply is a series of messages with headers, as in gpt-oss's format.
+    pub fn has_headers(self) -> bool {
+        !self.notation.header_marks.is_empty()
     }
 
     /// Takes a rendered `prompt` on to where the model starts to write. `thinks` is false if reasoning is turned off.
@@ -72,7 +79,7 @@ impl ChatFormat {
         let ends_with = |mark: &str| prompt.trim_end().ends_with(mark.trim());
         let reply_start = if ends_with(marks.open) {
             ReplyStart::Reasoning
-        } else if ends_with(marks.close) && !self.is_harmony() {
+        } else if ends_with(marks.close) && !self.has_headers() {
             ReplyStart::Answer
         } else {
             ReplyStart::Free
@@ -92,7 +99,7 @@ impl ChatFormat {
             }
             *prompt += marks.close;
         }
-        prompt.extend([if self.is_harmony() { answer.open } else { "" }, content]);
+        prompt.extend([if self.has_headers() { answer.open } else { "" }, content]);
         ReplyStart::Answer
     }
 
@@ -100,17 +107,7 @@ impl ChatFormat {
     pub fn reasoning_controls(self) -> Option<Marks> {
         let Reasoning { marks, answer } = self.notation.reasoning?;
         let open = &marks.open[..=marks.open.rfind('>')?];
-        Some(Marks { open, close: if self.is_harmony() { answer.open } else { marks.close } })
-    }
-
-    /// The system message that tells a model of its tools, where its template does not.
-    pub fn instructions(self, tools: &[Tool]) -> String {
-        let listed: String = tools.iter().map(|tool| dumps(&Value::Object(tool.function.clone())) + "\n").collect();
-        let example = self.write_calls([("the function's name", &json!({"a parameter": "its value"}))]);
-        format!(
-            "You can call these functions:\n{listed}\nIf you need one, answer only with a call in this form, and wait \
-             for its result:\n{example}"
-        )
+        Some(Marks { open, close: if self.has_headers() { answer.open } else { marks.close } })
     }
 
     /// Names with their arguments, as the model would write them. This is for notations whose arguments are JSON.
@@ -158,7 +155,7 @@ impl ChatFormat {
     /// A call's id in a form that the template accepts. It depends on `id` alone, so a prompt keeps its prefix.
     pub fn call_id(self, id: &str) -> String {
         let is_valid = id.len() == ID_LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        if self.notation.id.is_none() || is_valid {
+        if !self.notation.has_id(IdForm::Random) || is_valid {
             return id.into();
         }
         // FNV-1a, which is the same in every build.

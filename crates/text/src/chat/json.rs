@@ -68,9 +68,9 @@ pub(super) enum Ending {
 
 impl JsonReader {
     pub fn new(notation: &Notation) -> Self {
-        let Notation { section, call, function, .. } = notation;
-        let closers = [function.close, call.close, section.close].map(str::trim);
-        let marks = closers.iter().chain(notation.openers).chain(notation.header_marks());
+        let Notation { call, function, .. } = notation;
+        let closers = notation.closers();
+        let marks = closers.iter().chain(notation.openers).chain(notation.header_marks);
         let exits: Vec<&str> = marks.copied().filter(|mark| mark.len() > 1).collect();
         Self {
             quote: if let Arguments::Quoted(quote) = notation.arguments { quote } else { "" },

@@ -39,6 +39,11 @@ impl<'a> Lark<'a> {
         self.tokenizer.control(mark).is_some()
     }
 
+    /// The text before the first control token in `mark`, and the rest, if it has one.
+    pub fn split_at_control<'m>(&self, mark: &'m str) -> Option<(&'m str, &'m str)> {
+        self.tokenizer.controls.find(mark).map(|found| mark.split_at(found.start()))
+    }
+
     /// A notation's `marks`, with each control token in them as that token.
     pub fn marks(&self, marks: &str) -> String {
         self.around(marks, "", "")
@@ -65,9 +70,11 @@ impl<'a> Lark<'a> {
 
     /// Any text that meets `conditions`, up to the first `mark`, and that.
     pub fn until(&mut self, mark: &str, conditions: &str) -> String {
-        if self.is_control(mark) {
-            let text = self.terminal(format!("{ANY} {} {conditions}", lacking(&quoted(mark))));
-            return format!("{text} {}", self.marks(mark));
+        if let Some((before, rest)) = self.split_at_control(mark) {
+            // The control token ends the lexeme, which therefore takes the start of the mark too.
+            let text = if before.is_empty() { ANY.into() } else { format!("({ANY} {})", quoted(before)) };
+            let text = self.terminal(format!("{text} {} {conditions}", lacking(&quoted(mark))));
+            return format!("{text} {}", self.marks(rest));
         }
         self.lazy(format!("({ANY} {}) {conditions}", quoted(mark)))
     }

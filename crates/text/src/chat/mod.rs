@@ -1,18 +1,20 @@
 //! Tools and reasoning: how each family is told of them, held to them, and understood.
 //!
 //! A [`crate::ChatTemplate`] turns a [`Conversation`] into a [`Prompt`], whose [`ReplyParser`] then turns the reply's
-//! text into [`Piece`]s. What differs between families is in [`notation`].
+//! text into [`Piece`]s. What differs between families is in [`notations`].
 
 mod argument_rules;
 mod call_prefix;
 mod chat_format;
 mod elements;
 pub(crate) mod history;
+mod instructions;
 mod json;
 mod lark;
 mod loosen;
 mod markdown;
 mod notation;
+mod notations;
 mod output;
 mod parser;
 pub(crate) mod rules;

@@ -9,7 +9,7 @@ use super::call_prefix::{self, Call, CallPrefix, Header};
 use super::elements::ElementReader;
 use super::json::{Ending, JsonReader};
 use super::markdown::MarkdownState;
-use super::notation::{Arguments, HEADER_MARKS, Notation};
+use super::notation::{Arguments, Notation};
 use super::output::{Output, Piece, Space};
 use super::scanner::{End, Scanner};
 use super::signature::Signature;
@@ -47,7 +47,7 @@ enum State {
     Reasoning,
     AfterReasoning,
     Text,
-    /// At the header of one of gpt-oss's messages.
+    /// At a message's header.
     Header {
         in_reasoning: bool,
     },
@@ -95,7 +95,7 @@ impl ReplyParser {
         let state = match reply_start {
             ReplyStart::Reasoning => State::Reasoning,
             ReplyStart::Answer if continues => State::Text,
-            _ if chat_format.is_harmony() => State::Header { in_reasoning: false },
+            _ if chat_format.has_headers() => State::Header { in_reasoning: false },
             ReplyStart::Free | ReplyStart::Answer => State::Start,
         };
         let mut output = Output::default();
@@ -188,7 +188,10 @@ impl ReplyParser {
             State::AfterReasoning => self.after_reasoning(),
             State::Text => self.answer(),
             State::Header { in_reasoning } => self.header(in_reasoning),
-            State::BuiltInTool => self.input.before(&HEADER_MARKS).1.map(|_| State::Header { in_reasoning: false }),
+            State::BuiltInTool => {
+                let (_, mark) = self.input.before(self.chat_format.notation.header_marks);
+                mark.map(|_| State::Header { in_reasoning: false })
+            }
             State::CallPrefix { opener, announced } => self.prefix(opener, announced),
             State::Object { .. } => self.object(),
             State::Arguments { .. } => self.arguments(),
@@ -223,11 +226,11 @@ impl ReplyParser {
         let notation = self.chat_format.notation;
         let close = self.chat_format.reasoning.map_or("", |reasoning| reasoning.marks.close.trim());
         let openers: Vec<&str> = self.openers().filter(|opener| opener.len() > 1 && !self.must_call).collect();
-        let marks = [notation.header_marks(), &[close, self.reasoning_control()], &openers, notation.strays].concat();
+        let marks = [notation.header_marks, &[close, self.reasoning_control()], &openers, notation.strays].concat();
         let (text, mark) = self.input.before(&marks);
         self.think(&text);
         let Some(mark) = mark else { return self.input.is_finished().then_some(State::AfterReasoning) };
-        if notation.header_marks().contains(&mark) {
+        if notation.header_marks.contains(&mark) {
             return Some(State::Header { in_reasoning: true });
         }
         self.input.take(mark.len());
@@ -276,7 +279,7 @@ impl ReplyParser {
         }
         self.flush_tentative();
         let answer =
-            self.chat_format.reasoning.map(|reasoning| reasoning.answer).filter(|_| !self.chat_format.is_harmony());
+            self.chat_format.reasoning.map(|reasoning| reasoning.answer).filter(|_| !self.chat_format.has_headers());
         if let Some(answer) = answer
             && self.input.strip(answer.open)?
         {
@@ -289,13 +292,12 @@ impl ReplyParser {
     fn answer(&mut self) -> Option<State> {
         let notation = self.chat_format.notation;
         let openers: Vec<&str> = self.openers().collect();
-        let marks =
-            [notation.header_marks(), &[self.reasoning_control(), self.pending_close], &openers, notation.strays]
-                .concat();
+        let marks = [notation.header_marks, &[self.reasoning_control(), self.pending_close], &openers, notation.strays]
+            .concat();
         let (text, mark) = self.input.before(&marks);
         self.text(&text);
         let mark = mark?;
-        if notation.header_marks().contains(&mark) {
+        if notation.header_marks.contains(&mark) {
             return Some(State::Header { in_reasoning: false });
         } else if openers.contains(&mark) {
             let announced = notation.openers.contains(&mark);
@@ -328,20 +330,26 @@ impl ReplyParser {
     }
 
     fn header(&mut self, in_reasoning: bool) -> Option<State> {
+        let notation = self.chat_format.notation;
         let mut ahead = self.input.lookahead();
-        let Header { channel, recipient, starts_message } = call_prefix::header(&mut ahead, &self.tools)?;
+        let Header { channel, recipient, starts_message } = call_prefix::header(&mut ahead, notation, &self.tools)?;
+        let may_name_again = notation.recipient.is_some() && recipient.is_some() && !self.tools.is_empty();
+        if may_name_again && ahead.sees(&[notation.call.open.trim(), notation.function.unquoted().open])? {
+            self.input.take(ahead.at);
+            return Some(State::CallPrefix { opener: "", announced: true });
+        }
         let function = recipient.as_deref().and_then(|recipient| {
             // A model may put a tool in any namespace, or in none.
             let mut names = std::iter::successors(Some(recipient), |name| Some(name.split_once('.')?.1));
             recipient.strip_prefix("functions.").or_else(|| names.find(|name| self.tools.knows(name)))
         });
         if let Some(name) = function.filter(|name| !name.is_empty() && !self.tools.is_empty()) {
-            let is_bare = !(ahead.sees(&["{"])? || ahead.sees(&HEADER_MARKS)? || ahead.is_at_end()?);
+            let is_bare = !(ahead.sees(&["{"])? || ahead.sees(notation.header_marks)? || ahead.is_at_end()?);
             self.input.take(ahead.at);
-            if !is_bare {
-                return Some(self.call(name.into(), false));
-            }
             self.output.call(name.into());
+            if !is_bare {
+                return Some(State::Arguments { reader: Reader::Json(JsonReader::new(notation)), in_object: false });
+            }
             self.output.arguments(format!("{{{}: \"", Value::from(self.tools.signature(name).main_key())));
             return Some(State::Arguments { reader: Reader::BareString, in_object: false });
         }
@@ -382,8 +390,8 @@ impl ReplyParser {
     fn call(&mut self, name: String, in_object: bool) -> State {
         let notation = self.chat_format.notation;
         let reader = match notation.arguments {
-            Arguments::Elements { key, value } if !in_object => {
-                Reader::Elements(Box::new(ElementReader::new(notation, key, value, self.tools.signature(&name))))
+            Arguments::Elements(elements) if !in_object => {
+                Reader::Elements(Box::new(ElementReader::new(notation, elements, self.tools.signature(&name))))
             }
             _ if in_object => Reader::Json(JsonReader::new(notation).inside_call(self.tools.signature(&name))),
             _ => Reader::Json(JsonReader::new(notation)),
@@ -419,7 +427,7 @@ impl ReplyParser {
             Reader::Json(reader) => reader.read(&mut self.input, &mut json),
             Reader::Elements(reader) => reader.read(&mut self.input, &mut json),
             Reader::BareString => {
-                let (text, mark) = self.input.before(&HEADER_MARKS);
+                let (text, mark) = self.input.before(self.chat_format.notation.header_marks);
                 let has_ended = mark.is_some() || self.input.is_finished();
                 json = escaped(&text) + if has_ended { "\"}" } else { "" };
                 has_ended.then_some(Ending::Closed)
@@ -440,10 +448,11 @@ impl ReplyParser {
     }
 
     fn tail(&mut self, in_object: bool, is_closed: bool) -> Option<State> {
-        let Notation { section, call, function, .. } = self.chat_format.notation;
+        let Notation { section, call, function, arguments, .. } = self.chat_format.notation;
         self.input.take_space();
-        let mut ahead = self.input.lookahead();
+        let ahead = self.input.lookahead();
         if in_object && !is_closed {
+            let mut ahead = ahead;
             if ahead.sees(&["{"])? {
                 return Some(State::CallPrefix {
                     opener: "{",
@@ -453,6 +462,9 @@ impl ReplyParser {
                 self.input.take(ahead.at);
                 return Some(State::Tail { in_object, is_closed });
             }
+        }
+        if !is_closed && matches!(arguments, Arguments::Elements(_)) && ahead.sees(&[function.unquoted().open])? {
+            return Some(State::CallPrefix { opener: "", announced: true });
         }
         let closers = [call.close.trim(), section.close.trim()];
         let inner = [function.close.trim(), "}", "]", ",", ";"];

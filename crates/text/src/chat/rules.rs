@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::argument_rules::ArgumentRules;
 use super::lark::{ANY, Lark, lacking, quoted};
 use super::loosen::{TrialBudget, loosen};
-use super::notation::{ID_LENGTH, Notation, Reasoning};
+use super::notation::{ID_LENGTH, Id, IdForm, Notation, Reasoning};
 use super::signature::{Signature, arguments_schema};
 use super::{ChatFormat, Conversation, ReplyStart, Tool};
 use crate::grammar::json_rule;
@@ -84,7 +84,7 @@ impl<'a> Rules<'a> {
     ) -> Result<String, Error> {
         let Conversation { must_call, schema, .. } = conversation;
         let reasoning = self.chat_format.reasoning;
-        let in_channel = self.chat_format.is_harmony() && reply_start == ReplyStart::Answer;
+        let in_channel = self.chat_format.has_headers() && reply_start == ReplyStart::Answer;
         let calls = if in_channel { None } else { self.calls(conversation, signatures)? };
         if *must_call && calls.is_none() {
             return Err(Error::grammar("a call is required, and no tool is allowed"));
@@ -94,14 +94,15 @@ impl<'a> Rules<'a> {
         let text = match schema {
             _ if *must_call => None,
             Some(schema) => Some(self.lark().rule(json_rule(schema)?)),
-            None if self.chat_format.is_harmony() => Some(ANY.into()),
+            None if self.chat_format.has_headers() => Some(self.message(calls.as_deref())),
             None => {
                 // Where a call has a mark, the text that leads up to that may be empty.
                 alternatives.retain(|_| self.chat_format.notation.is_unmarked());
                 Some(self.free_text(conversation, calls.as_deref()))
             }
         };
-        let header = reasoning.filter(|_| self.chat_format.is_harmony() && !in_channel).map_or("", |it| it.answer.open);
+        let header =
+            reasoning.filter(|_| self.chat_format.has_headers() && !in_channel).map_or("", |it| it.answer.open);
         alternatives.extend(text.map(|text| format!("{} {text}", self.inner.lark.marks(header))));
         let answer = self.lark().rule(alternatives.join(" | "));
 
@@ -117,21 +118,34 @@ impl<'a> Rules<'a> {
             false => self.lark().until_or_end(first, &then),
         };
         Ok(match reply_start {
-            ReplyStart::Free => format!("{} {reasoned} | {answer}", self.lark().marks(marks.open.trim())),
+            ReplyStart::Free => format!("{} {reasoned} | {answer}", self.lark().marks(marks.open.trim_end())),
             _ => reasoned,
         })
     }
 
-    /// What comes before the first call's name. In a JSON object the name's key is left to the call, so that the
-    /// two are one lexeme, which free text cannot be.
-    fn lead(&self) -> String {
-        let Notation { section, call, .. } = self.chat_format.notation;
-        [section.open, call.open, self.function_lead()].concat()
+    /// The text of a message to the user. Where each call is a message of its own, `calls` may follow that.
+    fn message(&mut self, calls: Option<&str>) -> String {
+        let Notation { recipient, separator, .. } = *self.chat_format.notation;
+        match (recipient.and(separator), calls) {
+            (Some(separator), Some(calls)) => format!("{ANY} ({} {calls})?", self.lark().marks(separator)),
+            _ => ANY.into(),
+        }
     }
 
-    fn function_lead(&self) -> &'static str {
+    /// What comes before the first call's name.
+    fn lead(&self) -> String {
+        [self.chat_format.notation.section.open, &self.call_lead()].concat()
+    }
+
+    /// What comes before each call's name. A recipient's mark and a JSON object's key are left to the call, so that
+    /// they are one lexeme with the name. The lexer could not otherwise tell them from other headers or from text.
+    fn call_lead(&self) -> String {
         let notation = self.chat_format.notation;
-        if notation.is_json_object() { "" } else { notation.function.open }
+        match notation.recipient {
+            Some(_) => String::new(),
+            None if notation.is_json_object() => notation.call.open.into(),
+            None => [notation.call.open, notation.function.open].concat(),
+        }
     }
 
     /// All calls, from the end of [`Self::lead`] on.
@@ -140,7 +154,7 @@ impl<'a> Rules<'a> {
         conversation: &Conversation,
         signatures: &[Option<Signature>],
     ) -> Result<Option<String>, Error> {
-        let Notation { section, call, separator, .. } = self.chat_format.notation;
+        let Notation { section, separator, .. } = self.chat_format.notation;
         let beside_json = conversation.schema.is_some() && self.chat_format.notation.is_unmarked();
         let allowed = conversation.tools.iter().zip(signatures).filter(|(tool, _)| tool.allowed);
         let functions = allowed.map(|(tool, signature)| self.function(tool.name(), signature.as_ref(), beside_json));
@@ -150,8 +164,10 @@ impl<'a> Rules<'a> {
         }
         let one = self.lark().rule(functions.join(" | "));
         let more = separator.filter(|_| !conversation.one_call).map(|separator| {
-            let lead = [separator, call.open, self.function_lead()].concat();
-            format!("({} {one})*", self.lark().marks(&lead))
+            let lead = [separator, &self.call_lead()].concat();
+            // Nemotron and Laguna end their last call's line too. That must not commit them to another call.
+            let line_end = if lead.starts_with('\n') && section.close.is_empty() { r#""\n"?"# } else { "" };
+            format!("({} {one})* {line_end}", self.lark().marks(&lead))
         });
         let close = self.lark().marks(section.close);
         Ok(Some(self.lark().rule(format!("{one} {} {close}", more.unwrap_or_default()))))
@@ -160,11 +176,16 @@ impl<'a> Rules<'a> {
     /// One tool's call, from its name on. If it starts `beside_json` that may be the answer, it has JSON's lexemes.
     fn function(&mut self, name: &str, signature: Option<&Signature>, beside_json: bool) -> Result<String, Error> {
         let notation = self.chat_format.notation;
-        let Notation { function, name_end, id, .. } = notation;
+        let Notation { recipient, call, function, name_end, id, .. } = notation;
         let lark = &self.inner.lark;
         let name = self.chat_format.written_name(name);
-        let id =
-            id.map(|id| format!("({} /[a-zA-Z0-9]{{{ID_LENGTH}}}/ {})?", lark.marks(id.open), lark.marks(id.close)));
+        let id = id.map(|Id { marks, form }| {
+            let [open, close] = [marks.open, marks.close].map(|mark| lark.marks(mark));
+            match form {
+                IdForm::Random => format!("({open} /[a-zA-Z0-9]{{{ID_LENGTH}}}/ {close})?"),
+                IdForm::Counter => format!("{open} /[0-9]{{1,6}}/ {close}"),
+            }
+        });
         let id = id.unwrap_or_default();
         let (head, last_id) = if beside_json {
             let key = name_end.trim_matches(['"', ',', ':', ' ']);
@@ -172,6 +193,9 @@ impl<'a> Rules<'a> {
             (lexemes.join(" "), "")
         } else if notation.is_json_object() {
             (lark.around(function.open, &name, name_end), &*id)
+        } else if let Some(recipient) = recipient {
+            let header = lark.around(recipient.open, &name, recipient.close);
+            (format!("{header} {}", lark.around(&[call.open, function.open].concat(), &name, name_end)), "")
         } else if id.is_empty() {
             (lark.around("", &name, name_end), "")
         } else {
@@ -194,18 +218,20 @@ impl<'a> Rules<'a> {
             let names = names.join(" | ");
             conditions.push(lacking(&format!(r#"/"name" ?: ?"/ ({names}) /",[ \n]*"(arguments|parameters)"/"#)));
         }
-        let text = self.lark().terminal(format!("{ANY} {start} {}", conditions.join(" ")));
+        let conditions = format!("{start} {}", conditions.join(" "));
+        let text = self.lark().terminal(format!("{ANY} {conditions}"));
         let lead = self.lead();
         let mut alternatives = vec![text.clone()];
         for (opener, calls) in openers.iter().filter_map(|&opener| Some((opener, calls?))) {
             let rest = [opener, openers[0]].into_iter().find_map(|mark| lead.split_once(mark)).map_or("", |it| it.1);
             // The lexer must prove that a lexeme can still end, which for a lazy one with more conditions takes it past
             // its limits. None are needed, since the first opener to come ends the text.
-            let opened = match self.lark().is_control(opener) {
-                true => format!("{text} {}", self.lark().marks(opener)),
+            let opened = match self.lark().split_at_control(opener) {
+                Some(("", _)) => format!("{text} {}", self.lark().marks(opener)),
+                Some(_) => self.lark().until(opener, &conditions),
                 // A lazy lexeme would read on past the start of a call that has no mark.
-                false if notation.is_unmarked() => continue,
-                false => self.lark().until(opener, &start),
+                None if notation.is_unmarked() => continue,
+                None => self.lark().until(opener, &start),
             };
             alternatives.push(format!("{opened} {} {calls}", self.lark().marks(rest)));
         }

@@ -148,6 +148,25 @@ impl Signature {
         !options.is_empty() && options.iter().all(is_text)
     }
 
+    /// Whether `value` has a type that `key` takes, or is one that it lists.
+    pub(super) fn allows(&self, key: &str, value: &Value) -> bool {
+        self.options_of(key).iter().any(|option| match (option["enum"].as_array(), option["type"].as_str()) {
+            (Some(values), _) => values.contains(value),
+            (_, Some(kind)) => has_type(value, kind),
+            _ => true,
+        })
+    }
+
+    /// Whether the value of `key` may be a string.
+    pub(super) fn takes_string(&self, key: &str) -> bool {
+        let takes = |option: &&Value| match option["enum"].as_array() {
+            Some(values) => values.iter().any(Value::is_string),
+            None => option.get("type").is_none_or(|kind| kind == "string"),
+        };
+        let options = self.options_of(key);
+        options.is_empty() || options.iter().any(takes)
+    }
+
     /// Whether an element's text that starts with `first` is the value of `key` as it stands, however it goes on.
     pub(super) fn is_string(&self, key: &str, first: char) -> bool {
         let options = self.options_of(key);
@@ -160,13 +179,7 @@ impl Signature {
     /// value of another type that the schema allows.
     pub(super) fn typed(&self, key: &str, text: &str) -> String {
         let options = self.options_of(key);
-        let allows = |value: &Value| {
-            options.iter().any(|option| match (option["enum"].as_array(), option["type"].as_str()) {
-                (Some(values), _) => values.contains(value),
-                (_, Some(kind)) => has_type(value, kind),
-                _ => true,
-            })
-        };
+        let allows = |value: &Value| self.allows(key, value);
         let string = Value::from(text);
         let is_listed = options.iter().any(|option| option["enum"].as_array().is_some_and(|it| it.contains(&string)));
         let takes = |kind: &str| options.iter().any(|option| option["type"] == kind);

@@ -18,6 +18,14 @@ use crate::Error;
 /// The longest real templates have about 20 KiB.
 const MAX_SOURCE_KIB: usize = 1024;
 const NAME: &str = "template";
+/// The statements that minijinja lacks, each as a pattern with what stands for it.
+const STATEMENTS: [(&str, &str); 3] = [
+    // These blocks only mark text for training.
+    ("(?<end>end)?generation", "${end}with"),
+    // Kimi's templates in GGUF files have a queue in a namespace, and minijinja's lists cannot change.
+    (r"set _ = (?<list>\w+\.\w+)\.append\((?<item>\w+)\)", "set ${list} = ${list} + [${item}]"),
+    (r"set (?<item>\w+) = (?<list>\w+\.\w+)\.pop\(0\)", "set ${item} = ${list}[0] %}{% set ${list} = ${list}[1:]"),
+];
 
 /// What a template passed to `raise_exception`.
 #[derive(Debug, thiserror::Error)]
@@ -37,9 +45,13 @@ impl Jinja {
         let mut environment = Environment::empty();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
-        // `generation` blocks only mark text for training. Jinja reads every line ending as a newline.
-        let generation = Regex::new(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})").expect("the pattern is valid");
-        let source = generation.replace_all(source, "${1}${2}with${3}").replace("\r\n", "\n").replace('\r', "\n");
+        // Jinja reads every line ending as a newline.
+        let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
+        for (statement, replacement) in STATEMENTS {
+            let tag = Regex::new(&format!(r"(?<open>\{{%[-+]?\s*){statement}(?<close>\s*[-+]?%\}})"));
+            let replacement = format!("${{open}}{replacement}${{close}}");
+            source = tag.expect("the pattern is valid").replace_all(&source, replacement).into_owned();
+        }
         environment.add_template_owned(NAME, source).map_err(|error| Error::Template(error.to_string()))?;
         Ok(Self(environment))
     }

@@ -32,9 +32,11 @@ fn spaced_json(value: &Value) -> String {
     }
 }
 
-fn elements(arguments: &Value) -> String {
+/// Each argument in this `form`.
+fn elements(form: &str, arguments: &Value) -> String {
     let element = |(key, value): (&String, &Value)| {
-        format!("<parameter={key}>\n{}\n</parameter>\n", value.as_str().map_or(spaced_json(value), String::from))
+        let written = value.as_str().map_or(spaced_json(value), String::from);
+        form.replace("KEY", key).replace("IS_STRING", &value.is_string().to_string()).replace("VALUE", &written)
     };
     arguments.as_object().unwrap().iter().map(element).collect()
 }
@@ -64,7 +66,7 @@ pub const QWEN_XML: Family = Family {
     controls: "",
     reasoning: ["", "\n</think>\n\n"],
     call: "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
-    arguments: elements,
+    arguments: |all| elements("<parameter=KEY>\nVALUE\n</parameter>\n", all),
 };
 pub const QWEN_CODER: Family = Family { template: "Qwen3-Coder", reasoning: ["", ""], ..QWEN_XML };
 pub const HARMONY: Family = Family {
@@ -121,8 +123,94 @@ pub const R1: Family = Family {
         <｜tool▁call▁end｜><｜tool▁calls▁end｜>",
     arguments: spaced_json,
 };
-pub const FAMILIES: [&Family; 11] =
-    [&HERMES, &QWEN_XML, &QWEN_CODER, &HARMONY, &GEMMA, &LLAMA, &MINISTRAL, &MISTRAL_SMALL, &NEMO, &GRANITE_3, &R1];
+pub const NEMOTRON: Family =
+    Family { template: "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", reasoning: ["", "\n</think>\n"], ..QWEN_XML };
+pub const DEEPSEEK_V3_1: Family = Family {
+    template: "deepseek-ai-DeepSeek-V3.1",
+    controls: "<｜tool▁calls▁begin｜> <｜tool▁call▁begin｜> <｜tool▁sep｜> <｜tool▁call▁end｜> <｜tool▁calls▁end｜>",
+    reasoning: ["", "</think>"],
+    call: "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    arguments: spaced_json,
+};
+pub const DEEPSEEK_V4: Family = Family {
+    template: "deepseek-ai-DeepSeek-V4-Flash-0731",
+    controls: "",
+    reasoning: ["", "</think>"],
+    call: "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"NAME\">\nARGUMENTS</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    arguments: |all| elements("<｜DSML｜parameter name=\"KEY\" string=\"IS_STRING\">VALUE</｜DSML｜parameter>\n", all),
+};
+/// With a control token in the middle of each mark.
+pub const DEEPSEEK_V3_2: Family = Family {
+    template: "deepseek-ai-DeepSeek-V3.2",
+    controls: "｜DSML｜",
+    call: "\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"NAME\">\nARGUMENTS</｜DSML｜invoke>\n\
+        </｜DSML｜function_calls>",
+    ..DEEPSEEK_V4
+};
+pub const GLM_4_6: Family = Family {
+    template: "GLM-4.6",
+    controls: "",
+    reasoning: ["\n<think>", "</think>"],
+    call: "\n<tool_call>NAME\nARGUMENTS</tool_call>",
+    arguments: |all| elements("<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n", all),
+};
+pub const GLM_4_7: Family = Family {
+    template: "GLM-4.7-Flash",
+    controls: "",
+    reasoning: ["", "</think>"],
+    call: "<tool_call>NAMEARGUMENTS</tool_call>",
+    arguments: |all| elements("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>", all),
+};
+pub const LAGUNA_XS: Family = Family { template: "poolside-Laguna-XS.2", reasoning: ["", "\n</think>"], ..GLM_4_6 };
+const LAGUNA_S: Family = Family { template: "poolside-Laguna-S-2.1", ..GLM_4_7 };
+pub const KIMI: Family = Family {
+    template: "Kimi-K2-Thinking",
+    controls: "<|tool_calls_section_begin|> <|tool_call_begin|> <|tool_call_argument_begin|> <|tool_call_end|> \
+        <|tool_calls_section_end|>",
+    reasoning: ["<think>", "</think>"],
+    call: "<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>ARGUMENTS\
+        <|tool_call_end|><|tool_calls_section_end|>",
+    arguments: spaced_json,
+};
+pub const MINIMAX: Family = Family {
+    template: "MiniMax-M2",
+    controls: "",
+    reasoning: ["", "\n</think>\n\n"],
+    call: "<minimax:tool_call>\n<invoke name=\"NAME\">\nARGUMENTS</invoke>\n</minimax:tool_call>",
+    arguments: |all| elements("<parameter name=\"KEY\">VALUE</parameter>\n", all),
+};
+pub const MUSE: Family = Family {
+    template: "muse-glimmer",
+    controls: "<|start|> <|message|> <|eom|> <|eot|>",
+    reasoning: [" to=self<|message|>", "<|eom|><|start|>assistant"],
+    call: " to=NAME<|message|><atem:function_calls>\n<atem:invoke name=\"NAME\">\nARGUMENTS</atem:invoke>\n\
+        </atem:function_calls>",
+    arguments: |all| elements("<atem:parameter name=\"KEY\">VALUE</atem:parameter>\n", all),
+};
+pub const FAMILIES: [&Family; 22] = [
+    &HERMES,
+    &QWEN_XML,
+    &QWEN_CODER,
+    &HARMONY,
+    &GEMMA,
+    &LLAMA,
+    &MINISTRAL,
+    &MISTRAL_SMALL,
+    &NEMO,
+    &GRANITE_3,
+    &R1,
+    &NEMOTRON,
+    &DEEPSEEK_V3_1,
+    &DEEPSEEK_V3_2,
+    &DEEPSEEK_V4,
+    &GLM_4_6,
+    &GLM_4_7,
+    &LAGUNA_XS,
+    &LAGUNA_S,
+    &KIMI,
+    &MINIMAX,
+    &MUSE,
+];
 
 /// A family's template and tokenizer, ready to use.
 pub struct Model {
@@ -175,10 +263,15 @@ impl Family {
     }
 
     pub fn answer(&self, text: &str) -> String {
-        self.reply(&format!(
-            "{}{text}",
-            if self.template == HARMONY.template { "<|channel|>final<|message|>" } else { "" }
-        ))
+        self.reply(&format!("{}{text}", self.answer_header().unwrap_or_default()))
+    }
+
+    pub fn answer_header(&self) -> Option<&'static str> {
+        match self.template {
+            name if name == HARMONY.template => Some("<|channel|>final<|message|>"),
+            name if name == MUSE.template => Some(" to=user<|message|>"),
+            _ => None,
+        }
     }
 }
 

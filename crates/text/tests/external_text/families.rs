@@ -10,6 +10,9 @@ const EXACT: [&str; 7] = ["llama2-model", "llama2", "internlm2", "gemma3", "gemm
 /// A GGUF cannot say that only some parts of a text get a leading space.
 const MISTRAL: [&str; 2] = ["mistral", "mistral-legacy"];
 
+/// The families that have the name of their pre-tokenizer.
+const NAMED: [&str; 7] = ["deepseek-v3", "glm4", "kimi-k2", "laguna", "llama4", "minimax-m2", "tekken-num3"];
+
 fn cases(fixture: &Fixture) -> Vec<(String, Vec<u32>)> {
     serde_json::from_value(fixture.json("expected.json")).unwrap()
 }
@@ -25,7 +28,7 @@ fn both(name: &str) -> [Tokenizer; 2] {
 
 #[test]
 fn ids_match_each_familys_library() {
-    for name in EXACT.into_iter().chain(MISTRAL).chain(["no-bytes"]) {
+    for name in EXACT.into_iter().chain(MISTRAL).chain(NAMED).chain(["no-bytes"]) {
         let [folder, gguf] = both(name);
         for (text, expected) in cases(&Fixture::family(name)) {
             assert_eq!(folder.encode(&text).unwrap(), expected, "{name}: {text:?}");
@@ -48,6 +51,24 @@ fn llama_cpp_tokenizes_our_gguf_alike() {
         let ours = load(if MISTRAL.contains(&name) { &gguf } else { fixture.folder() }).unwrap();
         assert!(ours.encode_prompt(&text).unwrap() == llama_cpp_ids(&fixture, &gguf, &text), "{name}");
     }
+}
+
+#[test]
+fn each_name_that_the_converter_writes_gives_its_familys_ids_and_no_others() {
+    let aliases = [("deepseek-v3", "joyai-llm"), ("glm4", "glm5"), ("glm4", "smaug-bpe")];
+    let mut distinct = Vec::new();
+    for (family, name) in NAMED.map(|name| (name, name)).into_iter().chain(aliases) {
+        let fixture = Fixture::family(family);
+        let gguf = fixture.gguf(|settings| drop(settings.insert("tokenizer.ggml.pre", name)));
+        let tokenizer = load(&gguf).unwrap();
+        for (text, expected) in cases(&fixture) {
+            assert_eq!(tokenizer.encode_prompt(&text).unwrap(), expected, "{name}: {text:?}");
+        }
+        // All have one vocabulary, so only their pre-tokenizers part them.
+        let ids = tokenizer.encode(&all_texts(&Fixture::family("llama2-model"))).unwrap();
+        distinct.extend((!distinct.contains(&ids)).then_some(ids));
+    }
+    assert_eq!(distinct.len(), NAMED.len());
 }
 
 #[test]
@@ -90,6 +111,12 @@ fn each_family_ends_an_answer_with_its_own_tokens() {
         ("gemma4", "<eos><turn|><|tool_response>"),
         ("qwen35", "<|endoftext|><|im_end|>"),
         ("gpt-oss", "<|return|><|call|>"),
+        ("deepseek-v3", "<｜end▁of▁sentence｜>"),
+        ("glm4", "<|endoftext|><|user|><|observation|>"),
+        ("kimi-k2", "[EOS]<|im_end|>[EOT]"),
+        ("laguna", "〈|EOS|〉</assistant>"),
+        ("llama4", "<|end_of_text|><|eot|>"),
+        ("minimax-m2", "[e~["),
     ] {
         for tokenizer in both(name) {
             let ends: Vec<u32> = (0..tokenizer.vocabulary_size() as u32).filter(|&id| tokenizer.is_end(id)).collect();
@@ -100,9 +127,15 @@ fn each_family_ends_an_answer_with_its_own_tokens() {
 
 #[test]
 fn a_message_that_spells_a_control_token_stays_text() {
-    for (name, control) in
-        [("llama2", "</s>"), ("gemma3", "<end_of_turn>"), ("gemma4", "<|channel>"), ("gpt-oss", "<|end|>")]
-    {
+    for (name, control) in [
+        ("llama2", "</s>"),
+        ("gemma3", "<end_of_turn>"),
+        ("gemma4", "<|channel>"),
+        ("gpt-oss", "<|end|>"),
+        ("deepseek-v3", "<｜User｜>"),
+        ("kimi-k2", "<|tool_call_begin|>"),
+        ("laguna", "</assistant>"),
+    ] {
         for tokenizer in both(name) {
             let template = ChatTemplate::new(&format!("{{{{ messages[0].content }}}}{control}"), &tokenizer).unwrap();
             let ids = template.encode(&tokenizer, &[Message::new("user", format!("the {control} tide"))]).unwrap();

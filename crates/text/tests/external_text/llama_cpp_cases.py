@@ -14,6 +14,7 @@ TOKEN = re.compile(
     r'//[^\n]*|/\*.*?\*/|R"(?P<fence>\w*)\(.*?\)(?P=fence)"|"(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])*\'|\w+|\S', re.DOTALL
 )
 MESSAGE = ["role", "content", "parts", "calls", "reasoning"]
+TYPES = [["common_chat_tool"], ["common_chat_msg"], ["const", "char", "*"], ["const", "std", ":", ":", "string"]]
 FIELDS = {"reasoning_content": "reasoning"}
 
 
@@ -22,10 +23,17 @@ def assistant(content="", reasoning="", name="", arguments="", call_id=""):
     return {"role": "assistant", "content": content, "reasoning": reasoning, "calls": calls}
 
 
+def with_calls(reasoning, content, calls):
+    return assistant(content, reasoning) | {"calls": calls}
+
+
 HELPERS = {
     "simple_assist_msg": assistant,
     "message_with_tool_calls": lambda name, arguments: assistant("", "", name, arguments),
     "message_with_content_and_tool_call": lambda content, name, arguments: assistant(content, "", name, arguments),
+    "message_with_tool_calls_and_reasoning": lambda name, given, reasoning: assistant("", reasoning, name, given),
+    "message_with_reasoning_and_tool_call": lambda reasoning, name, given: assistant("", reasoning, name, given),
+    "message_with_reasoning_content_and_multiple_tool_calls": with_calls,
 }
 
 
@@ -55,6 +63,12 @@ class Source:
         return values
 
     def value(self):
+        value = self.term()
+        while self.eat("+"):
+            value += self.term()
+        return value
+
+    def term(self):
         if self.tokens[self.at].endswith('"'):
             text = ""
             while self.tokens[self.at].endswith('"'):
@@ -102,7 +116,10 @@ class Source:
         templates = []
         while self.at < len(self.tokens):
             name = self.tokens[self.at]
-            if self.eat("common_chat_tool") or self.eat("common_chat_msg") or self.eat("const", "char", "*"):
+            if self.sees("auto") and self.tokens[self.at + 3] in HELPERS:
+                self.at += 1
+                self.definition()
+            elif any(self.eat(*kind) for kind in TYPES):
                 self.definition()
             elif self.eat("auto", "&", "path", ":") and self.sees("{"):
                 self.names["path"] = self.value()

@@ -8,7 +8,7 @@ use crate::common::reading::Reply;
 /// A cost that grew with the square of a reply's length would take minutes here.
 #[test]
 fn a_reply_of_half_a_megabyte_is_parsed_like_a_short_one() {
-    for family in [&HERMES, &QWEN_XML, &HARMONY, &GEMMA] {
+    for family in [&HERMES, &QWEN_XML, &HARMONY, &GEMMA, &GLM_4_7] {
         let parser = family.model().prompt(&conversation()).parser;
         let call = family.call("patch", &json!({"input": "@"}));
         let (head, tail) = call.split_once('@').unwrap();

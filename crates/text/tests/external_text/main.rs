@@ -20,6 +20,8 @@ mod tools;
 // These run again here, where `fixtures` gives them each family's own vocabulary and template.
 #[path = "../text/call_grammars.rs"]
 mod call_grammars;
+#[path = "../text/elements.rs"]
+mod elements;
 #[path = "../text/notations.rs"]
 mod notations;
 #[path = "../text/schemas.rs"]

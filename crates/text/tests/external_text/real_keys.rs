@@ -40,3 +40,17 @@ fn a_familys_vocabulary_that_names_no_pre_tokenizer_gets_the_familys() {
     assert_llama_cpps_ids("llama-bpe", |settings| drop(settings.remove("tokenizer.ggml.pre")));
     assert_llama_cpps_ids("qwen2", |settings| drop(settings.insert("tokenizer.ggml.pre", "default")));
 }
+
+#[test]
+fn deepseeks_and_qwen35s_vocabularies_give_llama_cpps_ids() {
+    assert_llama_cpps_ids("deepseek-llm", |_| ());
+    assert_llama_cpps_ids("deepseek-coder", |_| ());
+    // These ids are of text that has not been composed, as Qwen's own tokenizer would compose it.
+    assert_llama_cpps_ids("qwen35", |settings| drop(settings.insert("tokenizer.ggml.normalizer.nfc", false)));
+}
+
+/// SmolLM3 has Llama 3's words, and the ids that are expected of those are transformers'.
+#[test]
+fn smollm3s_name_for_llama_3s_vocabulary_gives_its_ids() {
+    assert_llama_cpps_ids("llama-bpe", |settings| drop(settings.insert("tokenizer.ggml.pre", "smaug-bpe")));
+}

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
-use outcore_text::{ChatTemplate, Conversation, Message, Tokenizer, Tool, ToolCall};
+use outcore_text::{ChatTemplate, Conversation, Message, Piece, Tokenizer, Tool, ToolCall};
 use serde_json::{Value, json};
 
 use crate::common::reading::{Reply, characters, follows};
 use crate::fixtures::*;
 
 /// Matches the templates of the families that have a notation.
-const FAMILIES: &str = r"Qwen(-|3\.|3-Coder)|gpt-oss|google-gemma-4|meta-llama|[Mm]istral|[Rr]1|granite-3|Hermes";
-const LEAST_CASES: usize = 160;
+const FAMILIES: &str = concat!(
+    r"Qwen(-|3\.|3-Coder)|gpt-oss|google-gemma-4|meta-llama|[Mm]istral|[Rr]1|granite-3|Hermes",
+    r"|Nemotron-3|DeepSeek-V|GLM-|Kimi-K2|MiniMax-M2|muse-glimmer",
+);
+const LEAST_CASES: usize = 247;
 
 const RAW_REASONING: &str = "it asks for reasoning to stay in the text, marks and all, which no API of ours offers";
 const FENCED_JSON: &str = "its JSON is in a code block, which our grammar for the schema does not let a model write";
@@ -87,6 +90,15 @@ fn check(case: &Value, template: &ChatTemplate, tokenizer: &Tokenizer) -> Option
     // It compares texts without the white space at their ends. The calls' ids are the server's own here.
     assert_eq!(found.reasoning.trim(), text(&expect["reasoning"]).trim(), "{label}");
     assert_eq!(found.text.trim(), text(&expect["content"]).trim(), "{label}");
+    // A call that is cut short has the text that has come of its arguments.
+    if let Some(call) = list(&expect["calls"]).find(|call| serde_json::from_str::<Value>(text(&call[1])).is_err()) {
+        let [.., Piece::Call(name), Piece::Arguments(json)] = &found.pieces[..] else { panic!("{label}") };
+        assert!(
+            is_cut && call[0] == *name && json.trim_end_matches(':') == text(&call[1]).trim_end_matches([':', ' ']),
+            "{label}"
+        );
+        return None;
+    }
     let calls: Vec<Value> = list(&expect["calls"]).map(|call| json!([call[0], parsed(&call[1])])).collect();
     assert_eq!(found.calls(), json!(calls), "{label}");
     None
@@ -101,17 +113,20 @@ fn real_replies_parse_to_what_llama_cpp_expects_streamed_and_whole() {
     let tokenizer = load(&real_folder(SMOLLM2)).unwrap();
     let mut templates = BTreeMap::new();
     let mut left_out = Vec::new();
+    let mut passes = BTreeMap::<&str, usize>::new();
     for case in list(&cases) {
         let name = text(&case["template"]);
         let load = || ChatTemplate::new(&fs::read_to_string(source.join(name)).unwrap(), &tokenizer).unwrap();
         if let Some(reason) = check(case, templates.entry(name).or_insert_with(load), &tokenizer) {
             println!("left out, since {reason}: {name} {}", case["reply"]);
             left_out.push(reason);
+        } else {
+            *passes.entry(name).or_default() += 1;
         }
     }
     let passed = list(&cases).count() - left_out.len();
-    println!("{passed} cases pass, under {} templates", templates.len());
+    println!("{passed} cases pass, under these templates: {passes:#?}");
     let count = |reason| left_out.iter().filter(|&&it| it == reason).count();
-    assert_eq!([RAW_REASONING, FENCED_JSON].map(count), [4, 3]);
+    assert_eq!([RAW_REASONING, FENCED_JSON].map(count), [5, 4]);
     assert!(passed >= LEAST_CASES, "only {passed} cases were found");
 }

@@ -4,17 +4,19 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use outcore_text::{ChatTemplate, Conversation, Message, ToolCall};
+use outcore_formats::ModelFile;
+use outcore_text::{ChatTemplate, Conversation, Message, Tokenizer, ToolCall};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
 
 use crate::common::conversations::{conversation, object, text, tool};
+use crate::common::notations::DEEPSEEK_V4;
 use crate::fixtures::*;
 
 /// Parts of the names that the archive gives to the templates of the families that have a notation.
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 21] = [
     "Qwen-",
     "Qwen3-Coder",
     "Qwen3.5",
@@ -27,6 +29,15 @@ const FAMILIES: [&str; 12] = [
     "R1-Distill",
     "granite-3",
     "Hermes",
+    "DeepSeek-V",
+    "GLM-",
+    "Kimi-K2",
+    "Laguna",
+    "MiniMax-M2",
+    "muse-glimmer",
+    "Nemotron-3",
+    "SmolLM3",
+    "llama-cpp-deepseek",
 ];
 
 const TRANSFORMERS: &str = "
@@ -50,7 +61,7 @@ pub fn templates() -> Vec<(String, String)> {
     };
     let archive = read(oracle("OUTCORE_TEST_LLAMA_SOURCE").join("models/templates"));
     let mut all: Vec<_> = archive.filter(|(name, _)| FAMILIES.iter().any(|family| name.contains(family))).collect();
-    assert!(all.len() >= 19, "the archive has only {} of them", all.len());
+    assert!(all.len() >= 35, "the archive has only {} of them", all.len());
     all.extend(env::var_os("OUTCORE_TEST_TEMPLATES").into_iter().flat_map(|folder| read(folder.into())));
     all.sort();
     all
@@ -102,6 +113,10 @@ fn for_transformers(conversation: &Conversation) -> Value {
         entry
     };
     let mut case = Value::Object(conversation.variables.clone());
+    if let Some(effort) = conversation.variables.get("reasoning_effort") {
+        // Muse has another name for it.
+        case["reasoning_strength"] = effort.clone();
+    }
     case["conversation"] = conversation.messages.iter().map(message).collect();
     if !conversation.tools.is_empty() {
         case["tools"] =
@@ -110,8 +125,19 @@ fn for_transformers(conversation: &Conversation) -> Value {
     case
 }
 
-#[test]
-fn each_renders_as_in_transformers_unless_that_fails_or_loses_text() {
+/// Whether a prompt has the conversation's words, and its turns in their order.
+fn is_whole(conversation: &Conversation, prompt: &str) -> bool {
+    let places = conversation.messages.iter().filter_map(|message| prompt.find(message.content.get(..9)?));
+    lost_words(conversation, prompt).is_empty() && places.is_sorted()
+}
+
+/// Kimi's templates get its own form of each call's id.
+fn with_kimis_ids(conversation: &Conversation, prompt: &str) -> String {
+    let calls = conversation.messages.iter().flat_map(|message| &message.tool_calls).enumerate();
+    calls.fold(prompt.into(), |prompt, (number, call)| prompt.replace(&call.id, &format!("functions.tide:{number}")))
+}
+
+fn cases() -> Vec<Conversation> {
     let chats = ["user", "system user", "user assistant user", "system user thought+assistant user", "user user"];
     let rounds = [
         "system user call result",
@@ -136,6 +162,36 @@ fn each_renders_as_in_transformers_unless_that_fails_or_loses_text() {
             cases.push(Conversation { variables: object(variables), ..conversation(turns, true) });
         }
     }
+    cases
+}
+
+#[test]
+fn a_folder_of_deepseek_v4_gets_the_prompts_of_llama_cpps_template() {
+    let fixture = Fixture::new(SMOLLM2);
+    fixture.edit("tokenizer_config.json", |json| json["chat_template"] = Value::Null);
+    // The weights are opened as Llama's, and the tokenizer reads the folder's files again.
+    let model = ModelFile::open(fixture.folder()).unwrap();
+    fixture.edit("config.json", |json| json["model_type"] = "deepseek_v4".into());
+    let tokenizer = Tokenizer::load(&model).unwrap();
+    let ours = ChatTemplate::of_model(&tokenizer).unwrap();
+    let theirs = ChatTemplate::new(&template_source(&DEEPSEEK_V4), &tokenizer).unwrap();
+    let mut without_arguments = conversation("user call result", true);
+    without_arguments.messages[1].tool_calls[0].arguments.clear();
+    for mut case in cases().into_iter().chain([without_arguments]) {
+        for more in [
+            json!({}),
+            json!({"enable_thinking": true, "reasoning_effort": "high"}),
+            json!({"reasoning_effort": "max", "drop_thinking": false}),
+        ] {
+            case.variables.extend(object(more));
+            assert_eq!(text(&ours, &tokenizer, &case).unwrap(), text(&theirs, &tokenizer, &case).unwrap());
+        }
+    }
+}
+
+#[test]
+fn each_renders_as_in_transformers_unless_that_fails_or_loses_text() {
+    let cases = cases();
     let (names, sources): (Vec<_>, Vec<_>) = templates().into_iter().unzip();
     let fixture = Fixture::new(SMOLLM2);
     let given = json!({"templates": sources, "cases": Vec::from_iter(cases.iter().map(for_transformers))});
@@ -148,15 +204,17 @@ fn each_renders_as_in_transformers_unless_that_fails_or_loses_text() {
     let mut same = 0;
     for ((name, source), expected) in names.iter().zip(&sources).zip(expected.as_array().unwrap()) {
         let template = ChatTemplate::new(source, &tokenizer).unwrap();
+        let earlier = same;
         for (case, expected) in cases.iter().zip(expected.as_array().unwrap()) {
             let found = text(&template, &tokenizer, case).unwrap_or_else(|error| error.to_string());
             // Where a template opens reasoning that was turned off, the prompt closes it.
             let is_off = case.variables.get("enable_thinking") == Some(&json!(false));
-            let is_same = *expected == found || (is_off && *expected == found.trim_end_matches("\n</think>\n\n"));
-            let is_whole = expected.as_str().is_some_and(|expected| lost_words(case, expected).is_empty());
+            let expected = expected.as_str().unwrap_or_default();
+            let expected = if name.contains("Kimi") { &with_kimis_ids(case, expected) } else { expected };
+            let added = found.strip_prefix(expected);
+            let is_same = added.is_some_and(|added| added.is_empty() || is_off && added.trim() == "</think>");
             same += usize::from(is_same);
-            if !is_same && (is_whole || !lost_words(case, &found).is_empty()) {
-                let expected = expected.as_str().unwrap_or_default();
+            if !is_same && (is_whole(case, expected) || !lost_words(case, &found).is_empty()) {
                 let common = found.chars().zip(expected.chars()).take_while(|(ours, theirs)| ours == theirs).count();
                 let [ours, theirs] = [&*found, expected]
                     .map(|it| String::from_iter(it.chars().skip(common.saturating_sub(30)).take(160)));
@@ -164,6 +222,7 @@ fn each_renders_as_in_transformers_unless_that_fails_or_loses_text() {
                 faults.push(format!("{name} {roles:?}\n  ours:   {ours:?}\n  theirs: {theirs:?}"));
             }
         }
+        println!("{name}: {} of {}", same - earlier, cases.len());
     }
     let count = names.len() * cases.len();
     println!("{same} of {count} prompts of {} templates are the same", names.len());

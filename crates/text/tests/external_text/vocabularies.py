@@ -5,6 +5,7 @@
 Each gets FOLDER/NAME with its tokenizer files and `expected.json`, a list of [text, ids].
 """
 
+import base64
 import io
 import json
 import random
@@ -15,7 +16,11 @@ from pathlib import Path
 import sentencepiece
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.tokenization_utils_base import generate_merges
+
+sys.path.append(str(Path(__file__).parents[4] / "tests"))
+from tiny import vocabularies as tiny
 
 WORDS = ["the", "tide", "turns", "There", "Harbour", "HARBOUR", "it's", "WE'LL", "1234567", ">", "</", ".", "/"]
 WORDS += ["café", "cafe\u0301", "漢字", "नमस्ते"]
@@ -25,6 +30,7 @@ GEMMA3 = ["<start_of_turn>", "<end_of_turn>"]
 GEMMA4 = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_response>"]
 GEMMA4 += ["<|tool_call>", "<tool_call|>", '<|"|>']
 HARMONY = ["<|return|>", "<|channel|>", "<|start|>", "<|end|>", "<|message|>", "<|call|>", "<|constrain|>"]
+KIMI = ["[EOS]", "<|im_end|>", "[EOT]", "<|tool_call_begin|>"]
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 O200K = (
@@ -98,6 +104,38 @@ def byte_level(pattern, **options):
     return tokenizer
 
 
+def like(pre, trained):
+    """The `trained` vocabulary, under the pipeline that GGUF has this name for."""
+    merges = [tuple(merge) for merge in trained["merges"]]
+    tokenizer = Tokenizer(models.BPE(trained["vocab"], merges, ignore_merges=pre in tiny.WHOLE_WORDS))
+    tokenizer.pre_tokenizer = tiny.pre_tokenizer(pre)
+    if pre in tiny.COMPOSED:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def save_like(folder, pre, trained, end, controls=(), words=()):
+    save_json(
+        folder, transformers.TokenizersBackend(tokenizer_object=like(pre, trained), eos_token=end), controls, words
+    )
+
+
+def save_kimi(folder, trained):
+    """transformers converts a tiktoken file to all the merges that spell a token, in the order of the tokens."""
+    folder.mkdir()
+    ranks = trained["vocab"]
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    lines = [f"{base64.b64encode(bytes(map(byte_of.get, token))).decode()} {rank}\n" for token, rank in ranks.items()]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    listed = {len(ranks) + index: {"content": it, "special": "tool" not in it} for index, it in enumerate(KIMI)}
+    config = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": listed, "eos_token": KIMI[0]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    merges = generate_merges(ranks, {token: -rank for token, rank in ranks.items()})
+    tokenizer = like("kimi-k2", {"vocab": ranks, "merges": merges})
+    tokenizer.add_special_tokens(KIMI)
+    record(folder, lambda text: tokenizer.encode(text).ids, KIMI)
+
+
 def main():
     out = Path(sys.argv[1])
     shutil.rmtree(out, ignore_errors=True)
@@ -132,6 +170,17 @@ def main():
     merges = [tuple(merge) for merge in trained["merges"]]
     save_json(out / "qwen35", transformers.Qwen3_5Tokenizer(vocab=trained["vocab"], merges=merges), ["<|im_end|>"])
     save_json(out / "gpt-oss", transformers.TokenizersBackend(tokenizer_object=o200k, eos_token=HARMONY[0]), HARMONY)
+
+    save_like(out / "deepseek-v3", "deepseek-v3", trained, "<｜end▁of▁sentence｜>", words=["<｜User｜>", "｜DSML｜"])
+    save_like(out / "glm4", "glm4", trained, "<|endoftext|>", ["<|user|>", "<|observation|>"])
+    save_like(out / "minimax-m2", "minimax-m2", trained, "[e~[")
+    save_like(out / "laguna", "laguna", trained, "〈|EOS|〉", words=["</assistant>"])
+    save_like(out / "llama4", "llama4", trained, "<|end_of_text|>", ["<|eom|>", "<|eot|>"])
+    save_like(out / "tekken-num3", "tekken-num3", trained, "</s>")
+    save_kimi(out / "kimi-k2", trained)
+    # These two list the ends of a turn only here.
+    for name, ends in [("glm4", [500, 501, 502]), ("laguna", [500, 501])]:
+        (out / name / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
 
 
 if __name__ == "__main__":

@@ -62,3 +62,19 @@ fn a_template_fails_with_its_reason() {
     assert_refused(render(&" ".repeat(2 << 20)), "1024 KiB");
     assert_refused(ChatTemplate::of_model(&tokenizer).unwrap().render(&[]), "there are none");
 }
+
+#[test]
+fn a_tiktoken_file_is_refused_by_its_fault() {
+    let fixture = Fixture::with_files([]);
+    fixture.write("tiktoken.model", "YQ== 0\n");
+    assert_refused(load(fixture.folder()), "a vocabulary in tiktoken.model alone");
+    fixture.write("tokenizer_config.json", r#"{"tokenizer_class": "TikTokenTokenizer"}"#);
+    assert_eq!(load(fixture.folder()).unwrap().encode("aa").unwrap(), [0, 0]);
+    let long = format!("{} 1", "YWFh".repeat(400));
+    for line in ["Yg==", "Yg== one", "Y!== 1", &long] {
+        fixture.write("tiktoken.model", format!("YQ== 0\n{line}\n"));
+        assert_refused(load(fixture.folder()), "line 2 is not a token and its rank");
+    }
+    fixture.write("tiktoken.model", "YQ== 4000000000\n");
+    assert_refused(load(fixture.folder()), "a token with id 4000000000");
+}

@@ -58,7 +58,7 @@ fn a_forced_call_keeps_all_of_its_schema_but_what_no_grammar_can_enforce() {
         (json!({"type": "integer", "$ref": "#/nowhere"}), json!(1), json!(true)),
         (json!({"type": "array", "items": {"type": "text"}, "maxItems": 1}), json!([1]), json!([1, 2])),
     ];
-    for family in [&HERMES, &QWEN_XML, &GEMMA, &MINISTRAL] {
+    for family in [&HERMES, &QWEN_XML, &GEMMA, &MINISTRAL, &DEEPSEEK_V4] {
         let model = family.model();
         for (odd, passes, fails) in &odd_parameters {
             let properties = json!({"days": {"enum": [1, 2]}, "odd": odd});
@@ -80,7 +80,7 @@ fn parameters_may_be_a_reference_a_choice_or_free() {
         {"properties": {"a": {"type": "integer"}}, "required": ["a"]},
         {"properties": {"b": {"type": ["string", "null"]}}, "required": ["b"]},
     ]});
-    for family in [&HERMES, &QWEN_XML, &GEMMA] {
+    for family in [&HERMES, &QWEN_XML, &GEMMA, &DEEPSEEK_V4, &GLM_4_7] {
         let model = family.model();
         for (parameters, arguments) in [
             (json!({"$ref": "#/$defs/node", "$defs": {"node": node}}), json!({"id": "1", "next": {"id": "2"}})),

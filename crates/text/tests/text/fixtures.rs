@@ -38,7 +38,7 @@ pub fn template_source(family: &Family) -> String {
         _ => "",
     };
     let call = family.call("f", &serde_json::json!({"a": "b"}));
-    let marks = [signs, &call, &family.answer(""), open, close].concat();
+    let marks = [signs, &call, &family.answer(""), open, close].join(" ");
     format!("{{# tools {marks} #}}{{{{ messages[0].content }}}}assistant\n{ending}")
 }
 

@@ -109,12 +109,13 @@ fn a_spelled_control_token_stays_text_beside_a_call_and_in_a_printed_list() {
     assert_eq!(ids.iter().filter(|&&id| TOKENIZER.is_end(id)).count(), 3);
 }
 
+fn prompt(source: &str, variables: Value) -> String {
+    let conversation = Conversation { variables: object(variables), ..conversation("user", false) };
+    text(&ChatTemplate::new(source, &TOKENIZER).unwrap(), &TOKENIZER, &conversation).unwrap()
+}
+
 #[test]
 fn an_effort_becomes_the_nearest_that_the_template_knows() {
-    let prompt = |source: &str, variables: Value| {
-        let conversation = Conversation { variables: object(variables), ..conversation("user", false) };
-        text(&ChatTemplate::new(source, &TOKENIZER).unwrap(), &TOKENIZER, &conversation).unwrap()
-    };
     let strict = "{% set effort = reasoning_effort | default('xhigh') %}\
         {{ raise_exception('effort') if effort not in ('xhigh', 'medium', 'low', 'brisk') else effort }}";
     let lenient = "{{ {'high': 'more', 'max': 'most'}[reasoning_effort] | default('usual') }}";
@@ -130,4 +131,38 @@ fn an_effort_becomes_the_nearest_that_the_template_knows() {
     let always = format!("{{{{ raise_exception('it must think') if enable_thinking is false }}}}{strict}");
     assert_eq!(prompt(&always, json!({"enable_thinking": false})), "low");
     assert_eq!(prompt(&always, json!({"enable_thinking": false, "reasoning_effort": "high"})), "xhigh");
+}
+
+#[test]
+fn a_default_effort_that_the_template_prints_has_its_place_among_the_others() {
+    let source = "{{ (reasoning_effort if reasoning_effort in ['low', 'high'] else 'max') | capitalize }}";
+    let efforts = ["none", "minimal", "low", "medium", "high", "xhigh", "max", "unheard"];
+    let prompts = efforts.map(|effort| prompt(source, json!({"reasoning_effort": effort})));
+    assert_eq!(prompts.join(" "), "Low Low Low High High Max Max Max");
+}
+
+#[test]
+fn the_switch_and_the_effort_reach_a_template_under_its_own_names() {
+    let source = "{{ '<think>' if thinking else '</think>' }}";
+    for (variables, expected) in [
+        (json!({}), "</think>"),
+        (json!({"enable_thinking": true}), "<think>"),
+        (json!({"enable_thinking": false, "thinking": true}), "<think>"),
+        (json!({"enable_thinking": true, "thinking": false}), "</think>"),
+    ] {
+        assert_eq!(prompt(source, variables), expected);
+    }
+    let source = "{{ reasoning_strength | default('usual') }}";
+    assert_eq!(prompt(source, json!({"reasoning_effort": "minimal"})), "low");
+    assert_eq!(prompt(source, json!({"reasoning_effort": "low", "reasoning_strength": "xhigh"})), "xhigh");
+}
+
+#[test]
+fn kimis_calls_are_numbered_through_the_conversation() {
+    let source = "{# <|tool_calls_section_begin|> #}{% for it in messages %}\
+        {% for call in it.tool_calls %}[{{ call.id }} {{ call.function.arguments | length }}]{% endfor %}\
+        {{ '(' ~ it.tool_call_id ~ ')' if it.role == 'tool' }}{{ it.content }}{% endfor %}";
+    let template = ChatTemplate::new(source, &TOKENIZER).unwrap();
+    let found = outline(&template, "user calls result result call result").replace("functions.tide", "f");
+    assert_eq!(found, "0[f:0 3][f:1 3](f:0)2(f:1)3[f:2 3](f:2)5");
 }

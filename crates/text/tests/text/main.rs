@@ -5,6 +5,7 @@ mod call_grammars;
 mod chat;
 #[path = "../common/mod.rs"]
 mod common;
+mod elements;
 mod fixtures;
 mod histories;
 mod keys;

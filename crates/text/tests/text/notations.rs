@@ -28,7 +28,8 @@ fn a_long_string_with_marks_in_it_comes_through_exactly() {
     for family in FAMILIES {
         let model = family.model();
         let reply = family.reply(&family.call("patch", &arguments));
-        for must_call in [false, true] {
+        // Under a grammar, MiniMax's string ends at its first `</parameter>`.
+        for must_call in [false, family.template != MINIMAX.template] {
             let conversation = Conversation { must_call, ..conversation() };
             assert!(!must_call || model.allows(&conversation, &reply), "{}", family.template);
             assert_eq!(model.read(&conversation, &reply).calls(), json!([["patch", arguments]]), "{}", family.template);
@@ -50,7 +51,7 @@ fn a_strict_tools_call_inside_reasoning_counts_if_it_is_valid() {
         json!({"days": 2, "stops": [{"at": "noon"}]}),
         json!({"days": 2, "stops": [{"at": "12"}, {"at": "12"}, {"at": "12"}]}),
     ];
-    for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.template != HARMONY.template) {
+    for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.answer_header().is_none()) {
         let model = family.model();
         let read =
             |arguments| model.read(&strict, &format!("{}Hm.{}", family.reasoning[0], family.call("tide", arguments)));
@@ -61,7 +62,7 @@ fn a_strict_tools_call_inside_reasoning_counts_if_it_is_valid() {
 
 #[test]
 fn a_whole_call_that_ends_the_reply_inside_reasoning_is_a_call_and_a_mention_is_none() {
-    for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.template != HARMONY.template) {
+    for family in FAMILIES.into_iter().filter(|family| family.reasons() && family.answer_header().is_none()) {
         let model = family.model();
         let [open, close] = family.reasoning;
         let call = family.call("tide", &ARGUMENTS);

@@ -26,6 +26,8 @@ pub(crate) struct TemplateCaps {
     pub parallel_calls: bool,
     pub text_beside_call: TextBesideCall,
     pub results: bool,
+    /// The id of a call, both at the call and at its result.
+    pub ids: bool,
     /// A result that does not follow a call.
     pub stray_results: bool,
     /// A turn of the user's after a call or a result, with no answer between.
@@ -74,10 +76,19 @@ impl TemplateCaps {
                 Some(_) => TextBesideCall::Kept,
             },
             results,
+            ids: results && shows_ids(&render),
             stray_results: keeps("user result") && keeps("user call result assistant result assistant user"),
             user_after_call: keeps(&format!("user {round} user")),
         }
     }
+}
+
+fn shows_ids(render: impl Fn(Vec<Value>) -> Option<String>) -> bool {
+    let mut probe = Probe::of("user call result");
+    let id = probe.word();
+    probe.messages[1]["tool_calls"][0]["id"] = id.as_str().into();
+    probe.messages[2]["tool_call_id"] = id.as_str().into();
+    render(probe.messages).is_some_and(|prompt| prompt.matches(&id).count() > 1)
 }
 
 /// A conversation in which each text, call and result is a word of its own.

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub(crate) use self::caps::TemplateCaps;
 use self::caps::TextBesideCall;
 pub(crate) use self::splices::Splices;
-use super::notation::Marks;
+use super::notation::{IdForm, Marks, Notation};
 use super::{ChatFormat, Tool};
 use crate::jinja::is_quoted;
 use crate::{Message, ToolCall};
@@ -59,9 +59,11 @@ impl HistoryNormalizer<'_> {
         let mut messages: Vec<Message> = given.iter().map(|message| self.cleaned(message)).collect();
         if !self.chat_format.lists_tools && !offered.is_empty() {
             let system_count = messages.iter().take_while(|message| message.role == "system").count();
-            messages.insert(system_count, Message::new("system", self.chat_format.instructions(offered)));
+            let instructions = self.chat_format.list_tools(offered) + &Splices::how_to_call();
+            messages.insert(system_count, Message::new("system", instructions));
         }
         let mut messages = self.with_results_after_calls(messages);
+        number_calls(&mut messages, self.chat_format.notation);
         if self.takes_calls() && !self.caps.parallel_calls {
             messages = one_call_each(messages);
         }
@@ -99,7 +101,7 @@ impl HistoryNormalizer<'_> {
         let mut ordered = Vec::new();
         let mut waiting = Vec::new();
         let mut calls = OpenCalls::default();
-        let shows_ids = self.takes_results() && self.source.contains("tool_call_id");
+        let shows_ids = self.takes_results() && self.caps.ids;
         // The results since the last other message, each with the index of its call if that decides its order.
         let mut results: Vec<(Option<usize>, Message)> = Vec::new();
         for mut message in messages {
@@ -237,7 +239,7 @@ impl HistoryNormalizer<'_> {
                 TextBesideCall::Dropped => true,
             };
             // gpt-oss's template takes text or reasoning beside a call, and writes either as reasoning.
-            if self.chat_format.is_harmony() {
+            if self.chat_format.has_headers() && self.chat_format.notation.recipient.is_none() {
                 add_paragraph(&mut message.reasoning, &std::mem::take(&mut message.content));
             } else if is_misplaced {
                 call.name = splices.before_call(std::mem::take(&mut message.content), &call.name);
@@ -320,6 +322,23 @@ impl OpenCalls {
             _ => {}
         }
         own
+    }
+}
+
+/// Kimi's templates write a call's id in place of its name, and the model goes on in the form that it sees.
+fn number_calls(messages: &mut [Message], notation: &Notation) {
+    let Some(id) = notation.id.filter(|id| id.form == IdForm::Counter) else { return };
+    let mut numbered = HashMap::new();
+    let mut count = 0;
+    for message in messages {
+        for call in &mut message.tool_calls {
+            let own = format!("{}{}{}{count}", notation.function.open, call.name, id.marks.open);
+            numbered.insert(std::mem::replace(&mut call.id, own.clone()), own);
+            count += 1;
+        }
+        if let Some(own) = numbered.get(&message.tool_call_id) {
+            message.tool_call_id.clone_from(own);
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 use crate::chat::ChatFormat;
+use crate::chat::notation::{Notation, marks};
 
 /// What starts and ends a placeholder. No filter escapes it, and no text has it: it never leaves this process.
 static BRACKET: LazyLock<String> = LazyLock::new(|| format!("x{:016x}x", RandomState::new().hash_one(0)));
@@ -18,6 +19,11 @@ impl Splices {
         BRACKET.repeat(2)
     }
 
+    /// A placeholder for the instructions' example of a call, whose marks are to be control tokens.
+    pub fn how_to_call() -> String {
+        format!("{0}how{0}", *BRACKET)
+    }
+
     /// The name to give a call, so that `text` comes before it, where the model wrote it.
     pub fn before_call(&mut self, text: String, name: &str) -> String {
         self.0.push(text);
@@ -29,10 +35,16 @@ impl Splices {
         if !prompt.contains(&*BRACKET) {
             return prompt;
         }
-        let notation = chat_format.notation;
-        let opens = [notation.section.open, notation.call.open, notation.function.open];
+        let prompt = prompt.replace(&Self::how_to_call(), &chat_format.how_to_call());
+        let Notation { section, recipient, call, function, separator, reasoning, .. } = *chat_format.notation;
+        let opens = [section.open, call.open, function.open];
         let opener = opens.into_iter().find(|open| !open.is_empty()).unwrap_or_default().trim();
-        let gap = notation.separator.map_or("\n", |separator| if separator == "\n" { separator } else { "" });
+        let opener = recipient.map_or(opener, |recipient| recipient.open);
+        // Where a call is a message of its own, the text is one too.
+        let around = match recipient.and(reasoning).zip(separator) {
+            Some((reasoning, separator)) => marks(reasoning.answer.open, separator),
+            None => marks("", if matches!(separator, None | Some("\n")) { "\n" } else { "" }),
+        };
         let mut unplaced: Vec<Option<&str>> = self.0.iter().map(|text| Some(text.trim())).collect();
         let mut spliced = String::new();
         let mut pieces = prompt.split(&*BRACKET);
@@ -40,7 +52,9 @@ impl Splices {
             // A result may repeat the name of its call, so only the first of a number counts.
             let text = pieces.next().and_then(|number| unplaced.get_mut(number.parse::<usize>().ok()?)?.take());
             let (before, call) = piece.split_at(text.and_then(|_| piece.rfind(opener)).unwrap_or(piece.len()));
-            spliced.extend([before, text.unwrap_or_default(), text.map_or("", |_| gap), call]);
+            spliced += before;
+            spliced.extend(text.into_iter().flat_map(|text| [around.open, text, around.close]));
+            spliced += call;
         }
         spliced
     }
