@@ -13,6 +13,7 @@ mod disk;
 mod error;
 mod gguf;
 mod keys;
+mod latent;
 mod model_file;
 mod safetensors;
 mod selection;

@@ -56,6 +56,8 @@ pub(crate) enum Source {
     /// The transpose of each matrix of another tensor, which is not quantized. Any row takes a pass over its whole
     /// matrix.
     Transposed(Arc<Tensor>),
+    /// All rows of another tensor, in a stack of another height.
+    Reshaped(Arc<Tensor>),
     /// A function of each value of another tensor, in the view's type.
     Mapped(Arc<Tensor>, fn(f32) -> f32),
 }
@@ -128,6 +130,7 @@ impl Tensor {
                     })?;
                 }
             }
+            Source::Reshaped(whole) => whole.read(shards, rows, out)?,
             Source::Mapped(whole, function) => {
                 let mut values = vec![0.0; self.columns];
                 whole.visit(shards, rows, |row, stored| {

@@ -55,6 +55,11 @@ impl Tensor {
         Self { columns: selection.len(self.columns), ..self.view(|whole| Source::Columns(whole, selection)) }
     }
 
+    /// A view of a matrix as a stack of `count`, which must divide its rows.
+    pub(crate) fn stacked(&self, count: usize) -> Self {
+        Self { rows: self.rows / count, stack: count, ..self.view(Source::Reshaped) }
+    }
+
     pub(crate) fn transposed(&self) -> Self {
         Self { rows: self.columns, columns: self.rows, ..self.view(Source::Transposed) }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::{fused, header, ollama};
 use crate::disk::Shard;
 use crate::model_file::Contents;
-use crate::{Error, Settings};
+use crate::{Error, Settings, latent};
 
 pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
     let first = Shard::open(path)?;
@@ -47,6 +47,7 @@ pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
     // The view is of one model, however it is stored.
     settings.remove_prefix("split.");
     ollama::translate(&mut settings, &mut tensors)?;
+    latent::translate_early(&mut settings, &mut tensors)?;
     let tensors = fused::separate(&settings, tensors)?;
     Ok(Contents { shards, settings, tensors })
 }

@@ -1,6 +1,7 @@
 //! Converts transformers' names to GGUF's, and how each tensor is arranged there. Models and adapters share this.
 
 use super::families::Family;
+use crate::latent::Expansion;
 use crate::selection::Selection;
 use crate::{Settings, Tensor};
 use Transform::{Half, Rotated, Same};
@@ -39,6 +40,9 @@ pub(super) enum Transform {
     Kernel,
     /// Tiled logarithms of rates, which become negative rates.
     Decay,
+    /// The two stacks that [`Expansion`] makes of one matrix.
+    LatentKeys,
+    LatentValues,
     /// Matrices that are stored with a row for each input.
     Transposed(&'static Transform),
 }
@@ -127,6 +131,7 @@ pub(super) struct Layout {
     delta_value_heads: usize,
     /// The outputs of a delta net's queries and keys together.
     delta_keys: usize,
+    pub expansion: Expansion,
 }
 
 impl Layout {
@@ -144,6 +149,7 @@ impl Layout {
             delta_key_heads: or_zero("ssm.group_count"),
             delta_value_heads: or_zero("ssm.time_step_rank"),
             delta_keys: 2 * or_zero("ssm.group_count") * or_zero("ssm.state_size"),
+            expansion: Expansion { heads, value_size: or_zero("attention.value_length_mla") },
         }
     }
 
@@ -214,6 +220,7 @@ impl Layout {
             }
             Transform::Tiled | Transform::Decay => vec![self.tiled(0, outputs)?],
             Transform::TiledAfterKeys | Transform::Kernel => vec![self.tiled(self.delta_keys, outputs)?],
+            Transform::LatentKeys | Transform::LatentValues => vec![],
             Transform::Transposed(&transform) => self.output_selections(transform, outputs)?,
         })
     }

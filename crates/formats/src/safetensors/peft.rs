@@ -10,7 +10,7 @@ use super::families::FAMILIES;
 use super::fields::Fields;
 use super::header::{self, Entry};
 use super::json_at;
-use super::names::{Layout, is_wanted};
+use super::names::{Layout, Transform, is_wanted};
 use crate::adapter::{Factors, USE_ITS_BASE, USE_PLAIN, base_tensor, pair_up, unsupported_tensor};
 use crate::disk::Shard;
 use crate::model_file::all_rows_match;
@@ -67,6 +67,10 @@ pub(crate) fn open(folder: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<L
         let targets = layout.targets(module);
         if targets.is_empty() || targets.iter().any(|target| target.expert.is_some()) {
             return Err(unsupported_tensor(&weights.path, &a.name));
+        }
+        if targets.iter().any(|target| target.transform == Transform::LatentKeys) {
+            let cause = format!("it changes {module}, which latent attention cannot adapt as it runs");
+            return Err(Error::refused(&weights.path, cause, "merge the adapter into its model first"));
         }
         if a.shape.first() != Some(&rank) {
             return Err(fields.wrong("r", format!("it is {rank} for {module}, whose A has the shape {:?}", a.shape)));

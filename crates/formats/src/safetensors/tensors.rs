@@ -52,6 +52,8 @@ pub(super) fn convert(
 fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Entry) -> Option<Tensor> {
     let stored = match (transform, &entry.shape[..]) {
         (Transform::Kernel, &[channels, 1, taps]) => entry.tensor_of_shape(name, &[channels, taps])?,
+        (Transform::LatentKeys, _) => layout.expansion.keys(&entry.tensor(name)?)?,
+        (Transform::LatentValues, _) => layout.expansion.values(&entry.tensor(name)?)?,
         (Transform::Transposed(_), _) => entry.tensor(name)?.transposed(),
         _ => entry.tensor(name)?,
     };

@@ -4,6 +4,8 @@ mod experts;
 mod gemma;
 mod gpt_oss;
 mod internlm2;
+#[allow(dead_code, reason = "no family has latent attention yet")]
+mod latent;
 mod qwen35;
 
 use serde_json::{Value as Json, json};
