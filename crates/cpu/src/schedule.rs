@@ -93,12 +93,12 @@ impl Schedule {
                 rows(value) * encoded_row_bytes(kernels, form, graph.values[value].width)
             }
             ScratchItem::Segments(value) => {
-                let size = graph.layer(Value(value)).heads.size;
+                let size = graph.layer(Value(value)).heads.value_size();
                 let width = graph.values[value].width;
                 let heads = limits.tokens.min(SPLIT_TOKENS) * width / size;
                 heads * limits.context.div_ceil(SEGMENT) * segment_floats(size) * size_of::<f32>()
             }
-            ScratchItem::Folds(value) => 2 * value_bytes(value) / graph.layer(Value(value)).heads.size,
+            ScratchItem::Folds(value) => 2 * value_bytes(value) / graph.layer(Value(value)).heads.value_size(),
             ScratchItem::Scores(value) => {
                 let Op::Index(indexer) = graph.ops[value] else { unreachable!("only an indexer scores") };
                 let lines = graph.line_cache(indexer.cache).lines(limits.context - 1).next_multiple_of(SCORED_LINES);

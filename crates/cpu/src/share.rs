@@ -78,7 +78,7 @@ impl CpuShare {
         let format = layer.format();
         let mut tasks = Vec::new();
         let mut row = 0;
-        let vectors = Grid::over(vectors, heads.queries * heads.size);
+        let vectors = Grid::over(vectors, heads.queries * heads.value_size());
         let states = Grid::over(states, 2 * heads.queries);
         for AttentionPart { tokens, pages } in &parts {
             let segments = pages.len() / SEGMENT_PAGES;
@@ -115,7 +115,7 @@ impl CpuShare {
                     let row = first_row + segment * tokens.len() + token - tokens.start;
                     // SAFETY: one task has this query and this segment.
                     unsafe {
-                        vectors.write(row, span(head, heads.size)).copy_from_slice(vector);
+                        vectors.write(row, span(head, vector.len())).copy_from_slice(vector);
                         states.write(row, span(head, 2)).copy_from_slice(&[fold.maximum, fold.sum]);
                     }
                 },

@@ -119,6 +119,14 @@ fn quantized_kv() {
 }
 
 #[test]
+fn latent_attention() {
+    for (heads, latent, kv_type) in [([5, 1, 48], 32, KvType::F16), ([1, 1, Heads::MAX_KEY_SIZE], 512, KvType::Q8_0)] {
+        let probe = Probe { latent: Some(latent), kv_types: [kv_type; 2], ..probe(&[BlockType::Q8_0], 32, heads) };
+        assert_same_bits(&probe, &[132, 3]);
+    }
+}
+
+#[test]
 fn sliding_windows_sinks_and_shared_kv() {
     let probe = Probe { extras: true, ..probe(&[BlockType::Q8_0], 32, [4, 2, 32]) };
     for window in [(17, 16), (130, 64)] {
@@ -229,7 +237,7 @@ fn a_later_nan_reaches_no_earlier_query() {
     let mut page = halves(2 * PAGE * size);
     page[PAGE * size + page::index(4, 0)] = f16::NAN;
     for (name, kernels) in vectorized() {
-        let format = HeadFormat { size, types: [KvType::F16; 2] };
+        let format = HeadFormat { size, latent: None, types: [KvType::F16; 2] };
         let page = &|_| bytemuck::cast_slice(&page);
         let queries = Queries { heads: &heads, format, lengths: &lengths, window: usize::MAX, scale: 1.0, page };
         let mut folds = lengths.map(|_| Fold::EMPTY);

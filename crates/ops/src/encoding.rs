@@ -107,12 +107,13 @@ impl Encoder {
     }
 
     fn attention(&mut self, layer: Attention) -> &mut Self {
-        let Attention { query, appended, owner, heads, ring, offset, types } = layer;
-        let Heads { queries, kv, size, norms, rope, scale, window, sinks } = heads;
+        let Attention { query, rotary_query, appended, owner, heads, ring, offset, types } = layer;
+        let Heads { queries, kv, size, latent, norms, rope, scale, window, sinks } = heads;
         self.counts(&[query.0, owner.0, offset, queries, kv, size, rope.0]).floats(&[scale]);
         self.list(appended.as_slice(), |encoder, [keys, values]| encoder.counts(&[keys.0, values.0]));
         self.list(&norms, |encoder, norm| encoder.list(norm.as_slice(), Self::norm));
         self.optional(ring).optional(window).optional(sinks.map(|sinks| sinks.0));
+        self.optional(latent).optional(rotary_query.map(|query| query.0));
         self.counts(&types.map(|kind| kind as usize))
     }
 

@@ -309,22 +309,44 @@ impl Graph {
 
     pub fn attend(&mut self, query: Value, [key, value]: [Value; 2], heads: Heads) -> Value {
         assert_eq!([key, value].map(|input| self.shape(input).width), [heads.kv * heads.size; 2]);
-        self.attention(query, Some([key, value]), Value(self.ops.len()), heads)
+        self.attention(query, None, Some([key, value]), Value(self.ops.len()), heads)
     }
 
     /// Attends over the KV of the layer whose result is `earlier`.
     pub fn attend_again(&mut self, query: Value, earlier: Value, heads: Heads) -> Value {
         let Attention { owner, heads: own, .. } = *self.layer(earlier);
         assert_eq!((heads.kv, heads.size, heads.window), (own.kv, own.size, own.window));
-        self.attention(query, None, owner, heads)
+        self.attention(query, None, None, owner, heads)
     }
 
-    fn attention(&mut self, query: Value, appended: Option<[Value; 2]>, owner: Value, heads: Heads) -> Value {
-        let Heads { queries, kv, size, rope, window, .. } = heads;
+    /// Latent attention, with heads from [`Heads::over_latent`]. Queries and keys come as what meets or is the latent,
+    /// and then the rotary part.
+    pub fn attend_latent(&mut self, [query, rotary_query]: [Value; 2], key: [Value; 2], heads: Heads) -> Value {
+        let latent = heads.value_size();
+        let rotary = self.ropes[heads.rope.0].width();
+        assert!(heads.size == latent + rotary && (1..=latent.min(Heads::MAX_ROTARY)).contains(&rotary));
+        let widths = [rotary_query, key[0], key[1]].map(|input| self.shape(input).width);
+        assert_eq!(widths, [heads.queries * rotary, latent, rotary]);
+        self.attention(query, Some(rotary_query), Some(key), Value(self.ops.len()), heads)
+    }
+
+    fn attention(
+        &mut self,
+        query: Value,
+        rotary_query: Option<Value>,
+        appended: Option<[Value; 2]>,
+        owner: Value,
+        heads: Heads,
+    ) -> Value {
+        let Heads { queries, kv, latent, rope, window, .. } = heads;
+        let size = heads.value_size();
+        assert!(latent.is_some() == rotary_query.is_some());
+        assert!(self.attentions().next().is_none_or(|first| first.heads.latent.is_some() == latent.is_some()));
         assert!(size.is_multiple_of(16) && (self.ropes[rope.0].width()..=Heads::MAX_SIZE).contains(&size));
         assert!(queries.is_multiple_of(kv) && self.shape(query).width == queries * size);
         assert!(window.is_none_or(|window| window >= Heads::LEAST_WINDOW));
-        let layer = Attention { query, appended, owner, heads, ring: None, offset: 0, types: [KvType::F16; 2] };
+        let layer =
+            Attention { query, rotary_query, appended, owner, heads, ring: None, offset: 0, types: [KvType::F16; 2] };
         self.push(Op::Attend(layer), Rows::Tokens, queries * size)
     }
 

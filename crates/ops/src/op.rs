@@ -73,8 +73,11 @@ pub struct Heads {
     /// A multiple of `kv`: query head `h` reads KV head `h / (queries / kv)`.
     pub queries: usize,
     pub kv: usize,
-    /// A multiple of 16, and at most [`Heads::MAX_SIZE`].
+    /// Of a query and of a key: a multiple of 16, and at most [`Heads::MAX_SIZE`] beside a latent's rotary part.
     pub size: usize,
+    /// In latent attention, so many of a key's first values are the value too, and RoPE turns all the rest. All of a
+    /// graph's layers have a latent, or none does.
+    pub latent: Option<usize>,
     /// The norms of each query, key and value head, before any is rotated.
     pub norms: [Option<Norm>; 3],
     pub rope: RopeId,
@@ -88,15 +91,31 @@ pub struct Heads {
 
 impl Heads {
     pub const MAX_SIZE: usize = 512;
+    /// The most values that follow a latent, which has at least as many, and so the most of any key.
+    pub const MAX_ROTARY: usize = 128;
+    pub const MAX_KEY_SIZE: usize = Self::MAX_SIZE + Self::MAX_ROTARY;
     /// A window starts in a page that is full, so that the positions which it hides are numbers.
     pub const LEAST_WINDOW: usize = 17;
+
+    /// The heads of latent attention, which all read one KV head and have no norms.
+    pub fn over_latent(queries: usize, latent: usize, rotary: usize, rope: RopeId, scale: f32) -> Self {
+        let size = latent + rotary;
+        Self { queries, kv: 1, size, latent: Some(latent), norms: [None; 3], rope, scale, window: None, sinks: None }
+    }
+
+    /// Of a value, and so of a head's result.
+    pub fn value_size(&self) -> usize {
+        self.latent.unwrap_or(self.size)
+    }
 }
 
 /// Rotates queries and keys, appends keys and values to the KV cache, and attends over it causally.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub query: Value,
-    /// The keys and the values to append, unless the KV is an earlier layer's.
+    /// With a latent, `query` has only each head's first values, and this has the rest.
+    pub rotary_query: Option<Value>,
+    /// The keys and the values to append, unless the KV is an earlier layer's; or the latent and the rest of its key.
     pub appended: Option<[Value; 2]>,
     /// The result of the layer that appends.
     pub owner: Value,
@@ -111,7 +130,7 @@ pub struct Attention {
 
 impl Attention {
     pub fn format(&self) -> HeadFormat {
-        HeadFormat { size: self.heads.size, types: self.types }
+        HeadFormat { size: self.heads.size, latent: self.heads.latent, types: self.types }
     }
 
     /// The length of this layer's part of a page.
@@ -343,8 +362,8 @@ impl Op {
                 [input].into_iter().chain(routing).collect()
             }
             Self::Route { logits, inputs, .. } => [logits].into_iter().chain(&mut inputs.given).collect(),
-            Self::Attend(Attention { query, appended, .. }) => {
-                [query].into_iter().chain(appended.iter_mut().flatten()).collect()
+            Self::Attend(Attention { query, rotary_query, appended, .. }) => {
+                [query].into_iter().chain(rotary_query).chain(appended.iter_mut().flatten()).collect()
             }
             Self::Recur(DeltaNet { mixed, gate, decay, step, .. }) => vec![mixed, gate, decay, step],
             Self::Glu { gate: a, up: b, .. }

@@ -1,7 +1,8 @@
 //! The bytes of KV, which are the same in every tier and for every back end.
 //!
 //! A page holds 16 positions of some layers. A layer holds, for each KV head, two *sides*: keys and then
-//! values. A side is a list of *cells* of 8 values, in the order `[size / 8][position]`.
+//! values. A side is a list of *cells* of 8 values, in the order `[size / 8][position]`. Latent attention has
+//! only keys, whose first cells are its values.
 //!
 //! A quantized side has signed integers in its cells, from the low bits up. They are followed by an f16 scale for each
 //! 32 values, in the order `[size / 64][position][2]`. A scale has so few significant bits that each of its multiples
@@ -94,13 +95,31 @@ pub const fn index(position: usize, dimension: usize) -> usize {
 pub struct HeadFormat {
     /// A multiple of 32, if a side is quantized.
     pub size: usize,
+    /// As [`crate::Heads::latent`].
+    pub latent: Option<usize>,
     pub types: [KvType; 2],
 }
 
 impl HeadFormat {
     #[inline]
     pub const fn bytes(self) -> usize {
-        self.side(1).end
+        self.side(self.sides() - 1).end
+    }
+
+    #[inline]
+    pub const fn sides(self) -> usize {
+        if self.latent.is_some() { 1 } else { 2 }
+    }
+
+    #[inline]
+    pub fn value_size(self) -> usize {
+        self.latent.unwrap_or(self.size)
+    }
+
+    /// The f16s that [`Self::expand`] writes.
+    #[inline]
+    pub const fn halves(self) -> usize {
+        self.sides() * PAGE * self.size
     }
 
     #[inline]
@@ -178,9 +197,10 @@ mod tests {
         let mut random = Random(1);
         for case in 0..600 {
             let types = [(); 2].map(|()| KvType::ALL[random.below(3)]);
-            let format = HeadFormat { size: BLOCK * (1 + random.below(4)), types };
+            let latent = (case % 4 == 0).then_some(BLOCK / 2);
+            let format = HeadFormat { size: BLOCK * (1 + random.below(4)), latent, types };
             let range = [1e-6, 0.01, 3.0, 900.0, 1e6][case % 5];
-            let halves: Vec<f16> = (0..2 * PAGE * format.size).map(|_| to_half(random.signed() * range)).collect();
+            let halves: Vec<f16> = (0..format.halves()).map(|_| to_half(random.signed() * range)).collect();
             let mut head = vec![0; format.bytes()];
             let mut writes = vec![0; format.bytes()];
             for (row, halves) in halves.chunks(format.size).enumerate() {

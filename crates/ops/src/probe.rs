@@ -29,6 +29,8 @@ pub struct Probe {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
+    /// Makes all attention latent, with so many of `head_size` in the latent. There is then no window.
+    pub latent: Option<usize>,
     pub head_norms: bool,
     pub pairing: Pairing,
     /// How many experts a layer has, and how many a token uses.
@@ -73,6 +75,7 @@ impl Default for Probe {
             query_heads: 4,
             kv_heads: 2,
             head_size: 64,
+            latent: None,
             head_norms: true,
             pairing: Pairing::Halves,
             experts: None,
@@ -118,11 +121,16 @@ impl Probe {
         let short = |columns: usize| columns.min(layout::GROUP + columns % layout::GROUP);
         let grouped = graph.matrices.iter().filter(|matrix| matrix.groups > 1);
         let grouped: BTreeSet<_> = grouped.map(|matrix| (matrix.kind, short(matrix.columns))).collect();
+        let latent = first.and_then(|layer| layer.heads.latent);
         Self {
             kinds,
             grouped: grouped.into_iter().collect(),
-            query_heads: (4..).step_by(2).find(|heads| (heads * head_size).is_multiple_of(block)).unwrap_or(4),
+            query_heads: (4..)
+                .step_by(2)
+                .find(|heads| (heads * latent.unwrap_or(head_size)).is_multiple_of(block))
+                .unwrap_or(4),
             head_size,
+            latent,
             sparse_size,
             head_norms: first.is_some_and(|layer| layer.heads.norms[1].is_some()),
             pairing: graph.ropes.first().map_or(Pairing::Halves, |rope| rope.pairing),
@@ -153,7 +161,9 @@ impl Probe {
         let mut builder = Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) };
         let mut x = Graph::INPUT;
         for &kind in &self.kinds {
-            if self.sparse_size.is_none() {
+            if let Some(latent) = self.latent {
+                x = builder.latent_attention(kind, x, latent);
+            } else if self.sparse_size.is_none() {
                 x = builder.attention(kind, x, self.head_size, None, None).0;
             }
             x = builder.feed_forward(kind, x);

@@ -178,7 +178,9 @@ impl Graph {
                 cache.offset = kv_bytes;
                 kv_bytes += cache.bytes().next_multiple_of(Place::GRANULE);
             } else if let Op::Attend(layer) = op {
-                (layer.types, layer.offset) = (types, kv_bytes);
+                // A latent is stored as keys are.
+                layer.types = if layer.heads.latent.is_some() { [types[0]; 2] } else { types };
+                layer.offset = kv_bytes;
                 assert!(layer.format().is_plain() || layer.heads.size.is_multiple_of(BLOCK));
                 longest = longest.max(layer.bytes());
                 kv_bytes += if layer.appended.is_some() && layer.heads.window.is_none() { layer.bytes() } else { 0 };
@@ -231,7 +233,8 @@ impl Graph {
             let format = layer.format();
             end = layer.offset + layer.bytes();
             for head in page[layer.offset..end].chunks_mut(format.bytes()) {
-                for (side, position) in [0, 1].into_iter().flat_map(|side| (kept.len()..PAGE).map(move |at| (side, at)))
+                for (side, position) in
+                    (0..format.sides()).flat_map(|side| (kept.len()..PAGE).map(move |at| (side, at)))
                 {
                     let put = |at: usize, bytes: &[u8]| head[at..][..bytes.len()].copy_from_slice(bytes);
                     format.store(side, position, row(format.size), put);

@@ -41,7 +41,15 @@ fn graphs(argument: &str) -> Result<Vec<Graph>, Box<dyn Error>> {
                 extras: true,
                 ..wide.clone()
             };
-            [64, 128, 256, 512].into_iter().flat_map(|size| [F16, Q8_0, Q4_0].map(|kv| with(size, kv))).collect()
+            let latent = |kv_type| Probe {
+                head_size: 576,
+                latent: Some(512),
+                window: None,
+                grouped: vec![(BlockType::Q8_0, 192), (BlockType::BF16, 128)],
+                ..with(128, kv_type)
+            };
+            let plain = [64, 128, 256, 512].into_iter().flat_map(|size| [F16, Q8_0, Q4_0].map(|kv| with(size, kv)));
+            plain.chain([F16, Q8_0, Q4_0].map(latent)).collect()
         }
         path => return Ok(vec![outcore_models::build(&ModelFile::open(path.as_ref())?)?]),
     };

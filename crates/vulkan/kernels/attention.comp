@@ -4,7 +4,7 @@
 
 #include "attention.glsl"
 
-const uint TEAM = THREADS / ITEMS, TEAM_ROWS = ROWS / ITEMS, DIMENSIONS = (HEAD_SIZE + THREADS - 1) / THREADS;
+const uint TEAM = THREADS / ITEMS, TEAM_ROWS = ROWS / ITEMS, DIMENSIONS = (VALUE_SIZE + THREADS - 1) / THREADS;
 // An odd pitch keeps pages out of each other's banks.
 const uint PAGE_PITCH = PAGE / 4 + 1, ROW_PITCH = SEGMENT_PAGES * PAGE_PITCH;
 shared vec4 queries[ROWS * PLANES * 2], weights[ROWS * ROW_PITCH], by_page[ROWS * 2];
@@ -139,8 +139,8 @@ void carry(inout vec2 state, bool loads, uint further) {
         if (loads) state = Vec2s(states).at[row_result(thread)];
         else Vec2sOut(states).at[row_result(thread) + further] = state;
     }
-    EACH(row, TEAM_ROWS) if (row_lives(ROW(row))) EACH(d, DIMENSIONS) if (first_dimension(d) < HEAD_SIZE) EACH(item, ITEMS) {
-        uint at = (row_result(ROW(row)) + further) * HEAD_SIZE + first_dimension(d) + item;
+    EACH(row, TEAM_ROWS) if (row_lives(ROW(row))) EACH(d, DIMENSIONS) if (first_dimension(d) < VALUE_SIZE) EACH(item, ITEMS) {
+        uint at = (row_result(ROW(row)) + further) * VALUE_SIZE + first_dimension(d) + item;
         if (loads) total[d * ROWS + row * ITEMS + item] = Floats(vectors).at[at];
         else FloatsOut(vectors).at[at] = total[d * ROWS + row * ITEMS + item];
     }
@@ -160,7 +160,7 @@ void main() {
         barrier();
         score_segment(segment);
         weigh_segment(state);
-        EACH(d, DIMENSIONS) if (first_dimension(d) < HEAD_SIZE) sum_values(d, segment);
+        EACH(d, DIMENSIONS) if (first_dimension(d) < VALUE_SIZE) sum_values(d, segment);
         if (!SPLIT) continue;
         carry(state, false, (segment - first_segment) * HEADS);
         state = vec2(LOWEST, 0.0);

@@ -134,7 +134,7 @@ Address entry_of(uint page) { return Pairs(pages).at[first_page + min(page, last
 
 // The head's keys (side 0) or values (side 1).
 Address head_at(Address entry, uint side) {
-    return after(layer_part(entry, layer_offset, kv_staging), gl_WorkGroupID.x * HEAD_BYTES + side * KEY_BYTES);
+    return after(layer_part(entry, layer_offset, kv_staging), gl_WorkGroupID.x * HEAD_BYTES + side * VALUE_START);
 }
 
 Address head_in_page(uint page, uint side) { return head_at(entry_of(page), side); }

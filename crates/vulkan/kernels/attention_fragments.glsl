@@ -1,4 +1,4 @@
-// The arithmetic of attention on float matrix units, which gives a row the same bits in both of its kernels.
+// The arithmetic of attention on float matrix units, which gives a row the same bits in all of its kernels.
 //
 // A segment's weights are summed thus: those that are 32 apart in order, then those 16 apart, and the 16 sums by pairs.
 
@@ -7,7 +7,17 @@
 #include "attention.glsl"
 
 // A patch is 16 positions by 16 dimensions: 32 consecutive quads of a page.
-const uint PATCHES = HEAD_SIZE / 16, WIDE = 16 / N, DEEP = 16 / K;
+const uint PATCHES = HEAD_SIZE / 16, VALUE_PATCHES = VALUE_SIZE / 16, WIDE = 16 / N, DEEP = 16 / K;
+
+// For counts up to 12. NVIDIA's compiler leaves long loops rolled whatever it is told, and their arrays then leave the
+// registers, which costs up to five sixths of the speed.
+#ifdef ROLLED
+#define CALL_FOR(count, function) EACH(index, count) function(index)
+#else
+#define CALL_IF(count, function, index) if (index < (count)) function(index)
+#define CALL_FOUR(c, f, i) CALL_IF(c, f, i); CALL_IF(c, f, i + 1); CALL_IF(c, f, i + 2); CALL_IF(c, f, i + 3)
+#define CALL_FOR(count, function) CALL_FOUR(count, function, 0); CALL_FOUR(count, function, 4); CALL_FOUR(count, function, 8)
+#endif
 
 // For each row. A result is that of `row_result`, or -1.
 shared float results[ROWS], iota[16];
@@ -56,7 +66,7 @@ void carry_fragment(inout Fragment(float) total, uint row, uint dimension, bool 
     LOAD_FOR_ROWS(result, results, row);
     LOAD_FOR_COLUMNS(column, iota, 0);
     EACH(e, result.length()) if (result[e] >= 0.0) {
-        uint at = (uint(result[e]) + further) * HEAD_SIZE + dimension + uint(column[e]);
+        uint at = (uint(result[e]) + further) * VALUE_SIZE + dimension + uint(column[e]);
         if (loads) total[e] = Floats(vectors).at[at];
         else FloatsOut(vectors).at[at] = total[e];
     }

@@ -46,16 +46,6 @@ uint segment;
 // A team's weights take the place of the last tile of keys.
 #define POOL ((TILES + 1) % 2 * TILE + FIRST_ROW * POOL_PITCH)
 
-// For counts up to 8. NVIDIA's compiler leaves long loops rolled whatever it is told, and their arrays then leave the
-// registers, which costs up to five sixths of the speed.
-#ifdef ROLLED
-#define CALL_FOR(count, function) EACH(index, count) function(index)
-#else
-#define CALL_IF(count, function, index) if (index < (count)) function(index)
-#define CALL_FOUR(c, f, i) CALL_IF(c, f, i); CALL_IF(c, f, i + 1); CALL_IF(c, f, i + 2); CALL_IF(c, f, i + 3)
-#define CALL_FOR(count, function) CALL_FOUR(count, function, 0); CALL_FOUR(count, function, 4)
-#endif
-
 // The page or patch that is this member's at an index.
 uint own(uint index) { return index * ACROSS + MEMBER; }
 

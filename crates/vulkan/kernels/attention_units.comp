@@ -12,15 +12,15 @@ const uint CORNER_PITCH = 5, QUERY_PITCH = PLANES + 1, SCORE_PITCH = SEGMENT / 4
 // Large heads leave little room, so a row's weights then take the place of its scores, at the cost of a barrier.
 const bool IN_PLACE = HEAD_SIZE > 128;
 const uint WEIGHTS = IN_PLACE ? 0 : ROWS * SCORE_PITCH, WEIGHT_PITCH = IN_PLACE ? SCORE_PITCH : SEGMENT / 8 + 1;
-const uint TALL = ROWS / M, ROW_ITEMS = (ROWS * 8 + THREADS - 1) / THREADS;
+const uint TALL = ROWS / M;
 
 shared uvec4 queries[ROWS * QUERY_PITCH], corners[8 * PAGE * CORNER_PITCH];
 shared uvec4 scores[WEIGHTS + ROWS * WEIGHT_PITCH];
-shared float old_factors[ROWS], new_factors[ROWS];
+
+#include "attention_weights.glsl"
 
 uvec4 keys[PATCHES * SHARES], values[COLUMNS * SEGMENT_PAGES * SHARES];
 Fragment(float) total[COLUMNS * TALL * WIDE], sum[TALL * WIDE];
-vec2 state[ROW_ITEMS];
 
 #define QUAD(share) (((share) * LANES + gl_SubgroupInvocationID) % 32)
 #define CORNER (gl_SubgroupID * PAGE * CORNER_PITCH)
@@ -71,39 +71,6 @@ void score_page() {
     }
 }
 
-vec4 masked(vec4 four, uint index, ivec2 seen) {
-    ivec4 positions = 4 * int(index) + ivec4(0, 1, 2, 3);
-    return mix(mix(vec4(LOWEST), four, lessThan(positions, seen.yyyy)), vec4(LOWEST), lessThan(positions, seen.xxxx));
-}
-
-// Eight lanes share a row.
-void weigh_row(uint item, uint row, uint lane, uint segment) {
-    ivec2 seen = seen_by(row, segment);
-    precise vec4 score[4];
-    EACH(i, 4) score[i] = uintBitsToFloat(scores[row * SCORE_PITCH + i * 8 + lane]) * scale;
-    if (seen.x > 0 || seen.y < int(SEGMENT)) EACH(i, 4) score[i] = masked(score[i], i * 8 + lane, seen);
-    float maximum = LOWEST;
-    EACH(i, 4) maximum = max(maximum, greatest(score[i]));
-    EACH(bit, 3) maximum = max(maximum, subgroupShuffleXor(maximum, 1u << bit));
-    precise vec4 sums = vec4(0.0);
-    EACH(i, 4) {
-        vec4 weights;
-        EACH(e, 4) weights[e] = weight_of(score[i][e], origin_of(maximum, seen));
-        sums += weights;
-        uvec2 halves = uvec2(packFloat2x16(f16vec2(weights.xy)), packFloat2x16(f16vec2(weights.zw)));
-        EACH(word, 2) scores[WEIGHTS + row * WEIGHT_PITCH + i * 4 + lane / 2][lane % 2 * 2 + word] = halves[word];
-    }
-    sums += subgroupShuffleXor(sums, 4);
-    precise float weight_sum = sum_by_pairs(sums);
-    EACH(bit, 2) weight_sum += subgroupShuffleXor(weight_sum, 1u << bit);
-    if (SPLIT) state[item] = vec2(LOWEST, 0.0);
-    vec2 factors = fold(state[item], vec2(maximum, weight_sum));
-    if (lane == 0) {
-        old_factors[row] = factors.x;
-        new_factors[row] = factors.y;
-    }
-}
-
 bool has_patch(uint c) { return PATCHES % 8 == 0 || c * 8 + gl_SubgroupID < PATCHES; }
 
 // A subgroup with no patch still meets the barriers: lavapipe counts a subgroup's barrier as the workgroup's.
@@ -138,9 +105,7 @@ void sum_values(uint c, uint segment) {
 }
 
 void carry(uint thread, bool loads, uint further) {
-    EACH(item, ROW_ITEMS) if (item * THREADS + thread < ROWS * 8) {
-        carry_state(state[item], (item * THREADS + thread) / 8, loads, thread % 8 == 0, further);
-    }
+    carry_states(thread, loads, further);
     EACH(c, COLUMNS) if (has_patch(c)) EACH(j, WIDE) EACH(i, TALL) {
         carry_fragment(total[(c * WIDE + j) * TALL + i], i * M, (c * 8 + gl_SubgroupID) * 16 + j * N, loads, further);
     }
@@ -167,9 +132,7 @@ void main() {
         if (ahead) fetch_keys(segment + 1);
         if (!SPLIT) fetch_values(segment);
         barrier();
-        EACH(item, ROW_ITEMS) if (item * THREADS + thread < ROWS * 8) {
-            weigh_row(item, (item * THREADS + thread) / 8, thread % 8, segment);
-        }
+        weigh_rows(thread, segment);
         if (!SPLIT) fetch_keys(segment + 1);
         barrier();
         EACH(c, COLUMNS) sum_values(c, segment);

@@ -18,8 +18,8 @@ ARGUMENTS(
     vec2 value_norm;
     Address queries;
     Address keys;
-    Address values;
-    Address query_weight;
+    Address values;        // or with a LATENT, which is in `keys`, the key's rotary part
+    Address query_weight;  // or with a LATENT, which has no norms, the queries' rotary parts
     Address key_weight;
     Address value_weight;
     Address rotations;
@@ -59,32 +59,36 @@ void store_quantized(Address side, uint bits, uvec4 cell, uint plane, uint posit
 void main() {
     uint thread = gl_LocalInvocationID.x, token = GROUP_Y, plane = thread % PLANES;
     // Over query, key and value heads. Threads past the end repeat the last, and store nothing.
-    uint wanted = (gl_WorkGroupID.x * THREADS + thread) / PLANES, index = min(wanted, HEADS + (APPENDS ? 2 * KV_HEADS : 0) - 1);
+    uint wanted = (gl_WorkGroupID.x * THREADS + thread) / PLANES, index = min(wanted, HEADS + (APPENDS ? (LATENT > 0 ? 1 : 2) * KV_HEADS : 0) - 1);
     bool query = index < HEADS, value = index >= HEADS + KV_HEADS, normed = query ? QUERY_NORM : value ? VALUE_NORM : KEY_NORM;
     uint head = query ? index : (index - HEADS) % KV_HEADS, line = token * (query ? HEADS : KV_HEADS) + head;
-    Vec4s projected = Vec4s(after(query ? queries : value ? values : keys, line * HEAD_SIZE * 4));
+    Vec4s projected = Vec4s(after(query ? queries : value ? values : keys, line * VALUE_SIZE * 4));
+    // A latent and its rotary part come from separate rows. `own_plane` counts within the part.
+    bool rotary = LATENT > 0 && plane >= LATENT / 8;
+    uint own_plane = rotary ? plane - LATENT / 8 : plane;
+    if (rotary) projected = Vec4s(after(query ? query_weight : values, line * TURNED * 4));
     Vec4s weight = Vec4s(query ? query_weight : value ? value_weight : key_weight);
     Vec4s turns = Vec4s(after(rotations, token * rotation_bytes));
     uvec4 entry = Quads(tokens).at[token];
 
     const uint TURNED_PLANES = TURNED / 8;
-    uint opposite = (plane + TURNED_PLANES / 2) % TURNED_PLANES;
+    uint opposite = (own_plane + TURNED_PLANES / 2) % TURNED_PLANES;
     precise vec4 own[2], other[2];
     vec4 own_weight[2], other_weight[2], cosines[2], sines[2];
     EACH(i, 2) {
-        own[i] = projected.at[2 * plane + i];
+        own[i] = projected.at[2 * own_plane + i];
         other[i] = HALVES ? projected.at[2 * opposite + i] : own[i].yxwz;
         if (normed) {
             own_weight[i] = weight.at[2 * plane + i];
             other_weight[i] = HALVES ? weight.at[2 * opposite + i] : own_weight[i].yxwz;
         }
         if (HALVES) {
-            uint at = plane % (TURNED_PLANES / 2) * 4 + 2 * i;
+            uint at = own_plane % (TURNED_PLANES / 2) * 4 + 2 * i;
             vec4 a = turns.at[at], b = turns.at[at + 1];
             cosines[i] = vec4(a.xz, b.xz);
-            sines[i] = plane < TURNED_PLANES / 2 ? -vec4(a.yw, b.yw) : vec4(a.yw, b.yw);
+            sines[i] = own_plane < TURNED_PLANES / 2 ? -vec4(a.yw, b.yw) : vec4(a.yw, b.yw);
         } else {
-            vec4 a = turns.at[plane % TURNED_PLANES * 2 + i];
+            vec4 a = turns.at[own_plane % TURNED_PLANES * 2 + i];
             cosines[i] = a.xxzz;
             sines[i] = vec4(-a.y, a.y, -a.w, a.w);
         }
@@ -108,7 +112,7 @@ void main() {
             other[i] = other[i] * factor * other_weight[i];
         }
     }
-    if (!value && plane < TURNED_PLANES) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
+    if (LATENT > 0 ? rotary : !value && plane < TURNED_PLANES) EACH(i, 2) own[i] = own[i] * cosines[i] + other[i] * sines[i];
 
     uvec4 cell = uvec4(to_halves(own[0]), to_halves(own[1]));
     if (QUANTIZES) {

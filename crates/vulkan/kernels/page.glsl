@@ -2,7 +2,8 @@
 
 const uint PLANES = HEAD_SIZE / 8, SCALE_BYTES = (HEAD_SIZE + 63) / 64 * PAGE * 4;
 const uint KEY_BYTES = PLANES * PAGE * KEY_BITS + (KEY_BITS < 16 ? SCALE_BYTES : 0);
-const uint HEAD_BYTES = KEY_BYTES + PLANES * PAGE * VALUE_BITS + (VALUE_BITS < 16 ? SCALE_BYTES : 0);
+const uint VALUE_SIZE = LATENT > 0 ? LATENT : HEAD_SIZE, VALUE_START = LATENT > 0 ? 0 : KEY_BYTES;
+const uint HEAD_BYTES = VALUE_START + PLANES * PAGE * VALUE_BITS + (VALUE_BITS < 16 ? SCALE_BYTES : 0);
 
 // A layer's part of a page, from an entry of a table. Its low bit marks a row of the KV staging buffers, which hold
 // this layer alone.

@@ -1,11 +1,12 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xce129c2d08d95d7d;
+pub const SOURCE_HASH: u64 = 0xcca32654e1ebc696;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
     Attention,
+    AttentionLatent,
     AttentionTiles,
     AttentionUnits,
     ChooseLines,
@@ -50,6 +51,16 @@ impl Shader {
                 &include_bytes!("attention.0.spv")[..],
                 &include_bytes!("attention.2.spv")[..],
                 &include_bytes!("attention.2.spv")[..],
+            ][build],
+            Self::AttentionLatent => [
+                &include_bytes!("attention_latent.0.spv")[..],
+                &include_bytes!("attention_latent.0.spv")[..],
+                &include_bytes!("attention_latent.2.spv")[..],
+                &include_bytes!("attention_latent.2.spv")[..],
+                &include_bytes!("attention_latent.0.spv")[..],
+                &include_bytes!("attention_latent.0.spv")[..],
+                &include_bytes!("attention_latent.2.spv")[..],
+                &include_bytes!("attention_latent.2.spv")[..],
             ][build],
             Self::AttentionTiles => [
                 &include_bytes!("attention_tiles.0.spv")[..],
@@ -389,6 +400,7 @@ pub enum Setting {
     Heads = 20,
     KvHeads = 21,
     HeadSize = 22,
+    Latent = 112,
     Halves = 23,
     Split = 24,
     Used = 25,

@@ -251,6 +251,26 @@ fn the_largest_heads() {
 }
 
 #[test]
+fn latent_attention() {
+    let small = Probe { width: 32, pairing: Pairing::Adjacent, ..probe(&[BlockType::F32]) };
+    // With a short last tile of keys and of values, and with more heads than a workgroup takes.
+    let plain = Probe { query_heads: 3, head_size: 112, latent: Some(96), ..small.clone() };
+    let quantized =
+        Probe { query_heads: 34, head_size: 96, latent: Some(64), kv_types: [KvType::Q8_0; 2], ..small.clone() };
+    for probe in [plain, Probe { pairing: Pairing::Halves, ..quantized }] {
+        check_portable(&probe, &chunks(&[129, 1]), &[PORTABLE]);
+        check_exact(&probe, &[chunks(&[132]), chunks(&[100, 31, 1])]);
+    }
+}
+
+#[test]
+fn the_latent_of_deepseek() {
+    let probe = Probe { width: 32, query_heads: 1, head_size: 576, latent: Some(512), ..probe(&[BlockType::F32]) };
+    check_portable(&probe, &chunks(&[5]), &[PORTABLE]);
+    check_exact(&probe, &[chunks(&[5])]);
+}
+
+#[test]
 fn delta_nets() {
     let drafts = chunks(&[19, 2, 3, 4, 1, 3]);
     for (size, tentative, steps) in [(32, 0, ragged()), (128, 0, chunks(&[1, 19, 2, 1])), (96, 2, drafts)] {

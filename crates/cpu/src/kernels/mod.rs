@@ -72,7 +72,7 @@ pub struct Queries<'a> {
     /// The sliding window: a query sees only the last so many of its positions.
     pub window: usize,
     pub scale: f32,
-    /// The keys and then the values in a page.
+    /// The head's part of a page.
     pub page: &'a dyn Fn(usize) -> &'a [u8],
 }
 

@@ -106,7 +106,7 @@ impl Kernels for Scalar {
 
     fn attend_segments(&self, queries: Queries, segments: Range<usize>, _: &mut Workspace, emit: &mut EmitSegment) {
         let Queries { heads, format, lengths, scale, page, .. } = queries;
-        let halves = 2 * PAGE * format.size;
+        let halves = format.halves();
         let pages = lengths[lengths.len() - 1].div_ceil(PAGE);
         let mut plain = vec![f16::ZERO; SEGMENT / PAGE * halves];
         for (segment, first) in segments.map(|segment| (segment, segment * SEGMENT)) {
@@ -118,7 +118,7 @@ impl Kernels for Scalar {
                 if length > first {
                     let seen = first + queries.hidden(index, segment)..length.min(first + SEGMENT);
                     let (fold, vector) = scalar::attend(query, scale, seen, page);
-                    emit(index, segment, fold, &vector);
+                    emit(index, segment, fold, &vector[..format.value_size()]);
                 }
             }
         }

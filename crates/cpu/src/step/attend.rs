@@ -112,14 +112,14 @@ impl<'a> Step<'a> {
         // A task goes along tokens, since neighbouring positions share cache lines.
         let task_heads = TASK_HEADS * tokens.min(PAGE);
         pool.run((kv * tokens).div_ceil(task_heads.max(1)), &|task, _| {
-            let halves = &mut [f16::ZERO; Heads::MAX_SIZE][..size];
+            let halves = &mut [f16::ZERO; Heads::MAX_KEY_SIZE][..size];
             for index in piece(task, task_heads, kv * tokens) {
                 let head = index / tokens;
                 let token = index % tokens;
                 let Token { run, position } = self.plan(layer).tokens[token];
                 let part = self.part(layer, run, position / PAGE).expect("a page that is written is in memory");
                 let page = self.slabs.grid(part, kv, layer.format().bytes());
-                for (side, projected) in appended.into_iter().enumerate() {
+                for (side, &projected) in appended[..layer.format().sides()].iter().enumerate() {
                     self.prepare(layer, 1 + side, self.value(projected), token, head, halves);
                     // SAFETY: a page that is written has one sequence, and this head and position one task.
                     let put = |at, it: &[u8]| unsafe { page.write(head, at..at + it.len()) }.copy_from_slice(it);
@@ -131,7 +131,7 @@ impl<'a> Step<'a> {
 
     fn attend_whole(&self, layer: &Attention, output: Value, chunk: &KvChunk, pool: &mut Pool<Workspace>) {
         let heads = &layer.heads;
-        let size = layer.heads.size;
+        let size = heads.value_size();
         let per_thread = (self.tokens() * heads.queries).div_ceil(pool.threads());
         let tiles = self.tiles(layer, chunk, per_thread.clamp(1, Queries::MAX));
         pool.run(tiles.len(), &|task, workspace| {
@@ -160,7 +160,8 @@ impl<'a> Step<'a> {
     }
 
     fn attend_split(&self, layer: &Attention, output: Value, chunk: &KvChunk, pool: &mut Pool<Workspace>) {
-        let Heads { queries: heads, size, .. } = layer.heads;
+        let heads = layer.heads.queries;
+        let size = layer.heads.value_size();
         let first = chunk.segments.start;
         let all_heads = self.tokens() * heads;
         let floats = segment_floats(size);
@@ -218,7 +219,10 @@ impl<'a> Step<'a> {
         let folds = self.slabs.grid(self.scratch(ScratchItem::Folds(output.0)), self.tokens(), layer.heads.queries);
         // SAFETY: passed on to the caller.
         unsafe {
-            (&mut folds.write(token, span(head, 1))[0], self.value(output).write(token, span(head, layer.heads.size)))
+            (
+                &mut folds.write(token, span(head, 1))[0],
+                self.value(output).write(token, span(head, layer.heads.value_size())),
+            )
         }
     }
 
@@ -285,10 +289,18 @@ impl<'a> Step<'a> {
     ) {
         let rope = layer.heads.rope;
         let rotations = if kind < 2 { self.rotations(token, rope) } else { &[] };
-        // SAFETY: an earlier fused op wrote this.
-        let head = unsafe { projected.read(token, span(head, out.len())) };
         let norm = layer.heads.norms[kind].map(|norm| (self.vector(norm.weight), norm));
-        self.kernels.prepare_head(head, norm, self.graph.ropes[rope.0].pairing, rotations, out);
+        let prepare_part = |projected: Grid<f32>, rotations: &[f32], out: &mut [f16]| {
+            // SAFETY: an earlier fused op wrote the projection.
+            let part = unsafe { projected.read(token, span(head, out.len())) };
+            self.kernels.prepare_head(part, norm, self.graph.ropes[rope.0].pairing, rotations, out);
+        };
+        let Some((query, [_, key])) = layer.rotary_query.zip(layer.appended) else {
+            return prepare_part(projected, rotations, out);
+        };
+        let (latent, rotary) = out.split_at_mut(layer.heads.value_size());
+        prepare_part(projected, &[], latent);
+        prepare_part(self.value([query, key][kind]), rotations, rotary);
     }
 }
 

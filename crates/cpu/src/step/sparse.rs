@@ -234,7 +234,7 @@ impl<'a> Step<'a> {
             return;
         }
         let SparseHeads { queries, kv, size, scale, .. } = layer.heads;
-        let format = HeadFormat { size, types: Default::default() };
+        let format = HeadFormat { size, latent: None, types: Default::default() };
         let mut pages = vec![f16::ZERO; entries.len().div_ceil(PAGE) * format.bytes() / size_of::<f16>()];
         let pages: &mut [u8] = bytemuck::cast_slice_mut(&mut pages);
         for (index, sides) in entries.iter().enumerate() {

@@ -258,7 +258,7 @@ impl Session<'_> {
         let at_once = self.runner.pages_at_once();
         let ModelRunner { model, kv, .. } = &mut self.runner;
         let mut random = Random(seed);
-        let values: Vec<f16> = (0..VALUES + Heads::MAX_SIZE).map(|_| f16::from_f32(random.signed())).collect();
+        let values: Vec<f16> = (0..VALUES + Heads::MAX_KEY_SIZE).map(|_| f16::from_f32(random.signed())).collect();
         let mut pattern = vec![0; kv.page_bytes];
         model.graph.fill_page(&mut pattern, None, 0..0, |size| &values[random.below(VALUES)..][..size]);
         let head = model.graph.full_attentions().next().map_or(16, |layer| layer.format().bytes());

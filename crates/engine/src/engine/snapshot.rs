@@ -154,7 +154,7 @@ impl Engine {
         let mut page = vec![0; page_bytes];
         stream.write(&header)?;
         // What a page does not use may hold what another sequence left there.
-        let zeros = |size| &[f16::ZERO; Heads::MAX_SIZE][..size];
+        let zeros = |size| &[f16::ZERO; Heads::MAX_KEY_SIZE][..size];
         for (first, &id) in (0..computed).step_by(PAGE).zip(sequence.pages.kv.pages()) {
             reader.read(kv.pool.page(id), &mut page)?;
             graph.fill_page(&mut page, None, first..computed, zeros);

@@ -148,6 +148,7 @@ fn heads(graph: &mut Graph, layer: &Source<'_>, form: Form) -> Result<Heads, Err
         queries,
         kv,
         size,
+        latent: None,
         norms: norms.map(|norm| norm.map(|norm| norm.register(graph))),
         rope: graph.rope(rope::load(layer, form.pairing, size, local)?),
         scale: form.scale.unwrap_or(1.0 / (size as f32).sqrt()),

@@ -6,6 +6,8 @@ mod delta_net;
 mod feed_forward;
 mod hyper_connections;
 mod indexer;
+#[allow(dead_code, reason = "no architecture has it yet")]
+mod latent_attention;
 mod linear;
 mod multi_token;
 mod ngrams;

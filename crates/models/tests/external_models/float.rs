@@ -140,6 +140,7 @@ impl Model<'_> {
                 };
                 (0..count).map(project).collect()
             }
+            Op::Attend(attention) if attention.heads.latent.is_some() => self.attend_latent(attention, values),
             Op::Attend(attention) => self.attend(attention, values),
             Op::Glu { gate, up, activation } => {
                 pairwise(&values[gate.0], &values[up.0], |x, up| gated(activation, x, up))
@@ -236,6 +237,27 @@ impl Model<'_> {
             weighted_sum(softmax(&scores).into_iter().zip(history[seen].iter().map(|row| &row[kv][..])))
         };
         (0..queries.len())
+            .map(|position| (0..heads.queries).flat_map(|head| attend(position, head)).collect())
+            .collect()
+    }
+
+    fn attend_latent(
+        &self,
+        Attention { query, rotary_query, appended, heads, .. }: Attention,
+        values: &[Rows],
+    ) -> Rows {
+        let [latents, rotary_keys] = appended.unwrap().map(|value| &values[value.0]);
+        let rotary = Heads { size: heads.size - heads.value_size(), ..heads };
+        let rotary_queries = self.prepared(&values[rotary_query.unwrap().0], rotary, 0);
+        let rotary_keys = self.prepared(rotary_keys, rotary, 1);
+        let attend = |position: usize, head: usize| {
+            let query = &values[query.0][position][head * heads.value_size()..];
+            let score =
+                |at: usize| dot(query, &latents[at]) + dot(&rotary_queries[position][head], &rotary_keys[at][0]);
+            let scores: Vec<f32> = (0..=position).map(|at| score(at) * heads.scale).collect();
+            weighted_sum(softmax(&scores).into_iter().zip(latents.iter().map(Vec::as_slice)))
+        };
+        (0..latents.len())
             .map(|position| (0..heads.queries).flat_map(|head| attend(position, head)).collect())
             .collect()
     }

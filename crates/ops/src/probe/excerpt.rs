@@ -43,8 +43,12 @@ impl Graph {
                     let matrix = &self.matrices[matrix.0];
                     format!("{} {} {} {}", matrix.kind, matrix.stack, matrix.groups, matrix.packing.is_some())
                 }
-                Op::Attend(Attention { heads: Heads { kv, size, norms, rope, window, sinks, .. }, .. }) => {
-                    format!("{kv} {size} {:?} {rope:?} {window:?} {}", norms.map(|it| it.is_some()), sinks.is_some())
+                Op::Attend(Attention { heads: Heads { kv, size, latent, norms, rope, window, sinks, .. }, .. }) => {
+                    format!(
+                        "{kv} {size} {latent:?} {:?} {rope:?} {window:?} {}",
+                        norms.map(|it| it.is_some()),
+                        sinks.is_some()
+                    )
                 }
                 Op::Recur(DeltaNet { key_heads, size, .. }) => format!("{key_heads} {size}"),
                 Op::Norm { form, .. } => format!("{form:?}"),

@@ -4,7 +4,7 @@ use outcore_formats::BlockType;
 
 use super::Probe;
 use crate::packing::Packing;
-use crate::{Activation, DeltaNet, Graph, Heads, Matrix, Norm, Rope, RoutingInputs, Value, Vector, VectorId};
+use crate::{Activation, DeltaNet, Graph, Heads, Matrix, Norm, Rope, RopeId, RoutingInputs, Value, Vector, VectorId};
 
 pub(super) struct Builder<'a> {
     pub probe: &'a Probe,
@@ -62,6 +62,23 @@ impl Builder<'_> {
         bias.map_or(x, |bias| self.graph.bias(x, bias, routing))
     }
 
+    fn rope(&mut self, turned: usize, base: f32) -> RopeId {
+        let frequencies = (0..turned / 2).map(|pair| libm::powf(base, -2.0 * pair as f32 / turned as f32)).collect();
+        self.graph.rope(Rope { pairing: self.probe.pairing, frequencies, magnitude: 1.0, lag: 0 })
+    }
+
+    pub fn latent_attention(&mut self, kind: BlockType, x: Value, latent: usize) -> Value {
+        let Probe { query_heads: queries, head_size: size, width, .. } = *self.probe;
+        let rotary = size - latent;
+        let input = self.normed(x);
+        let [query, key] =
+            [queries, 1].map(|heads| [latent, rotary].map(|part| self.matmul(kind, input, heads * part, None)));
+        let heads = Heads::over_latent(queries, latent, rotary, self.rope(rotary, 1e4), 2.0 / (size as f32).sqrt());
+        let attended = self.graph.attend_latent(query, key, heads);
+        let delta = self.matmul(kind, attended, width, None);
+        self.graph.add(x, delta)
+    }
+
     /// Returns the next state, and the attention's own result.
     pub fn attention(
         &mut self,
@@ -71,19 +88,17 @@ impl Builder<'_> {
         window: Option<usize>,
         earlier: Option<Value>,
     ) -> (Value, Value) {
-        let Probe { query_heads: queries, kv_heads: kv, head_norms, pairing, extras, width, .. } = *self.probe;
+        let Probe { query_heads: queries, kv_heads: kv, head_norms, extras, width, .. } = *self.probe;
         let input = self.normed(x);
         let query = self.matmul(kind, input, queries * size, None);
         let appended = earlier.is_none().then(|| [(); 2].map(|()| self.matmul(kind, input, kv * size, None)));
         let query = self.biased(query, None);
         let norms = [head_norms, head_norms, extras].map(|wanted| wanted.then(|| self.norm(size)));
         let turned = if extras { (size / 2).next_multiple_of(16) } else { size };
-        let base = window.map_or(1e4, |_| 300.0);
-        let frequencies = (0..turned / 2).map(|pair| libm::powf(base, -2.0 * pair as f32 / turned as f32)).collect();
-        let rope = self.graph.rope(Rope { pairing, frequencies, magnitude: 1.0, lag: 0 });
+        let rope = self.rope(turned, window.map_or(1e4, |_| 300.0));
         let scale = 2.0 / (size as f32).sqrt();
         let sinks = self.extra(queries);
-        let heads = Heads { queries, kv, size, norms, rope, scale, window, sinks };
+        let heads = Heads { queries, kv, size, latent: None, norms, rope, scale, window, sinks };
         let attended = match appended {
             Some(appended) => self.graph.attend(query, appended, heads),
             None => self.graph.attend_again(query, earlier.expect("it has no KV of its own"), heads),

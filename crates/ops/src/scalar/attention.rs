@@ -74,7 +74,7 @@ impl Fold {
 }
 
 /// Attends over the positions of one segment that a query sees. `page(i)` gives the KV head's keys and then values in
-/// page `i`, as f16.
+/// page `i`, as f16. If it gives only keys, they are the values too.
 ///
 /// Products with keys and with values are exact. Probabilities are summed within a page, and then by pages.
 pub fn attend<'a>(
@@ -86,7 +86,8 @@ pub fn attend<'a>(
     assert!(positions.start % SEGMENT + positions.len() <= SEGMENT);
     let size = query.len();
     let stored = |side: usize, position: usize, dimension: usize| {
-        page(position / PAGE)[side * PAGE * size + page::index(position, dimension)].to_f32()
+        let halves = page(position / PAGE);
+        halves[side * (halves.len() - PAGE * size) + page::index(position, dimension)].to_f32()
     };
     let score = |position| (0..size).fold(0.0, |sum, d| sum + query[d].to_f32() * stored(0, position, d)) * scale;
     let scores: Vec<f32> = positions.clone().map(score).collect();

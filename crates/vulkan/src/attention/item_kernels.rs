@@ -1,7 +1,7 @@
 //! Which kernel takes attention's work items in a step, and how many query rows an item has.
 
 use outcore_ops::layout::SEGMENT;
-use outcore_ops::{Graph, Run};
+use outcore_ops::{Graph, Heads, Run};
 
 use crate::description::{Hardware, MatrixUnits};
 use crate::{Features, Workaround};
@@ -10,6 +10,8 @@ use crate::{Features, Workaround};
 const ENOUGH_ITEMS: usize = 64;
 /// The subgroups of a workgroup that attends on matrix units.
 pub const SUBGROUPS: usize = 8;
+/// The patches in a tile of attention_latent.comp.
+pub const LATENT_STEP: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Method {
@@ -23,6 +25,12 @@ pub enum Method {
         step: usize,
         /// The subgroups that share each row.
         team: usize,
+    },
+    /// The one kernel on matrix units for latent attention.
+    Latent {
+        units: MatrixUnits,
+        /// Whether a split step has the registers to keep a segment from its scores to its values.
+        keeps: bool,
     },
 }
 
@@ -42,7 +50,7 @@ impl ItemKernel {
         let fills = |heads: &usize| gqa_ratio.is_multiple_of(*heads) && rows % heads <= rows / 32;
         let heads = match method {
             Method::Tiles { .. } => (2..=gqa_ratio).rfind(fills).unwrap_or(1),
-            Method::Threads | Method::MatrixUnits(_) => gqa_ratio,
+            Method::Threads | Method::MatrixUnits(_) | Method::Latent { .. } => gqa_ratio,
         };
         let tokens = (rows / heads).max(1);
         Self { method, rows: if method == Method::Threads { rows.min(tokens * heads) } else { rows }, tokens }
@@ -57,6 +65,11 @@ impl ItemKernel {
     /// count half, for they are faster, and each cut costs them more.
     pub fn work(self) -> usize {
         if matches!(self.method, Method::Tiles { .. }) { self.rows } else { 2 * self.rows }
+    }
+
+    /// Whether a workgroup of a split step reads each byte of KV once. Most read a latent again as the values.
+    pub fn reads_once(self, heads: &Heads) -> bool {
+        heads.latent.is_none() || matches!(self.method, Method::Latent { keeps: true, .. })
     }
 
     pub fn items(self, runs: &[Run]) -> usize {
@@ -80,7 +93,11 @@ pub struct ItemKernels {
 impl ItemKernels {
     pub fn new(hardware: Hardware, features: Features, graph: &Graph, sliding: bool) -> Self {
         let layers = || graph.attentions().filter(|layer| layer.ring.is_some() == sliding);
-        let head_size = layers().map(|layer| layer.heads.size).fold(0, usize::max);
+        let has_latent = layers().any(|layer| layer.heads.latent.is_some());
+        if let Some(units) = units_for_attention(hardware, features).filter(|_| has_latent) {
+            return Self { small: latent_kernels(hardware, units), tiles: None };
+        }
+        let head_size = layers().map(|layer| layer.heads.value_size()).fold(0, usize::max);
         Self::for_heads(hardware, features, head_size, layers().all(|layer| layer.format().is_plain()))
     }
 
@@ -90,18 +107,16 @@ impl ItemKernels {
         let with = |method| move |rows| (method, rows);
         let workarounds = hardware.workarounds;
         let has_fewer_fragments = workarounds.has(Workaround::FewerFragments);
-        let may_use_units = features.float_matrices
-            && workarounds.allow_attention_on_units()
-            && !(has_fewer_fragments && head_size > 256);
+        let may_use_units = !(has_fewer_fragments && head_size > 256);
         // Quantized KV takes more registers on its way into a tile.
         let most_step = if has_fewer_fragments && !is_plain { 2 } else { 4 };
-        match hardware.units.filter(|_| may_use_units && fits(&16)) {
+        match units_for_attention(hardware, features).filter(|_| may_use_units && fits(&16)) {
             Some(units) => Self {
                 small: [16, 32].into_iter().filter(fits).map(with(Method::MatrixUnits(units))).collect(),
                 tiles: tiles(hardware, units, head_size, most_step),
             },
             None => {
-                // A workgroup's queries take at most 16 KiB.
+                // A workgroup's queries take at most 16 KiB, beside a latent's rotary part.
                 let most_rows = match workarounds.has(Workaround::FewRegisters) {
                     true => 2048 / head_size.max(256),
                     false => 4096 / head_size.max(256),
@@ -142,11 +157,23 @@ impl ItemKernels {
     }
 }
 
+fn units_for_attention(hardware: Hardware, features: Features) -> Option<MatrixUnits> {
+    hardware.units.filter(|_| features.float_matrices && hardware.workarounds.allow_attention_on_units())
+}
+
 /// Whether shared memory holds what attention_units.comp declares: queries, scores and weights for each row, and the
 /// subgroups' corners.
 fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
     let weights = if head_size > 128 { 0 } else { 272 };
     rows * ((2 * head_size + 16) + 528 + weights + 12) + 10240 + 64 <= hardware.shared_bytes
+}
+
+/// The method of attention_latent.comp with two teams, and with four if their results fit the registers and their scores
+/// the shared memory.
+fn latent_kernels(hardware: Hardware, units: MatrixUnits) -> Vec<(Method, usize)> {
+    let method = Method::Latent { units, keeps: hardware.has_many_registers };
+    let has_four = hardware.has_many_registers && 4 * units.m * (528 + 12) + 64 <= hardware.shared_bytes;
+    [2].into_iter().chain(has_four.then_some(4)).map(|teams| (method, teams * units.m)).collect()
 }
 
 /// The method and the rows of attention_tiles.comp, if heads of this size fit its registers and its shared memory.

@@ -8,7 +8,7 @@ mod plan;
 mod sparse_plan;
 mod state_tables;
 
-pub use item_kernels::{ItemKernel, ItemKernels, Method, SUBGROUPS};
+pub use item_kernels::{ItemKernel, ItemKernels, LATENT_STEP, Method, SUBGROUPS};
 pub use plan::{AttentionPlan, AttentionPlanner, AttentionShape, ChunkShape, CpuPart};
 pub use sparse_plan::{FEW_TOKENS, HostPage, SparseShape, staged_line_pages};
 pub use state_tables::StateTables;

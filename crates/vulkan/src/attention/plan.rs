@@ -142,7 +142,7 @@ impl AttentionPlanner {
             layer_bytes: graph.layer_page_bytes(),
             reads_once: round.is_some()
                 && most_readers(&work_split.sharing, runs) * gqa_ratio <= kernel.rows
-                && graph.full_attentions().all(|it| it.format().is_plain()),
+                && graph.full_attentions().all(|it| it.format().is_plain() && kernel.reads_once(&it.heads)),
             cpu_can_attend: round.is_some() && tokens <= limits.kv_offload.cpu_tokens && work_split.sharing.is_none(),
         };
         let KvRoute { in_place, by_cpu } =

@@ -132,7 +132,7 @@ impl CompiledGraph {
         let rows = batch::bucket(
             batch::result_slots(limits).min(limits.kv_offload.cpu_tokens * limits.context.div_ceil(SEGMENT)),
         );
-        let attended = attending(&|heads| rows * heads.queries * (heads.size + 2) * 4);
+        let attended = attending(&|heads| rows * heads.queries * (heads.value_size() + 2) * 4);
         let of_experts = |value: fn(&ExpertLayer) -> Value| {
             routing.layers.iter().filter(|_| limits.cpu_tokens > 0).map(move |layer| floats(value(layer)))
         };
@@ -264,6 +264,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
             let Matrix { kind, columns, .. } = graph.matrices[matrix.0];
             graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
         }
+        (Form::Queries, Op::Attend(layer)) => rows * layer.heads.queries * layer.heads.size * 2,
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Prepared, Op::Recur(net)) => {
             rows * (2 * (net.key_heads * net.size + net.value_heads)).next_multiple_of(4) * 4

@@ -7,7 +7,7 @@ use super::fused_matmul::Import;
 use super::{
     Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Kernel, Setting, Shader, Step, Work, bits,
 };
-use crate::attention::{AttentionShape, ChunkShape, ItemKernel, Method, SUBGROUPS};
+use crate::attention::{AttentionShape, ChunkShape, ItemKernel, LATENT_STEP, Method, SUBGROUPS};
 use crate::compile::{Form, RowOp, Source};
 use crate::description::MatrixUnits;
 
@@ -49,7 +49,7 @@ impl Step<'_> {
         dispatch_groups.push(self.prepare_heads(layer, result));
         if chunks.iter().any(|chunk| chunk.cpu_rows.as_ref().is_some_and(|rows| !rows.is_empty())) {
             let queries = self.buffer(result, Form::Queries);
-            let bytes = self.float_bytes(result) / 2;
+            let bytes = self.shape.tokens * layer.heads.queries * layer.heads.size * 2;
             dispatch_groups
                 .push(DispatchGroup::of("export", self.copy(queries, self.exchange(self.compiled.cpu_input), bytes)));
             dispatch_groups.host_action(Some(HostAction::MarkCpuInput));
@@ -89,6 +89,7 @@ impl Step<'_> {
 
     fn with_heads(&self, kernel: Kernel, Attention { heads, types, .. }: Attention) -> Kernel {
         let kernel = kernel.with([(Setting::KeyBits, types[0].bits()), (Setting::ValueBits, types[1].bits())]);
+        let kernel = kernel.with([(Setting::Latent, heads.latent.unwrap_or(0))]);
         kernel.with([(Setting::Heads, heads.queries), (Setting::KvHeads, heads.kv), (Setting::HeadSize, heads.size)])
     }
 
@@ -101,8 +102,11 @@ impl Step<'_> {
             (Setting::Turned, turned.len()),
             (Setting::Flags, bits(&[&norms.map(|norm| norm.is_some())[..], &[layer.appended.is_some()]].concat())),
         ]);
-        let (weights, norms): (Vec<u64>, Vec<[f32; 2]>) =
+        let (mut weights, norms): (Vec<u64>, Vec<[f32; 2]>) =
             norms.into_iter().map(|norm| self.norm_arguments(norm)).unzip();
+        if let Some(rotary_query) = layer.rotary_query {
+            weights[0] = self.buffer(rotary_query, Form::Floats);
+        }
         let [key, value] = layer.appended.unwrap_or([layer.query; 2]);
         let inputs = [layer.query, key, value].map(|value| self.buffer(value, Form::Floats));
         let tables = [4 * turned.start, self.tables_of(&layer).tokens].map(|offset| self.scratch(offset));
@@ -112,7 +116,7 @@ impl Step<'_> {
             &[&inputs[..], &weights, &tables, &[self.buffer(result, Form::Queries), self.kv_staging(layer, result)]]
                 .concat(),
         );
-        let heads = queries + layer.appended.map_or(0, |_| 2 * kv);
+        let heads = queries + layer.appended.map_or(0, |_| layer.format().sides() * kv);
         DispatchGroup::one("heads", kernel, [heads.div_ceil(together), self.shape.tokens, 1], arguments)
     }
 
@@ -150,6 +154,11 @@ impl Step<'_> {
                 .with([(Setting::Step, step), (Setting::Across, team)])
                 .with([(Setting::SameLayout, self.features.matrix_layout.into())]),
             Method::MatrixUnits(units) => on_units(Shader::AttentionUnits, units),
+            Method::Latent { units, keeps } => on_units(Shader::AttentionLatent, units).with([
+                (Setting::Step, LATENT_STEP),
+                (Setting::Across, SUBGROUPS * units.m / rows),
+                (Setting::Flags, (keeps && is_split).into()),
+            ]),
             Method::Threads => {
                 let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
@@ -206,7 +215,7 @@ impl Step<'_> {
 
     fn end_round(&self, layer: Attention, result: Value, ChunkShape { segments, .. }: &ChunkShape) -> DispatchGroup {
         let fold = RowOp { source: Source::Fold, add: None, norm: None, result };
-        let kernel = self.kernel(Shader::Fold, layer.heads.size).with([(Setting::Split, 1)]);
+        let kernel = self.kernel(Shader::Fold, layer.heads.value_size()).with([(Setting::Split, 1)]);
         let (_, kernel, mut words) = self.with_row_op(kernel, fold, 1, true);
         words.extend([segments.start, segments.end].map(|segment| segment as u32));
         let workgroups = [layer.heads.queries, self.shape.tokens, 1];

@@ -33,7 +33,12 @@ impl Step<'_> {
         let layer = self.graph.layer(result);
         let shape = self.attention_shape(layer);
         let split = shape.split.and(shape.chunks.last()).map(|last| last.segments.clone());
-        Folding { head_size: layer.heads.size, sinks: layer.heads.sinks, tokens: self.tables_of(layer).tokens, split }
+        Folding {
+            head_size: layer.heads.value_size(),
+            sinks: layer.heads.sinks,
+            tokens: self.tables_of(layer).tokens,
+            split,
+        }
     }
     pub(super) fn row_op(&self, row_op: RowOp) -> DispatchGroup {
         // Parts that are encoded one by one count as rows.

@@ -264,7 +264,8 @@ impl Submitter<'_> {
         let parts = self.attention_plan.cpu_parts[chunk].iter().map(part).collect();
         let (inputs, results) = self.exchange[..self.compiled.host_staging].split_at_mut(self.compiled.cpu_results);
         let queries = bytemuck::cast_slice(&inputs[self.compiled.cpu_input..][..shape.tokens * width * 2]);
-        let (vectors, states) = bytemuck::cast_slice_mut(results).split_at_mut(rows * width);
+        let (vectors, states) =
+            bytemuck::cast_slice_mut(results).split_at_mut(rows * layer.heads.queries * layer.heads.value_size());
         self.host.attend(AttentionTask { layer, queries, parts, vectors, states });
     }
 

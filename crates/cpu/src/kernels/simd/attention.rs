@@ -54,9 +54,9 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
             converted: room.take(queries.format.size.max(SEGMENT)),
             weights: room.take(count),
             folds: [Fold::EMPTY; Queries::MAX],
-            vectors: room.take(count * queries.format.size.div_ceil(Self::WIDTH)),
+            vectors: room.take(count * queries.format.value_size().div_ceil(Self::WIDTH)),
             counts: [0; Queries::MAX],
-            plain: room.take(if queries.format.is_plain() { 0 } else { 2 * SEGMENT * queries.format.size }),
+            plain: room.take(if queries.format.is_plain() { 0 } else { PAGES * queries.format.halves() }),
         }
     }
 
@@ -79,7 +79,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
             self.attend(segment, pages(segment), pages(segment + 1));
         } else {
             let plain = std::mem::take(&mut self.plain);
-            let halves = 2 * PAGE * format.size;
+            let halves = format.halves();
             for (index, out) in plain.chunks_exact_mut(halves).enumerate() {
                 let head = page(segment, index);
                 vectorized!(
@@ -102,7 +102,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     /// `next` is fetched ahead.
     fn attend(&mut self, segment: usize, pages: [&[Cells]; PAGES], next: [&[Cells]; PAGES]) {
         let simd = self.simd;
-        let size = self.queries.format.size;
+        let size = self.queries.format.value_size();
         let seeing = self.seeing(0);
         let positions = self.counts[seeing.end - 1];
         for span in 0..positions.div_ceil(Self::WIDTH) {
@@ -123,7 +123,7 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
 
     #[inline(always)]
     pub fn result(&self, query: usize) -> (Fold, &[f32]) {
-        let size = self.queries.format.size;
+        let size = self.queries.format.value_size();
         (self.folds[query], &cast_slice(&self.vectors[query * size.div_ceil(Self::WIDTH)..])[..size])
     }
 
@@ -140,7 +140,8 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
         let size = self.queries.format.size;
         for vector in 0..SPAN {
             let position = span * Self::WIDTH + vector * S::LANES;
-            let (keys, values) = pages[position / PAGE].split_at(size / 8);
+            let page = pages[position / PAGE];
+            let (keys, values) = (&page[..size / 8], &page[page.len() - size / 8..]);
             for ((keys, values), out) in keys.iter().zip(values).zip(self.converted.as_chunks_mut::<8>().0) {
                 for line in 0..S::STRIPS * PLANE / LINE {
                     simd.prefetch(values[position % PAGE..].as_ptr().cast::<u8>().wrapping_add(line * LINE));
@@ -159,15 +160,17 @@ impl<'a, 'q, S: Simd> Attention<'a, 'q, S> {
     #[inline(always)]
     fn convert_values(&mut self, pages: &[&[Cells]], next: &[&[Cells]; PAGES], span: usize) {
         let simd = self.simd;
-        let cells = self.queries.format.size / 8;
+        let format = self.queries.format;
+        let cells = format.value_size() / 8;
+        let first = (format.sides() - 1) * cells;
         for ((page, next), out) in pages.iter().zip(next).zip(self.converted.as_chunks_mut::<PAGE>().0) {
             for vector in 0..SPAN {
                 let cell = ((span * SPAN + vector) * S::STRIPS).min(cells - S::STRIPS);
                 for line in 0..S::STRIPS * size_of::<Cells>() / LINE {
                     simd.prefetch(next[cell].as_ptr().cast::<u8>().wrapping_add(line * LINE));
                 }
-                let low = &page[cells + cell];
-                let high = &page[cells + cell + S::STRIPS - 1];
+                let low = &page[first + cell];
+                let high = &page[first + cell + S::STRIPS - 1];
                 for position in 0..PAGE {
                     out[position][vector] = simd.widen([&low[position], &high[position]]);
                 }
@@ -224,7 +227,7 @@ impl TileKernel for Values {
         let Attention { simd, converted, weights, vectors, counts, queries, .. } = attention;
         let simd = *simd;
         let shared = counts[first];
-        let spans = queries.format.size.div_ceil(Attention::<S>::WIDTH);
+        let spans = queries.format.value_size().div_ceil(Attention::<S>::WIDTH);
         let rows = std::array::from_fn(|t| &weights[first + t][..]);
         let sums = add_products(simd, true, &converted[..shared], rows, [[simd.zero(); SPAN]; T]);
         for t in 0..T {

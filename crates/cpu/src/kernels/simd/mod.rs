@@ -168,7 +168,7 @@ impl<S: Simd> Kernels for Vectorized<S> {
     }
 
     fn attend(&self, queries: Queries, segments: Range<usize>, workspace: &mut Workspace, (folds, vectors): Folds) {
-        let size = queries.format.size;
+        let size = queries.format.value_size();
         let mut attention = Attention::new(self.0, queries, &mut workspace.room());
         for segment in segments {
             let seeing = attention.run(segment);
