@@ -14,18 +14,18 @@ fn deep() -> Bench {
     Bench { depth: 2100, pp: 81, tg: 3, ..untimed() }
 }
 
-fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
+pub fn report(model: &Model, bench: &Bench, options: &Options) -> BenchReport {
     bench.run(planned_bench(bench, model, options).unwrap(), &mut |_, _| Continue(())).unwrap()
 }
 
 /// Whether a step read from the link, by the CPU, and from disk.
-fn paths(report: &BenchReport) -> [bool; 3] {
+pub fn paths(report: &BenchReport) -> [bool; 3] {
     let traffic = report.bytes_per_token;
     [traffic.link, traffic.cpu, traffic.disk].map(|bytes| bytes > Bytes::ZERO)
 }
 
 /// VRAM for the weights and about a third of the context.
-fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
+pub fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
     let roomy = planned_bench(bench, model, &Options { vram: Some(Bytes::mib(1024)), ..options.clone() }).unwrap();
     let context = held(roomy.plan(), Tier::Vram, &[Account::Context]);
     let options = Options { vram: Some(roomy.plan().bytes.vram - Bytes(context.0 * 2 / 3)), ..options.clone() };
@@ -35,7 +35,11 @@ fn partly_resident(model: &Model, bench: &Bench, options: &Options) -> Options {
 }
 
 /// The least RAM that runs with this VRAM, which leaves history on disk.
-fn spilling(setup: impl Fn(&Options) -> Result<Setup, outcore::Error>, options: &Options, folder: &TempDir) -> Options {
+pub fn spilling(
+    setup: impl Fn(&Options) -> Result<Setup, outcore::Error>,
+    options: &Options,
+    folder: &TempDir,
+) -> Options {
     let options = Options { cache_dir: Some(folder.path().into()), ram: Some(Bytes::mib(1)), ..options.clone() };
     let Err(outcore::Error::Plan(outcore::PlanError::Ram { needed, .. })) = setup(&options) else { panic!() };
     let options = Options { ram: Some(needed), ..options };

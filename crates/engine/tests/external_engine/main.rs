@@ -24,6 +24,7 @@ mod saved;
 mod several_cards;
 mod shared_pool;
 mod sleep;
+mod sparse;
 mod tiers;
 mod trades;
 mod warm_start;
