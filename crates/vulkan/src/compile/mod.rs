@@ -189,6 +189,8 @@ fn lives(
         let floats = |values: Vec<Value>| values.into_iter().map(|value| (value, Form::Floats)).collect::<Vec<_>>();
         let read_by = |row_op: RowOp| match row_op.source {
             Source::Fold => [Form::Vectors, Form::States, Form::Lengths].map(|form| (row_op.result, form)).into(),
+            // The row op that encodes such a result writes it too, so its floats must start here.
+            _ if !row_op.encodes(graph) => floats([row_op.inputs(), vec![row_op.result]].concat()),
             _ => floats(row_op.inputs()),
         };
         let used = match *fused_op {
