@@ -26,6 +26,8 @@ pub struct Probe {
     pub kinds: Vec<BlockType>,
     /// A multiple of every type's block, as `query_heads * head_size` must be.
     pub width: usize,
+    /// The width inside a feed-forward network, unless it is `width`.
+    pub hidden: Option<usize>,
     pub query_heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
@@ -72,6 +74,7 @@ impl Default for Probe {
         Self {
             kinds: PLAIN_KINDS.to_vec(),
             width: layout::GROUP,
+            hidden: None,
             query_heads: 4,
             kv_heads: 2,
             head_size: 64,

@@ -39,7 +39,7 @@ layout(constant_id = 21) const uint KV_HEADS = 1;
 layout(constant_id = 22) const uint HEAD_SIZE = 16;
 layout(constant_id = 112) const uint LATENT = 0;  // the first values of a key that are the value too, if any are
 layout(constant_id = 23) const bool HALVES = false;  // rotary pairs are half a head apart
-layout(constant_id = 24) const bool SPLIT = false;   // each segment of KV has a result of its own
+layout(constant_id = 24) const bool SPLIT = false;   // each segment of KV, or group of inputs, has its own result
 layout(constant_id = 25) const uint USED = 1;        // experts for each token
 layout(constant_id = 90) const uint SCORING = 0;      // see scores.glsl
 layout(constant_id = 91) const uint EXPERT_GROUPS = 1;

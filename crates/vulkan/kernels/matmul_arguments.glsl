@@ -59,3 +59,9 @@ void store(uint token, uint row, float total) {
     uint line = gl_WorkGroupID.x * TOKENS + token;
     if (row < end_row && (ROUTED || line < count)) FloatsOut(outputs).at[line * stride + row] = settle(total);
 }
+
+// In a SPLIT matrix, z counts rounds of groups, and each group's sum is left for sum_groups.comp.
+void store_group(uint token, uint row, uint group, float sum) {
+    uint line = gl_WorkGroupID.x * TOKENS + token;
+    if (row < end_row && line < count && group < GROUPS) FloatsOut(outputs).at[(line * GROUPS + group) * stride + row] = sum;
+}

@@ -11,7 +11,8 @@ void main() {
     if (!find_matrix()) return;
     uint row = first_row + lane;
     precise float total = 0.0;
-    for (uint first = 0; first < BLOCKS; first += ROUND) {
+    uint start = SPLIT ? gl_WorkGroupID.z * ROUND : 0;
+    for (uint first = start; first < (SPLIT ? start + ROUND : BLOCKS); first += ROUND) {
         uint block = first + thread / STRIP;
         float sum[TOKENS];
         EACH(token, TOKENS) sum[token] = 0.0;
@@ -39,7 +40,8 @@ void main() {
             precise float partial = 0.0;
             EACH(i, 8) partial += sums[thread / STRIP * THREADS + (group * 8 + i) * STRIP + lane];
             total += partial;
+            if (SPLIT) store_group(thread / STRIP, row, first / 8 + group, partial);
         }
     }
-    if (thread < TOKENS * STRIP) store(thread / STRIP, row, total);
+    if (!SPLIT && thread < TOKENS * STRIP) store(thread / STRIP, row, total);
 }

@@ -73,30 +73,32 @@ void main() {
     // Neighbours stay in one strip, where the headers and exceptions of consecutive groups share lines.
     uint thread = gl_LocalInvocationID.x, part = thread / STRIP % (ROUND * PARTS);
     uint line = thread / (STRIP * ROUND * PARTS) * STRIP + thread % STRIP, row = min(first_row + line, rows - 1);
-    uint first = line < M ? part * CELLS : GROUPS * LINE;
+    uint start = SPLIT ? gl_WorkGroupID.z * ROUND : 0, first = line < M ? start * LINE + part * CELLS : GROUPS * LINE;
     uint at = (INPUT_LINES + part / PARTS * M + line) * PITCH + part % PARTS * CELLS;
     precise float total[OUTPUTS];
     EACH(i, OUTPUTS) total[i] = 0.0;
 
     fetch_early(row, first);
-    fetch_inputs(gl_SubgroupID);
+    fetch_inputs(start + gl_SubgroupID);
     fetch_weights(row, first, ROUND * LINE);
-    for (uint group = 0; group < GROUPS; group += ROUND) {
+    for (uint group = start; group < (SPLIT ? start + ROUND : GROUPS); group += ROUND) {
         share_inputs();
         share_weights(first, at);
         first += ROUND * LINE;
-        fetch_inputs(group + ROUND + gl_SubgroupID);
-        fetch_weights(row, first, ROUND * LINE);
+        if (!SPLIT) fetch_inputs(group + ROUND + gl_SubgroupID);
+        if (!SPLIT) fetch_weights(row, first, ROUND * LINE);
         barrier();
         if (group + gl_SubgroupID < GROUPS) multiply(group + gl_SubgroupID);
         barrier();
         EACH(i, OUTPUTS) EACH(own, ROUND) {
             uint item = i * THREADS + thread;
-            if (item < TOKENS * M && group + own < GROUPS) total[i] += sums[own * COLUMNS * M + item];
+            if (item >= TOKENS * M || group + own >= GROUPS) continue;
+            if (SPLIT) store_group(item / M, first_row + item % M, group + own, sums[own * COLUMNS * M + item]);
+            else total[i] += sums[own * COLUMNS * M + item];
         }
     }
     EACH(i, OUTPUTS) {
         uint item = i * THREADS + thread;
-        if (item < TOKENS * M) store_total(lines[item / M], first_row + item % M, total[i]);
+        if (!SPLIT && item < TOKENS * M) store_total(lines[item / M], first_row + item % M, total[i]);
     }
 }

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xcca32654e1ebc696;
+pub const SOURCE_HASH: u64 = 0xe7f757ba5f7db93f;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -35,6 +35,7 @@ pub enum Shader {
     Router,
     Rows,
     StageKv,
+    SumGroups,
     WeighStreams,
     WriteBackRing,
 }
@@ -341,6 +342,16 @@ impl Shader {
                 &include_bytes!("stage_kv.0.spv")[..],
                 &include_bytes!("stage_kv.2.spv")[..],
                 &include_bytes!("stage_kv.2.spv")[..],
+            ][build],
+            Self::SumGroups => [
+                &include_bytes!("sum_groups.0.spv")[..],
+                &include_bytes!("sum_groups.0.spv")[..],
+                &include_bytes!("sum_groups.2.spv")[..],
+                &include_bytes!("sum_groups.2.spv")[..],
+                &include_bytes!("sum_groups.0.spv")[..],
+                &include_bytes!("sum_groups.0.spv")[..],
+                &include_bytes!("sum_groups.2.spv")[..],
+                &include_bytes!("sum_groups.2.spv")[..],
             ][build],
             Self::WeighStreams => [
                 &include_bytes!("weigh_streams.0.spv")[..],

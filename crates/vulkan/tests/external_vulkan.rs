@@ -134,8 +134,29 @@ fn experts_of_paired_blocks_in_short_groups() {
 
 #[test]
 fn wide_rows() {
-    let probe = Probe { width: 16896, query_heads: 2, kv_heads: 1, head_size: 16, ..probe(&[BlockType::Q4_0]) };
+    let probe = Probe {
+        width: 16896,
+        hidden: Some(256),
+        query_heads: 2,
+        kv_heads: 1,
+        head_size: 16,
+        ..probe(&[BlockType::Q4_0])
+    };
     check_portable(&probe, &chunks(&[1]), &[PORTABLE]);
+}
+
+#[test]
+fn thin_matrices_have_the_same_bits_when_their_groups_are_shared_out() {
+    let probe = Probe {
+        width: 8480,
+        hidden: Some(32),
+        query_heads: 2,
+        kv_heads: 1,
+        head_size: 16,
+        ..probe(&[BlockType::BF16])
+    };
+    check_portable(&probe, &chunks(&[3]), &[PORTABLE]);
+    check_exact(&Probe { packed: true, ..probe }, &[chunks(&[20]), chunks(&[17, 3])]);
 }
 
 #[test]

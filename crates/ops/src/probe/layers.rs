@@ -123,8 +123,9 @@ impl Builder<'_> {
             });
             self.graph.route(logits, used, self.probe.routing, RoutingInputs { bias, selection_bias, given })
         });
-        let gate = self.matmul(kind, input, width, routing);
-        let up = if activation == Activation::Relu { gate } else { self.matmul(kind, input, width, routing) };
+        let hidden = self.probe.hidden.unwrap_or(width);
+        let gate = self.matmul(kind, input, hidden, routing);
+        let up = if activation == Activation::Relu { gate } else { self.matmul(kind, input, hidden, routing) };
         let gate = self.biased(gate, routing);
         let gated = self.graph.glu(gate, up, activation);
         let mut delta = self.matmul(kind, gated, width, routing);

@@ -10,5 +10,5 @@ mod state_tables;
 
 pub use item_kernels::{ItemKernel, ItemKernels, LATENT_STEP, Method, SUBGROUPS};
 pub use plan::{AttentionPlan, AttentionPlanner, AttentionShape, ChunkShape, CpuPart};
-pub use sparse_plan::{FEW_TOKENS, HostPage, SparseShape, staged_line_pages};
+pub use sparse_plan::{HostPage, SMALL_STEP, SparseShape, staged_line_pages};
 pub use state_tables::StateTables;

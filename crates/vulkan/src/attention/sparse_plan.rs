@@ -13,8 +13,8 @@ use super::plan::{AttentionPlanner, STAGED};
 use crate::compile::batch::BatchTables;
 use crate::driver::Slabs;
 
-/// A step of up to this many tokens fetches only the lines that they chose.
-pub const FEW_TOKENS: usize = 16;
+/// The most tokens of a small step. Such a step fetches only the lines that its tokens chose.
+pub const SMALL_STEP: usize = 16;
 /// Marks an address in the table of pages that is a cache's part already.
 const PART: u64 = 2;
 
@@ -51,7 +51,7 @@ impl SparseShape {
             is_over_pcie: is_offloaded,
             groups: vec![RunGroup {
                 tokens: 0..tokens,
-                has_staged_pages: is_offloaded && tokens > FEW_TOKENS,
+                has_staged_pages: is_offloaded && tokens > SMALL_STEP,
                 from_host: false,
             }],
         })
@@ -111,7 +111,7 @@ impl AttentionPlanner {
                     }
                 };
                 let is_staged =
-                    run.tokens > FEW_TOKENS && !self.works_in_ram && staged.len() < staged_line_pages(self.limits);
+                    run.tokens > SMALL_STEP && !self.works_in_ram && staged.len() < staged_line_pages(self.limits);
                 pages[first_page + index] = if is_staged { (staged.len() as u64) << 32 | STAGED } else { entry };
                 shape.is_over_pcie |= !is_staged && !self.works_in_ram;
                 if is_staged {

@@ -19,7 +19,7 @@ use self::batch::BatchTables;
 pub use self::expert_table::ExpertTableLayout;
 pub use self::fusion::{FusedMatMul, FusedOp, Residual, RowOp, Source, Target};
 use crate::Features;
-use crate::attention::FEW_TOKENS;
+use crate::attention::SMALL_STEP;
 
 /// One of the buffers that a value may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,10 +47,18 @@ pub enum Form {
     List,
     /// Of the result of a packed dense matrix: that matrix, unpacked.
     Weights,
+    /// Of the result of a thin matrix: each group's sum, in a step of few tokens.
+    Partials,
 }
 
 /// From this many rows on, a packed dense matrix is unpacked once, before it is used.
 pub const EXPANDING_ROWS: usize = 256;
+
+/// A float matrix with few rows of many inputs would keep few of a GPU's cores busy, for a long time. So in a step of up to
+/// [`SMALL_STEP`], workgroups share its inputs too.
+pub fn is_thin(matrix: &Matrix) -> bool {
+    !matrix.kind.is_quantized() && matrix.stack * matrix.groups == 1 && matrix.rows <= 512 && matrix.columns >= 8192
+}
 
 impl Form {
     /// What a matrix of this type takes as input.
@@ -121,7 +129,7 @@ impl CompiledGraph {
         };
         let selection = crossing + fused_ops.iter().flatten().map(crosses).max().unwrap_or(0);
         let chosen = graph.sparse_attentions().filter_map(|layer| graph.lists(layer).chosen).max().unwrap_or(0);
-        let cpu_input = selection + (FEW_TOKENS * chosen * 4).next_multiple_of(Place::GRANULE);
+        let cpu_input = selection + (SMALL_STEP * chosen * 4).next_multiple_of(Place::GRANULE);
         // For attention, the CPU takes prepared queries, and gives vectors and then states.
         let attending = |bytes: &dyn Fn(Heads) -> usize| {
             let sizes =
@@ -208,7 +216,9 @@ fn lives(
                     matrix.packing.is_some() && rows == Rows::Tokens && limits.tokens >= EXPANDING_ROWS
                 };
                 let expanded = targets.iter().filter(expands).map(|&Target { result, .. }| (result, Form::Weights));
-                let results = targets.iter().map(|&Target { result, .. }| (result, Form::Floats));
+                let thin = targets.iter().filter(|target| is_thin(&graph.matrices[target.id.0]));
+                let partials = thin.map(|target| (target.result, Form::Partials));
+                let results = targets.iter().map(|&Target { result, .. }| (result, Form::Floats)).chain(partials);
                 let used = targets.iter().map(form).chain(routing).chain(exported).chain(expanded).chain(results);
                 used.chain(row_op.into_iter().flat_map(read_by)).collect()
             }
@@ -267,6 +277,9 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
             graph.matrices[matrix.0].strips() * layout::strip_bytes(kind, columns)
         }
         (Form::Queries, Op::Attend(layer)) => rows * layer.heads.queries * layer.heads.size * 2,
+        (Form::Partials, Op::MatMul { matrix, .. }) => {
+            rows.min(SMALL_STEP) * graph.matrices[matrix.0].columns.div_ceil(GROUP) * shape.width * 4
+        }
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Prepared, Op::Recur(net)) => {
             rows * (2 * (net.key_heads * net.size + net.value_heads)).next_multiple_of(4) * 4

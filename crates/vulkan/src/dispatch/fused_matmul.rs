@@ -47,6 +47,7 @@ impl Step<'_> {
         dispatch_groups.push(self.matmul(matmul, inline));
         dispatch_groups.host_action(load.filter(|_| is_last).map(HostAction::ReleaseLoad));
         targets.iter().for_each(|&target| self.staged_rows(input, target, dispatch_groups));
+        self.sum_groups(matmul).into_iter().for_each(|group| dispatch_groups.push(group));
         if cpu_takes_share {
             dispatch_groups.host_action(Some(HostAction::CpuRows {
                 input,

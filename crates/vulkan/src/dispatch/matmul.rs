@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use outcore_ops::layout::{BLOCK, STRIP};
-use outcore_ops::{Matrix, Misses, Path, Place, RowRun, Value};
+use outcore_ops::layout::{BLOCK, GROUP, STRIP};
+use outcore_ops::{Matrix, MatrixId, Misses, Path, Place, RowRun, Value};
 
 use super::matmul_kernels::Tiled;
-use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step, Work};
-use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, tile_room};
+use super::{Arguments, Dispatch, DispatchGroup, Kernel, Setting, Shader, Step, Work};
+use crate::attention::SMALL_STEP;
+use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, is_thin, tile_room};
 
 impl Step<'_> {
     /// `row_op` makes the input inside the kernels, and must have passed [`Self::can_inline`].
@@ -71,6 +72,44 @@ impl Step<'_> {
         Some(self.buffer(result, Form::Weights)).filter(|&address| address != 0 && is_worthwhile)
     }
 
+    fn crosses_pcie(&self, matrix: MatrixId) -> bool {
+        self.placement.matrices[matrix.0].iter().any(|run| (self.is_over_pcie)(run.place))
+    }
+
+    /// If a matrix is thin and the step is small: how many workgroups share the inputs of each tile.
+    fn split_rounds(&self, Target { id, result }: Target) -> Option<usize> {
+        let matrix = &self.graph.matrices[id.0];
+        let count = Some(self.count(result)).filter(|&count| count <= SMALL_STEP && is_thin(matrix))?;
+        let Kernel { shader, settings, .. } = self.for_tokens(matrix, count, self.crosses_pcie(id)).kernel;
+        let group_threads = match shader {
+            Shader::MatvecFloats => GROUP / BLOCK * STRIP,
+            Shader::MatvecHalves => settings[&Setting::Lanes] as usize,
+            _ => return None,
+        };
+        Some(matrix.columns.div_ceil(GROUP).div_ceil(settings[&Setting::Threads] as usize / group_threads))
+    }
+
+    /// The dispatch group that finishes a matmul's split matrices, if there are any.
+    pub(super) fn sum_groups(&self, matmul: &FusedMatMul) -> Option<DispatchGroup> {
+        let dispatch = |&Target { id, result }: &Target| {
+            let Matrix { rows, columns, .. } = self.graph.matrices[id.0];
+            let buffers = [Form::Partials, Form::Floats].map(|form| self.buffer(result, form));
+            Dispatch {
+                kernel: self.kernel(Shader::SumGroups, 64).with([(Setting::Width, columns)]),
+                workgroups: [rows.div_ceil(64), self.count(result), 1],
+                arguments: Arguments::new(&[rows], &[], &buffers),
+                work: Work::NONE,
+            }
+        };
+        let split = matmul.targets.iter().filter(|&&target| self.split_rounds(target).is_some());
+        let dispatches: Vec<Dispatch> = split.map(dispatch).collect();
+        (!dispatches.is_empty()).then(|| DispatchGroup {
+            name: "sum groups".into(),
+            dispatches,
+            host_actions: Vec::new(),
+        })
+    }
+
     /// The dispatches for some of a matrix's runs, or for all of it if it has been unpacked.
     pub(super) fn dense<'a>(
         &self,
@@ -86,18 +125,27 @@ impl Step<'_> {
             Some(address) => (&unpacked(stored), vec![(0..stored.strips(), address, self.placement.scratch)]),
             None => (stored, runs.map(|run| (run.strips.clone(), (self.address)(run.place), run.place)).collect()),
         };
-        let over_pcie = self.placement.matrices[id.0].iter().any(|run| (self.is_over_pcie)(run.place));
-        let Tiled { kernel, rows, tokens } =
-            if with_row_op { self.matvec_with_row_op(matrix) } else { self.for_tokens(matrix, count, over_pcie) };
+
+        let Tiled { kernel, rows, tokens } = if with_row_op {
+            self.matvec_with_row_op(matrix)
+        } else {
+            self.for_tokens(matrix, count, self.crosses_pcie(id))
+        };
         let inputs = self.buffer(input, Form::taken_by(matrix.kind, self.features));
-        let outputs = self.buffer(result, Form::Floats);
+        let rounds = self.split_rounds(target);
+        let kernel = kernel.with([(Setting::Split, rounds.is_some().into())]);
+        let outputs = self.buffer(result, if rounds.is_some() { Form::Partials } else { Form::Floats });
         let dispatch = |(strips, weights, place): (Range<usize>, u64, Place)| {
             let first = strips.start * STRIP;
             let height = matrix.rows.min(strips.end * STRIP) - first;
             let bytes_read = strips.len() * matrix.strip_bytes() * count.div_ceil(tokens);
             Dispatch {
                 kernel: kernel.clone(),
-                workgroups: [count.div_ceil(tokens), tiles_down(matrix, first..first + height, rows), 1],
+                workgroups: [
+                    count.div_ceil(tokens),
+                    tiles_down(matrix, first..first + height, rows),
+                    rounds.unwrap_or(1),
+                ],
                 arguments: Arguments::new(
                     &[height, matrix.rows, count],
                     &[],

@@ -7,7 +7,7 @@ use outcore_ops::scalar::SCORED_LINES;
 use outcore_ops::{Indexer, LineCache, Lists, SparseAttention, SparseHeads, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Kernel, Setting, Shader, Step, Work};
-use crate::attention::{FEW_TOKENS, ItemKernels, staged_line_pages};
+use crate::attention::{ItemKernels, SMALL_STEP, staged_line_pages};
 use crate::compile::Form;
 use crate::compile::sparse::{list_slots, score_room};
 
@@ -76,7 +76,7 @@ impl Step<'_> {
                 let tokens = first..group.tokens.end.min(first + at_once);
                 dispatch_groups.push(self.index_scores(indexer, result, tokens.clone(), pitch));
                 let threads =
-                    if tokens.len() <= 4 * FEW_TOKENS { 1 << self.hardware.max_threads.min(1024).ilog2() } else { 256 };
+                    if tokens.len() <= 4 * SMALL_STEP { 1 << self.hardware.max_threads.min(1024).ilog2() } else { 256 };
                 let kernel = with_cache(self.kernel(Shader::ChooseLines, threads), cache)
                     .with([(Setting::Chosen, indexer.chosen)]);
                 let buffers = [Form::Scores, Form::Floats].map(|form| self.buffer(result, form));
@@ -132,7 +132,7 @@ impl Step<'_> {
         let lists = self.graph.lists(&layer);
         let mut dispatches = vec![self.narrow(layer.query, 0, self.buffer(result, Form::Queries))];
         dispatches.extend(layer.window.map(|window| self.narrow(window.input, 0, self.buffer(result, Form::Lines))));
-        let is_few = self.shape.tokens <= FEW_TOKENS;
+        let is_few = self.shape.tokens <= SMALL_STEP;
         if let Some(selection) =
             layer.selection.filter(|_| is_few && self.shape.sparse.groups.iter().any(|it| it.from_host))
         {

@@ -8,7 +8,7 @@ use outcore_ops::{
     Move, Op, Path, Place, Placement, RowTask, Run, Value, WeightLoad,
 };
 
-use crate::attention::{AttentionPlan, CpuPart, FEW_TOKENS};
+use crate::attention::{AttentionPlan, CpuPart, SMALL_STEP};
 use crate::compile::CompiledGraph;
 use crate::dispatch::HostAction;
 use crate::driver::{Copier, CopyOrder, Device, QueueKind, Recording, Slabs, Staging};
@@ -235,7 +235,7 @@ impl Submitter<'_> {
                 let lists = self.graph.lists(layer);
                 let selections: &[u32] =
                     bytemuck::cast_slice(&before[self.compiled.selection..self.compiled.cpu_input]);
-                wanted = (self.attention_plan.shape.tokens <= FEW_TOKENS)
+                wanted = (self.attention_plan.shape.tokens <= SMALL_STEP)
                     .then(|| listed_pages(lists, self.runs, selections));
                 lists.cache.expect("only a cache has pages")
             }
