@@ -28,7 +28,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, weights
+from tiny import checkpoints, hyper_connected, plain_attention, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -46,11 +46,13 @@ def rotations(rotary):
             "rope_magnitude": rotary.compress_attention_scaling,
             "sliding_rope_frequencies": rotary.main_inv_freq.tolist(),
         }
-    return {
+    full = {
         "rope_frequencies": rotary.full_attention_inv_freq.tolist(),
         "rope_magnitude": rotary.full_attention_attention_scaling,
-        "sliding_rope_frequencies": rotary.sliding_attention_inv_freq.tolist(),
     }
+    if hasattr(rotary, "sliding_attention_inv_freq"):
+        return full | {"sliding_rope_frequencies": rotary.sliding_attention_inv_freq.tolist()}
+    return full
 
 
 def record(model, tokenizer, text=TEXT):
@@ -109,7 +111,8 @@ def main():
     transformers.logging.disable_progress_bar()
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
     names = sys.argv[3:]
-    for recipe in [recipe for recipe in RECIPES + hyper_connected.RECIPES if not names or recipe.name in names]:
+    recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES
+    for recipe in [recipe for recipe in recipes if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)
         with tempfile.TemporaryDirectory() as scratch:

@@ -73,6 +73,7 @@ def randomize(named_weights, rules, stored_type, seed):
 
 def randomize_model(model, rules, stored_type, seed):
     # Wider logits keep the best token clear of the second.
-    ends = {"lm_head": matrix(2), "embed_tokens": matrix(2) if model.config.tie_word_embeddings else around(0)}
+    is_tied = model.config.get_text_config().tie_word_embeddings
+    ends = {"lm_head": matrix(2), "embed_tokens": matrix(2) if is_tied else around(0)}
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(LEARNT_BUFFERS)]
     randomize([*model.named_parameters(), *scalars], rules | ends, stored_type, seed)

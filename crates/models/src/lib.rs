@@ -15,6 +15,7 @@ use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
 use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen4, qwen35};
+use architectures::{glm4moe, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};
@@ -25,7 +26,7 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 13] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 19] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
@@ -39,6 +40,12 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 13] = [
     ("gemma4", gemma4::build, &[WINDOW, CAP]),
     ("gpt-oss", gpt_oss::build, &[WINDOW]),
     ("granitemoe", granitemoe::build, &[]),
+    ("glm4moe", glm4moe::build, &[]),
+    ("minimax-m2", minimax_m2::build, &[]),
+    ("laguna", laguna::build, &[WINDOW]),
+    ("muse-glimmer", muse_glimmer::build, &[WINDOW, CAP]),
+    ("mistral3", mistral3::build, &[WINDOW, "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"]),
+    ("smollm3", smollm3::build, &[WINDOW]),
 ];
 
 /// Lists the operations of the model in `file`, without reading its weights.

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use outcore_ops::{Pairing, Rope};
+use outcore_ops::{Pairing, QueryGain, Rope};
 
 use crate::Error;
 use crate::source::{ANY, Source};
@@ -47,11 +47,38 @@ pub(crate) fn load_as(model: &Source<'_>, pairing: Pairing, size: usize, choice:
         if *divisor > STILL { 0.0 } else { frequency as f32 }
     };
     let frequencies: Vec<f32> = divisors.iter().enumerate().map(frequency).collect();
-    let magnitude = scaling.magnitude() as f32 * model.optional_factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
+    let magnitude = scaling.magnitude(model)? * model.optional_factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
     if let Some(wrong) = frequencies.iter().chain([&magnitude]).find(|value| !value.is_finite() || **value < 0.0) {
         return Err(Error::Inconsistent(format!("the RoPE settings give a frequency or magnitude of {wrong}")));
     }
-    Ok(Rope { pairing, frequencies, magnitude, lag: 0 })
+    Ok(Rope { pairing, frequencies, magnitude, lag: 0, query_gain: None })
+}
+
+/// For a layer without positions: the least RoPE, in which nothing turns.
+pub(crate) fn still(pairing: Pairing) -> Rope {
+    Rope { pairing, frequencies: vec![0.0; 8], magnitude: 1.0, lag: 0, query_gain: None }
+}
+
+/// Mistral's RoPE. Its queries grow with each multiple of the original context, in place of YaRN's magnitude.
+pub(crate) fn with_temperature(model: &Source<'_>, pairing: Pairing, size: usize) -> Result<Rope, Error> {
+    let model = &model.whole();
+    let mut rope = load(model, pairing, size, false)?;
+    if let Some(weight) = model.optional_factor("rope.scaling.yarn_log_multiplier")? {
+        let factor = f64::from(model.optional_factor("rope.scaling.factor")?.unwrap_or(1.0));
+        rope.magnitude /= yarn_magnitude(factor, weight.into()) as f32;
+    }
+    if let Some(strength) = model.optional_factor("attention.temperature_scale")? {
+        if rope.width() < size {
+            return Err(Error::Unsupported("an attention temperature, and RoPE over only part of a head".into()));
+        }
+        let period = model.count("rope.scaling.original_context_length", ANY)?;
+        rope.query_gain = Some(QueryGain { strength, period });
+    }
+    Ok(rope)
+}
+
+fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * libm::log(factor.max(1.0))
 }
 
 enum Scaling {
@@ -100,10 +127,12 @@ impl Scaling {
         }
     }
 
-    fn magnitude(&self) -> f64 {
-        match *self {
-            Self::Linear { .. } => 1.0,
-            Self::Yarn { factor, .. } => 1.0 + 0.1 * libm::log(factor.max(1.0)),
-        }
+    fn magnitude(&self, model: &Source<'_>) -> Result<f32, Error> {
+        let Self::Yarn { factor, .. } = *self else { return Ok(1.0) };
+        // llama.cpp ignores this key, which has several meanings. Laguna's is the magnitude, unless it is llama.cpp's
+        // neutral 1.
+        let is_laguna = model.architecture == "laguna";
+        let own = if is_laguna { model.optional_factor("rope.scaling.yarn_attn_factor")? } else { None };
+        Ok(own.filter(|&own| own != 1.0).unwrap_or(yarn_magnitude(factor, 1.0) as f32))
     }
 }

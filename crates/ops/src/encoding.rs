@@ -78,7 +78,8 @@ impl Encoder {
         self.list(heads, |encoder, rows| encoder.counts(&[rows.start, rows.end]))
     }
 
-    fn rope(&mut self, Rope { pairing, frequencies, magnitude, lag }: &Rope) -> &mut Self {
+    fn rope(&mut self, Rope { pairing, frequencies, magnitude, lag, query_gain }: &Rope) -> &mut Self {
+        self.list(query_gain.as_slice(), |encoder, gain| encoder.counts(&[gain.period]).floats(&[gain.strength]));
         self.counts(&[*pairing as usize, *lag]).floats(frequencies).floats(&[*magnitude])
     }
 

@@ -193,17 +193,24 @@ impl Graph {
 
     /// Where a rope's floats are among those that [`Self::rotations`] writes.
     pub fn rotation_span(&self, RopeId(rope): RopeId) -> Range<usize> {
-        let start = self.ropes[..rope].iter().map(Rope::width).sum();
+        let start = self.ropes[..rope].iter().map(Rope::floats).sum();
         start..start + self.ropes[rope].width()
     }
 
+    /// As [`Self::rotation_span`], for queries.
+    pub fn query_rotation_span(&self, rope: RopeId) -> Range<usize> {
+        let start = self.rotation_span(rope).start;
+        let rope = &self.ropes[rope.0];
+        start + rope.floats() - rope.width()..start + rope.floats()
+    }
+
     pub fn rotation_width(&self) -> usize {
-        self.ropes.iter().map(Rope::width).sum()
+        self.ropes.iter().map(Rope::floats).sum()
     }
 
     pub fn rotations(&self, position: usize, out: &mut [f32]) {
         for (index, rope) in self.ropes.iter().enumerate() {
-            rope.rotations(position, &mut out[self.rotation_span(RopeId(index))]);
+            rope.rotations(position, &mut out[self.rotation_span(RopeId(index)).start..][..rope.floats()]);
         }
     }
 

@@ -47,7 +47,7 @@ pub use host::{
     RowTask, Victim,
 };
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
-pub use op::{Activation, Attention, DeltaNet, Heads, Norm, NormForm, Op, Pairing, Rope};
+pub use op::{Activation, Attention, DeltaNet, Heads, Norm, NormForm, Op, Pairing, QueryGain, Rope};
 pub use page::KvType;
 pub use placement::{
     Misses, Move, Page, PageableWeights, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad,

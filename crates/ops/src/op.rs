@@ -25,18 +25,37 @@ pub struct Rope {
     pub magnitude: f32,
     /// A token turns as the position so many before its own would, as one that stands for a group of positions does.
     pub lag: usize,
+    /// With this, queries have cosines and sines of their own.
+    pub query_gain: Option<QueryGain>,
+}
+
+/// Multiplies what a query rotates by `1 + strength * ln(1 + position / period)`, with the quotient rounded down.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGain {
+    pub strength: f32,
+    pub period: usize,
 }
 
 impl Rope {
-    /// Writes the cosine and then the sine of each pair at `position`.
+    /// Writes the cosine and then the sine of each pair at `position`, and after them any that queries have.
     pub fn rotations(&self, position: usize, out: &mut [f32]) {
         for (pair, frequency) in out.chunks_exact_mut(2).zip(&self.frequencies) {
             let (sin, cos) = libm::sincosf(position.saturating_sub(self.lag) as f32 * frequency);
             pair.copy_from_slice(&[cos * self.magnitude, sin * self.magnitude]);
         }
+        if let Some(QueryGain { strength, period }) = self.query_gain {
+            let gain = 1.0 + strength * libm::logf((1 + position / period) as f32);
+            let (keys, queries) = out.split_at_mut(self.width());
+            queries.iter_mut().zip(keys).for_each(|(query, key)| *query = *key * gain);
+        }
     }
 
     /// The floats that [`Self::rotations`] writes.
+    pub fn floats(&self) -> usize {
+        self.width() * (1 + usize::from(self.query_gain.is_some()))
+    }
+
+    /// The values of a head that rotate.
     pub fn width(&self) -> usize {
         2 * self.frequencies.len()
     }

@@ -57,7 +57,7 @@ pub struct Probe {
     pub sparse_size: Option<usize>,
     /// Up to this many tokens at the end of each run are taken back after it.
     pub tentative: usize,
-    /// Adds what only some families have: biases, sinks, scales, a cap, and rotation of half a head.
+    /// Adds what only some families have: biases, sinks, scales, a cap, rotation of half a head, and a query gain.
     pub extras: bool,
     /// Adds a grouped matrix with each of these types and inputs for a group.
     pub grouped: Vec<(BlockType, usize)>,

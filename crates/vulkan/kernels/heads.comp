@@ -7,6 +7,7 @@
 
 const bool QUERY_NORM = (FLAGS & 1) != 0, KEY_NORM = (FLAGS & 2) != 0, VALUE_NORM = (FLAGS & 4) != 0;
 const bool APPENDS = (FLAGS & 8) != 0;
+const bool QUERY_GAIN = (FLAGS & 16) != 0;  // the queries' rotations follow the keys'
 const bool QUANTIZES = KEY_BITS < 16 || VALUE_BITS < 16;
 
 ARGUMENTS(
@@ -68,7 +69,7 @@ void main() {
     uint own_plane = rotary ? plane - LATENT / 8 : plane;
     if (rotary) projected = Vec4s(after(query ? query_weight : values, line * TURNED * 4));
     Vec4s weight = Vec4s(query ? query_weight : value ? value_weight : key_weight);
-    Vec4s turns = Vec4s(after(rotations, token * rotation_bytes));
+    Vec4s turns = Vec4s(after(rotations, token * rotation_bytes + (QUERY_GAIN && query ? TURNED * 4 : 0)));
     uvec4 entry = Quads(tokens).at[token];
 
     const uint TURNED_PLANES = TURNED / 8;

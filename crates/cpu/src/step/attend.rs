@@ -288,7 +288,11 @@ impl<'a> Step<'a> {
         out: &mut [f16],
     ) {
         let rope = layer.heads.rope;
-        let rotations = if kind < 2 { self.rotations(token, rope) } else { &[] };
+        let rotations = match kind {
+            0 => self.rotations_in(token, self.graph.query_rotation_span(rope)),
+            1 => self.rotations(token, rope),
+            _ => &[],
+        };
         let norm = layer.heads.norms[kind].map(|norm| (self.vector(norm.weight), norm));
         let prepare_part = |projected: Grid<f32>, rotations: &[f32], out: &mut [f16]| {
             // SAFETY: an earlier fused op wrote the projection.

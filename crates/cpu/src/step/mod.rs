@@ -132,10 +132,14 @@ impl<'a> Step<'a> {
 
     /// A token's cosines and sines.
     fn rotations(&self, token: usize, rope: RopeId) -> &'a [f32] {
+        self.rotations_in(token, self.graph.rotation_span(rope))
+    }
+
+    fn rotations_in(&self, token: usize, span: Range<usize>) -> &'a [f32] {
         let place = self.compiled.placement.exchange.after(self.compiled.schedule.rotations);
         let rotations = self.slabs.grid(place, self.tokens(), self.graph.rotation_width());
         // SAFETY: the host wrote these before the step.
-        unsafe { rotations.read(token, self.graph.rotation_span(rope)) }
+        unsafe { rotations.read(token, span) }
     }
 
     fn count(&self, rows: Rows) -> usize {

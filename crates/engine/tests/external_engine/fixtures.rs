@@ -14,8 +14,23 @@ pub const SMOLLM2: &str = "smollm2-135m";
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
 /// Tiny models of the families that need more than Llama's operations, or its tokenizer.
-pub const FAMILIES: [&str; 9] =
-    ["qwen2", "internlm2", "mistral", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35", "qwen35moe"];
+pub const FAMILIES: [&str; 15] = [
+    "qwen2",
+    "internlm2",
+    "mistral",
+    "gemma3",
+    "gemma4",
+    "gemma4moe",
+    "gpt-oss",
+    "qwen35",
+    "qwen35moe",
+    "glm4moe",
+    "minimax-m2",
+    "laguna",
+    "muse-glimmer",
+    "mistral3",
+    "smollm3",
+];
 
 pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)

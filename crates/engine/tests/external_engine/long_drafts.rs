@@ -7,7 +7,7 @@ use crate::fixtures::*;
 
 #[test]
 fn every_drafter_leaves_the_bits_of_every_kind_of_layer() {
-    for name in ["llama", "qwen3moe", "gemma3", "gemma4", "qwen35", "qwen35moe"] {
+    for name in ["llama", "qwen3moe", "gemma3", "gemma4", "qwen35", "qwen35moe", "mistral3"] {
         let options = [
             drafting(Draft::Ngram, 15, cpu()),
             Options { parallel: 3, draft: Draft::Auto, draft_min: 1, ..cpu() },

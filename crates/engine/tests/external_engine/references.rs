@@ -33,6 +33,14 @@ fn granite_matches() {
     real_model_matches(GRANITE);
 }
 
+/// Its weights take 6 GB.
+#[test]
+fn smollm3_matches_in_a_thorough_run() {
+    if std::env::var_os("OUTCORE_TEST_THOROUGH").is_some() {
+        real_model_matches("smollm3-3b");
+    }
+}
+
 /// gpt-oss's experts are quantized, so their inputs are too.
 fn tolerance(name: &str) -> f32 {
     if name == "gpt-oss" { 0.1 } else { 0.03 }

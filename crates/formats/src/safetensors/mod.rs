@@ -43,15 +43,16 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     let mut config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
     let entries = header::join_planes(folder, read_entries(&shards, &index)?)?;
-    let last_mtp_layer = entries.iter().filter_map(|entry| names::mtp_layer(&entry.name)).max();
+    let last_mtp_layer = entries.iter().filter_map(|entry| names::mtp_layer(&entry.name, config.layers)).max();
     config.mtp_layers = last_mtp_layer.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
     let divisors = rope::convert(&config, &mut settings)?;
+    let from_fields = (config.family.tensors)(&config)?;
     config.refuse_unread()?;
     generation::convert(folder, &config.fields, &mut settings)?;
     let mut tensors = tensors::convert(folder, &shards, &Layout::new(config.family, &settings), config.tied, &entries)?;
     config.check_biases(&tensors)?;
-    tensors.extend(divisors);
+    tensors.extend(from_fields.into_iter().chain(divisors));
     Ok(Contents { shards, settings, tensors })
 }
 

@@ -22,6 +22,8 @@ pub(super) const fn rename(stored: &'static str, gguf: &'static str, transform: 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Transform {
     Same,
+    /// A norm to whose weights the model adds one, in a family where not all do.
+    PlusOne,
     /// A projection that RoPE rotates.
     Rotated,
     /// The first or second half of the outputs.
@@ -75,8 +77,20 @@ const NAMES: &[TensorName] = &[
     rename("experts.down_proj", "ffn_down_exps", Same),
 ];
 
+/// A multi-token block that is stored as one more layer, as DeepSeek V3's is.
+pub(super) const NEXT_LAYER_NAMES: &[TensorName] = &[
+    rename("eh_proj", "nextn.eh_proj", Same),
+    rename("enorm", "nextn.enorm", Same),
+    rename("hnorm", "nextn.hnorm", Same),
+    rename("shared_head.norm", "nextn.shared_head_norm", Same),
+    rename("shared_head.head", "nextn.shared_head_head", Same),
+    rename(LAYER_EMBEDDING, "nextn.embed_tokens", Same),
+];
+/// Stands for `embed_tokens` within a layer, since the model's own table has that name too.
+const LAYER_EMBEDDING: &str = "layer.embed_tokens";
+
 /// The parts of a multimodal model that text never passes through.
-const TOWERS: [&str; 7] = [
+const TOWERS: [&str; 9] = [
     "vision_tower.",
     "vision_embedder.",
     "visual.",
@@ -84,6 +98,8 @@ const TOWERS: [&str; 7] = [
     "embed_vision.",
     "audio_tower.",
     "embed_audio.",
+    "vision_adapter.",
+    "vision_projection.",
 ];
 
 /// One of the tensors that a stored one becomes, or becomes part of.
@@ -99,9 +115,12 @@ pub(super) fn is_wanted(name: &str) -> bool {
     !name.ends_with(".rotary_emb.inv_freq") && !TOWERS.iter().any(|tower| unwrapped(name).starts_with(tower))
 }
 
-/// Which layer of the multi-token block a stored tensor is in.
-pub(super) fn mtp_layer(name: &str) -> Option<usize> {
-    numbered(unwrapped(name), "mtp.layers.").map(|(layer, _)| layer)
+/// The layer of the multi-token block that a stored tensor is a sign of. The block may follow the model's `layers`.
+pub(super) fn mtp_layer(name: &str, layers: usize) -> Option<usize> {
+    match numbered(unwrapped(name), "layers.") {
+        Some((layer, "eh_proj.weight")) => layer.checked_sub(layers),
+        _ => numbered(unwrapped(name), "mtp.layers.").map(|(layer, _)| layer),
+    }
 }
 
 /// Multimodal models nest these two in either order.
@@ -161,6 +180,7 @@ impl Layout {
             None => (name.strip_suffix(".weight").unwrap_or(name), ".weight"),
         };
         let (layer, stem) = match (numbered(stem, "layers."), numbered(stem, "mtp.layers.")) {
+            (Some((layer, "embed_tokens")), _) => (Some(layer), LAYER_EMBEDDING),
             (Some((layer, stem)), _) => (Some(layer), stem),
             (_, Some((layer, stem))) => (Some(self.layers.saturating_add(layer)), stem),
             _ => (stem.starts_with("mtp.").then_some(self.layers), stem),
@@ -203,7 +223,7 @@ impl Layout {
         let whole_heads = || exactly(self.head_size, 2).and(exactly(outputs, self.head_size));
         Some(match transform {
             Rotated if self.family.interleaves_heads => whole_heads().map(|_| vec![halves])?,
-            Same | Rotated | Transform::TiledInputs => vec![],
+            Same | Rotated | Transform::PlusOne | Transform::TiledInputs => vec![],
             Half(index) => {
                 let half = exactly(outputs, 2)?;
                 vec![Selection::Part { period: outputs, part: index * half..(index + 1) * half }]

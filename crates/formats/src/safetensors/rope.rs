@@ -24,6 +24,7 @@ pub(super) const KEYS: JsonKeys = JsonKeys {
 
 pub(super) fn convert(config: &Config, settings: &mut Settings) -> Result<Option<Tensor>, Error> {
     let rope = parameters(&config.fields)?;
+    config.family.rope_fields.iter().for_each(|name| rope.read.note(name));
     let divisors = convert_parameters(config, &rope, settings)?;
     rope.refuse_unread(KEYS)?;
     // Only some families have a second RoPE.

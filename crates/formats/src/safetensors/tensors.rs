@@ -63,6 +63,7 @@ fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Ent
     let is_norm = tensor.name.ends_with("norm.weight") && !tensor.name.ends_with(".ssm_norm.weight");
     Some(match transform {
         Transform::Decay => tensor.mapped(|logarithm| -libm::expf(logarithm)),
+        Transform::PlusOne => tensor.mapped(|weight| weight + 1.0),
         _ if is_norm && layout.family.offsets_norms => tensor.mapped(|weight| weight + 1.0),
         _ if tensor.needs_full_precision() => tensor.mapped(|value| value),
         _ => tensor,

@@ -11,9 +11,10 @@ use tempfile::TempDir;
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 15] = [
+const MODELS: [&str; 23] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
     "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe",
+    "glm4moe", "minimax-m2", "laguna", "muse-glimmer", "mistral3", "smollm3", "glm4v-moe", "laguna-m",
 ];
 
 fn both(name: &str) -> [ModelFile; 2] {
@@ -85,6 +86,12 @@ fn a_folder_has_the_converters_settings() {
         match name {
             "mistral" => assert_eq!(expected.insert("attention.sliding_window", 40), None),
             "gemma3" => assert_eq!(expected.insert("attention.scale", 0.176_776_69), None),
+            // These say the same in other keys, as the tests of the models' RoPEs show.
+            "laguna" | "laguna-m" | "mistral3" => {
+                let own = if name == "mistral3" { "yarn_log_multiplier" } else { "yarn_attn_factor" };
+                assert!(expected.remove(&format!("rope.scaling.{own}")).is_some());
+                expected.insert("rope.scaling.attn_factor", ours.get("rope.scaling.attn_factor").unwrap().clone());
+            }
             _ => {}
         }
         assert_eq!(ours, expected, "{name}");
@@ -138,6 +145,26 @@ fn kinds_of_layer_that_gguf_would_not_assume_are_listed() {
 }
 
 #[test]
+fn variants_that_the_converter_drops_are_kept() {
+    let flags = |flags: &[u8]| Value::from(Vec::from_iter(flags.iter().map(|&flag| flag == 1)));
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    let window = json!({"use_sliding_window": true, "sliding_window": 40, "layer_types": null});
+    let pattern = "attention.sliding_window_pattern";
+    for (name, changes, key, value) in [
+        ("laguna", json!({"layer_types": [sliding, full, sliding, full, full]}), pattern, flags(&[1, 0, 1, 0, 0])),
+        ("smollm3", window, pattern, flags(&[0, 1, 0])),
+        ("muse-glimmer", json!({"layer_rope_theta": [0, 1e4, 0, 1e4]}), "attention.rope_pattern", flags(&[0, 1, 0, 1])),
+        ("muse-glimmer", json!({"post_norm_eps": 0.5}), "attention.post_norm_rms_epsilon", 0.5.into()),
+        ("mistral3", json!({"sliding_window": 40}), "attention.sliding_window", 40.into()),
+    ] {
+        let folder = variant(name, |config| {
+            changes.as_object().unwrap().iter().for_each(|(field, value)| config[field] = value.clone());
+        });
+        assert_eq!(own_settings(&ModelFile::open(folder.path()).unwrap()).get(key), Some(&value), "{name}");
+    }
+}
+
+#[test]
 fn both_forms_of_gemmas_global_heads_mean_the_same() {
     let published = variant("gemma4moe", |config| {
         config["per_layer_config"] = Json::Null;
@@ -150,7 +177,7 @@ fn both_forms_of_gemmas_global_heads_mean_the_same() {
 
 #[test]
 fn a_familys_variants_are_refused_by_name() {
-    let cases: [(&str, &str, Json, &[&str]); 16] = [
+    let cases: [(&str, &str, Json, &[&str]); 25] = [
         ("gemma3", "attn_logit_softcapping", json!(50), &["attn_logit_softcapping"]),
         ("gemma3", "use_bidirectional_attention", json!(true), &["use_bidirectional_attention"]),
         ("gemma3", "hidden_activation", json!("relu"), &["relu"]),
@@ -166,6 +193,15 @@ fn a_familys_variants_are_refused_by_name() {
         ("qwen2", "quantization", json!({"bits": 4, "group_size": 64}), &["MLX", "GGUF"]),
         ("qwen35", "quantization_config", json!({"quant_method": "gptq"}), &["gptq", "GGUF"]),
         ("qwen35", "linear_num_key_heads", json!(2), &["linear_attn", "shape"]),
+        ("glm4moe", "scoring_func", json!("softmax"), &["scoring_func"]),
+        ("minimax-m2", "attn_type_list", json!([1, 0]), &["attn_type_list has 0"]),
+        ("minimax-m2", "qk_norm_type", json!("per_head"), &["qk_norm_type"]),
+        ("laguna", "gating", json!(false), &["gating is false"]),
+        ("laguna", "moe_router_logit_softcapping", json!(30), &["moe_router_logit_softcapping"]),
+        ("laguna", "moe_apply_router_weight_on_input", json!(true), &["moe_apply_router_weight_on_input"]),
+        ("muse-glimmer", "layer_rope_theta", json!([1e4, 5e5, 1e4, 0]), &["layer_rope_theta", "500000"]),
+        ("mistral3", "model_type", json!("mistral4"), &["mistral4"]),
+        ("smollm3", "no_rope_layers", json!([1]), &["no_rope_layers", "1 of 3"]),
         ("internlm2", "num_key_value_heads", json!(4), &["wqkv", "shape"]),
     ];
     for (name, key, value, words) in cases {
@@ -176,7 +212,9 @@ fn a_familys_variants_are_refused_by_name() {
 /// Whatever number a setting has, opening gives an error with a way out, or a view that can be read to its end.
 #[test]
 fn no_count_in_a_config_causes_a_panic() {
-    for name in ["internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe"] {
+    for name in
+        ["internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "laguna", "muse-glimmer", "smollm3"]
+    {
         let folder = variant(name, |_| {});
         let path = folder.path().join("config.json");
         let config: Json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

@@ -3,9 +3,15 @@
 pub(crate) mod deepseek4;
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;
+pub(crate) mod glm4moe;
 pub(crate) mod gpt_oss;
 pub(crate) mod granitemoe;
+pub(crate) mod laguna;
 pub(crate) mod llama;
+pub(crate) mod minimax_m2;
+pub(crate) mod mistral3;
+pub(crate) mod muse_glimmer;
 pub(crate) mod qwen;
 pub(crate) mod qwen35;
 pub(crate) mod qwen4;
+pub(crate) mod smollm3;

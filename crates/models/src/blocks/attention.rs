@@ -1,25 +1,47 @@
 //! Causal attention with grouped queries and RoPE.
 
-use outcore_ops::{Activation, Graph, Heads, Pairing, Value, Vector};
+use outcore_ops::{Activation, Graph, Heads, Norm, Pairing, Value, layout};
 
 use super::{Linear, RmsNorm, matmul_all};
 use crate::source::{ANY, Source};
 use crate::{Error, rope};
 
+/// How a layer tells positions apart.
+#[derive(Clone, Copy)]
+pub(crate) enum Positions {
+    Rope,
+    /// See [`rope::with_temperature`].
+    RopeWithTemperature,
+    /// Only by what the causal mask hides.
+    None,
+}
+
+impl Positions {
+    /// RoPE in the layers that the file lists, or without a list, if this layer `is_usual`.
+    pub fn of(layer: &Source<'_>, is_usual: bool) -> Result<Self, Error> {
+        Ok(if layer.is_listed("attention.rope_pattern")?.unwrap_or(is_usual) { Self::Rope } else { Self::None })
+    }
+}
+
 /// How a family's attention differs from Llama's. Biases and sinks are used wherever a file has them.
 #[derive(Clone, Copy)]
 pub(crate) struct Form {
     pub pairing: Pairing,
+    pub positions: Positions,
     /// Multiplies the scores. Default: one over the root of the head size.
     pub scale: Option<f32>,
     /// Whether query and key heads have norms, and whether value heads have one without weights.
     pub head_norms: bool,
     pub value_norm: bool,
+    /// Whether all query heads together have one norm, and all key heads another.
+    pub row_norms: bool,
     pub window: Option<usize>,
     /// Whether layers with a sliding window have their own head size and RoPE.
     pub has_local: bool,
     /// Whether each query head is followed by a gate for its result.
     pub gated: bool,
+    /// The activation of a gate that has a matrix of its own, with a row for each head or for each of their values.
+    pub own_gate: Option<Activation>,
     /// The result of the layer whose keys and values this one reads.
     pub earlier: Option<Value>,
 }
@@ -28,23 +50,42 @@ impl Form {
     pub const fn new(pairing: Pairing) -> Self {
         Self {
             pairing,
+            positions: Positions::Rope,
             scale: None,
             head_norms: false,
             value_norm: false,
+            row_norms: false,
             window: None,
             has_local: false,
             gated: false,
+            own_gate: None,
             earlier: None,
         }
     }
 }
 
+const PATTERN: &str = "attention.sliding_window_pattern";
+
 /// The model's window, if this layer has one. All do but the last of each `period`, unless the file says otherwise.
 pub(crate) fn window(layer: &Source<'_>, period: usize) -> Result<Option<usize>, Error> {
-    const PATTERN: &str = "attention.sliding_window_pattern";
+    window_if(layer, || layer.is_among(PATTERN, PATTERN, period))
+}
+
+/// As [`window`], where it is the first of each `period` that has none.
+pub(crate) fn window_after_first(layer: &Source<'_>, period: usize) -> Result<Option<usize>, Error> {
+    window_if(layer, || match layer.is_listed(PATTERN)? {
+        Some(is_listed) => Ok(is_listed),
+        None => {
+            let period = layer.optional_count(PATTERN, ANY)?.unwrap_or(period);
+            Ok(layer.layer.is_some_and(|index| !index.is_multiple_of(period)))
+        }
+    })
+}
+
+fn window_if(layer: &Source<'_>, slides: impl FnOnce() -> Result<bool, Error>) -> Result<Option<usize>, Error> {
     match layer.whole().optional_count("attention.sliding_window", 0..=*ANY.end())? {
         Some(window @ 1..Heads::LEAST_WINDOW) => Err(Error::Unsupported(format!("a sliding window of only {window}"))),
-        Some(window @ 1..) if layer.is_among(PATTERN, PATTERN, period)? => Ok(Some(window)),
+        Some(window @ 1..) => Ok(slides()?.then_some(window)),
         _ => Ok(None),
     }
 }
@@ -100,9 +141,17 @@ impl Attention {
                 [0..size, size..2 * size].map(|part| Linear { matrix: matrix.rows_of(2 * size, part), bias: None });
             inputs.insert(0, query);
             inputs.push(gate);
+        } else if form.own_gate.is_some() {
+            let gates = if layer.tensor("attn_gate")?.rows == queries { queries } else { queries * size };
+            inputs.push(Linear::load(layer, "attn_gate", width, gates)?);
         }
 
-        let inputs = matmul_all(graph, inputs, x, None);
+        let mut inputs = matmul_all(graph, inputs, x, None);
+        if form.row_norms {
+            for (input, name) in inputs.iter_mut().zip(["attn_q_norm", "attn_k_norm"]) {
+                *input = row_norm(graph, layer, name, *input)?;
+            }
+        }
         let attended = match form.earlier.map(|earlier| (earlier, graph.layer(earlier).heads)) {
             Some((earlier, theirs)) if (theirs.kv, theirs.size) == (kv, size) => {
                 graph.attend_again(inputs[0], earlier, heads)
@@ -110,9 +159,19 @@ impl Attention {
             Some(_) => return Err(Error::Inconsistent("layers that share their KV differ in their heads".into())),
             None => attend(graph, [inputs[0], inputs[1], inputs[own - 1]], heads)?,
         };
-        let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, Activation::Sigmoid));
+        let activation = form.own_gate.unwrap_or(Activation::Sigmoid);
+        let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, activation));
         Ok(Self { attended, output: Linear::load(layer, "attn_output", queries * size, width)?.apply(graph, gated) })
     }
+}
+
+fn row_norm(graph: &mut Graph, layer: &Source<'_>, name: &str, row: Value) -> Result<Value, Error> {
+    let width = graph.shape(row).width;
+    if !width.is_multiple_of(layout::BLOCK) || width > Norm::MAX_WIDTH {
+        let rule = format!("not a multiple of {} up to {}", layout::BLOCK, Norm::MAX_WIDTH);
+        return Err(Error::Unsupported(format!("a norm, {name}, over {width} values ({rule})")));
+    }
+    Ok(RmsNorm::load(layer, name, width)?.apply(graph, row))
 }
 
 fn heads(graph: &mut Graph, layer: &Source<'_>, form: Form) -> Result<Heads, Error> {
@@ -141,16 +200,21 @@ fn heads(graph: &mut Graph, layer: &Source<'_>, form: Form) -> Result<Heads, Err
     let norms = [
         norm(form.head_norms, "attn_q_norm")?,
         norm(form.head_norms && form.earlier.is_none(), "attn_k_norm")?,
-        form.value_norm.then(|| RmsNorm::with(layer, Vector::ones(size))).transpose()?,
+        form.value_norm.then(|| RmsNorm::unweighted(layer, size)).transpose()?,
     ];
     let sinks = layer.has("attn_sinks").then(|| layer.vector("attn_sinks", queries)).transpose()?;
+    let rope = match form.positions {
+        Positions::Rope => rope::load(layer, form.pairing, size, local)?,
+        Positions::RopeWithTemperature => rope::with_temperature(layer, form.pairing, size)?,
+        Positions::None => rope::still(form.pairing),
+    };
     Ok(Heads {
         queries,
         kv,
         size,
         latent: None,
         norms: norms.map(|norm| norm.map(|norm| norm.register(graph))),
-        rope: graph.rope(rope::load(layer, form.pairing, size, local)?),
+        rope: graph.rope(rope),
         scale: form.scale.unwrap_or(1.0 / (size as f32).sqrt()),
         window: form.window,
         sinks: sinks.map(|sinks| graph.vector(sinks)),

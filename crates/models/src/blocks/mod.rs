@@ -15,7 +15,7 @@ mod routing;
 
 use outcore_ops::{Embedding, Graph, Norm, NormForm, Value, Vector};
 
-pub(crate) use self::attention::{Attention, Form, window};
+pub(crate) use self::attention::{Attention, Form, Positions, window, window_after_first};
 pub(crate) use self::compressed_attention::compressed_attention;
 pub(crate) use self::delta_net::delta_net;
 pub(crate) use self::feed_forward::{Experts, FeedForward, Network};
@@ -57,6 +57,14 @@ pub(crate) struct RmsNorm {
 impl RmsNorm {
     pub fn load(source: &Source<'_>, name: &str, width: usize) -> Result<Self, Error> {
         Self::with(source, source.vector(name, width)?)
+    }
+
+    pub fn unweighted(source: &Source<'_>, width: usize) -> Result<Self, Error> {
+        Self::with(source, Vector::ones(width))
+    }
+
+    pub fn with_epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
     }
 
     fn with(source: &Source<'_>, weight: Vector) -> Result<Self, Error> {

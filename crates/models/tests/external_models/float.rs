@@ -216,6 +216,9 @@ impl Model<'_> {
                 let [sin, cos] = [f32::sin, f32::cos].map(|of| of(position as f32 * frequency) * rope.magnitude);
                 (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
             }
+            if let Some(gain) = rope.query_gain.filter(|_| kind == 0) {
+                head.iter_mut().for_each(|x| *x *= 1.0 + gain.strength * ((position / gain.period) as f32).ln_1p());
+            }
             head
         };
         rows.iter()

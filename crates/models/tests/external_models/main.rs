@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::common::{rewritten, write_with};
 
-const MODELS: [&str; 13] = [
+const MODELS: [&str; 21] = [
     "llama",
     "qwen3",
     "qwen3moe",
@@ -29,6 +29,14 @@ const MODELS: [&str; 13] = [
     "gpt-oss",
     "qwen35",
     "qwen35moe",
+    "glm4moe",
+    "minimax-m2",
+    "laguna",
+    "muse-glimmer",
+    "mistral3",
+    "smollm3",
+    "glm4v-moe",
+    "laguna-m",
 ];
 
 fn tiny(name: &str) -> PathBuf {

@@ -4,7 +4,9 @@ use outcore_formats::BlockType;
 
 use super::Probe;
 use crate::packing::Packing;
-use crate::{Activation, DeltaNet, Graph, Heads, Matrix, Norm, Rope, RopeId, RoutingInputs, Value, Vector, VectorId};
+use crate::{
+    Activation, DeltaNet, Graph, Heads, Matrix, Norm, QueryGain, Rope, RopeId, RoutingInputs, Value, Vector, VectorId,
+};
 
 pub(super) struct Builder<'a> {
     pub probe: &'a Probe,
@@ -64,7 +66,8 @@ impl Builder<'_> {
 
     fn rope(&mut self, turned: usize, base: f32) -> RopeId {
         let frequencies = (0..turned / 2).map(|pair| libm::powf(base, -2.0 * pair as f32 / turned as f32)).collect();
-        self.graph.rope(Rope { pairing: self.probe.pairing, frequencies, magnitude: 1.0, lag: 0 })
+        let query_gain = self.probe.extras.then_some(QueryGain { strength: 0.1, period: 8 });
+        self.graph.rope(Rope { pairing: self.probe.pairing, frequencies, magnitude: 1.0, lag: 0, query_gain })
     }
 
     pub fn latent_attention(&mut self, kind: BlockType, x: Value, latent: usize) -> Value {

@@ -49,7 +49,7 @@ impl Builder<'_> {
 
     fn short_rope(&mut self, lag: usize) -> RopeId {
         let frequencies = (0..8).map(|pair| 1.0 / (1 + pair * pair) as f32).collect();
-        self.graph.rope(Rope { pairing: self.probe.pairing, frequencies, magnitude: 1.0, lag })
+        self.graph.rope(Rope { pairing: self.probe.pairing, frequencies, magnitude: 1.0, lag, query_gain: None })
     }
 
     /// An indexer chooses groups of positions, which each have a key and a value.

@@ -97,10 +97,11 @@ impl Step<'_> {
         let Heads { queries, kv, size, norms, rope, .. } = layer.heads;
         let together = 128 / (size / 8);
         let turned = self.graph.rotation_span(rope);
+        let flags = [layer.appended.is_some(), self.graph.ropes[rope.0].query_gain.is_some()];
         let kernel = self.with_heads(self.kernel(Shader::Heads, together * size / 8), layer).with([
             (Setting::Halves, (self.graph.ropes[rope.0].pairing == Pairing::Halves).into()),
             (Setting::Turned, turned.len()),
-            (Setting::Flags, bits(&[&norms.map(|norm| norm.is_some())[..], &[layer.appended.is_some()]].concat())),
+            (Setting::Flags, bits(&[&norms.map(|norm| norm.is_some())[..], &flags].concat())),
         ]);
         let (mut weights, norms): (Vec<u64>, Vec<[f32; 2]>) =
             norms.into_iter().map(|norm| self.norm_arguments(norm)).unzip();

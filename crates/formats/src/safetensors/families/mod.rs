@@ -2,17 +2,24 @@
 
 mod experts;
 mod gemma;
+mod glm4_moe;
 mod gpt_oss;
 mod internlm2;
+mod laguna;
 #[allow(dead_code, reason = "no family has latent attention yet")]
 mod latent;
+mod minimax_m2;
+mod mistral3;
+mod muse_glimmer;
 mod qwen35;
+mod smollm3;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
 use super::config::{Config, USE_ANOTHER};
 use super::names::TensorName;
-use crate::{Error, Settings};
+use crate::{Error, Settings, Tensor};
 
 pub(super) struct Family {
     /// The values of `model_type`. A multimodal model's comes before its text model's.
@@ -30,6 +37,10 @@ pub(super) struct Family {
     pub settings: fn(&Config, &mut Settings) -> Result<(), Error>,
     /// Names that are the family's own, or that mean something else in others.
     pub names: &'static [&'static [TensorName]],
+    /// Makes the tensors that GGUF has in place of fields.
+    pub tensors: fn(&Config) -> Result<Vec<Tensor>, Error>,
+    /// Parameters of RoPE that `settings` reads, or that change nothing in this family.
+    pub rope_fields: &'static [&'static str],
     /// Whether GGUF interleaves the halves of each head's query and key rows.
     pub interleaves_heads: bool,
     /// Whether the model adds one to its norms' weights, which GGUF has done already.
@@ -51,6 +62,8 @@ const LLAMA: Family = Family {
     counts: &[],
     settings: |_, _| Ok(()),
     names: &[],
+    tensors: |_| Ok(Vec::new()),
+    rope_fields: &[],
     interleaves_heads: true,
     offsets_norms: false,
     partial_rope: false,
@@ -73,7 +86,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 13] = [
+pub(super) static FAMILIES: [Family; 19] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -105,6 +118,12 @@ pub(super) static FAMILIES: [Family; 13] = [
     gemma::GEMMA4_UNIFIED,
     gpt_oss::GPT_OSS,
     internlm2::INTERNLM2,
+    glm4_moe::GLM4_MOE,
+    minimax_m2::MINIMAX_M2,
+    laguna::LAGUNA,
+    muse_glimmer::MUSE_GLIMMER,
+    mistral3::MISTRAL3,
+    smollm3::SMOLLM3,
 ];
 
 /// llama.cpp's converter drops the window, which every layer has.
@@ -128,14 +147,21 @@ fn granite(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     Ok(())
 }
 
+/// A list with an entry for each layer.
+fn per_layer<T: DeserializeOwned>(config: &Config, name: &str) -> Result<Option<Vec<T>>, Error> {
+    match config.fields.optional::<Vec<T>>(name)? {
+        Some(list) if list.len() != config.layers => {
+            Err(config.fields.wrong(name, format!("it has {} of {} layers", list.len(), config.layers)))
+        }
+        list => Ok(list),
+    }
+}
+
 /// Whether each layer is of the kind `other`, and not of full attention. Without a list, all but every `period`th are.
 fn layers_of_kind(config: &Config, other: &str, period: usize) -> Result<Vec<bool>, Error> {
-    let Some(kinds) = config.fields.optional::<Vec<String>>("layer_types")? else {
+    let Some(kinds) = per_layer::<String>(config, "layer_types")? else {
         return Ok(all_but_every(period, config.layers));
     };
-    if kinds.len() != config.layers {
-        return Err(config.fields.wrong("layer_types", format!("it has {} of {} layers", kinds.len(), config.layers)));
-    }
     if let Some(kind) = kinds.iter().find(|&kind| kind != other && kind != "full_attention") {
         let cause = format!("layer_types has {kind:?}, and outcore supports {other} and full_attention here");
         return Err(Error::refused(&config.fields.path, cause, USE_ANOTHER));
