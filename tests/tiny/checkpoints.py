@@ -128,7 +128,7 @@ def gpt_oss(config, tensors):
     return without(config, "rope_parameters") | own, tensors
 
 
-def qwen35(config, tensors):
+def qwen3next(config, tensors):
     """Adds a multi-token block, which is one more layer of attention behind a projection."""
     width, last = config["hidden_size"], f"model.layers.{config['num_hidden_layers'] - 1}."
     block = {name: tensor.flip(0) for name, tensor in tensors.items() if name.startswith(last)}
@@ -136,5 +136,10 @@ def qwen35(config, tensors):
     tensors |= renamed(block, last, "mtp.layers.0.")
     tensors |= {f"mtp.{name}.weight": tensors["model.norm.weight"].roll(1 + at) for at, name in enumerate(norms)}
     tensors["mtp.fc.weight"] = tensors["lm_head.weight"][: 2 * width].T
+    return config, tensors
+
+
+def qwen35(config, tensors):
+    config, tensors = qwen3next(config, tensors)
     towers = {"model.visual.patch_embed.proj.weight": (48, 3, 2, 2, 2), "model.visual.merger.norm.bias": (48,)}
     return multimodal(config, tensors, "model.language_model.", towers)

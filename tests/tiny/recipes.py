@@ -124,6 +124,24 @@ QWEN35_EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+# Three value heads to a key head, of a size of their own.
+QWEN3NEXT = {
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "max_position_embeddings": 1024,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", FULL],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+    **rope("default", partial_rotary_factor=0.25),
+}
 
 
 @dataclass
@@ -243,6 +261,7 @@ RECIPES = [
         seed=20,
         publish=checkpoints.qwen35,
     ),
+    Recipe("qwen3next", "qwen3_next", QWEN3NEXT, rules=weights.QWEN35, publish=checkpoints.qwen3next),
 ]
 
 

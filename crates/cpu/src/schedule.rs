@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use outcore_ops::layout::SEGMENT;
 use outcore_ops::scalar::SCORED_LINES;
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Attention, DeltaNet, Graph, Limits, MatrixId, Needs, Op, Place, RingStep, Rows, Value};
+use outcore_ops::{Attention, Graph, Limits, MatrixId, Needs, Op, Place, Recurrence, RingStep, Rows, Value};
 
 use crate::kernels::{Form, Kernels, LINE};
 
@@ -31,7 +31,7 @@ pub enum FusedOp {
         output: Value,
     },
     Recur {
-        net: DeltaNet,
+        net: Recurrence,
         output: Value,
     },
     /// A convolution, a pool, or a part of sparse attention.

@@ -5,7 +5,7 @@ use outcore_formats::BlockType;
 use outcore_ops::Random;
 use outcore_ops::layout::{self, PAGE, STRIP};
 use outcore_ops::page::{self, HeadFormat};
-use outcore_ops::probe::{Probe, Step, set_scales};
+use outcore_ops::probe::{Probe, RecurrentForm, Step, set_scales};
 use outcore_ops::scalar::Fold;
 use outcore_ops::{Activation, Backend, Error, Heads, KvType, MemoryId, Pairing, SlabOwner, Tier};
 
@@ -135,10 +135,16 @@ fn sliding_windows_sinks_and_shared_kv() {
 }
 
 #[test]
-fn delta_nets_biases_and_every_activation() {
-    for (size, activation) in [(32, Activation::Gelu), (128, Activation::ClampedSilu)] {
+fn recurrent_layers_biases_and_every_activation() {
+    for (form, activation) in [
+        (RecurrentForm::delta_net(32), Activation::Gelu),
+        (RecurrentForm::delta_net(128), Activation::ClampedSilu),
+        (RecurrentForm::kda(64, None), Activation::Silu),
+        (RecurrentForm::kda(32, Some(-5.0)), Activation::Silu),
+        (RecurrentForm::mamba(128, 80), Activation::Silu),
+    ] {
         let probe = Probe { extras: true, experts: Some((4, 2)), ..probe(&[BlockType::Q8_0], 64, [2, 1, 32]) };
-        assert_same_bits(&Probe { delta_size: Some(size), activation, ..probe }, &[40, 5]);
+        assert_same_bits(&Probe { recurrent: Some(form), activation, ..probe }, &[40, 5]);
     }
 }
 

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::BlockType;
 use crate::selection::Selection;
 use crate::source::Source;
+use crate::{BlockType, KeyPatterns};
 
 /// A stack of matrices. A vector is one row.
 #[derive(Clone, Debug)]
@@ -75,10 +75,9 @@ impl Tensor {
     /// Whether GGUF keeps this tensor as F32 in a file of any type. Such tensors are small and sensitive, and
     /// llama.cpp has no kernels for some of them in other types.
     pub(crate) fn needs_full_precision(&self) -> bool {
-        const ENDINGS: [&str; 3] = [".bias", ".ffn_gate_inp.weight", ".ssm_conv1d.weight"];
-        self.rows * self.stack == 1
-            || ENDINGS.iter().any(|ending| self.name.ends_with(ending))
-            || is_index_table(&self.name)
+        const NAMES: KeyPatterns =
+            KeyPatterns("*.bias *.ffn_gate_inp.weight *.ssm_conv1d* *.ssm_a *.ssm_d *.ssm_norm.weight");
+        self.rows * self.stack == 1 || NAMES.matches(&self.name) || is_index_table(&self.name)
     }
 }
 

@@ -26,12 +26,13 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 19] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 20] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
     ("qwen3", qwen::build, &[]),
     ("qwen3moe", qwen::build, &[]),
+    ("qwen3next", qwen35::build, &[]),
     ("qwen35", qwen35::build, &[]),
     ("qwen35moe", qwen35::build, &[]),
     ("qwen4exp", qwen4::build, &[]),
@@ -73,6 +74,7 @@ pub fn multi_token(file: &ModelFile) -> Result<Option<MultiToken>, Error> {
     let used = Used::default();
     let mut block = Source::new(file, &used)?;
     block.layer = Some(block.layer_count()?);
-    let is_known = matches!(block.architecture, "qwen35" | "qwen35moe") && block.has("nextn.eh_proj.weight");
+    let is_known =
+        matches!(block.architecture, "qwen3next" | "qwen35" | "qwen35moe") && block.has("nextn.eh_proj.weight");
     is_known.then(|| qwen35::multi_token(&block)).transpose()
 }

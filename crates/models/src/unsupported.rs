@@ -56,8 +56,7 @@ pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result
             return Err(Error::Unsupported(format!("{feature} ({key} = {value})")));
         }
     }
-    require_flag(model, "attention.causal", "attention in both directions")?;
-    require_flag(model, "ssm.v_head_reordered", "value heads in the order of their key heads")
+    require_flag(model, "attention.causal", "attention in both directions")
 }
 
 /// Refuses `feature`, which a file has when it sets `key` to false.

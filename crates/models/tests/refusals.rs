@@ -39,7 +39,7 @@ fn each_refusal_names_its_cause() {
         ("llama", "prism.hadamard.version", 1.into(), &["prism.hadamard.version"]),
         ("gemma3", "gemma3.rope.global.freq_base", 5.0.into(), &["gemma3.rope.global.freq_base = 5"]),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 5.0.into(), &["gpt-oss.rope.freq_base_swa = 5"]),
-        ("qwen35", "qwen35.ssm.v_head_reordered", false.into(), &["value heads"]),
+        ("qwen35", "qwen35.ssm.group_count", 5.into(), &["5 keys of 32", "12 heads"]),
         ("granitemoe", "granitemoe.expert_used_count", 7.into(), &["expert_used_count = 7", "1 to 6"]),
         ("granitemoe", "granitemoe.rope.scaling.finetuned", false.into(), &["without RoPE"]),
     ];

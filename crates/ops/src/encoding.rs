@@ -2,10 +2,11 @@
 //!
 //! Each pattern here names every field, so a setting that is added does not compile until it is encoded.
 
+use crate::recurrence::{Convolved, Decay, DeltaRule, Recurrence, RecurrentHeads, Rule};
 use crate::{
-    Attention, Convolution, DeltaNet, Embedding, ExpertGroups, Graph, Heads, History, Indexer, LineCache, Matrix,
-    MixWeights, NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, RoutingInputs, RoutingRule, Rows, Shape,
-    SparseAttention, SparseHeads, SpreadWeights, State, StreamOp, Value, Vector, Weighing,
+    Attention, Convolution, Embedding, ExpertGroups, Graph, Heads, History, Indexer, LineCache, Matrix, MixWeights,
+    NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, RoutingInputs, RoutingRule, Rows, Shape, SparseAttention,
+    SparseHeads, SpreadWeights, State, StreamOp, Value, Vector, Weighing,
 };
 
 /// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
@@ -118,24 +119,22 @@ impl Encoder {
         self.counts(&types.map(|kind| kind as usize))
     }
 
-    fn delta_net(&mut self, net: DeltaNet) -> &mut Self {
-        let DeltaNet {
-            mixed,
-            gate,
-            decay,
-            step,
-            key_heads,
-            value_heads,
-            size,
-            taps,
-            decay_bias,
-            decay_rate,
-            norm,
-            activation,
-            first_head,
-        } = net;
-        self.counts(&[mixed.0, gate.0, decay.0, step.0, key_heads, value_heads, size]);
-        self.counts(&[taps.0, decay_bias.0, decay_rate.0, activation.id(), first_head]).norm(&norm)
+    fn recurrence(&mut self, net: Recurrence) -> &mut Self {
+        let Recurrence { heads, lines, decay, decay_bias, decay_rate, rule, first_head } = net;
+        let RecurrentHeads { keys, values, key_size, value_size, order } = heads;
+        self.counts(&[keys, values, key_size, value_size, order as usize]);
+        self.list(&lines, |encoder, &Convolved { input, taps, start }| encoder.counts(&[input.0, taps.0, start]));
+        self.counts(&[decay.0, decay_bias.0, decay_rate.0, first_head]);
+        match rule {
+            Rule::Delta(DeltaRule { decay, step, norm, gate, activation }) => {
+                match decay {
+                    Decay::PerHead => self.text("delta net"),
+                    Decay::PerChannel { bound } => self.text("kda").floats(bound.as_slice()),
+                };
+                self.counts(&[step.0, gate.0, activation.id()]).norm(&norm)
+            }
+            Rule::Mamba { conv_bias, skip } => self.text("mamba").counts(&[skip.0]).optional(conv_bias.map(|it| it.0)),
+        }
     }
 
     fn routing_rule(&mut self, RoutingRule { scoring, groups, normalized, scale }: RoutingRule) -> &mut Self {
@@ -214,7 +213,7 @@ impl Encoder {
                 self.text("bias").counts(&[input.0, bias.0]).optional(routing.map(|routing| routing.0))
             }
             Op::Attend(layer) => self.text("attention").attention(layer),
-            Op::Recur(net) => self.text("delta net").delta_net(net),
+            Op::Recur(net) => self.text("recurrence").recurrence(net),
             Op::Glu { gate, up, activation } => {
                 self.text("glu").counts(&[gate.0, up.0, activation.id()]).floats(activation.limit().as_slice())
             }
@@ -239,7 +238,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::probe::Probe;
+    use crate::probe::{Probe, RecurrentForm};
     use crate::{Activation, KvType, Pairing};
 
     fn encoded(graph: &Graph) -> Vec<u8> {
@@ -265,10 +264,19 @@ mod tests {
             Probe { experts: Some((4, 2)), routing: RoutingRule { scale: 2.0, ..base.routing }, ..base.clone() },
             Probe { activation: Activation::LimitedSilu(7.0), ..base.clone() },
             Probe { activation: Activation::LimitedSilu(10.0), ..base.clone() },
-            Probe { delta_size: Some(32), ..base.clone() },
-            Probe { delta_size: Some(32), delta_gate: Activation::Sigmoid, ..base.clone() },
         ];
         let mut graphs = probes.map(|probe| probe.graph()).to_vec();
+        let delta_net = RecurrentForm::delta_net(32);
+        let recurrent = [
+            delta_net,
+            RecurrentForm { delta: Some((Decay::PerHead, Activation::Sigmoid)), ..delta_net },
+            RecurrentForm { heads: RecurrentForm::mamba(32, 32).heads, ..delta_net },
+            RecurrentForm::kda(32, None),
+            RecurrentForm::kda(32, Some(-5.0)),
+            RecurrentForm::kda(32, Some(-4.0)),
+            RecurrentForm::mamba(32, 32),
+        ];
+        graphs.extend(recurrent.map(|form| Probe { recurrent: Some(form), ..base.clone() }.graph()));
         let mut stretched = base.graph();
         stretched.ropes[0].frequencies[1] = stretched.ropes[0].frequencies[1].next_up();
         graphs.push(stretched);

@@ -6,8 +6,8 @@ use outcore_formats::{BlockType, Tensor};
 
 use crate::packing::Packing;
 use crate::{
-    Activation, Attention, DeltaNet, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule,
-    State, layout,
+    Activation, Attention, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule, State,
+    layout,
 };
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
@@ -376,19 +376,6 @@ impl Graph {
     pub fn is_last_reader(&self, result: Value) -> bool {
         let owner = self.layer(result).owner;
         !self.ops[result.0 + 1..].iter().any(|op| matches!(op, Op::Attend(later) if later.owner == owner))
-    }
-
-    pub fn recur(&mut self, net: DeltaNet) -> Value {
-        let DeltaNet { key_heads, value_heads, size, .. } = net;
-        assert!(size.is_multiple_of(layout::BLOCK) && size <= DeltaNet::MAX_SIZE);
-        assert!(matches!(net.activation, Activation::Silu | Activation::Sigmoid));
-        let widths = [net.mixed, net.gate, net.decay, net.step].map(|input| self.shape(input).width);
-        assert_eq!(widths, [(2 * key_heads + value_heads) * size, value_heads * size, value_heads, value_heads]);
-        self.push(Op::Recur(net), Rows::Tokens, value_heads * size)
-    }
-
-    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
-        self.ops.iter().filter_map(|op| if let Op::Recur(net) = op { Some(net) } else { None })
     }
 
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {

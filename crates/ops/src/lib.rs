@@ -21,6 +21,7 @@ pub mod page;
 mod placement;
 pub mod probe;
 mod random;
+mod recurrence;
 mod residual;
 mod routing;
 pub mod scalar;
@@ -47,12 +48,13 @@ pub use host::{
     RowTask, Victim,
 };
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
-pub use op::{Activation, Attention, DeltaNet, Heads, Norm, NormForm, Op, Pairing, QueryGain, Rope};
+pub use op::{Activation, Attention, Heads, Norm, NormForm, Op, Pairing, QueryGain, Rope};
 pub use page::KvType;
 pub use placement::{
     Misses, Move, Page, PageableWeights, Path, Place, Placement, RowRun, SpillSlot, StagedPieces, WeightLoad,
 };
 pub use random::Random;
+pub use recurrence::{Convolved, Decay, DeltaRule, HeadOrder, Recurrence, RecurrentHeads, Rule};
 pub use routing::{ExpertGroups, RoutingInputs, RoutingRule, Scoring};
 pub use slabs::{SlabTable, SlabView};
 pub use sparse::{Indexer, LineCache, Listed, Lists, SparseAttention, SparseHeads};

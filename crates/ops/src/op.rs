@@ -2,8 +2,8 @@
 
 use crate::page::{HeadFormat, KvType};
 use crate::{
-    Convolution, Indexer, LineCache, MatrixId, Pooling, RopeId, RoutingInputs, RoutingRule, SparseAttention, StreamOp,
-    Value, VectorId,
+    Convolution, Indexer, LineCache, MatrixId, Pooling, Recurrence, RopeId, RoutingInputs, RoutingRule,
+    SparseAttention, StreamOp, Value, VectorId,
 };
 
 /// Which two values of a head rotate together.
@@ -158,51 +158,6 @@ impl Attention {
     }
 }
 
-/// A gated delta net, from its projections to its gated norm. [`crate::scalar::recur`] defines it.
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaNet {
-    /// Query heads, key heads and value heads, before the convolution.
-    pub mixed: Value,
-    pub gate: Value,
-    /// A number for each value head, of which its decay and its step are made.
-    pub decay: Value,
-    pub step: Value,
-    /// Value head `h` reads query and key head `h % key_heads`.
-    pub key_heads: usize,
-    pub value_heads: usize,
-    /// A multiple of 32, and at most [`DeltaNet::MAX_SIZE`]. It is the same in a whole graph.
-    pub size: usize,
-    /// [`DeltaNet::TAPS`] weights for each channel of `mixed`, from the oldest input's.
-    pub taps: VectorId,
-    pub decay_bias: VectorId,
-    /// Each value head's rate of decay, which is negative.
-    pub decay_rate: VectorId,
-    /// The norm of each head's result.
-    pub norm: Norm,
-    /// What `gate` goes through before it multiplies that result: SiLU or a sigmoid.
-    pub activation: Activation,
-    /// Heads are numbered through all layers.
-    pub first_head: usize,
-}
-
-impl DeltaNet {
-    pub const MAX_SIZE: usize = 128;
-    pub const TAPS: usize = 4;
-
-    /// A head's state is its matrix, with a row for each dimension of a key; and then for its query, its key and its
-    /// value, the last inputs of their convolution. Heads that share a key must have equal copies of the first two.
-    pub const fn head_floats(size: usize) -> usize {
-        size * (size + 3 * (Self::TAPS - 1))
-    }
-
-    /// The epsilon, and the gains of a query and of a key, with which a norm gives a key the length 1, and a query
-    /// one over the root of its size.
-    pub fn unit_norms(&self) -> (f32, [f32; 2]) {
-        let size = self.size as f32;
-        (1e-6 / size, [1.0 / size, 1.0 / size.sqrt()])
-    }
-}
-
 /// How a GLU combines its gate with `up`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -286,7 +241,7 @@ pub enum Op {
         routing: Option<Value>,
     },
     Attend(Attention),
-    Recur(DeltaNet),
+    Recur(Recurrence),
     /// Each column of a narrower `gate` serves an equal run of `up`'s, such as a head.
     Glu {
         gate: Value,
@@ -384,7 +339,7 @@ impl Op {
             Self::Attend(Attention { query, rotary_query, appended, .. }) => {
                 [query].into_iter().chain(rotary_query).chain(appended.iter_mut().flatten()).collect()
             }
-            Self::Recur(DeltaNet { mixed, gate, decay, step, .. }) => vec![mixed, gate, decay, step],
+            Self::Recur(net) => net.inputs_mut(),
             Self::Glu { gate: a, up: b, .. }
             | Self::MoeCombine { input: a, routing: b, .. }
             | Self::Add { base: a, delta: b, .. } => vec![a, b],

@@ -3,6 +3,7 @@
 mod excerpt;
 mod layers;
 mod model_probe;
+mod recurrent;
 mod sparse_layers;
 
 use std::collections::BTreeSet;
@@ -12,6 +13,7 @@ use outcore_formats::BlockType;
 
 use self::layers::Builder;
 pub use self::model_probe::{ModelProbe, ProbeWeights, ResultRow, Trial};
+pub use self::recurrent::RecurrentForm;
 use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
@@ -50,9 +52,8 @@ pub struct Probe {
     pub activation: Activation,
     /// Adds two layers with this window and head size, of which the second reads the first's KV.
     pub window: Option<(usize, usize)>,
-    /// Adds a delta net with heads of this size.
-    pub delta_size: Option<usize>,
-    pub delta_gate: Activation,
+    /// Adds a recurrent layer.
+    pub recurrent: Option<RecurrentForm>,
     /// Has hyper-connections and sparse attention, with heads of this size, in place of full attention.
     pub sparse_size: Option<usize>,
     /// Up to this many tokens at the end of each run are taken back after it.
@@ -91,8 +92,7 @@ impl Default for Probe {
             kv_types: [KvType::F16; 2],
             activation: Activation::Silu,
             window: None,
-            delta_size: None,
-            delta_gate: Activation::Silu,
+            recurrent: None,
             sparse_size: None,
             tentative: 0,
             extras: false,
@@ -147,8 +147,7 @@ impl Probe {
                 .find(|activation| matches!(activation, Gelu | ClampedSilu | Relu | LimitedSilu(_)))
                 .unwrap_or(Activation::Silu),
             window: sliding.map(|layer| (40, layer.heads.size)),
-            delta_size: graph.delta_nets().next().map(|net| net.size),
-            delta_gate: graph.delta_nets().next().map_or(Activation::Silu, |net| net.activation),
+            recurrent: graph.recurrences().next().map(|net| RecurrentForm::of(net).small()),
             extras: graph.ops.iter().any(is_extra),
             ..Self::default()
         }
@@ -175,8 +174,8 @@ impl Probe {
             let (next, owner) = builder.attention(BlockType::F32, x, size, Some(window), None);
             x = builder.attention(BlockType::F32, next, size, Some(window), Some(owner)).0;
         }
-        if let Some(size) = self.delta_size {
-            x = builder.delta_net(x, size);
+        if let Some(form) = self.recurrent {
+            x = builder.recurrent(x, form);
         }
         for &(kind, columns) in &self.grouped {
             x = builder.grouped(kind, x, columns);
@@ -297,7 +296,7 @@ impl Image {
             }
         }
         for vector in &graph.vectors {
-            let sign = if graph.delta_nets().any(|net| net.decay_rate.0 == vectors.len()) { -0.2 } else { 1.0 };
+            let sign = if graph.recurrences().any(|net| net.decay_rate.0 == vectors.len()) { -0.2 } else { 1.0 };
             let values: Vec<f32> = (0..vector.length).map(|_| sign * (1.0 + 0.5 * random.signed())).collect();
             vectors.push(self.push(bytemuck::cast_slice(&values)));
         }

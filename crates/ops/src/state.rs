@@ -10,7 +10,7 @@ use std::ops::Range;
 use half::f16;
 
 use crate::layout::{BLOCK, PAGE, SEGMENT};
-use crate::{Attention, DeltaNet, Graph, KvType, Op, Place, Run};
+use crate::{Attention, Graph, KvType, Op, Place, Run};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct State {
@@ -170,10 +170,10 @@ impl Graph {
         let mut longest = Place::GRANULE;
         for op in &mut self.ops {
             if let Op::Recur(net) = op {
-                let bytes = DeltaNet::head_floats(net.size) * size_of::<f32>();
+                let bytes = net.heads.state_floats() * size_of::<f32>();
                 assert!([0, bytes].contains(&state.head_bytes));
                 (net.first_head, state.head_bytes, longest) = (state.heads, bytes, longest.max(bytes));
-                state.heads += net.value_heads;
+                state.heads += net.heads.values;
             } else if let Op::CacheLines(cache) = op {
                 cache.offset = kv_bytes;
                 kv_bytes += cache.bytes().next_multiple_of(Place::GRANULE);

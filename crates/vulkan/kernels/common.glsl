@@ -19,6 +19,13 @@ layout(constant_id = 67) const uint MINIMUMS = 0;
 layout(constant_id = 68) const uint TABLE_START = 0;  // see tables.glsl
 layout(constant_id = 69) const uint TABLE_WORDS = 1;
 layout(constant_id = 70) const bool SHARED_TABLE = false;
+layout(constant_id = 170) const uint RULE = 0;  // see recur.comp
+layout(constant_id = 171) const uint VALUE_HEAD_SIZE = 16;
+layout(constant_id = 172) const bool TILED_HEADS = false;
+layout(constant_id = 173) const uint QUERY_COLUMN = 0;
+layout(constant_id = 174) const uint KEY_COLUMN = 0;
+layout(constant_id = 175) const uint VALUE_COLUMN = 0;
+layout(constant_id = 176) const uint DECAY_BOUND = 0;  // a float's bits, or 0 for none
 layout(constant_id = 7) const uint UNIT_BYTES = 16;
 layout(constant_id = 8) const uint STRIP_BYTES = 16;
 layout(constant_id = 9) const bool ROUTED = false;

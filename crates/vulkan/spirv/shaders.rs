@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0x5c10a980c297b314;
+pub const SOURCE_HASH: u64 = 0xb03bbd0e648b59e6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -393,6 +393,13 @@ pub enum Setting {
     TableStart = 68,
     TableWords = 69,
     SharedTable = 70,
+    Rule = 170,
+    ValueHeadSize = 171,
+    TiledHeads = 172,
+    QueryColumn = 173,
+    KeyColumn = 174,
+    ValueColumn = 175,
+    DecayBound = 176,
     UnitBytes = 7,
     StripBytes = 8,
     Routed = 9,

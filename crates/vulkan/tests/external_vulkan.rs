@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
-use outcore_ops::probe::{Probe, Step};
-use outcore_ops::{Activation, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Tier};
+use outcore_ops::probe::{Probe, RecurrentForm, Step};
+use outcore_ops::{Activation, Decay, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, Workaround, devices};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
@@ -271,6 +271,16 @@ fn the_largest_heads() {
     check_exact(&probe, &[chunks(&[130]), chunks(&[129, 1])]);
 }
 
+fn check_recurrent(form: RecurrentForm, extras: bool, tentative: usize, steps: &[Step]) {
+    let probe = Probe { width: 64, head_size: 16, extras, tentative, ..probe(&[BlockType::Q8_0]) };
+    check_portable(&Probe { recurrent: Some(form), ..probe }, steps, &[PORTABLE]);
+}
+
+/// Steps from each of which two tokens are taken back.
+fn drafts() -> Vec<Step> {
+    chunks(&[19, 2, 3, 4, 1, 3])
+}
+
 #[test]
 fn latent_attention() {
     let small = Probe { width: 32, pairing: Pairing::Adjacent, ..probe(&[BlockType::F32]) };
@@ -293,12 +303,24 @@ fn the_latent_of_deepseek() {
 
 #[test]
 fn delta_nets() {
-    let drafts = chunks(&[19, 2, 3, 4, 1, 3]);
-    for (size, tentative, steps) in [(32, 0, ragged()), (128, 0, chunks(&[1, 19, 2, 1])), (96, 2, drafts)] {
-        let probe = Probe { width: 64, head_size: 16, delta_size: Some(size), tentative, ..probe(&[BlockType::Q8_0]) };
-        let delta_gate = if size == 96 { Activation::Sigmoid } else { Activation::Silu };
-        check_portable(&Probe { delta_gate, ..probe }, &steps, &[PORTABLE]);
-    }
+    check_recurrent(RecurrentForm::delta_net(32), false, 0, &ragged());
+    check_recurrent(RecurrentForm::delta_net(128), false, 0, &chunks(&[1, 19, 2, 1]));
+    let heads = RecurrentForm::mamba(64, 96).heads;
+    check_recurrent(RecurrentForm { heads, delta: Some((Decay::PerHead, Activation::Sigmoid)) }, false, 2, &drafts());
+}
+
+#[test]
+fn decays_for_each_channel() {
+    check_recurrent(RecurrentForm::kda(128, Some(-5.0)), false, 0, &chunks(&[1, 19, 2, 1]));
+    check_recurrent(RecurrentForm::kda(32, None), false, 2, &drafts());
+}
+
+#[test]
+fn mamba() {
+    check_recurrent(RecurrentForm::mamba(128, 64), true, 0, &chunks(&[1, 19, 2, 1]));
+    check_recurrent(RecurrentForm::mamba(48, 80), false, 2, &drafts());
+    // No workgroup takes the whole of a head whose keys are so much longer than its values.
+    check_recurrent(RecurrentForm::mamba(256, 16), false, 0, &[vec![(0, 9), (1, 2)], vec![(1, 1), (0, 1)]]);
 }
 
 #[test]
@@ -344,7 +366,8 @@ fn posing(workaround: Workaround, allowed: Features) -> Vec<Gpu> {
 #[test]
 fn smaller_tiles_and_short_submissions_have_the_scalar_bits() {
     let kinds = [BlockType::Q6_K, BlockType::BF16];
-    let routed = Probe { width: 256, experts: Some((3, 2)), packed: true, delta_size: Some(32), ..probe(&kinds) };
+    let recurrent = Some(RecurrentForm::delta_net(32));
+    let routed = Probe { width: 256, experts: Some((3, 2)), packed: true, recurrent, ..probe(&kinds) };
     let dense = Probe { width: 256, ..probe(&kinds[..1]) };
     let cases = [
         (Workaround::FewRegisters, NO_MATRICES, routed, chunks(&[131, 20])),

@@ -10,7 +10,7 @@ use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::packing::Packing;
 use outcore_ops::page::HeadFormat;
-use outcore_ops::scalar::{Choice, DeltaHead, DeltaToken, Fold};
+use outcore_ops::scalar::{Choice, Fold, RecurrentHead, RecurrentToken};
 use outcore_ops::{Activation, Norm, Pairing, layout};
 
 pub use scalar::Scalar;
@@ -102,7 +102,7 @@ pub trait Kernels: Send + Sync {
     fn add(&self, base: &[f32], delta: &[f32], factors: [f32; 2], out: &mut [f32]);
     fn cap(&self, input: &[f32], limit: f32, out: &mut [f32]);
     fn moe_combine(&self, slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, out: &mut [f32]);
-    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]);
+    fn recur(&self, head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]);
 
     fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored;
 

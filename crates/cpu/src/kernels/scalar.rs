@@ -7,7 +7,7 @@ use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{BLOCK, GROUP, PAGE, SEGMENT};
 use outcore_ops::packing::{RawUnit, expand};
-use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, InputBlock, math};
+use outcore_ops::scalar::{self, Choice, InputBlock, RecurrentHead, RecurrentToken, math};
 use outcore_ops::{Activation, Heads, Norm, Pairing};
 
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Scored, Workspace};
@@ -36,7 +36,7 @@ impl Kernels for Scalar {
         scalar::moe_combine(slots, choices, scales, out);
     }
 
-    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
+    fn recur(&self, head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]) {
         scalar::recur(head, state, token, out);
     }
 

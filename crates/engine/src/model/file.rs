@@ -164,8 +164,8 @@ impl Model {
     pub(crate) fn vector(&self, VectorId(id): VectorId) -> Result<Vec<f32>, outcore_formats::Error> {
         let Vector { ref name, start, length } = self.graph.vectors[id];
         let Some(tensor) = name.as_ref().map(|name| self.tensor(name)) else { return Ok(vec![1.0; length]) };
-        let mut values = vec![0.0; tensor.rows * tensor.columns];
-        self.file.read_f32(tensor, 0..tensor.rows, &mut values)?;
+        let mut values = vec![0.0; tensor.stack * tensor.rows * tensor.columns];
+        self.file.read_f32(tensor, 0..tensor.stack * tensor.rows, &mut values)?;
         Ok(values[start..][..length].to_vec())
     }
 

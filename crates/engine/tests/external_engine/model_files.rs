@@ -69,6 +69,6 @@ fn every_familys_excerpt_has_whole_layers_of_experts_and_every_family_can_be_spl
         let combines = excerpt.ops.iter().filter(|op| matches!(op, outcore_ops::Op::MoeCombine { .. })).count();
         let layers = excerpt.expert_layers();
         assert!(layers.len() == combines && layers.iter().all(|layer| layer.matrices.len() >= 2), "{name}");
-        assert!(graph.feed_forwards().len() >= graph.attentions().count() + graph.delta_nets().count(), "{name}");
+        assert!(graph.feed_forwards().len() >= graph.attentions().count() + graph.recurrences().count(), "{name}");
     }
 }

@@ -1,5 +1,6 @@
 //! Matrices that only some converters join. The view has them apart, as other files and all adapters do.
 
+use crate::selection::Selection;
 use crate::{Error, Settings, Tensor};
 
 /// A matrix that holds the rows of two others.
@@ -43,9 +44,23 @@ pub(super) fn separate(settings: &Settings, tensors: Vec<Tensor>) -> Result<Vec<
 }
 
 fn parts(settings: &Settings, tensor: &Tensor) -> Result<Option<[Tensor; 2]>, Error> {
+    if let Some(layer) = tensor.name.strip_suffix("ssm_in.weight") {
+        return delta_net_inputs(settings, layer, tensor);
+    }
     let found = FUSED.iter().find_map(|fused| Some((tensor.name.strip_suffix(fused.name)?, fused)));
     let Some((layer, Fused { parts: [first, second], rows_key, .. })) = found else { return Ok(None) };
     let last_rows = settings.architecture_count(rows_key)?.filter(|rows| (1..tensor.rows).contains(rows));
     let part = |name: &str, rows| Tensor { name: format!("{layer}{name}"), ..tensor.rows_of(tensor.rows, rows) };
     Ok(last_rows.map(|rows| tensor.rows - rows).map(|cut| [part(first, 0..cut), part(second, cut..tensor.rows)]))
+}
+
+/// Earlier files of Qwen3-Next keep its one projection into a delta net as transformers has it.
+fn delta_net_inputs(settings: &Settings, layer: &str, tensor: &Tensor) -> Result<Option<[Tensor; 2]>, Error> {
+    if settings.string("general.architecture")? != Some("qwen3next") {
+        return Ok(None);
+    }
+    let count = |key| Ok::<_, Error>(settings.architecture_count(key)?.unwrap_or(0));
+    let selections = Selection::delta_net_inputs(tensor.rows, count("ssm.group_count")?, count("ssm.state_size")?);
+    let part = |name: &str, selection| Tensor { name: format!("{layer}{name}"), ..tensor.with_rows(selection) };
+    Ok(selections.map(|[mixed, gates]| [part("attn_qkv.weight", mixed), part("attn_gate.weight", gates)]))
 }

@@ -47,7 +47,11 @@ struct PreTokenizerGuess {
 const PRE_TOKENIZERS: [PreTokenizerGuess; 5] = [
     PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|begin_of_text|>", name: "llama-bpe" },
     PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|eot_id|>", name: "llama-bpe" },
-    PreTokenizerGuess { architectures: KeyPatterns("qwen2 qwen3 qwen3moe"), token: "<|im_start|>", name: "qwen2" },
+    PreTokenizerGuess {
+        architectures: KeyPatterns("qwen2 qwen3 qwen3moe qwen3next"),
+        token: "<|im_start|>",
+        name: "qwen2",
+    },
     PreTokenizerGuess { architectures: KeyPatterns("qwen35 qwen35moe"), token: "<|im_start|>", name: "qwen35" },
     PreTokenizerGuess { architectures: KeyPatterns("gpt-oss"), token: "<|return|>", name: "gpt-4o" },
 ];
@@ -56,7 +60,7 @@ const PRE_TOKENIZERS: [PreTokenizerGuess; 5] = [
 pub(super) fn translate(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
     match settings.string(ARCHITECTURE)? {
         Some("gptoss") => gpt_oss(settings, tensors),
-        Some("qwen35" | "qwen35moe") => qwen35(settings)?,
+        Some("qwen3next" | "qwen35" | "qwen35moe") => qwen35(settings)?,
         _ => {}
     }
     let architecture = settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned();

@@ -38,10 +38,16 @@ pub(super) enum Transform {
     TiledAfterKeys,
     /// As `Tiled`, for inputs.
     TiledInputs,
-    /// A convolution of shape [channel, 1, tap], with channels as in `TiledAfterKeys`.
-    Kernel,
-    /// Tiled logarithms of rates, which become negative rates.
-    Decay,
+    /// A delta net's queries, keys and values, or their gates, from groups that each have the four for one key head.
+    ByKeyHead(usize),
+    /// One of three equal parts of the outputs.
+    Third(usize),
+    /// A convolution of shape [channel, 1, tap], and what happens to its channels.
+    Kernel(&'static Transform),
+    /// As `Kernel`, where GGUF has a matrix of one row for each channel.
+    StackedKernel(&'static Transform),
+    /// Logarithms of rates, which become negative rates.
+    Decay(&'static Transform),
     /// The two stacks that [`Expansion`] makes of one matrix.
     LatentKeys,
     LatentValues,
@@ -148,8 +154,7 @@ pub(super) struct Layout {
     head_size: usize,
     delta_key_heads: usize,
     delta_value_heads: usize,
-    /// The outputs of a delta net's queries and keys together.
-    delta_keys: usize,
+    delta_key_size: usize,
     pub expansion: Expansion,
 }
 
@@ -167,7 +172,7 @@ impl Layout {
             head_size: count("attention.key_length").or(or_zero("embedding_length").checked_div(heads)).unwrap_or(0),
             delta_key_heads: or_zero("ssm.group_count"),
             delta_value_heads: or_zero("ssm.time_step_rank"),
-            delta_keys: 2 * or_zero("ssm.group_count") * or_zero("ssm.state_size"),
+            delta_key_size: or_zero("ssm.state_size"),
             expansion: Expansion { heads, value_size: or_zero("attention.value_length_mla") },
         }
     }
@@ -195,7 +200,8 @@ impl Layout {
         let entries = table.into_iter().flat_map(|table| table.iter()).filter(|entry| entry.stored == stem);
         let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
         let target = |&TensorName { gguf: own, transform, .. }: &TensorName| {
-            let complete = transform == Transform::Decay || own.ends_with(".bias") || own.ends_with(".scale");
+            let complete =
+                matches!(transform, Transform::Decay(_)) || own.ends_with(".bias") || own.ends_with(".scale");
             Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), transform, expert }
         };
         entries.map(target).collect()
@@ -238,10 +244,20 @@ impl Layout {
                 let part = Selection::Part { period: starts[3], part: starts[index]..starts[index + 1] };
                 if index < 2 { vec![part, halves] } else { vec![part] }
             }
-            Transform::Tiled | Transform::Decay => vec![self.tiled(0, outputs)?],
-            Transform::TiledAfterKeys | Transform::Kernel => vec![self.tiled(self.delta_keys, outputs)?],
             Transform::LatentKeys | Transform::LatentValues => vec![],
-            Transform::Transposed(&transform) => self.output_selections(transform, outputs)?,
+            Transform::Tiled => vec![self.tiled(0, outputs)?],
+            Transform::TiledAfterKeys => vec![self.tiled(2 * self.delta_key_heads * self.delta_key_size, outputs)?],
+            Transform::ByKeyHead(index) => {
+                vec![Selection::delta_net_inputs(outputs, self.delta_key_heads, self.delta_key_size)?[index].clone()]
+            }
+            Transform::Third(index) => {
+                let third = exactly(outputs, 3)?;
+                vec![Selection::Part { period: outputs, part: index * third..(index + 1) * third }]
+            }
+            Transform::Kernel(&transform)
+            | Transform::StackedKernel(&transform)
+            | Transform::Decay(&transform)
+            | Transform::Transposed(&transform) => self.output_selections(transform, outputs)?,
         })
     }
 

@@ -51,7 +51,9 @@ pub(super) fn convert(
 
 fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Entry) -> Option<Tensor> {
     let stored = match (transform, &entry.shape[..]) {
-        (Transform::Kernel, &[channels, 1, taps]) => entry.tensor_of_shape(name, &[channels, taps])?,
+        (Transform::Kernel(_) | Transform::StackedKernel(_), &[channels, 1, taps]) => {
+            entry.tensor_of_shape(name, &[channels, taps])?
+        }
         (Transform::LatentKeys, _) => layout.expansion.keys(&entry.tensor(name)?)?,
         (Transform::LatentValues, _) => layout.expansion.values(&entry.tensor(name)?)?,
         (Transform::Transposed(_), _) => entry.tensor(name)?.transposed(),
@@ -62,7 +64,8 @@ fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Ent
     // A delta net's own norm is the one without an offset.
     let is_norm = tensor.name.ends_with("norm.weight") && !tensor.name.ends_with(".ssm_norm.weight");
     Some(match transform {
-        Transform::Decay => tensor.mapped(|logarithm| -libm::expf(logarithm)),
+        Transform::Decay(_) => tensor.mapped(|logarithm| -libm::expf(logarithm)),
+        Transform::StackedKernel(_) => Tensor { rows: 1, stack: tensor.rows, ..tensor.mapped(|value| value) },
         Transform::PlusOne => tensor.mapped(|weight| weight + 1.0),
         _ if is_norm && layout.family.offsets_norms => tensor.mapped(|weight| weight + 1.0),
         _ if tensor.needs_full_precision() => tensor.mapped(|value| value),

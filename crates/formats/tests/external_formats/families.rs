@@ -11,9 +11,9 @@ use tempfile::TempDir;
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 23] = [
+const MODELS: [&str; 24] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
-    "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe",
+    "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next",
     "glm4moe", "minimax-m2", "laguna", "muse-glimmer", "mistral3", "smollm3", "glm4v-moe", "laguna-m",
 ];
 
@@ -100,7 +100,8 @@ fn a_folder_has_the_converters_settings() {
 
 #[test]
 fn any_run_of_rows_is_a_slice_of_the_whole() {
-    for file in ["internlm2", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe"].into_iter().flat_map(both) {
+    for file in ["internlm2", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next"].into_iter().flat_map(both)
+    {
         for tensor in file.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.0.")) {
             let (whole, size) = (bytes(&file, tensor), tensor.row_bytes());
             for rows in [1, 7, 101] {
@@ -177,7 +178,7 @@ fn both_forms_of_gemmas_global_heads_mean_the_same() {
 
 #[test]
 fn a_familys_variants_are_refused_by_name() {
-    let cases: [(&str, &str, Json, &[&str]); 25] = [
+    let cases: [(&str, &str, Json, &[&str]); 26] = [
         ("gemma3", "attn_logit_softcapping", json!(50), &["attn_logit_softcapping"]),
         ("gemma3", "use_bidirectional_attention", json!(true), &["use_bidirectional_attention"]),
         ("gemma3", "hidden_activation", json!("relu"), &["relu"]),
@@ -193,6 +194,7 @@ fn a_familys_variants_are_refused_by_name() {
         ("qwen2", "quantization", json!({"bits": 4, "group_size": 64}), &["MLX", "GGUF"]),
         ("qwen35", "quantization_config", json!({"quant_method": "gptq"}), &["gptq", "GGUF"]),
         ("qwen35", "linear_num_key_heads", json!(2), &["linear_attn", "shape"]),
+        ("qwen3next", "linear_num_key_heads", json!(3), &["in_proj_qkvz", "shape"]),
         ("glm4moe", "scoring_func", json!("softmax"), &["scoring_func"]),
         ("minimax-m2", "attn_type_list", json!([1, 0]), &["attn_type_list has 0"]),
         ("minimax-m2", "qk_norm_type", json!("per_head"), &["qk_norm_type"]),
@@ -212,9 +214,18 @@ fn a_familys_variants_are_refused_by_name() {
 /// Whatever number a setting has, opening gives an error with a way out, or a view that can be read to its end.
 #[test]
 fn no_count_in_a_config_causes_a_panic() {
-    for name in
-        ["internlm2", "gemma3", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "laguna", "muse-glimmer", "smollm3"]
-    {
+    for name in [
+        "internlm2",
+        "gemma3",
+        "gemma4",
+        "gemma4moe",
+        "gpt-oss",
+        "qwen35moe",
+        "qwen3next",
+        "laguna",
+        "muse-glimmer",
+        "smollm3",
+    ] {
         let folder = variant(name, |_| {});
         let path = folder.path().join("config.json");
         let config: Json = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();

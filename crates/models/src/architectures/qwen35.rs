@@ -1,5 +1,5 @@
-//! Qwen3.5 and later: delta nets in three layers of four, gated attention in the rest, and perhaps experts beside a
-//! shared one.
+//! Qwen3-Next, Qwen3.5 and later: delta nets in three layers of four, gated attention in the rest, and perhaps experts
+//! beside a shared one.
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
@@ -23,7 +23,7 @@ pub(crate) fn multi_token(layer: &Source<'_>) -> Result<MultiToken, Error> {
 }
 
 fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) -> Result<Value, Error> {
-    // This family's RoPE has sections for images, which all turn alike for text.
+    // Qwen3.5's RoPE has sections for images, which all turn alike for text.
     let form = Form { head_norms: true, gated: true, ..Form::new(Pairing::Halves) };
     let normed = norm(graph, layer, "attn_norm", x)?;
     let mixed = match is_recurrent {

@@ -6,6 +6,8 @@ mod delta_net;
 mod feed_forward;
 mod hyper_connections;
 mod indexer;
+#[expect(dead_code, reason = "no architecture has such layers")]
+mod kda;
 #[allow(dead_code, reason = "no architecture has it yet")]
 mod latent_attention;
 mod linear;

@@ -1,7 +1,8 @@
 //! A graph in plain f32. The kernels round activations, which would hide a small mistake in a graph; this does not.
 
 use outcore_formats::ModelFile;
-use outcore_ops::{Activation, Attention, DeltaNet, Graph, Heads, Norm, NormForm, Op, Pairing, VectorId};
+use outcore_ops::{Activation, Attention, Graph, Heads, Norm, NormForm, Op, Pairing, VectorId};
+use outcore_ops::{Convolved, Decay, HeadOrder, Recurrence, RecurrentHeads, Rule};
 use outcore_ops::{RoutingInputs, RoutingRule, Scoring};
 
 pub type Rows = Vec<Vec<f32>>;
@@ -265,32 +266,67 @@ impl Model<'_> {
             .collect()
     }
 
-    fn recur(&self, net: DeltaNet, values: &[Rows]) -> Rows {
-        let DeltaNet { key_heads, value_heads, size, .. } = net;
-        let [taps, bias, rate] = [net.taps, net.decay_bias, net.decay_rate].map(|vector| self.vector(vector));
-        let convolved = |position: usize, line: usize| -> Vec<f32> {
+    fn recur(&self, net: Recurrence, values: &[Rows]) -> Rows {
+        let RecurrentHeads { keys, values: value_heads, key_size, value_size, order } = net.heads;
+        let [bias, rate] = [net.decay_bias, net.decay_rate].map(|vector| self.vector(vector));
+        let taps = net.lines.map(|line| self.vector(line.taps));
+        let (conv_bias, skip) = match net.rule {
+            Rule::Mamba { conv_bias, skip } => (conv_bias.map(|bias| self.vector(bias)), Some(self.vector(skip))),
+            Rule::Delta(_) => (None, None),
+        };
+        let convolved = |position: usize, side: usize, head: usize, size: usize| -> Vec<f32> {
+            let Convolved { input, start, .. } = net.lines[side];
             let input =
-                |tap: usize, at: usize| (position + tap).checked_sub(3).map_or(0.0, |it| values[net.mixed.0][it][at]);
-            let sums =
-                (line * size..(line + 1) * size).map(|at| (0..4).map(|tap| input(tap, at) * taps[4 * at + tap]).sum());
-            sums.map(|x: f32| x * sigmoid(x)).collect()
+                |tap: usize, at: usize| (position + tap).checked_sub(3).map_or(0.0, |it| values[input.0][it][at]);
+            let sum = |at: usize| (0..4).map(|tap| input(tap, at) * taps[side][4 * at + tap]).sum::<f32>();
+            let biased = |at: usize| sum(at) + conv_bias.as_ref().map_or(0.0, |bias| bias[at]);
+            (start + head * size..start + (head + 1) * size).map(biased).map(|x| x * sigmoid(x)).collect()
         };
         let unit = |x: Vec<f32>| x.iter().map(|value| value / (dot(&x, &x) + 1e-6).sqrt()).collect::<Vec<_>>();
+        let softplus = |x: f32| x.exp().ln_1p();
         // For each head and each dimension of a value, a key's worth.
-        let mut states = vec![vec![vec![0.0; size]; size]; value_heads];
-        let mut step = |position: usize, head: usize| {
-            let [query, key] = [0, key_heads].map(|first| unit(convolved(position, first + head % key_heads)));
-            let decay = (rate[head] * (values[net.decay.0][position][head] + bias[head]).exp().ln_1p()).exp();
-            let mut out = Vec::new();
-            for (column, value) in states[head].iter_mut().zip(convolved(position, 2 * key_heads + head)) {
-                let change = (value - decay * dot(column, &key)) * sigmoid(values[net.step.0][position][head]);
-                column.iter_mut().zip(&key).for_each(|(x, key)| *x = *x * decay + key * change);
-                out.push(dot(column, &query) / (size as f32).sqrt());
+        let mut states = vec![vec![vec![0.0; key_size]; value_size]; value_heads];
+        let mut step = |position: usize, head: usize| -> Vec<f32> {
+            let key_head = if order == HeadOrder::Tiled { head % keys } else { head * keys / value_heads };
+            let [query, key] = [0, 1].map(|side| convolved(position, side, key_head, key_size));
+            let biased = |at: usize| values[net.decay.0][position][at] + bias[at];
+            let log_decay = |row: usize| match net.decay_kind() {
+                Decay::PerHead => rate[head] * softplus(biased(head)),
+                Decay::PerChannel { bound: None } => rate[head] * softplus(biased(head * key_size + row)),
+                Decay::PerChannel { bound: Some(bound) } => {
+                    bound * sigmoid(-rate[head] * biased(head * key_size + row))
+                }
+            };
+            let decays: Vec<f32> = (0..key_size).map(|row| log_decay(row).exp()).collect();
+            for column in &mut states[head] {
+                column.iter_mut().zip(&decays).for_each(|(x, decay)| *x *= decay);
             }
-            let gates = &values[net.gate.0][position][head * size..];
-            self.norm(&out, net.norm).into_iter().zip(gates).map(|(x, &gate)| gated(net.activation, gate, x))
+            let columns = states[head].iter_mut().zip(convolved(position, 2, head, value_size));
+            let learn = |column: &mut [f32], key: &[f32], change: f32| {
+                column.iter_mut().zip(key).for_each(|(x, key)| *x += key * change);
+            };
+            let mut out = Vec::new();
+            let Rule::Delta(rule) = net.rule else {
+                for (column, value) in columns {
+                    learn(column, &key, value * softplus(biased(head)));
+                    out.push(dot(column, &query) + value * skip.as_ref().unwrap()[head]);
+                }
+                return out;
+            };
+            let [query, key] = [query, key].map(unit);
+            for (column, value) in columns {
+                let change = (value - dot(column, &key)) * sigmoid(values[rule.step.0][position][head]);
+                learn(column, &key, change);
+                out.push(dot(column, &query) / (key_size as f32).sqrt());
+            }
+            let gates = &values[rule.gate.0][position][head * value_size..];
+            self.norm(&out, rule.norm)
+                .into_iter()
+                .zip(gates)
+                .map(|(x, &gate)| gated(rule.activation, gate, x))
+                .collect()
         };
         let row = |position| (0..value_heads).flat_map(|head| step(position, head)).collect();
-        (0..values[net.mixed.0].len()).map(row).collect()
+        (0..values[net.decay.0].len()).map(row).collect()
     }
 }

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::common::{rewritten, write_with};
 
-const MODELS: [&str; 21] = [
+const MODELS: [&str; 22] = [
     "llama",
     "qwen3",
     "qwen3moe",
@@ -29,6 +29,7 @@ const MODELS: [&str; 21] = [
     "gpt-oss",
     "qwen35",
     "qwen35moe",
+    "qwen3next",
     "glm4moe",
     "minimax-m2",
     "laguna",

@@ -6,7 +6,8 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use crate::{Attention, DeltaNet, Graph, Heads, Op, Pooling, Value};
+use super::RecurrentForm;
+use crate::{Attention, Graph, Heads, Op, Pooling, Value};
 
 impl Graph {
     /// The same model without the blocks that repeat earlier ones. It keeps all vectors, and only the matrices in use.
@@ -50,7 +51,7 @@ impl Graph {
                         sinks.is_some()
                     )
                 }
-                Op::Recur(DeltaNet { key_heads, size, .. }) => format!("{key_heads} {size}"),
+                Op::Recur(net) => format!("{:?}", RecurrentForm::of(&net)),
                 Op::Norm { form, .. } => format!("{form:?}"),
                 Op::Rotate { size, .. } => size.to_string(),
                 Op::Pool(Pooling { group, .. }) => group.to_string(),
@@ -119,7 +120,7 @@ mod tests {
         let excerpt = |layers: usize| {
             let kinds = [Q4_K, Q4_K, Q6_K].repeat(layers / 3);
             let probe = Probe { kinds, experts: Some((4, 2)), window: Some((40, 32)), ..Probe::default() };
-            let graph = Probe { delta_size: Some(32), ..probe }.graph();
+            let graph = Probe { recurrent: Some(RecurrentForm::delta_net(32)), ..probe }.graph();
             let forms = |graph: &Graph| HashSet::<_>::from_iter(graph.blocks().into_iter().map(|it| graph.form(it)));
             let excerpt = graph.excerpt();
             assert_eq!(forms(&excerpt), forms(&graph));

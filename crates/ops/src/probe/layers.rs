@@ -4,9 +4,7 @@ use outcore_formats::BlockType;
 
 use super::Probe;
 use crate::packing::Packing;
-use crate::{
-    Activation, DeltaNet, Graph, Heads, Matrix, Norm, QueryGain, Rope, RopeId, RoutingInputs, Value, Vector, VectorId,
-};
+use crate::{Activation, Graph, Heads, Matrix, Norm, QueryGain, Rope, RopeId, RoutingInputs, Value, Vector, VectorId};
 
 pub(super) struct Builder<'a> {
     pub probe: &'a Probe,
@@ -19,7 +17,7 @@ impl Builder<'_> {
         self.graph.vector(Vector::ones(length))
     }
 
-    fn extra(&mut self, length: usize) -> Option<VectorId> {
+    pub fn extra(&mut self, length: usize) -> Option<VectorId> {
         self.probe.extras.then(|| self.vector(length))
     }
 
@@ -138,37 +136,5 @@ impl Builder<'_> {
         }
         let delta = whole_gate.map_or(delta, |gate| self.graph.glu(gate, delta, Activation::Sigmoid));
         self.graph.add_scaled(x, delta, 0.7, if extras { 0.8 } else { 1.0 })
-    }
-
-    pub fn delta_net(&mut self, x: Value, size: usize) -> Value {
-        let key_heads = 2;
-        let value_heads = 4;
-        let input = self.normed(x);
-        let channels = (2 * key_heads + value_heads) * size;
-        let [both, decay, step] = [channels + value_heads * size, value_heads, value_heads]
-            .map(|rows| self.matmul(BlockType::F32, input, rows, None));
-        let [mixed, gate] = [0..channels, channels..channels + value_heads * size].map(|it| self.graph.slice(both, it));
-        let [taps, decay_bias, decay_rate] =
-            [channels * DeltaNet::TAPS, value_heads, value_heads].map(|it| self.vector(it));
-        let norm = self.norm(size);
-        let first_head = 0;
-        let net = DeltaNet {
-            mixed,
-            gate,
-            decay,
-            step,
-            key_heads,
-            value_heads,
-            size,
-            taps,
-            decay_bias,
-            decay_rate,
-            norm,
-            activation: self.probe.delta_gate,
-            first_head,
-        };
-        let result = self.graph.recur(net);
-        let delta = self.matmul(BlockType::F32, result, self.probe.width, None);
-        self.graph.add(x, delta)
     }
 }

@@ -171,7 +171,7 @@ impl ModelProbe {
             image.push(bytemuck::cast_slice(&values))
         });
         let mut vectors = vec![ones; graph.vectors.len()];
-        graph.delta_nets().for_each(|net| vectors[net.decay_rate.0] = decay_rates);
+        graph.recurrences().for_each(|net| vectors[net.decay_rate.0] = decay_rates);
         ProbeWeights { image, matrices, vectors, experts }
     }
 

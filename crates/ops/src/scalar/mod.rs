@@ -4,19 +4,19 @@
 //! order. Where a product is exact in f32, which the comments say, a kernel may fuse it with the addition.
 
 mod attention;
-mod delta;
 mod history;
 mod indexer;
 pub mod math;
 mod matrix;
+mod recur;
 mod route;
 mod rows;
 pub mod streams;
 
 pub use attention::{Fold, attend, prepare_head, rotate};
-pub use delta::{DeltaHead, DeltaToken, recur};
 pub use history::{Pooled, convolve, pool};
 pub use indexer::{SCORED_LINES, choose_lines, index_scores};
 pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
+pub use recur::{RecurrentHead, RecurrentToken, recur};
 pub use route::{Choice, route};
 pub use rows::{add, bias, cap, center, glu, moe_combine, norm};

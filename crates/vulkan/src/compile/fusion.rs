@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use outcore_ops::layout::GROUP;
-use outcore_ops::{DeltaNet, Graph, MatrixId, Norm, NormForm, Op, StreamOp, Value};
+use outcore_ops::{Graph, MatrixId, Norm, NormForm, Op, Recurrence, StreamOp, Value};
 
 use super::Form;
 use crate::Features;
@@ -94,7 +94,7 @@ pub enum FusedOp {
         result: Value,
     },
     Recur {
-        net: DeltaNet,
+        net: Recurrence,
         result: Value,
     },
     /// An operation that has kernels of its own, and nothing more to it.

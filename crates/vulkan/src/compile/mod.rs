@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, RingStep, Rows, Value};
+use outcore_ops::{ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Rows, Value};
 
 use self::batch::BatchTables;
 pub use self::expert_table::ExpertTableLayout;
@@ -35,7 +35,7 @@ pub enum Form {
     States,
     /// Of an attention's result: its two KV staging buffers, or the staging buffer of its ring.
     KvStaging,
-    /// Of a delta net's result: its queries, keys and rates, as `recur.comp` lays them out.
+    /// Of a recurrent layer's result: its lines and rates, as `recur.comp` lays them out.
     Prepared,
     /// Of an indexer's result: the scores of some of the tokens.
     Scores,
@@ -282,7 +282,8 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         }
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Prepared, Op::Recur(net)) => {
-            rows * (2 * (net.key_heads * net.size + net.value_heads)).next_multiple_of(4) * 4
+            let lines = prepared_lines(&net) * net.heads.keys * net.heads.key_size;
+            rows * (lines + 2 * net.heads.values).next_multiple_of(4) * 4
         }
         (Form::Vectors, _) => batch::result_slots(limits) * shape.width * 4,
         (Form::States, Op::Attend(attention)) => batch::result_slots(limits) * attention.heads.queries * 8,
@@ -293,6 +294,12 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::List, Op::Route { logits, .. }) => tile_room(rows, graph.shape(logits).width, MIN_TILE) * 16 + rows * 4,
         _ => rows * shape.width * 4,
     }
+}
+
+/// How many lines a recurrent layer prepares for each key head and token: the query and the key, and where each channel
+/// has a decay, the decays and the decayed key.
+pub fn prepared_lines(net: &Recurrence) -> usize {
+    if net.decays() > 1 { 4 } else { 2 }
 }
 
 /// The fewest slots that a tile of a routed matrix is made for.

@@ -2,12 +2,12 @@
 
 mod attention;
 pub mod codebooks;
-mod delta_net;
 mod experts;
 mod fused_matmul;
 mod history;
 mod matmul;
 mod matmul_kernels;
+mod recur;
 mod rows;
 #[cfg(test)]
 mod source_hash;

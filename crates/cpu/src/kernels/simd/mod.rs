@@ -22,7 +22,7 @@ use bytemuck::cast_slice_mut;
 use half::f16;
 use outcore_formats::BlockType;
 use outcore_ops::layout::BLOCK;
-use outcore_ops::scalar::{self, Choice, DeltaHead, DeltaToken, math};
+use outcore_ops::scalar::{self, Choice, RecurrentHead, RecurrentToken, math};
 use outcore_ops::{Activation, Heads, Norm, Pairing};
 
 use self::attention::Attention;
@@ -96,7 +96,7 @@ impl<S: Simd> Kernels for Vectorized<S> {
         vectorized!(self.0, scalar::moe_combine(slots, choices, scales, out));
     }
 
-    fn recur(&self, head: &DeltaHead, state: &mut [f32], token: DeltaToken, out: &mut [f32]) {
+    fn recur(&self, head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]) {
         vectorized!(self.0, scalar::recur(head, state, token, out));
     }
 

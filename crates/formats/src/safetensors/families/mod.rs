@@ -5,6 +5,8 @@ mod gemma;
 mod glm4_moe;
 mod gpt_oss;
 mod internlm2;
+#[expect(dead_code, reason = "no family has such layers")]
+mod kda;
 mod laguna;
 #[allow(dead_code, reason = "no family has latent attention yet")]
 mod latent;
@@ -86,7 +88,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 19] = [
+pub(super) static FAMILIES: [Family; 20] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -104,6 +106,7 @@ pub(super) static FAMILIES: [Family; 19] = [
         counts: &[EXPERTS, EXPERTS_USED, EXPERT_WIDTH],
         ..QWEN3
     },
+    qwen35::NEXT,
     qwen35::DENSE,
     qwen35::MOE,
     Family {

@@ -1,10 +1,10 @@
-//! Qwen3.5 and later: gated delta nets between layers of attention.
+//! Qwen3-Next, Qwen3.5 and later: gated delta nets between layers of attention.
 
 use serde_json::{Value as Json, json};
 
 use super::{EXPERT_WIDTH, EXPERTS, EXPERTS_USED, Family, QWEN3, layers_of_kind};
 use crate::safetensors::config::Config;
-use crate::safetensors::names::Transform::{Decay, Kernel, Same, Tiled, TiledAfterKeys, TiledInputs};
+use crate::safetensors::names::Transform::{ByKeyHead, Decay, Kernel, Same, Tiled, TiledAfterKeys, TiledInputs};
 use crate::safetensors::names::{TensorName, rename};
 use crate::safetensors::rope;
 use crate::{Error, Settings};
@@ -38,14 +38,35 @@ pub(super) const MOE: Family = Family {
     ..DENSE
 };
 
+/// Its value heads stay in the order of their key heads. Its tensors tell which layers have experts.
+pub(super) const NEXT: Family = Family {
+    model_types: &["qwen3_next"],
+    architecture: "qwen3next",
+    fixed: || json!({"hidden_act": "silu", "norm_topk_prob": true, "use_sliding_window": false}),
+    harmless: &["sliding_window", "mlp_only_layers", "decoder_sparse_step"],
+    settings: delta_nets,
+    names: &[NEXT_NAMES, NAMES],
+    ..MOE
+};
+
+const NEXT_NAMES: &[TensorName] = &[
+    rename("linear_attn.in_proj_qkvz", "attn_qkv", ByKeyHead(0)),
+    rename("linear_attn.in_proj_qkvz", "attn_gate", ByKeyHead(1)),
+    rename("linear_attn.in_proj_ba", "ssm_ba", Same),
+    rename("linear_attn.conv1d", "ssm_conv1d", Kernel(&Same)),
+    rename("linear_attn.A_log", "ssm_a", Decay(&Same)),
+    rename("linear_attn.dt_bias", "ssm_dt.bias", Same),
+    rename("linear_attn.out_proj", "ssm_out", Same),
+];
+
 const NAMES: &[TensorName] = &[
     rename("post_attention_layernorm", "post_attention_norm", Same),
     rename("linear_attn.in_proj_qkv", "attn_qkv", TiledAfterKeys),
     rename("linear_attn.in_proj_z", "attn_gate", Tiled),
     rename("linear_attn.in_proj_a", "ssm_alpha", Tiled),
     rename("linear_attn.in_proj_b", "ssm_beta", Tiled),
-    rename("linear_attn.conv1d", "ssm_conv1d", Kernel),
-    rename("linear_attn.A_log", "ssm_a", Decay),
+    rename("linear_attn.conv1d", "ssm_conv1d", Kernel(&TiledAfterKeys)),
+    rename("linear_attn.A_log", "ssm_a", Decay(&Tiled)),
     rename("linear_attn.dt_bias", "ssm_dt.bias", Tiled),
     rename("linear_attn.norm", "ssm_norm", Same),
     rename("linear_attn.out_proj", "ssm_out", TiledInputs),
@@ -72,6 +93,17 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     if config.fields.optional::<String>("output_gate_type")?.as_deref() != Some("silu") {
         config.fields.expect("output_gate_type", json!("swish"))?;
     }
+    delta_nets(config, settings)?;
+
+    // How pairs are shared among time, height and width. All three are the same for text, but llama.cpp wants it.
+    let mut sections: Vec<i32> =
+        rope::parameters(&config.fields)?.optional("mrope_section")?.unwrap_or(vec![11, 11, 10]);
+    sections.resize(4, 0);
+    config.set(settings, "rope.dimension_sections", sections);
+    Ok(())
+}
+
+fn delta_nets(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     let count = |name| config.fields.required::<u16>(name).map(u32::from);
     for (key, name) in [
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),
@@ -86,11 +118,5 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     let mut recurrent = layers_of_kind(config, "linear_attention", count("full_attention_interval")? as usize)?;
     recurrent.resize(config.layers + config.mtp_layers, false);
     config.set(settings, "attention.recurrent_layers", recurrent);
-
-    // How pairs are shared among time, height and width. All three are the same for text, but llama.cpp wants it.
-    let mut sections: Vec<i32> =
-        rope::parameters(&config.fields)?.optional("mrope_section")?.unwrap_or(vec![11, 11, 10]);
-    sections.resize(4, 0);
-    config.set(settings, "rope.dimension_sections", sections);
     Ok(())
 }
