@@ -15,7 +15,7 @@ use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
 use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen4, qwen35};
-use architectures::{glm4moe, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
+use architectures::{glm4moe, glm5, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};
@@ -26,7 +26,7 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 20] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 21] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
@@ -37,6 +37,7 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 20] = [
     ("qwen35moe", qwen35::build, &[]),
     ("qwen4exp", qwen4::build, &[]),
     ("deepseek4", deepseek4::build, &[WINDOW]),
+    ("glm5-next", glm5::build, &[]),
     ("gemma3", gemma3::build, &[WINDOW, CAP]),
     ("gemma4", gemma4::build, &[WINDOW, CAP]),
     ("gpt-oss", gpt_oss::build, &[WINDOW]),

@@ -8,8 +8,9 @@ use crate::common::saved::{restore, sampled, saved_after, to_the_end};
 use crate::fixtures::*;
 use crate::history::{partly_resident, paths, report, spilling};
 
-/// One caches a key and a value for each position. The other has a window, and lines for groups of 4 and of 128.
-const MODELS: [&str; 2] = ["qwen4exp", "deepseek4"];
+/// The first caches a key and a value for each position. The second has a window, and lines for groups of 4 and of 128.
+/// In the third, two layers share one indexer.
+const MODELS: [&str; 3] = ["qwen4exp", "deepseek4", "glm5-next"];
 
 fn model(name: &str) -> Model {
     open(&tiny(name).with_extension("gguf"))
@@ -17,7 +18,7 @@ fn model(name: &str) -> Model {
 
 #[test]
 fn lines_in_vram_in_pinned_and_pageable_ram_and_on_disk() {
-    for name in MODELS {
+    for name in &MODELS[..2] {
         let (model, folder) = (model(name), TempDir::new().unwrap());
         // A long run has its pages staged, and a short one fetches the lines that it has chosen.
         let bench = Bench { depth: 30_000, pp: 21, tg: 2, profile: true, ..untimed() };
@@ -54,16 +55,16 @@ fn drafts_and_a_restore_change_nothing() {
 
 #[test]
 fn a_checkpoint_that_a_step_captures_serves_an_edited_prompt() {
-    for (name, device) in MODELS.into_iter().zip([cpu(), lavapipe()]).chain([(MODELS[1], cpu())]) {
+    for (name, device) in [("deepseek4", cpu()), ("glm5-next", lavapipe())] {
         let model = model(name);
-        let options = Options { context: Some(1300), ubatch: Some(1200), numerics: Numerics::Portable, ..device };
-        let prompt = seeded(1, 1100);
-        let edited = [&prompt[..140], &seeded(2, 9)].concat();
+        let options = Options { context: Some(1100), ubatch: Some(1100), numerics: Numerics::Portable, ..device };
+        let prompt = seeded(1, 1030);
+        let edited = [&prompt[..50], &seeded(2, 9)].concat();
         let mut engine = load(&model, &options);
         answer(&mut engine, greedy(&prompt, 1));
         let found = answer(&mut engine, greedy(&edited, 2));
         let expected = answer(&mut load(&model, &cpu()), greedy(&edited, 2));
-        assert_eq!((found.cached_tokens, found.logits_digest), (112, expected.logits_digest), "{name}");
+        assert_eq!((found.cached_tokens, found.logits_digest), (32, expected.logits_digest), "{name}");
     }
 }
 

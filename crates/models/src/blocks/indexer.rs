@@ -2,6 +2,7 @@
 
 use outcore_ops::{Graph, Heads, Indexer, NormForm, Rope, SparseHeads, Value, layout};
 
+use super::latent_attention::LatentAttention;
 use super::{Attention, Form, Linear, RmsNorm, matmul_all};
 use crate::Error;
 use crate::source::Source;
@@ -101,4 +102,59 @@ pub(crate) fn indexed_attention(graph: &mut Graph, layer: &Source<'_>, form: For
         ))
     };
     Ok(Attention::apply_with(graph, layer, form, x, attend)?.output)
+}
+
+/// GLM-5.3's: latent attention with no RoPE, over the groups whose pooled keys score best. A layer with no indexer of its
+/// own takes the last `selection`. `x` has been normalized.
+pub(crate) fn indexed_latent_attention(
+    graph: &mut Graph,
+    layer: &Source<'_>,
+    selection: &mut Option<Value>,
+    x: Value,
+) -> Result<Value, Error> {
+    let attention = LatentAttention::load(layer)?;
+    layer.optional_count("attention.key_length", attention.rank..=attention.rank)?;
+    let projections = attention.project(graph, x)?;
+    let cache = graph.cache_lines(projections.latent, None, 1);
+    if layer.is_listed("attention.indexer.types")?.unwrap_or(true) {
+        let low_rank_query =
+            projections.low_rank_query.ok_or_else(|| Error::Unsupported("an indexer with no low-rank query".into()))?;
+        *selection = Some(gated_selection(graph, layer, low_rank_query, x)?);
+    } else if selection.is_none() {
+        return Err(Error::Inconsistent("the first layer of attention has no indexer".into()));
+    }
+    let heads =
+        SparseHeads { queries: attention.heads, kv: 1, size: attention.rank, scale: attention.scale(), sinks: None };
+    let attended = graph.attend_sparse(projections.queries, heads, None, Some(cache), *selection);
+    attention.output(graph, attended)
+}
+
+fn gated_selection(graph: &mut Graph, layer: &Source<'_>, low_rank_query: Value, x: Value) -> Result<Value, Error> {
+    crate::unsupported::require_flag(
+        layer,
+        "attention.indexer.kpool_select_tail",
+        "an indexer that drops the last positions",
+    )?;
+    let group = layer.whole().count("attention.indexer.kpool", 1..=MAX_GROUP)?;
+    let IndexerSizes { heads, size, chosen } = IndexerSizes::load(layer, group)?;
+    let width = layer.width()?;
+    let linears = [("indexer.attn_k.weight", size), ("indexer_compressor_gate", size), ("indexer.proj.weight", heads)];
+    let linears =
+        linears.into_iter().map(|(name, rows)| Linear::load(layer, name, width, rows)).collect::<Result<_, _>>()?;
+    let query_rank = graph.shape(low_rank_query).width;
+    let queries =
+        Linear::load(layer, "indexer.attn_q_b.weight", query_rank, heads * size)?.apply(graph, low_rank_query);
+    let [keys, gates, weights] = matmul_all(graph, linears, x, None)[..] else {
+        unreachable!("each matrix has a result")
+    };
+
+    let epsilon = layer.optional_factor("attention.layer_norm_epsilon")?.unwrap_or(1e-6);
+    let norm = RmsNorm { epsilon, ..RmsNorm::load(layer, "indexer.k_norm.weight", size)? };
+    let keys = norm.apply_as(graph, keys, NormForm { groups: 1, centers: true });
+    let bias = graph.vector(layer.vector("indexer.k_norm.bias", size)?);
+    let keys = graph.bias(keys, bias, None);
+    let biases = graph.vector(layer.vectors("indexer_compressor_ape", size, group)?);
+    let keys = graph.pool(keys, Some((gates, biases)), group, false);
+    let cache = graph.cache_lines(keys, None, group);
+    Ok(graph.index(queries, Some(weights), cache, chosen))
 }

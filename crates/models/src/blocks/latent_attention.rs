@@ -32,7 +32,6 @@ pub(crate) struct LatentAttention<'a> {
 /// What attention takes, for each token.
 pub(crate) struct Projections {
     /// After its norm, if the model has one.
-    #[allow(dead_code, reason = "no architecture has an indexer yet")]
     pub low_rank_query: Option<Value>,
     /// For each head, as many values as the latent has.
     pub queries: Value,

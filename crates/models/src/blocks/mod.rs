@@ -6,7 +6,6 @@ mod delta_net;
 mod feed_forward;
 mod hyper_connections;
 mod indexer;
-#[expect(dead_code, reason = "no architecture has such layers")]
 mod kda;
 #[allow(dead_code, reason = "no architecture has it yet")]
 mod latent_attention;
@@ -21,8 +20,9 @@ pub(crate) use self::attention::{Attention, Form, Positions, window, window_afte
 pub(crate) use self::compressed_attention::compressed_attention;
 pub(crate) use self::delta_net::delta_net;
 pub(crate) use self::feed_forward::{Experts, FeedForward, Network};
-pub(crate) use self::hyper_connections::{HyperConnections, start_streams};
-pub(crate) use self::indexer::indexed_attention;
+pub(crate) use self::hyper_connections::{HyperConnections, start_streams, stream_count};
+pub(crate) use self::indexer::{indexed_attention, indexed_latent_attention};
+pub(crate) use self::kda::kda;
 pub(crate) use self::linear::{Linear, matmul_all};
 pub use self::multi_token::MultiToken;
 pub(crate) use self::ngrams::add_ngrams;
