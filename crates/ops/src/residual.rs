@@ -10,7 +10,7 @@ use crate::{Graph, Op, Value};
 
 impl Graph {
     /// The operations of each block, in order. The value before a block is the stream, and its last has that shape.
-    /// Of earlier values a block reads only the stream and columns of the graph's input.
+    /// Of earlier values a block reads only the stream, columns of the graph's input, and indexers' choices.
     pub(crate) fn blocks(&self) -> Vec<Range<usize>> {
         let last = self.ops.iter().find_map(|op| if let Op::SelectRows { input } = *op { Some(input) } else { None });
         let stream: Vec<Value> = std::iter::successors(last, |&value| self.stream_before(value)).collect();
@@ -23,17 +23,17 @@ impl Graph {
         let mut start = self.ops[end.0].inputs().iter().map(|input| input.0).min()?;
         let mut index = end.0;
         while index > start {
-            let inputs = self.ops[index].inputs().into_iter().filter(|&input| !self.is_of_input(input));
+            let inputs = self.ops[index].inputs().into_iter().filter(|&input| !self.is_beside_the_stream(input));
             start = inputs.fold(start, |start, input| start.min(input.0));
             index -= 1;
         }
         Some(Value(start))
     }
 
-    fn is_of_input(&self, value: Value) -> bool {
+    fn is_beside_the_stream(&self, value: Value) -> bool {
         match self.ops[value.0] {
-            Op::Slice { input, .. } => self.is_of_input(input),
-            _ => value == Self::INPUT,
+            Op::Slice { input, .. } => self.is_beside_the_stream(input),
+            op => matches!(op, Op::Input | Op::Index(_)),
         }
     }
 }

@@ -34,7 +34,6 @@ impl Linear {
     }
 
     /// A grouped matrix, of which each group has so many inputs and outputs. The file may hold it as a stack.
-
     pub fn grouped(
         source: &Source<'_>,
         name: &str,
