@@ -28,7 +28,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, plain_attention, weights
+from tiny import checkpoints, hyper_connected, latent, plain_attention, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -111,7 +111,7 @@ def main():
     transformers.logging.disable_progress_bar()
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
     names = sys.argv[3:]
-    recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES
+    recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES + latent.RECIPES
     for recipe in [recipe for recipe in recipes if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)

@@ -15,7 +15,7 @@ MATMUL_ON_UNITS = {"MatmulUnits", "MatmulHalves", "MatvecHalves"}
 SHADERS = {
     "rdna2": ON_THREADS,
     "rdna3": MATMUL_ON_UNITS,
-    "rdna4": MATMUL_ON_UNITS | {"AttentionUnits", "AttentionTiles"},
+    "rdna4": MATMUL_ON_UNITS | {"AttentionUnits", "AttentionTiles", "AttentionLatent"},
     "strix-halo": MATMUL_ON_UNITS,
     "arc-a": ON_THREADS,
     "arc-b": ON_THREADS,

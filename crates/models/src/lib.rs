@@ -14,8 +14,8 @@ mod unsupported;
 use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
+use architectures::{deepseek2, glm4moe, glm5, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
 use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen4, qwen35};
-use architectures::{glm4moe, glm5, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};
@@ -26,7 +26,7 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 21] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 22] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
@@ -48,6 +48,7 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 21] = [
     ("muse-glimmer", muse_glimmer::build, &[WINDOW, CAP]),
     ("mistral3", mistral3::build, &[WINDOW, "attention.temperature_scale", "rope.scaling.yarn_log_multiplier"]),
     ("smollm3", smollm3::build, &[WINDOW]),
+    ("deepseek2", deepseek2::build, &["rope.scaling.yarn_log_multiplier"]),
 ];
 
 /// Lists the operations of the model in `file`, without reading its weights.

@@ -77,6 +77,20 @@ pub(crate) fn with_temperature(model: &Source<'_>, pairing: Pairing, size: usize
     Ok(rope)
 }
 
+/// DeepSeek's RoPE, and what multiplies the scores. Its YaRN raises whole scores in place of their rotary part.
+pub(crate) fn with_score_gain(model: &Source<'_>, pairing: Pairing, size: usize) -> Result<(Rope, f32), Error> {
+    let model = &model.whole();
+    let rope = load(model, pairing, size, false)?;
+    let Some(slope) = model.optional_factor("rope.scaling.yarn_log_multiplier")? else { return Ok((rope, 1.0)) };
+    let factor = match model.file.settings().string(&model.key("rope.scaling.type"))? {
+        Some("none") => 1.0,
+        _ => model.optional_factor("rope.scaling.factor")?.unwrap_or(1.0),
+    };
+    let magnitude = model.optional_factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
+    let gain = yarn_magnitude(factor.into(), 10.0 * f64::from(slope));
+    Ok((Rope { magnitude, ..rope }, (gain * gain) as f32))
+}
+
 fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * libm::log(factor.max(1.0))
 }

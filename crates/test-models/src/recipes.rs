@@ -29,6 +29,7 @@ pub fn write(name: &str, folder: &Path) {
         "gpt-oss" => gpt_oss(),
         "qwen35" => qwen35(),
         "qwen35moe" => qwen35_moe(),
+        "deepseek3" => deepseek3(),
         "llama-lora-a" => return write_llama_adapter(folder, 8),
         "llama-lora-b" => return write_llama_adapter(folder, 4),
         _ => panic!("there is no recipe for the test model {name}"),
@@ -198,6 +199,30 @@ fn write_llama_adapter(folder: &Path, rank: usize) {
     let targets = modules.map(|(module, _)| module);
     let config = json!({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets});
     fs::write(folder.join("adapter_config.json"), config.to_string()).unwrap();
+}
+
+/// Latent attention. Both of its layers come before those with experts.
+fn deepseek3() -> Model {
+    let settings = json!({
+        "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "hidden_size": 128,
+        "intermediate_size": 192, "num_key_value_heads": HEADS, "q_lora_rank": 96, "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 48, "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+    });
+    let mut model = Model::new(Stored::BF16, 1.0, settings);
+    for layer in model.layers() {
+        let name = |part: &str| format!("{layer}.self_attn.{part}");
+        model.layer_norms(&layer);
+        model.linear(&name("q_a_proj"), 96, 128);
+        model.norm(&name("q_a_layernorm"), 96);
+        model.linear(&name("q_b_proj"), HEADS * (32 + 32), 96);
+        model.linear(&name("kv_a_proj_with_mqa"), 64 + 32, 128);
+        model.norm(&name("kv_a_layernorm"), 64);
+        model.linear(&name("kv_b_proj"), HEADS * (32 + 48), 64);
+        model.linear(&name("o_proj"), 128, HEADS * 48);
+        model.mlp(&format!("{layer}.mlp"), 192);
+    }
+    model
 }
 
 fn qwen2() -> Model {

@@ -16,6 +16,11 @@ fn each_drafter_leaves_the_bits_of_attention_and_of_a_delta_net() {
 }
 
 #[test]
+fn a_four_bit_copy_drafts_for_latent_attention() {
+    check(&open(&tiny("deepseek3")), 24, [drafting(Draft::Copy, 4, cpu())]);
+}
+
+#[test]
 fn checkpoints_and_saved_states_are_sound_after_drafts() {
     for name in ["gemma3", "qwen35"] {
         let model = open(&tiny(name));

@@ -21,6 +21,16 @@ fn a_state_is_as_long_as_its_tokens_and_holds_nobody_elses() {
 }
 
 #[test]
+fn a_saved_latent_goes_on_with_the_same_bits() {
+    let (model, request) = (open(&tiny("deepseek3")), sampled(&seeded(0, 70), 5));
+    let mut engines = [(); 2].map(|()| load(&model, &Options { cache_type_k: KvType::Q8_0, ..cpu() }));
+    let (id, state) = saved_after(&mut engines[0], request, 2);
+    let restored = restore(&mut engines[1], &state);
+    assert!(engines[1].take_notices().is_empty());
+    assert_eq!(to_the_end(&mut engines[1], restored), to_the_end(&mut engines[0], id));
+}
+
+#[test]
 fn other_kv_types_compute_a_state_again_and_say_so() {
     let (model, request) = (open(&tiny("qwen3")), sampled(&seeded(0, 70), 5));
     let mut first = load(&model, &Options { cache_type_k: KvType::Q4_0, ubatch: Some(50), ..cpu() });

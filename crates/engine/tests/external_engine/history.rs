@@ -118,6 +118,27 @@ fn the_cpu_attends_beside_the_gpu_or_from_disk_with_the_portable_bits() {
 }
 
 #[test]
+fn a_latent_is_stored_once_and_read_from_every_tier() {
+    let (model, folder) = (open(&tiny("deepseek3")), TempDir::new().unwrap());
+    let bench = Bench { depth: 4200, pp: 9, tg: 2, ..untimed() };
+    let base = Options { parallel: 2, ubatch: Some(16), cpu_share: false, ..lavapipe() };
+    let graph = outcore_models::build(&outcore_formats::ModelFile::open(&tiny("deepseek3")).unwrap()).unwrap();
+    // Three layers, and 16 positions of 96 and 32 values.
+    assert_eq!(graph.page_bytes, 3 * 16 * (96 + 32) * 2);
+
+    let resident = report(&model, &bench, &Options { vram: Some(Bytes::mib(1024)), ..base.clone() });
+    let in_ram = partly_resident(&model, &bench, &base);
+    let on_disk = report(&model, &bench, &spilling(|it| planned_bench(&bench, &model, it), &in_ram, &folder));
+    assert_eq!((paths(&on_disk), &on_disk.logits_digest), ([true, false, true], &resident.logits_digest));
+
+    let portable = Options { numerics: Numerics::Portable, cpu_share: true, cache_type_k: KvType::Q8_0, ..base };
+    let expected = report(&model, &bench, &Options { device: cpu().device, ..portable.clone() }).logits_digest;
+    use_rates(Rates { link: Some(1e6), together: Some([1e6, 2e6]), ..SERVER });
+    let shared = report(&model, &bench, &partly_resident(&model, &bench, &portable));
+    assert_eq!((paths(&shared)[1], shared.logits_digest), (true, expected));
+}
+
+#[test]
 fn a_shared_prefix_is_read_together_and_folded_in_rounds() {
     let model = open(&tiny("llama"));
     let bench = Bench { depth: 13_000, pp: 21, tg: 2, shared: true, profile: true, ..untimed() };

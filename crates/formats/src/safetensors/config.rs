@@ -40,7 +40,10 @@ const KEYS: JsonKeys = JsonKeys {
 
 /// The switches for biases, and the tensors that each is for.
 const BIASES: [(&str, KeyPatterns); 2] = [
-    ("attention_bias", KeyPatterns("*attn_q.bias *attn_k.bias *attn_v.bias *attn_output.bias")),
+    (
+        "attention_bias",
+        KeyPatterns("*attn_q.bias *attn_k.bias *attn_v.bias *attn_output.bias *attn_q_a.bias *_mqa.bias"),
+    ),
     ("mlp_bias", KeyPatterns("*ffn_gate.bias *ffn_up.bias *ffn_down.bias")),
 ];
 

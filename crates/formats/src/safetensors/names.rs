@@ -96,7 +96,7 @@ pub(super) const NEXT_LAYER_NAMES: &[TensorName] = &[
 const LAYER_EMBEDDING: &str = "layer.embed_tokens";
 
 /// The parts of a multimodal model that text never passes through.
-const TOWERS: [&str; 9] = [
+const TOWERS: [&str; 10] = [
     "vision_tower.",
     "vision_embedder.",
     "visual.",
@@ -106,6 +106,7 @@ const TOWERS: [&str; 9] = [
     "embed_audio.",
     "vision_adapter.",
     "vision_projection.",
+    "mm_projector.",
 ];
 
 /// One of the tensors that a stored one becomes, or becomes part of.

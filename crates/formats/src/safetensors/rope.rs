@@ -123,8 +123,14 @@ fn yarn(config: &Config, rope: &Fields, settings: &mut Settings) -> Result<(), E
     let weights = rope.optional::<f64>("mscale")?.zip(rope.optional::<f64>("mscale_all_dim")?);
     let ratio =
         weights.filter(|(over, under)| over * under != 0.0).map(|(over, under)| magnitude(over) / magnitude(under));
-    if let Some(wanted) = rope.optional::<f64>("attention_factor")?.or(ratio) {
-        config.set(settings, "rope.scaling.attn_factor", (wanted / magnitude(1.0)) as f32);
+    let wanted = rope.optional::<f64>("attention_factor")?.or(ratio);
+    // Where DeepSeek's form of YaRN scales the scores, the usual magnitude is 1.
+    let factor = match settings.float("deepseek2.rope.scaling.yarn_log_multiplier")? {
+        Some(weight) if weight != 0.0 => Some(wanted.unwrap_or(magnitude(1.0))).filter(|&wanted| wanted != 1.0),
+        _ => wanted.map(|wanted| wanted / magnitude(1.0)),
+    };
+    if let Some(factor) = factor {
+        config.set(settings, "rope.scaling.attn_factor", factor as f32);
     }
     Ok(())
 }

@@ -11,10 +11,11 @@ use tempfile::TempDir;
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 24] = [
+const MODELS: [&str; 27] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
     "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next",
     "glm4moe", "minimax-m2", "laguna", "muse-glimmer", "mistral3", "smollm3", "glm4v-moe", "laguna-m",
+    "deepseek2", "deepseek3", "glm4moe-lite",
 ];
 
 fn both(name: &str) -> [ModelFile; 2] {
@@ -86,6 +87,11 @@ fn a_folder_has_the_converters_settings() {
         match name {
             "mistral" => assert_eq!(expected.insert("attention.sliding_window", 40), None),
             "gemma3" => assert_eq!(expected.insert("attention.scale", 0.176_776_69), None),
+            "glm4moe-lite" => {
+                assert_eq!(expected.insert("rope.interleaved", false), None);
+                assert_eq!(expected.insert("expert_gating_func", 2_u32), None);
+            }
+            "deepseek2" => assert_eq!(expected.insert("expert_weights_norm", false), None),
             // These say the same in other keys, as the tests of the models' RoPEs show.
             "laguna" | "laguna-m" | "mistral3" => {
                 let own = if name == "mistral3" { "yarn_log_multiplier" } else { "yarn_attn_factor" };
@@ -100,7 +106,9 @@ fn a_folder_has_the_converters_settings() {
 
 #[test]
 fn any_run_of_rows_is_a_slice_of_the_whole() {
-    for file in ["internlm2", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next"].into_iter().flat_map(both)
+    for file in ["internlm2", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next", "deepseek3"]
+        .into_iter()
+        .flat_map(both)
     {
         for tensor in file.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.0.")) {
             let (whole, size) = (bytes(&file, tensor), tensor.row_bytes());
@@ -178,7 +186,7 @@ fn both_forms_of_gemmas_global_heads_mean_the_same() {
 
 #[test]
 fn a_familys_variants_are_refused_by_name() {
-    let cases: [(&str, &str, Json, &[&str]); 26] = [
+    let cases: [(&str, &str, Json, &[&str]); 30] = [
         ("gemma3", "attn_logit_softcapping", json!(50), &["attn_logit_softcapping"]),
         ("gemma3", "use_bidirectional_attention", json!(true), &["use_bidirectional_attention"]),
         ("gemma3", "hidden_activation", json!("relu"), &["relu"]),
@@ -203,6 +211,10 @@ fn a_familys_variants_are_refused_by_name() {
         ("laguna", "moe_apply_router_weight_on_input", json!(true), &["moe_apply_router_weight_on_input"]),
         ("muse-glimmer", "layer_rope_theta", json!([1e4, 5e5, 1e4, 0]), &["layer_rope_theta", "500000"]),
         ("mistral3", "model_type", json!("mistral4"), &["mistral4"]),
+        ("deepseek2", "norm_topk_prob", json!(true), &["norm_topk_prob"]),
+        ("deepseek3", "moe_layer_freq", json!(2), &["moe_layer_freq"]),
+        ("deepseek3", "index_head_dim", json!(128), &["index_head_dim"]),
+        ("deepseek3", "v_head_dim", json!(96), &["kv_b_proj", "shape"]),
         ("smollm3", "no_rope_layers", json!([1]), &["no_rope_layers", "1 of 3"]),
         ("internlm2", "num_key_value_heads", json!(4), &["wqkv", "shape"]),
     ];
@@ -225,6 +237,7 @@ fn no_count_in_a_config_causes_a_panic() {
         "laguna",
         "muse-glimmer",
         "smollm3",
+        "deepseek3",
     ] {
         let folder = variant(name, |_| {});
         let path = folder.path().join("config.json");

@@ -1,5 +1,6 @@
 //! One file for each family of values of `general.architecture`.
 
+pub(crate) mod deepseek2;
 pub(crate) mod deepseek4;
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;

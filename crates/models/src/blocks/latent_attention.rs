@@ -26,7 +26,7 @@ pub(crate) struct LatentAttention<'a> {
     key_size: usize,
     value_size: usize,
     /// Of the norms of the latent and of the low-rank query, if it is not the model's.
-    pub epsilon: Option<f32>,
+    epsilon: Option<f32>,
 }
 
 /// What attention takes, for each token.
@@ -56,6 +56,10 @@ impl<'a> LatentAttention<'a> {
             value_size: layer.count("attention.value_length_mla", 1..=MAX_HEAD_SIZE)?,
             epsilon: None,
         })
+    }
+
+    pub fn with_epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon: Some(epsilon), ..self }
     }
 
     /// What usually multiplies the scores.

@@ -7,7 +7,6 @@ mod feed_forward;
 mod hyper_connections;
 mod indexer;
 mod kda;
-#[allow(dead_code, reason = "no architecture has it yet")]
 mod latent_attention;
 mod linear;
 mod multi_token;
@@ -23,6 +22,7 @@ pub(crate) use self::feed_forward::{Experts, FeedForward, Network};
 pub(crate) use self::hyper_connections::{HyperConnections, start_streams, stream_count};
 pub(crate) use self::indexer::{indexed_attention, indexed_latent_attention};
 pub(crate) use self::kda::kda;
+pub(crate) use self::latent_attention::LatentAttention;
 pub(crate) use self::linear::{Linear, matmul_all};
 pub use self::multi_token::MultiToken;
 pub(crate) use self::ngrams::add_ngrams;

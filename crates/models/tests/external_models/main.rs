@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::common::{rewritten, write_with};
 
-const MODELS: [&str; 22] = [
+const MODELS: [&str; 25] = [
     "llama",
     "qwen3",
     "qwen3moe",
@@ -38,6 +38,9 @@ const MODELS: [&str; 22] = [
     "smollm3",
     "glm4v-moe",
     "laguna-m",
+    "deepseek2",
+    "deepseek3",
+    "glm4moe-lite",
 ];
 
 fn tiny(name: &str) -> PathBuf {

@@ -1,5 +1,6 @@
 //! What differs among the architectures when they are converted.
 
+mod deepseek2;
 mod experts;
 mod gemma;
 mod glm4_moe;
@@ -8,7 +9,6 @@ mod internlm2;
 #[expect(dead_code, reason = "no family has such layers")]
 mod kda;
 mod laguna;
-#[allow(dead_code, reason = "no family has latent attention yet")]
 mod latent;
 mod minimax_m2;
 mod mistral3;
@@ -88,7 +88,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 20] = [
+pub(super) static FAMILIES: [Family; 23] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -127,6 +127,9 @@ pub(super) static FAMILIES: [Family; 20] = [
     muse_glimmer::MUSE_GLIMMER,
     mistral3::MISTRAL3,
     smollm3::SMOLLM3,
+    deepseek2::V3,
+    deepseek2::V2,
+    deepseek2::GLM4_MOE_LITE,
 ];
 
 /// llama.cpp's converter drops the window, which every layer has.
