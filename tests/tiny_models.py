@@ -14,6 +14,8 @@ FOLDER/NAME, as its family is published. A model has a tokenizer and a chat temp
 
 Where the converter drops a setting, `expected-gguf.json` has the same for the model that the GGUF file describes.
 
+Some models also have the quantized forms in `tiny/quantized.py`, without `expected.json`.
+
 The weights are random, and large enough that every part of a model shows in its output.
 """
 
@@ -28,7 +30,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, latent, plain_attention, weights
+from tiny import checkpoints, hyper_connected, latent, plain_attention, quantized, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -101,6 +103,15 @@ def make_adapter(adapter, recipe, vocabulary, folder):
     (folder / "expected.json").write_text(json.dumps(record(model, vocabulary.tokenizer) | {"scales": scales}))
 
 
+def make_quantized(form, root, converter, vocabulary):
+    folder = emptied(root / form.name)
+    quantized.write(form, root / form.base, folder)
+    if form.has_gguf:
+        converter.model(folder, root / f"{form.name}.gguf", form.converted_type, vocabulary.pre)
+    if form.method is quantized.gptq:
+        quantized.add_empty_biases(folder)
+
+
 def emptied(folder):
     shutil.rmtree(folder, ignore_errors=True)
     return folder
@@ -121,6 +132,8 @@ def main():
                 folder = Path(scratch) / recipe.name
                 make_model(dataclasses.replace(recipe, saving={}), vocabulary, folder)
             converter.model(folder, root / f"{recipe.name}.gguf", recipe.stored_type, vocabulary.pre)
+        for form in [form for form in quantized.QUANTIZED if form.base == recipe.name]:
+            make_quantized(form, root, converter, vocabulary)
         for adapter in [adapter for adapter in ADAPTERS if adapter.base == recipe.name]:
             make_adapter(adapter, recipe, vocabulary, emptied(root / adapter.name))
             if adapter.has_gguf:

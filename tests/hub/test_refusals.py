@@ -14,7 +14,10 @@ LARGE = 8 << 20
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"model_type": "mamba"}, '"mamba"'), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+    [
+        ({"model_type": "mamba"}, '"mamba"'),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}}, "desc_act"),
+    ],
 )
 def test_a_config_rules_a_model_out_before_any_of_its_weights_are_asked_for(hub, user, change, cause):
     files = folder(TINY / "qwen3")

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", None: "auto"}
 
 
 def with_published_layer_types(load_hparams):

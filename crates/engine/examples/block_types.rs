@@ -9,7 +9,7 @@ use std::time::Instant;
 use outcore::{BlockType, Features, Isa, Tier};
 use outcore_cpu::Cpu;
 use outcore_ops::Random;
-use outcore_ops::layout::{PAGE, STRIP, repack};
+use outcore_ops::layout::{PAGE, STRIP, repack, strip_bytes};
 use outcore_ops::{
     Backend, Embedding, ExpertTable, Graph, KvOffload, Limits, Matrix, Page, Path, Place, Placement, RowRun, Run,
     SlabOwner,
@@ -58,7 +58,7 @@ fn main() -> Result<()> {
         let lengths = if tier == Tier::Vram { [96, 32] } else { [stored(kind), 2] };
         let decode = rate(&*backend, tier, kind, lengths[0], 1)? / 1e9;
         let prefill = rate(&*backend, tier, kind, lengths[1], PREFILL_TOKENS)? / 1e12;
-        let bytes = kind.block().1 as f64 / kind.block().0 as f64;
+        let bytes = matrix_bytes(kind) as f64 / MATRIX_WEIGHTS as f64;
         println!("| {kind} | {:.2} | {decode:.1} | {:.1} | {prefill:.3} |", 8.0 * bytes, decode * bytes);
     }
     Ok(())
@@ -78,17 +78,21 @@ fn open(device: &str) -> Result<(Box<dyn Backend>, Tier)> {
     Ok((Box::new(Cpu::new(Isa::best(), threads)?), Tier::Ram))
 }
 
+fn matrix_bytes(kind: BlockType) -> usize {
+    strip_bytes(kind, WIDTHS[0]) * WIDTHS[1] / STRIP
+}
+
 /// How many matrices fit, in whole pairs.
 fn stored(kind: BlockType) -> usize {
-    BYTES / kind.bytes(2 * MATRIX_WEIGHTS) * 2
+    BYTES / (2 * matrix_bytes(kind)) * 2
 }
 
 /// The matrices of each width repeat the same rows.
 fn write_weights(backend: &dyn Backend, kind: BlockType) -> Result<()> {
-    let bytes = kind.bytes(MATRIX_WEIGHTS);
+    let bytes = matrix_bytes(kind);
     let mut random = Random(1);
     let matrices = WIDTHS.map(|columns| {
-        let mut rows = vec![0; 4 * STRIP * kind.bytes(columns)];
+        let mut rows = vec![0; 4 * strip_bytes(kind, columns)];
         repack(kind, columns, &random.weights(kind, columns, 4 * STRIP), &mut rows);
         rows.repeat(bytes / rows.len())
     });
@@ -98,7 +102,8 @@ fn write_weights(backend: &dyn Backend, kind: BlockType) -> Result<()> {
 
 /// Weights times tokens in a second, through a chain of `length` matrices.
 fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, tokens: usize) -> Result<f64> {
-    let embedding = Embedding { name: String::new(), width: WIDTHS[0], vocabulary: WIDTHS[0], scale: 1.0 };
+    let embedding =
+        Embedding { name: String::new(), width: WIDTHS[0], vocabulary: WIDTHS[0], scale: 1.0, ngrams: None };
     let mut graph = Graph::new(embedding, None, tokens);
     let (mut value, mut runs) = (graph.select_rows(Graph::INPUT), Vec::new());
     for index in 0..length {

@@ -34,7 +34,7 @@ impl Codebook {
         use BlockType::*;
         let levels = match kind {
             // Twice the floats of two exponent bits and one of mantissa.
-            MXFP4 => signed([0, 1, 2, 3, 4, 6, 8, 12]),
+            MXFP4 | NVFP4 => signed([0, 1, 2, 3, 4, 6, 8, 12]),
             IQ4_NL | IQ4_XS => [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113],
             IQ3_S => signed([1, 3, 5, 7, 9, 11, 13, 15]),
             IQ3_XXS => signed([4, 12, 20, 28, 36, 44, 52, 62]),
@@ -54,6 +54,18 @@ impl Codebook {
         };
         Some(Self { levels, grid: Some(Grid { entries, width, unit }) })
     }
+}
+
+/// What [`e4m3_units`] counts in.
+pub const E4M3_UNIT: f32 = 1.0 / 1024.0;
+
+/// A float of a sign, four exponent bits and three of mantissa, as a whole number. The codes of NaN count as ±480.
+#[inline]
+pub const fn e4m3_units(code: u8) -> i32 {
+    let exponent = code >> 3 & 15;
+    let mantissa = (code & 7) as i32;
+    let size = if exponent == 0 { 2 * mantissa } else { (8 + mantissa) << exponent };
+    if code < 0x80 { size } else { -size }
 }
 
 const fn signed(sizes: [i8; 8]) -> [i8; 16] {

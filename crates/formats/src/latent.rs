@@ -15,8 +15,7 @@ impl Expansion {
     /// `attn_k_b`, or `None` if the rows do not fit. Blocks cannot be transposed, so quantized weights become F32.
     pub fn keys(self, whole: &Tensor) -> Option<Tensor> {
         let by_head = self.by_head(whole)?;
-        let keys = by_head.rows_of(by_head.rows, 0..by_head.rows - self.value_size);
-        Some(if keys.kind.is_quantized() { keys.mapped(|value| value) } else { keys }.transposed())
+        Some(by_head.rows_of(by_head.rows, 0..by_head.rows - self.value_size).transposed())
     }
 
     /// `attn_v_b`, or `None` if the rows do not fit.

@@ -15,6 +15,7 @@ mod gguf;
 mod keys;
 mod latent;
 mod model_file;
+mod planes;
 mod safetensors;
 mod selection;
 mod settings;
@@ -25,7 +26,7 @@ mod watch;
 
 pub use adapter::{AdapterFile, LowRank};
 pub use block_type::BlockType;
-pub use codebook::{Codebook, Grid};
+pub use codebook::{Codebook, E4M3_UNIT, Grid, e4m3_units};
 pub use codec::{dequantize, quantize};
 pub use error::Error;
 pub use gguf::{IfExists, QUANTIZE_TYPES, write_quantized};

@@ -4,15 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::disk::Shard;
-use crate::model_file::chunks;
+use crate::model_file::{chunks, read_f32};
+use crate::planes::Planes;
 use crate::selection::Selection;
 use crate::tensor::split;
 use crate::{Error, Tensor, dequantize, quantize};
 
 /// A run of up to this size is cheaper to copy out of a larger read than to read alone.
 const SHORT_BYTES: usize = 64 << 10;
-/// The bytes of an MXFP4 block, after its scale.
-pub(crate) const CODE_BYTES: usize = 16;
 
 /// A byte in one of the model's files.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +21,11 @@ pub(crate) struct FileOffset {
 }
 
 impl FileOffset {
-    fn read(self, shards: &[Shard], skip: usize, out: &mut [u8]) -> Result<(), Error> {
+    pub fn after(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes as u64, ..self }
+    }
+
+    pub fn read(self, shards: &[Shard], skip: usize, out: &mut [u8]) -> Result<(), Error> {
         shards[self.shard].read_at(self.offset + skip as u64, out)
     }
 
@@ -43,15 +46,17 @@ pub(crate) enum Source {
     Whole(FileOffset),
     /// Each matrix of the stack in a place of its own.
     Matrices(Arc<[FileOffset]>),
-    /// MXFP4 as safetensors hold it: the scales apart, and neighbouring values in one byte.
-    Planes { codes: FileOffset, scales: FileOffset },
+    /// Each matrix of the stack as quantized safetensors hold it.
+    Planes(Arc<[Planes]>),
+    /// GGUF's blocks without the factor that starts them in the view. That is 1, or a vector has it for each matrix.
+    Factored { blocks: FileOffset, factors: Option<Arc<Tensor>> },
     /// Signed integers of `size` bytes, which the view has as F32.
     Integers { at: FileOffset, size: usize },
     /// Bytes that no file holds.
     Computed(Arc<[u8]>),
     /// Rows of each matrix of another tensor.
     Rows(Arc<Tensor>, Selection),
-    /// Values of each row of another tensor, which is not quantized.
+    /// Values of each row of another tensor, in whole blocks.
     Columns(Arc<Tensor>, Selection),
     /// The transpose of each matrix of another tensor, which is not quantized. Any row takes a pass over its whole
     /// matrix.
@@ -80,13 +85,20 @@ impl Tensor {
                     matrix_offsets[matrix].read(shards, run.start % self.rows * row_bytes, out)?;
                 }
             }
-            Source::Planes { codes, scales } => {
-                let blocks = row_bytes / (1 + CODE_BYTES);
-                let mut code_bytes = vec![0; rows.len() * blocks * CODE_BYTES];
-                let mut scale_bytes = vec![0; rows.len() * blocks];
-                codes.read(shards, start * blocks * CODE_BYTES, &mut code_bytes)?;
-                scales.read(shards, start * blocks, &mut scale_bytes)?;
-                join_planes(&code_bytes, &scale_bytes, out);
+            Source::Planes(matrices) => {
+                for (matrix, run) in split(rows, self.rows) {
+                    let first = matrix * self.rows;
+                    let out = &mut out[in_out(run.start)..in_out(run.end)];
+                    matrices[matrix].read(shards, run.start - first..run.end - first, out)?;
+                }
+            }
+            Source::Factored { blocks, factors } => {
+                let mut values = vec![1.0; factors.as_ref().map_or(1, |factors| factors.columns)];
+                factors.as_ref().map(|factors| read_f32(shards, factors, 0..1, &mut values)).transpose()?;
+                for (matrix, run) in split(rows, self.rows) {
+                    let out = &mut out[in_out(run.start)..in_out(run.end)];
+                    self.read_factored(shards, *blocks, run.start, values[matrix % values.len()], out)?;
+                }
             }
             Source::Integers { at, size } => {
                 let numbers = at.read_integers(shards, *size, start * self.columns..rows.end * self.columns)?;
@@ -109,12 +121,12 @@ impl Tensor {
                 whole.gather(shards, runs.collect(), out)?;
             }
             Source::Columns(whole, selection) => {
-                let size = self.kind.bytes(1);
+                let bytes = |values: usize| self.kind.bytes(values);
                 let runs: Vec<_> = selection.runs(0..self.columns).collect();
                 whole.visit(shards, rows, |row, stored| {
                     for (column, from) in &runs {
-                        let values = &stored[from.start * size..from.end * size];
-                        out[in_out(row) + column * size..][..values.len()].copy_from_slice(values);
+                        let values = &stored[bytes(from.start)..bytes(from.end)];
+                        out[in_out(row) + bytes(*column)..][..values.len()].copy_from_slice(values);
                     }
                 })?;
             }
@@ -139,6 +151,29 @@ impl Tensor {
                     quantize(self.kind, &values, &mut out[in_out(row)..][..row_bytes]);
                 })?;
             }
+        }
+        Ok(())
+    }
+
+    /// Reads the stored blocks into the end of `out`, and then spreads them over all of it.
+    fn read_factored(
+        &self,
+        shards: &[Shard],
+        at: FileOffset,
+        first_row: usize,
+        factor: f32,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let (values, size) = self.kind.block();
+        let factor = factor.to_le_bytes();
+        let stored_size = size - factor.len();
+        let count = out.len() / size;
+        let start = count * factor.len();
+        at.read(shards, first_row * (self.columns / values) * stored_size, &mut out[start..])?;
+        for block in 0..count {
+            let from = start + block * stored_size;
+            out.copy_within(from..from + stored_size, block * size + factor.len());
+            out[block * size..][..factor.len()].copy_from_slice(&factor);
         }
         Ok(())
     }
@@ -177,17 +212,5 @@ impl Tensor {
             }
         }
         Ok(())
-    }
-}
-
-/// In GGUF's block, byte `i` after the scale has values `i` and `i + 16`.
-fn join_planes(codes: &[u8], scales: &[u8], out: &mut [u8]) {
-    for ((block, codes), &scale) in out.chunks_exact_mut(1 + CODE_BYTES).zip(codes.chunks_exact(CODE_BYTES)).zip(scales)
-    {
-        block[0] = scale;
-        let (first, second) = codes.split_at(CODE_BYTES / 2);
-        for ((pair, low), high) in block[1..].chunks_exact_mut(2).zip(first).zip(second) {
-            pair.copy_from_slice(&[low & 0x0f | high << 4, low >> 4 | high & 0xf0]);
-        }
     }
 }

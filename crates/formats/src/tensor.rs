@@ -51,8 +51,17 @@ impl Tensor {
         Self { rows: selection.len(self.rows), ..self.view(|whole| Source::Rows(whole, selection)) }
     }
 
+    /// The view is of F32 if it parts values that share a scale.
     pub(crate) fn with_columns(&self, selection: Selection) -> Self {
-        Self { columns: selection.len(self.columns), ..self.view(|whole| Source::Columns(whole, selection)) }
+        let columns = selection.len(self.columns);
+        let keeps_spans = |(column, from): (usize, Range<usize>)| {
+            [column, from.start].iter().all(|start| start.is_multiple_of(self.kind.span()))
+                && from.end.is_multiple_of(self.kind.block().0)
+        };
+        if self.kind.is_quantized() && !selection.runs(0..columns).all(keeps_spans) {
+            return self.mapped(|value| value).with_columns(selection);
+        }
+        Self { columns, ..self.view(|whole| Source::Columns(whole, selection)) }
     }
 
     /// A view of a matrix as a stack of `count`, which must divide its rows.
@@ -60,7 +69,11 @@ impl Tensor {
         Self { rows: self.rows / count, stack: count, ..self.view(Source::Reshaped) }
     }
 
+    /// The transpose of quantized values is of F32.
     pub(crate) fn transposed(&self) -> Self {
+        if self.kind.is_quantized() {
+            return self.mapped(|value| value).transposed();
+        }
         Self { rows: self.columns, columns: self.rows, ..self.view(Source::Transposed) }
     }
 
@@ -92,9 +105,10 @@ pub(crate) fn split(rows: Range<usize>, size: usize) -> impl Iterator<Item = (us
         .map(move |group| (group, rows.start.max(group * size)..rows.end.min((group + 1) * size)))
 }
 
-/// The bytes of a tensor with these dimensions, unless it is empty or they overflow.
+/// The bytes in GGUF of a tensor with these dimensions, unless it is empty or they overflow.
 pub(crate) fn checked_bytes(kind: BlockType, dimensions: &[usize]) -> Option<u64> {
     let values = dimensions.iter().try_fold(1_usize, |product, &size| product.checked_mul(size))?;
     let (block_values, block_bytes) = kind.block();
-    (values / block_values).checked_mul(block_bytes).filter(|&bytes| bytes > 0).map(|bytes| bytes as u64)
+    let blocks = Some(values / block_values).filter(|&blocks| blocks > 0)?;
+    Some((blocks.checked_mul(block_bytes)? - blocks * kind.factor_bytes()) as u64)
 }

@@ -32,6 +32,7 @@ impl Random {
         for block in bytes.chunks_exact_mut(kind.block().1) {
             set_scales(kind, block, self.signed() * size * if self.below(16) == 0 { 1e-3 } else { 1.0 });
         }
+        bytes.chunks_exact_mut(kind.bytes(columns)).for_each(|row| share_scales(kind, row));
         bytes
     }
 
@@ -49,6 +50,17 @@ impl Random {
             None => layout::repack(kind, columns, &stored, &mut strips),
         }
         strips
+    }
+}
+
+/// Gives a row's blocks the first one's scale and zero point, wherever the type has them share these.
+fn share_scales(kind: BlockType, row: &mut [u8]) {
+    let span_bytes = if kind == BlockType::NVFP4 { row.len() } else { kind.bytes(kind.span()) };
+    let shared_bytes = size_of::<f32>() + usize::from(kind.has_zero_points());
+    for span in row.chunks_mut(span_bytes) {
+        for start in (0..span.len()).step_by(kind.block().1).skip(1) {
+            span.copy_within(..shared_bytes, start);
+        }
     }
 }
 
@@ -84,5 +96,17 @@ pub fn set_scales(kind: BlockType, block: &mut [u8], size: f32) {
         BlockType::IQ4_NL => halves(&[(0, 70.0)]),
         BlockType::IQ4_XS => halves(&[(0, 1300.0)]),
         BlockType::MXFP4 => block[0] = ((size / 2.0).to_bits() >> 23) as u8,
+        BlockType::NVFP4 => block[..4].copy_from_slice(&(size / 300.0).to_le_bytes()),
+        BlockType::F8_E4M3 => {
+            block[..4].copy_from_slice(&(size / 100.0).to_le_bytes());
+            // NaN becomes the largest number.
+            block[4..].iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code -= 1);
+        }
+        BlockType::Q4_BF16 => block[..2].copy_from_slice(&bf16::from_f32(size / 5.0).to_le_bytes()),
+        BlockType::INT4_G32 | BlockType::INT4_G64 | BlockType::INT4_G128 | BlockType::INT4_F32 => {
+            let kept_bits = if kind == BlockType::INT4_F32 { !0 } else { !0x1fff };
+            block[..4].copy_from_slice(&((size / 6.5).to_bits() & kept_bits).to_le_bytes());
+            block[4] &= 15;
+        }
     }
 }

@@ -20,10 +20,16 @@ void main() {
         for (uint block = 0; block < STEP && in_matrix(step * STEP + block); block++) {
             Block left[DOWN];
             EACH(i, DOWN) {
-                uint line = row + i * ROW_STRIDE, at = line * WEIGHT_PITCH + 2 * block;
+                uint line = row + i * ROW_STRIDE, at = line * WEIGHT_PITCH + WEIGHT_QUADS * block;
                 vec3 factors = vec3(0.0);
                 EACH(plane, WEIGHT_FACTORS) factors[plane] = weight_factors[(plane * STEP + block) * ROWS + line];
-                left[i] = Block(weight_tile[at], weight_tile[at + 1], ivec2(factors.yz), factors.x, factors.yz);
+                left[i] = block_of(weight_tile[at], weight_tile[at + 1], ivec2(factors.yz), factors.x, factors.yz);
+                if (DIGITS > 1) {
+                    left[i].second_low = weight_tile[at + 2];
+                    left[i].second_high = weight_tile[at + 3];
+                    left[i].third_low = weight_tile[at + 4];
+                    left[i].third_high = weight_tile[at + 5];
+                }
             }
             EACH(j, ACROSS) {
                 uint line = token + j * TOKEN_STRIDE, at = line * INPUT_PITCH + 2 * block;

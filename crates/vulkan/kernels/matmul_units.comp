@@ -6,8 +6,8 @@
 #include "tile_int8.glsl"
 #include "tile_units.glsl"
 
-// Multiplications that make a block's product, and how many of them make its first half.
-const uint PIECES = GAPPED ? 2 : BLOCK / K, RIGHTS = BLOCK / K, FIRST_PIECES = HAS_HALVES ? PIECES / 2 : PIECES;
+// Multiplications that make a block's product, and how many of them make its first half, or its first digit.
+const uint RIGHTS = BLOCK / K, PIECES = GAPPED ? 2 : DIGITS * RIGHTS, FIRST_PIECES = HAS_HALVES ? PIECES / 2 : RIGHTS;
 
 void multiply(uint block) {
     Left(int8_t) left[DOWN * PIECES];
@@ -29,7 +29,10 @@ void multiply(uint block) {
         }
         EACH(i, DOWN) {
             Fragment(int32_t) first = Fragment(int32_t)(0), second = Fragment(int32_t)(0);
-            EACH(piece, PIECES) {
+            EACH(count, PIECES) {
+                // Digits go from the third down, so that the second sum can take two of them.
+                uint piece = DIGITS > 1 ? PIECES - 1 - count : count;
+                if (DIGITS > 1 && count == RIGHTS) EACH(e, second.length()) second[e] *= 256;
                 if (piece < FIRST_PIECES) first = coopMatMulAdd(left[i * PIECES + piece], right[piece % RIGHTS], first);
                 else second = coopMatMulAdd(left[i * PIECES + piece], right[piece % RIGHTS], second);
             }
@@ -38,7 +41,8 @@ void multiply(uint block) {
                 vec3 row = vec3(0.0), column = vec3(0.0);
                 EACH(plane, WEIGHT_FACTORS) row[plane] = left_factors[plane * DOWN + i][e];
                 EACH(plane, INPUT_FACTORS) column[plane] = right_factors[plane][e];
-                float product = HAS_HALVES ? firsts[e] * row.y + seconds[e] * row.z : firsts[e];  // exact integers
+                float product = HAS_HALVES ? firsts[e] * row.y + seconds[e] * row.z : firsts[e];  // exact products
+                if (DIGITS > 1) product += seconds[e] * 256.0;
                 partial[j * DOWN + i][e] = add_block(partial[j * DOWN + i][e], product, row, column);
             }
         }

@@ -38,13 +38,35 @@ uvec2 from_grid(uint lows, uint highs, uint signs) {
     return (sizes ^ minus * 255) + minus;  // no size is zero, so nothing carries
 }
 
+// The three digits of four floats of eight bits. The table has each code's in the bytes of a word.
+uvec3 digits(uint codes) {
+    uvec4 words = uvec4(table(codes & 0xffu), table(codes >> 8 & 0xffu), table(codes >> 16 & 0xffu), table(codes >> 24));
+    uvec2 even = (words.xz & 0x00ff00ffu) | (words.yw << 8 & 0xff00ff00u), odd = (words.xz >> 8 & 0xffu) | (words.yw & 0xff00u);
+    return uvec3((even.x & 0xffffu) | even.y << 16, odd.x | odd.y << 16, even.x >> 16 | (even.y & 0xffff0000u));
+}
+
+void unpack_digits(uvec4 codes, out uvec4 first, out uvec4 second, out uvec4 third) {
+    EACH(word, 4) {
+        uvec3 three = digits(codes[word]);
+        first[word] = three.x;
+        second[word] = three.y;
+        third[word] = three.z;
+    }
+}
+
 Block unpack(Header header, Body body, uint row, uint block) {
     uint own = own_short(header.head, block);
     uvec3 tail = header.tail;
+    if (KIND == F8_E4M3) {
+        Block result = block_of(uvec4(0), uvec4(0), ivec2(1), uintBitsToFloat(block < 4 ? tail.x : tail.y), vec2(0.0));
+        unpack_digits(body.first, result.low, result.second_low, result.third_low);
+        unpack_digits(body.second, result.high, result.second_high, result.third_high);
+        return result;
+    }
     if (KIND == IQ4_NL || KIND == IQ4_XS) {
         int six_bits = int((tail.y >> 4 * block & 15) | (tail.x >> 12 + 2 * block & 48));
         float scale = KIND == IQ4_NL ? from_half(own) : from_half(tail.x) * float(six_bits - 32);
-        return Block(levels(body.first & NIBBLES), levels(body.first >> 4 & NIBBLES), ivec2(1), scale, vec2(0.0));
+        return block_of(levels(body.first & NIBBLES), levels(body.first >> 4 & NIBBLES), ivec2(1), scale, vec2(0.0));
     }
 
     uint single = word_at(body.singles, block % 4);
@@ -78,5 +100,5 @@ Block unpack(Header header, Body body, uint row, uint block) {
     float factor = KIND == IQ1_M ? from_half(scattered) : own_factor(header, row);
     if (!IQ3) factor *= 0.125;
     if (KIND == IQ3_XXS) factor *= 0.25;
-    return Block(low, high, odd, HAS_HALVES ? factor : factor * float(odd.x), vec2(0.0));
+    return block_of(low, high, odd, HAS_HALVES ? factor : factor * float(odd.x), vec2(0.0));
 }

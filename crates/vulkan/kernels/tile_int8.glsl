@@ -3,7 +3,7 @@
 // A block's quads in a line. Each piece that a matrix unit loads must start a quad, and where a unit takes a whole
 // block whose halves have their own scales, a zero quad between the halves gives both half-zeroed operands.
 const bool SPREAD = K == 8, GAPPED = K == 32 && HAS_HALVES;
-const uint INPUT_QUADS = SPREAD ? 4 : 2, WEIGHT_QUADS = GAPPED ? 3 : INPUT_QUADS;
+const uint INPUT_QUADS = SPREAD ? 4 : 2, DIGIT_QUADS = GAPPED ? 3 : INPUT_QUADS, WEIGHT_QUADS = DIGITS * DIGIT_QUADS;
 // An odd pitch keeps eight lines out of each other's banks.
 const uint INPUT_PITCH = STEP * INPUT_QUADS + 1, WEIGHT_PITCH = STEP * WEIGHT_QUADS + 1;
 const uint STEPS = (BLOCKS + STEP - 1) / STEP;
@@ -54,19 +54,27 @@ void fetch(uint step) {
     EACH(i, FACTOR_ITEMS) next_factors[i] = Quads(after(x, factor_starts[i] + first / 4 * 16)).at[0];
 }
 
+void share_digit(uint at, uvec4 low, uvec4 high) {
+    weight_tile[at] = low;
+    weight_tile[at + (SPREAD || GAPPED ? 2 : 1)] = high;
+    if (GAPPED) weight_tile[at + 1] = uvec4(0);
+    if (SPREAD) {
+        weight_tile[at + 1] = low.zwzw;
+        weight_tile[at + 3] = high.zwzw;
+    }
+}
+
 void share(uint step) {
     uint thread = gl_LocalInvocationID.x, row = thread % ROWS, first = step * STEP % 8;
     EACH(i, WEIGHT_ITEMS) if (within(i * THREADS + thread, ROWS * STEP)) {
         uint block = thread / ROWS * WEIGHT_ITEMS + i, at = row * WEIGHT_PITCH + block * WEIGHT_QUADS;
         Block unpacked = unpack(next_header, next_bodies[i], own_row, first + block);
-        weight_tile[at] = unpacked.low;
-        weight_tile[at + (SPREAD || GAPPED ? 2 : 1)] = unpacked.high;
-        if (GAPPED) weight_tile[at + 1] = uvec4(0);
-        if (SPREAD) {
-            weight_tile[at + 1] = unpacked.low.zwzw;
-            weight_tile[at + 3] = unpacked.high.zwzw;
+        share_digit(at, unpacked.low, unpacked.high);
+        if (DIGITS > 1) {
+            share_digit(at + DIGIT_QUADS, unpacked.second_low, unpacked.second_high);
+            share_digit(at + 2 * DIGIT_QUADS, unpacked.third_low, unpacked.third_high);
         }
-        vec3 factors = vec3(unpacked.scale, HAS_HALVES ? vec2(unpacked.halves) : unpacked.minimums);
+        vec3 factors = vec3(unpacked.scale, HAS_HALVES && KIND != NVFP4 ? vec2(unpacked.halves) : unpacked.minimums);
         EACH(plane, WEIGHT_FACTORS) weight_factors[(plane * STEP + block) * ROWS + row] = factors[plane];
     }
     EACH(i, INPUT_ITEMS) if (within(i * THREADS + thread, TOKENS * STEP * 2)) {

@@ -1,7 +1,8 @@
 // Reads weights as `outcore_ops::layout` stores them. A block type is a case in `unpack`, here or in tables.glsl.
 
 const uint F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, BF16 = 30, MXFP4 = 39;
-const uint Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, Q2_0 = 42;
+const uint Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, Q2_0 = 42, NVFP4 = 40, F8_E4M3 = 43;
+const uint Q4_BF16 = 100, INT4_G32 = 101, INT4_G64 = 102, INT4_G128 = 103, INT4_F32 = 104;
 
 // A row's cell in the first plane of a unit. Plane `p` is then at `[p * STRIP]`.
 Address cell_of(Address matrix, uint row, uint group) {
@@ -55,8 +56,16 @@ struct Block {
     uvec4 low, high;
     ivec2 halves;
     float scale;
-    vec2 minimums;
+    vec2 minimums;  // or NVFP4's halves, whose products are too large for an int
+    uvec4 second_low, second_high, third_low, third_high;
 };
+
+// F8_E4M3's values have three signed digits in base 256.
+const uint DIGITS = KIND == F8_E4M3 ? 3 : 1;
+
+Block block_of(uvec4 low, uvec4 high, ivec2 halves, float scale, vec2 minimums) {
+    return Block(low, high, halves, scale, minimums, uvec4(0), uvec4(0), uvec4(0), uvec4(0));
+}
 
 const uint ONES = 0x01010101u, NIBBLES = 15 * ONES, SIGNS = 128 * ONES;
 
@@ -76,7 +85,7 @@ Block unpack(Header header, Body body, uint row, uint block) {
     uint own = own_short(head, block);
     uvec4 single = uvec4(word_at(body.singles, block % 4));
     uvec2 pairs = own_double(body, block);
-    Block result = Block(low, high, ivec2(1), from_half(own), vec2(0.0));
+    Block result = block_of(low, high, ivec2(1), from_half(own), vec2(0.0));
     if (KIND == Q5_1 || KIND == Q5_K) {
         result.low |= single << uvec4(4, 3, 2, 1) & 16 * ONES;
         result.high |= single >> uvec4(0, 1, 2, 3) & 16 * ONES;
@@ -89,7 +98,22 @@ Block unpack(Header header, Body body, uint row, uint block) {
         result.low = both << 6 - block % 2 * 2 & 0xc0 * ONES;
         result.high = both << 2 - block % 2 * 2 & 0xc0 * ONES;
         result.scale = from_half((block < 4 ? header.tail.x : header.tail.y) >> block / 2 % 2 * 16) * 0.015625;
-    } else if (KIND == Q4_0) {
+    } else if (KIND >= INT4_G32 && KIND <= INT4_F32) {
+        uint rest = own_byte(header.tail, block);
+        if (KIND == INT4_G64) {
+            own = (block < 4 ? header.tail.x : header.tail.y) >> block / 2 % 2 * 16;
+            rest = header.tail.z >> block / 2 * 8;
+        } else if (KIND == INT4_G128) {
+            own = header.tail.x >> block / 4 * 16;
+            rest = header.factor >> row % 2 * 16 + block / 4 * 8;
+        }
+        uint lower_half = (rest & 0xe0u) << 8, raised = SIGNS - (rest & 15) * ONES;
+        if (KIND == INT4_F32) lower_half = own_short(header.second_head, block) & 0xffffu;
+        result.low = (low + raised) ^ SIGNS;
+        result.high = (high + raised) ^ SIGNS;
+        result.scale = uintBitsToFloat(own << 16 | lower_half);
+    } else if (KIND == Q4_0 || KIND == Q4_BF16) {
+        if (KIND == Q4_BF16) result.scale = uintBitsToFloat(own << 16);
         result.low = (body.first << 4 & ~NIBBLES) ^ SIGNS;
         result.high = (body.first & ~NIBBLES) ^ SIGNS;
         result.scale *= 0.0625;
@@ -124,7 +148,7 @@ Block unpack(Header header, Body body, uint row, uint block) {
         result.high = (high << 2 | (pairs.yyyy << uvec4(6, 4, 2, 0) & 0xc0c0c0c0u)) ^ SIGNS;
         result.halves = ivec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), 8, 8));
         result.scale = own_factor(header, row) * 0.25;
-    } else if (KIND == MXFP4) {
+    } else if (KIND == MXFP4 || KIND == NVFP4) {
         // A size is its code, and from 4 on also the code's low bits, and 2 more for 7.
         const uint EVERY = 0x11111111u;
         uvec4 extra = body.first & (body.first >> 2 & EVERY) * 3, minus = (body.first >> 3 & EVERY) * 15;
@@ -133,6 +157,11 @@ Block unpack(Header header, Body body, uint row, uint block) {
         result.low = (SIGNS + (up & NIBBLES) - (down & NIBBLES)) ^ SIGNS;
         result.high = (SIGNS + (up >> 4 & NIBBLES) - (down >> 4 & NIBBLES)) ^ SIGNS;
         result.scale = uintBitsToFloat((own_byte(header.tail, block) & 0xffu) << 23);
+        if (KIND == NVFP4) {
+            // Shifted into an f16, a float of eight bits is 2^-18 of its units.
+            result.minimums = from_halves((own & 0xffu) << 7 | (own & 0xff00u) << 15);
+            result.scale = uintBitsToFloat(header.tail.x) * 262144.0;
+        }
     }
     return result;
 }
@@ -163,8 +192,15 @@ float add_block(float partial, float product, vec3 weights, vec3 inputs) {
 
 float add_block(float partial, Block block, uvec4 low, uvec4 high, vec3 inputs) {
     ivec2 dots = ivec2(dot16(block.low, low), dot16(block.high, high));
-    if (HAS_HALVES) dots *= block.halves;
-    return add_block(partial, float(dots.x + dots.y), vec3(block.scale, block.minimums), inputs);
+    if (HAS_HALVES && KIND != NVFP4) dots *= block.halves;
+    float product = float(dots.x + dots.y);
+    // These round the sum of two exact products, fused or not.
+    if (KIND == NVFP4) product = float(dots.x) * block.minimums.x + float(dots.y) * block.minimums.y;
+    if (DIGITS > 1) {
+        int third = dot16(block.third_low, low) + dot16(block.third_high, high);
+        product += float(third * 256 + dot16(block.second_low, low) + dot16(block.second_high, high)) * 256.0;
+    }
+    return add_block(partial, product, vec3(block.scale, block.minimums), inputs);
 }
 
 // Values `4 * four` and on, of a float type's block, from the cell that holds them.

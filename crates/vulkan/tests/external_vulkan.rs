@@ -80,10 +80,10 @@ fn all_types_or(few: &[BlockType]) -> &[BlockType] {
     if outcore_vulkan::choose(&devices().unwrap()).is_some() { &BlockType::ALL } else { few }
 }
 
-/// Floats, and blocks with one minimum, with two, and with a table and two scales.
-const FORMS: [BlockType; 6] = {
+/// Floats, and blocks with one minimum, with two, with a table and two scales, with two float scales, and with digits.
+const FORMS: [BlockType; 8] = {
     use BlockType::*;
-    [F32, F16, BF16, Q4_K, Q2_K, IQ2_S]
+    [F32, F16, BF16, Q4_K, Q2_K, IQ2_S, NVFP4, F8_E4M3]
 };
 
 #[test]

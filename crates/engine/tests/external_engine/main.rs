@@ -16,6 +16,7 @@ mod moving_blocks;
 mod mutations;
 mod pools;
 mod prefixes;
+mod quantized;
 mod references;
 mod requests;
 mod reuse;

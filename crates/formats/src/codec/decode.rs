@@ -4,10 +4,14 @@ use std::array::from_fn;
 
 use half::f16;
 
-use crate::{BlockType, Codebook, Grid};
+use crate::{BlockType, Codebook, E4M3_UNIT, Grid, e4m3_units};
 
 fn half_at(block: &[u8], offset: usize) -> f32 {
     f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32()
+}
+
+fn first_float(block: &[u8]) -> f32 {
+    f32::from_le_bytes(from_fn(|i| block[i]))
 }
 
 /// Field `index` of the fields of `width` bits that fill `bytes`, from the lowest bit up.
@@ -47,6 +51,27 @@ pub fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
 pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
     let scale = half_at(block, 0);
     *out = from_fn(|i| scale * f32::from(nibble(&block[2..], i) as i8 - 8));
+}
+
+pub fn q4_bf16(block: &[u8; 18], out: &mut [f32; 32]) {
+    let scale = f32::from_le_bytes([0, 0, block[0], block[1]]);
+    *out = from_fn(|i| scale * f32::from(nibble(&block[2..], i) as i8 - 8));
+}
+
+/// An F32 scale, the zero point, then 32 nibbles.
+pub fn int4(block: &[u8; 21], out: &mut [f32; 32]) {
+    let scale = first_float(block);
+    *out = from_fn(|i| scale * (f32::from(nibble(&block[5..], i)) - f32::from(block[4])));
+}
+
+/// An F32 scale, then 32 floats of eight bits.
+pub fn f8_e4m3(block: &[u8; 36], out: &mut [f32; 32]) {
+    let scale = first_float(block);
+    *out = from_fn(|i| match block[4 + i] {
+        0x7f | 0xff => f32::NAN,
+        0x80 => -0.0 * scale,
+        code => e4m3_units(code) as f32 * E4M3_UNIT * scale,
+    });
 }
 
 /// A scale, the minimum, then 32 nibbles.
@@ -146,6 +171,18 @@ fn coded_run(kind: BlockType, scale: f32, codes: &[u8]) -> [f32; 32] {
 /// An exponent, then 32 codes.
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     *out = coded_run(BlockType::MXFP4, libm::scalbnf(1.0, i32::from(block[0]) - 128), &block[1..]);
+}
+
+/// An F32 factor; a scale of eight bits for each 16 values, without its sign, and zero for NaN; then each 16's codes.
+pub fn nvfp4(block: &[u8; 40], out: &mut [f32; 64]) {
+    let factor = first_float(block);
+    let levels = codebook(BlockType::NVFP4).levels;
+    for (index, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        let units = if block[4 + index] == 0x7f { 0 } else { e4m3_units(block[4 + index] & 0x7f) };
+        let scale = units as f32 * (E4M3_UNIT / 2.0);
+        let codes = &block[8 + 8 * index..][..8];
+        *out = from_fn(|i| scale * f32::from(levels[usize::from(nibble(codes, i))]) * factor);
+    }
 }
 
 /// A scale, then 32 codes.

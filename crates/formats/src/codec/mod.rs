@@ -47,6 +47,12 @@ pub fn dequantize(kind: BlockType, bytes: &[u8], out: &mut [f32]) {
         BlockType::IQ4_XS => decode(bytes, out, decode::iq4_xs),
         BlockType::IQ4_NL => decode(bytes, out, decode::iq4_nl),
         BlockType::MXFP4 => decode(bytes, out, decode::mxfp4),
+        BlockType::NVFP4 => decode(bytes, out, decode::nvfp4),
+        BlockType::F8_E4M3 => decode(bytes, out, decode::f8_e4m3),
+        BlockType::Q4_BF16 => decode(bytes, out, decode::q4_bf16),
+        BlockType::INT4_G32 | BlockType::INT4_G64 | BlockType::INT4_G128 | BlockType::INT4_F32 => {
+            decode(bytes, out, decode::int4);
+        }
     }
 }
 

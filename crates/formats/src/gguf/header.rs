@@ -16,9 +16,9 @@ const MAX_DIMENSIONS: u32 = 4;
 
 /// The types that GGUF defines and [`BlockType`] lacks, so that a refusal can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 12] = [
+const OTHER_TYPES: [(u32, &str); 11] = [
     (4, "MXFP4 in Ollama's first order"), (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"),
-    (28, "F64"), (34, "TQ1_0"), (35, "TQ2_0"), (40, "NVFP4"), (41, "Q1_0"),
+    (28, "F64"), (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"),
 ];
 
 /// A tensor as the header lists it.
@@ -65,7 +65,11 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
     let tensors = entries.into_iter().map(|Entry { name, kind, is_i32, dimensions, bytes }| {
         let [columns, rows, inner, outer] = dimensions;
         let at = FileOffset { shard: index, offset: base + bytes.start };
-        let source = if is_i32 { Source::Integers { at, size: size_of::<i32>() } } else { Source::Whole(at) };
+        let source = match kind.factor_bytes() {
+            _ if is_i32 => Source::Integers { at, size: size_of::<i32>() },
+            0 => Source::Whole(at),
+            _ => Source::Factored { blocks: at, factors: None },
+        };
         Tensor { name, kind, columns, rows, stack: inner * outer, source }
     });
     Ok((settings, tensors.collect()))
@@ -112,10 +116,12 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
     let id: u32 = reader.take()?;
     let start: u64 = reader.take()?;
     let is_i32 = id == I32 && is_index_table(&name);
-    let Some(kind) = BlockType::from_id(id).or(is_i32.then_some(BlockType::F32)) else {
+    let Some(kind) = BlockType::from_id(id).filter(|kind| kind.is_in_gguf()).or(is_i32.then_some(BlockType::F32))
+    else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());
-        let supported = BlockType::ALL.map(|kind| kind.to_string()).join(", ");
+        let supported = BlockType::ALL.iter().filter(|kind| kind.is_in_gguf()).map(BlockType::to_string);
+        let supported = supported.collect::<Vec<_>>().join(", ");
         return Err(Error::refused(
             &shard.path,
             format!("the tensor {name} has the type {kind}, which outcore does not run"),
@@ -123,7 +129,9 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
         ));
     };
     if !dimensions[0].is_multiple_of(kind.block().0) {
-        return Err(reader.damaged(format!("{name} has rows of {}, which are not whole {kind} blocks", dimensions[0])));
+        let cause = format!("{name} has rows of {}, which are not whole {kind} blocks", dimensions[0]);
+        // GGUF lets rows of this type have any length.
+        return Err(if kind == BlockType::F8_E4M3 { Error::layout(&shard.path, cause) } else { reader.damaged(cause) });
     }
     match checked_bytes(kind, &dimensions).and_then(|bytes| start.checked_add(bytes)) {
         Some(end) => Ok(Entry { name, kind, is_i32, dimensions, bytes: start..end }),

@@ -1,6 +1,7 @@
 //! GGUF, versions 2 and 3: settings, a list of tensors, then their aligned bytes.
 
 mod adapter;
+mod factors;
 mod fused;
 mod header;
 mod ollama;

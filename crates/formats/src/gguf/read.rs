@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{fused, header, ollama};
+use super::{factors, fused, header, ollama};
 use crate::disk::Shard;
 use crate::model_file::Contents;
 use crate::{Error, Settings, latent};
@@ -46,6 +46,7 @@ pub(crate) fn open(path: &Path) -> Result<Contents, Error> {
     }
     // The view is of one model, however it is stored.
     settings.remove_prefix("split.");
+    factors::absorb(&mut tensors);
     ollama::translate(&mut settings, &mut tensors)?;
     latent::translate_early(&mut settings, &mut tensors)?;
     let tensors = fused::separate(&settings, tensors)?;

@@ -6,6 +6,7 @@ use serde_json::{Map, Value as Json};
 
 use super::families::{FAMILIES, Family};
 use super::fields::Fields;
+use super::quantized::Quantization;
 use super::read_json;
 use crate::{Error, JsonKeys, KeyPatterns, Settings, Tensor, Value};
 
@@ -57,6 +58,7 @@ pub(super) struct Config {
     /// setting.
     pub mtp_layers: usize,
     pub tied: bool,
+    pub quantization: Quantization,
 }
 
 impl Config {
@@ -75,7 +77,7 @@ impl Config {
         family.harmless.iter().for_each(|name| fields.read.note(name));
         entries((family.defaults)()).keys().for_each(|name| fields.read.note(name));
 
-        check_quantization(&fields, family)?;
+        let quantization = Quantization::read(&fields, family.architecture)?;
         // GGUF has no keys for these, so this is the last place that can refuse them.
         for (name, supported) in entries((family.fixed)()) {
             fields.expect(&name, supported)?;
@@ -91,7 +93,7 @@ impl Config {
         }
         // The output matrix belongs to the outer model.
         let tied = outer.optional("tie_word_embeddings")?.or(fields.optional("tie_word_embeddings")?).unwrap_or(false);
-        Ok(Self { fields, family, head_size, layers, mtp_layers: 0, tied })
+        Ok(Self { fields, family, head_size, layers, mtp_layers: 0, tied, quantization })
     }
 
     /// Refuses what has not been read by the time that all settings are converted.
@@ -119,10 +121,14 @@ impl Config {
         self.fields.refuse_unread(KEYS)
     }
 
-    /// transformers would leave out a bias that the settings switch off, and llama.cpp would add it.
-    pub fn check_biases(&self, tensors: &[Tensor]) -> Result<(), Error> {
+    /// transformers would leave out a bias that the settings switch off, and llama.cpp would add it. So it is refused,
+    /// unless the method of quantization made it.
+    pub fn check_biases(&self, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
         for (name, biases) in BIASES {
             let is_off = self.fields.map.get(name) == Some(&Json::Bool(false)) && !self.family.harmless.contains(&name);
+            if is_off && self.quantization.adds_biases() {
+                tensors.retain(|tensor| !biases.matches(&tensor.name));
+            }
             if let Some(bias) = tensors.iter().find(|tensor| is_off && biases.matches(&tensor.name)) {
                 return Err(self.fields.wrong(name, format!("it is false, and the weights have {}", bias.name)));
             }
@@ -189,21 +195,4 @@ pub(super) fn check_head_size(fields: &Fields, size: u32) -> Result<u32, Error> 
         return Err(fields.wrong("the head size", format!("{size} is not even, from 2 to {MAX_HEAD_SIZE}")));
     }
     Ok(size)
-}
-
-/// The one method that passes is that of gpt-oss's original files.
-fn check_quantization(fields: &Fields, family: &Family) -> Result<(), Error> {
-    let method = match fields.optional::<Json>("quantization_config")? {
-        // MLX's files may have both fields, and name no method in either.
-        _ if fields.has("quantization") => "MLX".into(),
-        None => return Ok(()),
-        Some(own) => match own["quant_method"].as_str().or(own["quant_algo"].as_str()) {
-            Some("mxfp4") if family.architecture == "gpt-oss" => return Ok(()),
-            Some(method) => method.to_owned(),
-            None if own.get("load_in_8bit").or(own.get("load_in_4bit")).is_some() => "bitsandbytes".into(),
-            None => "an unnamed method".into(),
-        },
-    };
-    let cause = format!("these safetensors are quantized with {method}, which outcore does not read");
-    Err(Error::refused(&fields.path, cause, USE_GGUF))
 }

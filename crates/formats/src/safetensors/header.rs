@@ -8,19 +8,57 @@ use serde::Deserialize;
 use super::config::USE_GGUF;
 use super::json_at;
 use crate::disk::Shard;
-use crate::source::{CODE_BYTES, FileOffset, Source};
+use crate::planes::Dtype;
+use crate::source::{FileOffset, Source};
 use crate::{BlockType, Error, Tensor};
 
 const LENGTH_BYTES: u64 = 8;
 /// The largest models have about 500 experts in a layer.
-const MAX_EXPERTS: usize = 4096;
-/// How the names of MXFP4's two planes end.
-const PLANES: [&str; 2] = ["proj_blocks", "proj_scales"];
+pub(super) const MAX_EXPERTS: usize = 4096;
 
-/// A tensor under its own name, known to lie within its file.
+/// A tensor as its file has it, known to lie within that file.
+pub(super) struct Stored {
+    pub name: String,
+    pub dtype: Dtype,
+    /// The dimensions, outermost first.
+    pub shape: Vec<usize>,
+    pub at: FileOffset,
+}
+
+impl Stored {
+    /// Refuses a tensor that has no values by itself.
+    pub fn entry(&self, shard: &Shard) -> Result<Entry, Error> {
+        let kind = match self.dtype {
+            Dtype::F32 => BlockType::F32,
+            Dtype::F16 => BlockType::F16,
+            Dtype::BF16 => BlockType::BF16,
+            other => return Err(unknown_type(shard, &self.name, &format!("{other:?}"))),
+        };
+        Ok(Entry { name: self.name.clone(), kind, shape: self.shape.clone(), source: Source::Whole(self.at) })
+    }
+
+    pub fn items(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Where one of `count` equal parts starts. A single item serves for all parts.
+    pub fn part(&self, index: usize, count: usize) -> FileOffset {
+        self.at.after(self.items() / count * index * self.dtype.bytes())
+    }
+}
+
+fn unknown_type(shard: &Shard, name: &str, dtype: &str) -> Error {
+    let known = "F32, F16 and BF16, and 4-bit and FP8 (E4M3) matrices with their scales";
+    Error::refused(
+        &shard.path,
+        format!("the tensor {name} has the type {dtype:?}, and outcore reads {known}"),
+        USE_GGUF,
+    )
+}
+
+/// Values under transformers' name for them: a stored tensor, or all those of a quantized matrix.
 pub(super) struct Entry {
     pub name: String,
-    /// A plane of bytes counts as MXFP4.
     pub kind: BlockType,
     /// The dimensions, outermost first.
     pub shape: Vec<usize>,
@@ -63,7 +101,7 @@ struct Listed {
 
 /// Reads and checks the header of `shard`, which is file number `index` of its model. Tensors that are
 /// not `wanted` may have any type.
-pub(super) fn read(shard: &Shard, index: usize, wanted: impl Fn(&str) -> bool) -> Result<Vec<Entry>, Error> {
+pub(super) fn read(shard: &Shard, index: usize, wanted: impl Fn(&str) -> bool) -> Result<Vec<Stored>, Error> {
     let damaged = |cause: String| Error::damaged(&shard.path, cause);
     let cut =
         || damaged(format!("the file is cut short or is not safetensors: its header passes its {} bytes", shard.len()));
@@ -78,55 +116,18 @@ pub(super) fn read(shard: &Shard, index: usize, wanted: impl Fn(&str) -> bool) -
     let base = LENGTH_BYTES + length;
     let mut entries = Vec::new();
     for (name, Listed { dtype, shape, data_offsets: (start, end) }) in listed.iter().filter(|(name, _)| wanted(name)) {
-        let kind = match dtype.as_str() {
-            "F32" => BlockType::F32,
-            "F16" => BlockType::F16,
-            "BF16" => BlockType::BF16,
-            "U8" if PLANES.iter().any(|plane| name.ends_with(plane)) => BlockType::MXFP4,
-            _ => {
-                let cause = format!("the tensor {name} has the type {dtype:?}, and outcore reads F32, F16 and BF16");
-                return Err(Error::refused(&shard.path, cause, USE_GGUF));
-            }
-        };
+        let dtype = Dtype::named(dtype).ok_or_else(|| unknown_type(shard, name, dtype))?;
         if shape.contains(&0) {
             return Err(Error::layout(&shard.path, format!("the tensor {name} is empty")));
         }
-        let size = if kind.is_quantized() { 1 } else { kind.bytes(1) as u64 };
-        let bytes = shape.iter().try_fold(size, |bytes, &count| bytes.checked_mul(count as u64));
+        let bytes = shape.iter().try_fold(dtype.bytes() as u64, |bytes, &count| bytes.checked_mul(count as u64));
         if bytes.and_then(|bytes| start.checked_add(bytes)) != Some(*end) {
             return Err(damaged(format!("the tensor {name} of shape {shape:?} does not fill bytes {start} to {end}")));
         }
-        let location = FileOffset { shard: index, offset: base.saturating_add(*start) };
-        entries.push(Entry { name: name.clone(), kind, shape: shape.clone(), source: Source::Whole(location) });
+        let at = FileOffset { shard: index, offset: base.saturating_add(*start) };
+        entries.push(Stored { name: name.clone(), dtype, shape: shape.clone(), at });
     }
     let extents = listed.iter().map(|(name, tensor)| (tensor.data_offsets.0..tensor.data_offsets.1, name.as_str()));
     shard.check_extents(base, extents.collect())?;
-    Ok(entries)
-}
-
-/// Makes one entry, under the codes' name, of codes [expert, row, block, 16] and their scales [expert, row, block].
-pub(super) fn join_planes(folder: &Path, entries: Vec<Entry>) -> Result<Vec<Entry>, Error> {
-    let (planes, mut entries): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| entry.kind.is_quantized());
-    let by_name: BTreeMap<&str, &Entry> = planes.iter().map(|plane| (plane.name.as_str(), plane)).collect();
-    for plane in &planes {
-        let stem = PLANES.iter().find_map(|ending| plane.name.strip_suffix(ending)).unwrap_or_default();
-        let [Some(codes), Some(scales)] = PLANES.map(|ending| by_name.get(format!("{stem}{ending}").as_str())) else {
-            return Err(Error::layout(folder, format!("{} lacks the other half of its MXFP4 blocks", plane.name)));
-        };
-        if plane.name != codes.name {
-            continue;
-        }
-        let (&[stack, rows, blocks, CODE_BYTES], Source::Whole(at), Source::Whole(scales_at)) =
-            (&codes.shape[..], &codes.source, &scales.source)
-        else {
-            return Err(codes.misshapen(folder));
-        };
-        if scales.shape != [stack, rows, blocks] {
-            return Err(scales.misshapen(folder));
-        }
-        let shape = vec![stack, rows, blocks * 2 * CODE_BYTES];
-        let source = Source::Planes { codes: *at, scales: *scales_at };
-        entries.push(Entry { name: codes.name.clone(), kind: codes.kind, shape, source });
-    }
     Ok(entries)
 }

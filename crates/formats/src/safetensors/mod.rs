@@ -7,6 +7,7 @@ mod generation;
 mod header;
 mod names;
 mod peft;
+mod quantized;
 mod rope;
 mod tensors;
 
@@ -21,7 +22,7 @@ use crate::Error;
 use crate::disk::Shard;
 use crate::model_file::Contents;
 use config::{Config, MAX_LAYERS};
-use header::Entry;
+use header::Stored;
 use names::Layout;
 pub(crate) use peft::open as open_adapter;
 
@@ -42,7 +43,7 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     }
     let mut config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
-    let entries = header::join_planes(folder, read_entries(&shards, &index)?)?;
+    let entries = quantized::join(folder, &shards, &config.quantization, &read_entries(&shards, &index)?)?;
     let last_mtp_layer = entries.iter().filter_map(|entry| names::mtp_layer(&entry.name, config.layers)).max();
     config.mtp_layers = last_mtp_layer.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
@@ -51,7 +52,7 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     config.refuse_unread()?;
     generation::convert(folder, &config.fields, &mut settings)?;
     let mut tensors = tensors::convert(folder, &shards, &Layout::new(config.family, &settings), config.tied, &entries)?;
-    config.check_biases(&tensors)?;
+    config.check_biases(&mut tensors)?;
     tensors.extend(from_fields.into_iter().chain(divisors));
     Ok(Contents { shards, settings, tensors })
 }
@@ -63,7 +64,7 @@ struct Index {
 }
 
 /// The tensors of all shards. Of a tensor that is stored twice, the copy that the index names counts.
-fn read_entries(shards: &[Shard], index: &Index) -> Result<Vec<Entry>, Error> {
+fn read_entries(shards: &[Shard], index: &Index) -> Result<Vec<Stored>, Error> {
     let mut listed = Vec::new();
     let mut unlisted = Vec::new();
     for (number, shard) in shards.iter().enumerate() {

@@ -55,7 +55,8 @@ pub(crate) fn open(folder: &Path, base: &ModelFile) -> Result<(Vec<Shard>, Vec<L
     let layout = Layout::new(family, base.settings());
 
     let weights = Shard::open(&folder.join(WEIGHTS))?;
-    let entries = header::read(&weights, 0, |name| is_wanted(in_base(name)))?;
+    let stored = header::read(&weights, 0, |name| is_wanted(in_base(name)))?;
+    let entries = stored.iter().map(|tensor| tensor.entry(&weights)).collect::<Result<Vec<_>, _>>()?;
     let (copies, entries): (Vec<_>, Vec<_>) = entries.into_iter().partition(|entry| copy_of(entry, &layout).is_some());
     for entry in &copies {
         check_copy(&weights, entry, &layout, base)?;

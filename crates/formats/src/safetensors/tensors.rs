@@ -76,14 +76,18 @@ fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Ent
 fn stacked(name: String, mut experts: Vec<(usize, &Entry)>) -> Option<Tensor> {
     experts.sort_by_key(|&(expert, _)| expert);
     let first = experts.first()?.1;
-    let location = |(index, &(expert, entry)): (usize, &(usize, &Entry))| {
+    let mut locations = Vec::new();
+    let mut planes = Vec::new();
+    for (index, &(expert, entry)) in experts.iter().enumerate() {
         let alike = entry.shape.len() == 2 && entry.shape == first.shape && entry.kind == first.kind;
-        match entry.source {
-            Source::Whole(location) if alike && index == expert => Some(location),
-            _ => None,
+        match Some(&entry.source).filter(|_| alike && index == expert)? {
+            Source::Whole(location) => locations.push(*location),
+            Source::Planes(own) => planes.extend_from_slice(own),
+            _ => return None,
         }
-    };
-    let source = Source::Matrices(experts.iter().enumerate().map(location).collect::<Option<_>>()?);
+    }
+    let source =
+        if first.kind.is_quantized() { Source::Planes(planes.into()) } else { Source::Matrices(locations.into()) };
     Some(Tensor { stack: experts.len(), source, ..first.tensor(name)? })
 }
 

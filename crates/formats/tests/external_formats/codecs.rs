@@ -5,7 +5,8 @@ use crate::{bytes, sample, values};
 #[test]
 fn random_blocks_of_every_type_decode_to_the_packages_bits() {
     let file = ModelFile::open(&sample("codecs.gguf")).unwrap();
-    for kind in BlockType::ALL {
+    // The other types come only from safetensors, and are checked against their makers' decoders.
+    for kind in BlockType::ALL.into_iter().filter(|&kind| kind < BlockType::Q4_BF16) {
         assert_eq!(file.tensor(&format!("blocks.{kind}")).unwrap().kind, kind);
         let (ours, theirs) = (values(&file, &format!("blocks.{kind}")), values(&file, &format!("decoded.{kind}")));
         assert_eq!(ours.len(), theirs.len());

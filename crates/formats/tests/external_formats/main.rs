@@ -8,6 +8,7 @@ mod families;
 mod gguf;
 mod latent;
 mod mutation;
+mod quantized;
 mod writing;
 
 use std::ffi::OsStr;

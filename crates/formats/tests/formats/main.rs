@@ -4,4 +4,5 @@
 mod common;
 mod gguf;
 mod mutation;
+mod quantized;
 mod safetensors;

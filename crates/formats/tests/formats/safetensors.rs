@@ -88,7 +88,7 @@ fn what_cannot_be_converted_is_refused_by_name() {
     let settings: [(&str, Value, &[&str]); 11] = [
         ("model_type", json!("mamba"), &["mamba", "qwen3_moe"]),
         ("model_type", json!("qwen3_moe"), &["norm_topk_prob"]),
-        ("quantization_config", json!({"quant_method": "awq"}), &["awq", "GGUF"]),
+        ("quantization_config", json!({"quant_method": "aqlm"}), &["aqlm", "GGUF"]),
         ("hidden_act", json!("gelu"), &["hidden_act", "gelu"]),
         ("use_sliding_window", json!(true), &["use_sliding_window"]),
         ("partial_rotary_factor", json!(0.5), &["partial_rotary_factor"]),

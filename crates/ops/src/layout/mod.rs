@@ -4,8 +4,8 @@
 //! last may have fewer than 8 *blocks* of 32. A unit is a list of *planes*, and a plane is a *cell* of 16 bytes for
 //! each row, so that eight GPU threads, or one SIMD register pair, read 128 consecutive bytes.
 //!
-//! A row has these parts of a unit, in this order, and as many bytes as in the file. [`Unit::of`] says which a type
-//! has, and `unpack.rs` what they mean.
+//! A row has these parts of a unit, in this order. [`Unit::of`] says which a type has, and `unpack.rs` what they mean.
+//! They take as many bytes as in the file, except that each unit has its own copy of a scale that it shares there.
 //!
 //! | Part | For each row | Mostly holds |
 //! |---|---|---|
@@ -67,7 +67,7 @@ impl Unit {
             F32 => (0, 0, 8, 0),
             F16 | BF16 => (0, 0, 4, 0),
             Q8_0 => (1, 0, 2, 0),
-            Q4_0 | Q4_K | IQ4_NL => (1, 0, 1, 0),
+            Q4_0 | Q4_K | IQ4_NL | Q4_BF16 => (1, 0, 1, 0),
             Q4_1 => (2, 0, 1, 0),
             Q5_0 | Q5_K => (1, 1, 1, 0),
             Q5_1 => (2, 1, 1, 0),
@@ -81,6 +81,12 @@ impl Unit {
             IQ2_S => (1, 2, 0, 2),
             IQ3_XXS => (0, 3, 0, 2),
             IQ4_XS | MXFP4 | Q2_0 => (0, 0, 1, 8),
+            NVFP4 => (1, 0, 1, 4),
+            F8_E4M3 => (0, 0, 2, 8),
+            INT4_F32 => (2, 0, 1, 8),
+            INT4_G32 => (1, 0, 1, 8),
+            INT4_G64 => (0, 0, 1, 12),
+            INT4_G128 => (0, 0, 1, 6),
         };
         Self { head_planes, block_words, block_planes, tail_bytes, paired: matches!(kind, Q2_0) }
     }
@@ -136,6 +142,17 @@ impl Row {
     fn factor(self) -> usize {
         self.unit_bytes - 2 * (STRIP - self.row)
     }
+
+    /// For a type with zero points: the upper half of the F32 that is a block's scale, and a byte with the F32's next
+    /// three bits on top and the zero point below. INT4_F32 has the whole lower half in its second head.
+    fn scale_and_zero_point(self, kind: BlockType, block: usize) -> (usize, usize) {
+        let span = block * BLOCK / kind.span();
+        match kind {
+            BlockType::INT4_G64 => (self.tail(2 * span), self.tail(8 + span)),
+            BlockType::INT4_G128 => (self.tail(2 * span), self.factor() + span),
+            _ => (self.cell(0) + 2 * span, self.tail(span)),
+        }
+    }
 }
 
 #[inline]
@@ -160,10 +177,30 @@ mod tests {
 
     #[test]
     fn a_strip_is_as_large_as_its_rows_in_the_file() {
+        use BlockType::*;
         for kind in BlockType::ALL {
-            assert_eq!(strip_bytes(kind, 512), STRIP * kind.bytes(512), "{kind}");
+            // Where the view repeats scales, these are the bits of 256 weights.
+            let bits = match kind {
+                INT4_G128 => 1072,
+                INT4_G64 => 1120,
+                NVFP4 => 1184,
+                INT4_G32 => 1216,
+                F8_E4M3 => 2112,
+                _ => 8 * kind.bytes(256),
+            };
+            assert_eq!(8 * strip_bytes(kind, 512), 2 * STRIP * bits, "{kind}");
         }
-        assert_eq!(strip_bytes(BlockType::Q2_0, 640), STRIP * BlockType::Q2_0.bytes(640));
+        assert_eq!(strip_bytes(Q2_0, 640), STRIP * Q2_0.bytes(640));
+    }
+
+    #[test]
+    fn an_fp8_nan_is_not_lost() {
+        let kind = BlockType::F8_E4M3;
+        let mut stored = Random(1).weights(kind, GROUP, 1);
+        stored[kind.bytes(6 * BLOCK) - 1] = 0xff;
+        let mut unit = vec![0; strip_bytes(kind, GROUP)];
+        repack(kind, GROUP, &stored, &mut unit);
+        assert_eq!([3, 5].map(|block| unpack(kind, &unit, 0, block).scale.is_nan()), [false, true]);
     }
 
     #[test]
@@ -190,7 +227,7 @@ mod tests {
                         Minimum::Whole(minimum) => [minimum; 2],
                         Minimum::Halves(minimums) => minimums,
                     };
-                    std::array::from_fn(|i| scale * halves[i / 16] as f32 * values[i] as f32 - minimums[i / 16])
+                    std::array::from_fn(|i| scale * (halves[i / 16] * values[i]) as f32 - minimums[i / 16])
                 } else {
                     unpack_floats(kind, unit, row % STRIP, block % 8)
                 };

@@ -3,12 +3,14 @@
 use std::array::from_fn;
 
 use outcore_formats::BlockType::{self, *};
-use outcore_formats::Grid;
+use outcore_formats::{E4M3_UNIT, Grid};
 
 use super::{BLOCK, CELL, GROUP, GROUP_BLOCKS, PLANE, Row, STRIP, Unit, short, strip_bytes, word};
 
 /// MXFP4's exponent for a scale of 2^-40. Smaller ones become zero, or sums could be subnormal, which GPUs may flush.
 const LEAST_EXPONENT: u8 = 128 - 40;
+/// The same limit for the scales that are F32 or BF16.
+const LEAST_SCALE: f32 = 1.0 / (1_u64 << 40) as f32;
 
 /// Rearranges whole rows, as GGUF stores them, into the strips that fill `out`.
 pub fn repack(kind: BlockType, columns: usize, rows: &[u8], out: &mut [u8]) {
@@ -68,6 +70,47 @@ fn repack_group(kind: BlockType, group: &[u8], at: Row, unit: &mut [u8]) {
                 put(at.body(2 * pair), &paired_body(&stored[2..]).map(|byte| !byte));
             }
         }
+        Q4_BF16 => {
+            for (block, stored) in group.as_chunks::<18>().0.iter().enumerate() {
+                put(at.cell(0) + 2 * block, &kept_scale(u32::from(short(stored, 0)) << 16, 1.0)[2..]);
+                put(at.body(block), &stored[2..]);
+            }
+        }
+        INT4_G32 | INT4_G64 | INT4_G128 | INT4_F32 => {
+            for (block, stored) in group.as_chunks::<21>().0.iter().enumerate() {
+                let scale = kept_scale(word(stored, 0), 1.0);
+                let (upper_half, zero_point) = at.scale_and_zero_point(kind, block);
+                put(upper_half, &scale[2..]);
+                put(zero_point, &[scale[1] & 0xe0 | stored[4]]);
+                if kind == INT4_F32 {
+                    put(at.cell(1) + 2 * block, &scale[..2]);
+                }
+                put(at.body(block), &stored[5..]);
+            }
+        }
+        NVFP4 => {
+            put(at.tail(0), &kept_scale(word(group, 0), E4M3_UNIT / 2.0));
+            for (pair, stored) in group.as_chunks::<40>().0.iter().enumerate() {
+                let scales = word(stored, 1).to_le_bytes().map(|scale| if scale == 0x7f { 0 } else { scale & 0x7f });
+                put(at.cell(0) + 4 * pair, &scales);
+                for (side, codes) in stored[8..].as_chunks::<CELL>().0.iter().enumerate() {
+                    let nibble = |half: usize, i: usize| codes[8 * half + i % 8] >> (i / 8 * 4) & 15;
+                    put(at.body(2 * pair + side), &from_fn::<_, CELL, _>(|i| nibble(0, i) | nibble(1, i) << 4));
+                }
+            }
+        }
+        F8_E4M3 => {
+            for (index, span) in group.chunks(kind.bytes(kind.span())).enumerate() {
+                let mut has_nan = false;
+                for (block, stored) in (4 * index..).zip(span.as_chunks::<36>().0) {
+                    has_nan |= stored[4..].iter().fold(false, |found, code| found | (code & 0x7f == 0x7f));
+                    put(at.body(block), &stored[4..][..CELL]);
+                    put(at.body(block) + PLANE, &stored[4 + CELL..]);
+                }
+                // Kernels would read the code as a number.
+                put(at.tail(4 * index), &kept_scale(word(span, 0), if has_nan { f32::NAN } else { E4M3_UNIT }));
+            }
+        }
         Q2_K => blocks.for_each(|block| put(at.double(block), &pairs(&group[16..], block))),
         Q3_K => blocks.for_each(|block| {
             put(at.single(block), &top_bits(group, block));
@@ -113,6 +156,13 @@ fn repack_group(kind: BlockType, group: &[u8], at: Row, unit: &mut [u8]) {
         }
         IQ4_XS => blocks.for_each(|block| put(at.body(block), bytes(8 + CELL * block, CELL))),
     }
+}
+
+/// The bytes of the scale for whole numbers of `unit`, from the bits of an F32.
+#[inline]
+fn kept_scale(bits: u32, unit: f32) -> [u8; 4] {
+    let scale = f32::from_bits(bits) * unit;
+    if scale.abs() < LEAST_SCALE { [0; 4] } else { scale.to_le_bytes() }
 }
 
 /// Moves each of the four lowest bits to the bottom of a byte.

@@ -4,14 +4,15 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 use outcore_formats::BlockType::{self, *};
-use outcore_formats::{Codebook, Grid};
+use outcore_formats::{Codebook, Grid, e4m3_units};
 
 use super::{BLOCK, CELL, PLANE, Row, Unit, short, word};
 
 /// The one form that every quantized type unpacks to: weight `i` is `values[i] * halves[i / 16] * scale - minimum`.
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
-    pub values: [i8; BLOCK],
+    /// Signed bytes, in every type but F8_E4M3.
+    pub values: [i32; BLOCK],
     pub halves: [i32; 2],
     pub scale: f32,
     pub minimum: Minimum,
@@ -37,7 +38,7 @@ pub const fn minimums(kind: BlockType) -> usize {
 /// Whether a type's `halves` can be other than 1.
 #[inline]
 pub const fn has_halves(kind: BlockType) -> bool {
-    matches!(kind, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S)
+    matches!(kind, Q2_K | Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S | NVFP4)
 }
 
 /// Reads one row's block from a unit of a quantized type. `unit` must end where the unit does.
@@ -49,7 +50,14 @@ pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
     let nibble = |i: usize| (unit[body + i % 16] >> (i / 16 * 4) & 15) as i8;
     let bit = |i: usize| (unit[at.single(block) + i % 4] >> (i / 4) & 1) as i8;
     let pair = |i: usize| (unit[at.double(block) + i / 16 * 4 + i % 4] >> (i % 16 / 4 * 2) & 3) as i8;
-    let plain = |values, scale| Block { values, halves: [1, 1], scale, minimum: Minimum::None };
+    let plain = |values: [i8; BLOCK], scale| Block {
+        values: values.map(i32::from),
+        halves: [1, 1],
+        scale,
+        minimum: Minimum::None,
+    };
+    let float = |at: usize| f32::from_bits(word(&unit[at..], 0));
+    let upper_half = |at: usize| u32::from(short(&unit[at..], 0)) << 16;
     let own_scale = || half(at.cell(0) + 2 * block);
     let own_minimum = || Minimum::Whole(-half(at.cell(1) + 2 * block));
     let tail = |byte: usize| unit[at.tail(byte)];
@@ -60,6 +68,23 @@ pub fn unpack(kind: BlockType, unit: &[u8], row: usize, block: usize) -> Block {
     match kind {
         Q2_0 => plain(from_fn(|i| (nibble(i) >> (block % 2 * 2) & 3) - 2), half(at.tail(block / 2 * 2))),
         Q4_0 => plain(from_fn(|i| nibble(i) - 8), own_scale()),
+        Q4_BF16 => plain(from_fn(|i| nibble(i) - 8), f32::from_bits(upper_half(at.cell(0) + 2 * block))),
+        INT4_G32 | INT4_G64 | INT4_G128 | INT4_F32 => {
+            let (scale, zero_point) = at.scale_and_zero_point(kind, block);
+            let rest = unit[zero_point];
+            let lower_half =
+                if kind == INT4_F32 { short(&unit[at.cell(1)..], block) } else { u16::from(rest & 0xe0) << 8 };
+            plain(from_fn(|i| nibble(i) - (rest & 15) as i8), f32::from_bits(upper_half(scale) | u32::from(lower_half)))
+        }
+        // The tail has an F32 for each four blocks.
+        F8_E4M3 => Block {
+            values: from_fn(|i| e4m3_units(unit[body + i / 16 * PLANE + i % 16])),
+            ..plain([0; BLOCK], float(at.tail(block / 4 * 4)))
+        },
+        // The head has a float of eight bits for each half block, and the tail an F32.
+        NVFP4 => {
+            Block { halves: [0, 1].map(|h| e4m3_units(head[2 * block + h])), ..plain(levels(), float(at.tail(0))) }
+        }
         Q5_0 => plain(from_fn(|i| nibble(i) + 16 * bit(i) - 16), own_scale()),
         Q4_1 => Block { minimum: own_minimum(), ..plain(from_fn(nibble), own_scale()) },
         Q5_1 => Block { minimum: own_minimum(), ..plain(from_fn(|i| nibble(i) + 16 * bit(i)), own_scale()) },
@@ -146,7 +171,7 @@ fn from_grid(kind: BlockType, unit: &[u8], at: Row, block: usize) -> Block {
         let sizes = if grid.width == 8 { entry(k) } else { entry(2 * k) | entry(2 * k + 1) << 4 };
         sizes | (signs << (3 - k) & 0x8888_8888)
     });
-    let values = from_fn(|i| levels[(eights[i / 8] >> Grid::shift(i % 8) & 15) as usize]);
+    let values = from_fn(|i| levels[(eights[i / 8] >> Grid::shift(i % 8) & 15) as usize].into());
     let factor = f16::from_bits(factor).to_f32() * grid.unit;
     let odd = scales.map(|bits| 2 * bits as i32 + 1);
     let (halves, scale) = if has_halves(kind) { (odd, factor) } else { ([1, 1], factor * odd[0] as f32) };

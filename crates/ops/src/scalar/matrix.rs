@@ -28,9 +28,9 @@ pub fn quantize(inputs: &[f32; BLOCK]) -> InputBlock {
 pub fn matmul_quantized(kind: BlockType, strip: &[u8], inputs: &[InputBlock]) -> [f32; STRIP] {
     sum_groups(kind, strip, inputs, |partial, unit, row, block, input| {
         let weights = layout::unpack(kind, unit, row, block);
-        let half =
-            |h: usize| (16 * h..16 * h + 16).map(|i| weights.values[i] as i32 * input.values[i] as i32).sum::<i32>();
-        let dot = weights.halves[0] * half(0) + weights.halves[1] * half(1); // under 2^24, so it converts exactly
+        let half = |h: usize| (16 * h..16 * h + 16).map(|i| weights.values[i] * input.values[i] as i32).sum::<i32>();
+        // Only NVFP4's and F8_E4M3's can pass 2^24, and are then rounded, once.
+        let dot = i64::from(weights.halves[0]) * i64::from(half(0)) + i64::from(weights.halves[1]) * i64::from(half(1));
         let partial = partial + dot as f32 * (weights.scale * input.scale);
         let sum = |h: usize| input.values[16 * h..][..16].iter().map(|&value| i32::from(value)).sum::<i32>() as f32;
         match weights.minimum {

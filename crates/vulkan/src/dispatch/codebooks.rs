@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use outcore_formats::{BlockType, Codebook, Grid};
+use outcore_formats::{BlockType, Codebook, Grid, e4m3_units};
 
 pub fn all_words() -> Vec<u32> {
     BlockType::ALL.into_iter().flat_map(words).collect()
@@ -16,8 +16,9 @@ pub(super) fn place(kind: BlockType) -> Range<usize> {
 
 fn count(kind: BlockType) -> usize {
     match (kind, Codebook::of(kind)) {
-        // MXFP4's levels are computed.
-        (BlockType::MXFP4, _) | (_, None) => 0,
+        (BlockType::F8_E4M3, _) => 256,
+        // These levels are computed.
+        (BlockType::MXFP4 | BlockType::NVFP4, _) | (_, None) => 0,
         (_, Some(Codebook { levels, grid: None })) => levels.len(),
         (BlockType::IQ1_S | BlockType::IQ1_M, Some(Codebook { grid: Some(grid), .. })) => grid.entries.len(),
         (_, Some(Codebook { grid: Some(grid), .. })) => grid.entries.len() * grid.width / 4,
@@ -26,6 +27,10 @@ fn count(kind: BlockType) -> usize {
 
 fn words(kind: BlockType) -> impl Iterator<Item = u32> {
     (0..count(kind)).map(move |word| {
+        if kind == BlockType::F8_E4M3 {
+            // Its three lower bytes are then signed digits.
+            return (e4m3_units(word as u8) + 0x8080) as u32 ^ 0x8080;
+        }
         let Codebook { levels, grid } = Codebook::of(kind).expect("a type with words has codes");
         match (kind, grid) {
             (_, None) => u32::from(levels[word] as u8),

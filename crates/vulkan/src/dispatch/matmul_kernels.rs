@@ -158,7 +158,7 @@ impl Step<'_> {
             (Form::Int8, Some(units @ MatrixUnits { integer_k: Some(k), .. })) if self.features.integer_matrices => {
                 self.matmul_units(matrix, count, units, k)
             }
-            (Form::Int8, _) if has_few_registers => {
+            (Form::Int8, _) if has_few_registers || digits(matrix.kind) > 1 => {
                 let across = if count <= 32 || self.hardware.max_threads < 512 { 8 } else { 16 };
                 self.on_threads(Shader::Matmul, matrix, [32, across], [2, 4])
             }
@@ -178,8 +178,9 @@ impl Step<'_> {
     /// A tile without matrix units, as rows by tokens: its threads, and the outputs that each holds.
     fn on_threads(&self, shader: Shader, matrix: &Matrix, threads: [usize; 2], [down, across]: [usize; 2]) -> Tiled {
         let tiled = self.matrix_kernel(shader, threads[0] * threads[1], matrix, threads[0] * down, threads[1] * across);
+        let step = if digits(matrix.kind) > 1 { 2 } else { 4 };
         Tiled {
-            kernel: tiled.kernel.with([(Setting::Down, down), (Setting::Across, across), (Setting::Step, 4)]),
+            kernel: tiled.kernel.with([(Setting::Down, down), (Setting::Across, across), (Setting::Step, step)]),
             ..tiled
         }
     }
@@ -204,7 +205,7 @@ impl Step<'_> {
         let input_factors = 1 + layout::minimums(matrix.kind);
         let weight_bytes = match has_halves(matrix.kind) {
             true => 16 * if k == 32 { 3 } else { input_quads } + 12,
-            false => 16 * input_quads + 4 * input_factors,
+            false => 16 * input_quads * digits(matrix.kind) + 4 * input_factors,
         };
         let block_bytes = tiled.rows * weight_bytes + tiled.tokens * (16 * input_quads + 4 * input_factors);
         self.with_step(tiled, block_bytes, 4)
@@ -255,6 +256,11 @@ impl Step<'_> {
 /// Whether a kernel scales half blocks apart. Q2_K's half scales are multiplied into its values.
 fn has_halves(kind: BlockType) -> bool {
     layout::has_halves(kind) && kind != BlockType::Q2_K
+}
+
+/// The bytes that each value of a quantized type unpacks to.
+fn digits(kind: BlockType) -> usize {
+    if kind == BlockType::F8_E4M3 { 3 } else { 1 }
 }
 
 /// A tile on matrix units, as rows by tokens: its subgroups, and the fragments that each holds.

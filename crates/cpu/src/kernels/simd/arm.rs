@@ -85,6 +85,8 @@ impl<const DOTPROD: bool> Simd for Neon<DOTPROD> {
         max(a, b) = vbslq_f32(vcgtq_f32(a, b), a, b);
         dot(run, weights, inputs) =
             if DOTPROD { sdot(run, weights, inputs) } else { widening_dot(run, weights, inputs) };
+        dot_pairs(small, signed) = pair_products(small, signed);
+        dot_shorts(sums, a, b) = vaddq_s32(sums, short_products(a, b));
     }
 
     #[inline(always)]
@@ -172,11 +174,24 @@ fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     sums
 }
 
-/// [`sdot`] for a CPU that lacks it. Two products fit in 16 bits, since `b` is within ±127.
+/// [`sdot`] for a CPU that lacks it.
 #[inline(always)]
 fn widening_dot(sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
     // SAFETY: NEON is part of the target.
-    unsafe { vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b))) }
+    unsafe { vpadalq_s16(sums, pair_products(a, b)) }
+}
+
+/// The sum of each two neighbours' products, which fits in 16 bits since `b` is within ±127.
+#[inline(always)]
+fn pair_products(a: int8x16_t, b: int8x16_t) -> int16x8_t {
+    // SAFETY: NEON is part of the target.
+    unsafe { vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)) }
+}
+
+#[inline(always)]
+fn short_products(a: int16x8_t, b: int16x8_t) -> int32x4_t {
+    // SAFETY: NEON is part of the target.
+    unsafe { vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)) }
 }
 
 #[inline(always)]

@@ -52,6 +52,12 @@ impl Simd for Emulated {
         dot(run: Lanes, weights: Lanes, inputs: Lanes) = (weights[i].to_le_bytes().iter().zip(inputs[i].to_le_bytes()))
             .fold(run[i] as i32, |sum, (&weight, input)| sum + i32::from(weight) * i32::from(input as i8));
         end_dot(run: Lanes) = run[i];
+        dot_pairs(small: Lanes, signed: Lanes) = [0, 16].map(|at| {
+            let product = |at: u32| i16::from((small[i] >> at) as u8) * i16::from((signed[i] >> at) as i8);
+            product(at) + product(at + 8)
+        });
+        dot_shorts(sums: Lanes, a: Lanes, b: Lanes) = [0, 16].iter()
+            .fold(sums[i] as i32, |sum, at| sum + i32::from((a[i] >> at) as i16) * i32::from((b[i] >> at) as i16));
         translate(bytes: Lanes, table: [u8; 16]) = bytes[i].to_le_bytes().map(|byte| table[usize::from(byte)]);
         gather(table: &[u32], indices: Lanes) = table[indices[i] as usize % table.len()];
         row_words(words: [&[u8; 4 * STRIP]; 2]) = words[cell_of(i) / STRIP].as_chunks::<4>().0[cell_of(i) % STRIP];

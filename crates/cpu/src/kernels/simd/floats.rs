@@ -66,6 +66,7 @@ impl<S: Simd, F: Float> Weights<S> for Floats<F> {
     const TILE: usize = if S::REGISTERS >= 32 { 12 } else { 6 };
     type Input = [f32; BLOCK];
     type Unpacked = [[S::Vector; PAIR]; BLOCK];
+    type Tiled = Self;
 
     #[inline(always)]
     fn stream(simd: S, panels: &[Panel], input: &[[f32; BLOCK]]) -> [S::Vector; STREAMS] {

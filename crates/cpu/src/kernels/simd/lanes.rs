@@ -52,6 +52,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The run's form is the instruction set's own, until [`Self::end_dot`].
     fn dot(self, run: Self::Vector, weights: Self::Vector, inputs: Self::Vector) -> Self::Vector;
     fn end_dot(self, run: Self::Vector) -> Self::Vector;
+    /// In each 16 bits, the sum of the products of its two bytes. Those of `small` are under 128, and `signed` within ±127.
+    fn dot_pairs(self, small: Self::Vector, signed: Self::Vector) -> Self::Vector;
+    /// Adds the products of each lane's two signed integers of 16 bits.
+    fn dot_shorts(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// Transposes the first [`Self::STRIPS`] planes: vector `w` has word `w` of each cell. The order of the cells is
     /// the instruction set's own, until [`Self::in_order`].

@@ -33,6 +33,8 @@ pub trait Weights<S: Simd> {
     type Input: Pod;
     /// A block of a pair of panels.
     type Unpacked: Pod;
+    /// The type whose [`Self::tile`] serves. Types that differ only in their unpacking share one, to be built sooner.
+    type Tiled: Weights<S, Input = Self::Input, Unpacked = Self::Unpacked>;
 
     fn stream(simd: S, panels: &[Panel], input: &[Self::Input]) -> [S::Vector; STREAMS];
     /// Fills one panel's side of the pair.
@@ -130,6 +132,20 @@ impl<'a> Panel<'a> {
         let strips = cast_slice::<_, [u8; 4 * STRIP]>(&floats);
         simd.row_words([&strips[0], &strips[S::STRIPS - 1]])
     }
+
+    /// The same two bytes, as an integer.
+    #[inline(always)]
+    pub fn last_short<S: Simd>(self, simd: S) -> S::Vector {
+        let mut words = [[0; STRIP]; 2];
+        for side in 0..S::STRIPS {
+            let bytes = *self.units[side].last_chunk().expect("the unit has a tail");
+            let shorts = cast::<[u8; 2 * STRIP], [u16; STRIP]>(bytes);
+            for row in 0..STRIP {
+                words[side][row] = u32::from(shorts[row]);
+            }
+        }
+        simd.row_words([bytemuck::cast_ref(&words[0]), bytemuck::cast_ref(&words[1])])
+    }
 }
 
 /// Constant for the types that are never packed, whose loops then have no such branch.
@@ -182,7 +198,7 @@ pub fn matmul<S: Simd, W: Weights<S>>(simd: S, task: MatMulTask, workspace: &mut
                     W::unpack(simd, panel, index % PAIR, &mut unpacked[index / PAIR][..blocks]);
                 }
             });
-            let mut tiles = Tiles::<S, W> { simd, unpacked, group, blocks, inputs: task.inputs, totals };
+            let mut tiles = Tiles::<S, W::Tiled> { simd, unpacked, group, blocks, inputs: task.inputs, totals };
             match W::TILE {
                 12 => tiles.run::<12>(),
                 6 => tiles.run::<6>(),

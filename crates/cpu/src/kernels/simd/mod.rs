@@ -8,6 +8,7 @@ mod attention;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub mod emulated;
 mod floats;
+mod fp8;
 mod lanes;
 mod matrix;
 mod packed;
@@ -29,44 +30,51 @@ use self::attention::Attention;
 use self::floats::Floats;
 use self::lanes::{Simd, vectorized};
 use self::quantized::{Input, Quantized};
-use self::unpack::{Coded, Gridded, Halved, Paired, Raised, Scaled, SixBits, TopBit};
+use self::unpack::{Coded, FloatHalves, Gridded, Halved, Paired, Raised, Scaled, SixBits, TopBit, ZeroPoints};
 use super::{EmitSegment, EmitStrips, Folds, Form, Kernels, MatMulTask, Queries, Scored, Workspace};
 
-/// Calls a function of `matrix` with the weights of a block type.
+/// Calls a function of `matrix` with the weights of a block type. After `as` comes one whose tiles it shares.
 macro_rules! for_kind {
     ($kind:expr, $function:ident $arguments:tt) => {
         for_kind!($kind, $function $arguments, ID:
             Q2_0 => Paired<S, ID>,
             Q4_0 => Scaled<S, ID>,
-            Q4_1 => Raised<S, Scaled<S, ID>>,
+            Q4_1 => Raised<S, Scaled<S, ID>> as SixBits<S, { BlockType::Q4_K as u32 }>,
             Q5_0 => TopBit<S, Scaled<S, ID>>,
-            Q5_1 => Raised<S, TopBit<S, Scaled<S, ID>>>,
+            Q5_1 => Raised<S, TopBit<S, Scaled<S, ID>>> as TopBit<S, SixBits<S, { BlockType::Q5_K as u32 }>>,
             Q8_0 => Scaled<S, ID>,
             Q2_K => Halved<S, ID>,
             Q3_K => TopBit<S, Halved<S, ID>>,
             Q4_K => SixBits<S, ID>,
             Q5_K => TopBit<S, SixBits<S, ID>>,
             Q6_K => Halved<S, ID>,
-            IQ1_S => Coded<Gridded<S, ID>>,
+            IQ1_S => Coded<Gridded<S, ID>> as Coded<Scaled<S, { BlockType::MXFP4 as u32 }>>,
             IQ1_M => Coded<Gridded<S, ID>>,
             IQ2_XXS => Coded<Gridded<S, ID>>,
-            IQ2_XS => Coded<Gridded<S, ID>>,
+            IQ2_XS => Coded<Gridded<S, ID>> as Coded<Gridded<S, { BlockType::IQ2_S as u32 }>>,
             IQ2_S => Coded<Gridded<S, ID>>,
-            IQ3_XXS => Coded<Gridded<S, ID>>,
-            IQ3_S => Coded<Gridded<S, ID>>,
-            IQ4_XS => Coded<Scaled<S, ID>>,
+            IQ3_XXS => Coded<Gridded<S, ID>> as Coded<Gridded<S, { BlockType::IQ2_XXS as u32 }>>,
+            IQ3_S => Coded<Gridded<S, ID>> as Coded<Scaled<S, { BlockType::MXFP4 as u32 }>>,
+            IQ4_XS => Coded<Scaled<S, ID>> as Coded<Scaled<S, { BlockType::IQ4_NL as u32 }>>,
             IQ4_NL => Coded<Scaled<S, ID>>,
             MXFP4 => Coded<Scaled<S, ID>>,
+            NVFP4 => Coded<FloatHalves<S, ID>> as Coded<Gridded<S, { BlockType::IQ1_M as u32 }>>,
+            Q4_BF16 => Scaled<S, ID> as Scaled<S, { BlockType::Q4_0 as u32 }>,
+            INT4_G32 => ZeroPoints<S, ID>,
+            INT4_G64 => ZeroPoints<S, ID> as ZeroPoints<S, { BlockType::INT4_G32 as u32 }>,
+            INT4_G128 => ZeroPoints<S, ID> as ZeroPoints<S, { BlockType::INT4_G32 as u32 }>,
+            INT4_F32 => ZeroPoints<S, ID> as ZeroPoints<S, { BlockType::INT4_G32 as u32 }>,
         )
     };
-    ($kind:expr, $function:ident $arguments:tt, $id:ident: $($name:ident => $unpacker:ty,)*) => {
+    ($kind:expr, $function:ident $arguments:tt, $id:ident: $($name:ident => $unpacker:ty $(as $like:ty)?,)*) => {
         match $kind {
             BlockType::F32 => matrix::$function::<S, Floats<floats::F32>> $arguments,
             BlockType::F16 => matrix::$function::<S, Floats<floats::F16>> $arguments,
             BlockType::BF16 => matrix::$function::<S, Floats<floats::BF16>> $arguments,
+            BlockType::F8_E4M3 => matrix::$function::<S, fp8::Fp8> $arguments,
             $(BlockType::$name => {
                 const $id: u32 = BlockType::$name as u32;
-                matrix::$function::<S, Quantized<$unpacker>> $arguments
+                matrix::$function::<S, Quantized<$unpacker $(, $like)?>> $arguments
             })*
         }
     };

@@ -20,8 +20,8 @@ pub const WORDS: usize = BLOCK / 4;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Input {
-    words: [u32; WORDS],
-    scale: f32,
+    pub words: [u32; WORDS],
+    pub scale: f32,
     sum: f32,
     half_sums: [f32; 2],
 }
@@ -60,6 +60,7 @@ pub fn quantize(inputs: &[[f32; BLOCK]], out: &mut [Input]) {
 pub struct Block<V> {
     pub words: [V; WORDS],
     pub scale: V,
+    /// For a type with zero points, the first is the negated zero point.
     pub minimums: [V; 2],
     /// The scales of the two half blocks, as floats.
     pub halves: [V; 2],
@@ -75,18 +76,19 @@ pub trait Unpacker<S: Simd>: Sized {
     const BITS: usize = match Self::KIND {
         Q2_0 | Q2_K => 2,
         Q3_K => 3,
-        Q4_0 | Q4_1 | Q4_K => 4,
-        Q5_0 | Q5_1 | Q5_K | IQ1_S | IQ1_M | IQ3_S | MXFP4 => 5,
+        Q4_0 | Q4_1 | Q4_K | Q4_BF16 | INT4_G32 | INT4_G64 | INT4_G128 | INT4_F32 => 4,
+        Q5_0 | Q5_1 | Q5_K | IQ1_S | IQ1_M | IQ3_S | MXFP4 | NVFP4 => 5,
         Q6_K => 6,
         IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS => 7,
         Q8_0 | IQ4_XS | IQ4_NL => 8,
-        F32 | F16 | BF16 => unreachable!(),
+        F32 | F16 | BF16 | F8_E4M3 => unreachable!(),
     };
     /// Whether values are signed bytes: where the type or its codebook has them so, and the instruction set takes them.
     const SIGNED: bool = S::SIGNED_WEIGHTS && (matches!(Self::KIND, Q8_0) || Codebook::of(Self::KIND).is_some());
-    const OFFSET: u8 = if Self::MINIMUMS > 0 || Self::SIGNED { 0 } else { 1 << (Self::BITS - 1) };
+    const OFFSET: u8 = if Self::MINIMUMS > 0 || Self::ZERO_POINTS || Self::SIGNED { 0 } else { 1 << (Self::BITS - 1) };
     /// Which of these fields blocks have.
     const MINIMUMS: usize = layout::minimums(Self::KIND);
+    const ZERO_POINTS: bool = Self::KIND.has_zero_points();
     const HALVES: bool = layout::has_halves(Self::KIND);
     const PARTS: Unit = Unit::of(Self::KIND);
 
@@ -104,10 +106,15 @@ pub trait Unpacker<S: Simd>: Sized {
     }
 }
 
-pub struct Quantized<U>(PhantomData<U>);
+/// `Like` unpacks to blocks of the same form as `U`.
+pub struct Quantized<U, Like = U>(PhantomData<(U, Like)>);
 
-impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
-    const KIND: BlockType = U::KIND;
+impl<S: Simd, U: Unpacker<S>, Like: Unpacker<S>> Weights<S> for Quantized<U, Like> {
+    const KIND: BlockType = {
+        assert!(U::BITS == Like::BITS && U::OFFSET == Like::OFFSET && U::MINIMUMS == Like::MINIMUMS);
+        assert!(U::HALVES == Like::HALVES && U::ZERO_POINTS == Like::ZERO_POINTS);
+        U::KIND
+    };
     const TILE: usize = match (S::REGISTERS, U::HALVES || by_nibbles::<S, U>()) {
         (32.., false) => 6,
         (32.., true) | (_, false) => 4,
@@ -115,6 +122,7 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     };
     type Input = Input;
     type Unpacked = [Block<S::Vector>; PAIR];
+    type Tiled = Quantized<Like>;
 
     #[inline(always)]
     fn stream(simd: S, panels: &[Panel], input: &[Input]) -> [S::Vector; STREAMS] {
@@ -132,7 +140,7 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
             let block = unit.block(simd, panel, block);
             let out = &mut out[side];
             (out.words, out.scale) = (block.words, block.scale);
-            for i in 0..U::MINIMUMS {
+            for i in 0..U::MINIMUMS + usize::from(U::ZERO_POINTS) {
                 out.minimums[i] = block.minimums[i];
             }
             if U::HALVES {
@@ -155,7 +163,7 @@ impl<S: Simd, U: Unpacker<S>> Weights<S> for Quantized<U> {
     }
 }
 
-/// Adds one block of `P` panels by `T` inputs. Until the scales come in, every float is an exact integer.
+/// Adds one block of `P` panels by `T` inputs. Until the scales come in, every product is exact.
 ///
 /// The values of a type without halves may lie `shift` bits up in their bytes, within the lower nibble.
 #[inline(always)]
@@ -187,6 +195,8 @@ pub fn add_block<S: Simd, U: Unpacker<S>, const P: usize, const T: usize>(
                     halves[half] = simd.mul_add(simd.splat_float(input.half_sums[half]), offset, halves[half]);
                 }
                 *dot = simd.mul_add(halves[1], block.halves[1], simd.mul(halves[0], block.halves[0]));
+            } else if U::ZERO_POINTS {
+                *dot = simd.mul_add(simd.splat_float(input.sum), block.minimums[0], *dot);
             } else if U::OFFSET > 0 {
                 *dot = simd.mul_add(simd.splat_float(input.sum), offset, *dot);
             }

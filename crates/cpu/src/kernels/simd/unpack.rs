@@ -4,7 +4,7 @@
 
 use outcore_formats::BlockType::{self, *};
 use outcore_formats::{Codebook, Grid};
-use outcore_ops::layout::{GROUP_BLOCKS, Unit};
+use outcore_ops::layout::{BLOCK, GROUP, GROUP_BLOCKS, Unit};
 
 use super::lanes::Simd;
 use super::matrix::Panel;
@@ -18,7 +18,9 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Scaled<S, ID> {
 
     #[inline(always)]
     fn new(simd: S, panel: Panel) -> Self {
-        if Self::PARTS.head_planes > 0 {
+        if Self::KIND == Q4_BF16 {
+            return Self(upper_halves(simd, panel.words(simd, 0)));
+        } else if Self::PARTS.head_planes > 0 {
             return Self(halves(simd, panel, 0));
         }
         let tail = tail(simd, panel, Self::PARTS);
@@ -87,6 +89,75 @@ impl<S: Simd, const ID: u32> Unpacker<S> for Paired<S, ID> {
             add_block::<S, Self, 1, 1>(simd, &[blocks[1]], 2, [second], &mut sum);
         }
         sum[0][0]
+    }
+}
+
+/// A scale and a zero point for each span, and nibbles.
+pub struct ZeroPoints<S: Simd, const ID: u32> {
+    scales: [S::Vector; GROUP_BLOCKS],
+    negated: [S::Vector; GROUP_BLOCKS],
+}
+
+impl<S: Simd, const ID: u32> Unpacker<S> for ZeroPoints<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
+
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        let tail = tail(simd, panel, Self::PARTS);
+        let (shorts, bytes) = match Self::KIND {
+            INT4_G64 => ([tail[0], tail[1], simd.zero(), simd.zero()], [tail[2]; 2]),
+            INT4_G128 => ([tail[0]; 4], [panel.last_short(simd); 2]),
+            _ => (panel.words(simd, 0), [tail[0], tail[1]]),
+        };
+        let second_head = if Self::KIND == INT4_F32 { panel.words(simd, 1) } else { shorts };
+        let mut scales = upper_halves(simd, shorts);
+        let mut negated = [simd.zero(); GROUP_BLOCKS];
+        for span in 0..const { GROUP / Self::KIND.span() } {
+            let lower_half = match Self::KIND {
+                INT4_F32 => bits(simd, second_head[span / 2], span % 2 * 16, 16),
+                _ => simd.shift_left(bits(simd, bytes[span / 4], span % 4 * 8 + 5, 3), 13),
+            };
+            scales[span] = simd.xor(scales[span], lower_half);
+            negated[span] = simd.sub(simd.zero(), simd.to_float(bits(simd, bytes[span / 4], span % 4 * 8, 4)));
+        }
+        Self { scales, negated }
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        let span = block / const { Self::KIND.span() / BLOCK };
+        let words = nibbles(simd, panel, Self::PARTS, block);
+        Block { minimums: [self.negated[span]; 2], ..plain(simd, words, self.scales[span]) }
+    }
+}
+
+/// A float of eight bits for each half block, and nibbles.
+pub struct FloatHalves<S: Simd, const ID: u32> {
+    scale: S::Vector,
+    /// For each two blocks, by half and then by block.
+    halves: [[[S::Vector; 2]; 2]; 4],
+}
+
+impl<S: Simd, const ID: u32> Unpacker<S> for FloatHalves<S, ID> {
+    const KIND: BlockType = BlockType::from_id(ID).unwrap();
+
+    /// Shifted into an f16, such a float is 2^-18 of its units. The scale makes up for that, and no product changes.
+    #[inline(always)]
+    fn new(simd: S, panel: Panel) -> Self {
+        let head = panel.words(simd, 0);
+        let mask = simd.splat(0x3f80_3f80);
+        let mut halves = [[[simd.zero(); 2]; 2]; 4];
+        for w in 0..4 {
+            halves[w][0] = simd.halves(simd.and(simd.shift_left(head[w], 7), mask));
+            halves[w][1] = simd.halves(simd.and(simd.shift_right(head[w], 1), mask));
+        }
+        Self { scale: simd.mul(panel.tail(simd, Self::PARTS, 0), simd.splat_float((1 << 18) as f32)), halves }
+    }
+
+    #[inline(always)]
+    fn block(&self, simd: S, panel: Panel, block: usize) -> Block<S::Vector> {
+        let halves = [self.halves[block / 2][0][block % 2], self.halves[block / 2][1][block % 2]];
+        Block { halves, ..plain(simd, nibbles(simd, panel, Self::PARTS, block), self.scale) }
     }
 }
 
@@ -376,6 +447,17 @@ fn halves<S: Simd>(simd: S, panel: Panel, plane: usize) -> [S::Vector; GROUP_BLO
     scales
 }
 
+/// Eight upper halves of floats.
+#[inline(always)]
+fn upper_halves<S: Simd>(simd: S, words: [S::Vector; 4]) -> [S::Vector; GROUP_BLOCKS] {
+    let mut floats = [simd.zero(); GROUP_BLOCKS];
+    for w in 0..4 {
+        floats[2 * w] = simd.shift_left(words[w], 16);
+        floats[2 * w + 1] = simd.and(words[w], simd.splat(0xffff_0000));
+    }
+    floats
+}
+
 #[inline(always)]
 fn nibbles<S: Simd>(simd: S, panel: Panel, parts: Unit, block: usize) -> [S::Vector; WORDS] {
     let packed = panel.words(simd, parts.plane(block));
@@ -394,7 +476,7 @@ fn bits<S: Simd>(simd: S, words: S::Vector, from: usize, count: usize) -> S::Vec
 
 /// Keeps `bits` bits of each byte, moved from bit `from` to bit `to`.
 #[inline(always)]
-fn field<S: Simd>(simd: S, bytes: S::Vector, from: usize, bits: usize, to: usize) -> S::Vector {
+pub fn field<S: Simd>(simd: S, bytes: S::Vector, from: usize, bits: usize, to: usize) -> S::Vector {
     let moved = if from > to { simd.shift_right(bytes, from - to) } else { simd.shift_left(bytes, to - from) };
     simd.and(moved, simd.splat((((1 << bits) - 1) << to) * 0x0101_0101))
 }

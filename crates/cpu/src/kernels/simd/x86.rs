@@ -88,6 +88,7 @@ impl Simd for Avx2 {
         mul(a, b) = _mm256_mul_ps;
         mul_add(a, b, c) = _mm256_fmadd_ps;
         max(a, b) = _mm256_max_ps;
+        dot_pairs(small, signed) = _mm256_maddubs_epi16;
     }
 
     methods! {
@@ -100,6 +101,7 @@ impl Simd for Avx2 {
             // The limit rules out saturation. Asking for it keeps the compiler from reordering sums, and spilling.
             _mm256_adds_epi16(run, _mm256_maddubs_epi16(weights, inputs))
         }
+        dot_shorts(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
         end_dot(run: __m256i) -> __m256i { _mm256_madd_epi16(run, _mm256_set1_epi16(1)) }
         words(planes: [&[u8; PLANE]; 2]) -> [__m256i; 4] {
             let rows: [__m256i; 4] = pod_read_unaligned(planes[0]);
@@ -171,6 +173,8 @@ impl Simd for Avx512 {
         mul_add(a, b, c) = _mm512_fmadd_ps;
         max(a, b) = _mm512_max_ps;
         dot(run, weights, inputs) = _mm512_dpbusd_epi32;
+        dot_pairs(small, signed) = _mm512_maddubs_epi16;
+        dot_shorts(sums, a, b) = _mm512_dpwssd_epi32;
     }
 
     methods! {
