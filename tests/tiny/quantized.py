@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from .weights import E2M1
 
 FP8 = torch.float8_e4m3fn
-PROJECTION = re.compile(r"(.*layers\..*_proj(_qkv|_z)?)\.weight")
+PROJECTION = re.compile(r"(.*layers\..*_proj(_qkv|_z|_with_mqa)?)\.weight")
 
 
 def in_words(nibbles, order=range(8)):
@@ -96,6 +96,8 @@ QUANTIZED = [
     Quantized("qwen3moe-nvfp4", "qwen3moe", modelopt, MIXED, converted_type=None),
     # No side of its matrices is a multiple of 128.
     Quantized("llama-fp8", "llama", fp8_blocks, BLOCKS),
+    # Its matrix of keys and values is cut by heads, and the keys' part is transposed.
+    Quantized("deepseek2-fp8", "deepseek2", fp8_blocks, BLOCKS),
     Quantized("qwen35-packed", "qwen35", packed, PACKED),
 ]
 

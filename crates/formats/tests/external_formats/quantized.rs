@@ -14,6 +14,7 @@ fn a_quantized_folder_has_the_converters_values() {
         ("qwen3moe-fp8", "qwen3moe-fp8", [F8_E4M3; 2]),
         ("qwen3moe-nvfp4", "qwen3moe-nvfp4", [F8_E4M3, NVFP4]),
         ("llama-fp8", "llama-fp8", [F8_E4M3; 2]),
+        ("deepseek2-fp8", "deepseek2-fp8", [F8_E4M3; 2]),
         ("qwen35-packed", "qwen35-packed", [Q4_BF16; 2]),
     ];
     for (name, converted, [attention, feed_forward]) in cases {
@@ -21,9 +22,11 @@ fn a_quantized_folder_has_the_converters_values() {
         let [ours, theirs, plain] =
             [name, &format!("{converted}.gguf"), base].map(|name| ModelFile::open(&tiny(name)).unwrap());
         assert_eq!([ours.tensors().len(), theirs.tensors().len()], [plain.tensors().len(); 2], "{name}");
-        for tensor in ours.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.") && tensor.kind != F32) {
+        for tensor in ours.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.") && tensor.rows > 1) {
             let context = format!("{name} {}", tensor.name);
-            if ["attn_", "ssm_out", "ffn_"].iter().any(|part| tensor.name.contains(part)) {
+            if tensor.name.contains("attn_k_b") || tensor.name.contains("ffn_gate_inp") {
+                assert_eq!(tensor.kind, F32, "{context}");
+            } else if ["attn_", "ssm_out", "ffn_"].iter().any(|part| tensor.name.contains(part)) {
                 assert_eq!(
                     tensor.kind,
                     if tensor.name.contains("ffn_") { feed_forward } else { attention },
