@@ -30,7 +30,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, latent, plain_attention, quantized, weights
+from tiny import checkpoints, hyper_connected, latent, nemotron_h, plain_attention, quantized, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -122,7 +122,7 @@ def main():
     transformers.logging.disable_progress_bar()
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
     names = sys.argv[3:]
-    recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES + latent.RECIPES
+    recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES + latent.RECIPES + nemotron_h.RECIPES
     for recipe in [recipe for recipe in recipes if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)

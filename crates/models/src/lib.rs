@@ -15,7 +15,7 @@ use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
 use architectures::{deepseek2, glm4moe, glm5, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
-use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, qwen, qwen4, qwen35};
+use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, nemotron_h, qwen, qwen4, qwen35};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};
@@ -26,12 +26,14 @@ const WINDOW: &str = "attention.sliding_window";
 const CAP: &str = "final_logit_softcapping";
 
 /// By the value of `general.architecture`, each with the settings of `unsupported.rs` that it implements.
-const ARCHITECTURES: [(&str, Build, &[&str]); 22] = [
+const ARCHITECTURES: [(&str, Build, &[&str]); 24] = [
     ("llama", llama::build, &[WINDOW]),
     ("internlm2", llama::build, &[]),
     ("qwen2", qwen::build, &[]),
     ("qwen3", qwen::build, &[]),
     ("qwen3moe", qwen::build, &[]),
+    ("nemotron_h", nemotron_h::build, &[]),
+    ("nemotron_h_moe", nemotron_h::build, &[]),
     ("qwen3next", qwen35::build, &[]),
     ("qwen35", qwen35::build, &[]),
     ("qwen35moe", qwen35::build, &[]),
@@ -76,7 +78,10 @@ pub fn multi_token(file: &ModelFile) -> Result<Option<MultiToken>, Error> {
     let used = Used::default();
     let mut block = Source::new(file, &used)?;
     block.layer = Some(block.layer_count()?);
-    let is_known =
-        matches!(block.architecture, "qwen3next" | "qwen35" | "qwen35moe") && block.has("nextn.eh_proj.weight");
-    is_known.then(|| qwen35::multi_token(&block)).transpose()
+    let multi_token = match block.architecture {
+        "qwen3next" | "qwen35" | "qwen35moe" => qwen35::multi_token,
+        "nemotron_h_moe" => nemotron_h::multi_token,
+        _ => return Ok(None),
+    };
+    block.has("nextn.eh_proj.weight").then(|| multi_token(&block)).transpose()
 }

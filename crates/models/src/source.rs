@@ -152,8 +152,8 @@ impl<'a> Source<'a> {
     }
 
     fn tensor_name(&self, name: &str) -> String {
-        // A delta net's rates are the one tensor with no ending.
-        let ending = if name.contains('.') || name == "ssm_a" { "" } else { ".weight" };
+        // A recurrent layer's rates and skips are the only tensors with no ending.
+        let ending = if name.contains('.') || matches!(name, "ssm_a" | "ssm_d") { "" } else { ".weight" };
         self.layer.map_or_else(|| format!("{name}{ending}"), |layer| format!("blk.{layer}.{name}{ending}"))
     }
 

@@ -10,7 +10,7 @@ use crate::common::rewritten;
 
 #[test]
 fn each_refusal_names_its_cause() {
-    let cases: [(&str, &str, Value, &[&str]); 26] = [
+    let cases: [(&str, &str, Value, &[&str]); 28] = [
         ("llama", "general.architecture", "mamba".into(), &["mamba", "granitemoe"]),
         ("llama", "general.architecture", "qwen3".into(), &["lacks the setting qwen3.embedding_length"]),
         ("llama", "general.type", "adapter".into(), &["adapter"]),
@@ -40,6 +40,8 @@ fn each_refusal_names_its_cause() {
         ("gemma3", "gemma3.rope.global.freq_base", 5.0.into(), &["gemma3.rope.global.freq_base = 5"]),
         ("gpt-oss", "gpt-oss.rope.freq_base_swa", 5.0.into(), &["gpt-oss.rope.freq_base_swa = 5"]),
         ("qwen35", "qwen35.ssm.group_count", 5.into(), &["5 keys of 32", "12 heads"]),
+        ("nemotron-h", "nemotron_h_moe.ssm.state_size", 512.into(), &["state_size = 512", "16 to 256"]),
+        ("nemotron-h", "nemotron_h_moe.ssm.group_count", 4.into(), &["48 values in a group"]),
         ("granitemoe", "granitemoe.expert_used_count", 7.into(), &["expert_used_count = 7", "1 to 6"]),
         ("granitemoe", "granitemoe.rope.scaling.finetuned", false.into(), &["without RoPE"]),
     ];

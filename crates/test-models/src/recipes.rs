@@ -30,6 +30,7 @@ pub fn write(name: &str, folder: &Path) {
         "qwen35" => qwen35(),
         "qwen35moe" => qwen35_moe(),
         "deepseek3" => deepseek3(),
+        "nemotron-h" => nemotron_h(),
         "llama-lora-a" => return write_llama_adapter(folder, 8),
         "llama-lora-b" => return write_llama_adapter(folder, 4),
         _ => panic!("there is no recipe for the test model {name}"),
@@ -421,4 +422,51 @@ fn qwen35_moe() -> Model {
         model.mlp(&format!("{name}.shared_expert"), 96);
         model.linear(&format!("{name}.shared_expert_gate"), 1, 128);
     })
+}
+
+/// Layers of one block each: Mamba-2, a dense network, attention without RoPE, and experts with no gate.
+fn nemotron_h() -> Model {
+    let pattern = "M-M*E";
+    let settings = json!({
+        "architectures": ["NemotronHForCausalLM"], "model_type": "nemotron_h", "hidden_size": 128, "head_dim": 32,
+        "intermediate_size": 160, "num_hidden_layers": pattern.len(), "hybrid_override_pattern": pattern,
+        "mamba_num_heads": 4, "mamba_head_dim": 48, "ssm_state_size": 32, "n_groups": 2, "n_routed_experts": 6,
+        "moe_intermediate_size": 96, "moe_shared_expert_intermediate_size": 160, "max_position_embeddings": 1024,
+    });
+    let mut model = Model::new(Stored::BF16, 1.0, settings);
+    let network = |model: &mut Model, name: &str, inner: usize| {
+        model.linear(&format!("{name}.up_proj"), inner, 128);
+        model.weights.matrix(&format!("{name}.down_proj.weight"), &[128, inner], 0.25);
+    };
+    for (layer, kind) in model.layers().iter().zip(pattern.chars()) {
+        let name = |part: &str| format!("{layer}.mixer.{part}");
+        model.norm(&format!("{layer}.norm"), 128);
+        match kind {
+            'M' => {
+                let values = 4 * 48;
+                let channels = values + 2 * 2 * 32;
+                model.linear(&name("in_proj"), values + channels + 4, 128);
+                model.weights.matrix(&name("conv1d.weight"), &[channels, 1, 4], 1.0);
+                model.bias(&name("conv1d"), channels);
+                model.weights.vector(&name("A_log"), 4, -2.0, 1.5);
+                model.weights.vector(&name("dt_bias"), 4, -1.0, 1.0);
+                model.weights.vector(&name("D"), 4, 1.0, 0.3);
+                model.norm(&name("norm"), values);
+                model.weights.matrix(&name("out_proj.weight"), &[128, values], 0.25);
+            }
+            '*' => {
+                for (part, rows) in [("q_proj", 128), ("k_proj", 64), ("v_proj", 64), ("o_proj", 128)] {
+                    model.linear(&name(part), rows, 128);
+                }
+            }
+            'E' => {
+                model.linear(&name("gate"), 6, 128);
+                model.weights.vector(&name("gate.e_score_correction_bias"), 6, 0.0, 0.1);
+                (0..6).for_each(|expert| network(&mut model, &name(&format!("experts.{expert}")), 96));
+                network(&mut model, &name("shared_experts"), 160);
+            }
+            _ => network(&mut model, &format!("{layer}.mixer"), 160),
+        }
+    }
+    model
 }

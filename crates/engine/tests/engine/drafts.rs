@@ -22,7 +22,7 @@ fn a_four_bit_copy_drafts_for_latent_attention() {
 
 #[test]
 fn checkpoints_and_saved_states_are_sound_after_drafts() {
-    for name in ["gemma3", "qwen35"] {
+    for name in ["gemma3", "qwen35", "nemotron-h"] {
         let model = open(&tiny(name));
         let (mut engine, mut plain) = (load(&model, &drafting(Draft::Ngram, 15, cpu())), load(&model, &cpu()));
         let prompt = [seeded(3, 150), seeded(3, 4)].concat();

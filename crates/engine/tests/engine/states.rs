@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::fixtures::*;
 
-const MODELS: [&str; 3] = ["qwen35moe", "gpt-oss", "gemma4"];
+const MODELS: [&str; 4] = ["qwen35moe", "nemotron-h", "gpt-oss", "gemma4"];
 
 fn cold(model: &Model, prompt: &[u32], tokens: usize) -> String {
     answer(&mut load(model, &cpu()), greedy(prompt, tokens)).logits_digest

@@ -190,7 +190,7 @@ fn each_family_has_one_digest_on_the_cpu() {
 /// With part of the weights outside VRAM, and the CPU's share of them; and with the state outside too.
 #[test]
 fn each_family_has_the_cpus_digest_on_lavapipe() {
-    for name in ["gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "laguna", "deepseek3"] {
+    for name in ["gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "laguna", "deepseek3", "nemotron-h-moe"] {
         let files = Conversions::of(&tiny(name));
         let (model, prompt) = (open(&files.by_us(BlockType::Q8_0)), &tiny_prompt(name)[..100]);
         let (expected, gpu) = (digest(&model, &cpu(), prompt), Options { numerics: Numerics::Portable, ..lavapipe() });

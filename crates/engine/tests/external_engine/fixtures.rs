@@ -14,7 +14,7 @@ pub const SMOLLM2: &str = "smollm2-135m";
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
 /// Tiny models of the families that need more than Llama's operations, or its tokenizer.
-pub const FAMILIES: [&str; 16] = [
+pub const FAMILIES: [&str; 18] = [
     "qwen2",
     "internlm2",
     "mistral",
@@ -24,6 +24,8 @@ pub const FAMILIES: [&str; 16] = [
     "gpt-oss",
     "qwen35",
     "qwen35moe",
+    "qwen3next",
+    "nemotron-h-moe",
     "glm4moe",
     "minimax-m2",
     "laguna",

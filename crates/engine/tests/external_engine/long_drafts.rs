@@ -18,7 +18,7 @@ fn every_drafter_leaves_the_bits_of_every_kind_of_layer() {
         // A model that drafts for itself is wrong only where the answer ends.
         assert!(itself == 1.0 && (0.1..1.0).contains(&copy), "{name}: {itself} and {copy}");
     }
-    for name in ["qwen35", "qwen35moe"] {
+    for name in ["qwen35", "qwen35moe", "qwen3next", "nemotron-h-moe"] {
         check(&open(&tiny(name)), 40, [drafting(Draft::Mtp, 3, cpu())]);
     }
 }

@@ -53,7 +53,7 @@ fn ollamas_files_give_the_ids_and_logits_of_llama_cpps() {
         (prompt, digest.logits_digest)
     };
     let files: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(files.len(), 7);
+    assert_eq!(files.len(), 8);
     for path in files {
         let original = tiny(path.file_stem().unwrap().to_str().unwrap()).with_extension("gguf");
         assert_eq!(outcome(&path), outcome(&original), "{path:?}");

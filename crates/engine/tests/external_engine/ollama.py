@@ -62,6 +62,17 @@ def qwen35(keys, tensors):
     rename(tensors, f"blk.{layers}.", "mtp.layers.0.")
 
 
+def qwen3next(keys, tensors):
+    """Earlier files, from llama.cpp's converter too, keep one projection with each key head's inputs together."""
+    key_heads = keys["qwen3next.ssm.group_count"]
+    rows = key_heads * keys["qwen3next.ssm.state_size"]
+    for name in [name for name in tensors if "attn_qkv" in name]:
+        (mixed, kind), (gates, _) = tensors.pop(name), tensors.pop(name.replace("qkv", "gate"))
+        parts = [part.reshape(key_heads, -1) for part in [*np.split(mixed, [rows, 2 * rows]), gates]]
+        tensors[name.replace("attn_qkv", "ssm_in")] = (np.hstack(parts).reshape(-1, mixed.shape[1]), kind)
+    rename(tensors, "ssm_dt.bias", "ssm_dt")
+
+
 def gpt_oss(keys, tensors):
     drop(keys, "scaling.type", "expert_feed_forward_length", "yarn_truncate", "beta_fast", "beta_slow")
     rename(keys, "gpt-oss.", "gptoss.")
@@ -100,6 +111,7 @@ FORMS = {
     "gemma3": [gemma3, gemma3_vision],
     "gemma4moe": [gemma4moe],
     "qwen3moe": [qwen3moe],
+    "qwen3next": [qwen3next],
     "qwen35": [qwen35],
     "gpt-oss": [gpt_oss, gpt_oss_joined],
 }

@@ -87,7 +87,7 @@ impl Config {
         let heads: u32 = fields.required("num_attention_heads")?;
         let head_size =
             check_head_size(&fields, fields.optional("head_dim")?.or(width.checked_div(heads)).unwrap_or(0))?;
-        let layers = fields.required("num_hidden_layers")?;
+        let layers = (family.layer_count)(&fields)?;
         if !(1..=MAX_LAYERS).contains(&layers) {
             return Err(fields.wrong("num_hidden_layers", format!("{layers} is not from 1 to {MAX_LAYERS}")));
         }

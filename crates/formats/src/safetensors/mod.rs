@@ -44,10 +44,11 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     let mut config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
     let entries = quantized::join(folder, &shards, &config.quantization, &read_entries(&shards, &index)?)?;
-    let last_mtp_layer = entries.iter().filter_map(|entry| names::mtp_layer(&entry.name, config.layers)).max();
+    let plain_names = entries.iter().map(|entry| (config.family.plain_name)(&entry.name));
+    let last_mtp_layer = plain_names.filter_map(|name| names::mtp_layer(&name, config.layers)).max();
     config.mtp_layers = last_mtp_layer.map_or(0, |last| last.min(MAX_LAYERS) + 1);
     let mut settings = config.settings()?;
-    let divisors = rope::convert(&config, &mut settings)?;
+    let divisors = if config.family.has_rope { rope::convert(&config, &mut settings)? } else { None };
     let from_fields = (config.family.tensors)(&config)?;
     config.refuse_unread()?;
     generation::convert(folder, &config.fields, &mut settings)?;

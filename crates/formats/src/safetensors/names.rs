@@ -40,6 +40,10 @@ pub(super) enum Transform {
     TiledInputs,
     /// A delta net's queries, keys and values, or their gates, from groups that each have the four for one key head.
     ByKeyHead(usize),
+    /// A vector that GGUF has as a matrix of one column, under a name with no ending.
+    Column,
+    /// A vector that GGUF has as a matrix, with a row for each of a recurrent layer's key heads.
+    RowForEachKeyHead,
     /// One of three equal parts of the outputs.
     Third(usize),
     /// A convolution of shape [channel, 1, tap], and what happens to its channels.
@@ -153,7 +157,7 @@ pub(super) struct Layout {
     heads: usize,
     kv_heads: usize,
     head_size: usize,
-    delta_key_heads: usize,
+    pub delta_key_heads: usize,
     delta_value_heads: usize,
     delta_key_size: usize,
     pub expansion: Expansion,
@@ -180,7 +184,7 @@ impl Layout {
 
     /// The tensors that a `stored` name becomes. There are none for a name that the family does not have.
     pub fn targets(&self, stored: &str) -> Vec<Target> {
-        let name = unwrapped(stored);
+        let name = &*(self.family.plain_name)(unwrapped(stored));
         let (stem, suffix) = match name.strip_suffix(".bias") {
             Some(stem) => (stem, ".bias"),
             None => (name.strip_suffix(".weight").unwrap_or(name), ".weight"),
@@ -201,8 +205,9 @@ impl Layout {
         let entries = table.into_iter().flat_map(|table| table.iter()).filter(|entry| entry.stored == stem);
         let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
         let target = |&TensorName { gguf: own, transform, .. }: &TensorName| {
-            let complete =
-                matches!(transform, Transform::Decay(_)) || own.ends_with(".bias") || own.ends_with(".scale");
+            let complete = matches!(transform, Transform::Decay(_) | Transform::Column)
+                || own.ends_with(".bias")
+                || own.ends_with(".scale");
             Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), transform, expert }
         };
         entries.map(target).collect()
@@ -246,6 +251,7 @@ impl Layout {
                 if index < 2 { vec![part, halves] } else { vec![part] }
             }
             Transform::LatentKeys | Transform::LatentValues => vec![],
+            Transform::Column | Transform::RowForEachKeyHead => vec![],
             Transform::Tiled => vec![self.tiled(0, outputs)?],
             Transform::TiledAfterKeys => vec![self.tiled(2 * self.delta_key_heads * self.delta_key_size, outputs)?],
             Transform::ByKeyHead(index) => {

@@ -54,6 +54,13 @@ fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Ent
         (Transform::Kernel(_) | Transform::StackedKernel(_), &[channels, 1, taps]) => {
             entry.tensor_of_shape(name, &[channels, taps])?
         }
+        (Transform::Column | Transform::Decay(Transform::Column), &[rows]) => {
+            entry.tensor_of_shape(name, &[rows, 1])?
+        }
+        (Transform::RowForEachKeyHead, &[length]) => {
+            let rows = Some(layout.delta_key_heads).filter(|&rows| length > 0 && length.is_multiple_of(rows))?;
+            entry.tensor_of_shape(name, &[rows, length / rows])?
+        }
         (Transform::LatentKeys, _) => layout.expansion.keys(&entry.tensor(name)?)?,
         (Transform::LatentValues, _) => layout.expansion.values(&entry.tensor(name)?)?,
         (Transform::Transposed(_), _) => entry.tensor(name)?.transposed(),

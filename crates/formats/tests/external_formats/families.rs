@@ -4,16 +4,16 @@ use std::fs;
 use std::ops::ControlFlow::Continue;
 use std::path::Path;
 
-use outcore_formats::{Array, BlockType, IfExists, ModelFile, Settings, Value, write_quantized};
+use outcore_formats::{Array, BlockType, IfExists, ModelFile, Settings, Tensor, Value, write_quantized};
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 27] = [
+const MODELS: [&str; 28] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
-    "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next",
+    "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next", "nemotron-h-moe",
     "glm4moe", "minimax-m2", "laguna", "muse-glimmer", "mistral3", "smollm3", "glm4v-moe", "laguna-m",
     "deepseek2", "deepseek3", "glm4moe-lite",
 ];
@@ -44,9 +44,12 @@ fn variant(name: &str, change: impl FnOnce(&mut Json)) -> TempDir {
 fn a_folder_has_the_converters_tensors() {
     for name in MODELS {
         let [ours, theirs] = both(name);
+        // The converter overlooks the router of Nemotron's multi-token block, and leaves it as it is stored.
+        let is_overlooked = |tensor: &str| (name, tensor) == ("nemotron-h-moe", "blk.6.ffn_gate_inp.weight");
+        let kind = |tensor: &Tensor| if is_overlooked(&tensor.name) { BlockType::F32 } else { tensor.kind };
         let [our_list, their_list] = [&ours, &theirs].map(|file| {
             let mut list: Vec<_> =
-                file.tensors().iter().map(|t| (t.name.clone(), t.kind, t.columns, t.rows, t.stack)).collect();
+                file.tensors().iter().map(|t| (t.name.clone(), kind(t), t.columns, t.rows, t.stack)).collect();
             list.sort();
             list
         });
@@ -56,6 +59,8 @@ fn a_folder_has_the_converters_tensors() {
             if tensor.name.ends_with(".ssm_a") || tensor.name == "rope_freqs.weight" {
                 let mut pairs = values(&ours, &tensor.name).into_iter().zip(values(&theirs, &tensor.name));
                 assert!(pairs.all(|(ours, theirs)| (ours / theirs - 1.0).abs() < 1e-6), "{name} {}", tensor.name);
+            } else if is_overlooked(&tensor.name) {
+                assert_eq!(values(&ours, &tensor.name), values(&theirs, &tensor.name));
             } else {
                 let expected = bytes(&theirs, theirs.tensor(&tensor.name).unwrap());
                 assert!(bytes(&ours, tensor) == expected, "{name} {}", tensor.name);
@@ -186,7 +191,7 @@ fn both_forms_of_gemmas_global_heads_mean_the_same() {
 
 #[test]
 fn a_familys_variants_are_refused_by_name() {
-    let cases: [(&str, &str, Json, &[&str]); 30] = [
+    let cases: [(&str, &str, Json, &[&str]); 35] = [
         ("gemma3", "attn_logit_softcapping", json!(50), &["attn_logit_softcapping"]),
         ("gemma3", "use_bidirectional_attention", json!(true), &["use_bidirectional_attention"]),
         ("gemma3", "hidden_activation", json!("relu"), &["relu"]),
@@ -202,6 +207,11 @@ fn a_familys_variants_are_refused_by_name() {
         ("qwen2", "quantization", json!({"bits": 4, "group_size": 64}), &["MLX", "GGUF"]),
         ("qwen35", "quantization_config", json!({"quant_method": "gptq", "bits": 3}), &["gptq", "bits = 3"]),
         ("qwen35", "linear_num_key_heads", json!(2), &["linear_attn", "shape"]),
+        ("nemotron-h-moe", "layers_block_type", json!(["mamba", "conv"]), &["layers_block_type", "conv"]),
+        ("nemotron-h-moe", "time_step_limit", json!([0.0, 100.0]), &["time_step_limit", "100"]),
+        ("nemotron-h-moe", "mlp_hidden_act", json!("gelu"), &["mlp_hidden_act"]),
+        ("nemotron-h-moe", "sliding_window", json!(64), &["sliding_window"]),
+        ("nemotron-h-moe", "mtp_layers_block_type", json!(["mamba", "moe"]), &["mtp_layers_block_type"]),
         ("qwen3next", "linear_num_key_heads", json!(3), &["in_proj_qkvz", "shape"]),
         ("glm4moe", "scoring_func", json!("softmax"), &["scoring_func"]),
         ("minimax-m2", "attn_type_list", json!([1, 0]), &["attn_type_list has 0"]),
@@ -234,6 +244,7 @@ fn no_count_in_a_config_causes_a_panic() {
         "gpt-oss",
         "qwen35moe",
         "qwen3next",
+        "nemotron-h-moe",
         "laguna",
         "muse-glimmer",
         "smollm3",

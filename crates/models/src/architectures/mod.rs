@@ -13,6 +13,7 @@ pub(crate) mod llama;
 pub(crate) mod minimax_m2;
 pub(crate) mod mistral3;
 pub(crate) mod muse_glimmer;
+pub(crate) mod nemotron_h;
 pub(crate) mod qwen;
 pub(crate) mod qwen35;
 pub(crate) mod qwen4;

@@ -79,8 +79,12 @@ struct Sizes {
 
 impl Network {
     pub fn dense(layer: &Source<'_>, activation: Activation) -> Result<Self, Error> {
-        let sizes = Sizes { width: layer.width()?, hidden: layer.count("feed_forward_length", ANY)?, stack: 1 };
-        Self::load(layer, "", sizes, activation)
+        // llama.cpp's converter gives Nemotron's dense layers no width.
+        let hidden = match layer.count("feed_forward_length", 0..=*ANY.end())? {
+            0 => layer.tensor("ffn_down")?.columns,
+            hidden => hidden,
+        };
+        Self::load(layer, "", Sizes { width: layer.width()?, hidden, stack: 1 }, activation)
     }
 
     fn load(layer: &Source<'_>, suffix: &str, sizes: Sizes, activation: Activation) -> Result<Self, Error> {

@@ -9,6 +9,7 @@ mod indexer;
 mod kda;
 mod latent_attention;
 mod linear;
+mod mamba;
 mod multi_token;
 mod ngrams;
 mod routing;
@@ -24,6 +25,7 @@ pub(crate) use self::indexer::{indexed_attention, indexed_latent_attention};
 pub(crate) use self::kda::kda;
 pub(crate) use self::latent_attention::LatentAttention;
 pub(crate) use self::linear::{Linear, matmul_all};
+pub(crate) use self::mamba::mamba2;
 pub use self::multi_token::MultiToken;
 pub(crate) use self::ngrams::add_ngrams;
 pub(crate) use self::routing::experts_by_id;
@@ -70,7 +72,11 @@ impl RmsNorm {
     }
 
     fn with(source: &Source<'_>, weight: Vector) -> Result<Self, Error> {
-        Ok(Self { weight, epsilon: source.factor("attention.layer_norm_rms_epsilon")?, gain: 1.0 })
+        const KEY: &str = "attention.layer_norm_rms_epsilon";
+        // Nemotron's files have only the key of a layer norm.
+        let is_layer_norms = source.architecture.starts_with("nemotron_h") && source.optional_factor(KEY)?.is_none();
+        let epsilon = source.factor(if is_layer_norms { "attention.layer_norm_epsilon" } else { KEY })?;
+        Ok(Self { weight, epsilon, gain: 1.0 })
     }
 
     fn register(self, graph: &mut Graph) -> Norm {

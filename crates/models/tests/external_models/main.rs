@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::common::{rewritten, write_with};
 
-const MODELS: [&str; 25] = [
+const MODELS: [&str; 27] = [
     "llama",
     "qwen3",
     "qwen3moe",
@@ -30,6 +30,8 @@ const MODELS: [&str; 25] = [
     "qwen35",
     "qwen35moe",
     "qwen3next",
+    "nemotron-h",
+    "nemotron-h-moe",
     "glm4moe",
     "minimax-m2",
     "laguna",

@@ -3,7 +3,7 @@
 use outcore_formats::BlockType::F32;
 
 use super::layers::Builder;
-use crate::{Activation, Convolved, Decay, DeltaRule, HeadOrder, Recurrence, RecurrentHeads, Rule, Value};
+use crate::{Activation, Convolved, Decay, DeltaRule, HeadOrder, NormForm, Recurrence, RecurrentHeads, Rule, Value};
 
 /// All that the kernels of a recurrent layer follow from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,7 +73,9 @@ impl Builder<'_> {
         let mut result =
             self.graph.recur(Recurrence { heads, lines, decay, decay_bias, decay_rate, rule, first_head: 0 });
         if delta.is_none() {
-            result = self.graph.glu(gate, result, Activation::Silu);
+            let gated = self.graph.glu(gate, result, Activation::Silu);
+            let norm = self.norm(inner);
+            result = self.graph.norm_as(gated, norm, NormForm { groups: heads.keys, centers: false });
         }
         let delta = self.matmul(F32, result, self.probe.width, None);
         self.graph.add(x, delta)

@@ -13,13 +13,17 @@ mod latent;
 mod minimax_m2;
 mod mistral3;
 mod muse_glimmer;
+mod nemotron_h;
 mod qwen35;
 mod smollm3;
+
+use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
 use super::config::{Config, USE_ANOTHER};
+use super::fields::Fields;
 use super::names::TensorName;
 use crate::{Error, Settings, Tensor};
 
@@ -49,6 +53,10 @@ pub(super) struct Family {
     pub offsets_norms: bool,
     /// Whether RoPE may rotate only the first part of a head.
     pub partial_rope: bool,
+    pub has_rope: bool,
+    pub layer_count: fn(&Fields) -> Result<usize, Error>,
+    /// Gives a stored name the layers and modules that other families have, before it is looked up in `names`.
+    pub plain_name: fn(&str) -> Cow<'_, str>,
 }
 
 const EXPERTS: (&str, &[&str]) = ("expert_count", &["num_local_experts", "num_experts"]);
@@ -69,6 +77,9 @@ const LLAMA: Family = Family {
     interleaves_heads: true,
     offsets_norms: false,
     partial_rope: false,
+    has_rope: true,
+    layer_count: |fields| fields.required("num_hidden_layers"),
+    plain_name: |stored| stored.into(),
 };
 const QWEN2: Family = Family {
     model_types: &["qwen2"],
@@ -88,7 +99,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 23] = [
+pub(super) static FAMILIES: [Family; 24] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -106,6 +117,7 @@ pub(super) static FAMILIES: [Family; 23] = [
         counts: &[EXPERTS, EXPERTS_USED, EXPERT_WIDTH],
         ..QWEN3
     },
+    nemotron_h::NEMOTRON_H,
     qwen35::NEXT,
     qwen35::DENSE,
     qwen35::MOE,
