@@ -94,6 +94,7 @@ impl RecurrentHeads {
     pub const MAX_VALUE_SIZE: usize = 128;
 
     /// The sizes of a query, a key and a value.
+    #[inline]
     pub fn sizes(&self) -> [usize; 3] {
         [self.key_size, self.key_size, self.value_size]
     }
@@ -120,6 +121,7 @@ impl RecurrentHeads {
 
     /// The epsilon, and the gains of a query and of a key, with which a norm gives a key the length 1, and a query
     /// one over the root of its size.
+    #[inline]
     pub fn unit_norms(&self) -> (f32, [f32; 2]) {
         let size = self.key_size as f32;
         (1e-6 * (1.0 / size), [1.0 / size, 1.0 / size.sqrt()])

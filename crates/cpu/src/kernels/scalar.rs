@@ -37,7 +37,7 @@ impl Kernels for Scalar {
     }
 
     fn recur(&self, head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]) {
-        scalar::recur(head, state, token, out);
+        scalar::recur(scalar::ScalarPasses, head, state, token, out);
     }
 
     fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored {

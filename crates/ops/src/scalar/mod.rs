@@ -17,6 +17,6 @@ pub use attention::{Fold, attend, prepare_head, rotate};
 pub use history::{Pooled, convolve, pool};
 pub use indexer::{SCORED_LINES, choose_lines, index_scores};
 pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
-pub use recur::{RecurrentHead, RecurrentToken, recur};
+pub use recur::{MatrixPasses, MatrixUpdate, RecurrentHead, RecurrentToken, ScalarPasses, recur};
 pub use route::{Choice, route};
 pub use rows::{add, bias, cap, center, glu, moe_combine, norm};

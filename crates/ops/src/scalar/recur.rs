@@ -6,8 +6,6 @@ use crate::{Activation, Decay, DeltaRule, Recurrence, RecurrentHeads, Rule};
 
 const TAPS: usize = Recurrence::TAPS;
 const MAX_SIZE: usize = RecurrentHeads::MAX_KEY_SIZE;
-/// Columns of the matrix that go through the recurrence together. They do not depend on each other.
-const COLUMNS: usize = 16;
 
 /// A head's weights.
 pub struct RecurrentHead<'a> {
@@ -35,7 +33,13 @@ pub struct RecurrentToken<'a> {
 /// The matrix decays, and then learns from the key and the value by its [`Rule`]. The result is made of what it then
 /// gives for the query.
 #[inline(always)]
-pub fn recur(head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]) {
+pub fn recur(
+    passes: impl MatrixPasses,
+    head: &RecurrentHead,
+    state: &mut [f32],
+    token: RecurrentToken,
+    out: &mut [f32],
+) {
     let heads = &head.net.heads;
     let (cells, mut recent) = state.split_at_mut(heads.key_size * heads.value_size);
     let mut lines = [[0.0; MAX_SIZE]; 3];
@@ -46,31 +50,35 @@ pub fn recur(head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out
     let [query, key, value] = &mut lines;
     let query = &mut query[..heads.key_size];
     let key = &mut key[..heads.key_size];
-    let matrix = Matrix { cells: cells.as_chunks_mut().0, pitch: heads.value_size / COLUMNS };
+    let lines = [query, key, &mut value[..heads.value_size]];
     match &head.net.rule {
-        Rule::Delta(rule) => delta(head, rule, matrix, [query, key, value], token, out),
-        Rule::Mamba { .. } => mamba(head, matrix, [query, key, value], token.decay[0], out),
+        Rule::Delta(rule) => delta(passes, head, rule, cells, lines, token, out),
+        Rule::Mamba { .. } => mamba(passes, head, cells, lines, token.decay[0], out),
     }
 }
 
 #[inline(always)]
 fn convolve(taps: &[f32], bias: &[f32], recent: &mut [f32], input: &[f32], line: &mut [f32]) {
     let size = line.len();
-    let input = &input[..size];
-    for (at, (x, taps)) in line.iter_mut().zip(taps.as_chunks::<TAPS>().0).enumerate() {
-        *x = recent[at] * taps[0] + recent[size + at] * taps[1] + recent[2 * size + at] * taps[2] + input[at] * taps[3];
+    let [first, second, third, last] =
+        [&recent[..size], &recent[size..][..size], &recent[2 * size..][..size], &input[..size]];
+    for (at, (x, taps)) in line.iter_mut().zip(&taps.as_chunks::<TAPS>().0[..size]).enumerate() {
+        *x = first[at] * taps[0] + second[at] * taps[1] + third[at] * taps[2] + last[at] * taps[3];
     }
     recent.copy_within(size.., 0);
     recent[2 * size..].copy_from_slice(input);
     line.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
-    line.iter_mut().for_each(|x| *x = settle(silu(*x)));
+    for x in line {
+        *x = settle(silu(*x));
+    }
 }
 
 #[inline(always)]
 fn delta(
+    passes: impl MatrixPasses,
     head: &RecurrentHead,
     rule: &DeltaRule,
-    mut matrix: Matrix,
+    cells: &mut [f32],
     [query, key, value]: [&mut [f32]; 3],
     token: RecurrentToken,
     out: &mut [f32],
@@ -107,13 +115,10 @@ fn delta(
         (&decayed_key[..key.len()], 1.0)
     };
     let step = sigmoid(token.step);
-    let blocks = out.as_chunks_mut::<COLUMNS>().0.iter_mut().zip(value.as_chunks::<COLUMNS>().0);
-    for (block, (out, value)) in blocks.enumerate() {
-        let mut change = matrix.recall(block, asked);
-        change.iter_mut().zip(value).for_each(|(x, value)| *x = settle((value - *x * answer_decay) * step));
-        let found = matrix.learn(block, decays, key, change, query);
-        out.iter_mut().zip(found).for_each(|(out, found)| *out = settle(found));
-    }
+    passes.recall(cells, asked, out);
+    value.iter_mut().zip(&*out).for_each(|(x, known)| *x = settle((*x - known * answer_decay) * step));
+    passes.learn(cells, MatrixUpdate { decays, key, change: value }, query, out);
+    out.iter_mut().for_each(|x| *x = settle(*x));
 
     super::norm(out, head.result_weights, rule.norm);
     let gated = out.iter_mut().zip(token.gate);
@@ -124,68 +129,55 @@ fn delta(
 }
 
 #[inline(always)]
-fn mamba(head: &RecurrentHead, mut matrix: Matrix, [query, key, value]: [&[f32]; 3], time: f32, out: &mut [f32]) {
+fn mamba(
+    passes: impl MatrixPasses,
+    head: &RecurrentHead,
+    cells: &mut [f32],
+    [query, key, value]: [&mut [f32]; 3],
+    time: f32,
+    out: &mut [f32],
+) {
     let step = softplus(time + head.decay_bias[0]);
     let decays = &[exp(head.decay_rate * step); MAX_SIZE][..key.len()];
+    let change = &mut [0.0; RecurrentHeads::MAX_VALUE_SIZE][..value.len()];
+    change.iter_mut().zip(&*value).for_each(|(change, value)| *change = settle(value * step));
+    passes.learn(cells, MatrixUpdate { decays, key, change }, query, out);
     let skip = head.result_weights[0];
-    let blocks = out.as_chunks_mut::<COLUMNS>().0.iter_mut().zip(value.as_chunks::<COLUMNS>().0);
-    for (block, (out, value)) in blocks.enumerate() {
-        let mut change = *value;
-        change.iter_mut().for_each(|x| *x = settle(*x * step));
-        let found = matrix.learn(block, decays, key, change, query);
-        (0..COLUMNS).for_each(|at| out[at] = settle(found[at] + value[at] * skip));
-    }
+    out.iter_mut().zip(&*value).for_each(|(x, value)| *x = settle(*x + value * skip));
 }
 
-/// A head's matrix, in blocks of columns. Rows are summed in four parts, by their index modulo 4.
-struct Matrix<'a> {
-    cells: &'a mut [[f32; COLUMNS]],
-    /// The blocks in a row.
-    pitch: usize,
+/// A matrix's rows decay, and it adds the product of `key` and `change`.
+#[derive(Clone, Copy)]
+pub struct MatrixUpdate<'a> {
+    pub decays: &'a [f32],
+    pub key: &'a [f32],
+    pub change: &'a [f32],
 }
 
-impl Matrix<'_> {
-    /// What a block gives for a key.
-    #[inline(always)]
-    fn recall(&self, block: usize, key: &[f32]) -> [f32; COLUMNS] {
-        let mut known = [[0.0; COLUMNS]; 4];
-        for four in 0..key.len() / 4 {
-            for (row, known) in (4 * four..).zip(&mut known) {
-                let cell = self.cells[row * self.pitch + block];
-                let key = key[row];
-                (0..COLUMNS).for_each(|at| known[at] += cell[at] * key);
-            }
+/// Nearly all of the work: the passes over a head's matrix, whose rows are as long as `out`. These bodies define them,
+/// and a CPU's kernels have their own.
+pub trait MatrixPasses: Copy {
+    /// What the matrix gives for a key. Rows are summed in four parts, by their index modulo 4.
+    fn recall(self, cells: &[f32], key: &[f32], out: &mut [f32]) {
+        let mut parts = [[0.0; RecurrentHeads::MAX_VALUE_SIZE]; 4];
+        for (index, (row, key)) in cells.chunks_exact(out.len()).zip(key).enumerate() {
+            parts[index % 4].iter_mut().zip(row).for_each(|(sum, cell)| *sum += cell * key);
         }
-        total(known)
-    }
-
-    /// Decays a block's rows, and adds the product of `key` and `change`. Returns what it then gives for `query`.
-    #[inline(always)]
-    fn learn(
-        &mut self,
-        block: usize,
-        decays: &[f32],
-        key: &[f32],
-        change: [f32; COLUMNS],
-        query: &[f32],
-    ) -> [f32; COLUMNS] {
-        let mut found = [[0.0; COLUMNS]; 4];
-        for four in 0..key.len() / 4 {
-            for (row, found) in (4 * four..).zip(&mut found) {
-                let stored = &mut self.cells[row * self.pitch + block];
-                let mut cell = *stored;
-                let [decay, key, query] = [decays[row], key[row], query[row]];
-                (0..COLUMNS).for_each(|at| cell[at] = settle(cell[at] * decay + key * change[at]));
-                (0..COLUMNS).for_each(|at| found[at] += cell[at] * query);
-                *stored = cell;
-            }
+        for (at, out) in out.iter_mut().enumerate() {
+            *out = (parts[0][at] + parts[1][at]) + (parts[2][at] + parts[3][at]);
         }
-        total(found)
+    }
+
+    /// Updates the matrix, and finds what it then gives for `query`.
+    fn learn(self, cells: &mut [f32], update: MatrixUpdate, query: &[f32], out: &mut [f32]) {
+        for (row, (decay, key)) in cells.chunks_exact_mut(out.len()).zip(update.decays.iter().zip(update.key)) {
+            row.iter_mut().zip(update.change).for_each(|(cell, change)| *cell = settle(*cell * decay + key * change));
+        }
+        self.recall(cells, query, out);
     }
 }
 
-#[inline(always)]
-fn total([mut sum, second, third, fourth]: [[f32; COLUMNS]; 4]) -> [f32; COLUMNS] {
-    (0..COLUMNS).for_each(|at| sum[at] = (sum[at] + second[at]) + (third[at] + fourth[at]));
-    sum
-}
+#[derive(Clone, Copy)]
+pub struct ScalarPasses;
+
+impl MatrixPasses for ScalarPasses {}

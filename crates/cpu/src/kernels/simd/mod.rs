@@ -13,6 +13,7 @@ mod lanes;
 mod matrix;
 mod packed;
 mod quantized;
+mod recur;
 mod unpack;
 #[cfg(target_arch = "x86_64")]
 pub mod x86;
@@ -105,7 +106,7 @@ impl<S: Simd> Kernels for Vectorized<S> {
     }
 
     fn recur(&self, head: &RecurrentHead, state: &mut [f32], token: RecurrentToken, out: &mut [f32]) {
-        vectorized!(self.0, scalar::recur(head, state, token, out));
+        vectorized!(self.0, scalar::recur(recur::Passes(self.0), head, state, token, out));
     }
 
     fn index_scores(&self, queries: &[f32], weights: Option<&[f32]>, keys: &[Scored]) -> Scored {
