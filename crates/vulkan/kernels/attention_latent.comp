@@ -6,12 +6,11 @@
 // values. Each subgroup brings one page of a tile. A team of ACROSS subgroups shares M rows, and its members take turns
 // in the pages of the scores and in the patches of the values.
 //
-// A split step has no running results, which leaves registers to hold a segment between its two passes, if it KEEPS.
-// Otherwise the second pass finds it in the cache.
+// A split step has no running results, which leaves registers to hold a segment between its two passes. In any
+// other, the second pass finds the segment in the cache.
 
 #include "attention_fragments.glsl"
 
-const bool KEEPS = FLAGS != 0;
 const uint KEY_TILES = (PATCHES + STEP - 1) / STEP, VALUE_TILES = (VALUE_PATCHES + STEP - 1) / STEP;
 const uint TILE_PLANES = 2 * STEP, PITCH = TILE_PLANES + 1;
 const uint CELLS = TILE_PLANES * PAGE / LANES, QUERY_CELLS = (ROWS * TILE_PLANES + THREADS - 1) / THREADS;
@@ -25,14 +24,14 @@ shared uvec4 scores[QUERIES + ROWS * PITCH > ROWS * SCORE_PITCH ? QUERIES + ROWS
 #include "attention_weights.glsl"
 
 Address head, next_head;  // this subgroup's page of the segment, and of the next
-uvec4 cells[(KEEPS ? KEY_TILES : 1) * CELLS], query_cells[QUERY_CELLS];
+uvec4 cells[(SPLIT ? KEY_TILES : 1) * CELLS], query_cells[QUERY_CELLS];
 Left(float16_t) weights[SEGMENT_PAGES * DEEP];
 Fragment(float) own_scores[OWN_PAGES * WIDE], total[SPLIT ? 1 : VALUE_TILES * OWN_STEP * WIDE];
 uint segment;
 
 #define THREAD (gl_SubgroupID * LANES + gl_SubgroupInvocationID)
 #define FIRST_ROW (gl_SubgroupID / ACROSS * M)
-#define CELL(index, i) cells[(KEEPS ? (index) * CELLS : 0) + (i)]
+#define CELL(index, i) cells[(SPLIT ? (index) * CELLS : 0) + (i)]
 
 // The page or patch that is this member's at an index, and where a fragment of one starts.
 uint own(uint index) { return index * ACROSS + gl_SubgroupID % ACROSS; }
@@ -52,12 +51,13 @@ void fetch(Address page, uint index) {
     }
 }
 
-void fetch_first(uint index) { fetch(head, index); }
+void fetch_to_keep(uint index) { fetch(head, index); }
 
+// An offset that no compiler knows to be zero keeps the queries of all tiles from staying in registers.
 void fetch_queries(uint index) {
     EACH(i, QUERY_CELLS) {
         uint cell = i * THREADS + THREAD;
-        query_cells[i] = query_cell(cell / TILE_PLANES % ROWS, plane_of(index, cell % TILE_PLANES));
+        query_cells[i] = query_cell(cell / TILE_PLANES % ROWS, plane_of(index, cell % TILE_PLANES) + (segment >> 31));
     }
 }
 
@@ -75,8 +75,7 @@ void score_tile(uint index) {
         uint cell = i * THREADS + THREAD;
         if (cell < ROWS * TILE_PLANES) tile[QUERIES + cell / TILE_PLANES * PITCH + cell % TILE_PLANES] = query_cells[i];
     }
-    if (!KEEPS) fetch(head, (index + 1) % KEY_TILES);
-    else if (index >= VALUE_TILES && segment + 1 < end_segment) fetch(next_head, index);
+    if (!SPLIT) fetch(head, (index + 1) % KEY_TILES);
     if (index + 1 < KEY_TILES) fetch_queries(index + 1);
     barrier();
     EACH(piece, STEP * DEEP) if (index * STEP * DEEP + piece < PATCHES * DEEP) {
@@ -106,8 +105,8 @@ void weigh_segment() {
 void sum_tile(uint index) {
     store(index);
     bool is_last = index + 1 == VALUE_TILES;
-    if (!KEEPS && !is_last) fetch(head, index + 1);
-    else if (segment + 1 < end_segment) fetch(next_head, KEEPS ? index : 0);
+    if (!SPLIT && !is_last) fetch(head, index + 1);
+    if (!SPLIT && is_last && segment + 1 < end_segment) fetch(next_head, 0);
     if (is_last) fetch_queries(0);
     barrier();
     EACH(at, OWN_STEP * WIDE) if (has_patch(index * OWN_STEP + at / WIDE)) {
@@ -142,8 +141,9 @@ void store_totals(uint index) { carry_tile(index, false); }
 
 void main() {
     if (!find_item()) return;
+    segment = first_segment;
     head = head_in_page(first_segment * SEGMENT_PAGES + gl_SubgroupID, 0);
-    CALL_FOR(KEEPS ? KEY_TILES : 1, fetch_first);
+    if (!SPLIT) fetch(head, 0);
     fetch_queries(0);
     find_results(THREAD);
     EACH(item, ROW_ITEMS) state[item] = vec2(LOWEST, 0.0);
@@ -151,10 +151,15 @@ void main() {
     if (resumes()) carry_states(THREAD, true, 0);
     if (!SPLIT) { CALL_FOR(VALUE_TILES, start_totals); }
 
-    for (segment = first_segment; segment < end_segment; segment++) {
+    for (; segment < end_segment; segment++) {
         next_head = head_in_page((segment + 1) * SEGMENT_PAGES + gl_SubgroupID, 0);
         EACH(at, OWN_PAGES * WIDE) own_scores[at] = Fragment(float)(0.0);
-        CALL_FOR(KEY_TILES, score_tile);
+        if (SPLIT) {
+            CALL_FOR(KEY_TILES, fetch_to_keep);
+            CALL_FOR(KEY_TILES, score_tile);
+        } else {
+            [[dont_unroll]] for (uint index = 0; index < KEY_TILES; index++) score_tile(index);
+        }
         weigh_segment();
         CALL_FOR(VALUE_TILES, sum_tile);
         if (SPLIT) carry_states(THREAD, false, (segment - first_segment) * HEADS);

@@ -27,11 +27,7 @@ pub enum Method {
         team: usize,
     },
     /// The one kernel on matrix units for latent attention.
-    Latent {
-        units: MatrixUnits,
-        /// Whether a split step has the registers to keep a segment from its scores to its values.
-        keeps: bool,
-    },
+    Latent(MatrixUnits),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,7 +46,7 @@ impl ItemKernel {
         let fills = |heads: &usize| gqa_ratio.is_multiple_of(*heads) && rows % heads <= rows / 32;
         let heads = match method {
             Method::Tiles { .. } => (2..=gqa_ratio).rfind(fills).unwrap_or(1),
-            Method::Threads | Method::MatrixUnits(_) | Method::Latent { .. } => gqa_ratio,
+            Method::Threads | Method::MatrixUnits(_) | Method::Latent(_) => gqa_ratio,
         };
         let tokens = (rows / heads).max(1);
         Self { method, rows: if method == Method::Threads { rows.min(tokens * heads) } else { rows }, tokens }
@@ -67,9 +63,9 @@ impl ItemKernel {
         if matches!(self.method, Method::Tiles { .. }) { self.rows } else { 2 * self.rows }
     }
 
-    /// Whether a workgroup of a split step reads each byte of KV once. Most read a latent again as the values.
+    /// Whether a workgroup of a split step reads each byte of KV once. Threads read a latent again as the values.
     pub fn reads_once(self, heads: &Heads) -> bool {
-        heads.latent.is_none() || matches!(self.method, Method::Latent { keeps: true, .. })
+        heads.latent.is_none() || matches!(self.method, Method::Latent(_))
     }
 
     pub fn items(self, runs: &[Run]) -> usize {
@@ -171,9 +167,8 @@ fn fits_on_units(hardware: Hardware, head_size: usize, rows: usize) -> bool {
 /// The method of attention_latent.comp with two teams, and with four if their results fit the registers and their scores
 /// the shared memory.
 fn latent_kernels(hardware: Hardware, units: MatrixUnits) -> Vec<(Method, usize)> {
-    let method = Method::Latent { units, keeps: hardware.has_many_registers };
     let has_four = hardware.has_many_registers && 4 * units.m * (528 + 12) + 64 <= hardware.shared_bytes;
-    [2].into_iter().chain(has_four.then_some(4)).map(|teams| (method, teams * units.m)).collect()
+    [2].into_iter().chain(has_four.then_some(4)).map(|teams| (Method::Latent(units), teams * units.m)).collect()
 }
 
 /// The method and the rows of attention_tiles.comp, if heads of this size fit its registers and its shared memory.

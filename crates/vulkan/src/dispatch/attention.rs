@@ -155,11 +155,8 @@ impl Step<'_> {
                 .with([(Setting::Step, step), (Setting::Across, team)])
                 .with([(Setting::SameLayout, self.features.matrix_layout.into())]),
             Method::MatrixUnits(units) => on_units(Shader::AttentionUnits, units),
-            Method::Latent { units, keeps } => on_units(Shader::AttentionLatent, units).with([
-                (Setting::Step, LATENT_STEP),
-                (Setting::Across, SUBGROUPS * units.m / rows),
-                (Setting::Flags, (keeps && is_split).into()),
-            ]),
+            Method::Latent(units) => on_units(Shader::AttentionLatent, units)
+                .with([(Setting::Step, LATENT_STEP), (Setting::Across, SUBGROUPS * units.m / rows)]),
             Method::Threads => {
                 let teams = if rows > 4 && rows.is_multiple_of(2) { 2 } else { 1 };
                 self.kernel(Shader::Attention, SEGMENT).with([(Setting::Items, teams)])
