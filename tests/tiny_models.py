@@ -14,7 +14,7 @@ FOLDER/NAME, as its family is published. A model has a tokenizer and a chat temp
 
 Where the converter drops a setting, `expected-gguf.json` has the same for the model that the GGUF file describes.
 
-Some models also have the quantized forms in `tiny/quantized.py`, without `expected.json`.
+Some models also have the quantized forms in `tiny/quantized.py`, or their recipe's `forms`, without `expected.json`.
 
 The weights are random, and large enough that every part of a model shows in its output.
 """
@@ -86,6 +86,11 @@ def make_model(recipe, vocabulary, folder):
     if recipe.publish:
         checkpoints.rewrite(folder, recipe.publish)
     (folder / "expected.json").write_text(json.dumps(expected))
+    for form in recipe.forms:
+        other = emptied(folder.with_name(f"{folder.name}-{form.suffix}"))
+        model.save_pretrained(other, **form.saving)
+        if form.publish:
+            checkpoints.rewrite(other, form.publish)
     if recipe.gguf_settings:
         expected = record(build(recipe, vocabulary, recipe.gguf_settings), vocabulary.tokenizer)
         (folder / "expected-gguf.json").write_text(json.dumps(expected))
@@ -131,7 +136,8 @@ def main():
             if recipe.saving.get("save_original_format") is False and not recipe.publish:
                 folder = Path(scratch) / recipe.name
                 make_model(dataclasses.replace(recipe, saving={}), vocabulary, folder)
-            converter.model(folder, root / f"{recipe.name}.gguf", recipe.stored_type, vocabulary.pre)
+            if recipe.has_gguf:
+                converter.model(folder, root / f"{recipe.name}.gguf", recipe.stored_type, vocabulary.pre)
         for form in [form for form in quantized.QUANTIZED if form.base == recipe.name]:
             make_quantized(form, root, converter, vocabulary)
         for adapter in [adapter for adapter in ADAPTERS if adapter.base == recipe.name]:

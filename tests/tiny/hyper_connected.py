@@ -11,7 +11,8 @@ import transformers
 
 from . import checkpoints, weights
 from .checkpoints import renamed, without
-from .recipes import QWEN35_EXPERTS, WINDOW, Recipe
+from .quantized import BLOCKS, FP8
+from .recipes import QWEN35_DENSE, QWEN35_EXPERTS, WINDOW, Form, Recipe
 from .vocabularies import END, TEXT, byte_level
 from .weights import around, matrix
 
@@ -30,7 +31,6 @@ SHARED = {
     "pad_token_id": None,
 }
 QWEN4 = {
-    **QWEN35_EXPERTS,
     "layer_types": [LINEAR, INDEXED, LINEAR, INDEXED],
     "output_gate_type": "sigmoid",
     "hc_lowrank": 32,
@@ -39,6 +39,10 @@ QWEN4 = {
     "indexer_head_dim": 64,
     "indexer_budget": 32,
     "indexer_compress_ratio": 4,
+}
+FLASH_NEXT = {
+    **QWEN35_EXPERTS,
+    **QWEN4,
     "ple_layer_ids": [3],
     "eos_token_id": 0,  # must be given, and is then replaced by the vocabulary's
     "heads_per_ngram": 2,
@@ -167,6 +171,27 @@ def deepseek4(config, tensors):
     return without(config, *later) | own, tensors
 
 
+def qwen4_fp8(config, tensors):
+    """All shards of the n-gram table share one scale."""
+    config, tensors = qwen4(config, tensors)
+    shards = [name for name in tensors if ".shard_" in name]
+    scale = max(tensors[name].abs().max() for name in shards) / 400
+    tensors |= {name: (tensors[name].float() / scale).to(FP8) for name in shards}
+    tensors[shards[0].replace("shard_0.weight", "weight_scale")] = scale[None]
+    return config | {"quantization_config": BLOCKS}, tensors
+
+
+def deepseek4_fp8(config, tensors):
+    """With the dense matrices as they are published: a power of two for each block."""
+    config, tensors = deepseek4(config, tensors)
+    for name in [name for name in tensors if re.search(r"(attn\.w|indexer\.wq|shared_experts)", name)]:
+        weight = tensors[name].float()
+        scales = 2 ** (torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448).log2().ceil()
+        each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: weight.shape[0], : weight.shape[1]]
+        tensors |= {name: (weight / each).to(FP8), name.replace(".weight", ".scale"): scales.to(torch.float8_e8m0fnu)}
+    return config | {"quantization_config": BLOCKS | {"scale_fmt": "ue8m0", "expert_dtype": "fp4"}}, tensors
+
+
 def glm5(config, tensors):
     """The published settings have older names, and the multi-token block is one more layer."""
     text = config["text_config"]
@@ -210,20 +235,32 @@ def glm_vocabulary():
     return vocabulary
 
 
+# As transformers saves a model, and with the tensors as it holds them.
+UNPUBLISHED = [Form("saved", {}), Form("held", {"save_original_format": False})]
 RECIPES = [
     Recipe(
         "qwen4exp",
         "qwen4_exp_text",
-        QWEN4,
+        FLASH_NEXT,
         saving={"save_original_format": False},
         vocabulary=partial(byte_level, "qwen35"),
         rules=QWEN4_RULES,
         seed=28,
         publish=qwen4,
+        forms=[*UNPUBLISHED, Form("fp8", {"save_original_format": False}, qwen4_fp8)],
         # No n-gram reaches back beyond this token.
         text=TEXT.replace(" Nobody", f"{END}Nobody"),
     ),
-    Recipe("deepseek4", "deepseek_v4", DEEPSEEK4, rules=DEEPSEEK4_RULES, seed=8, publish=deepseek4),
+    Recipe(
+        "deepseek4",
+        "deepseek_v4",
+        DEEPSEEK4,
+        rules=DEEPSEEK4_RULES,
+        seed=8,
+        publish=deepseek4,
+        forms=[*UNPUBLISHED, Form("fp8", {}, deepseek4_fp8)],
+    ),
+    Recipe("qwen4", "qwen4_text", QWEN35_DENSE | QWEN4, rules=QWEN4_RULES, has_gguf=False),
     Recipe(
         "glm5-next",
         "glm5_next_text",
@@ -232,6 +269,7 @@ RECIPES = [
         rules=GLM5_RULES,
         seed=39,
         publish=glm5,
+        forms=UNPUBLISHED,
         from_config=with_image_tower,
     ),
 ]

@@ -144,6 +144,14 @@ QWEN3NEXT = {
 }
 
 
+class Form(NamedTuple):
+    """Another folder of a recipe's model, with only its settings and weights."""
+
+    suffix: str
+    saving: dict
+    publish: Callable | None = None
+
+
 @dataclass
 class Recipe:
     name: str
@@ -157,6 +165,8 @@ class Recipe:
     publish: Callable | None = None  # one of `checkpoints`
     # What llama.cpp assumes in place of settings that its converter drops.
     gguf_settings: dict = field(default_factory=dict)
+    has_gguf: bool = True
+    forms: list[Form] = field(default_factory=list)
     text: str = TEXT  # which the prompt is the start of
     from_config: Callable = transformers.AutoModelForCausalLM.from_config
 

@@ -50,6 +50,8 @@ pub(crate) enum Source {
     Planes(Arc<[Planes]>),
     /// GGUF's blocks without the factor that starts them in the view. That is 1, or a vector has it for each matrix.
     Factored { blocks: FileOffset, factors: Option<Arc<Tensor>> },
+    /// The rows of several matrices, each with the number of its first row.
+    Joined(Arc<[(usize, Tensor)]>),
     /// Signed integers of `size` bytes, which the view has as F32.
     Integers { at: FileOffset, size: usize },
     /// Bytes that no file holds.
@@ -98,6 +100,17 @@ impl Tensor {
                 for (matrix, run) in split(rows, self.rows) {
                     let out = &mut out[in_out(run.start)..in_out(run.end)];
                     self.read_factored(shards, *blocks, run.start, values[matrix % values.len()], out)?;
+                }
+            }
+            Source::Joined(parts) => {
+                let skipped = parts.partition_point(|(first, _)| *first <= start) - 1;
+                for (first, part) in parts[skipped..].iter().take_while(|(first, _)| *first < rows.end) {
+                    let run = start.max(*first)..rows.end.min(first + part.rows);
+                    part.read(
+                        shards,
+                        run.start - first..run.end - first,
+                        &mut out[in_out(run.start)..in_out(run.end)],
+                    )?;
                 }
             }
             Source::Integers { at, size } => {

@@ -88,8 +88,10 @@ impl Tensor {
     /// Whether GGUF keeps this tensor as F32 in a file of any type. Such tensors are small and sensitive, and
     /// llama.cpp has no kernels for some of them in other types.
     pub(crate) fn needs_full_precision(&self) -> bool {
-        const NAMES: KeyPatterns =
-            KeyPatterns("*.bias *.ffn_gate_inp.weight *.ssm_conv1d* *.ssm_a *.ssm_d *.ssm_norm.weight");
+        const NAMES: KeyPatterns = KeyPatterns(
+            "*.bias *.ffn_gate_inp.weight *.ssm_conv1d* *.ssm_a *.ssm_d *.ssm_norm.weight *_fn.weight *_ape.weight
+             *.indexer.proj.weight",
+        );
         self.rows * self.stack == 1 || NAMES.matches(&self.name) || is_index_table(&self.name)
     }
 }

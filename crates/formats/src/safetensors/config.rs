@@ -22,7 +22,7 @@ const KEYS: JsonKeys = JsonKeys {
         "*rope* *rotary* *alibi* *position* *attn* *attention* *window* *causal* *head* *layer* *norm* *expert* *moe*
          *rout* *mlp* *ffn* *gat* *_act *activation* *glu* *scal* *multiplier* *factor* *softcap* *_cap *clip* *clamp*
          *limit* *residual* *emb* *logit* *qk* *kv* *bias* *quant* *weights* *sink* *mup* *_eps *epsilon* *_dim *hidden*
-         *ssm* *conv_* use_*",
+         *ssm* *conv_* use_* index* hc_* ple_* ngram_* engram* compress_*",
     ),
     harmless: KeyPatterns(concat!(
         // How the model was trained, or how a library is to run it.
@@ -33,7 +33,7 @@ const KEYS: JsonKeys = JsonKeys {
         "*_token_id *_token_index *vision* *image* *video* *audio* mm_* ",
         // What the tensors tell.
         "bias attention_bias mlp_bias qkv_bias *intermediate_size num_experts num_local_experts num_experts_per_tok mtp_*
-         num_nextn_predict_layers ",
+         num_nextn_predict_layers dspark_* ",
         // Left over from other families. transformers reads them for none of ours.
         "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers n_positions tie_weights",
     )),
@@ -73,7 +73,8 @@ impl Config {
         let mut map = entries((family.defaults)());
         map.extend(outer.map.clone());
         map.extend(outer.object("text_config")?.map);
-        let fields = Fields::new(path, map);
+        let mut fields = Fields::new(path, map);
+        (family.rewrite)(&mut fields)?;
         family.harmless.iter().for_each(|name| fields.read.note(name));
         entries((family.defaults)()).keys().for_each(|name| fields.read.note(name));
 

@@ -10,11 +10,15 @@ use super::json_at;
 use crate::disk::Shard;
 use crate::planes::Dtype;
 use crate::source::{FileOffset, Source};
-use crate::{BlockType, Error, Tensor};
+use crate::{BlockType, Error, KeyPatterns, Tensor};
 
 const LENGTH_BYTES: u64 = 8;
 /// The largest models have about 500 experts in a layer.
 pub(super) const MAX_EXPERTS: usize = 4096;
+
+/// The tensors that hold indices, or the constants of a hash.
+const INTEGERS: KeyPatterns =
+    KeyPatterns("*.tid2eid *.layer_multipliers *.ngram_heads_offsets *.ngram_heads_vocab_sizes");
 
 /// A tensor as its file has it, known to lie within that file.
 pub(super) struct Stored {
@@ -29,6 +33,10 @@ impl Stored {
     /// Refuses a tensor that has no values by itself.
     pub fn entry(&self, shard: &Shard) -> Result<Entry, Error> {
         let kind = match self.dtype {
+            Dtype::I32 | Dtype::I64 if INTEGERS.matches(&self.name) => {
+                let source = Source::Integers { at: self.at, size: self.dtype.bytes() };
+                return Ok(Entry { name: self.name.clone(), kind: BlockType::F32, shape: self.shape.clone(), source });
+            }
             Dtype::F32 => BlockType::F32,
             Dtype::F16 => BlockType::F16,
             Dtype::BF16 => BlockType::BF16,
@@ -80,6 +88,20 @@ impl Entry {
             _ => return None,
         };
         Some(Tensor { name, kind: self.kind, columns, rows, stack, source: self.source.clone() })
+    }
+
+    /// The rows of all `parts` as one matrix, or `None` unless they are matrices of one type and width.
+    pub fn joined(name: &str, parts: &[Self]) -> Option<Self> {
+        let first = parts.first()?;
+        let mut rows = 0;
+        let mut matrices = Vec::new();
+        for part in parts {
+            let fits = part.kind == first.kind && part.shape.len() == 2 && part.shape.last() == first.shape.last();
+            matrices.push((rows, part.tensor(part.name.clone()).filter(|_| fits)?));
+            rows += part.shape[0];
+        }
+        let shape = vec![rows, first.shape[1]];
+        Some(Self { name: name.into(), kind: first.kind, shape, source: Source::Joined(matrices.into()) })
     }
 
     pub fn misshapen(&self, folder: &Path) -> Error {

@@ -43,7 +43,9 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     }
     let mut config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
-    let entries = quantized::join(folder, &shards, &config.quantization, &read_entries(&shards, &index)?)?;
+    let mut stored = read_entries(&shards, &index)?;
+    stored.retain(|tensor| !config.family.unused.matches(names::unwrapped(&tensor.name)));
+    let mut entries = quantized::join(folder, &shards, &config.quantization, &stored)?;
     let plain_names = entries.iter().map(|entry| (config.family.plain_name)(&entry.name));
     let last_mtp_layer = plain_names.filter_map(|name| names::mtp_layer(&name, config.layers)).max();
     config.mtp_layers = last_mtp_layer.map_or(0, |last| last.min(MAX_LAYERS) + 1);
@@ -51,6 +53,7 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
     let divisors = if config.family.has_rope { rope::convert(&config, &mut settings)? } else { None };
     let from_fields = (config.family.tensors)(&config)?;
     config.refuse_unread()?;
+    (config.family.gather)(&config, &shards, &mut entries, &mut settings)?;
     generation::convert(folder, &config.fields, &mut settings)?;
     let mut tensors = tensors::convert(folder, &shards, &Layout::new(config.family, &settings), config.tied, &entries)?;
     config.check_biases(&mut tensors)?;

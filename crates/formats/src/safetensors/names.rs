@@ -55,6 +55,13 @@ pub(super) enum Transform {
     /// The two stacks that [`Expansion`] makes of one matrix.
     LatentKeys,
     LatentValues,
+    /// All outputs but those of the last index head, and those.
+    IndexQueries,
+    IndexKeys,
+    /// The stored type, for a matrix that other families have as F32.
+    AsStored,
+    /// F32, for a matrix that other families have as it is stored.
+    Widened,
     /// Matrices that are stored with a row for each input.
     Transposed(&'static Transform),
 }
@@ -135,7 +142,7 @@ pub(super) fn mtp_layer(name: &str, layers: usize) -> Option<usize> {
 }
 
 /// Multimodal models nest these two in either order.
-fn unwrapped(mut name: &str) -> &str {
+pub(super) fn unwrapped(mut name: &str) -> &str {
     while let Some(rest) = name.strip_prefix("model.").or_else(|| name.strip_prefix("language_model.")) {
         name = rest;
     }
@@ -157,6 +164,7 @@ pub(super) struct Layout {
     heads: usize,
     kv_heads: usize,
     head_size: usize,
+    index_head_size: usize,
     pub delta_key_heads: usize,
     delta_value_heads: usize,
     delta_key_size: usize,
@@ -175,6 +183,7 @@ impl Layout {
             heads,
             kv_heads: count("attention.head_count_kv").unwrap_or(heads),
             head_size: count("attention.key_length").or(or_zero("embedding_length").checked_div(heads)).unwrap_or(0),
+            index_head_size: or_zero("attention.indexer.key_length"),
             delta_key_heads: or_zero("ssm.group_count"),
             delta_value_heads: or_zero("ssm.time_step_rank"),
             delta_key_size: or_zero("ssm.state_size"),
@@ -236,6 +245,13 @@ impl Layout {
         Some(match transform {
             Rotated if self.family.interleaves_heads => whole_heads().map(|_| vec![halves])?,
             Same | Rotated | Transform::PlusOne | Transform::TiledInputs => vec![],
+            Transform::AsStored | Transform::Widened => vec![],
+            Transform::IndexQueries | Transform::IndexKeys => {
+                let queries =
+                    (exactly(outputs, self.index_head_size).filter(|&heads| heads > 1)? - 1) * self.index_head_size;
+                let part = if transform == Transform::IndexKeys { queries..outputs } else { 0..queries };
+                vec![Selection::Part { period: outputs, part }]
+            }
             Half(index) => {
                 let half = exactly(outputs, 2)?;
                 vec![Selection::Part { period: outputs, part: index * half..(index + 1) * half }]

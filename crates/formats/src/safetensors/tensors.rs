@@ -9,7 +9,7 @@ use super::names::{Layout, Target, Transform, numbered};
 use crate::disk::Shard;
 use crate::model_file::all_rows_match;
 use crate::source::Source;
-use crate::{Error, Tensor};
+use crate::{Error, KeyPatterns, Tensor};
 
 const EMBEDDING: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -69,11 +69,14 @@ fn arranged(layout: &Layout, Target { name, transform, .. }: Target, entry: &Ent
     let is_vector = entry.shape.len() == 1 || stored.name.ends_with(".bias");
     let tensor = layout.arrange_inputs(transform, layout.arrange_outputs(transform, stored, is_vector)?)?;
     // A delta net's own norm is the one without an offset.
-    let is_norm = tensor.name.ends_with("norm.weight") && !tensor.name.ends_with(".ssm_norm.weight");
+    let is_norm =
+        KeyPatterns("*norm.weight *.ple_norm_*").matches(&tensor.name) && !tensor.name.ends_with(".ssm_norm.weight");
     Some(match transform {
         Transform::Decay(_) => tensor.mapped(|logarithm| -libm::expf(logarithm)),
         Transform::StackedKernel(_) => Tensor { rows: 1, stack: tensor.rows, ..tensor.mapped(|value| value) },
         Transform::PlusOne => tensor.mapped(|weight| weight + 1.0),
+        Transform::AsStored => tensor,
+        Transform::Widened => tensor.mapped(|value| value),
         _ if is_norm && layout.family.offsets_norms => tensor.mapped(|weight| weight + 1.0),
         _ if tensor.needs_full_precision() => tensor.mapped(|value| value),
         _ => tensor,

@@ -11,19 +11,20 @@ use tempfile::TempDir;
 use crate::{assert_refused, bytes, edited, tiny, values};
 
 #[rustfmt::skip]
-const MODELS: [&str; 28] = [
+const MODELS: [&str; 30] = [
     "llama", "qwen2", "qwen3", "qwen3moe", "granitemoe", "mistral", "internlm2", "gemma3", "gemma4", "gemma4moe",
     "gemma4-unified", "gpt-oss", "gpt-oss-bf16", "qwen35", "qwen35moe", "qwen3next", "nemotron-h-moe",
     "glm4moe", "minimax-m2", "laguna", "muse-glimmer", "mistral3", "smollm3", "glm4v-moe", "laguna-m",
     "deepseek2", "deepseek3", "glm4moe-lite",
+    "deepseek4", "glm5-next",
 ];
 
-fn both(name: &str) -> [ModelFile; 2] {
+pub fn both(name: &str) -> [ModelFile; 2] {
     [name.into(), format!("{name}.gguf")].map(|name| ModelFile::open(&tiny(&name)).unwrap())
 }
 
 /// The settings that follow the architecture's name, without it.
-fn own_settings(file: &ModelFile) -> Settings {
+pub fn own_settings(file: &ModelFile) -> Settings {
     let prefix = format!("{}.", file.settings().string("general.architecture").unwrap().unwrap());
     let mut own = Settings::new();
     for (key, value) in file.settings().iter() {
@@ -33,7 +34,7 @@ fn own_settings(file: &ModelFile) -> Settings {
 }
 
 /// A tiny model with a change to the settings of its text model.
-fn variant(name: &str, change: impl FnOnce(&mut Json)) -> TempDir {
+pub fn variant(name: &str, change: impl FnOnce(&mut Json)) -> TempDir {
     edited(name, "config.json", |config| match config.get_mut("text_config") {
         Some(text) => change(text),
         None => change(config),
@@ -237,6 +238,9 @@ fn a_familys_variants_are_refused_by_name() {
 #[test]
 fn no_count_in_a_config_causes_a_panic() {
     for name in [
+        "qwen4exp",
+        "deepseek4",
+        "glm5-next",
         "internlm2",
         "gemma3",
         "gemma4",

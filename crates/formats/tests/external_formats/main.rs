@@ -6,6 +6,7 @@ mod codecs;
 mod common;
 mod families;
 mod gguf;
+mod hyper_connected;
 mod latent;
 mod mutation;
 mod quantized;

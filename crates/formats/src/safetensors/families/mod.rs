@@ -1,12 +1,13 @@
 //! What differs among the architectures when they are converted.
 
 mod deepseek2;
+mod deepseek4;
 mod experts;
 mod gemma;
 mod glm4_moe;
+mod glm5;
 mod gpt_oss;
 mod internlm2;
-#[expect(dead_code, reason = "no family has such layers")]
 mod kda;
 mod laguna;
 mod latent;
@@ -15,6 +16,8 @@ mod mistral3;
 mod muse_glimmer;
 mod nemotron_h;
 mod qwen35;
+mod qwen4;
+mod sinkhorn;
 mod smollm3;
 
 use std::borrow::Cow;
@@ -24,8 +27,13 @@ use serde_json::{Value as Json, json};
 
 use super::config::{Config, USE_ANOTHER};
 use super::fields::Fields;
+use super::header::Entry;
 use super::names::TensorName;
-use crate::{Error, Settings, Tensor};
+use crate::disk::Shard;
+use crate::{Error, KeyPatterns, Settings, Tensor};
+
+/// Joins the stored tensors that are one in GGUF, and takes out those that are settings there.
+type Gather = fn(&Config, &[Shard], &mut Vec<Entry>, &mut Settings) -> Result<(), Error>;
 
 pub(super) struct Family {
     /// The values of `model_type`. A multimodal model's comes before its text model's.
@@ -37,6 +45,8 @@ pub(super) struct Family {
     pub fixed: fn() -> Json,
     /// Fields that change nothing in this family, although they would in another.
     pub harmless: &'static [&'static str],
+    /// Gives fields the one form that the rest reads, where they come in several.
+    pub rewrite: fn(&mut Fields) -> Result<(), Error>,
     /// Counts beyond those of all models: GGUF's key, and the names that it has had in `config.json`.
     pub counts: &'static [(&'static str, &'static [&'static str])],
     /// Sets the family's other keys.
@@ -47,6 +57,9 @@ pub(super) struct Family {
     pub tensors: fn(&Config) -> Result<Vec<Tensor>, Error>,
     /// Parameters of RoPE that `settings` reads, or that change nothing in this family.
     pub rope_fields: &'static [&'static str],
+    /// Stored tensors that the view leaves out.
+    pub unused: KeyPatterns,
+    pub gather: Gather,
     /// Whether GGUF interleaves the halves of each head's query and key rows.
     pub interleaves_heads: bool,
     /// Whether the model adds one to its norms' weights, which GGUF has done already.
@@ -69,11 +82,14 @@ const LLAMA: Family = Family {
     defaults: || json!({}),
     fixed: || json!({"hidden_act": "silu", "use_sliding_window": false}),
     harmless: &[],
+    rewrite: |_| Ok(()),
     counts: &[],
     settings: |_, _| Ok(()),
     names: &[],
     tensors: |_| Ok(Vec::new()),
     rope_fields: &[],
+    unused: KeyPatterns::NONE,
+    gather: |_, _, _, _| Ok(()),
     interleaves_heads: true,
     offsets_norms: false,
     partial_rope: false,
@@ -99,7 +115,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 24] = [
+pub(super) static FAMILIES: [Family; 29] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -133,6 +149,11 @@ pub(super) static FAMILIES: [Family; 24] = [
     gemma::GEMMA4_UNIFIED,
     gpt_oss::GPT_OSS,
     internlm2::INTERNLM2,
+    qwen4::FLASH_NEXT,
+    qwen4::MOE,
+    qwen4::DENSE,
+    deepseek4::DEEPSEEK4,
+    glm5::GLM5,
     glm4_moe::GLM4_MOE,
     minimax_m2::MINIMAX_M2,
     laguna::LAGUNA,
@@ -185,6 +206,16 @@ fn layers_of_kind(config: &Config, other: &str, period: usize) -> Result<Vec<boo
         return Err(Error::refused(&config.fields.path, cause, USE_ANOTHER));
     }
     Ok(kinds.iter().map(|kind| kind == other).collect())
+}
+
+/// For the families whose every layer of attention has an indexer. That kind of layer has had several names.
+fn rename_indexed_layers(fields: &mut Fields) -> Result<(), Error> {
+    for kind in fields.map.get_mut("layer_types").and_then(Json::as_array_mut).into_iter().flatten() {
+        if matches!(kind.as_str(), Some("indexed_attention" | "qwen_sparse_attention" | "deepseek_sparse_attention")) {
+            *kind = json!("full_attention");
+        }
+    }
+    Ok(())
 }
 
 fn all_but_every(period: usize, layers: usize) -> Vec<bool> {

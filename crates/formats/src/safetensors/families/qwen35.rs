@@ -44,7 +44,7 @@ pub(super) const NEXT: Family = Family {
     architecture: "qwen3next",
     fixed: || json!({"hidden_act": "silu", "norm_topk_prob": true, "use_sliding_window": false}),
     harmless: &["sliding_window", "mlp_only_layers", "decoder_sparse_step"],
-    settings: delta_nets,
+    settings: |config, settings| delta_nets(config, settings).map(drop),
     names: &[NEXT_NAMES, NAMES],
     ..MOE
 };
@@ -59,7 +59,7 @@ const NEXT_NAMES: &[TensorName] = &[
     rename("linear_attn.out_proj", "ssm_out", Same),
 ];
 
-const NAMES: &[TensorName] = &[
+pub(super) const NAMES: &[TensorName] = &[
     rename("post_attention_layernorm", "post_attention_norm", Same),
     rename("linear_attn.in_proj_qkv", "attn_qkv", TiledAfterKeys),
     rename("linear_attn.in_proj_z", "attn_gate", Tiled),
@@ -94,8 +94,11 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
         config.fields.expect("output_gate_type", json!("swish"))?;
     }
     delta_nets(config, settings)?;
+    rope_sections(config, settings)
+}
 
-    // How pairs are shared among time, height and width. All three are the same for text, but llama.cpp wants it.
+/// How pairs are shared among time, height and width. All three are the same for text, but llama.cpp wants it.
+pub(super) fn rope_sections(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     let mut sections: Vec<i32> =
         rope::parameters(&config.fields)?.optional("mrope_section")?.unwrap_or(vec![11, 11, 10]);
     sections.resize(4, 0);
@@ -103,7 +106,8 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     Ok(())
 }
 
-fn delta_nets(config: &Config, settings: &mut Settings) -> Result<(), Error> {
+/// Returns whether each layer is one.
+pub(super) fn delta_nets(config: &Config, settings: &mut Settings) -> Result<Vec<bool>, Error> {
     let count = |name| config.fields.required::<u16>(name).map(u32::from);
     for (key, name) in [
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),
@@ -117,6 +121,6 @@ fn delta_nets(config: &Config, settings: &mut Settings) -> Result<(), Error> {
     config.set(settings, "ssm.inner_size", count("linear_num_value_heads")? * count("linear_value_head_dim")?);
     let mut recurrent = layers_of_kind(config, "linear_attention", count("full_attention_interval")? as usize)?;
     recurrent.resize(config.layers + config.mtp_layers, false);
-    config.set(settings, "attention.recurrent_layers", recurrent);
-    Ok(())
+    config.set(settings, "attention.recurrent_layers", recurrent.clone());
+    Ok(recurrent)
 }

@@ -95,7 +95,9 @@ impl<'a> Finder<'a> {
         } else if weight.ends_with(".weight") || weight.ends_with("_proj") {
             let module = weight.strip_suffix(".weight").unwrap_or(weight);
             let names = [format!("{weight}_scale_inv"), format!("{weight}_scale"), format!("{module}.scale")];
-            let scales = names.iter().find_map(|name| self.take(name));
+            // The shards of a table share one scale.
+            let shared = module.rsplit_once(".shard_").map(|(table, _)| format!("{table}.weight_scale"));
+            let scales = names.iter().chain(&shared).find_map(|name| self.take(name));
             scales.map(|scales| self.by_rows(codes, weight, scales)).transpose()
         } else {
             Ok(None)
