@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def test_a_model_that_the_disk_has_no_room_for_is_refused(hub, user):
     error = user.error("pull", "owner/tiny")
     assert "no room" in error and str(user.cache) in error and "HF_HOME" in error
     assert hub.storage.requests == []
+
+
+def test_a_model_that_the_budgets_cannot_hold_is_refused_before_its_download(hub, user):
+    hub.publish({"m-Q8_0.gguf": gguf("m", LARGE)})
+    (user.home / "text").write_text("a")
+    for command in [["run", "-p", "a"], ["serve"], ["plan"], ["bench"], ["perplexity", "-f", "text"]]:
+        error = user.error(*command, "owner/tiny", "--device", "cpu", "--ram", "8MiB")
+        assert re.search(r"needs at least [\d.]+ MiB of RAM .* is 8(\.0+)? MiB", error), error
+        assert not user.repository.exists() and list(user.temporary.iterdir()) == []
+    user.run("run", "owner/tiny", "-p", "a", "--raw", "-n", "1", "--device", "cpu")
 
 
 def test_a_gated_repository_says_what_is_lacking(hub, user):

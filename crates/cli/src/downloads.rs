@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::ProgressBar;
-use outcore::{Bytes, FileError, Model};
+use outcore::{Bytes, FileError, Model, Options, Setup};
 use outcore_hub::{self as hub, Frontend, Name, Progress, Pulled};
 
 use crate::terminal;
@@ -20,12 +20,19 @@ pub fn locate(model: &Path) -> Result<PathBuf> {
     hub::locate(model, &Console::default())
 }
 
+/// As [`locate`], for a model that is to run with these options.
+pub fn locate_within(model: &Path, options: Options) -> Result<PathBuf> {
+    hub::locate(model, &Console { options: Some(options), ..Console::default() })
+}
+
 pub fn pull(name: &Name) -> Result<Pulled> {
     hub::pull(name, &Console::default())
 }
 
 #[derive(Default)]
 struct Console {
+    /// Set if the model is to run here. `pull` may be fetching it for another machine.
+    options: Option<Options>,
     bar: OnceLock<ProgressBar>,
     last_line: Mutex<Option<Instant>>,
 }
@@ -62,7 +69,9 @@ impl Frontend for Console {
     }
 
     fn check_model(&self, path: &Path) -> Result<()> {
-        Model::open(path)?.tokenizer()?;
+        let model = Model::open(path)?;
+        model.tokenizer()?;
+        self.options.as_ref().map(|options| Setup::new(&model, options)).transpose()?;
         Ok(())
     }
 }

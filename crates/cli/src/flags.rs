@@ -24,6 +24,11 @@ impl ModelArg {
         open_model(&self.model)
     }
 
+    /// As [`Self::open`], but a model that these flags' budgets cannot hold is not downloaded.
+    pub fn open_within(&self, plan: &PlanFlags) -> Result<Model> {
+        Ok(Model::open(&downloads::locate_within(&self.model, plan.options()?)?)?)
+    }
+
     /// For people and clients: a Hugging Face name as it is, and a file's without its folder.
     pub fn name(&self) -> String {
         let path = std::path::absolute(&self.model).unwrap_or_default();

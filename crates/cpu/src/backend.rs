@@ -153,6 +153,7 @@ impl Program for CpuProgram {
             }
             let start = Instant::now();
             step.run(fused_op, &mut self.cpu.pool(), host)?;
+            step.report_routings(fused_op, host);
             if let Some(times) = &mut self.times {
                 let seconds = start.elapsed().as_secs_f64();
                 let name = fused_op.name(&compiled.graph);

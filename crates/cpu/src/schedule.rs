@@ -203,7 +203,10 @@ impl FusedOp {
         match self {
             Self::Rows { jobs, .. } => (jobs.iter())
                 .flat_map(|job| match *job {
-                    RowJob::Compute(output) => touched(output).collect(),
+                    // The host may read a router's input once the routing is known.
+                    RowJob::Compute(output) => {
+                        touched(output).chain(graph.router(output).map(|router| item(router.input))).collect()
+                    }
                     RowJob::Encode(value, form) => vec![item(value), ScratchItem::Encoded(value.0, form)],
                 })
                 .collect(),

@@ -6,13 +6,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use outcore_system as system;
+use outcore_system::{self as system, Mapping};
 
 use crate::Error;
 use crate::watch::{Known, Stamp};
 
 /// What direct reads must be aligned to, in the file and in memory.
 const SECTOR: usize = 4096;
+/// Direct reads go through one huge page. Into small pages, a read is a list of hundreds of pieces, which the kernel must
+/// pin one by one, and which halves the rate of a virtual disk.
+const BOUNCE_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Shard {
@@ -25,7 +28,7 @@ pub(crate) struct Shard {
 }
 
 /// Spare buffers for direct reads, which all shards of a model share.
-pub(crate) type Bounces = Arc<Mutex<Vec<Vec<u8>>>>;
+pub(crate) type Bounces = Arc<Mutex<Vec<Mapping>>>;
 
 fn stamp(file: &File) -> io::Result<Stamp> {
     system::file_stamp(file).map(|system::FileStamp { len, written, changed }| Stamp { len, written, changed })
@@ -82,23 +85,26 @@ impl Shard {
         bounces.and_then(direct).map_or_else(cached, Ok)
     }
 
-    fn read_direct(&self, bounces: &Bounces, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        let (mut bounce, skip) = (bounces.lock().unwrap().pop().unwrap_or_default(), offset as usize % SECTOR);
-        if bounce.len() < out.len() + 3 * SECTOR {
-            bounce = vec![0; out.len() + 3 * SECTOR];
+    fn read_direct(&self, bounces: &Bounces, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
+        let spare = bounces.lock().unwrap().pop();
+        // Only the aligned half of the mapping is written, and so takes RAM.
+        let mut mapping = spare.or_else(|| Mapping::new(2 * BOUNCE_BYTES)).ok_or(io::ErrorKind::OutOfMemory)?;
+        let bytes = mapping.as_mut_slice();
+        let start = bytes.as_ptr().align_offset(BOUNCE_BYTES);
+        let bounce = &mut bytes[start..][..BOUNCE_BYTES];
+        while !out.is_empty() {
+            let skip = offset as usize % SECTOR;
+            let sectors = &mut bounce[..(skip + out.len()).next_multiple_of(SECTOR).min(BOUNCE_BYTES)];
+            // The file may end within the last sector.
+            let count = match system::read_some_at(&self.file, offset - skip as u64, sectors) {
+                Ok(count) if count <= skip => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                read => (read? - skip).min(out.len()),
+            };
+            out.split_off_mut(..count).expect("it has that many").copy_from_slice(&sectors[skip..][..count]);
+            offset += count as u64;
         }
-        let start = bounce.as_ptr().align_offset(SECTOR);
-        let (sectors, mut done) = (&mut bounce[start..][..(skip + out.len()).next_multiple_of(SECTOR)], 0);
-        // The file may end within the last sector.
-        while done < skip + out.len() {
-            match system::read_some_at(&self.file, offset - skip as u64 + done as u64, &mut sectors[done..]) {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                read => done += read?,
-            }
-        }
-        out.copy_from_slice(&sectors[skip..][..out.len()]);
-        bounces.lock().unwrap().push(bounce);
+        bounces.lock().unwrap().push(mapping);
         Ok(())
     }
 

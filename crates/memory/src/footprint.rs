@@ -23,6 +23,8 @@ pub(crate) struct Footprint<'a> {
     pub vectors: Vec<usize>,
     pub dense_bytes: usize,
     pub expert_bytes: usize,
+    /// The bytes of the host's copies of all routers.
+    pub router_copy_bytes: usize,
     pub page_bytes: usize,
 }
 
@@ -38,9 +40,11 @@ impl<'a> Footprint<'a> {
             class.members += layer.experts.len();
             class.most_in_a_layer = class.most_in_a_layer.max(layer.experts.len());
         }
+        let routers = expert_layers.iter().filter_map(|layer| graph.router(layer.routing));
         Self {
             dense_bytes: products.iter().map(Pieces::total).sum(),
             expert_bytes: classes.iter().map(|class| class.members * class.bytes).sum(),
+            router_copy_bytes: routers.map(|router| router.copy_bytes(graph)).sum(),
             vectors: graph.vectors.iter().map(|vector| granules(vector.length * size_of::<f32>())).collect(),
             page_bytes: granules(graph.page_bytes),
             products,

@@ -29,7 +29,7 @@ mod tier_split;
 
 pub use accounts::{Account, Budgets, Entry, OverBudget, Usage};
 pub use arena::{Arena, Slab};
-pub use experts::{ExpertCache, ExpertRead, ExpertUses, Fate, Inheritance, Slots};
+pub use experts::{ExpertCache, ExpertRead, ExpertUses, Fate, GuessedRead, Inheritance, Lookahead, Slots};
 pub use kv_route::route_kv;
 pub use layout::{Earlier, Layout, Phase, Transition};
 pub use miss_split::{CpuWork, MissSplit, StepTime};

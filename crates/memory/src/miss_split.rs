@@ -250,7 +250,8 @@ mod tests {
 
     /// A step of one token through one layer, which misses so many of its 8 experts.
     fn step(misses: f64, seconds: f64) -> StepTime {
-        let uses = ExpertUses { vram: (8.0 - misses) * BYTES as f64, ram: misses * BYTES as f64, disk: 0.0 };
+        let uses =
+            ExpertUses { vram: (8.0 - misses) * BYTES as f64, ram: misses * BYTES as f64, ..ExpertUses::default() };
         StepTime { tokens: 1, layers: 1, uses, seconds }
     }
 

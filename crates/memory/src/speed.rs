@@ -274,6 +274,6 @@ impl Layout {
         let missed = |held: usize| chosen * absent(held).powf(MISS_POWER * sparsity.sqrt());
         let outside_vram = missed(self.expert_capacity.vram);
         let disk = missed(self.expert_capacity.vram_and_ram);
-        ExpertUses { vram: chosen - outside_vram, ram: outside_vram - disk, disk }
+        ExpertUses { vram: chosen - outside_vram, ram: outside_vram - disk, disk, read_ahead: 0.0 }
     }
 }

@@ -27,6 +27,8 @@ const ROUTED_SCRATCH_SHARE: usize = 32;
 const CPU_SHARE_TOKENS: usize = 16;
 /// A staging buffer for weights takes at most one part in this many of VRAM.
 const WEIGHT_STAGING_SHARE: usize = 8;
+/// Copies of routers take at most one part in this many of the RAM that experts have beyond the least.
+const ROUTER_COPY_SHARE: usize = 8;
 
 /// The bytes of the prefill workspace's parts.
 #[derive(Clone, Copy)]
@@ -153,6 +155,8 @@ pub(crate) struct InRam {
     pub experts: Vec<usize>,
     /// Whether some experts have a slot in neither memory.
     pub lacks_experts: bool,
+    /// The room for the copies of routers that guess which of those to read ahead.
+    pub router_copy_bytes: usize,
     /// The bytes of the dense blocks that VRAM has ceded.
     ceded_bytes: usize,
 }
@@ -173,16 +177,21 @@ impl InRam {
         let spare = room.saturating_sub(footprint.bytes_of_experts(&least));
         let on_disk = RowsOnDisk::new(&footprint.products, &vram.home.rows, spare, slab_limit);
         let host_copies_fit = on_disk.ram_bytes + footprint.expert_bytes <= room;
+        let lacking: Vec<usize> = enough.iter().zip(&least).map(|(enough, least)| enough - least).collect();
+        let for_more = spare.saturating_sub(on_disk.ram_bytes);
+        let router_copy_bytes = match footprint.bytes_of_experts(&lacking) > for_more && !host_copies_fit {
+            true => footprint.router_copy_bytes.min(for_more / ROUTER_COPY_SHARE),
+            false => 0,
+        };
         // A model that is at home in VRAM takes RAM only for the experts that it has ceded.
         let experts: Vec<usize> = if vram.home.experts != footprint.expert_counts() && host_copies_fit {
             footprint.expert_counts()
         } else {
-            let lacking: Vec<usize> = enough.iter().zip(&least).map(|(enough, least)| enough - least).collect();
-            let more = footprint.experts_fitting(&lacking, spare.saturating_sub(on_disk.ram_bytes));
+            let more = footprint.experts_fitting(&lacking, for_more - router_copy_bytes);
             least.iter().zip(more).map(|(least, more)| least + more).collect()
         };
         let lacks_experts = experts.iter().zip(&enough).any(|(slots, enough)| slots < enough);
-        Self { on_disk, experts, lacks_experts, ceded_bytes }
+        Self { on_disk, experts, lacks_experts, router_copy_bytes, ceded_bytes }
     }
 
     /// Whether a step may overwrite slots of VRAM. Each expert needs a host copy, and no failed read may end the step.
@@ -191,6 +200,6 @@ impl InRam {
     }
 
     pub fn bytes(&self, footprint: &Footprint) -> usize {
-        self.ceded_bytes + self.on_disk.ram_bytes + footprint.bytes_of_experts(&self.experts)
+        self.ceded_bytes + self.on_disk.ram_bytes + self.router_copy_bytes + footprint.bytes_of_experts(&self.experts)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use outcore_memory::{ExpertCache, Fate, Inheritance, Slots};
+use outcore_memory::{ExpertCache, ExpertRead, Fate, Inheritance, Lookahead, Slots};
 use outcore_ops::Random;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, Move, Place, SlabOwner, Value, Victim};
@@ -88,6 +88,7 @@ impl Machine {
                 }
             }
         }
+        self.cache.end_step();
     }
 }
 
@@ -183,6 +184,139 @@ fn a_long_prompt_reads_from_disk_little_more_than_what_memory_lacks() {
     for _ in 0..3 {
         machine.step(&vec![choices(0..16); 20], 8, false);
         assert!(machine.cache.take_uses().disk <= ((120 + 2 * 16) * BYTES) as f64);
+    }
+}
+
+/// A slot that is being read into holds no expert until its read has ended.
+#[test]
+fn reads_ahead_and_trades_within_a_step_leave_each_chosen_expert_in_its_place() {
+    let mut random = Random(3);
+    let mut reserved_in_all = 0;
+    for _ in 0..200 {
+        let (count, experts) = (2 + random.below(5), 3 + random.below(6));
+        let all = count * experts;
+        let vram = random.below(experts);
+        let ram = experts + random.below(all - experts - vram);
+        let mut machine = Machine::new(layers(count, experts, 2), slots([vram, 0, ram]));
+        for _ in 0..20 {
+            let tokens = 1 + random.below(2) * random.below(6);
+            let mut reading: Vec<ExpertRead> = Vec::new();
+            machine.cache.decay_scores(tokens);
+            for layer in 0..count {
+                let routing = choices((0..2 * tokens).map(|_| random.below(experts)));
+                let chosen: Vec<usize> = routing.iter().map(|it| layer * experts + it.expert as usize).collect();
+                let mut needed = machine.cache.record_and_assign_slots(layer, &routing);
+                needed.extend(reading.extract_if(.., |read| chosen.contains(&read.expert)));
+                let places = machine.cache.expert_table().places.clone();
+
+                for expert in (layer + 1) * experts..all {
+                    if random.below(3) == 0 {
+                        machine.cache.expect(expert);
+                        let read =
+                            machine.cache.is_unread(expert).then(|| machine.cache.reserve_slot(expert)).flatten();
+                        reserved_in_all += usize::from(read.is_some());
+                        reading.extend(read);
+                    }
+                }
+                let moves = machine.cache.promote(random.below(3));
+                let is_being_read = |slot: Place| needed.iter().chain(&reading).any(|read| read.slot == slot);
+                assert!(moves.iter().all(|it| !is_being_read(it.from) && !is_being_read(it.to)));
+                machine.make(moves);
+                machine.cache.finish_promotions();
+
+                machine.held.extend(needed.iter().map(|read| (read.slot, read.expert)));
+                let ended: Vec<_> = reading.extract_if(.., |_| layer + 1 == count || random.below(3) == 0).collect();
+                for read in ended {
+                    if random.below(2) == 0 {
+                        machine.held.insert(read.slot, read.expert);
+                        machine.cache.confirm_slot(read.expert);
+                    } else {
+                        machine.held.remove(&read.slot);
+                        machine.cache.release_slot(read.expert);
+                    }
+                }
+                reading.iter().for_each(|read| _ = machine.held.remove(&read.slot));
+                let table = machine.cache.expert_table();
+                assert!(chosen.iter().all(|&it| places[it].is_some() && table.places[it] == places[it]));
+                assert!((0..all).all(|expert| machine.cache.copies(expert).all(|it| machine.held[&it] == expert)));
+            }
+            machine.cache.end_step();
+        }
+        // No slot has been lost: a whole layer still finds room.
+        machine.step(&vec![choices(0..experts); count], experts, false);
+    }
+    assert!(reserved_in_all > 1000);
+}
+
+/// What a lookahead has done in some steps.
+#[derive(Default)]
+struct Guessing {
+    guessed_layers: usize,
+    read_ahead: usize,
+    read_on_demand: usize,
+    used_from_disk: usize,
+}
+
+/// Decodes at random, with half of the experts in RAM. Guesses are right up to a distance, and random beyond it. A read
+/// ends at once.
+fn guess(machine: &mut Machine, lookahead: &mut Lookahead, random: &mut Random, right_within: usize) -> Guessing {
+    let cache = &mut machine.cache;
+    let mut counts = Guessing::default();
+    let mut token = || {
+        let first = random.below(32);
+        choices([first, (first + 1 + random.below(31)) % 32])
+    };
+    for _ in 0..320 {
+        let routing: Vec<_> = cache.layers().iter().map(|_| token()).collect();
+        cache.decay_scores(1);
+        lookahead.begin_step();
+        for (from, own) in routing.iter().enumerate() {
+            lookahead.observe(cache, from, own);
+            counts.read_on_demand += cache.record_and_assign_slots(from, own).len();
+            for layer in lookahead.layers_to_guess(cache, from, true, |_| true) {
+                let guessed = if layer - from <= right_within { routing[layer].clone() } else { token() };
+                lookahead.guess(cache, from, layer, &guessed);
+                counts.guessed_layers += 1;
+            }
+            while let Some(read) = lookahead.next_read(cache).and_then(|guess| cache.reserve_slot(guess.expert)) {
+                cache.confirm_slot(read.expert);
+                counts.read_ahead += 1;
+            }
+        }
+        cache.end_step();
+    }
+    Guessing { used_from_disk: cache.take_uses().disk as usize / BYTES, ..counts }
+}
+
+#[test]
+fn the_lookahead_reads_only_the_guesses_that_come_true() {
+    let mut machine = Machine::new(layers(24, 32, 2), slots([0, 0, 24 * 16]));
+    let mut lookahead = Lookahead::new(24);
+    let mut random = Random(4);
+    for right_within in [24, 0, 2, 0, 1] {
+        // It first learns how guesses have changed.
+        guess(&mut machine, &mut lookahead, &mut random, right_within);
+        let Guessing { guessed_layers, read_ahead, read_on_demand, used_from_disk } =
+            guess(&mut machine, &mut lookahead, &mut random, right_within);
+        assert!(used_from_disk > 320 * 20);
+        assert_eq!(read_ahead + read_on_demand, used_from_disk, "no read is in vain, and each counts as the disk's");
+        if right_within == 0 {
+            assert!(read_ahead == 0 && guessed_layers < 320 * 24 / 4);
+        } else {
+            assert!(read_on_demand <= 320 * 2, "only the first layer waits");
+        }
+    }
+}
+
+#[test]
+fn a_step_that_chooses_most_experts_reads_the_whole_next_layer_ahead() {
+    for (chosen, expected) in [(0..16, 8), (0..10, 0)] {
+        let cache = &mut Machine::new(layers(4, 16, 2), slots([0, 0, 32])).cache;
+        let mut lookahead = Lookahead::new(4);
+        lookahead.observe(cache, 0, &choices(chosen));
+        let experts = lookahead.whole_next_layer(cache, 0).into_iter().map(|guess| guess.expert);
+        assert!(experts.eq(24..24 + expected));
+        assert_eq!(lookahead.whole_next_layer(cache, 3), []);
     }
 }
 

@@ -372,7 +372,7 @@ fn dense_matrices_come_before_experts_and_layers_share_alike() {
     assert!(held.iter().all(|&count| count.abs_diff(held[0]) <= 1 && (1..16).contains(&count)), "{held:?}");
     assert_eq!((plan.bytes.vram.0 >> 20, plan.context_source), (199, ContextSource::Model));
 
-    let uses = ExpertUses { vram: 3e7, ram: 1e7, disk: 0.0 };
+    let uses = ExpertUses { vram: 3e7, ram: 1e7, ..ExpertUses::default() };
     let estimate = plan.estimate(&case.graph, SERVER, 1, 0, Some(uses));
     assert_eq!((estimate.traffic.link, estimate.expert_hit_rate), (Bytes(10_000_000), Some(0.75)));
     let seconds = estimate.traffic.vram.0 as f64 / 3e12 + 1e7 / 46e9;

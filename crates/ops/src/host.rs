@@ -138,11 +138,25 @@ pub trait Host {
         unreachable!("no rows are on disk")
     }
 
-    /// Records a layer's routing, and reads any chosen expert that is only on disk. Layers come in order. If the step
-    /// routes first, every earlier layer must have finished, and afterwards the expert table has a place for each choice.
-    fn load_routed_experts(&mut self, _layer: usize, _choices: &[Choice]) -> Result<(), Error> {
+    /// Records a layer's routing, and starts to read any chosen expert that is only on disk. Layers come in order. If the
+    /// step routes first, every earlier layer must have finished, and afterwards the expert table has a place for each
+    /// choice.
+    fn load_routed_experts(&mut self, _layer: usize, _choices: &[Choice]) {}
+
+    /// Whether a chosen expert of the layer last routed is in its place only after [`Self::await_experts`].
+    fn is_arriving(&self, _expert: usize) -> bool {
+        false
+    }
+
+    /// Waits for the arriving experts. The layer's other experts may be in use meanwhile.
+    fn await_experts(&mut self) -> Result<(), Error> {
         Ok(())
     }
+
+    /// Shows the input of the [`crate::Router`] of the layer last routed, so that the host can read later layers' experts
+    /// ahead. A back end calls it where experts may be on disk, in steps of up to [`crate::Router::GUESSED_TOKENS`], and
+    /// best when it would otherwise wait. The host may use the CPU's threads.
+    fn look_ahead(&mut self, _router_input: &[f32]) {}
 
     /// Reports that an expert of the layer last routed has been fetched into the slot of one of that layer's victims.
     fn claimed(&mut self, _layer: usize, _victim: usize, _expert: usize) {

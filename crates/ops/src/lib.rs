@@ -62,4 +62,4 @@ pub use split::{FeedForward, SplitGraph};
 pub use state::{RingPlace, RingStep, State, WriteBack};
 pub use streams::{MixWeights, SpreadWeights, StreamOp, Weighing};
 pub use waves::waves;
-pub use weights::{ExpertLayer, MatMulGroup};
+pub use weights::{ExpertLayer, MatMulGroup, Router};

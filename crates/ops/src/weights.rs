@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Graph, MatrixId, Op, Place, Rows, Value, VectorId};
+use outcore_formats::BlockType;
+
+use crate::{Graph, Matrix, MatrixId, Op, Place, RoutingInputs, Rows, Value, VectorId};
 
 /// Dense matrices that take one input, one after another. A back end runs them side by side.
 #[derive(Clone, Debug)]
@@ -37,7 +39,39 @@ impl ExpertLayer {
     }
 }
 
+/// The matrix that gives a routing its logits, and its input. Applied to an earlier layer's input, it guesses the choices.
+#[derive(Clone, Copy, Debug)]
+pub struct Router {
+    pub input: Value,
+    pub matrix: MatrixId,
+}
+
+impl Router {
+    /// The most tokens of a step whose choices are guessed.
+    pub const GUESSED_TOKENS: usize = 16;
+
+    /// The matrix as the host keeps it for guesses.
+    pub fn copy(self, graph: &Graph) -> Matrix {
+        Matrix { kind: BlockType::Q8_0, packing: None, ..graph.matrices[self.matrix.0].clone() }
+    }
+
+    /// The bytes of that copy, with the routing's two biases.
+    pub fn copy_bytes(self, graph: &Graph) -> usize {
+        let copy = self.copy(graph);
+        copy.bytes() + 2 * copy.rows * size_of::<f32>()
+    }
+}
+
 impl Graph {
+    /// The router of the routing that writes this value, if one matrix alone decides it.
+    pub fn router(&self, routing: Value) -> Option<Router> {
+        let Op::Route { logits, inputs: RoutingInputs { given: None, .. }, .. } = self.ops[routing.0] else {
+            return None;
+        };
+        let Op::MatMul { input, matrix, routing: None } = self.ops[logits.0] else { return None };
+        Some(Router { input, matrix })
+    }
+
     /// The bytes of all matrices.
     pub fn weight_bytes(&self) -> usize {
         self.matrices.iter().map(|matrix| matrix.stack_bytes()).sum()

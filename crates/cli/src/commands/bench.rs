@@ -65,7 +65,7 @@ pub fn execute(args: Args) -> Result<()> {
         profile: args.profile_kernels,
     };
     let options = Options { parallel: args.parallel.get(), ..args.plan.options()? };
-    let mut setup = bench.setup(&args.model.open()?, &options)?;
+    let mut setup = bench.setup(&args.model.open_within(&args.plan)?, &options)?;
     terminal::notices(setup.take_notices());
     let measured = bench.run(setup, &mut terminal::progress("Loading", &Interrupt::on_ctrl_c()?))?;
     terminal::notices(&measured.notices);
@@ -95,6 +95,7 @@ fn as_json(measured: &BenchReport) -> Value {
         "decode_tok_s": measured.decode_tok_s,
         "limit_tok_s": measured.limit_tok_s,
         "expert_hit_rate": measured.expert_hit_rate,
+        "read_ahead_rate": measured.read_ahead_rate,
         "bytes_per_token": report::traffic_json(&measured.bytes_per_token),
         "logits_digest": measured.logits_digest,
         "peak_bytes": report::usage_json(&measured.peak_bytes),
@@ -111,6 +112,7 @@ fn as_text(measured: &BenchReport) -> String {
         ("Decode limit", Some(rate(measured.limit_tok_s))),
         ("A token reads", Some(report::traffic(&measured.bytes_per_token))),
         ("Expert hits", measured.expert_hit_rate.map(|share| format!("{:.1}%", 100.0 * share))),
+        ("Read ahead", measured.read_ahead_rate.map(|share| format!("{:.1}% of experts from disk", 100.0 * share))),
         ("Peak", Some(report::usage(&measured.peak_bytes))),
         ("Logits digest", Some(measured.logits_digest.clone())),
     ];

@@ -33,7 +33,7 @@ pub struct Args {
 
 pub fn execute(args: Args) -> Result<()> {
     let text = input::text(&args.file)?.replace("\r\n", "\n");
-    let model = args.model.open()?;
+    let model = args.model.open_within(&args.plan)?;
     let base = args.base.as_deref().map(open_model).transpose()?;
     let chunks = args.chunks.map_or(usize::MAX, usize::from);
     let job = Perplexity::new(&model, base.as_ref(), &args.plan.options()?, &text, chunks)?;

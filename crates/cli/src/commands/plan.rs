@@ -35,7 +35,7 @@ pub fn execute(args: Args) -> Result<()> {
         shared_pool: true,
         ..args.plan.options()?
     };
-    let mut setup = Setup::new(&args.model.open()?, &args.draft.added_to(options)?)?;
+    let mut setup = Setup::new(&args.model.open_within(&args.plan)?, &args.draft.added_to(options)?)?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
     drop(spinner);

@@ -83,7 +83,7 @@ pub fn execute(args: Args) -> Result<()> {
     let input = args.read_prompt(&mut notes)?;
     let schema = args.schema()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
-    let model = args.model.open()?;
+    let model = args.model.open_within(&args.plan)?;
     let request = Request {
         max_tokens: args.n_predict.0,
         sampling: args.sampling.for_model(&model)?,

@@ -86,7 +86,7 @@ pub fn serve(args: Args) -> Result<()> {
     args.sampling.check()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     // A download shows its progress here, and not in the log.
-    let model = args.model.open()?;
+    let model = args.model.open_within(&args.plan)?;
     let sampling = args.sampling.for_model(&model)?;
     if args.detach && !servers::is_detached() {
         drop(model);

@@ -71,6 +71,8 @@ pub struct BenchReport {
     /// This and `bytes_per_token` follow from the placement and from the routing of the timed steps.
     pub expert_hit_rate: Option<f64>,
     pub bytes_per_token: Traffic,
+    /// The share of the experts from disk that a guess had asked for before their layers chose them.
+    pub read_ahead_rate: Option<f64>,
     /// Of the logits of the last prompt position and of every step.
     pub logits_digest: String,
     pub peak_bytes: Usage,
@@ -152,8 +154,12 @@ impl Bench {
 
         let mut runner = session.runner;
         let steps = self.tg as f64;
-        let of_a_step =
-            |ExpertUses { vram, ram, disk }| ExpertUses { vram: vram / steps, ram: ram / steps, disk: disk / steps };
+        let of_a_step = |ExpertUses { vram, ram, disk, read_ahead }| ExpertUses {
+            vram: vram / steps,
+            ram: ram / steps,
+            disk: disk / steps,
+            read_ahead: read_ahead / steps,
+        };
         let uses = runner.take_expert_uses().filter(|_| self.tg > 0).map(of_a_step);
         let together = self.pages().common * PAGE;
         let positions = together + sequences.len() * (self.positions() - together - self.tg * self.step_tokens / 2);
@@ -169,6 +175,7 @@ impl Bench {
             limit_tok_s: estimate.limit_tok_s,
             expert_hit_rate: estimate.expert_hit_rate,
             bytes_per_token: estimate.traffic,
+            read_ahead_rate: uses.filter(|uses| uses.disk > 0.0).map(|uses| uses.read_ahead / uses.disk),
             logits_digest: first.digest.text(),
             peak_bytes: runner.peak_bytes(),
             prefill_kernels: prefill.kernels,

@@ -58,7 +58,7 @@ fn accounts(runner: &ModelRunner) -> Vec<Entry> {
 
 impl Engine {
     pub fn statistics(&mut self) -> Statistics {
-        let Counters { steps, tokens, experts: ExpertUses { vram, ram, disk } } = self.runner.counters();
+        let Counters { steps, tokens, experts: ExpertUses { vram, ram, disk, .. } } = self.runner.counters();
         let accounts = accounts(&self.runner);
         let plan = self.plan();
         let held = |tier| accounts.iter().filter(|entry| entry.tier == tier).map(|entry| entry.bytes).sum();

@@ -84,26 +84,42 @@ impl WeightReader {
         STRIP * self.model.stored_kind(self.matrix(extent)).bytes(self.matrix(extent).columns)
     }
 
+    /// How many reads can be in flight.
+    pub fn depth(&self) -> usize {
+        self.buffers.count()
+    }
+
+    /// Cuts extents into pieces of at most `piece_bytes`, or of one strip.
+    pub fn pieces(&self, extents: &[Extent], piece_bytes: usize) -> impl Iterator<Item = Extent> {
+        extents.iter().flat_map(move |extent| {
+            let most = (piece_bytes / self.stored_strip_bytes(extent).max(self.matrix(extent).strip_bytes())).max(1);
+            let each = extent.strips.len().div_ceil(extent.strips.len().div_ceil(most).max(1)).max(1);
+            extent.strips.clone().step_by(each).map(move |first| {
+                let skipped = (first - extent.strips.start) * self.matrix(extent).strip_bytes();
+                let place = extent.place.map(|place| place.after(skipped));
+                Extent { strips: first..extent.strips.end.min(first + each), place, ..*extent }
+            })
+        })
+    }
+
+    fn read_piece(&self, piece: &Extent, visit: Visit) -> Result<(), Error> {
+        let (matrix, Range { start, end }) = (self.matrix(piece), piece.strips.clone());
+        let [first, end] = [start, end].map(|strip| piece.expert * matrix.rows + matrix.rows.min(strip * STRIP));
+        let tensor = &self.model.rows_of(matrix);
+        self.buffers.with(|buffers| {
+            let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
+            self.files.read_rows(tensor, first..end, stored)?;
+            visit(piece, narrow(stored, tensor.kind, matrix.kind), &mut buffers.repacked)
+        })
+    }
+
     /// Gives each piece of the extents to `visit`.
     pub fn read(&self, extents: &[Extent], visit: Visit, progress: Progress) -> Result<(), Error> {
         let total: usize = extents.iter().map(|extent| extent.strips.len() * self.stored_strip_bytes(extent)).sum();
-        let piece_bytes = (total / self.buffers.count()).clamp(LEAST_PIECE_BYTES, PIECE_BYTES);
-        let pieces = extents.iter().flat_map(|extent| {
-            let most = (piece_bytes / self.stored_strip_bytes(extent).max(self.matrix(extent).strip_bytes())).max(1);
-            extent.strips.clone().step_by(most).map(move |first| {
-                let skipped = (first - extent.strips.start) * self.matrix(extent).strip_bytes();
-                let place = extent.place.map(|place| place.after(skipped));
-                Extent { strips: first..extent.strips.end.min(first + most), place, ..*extent }
-            })
-        });
+        let piece_bytes = (total / self.depth()).clamp(LEAST_PIECE_BYTES, PIECE_BYTES);
         let done = AtomicU64::new(0);
-        let read = |buffers: &mut PieceBuffers, piece: Extent| {
-            let (matrix, Range { start, end }) = (self.matrix(&piece), piece.strips.clone());
-            let [first, end] = [start, end].map(|strip| piece.expert * matrix.rows + matrix.rows.min(strip * STRIP));
-            let tensor = &self.model.rows_of(matrix);
-            let stored = prefix(&mut buffers.stored, (end - first) * tensor.row_bytes());
-            self.files.read_rows(tensor, first..end, stored)?;
-            visit(&piece, narrow(stored, tensor.kind, matrix.kind), &mut buffers.repacked)?;
+        let read = |piece: Extent| {
+            self.read_piece(&piece, visit)?;
             done.fetch_add((piece.strips.len() * self.stored_strip_bytes(&piece)) as u64, Ordering::Relaxed);
             Ok(())
         };
@@ -112,20 +128,26 @@ impl WeightReader {
             flow.continue_value().ok_or(Error::File(outcore_formats::Error::Interrupted))
         };
         report()?;
-        let threads = self.buffers.count().min(total.div_ceil(piece_bytes)).max(1);
-        self.io_pool.share(threads, pieces, |piece| self.buffers.with(|buffers| read(buffers, piece)), &mut report)?;
+        let threads = self.depth().min(total.div_ceil(piece_bytes)).max(1);
+        self.io_pool.share(threads, self.pieces(extents, piece_bytes), read, &mut report)?;
         report()
     }
 
     /// Puts the extents in their places.
     pub fn fill(&self, slabs: &dyn SlabIo, extents: &[Extent], progress: Progress) -> Result<(), Error> {
-        let place = |piece: &Extent, stored: &[u8], buffer: &mut Vec<u8>| {
-            let matrix = self.matrix(piece);
-            let strips = prefix(buffer, piece.strips.len() * matrix.strip_bytes());
-            arrange(matrix, stored, strips)?;
-            piece.place.map_or(Ok(()), |place| slabs.write(place, strips))
-        };
-        self.read(extents, &place, progress)
+        self.read(extents, &|piece, stored, buffer| self.place(slabs, piece, stored, buffer), progress)
+    }
+
+    /// Puts one of [`Self::pieces`] in its place, on the caller's thread.
+    pub fn fill_piece(&self, slabs: &dyn SlabIo, piece: &Extent) -> Result<(), Error> {
+        self.read_piece(piece, &|piece, stored, buffer| self.place(slabs, piece, stored, buffer))
+    }
+
+    fn place(&self, slabs: &dyn SlabIo, piece: &Extent, stored: &[u8], buffer: &mut Vec<u8>) -> Result<(), Error> {
+        let matrix = self.matrix(piece);
+        let strips = prefix(buffer, piece.strips.len() * matrix.strip_bytes());
+        arrange(matrix, stored, strips)?;
+        piece.place.map_or(Ok(()), |place| slabs.write(place, strips))
     }
 
     /// Reads what a transition to `layout` leaves to the files.
@@ -154,10 +176,19 @@ impl WeightReader {
 
     /// The bytes a second at which it gets some of the model's last matrices from disk.
     pub fn disk_rate(&self) -> Result<f64, Error> {
+        let matrices = 0..self.model.graph.matrices.len();
+        // The first reads also start threads and touch buffers, which steps do only once.
+        self.rate_of(matrices.clone(), self.depth() * PIECE_BYTES)?;
+        self.rate_of(matrices.rev(), DISK_SAMPLE_BYTES)
+    }
+
+    /// Times a read of about so many bytes, from these matrices in turn.
+    fn rate_of(&self, matrices: impl Iterator<Item = usize>, sample_bytes: usize) -> Result<f64, Error> {
         let mut extents = Vec::new();
         let mut bytes = 0;
-        for (index, matrix) in self.model.graph.matrices.iter().enumerate().rev() {
-            let strips = matrix.strips().min(DISK_SAMPLE_BYTES.saturating_sub(bytes).div_ceil(matrix.strip_bytes()));
+        for index in matrices {
+            let matrix = &self.model.graph.matrices[index];
+            let strips = matrix.strips().min(sample_bytes.saturating_sub(bytes).div_ceil(matrix.strip_bytes()));
             extents.push(Extent { strips: 0..strips, ..Extent::unplaced(&self.model, MatrixId(index), 0) });
             bytes += strips * matrix.strip_bytes();
         }

@@ -243,8 +243,8 @@ impl ModelRunner {
         let layout = &self.plan().layout;
         let reader = WeightReader::new(&self.runtime, &self.model, beyond_ram)?;
         reader.load(&*backend, layout, &transition, progress)?;
-        let io_pool = self.runtime.io_pool().clone();
-        let mut weights = WeightManager::new(layout, reader, backend, io_pool, self.cpu_share()?, self.inputs().rates);
+        let mut weights =
+            WeightManager::new(layout, reader, backend, &self.runtime, self.cpu_share()?, self.inputs().rates);
         weights.take_over(transition, earlier, is_trade)?;
         self.weights = Some(weights);
         Ok(())

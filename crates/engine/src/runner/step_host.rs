@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outcore_cpu::CpuShare;
-use outcore_memory::{CpuWork, ExpertCache, ExpertRead, MissSplit, Rates, route_kv};
+use outcore_memory::{CpuWork, ExpertCache, MissSplit, Rates, route_kv};
 use outcore_ops::kv_chunks::AttentionTask;
 use outcore_ops::scalar::Choice;
 use outcore_ops::{
     Backend, Error, ExpertTable, ExpertTask, Graph, Host, KvRoute, MatrixId, OffloadedKv, Page, RowTask,
 };
 
+use super::disk_experts::ExpertReads;
 use super::layer_permits::LayerPermits;
 use super::link::Link;
 use crate::kv::PageReader;
@@ -42,6 +43,8 @@ pub(super) struct StepHost<'a> {
     pub miss_split: &'a mut Option<MissSplit>,
     pub row_times: RowTimes,
     pub experts: &'a mut ExpertCache,
+    /// Set if experts may be on disk.
+    pub expert_reads: Option<ExpertReads<'a>>,
     pub cpu_share: &'a mut Option<CpuShare>,
     pub reader: &'a Arc<WeightReader>,
     pub backend: &'a Arc<dyn Backend>,
@@ -93,17 +96,23 @@ impl Host for StepHost<'_> {
         Ok(())
     }
 
-    fn load_routed_experts(&mut self, layer: usize, choices: &[Choice]) -> Result<(), Error> {
-        let missing = self.experts.record_and_assign_slots(layer, choices);
-        if missing.is_empty() {
-            return Ok(());
+    fn load_routed_experts(&mut self, layer: usize, choices: &[Choice]) {
+        match &mut self.expert_reads {
+            Some(reads) => reads.load_routed(self.experts, layer, choices),
+            None => assert!(self.experts.record_and_assign_slots(layer, choices).is_empty(), "no expert is on disk"),
         }
-        let extents = |&ExpertRead { expert, slot }| {
-            Extent::of_expert(self.reader.model(), &self.experts.layers()[layer], expert, slot)
-        };
-        let extents: Vec<Extent> = missing.iter().flat_map(extents).collect();
-        let read = self.reader.fill(&**self.backend, &extents, &mut |_, _| Continue(()));
-        read.inspect_err(|_| self.experts.forget(layer, &missing))
+    }
+
+    fn is_arriving(&self, expert: usize) -> bool {
+        self.expert_reads.as_ref().is_some_and(|reads| reads.is_arriving(expert))
+    }
+
+    fn await_experts(&mut self) -> Result<(), Error> {
+        self.expert_reads.as_mut().map_or(Ok(()), |reads| reads.await_arriving(self.experts))
+    }
+
+    fn look_ahead(&mut self, router_input: &[f32]) {
+        self.expert_reads.iter_mut().for_each(|reads| reads.look_ahead(self.experts, router_input));
     }
 
     fn claimed(&mut self, layer: usize, victim: usize, expert: usize) {

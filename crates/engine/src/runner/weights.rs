@@ -8,27 +8,31 @@
 //! - `InPlace`: kernels read it from RAM, or from a staging buffer. `prepare` may upload it before a later step.
 //! - `Cpu`: the CPU computes it, and `prepare` may upload it in the same way.
 //!
-//! An expert that is on disk is first read into RAM, by the [`StepHost`].
+//! An expert that is on disk is first read into RAM, by the step's [`ExpertReads`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use outcore_cpu::CpuShare;
-use outcore_memory::{ExpertCache, ExpertUses, Layout, MissSplit, Phase, Rates, StepTime, Transition};
+use outcore_cpu::{Cpu, CpuShare};
+use outcore_memory::{ExpertCache, ExpertUses, Layout, Lookahead, MissSplit, Phase, Rates, StepTime, Transition};
 use outcore_ops::{
     Backend, Error, Fence, Inputs, KernelTime, Limits, MatrixId, Misses, Move, Path, Placement, Program, Rows,
 };
 
 use super::batch::Batch;
+use super::disk_experts::{DiskExperts, ExpertReads};
 use super::layer_permits::LayerPermits;
 use super::link::Link;
+use super::router_copies::RouterCopies;
 use super::step_host::{RowTimes, StepHost};
 use crate::load::{Extent, WeightReader};
-use crate::runtime::IoPool;
+use crate::runtime::{IoPool, Runtime};
 
 /// Experts that may trade places between VRAM and RAM before one step, which waits for them.
 const TRADES: usize = 64;
+/// With experts on disk, steps trade while they wait for it. Only if so many have not, the next one waits for trades.
+const STEPS_WITHOUT_TRADES: usize = 4;
 /// The share of a step's time for which uploads in the background may keep PCIe busy.
 const UPLOAD_SHARE: f64 = 0.6;
 /// The bytes a second that uploads can count on where the host's threads must first copy some of them to pinned RAM.
@@ -59,6 +63,8 @@ pub(crate) struct WeightManager {
     in_prefill: bool,
     layout: Layout,
     experts: ExpertCache,
+    /// Set if some experts have room in neither VRAM nor RAM.
+    disk_experts: Option<DiskExperts>,
     /// Of experts that are on their way to VRAM beside the steps.
     uploads: Option<Fence>,
     /// In the order of the graph.
@@ -68,6 +74,7 @@ pub(crate) struct WeightManager {
     reader: Arc<WeightReader>,
     backend: Arc<dyn Backend>,
     io_pool: IoPool,
+    cpu: Cpu,
     rates: Rates,
     /// The bytes a second at which the CPU has attended lately.
     attention_rate: Option<f64>,
@@ -87,7 +94,7 @@ impl WeightManager {
         layout: &Layout,
         reader: WeightReader,
         backend: Arc<dyn Backend>,
-        io_pool: IoPool,
+        runtime: &Runtime,
         cpu_share: Option<CpuShare>,
         rates: Rates,
     ) -> Self {
@@ -108,19 +115,26 @@ impl WeightManager {
         let experts = layout.empty_expert_cache();
         let split_layer = experts.layers().first().filter(|_| layout.decode.placement.misses == Misses::Split);
         let miss_split = split_layer.and_then(|layer| MissSplit::new(&rates, layer, layout.pageable_expert_share()));
+        let disk_experts = layout.decode.placement.experts_on_disk.then(|| DiskExperts {
+            lookahead: Lookahead::new(experts.layers().len()),
+            routers: None,
+            steps_since_trades: 0,
+        });
         Self {
             decode: uncompiled(&layout.decode),
             prefill: layout.prefill.as_ref().map(uncompiled),
             in_prefill: layout.prefill.is_some(),
             layout: layout.clone(),
             experts,
+            disk_experts,
             uploads: None,
             rows_on_disk,
             cpu_share,
             miss_split,
             reader: Arc::new(reader),
             backend,
-            io_pool,
+            io_pool: runtime.io_pool().clone(),
+            cpu: runtime.cpu().clone(),
             rates,
             attention_rate: None,
             row_times: None,
@@ -160,6 +174,7 @@ impl WeightManager {
 
     /// Waits for all moves. Gives `None` if slabs may lack what they should hold.
     pub fn at_rest(mut self) -> Option<Self> {
+        self.disk_experts.iter_mut().for_each(|disk| disk.routers = None);
         (self.move_now(&[]).is_ok() && !self.damaged).then_some(self)
     }
 
@@ -186,6 +201,9 @@ impl WeightManager {
             self.phases().flat_map(|phase| &mut phase.program).for_each(|program| program.forget_scratch());
             if let (Some(own), Some(theirs)) = (&mut self.miss_split, earlier.miss_split) {
                 own.inherit(theirs);
+            }
+            if let (Some(own), Some(theirs)) = (&mut self.disk_experts, earlier.disk_experts) {
+                own.lookahead = theirs.lookahead;
             }
             self.attention_rate = earlier.attention_rate;
             self.last_step = earlier.last_step;
@@ -253,6 +271,11 @@ impl WeightManager {
         if is_large != self.in_prefill {
             self.switch_phase()?;
         }
+        if let Some(disk) = self.disk_experts.as_mut().filter(|disk| disk.routers.is_none()) {
+            let (model, room) = (self.reader.model(), self.layout.router_copy_bytes);
+            disk.routers =
+                Some(RouterCopies::read(model, self.experts.layers(), room, self.cpu.clone(), &self.io_pool)?);
+        }
         self.experts.decay_scores(batch.longest_run());
         match self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement.misses {
             Misses::Fetch | Misses::Split => {
@@ -265,10 +288,7 @@ impl WeightManager {
                 }
                 self.experts.offer_victims(tokens, cpu_costs);
             }
-            Misses::InPlace | Misses::Cpu if !is_large && !self.experts.has_host_copies() => {
-                let moves = self.experts.promote(TRADES);
-                self.move_now(&moves)?;
-            }
+            Misses::InPlace | Misses::Cpu if !is_large && !self.experts.has_host_copies() => self.trade()?,
             Misses::InPlace | Misses::Cpu if !is_large => self.upload_in_background()?,
             Misses::None | Misses::InPlace | Misses::Cpu => {}
         }
@@ -282,6 +302,16 @@ impl WeightManager {
             }
         }
         Ok(phase.program.as_mut().expect(PREPARED).inputs(tokens))
+    }
+
+    fn trade(&mut self) -> Result<(), Error> {
+        match &mut self.disk_experts {
+            Some(disk) if disk.steps_since_trades < STEPS_WITHOUT_TRADES => return Ok(()),
+            Some(disk) => disk.steps_since_trades = 0,
+            None => {}
+        }
+        let moves = self.experts.promote(TRADES);
+        self.move_now(&moves)
     }
 
     fn upload_in_background(&mut self) -> Result<(), Error> {
@@ -325,7 +355,11 @@ impl WeightManager {
         let gives_logits = runs.iter().any(|run| run.outputs > 0);
         let on_disk = self.rows_on_disk.iter().filter(|rows| gives_logits || !rows.for_logits);
         let before = self.experts.uses();
+        let trades = !self.in_prefill && self.layout.uses_vram();
+        let expert_reads = (self.disk_experts.as_mut())
+            .map(|disk| ExpertReads::new(disk, &self.reader, &self.backend, &self.io_pool, batch.tokens(), trades));
         let mut host = StepHost {
+            expert_reads,
             miss_split: &mut self.miss_split,
             row_times: RowTimes::default(),
             experts: &mut self.experts,
@@ -350,11 +384,14 @@ impl WeightManager {
             times.bytes += host.row_times.bytes;
             times.seconds += host.row_times.seconds;
         }
+        host.expert_reads.take().into_iter().for_each(|reads| reads.finish(host.experts));
         drop(host);
+        self.experts.end_step();
         self.last_step = started.elapsed();
         if let Some(split) = self.miss_split.as_mut().filter(|_| !self.in_prefill) {
             let after = self.experts.uses();
-            let uses = ExpertUses { vram: after.vram - before.vram, ram: after.ram - before.ram, disk: 0.0 };
+            let uses =
+                ExpertUses { vram: after.vram - before.vram, ram: after.ram - before.ram, ..ExpertUses::default() };
             let layers = self.experts.layers().len();
             split.observe_step(StepTime {
                 tokens: batch.tokens(),

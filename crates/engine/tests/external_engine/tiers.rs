@@ -11,6 +11,7 @@ use outcore::{
 };
 use outcore_ops::tamper::Tamper;
 use outcore_ops::{MemoryId, SlabId};
+use tempfile::TempDir;
 
 use crate::fixtures::*;
 
@@ -95,6 +96,49 @@ fn experts_in_every_tier() {
         (20, Some(50), Some(DESKTOP), [false, true, true]),
     ];
     check(&open(&files.by_us(BlockType::Q4_0)), &lavapipe(), &cases);
+}
+
+/// A tiny model whose embeddings are so large that, as in a trained model, a layer changes the stream only a little.
+fn with_steady_stream(name: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for file in fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let path = folder.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let header_bytes = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let (header, data) = bytes[8..].split_at_mut(header_bytes);
+    let tensor = &serde_json::from_slice::<serde_json::Value>(header).unwrap()["model.embed_tokens.weight"];
+    let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+    assert_eq!(tensor["dtype"], "BF16");
+    // This adds 8 to each exponent.
+    data[start + 1..end].iter_mut().step_by(2).for_each(|high| *high += 4);
+    fs::write(&path, bytes).unwrap();
+    folder
+}
+
+/// Blind guesses would come true too rarely to be read, so this needs the right input for the right routers.
+#[test]
+fn experts_on_disk_are_read_ahead_by_every_back_end() {
+    let source = with_steady_stream("deepmoe");
+    let files = Conversions::of(source.path());
+    let model = open(&files.by_us(BlockType::Q4_0));
+    let bench = Bench { pp: 4, warm: 24, tg: 16, ..untimed() };
+    let run = |options: &Options| {
+        bench.run(planned_bench(&bench, &model, options).unwrap(), &mut |_, _| Continue(())).unwrap()
+    };
+    use_rates(DESKTOP);
+    let whole = planned_bench(&bench, &model, &cpu()).unwrap().plan().clone();
+    let ram = whole.bytes.ram - Bytes(held(&whole, Tier::Ram, &[Account::Experts]).0 / 2);
+    let portable = Options { numerics: Numerics::Portable, ..lavapipe() };
+    let on_gpu = |cpu_share| holding(&model, &Options { cpu_share, ..portable.clone() }, 20, Some(50));
+    let expected = run(&cpu());
+    assert_eq!(expected.read_ahead_rate, None);
+    for options in [Options { ram: Some(ram), ..cpu() }, on_gpu(false), on_gpu(true)] {
+        let found = run(&options);
+        assert_eq!(found.logits_digest, expected.logits_digest);
+        assert!(found.read_ahead_rate.unwrap() > 0.3, "{:?}", found.read_ahead_rate);
+    }
 }
 
 #[test]

@@ -7,17 +7,21 @@
 //! - [`ExpertCache::promote`] moves the best experts in RAM to free slots of VRAM, or to those of worse experts.
 //! - [`ExpertCache::offer_victims`] names the worst experts in VRAM, whose slots a step's kernels fill with its misses.
 //! - [`ExpertCache::record_and_assign_slots`] gives chosen experts that are on disk the slots of the worst experts in RAM.
+//!   [`ExpertCache::reserve_slot`] does the same for an expert that the [`Lookahead`] expects.
 
 mod inherit;
+mod lookahead;
+mod reads;
 mod use_counts;
 mod victims;
 
-use std::ops::{Add, Range};
+use std::ops::Add;
 
-use outcore_ops::scalar::Choice;
 use outcore_ops::{ExpertLayer, ExpertTable, Move, Place};
 
 pub use self::inherit::{Fate, Inheritance};
+pub use self::lookahead::{GuessedRead, Lookahead};
+use self::reads::{Need, RamVictim};
 use self::use_counts::UseCounts;
 
 /// How much better an expert must be than the one whose slot it is moved to. The slot serves neither for a step; or
@@ -41,13 +45,20 @@ pub struct ExpertUses {
     pub vram: f64,
     pub ram: f64,
     pub disk: f64,
+    /// The part of `disk` whose reads had been asked for before their layers routed.
+    pub read_ahead: f64,
 }
 
 impl Add for ExpertUses {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { vram: self.vram + other.vram, ram: self.ram + other.ram, disk: self.disk + other.disk }
+        Self {
+            vram: self.vram + other.vram,
+            ram: self.ram + other.ram,
+            disk: self.disk + other.disk,
+            read_ahead: self.read_ahead + other.read_ahead,
+        }
     }
 }
 
@@ -68,6 +79,10 @@ struct Class {
     has_host_copies: bool,
     free_vram: Vec<Place>,
     free_ram: Vec<Place>,
+    /// The next experts to lose their slots of RAM, from the last. Ranking all anew for each read would take too long.
+    ram_victims: Vec<RamVictim>,
+    /// How many slots of RAM may be reserved, so that any layer still finds room for all its experts.
+    most_reserved: usize,
     /// The slots in the prefill workspace, sorted.
     workspace: Vec<Place>,
 }
@@ -90,6 +105,16 @@ pub struct ExpertCache {
     cached_indexes: Vec<usize>,
     counts: UseCounts,
     promotions: Vec<Promotion>,
+    /// What the step under way wants of each expert.
+    needs: Vec<Need>,
+    /// That step's layer last routed.
+    routed: Option<usize>,
+    /// Whether that step has at least as many choices as a layer has experts.
+    is_large_step: bool,
+    /// The experts that are being read ahead. They enter the table when they have arrived, or are chosen.
+    reserved: Vec<ExpertRead>,
+    /// Whether an expert has been read ahead, and not chosen since. Its first use counts as one from disk.
+    is_read_ahead: Vec<bool>,
     /// The bytes of the experts chosen since [`Self::take_uses`].
     uses: ExpertUses,
 }
@@ -123,6 +148,11 @@ impl ExpertCache {
             cached_indexes: vec![0; count],
             counts: UseCounts::new(count),
             promotions: Vec::new(),
+            needs: vec![Need::None; count],
+            routed: None,
+            is_large_step: false,
+            reserved: Vec::new(),
+            is_read_ahead: vec![false; count],
             uses: ExpertUses::default(),
         };
         slots.into_iter().for_each(|slots| cache.add_class(slots));
@@ -136,6 +166,7 @@ impl ExpertCache {
         by_index_in_layer.sort_unstable();
         let members: Vec<usize> = by_index_in_layer.into_iter().map(|(_, expert)| expert).collect();
         let has_host_copies = ram.len() == members.len();
+        let most_reserved = ram.len().saturating_sub(layers().map(|layer| layer.experts.len()).max().unwrap_or(0));
         workspace.sort_unstable();
         vram.reverse();
         ram.reverse();
@@ -146,6 +177,8 @@ impl ExpertCache {
             has_host_copies,
             free_vram: vram,
             free_ram: ram,
+            ram_victims: Vec::new(),
+            most_reserved,
             workspace,
         });
     }
@@ -200,48 +233,9 @@ impl ExpertCache {
         self.counts.begin_step(tokens, &mut self.table.scores);
     }
 
-    /// Counts a layer's routing. Chosen experts that are on disk get slots of RAM, and are returned to be read.
-    pub fn record_and_assign_slots(&mut self, layer: usize, choices: &[Choice]) -> Vec<ExpertRead> {
-        let ExpertLayer { ref experts, bytes, class, .. } = self.layers[layer];
-        let experts = experts.clone();
-        self.counts.record(&self.layers[layer], choices, &mut self.table.scores);
-
-        let mut chosen = vec![false; experts.len()];
-        let mut missing = Vec::new();
-        for choice in choices.iter().filter(|choice| !std::mem::replace(&mut chosen[choice.expert as usize], true)) {
-            let expert = experts.start + choice.expert as usize;
-            match self.table.places[expert] {
-                Some(_) if self.table.in_vram[expert] => self.uses.vram += bytes as f64,
-                Some(_) => self.uses.ram += bytes as f64,
-                None => {
-                    self.uses.disk += bytes as f64;
-                    missing.push(expert);
-                }
-            }
-        }
-        missing.sort_unstable();
-        // A large step will use nearly all of the layers ahead, and none of those behind.
-        let ahead = if choices.len() >= experts.len() { experts.start..usize::MAX } else { 0..0 };
-        let kept = |expert: usize| experts.contains(&expert) && chosen[expert - experts.start];
-        self.evict_from_ram(class, missing.len(), ahead, kept);
-        let place = |expert: usize| {
-            let slot = self.classes[class].free_ram.pop().expect("RAM has slots for a whole layer");
-            self.set_ram(expert, Some(slot));
-            ExpertRead { expert, slot }
-        };
-        missing.into_iter().map(place).collect()
-    }
-
-    /// Takes back the slots from [`Self::record_and_assign_slots`], when they could not be filled.
-    pub fn forget(&mut self, layer: usize, unread: &[ExpertRead]) {
-        for &ExpertRead { expert, slot } in unread {
-            self.set_ram(expert, None);
-            self.classes[self.layers[layer].class].free_ram.push(slot);
-        }
-    }
-
     /// Fills the free slots of VRAM with the best experts in RAM, and lets up to `replacements` of each class take
-    /// the slots of worse ones. They count as cached after [`Self::finish_promotions`].
+    /// the slots of worse ones. They count as cached after [`Self::finish_promotions`]. Within a step, the chosen experts
+    /// of the layer last routed stay where they are.
     pub fn promote(&mut self, replacements: usize) -> Vec<Move> {
         self.promote_some(usize::MAX, replacements, |_| true)
     }
@@ -259,7 +253,7 @@ impl ExpertCache {
                     let beaten = |&victim: &usize| self.table.scores[expert] > self.table.scores[victim] + margin;
                     let Some(victim) = worst.next().filter(beaten) else { break };
                     if !has_host_copies {
-                        self.evict_from_ram(index, 1, 0..0, |other| other == expert);
+                        self.evict_from_ram(index, 1, |other, _| other != expert);
                     }
                     let slot = self.evict_from_vram(index, victim, &mut moves);
                     self.classes[index].free_vram.push(slot);
@@ -310,14 +304,25 @@ impl ExpertCache {
     /// Up to `count` of a class's experts in VRAM, from the lowest score up. These are the ones to lose their slots.
     fn worst_in_vram(&self, class: usize, count: usize) -> Vec<usize> {
         let key = |&expert: &usize| u64::from(self.score_bits(expert)) << 32 | expert as u64;
-        lowest(self.classes[class].cached.iter().map(key).collect(), count).collect()
+        let unused = self.classes[class].cached.iter().filter(|&&expert| self.needs[expert] != Need::InUse);
+        lowest(unused.map(key).collect(), count).collect()
     }
 
     /// Up to `count` of a class's experts that only RAM has, from the highest score down. They get slots first.
     fn best_outside_vram(&self, class: usize, count: usize, is_wanted: impl Fn(Place) -> bool) -> Vec<usize> {
         let is_only_in_ram =
             |expert: usize| !self.table.in_vram[expert] && self.table.host_copies[expert].is_some_and(&is_wanted);
-        self.ranked(class, count, |expert| is_only_in_ram(expert).then(|| self.best_first_key(expert)))
+        let may_move = |expert: usize| is_only_in_ram(expert) && self.needs[expert] != Need::InUse;
+        self.ranked(class, count, |expert| may_move(expert).then(|| self.best_first_key(expert)))
+    }
+
+    /// The index of an expert's layer.
+    pub fn layer_of(&self, expert: usize) -> usize {
+        self.layers.partition_point(|layer| layer.experts.end <= expert)
+    }
+
+    fn class_of(&self, expert: usize) -> usize {
+        self.layers[self.layer_of(expert)].class
     }
 
     fn vram(&self, expert: usize) -> Option<Place> {
@@ -326,8 +331,8 @@ impl ExpertCache {
 
     fn set_vram(&mut self, expert: usize, slot: Option<Place>) {
         if slot.is_some() != self.table.in_vram[expert] {
-            let layer = self.layers.partition_point(|layer| layer.experts.end <= expert);
-            let cached = &mut self.classes[self.layers[layer].class].cached;
+            let class = self.class_of(expert);
+            let cached = &mut self.classes[class].cached;
             if slot.is_some() {
                 self.cached_indexes[expert] = cached.len();
                 cached.push(expert);
@@ -363,18 +368,6 @@ impl ExpertCache {
         let members = &self.classes[class].members;
         let keyed = |(rank, &expert): (u64, &usize)| key(expert).map(|key| u64::from(key) << 32 | rank);
         lowest((0..).zip(members).filter_map(keyed).collect(), count).map(|rank| members[rank]).collect()
-    }
-
-    /// Drops the worst experts from RAM until `count` slots are free. Those in `last` go last, and the `kept` stay.
-    fn evict_from_ram(&mut self, class: usize, count: usize, last: Range<usize>, kept: impl Fn(usize) -> bool) {
-        let key = |expert: usize| {
-            let held = self.table.host_copies[expert].is_some() && !kept(expert);
-            held.then(|| u32::from(last.contains(&expert)) << 31 | self.score_bits(expert))
-        };
-        for expert in self.ranked(class, count.saturating_sub(self.classes[class].free_ram.len()), key) {
-            self.classes[class].free_ram.extend(self.table.host_copies[expert]);
-            self.set_ram(expert, None);
-        }
     }
 
     /// Takes an expert's slot of VRAM. An expert without a host copy moves to RAM, if a slot there is free.

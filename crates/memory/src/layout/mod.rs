@@ -46,6 +46,8 @@ pub struct Layout {
     slots: Vec<Slots>,
     /// Whether VRAM is a cache of experts from the start, and RAM lacks room for a copy of each.
     lacks_host_copies: bool,
+    /// The RAM for the host's copies of routers, where experts are on disk.
+    pub router_copy_bytes: usize,
     /// The arena's accounts include the KV's, as it will be when the pool is full.
     pub arena: Arena,
     pub room: Room,
@@ -181,6 +183,7 @@ impl Layout {
             staging_bytes = pinning.staging.bytes();
         };
 
+        arena.charge(MemoryId::Pageable, Account::Loader, Bytes::of(ram.router_copy_bytes))?;
         let mut placer = WeightPlacer {
             demand,
             footprint,
@@ -248,6 +251,7 @@ impl Layout {
             decode: Phase { limits: steps.decode, placement, weight_staging: None },
             prefill,
             refill: runs.refill,
+            router_copy_bytes: ram.router_copy_bytes,
             arena,
             room,
             kv,

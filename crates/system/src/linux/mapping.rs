@@ -4,6 +4,7 @@
 use std::ptr::{self, NonNull};
 
 /// Anonymous memory, on huge pages where the system has them. It takes RAM as it is first written.
+#[derive(Debug)]
 pub struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
@@ -31,6 +32,11 @@ impl Mapping {
 
     pub fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start, self.bytes)
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: new pages hold zeros, and whatever else points into them borrows the mapping.
+        unsafe { self.bytes().as_mut() }
     }
 }
 

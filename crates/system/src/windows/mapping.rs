@@ -7,6 +7,7 @@ use windows_sys::Win32::System::Memory::{
 };
 
 /// Anonymous memory. It takes RAM as it is first written, but counts against the commit limit at once.
+#[derive(Debug)]
 pub struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
@@ -27,6 +28,11 @@ impl Mapping {
 
     pub fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start, self.bytes)
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: new pages hold zeros, and whatever else points into them borrows the mapping.
+        unsafe { self.bytes().as_mut() }
     }
 }
 

@@ -13,7 +13,9 @@ use std::collections::BTreeMap;
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Rows, Value};
+use outcore_ops::{
+    ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Router, Rows, Value,
+};
 
 use self::batch::BatchTables;
 pub use self::expert_table::ExpertTableLayout;
@@ -85,6 +87,8 @@ pub struct CompiledGraph {
     pub logits: usize,
     /// A value on its way to or from another card.
     pub crossing: usize,
+    /// The input of the router of the layer last routed, where the host looks ahead.
+    pub router_input: usize,
     pub cpu_input: usize,
     pub cpu_results: usize,
     /// An indexer's result for a few tokens, by which the host knows which pages to read.
@@ -129,7 +133,11 @@ impl CompiledGraph {
         };
         let selection = crossing + fused_ops.iter().flatten().map(crosses).max().unwrap_or(0);
         let chosen = graph.sparse_attentions().filter_map(|layer| graph.lists(layer).chosen).max().unwrap_or(0);
-        let cpu_input = selection + (SMALL_STEP * chosen * 4).next_multiple_of(Place::GRANULE);
+        let router_input = selection + (SMALL_STEP * chosen * 4).next_multiple_of(Place::GRANULE);
+        let routers = routing.layers.iter().filter_map(|layer| graph.router(layer.routing));
+        let router_row_bytes = routers.map(|router| graph.shape(router.input).width * 4).max().unwrap_or(0);
+        let guessed_tokens = limits.tokens.min(Router::GUESSED_TOKENS);
+        let cpu_input = router_input + (guessed_tokens * router_row_bytes).next_multiple_of(Place::GRANULE);
         // For attention, the CPU takes prepared queries, and gives vectors and then states.
         let attending = |bytes: &dyn Fn(Heads) -> usize| {
             let sizes =
@@ -161,6 +169,7 @@ impl CompiledGraph {
             embeddings,
             logits,
             crossing,
+            router_input,
             cpu_input,
             cpu_results,
             selection,
@@ -244,7 +253,10 @@ fn lives(
                 [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
             }
             FusedOp::Send { input: value, .. } | FusedOp::Receive { result: value, .. } => floats(vec![value]),
-            FusedOp::Route { result } => floats([graph.ops[result.0].inputs(), vec![result]].concat()),
+            FusedOp::Route { result } => {
+                let router_input = graph.router(result).map(|router| router.input);
+                floats(graph.ops[result.0].inputs().into_iter().chain([result]).chain(router_input).collect())
+            }
         };
         fused_op.results().iter().for_each(|result| written[result.0] = time);
         for (value, form) in used {

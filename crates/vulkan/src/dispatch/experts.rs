@@ -1,6 +1,6 @@
 //! Routing, and what must happen before and after a layer's experts run.
 
-use outcore_ops::{ExpertTable, Misses, Op, RoutingInputs, Value};
+use outcore_ops::{ExpertTable, Misses, Op, Router, RoutingInputs, Value};
 
 use super::fused_matmul::Import;
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work, bits};
@@ -39,12 +39,19 @@ impl Step<'_> {
         if misses.uses_cpu() {
             first.dispatches.push(self.export(layer.input));
         }
+        let guesses = self.placement.experts_on_disk && self.shape.tokens <= Router::GUESSED_TOKENS;
+        let router = self.graph.router(result).filter(|_| guesses);
+        let router_input_bytes = router.map_or(0, |router| self.float_bytes(router.input));
+        first.dispatches.extend(router.map(|Router { input, .. }| {
+            self.copy(self.buffer(input, Form::Floats), self.exchange(self.compiled.router_input), router_input_bytes)
+        }));
         dispatch_groups.push(first);
         if share && !is_single {
             dispatch_groups
                 .push(DispatchGroup::of("share", self.routing(result, RouteParts { share, ..Default::default() })));
         }
-        dispatch_groups.host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index }));
+        dispatch_groups
+            .host_action(self.routes_first().then_some(HostAction::ReadExperts { layer: index, router_input_bytes }));
         dispatch_groups.host_action(misses.uses_cpu().then_some(HostAction::MarkCpuInput));
         if locates_apart {
             let parts = RouteParts { choose: false, share, locate: true };

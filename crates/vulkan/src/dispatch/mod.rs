@@ -102,9 +102,11 @@ pub enum HostAction {
     ReadRows(MatrixId),
     /// Waits for those groups, and copies rows from pageable RAM to where the next group reads them.
     StageRows(Move),
-    /// Waits for those groups, and has a layer's chosen experts read from disk.
+    /// Waits for those groups, and has a layer's chosen experts read from disk. The groups may have exported so many
+    /// bytes of the router's input.
     ReadExperts {
         layer: usize,
+        router_input_bytes: usize,
     },
     /// Waits for those groups, and has a layer's part of a chunk's pages read from pageable RAM or from disk.
     ReadKv {

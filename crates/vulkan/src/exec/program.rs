@@ -181,6 +181,7 @@ impl Program for GpuProgram {
             runs,
             attention_plan,
             misses,
+            router_input: Vec::new(),
         }
         .run(recording)?;
         for (name, seconds) in recording.times()? {

@@ -28,6 +28,15 @@ pub struct Submitter<'a> {
     pub attention_plan: &'a AttentionPlan,
     /// What this step does with misses.
     pub misses: Misses,
+    /// The input of the last router, until the host has seen it.
+    pub router_input: Vec<f32>,
+}
+
+/// An [`ExpertAssignment`] whose weights may not be there yet.
+struct CpuMiss {
+    slot: usize,
+    expert: usize,
+    place: Place,
 }
 
 impl Submitter<'_> {
@@ -52,7 +61,7 @@ impl Submitter<'_> {
         submitted.and(finished).and(moved)?;
         for layer in (0..routing.layers.len()).filter(|_| routed_after) {
             self.host
-                .load_routed_experts(layer, routing.choices(self.exchange, layer, self.attention_plan.shape.tokens))?;
+                .load_routed_experts(layer, routing.choices(self.exchange, layer, self.attention_plan.shape.tokens));
             if self.misses.fetches() {
                 routing.report_claims(self.exchange, layer, self.host);
             }
@@ -72,6 +81,10 @@ impl Submitter<'_> {
         let mut mark = 0;
         for part in 0..recording.parts() {
             let done = recording.submit(part, awaited.take())?;
+            // The host looks ahead while the GPU is busy, and the CPU has no experts to compute.
+            if !recording.host_actions(part).iter().any(|action| matches!(action, HostAction::CpuExperts { .. })) {
+                self.look_ahead();
+            }
             for host_action in recording.host_actions(part) {
                 match *host_action {
                     HostAction::BetweenLayers => {
@@ -82,8 +95,10 @@ impl Submitter<'_> {
                         self.device.wait(QueueKind::Compute, done)?;
                         self.host.read_rows(matrix)?;
                     }
-                    HostAction::ReadExperts { layer } => {
+                    HostAction::ReadExperts { layer, router_input_bytes } => {
                         self.device.wait(QueueKind::Compute, done)?;
+                        let exported = &self.exchange[self.compiled.router_input..][..router_input_bytes];
+                        bytemuck::cast_slice(exported).clone_into(&mut self.router_input);
                         self.read_experts(layer)?;
                     }
                     HostAction::StageRows(rows) => {
@@ -119,7 +134,7 @@ impl Submitter<'_> {
                     }
                     HostAction::CpuExperts { layer } => {
                         self.device.wait(QueueKind::Compute, mark)?;
-                        self.compute_experts(layer);
+                        self.compute_experts(layer)?;
                     }
                     HostAction::ReadKv { ref layer, chunk } => {
                         self.device.wait(QueueKind::Compute, done)?;
@@ -209,11 +224,27 @@ impl Submitter<'_> {
         let routing = &self.compiled.routing;
         let choices = routing.choices(self.exchange, layer, self.attention_plan.shape.tokens);
         let experts = &routing.layers[layer].experts;
-        self.host.load_routed_experts(layer, choices)?;
+        self.host.load_routed_experts(layer, choices);
         let mut chosen = vec![false; experts.len()];
         choices.iter().for_each(|choice| chosen[choice.expert as usize] = true);
         let to_pinned = self.write_layer(layer, |expert| chosen[expert - experts.start]);
+        // Where the CPU takes the misses, the GPU need not wait for any.
+        if self.misses != Misses::Cpu && experts.clone().any(|expert| self.host.is_arriving(expert)) {
+            self.await_experts()?;
+        }
         self.staging.copy_by_host(self.slabs, &to_pinned)
+    }
+
+    fn look_ahead(&mut self) {
+        if !self.router_input.is_empty() {
+            self.host.look_ahead(&self.router_input);
+            self.router_input.clear();
+        }
+    }
+
+    fn await_experts(&mut self) -> Result<(), Error> {
+        self.look_ahead();
+        self.host.await_experts()
     }
 
     fn read_kv(&mut self, layer: &Attention, chunk: usize) -> Result<(), Error> {
@@ -288,12 +319,14 @@ impl Submitter<'_> {
         self.exchange[self.compiled.cpu_results..][..results.len()].copy_from_slice(results);
     }
 
-    fn compute_experts(&mut self, index: usize) {
+    /// The CPU computes the misses that are in RAM while the others arrive from disk.
+    fn compute_experts(&mut self, index: usize) -> Result<(), Error> {
         let routing = &self.compiled.routing;
         let layer = &routing.layers[index];
         let tokens = self.attention_plan.shape.tokens;
         let expert_table = self.host.expert_table();
-        let mut assignments = Vec::new();
+        let mut present = Vec::new();
+        let mut arriving = Vec::new();
         for (slot, choice) in routing.choices(self.exchange, index, tokens).iter().enumerate() {
             let expert = choice.expert as usize;
             let number = layer.experts.start + expert;
@@ -303,16 +336,29 @@ impl Submitter<'_> {
                 true => expert_table.host_copies[number],
                 false => expert_table.places[number].filter(|_| !expert_table.in_vram[number]),
             };
-            assignments.extend(place.map(|place| ExpertAssignment {
-                slot,
-                expert,
-                weights: self.slabs.bytes(place, layer.bytes),
-            }));
+            let misses = if self.host.is_arriving(number) { &mut arriving } else { &mut present };
+            misses.extend(place.map(|place| CpuMiss { slot, expert, place }));
         }
         routing.clear_for_cpu(self.exchange);
-        if assignments.is_empty() {
+        self.compute_misses(layer, &present);
+        if !arriving.is_empty() {
+            self.await_experts()?;
+            self.compute_misses(layer, &arriving);
+        }
+        Ok(())
+    }
+
+    fn compute_misses(&mut self, layer: &ExpertLayer, misses: &[CpuMiss]) {
+        if misses.is_empty() {
             return;
         }
+        let assignment = |&CpuMiss { slot, expert, place }: &CpuMiss| ExpertAssignment {
+            slot,
+            expert,
+            weights: self.slabs.bytes(place, layer.bytes),
+        };
+        let assignments = misses.iter().map(assignment).collect();
+        let tokens = self.attention_plan.shape.tokens;
         let input = self.input_bytes(layer.input);
         let output_bytes = tokens * layer.used * self.graph.shape(layer.output).width * size_of::<f32>();
         let (inputs, results) = self.exchange.split_at_mut(self.compiled.cpu_results);
