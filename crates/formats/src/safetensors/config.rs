@@ -32,8 +32,8 @@ const KEYS: JsonKeys = JsonKeys {
         // Tokens, which the tokenizer reads, and towers for images and sound.
         "*_token_id *_token_index *vision* *image* *video* *audio* mm_* ",
         // What the tensors tell.
-        "bias attention_bias mlp_bias qkv_bias *intermediate_size num_experts num_local_experts num_experts_per_tok mtp_*
-         num_nextn_predict_layers dspark_* ",
+        "bias attention_bias mlp_bias qkv_bias *intermediate_size num_experts num_local_experts num_experts_per_tok
+         mtp_* num_nextn_predict_layers dspark_* ",
         // Left over from other families. transformers reads them for none of ours.
         "layer_norm_eps layer_norm_epsilon position_embedding_type max_window_layers n_positions tie_weights",
     )),

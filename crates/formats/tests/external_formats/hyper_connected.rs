@@ -147,6 +147,18 @@ fn glms_indexers_can_be_shared_by_a_pattern_or_a_period() {
     assert_eq!(types("index_topk_freq", json!(3)), Some(vec![true, true, false, false, true].into()));
 }
 
+/// That is all that the check before a download has.
+#[test]
+fn a_header_without_its_weights_gives_the_same_settings() {
+    let folder = variant("qwen4exp", |_| {});
+    let path = folder.path().join("model.safetensors");
+    let mut file = fs::read(&path).unwrap();
+    let header = u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+    file[8 + header..].fill(0);
+    fs::write(&path, file).unwrap();
+    assert_eq!(ModelFile::open(folder.path()).unwrap().settings(), open("qwen4exp").settings());
+}
+
 #[test]
 fn a_missing_shard_of_the_n_gram_table_is_named() {
     for shard in ["shard_0.", "shard_5.", "shard_11."] {

@@ -15,6 +15,7 @@ mod minimax_m2;
 mod mistral3;
 mod muse_glimmer;
 mod nemotron_h;
+mod ngram_hash;
 mod qwen35;
 mod qwen4;
 mod sinkhorn;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
+use super::ngram_hash::{self, MAX_HASHES};
 use super::{Family, qwen35, rename_indexed_layers};
 use crate::disk::Shard;
 use crate::safetensors::config::{Config, USE_ANOTHER};
@@ -15,8 +16,6 @@ use crate::{Array, Error, KeyPatterns, Settings, Value};
 const NGRAM: &str = ".ple.ple_embedding.";
 /// The joined table's name, which is in no layer.
 const TABLE: &str = "ngram_embedding.weight";
-/// Real models have 16. The limit bounds what is read before any check of the model.
-const MAX_HASHES: usize = 4096;
 /// The tensors that hold the constants of the hash, and the settings that they become.
 const HASH_CONSTANTS: [(&str, &str); 3] = [
     ("layer_multipliers", "ple.layer_multipliers"),
@@ -34,8 +33,8 @@ pub(super) const FLASH_NEXT: Family = Family {
             "indexer_kv_heads": 1,
         })
     },
-    // The tensors hold what follows from the table's settings.
-    harmless: &["ple_embed_dim", "ngram_vocab_size_base", "number_of_conv_states", "num_mtp_layers"],
+    // The tensors tell.
+    harmless: &["ple_embed_dim", "number_of_conv_states", "num_mtp_layers"],
     rewrite: rename_indexed_layers,
     settings,
     names: &[NAMES, qwen35::NAMES],
@@ -80,6 +79,7 @@ fn defaults() -> Json {
         "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
         "linear_num_value_heads": 32, "output_gate_type": "silu", "hc_count": 4, "hc_lowrank": 320, "ngram_size": 3,
         "heads_per_ngram": 8, "ple_conv_kernel_size": 4, "split_ngram_parts": 512, "image_token_id": 248_056,
+        "ngram_vocab_size_base": 20_000_000, "seed": 1234,
     })
 }
 
@@ -161,14 +161,17 @@ fn gather_ngram_table(
             Error::damaged(path, format!("its settings need the tensor {ending}, which the weights lack"))
         })
     };
-    for (name, key) in HASH_CONSTANTS {
+    for ((name, key), derived) in HASH_CONSTANTS.into_iter().zip(ngram_hash::constants(config)?) {
         let entry = take(name)?;
         let (Source::Integers { at, size }, &[count @ 0..=MAX_HASHES]) = (&entry.source, &entry.shape[..]) else {
             return Err(entry.misshapen(path));
         };
-        let numbers: Result<_, _> = at.read_integers(shards, *size, 0..count)?.into_iter().map(u64::try_from).collect();
+        let numbers: Result<Vec<_>, _> =
+            at.read_integers(shards, *size, 0..count)?.into_iter().map(u64::try_from).collect();
         let numbers = numbers.map_err(|_| Error::damaged(path, format!("{} has a negative number", entry.name)))?;
-        config.set(settings, key, Value::Array(Array::U64(numbers)));
+        // When a model is checked before its download, its tensors read as zeros.
+        let is_blank = numbers.iter().all(|&number| number == 0);
+        config.set(settings, key, Value::Array(Array::U64(if is_blank { derived } else { numbers })));
     }
 
     let parts = match take(TABLE) {
