@@ -14,7 +14,8 @@ from .weights import E2M1
 
 def rewrite(folder, publish):
     config_path, weights_path = folder / "config.json", folder / "model.safetensors"
-    config, tensors = publish(json.loads(config_path.read_text()), load_file(weights_path))
+    tensors = load_file(weights_path, str(torch.get_default_device()))
+    config, tensors = publish(json.loads(config_path.read_text()), tensors)
     config_path.write_text(json.dumps(config, indent=2))
     save_file({name: tensor.clone().contiguous() for name, tensor in tensors.items()}, weights_path, {"format": "pt"})
 
@@ -108,7 +109,7 @@ def pack_mxfp4(weight):
     values = weight.float().unflatten(-1, (-1, 32))
     exponents = (values.abs().amax(-1) / E2M1[-1]).log2().ceil()
     levels = values.abs() / 2 ** exponents[..., None]
-    codes = (torch.bucketize(levels.contiguous(), E2M1) + 8 * (values < 0)).byte()
+    codes = (torch.bucketize(levels.contiguous(), E2M1.to(levels.device)) + 8 * (values < 0)).byte()
     return codes[..., 0::2] | codes[..., 1::2] << 4, (exponents + 127).byte()
 
 

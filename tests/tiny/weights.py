@@ -28,7 +28,7 @@ def mxfp4(gain):
 
     def values(noise):
         blocks = noise.mT.unflatten(-1, (-1, 32))
-        levels = E2M1[(3 * blocks.abs()).long().clamp(max=7)] * blocks.sign()
+        levels = E2M1.to(noise.device)[(3 * blocks.abs()).long().clamp(max=7)] * blocks.sign()
         scaled = (levels * 2 ** blocks[..., :1].round().clamp(-1, 1)).flatten(-2).mT
         return scaled * 2 ** (gain / scaled.std() / noise.shape[1] ** 0.5).log2().round()
 
@@ -64,7 +64,7 @@ LORA = {"lora_A": matrix(1), "lora_B": matrix(0.15)}
 
 def randomize(named_weights, rules, stored_type, seed):
     """Where no rule applies, gives each matrix outputs of about its inputs' size. Rounds all to what will be stored."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(seed)
     for name, weight in sorted(named_weights):
         default = around(1) if weight.dim() == 1 else matrix(1)
         rule = next((rule for pattern, rule in rules.items() if re.search(pattern, name)), default)
