@@ -1,62 +1,58 @@
 #version 460
-// The weights of hyper-connections, as `scalar::streams::weigh` defines them. A thread takes a token.
+// The weights of hyper-connections, as `scalar::streams::weigh` defines them. A thread takes one element of a token's
+// matrix, and a workgroup TOKENS.
 
 #include "common.glsl"
 #include "math.glsl"
 
 ARGUMENTS(uint count; uint iterations; float epsilon; Address logits; Address scales; Address biases; Address outputs;)
 
-uint row;
-float matrix[STREAMS * STREAMS];
+const uint ELEMENTS = STREAMS * STREAMS;
+shared float matrices[2 * THREADS];
+uint token, turn = 0;
 
-float logit_of(uint index, uint part) {
-    precise float logit = Floats(logits).at[row * WIDTH + index] * Floats(scales).at[part] + Floats(biases).at[index];
+float logit_of(uint index) {
+    float scale = Floats(scales).at[min(index / STREAMS, 2)];
+    precise float logit = Floats(logits).at[token * WIDTH + index] * scale + Floats(biases).at[index];
     return logit;
 }
 
-// Divides each column, or each row, by its sum.
-void normalize_lines(uint line_step, uint member_step) {
-    EACH(line, STREAMS) {
-        precise float sum = 0.0;
-        EACH(at, STREAMS) sum += matrix[line * line_step + at * member_step];
-        sum += epsilon;
-        float inverse = reciprocal(sum);
-        EACH(at, STREAMS) {
-            precise float share = matrix[line * line_step + at * member_step] * inverse;
-            matrix[line * line_step + at * member_step] = settle(share);
-        }
-    }
+// Shares this thread's element, and returns where its matrix starts. Two copies take turns, which saves a barrier.
+uint share(float own) {
+    turn = THREADS - turn;
+    matrices[turn + gl_LocalInvocationID.x] = own;
+    barrier();
+    return turn + gl_LocalInvocationID.x / ELEMENTS * ELEMENTS;
+}
+
+float sum_of_line(uint first, uint step) {
+    precise float sum = 0.0;
+    EACH(at, STREAMS) sum += matrices[first + at * step];
+    return sum;
 }
 
 void main() {
-    row = GROUP_Y * THREADS + gl_LocalInvocationID.x;
-    if (row >= count) return;
-    FloatsOut weights = FloatsOut(after(outputs, row * WIDTH * 4));
-    EACH(i, STREAMS) {
-        precise float weight = sigmoid(logit_of(i, 0)) + epsilon;
-        weights.at[i] = weight;
+    uint wanted = GROUP_Y * TOKENS + gl_LocalInvocationID.x / ELEMENTS, element = gl_LocalInvocationID.x % ELEMENTS;
+    uint row_start = element / STREAMS * STREAMS, column = element % STREAMS;
+    token = min(wanted, count - 1);
+    FloatsOut weights = FloatsOut(after(outputs, token * WIDTH * 4));
+    precise float own = WIDTH == STREAMS ? 0.0 : logit_of(2 * STREAMS + element);
+    if (wanted < count && element < min(2 * STREAMS, WIDTH)) {
+        float gate = sigmoid(logit_of(element));
+        precise float weight = element < STREAMS ? gate + epsilon : 2.0 * gate;
+        weights.at[element] = weight;
     }
     if (WIDTH == STREAMS) return;
-    EACH(i, STREAMS) weights.at[STREAMS + i] = 2.0 * sigmoid(logit_of(STREAMS + i, 1));
-    EACH(line, STREAMS) {
-        precise float own[STREAMS], sum = 0.0;
-        float maximum = LOWEST;
-        EACH(at, STREAMS) {
-            own[at] = logit_of((2 + line) * STREAMS + at, 2);
-            maximum = max(maximum, own[at]);
-        }
-        EACH(at, STREAMS) {
-            own[at] = exponential(own[at] - maximum);
-            sum += own[at];
-        }
-        EACH(at, STREAMS) {
-            own[at] = own[at] * reciprocal(sum) + epsilon;
-            matrix[line * STREAMS + at] = own[at];
-        }
+
+    uint row = share(own) + row_start;
+    float maximum = LOWEST;
+    EACH(at, STREAMS) maximum = max(maximum, matrices[row + at]);
+    own = exponential(own - maximum);
+    own = own * reciprocal(sum_of_line(share(own) + row_start, 1)) + epsilon;
+    for (uint round = 1; round < 2 * iterations; round++) {
+        bool by_column = round % 2 == 1;
+        precise float sum = sum_of_line(share(own) + (by_column ? column : row_start), by_column ? STREAMS : 1) + epsilon;
+        own = settle(own * reciprocal(sum));
     }
-    for (uint iteration = 0; iteration < iterations; iteration++) {
-        if (iteration > 0) normalize_lines(STREAMS, 1);
-        normalize_lines(1, STREAMS);
-    }
-    EACH(at, STREAMS * STREAMS) weights.at[2 * STREAMS + at] = matrix[at];
+    if (wanted < count) weights.at[2 * STREAMS + element] = own;
 }

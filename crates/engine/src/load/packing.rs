@@ -14,6 +14,10 @@ use crate::runtime::Runtime;
 
 /// A matrix stays raw unless packing saves one part in this many.
 const LEAST_SAVING: usize = 10;
+/// The time of a smaller dense matrix is mostly latency, which unpacking doubles. Such matrices stay raw as long as they
+/// are at most one part in so many of the model.
+const SMALL_BYTES: usize = 10 << 20;
+const SMALL_SHARE: usize = 16;
 /// The worst of all strips needs about this much more room than a sample's, as one part in so many.
 const SAMPLE_MARGIN: usize = 4;
 
@@ -26,10 +30,15 @@ pub(crate) enum Survey {
     Whole,
 }
 
-/// The model with every matrix packed that shrinks.
+/// The model with every matrix packed that gains by it.
 pub(crate) fn packed(runtime: &Runtime, model: &Model, survey: Survey, progress: Progress) -> Result<Model, Error> {
+    let matrices = &model.graph.matrices;
+    let is_small = |matrix: &Matrix| Packing::suits(matrix.kind) && matrix.stack == 1 && matrix.bytes() < SMALL_BYTES;
+    let small_bytes: usize = matrices.iter().filter(|matrix| is_small(matrix)).map(Matrix::bytes).sum();
+    let packs_small = small_bytes > matrices.iter().map(Matrix::stack_bytes).sum::<usize>() / SMALL_SHARE;
+    let is_candidate = |matrix: &Matrix| Packing::suits(matrix.kind) && (packs_small || !is_small(matrix));
     let mut extents = Vec::new();
-    for (index, matrix) in model.graph.matrices.iter().enumerate().filter(|(_, it)| Packing::suits(it.kind)) {
+    for (index, matrix) in matrices.iter().enumerate().filter(|(_, it)| is_candidate(it)) {
         let whole = |expert| Extent::unplaced(model, MatrixId(index), expert);
         match survey {
             Survey::Sample => extents.push(Extent { strips: matrix.strips() / 2..matrix.strips() / 2 + 1, ..whole(0) }),

@@ -56,7 +56,7 @@ impl Builder<'_> {
     fn indexed_attention(&mut self, x: Value, size: usize) -> Value {
         let (queries, kv) = (self.probe.query_heads, self.probe.kv_heads);
         let [query, keys, values, index_queries, index_keys, weights] =
-            [queries * size, kv * size, kv * size, 3 * INDEX_SIZE, INDEX_SIZE, 3]
+            [queries * size, kv * size, kv * size, 8 * INDEX_SIZE, INDEX_SIZE, 8]
                 .map(|rows| self.matmul(F32, x, rows, None));
         let norm = self.norm(INDEX_SIZE);
         let index_keys = self.graph.norm_as(index_keys, norm, NormForm { groups: 1, centers: true });

@@ -10,6 +10,8 @@ use super::{Arguments, Dispatch, DispatchGroup, Kernel, Setting, Shader, Step, W
 use crate::attention::SMALL_STEP;
 use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, is_thin, tile_room};
 
+const FEW_TILES: usize = 64;
+
 impl Step<'_> {
     /// `row_op` makes the input inside the kernels, and must have passed [`Self::can_inline`].
     pub(super) fn matmul(&self, matmul: &FusedMatMul, row_op: Option<RowOp>) -> DispatchGroup {
@@ -30,6 +32,8 @@ impl Step<'_> {
                 }
             }
         }
+        // A matrix of few rows takes as long as a large one. Unless it starts first, it waits for that one's last workgroup.
+        dispatches.sort_by_key(|dispatch| dispatch.workgroups[1] > FEW_TILES && dispatch.work.pcie_bytes == 0);
         for (index, (dispatch, row_op)) in dispatches.iter_mut().zip(row_op.into_iter().cycle()).enumerate() {
             let threads = dispatch.kernel.settings[&Setting::Threads] as usize;
             let items = self.graph.shape(matmul.input).width.div_ceil(4 * threads);

@@ -14,6 +14,8 @@ use crate::compile::sparse::{list_slots, score_room};
 /// The tokens that a workgroup scores with the lines that it has loaded, and the most heads that it takes at once.
 const SCORED_TOKENS: usize = 16;
 const SCORED_HEADS: usize = 16;
+/// Beyond so many lines, a small step chooses among them with all the threads that a workgroup can have.
+const MANY_LINES: usize = 4096;
 /// The quads that a thread gathers.
 const GATHERED_QUADS: usize = 4;
 
@@ -75,8 +77,11 @@ impl Step<'_> {
             for first in group.tokens.clone().step_by(at_once) {
                 let tokens = first..group.tokens.end.min(first + at_once);
                 dispatch_groups.push(self.index_scores(indexer, result, tokens.clone(), pitch));
-                let threads =
-                    if tokens.len() <= 4 * SMALL_STEP { 1 << self.hardware.max_threads.min(1024).ilog2() } else { 256 };
+                let threads = if tokens.len() <= SMALL_STEP && lines > MANY_LINES {
+                    1 << self.hardware.max_threads.min(1024).ilog2()
+                } else {
+                    256
+                };
                 let kernel = with_cache(self.kernel(Shader::ChooseLines, threads), cache)
                     .with([(Setting::Chosen, indexer.chosen)]);
                 let buffers = [Form::Scores, Form::Floats].map(|form| self.buffer(result, form));
@@ -94,10 +99,12 @@ impl Step<'_> {
         let cache = self.graph.line_cache(indexer.cache);
         let size = cache.line_bytes / 2;
         let rows = (1..=SCORED_HEADS).rfind(|&rows| indexer.heads.is_multiple_of(rows)).unwrap_or(1);
-        let kernel = with_cache(self.kernel(Shader::IndexScores, SCORED_LINES), cache).with([
+        // A small step has few workgroups, which end sooner with more threads.
+        let teams = if tokens.len() <= SMALL_STEP && rows.is_multiple_of(4) { 4 } else { 1 };
+        let kernel = with_cache(self.kernel(Shader::IndexScores, teams * SCORED_LINES), cache).with([
             (Setting::Heads, indexer.heads),
             (Setting::HeadSize, size),
-            (Setting::Rows, rows),
+            (Setting::Rows, rows / teams),
             (Setting::Tokens, SCORED_TOKENS),
             (Setting::Chosen, indexer.chosen),
             (Setting::Flags, indexer.weights.is_some().into()),
