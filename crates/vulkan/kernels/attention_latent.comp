@@ -1,5 +1,5 @@
 #version 460
-// Flash attention over a latent, on float matrix units, at every size of step.
+// Flash attention over a latent, or over lines that are keys and values at once, on float matrix units.
 //
 // A latent is too wide for its queries to stay in shared memory. So a segment passes through there in tiles of STEP
 // patches by all of its positions: once beside the same dimensions of the queries, for the scores, and once more as the
@@ -23,7 +23,9 @@ shared uvec4 scores[QUERIES + ROWS * PITCH > ROWS * SCORE_PITCH ? QUERIES + ROWS
 
 #include "attention_weights.glsl"
 
-Address head, next_head;  // this subgroup's page of the segment, and of the next
+// Where this thread's cells of a segment are: in one page, or in a line for each of its positions.
+const uint PLACES = LISTS > 0 && LANES < PAGE ? PAGE / LANES : 1;
+Address head[PLACES], next_head[PLACES];
 uvec4 cells[(SPLIT ? KEY_TILES : 1) * CELLS], query_cells[QUERY_CELLS];
 Left(float16_t) weights[SEGMENT_PAGES * DEEP];
 Fragment(float) own_scores[OWN_PAGES * WIDE], total[SPLIT ? 1 : VALUE_TILES * OWN_STEP * WIDE];
@@ -44,10 +46,14 @@ uint plane_of(uint index, uint within) {
     return PLANES % TILE_PLANES == 0 ? index * TILE_PLANES + within : min(index * TILE_PLANES + within, PLANES - 1);
 }
 
-void fetch(Address page, uint index) {
+void find_next_head(uint next) {
+    EACH(i, PLACES) next_head[i] = head_of(next * SEGMENT_PAGES + gl_SubgroupID, (i * LANES + gl_SubgroupInvocationID) % PAGE, 0);
+}
+
+void fetch(Address places[PLACES], uint index) {
     EACH(i, CELLS) {
         uint cell = i * LANES + gl_SubgroupInvocationID;
-        CELL(index, i) = fetch_cell(page, KEY_BITS, plane_of(index, cell / PAGE), cell % PAGE);
+        CELL(index, i) = fetch_cell(places[i % PLACES], KEY_BITS, plane_of(index, cell / PAGE), cell % PAGE);
     }
 }
 
@@ -142,7 +148,8 @@ void store_totals(uint index) { carry_tile(index, false); }
 void main() {
     if (!find_item()) return;
     segment = first_segment;
-    head = head_in_page(first_segment * SEGMENT_PAGES + gl_SubgroupID, 0);
+    find_next_head(first_segment);
+    EACH(i, PLACES) head[i] = next_head[i];
     if (!SPLIT) fetch(head, 0);
     fetch_queries(0);
     find_results(THREAD);
@@ -152,7 +159,7 @@ void main() {
     if (!SPLIT) { CALL_FOR(VALUE_TILES, start_totals); }
 
     for (; segment < end_segment; segment++) {
-        next_head = head_in_page((segment + 1) * SEGMENT_PAGES + gl_SubgroupID, 0);
+        if (segment + 1 < end_segment) find_next_head(segment + 1);
         EACH(at, OWN_PAGES * WIDE) own_scores[at] = Fragment(float)(0.0);
         if (SPLIT) {
             CALL_FOR(KEY_TILES, fetch_to_keep);
@@ -163,7 +170,7 @@ void main() {
         weigh_segment();
         CALL_FOR(VALUE_TILES, sum_tile);
         if (SPLIT) carry_states(THREAD, false, (segment - first_segment) * HEADS);
-        head = next_head;
+        EACH(i, PLACES) head[i] = next_head[i];
     }
     if (SPLIT) return;
     carry_states(THREAD, false, 0);

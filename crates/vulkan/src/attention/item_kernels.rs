@@ -89,12 +89,19 @@ pub struct ItemKernels {
 impl ItemKernels {
     pub fn new(hardware: Hardware, features: Features, graph: &Graph, sliding: bool) -> Self {
         let layers = || graph.attentions().filter(|layer| layer.ring.is_some() == sliding);
-        let has_latent = layers().any(|layer| layer.heads.latent.is_some());
-        if let Some(units) = units_for_attention(hardware, features).filter(|_| has_latent) {
-            return Self { small: latent_kernels(hardware, units), tiles: None };
-        }
         let head_size = layers().map(|layer| layer.heads.value_size()).fold(0, usize::max);
+        if layers().any(|layer| layer.heads.latent.is_some()) {
+            return Self::for_latents(hardware, features, head_size);
+        }
         Self::for_heads(hardware, features, head_size, layers().all(|layer| layer.format().is_plain()))
+    }
+
+    /// For KV whose keys are its values too.
+    pub fn for_latents(hardware: Hardware, features: Features, value_size: usize) -> Self {
+        match units_for_attention(hardware, features) {
+            Some(units) => Self { small: latent_kernels(hardware, units), tiles: None },
+            None => Self::for_heads(hardware, features, value_size, true),
+        }
     }
 
     /// KV `is_plain` if it is all f16.

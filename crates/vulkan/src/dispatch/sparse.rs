@@ -180,7 +180,11 @@ impl Step<'_> {
         let SparseHeads { queries, kv, size, .. } = layer.heads;
         let lists = self.graph.lists(&layer);
         let (segments, is_split) = self.list_segments(&layer);
-        let item_kernel = ItemKernels::for_heads(self.hardware, self.features, size, true).for_one_token(queries / kv);
+        let kernels = match lists.values_offset {
+            0 => ItemKernels::for_latents(self.hardware, self.features, size),
+            _ => ItemKernels::for_heads(self.hardware, self.features, size, true),
+        };
+        let item_kernel = kernels.for_one_token(queries / kv);
         let parts = item_kernel.parts(queries / kv);
         let entries = tokens.len() * parts * segments * SEGMENT;
         let bytes_read = if matches!(source, ListSource::InPlace) { entries * lists.line_bytes } else { 0 };
