@@ -14,8 +14,10 @@ mod unsupported;
 use outcore_formats::ModelFile;
 use outcore_ops::{Graph, KvType};
 
-use architectures::{deepseek2, glm4moe, glm5, laguna, minimax_m2, mistral3, muse_glimmer, smollm3};
-use architectures::{deepseek4, gemma3, gemma4, gpt_oss, granitemoe, llama, nemotron_h, qwen, qwen4, qwen35};
+use architectures::{
+    deepseek2, deepseek4, gemma3, gemma4, glm4moe, glm5, gpt_oss, granitemoe, laguna, llama, minimax_m2, mistral3,
+    muse_glimmer, nemotron_h, qwen, qwen4, qwen35, smollm3,
+};
 pub use blocks::MultiToken;
 pub use error::Error;
 use source::{Source, Used};

@@ -14,7 +14,7 @@ pub const SMOLLM2: &str = "smollm2-135m";
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const TINY: [&str; 4] = ["llama", "qwen3", "qwen3moe", "granitemoe"];
 /// Tiny models of the families that need more than Llama's operations, or its tokenizer.
-pub const FAMILIES: [&str; 18] = [
+pub const FAMILIES: [&str; 21] = [
     "qwen2",
     "internlm2",
     "mistral",
@@ -33,6 +33,9 @@ pub const FAMILIES: [&str; 18] = [
     "mistral3",
     "smollm3",
     "deepseek3",
+    "qwen4exp",
+    "deepseek4",
+    "glm5-next",
 ];
 
 pub fn in_repository(path: &str) -> PathBuf {

@@ -69,7 +69,21 @@ fn answers(path: &Path) -> bool {
     run().inspect_err(|error: &Error| assert!(error.to_string().contains("\n  "), "{error}")).is_ok()
 }
 
-const MODELS: [&str; 8] = ["llama", "granitemoe", "mistral", "gemma3", "gemma4moe", "gpt-oss", "qwen35moe", "glm4moe"];
+const MODELS: [&str; 13] = [
+    "llama",
+    "granitemoe",
+    "mistral",
+    "gemma3",
+    "gemma4moe",
+    "gpt-oss",
+    "qwen35moe",
+    "glm4moe",
+    "nemotron-h-moe",
+    "deepseek3",
+    "qwen4exp",
+    "deepseek4",
+    "glm5-next",
+];
 
 #[test]
 fn a_gguf_with_other_settings_or_shapes() {

@@ -41,9 +41,9 @@ fn smollm3_matches_in_a_thorough_run() {
     }
 }
 
-/// gpt-oss's experts are quantized, so their inputs are too.
+/// The experts of gpt-oss and DeepSeek V4 are quantized, so their inputs are too.
 fn tolerance(name: &str) -> f32 {
-    if name == "gpt-oss" { 0.1 } else { 0.03 }
+    if matches!(name, "gpt-oss" | "deepseek4") { 0.1 } else { 0.03 }
 }
 
 fn tiny_models_match(names: &[&str], options: &Options) {

@@ -30,7 +30,9 @@ fn digest(engine: &mut Engine) -> String {
 
 #[test]
 fn two_cards_give_one_cards_bits_for_each_kind_of_layer() {
-    for name in ["qwen3", "qwen3moe", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "nemotron-h-moe"] {
+    for name in
+        ["qwen3", "qwen3moe", "gemma4", "gemma4moe", "gpt-oss", "qwen35moe", "nemotron-h-moe", "qwen4exp", "deepseek4"]
+    {
         let model = open(&tiny(name));
         let mut engine = load(&model, &with_others(&[ROOMY], one_card()));
         assert_eq!(digest(&mut engine), digest(&mut load(&model, &one_card())), "{name}");

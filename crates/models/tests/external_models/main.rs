@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use crate::common::{rewritten, write_with};
 
-const MODELS: [&str; 27] = [
+const MODELS: [&str; 30] = [
     "llama",
     "qwen3",
     "qwen3moe",
@@ -43,6 +43,9 @@ const MODELS: [&str; 27] = [
     "deepseek2",
     "deepseek3",
     "glm4moe-lite",
+    "qwen4exp",
+    "deepseek4",
+    "glm5-next",
 ];
 
 fn tiny(name: &str) -> PathBuf {
@@ -104,6 +107,13 @@ fn graphs_compute_what_transformers_does() {
     assert!(faults.is_empty(), "{faults:#?}");
 }
 
+/// llama.cpp's converter does not know this variant.
+#[test]
+fn qwen4_without_experts_computes_what_transformers_does() {
+    let error = logprob_error(&ModelFile::open(&tiny("qwen4")).unwrap(), &expected("qwen4"));
+    assert!(error < 1e-3, "{error}");
+}
+
 /// A short prompt hardly turns the slow pairs, and those are the ones that scaling changes.
 #[test]
 fn rope_scalings_give_the_frequencies_of_transformers() {
@@ -114,7 +124,8 @@ fn rope_scalings_give_the_frequencies_of_transformers() {
         };
         // Where layers with a window have a RoPE of their own, it is the other that is scaled.
         let graph = outcore_models::build(&ModelFile::open(&tiny(name)).unwrap()).unwrap();
-        let rope = &graph.ropes[graph.full_attentions().next().map_or(0, |layer| layer.heads.rope.0)];
+        let of_full_attention = graph.full_attentions().next().map(|layer| &graph.ropes[layer.heads.rope.0]);
+        let rope = of_full_attention.or(graph.ropes.last()).unwrap();
         assert_eq!(rope.frequencies.len(), frequencies.len());
         for (ours, theirs) in rope.frequencies.iter().zip(&frequencies).chain([(&rope.magnitude, &magnitude)]) {
             assert!((ours - theirs).abs() <= 1e-6 * theirs, "{name}: {ours} is not {theirs}");
