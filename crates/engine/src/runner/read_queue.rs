@@ -188,7 +188,7 @@ impl<Piece: Send + 'static> ReadQueue<Piece> {
         self.shared.state().reads.iter().filter(|read| read.urgency.is_guess()).count()
     }
 
-    /// A guess that has failed is no error: its expert is read again if it is needed.
+    /// A guess that ends in failure is no error: its expert is read again if it is needed later.
     pub fn take_ended_guesses(&mut self) -> Vec<EndedGuess> {
         let mut state = self.shared.state();
         let ended = state.reads.extract_if(.., |read| read.urgency != Urgency::Needed && read.has_ended());
