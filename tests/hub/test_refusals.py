@@ -56,7 +56,10 @@ def test_a_header_rules_a_model_out(hub, user, files, cause):
 
 
 def test_no_model_that_loads_is_ruled_out(hub, user):
-    for model in sorted(path for path in TINY.iterdir() if "lora" not in path.name and "deep" not in path.name):
+    for model in sorted(TINY.iterdir()):
+        has_no_tokenizer = model.is_dir() and not any(model.glob("tokenizer*"))
+        if has_no_tokenizer or "lora" in model.name or model.stem in ("deep", "deepmoe"):
+            continue
         hub.publish(folder(model) if model.is_dir() else {model.name: model.read_bytes()})
         user.pull()
 
