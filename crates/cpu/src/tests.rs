@@ -53,7 +53,9 @@ fn assert_same_bits(probe: &Probe, lengths: &[usize]) {
         probe.run(&Cpu::with_kernels(kernels, threads).unwrap(), Tier::Ram, &cut(lengths, sizes)).unwrap().concat()
     };
     let expected = run(Box::new(Scalar), 2, &[usize::MAX]);
-    assert!(expected.iter().all(|logit| logit.is_normal()));
+    assert!(expected.iter().all(|logit| logit.is_finite()), "{probe:?}");
+    // The integer sum of a single block is 0 now and then.
+    assert!(expected.iter().filter(|logit| !logit.is_normal()).count() <= expected.len() / 1000, "{probe:?}");
     for (threads, sizes) in [(1, &[usize::MAX][..]), (2, &[1]), (5, &[7, 2, 3, 33, 1])] {
         for (name, kernels) in vectorized() {
             let found = run(kernels, threads, sizes);
