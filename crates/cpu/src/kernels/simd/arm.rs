@@ -20,6 +20,7 @@ type Pair = [uint32x4_t; 2];
 macro_rules! lanewise {
     ($($name:ident($($pair:ident),* $(; $other:ident: $type:ty)?) = $register:expr;)*) => {$(
         #[inline(always)]
+        #[allow(unused_unsafe)] // an expression may call only safe functions
         fn $name(self, $($pair: Pair,)* $($other: $type)?) -> Pair {
             let mut out = self.zero();
             for side in 0..2 {
