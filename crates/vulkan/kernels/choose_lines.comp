@@ -2,6 +2,7 @@
 // Chooses a token's best lines, as `scalar::choose_lines` defines it. A workgroup finds the worst score that is chosen,
 // a byte at a time, and then writes the lines in order. THREADS is a power of two, and at least 256.
 
+#extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
 #include "history.glsl"
 #include "line_cache.glsl"
@@ -43,7 +44,9 @@ void main() {
         for (uint first = thread; first < lines; first += 8 * THREADS) {
             uint ranks[8];
             EACH(i, 8) ranks[i] = rank_of(min(first + i * THREADS, lines - 1)) >> 24 - known;
-            EACH(i, 8) if (first + i * THREADS < lines && ranks[i] >> 8 == worst) atomicAdd(counts[255 - ranks[i] % 256], 1);
+            EACH(i, 8) if (first + i * THREADS < lines && ranks[i] >> 8 == worst) {
+                atomicAdd(counts[255 - ranks[i] % 256], 1u, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
+            }
         }
         barrier();
         uint own = thread < 256 ? counts[thread] : 0, better = sum_before(uvec2(own), 256).x;

@@ -1,6 +1,7 @@
 #version 460
 // Writes a step's rows to a history's ring, and to the captured copy of it. A workgroup takes one slot of one run.
 
+#extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
 #include "history.glsl"
 
@@ -24,8 +25,7 @@ void main() {
         uint position = last_before(start + captured);
         copy_row(position < start ? both.xy : after(rows, (first_token + position - start) * history.row_bytes), both.zw);
     }
-    memoryBarrierBuffer();
-    barrier();
+    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease);
     if (slot < end && last_before(end) >= start) {
         copy_row(after(rows, (first_token + last_before(end) - start) * history.row_bytes), both.xy);
     }
