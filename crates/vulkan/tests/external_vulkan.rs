@@ -365,7 +365,7 @@ fn posing(workaround: Workaround, allowed: Features) -> Vec<Gpu> {
 
 #[test]
 fn smaller_tiles_and_short_submissions_have_the_scalar_bits() {
-    let kinds = [BlockType::Q6_K, BlockType::BF16];
+    let kinds = [BlockType::Q6_K, BlockType::BF16, BlockType::F8_E4M3];
     let recurrent = Some(RecurrentForm::delta_net(32));
     let routed = Probe { width: 256, experts: Some((3, 2)), packed: true, recurrent, ..probe(&kinds) };
     let dense = Probe { width: 256, ..probe(&kinds[..1]) };

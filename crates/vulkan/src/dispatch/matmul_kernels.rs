@@ -158,6 +158,11 @@ impl Step<'_> {
             (Form::Int8, Some(units @ MatrixUnits { integer_k: Some(k), .. })) if self.features.integer_matrices => {
                 self.matmul_units(matrix, count, units, k)
             }
+            // A thread has room for the digits of only one row.
+            (Form::Int8, _) if has_few_registers && digits(matrix.kind) > 1 => {
+                let across = if count <= 32 || self.hardware.max_threads < 512 { 4 } else { 8 };
+                self.on_threads(Shader::Matmul, matrix, [64, across], [1, 8])
+            }
             (Form::Int8, _) if has_few_registers || digits(matrix.kind) > 1 => {
                 let across = if count <= 32 || self.hardware.max_threads < 512 { 8 } else { 16 };
                 self.on_threads(Shader::Matmul, matrix, [32, across], [2, 4])
