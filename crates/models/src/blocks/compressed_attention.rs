@@ -86,7 +86,7 @@ pub(crate) fn compressed_attention(graph: &mut Graph, layer: &Source<'_>, x: Val
     let expanded = matmul_all(graph, query_linears, low_rank_query, None);
 
     let pooled: Vec<Value> = pooled.into_iter().map(|(lines, norm)| norm.apply(graph, lines)).collect();
-    let query = RmsNorm::with(layer, Vector::ones(size))?.apply_as(graph, expanded[0], by_heads(queries));
+    let query = RmsNorm::unweighted(layer, size)?.apply_as(graph, expanded[0], by_heads(queries));
 
     let [query, recent] = [query, recent].map(|heads| rotate(graph, heads, rope, size));
     let index_query = index.as_ref().map(|index| rotate(graph, expanded[1], rope, index.size));

@@ -1,6 +1,6 @@
 //! Hyper-connections: a block reads a mix of several residual streams, and its result is spread over them.
 
-use outcore_ops::{Activation, Graph, MixWeights, Norm, NormForm, SpreadWeights, StreamOp, Value, Vector, Weighing};
+use outcore_ops::{Activation, Graph, MixWeights, Norm, NormForm, SpreadWeights, StreamOp, Value, Weighing};
 
 use super::{Linear, RmsNorm, matmul_all};
 use crate::Error;
@@ -92,7 +92,7 @@ impl HyperConnections {
             }
             Self::Sinkhorn => {
                 let (scales, logits) = if is_spread { (3, StreamOp::weight_count(count)) } else { (1, count) };
-                let normed = RmsNorm::with(source, Vector::ones(width))?.apply(graph, streams);
+                let normed = RmsNorm::unweighted(source, width)?.apply(graph, streams);
                 let weighing = Weighing {
                     logits: Linear::load(source, &name("fn"), width, logits)?.apply(graph, normed),
                     scales: graph.vector(source.vector(&name("scale"), scales)?),

@@ -149,7 +149,7 @@ fn gated_selection(graph: &mut Graph, layer: &Source<'_>, low_rank_query: Value,
     };
 
     let epsilon = layer.optional_factor("attention.layer_norm_epsilon")?.unwrap_or(1e-6);
-    let norm = RmsNorm { epsilon, ..RmsNorm::load(layer, "indexer.k_norm.weight", size)? };
+    let norm = RmsNorm::load(layer, "indexer.k_norm.weight", size)?.with_epsilon(epsilon);
     let keys = norm.apply_as(graph, keys, NormForm { groups: 1, centers: true });
     let bias = graph.vector(layer.vector("indexer.k_norm.bias", size)?);
     let keys = graph.bias(keys, bias, None);
