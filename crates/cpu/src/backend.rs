@@ -162,9 +162,9 @@ impl Program for CpuProgram {
                 total.seconds += seconds;
             }
         }
-        let floats =
-            runs.iter().map(|run| run.outputs).sum::<usize>() * compiled.graph.shape(compiled.graph.logits()).width;
-        let exported = runs.iter().map(|run| run.tokens).sum::<usize>() * compiled.graph.exported_width();
+        let outputs = runs.iter().map(|run| run.outputs).sum();
+        let floats = outputs * compiled.graph.shape(compiled.graph.logits()).width;
+        let exported = compiled.graph.exported_floats(runs.iter().map(|run| run.tokens).sum(), outputs);
         let start = compiled.placement.exchange.after(compiled.schedule.logits - exported * size_of::<f32>());
         // SAFETY: the step has ended, and the logits borrow the program exclusively.
         Ok(unsafe { Grid::within(&self.exchange, start, 1, exported + floats).row(0) })

@@ -43,6 +43,8 @@ pub enum RowJob {
     /// The operation that writes this value.
     Compute(Value),
     Encode(Value, Form),
+    /// Copies the value to the exported rows, from this column on.
+    Export(Value, usize),
 }
 
 /// A buffer in the scratch extent.
@@ -130,14 +132,14 @@ impl Schedule {
                 buffer.life = *buffer.life.start()..=index;
             }
         }
-        for exchanged in [Graph::INPUT, graph.logits()].into_iter().chain(graph.exported()) {
+        for exchanged in [Graph::INPUT, graph.logits()] {
             buffers.remove(&ScratchItem::Value(exchanged.0));
         }
         let (items, buffers): (Vec<ScratchItem>, Vec<Buffer>) = buffers.into_iter().unzip();
         let (offsets, scratch) = scratch::pack(&buffers);
 
         let rotations = value_bytes(Graph::INPUT.0).next_multiple_of(Place::GRANULE);
-        let floats = limits.tokens * (graph.rotation_width() + graph.exported_width());
+        let floats = limits.tokens * graph.rotation_width() + graph.exported_floats(limits.tokens, limits.outputs);
         let logits = (rotations + floats * size_of::<f32>()).next_multiple_of(Place::GRANULE);
         let needs = Needs { scratch, exchange: logits + value_bytes(graph.logits().0) };
         Self { fused_ops, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
@@ -157,8 +159,14 @@ pub fn segment_floats(head_size: usize) -> usize {
 fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
     let mut fused_ops = Vec::new();
     let mut encoded = Vec::new();
+    let mut exports: Vec<(Value, usize)> = graph.export_columns().collect();
     for (index, op) in graph.ops.iter().enumerate() {
         let output = Value(index);
+        // Matrices that run side by side stay together.
+        let is_due = |(value, _): &mut (Value, usize)| value.0 < index && !op.runs_beside(&graph.ops[value.0]);
+        for (value, column) in exports.extract_if(.., is_due) {
+            push_job(&mut fused_ops, graph.shape(value).rows, RowJob::Export(value, column));
+        }
         match *op {
             Op::Input => {}
             Op::Send { .. } | Op::Receive { .. } => unreachable!("only GPUs share a graph"),
@@ -208,6 +216,7 @@ impl FusedOp {
                         touched(output).chain(graph.router(output).map(|router| item(router.input))).collect()
                     }
                     RowJob::Encode(value, form) => vec![item(value), ScratchItem::Encoded(value.0, form)],
+                    RowJob::Export(value, _) => vec![item(value)],
                 })
                 .collect(),
             Self::MatMul { input, routing, outputs } => {
@@ -262,7 +271,11 @@ impl FusedOp {
 
 impl RowJob {
     fn name(self, graph: &Graph) -> &'static str {
-        let Self::Compute(output) = self else { return "encode" };
+        let output = match self {
+            Self::Compute(output) => output,
+            Self::Encode(..) => return "encode",
+            Self::Export(..) => return "export",
+        };
         match graph.ops[output.0] {
             Op::Slice { .. } => "slice",
             Op::Bias { .. } => "bias",

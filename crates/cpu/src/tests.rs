@@ -98,6 +98,22 @@ fn grouped_matrices() {
 }
 
 #[test]
+fn exported_rows_are_the_values_and_change_no_logit() {
+    let plain = probe(&[BlockType::Q8_0; 2], 32, [2, 1, 16]);
+    let exporting = Probe { exports: true, ..plain.clone() };
+    let run = |probe: &Probe| probe.run(&Cpu::new(Isa::Scalar, 2).unwrap(), Tier::Ram, &cut(&[5], &[3])).unwrap();
+    let (logits, rows) = (run(&plain).concat(), run(&exporting).concat());
+    let width = exporting.graph().exported_width();
+    for (position, (row, logits)) in rows.chunks(width + plain.logits()).zip(logits.chunks(plain.logits())).enumerate()
+    {
+        let mut input = Random(position as u64);
+        assert!(row[..plain.width].iter().all(|&value| value == input.signed()));
+        assert_eq!(bits(&row[width..]), bits(logits));
+    }
+    assert_same_bits(&Probe { width: 2080, ..exporting }, &[3, 2]);
+}
+
+#[test]
 fn a_row_that_threads_share() {
     assert_same_bits(&probe(&[BlockType::Q8_0], 2080, [2, 2, 16]), &[2]);
 }

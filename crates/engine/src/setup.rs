@@ -62,8 +62,8 @@ impl Setup {
         options.draft = if outputs.is_some() { Draft::Off } else { options.draft };
         let model = model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?;
         let draft_model = DraftModel::choose(&model, &options)?;
-        let exports = draft_model.as_ref().is_some_and(DraftModel::takes_hidden_states);
-        let model = model.with_graph(Arc::new(Graph { exports, ..Graph::clone(&model.graph) }));
+        let exports = draft_model.as_ref().map(DraftModel::target_states).unwrap_or_default();
+        let model = model.with_graph(Arc::new(Graph::clone(&model.graph).exporting(exports.to_vec())));
 
         let runtime = shared.map_or_else(|| Runtime::new(&options), |runtime| Ok(runtime.clone()))?;
         let ram = options.ram.unwrap_or(Share::UNLIMITED.ram);

@@ -50,6 +50,6 @@ impl Graph {
                 values[value] = graph.add(values[value], delta);
             }
         }
-        graph
+        graph.exporting(self.exports.iter().map(|value| values[value.0]).collect())
     }
 }

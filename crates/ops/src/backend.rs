@@ -207,8 +207,8 @@ pub trait Program: Send + Sync {
     /// The next step's inputs, to be filled in before each step.
     fn inputs(&mut self, tokens: usize) -> Inputs<'_>;
 
-    /// Runs the graph over a batch, and returns a row of logits for each output. Before those comes each token's row
-    /// of [`Graph::exported`], if there is such a value.
+    /// Runs the graph over a batch, and returns a row of logits for each output. Before those come the rows of
+    /// [`Graph::exports`].
     fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
 
     /// Notes that something else has used the scratch extent, or moved experts, since the last step.

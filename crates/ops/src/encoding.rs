@@ -285,7 +285,7 @@ mod tests {
 
     #[test]
     fn packing_and_exports_change_nothing() {
-        let packed = Graph { exports: true, ..Probe { packed: true, ..Probe::default() }.graph() };
+        let packed = Probe { packed: true, exports: true, ..Probe::default() }.graph();
         assert!(packed.matrices.iter().any(|matrix| matrix.packing.is_some()));
         assert_eq!(encoded(&packed), encoded(&Probe::default().graph()));
     }

@@ -153,8 +153,9 @@ pub struct Graph {
     /// The bytes of any page. This and `state` are set by [`Self::with_kv_types`].
     pub page_bytes: usize,
     pub state: State,
-    /// Whether a step gives the host [`Self::hidden`] too.
-    pub exports: bool,
+    /// The values that a step gives the host beside the logits, side by side in one row. Either all have a row for each
+    /// token, or all have one for each output. See [`Self::exporting`].
+    pub exports: Vec<Value>,
 }
 
 impl Graph {
@@ -233,13 +234,29 @@ impl Graph {
         })
     }
 
-    pub fn exported(&self) -> Option<Value> {
-        self.exports.then(|| self.hidden()).flatten().map(|(value, _)| value)
+    /// The same graph, whose steps give these values too. No result changes by that.
+    pub fn exporting(self, exports: Vec<Value>) -> Self {
+        for &value in &exports {
+            let Shape { rows, width } = self.shape(value);
+            assert!(rows == self.shape(exports[0]).rows && !matches!(rows, Rows::Slots(_)));
+            assert!(width.is_multiple_of(4) && value != self.logits());
+        }
+        Self { exports, ..self }
     }
 
-    /// The floats that a step gives for each token, before the logits.
+    /// Each exported value, with its first column in the exported row.
+    pub fn export_columns(&self) -> impl Iterator<Item = (Value, usize)> {
+        let column = |end: &mut usize, &value| Some((value, std::mem::replace(end, *end + self.shape(value).width)));
+        self.exports.iter().scan(0, column)
+    }
+
     pub fn exported_width(&self) -> usize {
-        self.exported().map_or(0, |value| self.shape(value).width)
+        self.exports.iter().map(|&value| self.shape(value).width).sum()
+    }
+
+    /// The floats that a step gives before the logits.
+    pub fn exported_floats(&self, tokens: usize, outputs: usize) -> usize {
+        self.exports.first().map_or(0, |&value| self.shape(value).rows.count(tokens, outputs) * self.exported_width())
     }
 
     pub fn matrix(&mut self, matrix: Matrix) -> MatrixId {

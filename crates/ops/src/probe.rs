@@ -62,6 +62,8 @@ pub struct Probe {
     pub extras: bool,
     /// Adds a grouped matrix with each of these types and inputs for a group.
     pub grouped: Vec<(BlockType, usize)>,
+    /// Exports its input, and the residual stream after each block of those layers. A token's row comes before its logits.
+    pub exports: bool,
 }
 
 /// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
@@ -97,6 +99,7 @@ impl Default for Probe {
             tentative: 0,
             extras: false,
             grouped: Vec::new(),
+            exports: false,
         }
     }
 }
@@ -162,13 +165,16 @@ impl Probe {
         let embedding = Embedding::new(String::new(), self.width, self.logits());
         let mut builder = Builder { probe: self, graph: Graph::new(embedding, None, usize::MAX) };
         let mut x = Graph::INPUT;
+        let mut streams = vec![x];
         for &kind in &self.kinds {
             if let Some(latent) = self.latent {
                 x = builder.latent_attention(kind, x, latent);
             } else if self.sparse_size.is_none() {
                 x = builder.attention(kind, x, self.head_size, None, None).0;
             }
+            streams.push(x);
             x = builder.feed_forward(kind, x);
+            streams.push(x);
         }
         if let Some((window, size)) = self.window {
             let (next, owner) = builder.attention(BlockType::F32, x, size, Some(window), None);
@@ -189,7 +195,7 @@ impl Probe {
         if self.extras {
             builder.graph.cap(logits, 2.0);
         }
-        builder.graph.with_kv_types(self.kv_types)
+        builder.graph.exporting(if self.exports { streams } else { Vec::new() }).with_kv_types(self.kv_types)
     }
 
     /// Runs the steps in a slab that it takes from `tier` and one from RAM, both freed again. Returns, for each
@@ -335,9 +341,12 @@ fn run_steps(
             (run.start..run.start + run.tokens).map(move |position| (sequence, position))
         });
         write_inputs(program.inputs(runs.iter().map(|run| run.tokens).sum()), graph, tokens);
-        let mut found = program.run(&runs, expert_table)?.iter();
-        for &(sequence, tokens) in step {
-            logits[sequence].extend(found.by_ref().take(tokens * vocabulary));
+        let sequences = step.iter().flat_map(|&(sequence, tokens)| std::iter::repeat_n(sequence, tokens));
+        let width = graph.exported_width();
+        let (exported, found) = program.run(&runs, expert_table)?.split_at(sequences.clone().count() * width);
+        for (token, sequence) in sequences.enumerate() {
+            logits[sequence].extend(&exported[token * width..][..width]);
+            logits[sequence].extend(&found[token * vocabulary..][..vocabulary]);
         }
     }
     Ok(logits)

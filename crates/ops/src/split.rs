@@ -33,6 +33,7 @@ impl Graph {
         for (index, op) in self.ops.iter().enumerate() {
             op.inputs().into_iter().for_each(|input| last_readers[input.0] = index);
         }
+        self.exports.iter().for_each(|value| last_readers[value.0] = self.ops.len());
         let is_closed = |ops: &Range<usize>| (ops.start..ops.end - 1).all(|inner| last_readers[inner] < ops.end);
         let network = |ops: Range<usize>| {
             let weight_bytes = self.matrices_of(ops.clone()).map(Matrix::stack_bytes).sum();
@@ -95,7 +96,8 @@ impl Graph {
             graph.select_rows(Self::INPUT);
             graph.with_kv_types(Default::default())
         };
-        SplitGraph { first: first.graph, others: others.into_iter().map(finish).collect() }
+        let exports = self.exports.iter().map(|value| first.values[value]).collect();
+        SplitGraph { first: first.graph.exporting(exports), others: others.into_iter().map(finish).collect() }
     }
 }
 
@@ -151,7 +153,7 @@ mod tests {
     #[test]
     fn every_matrix_is_on_one_card_and_each_send_meets_a_receive() {
         for experts in [None, Some((4, 2))] {
-            let whole = Probe { kinds: vec![BlockType::Q8_0; 5], experts, ..Probe::default() }.graph();
+            let whole = Probe { kinds: vec![BlockType::Q8_0; 5], experts, exports: true, ..Probe::default() }.graph();
             let networks = whole.feed_forwards();
             assert_eq!(networks.len(), whole.attentions().count());
             let SplitGraph { first, others } = whole.split(&[&networks[1..2], &networks[3..]]);
@@ -159,6 +161,9 @@ mod tests {
             assert_eq!(bytes(&first) + others.iter().map(bytes).sum::<usize>(), bytes(&whole));
             assert_eq!(bytes(&others[0]), networks[1].weight_bytes);
             assert_eq!(first.attentions().count(), whole.attentions().count());
+            // The probe exports its input, and then the result of each layer's attention and of its network.
+            let is_received = |export: usize| matches!(first.ops[first.exports[export].0], Op::Receive { .. });
+            assert_eq!(Vec::from_iter((0..whole.exports.len()).filter(|&export| is_received(export))), [4, 8, 10]);
             for (peer, other) in others.iter().enumerate() {
                 let mirrored: Vec<isize> = traffic(other, 0).into_iter().map(|width| -width).collect();
                 assert!(!mirrored.is_empty() && traffic(&first, peer) == mirrored);

@@ -127,6 +127,12 @@ fn grouped_matrices() {
 }
 
 #[test]
+fn exported_values_are_written_though_fused() {
+    let probe = Probe { width: 64, head_size: 16, exports: true, ..probe(&[BlockType::Q8_0; 2]) };
+    check_portable(&probe, &[vec![(0, 17), (1, 3)], vec![(1, 1)]], &[PORTABLE]);
+}
+
+#[test]
 fn experts_of_paired_blocks_in_short_groups() {
     let probe = Probe { width: 640, query_heads: 3, kv_heads: 1, experts: Some((5, 3)), ..probe(&[BlockType::Q2_0]) };
     check_portable(&probe, &chunks(&[11, 1]), &[PORTABLE]);

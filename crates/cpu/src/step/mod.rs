@@ -154,10 +154,6 @@ impl<'a> Step<'a> {
         match value {
             Graph::INPUT => self.compiled.placement.exchange,
             _ if value == self.graph.logits() => self.compiled.placement.exchange.after(self.compiled.schedule.logits),
-            _ if Some(value) == self.graph.exported() => {
-                let bytes = self.tokens() * self.graph.exported_width() * size_of::<f32>();
-                self.compiled.placement.exchange.after(self.compiled.schedule.logits - bytes)
-            }
             _ => self.scratch(ScratchItem::Value(value.0)),
         }
     }
@@ -165,6 +161,13 @@ impl<'a> Step<'a> {
     fn value(&self, value: Value) -> Grid<'a, f32> {
         let shape = self.graph.shape(value);
         self.slabs.grid(self.place(value), self.count(shape.rows), shape.width)
+    }
+
+    /// The rows of [`Graph::exports`].
+    fn exported(&self, rows: Rows) -> Grid<'a, f32> {
+        let bytes = self.count(rows) * self.graph.exported_width() * size_of::<f32>();
+        let place = self.compiled.placement.exchange.after(self.compiled.schedule.logits - bytes);
+        self.slabs.grid(place, self.count(rows), self.graph.exported_width())
     }
 
     /// A value of slots, with each token's in one row.

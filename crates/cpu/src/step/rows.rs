@@ -17,14 +17,16 @@ const TASK_VALUES: usize = 2048;
 impl Step<'_> {
     pub(super) fn rows(&self, rows: Rows, jobs: &[RowJob], pool: &mut Pool<Workspace>) {
         let rows = self.count(rows);
-        let width = |&(RowJob::Compute(value) | RowJob::Encode(value, _)): &RowJob| self.graph.shape(value).width;
+        let width = |&(RowJob::Compute(value) | RowJob::Encode(value, _) | RowJob::Export(value, _)): &RowJob| {
+            self.graph.shape(value).width
+        };
         let widest = jobs.iter().map(width).fold(1, usize::max);
         let by_columns = |job: &RowJob| match *job {
             RowJob::Compute(output) => match self.graph.ops[output.0] {
                 Op::Glu { gate, .. } => [1, width(job)].contains(&self.graph.shape(gate).width),
                 op => matches!(op, Op::Add { .. } | Op::Cap { .. }),
             },
-            RowJob::Encode(..) => true,
+            RowJob::Encode(..) | RowJob::Export(..) => true,
         };
         let cut = rows < pool.threads() && jobs.iter().all(|job| by_columns(job) && width(job) == widest);
         let task_columns = if cut { TASK_VALUES } else { widest };
@@ -56,6 +58,12 @@ impl Step<'_> {
                 // SAFETY: the part is this thread's.
                 let out = unsafe { self.encoded(value, Some(form)).write(row, start..end) };
                 return self.kernels.encode(form, read(value, row), out);
+            }
+            RowJob::Export(value, first) => {
+                let exported = self.exported(self.graph.shape(value).rows);
+                // SAFETY: the part is this thread's.
+                let out = unsafe { exported.write(row, first + columns.start..first + columns.end) };
+                return out.copy_from_slice(read(value, row));
             }
         };
         // SAFETY: the part is this thread's, and each arm below calls this at most once.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outcore_formats::BlockType;
 use outcore_memory::{Account, Bytes, Plan};
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Norm, Op};
+use outcore_ops::{Graph, Norm, Op, Value};
 use outcore_text::Tokenizer;
 
 use crate::error::{Error, cause_of};
@@ -41,6 +41,8 @@ pub(crate) enum DraftKind {
 pub(crate) struct DraftModel {
     kind: DraftKind,
     model: Model,
+    /// The values of the target's graph that it takes for each token.
+    target_states: Vec<Value>,
 }
 
 pub(crate) struct DraftRunner {
@@ -61,28 +63,33 @@ impl DraftModel {
             (Draft::Auto, Some(path)) => {
                 let model = Model::open(path)?.with_kv_types(options.kv_types())?;
                 check_vocabulary(target.tokenizer()?, &Tokenizer::load(&model.file)?)?;
-                Self { kind: DraftKind::Separate, model }
+                Self::new(DraftKind::Separate, model)
             }
             (draft, Some(_)) => {
                 return Err(refusal(format!("--draft {draft} and --model-draft are two drafters"), "leave one out"));
             }
-            (Draft::Copy, None) => {
-                Self { kind: DraftKind::Copy, model: target.with_graph(Arc::new(four_bit(&target.graph)?)) }
-            }
+            (Draft::Copy, None) => Self::new(DraftKind::Copy, target.with_graph(Arc::new(four_bit(&target.graph)?))),
             (Draft::Mtp, None) => {
                 let missing =
                     || refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft");
                 let block = outcore_models::multi_token(&target.file)?.ok_or_else(missing)?;
                 let [embedding_norm, hidden_norm] = block.norms;
                 let model = target.with_graph(Arc::new(block.graph)).with_kv_types(options.kv_types())?;
-                Self { kind: DraftKind::Mtp { embedding_norm, hidden_norm }, model: model.without_adapters() }
+                let (hidden, _) = target.graph.hidden().expect("a model ends with a norm");
+                let kind = DraftKind::Mtp { embedding_norm, hidden_norm };
+                Self { kind, model: model.without_adapters(), target_states: vec![hidden] }
             }
         }))
     }
 
-    /// Whether the target's steps must give their hidden states.
-    pub fn takes_hidden_states(&self) -> bool {
-        matches!(self.kind, DraftKind::Mtp { .. })
+    /// One that takes nothing of the target's states.
+    fn new(kind: DraftKind, model: Model) -> Self {
+        Self { kind, model, target_states: Vec::new() }
+    }
+
+    /// What the target's graph must export.
+    pub fn target_states(&self) -> &[Value] {
+        &self.target_states
     }
 
     /// Leases memory for all its weights, before the target's: that one's lease is emptied, and it must plan again.
@@ -99,7 +106,7 @@ impl DraftModel {
                 Bytes::ZERO
             },
             requests: Bytes::ZERO,
-            host_buffers: self.hidden_state_bytes(&target.options, options.context.unwrap_or_default()),
+            host_buffers: Self::hidden_state_bytes(target, options.context.unwrap_or_default()),
             disk: target.inputs().disk,
             may_spill: false,
             expected: 0,
@@ -157,11 +164,11 @@ impl DraftModel {
     }
 
     /// The RAM for the target's hidden states that a multi-token block has yet to take.
-    fn hidden_state_bytes(&self, target: &Options, context: usize) -> Bytes {
-        let of_a_step = target.ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(target.parallel * context);
-        let rows = of_a_step + 2 * MOST_BEHIND * target.parallel + 2 * DRAFT_UBATCH;
-        let bytes = Bytes::of(rows * self.model.graph.embedding.width * size_of::<f32>());
-        if self.takes_hidden_states() { bytes } else { Bytes::ZERO }
+    fn hidden_state_bytes(target: &ModelRunner, context: usize) -> Bytes {
+        let Options { ubatch, parallel, .. } = target.options;
+        let of_a_step = ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(parallel * context);
+        let rows = of_a_step + 2 * MOST_BEHIND * parallel + 2 * DRAFT_UBATCH;
+        Bytes::of(rows * target.model.graph.exported_width() * size_of::<f32>())
     }
 }
 

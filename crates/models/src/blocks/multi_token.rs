@@ -39,6 +39,7 @@ impl MultiToken {
         let x = RmsNorm::load(source, name, width)?.apply(&mut graph, wanted);
         let (source, name) = own_or("nextn.shared_head_head.weight", output_name(model));
         Linear::load(source, name, width, vocabulary)?.apply(&mut graph, x);
-        Ok(Self { graph: Graph { exports: true, ..graph }, norms })
+        let (hidden, _) = graph.hidden().expect("the block ends with a norm");
+        Ok(Self { graph: graph.exporting(vec![hidden]), norms })
     }
 }

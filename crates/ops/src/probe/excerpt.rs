@@ -17,6 +17,7 @@ impl Graph {
         let is_kept = cover_pairs(&forms);
         let mut excerpt =
             Self { ops: vec![Op::Input], values: vec![self.shape(Self::INPUT)], matrices: Vec::new(), ..self.clone() };
+        excerpt.exports.clear();
         // Each of this graph's values so far, or its stand-in, in the excerpt.
         let mut values = vec![Self::INPUT];
         for (index, block) in blocks.iter().enumerate() {

@@ -103,7 +103,9 @@ impl Host for StillExperts {
 
 impl ModelProbe {
     pub fn new(model: &Graph) -> Self {
-        let mut graph = Graph { exports: true, ..model.excerpt() };
+        let excerpt = model.excerpt();
+        let hidden = excerpt.hidden().map(|(value, _)| value);
+        let mut graph = excerpt.exporting(Vec::from_iter(hidden));
         // Some models keep scores small by their norms' weights. Large ones would magnify each rounding.
         for op in &mut graph.ops {
             if let Op::Attend(layer) = op {

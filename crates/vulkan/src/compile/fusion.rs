@@ -105,6 +105,11 @@ pub enum FusedOp {
     Remember {
         result: Value,
     },
+    /// Copies a value to the exported rows, from this column on.
+    Export {
+        input: Value,
+        column: usize,
+    },
     Route {
         result: Value,
     },
@@ -130,7 +135,7 @@ impl FusedOp {
             | Self::Alone { result }
             | Self::Route { result }
             | Self::Receive { result, .. } => vec![*result],
-            Self::Send { .. } | Self::Remember { .. } => Vec::new(),
+            Self::Send { .. } | Self::Remember { .. } | Self::Export { .. } => Vec::new(),
         }
     }
 
@@ -147,7 +152,7 @@ impl FusedOp {
             Self::Attend { result } => [graph.ops[result.0].inputs(), vec![graph.layer(*result).owner]].concat(),
             Self::Recur { result, .. } | Self::Alone { result } => graph.ops[result.0].inputs(),
             Self::Remember { result } => vec![*result],
-            Self::Send { input, .. } => vec![*input],
+            Self::Send { input, .. } | Self::Export { input, .. } => vec![*input],
             Self::Receive { .. } => Vec::new(),
             // A routing may hand the experts' input to the CPU.
             Self::Route { result } => {
@@ -182,12 +187,19 @@ pub fn independent_groups(graph: &Graph, features: Features) -> Vec<Vec<FusedOp>
         let remembered: Vec<FusedOp> = groups[next - 1].iter().filter_map(remembers).collect();
         groups[next].extend(remembered);
     }
+    // Nor for an export, which frees its value's buffer early.
+    for (input, column) in graph.export_columns() {
+        let writes = |group: &Vec<FusedOp>| group.iter().any(|fused_op| fused_op.results().contains(&input));
+        let next = groups.iter().rposition(writes).map_or(0, |writer| writer + 1);
+        groups.resize_with(groups.len().max(next + 1), Vec::new);
+        groups[next].push(FusedOp::Export { input, column });
+    }
     groups
 }
 
 fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
     let mut readers = vec![0; graph.ops.len()];
-    graph.ops.iter().flat_map(Op::inputs).for_each(|value| readers[value.0] += 1);
+    graph.ops.iter().flat_map(Op::inputs).chain(graph.exports.iter().copied()).for_each(|value| readers[value.0] += 1);
     let takes_encoded = |op: &Op| match *op {
         Op::MatMul { input, matrix, .. } => {
             (Form::taken_by(graph.matrices[matrix.0].kind, features) != Form::Floats).then_some(input)

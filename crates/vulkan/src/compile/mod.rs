@@ -114,7 +114,8 @@ impl CompiledGraph {
 
         let floats = |value| bytes(graph, limits, value, Form::Floats).next_multiple_of(Place::GRANULE);
         let embeddings = fixed;
-        let logits = fixed + floats(Graph::INPUT) + graph.exported().map_or(0, floats);
+        let exported = (4 * graph.exported_floats(limits.tokens, limits.outputs)).next_multiple_of(Place::GRANULE);
+        let logits = fixed + floats(Graph::INPUT) + exported;
         let cpu_bytes = |value: Value| {
             let shape = graph.shape(value);
             let rows = shape.rows.count(limits.cpu_tokens, limits.cpu_tokens.min(limits.outputs));
@@ -253,6 +254,7 @@ fn lives(
                 [floats(graph.ops[result.0].inputs()), vec![(result, Form::Prepared), (result, Form::Floats)]].concat()
             }
             FusedOp::Send { input: value, .. } | FusedOp::Receive { result: value, .. } => floats(vec![value]),
+            FusedOp::Export { input, .. } => floats(vec![input]),
             FusedOp::Route { result } => {
                 let router_input = graph.router(result).map(|router| router.input);
                 floats(graph.ops[result.0].inputs().into_iter().chain([result]).chain(router_input).collect())
@@ -264,10 +266,8 @@ fn lives(
             lives.entry((value.0, form)).or_insert(Lifetime { first, last: time }).last = time;
         }
     }
-    for Value(given) in graph.exported().into_iter().chain([graph.logits()]) {
-        lives.entry((given, Form::Floats)).or_insert(Lifetime { first: written[given], last: 0 }).last =
-            fused_ops.len();
-    }
+    let Value(logits) = graph.logits();
+    lives.entry((logits, Form::Floats)).or_insert(Lifetime { first: written[logits], last: 0 }).last = fused_ops.len();
     lives
 }
 

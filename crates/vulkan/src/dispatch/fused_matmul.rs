@@ -7,7 +7,7 @@ use outcore_ops::{Move, Path, RowRun, Value};
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work};
 use crate::compile::{Form, FusedMatMul, Target};
 
-/// The arguments of `import.comp`, which brings the CPU's results to the GPU. Sizes count floats.
+/// The arguments of `import.comp`, which copies rows with strides, such as the CPU's results. Sizes count floats.
 pub(super) struct Import {
     pub rows: usize,
     pub width: usize,

@@ -22,6 +22,7 @@ use outcore_ops::{
     WeightLoad,
 };
 
+use self::fused_matmul::Import;
 pub use self::work::Work;
 use crate::Features;
 use crate::compile::batch::BatchShape;
@@ -235,7 +236,10 @@ impl Step<'_> {
                     FusedOp::Route { result } => self.route(result, &mut dispatch_groups),
                     FusedOp::Send { input, peer } => self.send(input, peer, &mut dispatch_groups),
                     FusedOp::Receive { result, peer } => self.receive(result, peer, &mut dispatch_groups),
-                    FusedOp::Rows(_) | FusedOp::MatMul(_) => {}
+                    FusedOp::Export { input, column } if self.count(input) > 0 => {
+                        dispatch_groups.push(self.export_rows(input, column))
+                    }
+                    FusedOp::Rows(_) | FusedOp::MatMul(_) | FusedOp::Export { .. } => {}
                 }
             }
         }
@@ -298,15 +302,22 @@ impl Step<'_> {
         let copy =
             self.copy(self.buffer(logits, Form::Floats), self.exchange(self.compiled.logits), self.float_bytes(logits));
         let mut group = DispatchGroup::of("copy logits", copy);
-        if let Some((value, bytes)) = self.graph.exported().map(|value| (value, self.float_bytes(value))) {
-            let target = self.exchange(self.compiled.logits - bytes);
-            group.dispatches.push(self.copy(self.buffer(value, Form::Floats), target, bytes));
-        }
         if self.misses != Misses::None && !self.logs_for_host() {
             let [start, end] = [0, routing.layers.len()].map(|layer| routing.log(layer, self.shape.tokens));
             group.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));
         }
         group
+    }
+
+    fn export_rows(&self, input: Value, column: usize) -> DispatchGroup {
+        let rows = self.count(input);
+        let width = self.graph.shape(input).width;
+        let target_stride = self.graph.exported_width();
+        let source = self.buffer(input, Form::Floats);
+        let target = self.exchange(self.compiled.logits - 4 * rows * target_stride + 4 * column);
+        let copy =
+            self.import(Import { rows, width, source, source_stride: width, target, target_stride, addresses: 0 });
+        DispatchGroup::of("export rows", Dispatch { work: self.pcie_work(self.float_bytes(input)), ..copy })
     }
 
     fn send(&self, input: Value, peer: usize, dispatch_groups: &mut DispatchGroups) {

@@ -194,7 +194,7 @@ impl Program for GpuProgram {
                 None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
             }
         }
-        let exported_bytes = 4 * tokens * graph.exported_width();
+        let exported_bytes = 4 * graph.exported_floats(tokens, outputs);
         let logit_bytes = 4 * outputs * graph.shape(graph.logits()).width;
         Ok(bytemuck::cast_slice(&exchange[compiled.logits - exported_bytes..compiled.logits + logit_bytes]))
     }
