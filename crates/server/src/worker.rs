@@ -138,9 +138,11 @@ impl<'a> Worker<'a> {
         if self.engine.is_asleep() && !self.queue.is_empty() {
             let started = Instant::now();
             if let Err(error) = self.engine.wake(None) {
-                // Another worker may have the memory, and this one may have it later.
-                let failure = ApiError::unavailable(format_args!("the model cannot wake: {error}"));
-                self.queue.fail_all(&failure);
+                // Another worker may have the memory, and this one may have it later. Of a fatal error, no client
+                // hears before `/health` tells of it too.
+                if !error.is_fatal() {
+                    self.queue.fail_all(&ApiError::unavailable(format_args!("the model cannot wake: {error}")));
+                }
                 return Err(error);
             }
             metrics.wake_seconds.observe(started.elapsed().as_secs_f64());
