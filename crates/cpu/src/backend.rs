@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use outcore_ops::{
-    Backend, Error, Fence, Graph, Host, Inputs, KernelTime, Limits, Memories, MemoryId, Move, Needs, Place, Placement,
-    Program, Run, SlabId, SlabIo, SlabTable,
+    Backend, Error, Fence, Graph, Host, Inputs, JournalEntry, KernelTime, Limits, Memories, MemoryId, Move, Needs,
+    Place, Placement, Program, Run, SlabId, SlabIo, SlabTable,
 };
 use outcore_system::Mapping;
 
@@ -118,7 +118,7 @@ impl Backend for Cpu {
         let layers = graph.expert_layers();
         let exchange = self.slabs.get(placement.exchange.slab);
         let compiled = CompiledGraph { graph, limits, placement, schedule, layers };
-        Ok(Box::new(CpuProgram { cpu: self.clone(), compiled, exchange, times: None }))
+        Ok(Box::new(CpuProgram { cpu: self.clone(), compiled, exchange, journaled: Vec::new(), times: None }))
     }
 }
 
@@ -127,6 +127,8 @@ struct CpuProgram {
     compiled: CompiledGraph,
     /// The slab of the inputs and the logits.
     exchange: Arc<Mapping>,
+    /// What the last step has put in the journal.
+    journaled: Vec<JournalEntry>,
     /// Each fused op's time by its name, once profiling has begun.
     times: Option<BTreeMap<String, KernelTime>>,
 }
@@ -162,12 +164,21 @@ impl Program for CpuProgram {
                 total.seconds += seconds;
             }
         }
+        self.journaled = step.journaled;
         let outputs = runs.iter().map(|run| run.outputs).sum();
         let floats = outputs * compiled.graph.shape(compiled.graph.logits()).width;
         let exported = compiled.graph.exported_floats(runs.iter().map(|run| run.tokens).sum(), outputs);
         let start = compiled.placement.exchange.after(compiled.schedule.logits - exported * size_of::<f32>());
         // SAFETY: the step has ended, and the logits borrow the program exclusively.
         Ok(unsafe { Grid::within(&self.exchange, start, 1, exported + floats).row(0) })
+    }
+
+    fn keep(&mut self, counts: &[usize]) -> Result<(), Error> {
+        let entries = JournalEntry::kept(std::mem::take(&mut self.journaled), counts);
+        let runs: Vec<Run> = entries.iter().map(JournalEntry::run).collect();
+        let slabs = Slabs(self.cpu.slabs.view_of_step(&self.compiled.placement, &runs));
+        Step::new(&self.compiled, &slabs, &*self.cpu.kernels, &[]).keep(&entries, &mut self.cpu.pool());
+        Ok(())
     }
 
     /// No step reads what an earlier one has left in scratch memory.

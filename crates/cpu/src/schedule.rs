@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use outcore_ops::layout::SEGMENT;
 use outcore_ops::scalar::SCORED_LINES;
 use outcore_ops::scratch::{self, Buffer};
-use outcore_ops::{Attention, Graph, Limits, MatrixId, Needs, Op, Place, Recurrence, RingStep, Rows, Value};
+use outcore_ops::{Attention, Graph, Journal, Limits, MatrixId, Needs, Op, Place, Recurrence, RingStep, Rows, Value};
 
 use crate::kernels::{Form, Kernels, LINE};
 
@@ -77,6 +77,8 @@ impl ScratchItem {
 
 pub struct Schedule {
     pub fused_ops: Vec<FusedOp>,
+    /// The scratch extent starts with the journal.
+    pub journal: Journal,
     pub scratch: BTreeMap<ScratchItem, usize>,
     /// Offsets in the exchange extent, which starts with the embeddings. What is exported ends at the logits.
     pub rotations: usize,
@@ -136,13 +138,16 @@ impl Schedule {
             buffers.remove(&ScratchItem::Value(exchanged.0));
         }
         let (items, buffers): (Vec<ScratchItem>, Vec<Buffer>) = buffers.into_iter().unzip();
-        let (offsets, scratch) = scratch::pack(&buffers);
+        let journal = Journal::new(graph, limits);
+        let (offsets, packed) = scratch::pack(&buffers);
+        let offsets: Vec<usize> = offsets.into_iter().map(|offset| journal.bytes + offset).collect();
+        let scratch = journal.bytes + packed;
 
         let rotations = value_bytes(Graph::INPUT.0).next_multiple_of(Place::GRANULE);
         let floats = limits.tokens * graph.rotation_width() + graph.exported_floats(limits.tokens, limits.outputs);
         let logits = (rotations + floats * size_of::<f32>()).next_multiple_of(Place::GRANULE);
         let needs = Needs { scratch, exchange: logits + value_bytes(graph.logits().0) };
-        Self { fused_ops, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
+        Self { fused_ops, journal, scratch: items.into_iter().zip(offsets).collect(), rotations, logits, needs }
     }
 }
 

@@ -115,8 +115,15 @@ fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, token
         value = graph.matmul(value, matrix, None);
     }
 
-    let limits =
-        Limits { tokens, outputs: tokens, sequences: 1, context: tokens, cpu_tokens: 0, kv_offload: KvOffload::NONE };
+    let limits = Limits {
+        tokens,
+        outputs: tokens,
+        drafts: 0,
+        sequences: 1,
+        context: tokens,
+        cpu_tokens: 0,
+        kv_offload: KvOffload::NONE,
+    };
     let needs = backend.needs(&graph, limits);
     backend.allocate(SLABS.scratch.slab, backend.memories().of(tier), needs.scratch)?;
     backend.allocate(SLABS.exchange.slab, backend.memories().host, needs.exchange)?;

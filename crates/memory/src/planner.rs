@@ -64,6 +64,8 @@ pub struct Demand<'a> {
     pub min_room_pages: usize,
     /// The most rows of logits that one step gives.
     pub outputs: usize,
+    /// See [`Limits::drafts`].
+    pub drafts: usize,
 }
 
 impl Demand<'_> {
@@ -246,9 +248,17 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn limits(&self, ubatch: usize, context: usize) -> Limits {
-        let Demand { sequences, outputs, .. } = self.demand;
+        let Demand { sequences, outputs, drafts, .. } = self.demand;
         let tokens = ubatch.min(context * sequences);
-        Limits { tokens, outputs: outputs.min(tokens), sequences, context, cpu_tokens: 0, kv_offload: KvOffload::NONE }
+        Limits {
+            tokens,
+            outputs: outputs.min(tokens),
+            drafts: drafts.min(tokens - 1),
+            sequences,
+            context,
+            cpu_tokens: 0,
+            kv_offload: KvOffload::NONE,
+        }
     }
 
     fn lay_out_with(&self, limits: Limits, kv_offload: KvOffload, budgets: Budgets, ram_use: RamUse) -> Option<Layout> {

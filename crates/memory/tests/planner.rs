@@ -147,6 +147,7 @@ impl Case {
                 contexts: sequences,
                 pages: None,
                 vram_pages: None,
+                drafts: 0,
                 expected,
                 min_room_pages: usize::MAX,
                 outputs: sequences,

@@ -9,6 +9,8 @@ use crate::{Graph, Host, Memories, MemoryId, Move, Page, Place, Placement, SlabI
 pub struct Limits {
     pub tokens: usize,
     pub outputs: usize,
+    /// The most tentative tokens of a step that [`Program::keep`] can follow.
+    pub drafts: usize,
     pub sequences: usize,
     /// The longest sequence.
     pub context: usize,
@@ -65,7 +67,8 @@ pub struct Run<'a> {
     pub tokens: usize,
     /// How many of the last tokens give logits.
     pub outputs: usize,
-    /// How many of the last tokens leave no trace in delta nets and histories, so that they can be taken back.
+    /// How many of the last tokens leave no trace in recurrent layers and histories, unless they are
+    /// [kept](Program::keep).
     pub tentative: usize,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
     pub pages: &'a [Page],
@@ -210,6 +213,10 @@ pub trait Program: Send + Sync {
     /// Runs the graph over a batch, and returns a row of logits for each output. Before those come the rows of
     /// [`Graph::exports`].
     fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
+
+    /// Has the recurrent state of each of the last step's runs take so many of its tentative tokens, as if they had not
+    /// been tentative. No page may have moved since that step. A failure may leave those states half written.
+    fn keep(&mut self, counts: &[usize]) -> Result<(), Error>;
 
     /// Notes that something else has used the scratch extent, or moved experts, since the last step.
     fn forget_scratch(&mut self);

@@ -12,6 +12,7 @@ mod encoding;
 mod graph;
 mod history;
 mod host;
+mod journal;
 pub mod kv_chunks;
 pub mod layout;
 mod memory;
@@ -47,6 +48,7 @@ pub use host::{
     CachedExpert, CpuCosts, ExpertAssignment, ExpertTable, ExpertTask, Host, KvRoute, MatrixStrips, OffloadedKv,
     RowTask, Victim,
 };
+pub use journal::{Journal, JournalEntry, JournalPart, Journaled};
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
 pub use op::{Activation, Attention, Heads, Norm, NormForm, Op, Pairing, QueryGain, Rope};
 pub use page::KvType;

@@ -56,8 +56,9 @@ pub struct Probe {
     pub recurrent: Option<RecurrentForm>,
     /// Has hyper-connections and sparse attention, with heads of this size, in place of full attention.
     pub sparse_size: Option<usize>,
-    /// Up to this many tokens at the end of each run are taken back after it.
+    /// Up to this many tokens at the end of each run are tentative, and up to `kept` of those are kept after it.
     pub tentative: usize,
+    pub kept: usize,
     /// Adds what only some families have: biases, sinks, scales, a cap, rotation of half a head, and a query gain.
     pub extras: bool,
     /// Adds a grouped matrix with each of these types and inputs for a group.
@@ -97,6 +98,7 @@ impl Default for Probe {
             recurrent: None,
             sparse_size: None,
             tentative: 0,
+            kept: 0,
             extras: false,
             grouped: Vec::new(),
             exports: false,
@@ -220,6 +222,7 @@ impl Probe {
         let limits = Limits {
             tokens,
             outputs: tokens,
+            drafts: self.tentative * lengths.len(),
             sequences: lengths.len(),
             context,
             cpu_tokens: 0,
@@ -247,8 +250,7 @@ impl Probe {
             backend.write(Place { slab: main, offset: 0 }, &image.bytes)?;
             let mut program = backend.compile(graph.clone(), limits, placement)?;
             visit(&mut *program);
-            run_steps(&mut *program, &graph, &pages, steps, self.tentative, &mut expert_table)
-                .inspect(|_| visit(&mut *program))
+            run_steps(&mut *program, &graph, &pages, steps, self, &mut expert_table).inspect(|_| visit(&mut *program))
         });
         backend.release(exchange);
         backend.release(main);
@@ -315,7 +317,7 @@ fn run_steps(
     graph: &Graph,
     pages: &[Tables],
     steps: &[Step],
-    tentative: usize,
+    &Probe { tentative, kept, .. }: &Probe,
     expert_table: &mut ExpertTable,
 ) -> Result<Vec<Vec<f32>>, Error> {
     let vocabulary = graph.embedding.vocabulary;
@@ -325,7 +327,7 @@ fn run_steps(
         let run = |&(sequence, tokens): &(usize, usize)| {
             let start = lengths[sequence];
             let tentative = tentative.min(tokens);
-            lengths[sequence] += tokens - tentative;
+            lengths[sequence] += tokens - tentative + kept.min(tentative);
             Run {
                 start,
                 tokens,
@@ -347,6 +349,9 @@ fn run_steps(
         for (token, sequence) in sequences.enumerate() {
             logits[sequence].extend(&exported[token * width..][..width]);
             logits[sequence].extend(&found[token * vocabulary..][..vocabulary]);
+        }
+        if kept > 0 {
+            program.keep(&runs.iter().map(|run| kept.min(run.tentative)).collect::<Vec<_>>())?;
         }
     }
     Ok(logits)

@@ -63,7 +63,8 @@ impl<T> SlabTable<T> {
 
     /// The slabs that a step can use. Its pages may have another owner than its weights.
     pub fn view_of_step(&self, placement: &Placement, runs: &[Run]) -> SlabView<T> {
-        let written = |run: &Run| run.kv_pages().last().and_then(|page| page.place());
+        let written =
+            |run: &Run| run.pages.get((run.start + run.tokens - 1) / crate::layout::PAGE).and_then(|page| page.place());
         let pages = runs.iter().flat_map(|run| written(run).into_iter().chain(run.state.first().copied()));
         self.view(pages.chain([placement.scratch]).map(|place| place.slab.owner))
     }

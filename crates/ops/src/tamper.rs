@@ -26,6 +26,10 @@ pub trait Tamper: Send + Sync + 'static {
         Ok(())
     }
 
+    fn before_keeping(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The hook may change the results of a step of so many tokens.
     fn after_step(&self, _tokens: usize, _results: &mut [f32]) -> Result<(), Error> {
         Ok(())
@@ -105,6 +109,11 @@ impl<T: Tamper + ?Sized> Program for TamperedProgram<T> {
         self.program.run(runs, host)?.clone_into(&mut self.results);
         self.tamper.after_step(runs.iter().map(|run| run.tokens).sum(), &mut self.results)?;
         Ok(&self.results)
+    }
+
+    fn keep(&mut self, counts: &[usize]) -> Result<(), Error> {
+        self.tamper.before_keeping()?;
+        self.program.keep(counts)
     }
 
     fn forget_scratch(&mut self) {

@@ -16,6 +16,7 @@ use serde_json::json;
 const LIMITS: Limits = Limits {
     tokens: 2048,
     outputs: 64,
+    drafts: 15,
     sequences: 16,
     context: 32768,
     cpu_tokens: 8,

@@ -3,12 +3,13 @@
 //
 // One dispatch group can do the WHOLE of one token. Of more, only the matrices have to ADVANCE token by token. A
 // dispatch group to PREPARE comes before that one, and a dispatch group to FINISH after it, and in those z shares out
-// the tokens.
+// the tokens. Mamba's results need no norm or gate, and nobody reads those of the journal's rows. There the last
+// group only has to REMEMBER the convolution's inputs.
 
 #include "common.glsl"
 #include "math.glsl"
 
-const bool WHOLE = FLAGS == 0, PREPARE = FLAGS == 1, ADVANCE = FLAGS == 2, FINISH = FLAGS == 3;
+const bool WHOLE = FLAGS == 0, PREPARE = FLAGS == 1, ADVANCE = FLAGS == 2, FINISH = FLAGS == 3, REMEMBER = FLAGS == 4;
 // The delta rule has one decay for a head, or one PER_CHANNEL of its key.
 const bool PER_CHANNEL = RULE == 1, MAMBA = RULE == 2, DELTA = !MAMBA;
 
@@ -23,7 +24,7 @@ ARGUMENTS(
     uint steps;
     uint gates;
     uint runs;      // for each: its first token, their count, its first position, and how many it keeps; how many come
-                    // before its capture, or 0; and then each of its pages with the capture's
+                    // before its capture, or 0, and its first row in the journal; and then each of its pages with the capture's
     uint prepared;  // for each token: its LINES, in parts; and then each head's two rates
     uint outputs;   // which hold the values until they hold the results
     float query_gain;  // which is one over KEY_SIZE
@@ -110,7 +111,7 @@ void finish(uint first) {
     }
     bool keeps = first == 0 && kept_tokens > 0;
     if (keeps) load_inputs(kept_tokens - 1);
-    if (DELTA) {
+    if (DELTA && FINISH) {
         load_gates(first);
         if (HAS_VALUE) EACH(token, TOKENS) {
             own[token] = first + token < token_count ? Floats(AT(outputs)).at[head_of(first + token) * VALUE_SIZE + thread] : 0.0;
@@ -141,7 +142,7 @@ void main() {
 
     if (WHOLE) whole();
     else if (ADVANCE) advance();
-    else if (FINISH && MAMBA) finish(0);
+    else if (REMEMBER) finish(0);
     else for (uint first = gl_WorkGroupID.z * TOKENS; first < token_count; first += gl_NumWorkGroups.z * TOKENS) {
         if (PREPARE) prepare(first);
         if (FINISH) finish(first);

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0x62dc719dc0cb0f92;
+pub const SOURCE_HASH: u64 = 0x1831ce96659d5bf6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -19,6 +19,7 @@ pub enum Shader {
     Heads,
     Import,
     IndexScores,
+    Journal,
     MatchStreams,
     Matmul,
     MatmulFloats,
@@ -182,6 +183,16 @@ impl Shader {
                 &include_bytes!("index_scores.0.spv")[..],
                 &include_bytes!("index_scores.2.spv")[..],
                 &include_bytes!("index_scores.2.spv")[..],
+            ][build],
+            Self::Journal => [
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
+                &include_bytes!("journal.0.spv")[..],
             ][build],
             Self::MatchStreams => [
                 &include_bytes!("match_streams.0.spv")[..],

@@ -278,13 +278,20 @@ fn the_largest_heads() {
 }
 
 fn check_recurrent(form: RecurrentForm, extras: bool, tentative: usize, steps: &[Step]) {
-    let probe = Probe { width: 64, head_size: 16, extras, tentative, ..probe(&[BlockType::Q8_0]) };
+    let probe = Probe {
+        width: 64,
+        head_size: 16,
+        extras,
+        tentative,
+        kept: tentative.saturating_sub(1),
+        ..probe(&[BlockType::Q8_0])
+    };
     check_portable(&Probe { recurrent: Some(form), ..probe }, steps, &[PORTABLE]);
 }
 
-/// Steps from each of which two tokens are taken back.
+/// Steps whose runs have some tentative tokens, or only those.
 fn drafts() -> Vec<Step> {
-    chunks(&[19, 2, 3, 4, 1, 3])
+    vec![vec![(0, 19)], vec![(0, 2), (1, 5)], vec![(1, 3), (0, 4)], vec![(0, 1)], vec![(1, 4), (0, 3)]]
 }
 
 #[test]
@@ -312,19 +319,19 @@ fn delta_nets() {
     check_recurrent(RecurrentForm::delta_net(32), false, 0, &ragged());
     check_recurrent(RecurrentForm::delta_net(128), false, 0, &chunks(&[1, 19, 2, 1]));
     let heads = RecurrentForm::mamba(64, 96).heads;
-    check_recurrent(RecurrentForm { heads, delta: Some((Decay::PerHead, Activation::Sigmoid)) }, false, 2, &drafts());
+    check_recurrent(RecurrentForm { heads, delta: Some((Decay::PerHead, Activation::Sigmoid)) }, false, 3, &drafts());
 }
 
 #[test]
 fn decays_for_each_channel() {
     check_recurrent(RecurrentForm::kda(128, Some(-5.0)), false, 0, &chunks(&[1, 19, 2, 1]));
-    check_recurrent(RecurrentForm::kda(32, None), false, 2, &drafts());
+    check_recurrent(RecurrentForm::kda(32, None), false, 3, &drafts());
 }
 
 #[test]
 fn mamba() {
     check_recurrent(RecurrentForm::mamba(128, 64), true, 0, &chunks(&[1, 19, 2, 1]));
-    check_recurrent(RecurrentForm::mamba(48, 80), false, 2, &drafts());
+    check_recurrent(RecurrentForm::mamba(48, 80), false, 3, &drafts());
     // No workgroup takes the whole of a head whose keys are so much longer than its values.
     check_recurrent(RecurrentForm::mamba(256, 16), false, 0, &[vec![(0, 9), (1, 2)], vec![(1, 1), (0, 1)]]);
 }
@@ -333,8 +340,8 @@ fn mamba() {
 fn sparse_attention_and_hyper_connections() {
     let probe = Probe { width: 64, query_heads: 6, sparse_size: Some(32), ..probe(&[BlockType::F32]) };
     check_portable(&probe, &ragged(), &[PORTABLE]);
-    let drafts = chunks(&[150, 3, 4, 1, 3]);
-    let wide = Probe { width: 256, query_heads: 2, pairing: Pairing::Adjacent, tentative: 2, ..probe.clone() };
+    let drafts = [chunks(&[131]), drafts()].concat();
+    let wide = Probe { width: 256, query_heads: 2, pairing: Pairing::Adjacent, tentative: 3, kept: 2, ..probe.clone() };
     check_portable(&wide, &drafts, &[Features::NONE]);
     check_exact(&probe, &[chunks(&[160]), chunks(&[100, 57, 2, 1])]);
 }

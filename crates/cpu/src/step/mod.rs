@@ -6,6 +6,7 @@
 
 pub mod attend;
 mod history;
+mod journal;
 mod matmul;
 mod recur;
 mod rows;
@@ -16,8 +17,8 @@ use std::sync::Arc;
 
 use outcore_ops::kv_chunks::{self, KvChunk, SharedPrefixes};
 use outcore_ops::{
-    Error, ExpertLayer, Graph, Host, KvOffload, Limits, Op, Page, Place, Placement, RingStep, RopeId, Rows, Run, Value,
-    VectorId,
+    Error, ExpertLayer, Graph, Host, JournalEntry, KvOffload, Limits, Op, Page, Place, Placement, RingStep, RopeId,
+    Rows, Run, Value, VectorId,
 };
 
 use crate::kernels::{Form, Kernels, Workspace};
@@ -45,6 +46,7 @@ pub struct Step<'a> {
     /// The plan of the sliding-window layers.
     sliding: AttentionPlan<'a>,
     ring_steps: Vec<RingStep>,
+    pub journaled: Vec<JournalEntry>,
 }
 
 /// A batch as the full layers of attention see it, or as the sliding-window layers do.
@@ -99,6 +101,7 @@ impl<'a> Step<'a> {
             full,
             sliding: AttentionPlan::new(shifted, false, KvOffload::NONE),
             ring_steps,
+            journaled: compiled.schedule.journal.entries(runs),
         }
     }
 
@@ -116,6 +119,9 @@ impl<'a> Step<'a> {
                 Op::AttendSparse(layer) => self.attend_sparse(layer, output, pool, host)?,
                 op => unreachable!("{op:?} is fused with others"),
             },
+        }
+        if let FusedOp::Recur { output, .. } | FusedOp::Alone(output) = *fused_op {
+            self.journal(output);
         }
         Ok(())
     }

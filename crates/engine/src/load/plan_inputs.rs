@@ -51,6 +51,7 @@ pub(crate) struct PlanInputs {
     pub expected: usize,
     pub min_room_pages: usize,
     pub outputs: usize,
+    pub drafts: usize,
     pub most_ubatch: usize,
     pub vram_pages: Option<usize>,
     /// The most RAM that it pins, where its lease is offered more.
@@ -93,6 +94,7 @@ impl PlanInputs {
             expected: options.expected_tokens,
             min_room_pages: 0,
             outputs,
+            drafts: options.journaled_drafts().min(outputs.saturating_sub(options.parallel)),
             most_ubatch: usize::MAX,
             vram_pages: None,
             most_pinned: Share::UNLIMITED.pinned,
@@ -145,6 +147,7 @@ impl Planner<'_> {
             expected: inputs.expected,
             min_room_pages: inputs.min_room_pages,
             outputs: inputs.outputs,
+            drafts: inputs.drafts,
         };
         let machine = self.runtime.budgets_of(device);
         let budgets = Budgets {

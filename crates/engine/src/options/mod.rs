@@ -213,6 +213,12 @@ impl Options {
         self.parallel + if self.drafts() { drafts.max(self.draft_max) } else { 0 }
     }
 
+    /// The most drafts in a step of a model with a recurrent state, where each takes memory in every such layer.
+    pub(crate) fn journaled_drafts(&self) -> usize {
+        const FOR_EACH_SEQUENCE: usize = 4;
+        if self.drafts() { self.draft_max.max(self.parallel * self.draft_min.max(FOR_EACH_SEQUENCE)) } else { 0 }
+    }
+
     pub(crate) fn threads(&self) -> usize {
         let processors = || std::thread::available_parallelism().map_or(1, NonZero::get).min(Self::MAX_THREADS);
         self.threads.unwrap_or_else(processors)

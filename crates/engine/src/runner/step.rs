@@ -76,6 +76,23 @@ impl ModelRunner {
         self.forward(&batch)
     }
 
+    /// Has each input of the last step keep so many of its drafts. KV and sliding windows need nothing for that: the
+    /// next step overwrites what the others have left there.
+    pub fn keep_drafts(&mut self, counts: &[usize]) -> Result<(), Error> {
+        if self.model.graph.state.is_recurrent() && counts.iter().any(|&count| count > 0) {
+            self.weights.as_mut().expect("a step has run").keep(counts)?;
+        }
+        Ok(())
+    }
+
+    /// The most drafts that can join a step of so many tokens and rows of logits. They never make it a step of prefill.
+    pub fn room_for_drafts(&self, tokens: usize, outputs: usize) -> usize {
+        let layout = &self.plan().layout;
+        let limits = if tokens <= layout.decode.limits.tokens { layout.decode.limits } else { layout.largest().limits };
+        let room = limits.tokens.saturating_sub(tokens).min(limits.outputs.saturating_sub(outputs));
+        if self.model.graph.state.is_recurrent() { room.min(limits.drafts) } else { room }
+    }
+
     /// Makes the pages that the inputs write to their own, and moves their pages as high up as they can be.
     pub fn prepare_batch<'a>(&mut self, inputs: &'a mut [SequenceInput]) -> Result<Batch<'a>, Error> {
         let state = self.model.graph.state;

@@ -348,6 +348,12 @@ impl WeightManager {
         self.move_now(&moves)
     }
 
+    /// See [`Program::keep`].
+    pub fn keep(&mut self, counts: &[usize]) -> Result<(), Error> {
+        let phase = self.prefill.as_mut().filter(|_| self.in_prefill).unwrap_or(&mut self.decode);
+        phase.program.as_mut().expect(PREPARED).keep(counts)
+    }
+
     /// Runs the step that was prepared.
     pub fn run(&mut self, batch: &Batch, permits: Option<&LayerPermits>, links: Vec<Link>) -> Result<&[f32], Error> {
         let started = Instant::now();

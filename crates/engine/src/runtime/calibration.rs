@@ -189,7 +189,7 @@ impl Host for Timer<'_> {
 }
 
 const LIMITS: Limits =
-    Limits { tokens: 1, outputs: 1, sequences: 1, context: 1, cpu_tokens: 1, kv_offload: KvOffload::NONE };
+    Limits { tokens: 1, outputs: 1, drafts: 0, sequences: 1, context: 1, cpu_tokens: 1, kv_offload: KvOffload::NONE };
 
 impl Drop for Testbed<'_> {
     fn drop(&mut self) {

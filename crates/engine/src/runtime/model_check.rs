@@ -144,8 +144,15 @@ mod tests {
 
     use super::*;
 
-    const LIMITS: Limits =
-        Limits { tokens: 512, outputs: 2, sequences: 1, context: 4096, cpu_tokens: 0, kv_offload: KvOffload::NONE };
+    const LIMITS: Limits = Limits {
+        tokens: 512,
+        outputs: 2,
+        drafts: 0,
+        sequences: 1,
+        context: 4096,
+        cpu_tokens: 0,
+        kv_offload: KvOffload::NONE,
+    };
     const ROOM: Room = Room { vram: 0, ram: 1 << 30 };
 
     /// What a driver makes of a correct result, given the tokens in the step.

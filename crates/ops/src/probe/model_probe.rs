@@ -49,6 +49,7 @@ impl Trial {
         Limits {
             tokens,
             outputs: self.outputs.clamp(1, tokens),
+            drafts: 0,
             sequences: 1,
             context: self.steps.iter().sum(),
             cpu_tokens: if self.is_offloaded() { FETCHING_TOKENS.min(tokens) } else { 0 },

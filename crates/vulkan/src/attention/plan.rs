@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use outcore_ops::kv_chunks::{self, KvChunk, Readers, SharedPrefixes};
 use outcore_ops::layout::{PAGE, SEGMENT};
-use outcore_ops::{Graph, Host, KvRoute, Limits, OffloadedKv, Page, Place, Run};
+use outcore_ops::{Graph, Host, JournalEntry, KvRoute, Limits, OffloadedKv, Page, Place, Run};
 
 use super::{HostPage, ItemKernel, ItemKernels, StateTables};
 use crate::compile::batch::{BatchShape, BatchTables, LEAST_ROUND, bucket, item_room, page_room, result_slots};
@@ -107,7 +107,15 @@ struct WorkSplit<'a> {
 
 impl AttentionPlanner {
     /// Writes the tables of items and pages into `out`, as `attention.glsl` and `stage_kv.comp` read them.
-    pub fn write(&self, graph: &Graph, runs: &[Run], slabs: &Slabs, host: &dyn Host, out: &mut [u8]) -> AttentionPlan {
+    pub fn write(
+        &self,
+        graph: &Graph,
+        runs: &[Run],
+        journaled: &[JournalEntry],
+        slabs: &Slabs,
+        host: &dyn Host,
+        out: &mut [u8],
+    ) -> AttentionPlan {
         let sum = |count: &dyn Fn(&Run) -> usize| runs.iter().map(count).sum::<usize>();
         let tokens = sum(&|run| run.tokens);
         let outputs = sum(&|run| run.outputs);
@@ -179,7 +187,8 @@ impl AttentionPlanner {
         let (sparse, host_pages) = self.write_sparse(graph, runs, slabs, out);
         let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items);
         let out = &mut out[self.tables.state..self.tables.bytes];
-        let (state, sliding) = StateTables::write(graph.state, runs, plan_sliding, |place| slabs.address(place), out);
+        let (state, sliding) =
+            StateTables::write(graph.state, runs, journaled, plan_sliding, |place| slabs.address(place), out);
         AttentionPlan {
             shape: BatchShape { tokens, outputs, full, pages, sliding, sparse, state, sliced: host.is_sliced() },
             host_pages,

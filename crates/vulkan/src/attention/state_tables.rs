@@ -1,7 +1,7 @@
 //! The tables through which a step reaches its runs' states: the heads of delta nets, histories, and the rings.
 
 use outcore_ops::layout::{PAGE, SEGMENT};
-use outcore_ops::{Limits, Place, RingPlace, RingStep, Run, State, WriteBack};
+use outcore_ops::{JournalEntry, Limits, Place, RingPlace, RingStep, Run, State, WriteBack};
 
 use super::plan::{AttentionShape, STAGED, SlidingPlan};
 use crate::compile::batch::{bucket, item_room};
@@ -16,6 +16,8 @@ pub struct StateTables {
     state: State,
     /// The runs, as `recur.comp` reads them. A graph with no recurrent state has none.
     pub runs: usize,
+    /// Whether their tentative tokens go into the journal.
+    pub journals: bool,
     /// The work items, tokens and pages are as for full layers of attention.
     items: usize,
     tokens: usize,
@@ -41,6 +43,7 @@ impl StateTables {
         Self {
             state,
             runs: limits.runs(),
+            journals: false,
             items,
             tokens,
             pages: pages.next_power_of_two().max(2),
@@ -49,8 +52,8 @@ impl StateTables {
     }
 
     /// The tables of some step of so many runs, as far as kernels are chosen by them.
-    pub fn of_runs(state: State, runs: usize) -> Self {
-        Self { state, runs: runs * usize::from(state.is_recurrent()), write_backs: 1, ..Self::default() }
+    pub fn of_runs(state: State, runs: usize, journals: bool) -> Self {
+        Self { state, runs: runs * usize::from(state.is_recurrent()), journals, write_backs: 1, ..Self::default() }
     }
 
     pub fn run_bytes(&self) -> usize {
@@ -71,25 +74,33 @@ impl StateTables {
         self.ring(self.state.rings).tokens
     }
 
+    fn row<'a>(&self, run: usize, out: &'a mut [u8]) -> &'a mut [Entry] {
+        bytemuck::cast_slice_mut(&mut out[run * self.run_bytes()..][..self.run_bytes()])
+    }
+
+    /// Fills the table of runs with tokens that are rows of the journal.
+    pub fn write_kept(state: State, entries: &[JournalEntry], address: impl Fn(Place) -> u64, out: &mut [u8]) -> Self {
+        let tables = Self::of_runs(state, entries.len(), false);
+        for (index, entry) in entries.iter().enumerate() {
+            write_run(&entry.run(), entry.first_row, 0, &address, tables.row(index, out));
+        }
+        tables
+    }
+
     /// Fills the tables. `plan_sliding` plans the attention of layers with a sliding window, for runs as they see them.
     pub fn write(
         state: State,
         runs: &[Run],
+        journaled: &[JournalEntry],
         plan_sliding: impl FnOnce(&[Run], &mut [Entry]) -> SlidingPlan,
         address: impl Fn(Place) -> u64,
         out: &mut [u8],
     ) -> (Self, AttentionShape) {
-        let mut tables = Self { state, runs: runs.len() * usize::from(state.is_recurrent()), ..Self::default() };
+        let mut tables = Self { write_backs: 0, ..Self::of_runs(state, runs.len(), !journaled.is_empty()) };
         let mut token = 0;
         for (index, run) in runs[..tables.runs].iter().enumerate() {
-            let row: &mut [Entry] =
-                bytemuck::cast_slice_mut(&mut out[index * tables.run_bytes()..][..tables.run_bytes()]);
-            row[0] = [token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
-            row[1] = [run.capture.map_or(0, |capture| capture.tokens as u32), 0, 0, 0];
-            for (page, entry) in row[2..].iter_mut().enumerate() {
-                let copy = run.capture.map_or(0, |capture| address(capture.state[page]));
-                *entry = bytemuck::cast([address(run.state[page]), copy]);
-            }
+            let journal_row = journaled.get(index).map_or(0, |entry| entry.first_row);
+            write_run(run, token, journal_row, &address, tables.row(index, out));
             token += run.tokens;
         }
         if state.rings == 0 {
@@ -132,5 +143,14 @@ impl StateTables {
             put(offsets.write_backs, bytemuck::cast_slice(&write_backs));
         }
         (tables, shape)
+    }
+}
+
+fn write_run(run: &Run, first_token: usize, journal_row: usize, address: impl Fn(Place) -> u64, row: &mut [Entry]) {
+    row[0] = [first_token, run.tokens, run.start, run.tokens - run.tentative].map(|word| word as u32);
+    row[1] = [run.capture.map_or(0, |capture| capture.tokens), journal_row, 0, 0].map(|word| word as u32);
+    for (page, entry) in row[2..].iter_mut().enumerate() {
+        let copy = run.capture.map_or(0, |capture| address(capture.state[page]));
+        *entry = bytemuck::cast([address(run.state[page]), copy]);
     }
 }

@@ -14,7 +14,8 @@ use outcore_formats::BlockType;
 use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
 use outcore_ops::{
-    ExpertLayer, Graph, Heads, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Router, Rows, Value,
+    ExpertLayer, Graph, Heads, Journal, Journaled, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Router,
+    Rows, Value,
 };
 
 use self::batch::BatchTables;
@@ -82,6 +83,11 @@ pub struct CompiledGraph {
     /// Where the batch's tables and the experts' are, at the start of both scratch and exchange memory.
     pub tables: BatchTables,
     pub routing: ExpertTableLayout,
+    /// The journal follows those in scratch memory.
+    pub journal: Journal,
+    /// For each recurrent layer's result, the offsets of its prepared lines and its values while drafts are kept. They
+    /// take the place of the step's buffers.
+    pub keeping_buffers: BTreeMap<usize, [usize; 2]>,
     /// Offsets in exchange memory. What is exported ends at the logits.
     pub embeddings: usize,
     pub logits: usize,
@@ -110,7 +116,10 @@ impl CompiledGraph {
             life: first..=last,
         };
         let (offsets, packed) = scratch::pack(&lives.iter().map(buffer).collect::<Vec<_>>());
-        let buffers = lives.into_keys().zip(offsets.into_iter().map(|offset| fixed + offset)).collect();
+        let journal = Journal::new(graph, limits);
+        let first_buffer = fixed + journal.bytes;
+        let buffers = lives.into_keys().zip(offsets.into_iter().map(|offset| first_buffer + offset)).collect();
+        let (keeping_buffers, keeping_end) = keeping_buffers(graph, limits, first_buffer);
 
         let floats = |value| bytes(graph, limits, value, Form::Floats).next_multiple_of(Place::GRANULE);
         let embeddings = fixed;
@@ -161,12 +170,14 @@ impl CompiledGraph {
         let exchange = host_staging
             + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes()
             + limits.spilled_line_pages() * graph.line_cache_page_bytes();
-        let needs = Needs { scratch: fixed + packed, exchange };
+        let needs = Needs { scratch: keeping_end.max(first_buffer + packed), exchange };
         Self {
             fused_ops,
             buffers,
             tables,
             routing,
+            journal,
+            keeping_buffers,
             embeddings,
             logits,
             crossing,
@@ -183,6 +194,23 @@ impl CompiledGraph {
     pub fn offset(&self, value: Value, form: Form) -> Option<usize> {
         self.buffers.get(&(value.0, form)).copied()
     }
+
+    pub fn journal_offset(&self, source: Journaled) -> usize {
+        self.routing.end + self.journal.part(source).offset
+    }
+}
+
+/// See [`CompiledGraph::keeping_buffers`]. Returns them with their end.
+fn keeping_buffers(graph: &Graph, limits: Limits, mut end: usize) -> (BTreeMap<usize, [usize; 2]>, usize) {
+    let of_drafts = Limits { tokens: limits.drafts, ..limits };
+    let mut append = |result: usize, form: Form| {
+        let offset = end;
+        end += bytes(graph, of_drafts, Value(result), form).next_multiple_of(Place::GRANULE);
+        offset
+    };
+    let results = (0..graph.ops.len()).filter(|&result| matches!(graph.ops[result], Op::Recur(_)));
+    let buffers = results.map(|result| (result, [Form::Prepared, Form::Floats].map(|form| append(result, form))));
+    (buffers.collect(), end)
 }
 
 /// When a buffer is written and when it is last read, as indexes of groups of fused ops.

@@ -1,6 +1,6 @@
 //! Operations on the rows of the last few positions, and the upkeep of their rings.
 
-use outcore_ops::{Convolution, History, Op, Pooling, Value};
+use outcore_ops::{Convolution, History, Journaled, Pooling, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, Setting, Shader, Step, Work, bits};
 use crate::compile::Form;
@@ -45,22 +45,24 @@ impl Step<'_> {
         }
     }
 
-    /// Writes the rings of the operation with this result.
+    /// Writes the rings of the operation with this result, and its part of the journal.
     pub(super) fn remember(&self, result: Value) -> DispatchGroup {
-        let op = self.graph.ops[result.0];
-        let dispatch = |history: History| {
-            let is_narrowed = matches!(op, Op::AttendSparse(_));
-            let rows =
-                if is_narrowed { self.buffer(result, Form::Lines) } else { self.buffer(history.input, Form::Floats) };
+        let mut dispatches = self.remember_rows(result, |source| self.rows_of(source));
+        dispatches.extend(self.journal(result));
+        DispatchGroup { name: "remember".into(), dispatches, host_actions: Vec::new() }
+    }
+
+    /// `rows` gives the address of what goes into a ring.
+    pub(super) fn remember_rows(&self, result: Value, rows: impl Fn(Journaled) -> u64) -> Vec<Dispatch> {
+        let dispatch = |(history, source): (History, Journaled)| {
             let counts = [&words(history)[..], &[self.shape.state.run_bytes()]].concat();
             Dispatch {
                 kernel: self.kernel(Shader::Remember, THREADS),
                 workgroups: [history.slots, self.shape.state.runs, 1],
-                arguments: Arguments::new(&counts, &[], &[self.scratch(self.compiled.tables.state), rows]),
+                arguments: Arguments::new(&counts, &[], &[self.scratch(self.compiled.tables.state), rows(source)]),
                 work: Work::NONE,
             }
         };
-        let dispatches = op.histories().into_iter().map(dispatch).collect();
-        DispatchGroup { name: "remember".into(), dispatches, host_actions: Vec::new() }
+        self.graph.history_sources(result).map(dispatch).collect()
     }
 }

@@ -5,6 +5,7 @@ pub mod codebooks;
 mod experts;
 mod fused_matmul;
 mod history;
+mod journal;
 mod matmul;
 mod matmul_kernels;
 mod recur;

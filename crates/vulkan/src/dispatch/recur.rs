@@ -1,6 +1,6 @@
 //! Recurrent layers: one dispatch group if each run has one token and a workgroup can hold a head, and otherwise three.
 
-use outcore_ops::{Decay, HeadOrder, Recurrence, RecurrentHeads, Rule, Value};
+use outcore_ops::{Decay, HeadOrder, Journaled, Recurrence, RecurrentHeads, Rule, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, Kernel, Setting, Shader, Step, Work};
 use crate::Workaround;
@@ -22,39 +22,68 @@ enum Phase {
     Prepare,
     Advance,
     Finish,
+    Remember,
+}
+
+/// The offsets in scratch memory of what a layer reads and writes, beside its inputs.
+struct Buffers {
+    gates: usize,
+    prepared: usize,
+    outputs: usize,
 }
 
 impl Step<'_> {
     pub(super) fn recur(&self, net: &Recurrence, result: Value, dispatch_groups: &mut DispatchGroups) {
+        let RecurrentHeads { key_size, value_size, .. } = net.heads;
+        let offset = |value: Value, form| self.compiled.offset(value, form).expect("the layer's buffers are laid out");
+        let floats = |value: Value| offset(value, Form::Floats);
+        let (gates, last) = match net.rule {
+            Rule::Delta(rule) => (floats(rule.gate), Phase::Finish),
+            Rule::Mamba { .. } => (0, Phase::Remember),
+        };
+        let buffers = Buffers { gates, prepared: offset(result, Form::Prepared), outputs: floats(result) };
+        let arguments = self.recurrent_arguments(net, floats, buffers);
+        let holds_head = (key_size.max(value_size)..=self.hardware.max_threads).contains(&(PARTS * value_size));
+        let phases = match self.shape.tokens == self.shape.state.runs && holds_head {
+            true => &[("recur", Phase::Whole)][..],
+            false => &[("prepare recur", Phase::Prepare), ("recur", Phase::Advance), ("finish recur", last)],
+        };
+        let mut copies = self.journal(result);
+        for &(name, phase) in phases {
+            let mut group = DispatchGroup::of(name, self.recurrent_phase(net, phase, &arguments));
+            group.dispatches.append(&mut copies);
+            dispatch_groups.push(group);
+        }
+    }
+
+    /// The three phases that take a layer's state through the journal's rows.
+    pub(super) fn recur_on_journal(&self, net: &Recurrence, result: Value) -> [Dispatch; 3] {
+        let [prepared, outputs] = self.compiled.keeping_buffers[&result.0];
+        let rows = |value: Value| self.compiled.journal_offset(Journaled::Value(value.0));
+        let arguments = self.recurrent_arguments(net, rows, Buffers { gates: 0, prepared, outputs });
+        [Phase::Prepare, Phase::Advance, Phase::Remember].map(|phase| self.recurrent_phase(net, phase, &arguments))
+    }
+
+    fn recurrent_phase(&self, net: &Recurrence, phase: Phase, arguments: &Arguments) -> Dispatch {
         let RecurrentHeads { values, key_size, value_size, .. } = net.heads;
         let runs = self.shape.state.runs;
-        let kernel = self.recurrent_kernel(net);
-        let arguments = self.recurrent_arguments(net, result);
         // Few workgroups take their tokens one after another, so a multiply-add counts for many.
         let work = Work::computing(64 * self.shape.tokens * values * key_size * value_size);
         let tiles = self.shape.tokens.div_ceil(TILE * runs);
-        // Mamba's results need no norm or gate, so one tile finishes: it keeps the convolution's last inputs.
-        let finishing_tiles = if matches!(net.rule, Rule::Mamba { .. }) { 1 } else { tiles };
         let channels = key_size.max(value_size);
         let slices = value_size.div_ceil(COLUMNS).next_power_of_two();
-        let is_whole =
-            self.shape.tokens == runs && (channels..=self.hardware.max_threads).contains(&(PARTS * value_size));
         let has_few_registers = self.hardware.workarounds.has(Workaround::FewRegisters);
         let is_short = prepared_lines(net) * key_size <= SHORT_LINES;
         let advancing_tile = if is_short && !has_few_registers { 2 * TILE } else { TILE };
-        for &phase in if is_whole { &[Phase::Whole][..] } else { &[Phase::Prepare, Phase::Advance, Phase::Finish] } {
-            let (name, threads, tile, depth, work) = match phase {
-                Phase::Whole => ("recur", PARTS * value_size, 1, 1, work),
-                Phase::Prepare => ("prepare recur", channels, TILE, tiles, Work::NONE),
-                Phase::Advance => ("recur", PARTS * value_size / slices, advancing_tile, slices, work),
-                Phase::Finish => ("finish recur", channels, TILE, finishing_tiles, Work::NONE),
-            };
-            let settings = [(Setting::Flags, phase as usize), (Setting::Threads, threads), (Setting::Tokens, tile)];
-            let kernel = kernel.clone().with(settings);
-            let workgroups = [values, runs, depth];
-            dispatch_groups
-                .push(DispatchGroup::of(name, Dispatch { kernel, workgroups, arguments: arguments.clone(), work }));
-        }
+        let (threads, tile, depth, work) = match phase {
+            Phase::Whole => (PARTS * value_size, 1, 1, work),
+            Phase::Prepare | Phase::Finish => (channels, TILE, tiles, Work::NONE),
+            Phase::Advance => (PARTS * value_size / slices, advancing_tile, slices, work),
+            Phase::Remember => (channels, 1, 1, Work::NONE),
+        };
+        let settings = [(Setting::Flags, phase as usize), (Setting::Threads, threads), (Setting::Tokens, tile)];
+        let kernel = self.recurrent_kernel(net).with(settings);
+        Dispatch { kernel, workgroups: [values, runs, depth], arguments: arguments.clone(), work }
     }
 
     fn recurrent_kernel(&self, net: &Recurrence) -> Kernel {
@@ -82,19 +111,17 @@ impl Step<'_> {
         ])
     }
 
-    fn recurrent_arguments(&self, net: &Recurrence, result: Value) -> Arguments {
-        let offset = |value: Value, form| self.compiled.offset(value, form).expect("the layer's buffers are laid out");
-        let floats = |value: Value| offset(value, Form::Floats);
-        let (step_and_gate, norm, conv_bias, result_weights) = match net.rule {
-            Rule::Delta(rule) => ([rule.step, rule.gate].map(floats), Some(rule.norm), None, rule.norm.weight),
-            Rule::Mamba { conv_bias, skip } => ([0; 2], None, conv_bias, skip),
+    /// `floats` gives the offset of an input's rows.
+    fn recurrent_arguments(&self, net: &Recurrence, floats: impl Fn(Value) -> usize, buffers: Buffers) -> Arguments {
+        let (steps, norm, conv_bias, result_weights) = match net.rule {
+            Rule::Delta(rule) => (floats(rule.step), Some(rule.norm), None, rule.norm.weight),
+            Rule::Mamba { conv_bias, skip } => (0, None, conv_bias, skip),
         };
         let counts = [
             &[net.first_head, self.shape.state.run_bytes()][..],
             &net.lines.map(|line| floats(line.input)),
-            &[floats(net.decay)],
-            &step_and_gate,
-            &[self.compiled.tables.state, offset(result, Form::Prepared), floats(result)],
+            &[floats(net.decay), steps, buffers.gates],
+            &[self.compiled.tables.state, buffers.prepared, buffers.outputs],
         ];
         let (_, unit_gains) = net.heads.unit_norms();
         let (_, norm) = self.norm_arguments(norm);

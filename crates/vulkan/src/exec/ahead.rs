@@ -74,7 +74,7 @@ pub(super) fn kernels(
             pages: 1,
             sliding: sliding_forms[form % sliding_forms.len()].clone(),
             sparse: SparseShape::forms(limits, tokens)[usize::from(is_over_pcie)].clone(),
-            state: StateTables::of_runs(graph.state, runs),
+            state: StateTables::of_runs(graph.state, runs, limits.drafts > 0),
             sliced: false,
         };
         let step = Step {
@@ -94,7 +94,9 @@ pub(super) fn kernels(
             pageable_layers: &[],
             misses: if misses == Misses::Cpu && !cpu_takes_share { Misses::InPlace } else { misses },
         };
-        kernels.extend(step.dispatch_groups().into_iter().flat_map(|group| group.dispatches).map(|it| it.kernel));
+        let keeping = (limits.drafts > 0 && graph.state.is_recurrent()).then(|| step.keeping_groups());
+        let groups = step.dispatch_groups().into_iter().chain(keeping.into_iter().flatten());
+        kernels.extend(groups.flat_map(|group| group.dispatches).map(|it| it.kernel));
     };
 
     for tokens in samples(limits.tokens) {

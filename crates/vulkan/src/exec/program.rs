@@ -1,16 +1,18 @@
 //! A graph with its placement, and the commands that have been recorded for each shape of batch.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use outcore_ops::{
-    Error, ExpertLayer, Graph, Host, Inputs, KernelTime, Limits, Misses, Placement, Program, Run, WeightLoad,
+    Error, ExpertLayer, Graph, Host, Inputs, JournalEntry, KernelTime, Limits, Misses, Placement, Program, Run,
+    WeightLoad,
 };
 
 use super::resources::Resources;
 use super::submit::Submitter;
 use crate::Features;
-use crate::attention::{AttentionPlanner, ItemKernels};
+use crate::attention::{AttentionPlanner, ItemKernels, StateTables};
 use crate::compile::CompiledGraph;
 use crate::compile::batch::BatchShape;
 use crate::dispatch::Step;
@@ -30,6 +32,10 @@ struct Recorded {
 pub struct GpuProgram {
     /// The commands for each shape of batch, with the most recently used first.
     recordings: VecDeque<Recorded>,
+    /// The commands that keep drafts, by the count of their runs.
+    keeping: BTreeMap<usize, Recording>,
+    /// What the last step has put in the journal.
+    journaled: Vec<JournalEntry>,
     graph: Arc<Graph>,
     placement: Placement,
     compiled: CompiledGraph,
@@ -74,6 +80,8 @@ impl GpuProgram {
         let slabs: BTreeSet<_> = placement.slabs().collect();
         Ok(Self {
             recordings: VecDeque::new(),
+            keeping: BTreeMap::new(),
+            journaled: Vec::new(),
             graph,
             planner,
             loads: std::mem::take(&mut placement.loads),
@@ -91,6 +99,20 @@ impl GpuProgram {
     }
 }
 
+fn add_times(recording: &Recording, times: &mut Option<Vec<KernelTime>>) -> Result<(), Error> {
+    for (name, seconds) in recording.times()? {
+        let times = times.get_or_insert_default();
+        match times.iter_mut().find(|time| time.name == name) {
+            Some(time) => {
+                time.calls += 1;
+                time.seconds += seconds;
+            }
+            None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
+        }
+    }
+    Ok(())
+}
+
 impl Program for GpuProgram {
     fn inputs(&mut self, tokens: usize) -> Inputs<'_> {
         let Self { graph, compiled, exchange, .. } = self;
@@ -106,7 +128,8 @@ impl Program for GpuProgram {
         let exchange = self.exchange.bytes();
         let slabs = &Slabs(resources.slabs.view_of_step(placement, runs));
         let address = |place| slabs.address(place);
-        let attention_plan = &planner.write(graph, runs, slabs, host, exchange);
+        self.journaled = compiled.journal.entries(runs);
+        let attention_plan = &planner.write(graph, runs, &self.journaled, slabs, host, exchange);
         compiled.tables.write_tokens(runs, attention_plan, address, exchange);
         let shape @ &BatchShape { tokens, outputs, .. } = &attention_plan.shape;
         let cpu_takes_share = tokens <= planner.limits.cpu_tokens;
@@ -184,19 +207,49 @@ impl Program for GpuProgram {
             router_input: Vec::new(),
         }
         .run(recording)?;
-        for (name, seconds) in recording.times()? {
-            let times = self.times.get_or_insert_default();
-            match times.iter_mut().find(|time| time.name == name) {
-                Some(time) => {
-                    time.calls += 1;
-                    time.seconds += seconds;
-                }
-                None => times.push(KernelTime { name: name.into(), calls: 1, seconds }),
-            }
-        }
+        add_times(recording, &mut self.times)?;
         let exported_bytes = 4 * graph.exported_floats(tokens, outputs);
         let logit_bytes = 4 * outputs * graph.shape(graph.logits()).width;
         Ok(bytemuck::cast_slice(&exchange[compiled.logits - exported_bytes..compiled.logits + logit_bytes]))
+    }
+
+    fn keep(&mut self, counts: &[usize]) -> Result<(), Error> {
+        let Self { graph, placement, compiled, planner, resources, .. } = self;
+        let entries = JournalEntry::kept(std::mem::take(&mut self.journaled), counts);
+        let runs: Vec<Run> = entries.iter().map(JournalEntry::run).collect();
+        let slabs = Slabs(resources.slabs.view_of_step(placement, &runs));
+        let address = |place| slabs.address(place);
+        let table = &mut self.exchange.bytes()[compiled.tables.state..];
+        let state = StateTables::write_kept(graph.state, &entries, address, table);
+        let recording = match self.keeping.entry(entries.len()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let step = Step {
+                    graph,
+                    compiled,
+                    placement,
+                    loads: &[],
+                    address: &address,
+                    is_over_pcie: &|_| false,
+                    works_in_ram: planner.works_in_ram,
+                    hardware: resources.device.description.hardware,
+                    features: self.features,
+                    shape: &BatchShape { tokens: planner.limits.drafts, state, ..self.recordings[0].shape.clone() },
+                    limits: planner.limits,
+                    cpu_takes_share: false,
+                    misses: Misses::None,
+                    pageable_layers: &[],
+                };
+                unknown.insert(Recording::new(
+                    &mut resources.pipelines(),
+                    &step.keeping_groups(),
+                    self.times.is_some(),
+                )?)
+            }
+        };
+        let submitted = (0..recording.parts()).try_for_each(|part| recording.submit(part, None).map(drop));
+        submitted.and(recording.finish())?;
+        add_times(recording, &mut self.times)
     }
 
     fn forget_scratch(&mut self) {
@@ -207,6 +260,7 @@ impl Program for GpuProgram {
     fn profile(&mut self) -> Vec<KernelTime> {
         self.times.replace(Vec::new()).unwrap_or_else(|| {
             self.recordings.clear();
+            self.keeping.clear();
             Vec::new()
         })
     }
