@@ -3,6 +3,10 @@
 use outcore::{Rates, Traffic, Usage};
 use serde_json::{Value, json};
 
+pub fn speculation_json(outcore::Speculation { drafted, accepted, passes, computed }: outcore::Speculation) -> Value {
+    json!({"drafted": drafted, "accepted": accepted, "passes": passes, "computed": computed})
+}
+
 pub fn usage_json(usage: &Usage) -> Value {
     json!({"vram": usage.vram.0, "ram": usage.ram.0, "disk": usage.disk.0})
 }

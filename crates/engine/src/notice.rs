@@ -96,6 +96,12 @@ pub enum Notice {
     DrafterFull {
         context: usize,
     },
+    /// The draft model's guesses do not pay, so the model has its memory until they are tried again.
+    DrafterRests,
+    /// A recurrent state could not take the drafts that were right, so its sequence goes back to a checkpoint.
+    DraftsNotKept {
+        cause: String,
+    },
     /// [`crate::Draft::Ngram`] has taken its place.
     DrafterFailed {
         cause: String,
@@ -192,6 +198,10 @@ impl fmt::Display for Notice {
             Self::DrafterFull { context } => {
                 write!(f, "a sequence gets no drafts: the drafter's context of {context} tokens has no room for it")
             }
+            Self::DrafterRests => {
+                f.write_str("the drafter's guesses do not pay now, so the model gets its memory for a while")
+            }
+            Self::DraftsNotKept { cause } => write!(f, "an answer is computed again from a checkpoint: {cause}"),
             Self::DrafterFailed { cause } => write!(f, "drafting with ngram, because the drafter failed: {cause}"),
             Self::PlainerKernels { failed, cause, next } => {
                 write!(f, "the GPU failed the self-check with features {failed} ({cause}): going on with {next}")

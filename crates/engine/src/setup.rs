@@ -171,6 +171,10 @@ impl Setup {
         self.runner.model.check_prompt(prompt, self.plan().context)
     }
 
+    pub(crate) fn has_draft_model(&self) -> bool {
+        self.draft.is_some()
+    }
+
     /// The bytes that packing saves.
     pub fn packing_saves(&self) -> Bytes {
         self.runner.packing_saves()

@@ -134,11 +134,7 @@ fn answer_once(mut session: Session, prompt: Prompt, request: &Request, as_json:
             "top_logprobs": generation.top_logprobs,
             "logits_digest": generation.logits_digest,
             "cached_tokens": generation.cached_tokens,
-            "speculation": {
-                "drafted": generation.speculation.drafted,
-                "accepted": generation.speculation.accepted,
-                "passes": generation.speculation.passes,
-            },
+            "speculation": report::speculation_json(generation.speculation),
             "prefill_seconds": generation.prefill_time.as_secs_f64(),
             "decode_seconds": generation.decode_time.as_secs_f64(),
             "peak_bytes": report::usage_json(&session.engine.peak_bytes()),

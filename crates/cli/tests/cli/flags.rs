@@ -31,7 +31,7 @@ fn assert_positive(answer: &Value, places: &[&str]) {
 #[test]
 fn drafters_draft_and_change_no_bit() {
     let plain = run(qwen3(), "--draft off", &[]);
-    assert_eq!(plain["speculation"], serde_json::json!({"drafted": 0, "accepted": 0, "passes": 11}));
+    assert_eq!(plain["speculation"], serde_json::json!({"drafted": 0, "accepted": 0, "passes": 11, "computed": 11}));
     assert_positive(&plain, &["/peak_bytes/ram"]);
     let itself = run(qwen3(), "--draft-min 3 --draft-max 3 --model-draft", &[qwen3()]);
     assert_positive(&itself, &["/speculation/drafted", "/speculation/accepted"]);

@@ -5,6 +5,7 @@ use outcore_memory::Bytes;
 use super::state::Engine;
 use crate::error::Error;
 use crate::runner::ModelRunner;
+use crate::speculative::Speculator;
 
 impl Engine {
     /// Frees the VRAM, or on the CPU the weights, for other programs and for the runtime's other models. Sequences,
@@ -28,7 +29,8 @@ impl Engine {
         let runtime = self.runner.runtime.clone();
         let _planning = runtime.planning();
         // As in a load, the target has what the draft model leaves.
-        let draft = self.draft_runner().map_or(Ok(()), |draft| draft.wake(vram));
+        let working = self.speculator.as_mut().and_then(Speculator::working_runner);
+        let draft = working.map_or(Ok(()), |draft| draft.wake(vram));
         self.runner.wake(vram).inspect_err(|_| drop(self.draft_runner().map(ModelRunner::sleep)))?;
         if let (Err(error), Some(speculator)) = (draft, &mut self.speculator) {
             speculator.give_up(&error);

@@ -24,7 +24,7 @@ const LAST_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Engine {
     pub(super) sequences: BTreeMap<SequenceId, Sequence>,
     pub(super) prefixes: BTreeMap<PrefixId, Sequence>,
-    pub(super) speculator: Option<Speculator>,
+    pub(crate) speculator: Option<Speculator>,
     /// Over all requests.
     pub(crate) speculation: Speculation,
     /// The root of the model's prefix tree.
@@ -199,7 +199,7 @@ impl Engine {
     /// For tests: the drafts that a request's last step checked.
     #[doc(hidden)]
     pub fn drafts(&self, id: SequenceId) -> Result<Vec<u32>, Error> {
-        self.answer(id).map(|_| self.speculator.iter().flat_map(|speculator| speculator.drafts(id)).collect())
+        self.answer(id).map(|_| self.speculator.iter().flat_map(|speculator| speculator.drafts(id)).copied().collect())
     }
 
     /// Takes a request's answer, and cancels it if it still runs. If no other runs, it writes all that was computed

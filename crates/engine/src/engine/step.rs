@@ -10,7 +10,7 @@ use outcore_memory::PagePool;
 use outcore_text::Tokenizer;
 
 use super::state::Engine;
-use crate::error::Error;
+use crate::error::{Error, cause_of};
 use crate::generate::logits::threads_for;
 use crate::generate::{ActiveRequest, Event, Generation, Request, Speculation, StepOutput};
 use crate::kv::{self, PlannedCapture};
@@ -18,7 +18,7 @@ use crate::notice::Notice;
 use crate::runner::{LayerPermits, SequenceInput};
 use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase};
 use crate::sequence::{Sequence, SequenceId};
-use crate::speculative::Verified;
+use crate::speculative::{StepSize, Verified};
 
 /// How long steps wait for other processes' spill files to leave room: each, and all in a row.
 const DISK_PAUSE: Duration = Duration::from_millis(20);
@@ -118,10 +118,11 @@ impl<'a> Part<'a> {
         let end = self.sequence.end();
         let Sequence { ids, computed, request, .. } = &mut *self.sequence;
         let request = request.as_mut().expect("only requests are scheduled");
+        self.counts = request.stepped(*computed..*computed + self.scheduled, self.ids.len() - self.scheduled);
         self.events.extend(request.computed(*computed + self.scheduled));
         if !logits.is_empty() {
             let output = StepOutput { logits, drafts: &self.ids[self.scheduled..] };
-            self.counts = request.check(output, ids, tokenizer, end, &mut self.events);
+            self.counts += request.check(output, ids, tokenizer, end, &mut self.events);
         }
     }
 }
@@ -183,6 +184,9 @@ impl Engine {
     /// Gives prompts what has been computed already, and then asks the scheduler. Returns the tokens that each sequence
     /// is to compute, if it has any.
     fn schedule(&mut self, events: &mut Events) -> Result<BTreeMap<SequenceId, usize>, Error> {
+        if let Some(speculator) = &mut self.speculator {
+            speculator.trade_memory(self.sequences.keys().copied(), &mut self.runner);
+        }
         self.make_room()?;
         let running =
             self.sequences.iter_mut().filter(|(_, sequence)| sequence.pending() > 0 && !sequence.is_waiting());
@@ -241,10 +245,11 @@ impl Engine {
         let only_decodes = batch.iter().all(Part::decodes);
         if let Some(speculator) = speculator {
             batch.iter().for_each(|part| speculator.clear_drafts(part.id));
-            if only_decodes {
-                speculator.draft(batch.iter_mut().map(|part| (part.id, &mut *part.sequence)), runner);
-                batch.iter_mut().for_each(|part| part.ids.extend(speculator.drafts(part.id)));
-            }
+            let tokens = batch.iter().map(|part| part.scheduled).sum();
+            let step = StepSize { tokens, outputs: batch.iter().map(Part::outputs).sum(), only_decodes };
+            let decoding = batch.iter_mut().filter(|part| part.decodes());
+            speculator.draft(decoding.map(|part| (part.id, &mut *part.sequence)), step, runner);
+            batch.iter_mut().for_each(|part| part.ids.extend(speculator.drafts(part.id)));
         }
 
         // Sequences with a shared prefix become adjacent, so that attention reads it once.
@@ -267,7 +272,7 @@ impl Engine {
             }
         };
         let tokens: usize = batch.iter().map(|part| part.ids.len()).sum();
-        speculator.iter_mut().for_each(|it| it.timed(tokens, started.elapsed(), only_decodes));
+        let forward_time = started.elapsed();
 
         let width = model.graph.exported_width();
         let (mut hidden, mut logits) = results.split_at(tokens * width);
@@ -290,15 +295,23 @@ impl Engine {
                 speculator.learn(&verified, *known, ubatch);
             }
         }
+        let started = Instant::now();
+        let keeping = runner.keep_drafts(&batch.iter().map(|part| part.counts.accepted).collect::<Vec<_>>());
+        speculator.iter_mut().for_each(|it| it.timed(tokens, forward_time + started.elapsed(), only_decodes, runner));
+        // The step's tokens are right, so no request fails for this.
+        runner.notices.extend(keeping.as_ref().err().map(|error| Notice::DraftsNotKept { cause: cause_of(error) }));
         for Part { id, sequence, scheduled, capture, counts, events: own, .. } in batch {
-            // A recurrent state has kept no draft, so those that were right go through the next step again.
-            let kept = if sequence.origin.state.is_recurrent() { 0 } else { counts.accepted };
             *speculation += counts;
-            sequence.advance(sequence.computed + scheduled + kept, &mut runner.kv);
+            events.extend(own.into_iter().map(|event| (id, event)));
+            if keeping.is_err() && counts.accepted > 0 {
+                capture.into_iter().for_each(|mut capture| runner.kv.pool.release(&mut capture.table));
+                sequence.rewind(&mut runner.kv.pool);
+                continue;
+            }
+            sequence.advance(sequence.computed + scheduled + counts.accepted, &mut runner.kv);
             capture.into_iter().for_each(|capture| sequence.seal_capture(capture, &mut runner.kv));
             sequence.checkpoint_if_due(&mut runner.kv);
             sequence.checkpoint_recent(&mut runner.kv);
-            events.extend(own.into_iter().map(|event| (id, event)));
         }
         events.sort_by_key(|(id, _)| *id);
         Ok(())

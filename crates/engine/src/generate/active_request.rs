@@ -128,7 +128,15 @@ impl ActiveRequest {
         self.computed(positions.end)
     }
 
-    /// Notes that a step has computed the sequence up to `done`.
+    /// Notes that a step has computed these positions, and so many drafts after them.
+    pub fn stepped(&mut self, positions: Range<usize>, drafts: usize) -> Speculation {
+        let after_prompt = positions.end.saturating_sub(positions.start.max(self.prompt_tokens));
+        let counts = Speculation { drafted: drafts, computed: after_prompt + drafts, ..Speculation::default() };
+        self.answer.speculation += counts;
+        counts
+    }
+
+    /// Notes that the sequence has been computed up to `done`.
     pub fn computed(&mut self, done: usize) -> Option<Event> {
         self.furthest = self.furthest.max(done);
         (done <= self.prompt_tokens && !self.decodes()).then(|| {
@@ -143,7 +151,21 @@ impl ActiveRequest {
 
     /// What it would likely pick, if these were the model's logits.
     pub fn guess(&self, logits: &[f32], ids: &[u32]) -> Option<u32> {
-        self.request.sampling.pick(logits, ids, &self.banned)
+        let mut logits = Cow::Borrowed(logits);
+        let has_logit = |&&(id, _): &&(u32, f32)| (id as usize) < logits.len();
+        for &(id, bias) in self.request.logit_bias.iter().filter(has_logit).collect::<Vec<_>>() {
+            logits.to_mut()[id as usize] += bias;
+        }
+        self.request.sampling.pick(&logits, ids, &self.banned)
+    }
+
+    pub fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
+    }
+
+    /// How many of these ids its grammar allows next.
+    pub fn allowed(&mut self, ids: &[u32]) -> usize {
+        self.constraint.as_mut().map_or(ids.len(), |constraint| constraint.allowed(ids))
     }
 
     /// Goes on from the logits after all of `ids`, and then from those after each of the `drafts` for as long as it picks
@@ -169,7 +191,7 @@ impl ActiveRequest {
             }
             accepted += 1;
         }
-        let counts = Speculation { drafted: drafts.len(), accepted, passes: decodes.into() };
+        let counts = Speculation { accepted, passes: decodes.into(), ..Speculation::default() };
         self.answer.speculation += counts;
         counts
     }

@@ -111,6 +111,9 @@ pub struct Speculation {
     pub accepted: usize,
     /// The steps that gave a request tokens after its first.
     pub passes: usize,
+    /// The tokens that the model itself computed after the prompt: one for each pass and each draft, and any that a
+    /// grammar forced.
+    pub computed: usize,
 }
 
 impl AddAssign for Speculation {
@@ -118,5 +121,6 @@ impl AddAssign for Speculation {
         self.drafted += more.drafted;
         self.accepted += more.accepted;
         self.passes += more.passes;
+        self.computed += more.computed;
     }
 }

@@ -8,7 +8,8 @@ use crate::error::Error;
 /// What guesses tokens, so that one step can check several. None changes a bit of the output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Draft {
-    /// [`crate::Options::draft_model`] if there is one, and otherwise `Ngram`.
+    /// `Ngram`, with the best draft model that there is: [`crate::Options::draft_model`], or else the model's multi-token
+    /// block, or else a drafter's file beside the model.
     #[default]
     Auto,
     Off,
@@ -18,6 +19,13 @@ pub enum Draft {
     Copy,
     /// The multi-token block in the model's file.
     Mtp,
+}
+
+impl Draft {
+    /// Whether n-grams guess too. A draft model that was chosen by its kind guesses alone.
+    pub(crate) fn takes_ngrams(self) -> bool {
+        matches!(self, Self::Auto | Self::Ngram)
+    }
 }
 
 impl FromStr for Draft {

@@ -12,6 +12,7 @@ mod disk_experts;
 mod kernel_check;
 mod layer_permits;
 mod layout;
+mod lending;
 mod link;
 mod model_runner;
 mod read_ahead;

@@ -20,8 +20,7 @@ const PREFILL_BUDGET_DIVISOR: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Prefill,
-    /// Someone waits for its next token. It may have several to compute: those that its grammar has forced, or drafts
-    /// that were right.
+    /// Someone waits for its next token. It may have several to compute, if its grammar has forced some.
     Decode,
 }
 

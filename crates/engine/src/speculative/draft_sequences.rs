@@ -215,7 +215,7 @@ impl Drafter for DraftSequences {
         }
     }
 
-    fn runner(&mut self) -> Option<&mut ModelRunner> {
-        Some(&mut self.runner)
+    fn runner(&mut self) -> &mut ModelRunner {
+        &mut self.runner
     }
 }

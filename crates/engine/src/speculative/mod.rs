@@ -3,15 +3,18 @@
 //! A guess is accepted when it equals the token that the sampler draws from the target's own logits, so no drafter can
 //! change a bit of the output. Only the time that it takes depends on what is here.
 
+mod acceptance;
 mod draft_model;
 mod draft_sequences;
 mod drafter;
 mod length_policy;
+mod model_drafter;
 mod mtp;
 mod ngram;
+mod rest_policy;
 mod self_draft;
 mod speculator;
 
 pub(crate) use self::draft_model::{DraftModel, DraftRunner};
-pub(crate) use self::drafter::Verified;
-pub(crate) use self::speculator::Speculator;
+pub(crate) use self::drafter::{Chain, Drafter, Guess, Verified};
+pub(crate) use self::speculator::{Speculator, StepSize};

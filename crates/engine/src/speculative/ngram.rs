@@ -4,10 +4,8 @@ use std::collections::HashMap;
 
 use outcore_ops::Random;
 
-use super::drafter::{Chain, Drafter, Guess};
-use super::length_policy::KINDS;
-use crate::error::Error;
-use crate::runner::ModelRunner;
+use super::acceptance::KINDS;
+use super::drafter::Guess;
 use crate::sequence::SequenceId;
 
 /// The lengths that are looked up, from the longest down.
@@ -52,20 +50,13 @@ pub(super) struct Ngram {
     indexes: HashMap<SequenceId, Index>,
 }
 
-impl Drafter for Ngram {
-    fn extend(&mut self, chains: &mut [&mut Chain], _: &mut ModelRunner) -> Result<(), Error> {
-        for chain in chains {
-            chain.guesses = self.indexes.entry(chain.id).or_default().guesses(&chain.sequence.ids, chain.most);
-            chain.close();
-        }
-        Ok(())
+impl Ngram {
+    pub fn guesses(&mut self, id: SequenceId, ids: &[u32], most: usize) -> Vec<Guess> {
+        self.indexes.entry(id).or_default().guesses(ids, most)
     }
 
-    fn restart(&mut self, id: SequenceId) {
-        self.release(id);
-    }
-
-    fn release(&mut self, id: SequenceId) {
+    /// Comes when a sequence's tokens may do anything but grow.
+    pub fn forget(&mut self, id: SequenceId) {
         self.indexes.remove(&id);
     }
 }

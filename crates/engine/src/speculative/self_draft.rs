@@ -46,7 +46,7 @@ impl Drafter for SelfDraft {
         Ok(())
     }
 
-    fn runner(&mut self) -> Option<&mut ModelRunner> {
-        Some(&mut self.0)
+    fn runner(&mut self) -> &mut ModelRunner {
+        &mut self.0
     }
 }

@@ -1,30 +1,54 @@
-//! Has a drafter guess before a step, for as long as the length policy expects that to pay, and tells both the outcome.
+//! Has the drafters guess before a step, for as long as the length policy expects that to pay, and tells them the outcome.
+//!
+//! N-grams cost nothing, so they always guess. A draft model guesses for the sequences whose n-grams promise less than it
+//! does, and where the two agree, the n-grams' chain goes on from its last guess.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use outcore_ops::layout::PAGE;
 
-use super::draft_model::{DraftKind, DraftRunner};
-use super::draft_sequences::DraftSequences;
+use super::acceptance::{Acceptance, PRIORS};
+use super::draft_model::DraftRunner;
 use super::drafter::{Chain, Drafter, Guess, Verified};
-use super::length_policy::{Batch, DraftLengthPolicy, Outlook, PRIORS, PRIORS_OF_A_COPY};
+use super::length_policy::{Batch, DraftLengthPolicy, Outlook};
+use super::model_drafter::ModelDrafter;
 use super::ngram::Ngram;
-use super::self_draft::SelfDraft;
 use crate::error::{Error, cause_of};
 use crate::generate::ActiveRequest;
 use crate::notice::Notice;
 use crate::runner::ModelRunner;
 use crate::sequence::{Sequence, SequenceId};
 
-/// A sequence's guesses for its last step, which checked the first so many.
+/// What a step has before any drafts join it.
+#[derive(Clone, Copy)]
+pub(crate) struct StepSize {
+    pub tokens: usize,
+    pub outputs: usize,
+    pub only_decodes: bool,
+}
+
+/// Each drafter's guesses for a sequence's last step, and the drafts that the step checked.
+#[derive(Default)]
 struct Drafts {
-    guesses: Vec<Guess>,
-    checked: usize,
+    of_ngrams: Vec<Guess>,
+    of_model: Vec<Guess>,
+    checked: Vec<u32>,
+}
+
+impl Drafts {
+    /// The n-grams' guesses after the draft model's, if those are their first.
+    fn ngram_tail(&self) -> &[Guess] {
+        let agree = self.of_model.iter().zip(&self.of_ngrams).all(|(model, ngram)| model.id == ngram.id);
+        self.of_ngrams.get(self.of_model.len()..).filter(|_| agree).unwrap_or_default()
+    }
 }
 
 pub(crate) struct Speculator {
-    drafter: Box<dyn Drafter>,
+    /// `None` where the draft model guesses alone.
+    ngrams: Option<Ngram>,
+    ngram_acceptance: Acceptance,
+    model: Option<ModelDrafter>,
     policy: DraftLengthPolicy,
     /// The fewest and the most drafts for one sequence in a step, from the options.
     least: usize,
@@ -34,20 +58,13 @@ pub(crate) struct Speculator {
 }
 
 impl Speculator {
-    /// Without a draft model, which must have been loaded, it drafts from n-grams.
+    /// A draft model must have been loaded.
     pub fn new(target: &ModelRunner, draft: Option<DraftRunner>) -> Result<Self, Error> {
-        let is_copy = draft.as_ref().is_some_and(|draft| matches!(draft.kind, DraftKind::Copy));
-        let drafter: Box<dyn Drafter> = match draft {
-            None => Box::new(Ngram::default()),
-            Some(draft) if is_copy => Box::new(SelfDraft(draft.runner)),
-            Some(draft) => Box::new(DraftSequences::new(draft, target)?),
-        };
         Ok(Self {
-            drafter,
-            policy: DraftLengthPolicy::new(
-                target.model.graph.state.is_recurrent(),
-                if is_copy { PRIORS_OF_A_COPY } else { PRIORS },
-            ),
+            ngrams: target.options.draft.takes_ngrams().then(Ngram::default),
+            ngram_acceptance: Acceptance::new(PRIORS),
+            model: draft.map(|draft| ModelDrafter::new(draft, target)).transpose()?,
+            policy: DraftLengthPolicy::default(),
             least: target.options.draft_min,
             most: target.options.draft_max,
             drafts: BTreeMap::new(),
@@ -56,8 +73,8 @@ impl Speculator {
     }
 
     /// The drafts that a sequence's step is to check, or has last checked.
-    pub fn drafts(&self, id: SequenceId) -> impl Iterator<Item = u32> {
-        self.drafts.get(&id).into_iter().flat_map(|drafts| &drafts.guesses[..drafts.checked]).map(|guess| guess.id)
+    pub fn drafts(&self, id: SequenceId) -> &[u32] {
+        self.drafts.get(&id).map_or(&[], |drafts| &drafts.checked)
     }
 
     /// Comes before each step that a sequence is in.
@@ -65,91 +82,187 @@ impl Speculator {
         self.drafts.remove(&id);
     }
 
-    /// Makes the drafts of a step in which every sequence decodes.
+    /// Makes the drafts for the sequences that decode in a step.
     pub fn draft<'a>(
         &mut self,
         sequences: impl Iterator<Item = (SequenceId, &'a mut Sequence)>,
+        step: StepSize,
         target: &mut ModelRunner,
     ) {
-        let limits = target.plan().layout.decode.limits;
+        let room = target.room_for_drafts(step.tokens, step.outputs);
         let chain = |(id, sequence): (SequenceId, &'a mut Sequence)| {
             let end = sequence.request.as_ref().map_or(0, ActiveRequest::end).min(sequence.end() - 1);
             let end = end.min(sequence.pages.kv.room() * PAGE);
             let end = end.min(sequence.computed.saturating_add(sequence.origin.state.most_undone()));
-            Chain { id, most: self.most.min(end.saturating_sub(sequence.ids.len())), sequence, guesses: Vec::new() }
+            let most = self.most.min(room).min(end.saturating_sub(sequence.ids.len()));
+            Chain { id, most, wanted: 0, sequence, guesses: Vec::new() }
         };
         let mut chains: Vec<Chain> = sequences.map(chain).collect();
-        let sequences = chains.len();
-        let tokens = chains.iter().map(|chain| chain.sequence.pending()).sum();
-        let room = limits.tokens.saturating_sub(tokens).min(limits.outputs.saturating_sub(sequences));
-        let batch = Batch { sequences, tokens, room };
-        let least = self.least.min(room / sequences);
-        chains.iter_mut().for_each(|chain| chain.most = chain.most.min(room));
-
-        let outlooks = |chains: &[Chain]| -> Vec<Outlook> {
-            let kinds = |chain: &Chain| chain.guesses.iter().map(|guess| guess.kind).collect();
-            chains.iter().map(|chain| Outlook { kinds: kinds(chain), most: chain.most }).collect()
-        };
-        let mut rounds = 0;
-        while chains.iter().any(|chain| chain.guesses.len() < chain.most)
-            && (rounds < least || self.policy.wants_more(batch, &outlooks(&chains), rounds))
-        {
-            let mut open: Vec<&mut Chain> = chains.iter_mut().filter(|it| it.guesses.len() < it.most).collect();
-            let started = Instant::now();
-            if let Err(error) = self.drafter.extend(&mut open, target) {
-                return self.give_up(&error);
-            }
-            self.policy.drafted(started.elapsed().as_secs_f64());
-            rounds += 1;
+        if chains.is_empty() {
+            return;
         }
-        let lengths = self.policy.lengths(batch, &outlooks(&chains), rounds);
-        let mut spare = room - least * sequences;
-        for (Chain { id, guesses, .. }, length) in chains.into_iter().zip(lengths) {
+        let batch = Batch { sequences: chains.len(), tokens: step.tokens, room, has_prompt: !step.only_decodes };
+        let least = self.least.min(room / chains.len());
+
+        let mut drafts: Vec<Drafts> = chains.iter_mut().map(|chain| self.look_up(chain)).collect();
+        let spent = self.ask_model(&mut chains, &mut drafts, batch, least, target).unwrap_or_else(|error| {
+            self.give_up(&error);
+            drafts.iter_mut().for_each(|drafts| drafts.of_model.clear());
+            0.0
+        });
+        let outlooks: Vec<Outlook> = drafts.iter().map(|drafts| self.outlook(drafts, 0)).collect();
+        let lengths = self.policy.lengths(batch, &outlooks, spent);
+        let mut spare = room - least * chains.len();
+        for ((chain, mut drafts), length) in chains.into_iter().zip(drafts).zip(lengths) {
             let more = length.saturating_sub(least).min(spare);
             spare -= more;
-            self.drafts.insert(id, Drafts { checked: guesses.len().min(least + more), guesses });
+            let guesses = drafts.of_model.iter().chain(drafts.ngram_tail());
+            drafts.checked = guesses.take(least + more).map(|guess| guess.id).collect();
+            self.drafts.insert(chain.id, drafts);
         }
     }
 
-    pub fn timed(&mut self, tokens: usize, time: Duration, only_decodes: bool) {
-        let note = if only_decodes { DraftLengthPolicy::stepped } else { DraftLengthPolicy::prompted };
-        note(&mut self.policy, tokens, time.as_secs_f64());
+    /// Finds the n-grams' guesses, and closes the chain to the draft model if they are at least as likely as its own.
+    fn look_up(&mut self, chain: &mut Chain) -> Drafts {
+        let Some(ngrams) = &mut self.ngrams else { return Drafts::default() };
+        let mut of_ngrams = ngrams.guesses(chain.id, &chain.sequence.ids, chain.most);
+        of_ngrams.truncate(chain.allowed(&of_ngrams.iter().map(|guess| guess.id).collect::<Vec<_>>()));
+        let to_beat = self.model.as_ref().map_or(0.0, |model| model.acceptance.overall());
+        if of_ngrams.first().is_some_and(|guess| self.ngram_acceptance.of(guess.kind) >= to_beat) {
+            chain.close();
+        }
+        Drafts { of_ngrams, ..Drafts::default() }
+    }
+
+    /// Has the draft model extend the open chains, to `least` guesses and then while more promise to pay. Returns the
+    /// seconds that this is expected to take.
+    fn ask_model(
+        &mut self,
+        chains: &mut [Chain],
+        drafts: &mut [Drafts],
+        batch: Batch,
+        least: usize,
+        target: &mut ModelRunner,
+    ) -> Result<f64, Error> {
+        let mut spent = 0.0;
+        let mut depth = 0;
+        while self.model.as_ref().is_some_and(ModelDrafter::is_working) && chains.iter().any(Chain::is_open) {
+            let outlook = |(chain, drafts): (&Chain, &Drafts)| self.outlook(drafts, chain.room());
+            let outlooks: Vec<Outlook> = chains.iter().zip(&*drafts).map(outlook).collect();
+            let wish = self.policy.wish(batch, &outlooks, spent);
+            let model = self.model.as_mut().expect("it is working");
+            if depth == 0 {
+                model.promise(wish.speedup);
+            }
+            let more = wish.guesses.max(least.saturating_sub(depth));
+            if more == 0 {
+                break;
+            }
+            let mut open: Vec<&mut Chain> = chains.iter_mut().filter(|chain| chain.is_open()).collect();
+            open.iter_mut().for_each(|chain| chain.wanted = chain.most.min(chain.guesses.len() + more));
+            let started = Instant::now();
+            model.drafter.extend(&mut open, target)?;
+            let mut gained = 0;
+            for (chain, drafts) in chains.iter().zip(&mut *drafts) {
+                gained = gained.max(chain.guesses.len() - drafts.of_model.len());
+                drafts.of_model.clone_from(&chain.guesses);
+            }
+            spent += self.policy.drafted(gained, started.elapsed().as_secs_f64());
+            depth += gained.max(1);
+        }
+        Ok(spent)
+    }
+
+    /// The outlook of a sequence for which the draft model could still make so many guesses.
+    fn outlook(&self, drafts: &Drafts, more: usize) -> Outlook {
+        let model = self.model.as_ref().map(|model| &model.acceptance);
+        let of_model = model.into_iter().flat_map(|model| drafts.of_model.iter().map(|guess| model.of(guess.kind)));
+        let tail = if more == 0 { drafts.ngram_tail() } else { &[] };
+        let of_ngrams = tail.iter().map(|guess| self.ngram_acceptance.of(guess.kind));
+        Outlook {
+            rates: of_model.chain(of_ngrams).collect(),
+            more,
+            rate_of_more: model.map_or(0.0, Acceptance::overall),
+        }
+    }
+
+    /// Comes after each step, with the time that the target took for so many tokens.
+    pub fn timed(&mut self, tokens: usize, time: Duration, only_decodes: bool, target: &ModelRunner) {
+        let seconds = time.as_secs_f64();
+        if !only_decodes {
+            return self.policy.prompted(tokens, seconds);
+        }
+        self.policy.stepped(tokens, seconds);
+        self.ngram_acceptance.age();
+        self.model.iter_mut().for_each(|model| model.stepped(seconds, target));
     }
 
     /// Comes after each step. `known` is how many tokens the sequence had before it.
     pub fn learn(&mut self, verified: &Verified, known: usize, ubatch: usize) {
-        let guesses = self.drafts.get(&verified.id).into_iter().flat_map(|drafts| &drafts.guesses);
-        for (guess, &id) in guesses.zip(&verified.sequence.ids[known..]) {
-            self.policy.judged(guess.kind, guess.id == id);
-            if guess.id != id {
-                break;
-            }
-        }
-        if let Err(error) = self.drafter.learn(verified, 2 * ubatch) {
+        let truth = &verified.sequence.ids[known..];
+        let drafts = self.drafts.get(&verified.id);
+        drafts.into_iter().for_each(|drafts| judge(&drafts.of_ngrams, truth, &mut self.ngram_acceptance));
+        let Some(model) = self.model.as_mut().filter(|model| model.is_working()) else { return };
+        drafts.into_iter().for_each(|drafts| judge(&drafts.of_model, truth, &mut model.acceptance));
+        if let Err(error) = model.drafter.learn(verified, 2 * ubatch) {
             self.give_up(&error);
+        }
+    }
+
+    /// Has the draft model rest or work again, as its policy says. That changes the target's layout, so it comes before a
+    /// step is scheduled.
+    pub fn trade_memory(&mut self, sequences: impl Iterator<Item = SequenceId>, target: &mut ModelRunner) {
+        let Some(model) = self.model.as_mut().filter(|_| self.least == 0) else { return };
+        match model.follow_policy(sequences, target) {
+            Ok(notice) => self.notices.extend(notice),
+            Err(error) => self.give_up(&error),
         }
     }
 
     /// Comes when a sequence gets a request.
     pub fn restart(&mut self, id: SequenceId) {
         self.clear_drafts(id);
-        self.drafter.restart(id);
+        self.ngrams.iter_mut().for_each(|ngrams| ngrams.forget(id));
+        self.model.iter_mut().for_each(|model| model.drafter.restart(id));
     }
 
     /// What a draft model has computed for the sequence stays cached.
     pub fn release(&mut self, id: SequenceId) {
         self.clear_drafts(id);
-        self.drafter.release(id);
+        self.ngrams.iter_mut().for_each(|ngrams| ngrams.forget(id));
+        self.model.iter_mut().for_each(|model| model.drafter.release(id));
     }
 
     pub fn runner(&mut self) -> Option<&mut ModelRunner> {
-        self.drafter.runner()
+        Some(self.model.as_mut()?.drafter.runner())
+    }
+
+    /// The runner of a draft model that is not resting.
+    pub fn working_runner(&mut self) -> Option<&mut ModelRunner> {
+        Some(self.model.as_mut().filter(|model| model.is_working())?.drafter.runner())
+    }
+
+    /// For a benchmark: puts a wrapper round the draft model, and has nothing else guess. Returns false if there is none.
+    pub fn wrap_model(&mut self, wrap: impl FnOnce(Box<dyn Drafter>) -> Box<dyn Drafter>) -> bool {
+        self.ngrams = None;
+        self.model = self.model.take().map(|model| model.wrapped(wrap));
+        self.model.is_some()
     }
 
     /// A drafter's failure is no request's. Its lease goes back to the runtime.
     pub fn give_up(&mut self, error: &Error) {
         self.notices.push(Notice::DrafterFailed { cause: cause_of(error) });
-        self.drafter = Box::new(Ngram::default());
-        self.policy = self.policy.anew();
+        self.model = None;
+        self.ngrams.get_or_insert_default();
+    }
+}
+
+/// Judges guesses up to the first that is wrong.
+fn judge(guesses: &[Guess], truth: &[u32], acceptance: &mut Acceptance) {
+    for (guess, &id) in guesses.iter().zip(truth) {
+        acceptance.judged(guess.kind, guess.id == id);
+        if guess.id != id {
+            break;
+        }
     }
 }

@@ -51,6 +51,7 @@ pub fn check<const COUNT: usize>(model: &Model, tokens: usize, options: [Options
         for (found, expected) in found.iter().zip(&expected) {
             assert_eq!(outcome(found), outcome(expected), "{} with {:?}", options.draft, options.draft_model);
             assert_eq!(1 + found.speculation.passes + found.speculation.accepted, found.tokens.len());
+            assert_eq!(found.speculation.computed, found.speculation.passes + found.speculation.drafted);
             assert!(found.cached_tokens + 32 > expected.cached_tokens);
             counts = [counts[0] + found.speculation.accepted, counts[1] + found.speculation.drafted];
         }

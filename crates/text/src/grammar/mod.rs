@@ -153,6 +153,14 @@ impl Constraint {
         Ok(())
     }
 
+    /// How many of these tokens may come next, one after another. It moves past none.
+    pub fn allowed(&mut self, ids: &[u32]) -> usize {
+        // An id beyond the tokenizer's would fail the matcher for good.
+        let vocabulary = self.grammar.0.parser.token_env.tok_trie().vocab_size();
+        let known = ids.iter().take_while(|&&id| (id as usize) < vocabulary).count();
+        self.matcher.validate_tokens(&ids[..known]).unwrap_or(0)
+    }
+
     /// The lexer keeps a state for every way that a mask has tried. A new one has only those that the answer took.
     fn rebuild(&mut self) -> Result<(), Error> {
         let answer = std::mem::take(&mut self.answer);
