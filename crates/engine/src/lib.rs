@@ -79,7 +79,8 @@ mod shared_pool;
 mod speculative;
 
 pub use diagnostics::{
-    Bench, BenchReport, Diagnosis, Divergence, GpuDiagnosis, Health, Perplexity, PerplexityReport, Statistics, doctor,
+    Bench, BenchReport, Diagnosis, Divergence, DraftBenchRow, GpuDiagnosis, Health, Perplexity, PerplexityReport,
+    Statistics, doctor,
 };
 pub use disk_cache::{CachedContext, clear_cache, forget_model, list_cache};
 pub use engine::{Engine, Restored, StepState, Stepper};

@@ -4,10 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use outcore::{Bench, BenchReport, KernelTime, Options};
+use outcore::{Bench, BenchReport, DraftBenchRow, KernelTime, Options, Setup};
 use serde_json::{Value, json};
 
-use crate::flags::{ModelArg, PlanFlags};
+use crate::flags::{DraftFlags, ModelArg, PlanFlags};
 use crate::interrupt::Interrupt;
 use crate::{input, report, terminal};
 
@@ -45,11 +45,17 @@ pub struct Args {
     /// Also give the GPU's time in each kernel. Timing them slows the run
     #[arg(long)]
     profile_kernels: bool,
+    /// Time an answer without drafts, and then with the drafter's guesses replaced by ones that are right at each rate
+    #[arg(long, value_name = "RATES", value_delimiter = ',')]
+    #[arg(conflicts_with_all = ["depth", "step_tokens", "parallel", "shared", "profile_kernels"])]
+    assume_acceptance: Vec<f64>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     plan: PlanFlags,
+    #[command(flatten)]
+    draft: DraftFlags,
 }
 
 pub fn execute(args: Args) -> Result<()> {
@@ -65,6 +71,9 @@ pub fn execute(args: Args) -> Result<()> {
         profile: args.profile_kernels,
     };
     let options = Options { parallel: args.parallel.get(), ..args.plan.options()? };
+    if !args.assume_acceptance.is_empty() {
+        return time_drafts(&bench, &args, &args.draft.added_to(options)?);
+    }
     let mut setup = bench.setup(&args.model.open_within(&args.plan)?, &options)?;
     terminal::notices(setup.take_notices());
     let measured = bench.run(setup, &mut terminal::progress("Loading", &Interrupt::on_ctrl_c()?))?;
@@ -87,6 +96,44 @@ pub fn execute(args: Args) -> Result<()> {
         terminal::print(as_text(&measured) + &tables)?;
     }
     Ok(())
+}
+
+fn time_drafts(bench: &Bench, args: &Args, options: &Options) -> Result<()> {
+    let model = args.model.open_within(&args.plan)?;
+    let setup = |options: &Options| Setup::new(&model, options);
+    let interrupt = Interrupt::on_ctrl_c()?;
+    let rows = bench.with_drafts(
+        &args.assume_acceptance,
+        &model,
+        options,
+        &setup,
+        &mut terminal::progress("Loading", &interrupt),
+    )?;
+    rows.iter().for_each(|row| terminal::notices(&row.notices));
+    let speedup = |row: &DraftBenchRow| row.decode_tok_s / rows[0].decode_tok_s;
+    if args.json {
+        let answer = |row: &DraftBenchRow| {
+            json!({
+                "assumed_acceptance": row.assumed_acceptance,
+                "prefill_tok_s": row.prefill_tok_s,
+                "decode_tok_s": row.decode_tok_s,
+                "speedup": speedup(row),
+                "speculation": report::speculation_json(row.speculation),
+                "logits_digest": row.logits_digest,
+            })
+        };
+        return terminal::print_line(json!({"answers": rows.iter().map(answer).collect::<Vec<_>>()}));
+    }
+    let line = |row: &DraftBenchRow| {
+        let rate = format!("{:.1} tokens a second", row.decode_tok_s);
+        match row.assumed_acceptance {
+            None => format!("Without drafts: {rate}\n"),
+            Some(assumed) => {
+                format!("Assuming {:.0}% right: {rate}, {:.2} times as many\n", 100.0 * assumed, speedup(row))
+            }
+        }
+    };
+    terminal::print(rows.iter().map(line).collect::<String>())
 }
 
 fn as_json(measured: &BenchReport) -> Value {

@@ -11,6 +11,7 @@ mod prefixes;
 mod quota;
 mod requests;
 mod reuse;
+mod rollback;
 mod runtimes;
 mod saved;
 mod states;
