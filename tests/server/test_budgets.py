@@ -54,6 +54,8 @@ def heavy_requests(size):
     yield "/detokenize", {"tokens": [300] * min(size // 5, 250_000)}
     yield "/apply-template", {"messages": [{"role": "user", "content": "<|im_end|>\x01" * (size // 16)}]}
     yield "/apply-template", {"messages": HELLO, "tools": tools}
+    yield "/markdown", {"text": "*[a" * (size // 3)}
+    yield "/markdown", {"text": ("|a" * 400 + "\n" + "|-" * 400 + "\n" + "b\n" * 400 + "\n") * (size // 2400)}
     yield CHAT, one | {"messages": [{"role": "user", "content": "a"}] * min(size // 32, 80_000)}
     yield CHAT, one | {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *HELLO]}
     yield CHAT, one | {"messages": HELLO, "unknown": [{"a": 0}] * min(size // 10, 120_000)}

@@ -11,10 +11,12 @@ use axum::response::{IntoResponse, Response};
 
 use crate::admission::refuse;
 use crate::error::{ApiError, ErrorFormat};
-use crate::{ServerState, Settings};
+use crate::{ServerState, Settings, page};
 
-/// The paths that need no key: a router's probe, and the page, which asks for it.
-const PUBLIC_PATHS: [&str; 4] = ["/health", "/", "/page.css", "/page.js"];
+/// Whether a path needs no key: a router's probe, and the files of the page, which asks for it.
+fn is_public(path: &str) -> bool {
+    path == "/health" || page::has_file(path)
+}
 
 pub(crate) fn error_format(path: &str, headers: &HeaderMap) -> ErrorFormat {
     let named = path.starts_with("/v1/models") && headers.contains_key("anthropic-version");
@@ -32,7 +34,7 @@ pub(crate) async fn guard(State(state): State<Arc<ServerState>>, request: Reques
     let refusal = if origin.is_some() && !listed && !is_own_page(settings, headers) {
         let message = "a web page from this origin may not use the server; start it with --allow-origin ORIGIN";
         Some(ApiError::new(StatusCode::FORBIDDEN, message))
-    } else if !preflight && !PUBLIC_PATHS.contains(&request.uri().path()) && !has_key(settings, headers) {
+    } else if !preflight && !is_public(request.uri().path()) && !has_key(settings, headers) {
         let message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key";
         Some(ApiError { code: Some("invalid_api_key"), ..ApiError::new(StatusCode::UNAUTHORIZED, message) })
     } else {

@@ -136,7 +136,13 @@ pub(crate) struct JsonBody {
 
 impl From<Value> for JsonBody {
     fn from(value: Value) -> Self {
-        let text = value.to_string();
+        Self::of_text(value.to_string())
+    }
+}
+
+impl JsonBody {
+    /// A body from JSON that has been written already.
+    pub fn of_text(text: String) -> Self {
         let held_bytes = text.capacity();
         let length = Some(text.len());
         let mut sent = 0;

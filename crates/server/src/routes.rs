@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
@@ -15,11 +15,7 @@ use crate::field::Field;
 use crate::generation::generate;
 use crate::outgoing::{JsonBody, chunked_json};
 use crate::preprocessing::{ScratchBudget, preprocess};
-use crate::{ServerState, access, operations};
-
-/// The page may load and reach nothing but this server, and no other may frame it.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+use crate::{ServerState, access, markdown, operations, page};
 
 type Route = MethodRouter<Arc<ServerState>>;
 
@@ -45,9 +41,8 @@ pub(crate) fn router(state: Arc<ServerState>) -> Router {
         .route("/metrics", get(operations::metrics))
         .route("/props", get(operations::props))
         .route("/stats", get(operations::stats))
-        .route("/", file("text/html; charset=utf-8", include_str!("page/page.html")))
-        .route("/page.css", file("text/css; charset=utf-8", include_str!("page/page.css")))
-        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page/page.js")))
+        .route("/markdown", computed(ErrorFormat::OpenAi, markdown::render))
+        .merge(page::router())
         .fallback(missing(
             StatusCode::NOT_FOUND,
             "there is no such route; OpenAI's clients need a base URL that ends in /v1",
@@ -55,10 +50,6 @@ pub(crate) fn router(state: Arc<ServerState>) -> Router {
         .method_not_allowed_fallback(missing(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method"))
         .layer(middleware::from_fn_with_state(state.clone(), access::guard))
         .with_state(state)
-}
-
-fn file(kind: &'static str, text: &'static str) -> Route {
-    get(async move || ([(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)], text))
 }
 
 type Compute = fn(&Field, &Arc<ServerState>, &ScratchBudget) -> ApiResult<JsonBody>;
