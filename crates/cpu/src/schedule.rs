@@ -198,6 +198,10 @@ fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
             _ => push_job(&mut fused_ops, graph.shape(output).rows, RowJob::Compute(output)),
         }
     }
+    // These were written beside the logits.
+    for (value, column) in exports {
+        push_job(&mut fused_ops, graph.shape(value).rows, RowJob::Export(value, column));
+    }
     fused_ops
 }
 
