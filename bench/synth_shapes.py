@@ -152,11 +152,12 @@ def qwen4_layer(s: Shape, layer: int) -> Iterator[Tensor]:
 
 
 def qwen4_settings(s: Shape) -> dict[str, object]:
+    ratios = [0 if is_recurrent(layer) else INDEX_GROUP for layer in range(s.layers)]
     return {
         "hyper_connection.count": STREAMS,
         "hyper_connection.low_rank": QWEN4_MIX_RANK,
         **indexer_settings(QWEN4_INDEX_HEADS, 2048),
-        "attention.compress_ratios": [0 if is_recurrent(layer) else INDEX_GROUP for layer in range(s.layers)],
+        "attention.compress_ratios": [*ratios, INDEX_GROUP],  # with the multi-token block's
         "embedding_length_per_layer_input": NGRAM_COLUMNS,
         "ple.layers": [min(NGRAM_LAYER, s.layers - 1)],
         "ple.ngram_size": 3,
@@ -342,6 +343,26 @@ OWN_LAYERS = {"qwen4exp": qwen4_layer, "deepseek4": deepseek4_layer, "glm5-next"
 OWN_SETTINGS = {"qwen4exp": qwen4_settings, "deepseek4": deepseek4_settings, "glm5-next": glm5_settings}
 
 
+def has_block(s: Shape) -> bool:
+    """Qwen's hybrids have a multi-token block."""
+    return s.delta_heads > 0
+
+
+def multi_token_block(s: Shape) -> Iterator[Tensor]:
+    """One more layer of attention, behind a matrix over a token's embedding and the hidden state."""
+    of_attention = 3
+    yield "nextn.eh_proj.weight", (2 * s.width, s.width), s.weight_type
+    yield "nextn.enorm.weight", (s.width,), "F32"
+    if s.arch == "qwen4exp":
+        yield "nextn.hnorm.weight", (STREAMS * s.width,), "F32"
+        yield from qwen4_mix(s, "nextn.hc_head")
+        yield from qwen4_layer(s, of_attention)
+    else:
+        yield "nextn.hnorm.weight", (s.width,), "F32"
+        yield "nextn.shared_head_norm.weight", (s.width,), "F32"
+        yield from plain_layer(s, of_attention)
+
+
 def tensors(s: Shape) -> Iterator[Tensor]:
     embedding = "token_embd.weight", (s.width, s.vocab), "F16"
     if s.arch not in OWN_LAYERS:
@@ -358,6 +379,8 @@ def tensors(s: Shape) -> Iterator[Tensor]:
             yield f"blk.{layer}.{name}", dims, kind
     if s.arch in OWN_LAYERS:
         yield embedding  # which is slow to make, so in these large files the layers are written meanwhile
+    if has_block(s):
+        yield from ((f"blk.{s.layers}.{name}", dims, kind) for name, dims, kind in multi_token_block(s))
     if s.arch == "qwen4exp":
         yield NGRAM_TABLE, (NGRAM_COLUMNS, NGRAM_ROWS), "IQ4_NL"
 
@@ -378,6 +401,8 @@ def settings(s: Shape) -> dict[str, object]:
     }
     if s.experts:
         model |= {"expert_count": s.experts, "expert_used_count": s.experts_used, "expert_feed_forward_length": s.ffn}
+    if has_block(s):
+        model |= {"block_count": s.layers + 1, "nextn_predict_layers": 1}
     if s.experts and s.delta_heads:
         model["expert_shared_feed_forward_length"] = s.ffn
     if s.delta_heads:
