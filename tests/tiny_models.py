@@ -15,6 +15,7 @@ FOLDER/NAME, as its family is published. A model has a tokenizer and a chat temp
 Where the converter drops a setting, `expected-gguf.json` has the same for the model that the GGUF file describes.
 
 Some models also have the quantized forms in `tiny/quantized.py`, or their recipe's `forms`, without `expected.json`.
+Drafters that have files of their own are in FOLDER/drafters.
 
 The weights are random, and large enough that every part of a model shows in its output.
 """
@@ -30,7 +31,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, latent, nemotron_h, plain_attention, quantized, weights
+from tiny import checkpoints, hyper_connected, latent, multi_token, nemotron_h, plain_attention, quantized, weights
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -138,6 +139,7 @@ def main():
                 make_model(dataclasses.replace(recipe, saving={}), vocabulary, folder)
             if recipe.has_gguf:
                 converter.model(folder, root / f"{recipe.name}.gguf", recipe.stored_type, vocabulary.pre)
+        multi_token.make_drafters(recipe, vocabulary, root, converter)
         for form in [form for form in quantized.QUANTIZED if form.base == recipe.name]:
             make_quantized(form, root, converter, vocabulary)
         for adapter in [adapter for adapter in ADAPTERS if adapter.base == recipe.name]:

@@ -1,6 +1,7 @@
 """Runs llama.cpp's converters in this process, which spares each run the import of torch."""
 
 import importlib
+import json
 import logging
 import runpy
 import sys
@@ -36,7 +37,7 @@ class Converter:
         with mock.patch.object(sys, "argv", [str(argument) for argument in arguments]):
             runpy.run_path(str(self.sources / script), run_name="__main__")
 
-    def model(self, folder, out, stored_type, pre):
+    def model(self, folder, out, stored_type, pre, *options):
         # It knows a pre-tokenizer by a hash of token ids, so only with a published vocabulary.
         base = importlib.import_module("conversion.base")
         with (
@@ -45,7 +46,22 @@ class Converter:
             # It writes each family's own names into the table of all.
             mock.patch.dict(base.gguf.TensorNameMap.block_mappings_cfg),
         ):
-            self.run("convert_hf_to_gguf.py", folder, out, "--outtype", TYPES[stored_type])
+            self.run("convert_hf_to_gguf.py", folder, out, "--outtype", TYPES[stored_type], *options)
+
+    def block(self, folder, out, stored_type, pre, left_out=()):
+        """Writes a model's multi-token block alone, without the tensors that are `left_out`."""
+        base = importlib.import_module("conversion.base")
+        add_tensor = base.gguf.GGUFWriter.add_tensor
+
+        def add_others(writer, name, *arguments, **options):
+            if name not in left_out:
+                add_tensor(writer, name, *arguments, **options)
+
+        with mock.patch.object(base.gguf.GGUFWriter, "add_tensor", add_others):
+            self.model(folder, out, stored_type, pre, "--mtp")
+        # The option stays set on the family's class.
+        architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
+        del base.ModelBase.from_model_architecture(architecture).mtp_only
 
     def adapter(self, folder, base):
         self.run("convert_lora_to_gguf.py", folder, f"{folder}.gguf", "--outtype", "f32", "--base", base)

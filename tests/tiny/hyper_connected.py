@@ -153,17 +153,28 @@ def qwen4(config, tensors):
     return checkpoints.multimodal(config | own, tensors, "model.language_model.", towers)
 
 
+def deepseek4_block(tensors):
+    """A multi-token block has attention with only a window, as the first layer does, and no table for its experts."""
+    last = f"layers.{DEEPSEEK4['num_hidden_layers'] - 1}."
+    block = copy_of_layer(tensors, "layers.0.attn.", "mtp.0.attn.")
+    block |= {name: tensor for name, tensor in copy_of_layer(tensors, last, "mtp.0.").items() if ".attn." not in name}
+    block |= copy_of_layer(tensors, "hc_head_", "mtp.0.hc_head_")
+    norm, head = tensors["norm.weight"], tensors["head.weight"]
+    block |= {f"mtp.0.{name}.weight": norm.roll(1 + at) for at, name in enumerate(["enorm", "hnorm", "norm"])}
+    return block | {"mtp.0.e_proj.weight": head[: len(norm)], "mtp.0.h_proj.weight": head[-len(norm) :]}
+
+
 def deepseek4(config, tensors):
     """DeepSeek's own names and settings, with experts in FP4. The published dense matrices are FP8, and these not."""
     tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     for old, new in [("embed_tokens", "embed"), ("hc_head.hc_", "hc_head_"), ("attn.norm", "attn.kv_norm")]:
         tensors = renamed(tensors, old, new)
+    tensors |= deepseek4_block(tensors)
     for name in [name for name in tensors if ".experts." in name]:
         codes, scales = checkpoints.pack_mxfp4(tensors[name])
         tensors[name] = codes.flatten(-2).view(torch.int8)
         tensors[name.replace(".weight", ".scale")] = scales.view(torch.float8_e8m0fnu)
     tensors |= {name: tensor.float() for name, tensor in tensors.items() if re.search("hc_|sink|ape|bias", name)}
-    tensors |= {"mtp.0.enorm.weight": tensors["norm.weight"].flip(0)}
     own = {key: DEEPSEEK4[key] for key in ["num_hash_layers", "qk_rope_head_dim", "rope_scaling"]}
     # The last ratio is that of the multi-token block.
     own |= {"compress_ratios": [*DEEPSEEK4["compress_ratios"], 0], "expert_dtype": "fp4", "topk_method": "noaux_tc"}
@@ -184,7 +195,7 @@ def qwen4_fp8(config, tensors):
 def deepseek4_fp8(config, tensors):
     """With the dense matrices as they are published: a power of two for each block."""
     config, tensors = deepseek4(config, tensors)
-    for name in [name for name in tensors if re.search(r"(attn\.w|indexer\.wq|shared_experts)", name)]:
+    for name in [name for name in tensors if re.search(r"(attn\.w|indexer\.wq|shared_experts|[eh]_proj)", name)]:
         weight = tensors[name].float()
         scales = 2 ** (torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448).log2().ceil()
         each = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: weight.shape[0], : weight.shape[1]]

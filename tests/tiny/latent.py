@@ -76,7 +76,8 @@ def glm(config, tensors):
     layers, width = config["num_hidden_layers"], config["hidden_size"]
     last, block = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
     own = {name.removeprefix(last): tensor.flip(0) for name, tensor in tensors.items() if name.startswith(last)}
-    own |= {f"{name}.weight": tensors["model.norm.weight"] for name in ["enorm", "hnorm", "shared_head.norm"]}
+    norms = ["enorm", "hnorm", "shared_head.norm"]
+    own |= {f"{name}.weight": tensors["model.norm.weight"].roll(1 + at) for at, name in enumerate(norms)}
     own |= {
         "eh_proj.weight": tensors["lm_head.weight"][: 2 * width].T,
         "embed_tokens.weight": tensors["model.embed_tokens.weight"],
@@ -97,5 +98,14 @@ RECIPES = [
         rules=RULES,
         publish=glm,
         gguf_settings={"rope_interleave": True},
+    ),
+    # One that llama.cpp runs too. That knows the real model's scoring by its sizes.
+    Recipe(
+        "glm47-flash",
+        "glm4_moe_lite",
+        GLM | {"rope_interleave": True, "attention_bias": False, "scoring_func": "sigmoid"},
+        vocabulary=partial(byte_level, "glm4"),
+        rules=RULES,
+        publish=glm,
     ),
 ]

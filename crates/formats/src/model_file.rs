@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::disk::{Bounces, Shard};
+use crate::source::Source;
 use crate::tensor::split;
 use crate::watch::{self, Hashed};
 use crate::{Error, Settings, Tensor, dequantize, gguf, safetensors};
@@ -26,6 +28,10 @@ pub struct ModelFile {
     contents: Contents,
     by_name: HashMap<String, usize>,
     folder: Option<PathBuf>,
+    /// What [`Self::with_views`] and [`Self::borrowing`] have added.
+    views: HashMap<String, Tensor>,
+    /// How many of the shards are its own. Those after them are another model's.
+    own_shards: usize,
 }
 
 /// A model's files, opened again for reading its tensors.
@@ -50,7 +56,48 @@ impl ModelFile {
                 return Err(Error::layout(path, format!("there are two tensors named {}", tensor.name)));
             }
         }
-        Ok(Self { contents, by_name, folder })
+        Ok(Self { own_shards: contents.shards.len(), contents, by_name, folder, views: HashMap::new() })
+    }
+
+    /// The same model for a drafter's use, with further tensors that are views of its own. [`Self::tensor`] finds those
+    /// before any other, and [`Self::tensors`] does not list them. The tokenizer's settings are left out.
+    pub fn with_views(&self, views: impl IntoIterator<Item = Tensor>) -> Result<Self, Error> {
+        let mut settings = Settings::new();
+        for (key, value) in self.settings().iter().filter(|(key, _)| !key.starts_with("tokenizer.")) {
+            settings.insert(key, value.clone());
+        }
+        let mut all_views = self.views.clone();
+        all_views.extend(views.into_iter().map(|view| (view.name.clone(), view)));
+        Ok(Self {
+            contents: Contents { shards: self.files(false)?.0, settings, tensors: self.tensors().to_vec() },
+            by_name: self.by_name.clone(),
+            folder: self.folder.clone(),
+            views: all_views,
+            own_shards: self.own_shards,
+        })
+    }
+
+    /// As [`Self::with_views`], for `tensors` of another model, under any names. That model's files count for neither
+    /// [`Self::stamps`] nor [`Self::hash`].
+    pub fn borrowing(&self, lender: &Self, tensors: impl IntoIterator<Item = Tensor>) -> Result<Self, Error> {
+        let first_shard = self.contents.shards.len();
+        let borrowed = |tensor: Tensor| Tensor {
+            source: Source::Borrowed { first_shard, tensor: Arc::new(tensor.clone()) },
+            ..tensor
+        };
+        let mut both = self.with_views(tensors.into_iter().map(borrowed))?;
+        both.contents.shards.extend(lender.files(false)?.0);
+        Ok(both)
+    }
+
+    /// As [`Self::with_views`], for a folder's multi-token block that GGUF has only in a file of its own. The views and
+    /// the settings are those of that file.
+    pub fn with_block_apart(&self) -> Result<Option<Self>, Error> {
+        let Some(folder) = self.folder() else { return Ok(None) };
+        let Some(block) = safetensors::open_block_apart(folder, self.files(false)?.0)? else { return Ok(None) };
+        let mut both = self.with_views(block.tensors)?;
+        both.contents.settings = block.settings;
+        Ok(Some(both))
     }
 
     pub fn settings(&self) -> &Settings {
@@ -62,11 +109,15 @@ impl ModelFile {
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.by_name.get(name).map(|&index| &self.contents.tensors[index])
+        self.views.get(name).or_else(|| self.by_name.get(name).map(|&index| &self.contents.tensors[index]))
     }
 
     pub(crate) fn shards(&self) -> &[Shard] {
         &self.contents.shards
+    }
+
+    fn own_shards(&self) -> &[Shard] {
+        &self.contents.shards[..self.own_shards]
     }
 
     /// For safetensors, the folder, which also holds the tokenizer's files.
@@ -76,22 +127,22 @@ impl ModelFile {
 
     /// The files that hold the tensors.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.contents.shards.iter().map(|shard| shard.path.as_path())
+        self.own_shards().iter().map(|shard| shard.path.as_path())
     }
 
     /// Numbers that change whenever one of those files does.
     pub fn stamps(&self) -> Vec<i64> {
-        self.contents.shards.iter().flat_map(Shard::stamp).collect()
+        self.own_shards().iter().flat_map(Shard::stamp).collect()
     }
 
     /// Reads those files whole. From then on, reads outlast a change of their times, and see any change of their bytes.
     pub fn hash(&self, progress: &mut dyn FnMut(u64, u64) -> ControlFlow<()>) -> Result<Hashed, Error> {
-        watch::hash(&self.contents.shards, progress)
+        watch::hash(self.own_shards(), progress)
     }
 
     /// Stands in for [`Self::hash`], with the digests that it gave for files that had the present [`Self::stamps`].
     pub fn set_digests(&self, digests: &[u128]) {
-        self.contents.shards.iter().zip(digests).for_each(|(shard, &digest)| shard.known().digest = Some(digest));
+        self.own_shards().iter().zip(digests).for_each(|(shard, &digest)| shard.known().digest = Some(digest));
     }
 
     /// Reads rows as blocks of `tensor.kind`. Rows count through the stack: row `r` of expert `e` is `e * rows + r`.

@@ -52,6 +52,10 @@ pub(crate) enum Source {
     Factored { blocks: FileOffset, factors: Option<Arc<Tensor>> },
     /// The rows of several matrices, each with the number of its first row.
     Joined(Arc<[(usize, Tensor)]>),
+    /// The columns of two matrices of one type, side by side.
+    Beside(Arc<[Tensor; 2]>),
+    /// A tensor of another model, whose files are here from this shard on.
+    Borrowed { first_shard: usize, tensor: Arc<Tensor> },
     /// Signed integers of `size` bytes, which the view has as F32.
     Integers { at: FileOffset, size: usize },
     /// Bytes that no file holds.
@@ -113,6 +117,14 @@ impl Tensor {
                     )?;
                 }
             }
+            Source::Beside(halves) => {
+                for (half, skip) in halves.iter().zip([0, halves[0].row_bytes()]) {
+                    half.visit(shards, rows.clone(), |row, stored| {
+                        out[in_out(row) + skip..][..stored.len()].copy_from_slice(stored);
+                    })?;
+                }
+            }
+            Source::Borrowed { first_shard, tensor } => tensor.read(&shards[*first_shard..], rows, out)?,
             Source::Integers { at, size } => {
                 let numbers = at.read_integers(shards, *size, start * self.columns..rows.end * self.columns)?;
                 for (number, out) in numbers.into_iter().zip(out.as_chunks_mut().0) {

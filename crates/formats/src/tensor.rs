@@ -28,6 +28,11 @@ impl Tensor {
         Self { name, kind: BlockType::F32, columns, rows: values.len() / columns, stack: 1, source }
     }
 
+    /// The same tensor under another name.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// The bytes of one row.
     pub fn row_bytes(&self) -> usize {
         self.kind.bytes(self.columns)
@@ -45,6 +50,30 @@ impl Tensor {
     pub fn rows_of(&self, period: usize, part: Range<usize>) -> Tensor {
         assert!(!part.is_empty() && part.end <= period, "{part:?} is no part of {period} rows of {}", self.name);
         self.with_rows(Selection::Part { period, part })
+    }
+
+    /// A view, under the same name, of a `part` of each row. It is of F32 if that parts values which share a scale.
+    ///
+    /// # Panics
+    /// If `part` is empty or passes the row's end.
+    pub fn columns_of(&self, part: Range<usize>) -> Tensor {
+        assert!(!part.is_empty() && part.end <= self.columns, "{part:?} is no part of a row of {}", self.name);
+        self.with_columns(Selection::Part { period: self.columns, part })
+    }
+
+    /// A view, under the same name, that has all rows of a matrix `count` times over.
+    pub fn repeated(&self, count: usize) -> Tensor {
+        let copies = (0..count).map(|copy| (copy * self.rows, self.clone()));
+        Self { rows: count * self.rows, source: Source::Joined(copies.collect()), ..self.clone() }
+    }
+
+    /// A view of two matrices with as many rows, side by side. It is of F32 unless their blocks can be joined.
+    pub(crate) fn beside(&self, right: &Self) -> Self {
+        if self.kind != right.kind || self.kind == BlockType::NVFP4 || !self.columns.is_multiple_of(self.kind.span()) {
+            return self.mapped(|value| value).beside(&right.mapped(|value| value));
+        }
+        let source = Source::Beside(Arc::new([self.clone(), right.clone()]));
+        Self { columns: self.columns + right.columns, source, ..self.clone() }
     }
 
     pub(crate) fn with_rows(&self, selection: Selection) -> Self {

@@ -6,6 +6,7 @@
 
 mod architectures;
 mod blocks;
+mod drafters;
 mod error;
 mod rope;
 mod source;
@@ -18,7 +19,7 @@ use architectures::{
     deepseek2, deepseek4, gemma3, gemma4, glm4moe, glm5, gpt_oss, granitemoe, laguna, llama, minimax_m2, mistral3,
     muse_glimmer, nemotron_h, qwen, qwen4, qwen35, smollm3,
 };
-pub use blocks::MultiToken;
+pub use drafters::{DrafterFile, HiddenDrafter, assistant, multi_token};
 pub use error::Error;
 use source::{Source, Used};
 
@@ -61,6 +62,9 @@ const ARCHITECTURES: [(&str, Build, &[&str]); 24] = [
 pub fn build(file: &ModelFile) -> Result<Graph, Error> {
     let used = Used::default();
     let model = Source::new(file, &used)?;
+    if let Some(drafter) = DrafterFile::of(file) {
+        return Err(Error::OnlyDrafts(drafter.description()));
+    }
     let Some((_, build, implemented)) = ARCHITECTURES.iter().find(|(name, ..)| *name == model.architecture) else {
         let known = ARCHITECTURES.map(|(name, ..)| name).join(", ");
         return Err(Error::Architecture { name: model.architecture.into(), known });
@@ -73,17 +77,4 @@ pub fn build(file: &ModelFile) -> Result<Graph, Error> {
         return Err(Error::Unsupported("no layer of attention".into()));
     }
     Ok(graph.with_kv_types([KvType::F16; 2]))
-}
-
-/// The block with which a model that [`build`] accepts drafts tokens, if its file has one that we know.
-pub fn multi_token(file: &ModelFile) -> Result<Option<MultiToken>, Error> {
-    let used = Used::default();
-    let mut block = Source::new(file, &used)?;
-    block.layer = Some(block.layer_count()?);
-    let multi_token = match block.architecture {
-        "qwen3next" | "qwen35" | "qwen35moe" => qwen35::multi_token,
-        "nemotron_h_moe" => nemotron_h::multi_token,
-        _ => return Ok(None),
-    };
-    block.has("nextn.eh_proj.weight").then(|| multi_token(&block)).transpose()
 }

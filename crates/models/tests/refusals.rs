@@ -57,6 +57,20 @@ fn each_refusal_names_its_cause() {
 }
 
 #[test]
+fn a_multi_token_block_of_another_width_or_vocabulary_is_refused_with_both_figures() {
+    let folder = TempDir::new().unwrap();
+    let model = ModelFile::open(&tiny("qwen35")).unwrap();
+    let refusal = |target: &ModelFile| outcore_models::multi_token(&model, target).err().unwrap().to_string();
+
+    let mut changes = Settings::new();
+    changes.insert("qwen35.embedding_length", 256);
+    assert!(refusal(&rewritten(&model, &changes, &folder)).contains("a width of 128, and the model has 256"));
+    let table = model.tensor("token_embd.weight").unwrap();
+    let words = format!("a vocabulary of {}, and the model has {}", table.rows, 2 * table.rows);
+    assert!(refusal(&model.with_views([table.repeated(2)]).unwrap()).contains(&words));
+}
+
+#[test]
 fn keys_that_published_files_carry_change_nothing() {
     let mut changes = Settings::new();
     changes.insert("qwen2.use_parallel_residual", true);

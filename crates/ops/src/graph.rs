@@ -343,6 +343,22 @@ impl Graph {
         self.attention(query, None, None, owner, heads)
     }
 
+    /// Attends over the KV of another graph's layer, and appends nothing. In place of [`Self::with_kv_types`], the graph
+    /// then needs [`Self::with_pages_of`].
+    pub fn attend_over(&mut self, query: Value, theirs: &Attention, heads: Heads) -> Value {
+        assert!((heads.kv, heads.size) == (theirs.heads.kv, theirs.heads.size) && heads.window <= theirs.heads.window);
+        assert_eq!(heads.window.is_some(), theirs.ring.is_some());
+        let result = self.attention(query, None, None, Value(self.ops.len()), heads);
+        let Attention { ring, offset, types, .. } = *theirs;
+        self.ops[result.0] = Op::Attend(Attention { ring, offset, types, ..*self.layer(result) });
+        result
+    }
+
+    /// Takes the layout of pages from the graph whose KV it attends over.
+    pub fn with_pages_of(self, other: &Self) -> Self {
+        Self { page_bytes: other.page_bytes, state: other.state, ..self }
+    }
+
     /// Latent attention, with heads from [`Heads::over_latent`]. Queries and keys come as what meets or is the latent,
     /// and then the rotary part.
     pub fn attend_latent(&mut self, [query, rotary_query]: [Value; 2], key: [Value; 2], heads: Heads) -> Value {

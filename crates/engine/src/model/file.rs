@@ -33,14 +33,18 @@ impl Model {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let file = ModelFile::open(path)?;
         let graph = outcore_models::build(&file)?;
-        Ok(Self {
+        Ok(Self::new(file, graph))
+    }
+
+    pub(crate) fn new(file: ModelFile, graph: Graph) -> Self {
+        Self {
             file: Arc::new(file),
             graph: Arc::new(graph),
             whole: None,
             adapters: Arc::default(),
             tokenizer: Arc::default(),
             fingerprint: Arc::default(),
-        })
+        }
     }
 
     /// The model's own tokenizer, which is read on first use.
@@ -122,10 +126,6 @@ impl Model {
     /// The model that this one is a part of.
     pub(crate) fn whole(&self) -> Self {
         Self { whole: None, ..self.with_graph(self.whole_graph().clone()) }
-    }
-
-    pub(crate) fn without_adapters(&self) -> Self {
-        Self { adapters: Arc::default(), ..self.clone() }
     }
 
     pub(crate) fn with_kv_types(&self, types: [KvType; 2]) -> Result<Self, Error> {

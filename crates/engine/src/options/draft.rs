@@ -17,7 +17,7 @@ pub enum Draft {
     Ngram,
     /// `self`: a 4-bit copy of a 16-bit model, which is made at load.
     Copy,
-    /// The multi-token block in the model's file.
+    /// The multi-token block in the model's file, or the drafter in [`crate::Options::draft_model`].
     Mtp,
 }
 

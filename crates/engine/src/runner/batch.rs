@@ -1,6 +1,7 @@
 //! A ragged batch: what each sequence gives to one step, and where its pages are.
 
 use outcore_memory::PageId;
+use outcore_ops::layout::PAGE;
 use outcore_ops::{Capture, Inputs, Page, Place, Run};
 
 use crate::error::Error;
@@ -63,6 +64,8 @@ pub(crate) struct Batch<'a> {
     pub(super) inputs: &'a [SequenceInput<'a>],
     located: Vec<Located>,
     pub(super) reader: PageReader,
+    /// See [`Self::seeing_only_earlier`].
+    sees_only_earlier: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -75,7 +78,16 @@ impl<'a> Batch<'a> {
             kv: pages.kv.pages().iter().map(|&id| kv.pool.page(id)).collect(),
             state: pages.state.pages().iter().map(in_memory).collect(),
         };
-        Ok(Self { inputs, located: inputs.iter().map(locate).collect(), reader })
+        Ok(Self { inputs, located: inputs.iter().map(locate).collect(), reader, sees_only_earlier: false })
+    }
+
+    /// For a graph that appends no KV: each token turns as its own position does, and attends as the one before it would.
+    /// No input may start at position 0.
+    pub fn seeing_only_earlier(mut self) -> Self {
+        for (input, pages) in self.inputs.iter().zip(&mut self.located) {
+            pages.kv.truncate((input.start + input.ids.len() - 1).div_ceil(PAGE));
+        }
+        Self { sees_only_earlier: true, ..self }
     }
 
     pub fn tokens(&self) -> usize {
@@ -102,7 +114,7 @@ impl<'a> Batch<'a> {
     pub(super) fn runs(&self) -> Vec<Run<'_>> {
         let inputs = self.inputs.iter().zip(&self.located);
         let runs = inputs.map(|(input, Located { kv, state, capture })| Run {
-            start: input.start,
+            start: input.start - usize::from(self.sees_only_earlier),
             tokens: input.ids.len(),
             outputs: input.outputs,
             tentative: input.tentative,

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use outcore_formats::BlockType;
+use outcore_formats::{BlockType, ModelFile};
 use outcore_memory::{Account, Bytes, Plan};
+use outcore_models::{DrafterFile, HiddenDrafter};
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Graph, Norm, Op, Value};
+use outcore_ops::{Graph, Op, Value};
 use outcore_text::Tokenizer;
 
 use crate::error::{Error, cause_of};
@@ -33,8 +34,10 @@ pub(crate) enum DraftKind {
     Separate,
     /// A 4-bit copy of the target, which reads and writes the target's pages.
     Copy,
-    /// The target's multi-token block, with the norms of its input's two halves.
-    Mtp { embedding_norm: Norm, hidden_norm: Norm },
+    /// The target's multi-token block. See [`HiddenDrafter::takes_normed`].
+    Mtp { takes_normed: bool },
+    /// Gemma 4's assistant, which reads the target's pages.
+    Assistant,
 }
 
 #[derive(Clone)]
@@ -54,32 +57,64 @@ fn refusal(cause: impl Into<String>, way: &str) -> Error {
     Error::Draft { cause: cause.into(), way: way.into() }
 }
 
+/// A drafter that was made for another model is an [`Error::Draft`].
+fn unsuited(error: outcore_models::Error) -> Error {
+    match error {
+        outcore_models::Error::Mismatch(cause) => refusal(cause, "give --model-draft a drafter of this model"),
+        other => other.into(),
+    }
+}
+
 impl DraftModel {
     /// The draft model that the options ask for, if any. `target` must have its KV types and its adapters.
     pub fn choose(target: &Model, options: &Options) -> Result<Option<Self>, Error> {
         Ok(Some(match (options.draft, &options.draft_model) {
             (Draft::Off, _) | (Draft::Auto | Draft::Ngram, None) => return Ok(None),
             _ if !options.drafts() => return Ok(None),
-            (Draft::Auto, Some(path)) => {
-                let model = Model::open(path)?.with_kv_types(options.kv_types())?;
-                check_vocabulary(target.tokenizer()?, &Tokenizer::load(&model.file)?)?;
-                Self::new(DraftKind::Separate, model)
+            (draft @ (Draft::Auto | Draft::Mtp), Some(path)) => {
+                let file = ModelFile::open(path)?;
+                match DrafterFile::of(&file) {
+                    Some(DrafterFile::Assistant) => Self::assistant(&file, target)?,
+                    Some(DrafterFile::MultiToken) => Self::multi_token(&file, target, options)?,
+                    None if draft == Draft::Mtp => Self::multi_token(&file, target, options)?,
+                    None => {
+                        let graph = outcore_models::build(&file)?;
+                        let model = Model::new(file, graph).with_kv_types(options.kv_types())?;
+                        check_vocabulary(target.tokenizer()?, &Tokenizer::load(&model.file)?)?;
+                        Self::new(DraftKind::Separate, model)
+                    }
+                }
             }
             (draft, Some(_)) => {
                 return Err(refusal(format!("--draft {draft} and --model-draft are two drafters"), "leave one out"));
             }
             (Draft::Copy, None) => Self::new(DraftKind::Copy, target.with_graph(Arc::new(four_bit(&target.graph)?))),
-            (Draft::Mtp, None) => {
-                let missing =
-                    || refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft");
-                let block = outcore_models::multi_token(&target.file)?.ok_or_else(missing)?;
-                let [embedding_norm, hidden_norm] = block.norms;
-                let model = target.with_graph(Arc::new(block.graph)).with_kv_types(options.kv_types())?;
-                let (hidden, _) = target.graph.hidden().expect("a model ends with a norm");
-                let kind = DraftKind::Mtp { embedding_norm, hidden_norm };
-                Self { kind, model: model.without_adapters(), target_states: vec![hidden] }
-            }
+            (Draft::Mtp, None) => Self::multi_token(&target.file, target, options)?,
         }))
+    }
+
+    /// The multi-token block in `file`, which may be the target's.
+    fn multi_token(file: &ModelFile, target: &Model, options: &Options) -> Result<Self, Error> {
+        let Some(block) = outcore_models::multi_token(file, &target.file).map_err(unsuited)? else {
+            return Err(match std::ptr::eq(file, &*target.file) {
+                true => refusal("this model's file has no multi-token block", "use --draft ngram, or --model-draft"),
+                false => refusal("the file of --model-draft has no multi-token block", "leave out --draft mtp"),
+            });
+        };
+        let HiddenDrafter { file, graph, takes_normed } = block;
+        let model = Model::new(file, graph).with_kv_types(options.kv_types())?;
+        Ok(Self::after_last_layer(DraftKind::Mtp { takes_normed }, model, target))
+    }
+
+    fn assistant(file: &ModelFile, target: &Model) -> Result<Self, Error> {
+        let assistant = outcore_models::assistant(file, &target.file, &target.graph).map_err(unsuited)?;
+        Ok(Self::after_last_layer(DraftKind::Assistant, Model::new(assistant.file, assistant.graph), target))
+    }
+
+    /// One that takes the result of the target's last layer.
+    fn after_last_layer(kind: DraftKind, model: Model, target: &Model) -> Self {
+        let selected = |op: &Op| if let Op::SelectRows { input } = *op { Some(input) } else { None };
+        Self { target_states: target.graph.ops.iter().filter_map(selected).collect(), ..Self::new(kind, model) }
     }
 
     /// One that takes nothing of the target's states.
@@ -144,7 +179,7 @@ impl DraftModel {
         let parallel = target.options.parallel;
         let mut context = target.plan().context;
         let mut pages = 1;
-        if !matches!(self.kind, DraftKind::Copy) {
+        if !matches!(self.kind, DraftKind::Copy | DraftKind::Assistant) {
             let offer = target.lease.offer();
             let vram = offer.vram.filter(|_| !target.runtime.budgets_of(&target.device).vram_is_ram);
             let others = offer.accounts.iter().filter(|entry| entry.account == Account::OtherModels);

@@ -58,10 +58,8 @@ impl DraftSequences {
             runner.use_disk_cache(&key, &target.model);
         }
         let mtp = match kind {
-            DraftKind::Mtp { embedding_norm, hidden_norm } => {
-                Some(MtpInput::new(&runner.model, &target.model, embedding_norm, hidden_norm)?)
-            }
-            DraftKind::Separate | DraftKind::Copy => None,
+            DraftKind::Mtp { takes_normed } => Some(MtpInput::new(&runner.model, &target.model, takes_normed)?),
+            _ => None,
         };
         let origin = Origin::of(&runner, key.root);
         Ok(Self {
@@ -118,7 +116,7 @@ impl DraftSequences {
         }
         let DraftSequence { sequence, hidden } = &self.sequences[&chain.id];
         let length = chain.sequence.ids.len();
-        let has_states = self.mtp.is_none() || hidden.end(self.runner.model.graph.embedding.width) + 1 >= length;
+        let has_states = self.mtp.as_ref().is_none_or(|mtp| hidden.end(mtp.hidden_width()) + 1 >= length);
         let is_ready = length - sequence.computed <= room && has_states;
         let unseen = is_ready.then(|| chain.unseen(sequence.computed, self.origin.state.is_recurrent()));
         Ok(unseen.filter(|unseen| unseen.ids.len() <= room))
@@ -163,8 +161,7 @@ impl Drafter for DraftSequences {
         let results = self.runner.step(&mut inputs.collect::<Vec<_>>())?;
         let (mut hidden, logits) = results.split_at(results.len() - parts.len() * vocabulary);
         for ((own, part), logits) in in_step.iter_mut().zip(parts.into_values()).zip(logits.chunks(vocabulary)) {
-            let rows = hidden.split_off(..part.unseen.ids.len() * width).expect("each token has its row");
-            own.hidden.own = rows[rows.len() - width..].to_vec();
+            own.hidden.set_own(part.chain.guesses.len(), hidden.split_off(..width).expect("each output has its row"));
             part.chain.draw(&logits[..vocabulary.min(self.target.vocabulary())], |id| tokenizer.is_end(id));
         }
         for DraftSequence { sequence, .. } in in_step {
@@ -184,7 +181,7 @@ impl Drafter for DraftSequences {
         let runner = &mut self.runner;
         let own = self.sequences.get_mut(id).expect("it has joined");
         let end = positions.end.min(sequence.ids.len() - 1);
-        let width = runner.model.graph.embedding.width;
+        let width = self.mtp.as_ref().map_or(runner.model.graph.embedding.width, MtpInput::hidden_width);
         own.hidden.insert(positions.start, hidden, width);
 
         // What a request's end leaves is cached for the next one.

@@ -4,6 +4,7 @@
 //! change a bit of the output. Only the time that it takes depends on what is here.
 
 mod acceptance;
+mod assistant;
 mod draft_model;
 mod draft_sequences;
 mod drafter;

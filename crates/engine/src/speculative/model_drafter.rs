@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::acceptance::{Acceptance, KINDS, PRIORS, PRIORS_OF_A_COPY};
+use super::assistant::Assistant;
 use super::draft_model::{DraftKind, DraftRunner};
 use super::draft_sequences::DraftSequences;
 use super::drafter::Drafter;
@@ -32,6 +33,7 @@ impl ModelDrafter {
         let priors = if matches!(draft.kind, DraftKind::Copy) { PRIORS_OF_A_COPY } else { PRIORS };
         let drafter: Box<dyn Drafter> = match draft.kind {
             DraftKind::Copy => Box::new(SelfDraft(draft.runner)),
+            DraftKind::Assistant => Box::new(Assistant::new(draft.runner, target)?),
             _ => Box::new(DraftSequences::new(draft, target)?),
         };
         let acceptance = Acceptance::new(priors);

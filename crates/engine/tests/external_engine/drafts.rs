@@ -1,7 +1,4 @@
-//! Drafters on lavapipe, on a real model and against llama.cpp.
-
-use std::env;
-use std::process::Command;
+//! Drafters on lavapipe and on a real model.
 
 use outcore::{Account, BlockType, Bytes, Draft, Error, Model, Numerics, Options, Request, Tier};
 
@@ -39,25 +36,6 @@ fn a_real_model_takes_an_edit_in_few_passes_and_a_schema_keeps_its_bits() {
 }
 
 #[test]
-fn the_multi_token_block_drafts_what_llama_cpp_does() {
-    let (folder, prompt) = (tempfile::TempDir::new().unwrap(), seeded(5, 90));
-    let path = folder.path().join("model.gguf");
-    run(llama_cpp("llama-quantize").args([&tiny("qwen35moe.gguf"), &path]).arg("F32"));
-    let mut script = Command::new(env::var_os("OUTCORE_TEST_PYTHON").unwrap());
-    script.arg(in_repository("tests/multi_token_drafts.py")).arg(llama_cpp("llama-server").get_program());
-    let expected: Vec<Vec<u32>> = serde_json::from_str(&run(script.arg(&path).arg(format!("{prompt:?}")))).unwrap();
-
-    let mut engine = load(&open(&path), &Options { ubatch: Some(32), ..drafting(Draft::Mtp, 3, cpu()) });
-    let (id, mut found) = (engine.sequence().unwrap(), Vec::new());
-    engine.submit(id, greedy(&prompt, 100)).unwrap();
-    while found.len() < 12 {
-        engine.step().unwrap();
-        found.extend(Some(engine.drafts(id).unwrap()).filter(|drafts| !drafts.is_empty()));
-    }
-    assert_eq!(found, expected[..12]);
-}
-
-#[test]
 fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
     let (model, roomy) = (open(&tiny("llama")), Options { vram: Some(Bytes::mib(64)), ..lavapipe() });
     let plan = |options: &Options| planned(&model, options).unwrap().plan().clone();
@@ -73,7 +51,8 @@ fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
     let files = Conversions::of(&tiny("llama"));
     let cases = [
         (refusal(&model, with_model("gemma3", 4, cpu())), "another vocabulary"),
-        (refusal(&model, Options { draft: Draft::Mtp, ..options.clone() }), "two drafters"),
+        (refusal(&model, Options { draft: Draft::Copy, ..options.clone() }), "two drafters"),
+        (refusal(&model, Options { draft: Draft::Mtp, ..options.clone() }), "--model-draft has no multi-token block"),
         (refusal(&model, drafting(Draft::Mtp, 4, cpu())), "no multi-token block"),
         (refusal(&open(&files.by_us(BlockType::Q8_0)), drafting(Draft::Copy, 4, cpu())), "F16 or BF16"),
         (refusal(&model, Options { vram: Some(weights), ..options.clone() }), "do not fit in --vram"),

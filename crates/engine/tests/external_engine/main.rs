@@ -8,6 +8,7 @@ mod digests;
 mod drafts;
 mod fixtures;
 mod grammars;
+mod guesses;
 mod history;
 mod llama_cpp;
 mod long_drafts;

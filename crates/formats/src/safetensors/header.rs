@@ -104,6 +104,23 @@ impl Entry {
         Some(Self { name: name.into(), kind: first.kind, shape, source: Source::Joined(matrices.into()) })
     }
 
+    /// Replaces the two matrices whose names end with `halves` by one, `name`, that has their columns side by side. It
+    /// leaves entries that have neither.
+    pub fn join_columns(entries: &mut Vec<Self>, halves: [&str; 2], name: &str, folder: &Path) -> Result<(), Error> {
+        let mut take = |half| entries.iter().position(|it| it.name.ends_with(half)).map(|at| entries.swap_remove(at));
+        let (left, right) = match halves.map(&mut take) {
+            [None, None] => return Ok(()),
+            [Some(left), Some(right)] => (left, right),
+            _ => return Err(Error::layout(folder, format!("the weights have only one of {}", halves.join(" and ")))),
+        };
+        let matrix = |half: &Self| half.tensor(half.name.clone()).filter(|_| half.shape == left.shape);
+        let halves = matrix(&left).zip(matrix(&right)).filter(|_| left.shape.len() == 2);
+        let (first, second) = halves.ok_or_else(|| right.misshapen(folder))?;
+        let Tensor { kind, columns, rows, source, .. } = first.beside(&second);
+        entries.push(Self { name: name.into(), kind, shape: vec![rows, columns], source });
+        Ok(())
+    }
+
     pub fn misshapen(&self, folder: &Path) -> Error {
         Error::layout(
             folder,

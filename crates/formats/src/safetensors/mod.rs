@@ -41,10 +41,22 @@ pub(crate) fn open(folder: &Path) -> Result<Contents, Error> {
         let way_out = "name a folder with config.json and safetensors files; for GGUF, name the file itself";
         return Err(Error::refused(folder, "this folder has no config.json", way_out));
     }
-    let mut config = Config::read(&folder.join(CONFIG))?;
+    let config = Config::read(&folder.join(CONFIG))?;
     let (shards, index) = open_shards(folder)?;
     let mut stored = read_entries(&shards, &index)?;
     stored.retain(|tensor| !config.family.unused.matches(names::unwrapped(&tensor.name)));
+    convert(folder, config, shards, stored)
+}
+
+/// The multi-token block of a folder that is open as `shards`, if GGUF has that only in a file of its own.
+pub(crate) fn open_block_apart(folder: &Path, shards: Vec<Shard>) -> Result<Option<Contents>, Error> {
+    let config = Config::read(&folder.join(CONFIG))?;
+    let Some(choose) = config.family.block_apart else { return Ok(None) };
+    let index = if folder.join(WEIGHTS).exists() { Index::default() } else { read_json(&folder.join(INDEX))? };
+    choose(read_entries(&shards, &index)?).map(|stored| convert(folder, config, shards, stored)).transpose()
+}
+
+fn convert(folder: &Path, mut config: Config, shards: Vec<Shard>, stored: Vec<Stored>) -> Result<Contents, Error> {
     let mut entries = quantized::join(folder, &shards, &config.quantization, &stored)?;
     let plain_names = entries.iter().map(|entry| (config.family.plain_name)(&entry.name));
     let last_mtp_layer = plain_names.filter_map(|name| names::mtp_layer(&name, config.layers)).max();

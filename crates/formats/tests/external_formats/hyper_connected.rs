@@ -58,14 +58,33 @@ fn assert_same_model(ours: &ModelFile, theirs: &ModelFile, allowed: impl Fn(&Ten
 }
 
 #[test]
-fn flash_nexts_folder_is_the_converters_file_without_its_multi_token_block() {
+fn flash_nexts_folder_is_the_converters_file() {
     let [ours, theirs] = both("qwen4exp");
+    for tensor in theirs.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.4.")) {
+        assert!(values(&ours, &tensor.name) == values(&theirs, &tensor.name), "{}", tensor.name);
+    }
     // The last bits of an exponential depend on the library.
     assert_same_model(&ours, &theirs, |tensor| if tensor.name.ends_with(".ssm_a") { 1e-6 } else { 0.0 });
     assert!(ours.tensors().iter().all(|tensor| tensor.kind == theirs.tensor(&tensor.name).unwrap().kind));
-    let mut expected = plain_settings(&theirs);
+    let mut expected = own_settings(&theirs);
     expected.insert("vocab_size", 512);
     assert_eq!(own_settings(&ours), expected);
+}
+
+#[test]
+fn deepseeks_multi_token_block_is_the_converters_file_of_it() {
+    let theirs = open("drafters/mtp-deepseek4.gguf");
+    // FP8 has three bits after the point.
+    for (name, allowed) in [("deepseek4", 0.0), ("deepseek4-fp8", 0.0625)] {
+        let ours = open(name).with_block_apart().unwrap().unwrap();
+        for Tensor { name, .. } in theirs.tensors() {
+            let expected = values(&theirs, name);
+            // The converter makes Q8_0 of the joined matrix.
+            let limit = (allowed + 0.005) * expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            assert!(values(&ours, name).iter().zip(expected).all(|(a, b)| (a - b).abs() <= limit), "{name}");
+        }
+    }
+    assert!(open("deepseek4-saved").with_block_apart().unwrap().is_none());
 }
 
 #[test]
@@ -168,7 +187,7 @@ fn a_missing_shard_of_the_n_gram_table_is_named() {
         // The tensor gets a name that the view has no use for.
         let name = format!("model.language_model.layers.2.ple.ple_embedding.ngram_embedding.{shard}");
         let at = file.windows(name.len()).position(|text| text == name.as_bytes()).unwrap();
-        file[at..at + 4].copy_from_slice(b"mtp.");
+        file[at..at + 7].copy_from_slice(b"visual.");
         fs::write(&path, file).unwrap();
         assert_refused(folder.path(), &[shard]);
     }

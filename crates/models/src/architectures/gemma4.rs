@@ -12,6 +12,9 @@ use crate::blocks::{
 };
 use crate::source::Source;
 
+pub(super) const FORM: Form =
+    Form { scale: Some(1.0), head_norms: true, value_norm: true, has_local: true, ..Form::new(Pairing::Halves) };
+
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let width = model.width()?;
     let layers = model.layer_count()?;
@@ -21,8 +24,6 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let mut graph = start_with(model, (width as f32).sqrt(), table.transpose()?)?;
     let embedded = side.map_or(Graph::INPUT, |_| graph.slice(Graph::INPUT, 0..width));
 
-    let form =
-        Form { scale: Some(1.0), head_norms: true, value_norm: true, has_local: true, ..Form::new(Pairing::Halves) };
     // The last layers that have their own KV: without a window, and with one.
     let mut x = embedded;
     let mut owners = [None; 2];
@@ -33,7 +34,7 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
         let earlier = (index >= own_layers).then(|| owner.ok_or_else(lonely)).transpose()?;
         let normed = norm(&mut graph, layer, "attn_norm", x)?;
         let Attention { attended, output } =
-            Attention::apply(&mut graph, layer, Form { window, earlier, ..form }, normed)?;
+            Attention::apply(&mut graph, layer, Form { window, earlier, ..FORM }, normed)?;
         *owner = Some(attended);
         let output = norm(&mut graph, layer, "post_attention_norm", output)?;
         x = graph.add(x, output);
@@ -43,13 +44,16 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
             x = graph.add(x, last);
             last = from_layer_embedding(&mut graph, layer, [embedded, x], index * side..(index + 1) * side)?;
         }
-        let gain = if layer.has("layer_output_scale") { layer.read("layer_output_scale", 1)?[0] } else { 1.0 };
-        x = graph.add_scaled(x, last, 1.0, gain);
+        x = graph.add_scaled(x, last, 1.0, output_gain(layer)?);
     }
     finish(graph, model, x, 1.0)
 }
 
-fn feed_forward(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value, Error> {
+pub(super) fn output_gain(layer: &Source<'_>) -> Result<f32, Error> {
+    Ok(if layer.has("layer_output_scale") { layer.read("layer_output_scale", 1)?[0] } else { 1.0 })
+}
+
+pub(super) fn feed_forward(graph: &mut Graph, layer: &Source<'_>, x: Value) -> Result<Value, Error> {
     let normed = norm(graph, layer, "ffn_norm", x)?;
     let mut mixed = Network::dense(layer, Activation::Gelu)?.apply(graph, normed, None);
     if layer.has("ffn_gate_inp") {

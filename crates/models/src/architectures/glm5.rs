@@ -5,7 +5,8 @@ use outcore_ops::{Graph, MixWeights, Scoring};
 use crate::Error;
 use crate::blocks::HyperConnections::Sinkhorn;
 use crate::blocks::{
-    FeedForward, RmsNorm, finish_with, indexed_latent_attention, kda, norm, start, start_streams, stream_count,
+    FeedForward, RmsNorm, around_layer, finish_with, indexed_latent_attention, kda, norm, start, start_streams,
+    stream_count,
 };
 use crate::source::Source;
 
@@ -32,4 +33,15 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let mut norm = RmsNorm::load(model, "output_norm", model.width()?)?;
     norm.epsilon *= (count * count) as f32;
     finish_with(graph, model, sum, |graph, sum| Ok(norm.apply(graph, sum)))
+}
+
+/// The multi-token block is a layer of attention on one residual stream.
+pub(crate) fn multi_token(layer: &Source<'_>) -> Result<Graph, Error> {
+    around_layer(layer, |graph, x| {
+        let normed = norm(graph, layer, "attn_norm", x)?;
+        let attended = indexed_latent_attention(graph, layer, &mut None, normed)?;
+        let x = graph.add(x, attended);
+        let normed = norm(graph, layer, "ffn_norm", x)?;
+        FeedForward::scored_by(Scoring::Sigmoid).add_to(graph, layer, normed, x)
+    })
 }

@@ -4,6 +4,7 @@ pub(crate) mod deepseek2;
 pub(crate) mod deepseek4;
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;
+pub(crate) mod gemma4_assistant;
 pub(crate) mod glm4moe;
 pub(crate) mod glm5;
 pub(crate) mod gpt_oss;

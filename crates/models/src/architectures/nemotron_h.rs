@@ -3,9 +3,9 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Scoring, Value};
 
-use crate::blocks::{Attention, FeedForward, Form, Positions, finish, mamba2, norm, start};
+use crate::Error;
+use crate::blocks::{Attention, FeedForward, Form, Positions, around_layer, finish, mamba2, norm, start};
 use crate::source::Source;
-use crate::{Error, MultiToken};
 
 const ATTENTION: Form = Form { positions: Positions::None, ..Form::new(Pairing::Adjacent) };
 const FEED_FORWARD: FeedForward =
@@ -21,8 +21,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
 }
 
 /// The multi-token block has attention and experts in one layer.
-pub(crate) fn multi_token(layer: &Source<'_>) -> Result<MultiToken, Error> {
-    MultiToken::around(layer, |graph, x| {
+pub(crate) fn multi_token(layer: &Source<'_>) -> Result<Graph, Error> {
+    around_layer(layer, |graph, x| {
         let x = block(graph, layer, x)?;
         let normed = norm(graph, layer, "post_attention_norm", x)?;
         FEED_FORWARD.add_to(graph, layer, normed, x)

@@ -3,9 +3,9 @@
 
 use outcore_ops::{Activation, Graph, Pairing, Value};
 
-use crate::blocks::{Attention, FeedForward, Form, delta_net, finish, norm, start};
+use crate::Error;
+use crate::blocks::{Attention, FeedForward, Form, around_layer, delta_net, finish, norm, start};
 use crate::source::Source;
-use crate::{Error, MultiToken};
 
 pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
     let mut graph = start(model, 1.0)?;
@@ -18,8 +18,8 @@ pub(crate) fn build(model: &Source<'_>) -> Result<Graph, Error> {
 }
 
 /// The multi-token block is one more layer of attention.
-pub(crate) fn multi_token(layer: &Source<'_>) -> Result<MultiToken, Error> {
-    MultiToken::around(layer, |graph, x| block(graph, layer, false, x))
+pub(crate) fn multi_token(layer: &Source<'_>) -> Result<Graph, Error> {
+    around_layer(layer, |graph, x| block(graph, layer, false, x))
 }
 
 fn block(graph: &mut Graph, layer: &Source<'_>, is_recurrent: bool, x: Value) -> Result<Value, Error> {

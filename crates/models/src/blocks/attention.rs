@@ -44,6 +44,8 @@ pub(crate) struct Form {
     pub own_gate: Option<Activation>,
     /// The result of the layer whose keys and values this one reads.
     pub earlier: Option<Value>,
+    /// Whether it is a drafter's layer that reads its target's keys and values. It needs [`Attention::apply_with`].
+    pub reads_target: bool,
 }
 
 impl Form {
@@ -60,7 +62,12 @@ impl Form {
             gated: false,
             own_gate: None,
             earlier: None,
+            reads_target: false,
         }
+    }
+
+    fn has_own_kv(&self) -> bool {
+        self.earlier.is_none() && !self.reads_target
     }
 }
 
@@ -104,7 +111,7 @@ impl Attention {
         })
     }
 
-    /// `attend` is given the projected queries, keys and values.
+    /// `attend` is given the projected queries, keys and values. In a layer that has only queries, those stand for all.
     pub fn apply_with(
         graph: &mut Graph,
         layer: &Source<'_>,
@@ -116,7 +123,7 @@ impl Attention {
         let heads = heads(graph, layer, form)?;
         let Heads { queries, kv, size, .. } = heads;
         let rows = [queries * (1 + usize::from(form.gated)), kv].map(|count| count * size);
-        let mut inputs = if form.earlier.is_some() && !layer.has("attn_qkv") {
+        let mut inputs = if !form.has_own_kv() && !layer.has("attn_qkv") {
             ["attn_k", "attn_v"].into_iter().for_each(|name| layer.ignore(name));
             vec![Linear::load(layer, "attn_q", width, rows[0])?]
         } else if form.value_norm && layer.has("attn_k") && !layer.has("attn_v") {
@@ -131,7 +138,7 @@ impl Attention {
             )?
             .into()
         };
-        let own = if form.earlier.is_some() { 1 } else { inputs.len() };
+        let own = if form.has_own_kv() { inputs.len() } else { 1 };
         inputs.truncate(own);
         if form.gated {
             let Linear { matrix, bias: None } = inputs.remove(0) else {
@@ -157,7 +164,7 @@ impl Attention {
                 graph.attend_again(inputs[0], earlier, heads)
             }
             Some(_) => return Err(Error::Inconsistent("layers that share their KV differ in their heads".into())),
-            None => attend(graph, [inputs[0], inputs[1], inputs[own - 1]], heads)?,
+            None => attend(graph, [0, own.min(2) - 1, own - 1].map(|index| inputs[index]), heads)?,
         };
         let activation = form.own_gate.unwrap_or(Activation::Sigmoid);
         let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, activation));
@@ -193,13 +200,13 @@ fn heads(graph: &mut Graph, layer: &Source<'_>, form: Form) -> Result<Heads, Err
         return Err(Error::Unsupported(format!("heads of {size} (not a multiple of 16 up to {})", Heads::MAX_SIZE)));
     }
 
-    if form.earlier.is_some() {
+    if !form.has_own_kv() {
         layer.ignore("attn_k_norm");
     }
     let norm = |wanted: bool, name| wanted.then(|| RmsNorm::load(layer, name, size)).transpose();
     let norms = [
         norm(form.head_norms, "attn_q_norm")?,
-        norm(form.head_norms && form.earlier.is_none(), "attn_k_norm")?,
+        norm(form.head_norms && form.has_own_kv(), "attn_k_norm")?,
         form.value_norm.then(|| RmsNorm::unweighted(layer, size)).transpose()?,
     ];
     let sinks = layer.has("attn_sinks").then(|| layer.vector("attn_sinks", queries)).transpose()?;

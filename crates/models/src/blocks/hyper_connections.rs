@@ -61,7 +61,12 @@ impl HyperConnections {
 
     /// The mix that ends the model.
     pub fn mix(self, graph: &mut Graph, model: &Source<'_>, streams: Value) -> Result<Value, Error> {
-        Ok(self.read(graph, model, "output_hc", streams, false)?.0)
+        self.mix_by(graph, model, "output_hc", streams)
+    }
+
+    /// Such a mix, with the tensors that are named after `prefix`.
+    pub fn mix_by(self, graph: &mut Graph, source: &Source<'_>, prefix: &str, streams: Value) -> Result<Value, Error> {
+        Ok(self.read(graph, source, prefix, streams, false)?.0)
     }
 
     /// Returns the mix, and if a result `is_spread` afterwards, the weights for that.
@@ -75,7 +80,7 @@ impl HyperConnections {
     ) -> Result<(Value, Option<SpreadWeights>), Error> {
         let count = stream_count(source)?;
         let width = graph.shape(streams).width;
-        let name = |part: &str| format!("{prefix}_{part}");
+        let name = |part: &str| format!("{prefix}_{part}.weight");
         match self {
             Self::Gated => {
                 let rank = source.count("hyper_connection.low_rank", ANY)?;

@@ -116,7 +116,8 @@ pub(crate) fn indexed_latent_attention(
     layer.optional_count("attention.key_length", attention.rank..=attention.rank)?;
     let projections = attention.project(graph, x)?;
     let cache = graph.cache_lines(projections.latent, None, 1);
-    if layer.is_listed("attention.indexer.types")?.unwrap_or(true) {
+    // The list ends before a multi-token block, which always has an indexer.
+    if layer.layer >= Some(layer.layer_count()?) || layer.is_listed("attention.indexer.types")?.unwrap_or(true) {
         let low_rank_query =
             projections.low_rank_query.ok_or_else(|| Error::Unsupported("an indexer with no low-rank query".into()))?;
         *selection = Some(gated_selection(graph, layer, low_rank_query, x)?);

@@ -26,13 +26,13 @@ pub(crate) use self::kda::kda;
 pub(crate) use self::latent_attention::LatentAttention;
 pub(crate) use self::linear::{Linear, matmul_all};
 pub(crate) use self::mamba::mamba2;
-pub use self::multi_token::MultiToken;
+pub(crate) use self::multi_token::{BlockInput, around_layer, around_streams, block_norm};
 pub(crate) use self::ngrams::add_ngrams;
 pub(crate) use self::routing::experts_by_id;
 use crate::Error;
 use crate::source::{ANY, Source};
 
-const EMBEDDING: &str = "token_embd";
+pub(crate) const EMBEDDING: &str = "token_embd";
 
 /// A graph that has only its input: the tokens' embeddings, times `scale`.
 pub(crate) fn start(model: &Source<'_>, scale: f32) -> Result<Graph, Error> {
@@ -98,7 +98,7 @@ pub(crate) fn norm(graph: &mut Graph, source: &Source<'_>, name: &str, x: Value)
     Ok(RmsNorm::load(source, name, source.width()?)?.apply(graph, x))
 }
 
-fn output_name(model: &Source<'_>) -> &'static str {
+pub(crate) fn output_name(model: &Source<'_>) -> &'static str {
     if model.has("output") { "output" } else { EMBEDDING }
 }
 

@@ -3,12 +3,11 @@
 use serde_json::{Map, Value as Json, json};
 
 use super::{Family, QWEN2, experts, sinkhorn};
-use crate::disk::Shard;
 use crate::safetensors::config::{Config, MAX_LAYERS, USE_ANOTHER};
 use crate::safetensors::fields::Fields;
-use crate::safetensors::header::Entry;
+use crate::safetensors::header::{Entry, Stored};
 use crate::safetensors::names::Transform::{AsStored, Same};
-use crate::safetensors::names::{TensorName, rename};
+use crate::safetensors::names::{NEXT_LAYER_NAMES, TensorName, rename, unwrapped};
 use crate::{Error, KeyPatterns, Settings};
 
 /// The kinds of layer, and the tokens that each compresses into one. GGUF tells the kind by that number.
@@ -40,10 +39,15 @@ pub(super) const DEEPSEEK4: Family = Family {
     plain_name: |stored| {
         stored.replace(".ffn.gate.bias", ".mlp.gate.e_score_correction_bias").replace(".ffn.", ".mlp.").into()
     },
-    names: &[PUBLISHED, TRANSFORMERS, sinkhorn::NAMES, experts::NAMES],
+    names: &[PUBLISHED, TRANSFORMERS, sinkhorn::NAMES, experts::NAMES, NEXT_LAYER_NAMES],
     // The multi-token block, the image tower, and the routers' bias for the tokens of images.
     unused: KeyPatterns("mtp.* vision.* aligner.* image_* *.gate.bias_vl"),
-    gather: drop_hashed_biases,
+    gather: |config, _, entries, _| {
+        drop_hashed_biases(entries);
+        let halves = ["mtp.layers.0.e_proj.weight", "mtp.layers.0.h_proj.weight"];
+        Entry::join_columns(entries, halves, "mtp.layers.0.eh_proj.weight", &config.fields.path)
+    },
+    block_apart: Some(block_apart),
     partial_rope: true,
     ..QWEN2
 };
@@ -180,11 +184,28 @@ fn settings(config: &Config, settings: &mut Settings) -> Result<(), Error> {
 }
 
 /// The model for images has a selection bias in all layers, and only those without a table use it.
-fn drop_hashed_biases(_: &Config, _: &[Shard], entries: &mut Vec<Entry>, _: &mut Settings) -> Result<(), Error> {
+fn drop_hashed_biases(entries: &mut Vec<Entry>) {
     let tables = entries.iter().filter_map(|entry| entry.name.strip_suffix(".tid2eid"));
     let biases: Vec<String> = tables.map(|router| format!("{router}.bias")).collect();
     entries.retain(|entry| !biases.contains(&entry.name));
-    Ok(())
+}
+
+/// The block has a last mix of the streams of its own, which its file has in place of the model's. Some checkpoints keep
+/// another kind of drafter under `mtp`, which has no `h_proj`.
+fn block_apart(stored: Vec<Stored>) -> Option<Vec<Stored>> {
+    const SHARED: KeyPatterns = KeyPatterns("embed.* head.* norm.*");
+    let has_block = stored.iter().any(|tensor| unwrapped(&tensor.name) == "mtp.0.h_proj.weight");
+    let renamed = |tensor: Stored| {
+        let name = match unwrapped(&tensor.name).strip_prefix("mtp.0.") {
+            Some("norm.weight") => "mtp.layers.0.shared_head.norm.weight".into(),
+            Some(mix) if mix.starts_with("hc_head_") => mix.into(),
+            Some(image_bias) if image_bias.ends_with(".bias_vl") => return None,
+            Some(rest) => format!("mtp.layers.0.{rest}"),
+            None => return SHARED.matches(unwrapped(&tensor.name)).then_some(tensor),
+        };
+        Some(Stored { name, ..tensor })
+    };
+    has_block.then(|| stored.into_iter().filter_map(renamed).collect())
 }
 
 /// The published list goes on for the multi-token block.

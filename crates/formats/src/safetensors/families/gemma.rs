@@ -10,7 +10,7 @@ use crate::safetensors::config::{Config, USE_ANOTHER, check_head_size};
 use crate::safetensors::names::Transform::Same;
 use crate::safetensors::names::{TensorName, rename};
 use crate::safetensors::rope;
-use crate::{Error, Settings};
+use crate::{Error, KeyPatterns, Settings};
 
 /// Every sixth layer is global, unless the settings differ.
 const PERIOD: usize = 6;
@@ -56,6 +56,28 @@ pub(super) const GEMMA4: Family = Family {
 /// Gemma 4's text model, without per-layer embeddings.
 pub(super) const GEMMA4_UNIFIED: Family =
     Family { model_types: &["gemma4_unified", "gemma4_unified_text"], defaults: || gemma4_defaults(1024, 0), ..GEMMA4 };
+
+/// Gemma 4's drafter. Its logits come from its whole output matrix, as in llama.cpp, and not only from the rows that its
+/// centroids would choose.
+pub(super) const GEMMA4_ASSISTANT: Family = Family {
+    model_types: &["gemma4_assistant", "gemma4_unified_assistant"],
+    architecture: "gemma4-assistant",
+    defaults: || gemma4_defaults(512, 0),
+    counts: &[("embedding_length_out", &["backbone_hidden_size"])],
+    settings: |config, settings| {
+        config.fields.read.note("use_ordered_embeddings");
+        for key in ["attention.shared_kv_layers", "nextn_predict_layers"] {
+            config.set(settings, key, config.layers as u32);
+        }
+        gemma4(config, settings)
+    },
+    names: &[NORMS, GEMMA4_NAMES, ASSISTANT_NAMES],
+    unused: KeyPatterns("masked_embedding.*"),
+    ..GEMMA4
+};
+
+const ASSISTANT_NAMES: &[TensorName] =
+    &[rename("pre_projection", "nextn.pre_projection", Same), rename("post_projection", "nextn.post_projection", Same)];
 
 const NORMS: &[TensorName] = &[
     rename("post_attention_layernorm", "post_attention_norm", Same),

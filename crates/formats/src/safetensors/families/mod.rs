@@ -28,13 +28,16 @@ use serde_json::{Value as Json, json};
 
 use super::config::{Config, USE_ANOTHER};
 use super::fields::Fields;
-use super::header::Entry;
+use super::header::{Entry, Stored};
 use super::names::TensorName;
 use crate::disk::Shard;
 use crate::{Error, KeyPatterns, Settings, Tensor};
 
 /// Joins the stored tensors that are one in GGUF, and takes out those that are settings there.
 type Gather = fn(&Config, &[Shard], &mut Vec<Entry>, &mut Settings) -> Result<(), Error>;
+
+/// Keeps and renames the stored tensors that go into a multi-token block's own file, if there is such a block.
+type ChooseBlock = fn(Vec<Stored>) -> Option<Vec<Stored>>;
 
 pub(super) struct Family {
     /// The values of `model_type`. A multimodal model's comes before its text model's.
@@ -61,6 +64,8 @@ pub(super) struct Family {
     /// Stored tensors that the view leaves out.
     pub unused: KeyPatterns,
     pub gather: Gather,
+    /// Set where GGUF has the multi-token block only in a file of its own.
+    pub block_apart: Option<ChooseBlock>,
     /// Whether GGUF interleaves the halves of each head's query and key rows.
     pub interleaves_heads: bool,
     /// Whether the model adds one to its norms' weights, which GGUF has done already.
@@ -91,6 +96,7 @@ const LLAMA: Family = Family {
     rope_fields: &[],
     unused: KeyPatterns::NONE,
     gather: |_, _, _, _| Ok(()),
+    block_apart: None,
     interleaves_heads: true,
     offsets_norms: false,
     partial_rope: false,
@@ -116,7 +122,7 @@ const QWEN3: Family = Family {
 };
 
 /// For a model from GGUF, the first family with its architecture counts.
-pub(super) static FAMILIES: [Family; 29] = [
+pub(super) static FAMILIES: [Family; 30] = [
     LLAMA,
     Family { model_types: &["mistral"], defaults: || json!({"sliding_window": 4096}), settings: mistral, ..LLAMA },
     QWEN2,
@@ -148,6 +154,7 @@ pub(super) static FAMILIES: [Family; 29] = [
     gemma::GEMMA3,
     gemma::GEMMA4,
     gemma::GEMMA4_UNIFIED,
+    gemma::GEMMA4_ASSISTANT,
     gpt_oss::GPT_OSS,
     internlm2::INTERNLM2,
     qwen4::FLASH_NEXT,

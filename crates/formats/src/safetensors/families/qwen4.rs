@@ -10,7 +10,7 @@ use crate::safetensors::header::Entry;
 use crate::safetensors::names::Transform::{IndexKeys, IndexQueries, Kernel, Same};
 use crate::safetensors::names::{TensorName, rename};
 use crate::source::Source;
-use crate::{Array, Error, KeyPatterns, Settings, Value};
+use crate::{Array, Error, Settings, Value};
 
 /// What the names of the n-gram table's tensors have in them.
 const NGRAM: &str = ".ple.ple_embedding.";
@@ -38,8 +38,11 @@ pub(super) const FLASH_NEXT: Family = Family {
     rewrite: rename_indexed_layers,
     settings,
     names: &[NAMES, qwen35::NAMES],
-    unused: KeyPatterns("mtp.*"),
-    gather: gather_ngram_table,
+    gather: |config, shards, entries, settings| {
+        let halves = ["mtp.fc_embedding.weight", "mtp.fc_hidden.weight"];
+        Entry::join_columns(entries, halves, "mtp.fc.weight", &config.fields.path)?;
+        gather_ngram_table(config, shards, entries, settings)
+    },
     ..qwen35::MOE
 };
 pub(super) const MOE: Family =
@@ -60,6 +63,9 @@ const NAMES: &[TensorName] = &[
     rename("hyper_connection_mixer.hc_norm", "output_hc_norm", Same),
     rename("hyper_connection_mixer.input_mix_weight_down", "output_hc_down", Same),
     rename("hyper_connection_mixer.input_mix_weight_up", "output_hc_up", Same),
+    rename("mtp.hyper_connection_mixer.hc_norm", "nextn.hc_head_norm", Same),
+    rename("mtp.hyper_connection_mixer.input_mix_weight_down", "nextn.hc_head_down", Same),
+    rename("mtp.hyper_connection_mixer.input_mix_weight_up", "nextn.hc_head_up", Same),
     rename("self_attn.indexer.index_qk_proj", "indexer.q_proj", IndexQueries),
     rename("self_attn.indexer.index_qk_proj", "indexer.k_proj", IndexKeys),
     rename("self_attn.indexer.q_layernorm", "indexer.q_norm", Same),
