@@ -5,8 +5,8 @@
 //! only if most of the last steps have missed enough. Layers with pageable experts are shared in any step.
 //!
 //! The rates that were measured at load are a first guess of the CPU's costs. Each layer that it computes corrects them.
-//! Where it is a close call, a step now and then goes the other way, and its time beside its neighbours' corrects the
-//! cost of the hand-over.
+//! Where it is a close call, a step now and then goes the other way, and its time beside that of neighbours of its size
+//! corrects the cost of the hand-over.
 
 use std::collections::VecDeque;
 
@@ -66,8 +66,19 @@ struct CpuSeconds {
     further_token: f64,
 }
 
+/// A step, for comparison with the next.
+#[derive(Clone, Copy, Debug)]
+struct LastStep {
+    tokens: usize,
+    was_sharing: bool,
+    /// A layer's seconds beyond those of its misses.
+    rest: f64,
+}
+
 #[derive(Clone, Debug)]
 pub struct MissSplit {
+    /// It stands for all layers.
+    layer: ExpertLayer,
     /// The seconds of a byte over PCIe: alone, and while the CPU reads too.
     pcie_alone: f64,
     pcie_beside_cpu: f64,
@@ -77,7 +88,8 @@ pub struct MissSplit {
     pageable_share: f64,
     first_guess: CpuSeconds,
     cpu: CpuSeconds,
-    /// The share of chosen experts that have missed lately.
+    /// The last steps' misses, as a share of their [`chosen_experts`]. Neighbouring tokens share many experts, and mostly
+    /// those that hit, so this share changes little with a step's size.
     miss_rate: f64,
     recent_miss_rates: VecDeque<f64>,
     /// The most that one comparison of two steps may say of `fixed_seconds`, and the gain below which it is a close call.
@@ -85,8 +97,7 @@ pub struct MissSplit {
     steps: usize,
     /// Whether the CPU has a share in the step under way.
     is_sharing: bool,
-    /// The last step, if it had one token: whether it was shared, and a layer's seconds beyond those of its misses.
-    last_step: Option<(bool, f64)>,
+    last_step: Option<LastStep>,
 }
 
 impl MissSplit {
@@ -102,6 +113,7 @@ impl MissSplit {
         // The GPU computes the layer's hits during the hand-over.
         let hits = HIT_OPS * rates.op_seconds + seconds((layer.used * layer.bytes) as f64, rates.vram);
         rates.cpu.map(|_| Self {
+            layer: layer.clone(),
             pcie_alone: link.recip(),
             pcie_beside_cpu: pcie.recip(),
             fixed_seconds: (rates.handover_seconds - hits).max(0.0) + SHARING_OPS * rates.op_seconds,
@@ -152,13 +164,14 @@ impl MissSplit {
     }
 
     /// Begins a step. Returns the CPU's costs, if it is to take a share.
-    pub fn cpu_costs(&mut self, layer: &ExpertLayer, tokens: usize) -> Option<CpuCosts> {
-        let bytes = layer.bytes as f64;
+    pub fn cpu_costs(&mut self, tokens: usize) -> Option<CpuCosts> {
+        let bytes = self.layer.bytes as f64;
         let miss_rate = if tokens == 1 { self.lasting_miss_rate() } else { self.miss_rate };
-        let missed_bytes = miss_rate * chosen_experts(layer, tokens) * bytes;
+        let missed_bytes = miss_rate * chosen_experts(&self.layer, tokens) * bytes;
         let gain = self.alone(missed_bytes).seconds - self.shared(missed_bytes).seconds;
         self.steps += 1;
-        let is_trial = tokens == 1 && gain.abs() < self.close_call && self.steps.is_multiple_of(TRIAL_PERIOD);
+        let is_comparable = self.last_step.is_some_and(|last| last.tokens == tokens);
+        let is_trial = is_comparable && gain.abs() < self.close_call && self.steps.is_multiple_of(TRIAL_PERIOD);
         self.is_sharing = (gain > 0.0) != is_trial;
         if !self.is_sharing {
             let toward = |now: f64, first: f64| now + (first - now) * FORGETTING;
@@ -180,19 +193,19 @@ impl MissSplit {
 
     /// Ends a step.
     pub fn observe_step(&mut self, StepTime { tokens, layers, uses, seconds }: StepTime) {
+        let missed_bytes = uses.ram / layers as f64;
         if uses.vram + uses.ram > 0.0 {
-            let miss_rate = uses.ram / (uses.vram + uses.ram);
+            let miss_rate = missed_bytes / (chosen_experts(&self.layer, tokens) * self.layer.bytes as f64);
             self.miss_rate += (miss_rate - self.miss_rate) * STEP_WEIGHT;
             self.recent_miss_rates.truncate(RECENT_STEPS - 1);
             self.recent_miss_rates.push_front(miss_rate);
         }
-        let missed_bytes = uses.ram / layers as f64;
         let misses = if self.is_sharing { self.shared(missed_bytes) } else { self.alone(missed_bytes) };
         let rest = seconds / layers as f64 - misses.seconds;
-        let before = std::mem::replace(&mut self.last_step, (tokens == 1).then_some((self.is_sharing, rest)));
+        let before = self.last_step.replace(LastStep { tokens, was_sharing: self.is_sharing, rest });
         // The rest of two neighbouring steps is the same work, so any difference is an error in what sharing costs.
-        if let Some((_, other)) = before.filter(|&(was_sharing, _)| tokens == 1 && was_sharing != self.is_sharing) {
-            let error = if self.is_sharing { rest - other } else { other - rest };
+        if let Some(other) = before.filter(|other| other.tokens == tokens && other.was_sharing != self.is_sharing) {
+            let error = if self.is_sharing { rest - other.rest } else { other.rest - rest };
             let correction = error.clamp(-self.close_call, self.close_call) * TRIAL_WEIGHT;
             self.fixed_seconds = (self.fixed_seconds + correction).max(0.0);
         }
@@ -244,10 +257,6 @@ mod tests {
         ExpertLayer { routing, input, output, experts: 0..256, used: 8, matrices, bytes: BYTES, class: 0 }
     }
 
-    fn costs(split: &mut MissSplit, tokens: usize) -> Option<CpuCosts> {
-        split.cpu_costs(&layer(), tokens)
-    }
-
     /// A step of one token through one layer, which misses so many of its 8 experts.
     fn step(misses: f64, seconds: f64) -> StepTime {
         let uses =
@@ -257,12 +266,14 @@ mod tests {
 
     #[test]
     fn steps_settle_a_close_call_either_way() {
-        for (shared_seconds, pays) in [(150e-6, true), (170e-6, false)] {
+        for (tokens, shared_seconds, pays) in
+            [(1, 150e-6, true), (1, 170e-6, false), (3, 150e-6, true), (3, 170e-6, false)]
+        {
             let mut split = split();
             let mut shared_lately = 0;
             for count in 0..1000 {
-                let is_shared = costs(&mut split, 1).is_some();
-                split.observe_step(step(1.6, if is_shared { shared_seconds } else { 160e-6 }));
+                let is_shared = split.cpu_costs(tokens).is_some();
+                split.observe_step(StepTime { tokens, ..step(1.6, if is_shared { shared_seconds } else { 160e-6 }) });
                 shared_lately += usize::from(is_shared && count >= 900);
             }
             assert!(if pays { shared_lately > 90 } else { shared_lately < 10 }, "{shared_lately}");
@@ -272,15 +283,23 @@ mod tests {
     #[test]
     fn the_cpu_joins_only_steps_that_miss_enough() {
         let mut split = split();
-        assert_eq!(costs(&mut split, 1).unwrap().read, CpuCosts::relative(0.5));
+        assert_eq!(split.cpu_costs(1).unwrap().read, CpuCosts::relative(0.5));
         (0..40).for_each(|_| split.observe_step(step(0.8, 0.0)));
-        assert!(costs(&mut split, 1).is_none() && costs(&mut split, 4).is_some());
+        assert!(split.cpu_costs(1).is_none() && split.cpu_costs(4).is_some());
 
         // A burst is fetched, and misses that go on are shared.
         (0..8).for_each(|_| split.observe_step(step(5.0, 0.0)));
-        assert!(costs(&mut split, 1).is_none());
+        assert!(split.cpu_costs(1).is_none());
         (0..20).for_each(|_| split.observe_step(step(5.0, 0.0)));
-        assert!(costs(&mut split, 1).is_some());
+        assert!(split.cpu_costs(1).is_some());
+    }
+
+    #[test]
+    fn tokens_that_share_their_hits_are_not_expected_to_miss_more() {
+        let mut split = split();
+        // Four tokens with 8 experts among them, of which one misses.
+        (0..60).for_each(|_| split.observe_step(StepTime { tokens: 4, ..step(1.0, 0.0) }));
+        assert!(split.cpu_costs(4).is_none() && split.cpu_costs(16).is_some());
     }
 
     #[test]
@@ -292,12 +311,12 @@ mod tests {
             let seconds = 15e-6 + experts as f64 * 40e-6 + (slots - experts) as f64 * 10e-6;
             split.observe_cpu(CpuWork { bytes: BYTES, experts, slots, seconds });
         }
-        let learned = costs(&mut split, 1).unwrap();
+        let learned = split.cpu_costs(1).unwrap();
         assert!(learned.read.abs_diff(CpuCosts::relative(1.0)) < 20, "{learned:?}");
         assert!(learned.further_token.abs_diff(CpuCosts::relative(0.25)) < 15, "{learned:?}");
 
         (0..600).for_each(|_| split.observe_cpu(CpuWork { bytes: BYTES, experts: 2, slots: 2, seconds: 3e-3 }));
-        assert!(costs(&mut split, 2).is_none());
-        assert!((0..1000).any(|_| costs(&mut split, 2).is_some()));
+        assert!(split.cpu_costs(2).is_none());
+        assert!((0..1000).any(|_| split.cpu_costs(2).is_some()));
     }
 }

@@ -279,8 +279,7 @@ impl WeightManager {
         self.experts.decay_scores(batch.longest_run());
         match self.prefill.as_ref().filter(|_| is_large).unwrap_or(&self.decode).placement.misses {
             Misses::Fetch | Misses::Split => {
-                let layer = &self.experts.layers()[0];
-                let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(layer, tokens));
+                let cpu_costs = self.miss_split.as_mut().and_then(|split| split.cpu_costs(tokens));
                 // Where the CPU may take even a layer's only miss, too few are fetched to keep the cache fresh.
                 if cpu_costs.is_some_and(|costs| costs.spared == 0) || !self.decode.placement.pageable.slabs.is_empty()
                 {
