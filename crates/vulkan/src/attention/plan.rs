@@ -11,7 +11,9 @@ use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Host, JournalEntry, KvRoute, Limits, OffloadedKv, Page, Place, Run};
 
 use super::{HostPage, ItemKernel, ItemKernels, StateTables};
-use crate::compile::batch::{BatchShape, BatchTables, LEAST_ROUND, bucket, item_room, page_room, result_slots};
+use crate::compile::batch::{
+    BatchShape, BatchTables, ITEM_PADDING, LEAST_ROUND, bucket, item_room, page_room, result_slots,
+};
 use crate::driver::Slabs;
 
 /// An item of a split step takes up to this many segments, while that leaves so many workgroups in a round.
@@ -35,7 +37,7 @@ pub struct AttentionShape {
 }
 
 /// What recorded commands need to know of one chunk of KV.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ChunkShape {
     /// If the step is split: from the segment of each token's first slot, to the end of the round.
     pub segments: Range<usize>,
@@ -182,8 +184,12 @@ impl AttentionPlanner {
         let pages = work_split.first_pages[runs.len()].next_power_of_two().max(256).min(page_room(limits));
         let over_pcie = if any_offloaded && (in_place || is_staged.is_none()) { offloaded_pages } else { 0 };
         let sixteenths_over_pcie = (16 * over_pcie).div_ceil(work_split.first_pages[runs.len()]);
-        let full =
-            AttentionShape { kernel, split: round.map(|_| work_split.span), chunks: shapes, sixteenths_over_pcie };
+        let full = if graph.full_attentions().next().is_some() {
+            AttentionShape { kernel, split: round.map(|_| work_split.span), chunks: shapes, sixteenths_over_pcie }
+        } else {
+            // What no layer reads must not tell two recordings apart.
+            AttentionShape { chunks: vec![ChunkShape::default()], ..AttentionShape::default() }
+        };
         let (sparse, host_pages) = self.write_sparse(graph, runs, slabs, out);
         let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items);
         let out = &mut out[self.tables.state..self.tables.bytes];
@@ -296,7 +302,11 @@ impl AttentionPlanner {
             }
             // After the first round, a token's first slot holds all that has been folded.
             let round = first.saturating_sub(1)..first + period;
-            let items = items.add(work_split.split_items(segments.clone()).into_iter(), [0; 4]);
+            let mut own = work_split.split_items(segments.clone());
+            if chunks.len() == 1 {
+                own.resize(own.len().next_multiple_of(ITEM_PADDING), [0; 4]);
+            }
+            let items = items.add(own.into_iter(), [0; 4]);
             if !is_last && segments.end < round.end {
                 return (shape_with(round, items, None), Vec::new());
             }

@@ -3,7 +3,7 @@
 use outcore_ops::layout::{PAGE, SEGMENT};
 use outcore_ops::{Graph, Limits, Place, Run};
 
-use crate::attention::{AttentionPlan, AttentionShape, SparseShape, StateTables};
+use crate::attention::{AttentionPlan, AttentionShape, SMALL_STEP, SparseShape, StateTables};
 
 /// In a split step, the workgroups' results are folded whenever there are this many. Each token still has room for a
 /// round of `LEAST_ROUND` segments.
@@ -11,11 +11,17 @@ const ROUND_SLOTS: usize = 2048;
 pub const LEAST_ROUND: usize = 16;
 /// A split step may have this many work items for each segment, however few its sequences are.
 const SPLIT_ITEMS: usize = 16;
+/// The items of a split step with one chunk are padded to a multiple of this. Each count has its own recording for each
+/// length of draft, and an empty item costs next to nothing.
+pub const ITEM_PADDING: usize = 16;
 
 /// Room for attention's results: one for each token, or when KV is split, for each token and segment of a round.
 pub fn result_slots(limits: Limits) -> usize {
-    let decoding = limits.context.div_ceil(SEGMENT) * limits.runs();
-    limits.tokens.max(decoding.min(ROUND_SLOTS.max(LEAST_ROUND * limits.runs())))
+    let segments = limits.context.div_ceil(SEGMENT);
+    let decoding = (segments * limits.runs()).min(ROUND_SLOTS.max(LEAST_ROUND * limits.runs()));
+    // A step with drafts that could not be split would go through all of its KV on a few workgroups.
+    let verifying = segments.min(LEAST_ROUND) * limits.outputs.min(SMALL_STEP);
+    limits.tokens.max(decoding).max(verifying)
 }
 
 /// The most work items in a step.
@@ -82,7 +88,7 @@ impl BatchTables {
             tokens: after(limits.tokens * graph.rotation_width() * 4),
             output_tokens: after(limits.tokens * 16),
             items: after(limits.outputs * 4),
-            pages: after(padded(item_room(limits)) * 16),
+            pages: after((padded(item_room(limits)) + ITEM_PADDING) * 16),
             staged: after(page_room(limits) * 8),
             starts: after(has_staging * page_room(limits) * 8),
             cpu_rows: after(has_staging * (segments.max(limits.runs()) + 1) * 4),
