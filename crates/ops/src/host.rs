@@ -14,7 +14,7 @@ pub struct ExpertTable {
     /// Each expert's copy in RAM, if it has one.
     pub host_copies: Vec<Option<Place>>,
     /// Each expert's recent uses. A missed expert takes a victim's slot only if it has the higher score, when both count
-    /// the step's own uses too.
+    /// the step's own uses too, or if kernels would otherwise read it more than once.
     pub scores: Vec<f32>,
     /// For each layer, the slots of VRAM that it may fill in the next step, in order.
     pub victims: Vec<Vec<Victim>>,

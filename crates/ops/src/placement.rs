@@ -247,7 +247,7 @@ impl Placement {
         let kept = self.cpu_keeps.get(tokens).copied().unwrap_or(1.0);
         let is_for_cpu = |run: &RowRun| run.path == Path::Cpu && tokens <= limits.cpu_tokens;
         let is_staged = |run: &RowRun| self.pageable.holds(run.place) && !is_for_cpu(run);
-        if kept >= 1.0 && !self.matrices.iter().flatten().any(is_staged) {
+        if !self.matrices.iter().flatten().any(|run| is_staged(run) || run.path == Path::Cpu && kept < 1.0) {
             return Cow::Borrowed(self);
         }
         let mut placement = self.clone();

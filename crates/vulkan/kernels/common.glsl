@@ -64,6 +64,7 @@ layout(constant_id = 42) const uint ACTIVATION = 0;     // see math.glsl
 layout(constant_id = 43) const uint SOURCE_WIDTH = 0;   // of a row op's first source, where it is not WIDTH
 layout(constant_id = 44) const uint INVERSE_WIDTH = 0;  // a float's bits
 layout(constant_id = 45) const bool SAME_LAYOUT = false;  // a lane has the same elements of a result and a left operand
+layout(constant_id = 46) const uint PARTIALS = 0;       // the sums that make each input of a GLU, if it is split
 layout(constant_id = 100) const uint STREAMS = 1;       // of hyper-connections
 layout(constant_id = 101) const uint NORM_GROUPS = 1;   // see row_op.glsl
 layout(constant_id = 102) const uint NORM_WEIGHTS = 4;

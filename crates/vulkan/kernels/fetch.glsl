@@ -21,6 +21,10 @@ shared uint usable, claimed;  // a bit for each victim
 uint uses(uint expert) { return CHOOSE ? uint(ranks[expert] < USED) : ranks[expert]; }
 float priority(uint expert) { return uintBitsToFloat(entry_details[expert].x) + float(uses(expert)); }
 
+// A priority's bits, which have its order. With REREADS, a miss that several slots share goes before all others, and
+// takes any victim's slot: it would cross PCIe at least once more, and the victim will at most once more.
+uint urgency(uint expert) { return floatBitsToUint(priority(expert)) | (REREADS && uses(expert) > 1 ? 1u << 31 : 0u); }
+
 // The index of a mask's set bit that has `count` below it, or -1.
 int nth_bit(uint mask, uint count) {
     if (count >= bitCount(mask)) return -1;
@@ -67,7 +71,7 @@ void find_usable_victims() {
 void claim(uint expert, uint victim) {
     uvec4 places = own_victims[2 * victim];
     uvec2 loser = own_victims[2 * victim + 1].xy;
-    if (priority(expert) <= uintBitsToFloat(loser.y)) return;
+    if (urgency(expert) <= loser.y) return;
     sources[victim] = entry_addresses[expert];
     entry_addresses[expert] = places.xy;
     ATOMIC(atomicOr, claimed, 1u << victim);
@@ -81,10 +85,10 @@ void claim(uint expert, uint victim) {
 // Its last word is how many misses are spared.
 void decide(uint miss, uvec4 cpu) {
     uint expert = miss & ~PAGEABLE, rank = 0, cpu_cost = cpu.x;
-    float own = priority(expert);
+    uint own = urgency(expert);
     for (uint i = 0; i < miss_count; i++) {
         uint other = missed[i] & ~PAGEABLE;
-        if (missed[i] < PAGEABLE && (priority(other) > own || priority(other) == own && other < expert)) rank++;
+        if (missed[i] < PAGEABLE && (urgency(other) > own || urgency(other) == own && other < expert)) rank++;
         else cpu_cost += cpu.y + cpu.z * (uses(other) - 1);
     }
     bool is_for_cpu = SHARE && (miss >= PAGEABLE || rank >= cpu.w && cpu_cost < (rank + 1) * PCIE_COST);

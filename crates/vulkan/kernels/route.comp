@@ -12,6 +12,7 @@
 const bool CHOOSE = (FLAGS & 1) != 0, LOCATE = (FLAGS & 2) != 0, FETCH = (FLAGS & 4) != 0, LOG = (FLAGS & 8) != 0;
 const bool BIASED = (FLAGS & 16) != 0, SHARE = (FLAGS & 32) != 0, READS_TABLE = LOCATE || SHARE;
 const bool SELECTION_BIASED = (FLAGS & 64) != 0, NORMALIZED = (FLAGS & 128) != 0, SUMS_TWO = (FLAGS & 256) != 0;
+const bool REREADS = (FLAGS & 512) != 0;  // each slot will read its expert for itself
 const bool GIVEN = CHOOSE && SOURCE_WIDTH > 0;
 
 ARGUMENTS(

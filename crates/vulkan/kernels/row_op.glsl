@@ -90,6 +90,13 @@ vec4 spread(uint row, uint four) {
     return settle(x);
 }
 
+// A thin matrix's result, as sum_groups.comp makes it.
+vec4 summed(Address partials, uint row, uint four) {
+    precise vec4 total = vec4(0.0);
+    EACH(group, PARTIALS) total += Vec4s(partials).at[(row * PARTIALS + group) * FOURS + four];
+    return settle(total);
+}
+
 vec4 source(uint row, uint four) {
     if (SOURCE == ROTATE) return rotated(row, four);
     if (SOURCE == REPEAT) return Vec4s(AT(first)).at[row * (FOURS / STREAMS) + four % (FOURS / STREAMS)];
@@ -106,13 +113,17 @@ vec4 source(uint row, uint four) {
         }
     } else if (SOURCE == SLICE) {
         x = first.at[row * (SOURCE_WIDTH / 4) + row_op.detail + four];
+    } else if (PARTIALS > 0) {
+        x = summed(AT(first), row, four);
     } else if (SOURCE == GLU && SOURCE_WIDTH != WIDTH) {
         x = vec4(Floats(AT(first)).at[row * SOURCE_WIDTH + (SOURCE_WIDTH == 1 ? 0 : four * SOURCE_WIDTH / FOURS)]);
     } else {
         x = first.at[(SOURCE == SELECT_ROWS ? Words(AT(second)).at[row] : row) * FOURS + four];
     }
     if (SOURCE == GLU) {
-        vec4 up = Vec4s(AT(second)).at[row * FOURS + four];
+        vec4 up = x;
+        if (PARTIALS == 0) up = Vec4s(AT(second)).at[row * FOURS + four];
+        else if (row_op.second != row_op.first) up = summed(AT(second), row, four);
         if (ACTIVATION == LIMITED_SILU) {
             float limit = uintBitsToFloat(row_op.detail);
             EACH(i, 4) x[i] = x[i] > limit ? limit : x[i];

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0x1831ce96659d5bf6;
+pub const SOURCE_HASH: u64 = 0x8e1f05a133591a12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -449,6 +449,7 @@ pub enum Setting {
     SourceWidth = 43,
     InverseWidth = 44,
     SameLayout = 45,
+    Partials = 46,
     Streams = 100,
     NormGroups = 101,
     NormWeights = 102,

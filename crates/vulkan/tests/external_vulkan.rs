@@ -1,5 +1,7 @@
 //! Every kernel against the scalar code, on every usable Vulkan device.
 
+mod cold_cache;
+
 use std::sync::OnceLock;
 
 use outcore_cpu::{Cpu, Isa};
@@ -7,6 +9,8 @@ use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, RecurrentForm, Step};
 use outcore_ops::{Activation, Decay, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, Workaround, devices};
+
+use self::cold_cache::{ColdCache, Routed};
 
 const PORTABLE: Features = Features { float_matrices: false, ..Features::ALL };
 const NO_MATRICES: Features = Features { integer_matrices: false, ..PORTABLE };
@@ -169,6 +173,25 @@ fn thin_matrices_have_the_same_bits_when_their_groups_are_shared_out() {
 fn experts_alone_and_in_tiles() {
     let probe = Probe { width: 256, experts: Some((5, 3)), ..probe(&[BlockType::Q4_K, BlockType::F16]) };
     check_portable(&probe, &chunks(&[90, 11, 2, 1]), &[PORTABLE, Features::NONE]);
+}
+
+/// A miss that is fetched crosses PCIe once, and any other once for each slot that has chosen it.
+#[test]
+fn a_missed_expert_crosses_pcie_once_for_all_its_tokens() {
+    let probe = Probe { width: 64, head_size: 16, experts: Some((64, 4)), ..probe(&[BlockType::Q8_0; 2]) };
+    let steps = [vec![(0, 8)], vec![(0, 4), (1, 4), (2, 4)]];
+    let expected = scalar(&probe, &steps);
+    for gpu in gpus(PORTABLE) {
+        let cold = ColdCache { gpu, steps: Default::default() };
+        assert_same(&probe.run(&cold, Tier::Vram, &steps).unwrap(), &expected, "with every expert missed");
+        for Routed { mut chosen, mut fetched } in std::mem::take(&mut *cold.steps.lock().unwrap()) {
+            chosen.sort_unstable();
+            fetched.sort_unstable();
+            let shared: Vec<usize> = chosen.chunk_by(usize::eq).filter_map(|slots| slots.get(1).copied()).collect();
+            assert!(!shared.is_empty());
+            assert_eq!(fetched, shared);
+        }
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use outcore_ops::layout::GROUP;
-use outcore_ops::{Graph, MatrixId, Norm, NormForm, Op, Recurrence, StreamOp, Value};
+use outcore_ops::{Activation, Graph, MatrixId, Norm, NormForm, Op, Recurrence, StreamOp, Value};
 
 use super::Form;
 use crate::Features;
@@ -17,6 +17,12 @@ pub enum Source {
     Op(Op),
     /// Finishes the attention whose result is the row op's.
     Fold,
+    /// An [`Op::Glu`] of two thin matrices, in a step that has left their results as [`Form::Partials`].
+    GluOfPartials {
+        gate: Value,
+        up: Value,
+        activation: Activation,
+    },
 }
 
 /// A *row op* goes once over each row: a source, then perhaps a residual sum, then perhaps a norm.
@@ -50,6 +56,7 @@ impl RowOp {
             Source::Load(input) => vec![input],
             Source::Op(op) => op.inputs(),
             Source::Fold => vec![self.result],
+            Source::GluOfPartials { gate, up, .. } => vec![gate, up],
         };
         read.into_iter().chain(self.add.map(|add| add.base)).collect()
     }

@@ -294,6 +294,11 @@ fn lives(
             lives.entry((value.0, form)).or_insert(Lifetime { first, last: time }).last = time;
         }
     }
+    // A thin matrix's groups may be summed beside the next row op.
+    let thin: Vec<usize> = lives.keys().filter(|(_, form)| *form == Form::Partials).map(|&(value, _)| value).collect();
+    for buffer in thin.into_iter().flat_map(|value| [(value, Form::Partials), (value, Form::Floats)]) {
+        lives.entry(buffer).and_modify(|life| life.last = life.last.max(life.first + 1));
+    }
     let Value(logits) = graph.logits();
     lives.entry((logits, Form::Floats)).or_insert(Lifetime { first: written[logits], last: 0 }).last = fused_ops.len();
     lives

@@ -79,6 +79,7 @@ impl Step<'_> {
             _ => layer.experts.len().next_multiple_of(32).min(256),
         };
         let ranks_logits = rule.ranks_logits(selection_bias.is_some()) && given.is_none();
+        let goes_alone = self.routed_tile(self.count(result), layer.experts.len()).is_none();
         let flags = [
             choose,
             locate,
@@ -89,6 +90,7 @@ impl Step<'_> {
             selection_bias.is_some(),
             rule.normalized,
             rule.groups.is_some_and(|groups| groups.sums_two),
+            (fetch || share) && tokens > 1 && goes_alone,
         ];
         let kernel = self.kernel(Shader::Route, threads.min(self.hardware.max_threads)).with([
             (Setting::Width, layer.experts.len()),

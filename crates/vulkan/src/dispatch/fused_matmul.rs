@@ -2,10 +2,10 @@
 //! share.
 
 use outcore_ops::layout::STRIP;
-use outcore_ops::{Move, Path, RowRun, Value};
+use outcore_ops::{Move, Op, Path, RowRun, Value};
 
 use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, HostAction, Setting, Shader, Step, Work};
-use crate::compile::{Form, FusedMatMul, Target};
+use crate::compile::{Form, FusedMatMul, RowOp, Source, Target};
 
 /// The arguments of `import.comp`, which copies rows with strides, such as the CPU's results. Sizes count floats.
 pub(super) struct Import {
@@ -27,7 +27,7 @@ impl Step<'_> {
         let has_staged_rows = runs().any(RowRun::is_staged);
         let inline = row_op.filter(|row_op| !cpu_takes_share && !has_staged_rows && self.can_inline(matmul, row_op));
         if let (Some(row_op), None) = (row_op, inline) {
-            dispatch_groups.push(self.row_op(row_op));
+            self.before_matmul(row_op, dispatch_groups);
         }
         let layer = routing.map(|routing| self.layer(routing).1);
         let first = layer.map_or(targets[0].id, |layer| layer.matrices[0].0);
@@ -47,7 +47,7 @@ impl Step<'_> {
         dispatch_groups.push(self.matmul(matmul, inline));
         dispatch_groups.host_action(load.filter(|_| is_last).map(HostAction::ReleaseLoad));
         targets.iter().for_each(|&target| self.staged_rows(input, target, dispatch_groups));
-        self.sum_groups(matmul).into_iter().for_each(|group| dispatch_groups.push(group));
+        self.sum_groups(matmul, dispatch_groups);
         if cpu_takes_share {
             dispatch_groups.host_action(Some(HostAction::CpuRows {
                 input,
@@ -58,6 +58,20 @@ impl Step<'_> {
         if let Some(routing) = routing.filter(|&routing| is_last && self.misses_of(self.layer(routing).0).uses_cpu()) {
             self.import_experts(routing, dispatch_groups);
         }
+    }
+
+    /// A row op that the matmul does not repeat. A GLU of thin matrices adds up their groups itself, and so need not wait
+    /// for the dispatch group that does that for other readers.
+    fn before_matmul(&self, mut row_op: RowOp, dispatch_groups: &mut DispatchGroups) {
+        if let Source::Op(Op::Glu { gate, up, activation }) = row_op.source
+            && [gate, up].iter().all(|value| dispatch_groups.being_summed.contains(value))
+            && self.graph.shape(gate) == self.graph.shape(up)
+            && row_op.add.is_none()
+        {
+            row_op.source = Source::GluOfPartials { gate, up, activation };
+            dispatch_groups.joins = true;
+        }
+        dispatch_groups.push(self.row_op(row_op));
     }
 
     /// The runs of a matrix that come from pageable RAM. They share one buffer, so each has a dispatch group to itself.

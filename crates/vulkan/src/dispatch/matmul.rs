@@ -6,7 +6,7 @@ use outcore_ops::layout::{BLOCK, GROUP, STRIP};
 use outcore_ops::{Matrix, MatrixId, Misses, Path, Place, RowRun, Value};
 
 use super::matmul_kernels::Tiled;
-use super::{Arguments, Dispatch, DispatchGroup, Kernel, Setting, Shader, Step, Work};
+use super::{Arguments, Dispatch, DispatchGroup, DispatchGroups, Kernel, Setting, Shader, Step, Work};
 use crate::attention::SMALL_STEP;
 use crate::compile::{EXPANDING_ROWS, Form, FusedMatMul, RowOp, Target, is_thin, tile_room};
 
@@ -76,7 +76,7 @@ impl Step<'_> {
         Some(self.buffer(result, Form::Weights)).filter(|&address| address != 0 && is_worthwhile)
     }
 
-    fn crosses_pcie(&self, matrix: MatrixId) -> bool {
+    pub(super) fn crosses_pcie(&self, matrix: MatrixId) -> bool {
         self.placement.matrices[matrix.0].iter().any(|run| (self.is_over_pcie)(run.place))
     }
 
@@ -93,8 +93,8 @@ impl Step<'_> {
         Some(matrix.columns.div_ceil(GROUP).div_ceil(settings[&Setting::Threads] as usize / group_threads))
     }
 
-    /// The dispatch group that finishes a matmul's split matrices, if there are any.
-    pub(super) fn sum_groups(&self, matmul: &FusedMatMul) -> Option<DispatchGroup> {
+    /// Adds the dispatch group that finishes a matmul's split matrices, if there are any.
+    pub(super) fn sum_groups(&self, matmul: &FusedMatMul, dispatch_groups: &mut DispatchGroups) {
         let dispatch = |&Target { id, result }: &Target| {
             let Matrix { rows, columns, .. } = self.graph.matrices[id.0];
             let buffers = [Form::Partials, Form::Floats].map(|form| self.buffer(result, form));
@@ -105,13 +105,12 @@ impl Step<'_> {
                 work: Work::NONE,
             }
         };
-        let split = matmul.targets.iter().filter(|&&target| self.split_rounds(target).is_some());
-        let dispatches: Vec<Dispatch> = split.map(dispatch).collect();
-        (!dispatches.is_empty()).then(|| DispatchGroup {
-            name: "sum groups".into(),
-            dispatches,
-            host_actions: Vec::new(),
-        })
+        let split = || matmul.targets.iter().filter(|&&target| self.split_rounds(target).is_some());
+        let dispatches: Vec<Dispatch> = split().map(dispatch).collect();
+        if !dispatches.is_empty() {
+            dispatch_groups.push(DispatchGroup { name: "sum groups".into(), dispatches, host_actions: Vec::new() });
+            dispatch_groups.being_summed = split().map(|target| target.result).collect();
+        }
     }
 
     /// The dispatches for some of a matrix's runs, or for all of it if it has been unpacked.

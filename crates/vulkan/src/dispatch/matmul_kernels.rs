@@ -2,10 +2,11 @@
 
 use outcore_formats::BlockType;
 use outcore_ops::layout::{self, BLOCK, GROUP, GROUP_BLOCKS, STRIP, Unit};
-use outcore_ops::{Matrix, packing};
+use outcore_ops::{Matrix, Misses, packing};
 
 use super::{Kernel, Setting, Shader, Step, bits, codebooks};
 use crate::Workaround;
+use crate::attention::SMALL_STEP;
 use crate::compile::{Form, FusedMatMul, MIN_TILE, RowOp, Source, Target};
 use crate::description::MatrixUnits;
 
@@ -37,29 +38,38 @@ pub(super) struct Tiled {
 impl Step<'_> {
     /// The kernel for a dense matrix. One in RAM must cross PCIe only once.
     pub(super) fn for_tokens(&self, matrix: &Matrix, count: usize, over_pcie: bool) -> Tiled {
-        let few = count <= if over_pcie { TOKENS_A_READ } else { FEW_TOKENS }
-            && Form::taken_by(matrix.kind, self.features) != Form::Halves;
+        let most = match matrix.kind {
+            _ if over_pcie => TOKENS_A_READ,
+            // F32 matrices have few rows: a router's make four tiles.
+            BlockType::F32 => SMALL_STEP,
+            _ => FEW_TOKENS,
+        };
+        let few = count <= most && Form::taken_by(matrix.kind, self.features) != Form::Halves;
         if few { self.matvec_kernel(matrix, count) } else { self.matmul_kernel(matrix, count) }
     }
 
-    /// Whether a matmul's workgroups can each repeat the row op that makes their input.
+    /// Whether a matmul's workgroups can each repeat the row op that makes their input. Each then takes one token or slot.
     pub(super) fn can_inline(&self, matmul: &FusedMatMul, row_op: &RowOp) -> bool {
-        let matrices =
-            || matmul.targets.iter().map(|&Target { id, result }| (&self.graph.matrices[id.0], self.count(result)));
+        let count = self.count(matmul.targets[0].result);
+        let matrices = || matmul.targets.iter().map(|target| &self.graph.matrices[target.id.0]);
         let groups = self.graph.shape(matmul.input).width.div_ceil(GROUP);
         // As router.comp declares them: 64 threads for each group, and just over 2 KiB of shared memory.
         let router_fits = 64 * groups <= self.hardware.max_threads && 2200 * groups <= self.hardware.shared_bytes;
-        let suits = |(matrix, count): (&Matrix, usize)| match matmul.routing {
+        let suits = |matrix: &Matrix| match matmul.routing {
             Some(_) => matrix.kind.is_quantized() && self.routed_tile(count, matrix.stack).is_none(),
             None if matrix.groups > 1 => false,
             None => matrix.kind.is_quantized() || matrix.kind == BlockType::F32 && router_fits,
         };
-        let weights: usize = matrices().map(|(matrix, count)| matrix.rows * matrix.columns * count).sum();
-        self.shape.tokens == 1
+        let weights: usize = matrices().map(|matrix| matrix.rows * matrix.columns).sum();
+        // Each further token of a dense matrix counts twice, since it also reads the weights again.
+        let rereads = if matmul.routing.is_some() { 0 } else { count - 1 };
+        let crosses_pcie = matmul.targets.iter().any(|&Target { id, .. }| self.crosses_pcie(id));
+        let most_reads = if crosses_pcie { 1 } else { FEW_TOKENS };
+        rereads < most_reads
             && !matches!(row_op.source, Source::Fold)
             && row_op.norm_groups() == 1
             && groups <= INLINE_GROUPS
-            && weights <= INLINE_WEIGHTS
+            && weights * (count + rereads) <= INLINE_WEIGHTS
             && matrices().all(suits)
     }
 
@@ -76,9 +86,16 @@ impl Step<'_> {
     pub(super) fn routed_tile(&self, slots: usize, experts: usize) -> Option<usize> {
         let sixteen_bits =
             |matrix: &Matrix| matrix.stack > 1 && Form::taken_by(matrix.kind, self.features) == Form::Halves;
+        let tokens = self.shape.tokens;
+        // A slot that goes alone reads its expert for itself, so a miss that several share must be fetched first. A layer
+        // with a slot for each expert is offered too few victims for that.
+        let leaves_misses = self.misses == Misses::InPlace || self.misses.fetches() && slots >= experts;
+        let may_go_alone = tokens == 1 || !(leaves_misses && self.hardware.has_pcie);
         match slots / experts {
             0..=2 if self.graph.matrices.iter().any(sixteen_bits) => Some(MIN_TILE),
-            0..=2 if self.shape.tokens <= FEW_TOKENS => None,
+            // Most tiles would have one slot.
+            0 if may_go_alone && tokens <= SMALL_STEP => None,
+            1..=2 if may_go_alone && tokens <= FEW_TOKENS => None,
             0..=48 => Some(32),
             _ => Some(64),
         }

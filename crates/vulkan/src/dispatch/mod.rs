@@ -175,11 +175,14 @@ struct DispatchGroups {
     all: Vec<DispatchGroup>,
     /// Whether the next dispatch group needs nothing of the last.
     joins: bool,
+    /// The results of thin matrices that the last group makes from their partial sums, while those are still there.
+    being_summed: Vec<Value>,
 }
 
 impl DispatchGroups {
     fn push(&mut self, group: DispatchGroup) {
         let joins = std::mem::take(&mut self.joins);
+        self.being_summed.clear();
         match self.all.last_mut().filter(|last| joins && last.host_actions.is_empty()) {
             Some(last) => {
                 last.name += &format!(" & {}", group.name);
@@ -218,7 +221,7 @@ pub struct Step<'a> {
 
 impl Step<'_> {
     pub fn dispatch_groups(&self) -> Vec<DispatchGroup> {
-        let mut dispatch_groups = DispatchGroups { all: vec![self.inputs()], joins: false };
+        let mut dispatch_groups = DispatchGroups { all: vec![self.inputs()], joins: false, being_summed: Vec::new() };
         for independent in &self.compiled.fused_ops {
             let starts_layer = independent.iter().any(|fused_op| fused_op.starts_layer(self.graph));
             dispatch_groups.host_action((self.shape.sliced && starts_layer).then_some(HostAction::BetweenLayers));
@@ -242,6 +245,9 @@ impl Step<'_> {
                     }
                     FusedOp::Rows(_) | FusedOp::MatMul(_) | FusedOp::Export { .. } => {}
                 }
+            }
+            if dispatch_groups.all.len() == before {
+                dispatch_groups.being_summed.clear();
             }
         }
         dispatch_groups.all.push(self.outputs());

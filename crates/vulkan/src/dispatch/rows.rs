@@ -94,12 +94,17 @@ impl Step<'_> {
         let (name, id, [first, second]) = match source {
             Source::Load(input) => ("load", 0, [floats(input), None]),
             Source::Op(Op::SelectRows { input }) => ("select", 1, [floats(input), Some(tables.output_tokens)]),
-            Source::Op(Op::Glu { gate, up, activation }) => {
+            Source::Op(Op::Glu { gate, up, activation }) | Source::GluOfPartials { gate, up, activation } => {
                 let settings =
                     [(Setting::Activation, activation.id()), (Setting::SourceWidth, self.graph.shape(gate).width)];
                 kernel = kernel.with(settings);
                 detail = activation.limit().map_or(0, f32::to_bits) as usize;
-                ("glu", 2, [gate, up].map(floats))
+                let mut form = Form::Floats;
+                if let (Source::GluOfPartials { .. }, Op::MatMul { matrix, .. }) = (source, &self.graph.ops[gate.0]) {
+                    kernel = kernel.with([(Setting::Partials, self.graph.matrices[matrix.0].columns.div_ceil(GROUP))]);
+                    form = Form::Partials;
+                }
+                ("glu", 2, [gate, up].map(|value| self.compiled.offset(value, form)))
             }
             Source::Op(Op::MoeCombine { input, routing, scales }) => {
                 (kernel, vector) = (kernel.with([(Setting::Used, self.count(routing) / self.count(result))]), scales);
