@@ -122,7 +122,7 @@ fn time_drafts(bench: &Bench, args: &Args, options: &Options) -> Result<()> {
                 "logits_digest": row.logits_digest,
             })
         };
-        return terminal::print_line(json!({"answers": rows.iter().map(answer).collect::<Vec<_>>()}));
+        return Ok(terminal::print_line(json!({"answers": rows.iter().map(answer).collect::<Vec<_>>()}))?);
     }
     let line = |row: &DraftBenchRow| {
         let rate = format!("{:.1} tokens a second", row.decode_tok_s);
@@ -133,7 +133,7 @@ fn time_drafts(bench: &Bench, args: &Args, options: &Options) -> Result<()> {
             }
         }
     };
-    terminal::print(rows.iter().map(line).collect::<String>())
+    Ok(terminal::print(rows.iter().map(line).collect::<String>())?)
 }
 
 fn as_json(measured: &BenchReport) -> Value {
