@@ -10,7 +10,7 @@ import pytest
 from user import TINY, folder, gguf, ggufs
 
 OFFLINE = {"HF_HUB_OFFLINE": 1}
-SIDECARS = [f"{kind}-Q8_0.gguf" for kind in ["draft", "eagle3-t", "mmproj", "mtp-t", "dflash", "imatrix", "t-lora"]]
+SIDECARS = [f"{kind}-Q8_0.gguf" for kind in ["draft", "eagle3-t", "mmproj", "mtp-t", "dspark", "imatrix", "t-lora"]]
 
 
 def test_only_a_folders_own_files_are_fetched_and_only_once(hub, user):

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::ProgressBar;
-use outcore::{Bytes, FileError, Model, Options, Setup};
+use outcore::{Bytes, FileError, Model, ModelError, Options, Setup};
 use outcore_hub::{self as hub, Frontend, Name, Progress, Pulled};
 
 use crate::terminal;
@@ -17,27 +17,51 @@ const LINE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The GGUF file or safetensors folder that `model` stands for. A name that the cache lacks is downloaded.
 pub fn locate(model: &Path) -> Result<PathBuf> {
-    hub::locate(model, &Console::default())
+    hub::locate(model, &Console::new(Purpose::Open))
 }
 
 /// As [`locate`], for a model that is to run with these options.
 pub fn locate_within(model: &Path, options: Options) -> Result<PathBuf> {
-    hub::locate(model, &Console { options: Some(options), ..Console::default() })
+    hub::locate(model, &Console::new(Purpose::Run(&options)))
+}
+
+/// As [`locate_within`], but a model that has to be downloaded comes with its drafter.
+pub fn locate_with_drafter(model: &Path, options: Options) -> Result<PathBuf> {
+    hub::locate_with_drafter(model, &Console::new(Purpose::Run(&options)))
+}
+
+/// As [`locate`], for what is to draft for `target`.
+pub fn locate_drafter(drafter: &Path, target: &Model) -> Result<PathBuf> {
+    hub::locate_drafter(drafter, &Console::new(Purpose::Draft(target)))
 }
 
 pub fn pull(name: &Name) -> Result<Pulled> {
-    hub::pull(name, &Console::default())
+    hub::pull(name, &Console::new(Purpose::Keep))
 }
 
-#[derive(Default)]
-struct Console {
-    /// Set if the model is to run here. `pull` may be fetching it for another machine.
-    options: Option<Options>,
+/// What a download is for, which decides what would be refused.
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// It may be for another machine, or be a drafter that the user has named.
+    Keep,
+    Open,
+    Run(&'a Options),
+    Draft(&'a Model),
+}
+
+struct Console<'a> {
+    purpose: Purpose<'a>,
     bar: OnceLock<ProgressBar>,
     last_line: Mutex<Option<Instant>>,
 }
 
-impl Frontend for Console {
+impl<'a> Console<'a> {
+    fn new(purpose: Purpose<'a>) -> Self {
+        Self { purpose, bar: OnceLock::new(), last_line: Mutex::new(None) }
+    }
+}
+
+impl Frontend for Console<'_> {
     fn note(&self, text: &str) {
         match self.bar.get() {
             Some(bar) => bar.suspend(|| terminal::notices([text])),
@@ -52,6 +76,8 @@ impl Frontend for Console {
         }
         if io::stderr().is_terminal() {
             let bar = self.bar.get_or_init(|| terminal::download_bar(total));
+            // The total shrinks if the drafter fails.
+            bar.set_length(total);
             bar.set_message(file);
             return bar.set_position(done);
         }
@@ -69,9 +95,21 @@ impl Frontend for Console {
     }
 
     fn check_model(&self, path: &Path) -> Result<()> {
-        let model = Model::open(path)?;
+        if let Purpose::Draft(target) = self.purpose {
+            return Ok(target.check_drafter(path)?);
+        }
+        let model = match (Model::open(path), self.purpose) {
+            (Err(outcore::Error::Model(ModelError::OnlyDrafts(_))), Purpose::Keep) => return Ok(()),
+            (opened, _) => opened?,
+        };
         model.tokenizer()?;
-        self.options.as_ref().map(|options| Setup::new(&model, options)).transpose()?;
+        if let Purpose::Run(options) = self.purpose {
+            Setup::new(&model, options)?;
+        }
         Ok(())
+    }
+
+    fn check_drafter(&self, model: &Path, drafter: &Path) -> Result<()> {
+        Ok(Model::open(model)?.check_drafter(drafter)?)
     }
 }

@@ -29,6 +29,14 @@ impl ModelArg {
         Ok(Model::open(&downloads::locate_within(&self.model, plan.options()?)?)?)
     }
 
+    /// As [`Self::open_within`], but a download has the model's drafter too, if these flags would use it.
+    pub fn open_for_drafts(&self, plan: &PlanFlags, draft: &DraftFlags) -> Result<Model> {
+        if draft.draft != Draft::Auto || draft.model_draft.is_some() || draft.draft_max == 0 {
+            return self.open_within(plan);
+        }
+        Ok(Model::open(&downloads::locate_with_drafter(&self.model, plan.options()?)?)?)
+    }
+
     /// For people and clients: a Hugging Face name as it is, and a file's without its folder.
     pub fn name(&self) -> String {
         let path = std::path::absolute(&self.model).unwrap_or_default();
@@ -194,9 +202,10 @@ pub struct DraftFlags {
 }
 
 impl DraftFlags {
-    pub fn added_to(&self, options: Options) -> Result<Options> {
+    pub fn added_to(&self, target: &Model, options: Options) -> Result<Options> {
         let Self { draft, ref model_draft, draft_max, draft_min } = *self;
-        let draft_model = model_draft.as_deref().filter(|_| draft != Draft::Off).map(downloads::locate).transpose()?;
+        let locate = |drafter| downloads::locate_drafter(drafter, target);
+        let draft_model = model_draft.as_deref().filter(|_| draft != Draft::Off).map(locate).transpose()?;
         Ok(Options { draft, draft_model, draft_max, draft_min, ..options })
     }
 }

@@ -132,6 +132,16 @@ impl Cache {
         self.root.join(".locks").join(&self.folder_name).join(format!("{blob}.lock"))
     }
 
+    /// Has `file` count as a download that has begun.
+    pub fn mark(&self, commit: &str, file: &Entry) -> Result<()> {
+        let marked = create(&self.marker(commit, file), &format!("{}{PART_ENDING}", file.blob()));
+        marked.map_err(|error| unwritable(&self.folder, error))
+    }
+
+    fn marker(&self, commit: &str, file: &Entry) -> PathBuf {
+        self.folder.join(DOWNLOADING).join(commit).join(&file.path)
+    }
+
     /// Makes `file` appear in the snapshot of `commit`. If its blob is not here, `complete` must make the part whole.
     /// `on_wait` is called if another program is at the same blob.
     pub fn store(
@@ -143,7 +153,6 @@ impl Cache {
     ) -> Result<()> {
         let unwritable = |error| unwritable(&self.folder, error);
         let link = self.snapshot(commit).join(&file.path);
-        let marker = self.folder.join(DOWNLOADING).join(commit).join(&file.path);
         let blob = self.folder.join(BLOBS).join(file.blob());
         if link.exists() {
             return Ok(());
@@ -156,7 +165,7 @@ impl Cache {
         if is_new {
             let part = self.part(file);
             make_parent(&part).map_err(unwritable)?;
-            create(&marker, &format!("{}{PART_ENDING}", file.blob())).map_err(unwritable)?;
+            self.mark(commit, file)?;
             complete(&part)?;
             retry_while_busy(|| fs::rename(&part, &blob)).map_err(unwritable)?;
         }
@@ -168,7 +177,7 @@ impl Cache {
             self.place(file, &blob, &link, is_new).map_err(unwritable)?;
         }
         // A marker that is left names no part, and counts for nothing.
-        let _ = fs::remove_file(marker);
+        let _ = fs::remove_file(self.marker(commit, file));
         Ok(())
     }
 

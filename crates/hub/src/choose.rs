@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
+use outcore_formats::drafters_alone;
 use serde::Deserialize;
 
 use crate::Name;
@@ -27,6 +28,16 @@ const OPTIONAL: [&str; 7] = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 ];
+
+/// What a name is to stand for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    Model,
+    /// If the model has to be downloaded, so is its drafter.
+    ModelAndDrafter,
+    /// A model, or a drafter where the repository has nothing else.
+    Drafter,
+}
 
 /// One model's files, by their paths in the repository.
 #[derive(Default)]
@@ -56,28 +67,36 @@ impl Chosen {
 /// a small file can be read.
 pub fn choose(
     name: &Name,
+    wanted: Wanted,
     files: &[String],
     snapshot: &Path,
     fetch: impl Fn(&str) -> Result<PathBuf>,
 ) -> Result<Chosen> {
     if name.quant.is_none() && files.iter().any(|file| marks_safetensors(file)) {
-        return safetensors(files, fetch);
+        return safetensors(wanted, files, fetch);
     }
     let quants = Quants::new(name.repo, files);
-    let wanted = name.quant.unwrap_or(DEFAULT_QUANT);
+    let quant = name.quant.unwrap_or(DEFAULT_QUANT);
     let only = quants.models().next().filter(|_| name.quant.is_none() && quants.models().count() == 1);
-    let Some(gguf) = quants.pick(wanted)?.or(only) else {
+    let drafters = if wanted == Wanted::Drafter { drafters_alone(files) } else { Vec::new() };
+    let mut drafters = drafters.iter().filter_map(|paths| quants.with_file(&paths[0]));
+    let drafter = drafters.find(|gguf| name.quant.is_none_or(|quant| gguf.has_in_name(quant)));
+    let Some(gguf) = quants.pick(quant)?.or(only).or(drafter) else {
         match quants.names(quants.listed()) {
             names if !names.is_empty() => {
-                bail!("the repository has no {wanted} model\n  put after a colon one of {names}")
+                bail!("the repository has no {quant} model\n  put after a colon one of {names}")
             }
-            _ if name.quant.is_some() => bail!("the repository has no GGUF files of a model\n  leave out :{wanted}"),
+            _ if quants.drafters().next().is_some() => bail!(
+                "the repository has drafters, and no model\n  to take a drafter, put after a colon one of {}",
+                quants.names(quants.drafters())
+            ),
+            _ if name.quant.is_some() => bail!("the repository has no GGUF files of a model\n  leave out :{quant}"),
             _ => bail!("the repository has neither {SINGLE} nor a GGUF model\n  name a repository that has"),
         }
     };
     let is_cached = |form: &&Vec<String>| form.iter().all(|file| snapshot.join(file).exists());
     let weights = gguf.forms.iter().find(is_cached).unwrap_or(&gguf.forms[0]).clone();
-    let stand_in = (!gguf.is_spelled_by(wanted)).then(|| gguf.label.clone());
+    let stand_in = (!gguf.is_spelled_by(quant)).then(|| gguf.label.clone());
     Ok(Chosen { weights, stand_in, ..Chosen::default() })
 }
 
@@ -85,10 +104,12 @@ pub fn marks_safetensors(file: &str) -> bool {
     [SINGLE, INDEX].contains(&file)
 }
 
-fn safetensors(files: &[String], fetch: impl Fn(&str) -> Result<PathBuf>) -> Result<Chosen> {
+fn safetensors(wanted: Wanted, files: &[String], fetch: impl Fn(&str) -> Result<PathBuf>) -> Result<Chosen> {
     let has = |name: &str| files.iter().any(|file| file == name);
-    let tokenizer = VOCABULARIES.into_iter().find(|name| has(name)).unwrap_or(TOKENIZER);
-    let mut required = vec![CONFIG.to_owned(), tokenizer.to_owned()];
+    // A drafter may leave its vocabulary to its model.
+    let tokenizer =
+        VOCABULARIES.into_iter().find(|name| has(name)).or((wanted != Wanted::Drafter).then_some(TOKENIZER));
+    let mut required: Vec<String> = [CONFIG].into_iter().chain(tokenizer).map(String::from).collect();
     let optional = OPTIONAL.into_iter().filter(|name| has(name)).map(String::from).collect();
     // As in loading, a single file wins over an index, which may be left from another layout.
     let weights = if has(SINGLE) {

@@ -6,12 +6,15 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use outcore_formats::drafters_among;
+use outcore_formats::file_names::{files_of, split_shard, stem_of};
 use outcore_system::file_id;
 
 use crate::cache::{Cache, Link, REFS, entries, files_under};
-use crate::choose::{self, Chosen};
+use crate::choose::{self, Chosen, Wanted};
+use crate::drafters::has_own_block;
 use crate::environment::cache_folder;
-use crate::quants::{Quants, stem_of};
+use crate::quants::Quants;
 use crate::{Name, part};
 
 /// What the cache has of one commit of the main branch.
@@ -58,16 +61,44 @@ pub struct Found {
     pub notes: Vec<String>,
 }
 
-pub fn find(name: &Name, versions: &[Version]) -> Option<Found> {
-    versions.iter().find_map(|version| version.find(name))
+pub fn find(name: &Name, wanted: Wanted, versions: &[Version]) -> Option<Found> {
+    versions.iter().find_map(|version| version.find(name, wanted))
 }
 
 impl Version {
-    fn find(&self, name: &Name) -> Option<Found> {
+    /// For each cached drafter, whole or not, the cached quants that use it. All go by their stems.
+    pub fn users_of_drafters(&self, quants: &Quants) -> BTreeMap<&str, Vec<&str>> {
+        let cached: BTreeMap<&str, Option<u16>> =
+            self.links.iter().filter_map(|link| split_shard(&link.name)).collect();
+        let first_file = |stem: &str| files_of(stem, cached[stem]).swap_remove(0);
+
+        let mut users: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for (&model, _) in quants.listed().filter_map(|gguf| cached.get_key_value(gguf.stem.as_str())) {
+            let drafters = self.drafters_of(&first_file(model));
+            for (&drafter, _) in drafters.iter().filter_map(|paths| cached.get_key_value(stem_of(&paths[0])?)) {
+                users.entry(drafter).or_default().push(model);
+            }
+        }
+        let drafters: Vec<&str> = users.keys().copied().collect();
+        let needs_one = |model: &&str| !has_own_block(&self.snapshot.join(first_file(model)));
+        for models in users.values_mut() {
+            // A drafter whose mark is inside its name has been taken for a model above.
+            models.retain(|model| !drafters.contains(model));
+            models.dedup();
+            // If none needs it, it was fetched by name, and stays as long as any of them.
+            if models.len() > 1 && models.iter().any(needs_one) {
+                models.retain(needs_one);
+            }
+        }
+        users.retain(|_, models| !models.is_empty());
+        users
+    }
+
+    fn find(&self, name: &Name, wanted: Wanted) -> Option<Found> {
         // Which files a folder needs is for its own version to say.
         let is_folder = name.quant.is_none() && self.own.iter().any(|file| choose::marks_safetensors(file));
         let files = if is_folder { &self.own.iter().cloned().collect() } else { &self.known };
-        let chosen = choose::choose(name, files, &self.snapshot, |file| Ok(self.snapshot.join(file))).ok()?;
+        let chosen = choose::choose(name, wanted, files, &self.snapshot, |file| Ok(self.snapshot.join(file))).ok()?;
         let Chosen { required, optional, weights, stand_in } = &chosen;
         let is_here = |file: &&String| self.snapshot.join(file).exists();
         // Only the hub's list can tell that there is no plain quant beside a variant.
@@ -83,10 +114,24 @@ impl Version {
         let doubt = is_doubtful.then(|| {
             format!("{name} is taken to be the cached {}; `outcore pull {name}` asks the hub", file.escape_debug())
         });
+        let drafter = (wanted == Wanted::ModelAndDrafter && self.lacks_drafter(file))
+            .then(|| format!("the cache lacks the drafter of {name}; `outcore pull {name}` fetches it"));
         Some(Found {
             path: chosen.path_in(&self.snapshot),
-            notes: chosen.note(name).into_iter().chain(doubt).chain(lacking).collect(),
+            notes: chosen.note(name).into_iter().chain(doubt).chain(lacking).chain(drafter).collect(),
         })
+    }
+
+    /// Whether the GGUF `model` has drafters on the hub, and neither one here nor a block of its own.
+    fn lacks_drafter(&self, model: &str) -> bool {
+        let drafters = self.drafters_of(model);
+        let is_whole = |files: &Vec<String>| files.iter().all(|file| self.snapshot.join(file).exists());
+        !drafters.is_empty() && !drafters.iter().any(is_whole) && !has_own_block(&self.snapshot.join(model))
+    }
+
+    fn drafters_of(&self, model: &str) -> Vec<Vec<String>> {
+        let size = |file: &str| Some(self.snapshot.join(file).metadata().ok()?.len());
+        drafters_among(model, &Vec::from_iter(self.own.iter().cloned()), &size)
     }
 }
 
@@ -94,7 +139,7 @@ impl Version {
 pub struct CachedModel {
     /// The name that finds or removes this model.
     pub name: String,
-    /// The size of all its versions together.
+    /// The size of all its versions together. A drafter counts with the first of the quants that use it.
     pub bytes: u64,
     /// The GGUF file or folder to open, or `None` while part of the model is missing.
     pub path: Option<PathBuf>,
@@ -122,8 +167,12 @@ fn models(repository: Name, cache: &Cache) -> Vec<CachedModel> {
             by_quant.entry(None).or_default().extend(version.links.iter().filter(|link| stem_of(&link.name).is_none()));
         }
         let quants = Quants::new(repository.repo, &version.known);
+        let users = version.users_of_drafters(&quants);
+        let counts_with = |link: &Link, model: &str| {
+            stem_of(&link.name).is_some_and(|stem| users.get(stem).map_or(stem, |models| models[0]) == model)
+        };
         for gguf in quants.listed() {
-            for link in version.links.iter().filter(|link| gguf.has_file(&link.name)) {
+            for link in version.links.iter().filter(|link| counts_with(link, &gguf.stem)) {
                 by_quant.entry(Some(quants.name_of(gguf).into())).or_default().push(link);
             }
         }
@@ -131,7 +180,9 @@ fn models(repository: Name, cache: &Cache) -> Vec<CachedModel> {
     let describe = |(quant, links): (Option<String>, Vec<&Link>)| {
         let name = Name { quant: quant.as_deref(), ..repository };
         // The name alone may stand for a GGUF of the repository, if that one is whole.
-        let path = find(&name, &versions).map(|found| found.path).filter(|path| quant.is_some() || path.is_dir());
+        let path = find(&name, Wanted::Model, &versions)
+            .map(|found| found.path)
+            .filter(|path| quant.is_some() || path.is_dir());
         CachedModel { name: name.to_string(), bytes: bytes(cache, &links), path }
     };
     by_quant.into_iter().map(describe).collect()

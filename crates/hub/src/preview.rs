@@ -56,8 +56,13 @@ impl<'a> Preview<'a> {
         Ok(path)
     }
 
-    /// Adds the header of `file`, which holds weights.
-    pub fn add_header(&self, file: &Entry) -> Result<()> {
+    /// Adds the headers of `files`, which hold weights, and gives the path of the first.
+    pub fn add_headers(&self, files: &[Entry]) -> Result<PathBuf> {
+        files.iter().filter(|file| self.copy_of(file).is_none()).try_for_each(|file| self.add_header(file))?;
+        Ok(files.first().map(|first| self.folder().join(&first.path)).unwrap_or_default())
+    }
+
+    fn add_header(&self, file: &Entry) -> Result<()> {
         let header = header::read(file.size, &|range| self.remote.read(file, range))?;
         let copy = create(&self.folder().join(&file.path), &header.bytes).map_err(unwritable)?;
         allow_holes(&copy);

@@ -3,17 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-
-/// How the names of block types start, before their first digit.
-const TYPE_STARTS: [&str; 8] = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"];
-/// Words before a type that make another quant of it, as in `UD-Q4_K_M`.
-const VARIANTS: [&str; 3] = ["UD", "I1", "IMAT"];
-/// Words that mark a sidecar: a projector, a drafter, an adapter or other data that goes beside a model.
-#[rustfmt::skip]
-const SIDECARS: [&str; 18] = [
-    "MMPROJ", "PROJECTOR", "MTP", "NEXTN", "DRAFT", "DRAFTER", "EAGLE", "EAGLE3", "DFLASH", "DFLASH2", "DSPARK",
-    "ASSISTANT", "LORA", "ADAPTER", "IMATRIX", "VOCAB", "VOCODER", "NGRAM",
-];
+use outcore_formats::file_names::{
+    SIDECARS, VARIANTS, block_type, files_of, split_shard, stem_of, type_position, words,
+};
+use outcore_formats::is_named_as_drafter;
 
 /// The files of one name.
 #[derive(Debug)]
@@ -45,10 +38,13 @@ impl Gguf {
     }
 
     fn fits(&self, quant: &str) -> bool {
+        self.has_in_name(quant) && self.sidecar.as_ref().is_none_or(|mark| words(quant).any(|word| word == *mark))
+    }
+
+    /// Whether `quant` is a part of its name, and of its block type if it has one.
+    pub fn has_in_name(&self, quant: &str) -> bool {
         let is_same_type = |wanted: &str| block_type(&self.label).is_some_and(|own| own.eq_ignore_ascii_case(wanted));
-        contains(&self.stem, quant)
-            && block_type(quant).is_none_or(is_same_type)
-            && self.sidecar.as_ref().is_none_or(|mark| words(quant).any(|word| word == *mark))
+        contains(&self.stem, quant) && block_type(quant).is_none_or(is_same_type)
     }
 }
 
@@ -68,7 +64,7 @@ impl Quants {
         }
         let gguf = |(stem, counts): (&str, BTreeSet<Option<u16>>)| Gguf {
             stem: stem.into(),
-            forms: counts.into_iter().map(|count| form(stem, count)).collect(),
+            forms: counts.into_iter().map(|count| files_of(stem, count)).collect(),
             label: label(stem, &own_words).into(),
             sidecar: sidecar(stem, &own_words),
         };
@@ -85,9 +81,18 @@ impl Quants {
         self.all.iter().filter(|gguf| gguf.may_be_model())
     }
 
+    /// The drafters whose names rule out that they are models.
+    pub fn drafters(&self) -> impl Iterator<Item = &Gguf> {
+        self.all.iter().filter(|gguf| is_named_as_drafter(&gguf.forms[0][0]))
+    }
+
+    pub fn with_file(&self, path: &str) -> Option<&Gguf> {
+        self.all.iter().find(|gguf| gguf.has_file(path))
+    }
+
     /// Whether the file at `path` adds words to the repository's name that `quant` lacks, as a second model's would.
     pub fn is_offshoot(&self, path: &str, quant: &str) -> bool {
-        let Some(gguf) = self.all.iter().find(|gguf| gguf.has_file(path)) else { return false };
+        let Some(gguf) = self.with_file(path) else { return false };
         let named: Vec<String> = words(quant).chain(words(&gguf.label)).collect();
         let (shared, added): (Vec<_>, Vec<_>) =
             words(&gguf.stem).filter(|word| !named.contains(word)).partition(|word| self.own_words.contains(word));
@@ -140,28 +145,6 @@ impl Quants {
     }
 }
 
-pub fn stem_of(file: &str) -> Option<&str> {
-    split_shard(file).map(|(stem, _)| stem)
-}
-
-/// A GGUF file's stem, and the number of shards if it is one.
-fn split_shard(file: &str) -> Option<(&str, Option<u16>)> {
-    let name = file.strip_suffix(".gguf")?;
-    let number = |digits: &str| digits.parse::<u16>().ok().filter(|&number| digits.len() == 5 && number > 0);
-    let sharded = name.rsplit_once("-of-").and_then(|(start, count)| {
-        let (stem, index) = start.rsplit_once('-')?;
-        number(index).and(number(count)).map(|count| (stem, Some(count)))
-    });
-    sharded.or(Some((name, None)))
-}
-
-fn form(stem: &str, shards: Option<u16>) -> Vec<String> {
-    match shards {
-        Some(count) => (1..=count).map(|shard| format!("{stem}-{shard:05}-of-{count:05}.gguf")).collect(),
-        None => vec![format!("{stem}.gguf")],
-    }
-}
-
 /// From the last block type on, with the variant before it. Without a type it is the last word.
 fn label<'a>(stem: &'a str, own_words: &[String]) -> &'a str {
     let Some((part, at)) = stem.rsplit('/').find_map(|part| Some((part, type_position(part)?))) else {
@@ -188,20 +171,6 @@ fn sidecar(stem: &str, own_words: &[String]) -> Option<String> {
     words(stem).find(is_mark)
 }
 
-/// The last block type in `text`, such as `Q4_K_M`.
-fn block_type(text: &str) -> Option<&str> {
-    text[type_position(text)?..].split(['-', '.', '/']).next()
-}
-
-fn type_position(text: &str) -> Option<usize> {
-    let is_type = |rest: &str| {
-        let start = rest.split_once(|each: char| each.is_ascii_digit()).map_or("", |(start, _)| start);
-        TYPE_STARTS.iter().any(|known| known.eq_ignore_ascii_case(start))
-    };
-    let mut positions = text.char_indices().map(|(at, _)| at);
-    positions.rfind(|&at| !text[..at].ends_with(char::is_alphanumeric) && is_type(&text[at..]))
-}
-
 /// Whether `text` has `part` in any case, and not as a piece of a word: `Q6_K_L` has no `Q6_K`, and `BF16` no `F16`.
 fn contains(text: &str, part: &str) -> bool {
     let text = text.to_uppercase();
@@ -209,10 +178,6 @@ fn contains(text: &str, part: &str) -> bool {
         !text[..at].ends_with(char::is_alphanumeric)
             && !text[at + found.len()..].starts_with(|next: char| next.is_alphanumeric() || next == '_')
     })
-}
-
-fn words(text: &str) -> impl Iterator<Item = String> {
-    text.split(|each: char| !each.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_uppercase)
 }
 
 #[cfg(test)]

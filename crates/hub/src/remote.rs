@@ -20,6 +20,7 @@ const MAX_PAGES: usize = 100;
 
 pub struct Remote<'a> {
     pub client: Client<'a>,
+    frontend: &'a dyn Frontend,
     id: String,
     commit: String,
     files: BTreeMap<String, Entry>,
@@ -82,10 +83,16 @@ impl Stream<'_> {
 impl<'a> Remote<'a> {
     pub fn open(name: &Name, frontend: &'a dyn Frontend) -> Result<Self> {
         let client = Client::new(name.id(), frontend)?;
-        let mut remote = Self { client, id: name.id(), commit: "main".into(), files: BTreeMap::new() };
+        let mut remote = Self { client, frontend, id: name.id(), commit: "main".into(), files: BTreeMap::new() };
         remote.commit = remote.newest_commit()?;
         remote.files = remote.listing()?.into_iter().map(|file| (file.path.clone(), file)).collect();
         Ok(remote)
+    }
+
+    /// The same commit over connections of its own, since a transfer that fails cancels its client for good.
+    pub fn apart(&self) -> Result<Self> {
+        let client = Client::new(self.id.clone(), self.frontend)?;
+        Ok(Self { client, id: self.id.clone(), commit: self.commit.clone(), files: self.files.clone(), ..*self })
     }
 
     pub fn commit(&self) -> &str {
@@ -94,6 +101,14 @@ impl<'a> Remote<'a> {
 
     pub fn paths(&self) -> Vec<String> {
         self.files.keys().cloned().collect()
+    }
+
+    pub fn size(&self, path: &str) -> Option<u64> {
+        self.files.get(path).map(|file| file.size)
+    }
+
+    pub fn files(&self, paths: &[String]) -> Result<Vec<Entry>> {
+        paths.iter().map(|path| self.file(path)).collect()
     }
 
     pub fn file(&self, path: &str) -> Result<Entry> {

@@ -6,11 +6,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use outcore_formats::file_names::stem_of;
 use outcore_system::{file_id, retry_while_busy};
 
 use crate::cache::{self, BLOBS, Cache, LISTINGS, Link, REFS, SNAPSHOTS, TREES, files_under};
-use crate::inventory::versions;
-use crate::quants::{Quants, stem_of};
+use crate::inventory::{Version, versions};
+use crate::quants::Quants;
 use crate::{Name, part};
 
 /// The folders of a repository that only describe its files.
@@ -51,7 +52,7 @@ pub fn remove(name: &Name, forget: &mut dyn FnMut(&Path) -> Result<()>) -> Resul
     Ok(freed + shared.iter().map(|blob| sweep(&cache, blob).map_err(undeletable(blob))).sum::<Result<u64>>()?)
 }
 
-/// The files of the GGUF that `quant` names, in each version of the main branch.
+/// The files of the GGUF that `quant` names and of the drafters that only it uses, in each version of the main branch.
 fn named_links(name: &Name, quant: &str, cache: &Cache) -> Result<BTreeSet<PathBuf>> {
     let versions = versions(cache);
     let mut nearest = None;
@@ -62,11 +63,21 @@ fn named_links(name: &Name, quant: &str, cache: &Cache) -> Result<BTreeSet<PathB
         let paths: BTreeSet<PathBuf> = links.map(|link| link.path.clone()).collect();
         match paths.is_empty() {
             true => {}
-            false if gguf.is_spelled_by(quant) => return Ok(paths),
+            false if gguf.is_spelled_by(quant) => {
+                let drafters = versions.iter().flat_map(|version| drafters_only_of(&gguf.stem, name, version));
+                return Ok(paths.into_iter().chain(drafters).collect());
+            }
             false => nearest = Some(format!("its nearest quant is {}", quants.names([gguf]))),
         }
     }
     Err(absent(name, nearest.as_deref().unwrap_or("`outcore list` shows what it has")))
+}
+
+fn drafters_only_of(model: &str, name: &Name, version: &Version) -> Vec<PathBuf> {
+    let users = version.users_of_drafters(&Quants::new(name.repo, &version.known));
+    let is_its_own =
+        |link: &&Link| stem_of(&link.name).and_then(|stem| users.get(stem)).is_some_and(|all| *all == [model]);
+    version.links.iter().filter(is_its_own).map(|link| link.path.clone()).collect()
 }
 
 fn remove_files(cache: &Cache, blobs: &BTreeSet<PathBuf>, links: &[&Link]) -> Result<u64> {

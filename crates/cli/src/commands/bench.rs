@@ -72,7 +72,7 @@ pub fn execute(args: Args) -> Result<()> {
     };
     let options = Options { parallel: args.parallel.get(), ..args.plan.options()? };
     if !args.assume_acceptance.is_empty() {
-        return time_drafts(&bench, &args, &args.draft.added_to(options)?);
+        return time_drafts(&bench, &args, options);
     }
     let mut setup = bench.setup(&args.model.open_within(&args.plan)?, &options)?;
     terminal::notices(setup.take_notices());
@@ -98,8 +98,9 @@ pub fn execute(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn time_drafts(bench: &Bench, args: &Args, options: &Options) -> Result<()> {
-    let model = args.model.open_within(&args.plan)?;
+fn time_drafts(bench: &Bench, args: &Args, options: Options) -> Result<()> {
+    let model = args.model.open_for_drafts(&args.plan, &args.draft)?;
+    let options = &args.draft.added_to(&model, options)?;
     let setup = |options: &Options| Setup::new(&model, options);
     let interrupt = Interrupt::on_ctrl_c()?;
     let rows = bench.with_drafts(

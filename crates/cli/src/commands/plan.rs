@@ -35,7 +35,8 @@ pub fn execute(args: Args) -> Result<()> {
         shared_pool: true,
         ..args.plan.options()?
     };
-    let mut setup = Setup::new(&args.model.open_within(&args.plan)?, &args.draft.added_to(options)?)?;
+    let model = args.model.open_for_drafts(&args.plan, &args.draft)?;
+    let mut setup = Setup::new(&model, &args.draft.added_to(&model, options)?)?;
     let spinner = terminal::spinner("Measuring the machine");
     let estimate = setup.estimate()?;
     drop(spinner);

@@ -83,7 +83,7 @@ pub fn execute(args: Args) -> Result<()> {
     let input = args.read_prompt(&mut notes)?;
     let schema = args.schema()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
-    let model = args.model.open_within(&args.plan)?;
+    let model = args.model.open_for_drafts(&args.plan, &args.draft)?;
     let request = Request {
         max_tokens: args.n_predict.0,
         sampling: args.sampling.for_model(&model)?,
@@ -91,7 +91,7 @@ pub fn execute(args: Args) -> Result<()> {
         top_logprobs: if args.json { TOP_LOGPROBS } else { 0 },
         ..Request::new(Vec::new())
     };
-    let options = args.draft.added_to(args.plan.options()?)?;
+    let options = args.draft.added_to(&model, args.plan.options()?)?;
     let setup = |expected_tokens| Setup::new(&model, &Options { expected_tokens, ..options.clone() });
     let tokenizer = model.tokenizer()?;
     let raw = |ids| {

@@ -86,7 +86,7 @@ pub fn serve(args: Args) -> Result<()> {
     args.sampling.check()?;
     let source = args.chat_template_file.as_deref().map(input::text).transpose()?;
     // A download shows its progress here, and not in the log.
-    let model = args.model.open_within(&args.plan)?;
+    let model = args.model.open_for_drafts(&args.plan, &args.draft)?;
     let sampling = args.sampling.for_model(&model)?;
     if args.detach && !servers::is_detached() {
         drop(model);
@@ -125,13 +125,14 @@ pub fn serve(args: Args) -> Result<()> {
     };
 
     let parallel = args.parallel.get();
-    let mut options = args.draft.added_to(Options {
+    let options = Options {
         parallel,
         shared_pool: true,
         compile_ahead: true,
         request_ram: RequestRam::Ample,
         ..args.plan.options()?
-    })?;
+    };
+    let mut options = args.draft.added_to(&model, options)?;
     let adapter = options.adapters.first().map(|_| 0);
     let first = options.adapters.len();
     let (names, paths): (Vec<_>, Vec<_>) = args.adapter.into_iter().unzip();

@@ -12,6 +12,7 @@ mod length_policy;
 mod model_drafter;
 mod mtp;
 mod ngram;
+mod pairing;
 mod rest_policy;
 mod self_draft;
 mod speculator;
