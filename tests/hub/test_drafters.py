@@ -5,7 +5,7 @@ from urllib.parse import unquote
 
 import pytest
 from mocks import Huge, Reply, asked_range
-from user import GGUF, TINY, gguf, ggufs, wait_for
+from user import GGUF, TINY, folder, gguf, ggufs, wait_for
 
 MIB = 1 << 20
 OFFLINE = {"HF_HUB_OFFLINE": 1}
@@ -169,3 +169,24 @@ def test_a_repository_of_drafters_has_no_model_and_serves_model_draft(hub, user,
     for variables in [{}, OFFLINE]:
         user.run("run", TINY / "qwen2.gguf", *RUN, "--model-draft", name, **variables)
         assert cached(user) == {file}
+
+
+def test_an_assistant_is_fetched_with_its_model_or_by_name_and_never_runs_alone(hub, user):
+    assistant = (TINY / "drafters/gemma4-assistant.gguf").read_bytes()
+    other = (TINY / "drafters/mtp-qwen35moe.gguf").read_bytes()
+    hub.publish({MODEL: (TINY / "gemma4.gguf").read_bytes(), "mtp-m-Q4_K_M.gguf": other, DRAFTER: assistant})
+    user.error("run", f"owner/tiny:{DRAFTER}", *RUN)
+    assert cached(user) == set()
+    assert user.pull(DRAFTER).read_bytes() == assistant
+    user.run("rm", f"owner/tiny:{DRAFTER}")
+    user.run("run", "owner/tiny", *RUN)
+    assert cached(user) == {MODEL, DRAFTER}
+
+
+def test_a_drafters_folder_needs_no_tokenizer_and_is_checked_before_its_download(hub, user):
+    files = folder(TINY / "drafters/gemma4-assistant")
+    hub.publish({name: files[name] for name in ["config.json", "model.safetensors"]})
+    user.error("run", TINY / "qwen2.gguf", *RUN, "--model-draft", "owner/tiny")
+    assert not user.repository.exists()
+    for variables in [{}, OFFLINE]:
+        user.run("run", TINY / "gemma4.gguf", *RUN, "--model-draft", "owner/tiny", **variables)
