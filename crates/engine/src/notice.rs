@@ -92,6 +92,15 @@ pub enum Notice {
     StateRecomputed {
         tokens: usize,
     },
+    /// [`crate::Draft::Auto`] has this draft model guess, beside n-grams.
+    Drafter {
+        name: String,
+    },
+    /// It has found this one, which nobody asked for, and goes on without it.
+    DrafterLeftOut {
+        name: String,
+        cause: String,
+    },
     /// The drafter's own context, or its pool, has no room for a sequence, which then gets no drafts.
     DrafterFull {
         context: usize,
@@ -195,6 +204,8 @@ impl fmt::Display for Notice {
                     "the state was saved with other files, kernels or KV types: computed its {tokens} tokens again"
                 )
             }
+            Self::Drafter { name } => write!(f, "drafting with {name}, and with n-grams"),
+            Self::DrafterLeftOut { name, cause } => write!(f, "not drafting with {name}: {cause}"),
             Self::DrafterFull { context } => {
                 write!(f, "a sequence gets no drafts: the drafter's context of {context} tokens has no room for it")
             }

@@ -19,15 +19,19 @@ use crate::runner::{CardUse, KeptPipelines, ModelRunner};
 use crate::runtime::{ModelDevice, Runtime, Share};
 use crate::several_cards::{Divider, Division, share_arithmetic};
 use crate::shared_pool::plan_shared_pool;
-use crate::speculative::{DraftModel, DraftRunner};
+use crate::speculative::{Candidate, DraftModel, DraftRunner, candidates, drafter_name};
 
 /// The positions of KV that an estimate assumes.
 const USUAL_POSITIONS: usize = 4096;
+/// A draft model that nobody asked for may shorten the default context by one part in this many.
+const CONTEXT_FOR_A_DRAFTER: usize = 16;
 
 /// A model with a device and a plan, and no weights loaded. The memory of that plan is reserved for it.
 pub struct Setup {
     draft_model: Option<DraftModel>,
     draft: Option<DraftRunner>,
+    /// The name of the draft model, if nobody asked for it.
+    found_drafter: Option<String>,
     pub(crate) runner: ModelRunner,
     pub(crate) rig: Rig,
     steps_until_loss: Option<u64>,
@@ -61,9 +65,8 @@ impl Setup {
         options.check()?;
         options.draft = if outputs.is_some() { Draft::Off } else { options.draft };
         let model = model.with_kv_types(options.kv_types())?.with_adapters(&options.adapters)?;
-        let draft_model = DraftModel::choose(&model, &options)?;
-        let exports = draft_model.as_ref().map(DraftModel::target_states).unwrap_or_default();
-        let model = model.with_graph(Arc::new(Graph::clone(&model.graph).exporting(exports.to_vec())));
+        let named = DraftModel::choose(&model, &options)?;
+        let candidates = candidates(&model, &options);
 
         let runtime = shared.map_or_else(|| Runtime::new(&options), |runtime| Ok(runtime.clone()))?;
         let ram = options.ram.unwrap_or(Share::UNLIMITED.ram);
@@ -71,8 +74,57 @@ impl Setup {
         let asked = Share { vram: options.vram.unwrap_or(Share::UNLIMITED.vram), ram, pinned };
         let limit = if shared.is_some() { asked } else { Share::UNLIMITED };
         let _planning = runtime.planning();
-        let mut notices = runtime.take_notices();
+        let notices = runtime.take_notices();
         let divider = Divider { runtime: &runtime, model: &model, options: &options, limit, outputs };
+        let pin_limit = runtime.cards().pin_limit();
+        let plan = |draft_model| {
+            runtime.cards().set_pin_limit(pin_limit);
+            Self::plan_with(divider, draft_model, notices.clone())
+        };
+        let is_announced = named.is_some() && options.draft == Draft::Auto;
+        let mut setup = plan(named)?;
+        setup.runner.notices.extend(is_announced.then(|| Notice::Drafter { name: drafter_name(&options) }));
+        if candidates.is_empty() {
+            return Ok(setup);
+        }
+
+        let alone = setup.plan().clone();
+        drop(setup);
+        let mut left_out = Vec::new();
+        for Candidate { name, options } in candidates {
+            let planned = DraftModel::choose(&model, &options).and_then(plan);
+            match planned.map_err(|error| cause_of(&error)).and_then(|setup| setup.unless_too_dear(&alone)) {
+                Ok(mut setup) => {
+                    setup.runner.promise_minimum(alone.minimum_bytes);
+                    setup.runner.notices.extend(left_out.into_iter().chain([Notice::Drafter { name: name.clone() }]));
+                    return Ok(Self { found_drafter: Some(name), ..setup });
+                }
+                Err(cause) => left_out.push(Notice::DrafterLeftOut { name, cause }),
+            }
+        }
+        let mut setup = plan(None)?;
+        setup.runner.notices.extend(left_out);
+        Ok(setup)
+    }
+
+    /// Says what a draft model costs, if that is more than its guesses could make up for.
+    fn unless_too_dear(self, alone: &Plan) -> Result<Self, String> {
+        let with = self.plan();
+        if with.context < alone.context - alone.context / CONTEXT_FOR_A_DRAFTER {
+            Err(format!("it would shorten the context from {} to {} tokens", alone.context, with.context))
+        } else if with.on_disk > Bytes::ZERO && alone.on_disk == Bytes::ZERO {
+            Err(format!("it would leave {} of the model's weights on disk", with.on_disk))
+        } else {
+            Ok(self)
+        }
+    }
+
+    /// Plans the model on its cards, with a draft model if there is one.
+    fn plan_with(divider: Divider, draft_model: Option<DraftModel>, mut notices: Vec<Notice>) -> Result<Self, Error> {
+        let Divider { runtime, model, options, .. } = divider;
+        let exports = draft_model.as_ref().map(DraftModel::target_states).unwrap_or_default();
+        let model = &model.with_graph(Arc::new(Graph::clone(&model.graph).exporting(exports.to_vec())));
+        let divider = Divider { model, ..divider };
         let pin_limit = runtime.cards().pin_limit();
         let division = divider.divide(&mut notices)?;
         let has_optional_cards =
@@ -132,7 +184,15 @@ impl Setup {
         } else if context > own {
             runner.notices.push(Notice::ContextBeyondModel { context, own });
         }
-        Ok(Self { draft_model, draft, runner, rig: Rig::default(), steps_until_loss: None, kept_pipelines: Vec::new() })
+        Ok(Self {
+            draft_model,
+            draft,
+            found_drafter: None,
+            runner,
+            rig: Rig::default(),
+            steps_until_loss: None,
+            kept_pipelines: Vec::new(),
+        })
     }
 
     /// For tests: has the load and the steps use these in place of the machine's own.
@@ -258,11 +318,19 @@ impl Setup {
         self.runner.check_kernels(self.rig.warms_software)?;
         // Other kernels need other working memory. The draft model's old lease goes before its new one is planned.
         self.draft = None;
-        self.draft = self.draft_model.as_ref().map(|draft| draft.plan(&self.runner)).transpose()?;
-        match self.runner.device.gpu {
-            Some(_) => self.runner.replan(self.runner.inputs()),
-            None => self.runner.replan_with_less(),
+        let replan = |runner: &mut ModelRunner| match runner.device.gpu {
+            Some(_) => runner.replan(runner.inputs()),
+            None => runner.replan_with_less(),
+        };
+        let draft = self.draft_model.as_ref().map(|draft| draft.plan(&self.runner)).transpose();
+        match draft.and_then(|draft| replan(&mut self.runner).map(|()| draft)) {
+            Ok(draft) => self.draft = draft,
+            Err(error) => {
+                self.runner.notices.push(leave_out(self.found_drafter.take(), error)?);
+                replan(&mut self.runner)?;
+            }
         }
+        Ok(())
     }
 
     /// Plans with the machine's rates, and returns them with the disk's.
@@ -278,7 +346,7 @@ impl Setup {
     }
 
     fn load_runners(self, progress: Progress) -> Result<(ModelRunner, Option<DraftRunner>), Error> {
-        let Self { mut runner, mut draft, rig, kept_pipelines, .. } = self;
+        let Self { mut runner, mut draft, found_drafter, rig, kept_pipelines, .. } = self;
         let load = |runner: &mut ModelRunner, progress: Progress| {
             runner.on_all_cards(|card| {
                 match card.gpu_to_warm(rig.warms_software).filter(|_| card.options.compile_ahead) {
@@ -294,12 +362,25 @@ impl Setup {
             runner.other_cards.iter_mut().for_each(|card| card.tamper(tamper.clone()));
         }
         load(&mut runner, progress)?;
-        if let Some(DraftRunner { runner: draft, .. }) = &mut draft {
+        let loaded = draft.iter_mut().try_for_each(|DraftRunner { runner: draft, .. }| {
             draft.recognize_weights(progress)?;
-            load(draft, progress)?;
+            load(draft, progress)
+        });
+        if let Err(error) = loaded {
+            runner.notices.push(leave_out(found_drafter, error)?);
+            draft = None;
+            runner.take_up_spare_memory();
         }
         kept_pipelines.into_iter().for_each(KeptPipelines::keep);
         Ok((runner, draft))
+    }
+}
+
+/// A draft model's failure is a notice if it was `found`, and the error if the user asked for it.
+fn leave_out(found: Option<String>, error: Error) -> Result<Notice, Error> {
+    match found.filter(|_| !error.is_device_lost() && !matches!(error, Error::Interrupted)) {
+        Some(name) => Ok(Notice::DrafterLeftOut { name, cause: cause_of(&error) }),
+        None => Err(error),
     }
 }
 

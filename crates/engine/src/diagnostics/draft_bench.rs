@@ -25,6 +25,8 @@ use crate::speculative::{Chain, Drafter, Guess, Verified};
 
 /// What is added to the logits of the ids that an answer is to be drawn from.
 const FAVOUR: f32 = 100.0;
+/// How many ids those are at most, so that the answer keeps to a few topics.
+const FAVOURED: usize = 128;
 
 /// One answer of a [`Bench::with_drafts`].
 #[derive(Clone, Debug)]
@@ -42,7 +44,7 @@ pub struct DraftBenchRow {
 impl Bench {
     /// Answers one prompt of `pp` ids without drafts, and then once for each rate of acceptance, each time in a new
     /// engine that `setup` plans. The first `warm` tokens are not timed, and the next `tg` are. With `tokens`, the answer
-    /// is drawn from those of the ids that follow the prompt.
+    /// is drawn from the first ids that follow the prompt.
     pub fn with_drafts(
         &self,
         rates: &[f64],
@@ -88,7 +90,7 @@ impl Bench {
         let (prompt, favoured): (Vec<u32>, BTreeSet<u32>) = match &self.tokens {
             Some(ids) => {
                 let mut ids = ids.iter().copied().cycle();
-                (ids.by_ref().take(self.pp).collect(), ids.take(length).collect())
+                (ids.by_ref().take(self.pp).collect(), ids.take(FAVOURED).collect())
             }
             None => {
                 let seeded = |index| Random(index as u64).below(model.vocabulary()) as u32;

@@ -28,6 +28,13 @@ impl ModelRunner {
         self.current.share.saturating_sub(self.lease.held())
     }
 
+    /// Takes up what a draft model has left. More memory is no reason to fail, since the old plan can still finish.
+    pub fn take_up_spare_memory(&mut self) {
+        let runtime = self.runtime.clone();
+        let _planning = runtime.planning();
+        self.fit_offer(Share::default()).ok();
+    }
+
     /// Changes to a plan for all that its lease is offered, but for what is to be `left` free.
     pub fn fit_offer(&mut self, left: Share) -> Result<(), Error> {
         let offer = self.lease.offer();

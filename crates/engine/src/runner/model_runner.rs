@@ -189,6 +189,12 @@ impl ModelRunner {
         self.current.inputs.promise = Some(Promise::of(self.plan()));
     }
 
+    /// Has its plans give this as the least that runs, which is so without its draft model.
+    pub fn promise_minimum(&mut self, minimum_bytes: Usage) {
+        self.current.plan.minimum_bytes = minimum_bytes;
+        self.promise_context();
+    }
+
     /// Plans again with less memory than the first plan had. A context that nobody asked for may become shorter.
     pub fn replan_with_less(&mut self) -> Result<(), Error> {
         let mut inputs = self.inputs();

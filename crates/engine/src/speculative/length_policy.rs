@@ -18,7 +18,7 @@ const MARGIN: f64 = 1.04;
 /// The share of time that goes to drafts which seem not to pay, in case that has changed.
 const PROBING: f64 = 0.01;
 /// So many rounds of drafting are made whatever they take.
-const FIRST_ROUNDS: usize = 3;
+const FIRST_ROUNDS: usize = 4;
 
 /// Noise only ever adds time, so an estimate falls at once and rises slowly.
 fn settle(known: f64, seconds: f64) -> f64 {
@@ -135,17 +135,20 @@ impl DraftLengthPolicy {
 
     /// What to add to the guesses on which this step has `spent` so many seconds.
     pub fn wish(&self, batch: Batch, outlooks: &[Outlook], spent: f64) -> Wish {
+        let most = outlooks.iter().map(|outlook| outlook.more).max().unwrap_or(0);
+        // Rounds that only test ask for one guess and for all by turns, since all may take little longer.
+        let tested = if self.rounds.is_multiple_of(2) { 1 } else { most };
         if self.rounds < FIRST_ROUNDS {
-            return Wish { guesses: 1, speedup: None };
+            return Wish { guesses: tested, speedup: None };
         }
         let costs = self.costs(batch);
         let rate = |more: usize| best(batch, &costs, outlooks, more, spent + self.drafting_seconds(more)).1;
         let without = rate(0);
-        let most = outlooks.iter().map(|outlook| outlook.more).max().unwrap_or(0);
         let better = |best: (usize, f64), next: (usize, f64)| if next.1 > best.1 { next } else { best };
         let (guesses, with) = (1..=most).map(|more| (more, rate(more))).fold((0, without), better);
-        let probes = spent == 0.0 && self.credit >= self.drafting_seconds(1);
-        Wish { guesses: guesses.max(probes.into()), speedup: (without > 0.0).then(|| with / without) }
+        let has_credit = self.round_seconds.range(..=tested).all(|(_, &seconds)| self.credit >= seconds);
+        let guesses = if guesses == 0 && spent == 0.0 && has_credit { tested } else { guesses };
+        Wish { guesses, speedup: (without > 0.0).then(|| with / without) }
     }
 
     /// How many of each sequence's guesses to check.
@@ -320,8 +323,18 @@ mod tests {
                 let world = World { slope, round, acceptance, pace };
                 let best = (0..=ALONE.room).map(|length| world.rate(length)).fold(0.0, f64::max);
                 let found = world.run(&mut policy, &mut rates, &mut random);
-                let least = if acceptance == 0.0 { 0.97 } else { 0.93 };
-                assert!(found > least && found > 0.8 * best, "{found} against {best} in {world:?}");
+                assert!(found > 0.93 && found > 0.8 * best, "{found} against {best} in {world:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn guesses_that_are_never_right_cost_under_three_percent() {
+        for pace in [Pace::OneARound, Pace::Chained, Pace::Block] {
+            for (slope, round) in [(0.02, 0.02), (0.1, 0.1), (0.4, 0.1), (0.4, 0.7)] {
+                let world = World { slope, round, acceptance: 0.0, pace };
+                let found = world.run(&mut DraftLengthPolicy::default(), &mut Acceptance::new(PRIORS), &mut Random(1));
+                assert!(found > 0.97, "{found} in {world:?}");
             }
         }
     }

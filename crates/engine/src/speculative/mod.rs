@@ -14,9 +14,11 @@ mod mtp;
 mod ngram;
 mod pairing;
 mod rest_policy;
+mod search;
 mod self_draft;
 mod speculator;
 
 pub(crate) use self::draft_model::{DraftModel, DraftRunner};
 pub(crate) use self::drafter::{Chain, Drafter, Guess, Verified};
+pub(crate) use self::search::{Candidate, candidates, drafter_name};
 pub(crate) use self::speculator::{Speculator, StepSize};

@@ -22,7 +22,7 @@ pub(super) struct ModelDrafter {
     pub drafter: Box<dyn Drafter>,
     pub acceptance: Acceptance,
     priors: [f64; KINDS],
-    rest_policy: RestPolicy,
+    pub rest_policy: RestPolicy,
     is_resting: bool,
     /// See [`JudgedStep::speedup`]. It is `None` if the step has not asked the draft model.
     promised: Option<f64>,
@@ -71,8 +71,6 @@ impl ModelDrafter {
         if self.rest_policy.wants_rest() == self.is_resting {
             return Ok(None);
         }
-        let runtime = target.runtime.clone();
-        let _planning = runtime.planning();
         let started = Instant::now();
         if self.is_resting {
             // The target may need the memory for its KV by now.
@@ -88,13 +86,14 @@ impl ModelDrafter {
         sequences.for_each(|id| self.drafter.release(id));
         self.drafter.runner().sleep()?;
         self.is_resting = true;
-        // More memory is no reason to fail requests that the old plan can finish.
-        let has_grown = target.fit_offer(Share::default()).is_ok();
+        target.take_up_spare_memory();
         self.rest_policy.handed_over(started.elapsed().as_secs_f64());
-        Ok(has_grown.then_some(Notice::DrafterRests))
+        Ok(Some(Notice::DrafterRests))
     }
 
     fn take_memory_back(&mut self, target: &mut ModelRunner) -> Result<(), Error> {
+        let runtime = target.runtime.clone();
+        let _planning = runtime.planning();
         let draft = self.drafter.runner();
         target.fit_offer(draft.lacks_for_waking())?;
         draft.wake(None)?;

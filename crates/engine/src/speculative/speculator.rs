@@ -49,6 +49,8 @@ pub(crate) struct Speculator {
     ngrams: Option<Ngram>,
     ngram_acceptance: Acceptance,
     model: Option<ModelDrafter>,
+    /// Whether a draft model has failed, and the target has yet to take up its memory.
+    has_left_memory: bool,
     policy: DraftLengthPolicy,
     /// The fewest and the most drafts for one sequence in a step, from the options.
     least: usize,
@@ -64,6 +66,7 @@ impl Speculator {
             ngrams: target.options.draft.takes_ngrams().then(Ngram::default),
             ngram_acceptance: Acceptance::new(PRIORS),
             model: draft.map(|draft| ModelDrafter::new(draft, target)).transpose()?,
+            has_left_memory: false,
             policy: DraftLengthPolicy::default(),
             least: target.options.draft_min,
             most: target.options.draft_max,
@@ -212,6 +215,9 @@ impl Speculator {
     /// Has the draft model rest or work again, as its policy says. That changes the target's layout, so it comes before a
     /// step is scheduled.
     pub fn trade_memory(&mut self, sequences: impl Iterator<Item = SequenceId>, target: &mut ModelRunner) {
+        if std::mem::take(&mut self.has_left_memory) {
+            target.take_up_spare_memory();
+        }
         let Some(model) = self.model.as_mut().filter(|_| self.least == 0) else { return };
         match model.follow_policy(sequences, target) {
             Ok(notice) => self.notices.extend(notice),
@@ -253,6 +259,7 @@ impl Speculator {
     pub fn give_up(&mut self, error: &Error) {
         self.notices.push(Notice::DrafterFailed { cause: cause_of(error) });
         self.model = None;
+        self.has_left_memory = true;
         self.ngrams.get_or_insert_default();
     }
 }
@@ -264,5 +271,55 @@ fn judge(guesses: &[Guess], truth: &[u32], acceptance: &mut Acceptance) {
         if guess.id != id {
             break;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::ControlFlow::Continue;
+
+    use super::super::rest_policy::RestPolicy;
+    use crate::{Account, Bytes, Device, Draft, Engine, Model, Options, Request, Setup};
+
+    /// The weights on disk, and the draft model's memory as the plan has it.
+    fn memory(engine: &Engine) -> [Bytes; 2] {
+        let drafter = engine.plan().accounts.iter().filter(|entry| entry.account == Account::Drafter);
+        [engine.plan().on_disk, drafter.map(|entry| entry.bytes).sum()]
+    }
+
+    #[test]
+    fn memory_goes_to_the_target_and_back_in_the_middle_of_an_answer_and_across_a_sleep() {
+        let model = Model::open(&outcore_test_models::tiny("qwen35")).unwrap();
+        let roomy = Options { device: Device::Cpu, draft: Draft::Mtp, context: Some(128), ..Options::default() };
+        let least = Setup::new(&model, &roomy).unwrap().plan().minimum_bytes.ram;
+        let tight = Options { ram: Some(least + Bytes(64 << 10)), ..roomy.clone() };
+        let [digest, expected] = [tight, Options { draft: Draft::Off, ..roomy }].map(|options| {
+            let mut engine = Setup::new(&model, &options).unwrap().load(&mut |_, _| Continue(())).unwrap();
+            let id = engine.sequence().unwrap();
+            engine.submit(id, Request { max_tokens: Some(60), ignore_eos: true, ..Request::new(vec![7; 9]) }).unwrap();
+            engine.step().unwrap();
+            let working = memory(&engine);
+            for round in 0..6 {
+                let Some(drafter) = engine.speculator.as_mut().and_then(|it| it.model.as_mut()) else { continue };
+                let rests = round % 2 == 0;
+                drafter.rest_policy = if rests { RestPolicy::Resting { seconds: 1e9 } } else { RestPolicy::default() };
+                engine.step().unwrap();
+                if round > 3 {
+                    engine.sleep().unwrap();
+                }
+                engine.step().unwrap();
+                let now = memory(&engine);
+                assert!(
+                    if rests { now[0] < working[0] && now[1] < working[1] } else { now == working },
+                    "{round}: {now:?} after {working:?}"
+                );
+            }
+            assert_eq!(working[1] > Bytes::ZERO, engine.speculator.as_ref().is_some_and(|it| it.model.is_some()));
+            while engine.is_running(id) {
+                engine.step().unwrap();
+            }
+            engine.finish(id).unwrap().logits_digest
+        });
+        assert_eq!(digest, expected);
     }
 }

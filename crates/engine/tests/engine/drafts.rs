@@ -22,9 +22,11 @@ fn a_four_bit_copy_drafts_for_latent_attention() {
 
 #[test]
 fn checkpoints_and_saved_states_are_sound_after_drafts() {
-    for name in ["gemma3", "qwen35", "nemotron-h"] {
+    for (name, draft, most) in
+        [("gemma3", Draft::Ngram, 15), ("qwen35", Draft::Copy, 3), ("nemotron-h", Draft::Ngram, 15)]
+    {
         let model = open(&tiny(name));
-        let (mut engine, mut plain) = (load(&model, &drafting(Draft::Ngram, 15, cpu())), load(&model, &cpu()));
+        let (mut engine, mut plain) = (load(&model, &drafting(draft, most, cpu())), load(&model, &cpu()));
         let prompt = [seeded(3, 150), seeded(3, 4)].concat();
         // Each answer ends at another place in a page, with rejected drafts beyond it.
         for tokens in 2..20 {
@@ -42,6 +44,7 @@ fn checkpoints_and_saved_states_are_sound_after_drafts() {
             engine.release(id);
             let expected = [greedy(&prompt, 40), greedy(&edited, 3)].map(|request| answer(&mut plain, request));
             assert_eq!(found.each_ref().map(outcome), expected.each_ref().map(outcome), "{name} after {tokens}");
+            assert!(found.iter().map(|it| it.speculation).all(|it| it.computed == it.passes + it.drafted), "{found:?}");
         }
     }
 }

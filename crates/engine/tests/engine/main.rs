@@ -1,5 +1,6 @@
 //! The engine from end to end, on the CPU and on the models of `outcore-test-models`.
 
+mod auto_drafts;
 #[path = "../common/mod.rs"]
 mod common;
 mod drafts;

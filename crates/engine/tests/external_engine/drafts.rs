@@ -33,6 +33,8 @@ fn a_real_model_takes_an_edit_in_few_passes_and_a_schema_keeps_its_bits() {
         assert_eq!(found.each_ref().map(outcome), plain.each_ref().map(outcome));
         assert!(found[0].speculation.passes <= 4 && found[1].speculation.drafted > 0, "{found:?}");
     }
+    // Under the schema, the copy's guesses keep to it.
+    assert!(2 * copy[1].speculation.accepted > copy[1].speculation.drafted, "{copy:?}");
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Every drafter on every kind of layer, for long enough that drafts fail in many places.
 
-use outcore::{BlockType, Draft, Options};
+use std::ops::ControlFlow::Continue;
+
+use outcore::{Bench, BlockType, Draft, Options, Speculation};
 
 use crate::common::drafts::*;
 use crate::fixtures::*;
@@ -20,6 +22,20 @@ fn every_drafter_leaves_the_bits_of_every_kind_of_layer() {
     }
     for name in ["qwen35", "qwen35moe", "qwen3next", "nemotron-h-moe"] {
         check(&open(&tiny(name)), 40, [drafting(Draft::Mtp, 3, cpu())]);
+    }
+}
+
+#[test]
+fn every_kind_of_state_takes_right_and_wrong_guesses_mixed() {
+    let bench = Bench { pp: 140, warm: 0, tg: 70, ..Bench::default() };
+    for name in ["qwen35", "qwen4exp", "glm5-next", "deepseek4", "nemotron-h", "gemma3"] {
+        let model = open(&tiny(name));
+        let setup = |options: &Options| planned(&model, options);
+        let options = Options { context: Some(256), ..drafting(Draft::Copy, 6, cpu()) };
+        let rows = bench.with_drafts(&[0.7], &model, &options, &setup, &mut |_, _| Continue(())).unwrap();
+        let Speculation { drafted, accepted, passes, computed } = rows[1].speculation;
+        assert_eq!((&rows[1].logits_digest, computed), (&rows[0].logits_digest, passes + drafted), "{name}");
+        assert!(accepted > 30 && drafted > 2 * accepted, "{name}: {accepted} of {drafted}");
     }
 }
 
