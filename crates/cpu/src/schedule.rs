@@ -180,6 +180,8 @@ fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
             Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_) | Op::AttendSparse(_) => {
                 fused_ops.push(FusedOp::Alone(output));
             }
+            // It reads other rows than its own.
+            Op::ConvolveOutputs { .. } => fused_ops.push(FusedOp::Alone(output)),
             Op::Route { .. } => push_job(&mut fused_ops, Rows::Tokens, RowJob::Compute(output)),
             Op::MatMul { input, matrix, routing } => {
                 let joins = |fused_op: &mut FusedOp| matches!(fused_op, FusedOp::MatMul { input: a, routing: b, .. } if (*a, *b) == (input, routing));
@@ -292,7 +294,7 @@ impl RowJob {
             Op::Norm { .. } => "norm",
             Op::Rotate { .. } => "rotate",
             Op::Streams { .. } => "streams",
-            Op::Convolve(_) => "convolve",
+            Op::Convolve(_) | Op::ConvolveOutputs { .. } => "convolve",
             Op::Pool(_) => "pool",
             Op::CacheLines(_) => "cache lines",
             Op::Index(_) => "index",
@@ -302,6 +304,8 @@ impl RowJob {
             Op::MoeCombine { .. } => "combine",
             Op::Add { .. } => "add",
             Op::SelectRows { .. } => "select",
+            Op::PlaceRows { .. } => "place",
+            Op::Concat { .. } => "concat",
             Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
                 unreachable!("not an operation on rows")
             }

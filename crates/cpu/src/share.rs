@@ -102,7 +102,7 @@ impl CpuShare {
                 heads: &members.iter().map(head).collect::<Vec<_>>().concat(),
                 format,
                 lengths: &vec![segments.end * SEGMENT; members.len()],
-                window: usize::MAX,
+                starts: &[],
                 scale: heads.scale,
                 page: &|index| &pages[index][span(tile.kv, format.bytes())],
             };

@@ -153,6 +153,24 @@ fn sliding_windows_sinks_and_shared_kv() {
 }
 
 #[test]
+fn the_tokens_of_a_span_see_each_other_and_no_others_do() {
+    let probe = Probe { blocks: true, window: Some((17, 16)), ..probe(&[BlockType::Q8_0], 32, [2, 1, 16]) };
+    let run = |kernels, threads, steps: &[Step]| {
+        bits(&probe.run(&Cpu::with_kernels(kernels, threads).unwrap(), Tier::Ram, steps).unwrap().concat())
+    };
+    let [short, long] = [2, 3].map(|tokens| run(Box::new(Scalar), 1, &cut(&[tokens], &[tokens])));
+    let rows: Vec<bool> = short.chunks(probe.logits()).zip(long.chunks(probe.logits())).map(|(a, b)| a == b).collect();
+    assert_eq!(rows, [true, false]);
+
+    // The third step's span crosses the end of a segment, and threads share its segments.
+    let steps = [vec![(0, 120), (1, 5)], vec![(0, 5)], vec![(0, 4)], vec![(1, 130), (0, 16)]];
+    let expected = run(Box::new(Scalar), 1, &steps);
+    for (name, kernels) in vectorized() {
+        assert!(run(kernels, 3, &steps) == expected, "{name}");
+    }
+}
+
+#[test]
 fn recurrent_layers_biases_and_every_activation() {
     for (form, activation) in [
         (RecurrentForm::delta_net(32), Activation::Gelu),
@@ -263,7 +281,7 @@ fn a_later_nan_reaches_no_earlier_query() {
     for (name, kernels) in vectorized() {
         let format = HeadFormat { size, latent: None, types: [KvType::F16; 2] };
         let page = &|_| bytemuck::cast_slice(&page);
-        let queries = Queries { heads: &heads, format, lengths: &lengths, window: usize::MAX, scale: 1.0, page };
+        let queries = Queries { heads: &heads, format, lengths: &lengths, starts: &[], scale: 1.0, page };
         let mut folds = lengths.map(|_| Fold::EMPTY);
         let mut vectors = vec![0.0; heads.len()];
         kernels.attend(queries, 0..1, &mut Workspace::default(), (&mut folds, &mut vectors));

@@ -132,7 +132,16 @@ fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, token
 
     // The graph has no attention, so its pages are never read.
     let pages = vec![Page::Memory(SLABS.scratch); tokens.div_ceil(PAGE)];
-    let batch = [Run { start: 0, tokens, outputs: tokens, tentative: 0, capture: None, pages: &pages, state: &[] }];
+    let batch = [Run {
+        start: 0,
+        tokens,
+        outputs: tokens,
+        tentative: 0,
+        mask: Default::default(),
+        capture: None,
+        pages: &pages,
+        state: &[],
+    }];
     let (mut random, mut times) = (Random(2), Vec::new());
     let inputs: Vec<f32> = (0..tokens * WIDTHS[0]).map(|_| random.signed()).collect();
     while times.len() < 3 || times[1..].iter().sum::<f64>() < SECONDS {

@@ -48,6 +48,7 @@ mod tests {
                 tokens: 1,
                 outputs: 1,
                 tentative: 0,
+                mask: Default::default(),
                 capture: None,
                 pages: &pages,
                 state: &[],

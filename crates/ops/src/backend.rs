@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Graph, Host, Memories, MemoryId, Move, Page, Place, Placement, SlabId, Tier};
+use crate::{Graph, Host, Mask, Memories, MemoryId, Move, Page, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +70,7 @@ pub struct Run<'a> {
     /// How many of the last tokens leave no trace in recurrent layers and histories, unless they are
     /// [kept](Program::keep).
     pub tentative: usize,
+    pub mask: Mask<'a>,
     /// Pages for at least `start + tokens` positions. Positions not yet written may hold any bytes.
     pub pages: &'a [Page],
     /// The pages of its [`crate::State`] at that length. At position 0 they too may hold any bytes.

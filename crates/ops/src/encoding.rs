@@ -60,6 +60,7 @@ impl Encoder {
             vectors,
             page_bytes,
             state,
+            masked_layers,
             exports: _,
             context: _,
         } = graph;
@@ -67,6 +68,7 @@ impl Encoder {
         self.embedding(embedding).list(side_embeddings, Self::embedding);
         self.list(ropes, Self::rope).list(ops, Self::op).list(values, Self::shape);
         self.list(matrices, Self::matrix).list(vectors, Self::vector);
+        self.counts(&[masked_layers.full.into(), masked_layers.sliding.into()]);
         self.counts(&[*page_bytes, heads, head_bytes, heads_a_page, history_pages, rings, window])
     }
 
@@ -227,6 +229,11 @@ impl Encoder {
             Op::Add { base, delta, scale, gain } => self.text("add").counts(&[base.0, delta.0]).floats(&[scale, gain]),
             Op::Cap { input, limit } => self.text("cap").counts(&[input.0]).floats(&[limit]),
             Op::SelectRows { input } => self.text("select").counts(&[input.0]),
+            Op::PlaceRows { base, rows } => self.text("place").counts(&[base.0, rows.0]),
+            Op::ConvolveOutputs { input, own_weights, weights } => {
+                self.text("convolve outputs").counts(&[input.0, own_weights.0, weights.0])
+            }
+            Op::Concat { left, right } => self.text("concat").counts(&[left.0, right.0]),
             Op::Send { input, peer } => self.text("send").counts(&[input.0, peer]),
             Op::Receive { peer } => self.text("receive").counts(&[peer]),
         }

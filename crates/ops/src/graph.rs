@@ -6,8 +6,8 @@ use outcore_formats::{BlockType, Tensor};
 
 use crate::packing::Packing;
 use crate::{
-    Activation, Attention, Embedding, Heads, KvType, Norm, NormForm, Op, Rope, RoutingInputs, RoutingRule, State,
-    layout,
+    Activation, Attention, Embedding, Heads, KvType, MaskedLayers, Norm, NormForm, Op, Rope, RoutingInputs,
+    RoutingRule, State, layout,
 };
 
 /// An f32 matrix that one operation writes during a step: an index into [`Graph::values`].
@@ -153,6 +153,7 @@ pub struct Graph {
     /// The bytes of any page. This and `state` are set by [`Self::with_kv_types`].
     pub page_bytes: usize,
     pub state: State,
+    pub masked_layers: MaskedLayers,
     /// The values that a step gives the host beside the logits, side by side in one row. Either all have a row for each
     /// token, or all have one for each output. See [`Self::exporting`].
     pub exports: Vec<Value>,
@@ -171,9 +172,20 @@ impl Graph {
         let width = embedding.width + layer_embedding.as_ref().map_or(0, |table| table.width);
         let ops = vec![Op::Input];
         let values = vec![Shape { rows: Rows::Tokens, width }];
-        let (ropes, matrices, vectors, page_bytes, state, exports) = Default::default();
-        let side_embeddings = Vec::from_iter(layer_embedding);
-        Self { embedding, side_embeddings, ropes, context, ops, values, matrices, vectors, page_bytes, state, exports }
+        Self {
+            embedding,
+            side_embeddings: Vec::from_iter(layer_embedding),
+            ropes: Vec::new(),
+            context,
+            ops,
+            values,
+            matrices: Vec::new(),
+            vectors: Vec::new(),
+            page_bytes: 0,
+            state: State::default(),
+            masked_layers: MaskedLayers::default(),
+            exports: Vec::new(),
+        }
     }
 
     pub fn embeddings(&self) -> impl Iterator<Item = &Embedding> {
@@ -411,6 +423,12 @@ impl Graph {
         !self.ops[result.0 + 1..].iter().any(|op| matches!(op, Op::Attend(later) if later.owner == owner))
     }
 
+    /// Whether only outputs take this result of attention. A step without any then only appends to that layer's KV.
+    pub fn attends_only_for_outputs(&self, result: Value) -> bool {
+        let takes_tokens = |op: &Op| !matches!(op, Op::SelectRows { .. }) && op.inputs().contains(&result);
+        !self.exports.contains(&result) && !self.ops[result.0..].iter().any(takes_tokens)
+    }
+
     pub fn glu(&mut self, gate: Value, up: Value, activation: Activation) -> Value {
         let shape = self.shape(up);
         let Shape { rows, width: gates } = self.shape(gate);
@@ -460,6 +478,27 @@ impl Graph {
 
     pub fn select_rows(&mut self, input: Value) -> Value {
         self.push(Op::SelectRows { input }, Rows::Outputs, self.shape(input).width)
+    }
+
+    pub fn place_rows(&mut self, base: Value, rows: Value) -> Value {
+        let width = self.shape(base).width;
+        let shapes = [Rows::Tokens, Rows::Outputs].map(|rows| Shape { rows, width });
+        assert!([self.shape(base), self.shape(rows)] == shapes && width.is_multiple_of(4));
+        self.push(Op::PlaceRows { base, rows }, Rows::Tokens, width)
+    }
+
+    pub fn convolve_outputs(&mut self, input: Value, own_weights: Value, weights: VectorId) -> Value {
+        let [shape, own] = [input, own_weights].map(|value| self.shape(value));
+        let length = self.vectors[weights.0].length;
+        assert!([shape.rows, own.rows] == [Rows::Outputs; 2] && length.is_multiple_of(shape.width));
+        assert!(own.width.is_multiple_of(length / shape.width) && length.is_multiple_of(4 * own.width));
+        self.push(Op::ConvolveOutputs { input, own_weights, weights }, Rows::Outputs, shape.width)
+    }
+
+    pub fn concat(&mut self, left: Value, right: Value) -> Value {
+        let shapes = [left, right].map(|input| self.shape(input));
+        assert!(shapes.iter().all(|shape| shape.rows == shapes[0].rows && shape.width.is_multiple_of(4)));
+        self.push(Op::Concat { left, right }, shapes[0].rows, shapes[0].width + shapes[1].width)
     }
 
     /// Appends the operation that writes `value` in `source`, with its matrix. `copy_of` says what that graph's earlier

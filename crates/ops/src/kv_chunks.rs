@@ -172,6 +172,7 @@ mod tests {
             }
             let run = |(start, table): &'static (usize, Vec<Page>)| Run {
                 tentative: 0,
+                mask: Default::default(),
                 capture: None,
                 start: *start,
                 tokens: 3,

@@ -15,6 +15,7 @@ mod host;
 mod journal;
 pub mod kv_chunks;
 pub mod layout;
+mod mask;
 mod memory;
 mod op;
 pub mod packing;
@@ -49,6 +50,7 @@ pub use host::{
     RowTask, Victim,
 };
 pub use journal::{Journal, JournalEntry, JournalPart, Journaled};
+pub use mask::{Mask, MaskedLayers};
 pub use memory::{DeviceId, Memories, MemoryId, SlabId, SlabOwner, Tier};
 pub use op::{Activation, Attention, Heads, Norm, NormForm, Op, Pairing, QueryGain, Rope};
 pub use page::KvType;

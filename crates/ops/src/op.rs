@@ -128,7 +128,8 @@ impl Heads {
     }
 }
 
-/// Rotates queries and keys, appends keys and values to the KV cache, and attends over it causally.
+/// Rotates queries and keys, appends keys and values to the KV cache, and attends over it: causally, unless a
+/// [`crate::Mask`] says otherwise.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     pub query: Value,
@@ -277,6 +278,23 @@ pub enum Op {
     SelectRows {
         input: Value,
     },
+    /// `base`, but that the tokens whose logits are wanted have their `rows`.
+    PlaceRows {
+        base: Value,
+        rows: Value,
+    },
+    /// Convolves each column over a run's outputs. For each tap, `weights` has one for each column, and a row of
+    /// `own_weights` has one for each equal group of columns, which is added to those. Tap 0 takes the row itself.
+    ConvolveOutputs {
+        input: Value,
+        own_weights: Value,
+        weights: VectorId,
+    },
+    /// Two values side by side.
+    Concat {
+        left: Value,
+        right: Value,
+    },
     /// Gives a value to the graph on another card, through [`crate::Host::send`]. It has no result.
     Send {
         input: Value,
@@ -342,6 +360,9 @@ impl Op {
             Self::Recur(net) => net.inputs_mut(),
             Self::Glu { gate: a, up: b, .. }
             | Self::MoeCombine { input: a, routing: b, .. }
+            | Self::PlaceRows { base: a, rows: b }
+            | Self::ConvolveOutputs { input: a, own_weights: b, .. }
+            | Self::Concat { left: a, right: b }
             | Self::Add { base: a, delta: b, .. } => vec![a, b],
         }
     }

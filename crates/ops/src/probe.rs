@@ -7,6 +7,7 @@ mod recurrent;
 mod sparse_layers;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use outcore_formats::BlockType;
@@ -18,8 +19,9 @@ use crate::Random;
 use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
-    Activation, Backend, Embedding, Error, ExpertGroups, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Op,
-    Page, Pairing, Path, Place, Placement, Program, RoutingRule, RowRun, Run, SlabId, SlabOwner, Tier,
+    Activation, Backend, Embedding, Error, ExpertGroups, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Mask,
+    MaskedLayers, Op, Page, Pairing, Path, Place, Placement, Program, RoutingRule, RowRun, Run, SlabId, SlabOwner,
+    Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -65,6 +67,9 @@ pub struct Probe {
     pub grouped: Vec<(BlockType, usize)>,
     /// Exports its input, and the residual stream after each block of those layers. A token's row comes before its logits.
     pub exports: bool,
+    /// Adds what a drafter of blocks has: a span of all but the first token of each run, rows that are convolved
+    /// and placed, and values side by side.
+    pub blocks: bool,
 }
 
 /// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
@@ -102,6 +107,7 @@ impl Default for Probe {
             extras: false,
             grouped: Vec::new(),
             exports: false,
+            blocks: false,
         }
     }
 }
@@ -190,6 +196,10 @@ impl Probe {
         }
         if let Some(size) = self.sparse_size {
             x = builder.sparse_layers(x, size);
+        }
+        if self.blocks {
+            x = builder.block_ops(x);
+            builder.graph.masked_layers = MaskedLayers::ALL;
         }
         let selected = builder.graph.select_rows(x);
         let input = builder.normed(selected);
@@ -324,7 +334,8 @@ fn run_steps(
     let mut logits = vec![Vec::new(); pages.len()];
     let mut lengths = vec![0; pages.len()];
     for step in steps {
-        let run = |&(sequence, tokens): &(usize, usize)| {
+        let spans: Vec<Range<usize>> = step.iter().map(|&(_, tokens)| 1..tokens).collect();
+        let run = |(index, &(sequence, tokens)): (usize, &(usize, usize))| {
             let start = lengths[sequence];
             let tentative = tentative.min(tokens);
             lengths[sequence] += tokens - tentative + kept.min(tentative);
@@ -333,12 +344,13 @@ fn run_steps(
                 tokens,
                 outputs: tokens,
                 tentative,
+                mask: Mask::Spans(&spans[index..=index]),
                 capture: None,
                 pages: &pages[sequence].kv,
                 state: &pages[sequence].state,
             }
         };
-        let runs: Vec<Run> = step.iter().map(run).collect();
+        let runs: Vec<Run> = step.iter().enumerate().map(run).collect();
         let tokens = runs.iter().zip(step).flat_map(|(run, &(sequence, _))| {
             (run.start..run.start + run.tokens).map(move |position| (sequence, position))
         });

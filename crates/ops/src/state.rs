@@ -300,7 +300,16 @@ mod tests {
                 let tokens = 1 + [random.below(17), random.below(700)][random.below(2)];
                 let (ring_steps, runs) = RingStep::all(
                     &state,
-                    &[Run { start, tokens, outputs: 0, tentative: 0, capture: None, pages: &[], state: &[] }],
+                    &[Run {
+                        start,
+                        tokens,
+                        outputs: 0,
+                        tentative: 0,
+                        mask: Default::default(),
+                        capture: None,
+                        pages: &[],
+                        state: &[],
+                    }],
                 );
                 let ring_step = ring_steps[0];
                 let base = (start - runs[0].start) / PAGE;

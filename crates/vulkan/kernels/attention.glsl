@@ -37,6 +37,9 @@ ARGUMENTS(
 const uint SEGMENT_PAGES = SEGMENT / PAGE, GQA_RATIO = HEADS / KV_HEADS;
 const uint TOKEN_ROWS = GQA_RATIO < ROWS / TOKENS ? GQA_RATIO : ROWS / TOKENS;  // z counts the rest of a token's heads
 
+// In a MASKED layer a token may see later ones, and the table of tokens has the last position that each sees.
+const bool MASKED = (FLAGS & 1) != 0;
+
 uint first_token, token_count, first_position, last_position, first_page, first_segment, end_segment;
 
 float greatest(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
@@ -96,9 +99,12 @@ bool find_item() {
     token_count = item.x >> 24;
     first_position = item.y;
     last_position = first_position + token_count - 1;
+    if (MASKED && token_count > 0) last_position = Quads(tokens).at[first_token + token_count - 1].z;
     first_page = item.z;
     first_segment = SPLIT ? item.w & 0xffffffu : max(chunk_start, first_seen(first_position) / SEGMENT);
     end_segment = SPLIT ? first_segment + (item.w >> 24) : min(chunk_end, last_position / SEGMENT + 1);
+    // Runs that share these segments differ in their later pages.
+    if (MASKED && SPLIT) last_position = min(last_position, end_segment * SEGMENT - 1);
     return token_count > 0 && first_segment < end_segment;
 }
 
@@ -109,14 +115,19 @@ uint row_head_in_group(uint row) { return gl_WorkGroupID.z * TOKEN_ROWS + row % 
 uint row_head(uint row) { return gl_WorkGroupID.x * GQA_RATIO + row_head_in_group(row); }
 uint row_position(uint row) { return first_position + row / TOKEN_ROWS; }
 
+uint row_last_seen(uint row) {
+    return MASKED ? Quads(tokens).at[first_token + min(row / TOKEN_ROWS, token_count - 1)].z : row_position(row);
+}
+
 bool row_lives(uint row) {
-    return row / TOKEN_ROWS < token_count && row_head_in_group(row) < GQA_RATIO && row_position(row) >= first_segment * SEGMENT;
+    return row / TOKEN_ROWS < token_count && row_head_in_group(row) < GQA_RATIO && row_last_seen(row) >= first_segment * SEGMENT;
 }
 
 // Where the positions that a row sees start and end, counted from the segment's first.
 ivec2 seen_by(uint row, uint segment) {
-    uint own = min(row_position(row), last_position);
-    return ivec2(WINDOW == 0 ? 0 : int(first_seen(own) - segment * SEGMENT), int(own + 1 - segment * SEGMENT));
+    uint last = min(row_last_seen(row), last_position);
+    uint own = MASKED ? min(row_position(row), first_position + token_count - 1) : last;
+    return ivec2(WINDOW == 0 ? 0 : int(first_seen(own) - segment * SEGMENT), int(last + 1 - segment * SEGMENT));
 }
 
 uvec4 query_cell(uint row, uint plane) {

@@ -6,6 +6,7 @@
 // one row, only one writes it out.
 
 const uint LOAD = 0, SELECT_ROWS = 1, GLU = 2, MOE_COMBINE = 3, FOLD = 4, SLICE = 5, BIAS = 6, EXPERT_BIAS = 7, CAP = 8;
+const uint PLACE_ROWS = 9, CONCAT = 10, CONVOLVE_OUTPUTS = 11;
 const uint ROTATE = 20, REPEAT = 21, SUM = 22, GATED_MIX = 23, WEIGHED_MIX = 24, GATED_SPREAD = 25, WEIGHED_SPREAD = 26;
 const bool ADD = (FLAGS & 1) != 0, KEEP = (FLAGS & 2) != 0, NORM = (FLAGS & 4) != 0;
 const bool FLOATS = (FLAGS & 8) != 0, ROUNDED = (FLAGS & 16) != 0, INT8 = (FLAGS & 32) != 0, HALF = (FLAGS & 64) != 0;
@@ -104,8 +105,24 @@ vec4 source(uint row, uint four) {
     if (SOURCE == GATED_SPREAD || SOURCE == WEIGHED_SPREAD) return spread(row, four);
     if (SOURCE == FOLD) return folded(row, four);
     Vec4s first = Vec4s(AT(first));
+    if (SOURCE == PLACE_ROWS) {
+        uint placed = Words(AT(second)).at[row];
+        return placed == ~0u ? first.at[row * FOURS + four] : Vec4s(AT(detail)).at[placed * FOURS + four];
+    }
+    if (SOURCE == CONCAT) {
+        const uint LEFT = SOURCE_WIDTH / 4;
+        return four < LEFT ? first.at[row * LEFT + four] : Vec4s(AT(second)).at[row * (FOURS - LEFT) + four - LEFT];
+    }
     precise vec4 x = vec4(0.0);
-    if (SOURCE == MOE_COMBINE) {
+    if (SOURCE == CONVOLVE_OUTPUTS) {
+        // As `scalar::add_tap`, for USED taps. SOURCE_WIDTH is that of a row's own weights.
+        uint earlier = Words(AT(second)).at[row];
+        EACH(tap, USED) if (tap <= earlier) {
+            uint own = row * SOURCE_WIDTH + tap * (SOURCE_WIDTH / USED) + four / (FOURS * USED / SOURCE_WIDTH);
+            precise vec4 weight = Vec4s(row_op.vector).at[tap * FOURS + four] + Floats(AT(detail)).at[own];
+            x = settle(x + weight * first.at[(row - tap) * FOURS + four]);
+        }
+    } else if (SOURCE == MOE_COMBINE) {
         EACH(rank, USED) {
             uvec2 choice = Pairs(AT(second)).at[row * USED + rank];
             precise float weight = uintBitsToFloat(choice.y) * (VECTOR ? Floats(row_op.vector).at[choice.x] : 1.0);

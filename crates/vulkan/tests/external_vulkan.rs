@@ -293,6 +293,15 @@ fn windows_sinks_and_shared_histories() {
 }
 
 #[test]
+fn spans_whose_tokens_see_each_other() {
+    let probe = Probe { width: 32, head_size: 16, blocks: true, window: Some((40, 16)), ..probe(&[BlockType::F32]) };
+    // The first step is whole. In the second, which is split, a span crosses the end of a segment.
+    let steps = [vec![(0, 125), (1, 9)], vec![(0, 4)]];
+    check_portable(&probe, &steps, &[PORTABLE]);
+    check_exact(&probe, &[steps.into()]);
+}
+
+#[test]
 fn the_largest_heads() {
     let probe =
         Probe { width: 64, query_heads: 2, kv_heads: 1, head_size: 512, extras: true, ..probe(&[BlockType::F32]) };

@@ -69,8 +69,8 @@ pub struct Queries<'a> {
     pub format: HeadFormat,
     /// How many positions each query sees, in rising order.
     pub lengths: &'a [usize],
-    /// The sliding window: a query sees only the last so many of its positions.
-    pub window: usize,
+    /// With a sliding window, the first of those that each query sees. Otherwise it is empty.
+    pub starts: &'a [usize],
     pub scale: f32,
     /// The head's part of a page.
     pub page: &'a dyn Fn(usize) -> &'a [u8],
@@ -82,7 +82,7 @@ impl Queries<'_> {
     /// How many of a segment's first positions are before a query's window.
     #[inline(always)]
     pub fn hidden(&self, query: usize, segment: usize) -> usize {
-        self.lengths[query].saturating_sub(self.window).saturating_sub(segment * layout::SEGMENT).min(layout::SEGMENT)
+        self.starts.get(query).map_or(0, |start| start.saturating_sub(segment * layout::SEGMENT).min(layout::SEGMENT))
     }
 }
 

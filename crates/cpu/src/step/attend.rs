@@ -51,7 +51,8 @@ impl<'a> Step<'a> {
         host: &mut dyn Host,
     ) -> Result<(), Error> {
         layer.appended.into_iter().for_each(|appended| self.append(layer, appended, pool));
-        for chunk in &self.plan(layer).chunks {
+        let is_read = !self.selected.is_empty() || !self.graph.attends_only_for_outputs(output);
+        for chunk in self.plan(layer).chunks.iter().filter(|_| is_read) {
             let KvChunk { segments, staged } = chunk;
             if !staged.is_empty() {
                 let staging =
@@ -116,7 +117,7 @@ impl<'a> Step<'a> {
             for index in piece(task, task_heads, kv * tokens) {
                 let head = index / tokens;
                 let token = index % tokens;
-                let Token { run, position } = self.plan(layer).tokens[token];
+                let Token { run, position, .. } = self.plan(layer).tokens[token];
                 let part = self.part(layer, run, position / PAGE).expect("a page that is written is in memory");
                 let page = self.slabs.grid(part, kv, layer.format().bytes());
                 for (side, &projected) in appended[..layer.format().sides()].iter().enumerate() {
@@ -147,7 +148,7 @@ impl<'a> Step<'a> {
             }
             self.with_queries(layer, output, chunk, tile, |queries| {
                 let end = chunk.segments.end.min(queries.lengths[queries.lengths.len() - 1].div_ceil(SEGMENT));
-                let start = chunk.segments.start.max(queries.lengths[0].saturating_sub(queries.window) / SEGMENT);
+                let start = chunk.segments.start.max(queries.starts.first().map_or(0, |start| start / SEGMENT));
                 self.kernels.attend(queries, start..end, workspace, (&mut folds, &mut vectors));
             });
             let results = tile.members(heads).zip(folds).zip(vectors.chunks(size));
@@ -192,7 +193,7 @@ impl<'a> Step<'a> {
                 let token = index / heads;
                 let head = index % heads;
                 let written =
-                    (self.plan(layer).tokens[token].position / SEGMENT + 1).saturating_sub(first).min(segments);
+                    (self.plan(layer).tokens[token].last_seen / SEGMENT + 1).saturating_sub(first).min(segments);
                 // SAFETY: the last round wrote the results, and a head is in one task.
                 let (results, (fold, out)) =
                     unsafe { (results.read(index, 0..written * floats), self.state(layer, output, token, head)) };
@@ -234,7 +235,7 @@ impl<'a> Step<'a> {
     }
 
     fn end(&self, layer: &Attention, chunk: &KvChunk, (token, head): (usize, usize), fold: Fold, vector: &mut [f32]) {
-        if chunk.segments.contains(&(self.plan(layer).tokens[token].position / SEGMENT)) {
+        if chunk.segments.contains(&(self.plan(layer).tokens[token].last_seen / SEGMENT)) {
             fold.finish(layer.heads.sinks.map(|sinks| self.vector(sinks)[head]), vector);
         }
     }
@@ -258,11 +259,13 @@ impl<'a> Step<'a> {
         let tokens = &self.plan(layer).tokens;
         let projected = self.value(layer.query);
         let mut lengths = Vec::new();
+        let mut starts = Vec::new();
         let mut run = 0;
         let mut heads = vec![f16::ZERO; tile.queries.len() * size];
         for ((token, head), out) in tile.members(&layer.heads).zip(heads.chunks_exact_mut(size)) {
             self.prepare(layer, 0, projected, token, head, out);
-            lengths.push((tokens[token].position + 1).min(chunk.segments.end * SEGMENT));
+            lengths.push((tokens[token].last_seen + 1).min(chunk.segments.end * SEGMENT));
+            starts.extend(layer.heads.window.map(|window| (tokens[token].position + 1).saturating_sub(window)));
             run = tokens[token].run;
         }
         let page = |index: usize| {
@@ -273,8 +276,7 @@ impl<'a> Step<'a> {
             // SAFETY: the round that writes pages has ended, and the staging buffer has been filled.
             unsafe { part.read(0, span(tile.kv, format.bytes())) }
         };
-        let sliding_window = layer.heads.window.unwrap_or(usize::MAX);
-        attend(Queries { heads: &heads, format, lengths: &lengths, window: sliding_window, scale, page: &page });
+        attend(Queries { heads: &heads, format, lengths: &lengths, starts: &starts, scale, page: &page });
     }
 
     /// Normalizes and rotates one projected head. `kind` is 0 for a query, 1 for a key and 2 for a value.

@@ -47,7 +47,7 @@ impl<'a> Step<'a> {
 
     /// The row at a token's own position or at an earlier one. `rows` are the step's own, which have been written.
     pub(super) fn recall<T: Pod>(&self, history: &History, rows: Grid<'a, T>, token: usize, wanted: usize) -> &'a [T] {
-        let Token { run, position } = self.full.tokens[token];
+        let Token { run, position, .. } = self.full.tokens[token];
         let run = &self.full.runs[run];
         // SAFETY: only `remember` writes a ring, when no round is running.
         unsafe {

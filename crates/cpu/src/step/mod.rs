@@ -59,9 +59,10 @@ struct AttentionPlan<'a> {
 }
 
 impl<'a> AttentionPlan<'a> {
-    fn new(runs: Vec<Run<'a>>, shares_reads: bool, kv_offload: KvOffload) -> Self {
+    fn new(runs: Vec<Run<'a>>, is_masked: bool, shares_reads: bool, kv_offload: KvOffload) -> Self {
         let tokens = runs.iter().enumerate().flat_map(|(index, run)| {
-            (run.start..run.start + run.tokens).map(move |position| Token { run: index, position })
+            let positions = (run.start..).zip(run.last_seen(is_masked));
+            positions.map(move |(position, last_seen)| Token { run: index, position, last_seen })
         });
         let tokens = tokens.collect();
         let sharing = SharedPrefixes::of(&runs, shares_reads);
@@ -77,6 +78,7 @@ impl<'a> AttentionPlan<'a> {
 struct Token {
     run: usize,
     position: usize,
+    last_seen: usize,
 }
 
 impl<'a> Step<'a> {
@@ -90,7 +92,9 @@ impl<'a> Step<'a> {
         }
         assert!(tokens <= compiled.limits.tokens && selected.len() <= compiled.limits.outputs);
         let graph = &compiled.graph;
-        let full = AttentionPlan::new(runs.to_vec(), compiled.placement.shares_reads, compiled.limits.kv_offload);
+        let masked = graph.masked_layers;
+        let full =
+            AttentionPlan::new(runs.to_vec(), masked.full, compiled.placement.shares_reads, compiled.limits.kv_offload);
         let (ring_steps, shifted) = RingStep::all(&graph.state, if graph.state.rings > 0 { runs } else { &[] });
         Self {
             compiled,
@@ -99,7 +103,7 @@ impl<'a> Step<'a> {
             kernels,
             selected,
             full,
-            sliding: AttentionPlan::new(shifted, false, KvOffload::NONE),
+            sliding: AttentionPlan::new(shifted, masked.sliding, false, KvOffload::NONE),
             ring_steps,
             journaled: compiled.schedule.journal.entries(runs),
         }
@@ -113,6 +117,9 @@ impl<'a> Step<'a> {
             FusedOp::Recur { net, output } => self.recur(net, *output, pool),
             &FusedOp::Alone(output) => match &self.graph.ops[output.0] {
                 Op::Convolve(convolution) => self.convolve(convolution, output, pool),
+                &Op::ConvolveOutputs { input, own_weights, weights } => {
+                    self.convolve_outputs(input, own_weights, weights, output, pool)
+                }
                 Op::Pool(pooling) => self.pool(pooling, output, pool),
                 Op::CacheLines(cache) => self.cache_lines(cache, pool),
                 Op::Index(indexer) => self.index(indexer, output, pool, host)?,

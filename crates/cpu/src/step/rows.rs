@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use outcore_ops::scalar::math::sigmoid;
 use outcore_ops::scalar::{self, streams};
-use outcore_ops::{MixWeights, Norm, NormForm, Op, RoutingInputs, Rows, SpreadWeights, StreamOp, Value};
+use outcore_ops::{MixWeights, Norm, NormForm, Op, RoutingInputs, Rows, SpreadWeights, StreamOp, Value, VectorId};
 
 use super::{Step, piece};
 use crate::kernels::Workspace;
@@ -97,6 +97,15 @@ impl Step<'_> {
                 self.kernels.moe_combine(slots(input), bytemuck::cast_slice(slots(routing)), scales, out());
             }
             Op::SelectRows { input } => out().copy_from_slice(read(input, self.selected[row])),
+            Op::PlaceRows { base, rows } => {
+                let placed = self.selected.binary_search(&row).map(|output| read(rows, output));
+                out().copy_from_slice(placed.unwrap_or_else(|_| read(base, row)));
+            }
+            Op::Concat { left, right } => {
+                let (first, second) = out().split_at_mut(self.graph.shape(left).width);
+                first.copy_from_slice(whole(left));
+                second.copy_from_slice(whole(right));
+            }
             Op::Route { logits, rule, inputs: RoutingInputs { bias, selection_bias, given }, .. } => {
                 let [bias, selection_bias] = [bias, selection_bias].map(|bias| bias.map(|bias| self.vector(bias)));
                 let inputs = RoutingInputs { bias, selection_bias, given: given.map(whole) };
@@ -107,6 +116,29 @@ impl Step<'_> {
             }
             op => unreachable!("{op:?} is no operation on rows"),
         }
+    }
+
+    pub(super) fn convolve_outputs(
+        &self,
+        input: Value,
+        own_weights: Value,
+        weights: VectorId,
+        output: Value,
+        pool: &mut Pool<Workspace>,
+    ) {
+        let width = self.graph.shape(output).width;
+        let weights = self.vector(weights);
+        let ranks: Vec<usize> = self.full.runs.iter().flat_map(|run| 0..run.outputs).collect();
+        pool.run(ranks.len(), &|row, _| {
+            // SAFETY: earlier fused ops wrote the inputs, and each task has its own row of the result.
+            let (own, sum) = unsafe { (self.value(own_weights).row(row), self.value(output).write(row, 0..width)) };
+            sum.fill(0.0);
+            let taps = weights.chunks(width).zip(own.chunks(own.len() * width / weights.len()));
+            for (tap, (weights, own)) in taps.take(ranks[row] + 1).enumerate() {
+                // SAFETY: as above.
+                scalar::add_tap(unsafe { self.value(input).row(row - tap) }, weights, own, sum);
+            }
+        });
     }
 
     fn norm(&self, input: &[f32], norm: Norm, form: NormForm, out: &mut [f32]) {

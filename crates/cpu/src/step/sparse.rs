@@ -28,7 +28,7 @@ impl<'a> Step<'a> {
     pub(super) fn cache_lines(&self, cache: &LineCache, pool: &mut Pool<Workspace>) {
         pool.run(self.tokens().div_ceil(PAGE), &|task, _| {
             for token in piece(task, PAGE, self.tokens()) {
-                let Token { run, position } = self.full.tokens[token];
+                let Token { run, position, .. } = self.full.tokens[token];
                 let Some((page, bytes)) = cache.written_at(position).map(|line| cache.locate(line)) else { continue };
                 let page = self.full.runs[run].pages[page].place().expect("a page that is written is in memory");
                 let line = self.slabs.grid(page.after(cache.offset + bytes.start), 1, bytes.len() / size_of::<f16>());
@@ -255,7 +255,7 @@ impl<'a> Step<'a> {
             );
             let page = |index: usize| &pages[span(index, format.bytes())];
             let lengths = &[entries.len(); Queries::MAX][..count];
-            let queries = Queries { heads: &heads, format, lengths, window: usize::MAX, scale, page: &page };
+            let queries = Queries { heads: &heads, format, lengths, starts: &[], scale, page: &page };
             self.kernels.attend_segments(queries, 0..1, workspace, &mut |query, _, fold, vector| {
                 emit(first + query, fold, vector)
             });

@@ -2,7 +2,7 @@
 
 use outcore_memory::PageId;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Capture, Inputs, Page, Place, Run};
+use outcore_ops::{Capture, Inputs, Mask, Page, Place, Run};
 
 use crate::error::Error;
 use crate::kv::{KvCache, PageReader, PageTables, PlannedCapture};
@@ -29,6 +29,7 @@ pub(crate) struct SequenceInput<'a> {
     pub adapter: Option<usize>,
     /// How many of the last ids are drafts. See [`Run::tentative`].
     pub tentative: usize,
+    pub mask: Mask<'a>,
     /// The graph's input, if that does not follow from the ids.
     pub embeddings: Option<&'a [f32]>,
     pub capture: Option<&'a mut PlannedCapture>,
@@ -43,7 +44,19 @@ impl<'a> SequenceInput<'a> {
         pages: &'a mut PageTables,
         adapter: Option<usize>,
     ) -> Self {
-        Self { earlier, ids, later: &[], start, outputs, pages, adapter, tentative: 0, embeddings: None, capture: None }
+        Self {
+            earlier,
+            ids,
+            later: &[],
+            start,
+            outputs,
+            pages,
+            adapter,
+            tentative: 0,
+            mask: Mask::Causal,
+            embeddings: None,
+            capture: None,
+        }
     }
 
     /// The ids before one of its own, from the nearest.
@@ -118,6 +131,7 @@ impl<'a> Batch<'a> {
             tokens: input.ids.len(),
             outputs: input.outputs,
             tentative: input.tentative,
+            mask: input.mask,
             pages: kv,
             state,
             capture: input.capture.as_ref().map(|it| Capture { tokens: it.position - input.start, state: capture }),

@@ -243,6 +243,7 @@ impl<'a> Testbed<'a> {
             tokens: 1,
             outputs: 1,
             tentative: 0,
+            mask: Default::default(),
             capture: None,
             pages: &[Page::Memory(scratch)],
             state: &[],

@@ -166,6 +166,7 @@ impl Model<'_> {
                 pairwise(&values[base.0], &values[delta.0], |base, delta| (base + delta * scale) * gain)
             }
             Op::Send { .. } | Op::Receive { .. } => unreachable!("a model is whole"),
+            Op::PlaceRows { .. } | Op::ConvolveOutputs { .. } | Op::Concat { .. } => unreachable!("{op:?} only drafts"),
             Op::SelectRows { input } => values[input.0].clone(),
         }
     }

@@ -3,6 +3,7 @@
 use outcore_formats::BlockType;
 
 use super::Probe;
+use crate::layout::BLOCK;
 use crate::packing::Packing;
 use crate::{Activation, Graph, Heads, Matrix, Norm, QueryGain, Rope, RopeId, RoutingInputs, Value, Vector, VectorId};
 
@@ -55,6 +56,18 @@ impl Builder<'_> {
         let result = self.graph.matmul(parts, matrix, None);
         let delta = self.matmul(BlockType::F32, result, self.probe.width, None);
         self.graph.add(x, delta)
+    }
+
+    pub fn block_ops(&mut self, x: Value) -> Value {
+        let selected = self.graph.select_rows(x);
+        let own_weights = self.matmul(BlockType::F32, selected, 3 * self.probe.width / 8, None);
+        let weights = self.vector(3 * self.probe.width);
+        let convolved = self.graph.convolve_outputs(selected, own_weights, weights);
+        let rows = self.normed(convolved);
+        let placed = self.graph.place_rows(x, rows);
+        let part = self.graph.slice(x, 0..BLOCK);
+        let both = self.graph.concat(part, placed);
+        self.matmul(BlockType::F32, both, self.probe.width, None)
     }
 
     fn biased(&mut self, x: Value, routing: Option<Value>) -> Value {

@@ -259,7 +259,16 @@ impl ModelProbe {
                 (index % 2 == 0).then_some(CpuCosts { start: 0, read: 0, further_token: 0, spared: u32::MAX });
             let mut program = backend.compile(graph.clone(), limits, Placement { misses, ..placement.clone() })?;
             let outputs = tokens.min(limits.outputs);
-            let run = Run { start, tokens, outputs, tentative: 0, capture: None, pages: &pages, state: &state };
+            let run = Run {
+                start,
+                tokens,
+                outputs,
+                tentative: 0,
+                mask: Default::default(),
+                capture: None,
+                pages: &pages,
+                state: &state,
+            };
             write_inputs(program.inputs(tokens), graph, (start..start + tokens).map(|position| (0, position)));
             let (hidden, logits) = program.run(&[run], &mut host)?.split_at(tokens * graph.exported_width());
             (start..)

@@ -19,4 +19,4 @@ pub use indexer::{SCORED_LINES, choose_lines, index_scores};
 pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
 pub use recur::{MatrixPasses, MatrixUpdate, RecurrentHead, RecurrentToken, ScalarPasses, recur};
 pub use route::{Choice, route};
-pub use rows::{add, bias, cap, center, glu, moe_combine, norm};
+pub use rows::{add, add_tap, bias, cap, center, glu, moe_combine, norm};

@@ -87,3 +87,11 @@ pub fn moe_combine(slots: &[f32], choices: &[Choice], scales: Option<&[f32]>, ou
         out.iter_mut().zip(slot).for_each(|(out, x)| *out += x * weight);
     }
 }
+
+/// Adds one tap of [`crate::Op::ConvolveOutputs`] to a sum that starts as zeros.
+pub fn add_tap(input: &[f32], weights: &[f32], own_weights: &[f32], sum: &mut [f32]) {
+    let group = sum.len() / own_weights.len();
+    for (column, sum) in sum.iter_mut().enumerate() {
+        *sum = settle(*sum + (weights[column] + own_weights[column / group]) * input[column]);
+    }
+}

@@ -105,6 +105,8 @@ struct WorkSplit<'a> {
     /// For each run and segment, whether the CPU attends over it. It is empty if the CPU takes none.
     by_cpu: Vec<Vec<bool>>,
     first_pages: Vec<usize>,
+    /// The last position that each token sees.
+    last_seen: Vec<usize>,
 }
 
 impl AttentionPlanner {
@@ -126,7 +128,7 @@ impl AttentionPlanner {
         assert!(runs.iter().all(|run| run.start + run.tokens <= limits.context));
 
         let gqa_ratio = graph.full_attentions().map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let mut work_split = self.work_split(runs, gqa_ratio, false);
+        let mut work_split = self.work_split(graph, runs, gqa_ratio, false);
         let WorkSplit { kernel, round, .. } = work_split;
 
         let pages: &mut [u64] = bytemuck::cast_slice_mut(&mut out[self.tables.pages..self.tables.staged]);
@@ -191,8 +193,10 @@ impl AttentionPlanner {
             AttentionShape { chunks: vec![ChunkShape::default()], ..AttentionShape::default() }
         };
         let (sparse, host_pages) = self.write_sparse(graph, runs, slabs, out);
-        let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items);
-        let out = &mut out[self.tables.state..self.tables.bytes];
+        let BatchTables { seen_in_full, seen_in_windows, items, state, bytes, .. } = self.tables;
+        work_split.write_last_seen(&mut out[seen_in_full..seen_in_windows]);
+        let [seen, out] = out.get_disjoint_mut([seen_in_windows..items, state..bytes]).unwrap();
+        let plan_sliding = |runs: &[Run], items: &mut _| self.plan_sliding(graph, runs, items, seen);
         let (state, sliding) =
             StateTables::write(graph.state, runs, journaled, plan_sliding, |place| slabs.address(place), out);
         AttentionPlan {
@@ -205,7 +209,7 @@ impl AttentionPlanner {
     }
 
     /// Decides whether KV is split, for layers with so many query heads to a KV head.
-    fn work_split<'a>(&self, runs: &'a [Run<'a>], gqa_ratio: usize, is_sliding: bool) -> WorkSplit<'a> {
+    fn work_split<'a>(&self, graph: &Graph, runs: &'a [Run<'a>], gqa_ratio: usize, is_sliding: bool) -> WorkSplit<'a> {
         let sharing = SharedPrefixes::of(runs, self.shares_reads && !is_sliding);
         let mut first_pages = vec![0];
         runs.iter().for_each(|run| {
@@ -218,14 +222,17 @@ impl AttentionPlanner {
         let splits = splits && kernel.reads(runs) <= item_room(self.limits);
         let slots = result_slots(self.limits);
         let round = splits.then(|| round(runs, slots)).flatten().filter(|&round| !is_sliding || round == slots);
-        WorkSplit { runs, sharing, kernel, round, span: 1, is_sliding, by_cpu: Vec::new(), first_pages }
+        let is_masked = if is_sliding { graph.masked_layers.sliding } else { graph.masked_layers.full };
+        let last_seen = runs.iter().flat_map(|run| run.last_seen(is_masked)).collect();
+        WorkSplit { runs, sharing, kernel, round, span: 1, is_sliding, by_cpu: Vec::new(), first_pages, last_seen }
     }
 
     /// Writes the items of layers with a sliding window.
-    fn plan_sliding(&self, graph: &Graph, runs: &[Run], items: &mut [[u32; 4]]) -> SlidingPlan {
+    fn plan_sliding(&self, graph: &Graph, runs: &[Run], items: &mut [[u32; 4]], seen: &mut [u8]) -> SlidingPlan {
         let layers = graph.attentions().filter(|layer| layer.ring.is_some());
         let gqa_ratio = layers.map(|layer| layer.heads.queries / layer.heads.kv).fold(1, usize::max);
-        let work_split = self.work_split(runs, gqa_ratio, true);
+        let work_split = self.work_split(graph, runs, gqa_ratio, true);
+        work_split.write_last_seen(seen);
         let mut table = TableWriter { entries: items, end: 0 };
         let longest = runs.iter().map(Run::segments).max().unwrap_or(0);
         let items = match work_split.round {
@@ -360,13 +367,22 @@ impl WorkSplit<'_> {
     fn slots(&self) -> Vec<usize> {
         let mut next = 0;
         let room = |position: usize| self.round.map_or(1, |round| (position / SEGMENT + 1).min(round + 1));
-        let positions = self.runs.iter().flat_map(|run| run.start..run.start + run.tokens);
         let first_slot = |position| {
             let first = next;
             next += room(position);
             first
         };
-        positions.map(first_slot).collect()
+        self.last_seen.iter().copied().map(first_slot).collect()
+    }
+
+    /// The table is empty unless these layers are masked.
+    fn write_last_seen(&self, table: &mut [u8]) {
+        if !table.is_empty() {
+            let entries: &mut [[u32; 4]] = bytemuck::cast_slice_mut(table);
+            for (entry, (&last, slot)) in entries.iter_mut().zip(self.last_seen.iter().zip(self.slots())) {
+                *entry = [0, 0, last as u32, slot as u32];
+            }
+        }
     }
 
     fn is_by_cpu(&self, run: usize, segment: usize) -> bool {
@@ -399,7 +415,8 @@ impl WorkSplit<'_> {
                 self.first_pages[runs.start],
                 segments.start | segments.len() << 24,
             ];
-            (position(first) + count > segments.start * SEGMENT).then(|| item.map(|word| word as u32))
+            let last_seen = self.last_seen[tokens.start + first + count - 1];
+            (last_seen >= segments.start * SEGMENT).then(|| item.map(|word| word as u32))
         })
     }
 

@@ -1,7 +1,7 @@
 //! A ragged batch as kernels see it: a shape, which selects the recorded commands, and tables, which fill in the rest.
 
 use outcore_ops::layout::{PAGE, SEGMENT};
-use outcore_ops::{Graph, Limits, Place, Run};
+use outcore_ops::{Graph, Limits, Op, Place, Run};
 
 use crate::attention::{AttentionPlan, AttentionShape, SMALL_STEP, SparseShape, StateTables};
 
@@ -51,6 +51,12 @@ pub struct BatchShape {
 pub struct BatchTables {
     pub tokens: usize,
     pub output_tokens: usize,
+    /// If the graph places or convolves outputs: each token's output, and each output's rank in its run.
+    pub token_outputs: usize,
+    pub output_ranks: usize,
+    /// For masked layers of each kind: entries as in `tokens`, with the last position that each token sees.
+    pub seen_in_full: usize,
+    pub seen_in_windows: usize,
     pub items: usize,
     pub pages: usize,
     /// The pages that are copied to the KV staging buffers, and where each chunk's pages start in that list.
@@ -79,6 +85,7 @@ impl BatchTables {
         let has_staging = usize::from(limits.kv_offload.staging_pages > 0);
         // There is at most one chunk for each segment.
         let padded = |count: usize| count + count / 8 + 4 * segments;
+        let maps_outputs = graph.ops.iter().any(|op| matches!(op, Op::PlaceRows { .. } | Op::ConvolveOutputs { .. }));
         let mut end = 0;
         let mut after = |bytes: usize| {
             end += bytes.next_multiple_of(Place::GRANULE);
@@ -87,7 +94,11 @@ impl BatchTables {
         Self {
             tokens: after(limits.tokens * graph.rotation_width() * 4),
             output_tokens: after(limits.tokens * 16),
-            items: after(limits.outputs * 4),
+            token_outputs: after(limits.outputs * 4),
+            output_ranks: after(usize::from(maps_outputs) * limits.tokens * 4),
+            seen_in_full: after(usize::from(maps_outputs) * limits.outputs * 4),
+            seen_in_windows: after(usize::from(graph.masked_layers.full) * limits.tokens * 16),
+            items: after(usize::from(graph.masked_layers.sliding) * limits.tokens * 16),
             pages: after((padded(item_room(limits)) + ITEM_PADDING) * 16),
             staged: after(page_room(limits) * 8),
             starts: after(has_staging * page_room(limits) * 8),
@@ -104,6 +115,10 @@ impl BatchTables {
         graph.state.history_pages > 0 || graph.line_caches().next().is_some()
     }
 
+    pub fn has_token_outputs(&self) -> bool {
+        self.token_outputs < self.seen_in_full
+    }
+
     /// Writes the tokens' entries, as `heads.comp` reads them, and the tokens whose logits are wanted.
     pub fn write_tokens(
         &self,
@@ -112,8 +127,13 @@ impl BatchTables {
         address: impl Fn(Place) -> u64,
         out: &mut [u8],
     ) {
-        let [entries, output_tokens] =
-            out.get_disjoint_mut([self.tokens..self.output_tokens, self.output_tokens..self.items]).unwrap();
+        let parts = [
+            self.tokens..self.output_tokens,
+            self.output_tokens..self.token_outputs,
+            self.token_outputs..self.output_ranks,
+            self.output_ranks..self.seen_in_full,
+        ];
+        let [entries, output_tokens, token_outputs, output_ranks] = out.get_disjoint_mut(parts).unwrap();
         let entries: &mut [[u32; 4]] = bytemuck::cast_slice_mut(entries);
         let output_tokens: &mut [u32] = bytemuck::cast_slice_mut(output_tokens);
         let mut token = 0;
@@ -130,6 +150,14 @@ impl BatchTables {
                 .zip(token - run.outputs..token)
                 .for_each(|(entry, token)| *entry = token as u32);
             output += run.outputs;
+        }
+        if self.has_token_outputs() {
+            let token_outputs: &mut [u32] = bytemuck::cast_slice_mut(token_outputs);
+            token_outputs[..token].fill(u32::MAX);
+            (0..).zip(&output_tokens[..output]).for_each(|(output, &token)| token_outputs[token as usize] = output);
+            let output_ranks: &mut [u32] = bytemuck::cast_slice_mut(output_ranks);
+            let ranks = runs.iter().flat_map(|run| 0..run.outputs as u32);
+            output_ranks.iter_mut().zip(ranks).for_each(|(entry, rank)| *entry = rank);
         }
     }
 }

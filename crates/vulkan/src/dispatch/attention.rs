@@ -1,7 +1,7 @@
 //! Attention: a dispatch group that prepares the heads, and one for each chunk of KV.
 
 use outcore_ops::layout::{PAGE, SEGMENT};
-use outcore_ops::{Attention, Heads, Pairing, Value};
+use outcore_ops::{Attention, Heads, Op, Pairing, Value};
 
 use super::fused_matmul::Import;
 use super::{
@@ -39,14 +39,36 @@ impl Step<'_> {
         }
     }
 
+    /// The offset of the table that has the last position that each token sees, and its first slot of results.
+    pub(super) fn last_seen_table(&self, layer: &Attention) -> usize {
+        match layer.ring {
+            _ if !self.graph.is_masked(layer) => self.tables_of(layer).tokens,
+            None => self.compiled.tables.seen_in_full,
+            Some(_) => self.compiled.tables.seen_in_windows,
+        }
+    }
+
+    /// Whether this is a result of attention that nothing in the step reads.
+    pub(super) fn is_unread_attention(&self, result: Value) -> bool {
+        let is_attention = matches!(self.graph.ops[result.0], Op::Attend(_));
+        is_attention && self.shape.outputs == 0 && self.graph.attends_only_for_outputs(result)
+    }
+
     fn kv_staging(&self, layer: Attention, result: Value) -> u64 {
         self.buffer(layer.ring.map_or(result, |_| layer.owner), Form::KvStaging)
     }
 
     pub(super) fn attend(&self, layer: Attention, result: Value, dispatch_groups: &mut DispatchGroups) {
+        dispatch_groups.push(self.prepare_heads(layer, result));
+        if !self.is_unread_attention(result) {
+            self.attend_chunks(layer, result, dispatch_groups);
+        }
+        self.write_back_ring(layer, result, dispatch_groups);
+    }
+
+    fn attend_chunks(&self, layer: Attention, result: Value, dispatch_groups: &mut DispatchGroups) {
         let AttentionShape { kernel, chunks, .. } = self.attention_shape(&layer);
         let name = if matches!(kernel.method, Method::Tiles { .. }) { "attention in tiles" } else { "attention" };
-        dispatch_groups.push(self.prepare_heads(layer, result));
         if chunks.iter().any(|chunk| chunk.cpu_rows.as_ref().is_some_and(|rows| !rows.is_empty())) {
             let queries = self.buffer(result, Form::Queries);
             let bytes = self.shape.tokens * layer.heads.queries * layer.heads.size * 2;
@@ -70,6 +92,9 @@ impl Step<'_> {
                 dispatch_groups.push(self.end_round(layer, result, chunk));
             }
         }
+    }
+
+    fn write_back_ring(&self, layer: Attention, result: Value, dispatch_groups: &mut DispatchGroups) {
         if let Some(ring) = layer.ring.filter(|_| self.shape.state.write_backs > 0 && self.graph.is_last_reader(result))
         {
             let write_backs = self.scratch(self.compiled.tables.state + self.shape.state.ring(ring).write_backs);
@@ -173,10 +198,11 @@ impl Step<'_> {
     ) -> Dispatch {
         let Heads { queries, kv, size, scale, window, .. } = layer.heads;
         let shape = self.attention_shape(&layer);
-        let kernel =
-            self.attention_kernel(shape.kernel, shape.split.is_some()).with([(Setting::Window, window.unwrap_or(0))]);
-        let AttentionTables { items: first_item, tokens, pages } = self.tables_of(&layer);
-        let tables = [first_item + 16 * items.start, tokens, pages].map(|offset| self.scratch(offset));
+        let mask = [(Setting::Window, window.unwrap_or(0)), (Setting::Flags, self.graph.is_masked(&layer).into())];
+        let kernel = self.attention_kernel(shape.kernel, shape.split.is_some()).with(mask);
+        let AttentionTables { items: first_item, pages, .. } = self.tables_of(&layer);
+        let tables =
+            [first_item + 16 * items.start, self.last_seen_table(&layer), pages].map(|offset| self.scratch(offset));
         let buffers = [Form::Queries, Form::Vectors, Form::States].map(|form| self.buffer(result, form));
         let counts = [layer.offset, segments.start, segments.end];
         let arguments =

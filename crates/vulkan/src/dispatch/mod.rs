@@ -229,6 +229,7 @@ impl Step<'_> {
             for fused_op in independent {
                 dispatch_groups.joins = dispatch_groups.all.len() > before;
                 match *fused_op {
+                    FusedOp::Rows(row_op) if self.is_unread_attention(row_op.result) => {}
                     FusedOp::Rows(row_op) if self.count(row_op.result) > 0 => dispatch_groups.push(self.row_op(row_op)),
                     FusedOp::MatMul(ref matmul) if self.count(matmul.input) > 0 => {
                         self.fused_matmul(matmul, &mut dispatch_groups)
@@ -287,6 +288,10 @@ impl Step<'_> {
             (0, tokens * self.graph.rotation_width() * 4),
             (tables.tokens, tokens * 16),
             (tables.output_tokens, outputs * 4),
+            (tables.token_outputs, usize::from(tables.has_token_outputs()) * tokens * 4),
+            (tables.output_ranks, usize::from(tables.has_token_outputs()) * outputs * 4),
+            (tables.seen_in_full, usize::from(self.graph.masked_layers.full) * tokens * 16),
+            (tables.seen_in_windows, usize::from(self.graph.masked_layers.sliding) * tokens * 16),
             (tables.items, last.items.end * 16),
             (tables.pages, pages * 8),
             (tables.staged, has_staging * pages * 8),

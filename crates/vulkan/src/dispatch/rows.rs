@@ -36,7 +36,7 @@ impl Step<'_> {
         Folding {
             head_size: layer.heads.value_size(),
             sinks: layer.heads.sinks,
-            tokens: self.tables_of(layer).tokens,
+            tokens: self.last_seen_table(layer),
             split,
         }
     }
@@ -128,6 +128,22 @@ impl Step<'_> {
             Source::Op(Op::Cap { input, limit }) => {
                 detail = limit.to_bits() as usize;
                 ("cap", 8, [floats(input), None])
+            }
+            Source::Op(Op::PlaceRows { base, rows }) => {
+                detail = floats(rows).expect("a row op reads floats");
+                ("place", 9, [floats(base), Some(tables.token_outputs)])
+            }
+            Source::Op(Op::ConvolveOutputs { input, own_weights, weights }) => {
+                let taps = self.graph.vectors[weights.0].length / width;
+                kernel =
+                    kernel.with([(Setting::Used, taps), (Setting::SourceWidth, self.graph.shape(own_weights).width)]);
+                detail = floats(own_weights).expect("a row op reads floats");
+                vector = Some(weights);
+                ("convolve outputs", 11, [floats(input), Some(tables.output_ranks)])
+            }
+            Source::Op(Op::Concat { left, right }) => {
+                kernel = kernel.with([(Setting::SourceWidth, self.graph.shape(left).width)]);
+                ("concat", 10, [left, right].map(floats))
             }
             Source::Op(Op::Rotate { input, rope, size, start }) => {
                 let turned = self.graph.rotation_span(rope);
