@@ -52,6 +52,9 @@ SHAPES |= {
 }
 SHAPES["flash-next"] = replace(SHAPES["flash-next"], expert_type="Q2_0")
 SHAPES["deepseek-v4"] = replace(SHAPES["deepseek-v4"], expert_type="MXFP4")
+# Drafters for those, by their models. This is Qwen3.5-27B's DFlash model, in Q8_0.
+DRAFTERS = {"dflash-hybrid-27b": Shape("dflash", 5, 5120, 32, 8, 17408, 248320, "Q8_0", "Q8_0", context=262144)}
+DFLASH_TARGET_LAYERS, DFLASH_MASK_TOKEN = [2, 17, 32, 47, 62], 248070
 
 Tensor = tuple[str, tuple[int, ...], str]  # name, dimensions (innermost first), type
 
@@ -62,7 +65,7 @@ def attention(s: Shape) -> Iterator[Tensor]:
     yield "attn_k.weight", (s.width, kv), s.weight_type
     yield "attn_v.weight", (s.width, kv), s.weight_type
     yield "attn_output.weight", (q, s.width), s.weight_type
-    if s.arch.startswith("qwen"):
+    if s.arch.startswith(("qwen", "dflash")):
         yield "attn_q_norm.weight", (s.head_dim,), "F32"
         yield "attn_k_norm.weight", (s.head_dim,), "F32"
 
@@ -363,7 +366,19 @@ def multi_token_block(s: Shape) -> Iterator[Tensor]:
         yield from plain_layer(s, of_attention)
 
 
+def dflash_tensors(s: Shape) -> Iterator[Tensor]:
+    """It uses its model's embeddings and output matrix."""
+    yield "fc.weight", (len(DFLASH_TARGET_LAYERS) * s.width, s.width), s.weight_type
+    for norm in ("enc.output_norm", "output_norm"):
+        yield f"{norm}.weight", (s.width,), "F32"
+    for layer in range(s.layers):
+        yield from ((f"blk.{layer}.{name}", dims, kind) for name, dims, kind in plain_layer(s, layer))
+
+
 def tensors(s: Shape) -> Iterator[Tensor]:
+    if s.arch == "dflash":
+        yield from dflash_tensors(s)
+        return
     embedding = "token_embd.weight", (s.width, s.vocab), "F16"
     if s.arch not in OWN_LAYERS:
         yield embedding
@@ -403,6 +418,8 @@ def settings(s: Shape) -> dict[str, object]:
         model |= {"expert_count": s.experts, "expert_used_count": s.experts_used, "expert_feed_forward_length": s.ffn}
     if has_block(s):
         model |= {"block_count": s.layers + 1, "nextn_predict_layers": 1}
+    if s.arch == "dflash":
+        model |= {"block_size": 16, "target_layers": DFLASH_TARGET_LAYERS}
     if s.experts and s.delta_heads:
         model["expert_shared_feed_forward_length"] = s.ffn
     if s.delta_heads:

@@ -18,6 +18,7 @@ seeded prompts, the one with the longest runs of such guesses is kept.
 import http.client
 import json
 import math
+import os
 import random
 import re
 import socket
@@ -41,6 +42,7 @@ MARGIN = 0.15  # between the best two logits
 # Takes the worst of the tokens that are close to the best.
 CONTRARY = {"samplers": ["min_p", "xtc"], "min_p": math.exp(-MARGIN / 2), "xtc_probability": 1, "xtc_threshold": 0.01}
 CANDIDATE = re.compile(r"draft candidate +(\d+), pos +(\d+): +(\d+) \( *([\d.]+)\)")
+BATCH_TOKEN = re.compile(r"\d+: id = +(\d+) \(")
 
 
 class Case(NamedTuple):
@@ -71,6 +73,12 @@ CASES = {
     "deepseek4": Case([("deepseek4.gguf", "drafters/mtp-deepseek4.gguf"), ("deepseek4", None)]),
     "gemma4-assistant": apart("gemma4", "gemma4-assistant"),
     "gemma4moe-assistant": apart("gemma4moe", "gemma4moe-assistant"),
+    "eagle3-deep": apart("deep", "eagle3-deep", "draft-eagle3"),
+    "eagle3-gpt-oss": apart("gpt-oss-truncated", "eagle3-gpt-oss", "draft-eagle3"),
+    "dflash-qwen35": apart("qwen35", "dflash-qwen35", "draft-dflash", 7),
+    "dflash-gemma4": apart("gemma4", "dflash-gemma4", "draft-dflash", 4),
+    "dflash-muse-glimmer": apart("muse-glimmer", "dflash-muse-glimmer", "draft-dflash", 7),
+    "dflash2-qwen35": apart("qwen35", "dflash2-qwen35", "draft-dflash2", 7),
 }
 
 
@@ -111,7 +119,8 @@ def serve(command, requests):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
         address, answers = str(Path(folder) / "server.sock"), []
         flags = f"--host {address} --device none -t 1 -c 512 -np 1 -v --no-jinja --chat-template chatml".split()
-        with subprocess.Popen([*command, *flags], stdout=log, stderr=log) as process:
+        variables = {"LLAMA_BATCH_DEBUG": "1"} if "draft-dflash2" in command else {}
+        with subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=os.environ | variables) as process:
             try:
                 while len(answers) < len(requests) and process.poll() is None:
                     answer = complete(address, requests[len(answers)])
@@ -141,6 +150,15 @@ def logged_passes(log, ends):
     return passes
 
 
+def checked_passes(log, ends):
+    """As `logged_passes`, for DFlash2, which logs no candidates. The model's batch after each block has its guesses."""
+    batches = [BATCH_TOKEN.findall(part.split("added ubatch")[0]) for part in log.split("input batch info")[1:]]
+    batches = [[int(id) for id in batch] for batch in batches if batch]
+    is_block = [len(batch) > 2 and len(set(batch[1:])) == 1 for batch in batches]
+    checked = [batch for batch, follows_block in zip(batches[1:], is_block, strict=False) if follows_block]
+    return [[(id, id not in ends) for id in batch[1:]] for batch in checked]
+
+
 def clear_passes(passes, tokens):
     found, known = {}, 1
     for guesses in passes:
@@ -160,18 +178,22 @@ def run(server, case, tiny, jitter):
     """For each prompt, the first tokens that are well ahead, and the passes that begin within them."""
     settings = {"n_predict": PASSES + 2 + case.depth, "return_tokens": True, "cache_prompt": False}
     requests = [{"prompt": prompt, **settings} for prompt in PROMPTS]
+    has_selector = case.spec_type == "draft-dflash2"
+    passes_in = checked_passes if has_selector else logged_passes
     with tempfile.TemporaryDirectory() as folder:
         model, drafter = [file and widened(tiny / file, Path(folder), jitter) for file in case.forms[0]]
         command = [server, "-m", model]
         contrary = None if jitter else serve(command, [request | CONTRARY for request in requests])[0]
-        command += ["--spec-type", case.spec_type, "--spec-draft-n-max", str(case.depth), "--spec-draft-p-min", "0"]
+        command += ["--spec-type", case.spec_type, "--spec-draft-n-max", str(case.depth)]
+        # DFlash2 then stops before a guess that is not well ahead of all others together.
+        command += ["--spec-draft-p-min", str(1 / (1 + math.exp(-MARGIN)) if has_selector else 0)]
         command += ["--model-draft", drafter] if drafter else []
         greedy, log = serve(command, [request | {"temperature": 0} for request in requests])
     ends = {int(id) for id in re.findall(r"EOG token += (\d+)", log)}
     for *answers, part in zip(greedy, contrary or greedy, log.split("new prompt, n_ctx_slot")[1:], strict=True):
         # The server refuses some answers that are not UTF-8.
         tokens = shared_start(*[answer.get("tokens", []) for answer in answers])[: PASSES + 1]
-        yield tokens, clear_passes(logged_passes(part, ends), tokens)
+        yield tokens, clear_passes(passes_in(part, ends), tokens)
 
 
 def record(server, case, tiny):

@@ -31,7 +31,17 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tiny import checkpoints, hyper_connected, latent, multi_token, nemotron_h, plain_attention, quantized, weights
+from tiny import (
+    checkpoints,
+    hyper_connected,
+    latent,
+    layer_drafters,
+    multi_token,
+    nemotron_h,
+    plain_attention,
+    quantized,
+    weights,
+)
 from tiny.converter import Converter
 from tiny.recipes import ADAPTERS, COMMON, RECIPES
 from tiny.vocabularies import END, TEXT
@@ -129,6 +139,7 @@ def main():
     root, converter = Path(sys.argv[1]), Converter(Path(sys.argv[2]).resolve())
     names = sys.argv[3:]
     recipes = RECIPES + hyper_connected.RECIPES + plain_attention.RECIPES + latent.RECIPES + nemotron_h.RECIPES
+    recipes += layer_drafters.RECIPES
     for recipe in [recipe for recipe in recipes if not names or recipe.name in names]:
         folder, vocabulary = emptied(root / recipe.name), recipe.vocabulary()
         make_model(recipe, vocabulary, folder)
@@ -140,6 +151,7 @@ def main():
             if recipe.has_gguf:
                 converter.model(folder, root / f"{recipe.name}.gguf", recipe.stored_type, vocabulary.pre)
         multi_token.make_drafters(recipe, vocabulary, root, converter)
+        layer_drafters.make_drafters(recipe, vocabulary, root, converter)
         for form in [form for form in quantized.QUANTIZED if form.base == recipe.name]:
             make_quantized(form, root, converter, vocabulary)
         for adapter in [adapter for adapter in ADAPTERS if adapter.base == recipe.name]:

@@ -17,7 +17,7 @@ def with_published_layer_types(load_hparams):
 
     def load(*arguments, **options):
         config = load_hparams(*arguments, **options)
-        if config["model_type"] == "qwen4_exp":
+        if config.get("model_type") == "qwen4_exp":
             text = config["text_config"]
             text["layer_types"] = [kind.replace("indexed_", "full_") for kind in text["layer_types"]]
         return config

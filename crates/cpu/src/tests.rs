@@ -110,7 +110,7 @@ fn exported_rows_are_the_values_and_change_no_logit() {
         assert!(row[..plain.width].iter().all(|&value| value == input.signed()));
         assert_eq!(bits(&row[width..]), bits(logits));
     }
-    assert_same_bits(&Probe { width: 2080, ..exporting }, &[3, 2]);
+    assert_same_bits(&Probe { width: 2080, hidden: Some(32), ..exporting }, &[2]);
 }
 
 #[test]

@@ -125,6 +125,9 @@ impl Tensor {
     }
 }
 
+/// A drafter's table of its tokens' ids in the target's vocabulary. GGUF stores it as I64, and the view has F32.
+pub(crate) const TOKEN_MAP: &str = "d2t";
+
 /// Whether GGUF stores the tensor of this name as I32. The view has its numbers as F32, which holds them exactly.
 pub(crate) fn is_index_table(name: &str) -> bool {
     name.ends_with(".ffn_gate_tid2eid.weight")

@@ -37,6 +37,11 @@ const SHARED: [&str; 3] = [EMBEDDING, "output", "output_norm"];
 pub enum DrafterFile {
     MultiToken,
     Assistant,
+    Eagle3,
+    DFlash,
+    DFlash2,
+    /// outcore does not run it.
+    DSpark,
 }
 
 impl DrafterFile {
@@ -44,8 +49,13 @@ impl DrafterFile {
     pub fn of(file: &ModelFile) -> Option<Self> {
         let used = Used::default();
         let model = Source::new(file, &used).ok()?;
-        if model.architecture == ASSISTANT {
-            return Some(Self::Assistant);
+        match model.architecture {
+            ASSISTANT => return Some(Self::Assistant),
+            "eagle3" => return Some(Self::Eagle3),
+            "dflash" if model.has("markov_w1") => return Some(Self::DSpark),
+            "dflash" if model.has("selector_hidden") => return Some(Self::DFlash2),
+            "dflash" => return Some(Self::DFlash),
+            _ => {}
         }
         let has_layers = file.tensors().iter().any(|tensor| tensor.name.starts_with("blk.0."));
         (!has_layers && block_of(&model).ok()?.has(JOINING)).then_some(Self::MultiToken)
@@ -55,6 +65,10 @@ impl DrafterFile {
         match self {
             Self::MultiToken => "a multi-token block",
             Self::Assistant => "Gemma 4's assistant",
+            Self::Eagle3 => "an EAGLE-3 model",
+            Self::DFlash => "a DFlash model",
+            Self::DFlash2 => "a DFlash2 model",
+            Self::DSpark => "a DSpark model",
         }
     }
 }

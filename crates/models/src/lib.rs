@@ -8,6 +8,7 @@ mod architectures;
 mod blocks;
 mod drafters;
 mod error;
+mod layer_drafters;
 mod rope;
 mod source;
 mod unsupported;
@@ -21,6 +22,7 @@ use architectures::{
 };
 pub use drafters::{DrafterFile, HiddenDrafter, assistant, multi_token};
 pub use error::Error;
+pub use layer_drafters::{DraftBlock, LayerDrafter, Selector, layer_drafter};
 use source::{Source, Used};
 
 type Build = fn(&Source<'_>) -> Result<Graph, Error>;

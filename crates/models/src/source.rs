@@ -152,8 +152,8 @@ impl<'a> Source<'a> {
     }
 
     fn tensor_name(&self, name: &str) -> String {
-        // A recurrent layer's rates and skips are the only tensors with no ending.
-        let ending = if name.contains('.') || matches!(name, "ssm_a" | "ssm_d") { "" } else { ".weight" };
+        const WITHOUT_ENDING: [&str; 5] = ["ssm_a", "ssm_d", "d2t", "attn_conv_base", "ffn_conv_base"];
+        let ending = if name.contains('.') || WITHOUT_ENDING.contains(&name) { "" } else { ".weight" };
         self.layer.map_or_else(|| format!("{name}{ending}"), |layer| format!("blk.{layer}.{name}{ending}"))
     }
 

@@ -6,6 +6,8 @@ use outcore_ops::Graph;
 use crate::Error;
 use crate::source::Source;
 
+pub(crate) const CAUSAL: &str = "attention.causal";
+
 /// Settings that change the result: the key, the values with which it changes nothing, and the feature's name. An
 /// architecture's entry in `ARCHITECTURES` lists those that it implements.
 const FEATURES: [(&str, &[f32], &str); 11] = [
@@ -56,7 +58,7 @@ pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result
             return Err(Error::Unsupported(format!("{feature} ({key} = {value})")));
         }
     }
-    require_flag(model, "attention.causal", "attention in both directions")
+    if implemented.contains(&CAUSAL) { Ok(()) } else { require_flag(model, CAUSAL, "attention in both directions") }
 }
 
 /// Refuses `feature`, which a file has when it sets `key` to false.

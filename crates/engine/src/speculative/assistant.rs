@@ -6,16 +6,23 @@
 use std::collections::BTreeMap;
 
 use super::drafter::{Chain, Drafter, Verified};
-use super::mtp::{HiddenStates, MtpInput};
+use super::state_input::{HiddenState, StateInput};
 use crate::error::Error;
 use crate::runner::{ModelRunner, SequenceInput};
 use crate::sequence::SequenceId;
 
 pub(super) struct Assistant {
     runner: ModelRunner,
-    input: MtpInput,
-    /// Of the target's hidden states, each sequence keeps only the last.
-    hidden: BTreeMap<SequenceId, HiddenStates>,
+    input: StateInput,
+    hidden: BTreeMap<SequenceId, LastStates>,
+}
+
+struct LastStates {
+    /// The last position that the target has computed, and its hidden state there.
+    position: usize,
+    of_target: Vec<f32>,
+    /// The assistant's, from which it made its last guess.
+    own: Vec<f32>,
 }
 
 /// One chain's part of a step.
@@ -27,25 +34,30 @@ struct Part<'a, 'b> {
 
 impl Assistant {
     pub fn new(runner: ModelRunner, target: &ModelRunner) -> Result<Self, Error> {
-        Ok(Self { input: MtpInput::new(&runner.model, &target.model, true)?, runner, hidden: BTreeMap::new() })
+        Ok(Self { input: StateInput::new(&runner.model, &target.model, true)?, runner, hidden: BTreeMap::new() })
     }
 }
 
 impl Drafter for Assistant {
     fn extend(&mut self, chains: &mut [&mut Chain], target: &mut ModelRunner) -> Result<(), Error> {
         self.runner.prepare_layout()?;
-        let width = self.input.hidden_width();
+        let width = self.runner.model.graph.exported_width();
         let mut parts = Vec::new();
         for chain in chains {
             let length = chain.sequence.ids.len();
             // The target must have computed all but the last token, and the last of those in this request.
-            let is_ready = |states: &&HiddenStates| chain.sequence.pending() == 1 && states.end(width) + 1 == length;
+            let is_ready = |states: &&LastStates| chain.sequence.pending() == 1 && states.position + 2 == length;
             let Some(states) = self.hidden.get(&chain.id).filter(is_ready) else {
                 chain.close();
                 continue;
             };
-            let id = [chain.guesses.last().map_or(chain.sequence.ids[length - 1], |guess| guess.id)];
-            let row = self.input.rows(states, length, length - 1 + chain.guesses.len(), &id)?;
+            let id = [chain.token(chain.length() - 1)];
+            let state = match chain.guesses.is_empty() {
+                true => HiddenState::OfTarget(&states.of_target),
+                false => HiddenState::Own(&states.own),
+            };
+            let mut row = Vec::new();
+            self.input.push_row(Some(id[0]), state, &mut row)?;
             parts.push(Part { chain, id, row });
         }
         if parts.is_empty() {
@@ -66,16 +78,16 @@ impl Drafter for Assistant {
         let (hidden, logits) = self.runner.forward(&batch)?.split_at(parts.len() * width);
         let rows = hidden.chunks(width).zip(logits.chunks(target.model.vocabulary()));
         for (Part { chain, .. }, (hidden, logits)) in parts.into_iter().zip(rows) {
-            self.hidden.get_mut(&chain.id).expect("it was ready").set_own(chain.guesses.len(), hidden);
+            self.hidden.get_mut(&chain.id).expect("it was ready").own = hidden.to_vec();
             chain.draw(logits, |id| tokenizer.is_end(id));
         }
         Ok(())
     }
 
     fn learn(&mut self, Verified { id, positions, hidden, .. }: &Verified, _: usize) -> Result<(), Error> {
-        let width = self.input.hidden_width();
+        let width = self.runner.model.graph.exported_width();
         if let Some((position, row)) = positions.clone().zip(hidden.chunks(width)).next_back() {
-            self.hidden.insert(*id, HiddenStates { rows: row.to_vec(), first: position, ..HiddenStates::default() });
+            self.hidden.insert(*id, LastStates { position, of_target: row.to_vec(), own: Vec::new() });
         }
         Ok(())
     }

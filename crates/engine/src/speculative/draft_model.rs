@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use outcore_formats::{BlockType, ModelFile};
 use outcore_memory::{Account, Bytes, Plan};
-use outcore_models::{DrafterFile, HiddenDrafter};
+use outcore_models::{DraftBlock, DrafterFile, HiddenDrafter, LayerDrafter};
 use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, Op, Value};
 use outcore_text::Tokenizer;
@@ -27,17 +27,29 @@ const VRAM_KV_SHARE: usize = 3;
 const PINNED_SHARE: u64 = 4;
 /// A draft model catches up with a sequence once it is this many tokens behind, if it has had no reason to before.
 pub(super) const MOST_BEHIND: usize = 64;
+/// One that takes the target's states makes no guess after so many tokens that the target has yet to compute.
+pub(super) const MOST_PENDING: usize = 16;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) enum DraftKind {
     /// A smaller model with the same vocabulary.
     Separate,
     /// A 4-bit copy of the target, which reads and writes the target's pages.
     Copy,
     /// The target's multi-token block. See [`HiddenDrafter::takes_normed`].
-    Mtp { takes_normed: bool },
+    Mtp {
+        takes_normed: bool,
+    },
     /// Gemma 4's assistant, which reads the target's pages.
     Assistant,
+    /// See [`LayerDrafter`] for these two.
+    Eagle3 {
+        token_map: Option<Arc<[u32]>>,
+    },
+    DFlash {
+        token_map: Option<Arc<[u32]>>,
+        block: Box<DraftBlock>,
+    },
 }
 
 #[derive(Clone)]
@@ -76,6 +88,7 @@ impl DraftModel {
                 match DrafterFile::of(&file) {
                     Some(DrafterFile::Assistant) => Self::assistant(&file, target)?,
                     Some(DrafterFile::MultiToken) => Self::multi_token(&file, target, options)?,
+                    Some(kind) => Self::over_layers(kind, &file, target, options)?,
                     None if draft == Draft::Mtp => Self::multi_token(&file, target, options)?,
                     None => {
                         let graph = outcore_models::build(&file)?;
@@ -111,10 +124,22 @@ impl DraftModel {
         Ok(Self::after_last_layer(DraftKind::Assistant, Model::new(assistant.file, assistant.graph), target))
     }
 
-    /// One that takes the result of the target's last layer.
+    /// One that takes the inputs of some of the target's layers.
+    fn over_layers(kind: DrafterFile, file: &ModelFile, target: &Model, options: &Options) -> Result<Self, Error> {
+        let LayerDrafter { file, graph, target_states, token_map, block } =
+            outcore_models::layer_drafter(kind, file, &target.file, &target.graph).map_err(unsuited)?;
+        let token_map = token_map.map(Arc::from);
+        let kind = match block {
+            None => DraftKind::Eagle3 { token_map },
+            Some(block) => DraftKind::DFlash { token_map, block: Box::new(block) },
+        };
+        Ok(Self { kind, model: Model::new(file, graph).with_kv_types(options.kv_types())?, target_states })
+    }
+
+    /// One that takes the result of the target's last layer. A later selection of rows is an adapter's.
     fn after_last_layer(kind: DraftKind, model: Model, target: &Model) -> Self {
         let selected = |op: &Op| if let Op::SelectRows { input } = *op { Some(input) } else { None };
-        Self { target_states: target.graph.ops.iter().filter_map(selected).collect(), ..Self::new(kind, model) }
+        Self { target_states: target.graph.ops.iter().filter_map(selected).take(1).collect(), ..Self::new(kind, model) }
     }
 
     /// One that takes nothing of the target's states.
@@ -141,12 +166,12 @@ impl DraftModel {
                 Bytes::ZERO
             },
             requests: Bytes::ZERO,
-            host_buffers: Self::hidden_state_bytes(target, options.context.unwrap_or_default()),
+            host_buffers: self.host_bytes(target),
             disk: target.inputs().disk,
             may_spill: false,
             expected: 0,
             vram_pages: Some((weights / VRAM_KV_SHARE / graph.page_bytes).clamp(1, early_pages)),
-            ..PlanInputs::new(&target.runtime, &self.model, &options, options.parallel)
+            ..PlanInputs::new(&target.runtime, &self.model, &options, self.outputs(&target.options))
         };
         let plan_with = |inputs| {
             ModelRunner::new(
@@ -170,7 +195,7 @@ impl DraftModel {
         };
         runner.promise_context();
         runner.lease.serve(&target.lease, Account::Drafter);
-        Ok(DraftRunner { kind: self.kind, runner })
+        Ok(DraftRunner { kind: self.kind.clone(), runner })
     }
 
     /// The target's options, with the context and the pool of the draft model.
@@ -193,17 +218,38 @@ impl DraftModel {
         Options {
             context: Some(context),
             pages: Some(pages),
-            ubatch: Some(DRAFT_UBATCH.max(parallel)),
+            ubatch: Some(Self::ubatch(&target.options)),
             ..target.options.clone()
         }
     }
 
-    /// The RAM for the target's hidden states that a multi-token block has yet to take.
-    fn hidden_state_bytes(target: &ModelRunner, context: usize) -> Bytes {
-        let Options { ubatch, parallel, .. } = target.options;
-        let of_a_step = ubatch.unwrap_or(Plan::LARGEST_UBATCH).min(parallel * context);
-        let rows = of_a_step + 2 * MOST_BEHIND * parallel + 2 * DRAFT_UBATCH;
-        Bytes::of(rows * target.model.graph.exported_width() * size_of::<f32>())
+    /// The most rows of logits in its step. A block has one for each guess, and one for the token before them.
+    fn outputs(&self, target: &Options) -> usize {
+        match &self.kind {
+            DraftKind::DFlash { block, .. } => {
+                let of_all = (target.parallel * block.size).min(target.outputs() + MOST_PENDING);
+                of_all.max(2 * target.parallel)
+            }
+            _ => target.parallel,
+        }
+    }
+
+    /// The RAM for the hidden states that it has yet to take, for a step's input, and for a row of the target's logits.
+    fn host_bytes(&self, target: &ModelRunner) -> Bytes {
+        if self.target_states.is_empty() {
+            return Bytes::ZERO;
+        }
+        let Options { parallel, draft_max, .. } = target.options;
+        let graph = &self.model.graph;
+        // A vector may have twice the room that it uses.
+        let kept = 2 * (MOST_BEHIND + 2) * target.model.graph.exported_width();
+        let own = (draft_max + MOST_PENDING) * graph.exported_width();
+        let input = (Self::ubatch(&target.options) + MOST_BEHIND) * graph.input_width();
+        Bytes::of((parallel * (kept + own) + input + 3 * target.model.vocabulary()) * size_of::<f32>())
+    }
+
+    fn ubatch(target: &Options) -> usize {
+        DRAFT_UBATCH.max(2 * target.parallel)
     }
 }
 

@@ -75,6 +75,17 @@ impl Chain<'_> {
         self.most - self.guesses.len()
     }
 
+    /// The count of the sequence's tokens and of the guesses after them.
+    pub fn length(&self) -> usize {
+        self.sequence.ids.len() + self.guesses.len()
+    }
+
+    /// One of those.
+    pub fn token(&self, position: usize) -> u32 {
+        let ids = &self.sequence.ids;
+        ids.get(position).copied().unwrap_or_else(|| self.guesses[position - ids.len()].id)
+    }
+
     pub fn is_open(&self) -> bool {
         self.room() > 0
     }

@@ -6,17 +6,20 @@
 mod acceptance;
 mod assistant;
 mod draft_model;
+mod draft_sequence;
 mod draft_sequences;
+mod draft_vocabulary;
 mod drafter;
+mod gaps;
 mod length_policy;
 mod model_drafter;
-mod mtp;
 mod ngram;
 mod pairing;
 mod rest_policy;
 mod search;
 mod self_draft;
 mod speculator;
+mod state_input;
 
 pub(crate) use self::draft_model::{DraftModel, DraftRunner};
 pub(crate) use self::drafter::{Chain, Drafter, Guess, Verified};

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::wire::Reader;
-use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, I32, MAGIC};
+use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, I32, I64, MAGIC};
 use crate::disk::Shard;
 use crate::source::{FileOffset, Source};
-use crate::tensor::{checked_bytes, is_index_table};
+use crate::tensor::{TOKEN_MAP, checked_bytes, is_index_table};
 use crate::{BlockType, Error, Settings, Tensor};
 
 /// The most settings, and the most tensors. The largest models have a hundred of the one and a few thousand of the
@@ -25,7 +25,8 @@ const OTHER_TYPES: [(u32, &str); 11] = [
 struct Entry {
     name: String,
     kind: BlockType,
-    is_i32: bool,
+    /// The bytes of each number, if it is a table of integers.
+    integer_bytes: Option<usize>,
     /// Columns, rows, and two more that make up the stack.
     dimensions: [usize; MAX_DIMENSIONS as usize],
     /// The tensor's bytes, counted from the end of the padded header.
@@ -62,12 +63,12 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
     let base = reader.position().next_multiple_of(alignment);
     shard.check_extents(base, entries.iter().map(|entry| (entry.bytes.clone(), entry.name.as_str())).collect())?;
 
-    let tensors = entries.into_iter().map(|Entry { name, kind, is_i32, dimensions, bytes }| {
+    let tensors = entries.into_iter().map(|Entry { name, kind, integer_bytes, dimensions, bytes }| {
         let [columns, rows, inner, outer] = dimensions;
         let at = FileOffset { shard: index, offset: base + bytes.start };
-        let source = match kind.factor_bytes() {
-            _ if is_i32 => Source::Integers { at, size: size_of::<i32>() },
-            0 => Source::Whole(at),
+        let source = match (integer_bytes, kind.factor_bytes()) {
+            (Some(size), _) => Source::Integers { at, size },
+            (None, 0) => Source::Whole(at),
             _ => Source::Factored { blocks: at, factors: None },
         };
         Tensor { name, kind, columns, rows, stack: inner * outer, source }
@@ -115,8 +116,12 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
     }
     let id: u32 = reader.take()?;
     let start: u64 = reader.take()?;
-    let is_i32 = id == I32 && is_index_table(&name);
-    let Some(kind) = BlockType::from_id(id).filter(|kind| kind.is_in_gguf()).or(is_i32.then_some(BlockType::F32))
+    let integer_bytes = match id {
+        I32 if is_index_table(&name) => Some(size_of::<i32>()),
+        I64 if name == TOKEN_MAP => Some(size_of::<i64>()),
+        _ => None,
+    };
+    let Some(kind) = BlockType::from_id(id).filter(|kind| kind.is_in_gguf()).or(integer_bytes.map(|_| BlockType::F32))
     else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());
@@ -133,8 +138,9 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
         // GGUF lets rows of this type have any length.
         return Err(if kind == BlockType::F8_E4M3 { Error::layout(&shard.path, cause) } else { reader.damaged(cause) });
     }
-    match checked_bytes(kind, &dimensions).and_then(|bytes| start.checked_add(bytes)) {
-        Some(end) => Ok(Entry { name, kind, is_i32, dimensions, bytes: start..end }),
+    let widening = integer_bytes.map_or(1, |bytes| (bytes / size_of::<f32>()) as u64);
+    match checked_bytes(kind, &dimensions).and_then(|bytes| start.checked_add(bytes.checked_mul(widening)?)) {
+        Some(end) => Ok(Entry { name, kind, integer_bytes, dimensions, bytes: start..end }),
         None => {
             Err(reader
                 .damaged(format!("the tensor {name} has an impossible shape or place: {dimensions:?} at {start}")))

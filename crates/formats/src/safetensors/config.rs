@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value as Json};
 
-use super::families::{FAMILIES, Family};
+use super::families::{FAMILIES, Family, drafter_family};
 use super::fields::Fields;
 use super::quantized::Quantization;
 use super::read_json;
@@ -64,12 +64,7 @@ pub(super) struct Config {
 impl Config {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let outer = Fields::new(path, read_json(path)?);
-        let model_type: String = outer.required("model_type")?;
-        let Some(family) = FAMILIES.iter().find(|family| family.model_types.contains(&model_type.as_str())) else {
-            let known = FAMILIES.each_ref().map(|family| family.model_types[0]).join(", ");
-            let cause = format!("outcore does not run the architecture {model_type:?}");
-            return Err(Error::refused(path, cause, format!("use a model whose model_type is among {known}")));
-        };
+        let family = drafter_family(&outer)?.map_or_else(|| model_family(&outer), Ok)?;
         let mut map = entries((family.defaults)());
         map.extend(outer.map.clone());
         map.extend(outer.object("text_config")?.map);
@@ -185,6 +180,15 @@ impl Config {
         (self.family.settings)(self, &mut settings)?;
         Ok(settings)
     }
+}
+
+fn model_family(fields: &Fields) -> Result<&'static Family, Error> {
+    let model_type: String = fields.required("model_type")?;
+    FAMILIES.iter().find(|family| family.model_types.contains(&model_type.as_str())).ok_or_else(|| {
+        let known = FAMILIES.each_ref().map(|family| family.model_types[0]).join(", ");
+        let cause = format!("outcore does not run the architecture {model_type:?}");
+        Error::refused(&fields.path, cause, format!("use a model whose model_type is among {known}"))
+    })
 }
 
 fn entries(object: Json) -> Map<String, Json> {

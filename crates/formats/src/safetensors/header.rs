@@ -18,7 +18,7 @@ pub(super) const MAX_EXPERTS: usize = 4096;
 
 /// The tensors that hold indices, or the constants of a hash.
 const INTEGERS: KeyPatterns =
-    KeyPatterns("*.tid2eid *.layer_multipliers *.ngram_heads_offsets *.ngram_heads_vocab_sizes");
+    KeyPatterns("*.tid2eid *.layer_multipliers *.ngram_heads_offsets *.ngram_heads_vocab_sizes d2t");
 
 /// A tensor as its file has it, known to lie within that file.
 pub(super) struct Stored {

@@ -3,7 +3,7 @@
 use super::families::Family;
 use crate::latent::Expansion;
 use crate::selection::Selection;
-use crate::{Settings, Tensor};
+use crate::{KeyPatterns, Settings, Tensor};
 use Transform::{Half, Rotated, Same};
 
 /// A stored name and GGUF's, without their layer before and `.weight` or `.bias` after. A stored tensor that is listed
@@ -128,9 +128,11 @@ pub(super) struct Target {
     pub expert: Option<usize>,
 }
 
-/// Whether the view has a use for a stored tensor. Older files carry a table for RoPE that follows from the settings.
+/// Whether the view has a use for a stored tensor. Older files carry a table for RoPE that follows from the settings,
+/// and a drafter's `t2d` follows from its `d2t`.
 pub(super) fn is_wanted(name: &str) -> bool {
-    !name.ends_with(".rotary_emb.inv_freq") && !TOWERS.iter().any(|tower| unwrapped(name).starts_with(tower))
+    !KeyPatterns("*.rotary_emb.inv_freq t2d").matches(name)
+        && !TOWERS.iter().any(|tower| unwrapped(name).starts_with(tower))
 }
 
 /// The layer of the multi-token block that a stored tensor is a sign of. The block may follow the model's `layers`.
@@ -215,8 +217,7 @@ impl Layout {
         let block = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
         let target = |&TensorName { gguf: own, transform, .. }: &TensorName| {
             let complete = matches!(transform, Transform::Decay(_) | Transform::Column)
-                || own.ends_with(".bias")
-                || own.ends_with(".scale");
+                || KeyPatterns("*.bias *.scale *_conv_base d2t").matches(own);
             Target { name: format!("{block}{own}{}", if complete { "" } else { suffix }), transform, expert }
         };
         entries.map(target).collect()

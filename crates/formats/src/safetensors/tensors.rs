@@ -43,7 +43,9 @@ pub(super) fn convert(
         let cause = format!("the experts of {name} are not all there, or differ in shape or type");
         tensors.push(stacked(name, experts).ok_or_else(|| Error::layout(folder, cause))?);
     }
-    tie(folder, shards, tied, &mut tensors)?;
+    if !layout.family.borrows_tables {
+        tie(folder, shards, tied, &mut tensors)?;
+    }
     // Layer by layer, whatever the shards, so that one model always converts to the same file.
     tensors.sort_by_cached_key(|tensor| (numbered(&tensor.name, "blk.").map(|(layer, _)| layer), tensor.name.clone()));
     Ok(tensors)

@@ -2,6 +2,8 @@
 
 pub(crate) mod deepseek2;
 pub(crate) mod deepseek4;
+pub(crate) mod dflash;
+pub(crate) mod eagle3;
 pub(crate) mod gemma3;
 pub(crate) mod gemma4;
 pub(crate) mod gemma4_assistant;

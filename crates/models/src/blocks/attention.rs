@@ -111,6 +111,15 @@ impl Attention {
         })
     }
 
+    /// The layer's output for only the tokens whose logits are wanted. The others leave just their keys and values.
+    pub fn for_outputs(graph: &mut Graph, layer: &Source<'_>, form: Form, x: Value) -> Result<Value, Error> {
+        let attend = |graph: &mut Graph, [query, keys, values]: [Value; 3], heads| {
+            let attended = graph.attend(query, [keys, values], heads);
+            Ok(graph.select_rows(attended))
+        };
+        Ok(Self::apply_with(graph, layer, form, x, attend)?.output)
+    }
+
     /// `attend` is given the projected queries, keys and values. In a layer that has only queries, those stand for all.
     pub fn apply_with(
         graph: &mut Graph,
@@ -119,7 +128,7 @@ impl Attention {
         x: Value,
         attend: impl FnOnce(&mut Graph, [Value; 3], Heads) -> Result<Value, Error>,
     ) -> Result<Self, Error> {
-        let width = layer.width()?;
+        let width = graph.shape(x).width;
         let heads = heads(graph, layer, form)?;
         let Heads { queries, kv, size, .. } = heads;
         let rows = [queries * (1 + usize::from(form.gated)), kv].map(|count| count * size);
@@ -168,7 +177,8 @@ impl Attention {
         };
         let activation = form.own_gate.unwrap_or(Activation::Sigmoid);
         let gated = inputs.get(own).map_or(attended, |&gate| graph.glu(gate, attended, activation));
-        Ok(Self { attended, output: Linear::load(layer, "attn_output", queries * size, width)?.apply(graph, gated) })
+        let output = Linear::load(layer, "attn_output", queries * size, layer.width()?)?.apply(graph, gated);
+        Ok(Self { attended, output })
     }
 }
 

@@ -121,9 +121,15 @@ pub(crate) fn finish_with(
     let wanted = graph.select_rows(x);
     let x = normalize(&mut graph, wanted)?;
     let logits = matrix.apply(&mut graph, x);
+    cap_logits(&mut graph, model, logits)?;
+    Ok(graph)
+}
+
+/// Caps the logits, if the model has a limit for them.
+pub(crate) fn cap_logits(graph: &mut Graph, model: &Source<'_>, logits: Value) -> Result<(), Error> {
     if let Some(limit) = model.optional_factor("final_logit_softcapping")? {
-        linear::check_fours("capped logits", vocabulary)?;
+        linear::check_fours("capped logits", graph.shape(logits).width)?;
         graph.cap(logits, limit);
     }
-    Ok(graph)
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod deepseek2;
 mod deepseek4;
+mod drafters;
 mod experts;
 mod gemma;
 mod glm4_moe;
@@ -26,6 +27,7 @@ use std::borrow::Cow;
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
+pub(super) use self::drafters::drafter_family;
 use super::config::{Config, USE_ANOTHER};
 use super::fields::Fields;
 use super::header::{Entry, Stored};
@@ -73,6 +75,8 @@ pub(super) struct Family {
     /// Whether RoPE may rotate only the first part of a head.
     pub partial_rope: bool,
     pub has_rope: bool,
+    /// Whether it is a drafter that takes its target's embeddings or output matrix, where it has none.
+    pub borrows_tables: bool,
     pub layer_count: fn(&Fields) -> Result<usize, Error>,
     /// Gives a stored name the layers and modules that other families have, before it is looked up in `names`.
     pub plain_name: fn(&str) -> Cow<'_, str>,
@@ -101,6 +105,7 @@ const LLAMA: Family = Family {
     offsets_norms: false,
     partial_rope: false,
     has_rope: true,
+    borrows_tables: false,
     layer_count: |fields| fields.required("num_hidden_layers"),
     plain_name: |stored| stored.into(),
 };
