@@ -20,7 +20,8 @@ const BOUNCE_BYTES: usize = 2 << 20;
 #[derive(Debug)]
 pub(crate) struct Shard {
     pub path: PathBuf,
-    file: File,
+    /// Shared by all who read through the system's cache, since a process may open only so many files.
+    file: Arc<File>,
     len: u64,
     known: Arc<Mutex<Known>>,
     /// There if reads are direct.
@@ -55,7 +56,7 @@ impl Shard {
         let file = system::open_watched(path).map_err(Error::read(path))?;
         let at_open = stamp(&file).map_err(Error::read(path))?;
         let known = Arc::new(Mutex::new(Known::new(at_open)));
-        let shard = Self { path: path.into(), file, len: at_open.len, known, bounces: None };
+        let shard = Self { path: path.into(), file: Arc::new(file), len: at_open.len, known, bounces: None };
         if shard.starts_with(b"version https://git-lfs")? {
             let cause = "this is a Git LFS pointer, not the file that it stands for";
             return Err(Error::refused(path, cause, "run `git lfs pull` in its repository, or download the file"));
@@ -74,15 +75,14 @@ impl Shard {
 
     /// The same file again. With `bounces` its reads go round the system's cache, unless its file system has no such
     /// reads, as one that lives in memory may not.
-    pub fn reopen(&self, bounces: Option<&Bounces>) -> Result<Self, Error> {
+    pub fn reopen(&self, bounces: Option<&Bounces>) -> Self {
         let with =
             |file, bounces| Self { path: self.path.clone(), file, len: self.len, known: self.known.clone(), bounces };
         let direct = |bounces: &Bounces| {
             let file = system::reopen_direct(&self.file).ok()?;
-            Some(with(file, Some(bounces.clone()))).filter(|shard| shard.read_at(0, &mut [0]).is_ok())
+            Some(with(Arc::new(file), Some(bounces.clone()))).filter(|shard| shard.read_at(0, &mut [0]).is_ok())
         };
-        let cached = || Ok(with(self.file.try_clone().map_err(Error::read(&self.path))?, None));
-        bounces.and_then(direct).map_or_else(cached, Ok)
+        bounces.and_then(direct).unwrap_or_else(|| with(self.file.clone(), None))
     }
 
     fn read_direct(&self, bounces: &Bounces, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {

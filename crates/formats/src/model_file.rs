@@ -156,7 +156,7 @@ impl ModelFile {
     /// Opens the files again. Reads that are `direct` bypass the page cache.
     pub fn files(&self, direct: bool) -> Result<Files, Error> {
         let bounces = direct.then(Bounces::default);
-        self.contents.shards.iter().map(|shard| shard.reopen(bounces.as_ref())).collect::<Result<_, _>>().map(Files)
+        Ok(Files(self.contents.shards.iter().map(|shard| shard.reopen(bounces.as_ref())).collect()))
     }
 
     /// As [`Self::read_rows`], but gives the values.
