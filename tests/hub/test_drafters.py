@@ -183,6 +183,15 @@ def test_an_assistant_is_fetched_with_its_model_or_by_name_and_never_runs_alone(
     assert cached(user) == {MODEL, DRAFTER}
 
 
+@pytest.mark.parametrize("drafter", ["dflash-gemma4", "eagle3-gpt-oss"])
+def test_the_drafter_that_comes_with_a_model_drafts_for_it(hub, user, drafter):
+    model = drafter.split("-", 1)[1]
+    files = {f"Q8_0/{model}-Q8_0.gguf": TINY / f"{model}.gguf", f"{drafter}.gguf": TINY / f"drafters/{drafter}.gguf"}
+    hub.publish({name: path.read_bytes() for name, path in files.items()})
+    user.run("run", "owner/tiny", *RUN)
+    assert f"note: drafting with {user.repository}/snapshots/{hub.refs['main']}/{drafter}.gguf" in user.notes
+
+
 def test_a_drafters_folder_needs_no_tokenizer_and_is_checked_before_its_download(hub, user):
     files = folder(TINY / "drafters/gemma4-assistant")
     hub.publish({name: files[name] for name in ["config.json", "model.safetensors"]})
