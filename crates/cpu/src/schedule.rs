@@ -34,7 +34,7 @@ pub enum FusedOp {
         net: Recurrence,
         output: Value,
     },
-    /// A convolution, a pool, or a part of sparse attention.
+    /// A convolution, a pool, a part of sparse attention, or a shortlist.
     Alone(Value),
 }
 
@@ -177,7 +177,12 @@ fn fused_ops(graph: &Graph) -> Vec<FusedOp> {
             Op::Send { .. } | Op::Receive { .. } => unreachable!("only GPUs share a graph"),
             Op::Attend(layer) => fused_ops.push(FusedOp::Attend { layer, output }),
             Op::Recur(net) => fused_ops.push(FusedOp::Recur { net, output }),
-            Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_) | Op::AttendSparse(_) => {
+            Op::Convolve(_)
+            | Op::Pool(_)
+            | Op::CacheLines(_)
+            | Op::Index(_)
+            | Op::AttendSparse(_)
+            | Op::Shortlist(_) => {
                 fused_ops.push(FusedOp::Alone(output));
             }
             // It reads other rows than its own.
@@ -306,6 +311,7 @@ impl RowJob {
             Op::SelectRows { .. } => "select",
             Op::PlaceRows { .. } => "place",
             Op::Concat { .. } => "concat",
+            Op::Shortlist(_) => "shortlist",
             Op::Input | Op::MatMul { .. } | Op::Attend(_) | Op::Recur(_) | Op::Send { .. } | Op::Receive { .. } => {
                 unreachable!("not an operation on rows")
             }

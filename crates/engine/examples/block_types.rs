@@ -139,6 +139,7 @@ fn rate(backend: &dyn Backend, tier: Tier, kind: BlockType, length: usize, token
         tentative: 0,
         mask: Default::default(),
         capture: None,
+        draws: &[],
         pages: &pages,
         state: &[],
     }];

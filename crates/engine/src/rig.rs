@@ -23,7 +23,9 @@ pub struct Rig {
     pub tamper: Option<Arc<dyn Tamper>>,
     /// The same for the back ends of its other cards.
     pub tamper_other_cards: Option<Arc<dyn Tamper>>,
-    /// The features that those cards are left with, as if they were of another kind.
+    /// The same for its draft model's.
+    pub tamper_drafter: Option<Arc<dyn Tamper>>,
+    /// The features that the other cards are left with, as if they were of another kind.
     pub features_of_other_cards: Option<Features>,
     /// Says before each step how much VRAM the system allows.
     pub vram_allowed: Option<Arc<dyn Fn() -> Bytes + Send + Sync>>,

@@ -363,6 +363,7 @@ impl Setup {
         }
         load(&mut runner, progress)?;
         let loaded = draft.iter_mut().try_for_each(|DraftRunner { runner: draft, .. }| {
+            rig.tamper_drafter.iter().for_each(|tamper| draft.tamper(tamper.clone()));
             draft.recognize_weights(progress)?;
             load(draft, progress)
         });

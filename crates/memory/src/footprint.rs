@@ -17,6 +17,8 @@ pub(crate) struct ExpertClass {
 pub(crate) struct Footprint<'a> {
     /// The products of dense matrices.
     pub products: Vec<Pieces<'a>>,
+    /// See [`Graph::tables`]. They are in RAM that kernels can address, and count in none of these sums.
+    pub tables: Pieces<'a>,
     pub expert_layers: Vec<ExpertLayer>,
     pub classes: Vec<ExpertClass>,
     /// The bytes of each vector.
@@ -48,6 +50,7 @@ impl<'a> Footprint<'a> {
             vectors: graph.vectors.iter().map(|vector| granules(vector.length * size_of::<f32>())).collect(),
             page_bytes: granules(graph.page_bytes),
             products,
+            tables: Pieces::of(graph, graph.tables(), false),
             expert_layers,
             classes,
         }
@@ -60,7 +63,8 @@ impl<'a> Footprint<'a> {
 
     /// The longest extent of weights or KV that cannot be cut.
     pub fn longest_piece(&self) -> usize {
-        let pieces = self.products.iter().map(Pieces::longest).chain(self.classes.iter().map(|class| class.bytes));
+        let pieces = self.products.iter().chain([&self.tables]).map(Pieces::longest);
+        let pieces = pieces.chain(self.classes.iter().map(|class| class.bytes));
         pieces.chain(self.vectors.iter().copied()).fold(self.page_bytes, usize::max)
     }
 

@@ -50,6 +50,7 @@ mod tests {
                 tentative: 0,
                 mask: Default::default(),
                 capture: None,
+                draws: &[],
                 pages: &pages,
                 state: &[],
             }],

@@ -38,21 +38,23 @@ pub(crate) struct Span {
 
 impl<'a> Pieces<'a> {
     pub fn all(graph: &'a Graph) -> Vec<Self> {
-        let cut = |MatMulGroup { input, matrices }: MatMulGroup| {
-            let mut starts = vec![0];
-            let mut add = |id: MatrixId| {
-                let matrix = &graph.matrices[id.0];
-                let first = starts.len() - 1;
-                for strip in (0..matrix.strips()).step_by(CUT_STRIPS) {
-                    let bytes = granules(CUT_STRIPS.min(matrix.strips() - strip) * matrix.strip_bytes());
-                    starts.push(starts[starts.len() - 1] + bytes);
-                }
-                MatrixPieces { id, matrix, pieces: first..starts.len() - 1 }
-            };
-            let matrices = matrices.into_iter().map(&mut add).collect();
-            Self { matrices, starts, takes_all_tokens: graph.shape(input).rows != Rows::Outputs }
-        };
+        let cut = |MatMulGroup { input, matrices }| Self::of(graph, matrices, graph.shape(input).rows != Rows::Outputs);
         graph.matmul_groups().into_iter().map(cut).collect()
+    }
+
+    pub fn of(graph: &'a Graph, matrices: Vec<MatrixId>, takes_all_tokens: bool) -> Self {
+        let mut starts = vec![0];
+        let mut add = |id: MatrixId| {
+            let matrix = &graph.matrices[id.0];
+            let first = starts.len() - 1;
+            for strip in (0..matrix.strips()).step_by(CUT_STRIPS) {
+                let bytes = granules(CUT_STRIPS.min(matrix.strips() - strip) * matrix.strip_bytes());
+                starts.push(starts[starts.len() - 1] + bytes);
+            }
+            MatrixPieces { id, matrix, pieces: first..starts.len() - 1 }
+        };
+        let matrices = matrices.into_iter().map(&mut add).collect();
+        Self { matrices, starts, takes_all_tokens }
     }
 
     pub fn count(&self) -> usize {

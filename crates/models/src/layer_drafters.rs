@@ -10,7 +10,7 @@ use crate::source::{ANY, Source, Used};
 use crate::{CAP, Error, WINDOW, unsupported};
 
 /// The id in the target's vocabulary of each row of a reduced output matrix.
-const TOKEN_MAP: &str = "d2t";
+pub const TOKEN_MAP: &str = "d2t";
 const MASK_TOKEN: &str = "tokenizer.ggml.mask_token_id";
 /// The most rows that a table has after those of its tokens.
 const MOST_PADDING: usize = 1024;

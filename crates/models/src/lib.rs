@@ -22,7 +22,7 @@ use architectures::{
 };
 pub use drafters::{DrafterFile, HiddenDrafter, assistant, multi_token};
 pub use error::Error;
-pub use layer_drafters::{DraftBlock, LayerDrafter, Selector, layer_drafter};
+pub use layer_drafters::{DraftBlock, LayerDrafter, Selector, TOKEN_MAP, layer_drafter};
 use source::{Source, Used};
 
 type Build = fn(&Source<'_>) -> Result<Graph, Error>;

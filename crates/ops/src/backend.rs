@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Graph, Host, Mask, Memories, MemoryId, Move, Page, Place, Placement, SlabId, Tier};
+use crate::{Draw, Graph, Host, Mask, Memories, MemoryId, Move, Page, Place, Placement, SlabId, Tier};
 
 /// The largest step that will be asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,9 @@ pub struct Run<'a> {
     /// The pages of its [`crate::State`] at that length. At position 0 they too may hold any bytes.
     pub state: &'a [Place],
     pub capture: Option<Capture<'a>>,
+    /// One for each round after the first, in a GPU's step of a graph that [allows those](Graph::allow_rounds). All runs
+    /// then have as many, and one output. The pages must have room for those rounds, and no expert may miss.
+    pub draws: &'a [Draw],
 }
 
 /// Has a run leave a copy of its recurrent state as it is partway, so that a checkpoint need not end a step.
@@ -212,7 +215,7 @@ pub trait Program: Send + Sync {
     fn inputs(&mut self, tokens: usize) -> Inputs<'_>;
 
     /// Runs the graph over a batch, and returns a row of logits for each output. Before those come the rows of
-    /// [`Graph::exports`].
+    /// [`Graph::exports`]. Where runs have draws, the drawn ids' bits follow, and then the next round's results.
     fn run(&mut self, runs: &[Run], host: &mut dyn Host) -> Result<&[f32], Error>;
 
     /// Has the recurrent state of each of the last step's runs take so many of its tentative tokens, as if they had not

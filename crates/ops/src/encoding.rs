@@ -5,8 +5,8 @@
 use crate::recurrence::{Convolved, Decay, DeltaRule, Recurrence, RecurrentHeads, Rule};
 use crate::{
     Attention, Convolution, Embedding, ExpertGroups, Graph, Heads, History, Indexer, LineCache, Matrix, MixWeights,
-    NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rope, RoutingInputs, RoutingRule, Rows, Shape, SparseAttention,
-    SparseHeads, SpreadWeights, State, StreamOp, Value, Vector, Weighing,
+    NgramHash, Norm, NormForm, Op, PoolGates, Pooling, Rescoring, Rope, RoutingInputs, RoutingRule, Rows, Shape,
+    Shortlist, SparseAttention, SparseHeads, SpreadWeights, State, StreamOp, Value, Vector, Weighing,
 };
 
 /// A hash of this crate's code, which defines the bits of every portable result and the bytes of every page.
@@ -49,7 +49,7 @@ impl Encoder {
 
     /// All of a graph that its results and its pages depend on.
     pub fn graph(&mut self, graph: &Graph) -> &mut Self {
-        // What a step exports, and how long a sequence may be, change no value.
+        // What a step exports or draws, and how long a sequence may be, change no value.
         let Graph {
             embedding,
             side_embeddings,
@@ -62,6 +62,7 @@ impl Encoder {
             state,
             masked_layers,
             exports: _,
+            embedding_table: _,
             context: _,
         } = graph;
         let State { heads, head_bytes, heads_a_page, history_pages, rings, window } = *state;
@@ -234,6 +235,12 @@ impl Encoder {
                 self.text("convolve outputs").counts(&[input.0, own_weights.0, weights.0])
             }
             Op::Concat { left, right } => self.text("concat").counts(&[left.0, right.0]),
+            Op::Shortlist(Shortlist { logits, rescoring, tokens }) => {
+                self.text("shortlist").counts(&[logits.0]).optional(tokens.map(|tokens| tokens.0));
+                self.list(rescoring.as_slice(), |encoder, Rescoring { input, table, limit }| {
+                    encoder.counts(&[input.0, table.0]).floats(limit.as_slice())
+                })
+            }
             Op::Send { input, peer } => self.text("send").counts(&[input.0, peer]),
             Op::Receive { peer } => self.text("receive").counts(&[peer]),
         }

@@ -135,7 +135,7 @@ impl Vector {
     }
 }
 
-/// A whole model. Its last value is the logits.
+/// A whole model. Its last value is the logits, or a drafter's [`crate::Shortlist`] of them.
 ///
 /// The building methods assert that shapes agree, so a model checks its file's shapes first.
 #[derive(Clone, Debug)]
@@ -157,6 +157,8 @@ pub struct Graph {
     /// The values that a step gives the host beside the logits, side by side in one row. Either all have a row for each
     /// token, or all have one for each output. See [`Self::exporting`].
     pub exports: Vec<Value>,
+    /// The embeddings of the tokens that a GPU draws. See [`Self::allow_rounds`].
+    pub embedding_table: Option<MatrixId>,
 }
 
 impl Graph {
@@ -185,6 +187,7 @@ impl Graph {
             state: State::default(),
             masked_layers: MaskedLayers::default(),
             exports: Vec::new(),
+            embedding_table: None,
         }
     }
 

@@ -118,6 +118,16 @@ impl JournalEntry {
     /// Its tokens as a run that has only a state.
     pub fn run(&self) -> Run<'_> {
         let Self { start, tokens, ref state, .. } = *self;
-        Run { start, tokens, outputs: 0, tentative: 0, mask: Default::default(), pages: &[], state, capture: None }
+        Run {
+            start,
+            tokens,
+            outputs: 0,
+            tentative: 0,
+            mask: Default::default(),
+            pages: &[],
+            state,
+            capture: None,
+            draws: &[],
+        }
     }
 }

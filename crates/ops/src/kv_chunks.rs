@@ -174,6 +174,7 @@ mod tests {
                 tentative: 0,
                 mask: Default::default(),
                 capture: None,
+                draws: &[],
                 start: *start,
                 tokens: 3,
                 outputs: 0,

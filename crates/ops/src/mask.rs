@@ -55,8 +55,17 @@ mod tests {
     #[test]
     fn a_token_sees_to_the_end_of_its_span() {
         let last_seen = |mask, is_masked| {
-            let run =
-                Run { start: 10, tokens: 6, outputs: 0, tentative: 0, mask, capture: None, pages: &[], state: &[] };
+            let run = Run {
+                start: 10,
+                tokens: 6,
+                outputs: 0,
+                tentative: 0,
+                mask,
+                capture: None,
+                draws: &[],
+                pages: &[],
+                state: &[],
+            };
             Vec::from_iter(run.last_seen(is_masked))
         };
         let spans = Mask::Spans(&[1..3, 3..5]);

@@ -2,7 +2,7 @@
 
 use crate::page::{HeadFormat, KvType};
 use crate::{
-    Convolution, Indexer, LineCache, MatrixId, Pooling, Recurrence, RopeId, RoutingInputs, RoutingRule,
+    Convolution, Indexer, LineCache, MatrixId, Pooling, Recurrence, RopeId, RoutingInputs, RoutingRule, Shortlist,
     SparseAttention, StreamOp, Value, VectorId,
 };
 
@@ -295,6 +295,7 @@ pub enum Op {
         left: Value,
         right: Value,
     },
+    Shortlist(Shortlist),
     /// Gives a value to the graph on another card, through [`crate::Host::send`]. It has no result.
     Send {
         input: Value,
@@ -358,6 +359,9 @@ impl Op {
                 [query].into_iter().chain(rotary_query).chain(appended.iter_mut().flatten()).collect()
             }
             Self::Recur(net) => net.inputs_mut(),
+            Self::Shortlist(Shortlist { logits, rescoring, .. }) => {
+                [logits].into_iter().chain(rescoring.as_mut().map(|rescoring| &mut rescoring.input)).collect()
+            }
             Self::Glu { gate: a, up: b, .. }
             | Self::MoeCombine { input: a, routing: b, .. }
             | Self::PlaceRows { base: a, rows: b }

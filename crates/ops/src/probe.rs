@@ -20,8 +20,8 @@ use crate::layout::{self, PAGE};
 pub use crate::random::set_scales;
 use crate::{
     Activation, Backend, Embedding, Error, ExpertGroups, ExpertTable, Graph, Inputs, KvOffload, KvType, Limits, Mask,
-    MaskedLayers, Op, Page, Pairing, Path, Place, Placement, Program, RoutingRule, RowRun, Run, SlabId, SlabOwner,
-    Tier,
+    MaskedLayers, Matrix, Op, Page, Pairing, Path, Place, Placement, Program, Rescoring, RoutingRule, RowRun, Run,
+    SlabId, SlabOwner, Tier,
 };
 
 /// The settings of a probe model. It has a layer for each type in `kinds`.
@@ -70,6 +70,8 @@ pub struct Probe {
     /// Adds what a drafter of blocks has: a span of all but the first token of each run, rows that are convolved
     /// and placed, and values side by side.
     pub blocks: bool,
+    /// Ends with a shortlist, which a table of this type rescores.
+    pub rescoring: Option<BlockType>,
 }
 
 /// The most used types. A GPU compiles kernels for each, and every load checks its own model's.
@@ -108,6 +110,7 @@ impl Default for Probe {
             grouped: Vec::new(),
             exports: false,
             blocks: false,
+            rescoring: None,
         }
     }
 }
@@ -204,7 +207,10 @@ impl Probe {
         let selected = builder.graph.select_rows(x);
         let input = builder.normed(selected);
         let logits = builder.matmul(self.kinds[0], input, self.logits(), None);
-        if self.extras {
+        if let Some(kind) = self.rescoring {
+            let table = builder.graph.matrix(Matrix::unnamed(kind, self.width, self.logits()));
+            builder.graph.shortlist(Some(Rescoring { input, table, limit: self.extras.then_some(2.0) }), None);
+        } else if self.extras {
             builder.graph.cap(logits, 2.0);
         }
         builder.graph.exporting(if self.exports { streams } else { Vec::new() }).with_kv_types(self.kv_types)
@@ -330,7 +336,7 @@ fn run_steps(
     &Probe { tentative, kept, .. }: &Probe,
     expert_table: &mut ExpertTable,
 ) -> Result<Vec<Vec<f32>>, Error> {
-    let vocabulary = graph.embedding.vocabulary;
+    let vocabulary = graph.shape(graph.logits()).width;
     let mut logits = vec![Vec::new(); pages.len()];
     let mut lengths = vec![0; pages.len()];
     for step in steps {
@@ -346,6 +352,7 @@ fn run_steps(
                 tentative,
                 mask: Mask::Spans(&spans[index..=index]),
                 capture: None,
+                draws: &[],
                 pages: &pages[sequence].kv,
                 state: &pages[sequence].state,
             }

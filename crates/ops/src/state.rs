@@ -307,6 +307,7 @@ mod tests {
                         tentative: 0,
                         mask: Default::default(),
                         capture: None,
+                        draws: &[],
                         pages: &[],
                         state: &[],
                     }],

@@ -72,9 +72,10 @@ impl Graph {
         Some(Router { input, matrix })
     }
 
-    /// The bytes of all matrices.
+    /// The bytes of all matrices but [`Self::tables`].
     pub fn weight_bytes(&self) -> usize {
-        self.matrices.iter().map(|matrix| matrix.stack_bytes()).sum()
+        let of_tables: usize = self.tables().into_iter().map(|table| self.matrices[table.0].bytes()).sum();
+        self.matrices.iter().map(|matrix| matrix.stack_bytes()).sum::<usize>() - of_tables
     }
 
     pub fn matmul_groups(&self) -> Vec<MatMulGroup> {

@@ -1,7 +1,7 @@
 // Written by `cargo shaders`, as are the other files of this folder.
 
 /// Of the GLSL that the shaders were compiled from.
-pub const SOURCE_HASH: u64 = 0xca20880cc3244e5c;
+pub const SOURCE_HASH: u64 = 0x8f31a7b490ede631;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Shader {
@@ -9,9 +9,12 @@ pub enum Shader {
     AttentionLatent,
     AttentionTiles,
     AttentionUnits,
+    BestOfBuckets,
+    Candidates,
     ChooseLines,
     Convolve,
     Copy,
+    Draw,
     Expand,
     Fold,
     GatherLines,
@@ -84,6 +87,26 @@ impl Shader {
                 &include_bytes!("attention_units.2.spv")[..],
                 &include_bytes!("attention_units.2.spv")[..],
             ][build],
+            Self::BestOfBuckets => [
+                &include_bytes!("best_of_buckets.0.spv")[..],
+                &include_bytes!("best_of_buckets.0.spv")[..],
+                &include_bytes!("best_of_buckets.2.spv")[..],
+                &include_bytes!("best_of_buckets.2.spv")[..],
+                &include_bytes!("best_of_buckets.0.spv")[..],
+                &include_bytes!("best_of_buckets.0.spv")[..],
+                &include_bytes!("best_of_buckets.2.spv")[..],
+                &include_bytes!("best_of_buckets.2.spv")[..],
+            ][build],
+            Self::Candidates => [
+                &include_bytes!("candidates.0.spv")[..],
+                &include_bytes!("candidates.0.spv")[..],
+                &include_bytes!("candidates.2.spv")[..],
+                &include_bytes!("candidates.2.spv")[..],
+                &include_bytes!("candidates.4.spv")[..],
+                &include_bytes!("candidates.4.spv")[..],
+                &include_bytes!("candidates.6.spv")[..],
+                &include_bytes!("candidates.6.spv")[..],
+            ][build],
             Self::ChooseLines => [
                 &include_bytes!("choose_lines.0.spv")[..],
                 &include_bytes!("choose_lines.0.spv")[..],
@@ -113,6 +136,16 @@ impl Shader {
                 &include_bytes!("copy.0.spv")[..],
                 &include_bytes!("copy.0.spv")[..],
                 &include_bytes!("copy.0.spv")[..],
+            ][build],
+            Self::Draw => [
+                &include_bytes!("draw.0.spv")[..],
+                &include_bytes!("draw.0.spv")[..],
+                &include_bytes!("draw.2.spv")[..],
+                &include_bytes!("draw.2.spv")[..],
+                &include_bytes!("draw.4.spv")[..],
+                &include_bytes!("draw.4.spv")[..],
+                &include_bytes!("draw.6.spv")[..],
+                &include_bytes!("draw.6.spv")[..],
             ][build],
             Self::Expand => [
                 &include_bytes!("expand.0.spv")[..],

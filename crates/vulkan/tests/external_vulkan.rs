@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use outcore_cpu::{Cpu, Isa};
 use outcore_formats::BlockType;
 use outcore_ops::probe::{Probe, RecurrentForm, Step};
-use outcore_ops::{Activation, Decay, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Tier};
+use outcore_ops::{Activation, Decay, ExpertGroups, KvType, Pairing, RoutingRule, Scoring, Shortlist, Tier};
 use outcore_vulkan::{Description, DeviceKind, Features, Gpu, Workaround, devices};
 
 use self::cold_cache::{ColdCache, Routed};
@@ -442,5 +442,26 @@ fn attention_under_a_workaround_has_the_bits_that_it_should() {
     for (usual, other) in gpus(Features::ALL).into_iter().zip(posing(Workaround::FewerFragments, Features::ALL)) {
         let [found, expected] = [&other, &usual].map(|gpu| probe.run(gpu, Tier::Vram, &steps).unwrap());
         assert_same(&found, &expected, "shorter tiles of quantized KV");
+    }
+}
+
+/// The CPU's candidates, whose logits may be rounded otherwise.
+#[test]
+fn a_shortlist_is_rescored_from_each_form_of_table() {
+    use BlockType::{BF16, F8_E4M3, F32, IQ2_S, NVFP4, Q2_0, Q2_K, Q4_K, Q6_K};
+    let small = Probe { query_heads: 2, kv_heads: 1, head_size: 16, vocabulary: 1500, ..probe(&[BlockType::Q8_0]) };
+    let gpus = gpus(PORTABLE);
+    for &kind in all_types_or(&[F32, BF16, Q4_K, Q6_K, Q2_K, Q2_0, IQ2_S, NVFP4, F8_E4M3]) {
+        let probe = Probe { rescoring: Some(kind), extras: kind == Q2_0, ..small.clone() };
+        let steps = chunks(&[2]);
+        let expected = scalar(&probe, &steps).concat();
+        assert_eq!(expected.len(), 2 * 2 * Shortlist::CANDIDATES);
+        for gpu in &gpus {
+            let found = probe.run(gpu, Tier::Ram, &steps).unwrap().concat();
+            for (found, expected) in found.chunks(2).zip(expected.chunks(2)) {
+                let is_close = (found[1] - expected[1]).abs() < 1e-4 * (1.0 + expected[1].abs());
+                assert!(found[0].to_bits() == expected[0].to_bits() && is_close, "{kind}: {found:?} for {expected:?}");
+            }
+        }
     }
 }

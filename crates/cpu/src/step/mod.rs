@@ -10,6 +10,7 @@ mod journal;
 mod matmul;
 mod recur;
 mod rows;
+mod shortlist;
 mod sparse;
 
 use std::ops::Range;
@@ -87,6 +88,7 @@ impl<'a> Step<'a> {
         let mut selected = Vec::new();
         for run in runs {
             assert!(run.outputs <= run.tokens && run.start + run.tokens <= compiled.limits.context);
+            assert!(run.draws.is_empty(), "only a GPU takes rounds");
             tokens += run.tokens;
             selected.extend(tokens - run.outputs..tokens);
         }
@@ -124,6 +126,7 @@ impl<'a> Step<'a> {
                 Op::CacheLines(cache) => self.cache_lines(cache, pool),
                 Op::Index(indexer) => self.index(indexer, output, pool, host)?,
                 Op::AttendSparse(layer) => self.attend_sparse(layer, output, pool, host)?,
+                Op::Shortlist(shortlist) => self.shortlist(shortlist, output, pool),
                 op => unreachable!("{op:?} is fused with others"),
             },
         }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use outcore_ops::Draw;
 use outcore_text::{Constraint, Decoder, Grammar, Tokenizer};
 use serde::{Deserialize, Serialize};
 
@@ -157,6 +158,11 @@ impl ActiveRequest {
             logits.to_mut()[id as usize] += bias;
         }
         self.request.sampling.pick(&logits, ids, &self.banned)
+    }
+
+    /// The same for each of the next `count` tokens, as far as a drafter's shortlist has them.
+    pub fn draws(&self, count: usize, ids: &[u32]) -> Vec<Draw> {
+        self.request.sampling.draws(count, ids, &self.request.logit_bias, &self.banned)
     }
 
     pub fn is_constrained(&self) -> bool {

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use outcore_ops::Random;
 use outcore_ops::scalar::math::exp;
+use outcore_ops::{Draw, Random, Shortlist};
 
 use super::logits::{Candidate, best, by_rank, weight};
 use crate::error::{Error, within};
 
 /// Without top-k, this many of the best are sorted, by turns, and the others only summed. Most draws end in the first.
 const SORTED: [usize; 3] = [256, 8192, usize::MAX];
+/// Stands for minus infinity in a [`Draw`], since a GPU need not compute with that.
+const BANNING_BIAS: f32 = -1e30;
 
 /// How tokens are drawn. The order and the defaults are llama.cpp's: penalties, top-k, top-p, min-p, temperature.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -75,6 +77,32 @@ impl Sampling {
             .find_map(|count| self.choose(row.best(count)?, (count < logits.len()).then_some(&row), drawn))
     }
 
+    /// How [`Self::pick`] would draw each of the next `count` tokens from a drafter's shortlist. The penalties of all are
+    /// those after `history`, as far as a draw has room for them.
+    pub(crate) fn draws(&self, count: usize, history: &[u32], biases: &[(u32, f32)], banned: &[u32]) -> Vec<Draw> {
+        let mut draw = Draw::greedy();
+        if self.temperature > 0.0 {
+            draw.top_k = if self.top_k == 0 { usize::MAX } else { self.top_k }.min(Shortlist::CANDIDATES) as u32;
+            draw.top_p = self.top_p;
+            draw.min_p = self.min_p;
+            draw.inverse_temperature = self.temperature.recip().min(f32::MAX);
+        }
+        for (id, bias) in banned.iter().map(|&id| (id, BANNING_BIAS)).chain(biases.iter().copied()) {
+            let Some(adjustment) = draw.adjustment(id) else { break };
+            adjustment.bias += bias.max(BANNING_BIAS);
+        }
+        for (id, uses) in self.recent_uses(history) {
+            let Some(adjustment) = draw.adjustment(id) else { continue };
+            adjustment.repeat_penalty = self.repeat_penalty;
+            adjustment.subtracted = uses * self.frequency_penalty + self.presence_penalty;
+        }
+        let at = |position| {
+            draw.uniform = self.draw(position) as f32;
+            draw
+        };
+        (history.len()..history.len() + count).map(at).collect()
+    }
+
     /// If `candidates` are only the best of a `row` that counts whole, `None` says that they are too few.
     fn choose(&self, mut candidates: Vec<Candidate>, mut row: Option<&Row>, drawn: f64) -> Option<u32> {
         let ((first, highest), given) = (*candidates.first()?, candidates.len());
@@ -98,11 +126,17 @@ impl Sampling {
         chosen.map(|&(id, _)| id).or(row.is_none().then_some(first))
     }
 
-    fn penalize<'a>(&self, logits: &'a [f32], history: &[u32], banned: &[u32]) -> Row<'a> {
-        let mut changed = BTreeMap::<u32, f32>::new();
+    /// How often each token that is penalized has lately been used.
+    fn recent_uses(&self, history: &[u32]) -> BTreeMap<u32, f32> {
+        let mut uses = BTreeMap::new();
         if (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
-            history.iter().rev().take(self.repeat_last_n).for_each(|&id| *changed.entry(id).or_default() += 1.0);
+            history.iter().rev().take(self.repeat_last_n).for_each(|&id| *uses.entry(id).or_default() += 1.0);
         }
+        uses
+    }
+
+    fn penalize<'a>(&self, logits: &'a [f32], history: &[u32], banned: &[u32]) -> Row<'a> {
+        let mut changed = self.recent_uses(history);
         for (&id, uses) in &mut changed {
             let logit = logits[id as usize];
             let scaled = if logit > 0.0 { logit / self.repeat_penalty } else { logit * self.repeat_penalty };
@@ -236,6 +270,36 @@ mod tests {
             deep.iter_mut().zip(SORTED).for_each(|(count, sorted)| *count += usize::from(expected >= sorted));
         }
         assert!(deep[0] > deep[1] && deep[1] > 0, "{deep:?}");
+    }
+
+    #[test]
+    fn a_draw_from_a_shortlist_is_the_samplers() {
+        let mut random = Random(1);
+        for seed in 0..300 {
+            let logits: Vec<f32> = (0..Shortlist::CANDIDATES).map(|_| 3.0 * random.signed()).collect();
+            let history: Vec<u32> = (0..30).map(|_| random.below(logits.len()) as u32).collect();
+            let mut one_of = |values: [f32; 3]| values[random.below(3)];
+            let sampling = Sampling {
+                temperature: one_of([0.0, 0.7, 1e-44]),
+                top_k: one_of([0.0, 5.0, 500.0]) as usize,
+                top_p: one_of([1.0, 0.8, 0.0]),
+                min_p: one_of([0.0, 0.1, 1.0]),
+                repeat_penalty: one_of([1.0, 1.3, 0.8]),
+                presence_penalty: one_of([0.0, 1.5, -1.0]),
+                frequency_penalty: one_of([0.0, 0.0, 0.4]),
+                repeat_last_n: 20,
+                seed,
+                choice: 0,
+            };
+            let banned = [best(&logits, 1).unwrap()[0].0];
+            let mut biased = logits.clone();
+            biased[7] += 2.0;
+            let candidates: Vec<_> =
+                (0..).zip(logits).map(|(id, logit)| outcore_ops::Candidate { id, logit }).collect();
+            let draws = sampling.draws(1, &history, &[(7, 2.0)], &banned);
+            let found = outcore_ops::scalar::draw(&draws[0], &candidates);
+            assert_eq!(Some(found), sampling.pick(&biased, &history, &banned), "{sampling:?}");
+        }
     }
 
     #[test]

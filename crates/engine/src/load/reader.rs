@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use outcore_formats::{BlockType, Files, dequantize, quantize};
 use outcore_memory::{ExpertRead, Layout, Transition};
-use outcore_ops::layout::{BLOCK, STRIP};
+use outcore_ops::layout::{GROUP, STRIP};
 use outcore_ops::{Error, ExpertLayer, Matrix, MatrixId, Place, RowRun, SlabIo, VectorId};
 
 use crate::model::{Model, arrange};
@@ -198,12 +198,14 @@ impl WeightReader {
     }
 }
 
-/// Turns blocks into those of a smaller type, where they are. Unless the types are equal, each has at most [`BLOCK`] values.
+/// Turns blocks into those of a smaller type, where they are. The values must be whole blocks of both.
 fn narrow(bytes: &mut [u8], from: BlockType, to: BlockType) -> &[u8] {
     if from == to {
         return bytes;
     }
-    let (count, mut values) = (bytes.len() / from.bytes(BLOCK) * BLOCK, [0.0; 32 * BLOCK]);
+    let (block_values, block_bytes) = from.block();
+    let count = bytes.len() / block_bytes * block_values;
+    let mut values = [0.0; 4 * GROUP];
     for first in (0..count).step_by(values.len()) {
         let end = count.min(first + values.len());
         dequantize(from, &bytes[from.bytes(first)..from.bytes(end)], &mut values[..end - first]);
@@ -217,4 +219,23 @@ fn prefix(buffer: &mut Vec<u8>, bytes: usize) -> &mut [u8] {
         *buffer = vec![0; bytes.max(PIECE_BYTES)];
     }
     &mut buffer[..bytes]
+}
+
+#[cfg(test)]
+mod tests {
+    use outcore_ops::Random;
+
+    use super::*;
+
+    #[test]
+    fn blocks_of_any_size_are_narrowed_where_they_are() {
+        for (from, to) in [(BlockType::Q6_K, BlockType::Q2_K), (BlockType::BF16, BlockType::Q4_0)] {
+            let mut stored = Random(1).weights(from, GROUP, 11);
+            let mut values = vec![0.0; 11 * GROUP];
+            dequantize(from, &stored, &mut values);
+            let mut expected = vec![0; to.bytes(values.len())];
+            quantize(to, &values, &mut expected);
+            assert_eq!(narrow(&mut stored, from, to), expected);
+        }
+    }
 }

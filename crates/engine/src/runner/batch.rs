@@ -2,7 +2,7 @@
 
 use outcore_memory::PageId;
 use outcore_ops::layout::PAGE;
-use outcore_ops::{Capture, Inputs, Mask, Page, Place, Run};
+use outcore_ops::{Capture, Draw, Inputs, Mask, Page, Place, Run};
 
 use crate::error::Error;
 use crate::kv::{KvCache, PageReader, PageTables, PlannedCapture};
@@ -33,6 +33,8 @@ pub(crate) struct SequenceInput<'a> {
     /// The graph's input, if that does not follow from the ids.
     pub embeddings: Option<&'a [f32]>,
     pub capture: Option<&'a mut PlannedCapture>,
+    /// See [`Run::draws`].
+    pub draws: &'a [Draw],
 }
 
 impl<'a> SequenceInput<'a> {
@@ -56,6 +58,7 @@ impl<'a> SequenceInput<'a> {
             mask: Mask::Causal,
             embeddings: None,
             capture: None,
+            draws: &[],
         }
     }
 
@@ -135,6 +138,7 @@ impl<'a> Batch<'a> {
             pages: kv,
             state,
             capture: input.capture.as_ref().map(|it| Capture { tokens: it.position - input.start, state: capture }),
+            draws: input.draws,
         });
         runs.collect()
     }

@@ -5,7 +5,7 @@ use std::thread;
 
 use outcore_memory::{KvWrite, StateWrite};
 use outcore_ops::layout::PAGE;
-use outcore_ops::{KernelTime, Tier};
+use outcore_ops::{KernelTime, Misses, Tier};
 
 use super::batch::{Batch, SequenceInput};
 use super::link::Link;
@@ -93,6 +93,11 @@ impl ModelRunner {
         if self.model.graph.state.is_recurrent() { room.min(limits.drafts) } else { room }
     }
 
+    /// Whether its next step can take [`SequenceInput::draws`].
+    pub fn takes_rounds(&self) -> bool {
+        self.model.graph.embedding_table.is_some() && self.plan().layout.decode.placement.misses == Misses::None
+    }
+
     /// Makes the pages that the inputs write to their own, and moves their pages as high up as they can be.
     pub fn prepare_batch<'a>(&mut self, inputs: &'a mut [SequenceInput]) -> Result<Batch<'a>, Error> {
         let state = self.model.graph.state;
@@ -100,7 +105,9 @@ impl ModelRunner {
         let mut states = Vec::new();
         let mut captures = Vec::new();
         for input in inputs.iter_mut() {
-            let positions = input.start..input.start + input.ids.len();
+            // The rounds of a graph that only reads these pages write nothing.
+            let rounds = self.model.graph.embedding_table.map_or(0, |_| input.draws.len());
+            let positions = input.start..input.start + input.ids.len() + rounds;
             states.push(StateWrite { table: &mut input.pages.state, page_indexes: state.written(positions.clone()) });
             kv.push(KvWrite { table: &mut input.pages.kv, positions });
             let capture = input.capture.as_mut();

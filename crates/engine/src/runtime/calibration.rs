@@ -245,6 +245,7 @@ impl<'a> Testbed<'a> {
             tentative: 0,
             mask: Default::default(),
             capture: None,
+            draws: &[],
             pages: &[Page::Memory(scratch)],
             state: &[],
         }];

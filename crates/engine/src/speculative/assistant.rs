@@ -5,6 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use outcore_ops::Draw;
+
+use super::draft_vocabulary::DraftVocabulary;
 use super::drafter::{Chain, Drafter, Verified};
 use super::state_input::{HiddenState, StateInput};
 use crate::error::Error;
@@ -14,6 +17,7 @@ use crate::sequence::SequenceId;
 pub(super) struct Assistant {
     runner: ModelRunner,
     input: StateInput,
+    vocabulary: DraftVocabulary,
     hidden: BTreeMap<SequenceId, LastStates>,
 }
 
@@ -30,18 +34,23 @@ struct Part<'a, 'b> {
     chain: &'a mut Chain<'b>,
     id: [u32; 1],
     row: Vec<f32>,
+    draws: Vec<Draw>,
 }
 
 impl Assistant {
     pub fn new(runner: ModelRunner, target: &ModelRunner) -> Result<Self, Error> {
-        Ok(Self { input: StateInput::new(&runner.model, &target.model, true)?, runner, hidden: BTreeMap::new() })
+        Ok(Self {
+            input: StateInput::new(&runner.model, &target.model, true)?,
+            vocabulary: DraftVocabulary::new(&runner.model, &target.model, None, None),
+            runner,
+            hidden: BTreeMap::new(),
+        })
     }
 }
 
 impl Drafter for Assistant {
     fn extend(&mut self, chains: &mut [&mut Chain], target: &mut ModelRunner) -> Result<(), Error> {
         self.runner.prepare_layout()?;
-        let width = self.runner.model.graph.exported_width();
         let mut parts = Vec::new();
         for chain in chains {
             let length = chain.sequence.ids.len();
@@ -58,12 +67,16 @@ impl Drafter for Assistant {
             };
             let mut row = Vec::new();
             self.input.push_row(Some(id[0]), state, &mut row)?;
-            parts.push(Part { chain, id, row });
+            parts.push(Part { chain, id, row, draws: Vec::new() });
         }
         if parts.is_empty() {
             return Ok(());
         }
-        let inputs = parts.iter_mut().map(|Part { chain, id, row }| SequenceInput {
+        let graph = self.runner.model.graph.clone();
+        let rounds = Chain::rounds(&parts.iter().map(|part| &*part.chain).collect::<Vec<_>>(), &self.runner);
+        parts.iter_mut().for_each(|part| part.draws = part.chain.draws(rounds - 1));
+        let inputs = parts.iter_mut().map(|Part { chain, id, row, draws }| SequenceInput {
+            draws,
             embeddings: Some(row),
             ..SequenceInput::new(&[], id, chain.sequence.computed, 1, &mut chain.sequence.pages, None)
         });
@@ -74,12 +87,15 @@ impl Drafter for Assistant {
             parts.into_iter().for_each(|part| part.chain.close());
             return Ok(());
         }
-        let tokenizer = target.model.tokenizer()?;
-        let (hidden, logits) = self.runner.forward(&batch)?.split_at(parts.len() * width);
-        let rows = hidden.chunks(width).zip(logits.chunks(target.model.vocabulary()));
-        for (Part { chain, .. }, (hidden, logits)) in parts.into_iter().zip(rows) {
-            self.hidden.get_mut(&chain.id).expect("it was ready").own = hidden.to_vec();
-            chain.draw(logits, |id| tokenizer.is_end(id));
+        let results = self.runner.forward(&batch)?;
+        let outputs = graph.draft_outputs(results, &vec![1; parts.len()]);
+        for (Part { chain, .. }, outputs) in parts.into_iter().zip(outputs) {
+            for output in outputs {
+                if chain.is_open() {
+                    self.hidden.get_mut(&chain.id).expect("it was ready").own = output.exported.to_vec();
+                    self.vocabulary.draw(chain, output)?;
+                }
+            }
         }
         Ok(())
     }

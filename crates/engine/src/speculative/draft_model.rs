@@ -9,6 +9,7 @@ use outcore_ops::layout::PAGE;
 use outcore_ops::{Graph, Op, Value};
 use outcore_text::Tokenizer;
 
+use super::output_matrix::{self, Output};
 use crate::error::{Error, cause_of};
 use crate::load::{PlanInputs, tokenizer_bytes};
 use crate::model::Model;
@@ -173,19 +174,16 @@ impl DraftModel {
             vram_pages: Some((weights / VRAM_KV_SHARE / graph.page_bytes).clamp(1, early_pages)),
             ..PlanInputs::new(&target.runtime, &self.model, &options, self.outputs(&target.options))
         };
-        let plan_with = |inputs| {
-            ModelRunner::new(
-                &target.runtime,
-                target.device.clone(),
-                target.limit,
-                self.model.clone(),
-                options.clone(),
-                inputs,
-            )
+        let plan_with = |model: &Model, inputs| {
+            let device = target.device.clone();
+            let planned =
+                ModelRunner::new(&target.runtime, device, target.limit, model.clone(), options.clone(), inputs);
+            planned.ok().filter(|runner| runner.plan().overflow() == Bytes::ZERO)
         };
         let most_pinned = Bytes(target.lease.offer().pinned.0 / PINNED_SHARE);
-        let planned = plan_with(PlanInputs { most_pinned, ..inputs }).or_else(|_| plan_with(inputs));
-        let Some(mut runner) = planned.ok().filter(|runner| runner.plan().overflow() == Bytes::ZERO) else {
+        let forms = self.forms(target);
+        let plan_any = |inputs| forms.iter().find_map(|model| plan_with(model, inputs));
+        let Some(mut runner) = plan_any(PlanInputs { most_pinned, ..inputs }).or_else(|| plan_any(inputs)) else {
             let offer = target.lease.offer();
             let (flag, budget) = offer.vram.map_or(("--ram", offer.ram), |vram| ("--vram", vram));
             let weights = Bytes::of(weights);
@@ -196,6 +194,19 @@ impl DraftModel {
         runner.promise_context();
         runner.lease.serve(&target.lease, Account::Drafter);
         Ok(DraftRunner { kind: self.kind.clone(), runner })
+    }
+
+    /// The forms that it may take, from the quickest on.
+    fn forms(&self, target: &ModelRunner) -> Vec<Model> {
+        let output = match &self.kind {
+            DraftKind::Copy => return vec![self.model.clone()],
+            DraftKind::Separate | DraftKind::Mtp { .. } | DraftKind::Assistant => {
+                Output { is_reduced: false, is_block: false }
+            }
+            DraftKind::Eagle3 { token_map } => Output { is_reduced: token_map.is_some(), is_block: false },
+            DraftKind::DFlash { token_map, .. } => Output { is_reduced: token_map.is_some(), is_block: true },
+        };
+        output_matrix::forms(&self.model, output, target)
     }
 
     /// The target's options, with the context and the pool of the draft model.

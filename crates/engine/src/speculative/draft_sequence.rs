@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use outcore_models::DraftBlock;
-use outcore_ops::Mask;
 use outcore_ops::layout::PAGE;
+use outcore_ops::{Draw, Mask};
 
 use super::drafter::{Chain, Unseen};
 use super::gaps::{Gap, Gaps};
@@ -69,11 +69,13 @@ pub(super) struct DraftRun {
     pub guessed: usize,
     /// The tokens that see each other.
     span: Option<Range<usize>>,
+    /// See [`outcore_ops::Run::draws`]. Each adds an output after the first.
+    pub draws: Vec<Draw>,
 }
 
 impl DraftRun {
     fn new(start: usize, ids: Vec<u32>, rows: Option<Vec<f32>>) -> Self {
-        Self { start, ids, rows, tentative: 0, outputs: 0, guessed: 0, span: None }
+        Self { start, ids, rows, tentative: 0, outputs: 0, guessed: 0, span: None, draws: Vec::new() }
     }
 
     /// The entries that the sequence has after the run, if that adds any.
@@ -86,6 +88,7 @@ impl DraftRun {
         SequenceInput {
             tentative: self.tentative,
             embeddings: self.rows.as_deref(),
+            draws: &self.draws,
             mask: Mask::Spans(self.span.as_slice()),
             ..SequenceInput::new(earlier, &self.ids, self.start, self.outputs, &mut own.sequence.pages, None)
         }

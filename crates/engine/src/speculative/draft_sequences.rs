@@ -214,20 +214,23 @@ impl DraftSequences {
         let in_step = self.sequences.iter_mut().filter(|(id, _)| parts.contains_key(id));
         let mut in_step: Vec<&mut DraftSequence> = in_step.map(|(_, own)| own).collect();
         let graph = self.runner.model.graph.clone();
-        let outputs: usize = parts.values().map(|part| part.run.outputs).sum();
+        // A token that the target has yet to compute is no guess, so the host must put it in.
+        if parts.values().all(|part| part.run.guessed == part.chain.length()) {
+            let rounds = Chain::rounds(&parts.values().map(|part| &*part.chain).collect::<Vec<_>>(), &self.runner);
+            parts.values_mut().for_each(|part| part.run.draws = part.chain.draws(rounds - 1));
+        }
+        let outputs: Vec<usize> = parts.values().map(|part| part.run.outputs).collect();
         let inputs = in_step.iter_mut().zip(parts.values()).map(|(own, part)| part.run.input(own));
         let results = self.runner.step(&mut inputs.collect::<Vec<_>>())?;
-        let (mut exported, mut logits) = results.split_at(outputs * graph.exported_width());
+        let outputs = graph.draft_outputs(results, &outputs);
         let is_block = matches!(self.reader, Some(StateReader { pattern: Pattern::Block(_), .. }));
         let mut ends = Vec::new();
-        for (own, Part { chain, run }) in in_step.iter_mut().zip(parts.into_values()) {
+        for ((own, Part { chain, run }), outputs) in in_step.iter_mut().zip(parts.into_values()).zip(outputs) {
             let known = chain.length();
-            for position in run.guessed..run.guessed + run.outputs {
-                let exported = exported.split_off(..graph.exported_width()).expect("each output has its row");
-                let logits = logits.split_off(..graph.shape(graph.logits()).width).expect("each output has its logits");
-                own.own_states.extend((!is_block && !exported.is_empty()).then(|| exported.to_vec()));
+            for (position, output) in (run.guessed..).zip(outputs) {
+                own.own_states.extend((!is_block && !output.exported.is_empty()).then(|| output.exported.to_vec()));
                 if position == chain.length() && chain.is_open() {
-                    self.vocabulary.draw(chain, logits, exported)?;
+                    self.vocabulary.draw(chain, output)?;
                 }
             }
             ends.push(run.kept_end());

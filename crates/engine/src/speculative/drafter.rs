@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use outcore_ops::{Candidate, Draw, scalar};
+
 use super::acceptance::KINDS;
 use crate::error::Error;
 use crate::generate::ActiveRequest;
@@ -120,19 +122,51 @@ impl Chain<'_> {
         }
     }
 
-    /// Draws from a drafter's logits as the sequence will from its own.
-    pub fn draw(&mut self, logits: &[f32], is_end: impl Fn(u32) -> bool) {
+    /// How many guesses one step of a draft model is to give each of these chains. A grammar must see each guess
+    /// before the next is made.
+    pub(super) fn rounds(chains: &[&Self], draft: &ModelRunner) -> usize {
+        let wanted = chains.iter().map(|chain| chain.wanted.saturating_sub(chain.guesses.len())).fold(1, usize::max);
+        let room = |chain: &&Self| if chain.is_constrained() { 1 } else { chain.room() };
+        if draft.takes_rounds() { chains.iter().map(room).fold(wanted, usize::min) } else { 1 }
+    }
+
+    /// How its next `count` guesses are drawn from shortlists.
+    pub(super) fn draws(&mut self, count: usize) -> Vec<Draw> {
+        self.ask(|request, ids| request.draws(count, ids)).unwrap_or_else(|| vec![Draw::greedy(); count])
+    }
+
+    /// Asks its request, as if all its guesses had been right.
+    fn ask<T>(&mut self, question: impl FnOnce(&ActiveRequest, &[u32]) -> T) -> Option<T> {
         let Sequence { ids, request, .. } = &mut *self.sequence;
         let known = ids.len();
         ids.extend(self.guesses.iter().map(|guess| guess.id));
-        let drawn = request.as_ref().and_then(|request| request.guess(logits, ids));
+        let answer = request.as_ref().map(|request| question(request, ids));
         ids.truncate(known);
-        let drawn = drawn.filter(|&id| self.allowed(&[id]) > 0).or_else(|| {
-            let stand_ins = best(logits, STAND_INS).filter(|_| self.is_constrained())?;
-            stand_ins.into_iter().map(|(id, _)| id).find(|&id| self.allowed(&[id]) > 0)
-        });
-        match (drawn.filter(|&id| !is_end(id)), best(logits, 2).as_deref()) {
-            (Some(id), Some(&[(first, high), (_, low)])) => {
+        answer
+    }
+
+    /// As [`Self::draw`], among some candidates; unless a GPU has `drawn` one.
+    pub fn draw_among(&mut self, candidates: &[Candidate], drawn: Option<u32>, is_end: impl Fn(u32) -> bool) {
+        let logits: Vec<f32> = candidates.iter().map(|candidate| candidate.logit).collect();
+        let Some(mut ranked) = best(&logits, STAND_INS) else { return self.close() };
+        ranked.iter_mut().for_each(|(id, _)| *id = candidates[*id as usize].id);
+        let drawn = drawn.unwrap_or_else(|| scalar::draw(&self.draws(1)[0], candidates));
+        self.add(Some(drawn), &ranked, is_end);
+    }
+
+    /// Draws from a drafter's logits as the sequence will from its own.
+    pub fn draw(&mut self, logits: &[f32], is_end: impl Fn(u32) -> bool) {
+        let drawn = self.ask(|request, ids| request.guess(logits, ids)).flatten();
+        let ranked = best(logits, if self.is_constrained() { STAND_INS } else { 2 });
+        self.add(drawn, &ranked.unwrap_or_default(), is_end);
+    }
+
+    /// `ranked` has the drafter's best tokens with their logits, unless those are not finite.
+    fn add(&mut self, drawn: Option<u32>, ranked: &[(u32, f32)], is_end: impl Fn(u32) -> bool) {
+        let stand_ins = if self.is_constrained() { ranked } else { &[] };
+        let allowed = drawn.into_iter().chain(stand_ins.iter().map(|&(id, _)| id)).find(|&id| self.allowed(&[id]) > 0);
+        match (allowed.filter(|&id| !is_end(id)), ranked) {
+            (Some(id), &[(first, high), (_, low), ..]) => {
                 let kind = if id == first { 1 + ((high - low) / GAP_A_KIND) as usize } else { 0 };
                 self.guesses.push(Guess { id, kind: kind.min(KINDS - 1) });
             }

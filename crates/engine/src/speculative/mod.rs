@@ -14,6 +14,7 @@ mod gaps;
 mod length_policy;
 mod model_drafter;
 mod ngram;
+mod output_matrix;
 mod pairing;
 mod rest_policy;
 mod search;

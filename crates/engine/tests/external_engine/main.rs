@@ -25,6 +25,7 @@ mod runtimes;
 mod saved;
 mod several_cards;
 mod shared_pool;
+mod shortlists;
 mod sleep;
 mod sparse;
 mod tiers;

@@ -56,7 +56,7 @@ pub fn dequantize(kind: BlockType, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// Turns values into blocks of F32, F16, BF16, Q8_0, Q6_K, Q5_0, Q4_K or Q4_0.
+/// Turns values into blocks of F32, F16, BF16, Q8_0, Q6_K, Q5_0, Q4_K, Q4_0 or Q2_K.
 ///
 /// # Panics
 /// For another type, or if `values` and `out` are not the same number of whole blocks.
@@ -75,6 +75,7 @@ pub fn quantize(kind: BlockType, values: &[f32], out: &mut [u8]) {
         }
         BlockType::Q4_0 => encode(values, out, encode::q4_0),
         BlockType::Q5_0 => encode(values, out, encode::q5_0),
+        BlockType::Q2_K => encode(values, out, encode::q2_k),
         BlockType::Q4_K => encode(values, out, search::q4_k),
         BlockType::Q6_K => encode(values, out, search::q6_k),
         BlockType::Q8_0 => encode(values, out, encode::q8_0),

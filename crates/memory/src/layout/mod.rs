@@ -6,7 +6,7 @@ mod weights;
 use outcore_ops::{ExpertLayer, Graph, Limits, MemoryId, Misses, Move, PageableWeights, Place, Placement, Tier};
 
 pub use self::transition::{Earlier, Transition};
-use self::weights::{WeightPlacer, WorkspacePlaces, cpu_takes_experts};
+use self::weights::{WeightPlacer, WorkspacePlaces, cpu_takes_experts, place_tables};
 use crate::blocks::Home;
 use crate::experts::Slots;
 use crate::footprint::Footprint;
@@ -135,6 +135,7 @@ impl Layout {
         // First comes what no step can do without.
         let vectors = footprint.vectors.iter().map(|&bytes| arena.append(fastest, Account::Weights, bytes));
         let vectors = vectors.collect::<Result<Vec<Place>, _>>()?;
+        let tables = place_tables(footprint, &mut arena)?;
         let steps = StepMemory::new(demand, footprint, limits, kv, arena.unspent_vram(), slab_limit);
         let scratch = arena.append(fastest, Account::Scratch, steps.scratch)?;
         let exchange = arena.append(host, Account::Exchange, steps.exchange)?;
@@ -194,7 +195,7 @@ impl Layout {
             arena: &mut arena,
             workspace: workspace.as_ref().map(WorkspacePlaces::free_list).unwrap_or_default(),
         };
-        let runs = placer.dense_runs()?;
+        let runs = placer.dense_runs(&tables)?;
         let slots = placer.expert_slots()?;
         let misses = placer.misses(&slots);
         let route_first_tokens = |stages_experts: bool| if stages_experts { usize::MAX } else { 0 };

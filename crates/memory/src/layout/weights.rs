@@ -65,10 +65,19 @@ impl FreeList {
 
 /// Rows that stay in memory.
 #[derive(Clone)]
-struct PlacedSpan {
+pub(super) struct PlacedSpan {
     span: Span,
     place: Place,
     is_in_vram: bool,
+}
+
+/// Gives all rows of a graph's tables their extents.
+pub(super) fn place_tables(footprint: &Footprint, arena: &mut Arena) -> Result<Vec<PlacedSpan>, OverBudget> {
+    let host = arena.budgets.memories.host;
+    let spans = footprint.tables.spans(0..footprint.tables.count(), arena.slab_limit());
+    spans
+        .map(|span| Ok(PlacedSpan { place: arena.append_rows_in_ram(host, span.bytes)?, span, is_in_vram: false }))
+        .collect()
 }
 
 /// The runs of each dense matrix in the two phases.
@@ -157,7 +166,7 @@ impl WeightPlacer<'_> {
 
     /// A product's pieces go, in order, to blocks, the prefill workspace, pageable RAM, pinned RAM for the GPU and then
     /// for the CPU, and the disk.
-    pub fn dense_runs(&mut self) -> Result<DenseRuns, OverBudget> {
+    pub fn dense_runs(&mut self, tables: &[PlacedSpan]) -> Result<DenseRuns, OverBudget> {
         let in_blocks = self.spans_in_blocks()?;
         let mut ceded_in_workspace = self.ceded_bytes_in_workspace(&in_blocks);
         let Self { demand, footprint, vram, ram, pinning, has_cpu_share, arena, workspace } = self;
@@ -166,6 +175,7 @@ impl WeightPlacer<'_> {
         let slab_limit = arena.slab_limit();
         let empty = vec![Vec::new(); demand.graph.matrices.len()];
         let mut runs = DenseRuns { decode: empty.clone(), prefill: empty, refill: Vec::new(), bytes_on_disk: 0 };
+        tables.iter().for_each(|rows| runs.push(&rows.span, rows.place, Path::Direct));
         let disk_staging = match ram.on_disk.disk_staging_bytes {
             0 => Vec::new(),
             bytes => vec![arena.append(host, Account::Stream, bytes)?, arena.append(host, Account::Stream, bytes)?],

@@ -167,6 +167,7 @@ impl Model<'_> {
             }
             Op::Send { .. } | Op::Receive { .. } => unreachable!("a model is whole"),
             Op::PlaceRows { .. } | Op::ConvolveOutputs { .. } | Op::Concat { .. } => unreachable!("{op:?} only drafts"),
+            Op::Shortlist(_) => unreachable!("a model gives all its logits"),
             Op::SelectRows { input } => values[input.0].clone(),
         }
     }

@@ -29,7 +29,7 @@ mod unpack;
 use outcore_formats::BlockType;
 
 pub use self::repack::repack;
-pub use self::unpack::{Block, Minimum, has_halves, minimums, unpack, unpack_floats};
+pub use self::unpack::{Block, Minimum, block_values, has_halves, minimums, unpack, unpack_floats};
 
 /// Inputs that share a scale.
 pub const BLOCK: usize = 32;
@@ -220,17 +220,7 @@ mod tests {
                 let block = index % (columns / BLOCK);
                 let strip = strips.chunks(strips.len() / 2).nth(row / STRIP).unwrap();
                 let unit = strip.chunks(Unit::of(kind).bytes(8)).nth(block / 8).unwrap();
-                let found = if kind.is_quantized() {
-                    let Block { values, halves, scale, minimum } = unpack(kind, unit, row % STRIP, block % 8);
-                    let minimums = match minimum {
-                        Minimum::None => [0.0; 2],
-                        Minimum::Whole(minimum) => [minimum; 2],
-                        Minimum::Halves(minimums) => minimums,
-                    };
-                    std::array::from_fn(|i| scale * (halves[i / 16] * values[i]) as f32 - minimums[i / 16])
-                } else {
-                    unpack_floats(kind, unit, row % STRIP, block % 8)
-                };
+                let found = block_values(kind, unit, row % STRIP, block % 8);
                 assert_eq!(found, expected, "{kind}, row {row}, block {block}");
             }
         }

@@ -188,3 +188,17 @@ pub fn unpack_floats(kind: BlockType, unit: &[u8], row: usize, block: usize) -> 
         _ => unreachable!("{kind} is quantized"),
     }
 }
+
+/// The weights of one row's block, from a unit of any type.
+pub fn block_values(kind: BlockType, unit: &[u8], row: usize, block: usize) -> [f32; BLOCK] {
+    if !kind.is_quantized() {
+        return unpack_floats(kind, unit, row, block);
+    }
+    let Block { values, halves, scale, minimum } = unpack(kind, unit, row, block);
+    let minimums = match minimum {
+        Minimum::None => [0.0; 2],
+        Minimum::Whole(minimum) => [minimum; 2],
+        Minimum::Halves(minimums) => minimums,
+    };
+    from_fn(|i| scale * (halves[i / 16] * values[i]) as f32 - minimums[i / 16])
+}

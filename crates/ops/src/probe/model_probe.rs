@@ -266,6 +266,7 @@ impl ModelProbe {
                 tentative: 0,
                 mask: Default::default(),
                 capture: None,
+                draws: &[],
                 pages: &pages,
                 state: &state,
             };

@@ -11,6 +11,7 @@ mod matrix;
 mod recur;
 mod route;
 mod rows;
+mod shortlist;
 pub mod streams;
 
 pub use attention::{Fold, attend, prepare_head, rotate};
@@ -20,3 +21,4 @@ pub use matrix::{InputBlock, matmul_floats, matmul_quantized, quantize};
 pub use recur::{MatrixPasses, MatrixUpdate, RecurrentHead, RecurrentToken, ScalarPasses, recur};
 pub use route::{Choice, route};
 pub use rows::{add, add_tap, bias, cap, center, glu, moe_combine, norm};
+pub use shortlist::{draw, rescore, shortlist};

@@ -272,7 +272,7 @@ fn fuse(graph: &Graph, features: Features) -> Vec<FusedOp> {
             (Op::AttendSparse(_), _) => {
                 fused_ops.extend([FusedOp::Alone { result }, FusedOp::Rows(row_op(Source::Fold))])
             }
-            (Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_), _)
+            (Op::Convolve(_) | Op::Pool(_) | Op::CacheLines(_) | Op::Index(_) | Op::Shortlist(_), _)
             | (Op::Streams { op: StreamOp::Weigh(_) | StreamOp::Match { .. }, .. }, _) => {
                 fused_ops.push(FusedOp::Alone { result });
             }

@@ -14,8 +14,8 @@ use outcore_formats::BlockType;
 use outcore_ops::layout::{self, GROUP, SEGMENT, STRIP};
 use outcore_ops::scratch::{self, Buffer};
 use outcore_ops::{
-    ExpertLayer, Graph, Heads, Journal, Journaled, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep, Router,
-    Rows, Value,
+    Draw, ExpertLayer, Graph, Heads, Journal, Journaled, Limits, Matrix, Needs, Op, Place, Recurrence, RingStep,
+    Router, Rows, Shortlist, Value,
 };
 
 use self::batch::BatchTables;
@@ -50,7 +50,8 @@ pub enum Form {
     List,
     /// Of the result of a packed dense matrix: that matrix, unpacked.
     Weights,
-    /// Of the result of a thin matrix: each group's sum, in a step of few tokens.
+    /// Of the result of a thin matrix: each group's sum, in a step of few tokens. Of a shortlist: each
+    /// bucket's best.
     Partials,
 }
 
@@ -101,6 +102,11 @@ pub struct CompiledGraph {
     pub selection: usize,
     /// Where the host puts pages from pageable RAM and from disk.
     pub host_staging: usize,
+    /// Each run's draw, and the id that it gives.
+    pub draws: usize,
+    pub drawn: usize,
+    /// A graph that takes rounds has all these twice, on two *sides* of this length.
+    pub side_bytes: usize,
     pub needs: Needs,
 }
 
@@ -167,9 +173,14 @@ impl CompiledGraph {
         let results =
             matmuls().map(|matmul| matmul.targets.iter().map(|&Target { result, .. }| cpu_bytes(result)).sum());
         let host_staging = cpu_results + results.chain(of_experts(|layer| layer.output)).fold(attended, usize::max);
-        let exchange = host_staging
+        let staging_end = host_staging
             + usize::from(limits.kv_offload.spills) * limits.kv_offload.staging_pages * graph.layer_page_bytes()
             + limits.spilled_line_pages() * graph.line_cache_page_bytes();
+        let drawing_runs = graph.embedding_table.map_or(0, |_| limits.runs());
+        let draws = staging_end.next_multiple_of(Place::GRANULE);
+        let drawn = draws + drawing_runs * size_of::<Draw>();
+        let side_bytes = (drawn + drawing_runs * size_of::<u32>()).next_multiple_of(Place::GRANULE);
+        let exchange = side_bytes * graph.embedding_table.map_or(1, |_| 2);
         let needs = Needs { scratch: keeping_end.max(first_buffer + packed), exchange };
         Self {
             fused_ops,
@@ -186,6 +197,9 @@ impl CompiledGraph {
             cpu_results,
             selection,
             host_staging,
+            draws,
+            drawn,
+            side_bytes,
             needs,
         }
     }
@@ -269,7 +283,8 @@ fn lives(
             }
             FusedOp::Alone { result } => {
                 let op = &graph.ops[result.0];
-                let own = sparse::forms(op).iter().map(|&form| (result, form));
+                let forms = if matches!(op, Op::Shortlist(_)) { &[Form::Partials] } else { sparse::forms(op) };
+                let own = forms.iter().map(|&form| (result, form));
                 // A fold writes attention's result.
                 let written = Some(result).filter(|_| !op.starts_layer());
                 floats(op.inputs().into_iter().chain(written).collect()).into_iter().chain(own).collect()
@@ -325,6 +340,7 @@ fn bytes(graph: &Graph, limits: Limits, value: Value, form: Form) -> usize {
         (Form::Partials, Op::MatMul { matrix, .. }) => {
             rows.min(SMALL_STEP) * graph.matrices[matrix.0].columns.div_ceil(GROUP) * shape.width * 4
         }
+        (Form::Partials, Op::Shortlist(_)) => rows * Shortlist::BUCKETS * 8,
         (Form::Queries, _) => rows * shape.width * 2,
         (Form::Prepared, Op::Recur(net)) => {
             let lines = prepared_lines(&net) * net.heads.keys * net.heads.key_size;

@@ -10,6 +10,7 @@ mod matmul;
 mod matmul_kernels;
 mod recur;
 mod rows;
+mod shortlist;
 #[cfg(test)]
 mod source_hash;
 mod sparse;
@@ -24,6 +25,7 @@ use outcore_ops::{
 };
 
 use self::fused_matmul::Import;
+pub use self::shortlist::Round;
 pub use self::work::Work;
 use crate::Features;
 use crate::compile::batch::BatchShape;
@@ -217,6 +219,7 @@ pub struct Step<'a> {
     pub misses: Misses,
     /// For each layer of experts, whether some of its host copies are pageable. It may be empty.
     pub pageable_layers: &'a [bool],
+    pub round: Round,
 }
 
 impl Step<'_> {
@@ -269,6 +272,7 @@ impl Step<'_> {
             Op::Streams { op: StreamOp::Match { .. }, count } => {
                 dispatch_groups.push(self.match_streams(count, result))
             }
+            Op::Shortlist(shortlist) => self.shortlist(shortlist, result, dispatch_groups),
             op => unreachable!("{op:?} has no kernels of its own"),
         }
     }
@@ -313,7 +317,10 @@ impl Step<'_> {
         let routing = &self.compiled.routing;
         let copy =
             self.copy(self.buffer(logits, Form::Floats), self.exchange(self.compiled.logits), self.float_bytes(logits));
-        let mut group = DispatchGroup::of("copy logits", copy);
+        let mut group = DispatchGroup::of(if self.round.draws { "copy logits & draw" } else { "copy logits" }, copy);
+        if self.round.draws {
+            group.dispatches.extend(self.draws());
+        }
         if self.misses != Misses::None && !self.logs_for_host() {
             let [start, end] = [0, routing.layers.len()].map(|layer| routing.log(layer, self.shape.tokens));
             group.dispatches.push(self.copy(self.scratch(start), self.exchange(start), end - start));
@@ -386,7 +393,7 @@ impl Step<'_> {
     }
 
     fn exchange(&self, offset: usize) -> u64 {
-        (self.address)(self.placement.exchange.after(offset))
+        (self.address)(self.placement.exchange.after(self.round.side * self.compiled.side_bytes + offset))
     }
 
     /// The layer of experts that a routing chooses from, with its index.

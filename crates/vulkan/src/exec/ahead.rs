@@ -12,7 +12,7 @@ use crate::attention::{AttentionShape, ChunkShape, ItemKernels, Method, SMALL_ST
 use crate::compile::CompiledGraph;
 use crate::compile::batch::BatchShape;
 use crate::description::Hardware;
-use crate::dispatch::{DispatchGroup, Kernel, Step};
+use crate::dispatch::{DispatchGroup, Kernel, Round, Step};
 
 /// The counts of one made-up step.
 #[derive(Clone, Copy)]
@@ -105,6 +105,7 @@ impl<'a> MadeUpSteps<'a> {
             limits,
             cpu_takes_share,
             pageable_layers: &[],
+            round: Round { side: 0, draws: graph.embedding_table.is_some() },
             misses: if misses == Misses::Cpu && !cpu_takes_share { Misses::InPlace } else { misses },
         };
         let keeping = (limits.drafts > 0 && graph.state.is_recurrent()).then(|| step.keeping_groups());

@@ -40,6 +40,12 @@ struct CpuMiss {
 }
 
 impl Submitter<'_> {
+    /// As [`Self::run`], but waits for the step's end only if the host has work there. The caller must finish the recording.
+    pub fn start(&mut self, recording: &mut Recording) -> Result<(), Error> {
+        assert!(self.misses == Misses::None, "experts do not move between rounds");
+        if self.loads.is_empty() { self.submit(recording) } else { self.run(recording) }
+    }
+
     pub fn run(&mut self, recording: &mut Recording) -> Result<(), Error> {
         let routing = &self.compiled.routing;
         let routed_after = self.misses != Misses::None && !self.routes_first();
