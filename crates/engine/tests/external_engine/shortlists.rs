@@ -87,11 +87,13 @@ fn one_step_of_a_gpu_makes_the_guesses_that_the_host_makes_one_by_one() {
         let alike = found[1].iter().zip(&expected[1]).filter(|(found, expected)| found == expected).count();
         assert!(alike >= STEPS - 1, "{model}: {found:?} for {expected:?}");
     }
+    if is_thorough() {
+        check_right_guesses_and_a_grammar();
+    }
 }
 
 /// The model drafts for itself, so that its guesses are right and their pages are kept. It has sliding windows.
-#[test]
-fn guesses_from_a_gpu_change_no_bit_and_follow_a_grammar() {
+fn check_right_guesses_and_a_grammar() {
     let model = open(&tiny("gemma3"));
     let options = with_model("gemma3", DEPTH, gpu());
     let [accepted] = check(&model, 18, [options.clone()]);
