@@ -26,7 +26,7 @@ pub(super) enum Pattern {
     /// in with zeros or is left out.
     Chain { takes_first_token: bool },
     /// It drafts a block at once, and an earlier position has only its state.
-    Block(DraftBlock),
+    Block(Box<DraftBlock>),
 }
 
 impl StateReader {

@@ -65,7 +65,7 @@ impl DraftSequences {
             }
             DraftKind::DFlash { token_map, block } => {
                 let selector = block.selector.clone();
-                (reader(Pattern::Block(*block), false)?, token_map, selector)
+                (reader(Pattern::Block(block), false)?, token_map, selector)
             }
             _ => (None, None, None),
         };

@@ -208,6 +208,7 @@ fn dflash_masks(config: &Config, settings: &mut Settings) -> Result<(), Error> {
 }
 
 /// A folder has how far each of the drafter's tokens is from the target's, and GGUF has the target's ids.
+#[expect(clippy::ptr_arg, reason = "every family rewrites its entries through this signature")]
 fn number_tokens(config: &Config, shards: &[Shard], entries: &mut Vec<Entry>, _: &mut Settings) -> Result<(), Error> {
     let Some(entry) = entries.iter_mut().find(|entry| entry.name == TOKEN_MAP) else { return Ok(()) };
     let stored = entry.tensor(TOKEN_MAP.into()).filter(|_| entry.shape.len() == 1);
