@@ -11,7 +11,11 @@ use super::gaps::{Gap, Gaps};
 use super::state_input::{HiddenState, KeptStates, KnownStates, StateInput};
 use crate::error::Error;
 use crate::runner::SequenceInput;
+use crate::runtime::IoPool;
 use crate::sequence::{Origin, Sequence};
+
+/// The rows of input that one thread makes at a time.
+const ROWS_A_TASK: usize = 32;
 
 /// What a draft model takes of the target's states.
 pub(super) struct StateReader {
@@ -19,6 +23,9 @@ pub(super) struct StateReader {
     /// The floats of one position's states.
     pub width: usize,
     pub pattern: Pattern,
+    /// What makes a prompt's rows, on up to so many threads.
+    pub io_pool: IoPool,
+    pub threads: usize,
 }
 
 pub(super) enum Pattern {
@@ -143,12 +150,22 @@ impl DraftSequence {
         let positions = (start..end).map(|entry| self.gaps.position_of(entry));
         let ids: Vec<u32> = positions.clone().map(|position| self.target_ids[position]).collect();
         let Some(reader) = reader else { return Ok(DraftRun::new(start, ids, None)) };
-        let mut rows = Vec::with_capacity(ids.len() * reader.input.row_width());
-        for (position, &id) in positions.zip(&ids) {
-            let state = position.checked_sub(reader.lag()).map(|position| known.at(position));
-            let id = Some(id).filter(|_| matches!(reader.pattern, Pattern::Chain { .. }));
-            reader.input.push_row(id, state.map_or(HiddenState::None, HiddenState::OfTarget), &mut rows)?;
-        }
+        let width = reader.input.row_width();
+        let mut rows = vec![0.0; ids.len() * width];
+        let tokens: Vec<(usize, u32)> = positions.zip(ids.iter().copied()).collect();
+        let tasks = tokens.chunks(ROWS_A_TASK).zip(rows.chunks_mut(ROWS_A_TASK * width));
+        let make_rows = |(tokens, rows): (&[(usize, u32)], &mut [f32])| {
+            let mut row = Vec::with_capacity(width);
+            for (&(position, id), out) in tokens.iter().zip(rows.chunks_mut(width)) {
+                let state = position.checked_sub(reader.lag()).map(|position| known.at(position));
+                let id = Some(id).filter(|_| matches!(reader.pattern, Pattern::Chain { .. }));
+                row.clear();
+                reader.input.push_row(id, state.map_or(HiddenState::None, HiddenState::OfTarget), &mut row)?;
+                out.copy_from_slice(&row);
+            }
+            Ok::<_, Error>(())
+        };
+        reader.io_pool.share(reader.threads.min(tasks.len()), tasks, make_rows, &mut || Ok(()))?;
         Ok(DraftRun::new(start, ids, Some(rows)))
     }
 

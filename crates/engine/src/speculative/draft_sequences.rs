@@ -3,7 +3,7 @@
 //! Each of the target's sequences has a [`DraftSequence`] in the draft model's pool. Those share and cache their pages as
 //! the target's do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use outcore_memory::Bytes;
@@ -36,6 +36,8 @@ pub(super) struct DraftSequences {
     sequences: BTreeMap<SequenceId, DraftSequence>,
     recent_gaps: RecentGaps,
     has_lacked_room: bool,
+    /// The sequences for which the pool has had no room since one last ended.
+    refused: BTreeSet<SequenceId>,
 }
 
 /// One chain's part of a draft model's step.
@@ -51,10 +53,18 @@ impl DraftSequences {
         if target.plan().bytes.disk == Bytes::ZERO {
             runner.use_disk_cache(&key, &target.model);
         }
+        let io_pool = runner.runtime.io_pool();
+        let threads = runner.options.threads();
         let (draft, target) = (&runner.model, &target.model);
         let reader = |pattern, takes_normed| {
             let input = StateInput::new(draft, target, takes_normed)?;
-            Ok::<_, Error>(Some(StateReader { input, width: target.graph.exported_width(), pattern }))
+            Ok::<_, Error>(Some(StateReader {
+                input,
+                width: target.graph.exported_width(),
+                pattern,
+                io_pool: io_pool.clone(),
+                threads,
+            }))
         };
         let (reader, token_map, selector) = match kind {
             DraftKind::Mtp { takes_normed } => {
@@ -78,6 +88,7 @@ impl DraftSequences {
             sequences: BTreeMap::new(),
             recent_gaps: RecentGaps::default(),
             has_lacked_room: false,
+            refused: BTreeSet::new(),
         })
     }
 
@@ -92,10 +103,13 @@ impl DraftSequences {
     /// one will get the target's states from the position `first_state` on. Returns false, and leaves the sequence none, if
     /// the draft model cannot take the tokens.
     fn join(&mut self, id: SequenceId, target: &Sequence, more: usize, first_state: usize) -> Result<bool, Error> {
+        if self.refused.contains(&id) {
+            return Ok(false);
+        }
         let ids = &target.ids;
         let origin = self.origin_for(target);
         if self.sequences.get(&id).is_some_and(|own| own.sequence.origin.root() != origin.root()) {
-            self.release(id);
+            self.remove(id);
         }
         let reader = self.reader.as_ref();
         let own = self.sequences.entry(id).or_insert_with(|| DraftSequence::new(origin, reader));
@@ -122,7 +136,8 @@ impl DraftSequences {
             }
         }
         if !fits {
-            self.release(id);
+            self.remove(id);
+            self.refused.insert(id);
             if !std::mem::replace(&mut self.has_lacked_room, true) {
                 self.runner.notices.push(Notice::DrafterFull { context: origin.context });
             }
@@ -130,6 +145,13 @@ impl DraftSequences {
             own.sequence.plan_checkpoints(self.target.tokenizer()?);
         }
         Ok(fits)
+    }
+
+    fn remove(&mut self, id: SequenceId) {
+        if let Some(DraftSequence { mut sequence, .. }) = self.sequences.remove(&id) {
+            sequence.end_request(&mut self.runner.kv);
+            sequence.pages.release(&mut self.runner.kv.pool);
+        }
     }
 
     /// Makes a draft sequence's next entry one that the `known` states allow. It takes what is cached of the entries before
@@ -310,11 +332,13 @@ impl Drafter for DraftSequences {
         Ok(())
     }
 
+    fn restart(&mut self, id: SequenceId) {
+        self.refused.remove(&id);
+    }
+
     fn release(&mut self, id: SequenceId) {
-        if let Some(DraftSequence { mut sequence, .. }) = self.sequences.remove(&id) {
-            sequence.end_request(&mut self.runner.kv);
-            sequence.pages.release(&mut self.runner.kv.pool);
-        }
+        self.remove(id);
+        self.refused.clear();
     }
 
     fn runner(&mut self) -> &mut ModelRunner {
