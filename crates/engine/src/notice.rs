@@ -107,6 +107,8 @@ pub enum Notice {
     },
     /// The draft model's guesses do not pay, so the model has its memory until they are tried again.
     DrafterRests,
+    /// There is no memory for both the model and its draft model, which is tried again later.
+    DrafterLacksMemory,
     /// A recurrent state could not take the drafts that were right, so its sequence goes back to a checkpoint.
     DraftsNotKept {
         cause: String,
@@ -211,6 +213,9 @@ impl fmt::Display for Notice {
             }
             Self::DrafterRests => {
                 f.write_str("the drafter's guesses do not pay now, so the model gets its memory for a while")
+            }
+            Self::DrafterLacksMemory => {
+                f.write_str("there is too little memory for the drafter now, so it rests for a while")
             }
             Self::DraftsNotKept { cause } => write!(f, "an answer is computed again from a checkpoint: {cause}"),
             Self::DrafterFailed { cause } => write!(f, "drafting with ngram, because the drafter failed: {cause}"),

@@ -19,7 +19,7 @@ use crate::runner::{CardUse, KeptPipelines, ModelRunner};
 use crate::runtime::{ModelDevice, Runtime, Share};
 use crate::several_cards::{Divider, Division, share_arithmetic};
 use crate::shared_pool::plan_shared_pool;
-use crate::speculative::{Candidate, DraftModel, DraftRunner, candidates, drafter_name};
+use crate::speculative::{DraftCandidate, DraftModel, DraftRunner, candidates, drafter_name};
 
 /// The positions of KV that an estimate assumes.
 const USUAL_POSITIONS: usize = 4096;
@@ -91,7 +91,7 @@ impl Setup {
         let alone = setup.plan().clone();
         drop(setup);
         let mut left_out = Vec::new();
-        for Candidate { name, options } in candidates {
+        for DraftCandidate { name, options } in candidates {
             let planned = DraftModel::choose(&model, &options).and_then(plan);
             match planned.map_err(|error| cause_of(&error)).and_then(|setup| setup.unless_too_dear(&alone)) {
                 Ok(mut setup) => {
@@ -110,10 +110,13 @@ impl Setup {
     /// Says what a draft model costs, if that is more than its guesses could make up for.
     fn unless_too_dear(self, alone: &Plan) -> Result<Self, String> {
         let with = self.plan();
-        if with.context < alone.context - alone.context / CONTEXT_FOR_A_DRAFTER {
+        let expected = self.runner.options.expected_tokens.min(alone.context);
+        if with.context < expected.max(alone.context - alone.context / CONTEXT_FOR_A_DRAFTER) {
             Err(format!("it would shorten the context from {} to {} tokens", alone.context, with.context))
         } else if with.on_disk > Bytes::ZERO && alone.on_disk == Bytes::ZERO {
             Err(format!("it would leave {} of the model's weights on disk", with.on_disk))
+        } else if with.ubatch < alone.ubatch && with.overflow() > Bytes::ZERO {
+            Err(format!("it would shorten a prompt's steps from {} to {} tokens", alone.ubatch, with.ubatch))
         } else {
             Ok(self)
         }
@@ -262,9 +265,10 @@ impl Setup {
         if steps_until_loss.is_some() {
             self.runner.tamper(loss.clone());
         }
+        let found_drafter = self.found_drafter.clone();
         let (runner, draft) = self.load_runners(progress)?;
         steps_until_loss.into_iter().for_each(|steps| loss.after(steps));
-        Engine::new(runner, draft)
+        Engine::new(runner, draft, |error| leave_out(found_drafter, error))
     }
 
     /// Settles what is packed and which kernels run, and measures the machine if the plan depends on that.

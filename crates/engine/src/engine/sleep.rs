@@ -31,11 +31,15 @@ impl Engine {
         // As in a load, the target has what the draft model leaves.
         let working = self.speculator.as_mut().and_then(Speculator::working_runner);
         let draft = working.map_or(Ok(()), |draft| draft.wake(vram));
-        self.runner.wake(vram).inspect_err(|_| drop(self.draft_runner().map(ModelRunner::sleep)))?;
-        if let (Err(error), Some(speculator)) = (draft, &mut self.speculator) {
-            speculator.give_up(&error);
+        let woken = self.runner.wake(vram);
+        let Some(speculator) = self.speculator.as_mut().filter(|_| draft.is_err() || woken.is_err()) else {
+            return woken;
+        };
+        let has_made_way = speculator.make_way(self.sequences.keys().copied());
+        match woken {
+            Err(error) if has_made_way && !error.is_fatal() => self.runner.wake(vram),
+            woken => woken,
         }
-        Ok(())
     }
 
     pub fn is_asleep(&self) -> bool {

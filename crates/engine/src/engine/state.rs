@@ -38,14 +38,26 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The runners must have been loaded.
-    pub(crate) fn new(mut runner: ModelRunner, draft: Option<DraftRunner>) -> Result<Self, Error> {
+    /// The runners must have been loaded. `leave_out` says what becomes of a draft model's failure.
+    pub(crate) fn new(
+        mut runner: ModelRunner,
+        draft: Option<DraftRunner>,
+        leave_out: impl FnOnce(Error) -> Result<Notice, Error>,
+    ) -> Result<Self, Error> {
         let key = runner.cache_key(Purpose::Answers)?;
         runner.use_disk_cache(&key, &runner.model.clone());
+        let speculator = match runner.options.drafts().then(|| Speculator::new(&runner, draft)).transpose() {
+            Ok(speculator) => speculator,
+            Err(error) => {
+                runner.notices.push(leave_out(error)?);
+                runner.take_up_spare_memory();
+                Some(Speculator::new(&runner, None)?)
+            }
+        };
         Ok(Self {
             sequences: BTreeMap::new(),
             prefixes: BTreeMap::new(),
-            speculator: runner.options.drafts().then(|| Speculator::new(&runner, draft)).transpose()?,
+            speculator,
             speculation: Speculation::default(),
             root: key.root,
             ids_given: 0,

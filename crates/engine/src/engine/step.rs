@@ -13,7 +13,7 @@ use super::state::Engine;
 use crate::error::{Error, cause_of};
 use crate::generate::logits::threads_for;
 use crate::generate::{ActiveRequest, Event, Generation, Request, Speculation, StepOutput};
-use crate::kv::{self, PlannedCapture};
+use crate::kv::{PlannedCapture, is_crowded_out};
 use crate::notice::Notice;
 use crate::runner::{LayerPermits, SequenceInput};
 use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase};
@@ -25,10 +25,6 @@ const DISK_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_DISK_WAIT: Duration = Duration::from_secs(600);
 
 type Events = Vec<(SequenceId, Event)>;
-
-fn is_crowded_out(error: &Error) -> bool {
-    matches!(error, Error::Backend(error) if kv::is_crowded_out(error))
-}
 
 fn phase(sequence: &Sequence) -> Phase {
     if sequence.decodes() { Phase::Decode } else { Phase::Prefill }
@@ -185,6 +181,9 @@ impl Engine {
     /// is to compute, if it has any.
     fn schedule(&mut self, events: &mut Events) -> Result<BTreeMap<SequenceId, usize>, Error> {
         if let Some(speculator) = &mut self.speculator {
+            if self.runner.vram_pressure.take_overdrawn() && speculator.make_way(self.sequences.keys().copied()) {
+                self.runner.vram_pressure.retry();
+            }
             speculator.trade_memory(self.sequences.keys().copied(), &mut self.runner);
         }
         self.make_room()?;

@@ -15,8 +15,8 @@ use crate::runtime::{DISK_QUEUE, IoPool};
 const HAS_FOLDER: &str = "only a plan with a disk cache spills";
 
 /// Whether an error says that other processes' spill files have the quota for now. No page has been lost.
-pub(crate) fn is_crowded_out(error: &Error) -> bool {
-    matches!(error, Error::Spill { cause, .. } if cause.kind() == ErrorKind::WouldBlock)
+pub(crate) fn is_crowded_out(error: &crate::error::Error) -> bool {
+    matches!(error, crate::error::Error::Backend(Error::Spill { cause, .. }) if cause.kind() == ErrorKind::WouldBlock)
 }
 
 pub(super) struct Spill {

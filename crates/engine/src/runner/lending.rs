@@ -1,26 +1,38 @@
 //! How a runner takes up memory that its draft model has left, and gives it back.
 
-use outcore_memory::Bytes;
+use outcore_memory::{Bytes, Estimate};
+use outcore_ops::layout::PAGE;
 
 use super::model_runner::ModelRunner;
 use crate::error::Error;
+use crate::load::USUAL_RATES;
 use crate::runtime::Share;
 
 impl ModelRunner {
-    /// How much of what is on a slow path so much more memory would take off it, from 0 up. Such bytes are most of a
-    /// step's time, so this stands for the share of that time which it would save.
-    pub fn share_of_overflow(&self, more: Share) -> f64 {
+    /// The share of a decode step's time that so much more memory would save. It takes bytes off the slow paths, whose time
+    /// falls with them.
+    pub fn time_saved_by(&self, more: Share) -> f64 {
         let plan = self.plan();
-        let outside = if plan.budgets.vram > Bytes::ZERO {
-            let pages = self.kv.pool.held().saturating_sub(plan.layout.room.vram);
-            (more.vram, plan.outside_vram + Bytes::of(pages * plan.layout.page_bytes))
-        } else {
-            (more.ram, plan.on_disk)
-        };
-        match outside {
-            (_, Bytes::ZERO) => 0.0,
-            (more, outside) => more.0 as f64 / outside.0 as f64,
+        let on_gpu = plan.budgets.vram > Bytes::ZERO;
+        let pages_in_ram = self.kv.pool.held().saturating_sub(plan.layout.room.vram);
+        let outside_vram = plan.outside_vram + Bytes::of(pages_in_ram * plan.layout.page_bytes);
+        let (freed, overflow) = if on_gpu { (more.vram, outside_vram) } else { (more.ram, plan.on_disk) };
+        if overflow == Bytes::ZERO {
+            return 0.0;
         }
+        let rates = Some(self.inputs().rates).filter(|rates| rates.cpu.or(rates.link).is_some()).unwrap_or(USUAL_RATES);
+        let rates = rates.with_usual_disk();
+        let Estimate { traffic, decode_tok_s, .. } = self.estimate(rates, 1, self.kv.pool.held() * PAGE, None);
+        let seconds = |bytes: Bytes, rate: Option<f64>| rate.map_or(0.0, |rate| bytes.0 as f64 / rate);
+        let from_ram =
+            if on_gpu { seconds(traffic.link, rates.link).max(seconds(traffic.cpu, rates.cpu)) } else { 0.0 };
+        let slow_share = (from_ram + seconds(traffic.disk, rates.disk)) * decode_tok_s;
+        slow_share.min(1.0) * (freed.0 as f64 / overflow.0 as f64).min(1.0)
+    }
+
+    /// What it is likely to take to give weights more memory. Where some are on disk, it is a load.
+    pub fn seconds_to_change_layout(&self) -> f64 {
+        self.rebalance.cost(self.plan().on_disk == Bytes::ZERO).as_secs_f64()
     }
 
     /// What a sleeping runner's lease must grow by for its plan.

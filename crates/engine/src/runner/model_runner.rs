@@ -55,6 +55,20 @@ pub(crate) struct VramPressure {
     pub(super) tried: Option<Bytes>,
     /// The lease's limit, while it is lowered.
     pub(super) usual_limit: Option<Bytes>,
+    /// Whether no plan fits in what is allowed.
+    pub(super) is_overdrawn: bool,
+}
+
+impl VramPressure {
+    /// Whether no plan has fitted in what is allowed, since the last call.
+    pub fn take_overdrawn(&mut self) -> bool {
+        std::mem::take(&mut self.is_overdrawn)
+    }
+
+    /// Has the next look plan again, though no other amount is allowed.
+    pub fn retry(&mut self) {
+        self.tried = None;
+    }
 }
 
 /// The fields are dropped in this order, so that the lease is given back only once its memory is free.

@@ -97,6 +97,11 @@ fn with_room_to_grow(positions: usize) -> usize {
 }
 
 impl RebalancePolicy {
+    /// What the next trade is likely to take, or the next change of layout that reads weights.
+    pub fn cost(&self, is_trade: bool) -> Duration {
+        if is_trade { self.trade.unwrap_or(FIRST_TRADE) } else { self.load }
+    }
+
     /// Notes how long a change of layout has taken.
     pub fn changed(&mut self, took: Duration, was_trade: bool) {
         if was_trade {
@@ -155,8 +160,9 @@ impl RebalancePolicy {
         }
         let has_gain = step.only_decodes && rival.gain_seconds > 0.0;
         self.lost_seconds = if has_gain { self.lost_seconds + rival.gain_seconds } else { 0.0 };
-        let cost = if rival.is_trade { self.trade.unwrap_or(FIRST_TRADE) } else { self.load };
-        let is_due = is_outgrown && rival.gives_kv_more_than(current) || self.lost_seconds > cost.as_secs_f64();
+        let is_trade = rival.is_trade;
+        let is_due =
+            is_outgrown && rival.gives_kv_more_than(current) || self.lost_seconds > self.cost(is_trade).as_secs_f64();
         if !is_due {
             return None;
         }

@@ -59,6 +59,7 @@ impl ModelRunner {
         let plan = self.planner().plan(self.inputs()).ok().filter(|it| self.kv.check_fit(it.plan.layout.room).is_ok());
         let Some(plan) = plan else {
             self.lease.limit.vram = before;
+            self.vram_pressure.is_overdrawn = is_overdrawn;
             self.notices.extend(is_overdrawn.then_some(Notice::VramOverdrawn { allowed }));
             return Ok(());
         };

@@ -24,5 +24,5 @@ mod state_input;
 
 pub(crate) use self::draft_model::{DraftModel, DraftRunner};
 pub(crate) use self::drafter::{Chain, Drafter, Guess, Verified};
-pub(crate) use self::search::{Candidate, candidates, drafter_name};
+pub(crate) use self::search::{DraftCandidate, candidates, drafter_name};
 pub(crate) use self::speculator::{Speculator, StepSize};

@@ -7,7 +7,7 @@ use super::assistant::Assistant;
 use super::draft_model::{DraftKind, DraftRunner};
 use super::draft_sequences::DraftSequences;
 use super::drafter::Drafter;
-use super::rest_policy::{JudgedStep, RestPolicy};
+use super::rest_policy::{Price, RestPolicy};
 use super::self_draft::SelfDraft;
 use crate::error::Error;
 use crate::notice::Notice;
@@ -15,17 +15,15 @@ use crate::runner::ModelRunner;
 use crate::runtime::Share;
 use crate::sequence::SequenceId;
 
-/// However little of the target lies outside the fastest tier, that is taken to cost at most this share of a step.
-const HIGHEST_PRICE: f64 = 0.25;
-
 pub(super) struct ModelDrafter {
     pub drafter: Box<dyn Drafter>,
     pub acceptance: Acceptance,
     priors: [f64; KINDS],
     pub rest_policy: RestPolicy,
     is_resting: bool,
-    /// See [`JudgedStep::speedup`]. It is `None` if the step has not asked the draft model.
-    promised: Option<f64>,
+    /// How many times as fast as a plain step it should make the coming one. It is `None` if that cannot be told, or if
+    /// the step has not asked the draft model.
+    pub expected_speedup: Option<f64>,
 }
 
 impl ModelDrafter {
@@ -37,7 +35,14 @@ impl ModelDrafter {
             _ => Box::new(DraftSequences::new(draft, target)?),
         };
         let acceptance = Acceptance::new(priors);
-        Ok(Self { drafter, acceptance, priors, rest_policy: RestPolicy::default(), is_resting: false, promised: None })
+        Ok(Self {
+            drafter,
+            acceptance,
+            priors,
+            rest_policy: RestPolicy::default(),
+            is_resting: false,
+            expected_speedup: None,
+        })
     }
 
     pub fn wrapped(self, wrap: impl FnOnce(Box<dyn Drafter>) -> Box<dyn Drafter>) -> Self {
@@ -48,18 +53,27 @@ impl ModelDrafter {
         !self.is_resting
     }
 
-    /// Notes the speed-up that the length policy expects of it in the coming step, if that can be told yet.
-    pub fn promise(&mut self, speedup: Option<f64>) {
-        self.promised = speedup;
-    }
-
     /// Comes after each step in which every sequence decoded.
     pub fn stepped(&mut self, seconds: f64, target: &ModelRunner) {
         self.acceptance.age();
-        if let Some(speedup) = self.promised.take().or(self.is_resting.then_some(1.0)) {
-            let price = target.share_of_overflow(self.drafter.runner().lease.held()).min(HIGHEST_PRICE);
-            self.rest_policy.observe(JudgedStep { seconds, speedup, price });
+        if let Some(speedup) = self.expected_speedup.take().or(self.is_resting.then_some(1.0)) {
+            self.rest_policy.observe(seconds, speedup, || Price {
+                share: target.time_saved_by(self.drafter.runner().lease.held()),
+                handover_seconds: target.seconds_to_change_layout(),
+            });
         }
+    }
+
+    /// Gives up its memory, which the target cannot do without.
+    pub fn make_way(&mut self, sequences: impl Iterator<Item = SequenceId>) -> Result<(), Error> {
+        self.rest_policy = RestPolicy::for_lack_of_memory(0.0);
+        self.rest(sequences)
+    }
+
+    fn rest(&mut self, sequences: impl Iterator<Item = SequenceId>) -> Result<(), Error> {
+        sequences.for_each(|id| self.drafter.release(id));
+        self.is_resting = true;
+        self.drafter.runner().sleep()
     }
 
     /// Hands its memory to the target, or takes it back, if the policy has changed its mind.
@@ -72,23 +86,26 @@ impl ModelDrafter {
             return Ok(None);
         }
         let started = Instant::now();
-        if self.is_resting {
-            // The target may need the memory for its KV by now.
-            if self.take_memory_back(target).is_err() {
-                self.drafter.runner().sleep()?;
-                self.rest_policy = RestPolicy::after_a_failed_return(started.elapsed().as_secs_f64());
-                return Ok(None);
-            }
-            self.acceptance = Acceptance::new(self.priors);
-            self.is_resting = false;
-            return Ok(None);
+        if !self.is_resting {
+            self.rest(sequences)?;
+            target.take_up_spare_memory();
+            self.rest_policy.handed_over(started.elapsed().as_secs_f64());
+            return Ok(Some(Notice::DrafterRests));
         }
-        sequences.for_each(|id| self.drafter.release(id));
-        self.drafter.runner().sleep()?;
-        self.is_resting = true;
-        target.take_up_spare_memory();
-        self.rest_policy.handed_over(started.elapsed().as_secs_f64());
-        Ok(Some(Notice::DrafterRests))
+        match self.take_memory_back(target) {
+            Ok(()) => {
+                self.acceptance = Acceptance::new(self.priors);
+                self.is_resting = false;
+            }
+            Err(error) if error.is_fatal() => return Err(error),
+            // The target may need the memory for its KV by now.
+            Err(_) => {
+                self.drafter.runner().sleep()?;
+                target.take_up_spare_memory();
+                self.rest_policy = RestPolicy::for_lack_of_memory(started.elapsed().as_secs_f64());
+            }
+        }
+        Ok(None)
     }
 
     fn take_memory_back(&mut self, target: &mut ModelRunner) -> Result<(), Error> {

@@ -4,55 +4,77 @@
 const WINDOW: usize = 96;
 /// A rest lasts so long that the trial before it, with both changes of layout, has cost this share of decoding time.
 const TRIAL_SHARE: f64 = 0.005;
+/// The seconds of decoding after which a draft model asks again for memory that it has lacked.
+const SHORTEST_WAIT: f64 = 10.0;
 
-/// One step in which every sequence decoded.
+/// What it means for the target that the draft model holds its memory.
 #[derive(Clone, Copy)]
-pub(super) struct JudgedStep {
-    pub seconds: f64,
-    /// How many times as fast as plain steps the draft model promised to be. It is at least 1.
-    pub speedup: f64,
-    /// The share of the step's time that the target would save with the draft model's memory.
-    pub price: f64,
+pub(super) struct Price {
+    /// The share of a step's time that the target would save with that memory.
+    pub share: f64,
+    /// What it would take to hand the memory over.
+    pub handover_seconds: f64,
+}
+
+/// The steps of a draft model since it last paid.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Trial {
+    /// The steps of the current window, their time, and what their tokens would have taken in plain steps.
+    steps: usize,
+    seconds: f64,
+    plain_seconds: f64,
+    /// The seconds that earlier windows have lost.
+    loss: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum RestPolicy {
-    /// `loss` is in seconds, and negative while the draft model pays.
-    Working { steps: usize, loss: f64 },
+    Working(Trial),
     /// For so many more seconds of decoding.
-    Resting { seconds: f64 },
+    Resting {
+        seconds: f64,
+    },
 }
 
 impl Default for RestPolicy {
     fn default() -> Self {
-        Self::Working { steps: 0, loss: 0.0 }
+        Self::Working(Trial::default())
     }
 }
 
 impl RestPolicy {
-    /// The policy after an attempt to take the memory back has `took` so many seconds, and failed.
-    pub fn after_a_failed_return(took: f64) -> Self {
-        Self::Resting { seconds: took / TRIAL_SHARE }
+    /// The policy of a draft model that has had to go without its memory. Finding that out has `took` so many seconds.
+    pub fn for_lack_of_memory(took: f64) -> Self {
+        Self::Resting { seconds: SHORTEST_WAIT.max(took / TRIAL_SHARE) }
     }
 
     pub fn wants_rest(self) -> bool {
         matches!(self, Self::Resting { .. })
     }
 
-    pub fn observe(&mut self, JudgedStep { seconds, speedup, price }: JudgedStep) {
-        *self = match *self {
-            Self::Working { steps, loss } => {
-                // Without the draft model, the step's tokens would have taken this long.
-                let alone = seconds * speedup * (1.0 - price);
-                match (steps + 1, loss + seconds - alone) {
-                    (WINDOW, loss) if loss > 0.0 => Self::Resting { seconds: loss / TRIAL_SHARE },
-                    (WINDOW, _) => Self::default(),
-                    (steps, loss) => Self::Working { steps, loss },
+    /// Notes a step in which every sequence decoded, and the draft model was expected to give this `speedup`.
+    pub fn observe(&mut self, seconds: f64, speedup: f64, price: impl FnOnce() -> Price) {
+        match self {
+            Self::Resting { seconds: left } if *left > seconds => *left -= seconds,
+            Self::Resting { .. } => *self = Self::default(),
+            Self::Working(trial) => {
+                trial.steps += 1;
+                trial.seconds += seconds;
+                trial.plain_seconds += seconds * speedup;
+                if trial.steps == WINDOW {
+                    *self = Self::judged(*trial, price());
                 }
             }
-            Self::Resting { seconds: left } if left > seconds => Self::Resting { seconds: left - seconds },
-            Self::Resting { .. } => Self::default(),
-        };
+        }
+    }
+
+    fn judged(trial: Trial, price: Price) -> Self {
+        let loss = (trial.loss + trial.seconds - trial.plain_seconds * (1.0 - price.share)).max(0.0);
+        if price.share > 0.0 && loss > price.handover_seconds {
+            Self::Resting { seconds: loss / TRIAL_SHARE }
+        } else {
+            Self::Working(Trial { loss, ..Trial::default() })
+        }
     }
 
     /// Notes how long it took to hand the memory over. Taking it back will take about as long.
@@ -70,6 +92,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_short_answer_does_not_pay_for_a_slow_handover() {
+        let steps_until_rest = |handover_seconds| {
+            let mut policy = RestPolicy::default();
+            let rests = |_: &usize| {
+                policy.observe(1.0, 1.0, || Price { share: 0.01, handover_seconds });
+                policy.wants_rest()
+            };
+            (1..).find(rests).unwrap()
+        };
+        assert_eq!([0.1, 9.0].map(steps_until_rest), [WINDOW, 10 * WINDOW]);
+    }
+
+    #[test]
     fn it_comes_near_the_better_of_always_and_never_and_follows_a_change() {
         let mut random = Random(1);
         for _ in 0..40 {
@@ -85,7 +120,7 @@ mod tests {
                     let seconds = if rested { 1.0 - price } else { 1.0 };
                     tokens += if rested { 1.0 } else { speedup };
                     time += seconds;
-                    policy.observe(JudgedStep { seconds, speedup, price });
+                    policy.observe(seconds, speedup, || Price { share: price, handover_seconds: handover });
                     if policy.wants_rest() != rested {
                         time += handover;
                         policy.handed_over(handover);

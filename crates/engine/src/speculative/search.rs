@@ -9,7 +9,7 @@ use crate::options::{Draft, Options};
 const MOST_FILES: usize = 3;
 
 /// A draft model that may turn out to be damaged, or not to suit the target.
-pub(crate) struct Candidate {
+pub(crate) struct DraftCandidate {
     /// For people.
     pub name: String,
     /// The options with which a user would have asked for it.
@@ -17,7 +17,7 @@ pub(crate) struct Candidate {
 }
 
 /// The best comes first.
-pub(crate) fn candidates(target: &Model, options: &Options) -> Vec<Candidate> {
+pub(crate) fn candidates(target: &Model, options: &Options) -> Vec<DraftCandidate> {
     if options.draft != Draft::Auto || options.draft_model.is_some() || !options.drafts() {
         return Vec::new();
     }
@@ -25,7 +25,7 @@ pub(crate) fn candidates(target: &Model, options: &Options) -> Vec<Candidate> {
     let own = has_block.then(|| Options { draft: Draft::Mtp, ..options.clone() });
     let files = drafters_beside(target.path()).into_iter().take(MOST_FILES);
     let beside = files.map(|path| Options { draft_model: Some(path), ..options.clone() });
-    own.into_iter().chain(beside).map(|options| Candidate { name: drafter_name(&options), options }).collect()
+    own.into_iter().chain(beside).map(|options| DraftCandidate { name: drafter_name(&options), options }).collect()
 }
 
 /// What people call the draft model that these options ask for.

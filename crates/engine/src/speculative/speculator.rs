@@ -16,6 +16,7 @@ use super::model_drafter::ModelDrafter;
 use super::ngram::Ngram;
 use crate::error::{Error, cause_of};
 use crate::generate::ActiveRequest;
+use crate::kv::is_crowded_out;
 use crate::notice::Notice;
 use crate::runner::ModelRunner;
 use crate::sequence::{Sequence, SequenceId};
@@ -50,7 +51,7 @@ pub(crate) struct Speculator {
     ngram_acceptance: Acceptance,
     model: Option<ModelDrafter>,
     /// Whether a draft model has failed, and the target has yet to take up its memory.
-    has_left_memory: bool,
+    has_freed_memory: bool,
     policy: DraftLengthPolicy,
     /// The fewest and the most drafts for one sequence in a step, from the options.
     least: usize,
@@ -66,7 +67,7 @@ impl Speculator {
             ngrams: target.options.draft.takes_ngrams().then(Ngram::default),
             ngram_acceptance: Acceptance::new(PRIORS),
             model: draft.map(|draft| ModelDrafter::new(draft, target)).transpose()?,
-            has_left_memory: false,
+            has_freed_memory: false,
             policy: DraftLengthPolicy::default(),
             least: target.options.draft_min,
             most: target.options.draft_max,
@@ -109,7 +110,10 @@ impl Speculator {
 
         let mut drafts: Vec<Drafts> = chains.iter_mut().map(|chain| self.look_up(chain)).collect();
         let spent = self.ask_model(&mut chains, &mut drafts, batch, least, target).unwrap_or_else(|error| {
-            self.give_up(&error);
+            // The step itself is about to wait for the same room on disk.
+            if !is_crowded_out(&error) {
+                self.give_up(&error);
+            }
             drafts.iter_mut().for_each(|drafts| drafts.of_model.clear());
             0.0
         });
@@ -154,8 +158,10 @@ impl Speculator {
             let outlooks: Vec<Outlook> = chains.iter().zip(&*drafts).map(outlook).collect();
             let wish = self.policy.wish(batch, &outlooks, spent);
             let model = self.model.as_mut().expect("it is working");
-            if depth == 0 {
-                model.promise(wish.speedup);
+            // A user who asks for drafts whatever they cost wants no rest.
+            let is_judged = depth == 0 && self.least == 0;
+            if is_judged {
+                model.expected_speedup = wish.speedup;
             }
             let more = wish.guesses.max(least.saturating_sub(depth));
             if more == 0 {
@@ -169,6 +175,9 @@ impl Speculator {
             for (chain, drafts) in chains.iter().zip(&mut *drafts) {
                 gained = gained.max(chain.guesses.len() - drafts.of_model.len());
                 drafts.of_model.clone_from(&chain.guesses);
+            }
+            if is_judged && gained == 0 {
+                model.expected_speedup = Some(1.0);
             }
             spent += self.policy.drafted(gained, started.elapsed().as_secs_f64());
             depth += gained.max(1);
@@ -215,14 +224,24 @@ impl Speculator {
     /// Has the draft model rest or work again, as its policy says. That changes the target's layout, so it comes before a
     /// step is scheduled.
     pub fn trade_memory(&mut self, sequences: impl Iterator<Item = SequenceId>, target: &mut ModelRunner) {
-        if std::mem::take(&mut self.has_left_memory) {
+        if std::mem::take(&mut self.has_freed_memory) {
             target.take_up_spare_memory();
         }
-        let Some(model) = self.model.as_mut().filter(|_| self.least == 0) else { return };
+        let Some(model) = &mut self.model else { return };
         match model.follow_policy(sequences, target) {
             Ok(notice) => self.notices.extend(notice),
             Err(error) => self.give_up(&error),
         }
+    }
+
+    /// Has the draft model give up its memory, which the target cannot do without. Returns false if it has none.
+    pub fn make_way(&mut self, sequences: impl Iterator<Item = SequenceId>) -> bool {
+        let Some(model) = self.model.as_mut().filter(|model| model.is_working()) else { return false };
+        match model.make_way(sequences) {
+            Ok(()) => self.notices.push(Notice::DrafterLacksMemory),
+            Err(error) => self.give_up(&error),
+        }
+        true
     }
 
     /// Comes when a sequence gets a request.
@@ -259,7 +278,7 @@ impl Speculator {
     pub fn give_up(&mut self, error: &Error) {
         self.notices.push(Notice::DrafterFailed { cause: cause_of(error) });
         self.model = None;
-        self.has_left_memory = true;
+        self.has_freed_memory = true;
         self.ngrams.get_or_insert_default();
     }
 }

@@ -62,3 +62,15 @@ fn a_plan_counts_the_drafter_and_refuses_one_that_does_not_suit() {
     ];
     cases.iter().for_each(|(message, words)| assert!(message.contains(words), "{message}"));
 }
+
+#[test]
+fn a_drafter_that_nobody_asked_for_does_not_keep_the_model_asleep() {
+    let model = open(&tiny("qwen35"));
+    let options = Options { draft: Draft::Auto, vram: Some(Bytes::mib(256)), context: Some(256), ..lavapipe() };
+    let mut engine = load(&model, &options);
+    assert!(held(engine.plan(), Tier::Vram, &[Account::Drafter]) > Bytes::ZERO);
+    engine.sleep().unwrap();
+    let least = engine.plan().minimum_bytes.vram;
+    engine.wake(Some(least + Bytes(least.0 / 2))).unwrap();
+    assert!(engine.take_notices().contains(&outcore::Notice::DrafterLacksMemory));
+}
