@@ -335,7 +335,7 @@ fn transposed_nibbles(mut words: [u32; PER_WORD]) -> [u32; PER_WORD] {
 
 /// From neighbouring codes in each byte to GGUF's order, where a byte has a code of each half.
 #[inline]
-fn side_by_side<const BYTES: usize>(codes: [u8; BYTES]) -> [u8; BYTES] {
+pub(crate) fn side_by_side<const BYTES: usize>(codes: [u8; BYTES]) -> [u8; BYTES] {
     let mut out = [0; BYTES];
     let (first, second) = codes.split_at(BYTES / 2);
     for ((pair, low), high) in out.as_chunks_mut().0.iter_mut().zip(first).zip(second) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::disk::Shard;
 use crate::model_file::{chunks, read_f32};
-use crate::planes::Planes;
+use crate::planes::{Planes, side_by_side};
 use crate::selection::Selection;
 use crate::tensor::split;
 use crate::{Error, Tensor, dequantize, quantize};
@@ -44,6 +44,8 @@ impl FileOffset {
 pub(crate) enum Source {
     /// All rows, one after another.
     Whole(FileOffset),
+    /// As `Whole`, for blocks of MXFP4 that have neighbouring codes in each byte.
+    NeighbouringCodes(FileOffset),
     /// Each matrix of the stack in a place of its own.
     Matrices(Arc<[FileOffset]>),
     /// Each matrix of the stack as quantized safetensors hold it.
@@ -85,6 +87,12 @@ impl Tensor {
         let in_out = move |row: usize| (row - start) * row_bytes;
         match &self.source {
             Source::Whole(location) => location.read(shards, start * row_bytes, out)?,
+            Source::NeighbouringCodes(location) => {
+                location.read(shards, start * row_bytes, out)?;
+                for [_scale, codes @ ..] in out.as_chunks_mut::<17>().0 {
+                    *codes = side_by_side(*codes);
+                }
+            }
             Source::Matrices(matrix_offsets) => {
                 for (matrix, run) in split(rows, self.rows) {
                     let out = &mut out[in_out(run.start)..in_out(run.end)];

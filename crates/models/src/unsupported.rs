@@ -44,7 +44,7 @@ const HARMLESS: KeyPatterns = KeyPatterns(concat!(
 /// Keys outside the architecture's are notes of publishers and their tools, but for these, which transform the weights.
 const FOREIGN_FEATURES: KeyPatterns = KeyPatterns("prism.* *hadamard*");
 
-/// Towers for images and sound, and Ollama's form of the multi-token block.
+/// Towers for images and sound, and the multi-token blocks that the view leaves in Ollama's form.
 const OTHER_PARTS: KeyPatterns = KeyPatterns("v.* a.* mm.* model.vision_tower.* mtp.*");
 
 pub(crate) fn check_settings(model: &Source<'_>, implemented: &[&str]) -> Result<(), Error> {

@@ -20,7 +20,10 @@ pub enum Error {
     #[error("GGUF has no name for this model's pre-tokenizer\n  run the model from its safetensors folder instead")]
     UnnamedSplitting,
     /// The model came without a chat template.
-    #[error("this model has no chat template\n  use --raw to continue plain text, or give --chat-template-file")]
+    #[error(
+        "this model has no chat template\n  use --raw to continue plain text, or give its publisher's \
+         chat_template.jinja with --chat-template-file"
+    )]
     NoTemplate,
     /// The template does not compile, or failed while it ran.
     #[error("the chat template failed: {0}\n  give another with --chat-template-file")]

@@ -15,6 +15,7 @@ mod long_drafts;
 mod model_files;
 mod moving_blocks;
 mod mutations;
+mod ollama;
 mod pools;
 mod prefixes;
 mod quantized;

@@ -1,12 +1,7 @@
 //! What a model's files say beside their usual tensors, against transformers, PEFT and llama.cpp.
 
-use std::path::Path;
-use std::process::Command;
-use std::{env, fs};
-
 use outcore::{BlockType, Options};
 use serde_json::json;
-use tempfile::TempDir;
 
 use crate::common::model_files::*;
 use crate::fixtures::*;
@@ -36,27 +31,6 @@ fn adapters_of_the_head_match_peft_whether_or_not_it_is_tied() {
         for kind in [BlockType::Q8_0, BlockType::Q6_K, BlockType::Q4_0] {
             planned(&open(&conversions.by_us(kind)), &options).unwrap();
         }
-    }
-}
-
-#[test]
-fn ollamas_files_give_the_ids_and_logits_of_llama_cpps() {
-    let folder = TempDir::new().unwrap();
-    let script = in_repository("crates/engine/tests/external_engine/ollama.py");
-    let python = env::var_os("OUTCORE_TEST_PYTHON").expect("tools/test sets this");
-    run(Command::new(python).arg(script).arg(tiny("")).arg(folder.path()));
-    let outcome = |path: &Path| {
-        let model = open(path);
-        let text = tiny_reference("llama")["prompt"].take();
-        let prompt = model.tokenizer().unwrap().encode_prompt(text.as_str().unwrap()).unwrap();
-        let digest = answer(&mut load(&model, &Options { context: Some(512), ..cpu() }), greedy(&prompt, 2));
-        (prompt, digest.logits_digest)
-    };
-    let files: Vec<_> = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(files.len(), 8);
-    for path in files {
-        let original = tiny(path.file_stem().unwrap().to_str().unwrap()).with_extension("gguf");
-        assert_eq!(outcome(&path), outcome(&original), "{path:?}");
     }
 }
 

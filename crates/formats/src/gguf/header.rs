@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::ollama::FIRST_MXFP4;
 use super::wire::Reader;
 use super::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, I32, I64, MAGIC};
 use crate::disk::Shard;
@@ -16,9 +17,9 @@ const MAX_DIMENSIONS: u32 = 4;
 
 /// The types that GGUF defines and [`BlockType`] lacks, so that a refusal can name them.
 #[rustfmt::skip]
-const OTHER_TYPES: [(u32, &str); 11] = [
-    (4, "MXFP4 in Ollama's first order"), (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"),
-    (28, "F64"), (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"),
+const OTHER_TYPES: [(u32, &str); 10] = [
+    (9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (26, "I32"), (27, "I64"), (28, "F64"),
+    (34, "TQ1_0"), (35, "TQ2_0"), (41, "Q1_0"),
 ];
 
 /// A tensor as the header lists it.
@@ -27,6 +28,7 @@ struct Entry {
     kind: BlockType,
     /// The bytes of each number, if it is a table of integers.
     integer_bytes: Option<usize>,
+    is_first_mxfp4: bool,
     /// Columns, rows, and two more that make up the stack.
     dimensions: [usize; MAX_DIMENSIONS as usize],
     /// The tensor's bytes, counted from the end of the padded header.
@@ -63,11 +65,12 @@ pub(super) fn read(shard: &Shard, index: usize) -> Result<(Settings, Vec<Tensor>
     let base = reader.position().next_multiple_of(alignment);
     shard.check_extents(base, entries.iter().map(|entry| (entry.bytes.clone(), entry.name.as_str())).collect())?;
 
-    let tensors = entries.into_iter().map(|Entry { name, kind, integer_bytes, dimensions, bytes }| {
+    let tensors = entries.into_iter().map(|Entry { name, kind, integer_bytes, is_first_mxfp4, dimensions, bytes }| {
         let [columns, rows, inner, outer] = dimensions;
         let at = FileOffset { shard: index, offset: base + bytes.start };
         let source = match (integer_bytes, kind.factor_bytes()) {
             (Some(size), _) => Source::Integers { at, size },
+            _ if is_first_mxfp4 => Source::NeighbouringCodes(at),
             (None, 0) => Source::Whole(at),
             _ => Source::Factored { blocks: at, factors: None },
         };
@@ -121,8 +124,9 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
         I64 if name == TOKEN_MAP => Some(size_of::<i64>()),
         _ => None,
     };
-    let Some(kind) = BlockType::from_id(id).filter(|kind| kind.is_in_gguf()).or(integer_bytes.map(|_| BlockType::F32))
-    else {
+    let is_first_mxfp4 = id == FIRST_MXFP4;
+    let kind = if is_first_mxfp4 { Some(BlockType::MXFP4) } else { BlockType::from_id(id) };
+    let Some(kind) = kind.filter(|kind| kind.is_in_gguf()).or(integer_bytes.map(|_| BlockType::F32)) else {
         let known = OTHER_TYPES.iter().find(|(other, _)| *other == id);
         let kind = known.map_or_else(|| format!("number {id}"), |(_, kind)| kind.to_string());
         let supported = BlockType::ALL.iter().filter(|kind| kind.is_in_gguf()).map(BlockType::to_string);
@@ -140,7 +144,7 @@ fn read_entry(shard: &Shard, reader: &mut Reader<'_>) -> Result<Entry, Error> {
     }
     let widening = integer_bytes.map_or(1, |bytes| (bytes / size_of::<f32>()) as u64);
     match checked_bytes(kind, &dimensions).and_then(|bytes| start.checked_add(bytes.checked_mul(widening)?)) {
-        Some(end) => Ok(Entry { name, kind, integer_bytes, dimensions, bytes: start..end }),
+        Some(end) => Ok(Entry { name, kind, integer_bytes, is_first_mxfp4, dimensions, bytes: start..end }),
         None => {
             Err(reader
                 .damaged(format!("the tensor {name} has an impossible shape or place: {dimensions:?} at {start}")))

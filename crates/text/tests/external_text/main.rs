@@ -6,6 +6,7 @@ mod families;
 mod fixtures;
 mod long_replies;
 mod memory;
+mod ollama;
 mod random_calls;
 mod real_keys;
 mod real_notations;

@@ -68,7 +68,7 @@ pub fn templates() -> Vec<(String, String)> {
 }
 
 /// A conversation for each of the tools that agents send, and that templates were not written for.
-fn with_odd_tools() -> Vec<Conversation> {
+pub fn with_odd_tools() -> Vec<Conversation> {
     let properties = [
         json!({"a": {"$ref": "#/$defs/Port"}, "b": {"anyOf": [{"$ref": "#/$defs/Port"}, {"type": "null"}], "default": null}}),
         json!({"a": {"type": ["string", "null"]}, "b": {"type": "array", "items": {"type": ["integer", "string"]}}}),
@@ -137,7 +137,7 @@ fn with_kimis_ids(conversation: &Conversation, prompt: &str) -> String {
     calls.fold(prompt.into(), |prompt, (number, call)| prompt.replace(&call.id, &format!("functions.tide:{number}")))
 }
 
-fn cases() -> Vec<Conversation> {
+pub fn cases() -> Vec<Conversation> {
     let chats = ["user", "system user", "user assistant user", "system user thought+assistant user", "user user"];
     let rounds = [
         "system user call result",

@@ -1,12 +1,19 @@
 //! Ollama's converters name some keys and tensors in their own way, and leave out what its engine takes for granted.
 //! The view has them as llama.cpp's converter writes them.
+//!
+//! `quantize` writes the view to a file, so a second translation must change nothing.
+
+mod multi_token;
+mod templates;
+mod vocabulary;
 
 use crate::selection::Selection;
-use crate::{Array, Error, KeyPatterns, Settings, Tensor, Value};
+use crate::{BlockType, Error, KeyPatterns, Settings, Tensor, Value};
+
+/// The type id of MXFP4 in Ollama's first files of gpt-oss, whose blocks have neighbouring codes in each byte.
+pub(super) const FIRST_MXFP4: u32 = 4;
 
 const ARCHITECTURE: &str = "general.architecture";
-const TOKENIZER: &str = "tokenizer.ggml.model";
-const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
 
 /// Ollama's key and llama.cpp's, after the architecture's name.
 const KEYS: [(&str, &str); 6] = [
@@ -35,41 +42,26 @@ const GEMMA3_SIGNS: KeyPatterns = KeyPatterns(
 );
 /// The context of the sizes of Gemma 3 whose global layers rotate eight times more slowly.
 const GEMMA3_LONG_CONTEXT: usize = 131_072;
-
-/// The pre-tokenizer of a vocabulary that names none.
-struct PreTokenizerGuess {
-    architectures: KeyPatterns,
-    /// A token that tells the family.
-    token: &'static str,
-    name: &'static str,
-}
-
-const PRE_TOKENIZERS: [PreTokenizerGuess; 5] = [
-    PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|begin_of_text|>", name: "llama-bpe" },
-    PreTokenizerGuess { architectures: KeyPatterns("llama"), token: "<|eot_id|>", name: "llama-bpe" },
-    PreTokenizerGuess {
-        architectures: KeyPatterns("qwen2 qwen3 qwen3moe qwen3next"),
-        token: "<|im_start|>",
-        name: "qwen2",
-    },
-    PreTokenizerGuess { architectures: KeyPatterns("qwen35 qwen35moe"), token: "<|im_start|>", name: "qwen35" },
-    PreTokenizerGuess { architectures: KeyPatterns("gpt-oss"), token: "<|return|>", name: "gpt-4o" },
-];
+/// Gemma 3 does not cap its logits. Ollama's first converter wrote Gemma 2's cap, and its engine ignores that.
+const GEMMA2_CAP: Value = Value::F32(30.0);
 
 /// Leaves a file from any other converter as it is.
 pub(super) fn translate(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
+    let is_ollamas = match settings.string(ARCHITECTURE)? {
+        Some("gptoss") => true,
+        Some("gemma3") => settings.iter().any(|(key, _)| GEMMA3_SIGNS.matches(key)),
+        _ => vocabulary::has_ids_for_scores(settings),
+    };
     match settings.string(ARCHITECTURE)? {
-        Some("gptoss") => gpt_oss(settings, tensors),
-        Some("qwen3next" | "qwen35" | "qwen35moe") => qwen35(settings)?,
+        Some("gptoss") => gpt_oss(settings, tensors)?,
+        Some("gemma3") if is_ollamas => gemma3(settings)?,
+        Some("mistral3") => mistral3(settings),
+        Some("qwen3next" | "qwen35" | "qwen35moe") => qwen35(settings, tensors)?,
         _ => {}
     }
-    let architecture = settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned();
-    let is_ollamas_gemma3 = architecture == "gemma3" && settings.iter().any(|(key, _)| GEMMA3_SIGNS.matches(key));
+    let architecture = architecture(settings)?;
     for (ollama_key, standard_key) in KEYS {
         rename_key(settings, &format!("{architecture}.{ollama_key}"), &format!("{architecture}.{standard_key}"));
-    }
-    if is_ollamas_gemma3 {
-        gemma3(settings)?;
     }
     rename_tensors(tensors, &TENSORS);
     if matches!(&*architecture, "qwen3moe" | "gpt-oss")
@@ -77,7 +69,26 @@ pub(super) fn translate(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> R
     {
         set_default(settings, &format!("{architecture}.expert_feed_forward_length"), experts.columns as u32);
     }
-    vocabulary(settings, &architecture)
+    vocabulary::name_tokenizer(settings, &architecture)?;
+    if is_ollamas {
+        vocabulary::restore_tokens(settings, &architecture)?;
+        templates::supply(settings, &architecture)?;
+    }
+    Ok(())
+}
+
+fn architecture(settings: &Settings) -> Result<String, Error> {
+    Ok(settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned())
+}
+
+fn rename_architecture(settings: &mut Settings, name: &str) -> Result<(), Error> {
+    let prefix = format!("{}.", architecture(settings)?);
+    let keys: Vec<String> = settings.iter().filter_map(|(key, _)| Some(key.strip_prefix(&prefix)?.into())).collect();
+    for key in keys {
+        rename_key(settings, &format!("{prefix}{key}"), &format!("{name}.{key}"));
+    }
+    settings.insert(ARCHITECTURE, name);
+    Ok(())
 }
 
 /// A key that contradicts llama.cpp's keeps its name, under which it is refused.
@@ -95,6 +106,12 @@ fn set_default(settings: &mut Settings, key: &str, value: impl Into<Value>) {
     }
 }
 
+fn remove_if(settings: &mut Settings, key: &str, value: impl Into<Value>) {
+    if settings.get(key) == Some(&value.into()) {
+        settings.remove(key);
+    }
+}
+
 fn rename_tensors(tensors: &mut [Tensor], endings: &[(&str, &str)]) {
     for tensor in tensors {
         let renamed = |(from, to): &(&str, &str)| Some(format!("{}{to}", tensor.name.strip_suffix(from)?));
@@ -105,8 +122,13 @@ fn rename_tensors(tensors: &mut [Tensor], endings: &[(&str, &str)]) {
 }
 
 fn gemma3(settings: &mut Settings) -> Result<(), Error> {
+    const FIRST_CONVERTERS_BASE: &str = "gemma3.rope.global.freq_base";
+    if settings.get(FIRST_CONVERTERS_BASE).is_some() {
+        remove_if(settings, "gemma3.final_logit_softcapping", GEMMA2_CAP);
+    } else {
+        set_default(settings, "gemma3.rope.freq_base", 1e6);
+    }
     set_default(settings, "gemma3.attention.layer_norm_rms_epsilon", 1e-6);
-    set_default(settings, "gemma3.rope.freq_base", 1e6);
     set_default(settings, "tokenizer.ggml.add_space_prefix", false);
     if settings.count("gemma3.context_length")? >= Some(GEMMA3_LONG_CONTEXT) {
         set_default(settings, "gemma3.rope.scaling.type", "linear");
@@ -115,15 +137,26 @@ fn gemma3(settings: &mut Settings) -> Result<(), Error> {
     Ok(())
 }
 
-fn gpt_oss(settings: &mut Settings, tensors: &mut Vec<Tensor>) {
-    settings.insert(ARCHITECTURE, "gpt-oss");
-    let keys: Vec<String> = settings.iter().filter_map(|(key, _)| Some(key.strip_prefix("gptoss.")?.into())).collect();
-    for key in keys {
-        rename_key(settings, &format!("gptoss.{key}"), &format!("gpt-oss.{key}"));
-    }
+/// The converter copies `config.json`'s fields under their own names, and writes "" or 0 for those that it lacks.
+fn mistral3(settings: &mut Settings) {
+    rename_key(settings, "mistral3.rope.scaling_beta", "mistral3.attention.temperature_scale");
+    rename_key(settings, "mistral3.rope.scaling.mscale_all_dim", "mistral3.rope.scaling.yarn_log_multiplier");
+    remove_if(settings, "mistral3.rope.scaling.mscale", 1.0);
+    remove_if(settings, "mistral3.rope.scaling.type", "");
+    remove_if(settings, "mistral3.rope.scaling.type", "default");
+    remove_if(settings, "mistral3.attention.key_length", 0);
+    remove_if(settings, "mistral3.attention.value_length", 0);
+    // These are the image tower's.
+    settings.remove("mistral3.image_token_index");
+    settings.remove("mistral3.spatial_merge_size");
+}
+
+fn gpt_oss(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
+    rename_architecture(settings, "gpt-oss")?;
     set_default(settings, "gpt-oss.rope.scaling.type", "yarn");
     rename_tensors(tensors, &GPT_OSS_TENSORS);
     *tensors = std::mem::take(tensors).into_iter().flat_map(separate_gate_and_up).collect();
+    Ok(())
 }
 
 /// The outputs of gpt-oss's joined experts alternate between gate and up, where llama.cpp's would be two halves.
@@ -142,11 +175,30 @@ fn separate_gate_and_up(tensor: Tensor) -> Vec<Tensor> {
     ["ffn_gate_exps", "ffn_up_exps"].into_iter().enumerate().map(part).collect()
 }
 
+fn qwen35(settings: &mut Settings, tensors: &mut Vec<Tensor>) -> Result<(), Error> {
+    // The converter also calls Qwen3-Next `qwen35moe`, and leaves its value heads in their own order.
+    let is_qwen3_next = tensors.iter().any(|tensor| tensor.name.ends_with(".ssm_ba.weight"))
+        && tensors.iter().any(|tensor| tensor.name.ends_with(".ssm_dt"));
+    if is_qwen3_next && architecture(settings)? == "qwen35moe" {
+        rename_architecture(settings, "qwen3next")?;
+        settings.insert(vocabulary::PRE_TOKENIZER, "qwen2");
+    }
+    let architecture = architecture(settings)?;
+    list_recurrent_layers(settings, &architecture);
+    multi_token::translate(settings, tensors, &architecture)?;
+    // As a matrix of F16, the shared expert's gate would round its inputs.
+    for gate in tensors.iter_mut().filter(|tensor| tensor.name.ends_with(".ffn_gate_inp_shexp.weight")) {
+        if gate.kind == BlockType::F16 {
+            *gate = gate.mapped(|value| value);
+        }
+    }
+    Ok(())
+}
+
 /// A list of KV heads says which layers are delta nets, by giving them none.
-fn qwen35(settings: &mut Settings) -> Result<(), Error> {
-    let architecture = settings.string(ARCHITECTURE)?.unwrap_or_default().to_owned();
+fn list_recurrent_layers(settings: &mut Settings, architecture: &str) {
     let key = format!("{architecture}.attention.head_count_kv");
-    let Some(Value::Array(list)) = settings.get(&key) else { return Ok(()) };
+    let Some(Value::Array(list)) = settings.get(&key) else { return };
     let counts = list.integers().unwrap_or_default();
     let max_count = counts.iter().copied().max().unwrap_or(0);
     if counts.contains(&0) && counts.iter().all(|&count| count == 0 || count == max_count) {
@@ -154,32 +206,4 @@ fn qwen35(settings: &mut Settings) -> Result<(), Error> {
         set_default(settings, &format!("{architecture}.attention.recurrent_layers"), recurrent);
         settings.insert(key, u32::try_from(max_count).unwrap_or(0));
     }
-    Ok(())
-}
-
-fn vocabulary(settings: &mut Settings, architecture: &str) -> Result<(), Error> {
-    let pre_tokenizer = settings.string(PRE_TOKENIZER)?.filter(|name| !matches!(*name, "" | "default"));
-    match (settings.string(TOKENIZER)?, pre_tokenizer) {
-        (Some("llama" | "gpt2"), Some("gemma4")) => drop(settings.insert(TOKENIZER, "gemma4")),
-        (Some("llama"), _) if architecture.starts_with("gemma") && has_ids_for_scores(settings) => {
-            settings.insert(TOKENIZER, "gemma4");
-        }
-        (Some("gpt2"), None) => {
-            let tokens = settings.strings("tokenizer.ggml.tokens")?;
-            let has = |wanted: &str| tokens.is_some_and(|tokens| tokens.iter().any(|token| token == wanted));
-            let known =
-                PRE_TOKENIZERS.iter().find(|guess| guess.architectures.matches(architecture) && has(guess.token));
-            if let Some(&PreTokenizerGuess { name, .. }) = known {
-                settings.insert(PRE_TOKENIZER, name);
-            }
-        }
-        _ => {}
-    }
-    Ok(())
-}
-
-/// Ollama gives such scores to a vocabulary whose order is in its merges.
-fn has_ids_for_scores(settings: &Settings) -> bool {
-    let Some(Value::Array(Array::F32(scores))) = settings.get("tokenizer.ggml.scores") else { return false };
-    scores.starts_with(&[0.0, 1.0, 2.0])
 }
