@@ -153,8 +153,7 @@ def test_all_that_the_official_clients_declare_is_used_harmless_or_refused_by_na
 def test_what_vllm_and_llama_cpp_add_is_refused_unless_it_asks_for_nothing(serve, route):
     server = serve()
     for key, neutral, asking in [
-        ("prompt_logprobs", None, 0),
-        ("prompt_logprobs", None, 1),
+        ("prompt_logprobs", None, -1 if route in (CHAT, PLAIN) else 0),
         ("prompt_embeds", None, "AAAA"),
         ("logits_processors", [], ["a.B"]),
         ("return_token_ids", False, True),

@@ -85,7 +85,7 @@ pub use diagnostics::{
 pub use disk_cache::{CachedContext, clear_cache, forget_model, list_cache};
 pub use engine::{Engine, Restored, StepState, Stepper};
 pub use error::{Error, StateError};
-pub use generate::{Event, Generation, Request, Sampling, Speculation, Stop};
+pub use generate::{Event, Generation, PromptLogprob, Request, Sampling, Speculation, Stop};
 pub use model::Model;
 pub use notice::Notice;
 pub use options::{CacheOwner, Device, Devices, Draft, Numerics, Options, OtherCard, RequestRam};
@@ -99,8 +99,8 @@ pub use outcore_models::Error as ModelError;
 pub use outcore_ops::{Error as BackendError, KernelTime, KvType, Tier};
 pub use outcore_system::HeapTrimmer;
 pub use outcore_text::{
-    ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Message, Piece, Prompt, ReplyParser, Tokenizer,
-    Tool, ToolCall, parse_json,
+    ChatTemplate, Conversation, Decoder, Error as TextError, Grammar, Infill, Message, Piece, Prompt, ReplyParser,
+    Snippet, Tokenizer, Tool, ToolCall, parse_json,
 };
 pub use outcore_vulkan::{Description, DeviceKind, Features, Workaround};
 pub use progress::Progress;

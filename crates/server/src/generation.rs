@@ -58,7 +58,8 @@ async fn respond<A: Api>(state: Arc<ServerState>, request: Request) -> ApiResult
         let (api, request) = A::read(body, state)?;
         let choices = request.choices(state, scratch)?;
         let too_large = MemoryUse::Reply.error();
-        state.budget.replies.check_size(choices.starting_bytes() + api.echoed_bytes()).map_err(too_large)?;
+        let least = choices.starting_bytes() + choices.scored_bytes() + api.echoed_bytes();
+        state.budget.replies.check_size(least).map_err(too_large)?;
         let output = RequestOutput::new(state.clone(), &request, &choices, api.shows_reasoning(), &replies)?;
         Ok(Preprocessed { api, output, choices, streams: request.stream })
     };

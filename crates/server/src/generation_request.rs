@@ -1,14 +1,16 @@
 //! The generation request that every API's body becomes, and the choices that it asks for.
 
 use axum::http::StatusCode;
-use outcore::{Conversation, Error, Grammar, Prompt, ReplyParser, Request, Sampling, TextError};
+use outcore::{Conversation, Error, Grammar, Infill, Prompt, ReplyParser, Request, Sampling, TextError};
 use serde_json::Value;
 
 use crate::ServerState;
 use crate::error::{ApiError, ApiResult};
 use crate::footprint::Footprint;
+use crate::line_limits::LineLimits;
 use crate::output::Logprob;
 use crate::preprocessing::ScratchBudget;
+use crate::scoring::Scoring;
 
 /// The most choices of one request.
 pub(crate) const MAX_CHOICES: usize = 128;
@@ -31,6 +33,8 @@ pub(crate) enum PromptSource {
     /// Texts to continue, with the schema of what follows.
     Completion {
         prompts: Vec<RawPrompt>,
+        /// With this, each prompt is the prefix of a middle to fill in.
+        infill: Option<Infill>,
         schema: Option<Value>,
     },
 }
@@ -55,7 +59,14 @@ pub(crate) struct GenerationRequest {
     pub logit_bias: Vec<(u32, f32)>,
     /// How many of the likeliest tokens to list beside each token's log probability.
     pub logprobs: Option<usize>,
+    pub scoring: Scoring,
+    /// The length of each prompt's echo, if that has logprobs.
+    pub echo_characters: Vec<usize>,
     pub stops: Vec<String>,
+    /// See [`Request::end_tokens`].
+    pub end_tokens: Vec<u32>,
+    pub line_limits: LineLimits,
+    pub infill_sampler: bool,
     pub cache_salt: Option<String>,
     pub stream: bool,
 }
@@ -70,6 +81,9 @@ pub(crate) struct Choices {
     stops: Vec<String>,
     adapter: Option<usize>,
     logprobs: Option<usize>,
+    scoring: Scoring,
+    echo_characters: Vec<usize>,
+    line_limits: LineLimits,
     /// The bytes of the tools: the parser keeps them, and the API keeps how to name their calls.
     tools_bytes: usize,
     context: usize,
@@ -96,6 +110,9 @@ pub(crate) struct Choice {
     pub parser: ReplyParser,
     pub adapter: Option<usize>,
     pub growth: ChoiceGrowth,
+    pub line_limits: LineLimits,
+    /// See [`GenerationRequest::echo_characters`].
+    pub echo_characters: Option<usize>,
 }
 
 impl Choices {
@@ -108,7 +125,15 @@ impl Choices {
         let sampling = Sampling { choice: (index % self.per_prompt) as u32, ..self.settings.sampling };
         let request = Request { prompt: ids, grammar, sampling, ..self.settings.clone() };
         let parser = parser.stopping_at(&self.stops);
-        Choice { request, parser, adapter: self.adapter, growth: self.growth() }
+        let echo_characters = self.echo_characters.get(index / self.per_prompt).copied();
+        Choice {
+            request,
+            parser,
+            adapter: self.adapter,
+            growth: self.growth(),
+            line_limits: self.line_limits,
+            echo_characters,
+        }
     }
 
     /// The tokens of all prompts, each counted once.
@@ -139,7 +164,14 @@ impl Choices {
     }
 
     fn running_bytes(&self, tokens: usize) -> usize {
-        RUNNING_BYTES + self.settings_bytes() + self.growth().bytes(tokens, tokens * USUAL_TOKEN_BYTES)
+        let longest = self.prompts.iter().map(|prompt| prompt.ids.len()).max().unwrap_or_default();
+        let answer = self.growth().bytes(tokens, tokens * USUAL_TOKEN_BYTES);
+        RUNNING_BYTES + self.settings_bytes() + self.scoring.bytes(longest) + answer
+    }
+
+    /// The bytes that the prompts' logprobs come to hold in the replies.
+    pub fn scored_bytes(&self) -> usize {
+        self.per_prompt * self.scoring.lists() * self.scoring.bytes(self.prompt_tokens())
     }
 
     /// The bytes that each choice holds beyond those when it starts.
@@ -196,16 +228,22 @@ impl GenerationRequest {
                 self.prompt_field,
                 "this model has no chat template; use /v1/completions, or start the server with --chat-template-file",
             )),
-            (PromptSource::Completion { prompts, .. }, _) => {
+            (PromptSource::Completion { prompts, infill, .. }, _) => {
                 let grammar =
                     schema.as_ref().map(|schema| Grammar::json(tokenizer, schema)).transpose().map_err(failed)?;
                 let prompt = |raw: &RawPrompt| {
-                    let mut ids = match raw {
-                        RawPrompt::Text(text) => {
-                            tokenizer.with_bos(tokenizer.encode_within(text, scratch.left()).map_err(failed)?)
+                    let memory = scratch.left();
+                    let ids = match (raw, infill) {
+                        (RawPrompt::Text(text), None) => {
+                            tokenizer.encode_within(text, memory).map(|ids| tokenizer.with_bos(ids))
                         }
-                        RawPrompt::Ids(ids) => ids.clone(),
+                        (RawPrompt::Ids(ids), None) => Ok(ids.clone()),
+                        (RawPrompt::Text(text), Some(infill)) => tokenizer
+                            .encode_source(text, memory)
+                            .and_then(|ids| tokenizer.infill_prompt(&ids, infill, memory)),
+                        (RawPrompt::Ids(ids), Some(infill)) => tokenizer.infill_prompt(ids, infill, memory),
                     };
+                    let mut ids = ids.map_err(failed)?;
                     ids.shrink_to_fit();
                     scratch.take(size_of_val(&ids[..]))?;
                     Ok(Prompt::raw(ids, grammar.clone()))
@@ -228,7 +266,8 @@ impl GenerationRequest {
 
     /// Makes the prompts. Refuses all that the engine would, so that no stream starts for a bad request.
     pub fn choices(&self, state: &ServerState, scratch: &ScratchBudget) -> ApiResult<Choices> {
-        let Self { max_tokens, sampling, ignore_eos, adapter, logprobs, .. } = *self;
+        let Self { max_tokens, sampling, ignore_eos, adapter, logprobs, scoring, line_limits, infill_sampler, .. } =
+            *self;
         let check = |ids: &[u32], context| -> Result<(), Error> { state.model.check_prompt(ids, context) };
         for &(id, _) in &self.logit_bias {
             check(&[id], 1).map_err(|error| ApiError::of_input("logit_bias", error))?;
@@ -246,6 +285,9 @@ impl GenerationRequest {
             sampling,
             ignore_eos,
             top_logprobs: logprobs.map_or(0, |top| top.max(1)),
+            prompt_logprobs: scoring.top(),
+            end_tokens: self.end_tokens.clone(),
+            infill_sampler,
             logit_bias: self.logit_bias.clone(),
             cache_salt: self.cache_salt.clone(),
             ..Request::new(Vec::new())
@@ -261,6 +303,9 @@ impl GenerationRequest {
             stops: self.stops.clone(),
             adapter,
             logprobs,
+            scoring,
+            echo_characters: self.echo_characters.clone(),
+            line_limits,
             tools_bytes,
             context: state.context,
         })

@@ -16,6 +16,7 @@ mod field;
 mod footprint;
 mod generation;
 mod generation_request;
+mod line_limits;
 mod markdown;
 mod metrics;
 mod operations;
@@ -26,6 +27,7 @@ mod pool;
 mod preprocessing;
 mod queue;
 mod routes;
+mod scoring;
 mod timed_writes;
 mod worker;
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use outcore::Piece;
 
@@ -10,6 +11,7 @@ use crate::footprint::escaped_length;
 use crate::generation_request::{Choices, GenerationRequest};
 use crate::outgoing::DeferredLogprobs;
 use crate::pool::{Charge, PoolAccount};
+use crate::scoring::Scoring;
 use crate::{ServerState, new_id, unix_seconds};
 
 /// What a reply and a block hold beside their text, with the JSON values that they become.
@@ -28,6 +30,7 @@ pub(crate) struct ChoiceEvent {
 }
 
 pub(crate) enum Event {
+    PromptLogprob(Logprob),
     Logprob(Logprob),
     Piece(Piece),
     Finished(ChoiceOutcome),
@@ -35,13 +38,20 @@ pub(crate) enum Event {
 
 pub(crate) struct Logprob {
     pub id: u32,
+    /// NaN for a prompt's first token, which nothing predicts.
     pub logprob: f32,
+    /// Only a prompt's tokens have one.
+    pub rank: Option<u32>,
     pub top: Vec<(u32, f32)>,
-    /// The characters of the reply before its token.
+    /// The characters of the reply before its token, with any echo.
     pub offset: usize,
 }
 
 impl Logprob {
+    pub fn is_scored(&self) -> bool {
+        !self.logprob.is_nan()
+    }
+
     /// The bytes held for a token with `top` alternatives, with its places in lists.
     pub fn bytes(top: usize) -> usize {
         160 + top * size_of::<(u32, f32)>()
@@ -52,7 +62,7 @@ impl Event {
     /// The bytes that the event holds on its way from the worker.
     pub fn bytes(&self) -> usize {
         let own = match self {
-            Self::Logprob(logprob) => Logprob::bytes(logprob.top.len()),
+            Self::PromptLogprob(logprob) | Self::Logprob(logprob) => Logprob::bytes(logprob.top.len()),
             Self::Piece(Piece::Reasoning(text) | Piece::Text(text) | Piece::Call(text) | Piece::Arguments(text)) => {
                 text.capacity().next_multiple_of(32)
             }
@@ -73,6 +83,8 @@ pub(crate) struct TokenUsage {
 #[derive(Clone, Debug)]
 pub(crate) struct ChoiceOutcome {
     pub reason: FinishReason,
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
     pub cached_tokens: usize,
     pub tokens: usize,
     pub reasoning_tokens: usize,
@@ -116,6 +128,8 @@ pub(crate) struct Block {
 pub(crate) struct Reply {
     pub blocks: Vec<Block>,
     pub logprobs: Vec<Arc<Logprob>>,
+    /// See [`Scoring::listed`].
+    pub prompt_logprobs: Vec<Arc<Logprob>>,
     /// How many logprobs a stream has carried.
     sent_logprobs: usize,
     pub outcome: Option<ChoiceOutcome>,
@@ -141,6 +155,7 @@ pub(crate) struct RequestOutput {
     pub choices_per_prompt: usize,
     pub replies: Vec<Reply>,
     pub has_logprobs: bool,
+    pub scoring: Scoring,
     shows_reasoning: bool,
     pub deferred: DeferredLogprobs,
     /// The charge for what the replies hold.
@@ -189,6 +204,7 @@ impl RequestOutput {
             choices_per_prompt: request.choices,
             replies: (0..choices.count()).map(|_| Reply::default()).collect(),
             has_logprobs: request.logprobs.is_some(),
+            scoring: request.scoring,
             shows_reasoning,
             deferred: DeferredLogprobs::new(),
             charge: account.empty(),
@@ -220,6 +236,14 @@ impl RequestOutput {
     pub fn add(&mut self, choice: usize, event: Event, listener: &mut dyn FnMut(&Self, ReplyChange)) -> ApiResult<()> {
         let last = self.replies[choice].blocks.last().map(|block| block.kind.clone());
         let (opens, text) = match event {
+            Event::PromptLogprob(logprob) => {
+                self.hold(self.scoring.lists() * Logprob::bytes(logprob.top.len()))?;
+                let logprob = Arc::new(logprob);
+                let reply = &mut self.replies[choice];
+                reply.logprobs.extend(self.scoring.echoed.map(|_| logprob.clone()));
+                reply.prompt_logprobs.extend(self.scoring.listed.map(|_| logprob));
+                return Ok(());
+            }
             Event::Logprob(logprob) => {
                 self.hold(Logprob::bytes(logprob.top.len()))?;
                 self.replies[choice].logprobs.push(Arc::new(logprob));

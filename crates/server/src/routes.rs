@@ -9,7 +9,7 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
 
 use crate::admission::{self, Admitted};
-use crate::api::{Chat, Completions, Messages, Responses, apply_template, count_tokens};
+use crate::api::{Chat, Completions, Infill, Messages, Responses, apply_template, count_tokens};
 use crate::error::{ApiError, ApiResult, ErrorFormat, MemoryUse};
 use crate::field::Field;
 use crate::generation::generate;
@@ -29,6 +29,7 @@ pub(crate) fn router(state: Arc<ServerState>) -> Router {
     Router::new()
         .route("/v1/chat/completions", post(generate::<Chat>))
         .route("/v1/completions", post(generate::<Completions>))
+        .route("/infill", post(generate::<Infill>))
         .route("/v1/responses", post(generate::<Responses>))
         .route("/v1/messages", post(generate::<Messages>))
         .route("/v1/messages/count_tokens", computed(ErrorFormat::Anthropic, count_tokens))

@@ -10,9 +10,11 @@ use outcore::{Engine, Error, Piece, ReplyParser, SequenceId, Stop};
 use crate::ServerState;
 use crate::error::{ApiError, ApiResult};
 use crate::generation_request::{Choice, ChoiceGrowth};
+use crate::line_limits::{Allowed, LineLimits};
 use crate::metrics::{Progress, Snapshot};
 use crate::output::{ChoiceOutcome, Event, FinishReason, Logprob};
 use crate::queue::{ChoiceHandle, Queue, QueuedRequest};
+use crate::scoring::PromptCursor;
 
 /// How often an idle worker looks for a stop, and a busy one takes the engine's statistics.
 const TICK: Duration = Duration::from_millis(100);
@@ -23,11 +25,17 @@ struct RunningChoice {
     handle: ChoiceHandle,
     parser: ReplyParser,
     growth: ChoiceGrowth,
+    line_limits: LineLimits,
+    /// Set if the prompt is scored.
+    prompt_cursor: Option<PromptCursor>,
+    /// Whether an end token has a logprob in the reply. Clients that score an echo drop the last entry unseen.
+    lists_end_token: bool,
     progress: Progress,
     reasoning_tokens: usize,
     characters: usize,
     /// Whether the choice's last piece was reasoning.
     in_reasoning: bool,
+    first_token: Option<Instant>,
     last_token: Option<Instant>,
     /// Set once the parser has ended the choice, or its reply has run out of memory.
     stopped: Option<ApiResult<FinishReason>>,
@@ -174,7 +182,11 @@ impl<'a> Worker<'a> {
         ids.iter().filter_map(|id| self.running.remove_entry(id)).collect()
     }
 
-    fn start(&mut self, handle: ChoiceHandle, Choice { request, parser, adapter, growth }: Choice) {
+    fn start(&mut self, handle: ChoiceHandle, choice: Choice) {
+        let Choice { request, parser, adapter, growth, line_limits, echo_characters } = choice;
+        let characters = echo_characters.unwrap_or(0);
+        let prompt_cursor =
+            request.prompt_logprobs.map(|_| PromptCursor::new(&request.prompt, characters, self.state.tokenizer()));
         let progress = Progress { prompt: request.prompt.len(), prefilled: 0, generated: 0 };
         let engine = &mut self.engine;
         let started = engine.sequence().and_then(|id| {
@@ -190,10 +202,14 @@ impl<'a> Worker<'a> {
             handle,
             parser,
             growth,
+            line_limits,
+            prompt_cursor,
+            lists_end_token: echo_characters.is_some(),
             progress,
             reasoning_tokens: 0,
-            characters: 0,
+            characters,
             in_reasoning: false,
+            first_token: None,
             last_token: None,
             stopped: None,
         };
@@ -205,6 +221,13 @@ impl<'a> Worker<'a> {
         let (token, text) = match event {
             outcore::Event::Prefill { done, .. } => {
                 running.progress.prefilled = done;
+                if let Some(cursor) = &mut running.prompt_cursor {
+                    let ids = self.engine.tokens(id)?;
+                    let scores = &self.engine.answer(id)?.prompt_logprobs;
+                    let mut new = std::iter::from_fn(|| cursor.advance(ids, scores, self.state.tokenizer()));
+                    let sent = new.try_for_each(|logprob| running.handle.emit(Event::PromptLogprob(logprob)));
+                    running.stopped = sent.err().map(Err);
+                }
                 return Ok(());
             }
             outcore::Event::Token { id, text } => (id, text),
@@ -216,13 +239,14 @@ impl<'a> Worker<'a> {
         }
         metrics.generated_tokens.inc();
         let at = running.progress.generated;
-        let ends = self.state.tokenizer().is_end(token);
+        let answer = self.engine.answer(id)?;
+        let ends = answer.stop == Stop::End && at + 1 == answer.tokens.len();
         running.progress.generated += 1;
         let mut logprob = None;
-        if let Some(count) = running.growth.logprobs.filter(|_| !ends) {
-            let answer = self.engine.answer(id)?;
+        if let Some(count) = running.growth.logprobs.filter(|_| !ends || running.lists_end_token) {
             let top = answer.top_logprobs[at].iter().take(count).copied().collect();
-            logprob = Some(Logprob { id: token, logprob: answer.logprobs[at], top, offset: running.characters });
+            logprob =
+                Some(Logprob { id: token, logprob: answer.logprobs[at], rank: None, top, offset: running.characters });
         }
         if let Err(failure) = running.add_token(&text, logprob) {
             running.stopped = Some(Err(failure));
@@ -235,6 +259,8 @@ impl<'a> Worker<'a> {
         let generation = self.engine.answer(id).ok();
         let stop = generation.map_or(Stop::Cancelled, |it| it.stop);
         let cached_tokens = generation.map_or(0, |it| it.cached_tokens);
+        let prefill_time = generation.map_or(Duration::ZERO, |it| it.prefill_time);
+        let decode_time = generation.map_or(Duration::ZERO, |it| it.decode_time);
         // After a lost piece, the rest would make a wrong text.
         if !matches!(running.stopped, Some(Err(_))) {
             let pieces = if matches!(stop, Stop::End) { running.parser.finish() } else { running.parser.cut_short() };
@@ -264,9 +290,9 @@ impl<'a> Worker<'a> {
             Err(_) => "an answer passed the limits of its grammar, or of its memory".into(),
         });
         self.publish(true);
-        handle.end(
-            reason.map(|reason| Event::Finished(ChoiceOutcome { reason, cached_tokens, tokens, reasoning_tokens })),
-        );
+        let outcome =
+            |reason| ChoiceOutcome { reason, prefill_time, decode_time, cached_tokens, tokens, reasoning_tokens };
+        handle.end(reason.map(outcome).map(Event::Finished));
         self.release(id);
     }
 
@@ -302,6 +328,9 @@ impl RunningChoice {
         self.handle.hold(self.growth.bytes(tokens, text.len()) - self.growth.bytes(tokens - 1, 0))?;
         logprob.into_iter().try_for_each(|logprob| self.handle.emit(Event::Logprob(logprob)))?;
         self.characters += text.chars().count();
+        let elapsed = self.first_token.get_or_insert_with(Instant::now).elapsed();
+        let Allowed { text, is_last } = self.line_limits.push(text, elapsed);
+        self.stopped = is_last.then_some(Ok(FinishReason::Length));
         let pieces = self.parser.push(text);
         self.emit(pieces)?;
         self.reasoning_tokens += usize::from(self.in_reasoning);

@@ -25,6 +25,11 @@ pub enum Error {
          chat_template.jinja with --chat-template-file"
     )]
     NoTemplate,
+    /// The model has no tokens for the prefix, the suffix and the middle.
+    #[error(
+        "this model has no tokens to fill in the middle (FIM)\n  use a model that was trained for it, such as Qwen2.5-Coder"
+    )]
+    NoInfill,
     /// The template does not compile, or failed while it ran.
     #[error("the chat template failed: {0}\n  give another with --chat-template-file")]
     Template(String),

@@ -11,6 +11,7 @@ use tokenizers::{AddedVocabulary, OffsetReferential, OffsetType};
 
 use crate::byte_level::{self, ByteLevel};
 use crate::encoding::Encoding;
+use crate::infill::FimTokens;
 use crate::sentencepiece::{self, LeadingSpace, SentencePiece};
 use crate::vocabulary::{Scheme, SpecialTokens, Token, Vocabulary, ids};
 use crate::{Decoder, Error, gguf};
@@ -48,6 +49,7 @@ pub struct Tokenizer {
     /// The ids of the control tokens, sorted.
     control_ids: Vec<u32>,
     message_end: Option<u32>,
+    pub(crate) fim_tokens: Option<FimTokens>,
     adds_bos: bool,
     pub(crate) adds_space: bool,
     pub(crate) special_tokens: SpecialTokens,
@@ -95,6 +97,7 @@ impl Tokenizer {
             ends,
             suppressed: gguf::suppressed(model.settings())?,
             message_end,
+            fim_tokens: FimTokens::find(model.settings(), &tokens),
             adds_bos,
             adds_space,
             special_tokens,
@@ -164,7 +167,8 @@ impl Tokenizer {
         self.control_ids.iter().copied().find(|&id| self.bytes(id) == spelling.as_bytes())
     }
 
-    pub(crate) fn is_control(&self, id: u32) -> bool {
+    /// Whether `id` is a control token, which marks a prompt's structure and is no text.
+    pub fn is_control(&self, id: u32) -> bool {
         self.control_ids.binary_search(&id).is_ok()
     }
 }
@@ -177,6 +181,21 @@ impl TextEncoder {
 
     /// As [`Self::encode`], with at most `memory` bytes held at a time.
     pub fn encode_within(&self, text: &str, originals: &HashMap<char, char>, memory: usize) -> Result<Vec<u32>, Error> {
+        self.encode_parts(text, originals, &|_| false, memory)
+    }
+
+    /// Encodes the spellings of the `excluded` added tokens as any other text.
+    pub fn encode_without(&self, text: &str, excluded: &dyn Fn(u32) -> bool, memory: usize) -> Result<Vec<u32>, Error> {
+        self.encode_parts(text, &HashMap::new(), excluded, memory)
+    }
+
+    fn encode_parts(
+        &self,
+        text: &str,
+        originals: &HashMap<char, char>,
+        excluded: &dyn Fn(u32) -> bool,
+        memory: usize,
+    ) -> Result<Vec<u32>, Error> {
         // The text between two added tokens is copied, and then each of its words is.
         let copies = 3 * text.len();
         let mut encoding = Encoding::within(memory.checked_sub(copies).ok_or(Error::Memory { needed: copies })?);
@@ -189,7 +208,7 @@ impl TextEncoder {
             encoding.check_room(SEARCH_BYTES_PER_BYTE * segment.len() + SEARCH_BYTES_PER_TOKEN * most_added)?;
             let parts = self.added.extract_and_normalize(self.normalizer.as_ref(), segment);
             for (part, _, added) in parts.get_splits(OffsetReferential::Normalized, OffsetType::None) {
-                match added {
+                match added.as_ref().filter(|added| !added.iter().any(|token| excluded(token.id))) {
                     None => {
                         plain.extend(part.chars().map(|character| *originals.get(&character).unwrap_or(&character)))
                     }

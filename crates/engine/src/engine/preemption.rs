@@ -71,7 +71,7 @@ impl Engine {
         }
         // A younger one that starts with no room to grow would soon have to wait again.
         let room = if is_oldest { room } else { Positions::exactly(room.most) };
-        let start = sequence.continued(sequence.ids.clone(), sequence.ids.len() - 1, pool);
+        let start = sequence.continued(sequence.ids.clone(), sequence.first_output(), pool);
         let admitted = start.admit_into(&mut sequence.pages, room, pool)?.sequence;
         let wanted = std::mem::take(&mut sequence.checkpoints.wanted);
         *sequence = Sequence { request: sequence.request.take(), arrival: sequence.arrival, ..admitted };

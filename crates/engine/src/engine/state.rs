@@ -154,6 +154,12 @@ impl Engine {
                 return Err(Error::PastBudget { needed: needed - budget.prefix, budget: budget.tokens });
             } else if resalted && budget.prefix > 0 {
                 return Err(Error::option("cache_salt", "changed after a budget's prefix", "the prefix's own"));
+            } else if request.prompt_logprobs.is_some() && budget.prefix > 0 {
+                return Err(Error::option(
+                    "prompt_logprobs",
+                    "set after a budget's prefix",
+                    "None, or use a sequence with no budget",
+                ));
             }
         }
         let blank = Sequence { budget: sequence.budget, ..Sequence::new(Origin { salt, ..sequence.origin }) };
@@ -167,8 +173,9 @@ impl Engine {
             self.sequences.insert(id, waiting);
             request
         } else {
-            // The last token is always computed, for its logits.
-            let start = if resalted { &blank } else { &*sequence }.continued(prompt, length - 1, &kv.pool);
+            // The tokens that give logits are always computed.
+            let first_output = if request.prompt_logprobs.is_some() { 0 } else { length - 1 };
+            let start = if resalted { &blank } else { &*sequence }.continued(prompt, first_output, &kv.pool);
             let request = ActiveRequest::new(request, length, start.sequence.computed, tokenizer);
             let admitted = start.admit_into(&mut sequence.pages, request.needs(length, context), &mut kv.pool)?;
             std::mem::replace(sequence, admitted.sequence).settle_recent(kv);

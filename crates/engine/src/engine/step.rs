@@ -16,7 +16,7 @@ use crate::generate::{ActiveRequest, Event, Generation, Request, Speculation, St
 use crate::kv::{PlannedCapture, is_crowded_out};
 use crate::notice::Notice;
 use crate::runner::{LayerPermits, SequenceInput};
-use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase};
+use crate::scheduler::{self, Action, Candidate, CheckpointPlan, Phase, StepLimits};
 use crate::sequence::{Sequence, SequenceId};
 use crate::speculative::{StepSize, Verified};
 
@@ -47,6 +47,7 @@ impl Running<'_> {
             arrival: sequence.arrival,
             length: sequence.ids.len(),
             computed: sequence.computed,
+            first_unscored: sequence.first_unscored(),
             keys: &sequence.keys,
             checkpoints: (!sequence.origin.state.is_none()).then(|| CheckpointPlan {
                 next: sequence.next_stop(),
@@ -66,6 +67,8 @@ struct Part<'a> {
     scheduled: usize,
     /// The tokens that the sequence had before the step.
     known: usize,
+    /// See [`Sequence::first_output`].
+    first_output: usize,
     capture: Option<PlannedCapture>,
     counts: Speculation,
     events: Vec<Event>,
@@ -84,6 +87,7 @@ impl<'a> Part<'a> {
         Self {
             id,
             known: sequence.ids.len(),
+            first_output: sequence.first_output(),
             sequence,
             ids,
             scheduled,
@@ -95,7 +99,7 @@ impl<'a> Part<'a> {
 
     /// Its rows of logits.
     fn outputs(&self) -> usize {
-        if self.sequence.computed + self.scheduled == self.known { 1 + self.ids.len() - self.scheduled } else { 0 }
+        (self.sequence.computed + self.ids.len()).saturating_sub(self.first_output)
     }
 
     fn decodes(&self) -> bool {
@@ -107,15 +111,16 @@ impl<'a> Part<'a> {
         let Sequence { ids, computed, pages, origin, .. } = &mut *self.sequence;
         let later = ids.get(*computed + self.ids.len()..).unwrap_or_default();
         let input = SequenceInput::new(&ids[..*computed], &self.ids, *computed, outputs, pages, origin.adapter);
-        SequenceInput { tentative: outputs.saturating_sub(1), capture: self.capture.as_mut(), later, ..input }
+        SequenceInput { tentative: self.ids.len() - self.scheduled, capture: self.capture.as_mut(), later, ..input }
     }
 
-    fn sample(&mut self, logits: &[f32], tokenizer: &Tokenizer) {
+    fn sample(&mut self, logits: &[f32], vocabulary: usize, tokenizer: &Tokenizer) {
         let end = self.sequence.end();
         let Sequence { ids, computed, request, .. } = &mut *self.sequence;
         let request = request.as_mut().expect("only requests are scheduled");
         self.counts = request.stepped(*computed..*computed + self.scheduled, self.ids.len() - self.scheduled);
         self.events.extend(request.computed(*computed + self.scheduled));
+        let logits = request.score(logits, vocabulary, ids);
         if !logits.is_empty() {
             let output = StepOutput { logits, drafts: &self.ids[self.scheduled..] };
             self.counts += request.check(output, ids, tokenizer, end, &mut self.events);
@@ -197,10 +202,10 @@ impl Engine {
             self.runner.kv.pool.touch(&sequence.pages.kv);
             self.runner.kv.pool.touch(&sequence.pages.state);
         }
-        // The last token is always computed, for its logits.
-        for Running { id, sequence, is_restoring } in running.iter_mut().filter(|it| it.sequence.pending() > 1) {
+        let could_reuse = |it: &&mut Running| it.sequence.computed < it.sequence.first_output();
+        for Running { id, sequence, is_restoring } in running.iter_mut().filter(could_reuse) {
             let before = sequence.computed;
-            *is_restoring = sequence.take_cached(sequence.ids.len() - 1, from_disk, &mut self.runner)?;
+            *is_restoring = sequence.take_cached(sequence.first_output(), from_disk, &mut self.runner)?;
             if let Some(request) = sequence.request.as_mut().filter(|_| sequence.computed > before) {
                 events.extend(request.reused(before..sequence.computed).map(|event| (*id, event)));
             }
@@ -210,7 +215,9 @@ impl Engine {
 
         let candidates: Vec<Candidate> = running.iter().map(Running::candidate).collect();
         let mut scheduled = BTreeMap::new();
-        for (index, action) in scheduler::schedule(&candidates, self.runner.plan().ubatch).into_iter().enumerate() {
+        let plan = self.runner.plan();
+        let limits = StepLimits { tokens: plan.ubatch, outputs: plan.layout.decode.limits.outputs };
+        for (index, action) in scheduler::schedule(&candidates, limits).into_iter().enumerate() {
             let checkpoints = &mut running[index].sequence.checkpoints;
             match action {
                 Action::Compute(tokens) => drop(scheduled.insert(running[index].id, tokens)),
@@ -281,7 +288,7 @@ impl Engine {
             threads,
             tasks,
             |(logits, part)| {
-                part.sample(logits.expect("each output has its row"), tokenizer);
+                part.sample(logits.expect("each output has its row"), model.vocabulary(), tokenizer);
                 Ok::<_, Infallible>(())
             },
             &mut || Ok(()),

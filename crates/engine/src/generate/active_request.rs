@@ -8,8 +8,9 @@ use outcore_ops::Draw;
 use outcore_text::{Constraint, Decoder, Grammar, Tokenizer};
 use serde::{Deserialize, Serialize};
 
-use super::logits::{Digest, logprobs};
-use super::request::{Event, Generation, Request, Speculation, Stop};
+use super::infill_sampler::InfillSampler;
+use super::logits::{Digest, logprobs, rank};
+use super::request::{Event, Generation, PromptLogprob, Request, Speculation, Stop};
 use super::sampler::Sampling;
 use crate::error::Error;
 use crate::model::Model;
@@ -70,13 +71,29 @@ pub(crate) struct SavedRequest {
     logit_bias: Vec<(u32, u32)>,
     #[serde(default)]
     keep_logits: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<usize>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    scores: Vec<SavedScore>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    end_tokens: Vec<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    infill_sampler: bool,
+}
+
+/// A [`PromptLogprob`], with the bits of each log probability.
+#[derive(Serialize, Deserialize)]
+struct SavedScore {
+    logprob: u32,
+    rank: u32,
+    top: Vec<(u32, u32)>,
 }
 
 impl ActiveRequest {
     pub fn new(request: Request, prompt_tokens: usize, cached_tokens: usize, tokenizer: &Tokenizer) -> Self {
         let ids = 0..tokenizer.vocabulary_size() as u32;
         let endless = request.ignore_eos && request.grammar.is_none();
-        let ends = ids.filter(|&id| endless && tokenizer.is_end(id));
+        let ends = ids.filter(|&id| endless && request.ends_at(id, tokenizer));
         Self {
             constraint: request.grammar.as_ref().map(Grammar::start),
             banned: ends.chain(tokenizer.suppressed().iter().copied()).collect(),
@@ -91,6 +108,7 @@ impl ActiveRequest {
                 tokens: Vec::new(),
                 top_logprobs: Vec::new(),
                 logprobs: Vec::new(),
+                prompt_logprobs: Vec::new(),
                 logits: Vec::new(),
                 stop: Stop::Cancelled,
                 cached_tokens,
@@ -120,6 +138,29 @@ impl ActiveRequest {
     pub fn needs(&self, ids: usize, context: usize) -> Positions {
         let most = self.end().min(context);
         Positions { least: if self.request.max_tokens.is_some() { most } else { ids }, most }
+    }
+
+    /// The first position whose logits it still needs, to score the next token of its prompt.
+    pub fn first_unscored(&self) -> Option<usize> {
+        let scored = self.answer.prompt_logprobs.len();
+        (self.request.prompt_logprobs.is_some() && scored + 1 < self.prompt_tokens).then_some(scored)
+    }
+
+    /// Scores the prompt in `ids` with the first rows of `logits`. Returns the other rows, or none if it fails.
+    pub fn score<'a>(&mut self, mut logits: &'a [f32], vocabulary: usize, ids: &[u32]) -> &'a [f32] {
+        while let Some(position) = self.first_unscored()
+            && let Some(row) = logits.split_off(..vocabulary)
+        {
+            let next = ids[position + 1];
+            let count = self.request.prompt_logprobs.unwrap_or(0);
+            let Some((logprob, mut top)) = logprobs(row, next, count) else {
+                self.outcome = Some(Err(Error::NotFinite { position: position + 1 }));
+                return &[];
+            };
+            top.truncate(count);
+            self.answer.prompt_logprobs.push(PromptLogprob { logprob, rank: rank(row, next), top });
+        }
+        logits
     }
 
     /// Notes that these positions were found, and need no computing.
@@ -226,7 +267,7 @@ impl ActiveRequest {
             }
             ids.push(id);
             let stops = [
-                (tokenizer.is_end(id), Stop::End),
+                (self.request.ends_at(id, tokenizer), Stop::End),
                 (self.request.max_tokens == Some(self.answer.tokens.len() + 1), Stop::Length),
                 (ids.len() >= context, Stop::ContextFull),
             ];
@@ -246,13 +287,28 @@ impl ActiveRequest {
         if let Some(constraint) = &mut self.constraint {
             constraint.mask(logits.to_mut())?;
         }
-        let id = self.request.sampling.pick(&logits, ids, &self.banned);
+        let id = match self.request.infill_sampler {
+            true => self.pick_infill(&logits, ids, tokenizer),
+            false => self.request.sampling.pick(&logits, ids, &self.banned),
+        };
         let mut next = vec![id.ok_or(Error::NotFinite { position: ids.len() })?];
         if let Some(constraint) = self.constraint.as_mut().filter(|_| !tokenizer.is_end(next[0])) {
             constraint.accept(&next)?;
             next.extend(constraint.take_forced()?);
         }
         Ok(next)
+    }
+
+    fn pick_infill(&self, logits: &[f32], ids: &[u32], tokenizer: &Tokenizer) -> Option<u32> {
+        let is_end = |id| self.request.ends_at(id, tokenizer);
+        // A grammar has masked the ends that it does not allow.
+        let can_end = |&id: &u32| is_end(id) && logits[id as usize].is_finite() && !self.banned.contains(&id);
+        let infill = InfillSampler {
+            is_end: &is_end,
+            text: &|id| if is_end(id) || tokenizer.is_control(id) { &[] } else { tokenizer.bytes(id) },
+            end: &|| (0..logits.len() as u32).find(can_end),
+        };
+        self.request.sampling.pick_infill(logits, ids, &self.banned, &infill)
     }
 
     /// Adds a token to the answer, and returns its text.
@@ -270,8 +326,11 @@ impl ActiveRequest {
 
     /// A request that has failed is not saved.
     pub fn save(&self) -> Option<SavedRequest> {
-        let Request { max_tokens, ignore_eos, top_logprobs, keep_logits, .. } = self.request;
+        let Request { max_tokens, ignore_eos, top_logprobs, keep_logits, prompt_logprobs, infill_sampler, .. } =
+            self.request;
         let bits = |top: &Vec<(u32, f32)>| top.iter().map(|&(id, logprob)| (id, logprob.to_bits())).collect();
+        let score =
+            |it: &PromptLogprob| SavedScore { logprob: it.logprob.to_bits(), rank: it.rank, top: bits(&it.top) };
         Some(SavedRequest {
             prompt_tokens: self.prompt_tokens,
             cached_tokens: self.answer.cached_tokens,
@@ -284,6 +343,10 @@ impl ActiveRequest {
             grammar: self.request.grammar.as_ref().map(|grammar| grammar.source().into()),
             logit_bias: bits(&self.request.logit_bias),
             keep_logits,
+            prompt_logprobs,
+            scores: self.answer.prompt_logprobs.iter().map(score).collect(),
+            end_tokens: self.request.end_tokens.clone(),
+            infill_sampler,
             stop: self.outcome.as_ref().map(|outcome| outcome.as_ref().copied()).transpose().ok()?,
         })
     }
@@ -311,6 +374,9 @@ impl ActiveRequest {
             grammar,
             logit_bias,
             keep_logits,
+            prompt_logprobs: saved.prompt_logprobs,
+            end_tokens: saved.end_tokens,
+            infill_sampler: saved.infill_sampler,
             ..Request::new(Vec::new())
         };
         request.check(model).ok()?;
@@ -324,10 +390,14 @@ impl ActiveRequest {
         }
         active.answer.logprobs = saved.logprobs.into_iter().map(f32::from_bits).collect();
         active.answer.top_logprobs = saved.tops.into_iter().map(floats).collect();
+        let score =
+            |it: SavedScore| PromptLogprob { logprob: f32::from_bits(it.logprob), rank: it.rank, top: floats(it.top) };
+        active.answer.prompt_logprobs = saved.scores.into_iter().map(score).collect();
         active.digest = digest;
         active.outcome = stop.map(Ok);
         let can_go_on = computed < ids.len() && ids.len() <= active.end();
-        (cached_tokens <= prompt_tokens && (stop.is_some() || can_go_on)).then_some(active)
+        let can_score = active.first_unscored().is_none_or(|first| answer.is_empty() && computed <= first);
+        (cached_tokens <= prompt_tokens && can_score && (stop.is_some() || can_go_on)).then_some(active)
     }
 
     pub fn finish(self) -> Result<Generation, Error> {

@@ -68,6 +68,14 @@ pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Option<(f32
     Some((logprob(logits[chosen as usize]), top.into_iter().map(|(id, logit)| (id, logprob(logit))).collect()))
 }
 
+/// The place of a token in the order of [`by_rank`], from 1.
+pub(crate) fn rank(logits: &[f32], id: u32) -> u32 {
+    let (lower_ids, rest) = logits.split_at(id as usize);
+    let own = rest[0];
+    let ahead = lower_ids.iter().filter(|&&logit| logit >= own).count() + rest.iter().filter(|&&it| it > own).count();
+    ahead as u32 + 1
+}
+
 /// XXH3-128 of the digest so far and of the next row of logits.
 #[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Digest([u8; 16]);
@@ -100,6 +108,8 @@ mod tests {
             let mut logits: Vec<f32> = (0..1 + random.below(700)).map(|_| random.below(levels) as f32 - 9.0).collect();
             let mut sorted: Vec<Candidate> = (0..).zip(logits.iter().copied()).collect();
             sorted.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap());
+            let place = random.below(sorted.len());
+            assert_eq!(rank(&logits, sorted[place].0) as usize, place + 1);
             let count = [1, 1 + random.below(50), usize::MAX][random.below(3)];
             sorted.truncate(count);
             assert_eq!(best(&logits, count), Some(sorted));

@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use outcore_text::Grammar;
+use outcore_text::{Grammar, Tokenizer};
 use serde::{Deserialize, Serialize};
 
 use super::sampler::Sampling;
@@ -22,6 +22,13 @@ pub struct Request {
     pub ignore_eos: bool,
     /// How many of the best tokens to report at each position.
     pub top_logprobs: usize,
+    /// Scores the prompt, with so many of the best tokens at each position. The cache has no logits, so the whole prompt
+    /// is computed again. A sequence with a budget after a prefix refuses that.
+    pub prompt_logprobs: Option<usize>,
+    /// Ids that count as end tokens, beside the model's own. [`crate::Tokenizer::infill_ends`] gives those for code.
+    pub end_tokens: Vec<u32>,
+    /// Draws only tokens that the model is sure of, and otherwise ends the answer, as llama.cpp's `infill` sampler does.
+    pub infill_sampler: bool,
     /// What the answer must follow. Tokens that it leaves no choice about are not drawn, and are computed in one step.
     pub grammar: Option<Grammar>,
     /// Is added to these ids' logits before a token is drawn.
@@ -41,11 +48,18 @@ impl Request {
             sampling: Sampling::default(),
             ignore_eos: false,
             top_logprobs: 0,
+            prompt_logprobs: None,
+            end_tokens: Vec::new(),
+            infill_sampler: false,
             grammar: None,
             logit_bias: Vec::new(),
             keep_logits: false,
             cache_salt: None,
         }
+    }
+
+    pub(crate) fn ends_at(&self, id: u32, tokenizer: &Tokenizer) -> bool {
+        tokenizer.is_end(id) || self.end_tokens.contains(&id)
     }
 
     /// Checks all but the prompt.
@@ -54,6 +68,7 @@ impl Request {
             model.check_ids(&[id])?;
             within("a logit's bias", bias, -1000.0..=1000.0)?;
         }
+        model.check_ids(&self.end_tokens)?;
         self.sampling.check()
     }
 }
@@ -78,6 +93,16 @@ pub enum Stop {
     Cancelled,
 }
 
+/// How likely the model finds one token of a prompt, after those before it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PromptLogprob {
+    pub logprob: f32,
+    /// 1 for the best token. Of equals, the lower id comes first.
+    pub rank: u32,
+    /// The best ids, and their log probabilities.
+    pub top: Vec<(u32, f32)>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Generation {
     pub text: String,
@@ -88,6 +113,8 @@ pub struct Generation {
     pub top_logprobs: Vec<Vec<(u32, f32)>>,
     /// Beside those, each token's own.
     pub logprobs: Vec<f32>,
+    /// If they were asked for: one for each token of the prompt but the first.
+    pub prompt_logprobs: Vec<PromptLogprob>,
     /// If they were asked for: the row that the last token was drawn from, or with no tokens the one after the prompt.
     pub logits: Vec<f32>,
     pub stop: Stop,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use outcore_ops::scalar::math::exp;
 use outcore_ops::{Draw, Random, Shortlist};
 
+use super::infill_sampler::{InfillSampler, MOST_CANDIDATES};
 use super::logits::{Candidate, best, by_rank, weight};
 use crate::error::{Error, within};
 
@@ -77,6 +78,27 @@ impl Sampling {
             .find_map(|count| self.choose(row.best(count)?, (count < logits.len()).then_some(&row), drawn))
     }
 
+    /// As [`Self::pick`], with `infill` as the last sampler.
+    pub(super) fn pick_infill(
+        &self,
+        logits: &[f32],
+        history: &[u32],
+        banned: &[u32],
+        infill: &InfillSampler,
+    ) -> Option<u32> {
+        let top_k = if self.top_k == 0 { usize::MAX } else { self.top_k };
+        let count = if self.temperature == 0.0 { 1 } else { top_k.min(MOST_CANDIDATES) };
+        let mut candidates = self.penalize(logits, history, banned).best(count)?;
+        let (first, highest) = *candidates.first()?;
+        self.cut(&mut candidates, None);
+        let temperature = self.temperature.max(f32::MIN_POSITIVE);
+        let weights: Vec<f32> = candidates.iter().map(|(_, logit)| exp((logit - highest) / temperature)).collect();
+        let total: f32 = weights.iter().sum();
+        let kept = infill.narrow(candidates, weights.iter().map(|weight| weight / total).collect());
+        let uncut = Self { top_p: 1.0, min_p: 0.0, ..*self };
+        uncut.choose(kept, None, self.draw(history.len())).or_else(infill.end).or(Some(first))
+    }
+
     /// How [`Self::pick`] would draw each of the next `count` tokens from a drafter's shortlist. The penalties of all are
     /// those after `history`, as far as a draw has room for them.
     pub(crate) fn draws(&self, count: usize, history: &[u32], biases: &[(u32, f32)], banned: &[u32]) -> Vec<Draw> {
@@ -106,24 +128,27 @@ impl Sampling {
     /// If `candidates` are only the best of a `row` that counts whole, `None` says that they are too few.
     fn choose(&self, mut candidates: Vec<Candidate>, mut row: Option<&Row>, drawn: f64) -> Option<u32> {
         let ((first, highest), given) = (*candidates.first()?, candidates.len());
-        let sum = |row: Option<&Row>, totals: &[f64], temperature| {
-            row.map_or(totals[totals.len() - 1], |row| row.weight(highest, temperature))
-        };
-        if self.top_p < 1.0 {
-            let totals = running_totals(&candidates, 1.0);
-            let enough = f64::from(self.top_p) * sum(row, &totals, 1.0);
-            candidates.truncate(totals.partition_point(|&total| total < enough) + 1);
-        }
-        let floor = highest + libm::logf(self.min_p);
-        candidates.truncate(candidates.partition_point(|&(_, logit)| logit >= floor));
+        self.cut(&mut candidates, row);
         row = row.filter(|_| candidates.len() == given);
         if row.is_some() && (self.top_p < 1.0 || self.min_p > 0.0) {
             return None;
         }
         let totals = running_totals(&candidates, self.temperature);
-        let drawn = drawn * sum(row, &totals, self.temperature);
+        let drawn = drawn * row.map_or(totals[totals.len() - 1], |row| row.weight(highest, self.temperature));
         let chosen = candidates.get(totals.partition_point(|&total| total <= drawn));
         chosen.map(|&(id, _)| id).or(row.is_none().then_some(first))
+    }
+
+    /// Applies top-p and min-p to at least one candidate. `row` is as for [`Self::choose`].
+    fn cut(&self, candidates: &mut Vec<Candidate>, row: Option<&Row>) {
+        let highest = candidates[0].1;
+        if self.top_p < 1.0 {
+            let totals = running_totals(candidates, 1.0);
+            let enough = f64::from(self.top_p) * row.map_or(totals[totals.len() - 1], |row| row.weight(highest, 1.0));
+            candidates.truncate(totals.partition_point(|&total| total < enough) + 1);
+        }
+        let floor = highest + libm::logf(self.min_p);
+        candidates.truncate(candidates.partition_point(|&(_, logit)| logit >= floor));
     }
 
     /// How often each token that is penalized has lately been used.

@@ -35,6 +35,8 @@ pub(crate) struct Candidate<'a> {
     /// Its tokens, and how many of them have been computed.
     pub length: usize,
     pub computed: usize,
+    /// If it scores its prompt: the position from which each token needs a row of logits.
+    pub first_unscored: Option<usize>,
     /// The keys of its first full pages.
     pub keys: &'a [Key],
     /// `None` for a model with no recurrent or sliding-window state, which can go on from any page.
@@ -48,6 +50,13 @@ pub(crate) struct CheckpointPlan {
     pub earliest: usize,
     /// Whether it has been waiting for another prompt's checkpoint.
     pub is_awaiting_leader: bool,
+}
+
+/// The most tokens of a step, and the most rows of logits. It has a row for each sequence, or else for each token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StepLimits {
+    pub tokens: usize,
+    pub outputs: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,8 +85,8 @@ impl Candidate<'_> {
     }
 }
 
-/// Gives each candidate its action in a step of up to `max_tokens`.
-pub(crate) fn schedule(candidates: &[Candidate], max_tokens: usize) -> Vec<Action> {
+/// Gives each candidate its action in the next step.
+pub(crate) fn schedule(candidates: &[Candidate], limits: StepLimits) -> Vec<Action> {
     let waits = waits(candidates);
     let mut ends: Vec<usize> =
         candidates.iter().map(|it| it.checkpoints.and_then(|it| it.next).unwrap_or(it.length).min(it.length)).collect();
@@ -88,19 +97,32 @@ pub(crate) fn schedule(candidates: &[Candidate], max_tokens: usize) -> Vec<Actio
             ends[leader] = ends[leader].min(position);
         }
     }
+    let rows = scoring_rows(candidates, limits.outputs);
+    for (end, candidate) in ends.iter_mut().zip(candidates) {
+        *end = candidate.first_unscored.map_or(*end, |first| (first + rows).min(*end));
+    }
     let ready = |index: usize| if waits[index].is_some() { 0 } else { ends[index] - candidates[index].computed };
-    let shares = share_tokens(candidates, &(0..candidates.len()).map(ready).collect::<Vec<_>>(), max_tokens);
+    let shares = share_tokens(candidates, &(0..candidates.len()).map(ready).collect::<Vec<_>>(), limits.tokens);
     let action = |(wait, tokens): (Option<Action>, usize)| {
         if tokens > 0 { Action::Compute(tokens) } else { wait.unwrap_or(Action::Wait) }
     };
     waits.into_iter().zip(shares).map(action).collect()
 }
 
+/// The rows of logits for each prompt that is scored. Every candidate has one, and such prompts share the rest. While any
+/// sequence decodes, they leave half of that rest to drafts.
+fn scoring_rows(candidates: &[Candidate], outputs: usize) -> usize {
+    let spare = outputs.saturating_sub(candidates.len());
+    let spare = if candidates.iter().any(|it| it.phase == Phase::Decode) { spare / 2 } else { spare };
+    1 + spare / candidates.iter().filter(|it| it.first_unscored.is_some()).count().max(1)
+}
+
 /// What each candidate waits for, if anything: no prompt computes what the disk or another prompt is about to give it.
 fn waits(candidates: &[Candidate]) -> Vec<Option<Action>> {
     let mut waits: Vec<Option<Action>> = candidates.iter().map(|it| it.is_restoring.then_some(Action::Wait)).collect();
-    // The last token is always computed, for its logits.
-    let could_reuse = (0..candidates.len()).filter(|&index| candidates[index].pending() > 1);
+    // The last token is always computed, for its logits. So is all of a scored prompt, which is too slow to wait for.
+    let could_reuse = (0..candidates.len())
+        .filter(|&index| candidates[index].pending() > 1 && candidates[index].first_unscored.is_none());
     let (mut needing_checkpoints, stateless): (Vec<_>, Vec<_>) =
         could_reuse.partition(|&index| candidates[index].checkpoints.is_some());
 

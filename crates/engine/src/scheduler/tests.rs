@@ -7,7 +7,16 @@ use outcore_ops::Random;
 use super::*;
 
 fn plain(phase: Phase, arrival: u64, pending: usize) -> Candidate<'static> {
-    Candidate { phase, is_restoring: false, arrival, length: pending, computed: 0, keys: &[], checkpoints: None }
+    Candidate {
+        phase,
+        is_restoring: false,
+        arrival,
+        length: pending,
+        computed: 0,
+        first_unscored: None,
+        keys: &[],
+        checkpoints: None,
+    }
 }
 
 fn tokens(action: Action) -> usize {
@@ -15,7 +24,7 @@ fn tokens(action: Action) -> usize {
 }
 
 fn shares(candidates: &[Candidate], max_tokens: usize) -> Vec<usize> {
-    schedule(candidates, max_tokens).into_iter().map(tokens).collect()
+    schedule(candidates, StepLimits { tokens: max_tokens, outputs: 64 }).into_iter().map(tokens).collect()
 }
 
 #[test]
@@ -28,6 +37,19 @@ fn a_prompt_gets_short_chunks_while_others_decode() {
     assert_eq!(shares(&[prompt(9000), answer(1)], 2), [1, 1]);
     assert_eq!(shares(&[prompt(9000), answer(7)], 4096), [512, 7]);
     assert_eq!(shares(&[answer(3000), answer(1)], 4096), [512, 1]);
+}
+
+#[test]
+fn scored_prompts_share_the_rows_of_logits_and_nobody_waits_for_them() {
+    let keys = [Key::root(b"")];
+    let prompt = Candidate { keys: &keys, ..plain(Phase::Prefill, 1, 900) };
+    let scored = Candidate { first_unscored: Some(0), ..prompt };
+    assert_eq!(shares(&[scored], 4096), [64]);
+    assert_eq!(shares(&[scored, scored], 4096), [32, 32]);
+    assert_eq!(shares(&[scored, prompt], 4096), [63, 900]);
+    assert_eq!(shares(&[scored, plain(Phase::Decode, 0, 1)], 4096), [32, 1]);
+    assert_eq!(shares(&[scored, plain(Phase::Decode, 0, 1)], 64), [8, 1]);
+    assert_eq!(shares(&[Candidate { first_unscored: Some(500), ..prompt }], 4096), [564]);
 }
 
 /// The rules as the docs give them, for candidates that share nothing.
@@ -128,11 +150,12 @@ impl Simulation {
                 arrival: it.arrival,
                 length: it.length,
                 computed: it.computed,
+                first_unscored: None,
                 keys: &it.keys,
                 checkpoints: self.has_state.then(|| candidate(it)),
             })
             .collect();
-        let actions = schedule(&candidates, max_tokens);
+        let actions = schedule(&candidates, StepLimits { tokens: max_tokens, outputs: max_tokens });
         check_invariants(&candidates, &actions, max_tokens);
 
         for action in &actions {

@@ -164,6 +164,16 @@ impl Sequence {
         if self.request.as_ref().is_some_and(ActiveRequest::is_running) { self.ids.len() - self.computed } else { 0 }
     }
 
+    /// See [`ActiveRequest::first_unscored`].
+    pub fn first_unscored(&self) -> Option<usize> {
+        self.request.as_ref()?.first_unscored()
+    }
+
+    /// The first position whose logits its request needs. The cache has no logits, so it can serve only the earlier ones.
+    pub fn first_output(&self) -> usize {
+        self.first_unscored().unwrap_or(self.ids.len() - 1)
+    }
+
     /// Whether someone waits for its next token. After a failed step it may be back in its prompt.
     pub fn decodes(&self) -> bool {
         let answered = self.request.as_ref().map_or(0, |request| request.answer().tokens.len());

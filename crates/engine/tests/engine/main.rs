@@ -15,5 +15,6 @@ mod reuse;
 mod rollback;
 mod runtimes;
 mod saved;
+mod scoring;
 mod states;
 mod weights;

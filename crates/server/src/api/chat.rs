@@ -8,7 +8,7 @@ use super::common::{self, FieldNames, MAX_LOGPROBS};
 use super::history::History;
 use super::thinking::{self, ThinkingDefault};
 use super::tools::{CallForms, CustomToolKind, Tools, custom_input};
-use super::{Api, SseBuffer, logprobs, merged, usage};
+use super::{Api, SseBuffer, logprobs, merged, prompt_logprobs, usage};
 use crate::ServerState;
 use crate::error::ApiResult;
 use crate::field::Field;
@@ -16,6 +16,7 @@ use crate::generation_request::{GenerationRequest, PromptSource};
 use crate::outgoing::JsonBody;
 use crate::output::{Block, BlockKind, Reply, ReplyChange, RequestOutput};
 use crate::preprocessing::ScratchBudget;
+use crate::scoring::Scoring;
 
 const NAMES: FieldNames = FieldNames {
     prompt: "messages",
@@ -116,6 +117,7 @@ impl Api for Chat {
         let request = GenerationRequest {
             choices: common::choices(body)?,
             logprobs: (body.get("logprobs").flag(false)? || top > 0).then_some(top),
+            scoring: Scoring { echoed: None, listed: common::prompt_logprobs(body)? },
             ..common::generation_request(body, state, &NAMES, PromptSource::Chat(conversation))?
         };
         Ok((Self { usage: StreamUsage::read(body)?, forms, shows_reasoning: thinking::is_shown(body)? }, request))
@@ -147,7 +149,8 @@ impl Api for Chat {
             json!({"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(reply)})
         };
         let choices = output.replies.iter().enumerate().map(choice).collect();
-        merged(envelope(output, "chat.completion", choices), json!({"usage": usage(output)}))
+        let response = merged(envelope(output, "chat.completion", choices), json!({"usage": usage(output)}));
+        merged(response, prompt_logprobs(output, &output.replies[0]))
     }
 
     fn start(&self, output: &RequestOutput, out: &mut SseBuffer) {

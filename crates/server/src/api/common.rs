@@ -6,9 +6,11 @@ use serde_json::{Map, Value, json};
 use super::history::History;
 use super::thinking::{self, ThinkingDefault};
 use super::tools::CallForms;
-use crate::error::ApiResult;
+use crate::error::{ApiError, ApiResult};
 use crate::field::Field;
 use crate::generation_request::{GenerationRequest, MAX_CHOICES, PromptSource};
+use crate::line_limits::LineLimits;
+use crate::scoring::Scoring;
 use crate::{ServerState, random};
 
 pub(super) const MAX_LOGPROBS: usize = 20;
@@ -58,7 +60,12 @@ pub(super) fn generation_request(
         ignore_eos: body.get("ignore_eos").flag(false)?,
         logit_bias: logit_bias(&body.get("logit_bias"))?,
         logprobs: None,
+        scoring: Scoring::default(),
+        echo_characters: Vec::new(),
         stops: stops(body)?,
+        end_tokens: Vec::new(),
+        line_limits: LineLimits::default(),
+        infill_sampler: false,
         cache_salt: body.get("cache_salt").optional(cache_salt)?,
         stream: body.get("stream").flag(false)?,
     })
@@ -122,6 +129,20 @@ fn stops(body: &Field) -> ApiResult<Vec<String>> {
         }
     }
     Ok(stops)
+}
+
+/// The ids that end a middle. If the model cannot fill one in, the error names `param`.
+pub(super) fn infill_ends(param: &str, state: &ServerState) -> ApiResult<Vec<u32>> {
+    Ok(state.tokenizer().infill_ends().map_err(|error| ApiError::of_input(param, error))?.into())
+}
+
+/// vLLM's `prompt_logprobs`, which has no place in a stream.
+pub(super) fn prompt_logprobs(body: &Field) -> ApiResult<Option<usize>> {
+    let field = body.get("prompt_logprobs");
+    if !field.is_absent() && body.get("stream").flag(false)? {
+        return Err(field.invalid("a stream cannot carry these; leave out stream"));
+    }
+    field.count(0, MAX_LOGPROBS)
 }
 
 /// `n`, or llama.cpp's `n_cmpl`.

@@ -1,18 +1,20 @@
-//! `/v1/completions`: text that is continued as it is, with no template.
+//! `/v1/completions`: text that is continued as it is, with no template, or up to a suffix.
 
 use std::sync::Arc;
 
+use outcore::Infill;
 use serde_json::{Map, Value, json};
 
 use super::chat::{StreamUsage, finish_reason};
 use super::common::{self, FieldNames, MAX_LOGPROBS, token_ids};
-use super::{Api, SseBuffer, merged, refuse_unless, usage};
+use super::{Api, SseBuffer, merged, prompt_logprobs, refuse_unless, usage};
 use crate::ServerState;
 use crate::error::{ApiResult, MemoryUse};
 use crate::field::Field;
 use crate::footprint::escaped_length;
 use crate::generation_request::{GenerationRequest, MAX_CHOICES, PromptSource, RawPrompt};
 use crate::output::{BlockKind, Logprob, Reply, ReplyChange, RequestOutput};
+use crate::scoring::Scoring;
 
 const NAMES: FieldNames =
     FieldNames { prompt: "prompt", schema: "response_format", max_tokens: "max_tokens", max_temperature: 2.0 };
@@ -54,15 +56,20 @@ fn token(output: &RequestOutput, id: u32) -> String {
 }
 
 fn top_tokens(output: &RequestOutput, logprob: &Logprob) -> Value {
-    let listed = logprob.top.iter().copied().chain([(logprob.id, logprob.logprob)]);
-    listed.map(|(id, logprob)| (token(output, id), logprob.into())).collect::<Map<_, _>>().into()
+    let top = logprob.top.iter().copied().take(output.scoring.echoed.unwrap_or(usize::MAX));
+    let mut by_text = Map::new();
+    // Parts of characters all read as U+FFFD, and the likeliest stands for them.
+    for (id, logprob) in top.chain([(logprob.id, logprob.logprob)]) {
+        by_text.entry(token(output, id)).or_insert(logprob.into());
+    }
+    logprob.is_scored().then_some(by_text).into()
 }
 
 fn choice(output: &RequestOutput, index: usize, text: &str, new: &[Arc<Logprob>], reason: Option<&str>) -> Value {
     let logprobs = output.has_logprobs.then(|| {
         json!({
             "tokens": output.deferred.list(new, |output, it| token(output, it.id).into()),
-            "token_logprobs": output.deferred.list(new, |_, it| it.logprob.into()),
+            "token_logprobs": output.deferred.list(new, |_, it| it.is_scored().then_some(it.logprob).into()),
             "top_logprobs": output.deferred.list(new, top_tokens),
             "text_offset": output.deferred.list(new, |_, it| it.offset.into()),
         })
@@ -82,11 +89,13 @@ impl Api for Completions {
         }
         let echoes = body.get("echo").flag(false)?;
         let logprobs = body.get("logprobs").count(0, MAX_LOGPROBS)?;
-        if echoes && logprobs.is_some() {
-            return Err(body
-                .get("echo")
-                .invalid("the prompt's logprobs are not supported; leave out echo or logprobs"));
+        let scoring = Scoring { echoed: logprobs.filter(|_| echoes), listed: common::prompt_logprobs(body)? };
+        let suffix = Some(body.get("suffix").text_or_empty()?).filter(|suffix| !suffix.is_empty());
+        if echoes && suffix.is_some() {
+            return Err(body.get("echo").invalid("a prompt with a suffix cannot be echoed; leave out one of them"));
         }
+        let end_tokens = suffix.map(|_| common::infill_ends("suffix", state)).transpose()?.unwrap_or_default();
+        let infill = suffix.map(|suffix| Infill { suffix: suffix.into(), ..Infill::default() });
         let spelled = |prompt: &RawPrompt| match prompt {
             RawPrompt::Text(_) => 0,
             RawPrompt::Ids(ids) => ids.iter().map(|&id| tokenizer.bytes(id).len()).sum(),
@@ -102,10 +111,12 @@ impl Api for Completions {
             body,
             state,
             &NAMES,
-            PromptSource::Completion { prompts, schema: common::schema(body)? },
+            PromptSource::Completion { prompts, infill, schema: common::schema(body)? },
         )?;
         let max_tokens = request.max_tokens.or(common::limit(body, &NAMES).is_absent().then_some(DEFAULT_TOKENS));
-        Ok((api, GenerationRequest { choices, logprobs, max_tokens, ..request }))
+        let echo_characters =
+            api.echoes.iter().filter(|_| logprobs.is_some()).map(|echo| echo.chars().count()).collect();
+        Ok((api, GenerationRequest { choices, logprobs, scoring, echo_characters, end_tokens, max_tokens, ..request }))
     }
 
     fn held_bytes(&self) -> usize {
@@ -120,7 +131,7 @@ impl Api for Completions {
     fn full_response(&self, output: &RequestOutput) -> Value {
         let whole = |(index, reply): (usize, &Reply)| {
             let text = self.echo(output, index).to_owned() + &reply.joined(&BlockKind::Text);
-            choice(output, index, &text, &reply.logprobs, finish_reason(reply))
+            merged(choice(output, index, &text, &reply.logprobs, finish_reason(reply)), prompt_logprobs(output, reply))
         };
         merged(
             envelope(output, output.replies.iter().enumerate().map(whole).collect()),
@@ -130,7 +141,7 @@ impl Api for Completions {
 
     fn start(&self, output: &RequestOutput, out: &mut SseBuffer) {
         self.ping(out);
-        for index in (0..output.replies.len()).filter(|_| !self.echoes.is_empty()) {
+        for index in (0..output.replies.len()).filter(|_| !self.echoes.is_empty() && !output.has_logprobs) {
             let echo = choice(output, index, self.echo(output, index), &[], None);
             self.usage.chunk(envelope(output, json!([echo])), out);
         }
@@ -143,7 +154,10 @@ impl Api for Completions {
             ReplyChange::Finished => "",
             ReplyChange::Opened | ReplyChange::Closed => return,
         };
-        let choice = choice(output, index, text, reply.new_logprobs(), finish_reason(reply));
+        // An echo with logprobs waits for them, and so comes with the first text.
+        let is_first = reply.blocks.iter().map(|block| block.text.len()).sum::<usize>() == text.len();
+        let echo = if is_first && output.has_logprobs { self.echo(output, index) } else { "" };
+        let choice = choice(output, index, &[echo, text].concat(), reply.new_logprobs(), finish_reason(reply));
         self.usage.chunk(envelope(output, json!([choice])), out);
     }
 

@@ -5,6 +5,7 @@ mod chat;
 mod common;
 mod completions;
 mod history;
+mod infill;
 mod items;
 mod messages;
 mod parts;
@@ -21,6 +22,7 @@ pub(crate) use self::chat::{Chat, apply_template};
 pub(crate) use self::common::token_ids;
 pub(crate) use self::completions::Completions;
 pub use self::history::{SavedMessages, read_messages};
+pub(crate) use self::infill::Infill;
 pub(crate) use self::messages::{Messages, count_tokens};
 pub(crate) use self::responses::Responses;
 pub(crate) use self::unread::refuse_unless;
@@ -28,7 +30,7 @@ use crate::ServerState;
 use crate::error::{ApiError, ApiResult, ErrorFormat};
 use crate::field::Field;
 use crate::generation_request::GenerationRequest;
-use crate::output::{Logprob, ReplyChange, RequestOutput};
+use crate::output::{Logprob, Reply, ReplyChange, RequestOutput};
 
 /// A value of this type holds what its response needs to know of its request.
 pub(crate) trait Api: Sized + Send + Sync + 'static {
@@ -124,6 +126,28 @@ fn logprobs(output: &RequestOutput, logprobs: &[Arc<Logprob>]) -> Value {
         };
         merged(entry(&(*id, *logprob)), json!({"top_logprobs": top.iter().map(entry).collect::<Value>()}))
     })
+}
+
+/// vLLM's `prompt_logprobs`, as an object with that one field, if the request has asked for it.
+fn prompt_logprobs(output: &RequestOutput, reply: &Reply) -> Value {
+    let by_id = |output: &RequestOutput, own: &Logprob| {
+        let entry = |id: u32, logprob: f32, rank: Option<u32>| {
+            let token = String::from_utf8_lossy(output.token_bytes(id));
+            (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": token}))
+        };
+        let top = own.top.iter().take(output.scoring.listed.unwrap_or(0)).zip(1..);
+        let top = top.map(|(&(id, logprob), rank)| entry(id, logprob, Some(rank)));
+        if own.is_scored() {
+            [entry(own.id, own.logprob, own.rank)].into_iter().chain(top).collect()
+        } else {
+            Value::Null
+        }
+    };
+    output
+        .scoring
+        .listed
+        .map(|_| json!({"prompt_logprobs": output.deferred.list(&reply.prompt_logprobs, by_id)}))
+        .into()
 }
 
 /// The `usage` object of chat completions and plain completions.
