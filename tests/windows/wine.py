@@ -46,7 +46,7 @@ class User:
         self.variables = {name: home for name in ["XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"]}
         self.variables |= {"HF_HUB_OFFLINE": 1, "DISPLAY": display}
 
-    def start(self, *args, program=BINARY, stderr=subprocess.PIPE, **variables):
+    def start(self, *args, program=BINARY, stderr=subprocess.PIPE, terminal=None, **variables):
         def spelled(value):
             return windows_path(value) if isinstance(value, Path) else str(value)
 
@@ -54,6 +54,8 @@ class User:
         environment |= {"PATH": os.environ["PATH"], "HOME": self.home}
         command = [*WINE, *map(spelled, [program, *args])]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr, "encoding": "utf-8"}
+        if terminal is not None:
+            streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal, "start_new_session": True}
         return subprocess.Popen(command, env=environment, cwd=self.home, **streams)
 
     def run(self, *args, status=0, **options):

@@ -3,7 +3,9 @@
 mod commands;
 mod config;
 mod downloads;
+mod editor;
 mod flags;
+mod history;
 mod input;
 mod interrupt;
 mod piped;

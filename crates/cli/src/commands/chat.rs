@@ -2,10 +2,9 @@
 
 use anyhow::{Result, anyhow};
 use outcore::{Error, Message, Prompt, Request, Setup, TextError};
-use rustyline::error::ReadlineError;
-use rustyline::{Behavior, Config, DefaultEditor};
 
 use super::session::{Echo, Session};
+use crate::editor::{Editor, History};
 use crate::terminal;
 
 const CLEAR: &str = "/clear";
@@ -17,12 +16,13 @@ pub fn hold(
     opening: Vec<Message>,
     encode: impl Fn(&[Message]) -> Result<Prompt>,
     request: Request,
+    history: History,
 ) -> Result<()> {
     // A template that cannot take a first turn, or a context that cannot hold one, shows before the load.
     setup.check_prompt(&encode(&[&opening[..], &[Message::new("user", "Hi")]].concat())?.ids)?;
+    // The editor comes first, so that a paste during a long load stays whole.
+    let mut editor = Editor::new(history)?;
     let mut session = Session::load(setup)?;
-    let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
-    let mut editor = DefaultEditor::with_config(config)?;
     terminal::note(format_args!(
         "Ctrl-C stops an answer, Ctrl-D or {EXIT} ends the chat, and {CLEAR} starts a new one."
     ));
@@ -30,18 +30,14 @@ pub fn hold(
     let mut messages = opening.clone();
     loop {
         terminal::note("");
-        let line = match editor.readline("> ") {
-            Ok(line) => line,
-            Err(ReadlineError::Interrupted) => continue,
-            Err(ReadlineError::Eof) => return Ok(()),
-            Err(error) => return Err(anyhow!("cannot read from the terminal: {error}\n  give -p TEXT or -f FILE")),
-        };
+        let Some(line) = editor.read()? else { return Ok(()) };
         session.interrupt.clear();
         match line.trim() {
             "" => {}
             EXIT => return Ok(()),
             CLEAR => messages.clone_from(&opening),
             _ => {
+                editor.remember(&line)?;
                 messages.push(Message::new("user", line));
                 match turn(&mut session, &messages, &encode, &request)? {
                     Some(answer) => messages.push(Message::new("assistant", answer)),

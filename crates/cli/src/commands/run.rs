@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::chat;
 use super::session::{Echo, Reply, Session, template};
+use crate::editor::History;
 use crate::flags::{DraftFlags, ModelArg, OrUnset, PlanFlags, SamplingFlags};
 use crate::terminal::usage;
 use crate::{input, piped, report, terminal};
@@ -59,6 +60,9 @@ pub struct Args {
     /// Print one JSON object, with the ids and their log probabilities
     #[arg(long)]
     json: bool,
+    /// In a chat, neither read nor save the history of typed messages
+    #[arg(long)]
+    no_history: bool,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]
@@ -110,7 +114,8 @@ pub fn execute(args: Args) -> Result<()> {
         Input::Chat => {
             let template = template(&model, source)?;
             terminal::notices(notes);
-            return chat::hold(setup(0)?, args.opening(), |messages| in_chat(&template, messages), request);
+            let history = if args.no_history { History::Unsaved } else { History::Saved };
+            return chat::hold(setup(0)?, args.opening(), |messages| in_chat(&template, messages), request, history);
         }
     };
     let setup = setup(prompt.ids.len() + request.max_tokens.unwrap_or(usize::MAX).min(USUAL_ANSWER))?;

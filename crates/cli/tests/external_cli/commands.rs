@@ -1,22 +1,6 @@
-//! Commands that need a Vulkan driver or a terminal.
+//! Commands that need a Vulkan driver.
 
 use crate::common::*;
-
-#[test]
-fn a_chat_keeps_its_turns_drops_one_too_long_and_starts_anew() {
-    let python = std::env::var("OUTCORE_TEST_PYTHON").expect("tools/test sets this");
-    let terminal = [&python, "-c", "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"];
-    let mut chat =
-        outcore_under(&terminal, qwen3().as_ref(), &["run", qwen3(), "-n", "4", "--temp", "0", "--ignore-eos"]);
-    // On a dumb terminal, the line editor keeps what is typed ahead.
-    chat.env("TERM", "dumb");
-    let typed = format!("one\none\n{}\nthree\n/clear\none\n/exit\nunread\n\x04", "word ".repeat(600));
-    let output = with_input(&mut chat, &typed);
-    let screen = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && screen.contains("the message was dropped"), "{screen}");
-    let turns: Vec<&str> = screen.split("\n> ").filter_map(|turn| Some(turn.split_once("\n[")?.0)).collect();
-    assert!(turns.len() == 4 && turns[3] == turns[0] && turns[1] != turns[0], "{screen}");
-}
 
 #[test]
 fn a_device_that_is_not_there_is_named() {

@@ -15,7 +15,7 @@ pub fn cache_folder() -> Option<PathBuf> {
     user_folder("XDG_CACHE_HOME", ".cache")
 }
 
-/// The folder for logs, and for the records of running processes.
+/// The folder for logs, for the chat's history, and for the records of running processes.
 pub fn state_folder() -> Option<PathBuf> {
     user_folder("XDG_STATE_HOME", ".local/state")
 }

@@ -12,6 +12,7 @@ mod procfs;
 mod signals;
 mod sockets;
 mod stdin;
+mod terminal;
 
 #[cfg(feature = "unnamed-files")]
 pub use files::unnamed_file;
@@ -29,3 +30,4 @@ pub use process::{
 };
 pub use sockets::{allow_many_connections, listen, set_send_timeout};
 pub use stdin::{NULL_DEVICE, StandardInput};
+pub use terminal::{HAS_BRACKETED_PASTE, unbracketed_paste_goes_on};

@@ -18,7 +18,7 @@ pub fn cache_folder() -> Option<PathBuf> {
     moved("XDG_CACHE_HOME").or_else(|| local("cache"))
 }
 
-/// The folder for logs, and for the records of running processes.
+/// The folder for logs, for the chat's history, and for the records of running processes.
 pub fn state_folder() -> Option<PathBuf> {
     moved("XDG_STATE_HOME").or_else(|| local("state"))
 }

@@ -21,7 +21,7 @@ use std::io;
 use std::os::windows::ffi::OsStrExt;
 use std::os::windows::io::{FromRawHandle, OwnedHandle};
 
-pub use console::{leave_terminal, stderr_takes_escapes};
+pub use console::{HAS_BRACKETED_PASTE, leave_terminal, stderr_takes_escapes, unbracketed_paste_goes_on};
 #[cfg(feature = "unnamed-files")]
 pub use files::unnamed_file;
 pub use files::{
