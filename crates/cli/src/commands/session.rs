@@ -51,7 +51,9 @@ impl Transcript {
                     let first = self.text.is_empty();
                     self.text += &text;
                     if self.echo == Echo::On {
-                        terminal::aside(if first && !self.reasoning.is_empty() { "\n\n" } else { "" });
+                        if first && !self.reasoning.is_empty() {
+                            terminal::aside("\n\n");
+                        }
                         terminal::print(text)?;
                     }
                 }
