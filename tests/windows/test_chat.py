@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import termios
+import tty
 
 from wine import PATIENCE, TINY
 
@@ -13,6 +14,8 @@ def test_a_paste_that_comes_as_keys_is_one_message_and_is_recalled_after_a_resta
     def chat(keys):
         screen, terminal = pty.openpty()
         termios.tcsetwinsize(terminal, (24, 80))
+        # Wine does this only at its first read, which may come after the keys.
+        tty.setraw(terminal)
 
         def read_to(mark):
             shown = b""
@@ -33,7 +36,7 @@ def test_a_paste_that_comes_as_keys_is_one_message_and_is_recalled_after_a_resta
                 process.kill()
                 os.close(screen)
 
-    chat("one\r\r\ttwo Прилив\r")
+    chat("one\r\n\ttwo Прилив\r")
     chat("\x1b[A!\r")
     lines = (user.home / "outcore/chat/history.jsonl").read_text().splitlines()
     assert list(map(json.loads, lines)) == ["one\n\n\ttwo Прилив", "one\n\n\ttwo Прилив!"]

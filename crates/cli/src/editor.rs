@@ -31,6 +31,8 @@ impl Editor {
         let mut lines = DefaultEditor::with_config(config)?;
         let key = |code| KeyEvent(code, Modifiers::NONE);
         lines.bind_sequence(key(KeyCode::Enter), EventHandler::Conditional(Box::new(PastedEnter)));
+        // A console gives a pasted line feed as this key.
+        lines.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::CTRL), Cmd::Newline);
         // Nothing is completed, and a paste without brackets would lose its tabs.
         lines.bind_sequence(key(KeyCode::Tab), Cmd::Insert(1, "\t".into()));
         let mut editor = Self { lines, file: None };
