@@ -155,6 +155,7 @@ impl<'a> Worker<'a> {
             }
             metrics.wake_seconds.observe(started.elapsed().as_secs_f64());
             self.state.log(format!("awake after {:.2} s", started.elapsed().as_secs_f64()));
+            self.publish(false);
         }
         while self.running.len() < self.state.settings.parallel
             && let Some((handle, choice)) = self.queue.next_choice(!self.running.is_empty())
