@@ -53,8 +53,13 @@ fn a_drafter_that_is_never_right_leaves_its_memory_to_weights() {
     let mut engine = load(&model, &Options { ram: Some(least + Bytes(64 << 10)), ..options });
     let on_disk = engine.plan().on_disk;
     let sampling = Sampling { temperature: 2.0, top_k: 0, seed: 1, ..Sampling::default() };
-    let request = || Request { sampling, ..greedy(&seeded(1, 20), 450) };
-    assert_eq!(outcome(&answer(&mut engine, request())), outcome(&answer(&mut load(&model, &cpu()), request())));
-    assert!(engine.take_notices().contains(&Notice::DrafterRests));
+    let request = || Request { sampling, ..greedy(&seeded(1, 20), 200) };
+    let expected = outcome(&answer(&mut load(&model, &cpu()), request()));
+    // It rests once it has lost as much time as the load took.
+    let rests = |_| {
+        assert_eq!(outcome(&answer(&mut engine, request())), expected);
+        engine.take_notices().contains(&Notice::DrafterRests)
+    };
+    assert!((0..500).any(rests));
     assert!(engine.plan().on_disk < on_disk);
 }
