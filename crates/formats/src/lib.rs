@@ -23,6 +23,7 @@ mod selection;
 mod settings;
 mod source;
 mod tensor;
+pub mod token_type;
 mod value;
 mod watch;
 

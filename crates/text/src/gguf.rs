@@ -1,6 +1,6 @@
 //! The vocabulary as a GGUF's `tokenizer.*` keys, in both directions.
 
-use outcore_formats::{Array, KeyPatterns, ModelFile, Settings, Strings, Value};
+use outcore_formats::{Array, KeyPatterns, ModelFile, Settings, Strings, Value, token_type};
 
 use crate::Error;
 use crate::pre_tokenizer::NamedPreTokenizer;
@@ -48,16 +48,6 @@ const SHOWN_CONTROLS: [&str; 7] =
     ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
 /// Gemma 3's control tokens that some files have as plain text.
 const MISFILED_CONTROLS: [&str; 2] = ["<start_of_turn>", "<end_of_turn>"];
-
-/// The values in [`TYPES`], which are SentencePiece's.
-pub(crate) mod token_type {
-    pub const NORMAL: i32 = 1;
-    pub const UNKNOWN: i32 = 2;
-    pub const CONTROL: i32 = 3;
-    pub const USER_DEFINED: i32 = 4;
-    pub const UNUSED: i32 = 5;
-    pub const BYTE: i32 = 6;
-}
 
 pub(crate) fn token(spelling: &str, kind: i32) -> Token {
     match kind {

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use prost::Message;
 
+use outcore_formats::token_type;
+
 use crate::Error;
-use crate::gguf::{token, token_type};
+use crate::gguf::token;
 use crate::sentencepiece::{LeadingSpace, MergePriority, SPACE};
 use crate::vocabulary::{Scheme, SpecialTokens, Vocabulary, check_token_count};
 

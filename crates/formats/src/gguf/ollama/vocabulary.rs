@@ -1,19 +1,13 @@
 //! What Ollama's converters leave out of a tokenizer's keys, or file in another way.
 
 use super::remove_if;
+use crate::token_type::{BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED};
 use crate::{Array, Error, KeyPatterns, Settings, Strings, Value};
 
 pub(super) const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
 const TOKENIZER: &str = "tokenizer.ggml.model";
 const TOKENS: &str = "tokenizer.ggml.tokens";
 const TYPES: &str = "tokenizer.ggml.token_type";
-
-// The values in `TYPES`.
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
-const UNUSED: i32 = 5;
-const BYTE: i32 = 6;
 
 /// The pre-tokenizer of a vocabulary that names none.
 struct PreTokenizerGuess {
