@@ -193,12 +193,7 @@ impl ActiveRequest {
 
     /// What it would likely pick, if these were the model's logits.
     pub fn guess(&self, logits: &[f32], ids: &[u32]) -> Option<u32> {
-        let mut logits = Cow::Borrowed(logits);
-        let has_logit = |&&(id, _): &&(u32, f32)| (id as usize) < logits.len();
-        for &(id, bias) in self.request.logit_bias.iter().filter(has_logit).collect::<Vec<_>>() {
-            logits.to_mut()[id as usize] += bias;
-        }
-        self.request.sampling.pick(&logits, ids, &self.banned)
+        self.request.sampling.pick(&self.biased(logits), ids, &self.banned)
     }
 
     /// The same for each of the next `count` tokens, as far as a drafter's shortlist has them.
@@ -280,10 +275,18 @@ impl ActiveRequest {
         events
     }
 
+    /// A drafter may have fewer logits than the model.
+    fn biased<'a>(&self, logits: &'a [f32]) -> Cow<'a, [f32]> {
+        let mut biased = Cow::Borrowed(logits);
+        for &(id, bias) in self.request.logit_bias.iter().filter(|&&(id, _)| (id as usize) < logits.len()) {
+            biased.to_mut()[id as usize] += bias;
+        }
+        biased
+    }
+
     /// The token that is drawn, and then the forced ones.
     fn pick(&mut self, logits: &[f32], ids: &[u32], tokenizer: &Tokenizer) -> Result<Vec<u32>, Error> {
-        let mut logits = Cow::Borrowed(logits);
-        self.request.logit_bias.iter().for_each(|&(id, bias)| logits.to_mut()[id as usize] += bias);
+        let mut logits = self.biased(logits);
         if let Some(constraint) = &mut self.constraint {
             constraint.mask(logits.to_mut())?;
         }
